@@ -1,0 +1,33 @@
+"""Checks of users' values, with messages that name the option."""
+
+import math
+import numbers
+import reprlib
+from typing import Any
+
+import numpy as np
+
+
+def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be an integer{_bounds(low, high)}, not {reprlib.repr(value)}")
+    return int(value)
+
+
+def check_float(name: str, value: Any, low: float, high: float = math.inf, open_below: bool = False) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e38
+    if not is_number or not low <= value <= high or (open_below and value == low):
+        raise ValueError(f"{name} must be a finite number{_bounds(low, high, open_below)}, not {reprlib.repr(value)}")
+    return float(value)
+
+
+def check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
+
+
+def _bounds(low: float, high: float, open_below: bool = False) -> str:
+    parts = [f"{'above' if open_below else 'at least'} {low}"] if low > -math.inf else []
+    parts += [f"at most {high}"] if high < math.inf else []
+    return f" ({' and '.join(parts)})" if parts else ""

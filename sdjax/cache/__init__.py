@@ -1,0 +1,1 @@
+"""The paged KV cache: its pytree on the device, and its allocator on the host."""

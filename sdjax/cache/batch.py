@@ -1,0 +1,60 @@
+"""The flat, padded batch in which every request's new tokens go through a model together."""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+from sdjax.ops.layout import Layout
+
+
+class Runs(struct.PyTreeNode):
+    """One run of entries per row, laid end to end, with all padding after the last."""
+
+    counts: Int[Array, " rows"]
+    first: Int[Array, " rows"]  # where each row's run starts
+    row: Int[Array, " size"]  # each entry's row; the last row for padding
+    index: Int[Array, " size"]  # each entry's place in its run
+    live: Bool[Array, " size"]
+
+    @classmethod
+    def of(cls, counts: Int[Array, " rows"], size: int) -> "Runs":
+        """The counts must add up to at most `size`."""
+        ends, entry = jnp.cumsum(counts), jnp.arange(size)
+        row = jnp.minimum((entry[:, None] >= ends[None, :]).sum(1), len(counts) - 1)
+        return cls(counts, ends - counts, row, entry - (ends - counts)[row], entry < ends[-1])
+
+    @property
+    def total(self) -> Int[Array, ""]:
+        return self.counts.sum()
+
+
+class TokenBatch(struct.PyTreeNode):
+    """Each row's run of tokens goes to consecutive cache indices, from `start` on."""
+
+    runs: Runs
+    table: Int[Array, "rows pages"]
+    start: Int[Array, " rows"]
+    tokens: Int[Array, " size"]
+    positions: Int[Array, " size"]  # rotary positions: a draft node's follows from its depth, not its index
+    base: Int[Array, " size"]  # base and bits say what a token sees, as in Layout
+    bits: Int[Array, "size 2"]
+
+    @classmethod
+    def causal(cls, runs: Runs, table: Array, start: Array, tokens: Array) -> "TokenBatch":
+        """A batch in which each token sees itself and all before it."""
+        positions = jnp.where(runs.live, start[runs.row] + runs.index, 0)
+        return cls(runs, table, start, tokens, positions, positions + 1, jnp.zeros((len(tokens), 2), jnp.int32))
+
+    @property
+    def indices(self) -> Int[Array, " size"]:
+        return self.start[self.runs.row] + self.runs.index
+
+    def layout(self, tile: int, window: int | None) -> Layout:
+        size, counts = len(self.tokens), self.runs.counts
+        rows = min(size, len(counts))
+        tiles = Runs.of(-(-counts // tile), rows + (size - rows) // tile)  # a row's first token can open a tile
+        done = tiles.index * tile
+        count = jnp.minimum(counts[tiles.row] - done, tile)
+        fields = [tiles.row, self.runs.first[tiles.row] + done, count, self.start[tiles.row] + done + count]
+        low = jnp.zeros_like(self.positions) if window is None else jnp.maximum(self.positions - window + 1, 0)
+        return Layout(self.table, low, self.base, self.bits, jnp.where(tiles.live[:, None], jnp.stack(fields, 1), 0))

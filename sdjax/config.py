@@ -1,0 +1,187 @@
+"""The options of `LLM`, checked as far as they can be without the checkpoint."""
+
+import dataclasses
+import difflib
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from sdjax._checks import check_bool, check_float, check_int
+
+logger = logging.getLogger(__name__)
+
+# vLLM's options that only tune its internals.
+_NO_EFFECT = (
+    "compilation_config",
+    "disable_chunked_mm_input",
+    "disable_custom_all_reduce",
+    "disable_logprobs",
+    "distributed_executor_backend",
+    "enforce_eager",
+    "limit_mm_per_prompt",
+    "max_lora_rank",
+    "model_impl",
+    "speculative_disable_mqa_scorer",
+    "swap_space",
+    "tokenizer_mode",
+    "trust_remote_code",
+    "use_v2_block_manager",
+)
+# Features that sdjax lacks, and the value that switches each off.
+_OFF: dict[str, Any] = {
+    "cpu_offload_gb": 0,
+    "data_parallel_size": 1,
+    "enable_expert_parallel": False,
+    "enable_lora": False,
+    "kv_cache_dtype": "auto",
+    "pipeline_parallel_size": 1,
+    "quantization": None,
+    "tensor_parallel_size": 1,
+    "enable_prefix_caching": False,
+    "disable_log_stats": True,
+}
+_SPECULATIVE_OFF: dict[str, Any] = {
+    "adaptive": False,
+    "disable_by_batch_size": None,
+    "draft_tensor_parallel_size": 1,
+    "num_tree_nodes": None,
+    "quantization": None,
+    "rejection_sample_method": "coupled",
+}
+_METHODS = ("draft_model", "ngram")
+_MAX_DEPTH = 63
+_MAX_NGRAM = 64
+
+Name = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    method: str | None = None  # filled in from the other keys; stays None for a user's own proposer
+    model: Name | None = None
+    revision: str | None = None
+    max_model_len: int | None = None
+    num_speculative_tokens: int | None = None
+    prompt_lookup_min: int | None = None
+    prompt_lookup_max: int | None = None
+    disable_bonus_tokens: bool = False
+    proposer: Any = None
+
+    @classmethod
+    def parse(cls, keys: Any) -> "SpeculativeConfig":
+        if not isinstance(keys, Mapping):
+            raise ValueError(
+                f"speculative_config={keys!r} is not supported; give a dict such as "
+                "{'method': 'ngram', 'num_speculative_tokens': 4}"
+            )
+        keys = {name: value for name, value in keys.items() if value is not None}
+        if keys.get("model") in ("ngram", "[ngram]") and keys.setdefault("method", "ngram") == "ngram":
+            del keys["model"]
+        if "model" in keys:
+            keys.setdefault("method", "draft_model")
+        return _build(cls, keys, _SPECULATIVE_OFF, "speculative_config key")
+
+    def __post_init__(self) -> None:
+        check_bool("disable_bonus_tokens", self.disable_bonus_tokens)
+        _check_names(self, "model", "revision")
+        _check_sizes(self, max_model_len=2**24, num_speculative_tokens=_MAX_DEPTH)
+        _check_sizes(self, prompt_lookup_min=self.prompt_lookup_max or _MAX_NGRAM, prompt_lookup_max=_MAX_NGRAM)
+        if self.proposer is not None:
+            self._refuse("beside a proposer of your own", "method", "model", "num_speculative_tokens")
+        elif self.method not in _METHODS:
+            raise ValueError(f"speculative method {self.method!r} is not supported; use {' or '.join(_METHODS)}")
+        elif self.num_speculative_tokens is None:
+            raise ValueError("speculative_config needs num_speculative_tokens, the depth of a draft")
+        if self.method != "ngram":
+            self._refuse("unless the method is 'ngram'", "prompt_lookup_min", "prompt_lookup_max")
+        if self.method != "draft_model":
+            self._refuse("unless the method is 'draft_model'", "model", "revision")
+        elif self.model is None:
+            raise ValueError("speculative method 'draft_model' needs the key 'model'")
+
+    def _refuse(self, where: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ValueError(f"speculative_config key {name!r} has no meaning {where}; remove it")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """None leaves a value to the platform or the checkpoint. docs/api.md describes each."""
+
+    model: Name
+    tokenizer: Name | None = None
+    revision: str | None = None
+    tokenizer_revision: str | None = None
+    skip_tokenizer_init: bool = False
+    dtype: Any = "auto"
+    load_format: str = "auto"
+    kernels: str = "auto"
+    seed: int | None = None
+    generation_config: Name = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    enable_chunked_prefill: bool = True
+    block_size: int = 16
+    num_gpu_blocks_override: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    async_scheduling: bool | None = None
+    enable_sleep_mode: bool = False
+    speculative_config: SpeculativeConfig | None = None
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any]) -> "Options":
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if "model" not in given:
+            raise ValueError("model must be a hub id or a folder, not None")
+        if idle := [name for name in _NO_EFFECT if given.pop(name, None) is not None]:
+            logger.warning("These options have no effect in sdjax: %s", ", ".join(idle))
+        if "speculative_config" in given:
+            given["speculative_config"] = SpeculativeConfig.parse(given["speculative_config"])
+        return _build(cls, given, _OFF, "option")
+
+    def __post_init__(self) -> None:
+        _check_names(self, "model", "tokenizer", "revision", "tokenizer_revision", "generation_config")
+        _check_sizes(self, max_model_len=2**24, max_num_seqs=2**14, max_num_batched_tokens=2**24, block_size=1024)
+        _check_sizes(self, num_gpu_blocks_override=2**30 // self.block_size, kv_cache_memory_bytes=2**50)
+        for name in ("skip_tokenizer_init", "enable_chunked_prefill", "async_scheduling", "enable_sleep_mode"):
+            if getattr(self, name) is not None:
+                check_bool(name, getattr(self, name))
+        check_float("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, open_below=True)
+        if self.seed is not None:
+            check_int("seed", self.seed)
+        if self.max_num_seqs and self.max_num_batched_tokens and self.max_num_seqs > self.max_num_batched_tokens:
+            raise ValueError(
+                f"max_num_seqs={self.max_num_seqs} is more than max_num_batched_tokens={self.max_num_batched_tokens}, "
+                "and each running request needs a token of every step; raise the latter"
+            )
+
+
+_Config = TypeVar("_Config", Options, SpeculativeConfig)
+
+
+def _build(kind: type[_Config], given: dict[str, Any], off: Mapping[str, Any], noun: str) -> _Config:
+    known = [field.name for field in dataclasses.fields(kind)]
+    for name, value in given.items():
+        if name in off and value != off[name]:
+            raise ValueError(f"{noun} {name}={value!r} is not supported; leave it at {off[name]!r}")
+        if name not in off and name not in known:
+            hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(str(name), known, 1))
+            raise ValueError(f"{noun} {name!r} is not supported{hint}")
+    return kind(**{name: value for name, value in given.items() if name in known})
+
+
+def _check_sizes(config: Any, **limits: Any) -> None:
+    for name, limit in reversed(limits.items()):  # a limit may be the value of a later name
+        if getattr(config, name) is not None:
+            object.__setattr__(config, name, check_int(name, getattr(config, name), 1, limit))
+
+
+def _check_names(config: Any, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None and (not isinstance(value, str | os.PathLike) or not value):
+            raise ValueError(f"{name} must be a name or a path, not {value!r}")

@@ -1,0 +1,1 @@
+"""The host's side: requests, scheduling, and launching each step's programs."""

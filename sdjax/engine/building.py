@@ -1,0 +1,166 @@
+"""From options to a running engine. Whatever can be refused is refused before any weights are fetched."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdjax.cache.allocator import pages_for
+from sdjax.config import Options, SpeculativeConfig
+from sdjax.engine.buckets import Buckets
+from sdjax.engine.engine import Engine
+from sdjax.engine.runner import Runner
+from sdjax.engine.scheduler import Limits
+from sdjax.engine.weights import Weights
+from sdjax.models import Checkpoint, DecoderConfig
+from sdjax.models.loading import load_decoder
+from sdjax.ops import memory
+from sdjax.ops.backend import Backend, choose_backend, default_device
+from sdjax.spec import DraftModel, Ngram, Proposer
+from sdjax.spec.proposing import drafting_limit
+from sdjax.spec.setup import RowFormat
+from sdjax.spec.tree import MAX_NODES
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Platform:
+    rows: int
+    tokens: int
+    launch_bound: bool  # launching a program takes the host about as long as running it takes the device
+
+
+_CPU = _Platform(rows=32, tokens=256, launch_bound=False)
+_GPU = _Platform(rows=256, tokens=2048, launch_bound=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    checkpoint: Checkpoint
+    config: DecoderConfig
+
+
+def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig, tokenizer: Any) -> Engine:
+    target, dtype = _Model(checkpoint, config), config.resolve_dtype(options.dtype)
+    speculative = options.speculative_config
+    proposer, draft = _choose_proposer(speculative, target, tokenizer) if speculative else (None, None)
+    if options.enable_sleep_mode:
+        memory.prefer_releasable_allocator()
+    backend, device = choose_backend(options.kernels), default_device()
+    platform = _CPU if backend.on_cpu else _GPU
+    limits = _unpaged_limits(options, config, platform, proposer)
+
+    target_weights, draft_weights = (_load(model, dtype, backend, device, options) for model in (target, draft))
+    page_bytes = limits.page_size * sum(model.config.kv_bytes_per_token(dtype) for model in (target, draft) if model)
+    spare = _working_bytes(limits, config)
+    budget = options.kv_cache_memory_bytes or memory.pool_budget(
+        device, options.gpu_memory_utilization, target_weights.nbytes + draft_weights.nbytes, spare
+    )
+    limits = _with_pool(limits, options, proposer, budget // page_bytes, page_bytes)
+    buckets = Buckets.choose(limits, platform.launch_bound)
+    bonus = not (speculative and speculative.disable_bonus_tokens)
+    run_ahead = platform.launch_bound if options.async_scheduling is None else options.async_scheduling
+    return Engine(Runner(target_weights, draft_weights, proposer, buckets, bonus, device), run_ahead)
+
+
+def _load(model: _Model | None, dtype: np.dtype, backend: Backend, device: jax.Device, options: Options) -> Weights:
+    weights = Weights(
+        model and load_decoder(model.checkpoint, model.config, dtype, backend, options.load_format), device
+    )
+    if options.enable_sleep_mode:
+        weights.pin()
+    return weights
+
+
+def _choose_proposer(config: SpeculativeConfig, target: _Model, tokenizer: Any) -> tuple[Proposer, _Model | None]:
+    depth, limit = config.num_speculative_tokens or 0, config.max_model_len
+    if config.method == "ngram":
+        shortest = config.prompt_lookup_min or config.prompt_lookup_max or 5
+        return Ngram(depth, shortest, config.prompt_lookup_max or shortest, max_length=limit), None
+    if config.model is None:
+        _check_own_proposer(config.proposer, target.config)
+        return dataclasses.replace(config.proposer, max_length=limit) if limit else config.proposer, None
+    checkpoint = Checkpoint(config.model, config.revision)
+    draft = _Model(checkpoint, checkpoint.config())
+    if limit and limit > draft.config.max_length:
+        raise ValueError(f"the speculative max_model_len={limit} exceeds the {draft.config.max_length} of {checkpoint}")
+    if tokenizer is not None and checkpoint != target.checkpoint and checkpoint.has_tokenizer():
+        _check_same_tokens(tokenizer, checkpoint.tokenizer(), target.checkpoint, checkpoint)
+    return DraftModel(depth, target.config.vocab_size, max_length=limit or draft.config.max_length), draft
+
+
+def _check_own_proposer(proposer: Any, target: DecoderConfig) -> None:
+    if not isinstance(proposer, Proposer):
+        raise ValueError(f"speculative_config key 'proposer' must be an sdjax.spec.Proposer, not {proposer!r}")
+    if not 1 <= proposer.depth <= proposer.nodes <= MAX_NODES:
+        raise ValueError(
+            f"a proposer needs 1 <= depth <= nodes <= {MAX_NODES}, not {proposer.depth} and {proposer.nodes}"
+        )
+    if not all(0 <= layer <= target.num_layers for layer in proposer.feature_layers):
+        raise ValueError(f"feature_layers={proposer.feature_layers} must lie between 0 and {target.num_layers}")
+    # A window cuts by slot, which within a tree is not the position.
+    if proposer.branches and any(window and window <= proposer.depth for window in target.windows):
+        raise ValueError(f"trees of depth={proposer.depth} do not fit in the target's sliding window; lower the depth")
+
+
+def _check_same_tokens(ours: Any, theirs: Any, target: Checkpoint, draft: Checkpoint) -> None:
+    """Added tokens may differ: models of one family often have a few of their own."""
+    added = ours.added_tokens_decoder.keys() | theirs.added_tokens_decoder.keys()
+    spellings = {index: token for token, index in theirs.get_vocab().items()}
+    for token, index in ours.get_vocab().items():
+        if spellings.get(index, token) != token and index not in added:
+            raise ValueError(
+                f"the draft model {draft} has another tokenizer than the target {target}: id {index} is "
+                f"{spellings[index]!r} there and {token!r} here; choose a draft model of the target's family"
+            )
+
+
+def _unpaged_limits(options: Options, config: DecoderConfig, platform: _Platform, proposer: Proposer | None) -> Limits:
+    length = options.max_model_len or config.max_length
+    if length > config.max_length:
+        raise ValueError(f"max_model_len={length} exceeds the model's context of {config.max_length}; lower it")
+    tokens = options.max_num_batched_tokens or max(platform.tokens, options.max_num_seqs or 0)
+    if not options.enable_chunked_prefill:
+        if options.max_num_batched_tokens and tokens < length:
+            raise ValueError(
+                f"without chunked prefill, max_num_batched_tokens={tokens} must be at least max_model_len={length}"
+            )
+        tokens = max(tokens, length)
+    return Limits(
+        rows=options.max_num_seqs or min(platform.rows, tokens),
+        tokens=tokens,
+        num_pages=0,
+        page_size=options.block_size,
+        max_model_len=length,
+        chunked=options.enable_chunked_prefill,
+        nodes=proposer.nodes if proposer else 0,
+        scratch=proposer.scratch if proposer else 0,
+    )
+
+
+def _working_bytes(limits: Limits, config: DecoderConfig) -> int:
+    """A generous estimate of what a step needs beside weights and pools: a few copies of the logits and activations."""
+    logits = min(limits.tokens, limits.rows * (1 + limits.nodes)) * config.vocab_size
+    activations = limits.tokens * (config.intermediate_size + 2 * config.hidden_size)
+    return 2**28 + 16 * (logits + activations) + 8 * limits.rows * limits.max_model_len
+
+
+def _with_pool(limits: Limits, options: Options, proposer: Proposer | None, affordable: int, page_bytes: int) -> Limits:
+    length, page_size = limits.max_model_len, limits.page_size
+    useful = limits.rows * RowFormat(length, page_size, proposer).table_width
+    pages = options.num_gpu_blocks_override or min(affordable, useful, 2**30 // page_size)
+    if pages * page_size < length:
+        if options.max_model_len or not pages:
+            raise ValueError(
+                f"max_model_len={length} needs {pages_for(length, page_size) * page_bytes / 1e9:.3g} GB of KV cache, "
+                f"but the pool holds {pages * page_size} tokens; lower max_model_len, free some memory, or raise "
+                "kv_cache_memory_bytes, gpu_memory_utilization or num_gpu_blocks_override"
+            )
+        logger.warning("max_model_len is lowered from %d to %d, which the KV cache can hold", length, pages * page_size)
+        length = pages * page_size
+    logger.info("The KV cache holds %d tokens in %.2f GB", pages * page_size, pages * page_bytes / 1e9)
+    longest = drafting_limit(proposer, length) if proposer else 0
+    return dataclasses.replace(limits, num_pages=pages, max_model_len=length, drafting_limit=longest)

@@ -1,0 +1,61 @@
+"""Compiles an engine's programs on first use, through JAX's persistent cache, and owns the executables."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from tqdm.auto import tqdm
+
+from sdjax._cache_dir import cache_dir
+
+logger = logging.getLogger(__name__)
+
+
+class Compiler:
+    """Compiles ahead of time, so an argument whose shape or type changed is an error and never a silent recompile."""
+
+    def __init__(self, device: jax.Device) -> None:
+        self.show_progress = False
+        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._executables: dict[Hashable, jax.stages.Compiled] = {}
+        _use_persistent_cache()
+
+    def __len__(self) -> int:
+        return len(self._executables)
+
+    def call(
+        self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), key: Hashable = (), **static: Any
+    ) -> Any:
+        """`key` tells apart calls whose static arguments are the same but whose shapes are not."""
+        identity = (function.__name__, key, *static.values())
+        if identity not in self._executables:
+            self._executables[identity] = self._compile(function, args, donate, static)
+        return self._executables[identity](*args)
+
+    def _compile(
+        self, function: Callable[..., Any], args: tuple[Any, ...], donate: tuple[int, ...], static: dict[str, Any]
+    ) -> jax.stages.Compiled:
+        name, started = function.__name__, time.perf_counter()
+        bound = functools.wraps(function, assigned=["__name__"], updated=[])(lambda *args: function(*args, **static))
+        del bound.__wrapped__
+        with tqdm(bar_format=f"Compiling the {name} program", leave=False, disable=not self.show_progress):
+            compiled = jax.jit(bound, donate_argnums=donate, out_shardings=self._sharding).lower(*args).compile()
+        logger.debug("Compiled %s %s in %.1f s", name, static, time.perf_counter() - started)
+        return compiled
+
+
+def _use_persistent_cache() -> None:
+    """The setting is JAX's and so the whole process's: a folder that the user has chosen is left alone."""
+    if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:
+        return
+    try:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir("programs")))
+    except OSError as error:
+        logger.warning("Compiled programs will not be kept between runs: %s", error)
+        return
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compilation_cache.reset_cache()  # JAX decides once whether there is a cache, perhaps before now

@@ -1,0 +1,107 @@
+"""Finds a checkpoint's files, in a folder or on the hub, and reads its JSON. No code from it is ever run."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from sdjax.models.config import DecoderConfig
+
+_INDEX = "model.safetensors.index.json"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """Files are fetched only when asked for, so a model can be refused before its weights are downloaded."""
+
+    name: str | os.PathLike[str]  # a folder or a hub id
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return os.fspath(self.name)
+
+    def config(self) -> DecoderConfig:
+        fields = self._json("config.json")
+        if fields is None:
+            raise ValueError(f"{self} has no config.json; give a hub id or the folder of a Hugging Face checkpoint")
+        try:
+            return DecoderConfig.from_hugging_face(fields)
+        except ValueError as error:
+            raise ValueError(f"config.json of {self}: {error}") from error
+
+    def generation_config(self, required: bool = False) -> dict[str, Any]:
+        """generation_config.json, with config.json's EOS ids if it names none."""
+        fields = self._json("generation_config.json")
+        if fields is None and required:
+            raise ValueError(f"{self} has no generation_config.json")
+        fields = fields or {}
+        if fields.get("eos_token_id") is None:
+            fields["eos_token_id"] = (self._json("config.json") or {}).get("eos_token_id")
+        return fields
+
+    def weight_files(self) -> list[Path]:
+        if single := self._file("model.safetensors"):
+            return [single]
+        index = self._json(_INDEX)
+        if index is None:
+            raise ValueError(f"{self} has neither model.safetensors nor {_INDEX}; only safetensors weights are read")
+        shards = index.get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise ValueError(f"{_INDEX} of {self} has no weight_map from tensor names to files")
+        files = []
+        for name in sorted(set(shards.values())):
+            if Path(name).name != name or not (file := self._file(name)):
+                raise ValueError(f"{self} lacks {name}, which its {_INDEX} lists; download the checkpoint again")
+            files.append(file)
+        return files
+
+    def has_tokenizer(self) -> bool:
+        return any(self._file(name) for name in _TOKENIZER_FILES)
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        if not self.has_tokenizer():
+            raise ValueError(f"{self} has no tokenizer; name one with tokenizer=, or pass skip_tokenizer_init=True")
+        try:
+            return AutoTokenizer.from_pretrained(
+                self._folder or str(self), revision=self.revision, trust_remote_code=False
+            )
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ValueError(f"the tokenizer of {self} cannot be loaded: {error}") from error
+
+    @property
+    def _folder(self) -> Path | None:
+        path = Path(self.name).expanduser()
+        return path if path.is_dir() else None
+
+    def _json(self, name: str) -> dict[str, Any] | None:
+        if not (file := self._file(name)):
+            return None
+        try:
+            fields = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{name} of {self} is not valid JSON: {error}") from error
+        if not isinstance(fields, dict):
+            raise ValueError(f"{name} of {self} must hold a JSON object")
+        return fields
+
+    def _file(self, name: str) -> Path | None:
+        if folder := self._folder:
+            return folder / name if (folder / name).is_file() else None
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            return Path(huggingface_hub.hf_hub_download(str(self), name, revision=self.revision))
+        except errors.HFValidationError as error:
+            raise ValueError(f"{str(self)!r} is neither a folder nor a hub id") from error
+        except (errors.EntryNotFoundError, OSError) as error:
+            # Offline, the hub's cache answers for the files that it holds; config.json tells whether it has the model.
+            if isinstance(error, errors.EntryNotFoundError) and name != "config.json":
+                return None
+            raise ValueError(
+                f"{str(self)!r} is no folder, and its {name} cannot be had from the hub: {error}"
+            ) from error

@@ -1,0 +1,165 @@
+"""One configurable decoder for Llama, Mistral, Qwen2 and Qwen3. Modules nest as Hugging Face's do."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct
+from jaxtyping import Array, Float, Int
+
+from sdjax.cache.batch import TokenBatch
+from sdjax.cache.paged import KVCache, Paging
+from sdjax.models.config import DecoderConfig
+from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.rope import rotate
+from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
+from sdjax.ops.backend import precision
+from sdjax.ops.layout import MASKED, Layout
+
+
+class _Attend(Protocol):
+    """How a layer attends: through its pool, or over whole sequences with none."""
+
+    def __call__(self, q: Array, k: Array, v: Array, pool: KVPool | None) -> tuple[Array, KVPool | None]: ...
+
+
+class _Paged(struct.PyTreeNode):
+    slots: Array
+    layout: Layout
+    tile: int = struct.field(pytree_node=False)
+
+    def __call__(self, q: Array, k: Array, v: Array, pool: KVPool | None) -> tuple[Array, KVPool | None]:
+        assert pool is not None
+        pool = pool.write(self.slots, k, v)
+        return paged_attention(q, pool, self.layout, self.tile), pool
+
+
+class _Whole(struct.PyTreeNode):
+    length: int = struct.field(pytree_node=False)
+    window: int | None = struct.field(pytree_node=False)
+
+    def __call__(self, q: Array, k: Array, v: Array, pool: KVPool | None) -> tuple[Array, KVPool | None]:
+        kv_heads, size = k.shape[1:]
+        k, v = (x.reshape(-1, self.length, kv_heads, size) for x in (k, v))
+        queries = q.reshape(len(k), self.length, kv_heads, -1, size)
+        product = functools.partial(jnp.einsum, precision=precision(q.dtype), preferred_element_type=jnp.float32)
+        behind = jnp.arange(self.length)[:, None] - jnp.arange(self.length)[None, :]
+        seen = (behind >= 0) & (behind < (self.window or self.length))
+        scores = jnp.where(seen[None, None, None], product("bthgd,bshd->bhgts", queries, k) * size**-0.5, MASKED)
+        out = product("bhgts,bshd->bthgd", jax.nn.softmax(scores).astype(v.dtype), v)
+        return out.reshape(q.shape).astype(q.dtype), None
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: DecoderConfig, source: Source) -> None:
+        self.heads, self.kv_heads, size = config.heads, config.kv_heads, config.head_size
+        parts = {"q_proj": self.heads * size, "k_proj": self.kv_heads * size, "v_proj": self.kv_heads * size}
+        self.qkv_proj = Linear(source, config.hidden_size, parts, config.qkv_bias)
+        self.o_proj = Linear(source, self.heads * size, {"o_proj": config.hidden_size}, config.output_bias)
+        self.q_norm = RMSNorm(source, "q_norm", size, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(source, "k_norm", size, config.norm_eps) if config.qk_norm else None
+
+    def __call__(
+        self, x: Array, angles: Array, attend: _Attend, pool: KVPool | None, live: Array | None
+    ) -> tuple[Array, KVPool | None]:
+        fused = self.qkv_proj(x, live).reshape(len(x), self.heads + 2 * self.kv_heads, -1)
+        q, k, v = jnp.split(fused, [self.heads, self.heads + self.kv_heads], axis=1)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        out, pool = attend(rotate(q, angles), rotate(k, angles), v, pool)
+        return self.o_proj(out.reshape(len(x), -1), live), pool
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: DecoderConfig, source: Source) -> None:
+        hidden, inner = config.hidden_size, config.intermediate_size
+        self.gate_up_proj = Linear(source, hidden, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias)
+        self.down_proj = Linear(source, inner, {"down_proj": hidden}, config.mlp_bias)
+
+    def __call__(self, x: Array, live: Array | None) -> Array:
+        gate, up = jnp.split(self.gate_up_proj(x, live).astype(jnp.float32), 2, axis=-1)
+        return self.down_proj((jax.nn.silu(gate) * up).astype(x.dtype), live)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: DecoderConfig, source: Source) -> None:
+        self.input_layernorm = RMSNorm(source, "input_layernorm", config.hidden_size, config.norm_eps)
+        self.self_attn = Attention(config, source / "self_attn")
+        self.post_attention_layernorm = RMSNorm(source, "post_attention_layernorm", config.hidden_size, config.norm_eps)
+        self.mlp = MLP(config, source / "mlp")
+
+    @jax.jit  # so that a model's layers are traced once between them
+    def __call__(
+        self, x: Array, angles: Array, attend: _Attend, pool: KVPool | None, live: Array | None
+    ) -> tuple[Array, KVPool | None]:
+        attended, pool = self.self_attn(self.input_layernorm(x), angles, attend, pool, live)
+        x = x + attended
+        return x + self.mlp(self.post_attention_layernorm(x), live), pool
+
+
+class Decoder(nnx.Module):
+    """A causal language model. It is a pytree of its weights: pass it to `jax.jit`, never close over it."""
+
+    def __init__(self, config: DecoderConfig, source: Source) -> None:
+        self.config, self.dtype, self.backend = config, source.dtype, source.backend
+        body = source / "model"
+        self.embed_tokens = Linear(body, config.hidden_size, {"embed_tokens": config.vocab_size})
+        self.layers = nnx.List([Block(config, body / f"layers.{i}") for i in range(config.num_layers)])
+        self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps)
+        self.lm_head = None if config.tied else Linear(source, config.hidden_size, {"lm_head": config.vocab_size})
+
+    def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
+        """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference"."""
+        batch, length = tokens.shape
+        x, angles = self._embed(tokens.reshape(-1)), self.config.rope.angles(jnp.tile(jnp.arange(length), batch))
+        for layer, window in zip(self.layers, self.config.windows, strict=True):
+            x, _ = layer(x, angles, _Whole(length, window), None, None)
+        return self.logits(self.norm(x)).reshape(batch, length, -1)
+
+    def extend(
+        self, cache: KVCache, batch: TokenBatch, feature_layers: Sequence[int] = ()
+    ) -> tuple[Float[Array, "size hidden"], Float[Array, "size features"], KVCache]:
+        """Adds the batch to the cache. Returns the final hidden states, the features and the new cache.
+
+        The features are the inputs of `feature_layers`, joined; layer `num_layers` is the final hidden state.
+        """
+        config, runs = self.config, batch.runs
+        tile = tile_tokens(self.backend, config.heads // config.kv_heads, len(batch.tokens))
+        slots = cache.slots(batch.table, runs.row, batch.indices, runs.live)
+        attends = {window: _Paged(slots, batch.layout(tile, window), tile) for window in dict.fromkeys(config.windows)}
+        angles, live = config.rope.angles(batch.positions), runs.total
+        states, pools = [self._embed(batch.tokens)], []
+        for layer, window, pool in zip(self.layers, config.windows, cache.layers, strict=True):
+            x, pool = layer(states[-1], angles, attends[window], pool, live)
+            states.append(x)
+            pools.append(pool)
+        states[-1] = self.norm(states[-1])
+        features = jnp.concatenate([states[0][:, :0], *(states[i] for i in feature_layers)], axis=1)
+        return states[-1], features, dataclasses.replace(cache, layers=tuple(pools))
+
+    def logits(self, hidden: Float[Array, "rows hidden"], live: Array | None = None) -> Float[Array, "rows vocab"]:
+        """In float32. Rows from `live` on are padding."""
+        return (self.lm_head or self.embed_tokens).weight.get_value().apply(hidden, live)
+
+    def make_cache(self, paging: Paging) -> KVCache:
+        config = self.config
+        return KVCache.empty(paging, config.num_layers, config.kv_heads, config.head_size, self.dtype, self.backend)
+
+    def tensors(self) -> dict[str, Array]:
+        """The weights under Hugging Face's names and in its layout. On a gradient of the model, their gradients."""
+        found = {}
+        for path, module in nnx.iter_modules(self):
+            if isinstance(module, Linear | RMSNorm):
+                prefix = "" if path == ("lm_head",) else "".join(f"{part}." for part in ("model", *path[:-1]))
+                found |= {prefix + name: value for name, value in module.tensors().items()}
+        return found
+
+    @property
+    def activation_dtype(self) -> jnp.dtype:
+        return self.backend.activation_dtype(self.dtype)
+
+    def _embed(self, tokens: Array) -> Array:
+        return self.embed_tokens.embed(tokens).astype(self.activation_dtype)

@@ -1,0 +1,75 @@
+"""The layers that own weights. Each reads its own from a Source, by their Hugging Face names."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from sdjax.ops import memory
+from sdjax.ops.backend import Backend
+from sdjax.ops.linear import Matrix, make_matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where a module's tensors come from, and how they are to be held."""
+
+    read: Callable[[str, tuple[int, ...]], np.ndarray]  # by name and expected shape
+    dtype: np.dtype
+    backend: Backend
+    prefix: str = ""
+
+    def __truediv__(self, name: str) -> "Source":
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def matrix(self, shapes: Mapping[str, tuple[int, int]]) -> Matrix:
+        parts = [self.read(self.prefix + name, shape) for name, shape in shapes.items()]
+        return make_matrix(parts, self.dtype, self.backend)
+
+    def vector(self, sizes: Mapping[str, int]) -> Array:
+        values = np.concatenate([self.read(self.prefix + name, (size,)) for name, size in sizes.items()])
+        return memory.to_device(values.astype(self.dtype).astype(self.backend.activation_dtype(self.dtype)))
+
+
+class Linear(nnx.Module):
+    """One or more projections of the same input, fused into one product. `parts` maps their names to output sizes."""
+
+    def __init__(self, source: Source, inputs: int, parts: Mapping[str, int], bias: bool = False) -> None:
+        self.parts = tuple(parts.items())
+        self.weight = nnx.Param(source.matrix({f"{name}.weight": (size, inputs) for name, size in self.parts}))
+        self.bias = nnx.Param(source.vector({f"{name}.bias": size for name, size in self.parts})) if bias else None
+
+    def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
+        y = self.weight.get_value().apply(x, live)
+        return (y if self.bias is None else y + self.bias[...][None, :]).astype(x.dtype)
+
+    def embed(self, tokens: Int[Array, " n"]) -> Float[Array, "n inputs"]:
+        return self.weight.get_value().take(tokens)
+
+    def tensors(self) -> dict[str, Array]:
+        """The weights by name, relative to the module that holds this one."""
+        ends = np.cumsum([size for _, size in self.parts])[:-1]
+        fused = {"weight": self.weight.get_value().dense()} | ({} if self.bias is None else {"bias": self.bias[...]})
+        return {
+            f"{name}.{kind}": part
+            for kind, whole in fused.items()
+            for (name, _), part in zip(self.parts, jnp.split(whole, ends), strict=True)
+        }
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, source: Source, name: str, size: int, eps: float) -> None:
+        self.name, self.eps = name, eps
+        self.weight = nnx.Param(source.vector({f"{name}.weight": size}))
+
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        wide = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (wide * scale * jnp.broadcast_to(self.weight[...], x.shape)).astype(x.dtype)
+
+    def tensors(self) -> dict[str, Array]:
+        return {f"{self.name}.weight": self.weight[...]}

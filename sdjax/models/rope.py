@@ -1,0 +1,93 @@
+"""Rotary position embeddings, with the scalings that stretch a model's context."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Settings = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    magnitude: float  # scales queries and keys alike
+    max_length: int
+
+    @classmethod
+    def from_settings(cls, settings: Settings, head_size: int, max_positions: int) -> "Rope":
+        """`settings` are a config's `rope_parameters`."""
+        kind = settings.get("rope_type", "default")
+        if kind not in _SCALINGS:
+            raise ValueError(f"rope type {kind!r} is not supported; the supported types are {', '.join(_SCALINGS)}")
+        if settings.get("partial_rotary_factor", 1.0) != 1.0:
+            raise ValueError(f"partial_rotary_factor={settings['partial_rotary_factor']} is not supported")
+        plain = float(settings["rope_theta"]) ** (-np.arange(0, head_size, 2) / head_size)
+        frequencies, magnitude, max_length = _SCALINGS[kind](plain, settings, max_positions)
+        if not np.isfinite(frequencies).all():
+            raise ValueError(f"the rope settings {dict(settings)} give frequencies that are not finite")
+        return cls(tuple(frequencies.tolist()), magnitude, int(max_length))
+
+    def angles(self, positions: Int[Array, " tokens"]) -> Float[Array, "2 tokens 1 half"]:
+        """The cosines and sines, which every layer shares."""
+        angle = positions.astype(jnp.float32)[:, None, None] * np.array([[self.frequencies]], np.float32)
+        return jnp.stack([jnp.cos(angle), jnp.sin(angle)]) * self.magnitude
+
+
+def rotate(x: Float[Array, "tokens heads size"], angles: Array) -> Float[Array, "tokens heads size"]:
+    (cos, sin), (a, b) = angles, jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+_Scaled = tuple[np.ndarray, float, float]  # frequencies, magnitude, context length
+
+
+def _default(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
+    return plain, 1.0, max_positions
+
+
+def _linear(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
+    return plain / settings["factor"], 1.0, max_positions * settings["factor"]
+
+
+def _llama3(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
+    """Slows the pairs that turn few times over the original context, and keeps those that turn often."""
+    turns = settings["original_max_position_embeddings"] * plain / (2 * math.pi)
+    kept = np.interp(turns, [settings["low_freq_factor"], settings["high_freq_factor"]], [0, 1])
+    return plain * (kept + (1 - kept) / settings["factor"]), 1.0, max_positions
+
+
+def _yarn(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
+    """Peng et al. 2023: as llama3, but blended by the pair's index, and with sharper attention."""
+    original, pairs = settings["original_max_position_embeddings"], len(plain)
+    factor = settings.get("factor") or max_positions / original
+
+    def pair_with(turns: float) -> float:
+        return pairs * math.log(original / (2 * math.pi * turns), settings["rope_theta"])
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    fast, slow = pair_with(settings.get("beta_fast") or 32), pair_with(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - fast) / (slow - fast or 1e-3), 0, 1)
+
+    magnitude = settings.get("attention_factor")
+    if magnitude is None:
+        over, under = settings.get("mscale"), settings.get("mscale_all_dim")
+        magnitude = sharpening(over) / sharpening(under) if over and under else sharpening(1)
+    return plain * (1 - slowed + slowed / factor), float(magnitude), max(max_positions, original * factor)
+
+
+_SCALINGS: dict[str, Callable[[np.ndarray, Settings, int], _Scaled]] = {
+    "default": _default,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,1 @@
+"""The two heavy operations, linear and paged attention, and all that depends on the platform."""

@@ -1,0 +1,76 @@
+"""Which implementation of the operations runs, and what follows from the platform."""
+
+import dataclasses
+import functools
+import logging
+
+import jax
+import numpy as np
+
+from sdjax.ops import native
+
+logger = logging.getLogger(__name__)
+
+KERNELS = ("auto", "reference", "pallas", *native.INSTRUCTION_SETS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    platform: str  # JAX's name for it: "cpu", "gpu"
+    kernels: str  # "reference", "pallas" (interpreted on CPU), or a CPU instruction set
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def is_native(self) -> bool:
+        return self.kernels in native.INSTRUCTION_SETS
+
+    def activation_dtype(self, dtype: np.dtype) -> np.dtype:
+        """A CPU computes in float32 whatever it stores, so narrower activations would only add conversions."""
+        return np.dtype(np.float32) if self.on_cpu else dtype
+
+    def storage_dtype(self, dtype: np.dtype) -> np.dtype:
+        """On CPU, XLA copies a whole 16-bit float array to update a part of it, but not the same bits as integers."""
+        return np.dtype(np.uint16) if self.on_cpu and dtype.itemsize == 2 else dtype
+
+
+def default_device() -> jax.Device:
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def choose_backend(kernels: str = "auto") -> Backend:
+    """Resolves the `kernels` option for JAX's default device. Only "auto" falls back to the reference."""
+    if kernels not in KERNELS:
+        raise ValueError(f"kernels must be one of {', '.join(KERNELS)}, not {kernels!r}")
+    device = default_device()
+    if kernels != "auto":
+        if not _is_available(kernels, device):
+            raise ValueError(f"kernels={kernels!r} cannot run on this machine ({device.platform}); use 'auto'")
+        return Backend(device.platform, kernels)
+    best = native.supported()[0] if device.platform == "cpu" else "pallas"
+    return Backend(device.platform, best if _is_available(best, device) else "reference")
+
+
+def precision(dtype: np.dtype) -> jax.lax.Precision | None:
+    """A GPU multiplies float32 as TF32 unless told otherwise."""
+    return jax.lax.Precision.HIGHEST if dtype == np.float32 else None
+
+
+@functools.cache
+def _is_available(kernels: str, device: jax.Device) -> bool:
+    if kernels == "reference":
+        return True
+    if kernels != "pallas":
+        return device.platform == "cpu" and kernels in native.supported() and native.load(kernels)
+    try:
+        from sdjax.ops import pallas_attention
+
+        if device.platform != "cpu":
+            pallas_attention.compile_probe()
+    except Exception as error:  # an old card, or a jax without Triton: each fails in a way of its own
+        logger.warning("The Pallas attention kernel is unavailable, so XLA's slower attention runs: %s", error)
+        return False
+    return True

@@ -1,0 +1,58 @@
+"""The few calls to NVIDIA's driver that JAX does not offer."""
+
+import contextlib
+import ctypes
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+logger = logging.getLogger(__name__)
+
+_RESERVED_MEM_CURRENT = 5  # CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+    pooled: int  # held by the pool behind the cuda_async allocator
+
+
+def memory(ordinal: int) -> Memory | None:
+    """None without NVIDIA's driver."""
+    free, total, pooled = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_uint64()
+    try:
+        with _default_pool(ordinal) as pool:
+            _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+            _call("cuMemPoolGetAttribute", pool, _RESERVED_MEM_CURRENT, ctypes.byref(pooled))
+    except OSError as error:
+        logger.debug("No memory figures from the CUDA driver: %s", error)
+        return None
+    return Memory(free.value, total.value, pooled.value)
+
+
+def trim_pool(ordinal: int) -> None:
+    """Returns the unused part of the cuda_async allocator's pool to the driver."""
+    try:
+        with _default_pool(ordinal) as pool:
+            _call("cuCtxSynchronize")  # frees are queued on streams
+            _call("cuMemPoolTrimTo", pool, ctypes.c_size_t(0))
+    except OSError as error:
+        logger.warning("Freed GPU memory could not be returned to the driver: %s", error)
+
+
+@contextlib.contextmanager
+def _default_pool(ordinal: int) -> Iterator[ctypes.c_void_p]:
+    device, context, pool = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
+    _call("cuDeviceGet", ctypes.byref(device), ordinal)
+    with contextlib.ExitStack() as undo:
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+        _call("cuCtxPushCurrent_v2", context)
+        undo.callback(_call, "cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), device)
+        yield pool
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := ctypes.CDLL("libcuda.so.1")[name](*arguments):
+        raise OSError(f"{name} returned CUDA error {status}")

@@ -1,0 +1,98 @@
+"""Builds the C++ kernels for this CPU on first use, and registers them with XLA."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import math
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+
+from sdjax._cache_dir import cache_dir
+
+logger = logging.getLogger(__name__)
+
+# The CPU features that each build needs, best first. Each is also a compiler flag.
+INSTRUCTION_SETS = {
+    "avx512": ("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx2", "fma", "f16c"),
+    "avx2": ("avx2", "fma", "f16c"),
+    "portable": (),
+}
+_STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2}
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-w")
+
+
+def storage_code(dtype: np.dtype) -> np.int32:
+    return np.int32(_STORAGE_CODES[dtype.name])
+
+
+def supported() -> list[str]:
+    """The instruction sets that this CPU can run, best first."""
+    features = set(_read("/proc/cpuinfo"))
+    return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
+
+
+def thread_count() -> int:
+    """SDJAX_NUM_THREADS, or the physical cores that this process may use."""
+    if stated := os.environ.get("SDJAX_NUM_THREADS"):
+        if not stated.isdecimal() or not 1 <= int(stated) <= 1024:
+            raise ValueError(f"SDJAX_NUM_THREADS must be a whole number from 1 to 1024, not {stated!r}")
+        return int(stated)
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if (quota := _read("/sys/fs/cgroup/cpu.max")) and quota[0] != "max":
+        limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return min(limits)
+
+
+@functools.cache
+def load(instruction_set: str) -> bool:
+    """Makes the targets `sdjax_{linear,attention}_<instruction_set>` available, or says once why it cannot."""
+    try:
+        library = ctypes.CDLL(str(_build(instruction_set)))
+    except (OSError, subprocess.CalledProcessError) as error:
+        logger.warning(
+            "The %s CPU kernels could not be built, so sdjax runs on XLA's own operations, several times slower. "
+            "Install g++ or clang++, or name a compiler in CXX. Cause: %s",
+            instruction_set,
+            error.stderr[-500:] if isinstance(error, subprocess.CalledProcessError) else error,
+        )
+        return False
+    library.sdjax_start(thread_count())
+    for name in ("sdjax_linear", "sdjax_attention"):
+        jax.ffi.register_ffi_target(f"{name}_{instruction_set}", jax.ffi.pycapsule(library[name]), platform="cpu")
+    return True
+
+
+def _build(instruction_set: str) -> Path:
+    here = Path(__file__).parent
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
+    command += [f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set]]
+    digest = hashlib.sha256(repr((command, jax.__version__, platform.machine(), platform.libc_ver())).encode())
+    for name in ("kernels.cc", "simd.h", "thread_pool.h"):
+        digest.update((here / name).read_bytes())
+    library = cache_dir("kernels") / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
+    if not library.exists():
+        logger.info("Building the %s CPU kernels, once", instruction_set)
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            built = Path(scratch) / library.name
+            command += ["-I", jax.ffi.include_dir(), str(here / "kernels.cc"), "-o", str(built)]
+            subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+            built.replace(library)
+    return library
+
+
+def _read(path: str) -> list[str]:
+    try:
+        return Path(path).read_text().split()
+    except OSError:
+        return []

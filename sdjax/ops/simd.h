@@ -1,0 +1,125 @@
+// A float vector as wide as the instruction set being compiled for, and the few operations the kernels need.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+using Lanes = std::make_integer_sequence<uint32_t, kLanes>;
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+template <class V>
+inline V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+inline Vec select(Bits mask, Vec yes, Vec no) { return (Vec)((mask & (Bits)yes) | (~mask & (Bits)no)); }
+inline Vec maximum(Vec a, Vec b) { return select((Bits)(a > b), a, b); }
+
+inline Bits load_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu16_epi32(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+  return __builtin_convertvector(load<Halves>(from), Bits);
+#endif
+}
+
+inline Vec widen(const float* from) { return load<Vec>(from); }
+inline Vec widen(const BFloat16* from) { return (Vec)(load_halves(from) << 16); }
+
+inline Vec widen(const Float16* from) {
+#if defined(__AVX512F__)
+  return (Vec)_mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Vec)_mm256_cvtph_ps(load<__m128i>(from));
+#else
+  // Re-bias the exponent. Subnormals go through a subtraction, since XLA flushes float32 subnormals to zero.
+  const Bits half = load_halves(from), rest = (half & 0x7FFF) << 13, exponent = half & 0x7C00;
+  Vec value = select((Bits)(exponent == 0), (Vec)(rest + (113u << 23)) - 0x1p-14f, (Vec)(rest + (112u << 23)));
+  value = select((Bits)(exponent == 0x7C00), (Vec)(rest | 0x7F800000u), value);
+  return (Vec)((Bits)value | (half & 0x8000) << 16);
+#endif
+}
+
+// Reads at most `count` values, and fills the other lanes with zero.
+template <class T>
+inline Vec widen_up_to(const T* from, int64_t count) {
+  if (count >= kLanes) return widen(from);
+  T part[kLanes] = {};
+  std::memcpy(part, from, count * sizeof(T));
+  return widen(part);
+}
+
+template <uint32_t... I>
+inline Bits lane_bits(std::integer_sequence<uint32_t, I...>) { return Bits{(1u << I)...}; }
+
+// All ones in lane i where bit i is set.
+inline Bits lane_mask(uint32_t bits) { return (Bits)((lane_bits(Lanes{}) & bits) != 0); }
+
+// Lane i is lane Step * i + Offset of a followed by b.
+template <uint32_t Step, uint32_t Offset, uint32_t... I>
+inline Vec pick(Vec a, Vec b, std::integer_sequence<uint32_t, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (Step * I + Offset)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(Step * I + Offset)...});
+#endif
+}
+
+// Lane i is the sum of the lanes of v[i].
+template <int Count = kLanes>
+inline Vec sum_each(const Vec* v) {
+  if constexpr (Count == 1) {
+    return v[0];
+  } else {
+    const Vec a = sum_each<Count / 2>(v), b = sum_each<Count / 2>(v + Count / 2);
+    return pick<2, 0>(a, b, Lanes{}) + pick<2, 1>(a, b, Lanes{});
+  }
+}
+
+template <uint32_t Half = kLanes / 2, class F>
+inline float reduce(Vec v, F combine) {
+  if constexpr (Half == 0) return v[0];
+  else return reduce<Half / 2>(combine(v, pick<1, Half>(v, v, Lanes{})), combine);
+}
+
+inline float sum(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
+inline float largest(Vec v) { return reduce(v, [](Vec a, Vec b) { return maximum(a, b); }); }
+
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. NaN stays NaN.
+inline Vec exp_negative(Vec x) {
+  constexpr float kRound = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  const Vec shifted = x * 1.44269504f + kRound, n = shifted - kRound;
+  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first exact times n
+  Vec series = Vec{} + 1.f / 5040;
+  series = ((((((series * r + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f) * r + 1.f;
+  return select((Bits)(x < -60.f), Vec{}, series * (Vec)(((Bits)shifted + 127) << 23));
+}
+
+}  // namespace

@@ -1,0 +1,78 @@
+"""What generation returns."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]  # the stopping token is the last
+    cumulative_logprob: float | None = None
+    logprobs: Any = None
+    finish_reason: str | None = None  # "stop", "length" or "abort"
+    stop_reason: int | str | None = None  # the stop id; None for EOS
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclasses.dataclass
+class RequestMetrics:
+    """Times are `time.time()` readings."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+    time_in_queue: float | None = None
+    finished_time: float | None = None
+    # The steps that verified a draft, then for each depth how many of them accepted it. None without speculation.
+    spec_token_acceptance_counts: list[int] | None = None
+
+
+@dataclasses.dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: Any
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+    num_cached_tokens: int = 0
+
+
+@dataclasses.dataclass
+class SpecStats:
+    """Accepted and emitted tokens are counted before a stop trims them. A ratio with nothing to count is 0."""
+
+    # Over the steps that verified a draft:
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_emitted_tokens: int = 0
+    # Over every decode step of every request. The step that ends a prompt is not one.
+    num_steps: int = 0
+
+    @property
+    def draft_acceptance_rate(self) -> float:
+        return self.num_accepted_tokens / (self.num_draft_tokens or 1)
+
+    @property
+    def system_efficiency(self) -> float:
+        return self.num_emitted_tokens / (self.num_draft_tokens + self.num_drafts or 1)
+
+    @property
+    def mean_acceptance_length(self) -> float:
+        return self.num_emitted_tokens / (self.num_drafts or 1)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return (self.num_emitted_tokens + self.num_steps - self.num_drafts) / (self.num_steps or 1)
+
+    def __repr__(self) -> str:
+        counts = [f"{name}={value}" for name, value in dataclasses.asdict(self).items()]
+        ratios = ("draft_acceptance_rate", "system_efficiency", "mean_acceptance_length", "tokens_per_step")
+        return f"SpecStats({', '.join(counts + [f'{name}={getattr(self, name):.3f}' for name in ratios])})"

@@ -1,0 +1,36 @@
+"""Speculative decoding as pure functions. One step is:
+
+    batch = make_batch(requests, size)
+    logits, features, cache = score(model, cache, batch)
+    accepted = accept(logits, batch.step, requests)
+    cache, requests = commit(cache, requests, accepted)
+    requests, state = propose(proposer, weights, state, requests, accepted, features)
+
+Plain decoding is the same step with empty drafts, and without the last line.
+"""
+
+from sdjax.spec.accepting import Accepted, accept, commit
+from sdjax.spec.proposers.draft_model import DraftModel
+from sdjax.spec.proposers.ngram import Ngram
+from sdjax.spec.proposing import Proposer, propose
+from sdjax.spec.requests import Requests
+from sdjax.spec.scoring import Batch, Step, make_batch, score
+from sdjax.spec.setup import start
+from sdjax.spec.tree import Draft
+
+__all__ = [
+    "Accepted",
+    "Batch",
+    "Draft",
+    "DraftModel",
+    "Ngram",
+    "Proposer",
+    "Requests",
+    "Step",
+    "accept",
+    "commit",
+    "make_batch",
+    "propose",
+    "score",
+    "start",
+]

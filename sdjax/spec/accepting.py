@@ -1,0 +1,85 @@
+"""Accept and commit.
+
+The target samples at every node as it would with no draft, and acceptance follows the child that equals the sample.
+So a draft decides only how many tokens a step yields, never which.
+"""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from sdjax.cache.batch import Runs
+from sdjax.cache.paged import KVCache
+from sdjax.sampling import draw, process
+from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.scoring import Step
+from sdjax.spec.tree import Tree
+
+
+class Accepted(struct.PyTreeNode):
+    step: Step
+    path: Int[Array, "rows nodes"]  # the accepted node at each depth, from the root (0) on
+    depth: Int[Array, " rows"]  # how many draft tokens were accepted
+    tokens: Int[Array, "rows nodes"]  # those, then the target's own: a correction, or the bonus token
+    count: Int[Array, " rows"]  # how many of `tokens` are emitted, before a stop trims them
+    broken: Bool[Array, " rows"]  # the target's logits were not finite, so the tokens mean nothing
+
+
+def accept(logits: Float[Array, "size vocab"], step: Step, requests: Requests, bonus: bool = True) -> Accepted:
+    """With bonus=False, a draft that is accepted down to a leaf yields no further token."""
+    tree = Tree.of(requests.draft)
+    node = jnp.arange(tree.parents.shape[1])[None, :]
+    runs = Runs.of(step.num_logits, len(logits))
+    sampling = requests.sampling.take(runs.row)
+    positions = requests.length[runs.row] + tree.depths.at[runs.row, runs.index].get(mode="clip")
+    processed = process(logits, sampling)
+    flat = jnp.where(jnp.isnan(processed).any(1), -1, draw(processed, sampling, positions))
+    sampled = flat.at[runs.first[:, None] + node].get(mode="clip")  # what follows each node
+
+    verified = node <= step.nodes[:, None]
+    agrees = jnp.pad(requests.draft.tokens, ((0, 0), (1, 0))) == jnp.take_along_axis(sampled, tree.parents, 1)
+    path, depth = tree.deepest_path((node == 0) | (verified & agrees))
+    tokens = jnp.take_along_axis(sampled, path, 1)
+
+    count = jnp.where(step.samples, depth + 1, 0)
+    if not bonus:
+        has_child = (verified & (tree.parents == jnp.take_along_axis(path, depth[:, None], 1))).any(1)
+        count -= (depth > 0) & ~has_child
+    broken = ((tokens < 0) & (node < count[:, None])).any(1)
+    return Accepted(step, path, depth, tokens, count, broken)
+
+
+def commit(
+    cache: KVCache, requests: Requests, accepted: Accepted, max_nodes: int | None = None
+) -> tuple[KVCache, Requests]:
+    """Appends the new tokens, up to a stop or the limit. Rejected nodes are forgotten by the shorter length.
+
+    `max_nodes`, a bound on the nodes that the step verified, saves work on trees when few of the rows are in use.
+    """
+    step, offset = accepted.step, jnp.arange(accepted.tokens.shape[1])[None, :]
+    if requests.draft.parents is not None:
+        cache = _close_gaps(cache, requests, accepted, max_nodes or requests.draft.parents.size)
+
+    stops = (accepted.tokens[:, :, None] == requests.stop_ids[:, None, :]).any(2)
+    ends = (stops | (requests.length[:, None] + offset + 1 >= requests.limit[:, None])) & (
+        offset < accepted.count[:, None]
+    )
+    count = jnp.where(ends.any(1), jnp.argmax(ends, axis=1) + 1, accepted.count)
+    positions = jnp.where(offset < count[:, None], requests.length[:, None] + offset, NO_ROW)
+    tokens = requests.tokens.at[jnp.arange(requests.num_rows)[:, None], positions].set(accepted.tokens, mode="drop")
+    return cache, requests.replace(
+        tokens=tokens,
+        length=requests.length + count,
+        computed=requests.computed + step.known + jnp.maximum(count - 1, 0),
+        done=requests.done | ends.any(1) | accepted.broken,
+        draft=requests.draft.replace(count=jnp.where(step.samples, 0, requests.draft.count)),
+    )
+
+
+def _close_gaps(cache: KVCache, requests: Requests, accepted: Accepted, size: int) -> KVCache:
+    """Moves the keys and values of each accepted path into the slots right after its root."""
+    runs = Runs.of(accepted.depth, size)
+    root, depth = (requests.length - 1)[runs.row], runs.index + 1
+    node = accepted.path.at[runs.row, depth].get(mode="clip")
+    moves = runs.live & (node != depth)
+    return cache.move(*(cache.slots(requests.table, runs.row, root + offset, moves) for offset in (node, depth)))

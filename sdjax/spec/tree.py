@@ -1,0 +1,63 @@
+"""A draft is a tree of tokens under the last committed token, its root. A chain is the tree with no branches."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from sdjax.ops.layout import MASK_BITS
+
+MAX_NODES = MASK_BITS - 1  # the root takes one bit of the attention mask
+
+
+class Draft(struct.PyTreeNode):
+    """Parents come before their children, so the first n nodes are a tree for any n: put the likeliest first."""
+
+    tokens: Int[Array, "rows nodes"]
+    probs: Float[Array, "rows nodes"]  # the estimated chance that a node is accepted, given that its parent is
+    count: Int[Array, " rows"]  # how many of the nodes are proposed
+    parents: Int[Array, "rows nodes"] | None = None  # -1 is the root. None is a chain, whose cache needs no tidying.
+
+
+class Tree(struct.PyTreeNode):
+    """A draft's shape, with the root as node 0 and draft token i as node i + 1."""
+
+    parents: Int[Array, "rows nodes"]  # the root is its own parent
+    bits: Int[Array, "rows nodes 2"]  # bit j: node j is this node or an ancestor of it
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Tree":
+        rows, size = len(draft.tokens), draft.tokens.shape[1] + 1
+        node = jnp.broadcast_to(jnp.arange(size), (rows, size))
+        before = jnp.maximum(node - 1, 0)
+        if draft.parents is None:
+            return cls(before, _pack(jnp.broadcast_to(jnp.tri(size, dtype=bool), (rows, size, size))))
+        parents = jnp.clip(jnp.pad(draft.parents + 1, ((0, 0), (1, 0))), 0, before)
+
+        def double_reach(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+            bits, far = carry
+            return (bits | jnp.take_along_axis(bits, far[..., None], 1), jnp.take_along_axis(far, far, 1)), None
+
+        own = _pack(jnp.broadcast_to(jnp.eye(size, dtype=bool), (rows, size, size)))
+        (bits, _), _ = jax.lax.scan(double_reach, (own, parents), length=(size - 1).bit_length())
+        return cls(parents, bits)
+
+    @property
+    def depths(self) -> Int[Array, "rows nodes"]:
+        return jax.lax.population_count(self.bits).sum(-1) - 1
+
+    def deepest_path(self, allowed: Bool[Array, "rows nodes"]) -> tuple[Int[Array, "rows nodes"], Int[Array, " rows"]]:
+        """The longest way down from the root through allowed nodes: its node at each depth, and its depth."""
+        node, depths = jnp.arange(allowed.shape[1]), self.depths
+        reached = (self.bits & ~_pack(allowed)[:, None] == 0).all(-1)
+        last = jnp.argmax(jnp.where(reached, depths, -1), axis=1)
+        bits = jnp.take_along_axis(self.bits, last[:, None, None], 1)[:, 0]
+        on_path = (bits[:, node // 32] >> (node % 32)[None, :]) & 1 == 1
+        path = jnp.argmax(on_path[:, None, :] & (depths[:, None, :] == node[None, :, None]), axis=2)
+        return path, on_path.sum(1) - 1
+
+
+def _pack(flags: Bool[Array, "*batch nodes"]) -> Int[Array, "*batch 2"]:
+    padding = [(0, 0)] * (flags.ndim - 1) + [(0, MASK_BITS - flags.shape[-1])]
+    words = jnp.pad(flags, padding).reshape(*flags.shape[:-1], 2, 32).astype(jnp.int32)
+    return (words << jnp.broadcast_to(jnp.arange(32), words.shape)).sum(-1)
