@@ -108,7 +108,7 @@ class Runner:
             filtered=shape.filtered,
         )
         report.copy_to_host_async()
-        if self._absorbs:
+        if self._absorbs and shape.absorbs:
             self._state = call(
                 programs.absorb, drafter, self._state, self._requests, accepted, features, donate=(1,), key=shape.tokens
             )

@@ -17,6 +17,7 @@ from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.rope import rotate
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import precision
+from sdjax.ops.control import once
 from sdjax.ops.layout import MASKED, Layout
 
 
@@ -130,7 +131,7 @@ class Decoder(nnx.Module):
         tile = tile_tokens(self.backend, config.heads // config.kv_heads, len(batch.tokens))
         slots = cache.slots(batch.table, runs.row, batch.indices, runs.live)
         attends = {window: _Paged(slots, batch.layout(tile, window), tile) for window in dict.fromkeys(config.windows)}
-        angles, live = config.rope.angles(batch.positions), runs.total
+        angles, live = once(config.rope.angles, batch.positions), runs.total
         states, pools = [self._embed(batch.tokens)], []
         for layer, window, pool in zip(self.layers, config.windows, cache.layers, strict=True):
             x, pool = layer(states[-1], angles, attends[window], pool, live)

@@ -9,6 +9,9 @@
 #include <mutex>
 #include <thread>
 
+#if defined(__linux__)
+#include <sched.h>
+#endif
 #if defined(__SSE2__)
 #include <xmmintrin.h>
 #endif
@@ -41,6 +44,7 @@ class ThreadPool {
       shares_[id].next = count * id / size_;
       shares_[id].end = count * (id + 1) / size_;
     }
+    caller_cpu_ = current_cpu();
     open_ = true;
     epoch_++;
     if (sleepers_) {
@@ -66,6 +70,23 @@ class ThreadPool {
 #endif
   }
 
+#if defined(__linux__)
+  static int current_cpu() { return sched_getcpu(); }
+
+  // XLA calls from a thread that has just woken, and Linux may put it on a worker's core and leave it there for
+  // milliseconds while another core idles.
+  static void leave_cpu(int cpu) {
+    cpu_set_t allowed, others;
+    if (cpu < 0 || current_cpu() != cpu || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(cpu, &others);
+    if (CPU_COUNT(&others) && !sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+#else
+  static int current_cpu() { return -1; }
+  static void leave_cpu(int) {}
+#endif
+
   void work(int id) {
     for (int other = 0; other < size_; other++) {
       Share& share = shares_[(id + other) % size_];
@@ -88,6 +109,7 @@ class ThreadPool {
         sleepers_--;
       }
       seen = epoch_;
+      leave_cpu(caller_cpu_);
       working_++;  // before reading open_: the caller clears that first, then waits for this count
       if (open_) work(id);
       working_--;
@@ -100,7 +122,7 @@ class ThreadPool {
   void (*call_)(const void*, int64_t) = nullptr;
   std::atomic<uint64_t> epoch_{0};
   std::atomic<bool> open_{false};
-  std::atomic<int> working_{0}, sleepers_{0};
+  std::atomic<int> working_{0}, sleepers_{0}, caller_cpu_{-1};
   std::mutex turn_, sleep_;
   std::condition_variable wake_;
 };

@@ -1,5 +1,5 @@
 """Pure functions from logits to tokens."""
 
-from sdjax.sampling.sampler import Sampling, draw, perturb, process
+from sdjax.sampling.sampler import Sampling, perturb, process, sample
 
-__all__ = ["Sampling", "draw", "perturb", "process"]
+__all__ = ["Sampling", "perturb", "process", "sample"]

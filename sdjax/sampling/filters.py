@@ -8,14 +8,14 @@ from jaxtyping import Array, Float, Int
 def top_k(logits: Float[Array, "rows vocab"], k: Int[Array, " rows"]) -> Float[Array, "rows vocab"]:
     """Keeps the k best and their ties; k = 0 keeps all. Each row's largest logit must be 0."""
     cut = _cut_off(logits, jnp.float32(1), k.astype(jnp.float32))
-    return jnp.where((logits >= cut) | (k <= 0)[:, None], logits, -jnp.inf)
+    return jnp.where((logits < cut) & (k > 0)[:, None], -jnp.inf, logits)
 
 
 def top_p(logits: Float[Array, "rows vocab"], p: Float[Array, " rows"]) -> Float[Array, "rows vocab"]:
     """Keeps the fewest best that hold a share p of the probability. Each row's largest logit must be 0."""
     weights = jnp.exp(logits)
     cut = _cut_off(logits, weights, p * weights.sum(1))
-    return jnp.where((logits >= cut) | (p >= 1)[:, None], logits, -jnp.inf)
+    return jnp.where((logits < cut) & (p < 1)[:, None], -jnp.inf, logits)
 
 
 def _cut_off(logits: Array, weights: Array, enough: Array) -> Float[Array, "rows 1"]:

@@ -1,6 +1,6 @@
 """The token at a position is the argmax of the processed logits plus that position's Gumbel noise.
 
-The target and its drafter both call `draw`, so they tend to pick the same token.
+The target and its drafter both call `sample`, so they tend to pick the same token.
 """
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int, UInt32
 
+from sdjax.ops.control import argmax, map_rows, only_if
 from sdjax.sampling import filters, noise
 
 
@@ -29,17 +30,30 @@ def process(logits: Float[Array, "rows vocab"], sampling: Sampling) -> Float[Arr
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
     logits = (logits - logits.max(1, keepdims=True)) / temperature[:, None]  # shifted first, so nothing overflows
     if sampling.filtered:
-        logits = filters.top_p(filters.top_k(logits, sampling.top_k), sampling.top_p)
+        logits = only_if((sampling.top_k > 0).any(), lambda x: filters.top_k(x, sampling.top_k), logits)
+        logits = only_if((sampling.top_p < 1).any(), lambda x: filters.top_p(x, sampling.top_p), logits)
     return logits
 
 
 def perturb(processed: Float[Array, "rows vocab"], sampling: Sampling, positions: Int[Array, " rows"]) -> Array:
-    """Scores whose argmax is the sample. A drafter ranks a node's children by them."""
-    gumbel = noise.gumbel(sampling.key, positions, jnp.arange(processed.shape[1]))
-    return processed + jnp.where(sampling.temperature[:, None] > 0, gumbel, 0)
+    """Scores whose argmax is the sample. A drafter that branches ranks a node's children by them."""
+    random = sampling.temperature[:, None] > 0
+
+    def add_noise(scores: Array) -> Array:
+        return scores + jnp.where(random, noise.gumbel(sampling.key, positions, jnp.arange(scores.shape[1])), 0)
+
+    return only_if(random.any(), add_noise, processed)
 
 
-def draw(
-    processed: Float[Array, "rows vocab"], sampling: Sampling, positions: Int[Array, " rows"]
-) -> Int[Array, " rows"]:
-    return jnp.argmax(perturb(processed, sampling, positions), axis=1).astype(jnp.int32)
+def sample(
+    logits: Float[Array, "rows vocab"], sampling: Sampling, positions: Int[Array, " rows"], live: Int[Array, ""]
+) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
+    """Each row's token, and its probability: NaN if the logits were not finite. Rows from `live` on are padding."""
+
+    def pick(logits: Array, sampling: Sampling, positions: Array) -> tuple[Array, Array]:
+        processed = process(logits, sampling)
+        token = argmax(perturb(processed, sampling, positions))
+        chosen = jnp.take_along_axis(processed, token[:, None], 1)[:, 0]
+        return token, jnp.exp(chosen) / jnp.exp(processed).sum(1)
+
+    return map_rows(pick, live, logits, sampling, positions)

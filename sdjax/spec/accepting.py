@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import Runs
 from sdjax.cache.paged import KVCache
-from sdjax.sampling import draw, process
+from sdjax.sampling import sample
 from sdjax.spec.requests import NO_ROW, Requests
 from sdjax.spec.scoring import Step
 from sdjax.spec.tree import Tree
@@ -32,8 +32,8 @@ def accept(logits: Float[Array, "size vocab"], step: Step, requests: Requests, b
     runs = Runs.of(step.num_logits, len(logits))
     sampling = requests.sampling.take(runs.row)
     positions = requests.length[runs.row] + tree.depths.at[runs.row, runs.index].get(mode="clip")
-    processed = process(logits, sampling)
-    flat = jnp.where(jnp.isnan(processed).any(1), -1, draw(processed, sampling, positions))
+    flat, prob = sample(logits, sampling, positions, runs.total)
+    flat = jnp.where(jnp.isnan(prob), -1, flat)
     sampled = flat.at[runs.first[:, None] + node].get(mode="clip")  # what follows each node
 
     verified = node <= step.nodes[:, None]

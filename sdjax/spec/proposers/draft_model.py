@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
-from sdjax.sampling import draw, process
+from sdjax.sampling import sample
 from sdjax.spec.accepting import Accepted
 from sdjax.spec.proposing import Proposer
 from sdjax.spec.requests import NO_ROW, Requests, within_budget
@@ -73,9 +73,8 @@ class DraftModel(Proposer):
         runs = Runs.of(ready.astype(jnp.int32), requests.num_rows)
 
         def pick(hidden: Array, position: Array) -> tuple[Array, Array]:
-            logits = process(weights.logits(hidden, (~requests.done).sum())[:, : self.vocab_size], requests.sampling)
-            token = draw(logits, requests.sampling, position)
-            return token, jnp.exp(jnp.take_along_axis(logits, token[:, None], 1)[:, 0]) / jnp.exp(logits).sum(1)
+            live = (~requests.done).sum()
+            return sample(weights.logits(hidden, live)[:, : self.vocab_size], requests.sampling, position, live)
 
         def grow(carry: tuple[KVCache, Array], depth: Array) -> tuple[tuple[KVCache, Array], tuple[Array, Array]]:
             cache, token = carry

@@ -1,0 +1,3 @@
+from sdjax.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,17 @@
+"""Benchmarks: tokens per second on real prompts, and step costs on dummy weights."""
+
+from sdjax.bench.prompts import BenchPrompt, read_prompts
+from sdjax.bench.speed import Report, Timing, compare, measure, time_llm
+from sdjax.bench.steps import StepCost, step_costs
+
+__all__ = [
+    "BenchPrompt",
+    "Report",
+    "StepCost",
+    "Timing",
+    "compare",
+    "measure",
+    "read_prompts",
+    "step_costs",
+    "time_llm",
+]

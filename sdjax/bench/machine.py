@@ -1,0 +1,69 @@
+"""The limits that no engine can beat on this machine: how fast it streams weights, and how fast it multiplies."""
+
+import dataclasses
+import platform
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdjax.ops import native
+from sdjax.ops.backend import Backend, choose_backend, default_device
+from sdjax.ops.linear import Matrix, make_matrix
+
+_WIDTH = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    name: str
+    bytes_per_second: float
+    flops: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: streams {self.bytes_per_second / 1e9:.1f} GB/s, multiplies at {self.flops / 1e9:.0f} GFLOP/s"
+        )
+
+
+def measure_machine() -> Machine:
+    """Each limit is the best that XLA's product or sdjax's own reaches, on matrices too large for any cache."""
+    best = choose_backend()
+    dtype = jnp.dtype("float32" if best.on_cpu else "bfloat16")
+    size, rows = (2**29, 96) if best.on_cpu else (2**31, 2048)
+    part = np.resize(
+        np.random.default_rng(0).normal(size=10_007).astype(dtype), (size // 4 // dtype.itemsize // _WIDTH, _WIDTH)
+    )
+    multiply = jax.jit(lambda matrices, x: [matrix.apply(x) for matrix in matrices])
+    stream, compute = [], []
+    for backend in {best, Backend(best.platform, "reference")}:
+        matrices: list[Matrix] = [make_matrix([part.copy()], dtype, backend) for _ in range(4)]
+        stream.append(size / _best_time(multiply, 8, matrices, jnp.asarray(part[:1])))
+        compute.append(2 * rows * part.size / _best_time(multiply, 3, matrices[:1], jnp.asarray(part[:rows])))
+        del matrices
+    return Machine(_name(best), max(stream), max(compute))
+
+
+def _best_time(function: Callable[..., Any], tries: int, *args: Any) -> float:
+    queued = 1 if default_device().platform == "cpu" else 10  # a GPU's launch time would show in a single call
+    times = []
+    for _ in range(tries + 1):
+        started = time.perf_counter()
+        for _ in range(queued):
+            result = function(*args)
+        jax.block_until_ready(result)
+        times.append((time.perf_counter() - started) / queued)
+    return min(times)
+
+
+def _name(backend: Backend) -> str:
+    if not backend.on_cpu:
+        return default_device().device_kind
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{found[1] if found else platform.machine()}, {native.thread_count()} threads, {backend.kernels}"

@@ -1,0 +1,28 @@
+"""The sizes of some well-known models, so that a step can be timed with no download."""
+
+from typing import Any
+
+
+def _shape(
+    family: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocab: int, tied: bool
+) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 32768,
+        "dtype": "bfloat16",
+    }
+
+
+SHAPES = {
+    "Qwen2.5-0.5B": _shape("qwen2", 24, 896, 4864, 14, 2, 151936, tied=True),
+    "Qwen2.5-3B": _shape("qwen2", 36, 2048, 11008, 16, 2, 151936, tied=True),
+    "Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128256, tied=True),
+    "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tied=False),
+}

@@ -1,0 +1,208 @@
+"""Tokens per second on real prompts. Contenders take turns on each prompt, so that a noisy machine is fair to all."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from tqdm.auto import tqdm
+
+from sdjax._checks import check_int
+from sdjax.bench.machine import Machine, measure_machine
+from sdjax.bench.prompts import BenchPrompt, read_prompts
+from sdjax.bench.table import format_table
+from sdjax.llm import LLM
+from sdjax.ops import memory
+from sdjax.params import SamplingParams
+
+ALL_TASKS = "all"
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """One batch of prompts through one contender."""
+
+    prompt_tokens: int
+    first_token_seconds: float  # until the first token of any of them
+    decode_seconds: float  # from then to the end
+    outputs: list[list[int]]
+    steps: int | None = None  # decode steps, over all the requests
+    texts: list[str] = dataclasses.field(default_factory=list)
+
+
+Contender = Callable[[list[list[int]]], Timing]
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    tokens_per_second: float  # after each request's first token
+    overall_tokens_per_second: float  # output tokens over the whole time, prefill included
+    prefill_tokens_per_second: float
+    first_token_seconds: float
+    tokens_per_step: float | None
+
+
+@dataclasses.dataclass
+class Report:
+    """`timings` holds, for each contender, a timing for each entry of `tasks`. The first contender is the baseline."""
+
+    tasks: list[str]
+    timings: dict[str, list[Timing]]
+    machine: Machine | None = None
+    weight_bytes: int = 0  # of target and drafter
+    step_bytes: int = 0  # of the weights that a plain step reads
+    pool_bytes: int = 0
+    peak_bytes: int = 0
+
+    def summary(self, contender: str, task: str = ALL_TASKS) -> Summary:
+        chosen = [
+            one for name, one in zip(self.tasks, self.timings[contender], strict=True) if task in (name, ALL_TASKS)
+        ]
+        requests = sum(len(one.outputs) for one in chosen)
+        tokens = sum(len(output) for one in chosen for output in one.outputs)
+        first, rest = sum(one.first_token_seconds for one in chosen), sum(one.decode_seconds for one in chosen)
+        steps = sum(one.steps or 0 for one in chosen)
+        return Summary(
+            (tokens - requests) / rest if rest else 0.0,
+            tokens / (first + rest),
+            sum(one.prompt_tokens for one in chosen) / first,
+            first / len(chosen),
+            (tokens - requests) / steps if steps else None,
+        )
+
+    def same_outputs(self, contender: str) -> tuple[int, int]:
+        """How many of its outputs equal the baseline's, and how many there are."""
+        ours, theirs = (
+            [out for one in self.timings[name] for out in one.outputs] for name in (contender, self._baseline)
+        )
+        return sum(a == b for a, b in zip(ours, theirs, strict=True)), len(ours)
+
+    def __str__(self) -> str:
+        tasks = list(dict.fromkeys(self.tasks))
+        rows = [
+            self._row(task, name)
+            for task in dict.fromkeys([*tasks * (len(tasks) > 1), ALL_TASKS])
+            for name in self.timings
+        ]
+        header = [
+            "task",
+            "engine",
+            "tokens/s",
+            "speed-up",
+            "tokens/step",
+            "first token, s",
+            "prefill tokens/s",
+            "overall tokens/s",
+        ]
+        lines = [format_table(header, rows), ""]
+        for name in list(self.timings)[1:]:
+            lines.append(
+                "{}: {} of {} outputs equal those of {}".format(name, *self.same_outputs(name), self._baseline)
+            )
+        if self.machine:
+            lines.append(str(self.machine))
+            lines.append(f"Bandwidth floor: {self.machine.bytes_per_second / self.step_bytes:.1f} plain steps/s")
+        if self.peak_bytes:
+            sizes = (size / 1e9 for size in (self.peak_bytes, self.weight_bytes, self.pool_bytes))
+            lines.append("Peak memory: {:.2f} GB, with {:.2f} GB of weights and a {:.2f} GB pool".format(*sizes))
+        return "\n".join(lines)
+
+    @property
+    def _baseline(self) -> str:
+        return next(iter(self.timings))
+
+    def _row(self, task: str, contender: str) -> list[str]:
+        own, base = self.summary(contender, task), self.summary(self._baseline, task)
+        alone = all(len(one.outputs) == 1 for one in self.timings[contender])  # in a batch, prefill overlaps decoding
+        return [
+            task,
+            contender,
+            f"{own.tokens_per_second:.2f}",
+            f"{own.tokens_per_second / base.tokens_per_second:.2f}" if base.tokens_per_second else "",
+            f"{own.tokens_per_step:.2f}" if own.tokens_per_step else "",
+            f"{own.first_token_seconds:.2f}",
+            f"{own.prefill_tokens_per_second:.1f}" if alone else "",
+            f"{own.overall_tokens_per_second:.2f}",
+        ]
+
+
+def measure(
+    llm: LLM,
+    prompts: Sequence[BenchPrompt] | None = None,
+    params: SamplingParams | None = None,
+    batch_size: int = 1,
+    use_tqdm: bool = True,
+) -> Report:
+    """Times the engine with its drafter switched off and on. By default: sdjax's own prompts, greedy, 96 tokens."""
+    params = params or SamplingParams(temperature=0, max_tokens=96)
+    runner = llm._engine.runner
+    contenders = {"plain": time_llm(llm, dataclasses.replace(params, speculate=False))}
+    if runner.programs.proposer:
+        contenders["speculative"] = time_llm(llm, params)
+    prompts = read_prompts() if prompts is None else prompts
+    report = compare(contenders, tokenize(llm, prompts), batch_size, use_tqdm)
+    report.weight_bytes, report.pool_bytes = runner.target.nbytes + runner.drafter.nbytes, runner.state_bytes
+    report.step_bytes, report.peak_bytes = step_bytes(llm), memory.peak_bytes(runner.device)
+    report.machine = measure_machine()  # last, so that its arrays are not in the peak
+    return report
+
+
+def compare(
+    contenders: Mapping[str, Contender],
+    prompts: Sequence[tuple[str, list[int]]],
+    batch_size: int = 1,
+    use_tqdm: bool = True,
+) -> Report:
+    """Runs each (task, token ids) through each contender. Every batch starts with the next contender in turn."""
+    if not prompts:
+        raise ValueError("there are no prompts to time")
+    batches = [prompts[i : i + batch_size] for i in range(0, len(prompts), check_int("batch_size", batch_size, 1))]
+    names = list(contenders)
+    report = Report([], {name: [] for name in names})
+    for turn, batch in enumerate(tqdm(batches, desc="Timing", disable=not use_tqdm)):
+        tasks = {task for task, _ in batch}
+        report.tasks.append(tasks.pop() if len(tasks) == 1 else "mixed")
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            report.timings[name].append(contenders[name]([ids for _, ids in batch]))
+    return report
+
+
+def time_llm(llm: LLM, params: SamplingParams) -> Contender:
+    """A run during which a program was compiled is thrown away and repeated."""
+    params = dataclasses.replace(params, seed=params.seed or 0)  # so that contenders write the same text
+
+    def run(prompts: list[list[int]]) -> Timing:
+        compiler = llm._engine.runner.compiler
+        llm.reset_prefix_cache()
+        programs, steps = len(compiler), llm.spec_stats().num_steps
+        results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+        if len(compiler) > programs:
+            return run(prompts)
+        arrival = min(result.metrics.arrival_time for result in results)
+        first = min(result.metrics.first_token_time or arrival for result in results)
+        last = max(result.metrics.last_token_time or arrival for result in results)
+        outputs = [result.outputs[0] for result in results]
+        steps = llm.spec_stats().num_steps - steps
+        ids, texts = [output.token_ids for output in outputs], [output.text for output in outputs]
+        return Timing(sum(map(len, prompts)), first - arrival, last - first, ids, steps, texts)
+
+    return run
+
+
+def tokenize(llm: LLM, prompts: Sequence[BenchPrompt]) -> list[tuple[str, list[int]]]:
+    """Each prompt as a user's turn, if the model has a chat template."""
+    reader = llm._reader
+
+    def read(text: str) -> list[int]:
+        if reader.tokenizer.chat_template:
+            return reader.read_chat([{"role": "user", "content": text}], add_generation_prompt=True).token_ids
+        return reader.read(text).token_ids
+
+    return [(prompt.task, read(prompt.text)) for prompt in prompts]
+
+
+def step_bytes(llm: LLM) -> int:
+    """All the target's weights, but for an embedding that is only looked up."""
+    target = llm._engine.runner.target
+    model = target.structure.unflatten(target.arrays)
+    return target.nbytes - (
+        0 if model.config.tied else model.config.vocab_size * model.config.hidden_size * model.dtype.itemsize
+    )

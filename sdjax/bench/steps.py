@@ -1,0 +1,143 @@
+"""What one step of the whole engine costs, on dummy weights. It says nothing about acceptance."""
+
+import dataclasses
+import json
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from sdjax.bench.machine import Machine, measure_machine
+from sdjax.bench.shapes import SHAPES
+from sdjax.bench.speed import step_bytes
+from sdjax.engine.request import Request
+from sdjax.llm import LLM
+from sdjax.models import Checkpoint
+from sdjax.ops.backend import default_device
+from sdjax.params import SamplingParams
+from sdjax.spec import Draft, Proposer, Requests
+
+
+class Case(NamedTuple):
+    model: str  # a name in SHAPES, a folder or a hub id
+    requests: int
+    tokens: int  # new ones for each request: 1 and its draft
+    context: int  # 0: the step is a prefill of `tokens`
+    draft: str | None = None  # a draft model. With none, drafts cost nothing to make.
+
+    def __str__(self) -> str:
+        work = (
+            f"{self.requests} x {self.tokens}, context {self.context}" if self.context else f"prefill of {self.tokens}"
+        )
+        return f"{self.model}, {work}" + (f", {self.draft} draft" if self.draft else "")
+
+
+class StepCost(NamedTuple):
+    case: Case
+    seconds: float
+    floor_seconds: float  # the target's weights and cached keys and values, over the machine's bandwidth
+
+    def __str__(self) -> str:
+        return f"{self.case!s:<58} {1e3 * self.seconds:9.2f} ms   floor {1e3 * self.floor_seconds:7.2f} ms"
+
+
+_GPU_CASES = (
+    Case("Qwen2.5-0.5B", 1, 1, 512),
+    *(Case("Qwen2.5-3B", 1, tokens, 512) for tokens in (1, 6)),
+    *(Case("Qwen2.5-3B", 1, tokens, 512, "Qwen2.5-0.5B") for tokens in (3, 6)),
+    *(Case("Llama-3.1-8B", 1, tokens, 512) for tokens in (1, 32, 64)),
+    Case("Llama-3.1-8B", 1, 6, 16000),
+    *(Case("Llama-3.1-8B", 32, tokens, 1024) for tokens in (1, 4)),
+    Case("Llama-3.1-8B", 1, 2048, 0),
+    Case("Llama-3.1-8B", 1, 5, 512, "Llama-3.2-1B"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Filler(Proposer):
+    """Always proposes a full draft, of tokens that will not be accepted."""
+
+    def propose(self, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:
+        tokens = jnp.zeros((requests.num_rows, self.depth), jnp.int32)
+        return Draft(tokens, tokens, jnp.full(requests.num_rows, self.depth)), state
+
+
+def cases_for(model: str | None) -> Sequence[Case]:
+    """With no model: every standard case on a GPU, and the smallest shape on a CPU."""
+    on_cpu = default_device().platform == "cpu"
+    if not on_cpu and (standard := [case for case in _GPU_CASES if model in (None, case.model)]):
+        return standard
+    model = model or next(iter(SHAPES))
+    return [*(Case(model, 1, tokens, 256) for tokens in (1, 6, 32)), Case(model, 8, 1, 256), Case(model, 1, 256, 0)]
+
+
+def step_costs(
+    cases: Sequence[Case] | None = None, machine: Machine | None = None, **options: Any
+) -> Iterator[StepCost]:
+    """Times each case on an engine of its own, made with these `LLM` options, with steps queued back to back."""
+    machine = machine or measure_machine()
+    for case in cases or cases_for(None):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield _step_cost(case, machine, Path(scratch), options)
+
+
+def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, Any]) -> StepCost:
+    steps = 8 if default_device().platform == "cpu" else 100
+    model, speculative = _folder(case.model, scratch), None
+    if case.draft:
+        speculative = {"model": _folder(case.draft, scratch), "num_speculative_tokens": case.tokens - 1}
+    elif case.context and case.tokens > 1:
+        speculative = {"proposer": _Filler(case.tokens - 1)}
+    # Room for the steps before all have joined, and for a dummy draft model that is always right.
+    room = (steps + case.requests * (1 + case.context // 128) + 8) * (
+        case.tokens if case.draft else 1
+    ) + 2 * case.tokens
+    own = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": speculative}
+    sizes = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
+    with LLM(model, **sizes | options | own) as llm:
+        seconds = _time_decode(llm, case, steps) if case.context else _time_prefill(llm, case)
+        config = Checkpoint(model).config()
+        cached = (
+            case.requests * case.context * config.kv_bytes_per_token(config.resolve_dtype(options.get("dtype", "auto")))
+        )
+        return StepCost(case, seconds, (step_bytes(llm) + cached) / machine.bytes_per_second)
+
+
+def _time_decode(llm: LLM, case: Case, steps: int) -> float:
+    engine, params = llm._engine, SamplingParams(temperature=0)
+    limit = engine.limits.max_model_len
+    requests = [Request([i] * case.context, case.context, limit, params, 0) for i in range(case.requests)]
+    for request in requests:
+        engine.add(request)
+    while any(len(request.output_ids) < 3 for request in requests):
+        engine.step()
+    engine.step()
+    started = time.perf_counter()
+    for _ in range(steps):
+        engine.step()
+    seconds = (time.perf_counter() - started) / steps
+    if any(request.finished for request in requests):
+        raise RuntimeError(f"{case}: a request ended while it was being timed")
+    return seconds
+
+
+def _time_prefill(llm: LLM, case: Case) -> float:
+    times = []
+    for token in range(4):
+        started = time.perf_counter()
+        llm.generate(
+            {"prompt_token_ids": [token] * case.tokens}, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False
+        )
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _folder(model: str, scratch: Path) -> str:
+    if model not in SHAPES:
+        return model
+    (scratch / model).mkdir(exist_ok=True)
+    (scratch / model / "config.json").write_text(json.dumps(SHAPES[model]))
+    return str(scratch / model)

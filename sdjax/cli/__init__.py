@@ -1,0 +1,32 @@
+"""The `sdjax` command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from sdjax.cli import bench, generate
+
+_COMMANDS = {"generate": generate, "bench": bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="sdjax", description="Speculative decoding for language models, in JAX.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    name = parser.parse_args(argv[:1]).command if not argv or argv[0] not in _COMMANDS else argv[0]
+    args = subparsers.choices[name].parse_intermixed_args(argv[1:])  # so that flags may stand between prompts
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("sdjax").setLevel(logging.INFO)
+    try:
+        _COMMANDS[name].run(args)
+    except ValueError as error:
+        print(f"sdjax {name}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,63 @@
+"""The keywords of `LLM` and `SamplingParams` as flags, and printing model text."""
+
+import argparse
+import dataclasses
+import json
+import re
+import sys
+import typing
+from typing import Any
+
+from sdjax.config import Options
+from sdjax.params import SamplingParams
+
+_ENGINE = [field for field in dataclasses.fields(Options) if field.name != "model"]
+_SAMPLING_NAMES = ("temperature", "top_p", "top_k", "max_tokens", "ignore_eos")
+_SAMPLING = [field for field in dataclasses.fields(SamplingParams) if field.name in _SAMPLING_NAMES]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for title, fields in (("sampling", _SAMPLING), ("engine (the keywords of LLM)", _ENGINE)):
+        group = parser.add_argument_group(title)
+        for field in fields:
+            flag, kinds = "--" + field.name.replace("_", "-"), typing.get_args(field.type) or (field.type,)
+            if field.name == "speculative_config":
+                group.add_argument(
+                    flag,
+                    type=_json,
+                    metavar="JSON",
+                    help='such as \'{"method": "ngram", "num_speculative_tokens": 4}\'',
+                )
+            elif bool in kinds:
+                group.add_argument(flag, action=argparse.BooleanOptionalAction)
+            else:
+                kind = next((kind for kind in (int, float) if kind in kinds), str)
+                group.add_argument(flag, type=kind, metavar=kind.__name__.upper())
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, [field.name for field in _ENGINE])
+
+
+def sampling_values(args: argparse.Namespace) -> dict[str, Any]:
+    values = _given(args, [*_SAMPLING_NAMES, "seed"])
+    SamplingParams(**values)  # a bad value is refused before the model is loaded
+    return values
+
+
+def show(text: str) -> None:
+    """On a terminal, control characters are spelled out: a model's text must not drive it."""
+    if sys.stdout.isatty():
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    print(text, flush=True)
+
+
+def _given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error

@@ -1,0 +1,63 @@
+"""Ways to skip needless work on CPU, where a branch is free and arithmetic is dear.
+
+On a GPU a data-dependent branch or loop stalls the host and undoes run-ahead, so there each helper just does the work.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+_T = TypeVar("_T")
+_BLOCK = 256
+
+
+def only_if(needed: Bool[Array, ""], change: Callable[[_T], _T], value: _T) -> _T:
+    """change(value), which must equal `value` when it is not needed."""
+    return jax.lax.platform_dependent(value, cpu=lambda x: jax.lax.cond(needed, change, lambda x: x, x), default=change)
+
+
+def map_rows(function: Callable[..., _T], live: Int[Array, ""], *args: Any) -> _T:
+    """function(*args), for a function that treats rows apart. Rows from `live` on come back undefined.
+
+    A CPU takes one row at a time: padding costs nothing, a row stays in cache, and `only_if` decides for each row.
+    """
+
+    def one_by_one(*args: Any) -> _T:
+        def fill(row: Array, results: _T) -> _T:
+            result = function(*jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, row, 1), args))
+            return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, row, 0), results, result)
+
+        rows = len(jax.tree.leaves(args)[0])
+        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+        return jax.lax.fori_loop(0, jnp.minimum(live, rows), fill, empty)
+
+    return jax.lax.platform_dependent(*args, cpu=one_by_one, default=function)
+
+
+def once(function: Callable[[Array], Array], indices: Int[Array, " n"]) -> Array:
+    """function(indices), for indices that are not negative.
+
+    XLA's CPU compiler repeats cheap-looking work, cosines included, in every consumer, and sees through an
+    optimization barrier. It cannot see through a branch.
+    """
+
+    def behind_branch(indices: Array) -> Array:
+        return jax.lax.cond(indices[0] >= 0, function, lambda x: jnp.zeros_like(function(x)), indices)
+
+    return jax.lax.platform_dependent(indices, cpu=behind_branch, default=function)
+
+
+def argmax(scores: Float[Array, "rows n"]) -> Int[Array, " rows"]:
+    """The first largest of each row. XLA's CPU argmax is not vectorised but its max is, so it finds the block first."""
+
+    def by_blocks(scores: Array) -> Array:
+        padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % _BLOCK)), constant_values=-jnp.inf)
+        blocks = padded.reshape(len(scores), -1, _BLOCK)
+        block = blocks.max(2).argmax(1)
+        within = jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0].argmax(1)
+        return jnp.minimum(block * _BLOCK + within, scores.shape[1] - 1)
+
+    return jax.lax.platform_dependent(scores, cpu=by_blocks, default=lambda scores: scores.argmax(1))
