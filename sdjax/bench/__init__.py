@@ -1,11 +1,12 @@
 """Benchmarks: tokens per second on real prompts, and step costs on dummy weights."""
 
 from sdjax.bench.prompts import BenchPrompt, read_prompts
-from sdjax.bench.speed import Report, Timing, compare, measure, time_llm
+from sdjax.bench.speed import Contender, Report, Timing, compare, measure, time_llm
 from sdjax.bench.steps import StepCost, step_costs
 
 __all__ = [
     "BenchPrompt",
+    "Contender",
     "Report",
     "StepCost",
     "Timing",

@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+from sdjax import bench
+from sdjax.bench import BenchPrompt, Timing
+from sdjax.bench.machine import Machine
+from sdjax.bench.steps import Case
+from tests.helpers import draft, greedy, small_llm, tiny, with_tokenizer
+
+RECORDS = [
+    {"task": "qa", "prompt": "Wie spät\u2028ist es?"},
+    {"category": "math", "turns": ["1 + 1?", "Sure?"]},
+    {"prompt": "x"},
+]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n"), ("utf-8", "\r")]
+)
+def test_both_prompt_formats_as_people_save_them(tmp_path, encoding, newline):
+    (tmp_path / "p").write_bytes(newline.join(json.dumps(one, ensure_ascii=False) for one in RECORDS).encode(encoding))
+    expected = [("qa", "Wie spät\u2028ist es?"), ("math", "1 + 1?"), ("other", "x")]
+    assert bench.read_prompts(tmp_path / "p") == expected
+    assert bench.read_prompts(tmp_path / "p", limit=2) == expected[:2]
+
+
+@pytest.mark.parametrize("line", [b"{", b"[1]", b'{"turns": []}', b'{"prompt": 3}', b'{"prompt": "\xe4"}'])
+def test_a_bad_record_is_named_by_its_line(tmp_path, line):
+    (tmp_path / "p").write_bytes(b'{"prompt": "a"}\n\n' + line)
+    with pytest.raises(ValueError, match="line 3"):
+        bench.read_prompts(tmp_path / "p")
+
+
+def test_contenders_take_turns_and_their_timings_add_up():
+    order = []
+
+    def contender(name, seconds, steps, token):
+        return lambda prompts: order.append(name) or Timing(len(prompts[0]), 2.0, seconds, [[token] * 11], steps)
+
+    report = bench.compare(
+        {"a": contender("a", 5.0, 10, 0), "b": contender("b", 2.0, 4, 1)},
+        [("x", [1] * 10), ("y", [1] * 30)],
+        use_tqdm=False,
+    )
+    assert order == ["a", "b", "b", "a"]
+    assert report.summary("b") == bench.speed.Summary(5.0, 22 / 8, 10.0, 2.0, 2.5)
+    assert report.summary("a", "y").prefill_tokens_per_second == 15
+    assert report.same_outputs("b") == (0, 2)
+    assert "| 5.00     | 2.50 " in str(report)
+
+
+def test_measure_times_the_engine_with_and_without_its_drafter():
+    llm = small_llm(with_tokenizer(tiny()), draft(tiny()))
+    report = bench.measure(
+        llm, [BenchPrompt("a", "hi"), BenchPrompt("b", "hello")], greedy(13, ignore_eos=True), use_tqdm=False
+    )
+    assert [report.summary(name).tokens_per_step for name in ("plain", "speculative")] == [1, 4]
+    assert report.same_outputs("speculative") == (2, 2)
+    assert report.peak_bytes > report.weight_bytes > report.step_bytes > 0
+    assert "Bandwidth floor" in str(report)
+
+
+def test_step_costs_of_each_kind_of_case():
+    cases = [Case(tiny(), 2, 4, 20), Case(tiny(), 1, 3, 20, tiny()), Case(tiny(), 1, 32, 0)]
+    costs = list(bench.step_costs(cases, Machine("any", 1e9, 1e9), max_num_batched_tokens=32))
+    assert [cost.case for cost in costs] == cases
+    assert all(cost.seconds > 0 for cost in costs)
+    assert costs[0].floor_seconds - costs[2].floor_seconds == pytest.approx(2 * 20 * 512 / 1e9)

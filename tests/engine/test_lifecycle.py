@@ -1,0 +1,172 @@
+"""Warm-up, sleep, interrupts and shutdown."""
+
+import gc
+import json
+import weakref
+from unittest import mock
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+from sdjax import LLM, SamplingParams
+from sdjax.bench.shapes import SHAPES
+from sdjax.engine.buckets import Buckets
+from sdjax.engine.scheduler import Limits
+from sdjax.ops import cuda
+from tests.helpers import (
+    assert_idle,
+    draft,
+    generate,
+    greedy,
+    ids,
+    ngram,
+    reference_greedy,
+    repetitive,
+    small_llm,
+    tiny,
+)
+
+
+def device_bytes():
+    return sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
+
+
+@pytest.fixture
+def baseline():
+    gc.collect()
+    return device_bytes()
+
+
+@pytest.mark.parametrize("like_gpu", [False, True])
+def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations):
+    llm, rng = small_llm(tiny(), draft(tiny(noise=0.1)), like_gpu, enable_sleep_mode=True), np.random.default_rng(0)
+    assert llm.warmup(use_tqdm=False) == len(compilations)
+    compilations.clear()
+    for batch in (1, 2, 3, 7, 20, 1, 5):
+        settings = {
+            "temperature": [0, 0.5, 1],
+            "top_k": [0, 0, 5],
+            "top_p": [1, 1, 0.8],
+            "max_tokens": range(1, 30),
+            "speculate": [True, True, False],
+        }
+        params = [
+            SamplingParams(**{name: rng.choice(values).item() for name, values in settings.items()})
+            for _ in range(batch)
+        ]
+        generate(llm, [ids(rng.integers(1, 90)) for _ in range(batch)], params)
+        llm.sleep()
+        llm.wake_up()
+    assert compilations == []
+    assert llm.spec_stats().num_accepted_tokens
+
+
+@pytest.mark.parametrize("nodes", [0, 1, 3, 5, 10, 63])
+@pytest.mark.parametrize(("rows", "tokens", "launch_bound"), [(32, 256, False), (256, 2048, True)])
+def test_the_default_settings_need_at_most_60_programs(rows, tokens, launch_bound, nodes):
+    programs = {"allocate", "admit"}
+    for shape in Buckets.choose(Limits(rows, tokens, 1, 16, 8192, nodes=nodes), launch_bound).covering_shapes():
+        parts = {("score", shape.tokens), ("absorb", shape.tokens), ("accept", shape.logits, shape.filtered)}
+        programs |= {shape} if shape.joined else {*parts, ("draft", shape.drafts, shape.filtered)}
+    assert len(programs) <= 60
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft"])
+def test_sleep_empties_the_device_and_waking_restores_text_and_acceptance(method, baseline):
+    llm = small_llm(tiny(), ngram() if method == "ngram" else draft(tiny(noise=0.1)), enable_sleep_mode=True)
+    prompts, params = [repetitive(40), ids(8)], [greedy(60), SamplingParams(seed=1, max_tokens=30)]
+    before, stats, awake = generate(llm, prompts, params), llm.spec_stats(reset=True), device_bytes()
+    assert stats.num_accepted_tokens
+    for _ in range(3):
+        llm.sleep(level=1)
+        llm.sleep(level=1)
+        assert llm.is_sleeping()
+        assert device_bytes() == baseline < awake
+        with pytest.raises(RuntimeError, match="asleep"):
+            generate(llm, prompts, params)
+        llm.wake_up()
+        llm.wake_up()
+        assert not llm.is_sleeping()
+        assert (generate(llm, prompts, params), llm.spec_stats(reset=True)) == (before, stats)
+        assert device_bytes() <= awake
+
+
+def test_unseeded_randomness_advances_across_sleep():
+    llm = small_llm(tiny(), seed=0)
+    first = generate(llm, [ids(8)], SamplingParams())
+    llm.sleep()
+    llm.wake_up()
+    assert generate(llm, [ids(8)], SamplingParams()) != first
+
+
+@pytest.mark.gpu
+def test_sleep_returns_memory_to_the_driver(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["Qwen2.5-0.5B"]))
+    llm = LLM(
+        tmp_path, load_format="dummy", skip_tokenizer_init=True, enable_sleep_mode=True, kv_cache_memory_bytes=2**32
+    )
+    before, awake = generate(llm, [ids(8)], greedy()), cuda.memory(0).free
+    llm.sleep()
+    assert cuda.memory(0).free - awake > 2**32 + 0.9e9
+    llm.wake_up()
+    assert generate(llm, [ids(8)], greedy()) == before
+
+
+def test_ten_engines_in_turn_leave_memory_flat(baseline):
+    resident = []
+    gc.disable()  # dropping the last reference must be enough
+    try:
+        for turn in range(10):
+            llm = small_llm(tiny(), draft(tiny()), num_gpu_blocks_override=8000)  # 130 MB of pools
+            generate(llm, [ids(4)], greedy(5))
+            engine = weakref.ref(llm._engine)
+            if turn % 2:
+                llm.shutdown()
+            else:
+                del llm
+            assert engine() is None
+            assert device_bytes() == baseline
+            resident.append(psutil.Process().memory_info().rss)
+    finally:
+        gc.enable()
+    assert resident[-1] - resident[2] < 100e6
+
+
+def test_leaving_a_with_block_shuts_down(baseline):
+    with small_llm(tiny()) as llm:
+        assert device_bytes() > baseline
+    assert device_bytes() == baseline
+    llm.shutdown()
+    with pytest.raises(RuntimeError, match="shut down"):
+        generate(llm, [ids(4)], greedy())
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_an_interrupt_after_any_program_leaves_the_engine_usable(run_ahead):
+    llm = small_llm(tiny(), draft(tiny()), async_scheduling=run_ahead)
+    compiler, prompts = llm._engine.runner.compiler, [ids(40), ids(8)]
+    call = compiler.call
+    for calls in range(1, 14):
+        countdown = iter(range(calls, 0, -1))
+
+        def interrupted(*args, countdown=countdown, **keywords):
+            result = call(*args, **keywords)  # what it donated is gone, and the result is lost
+            if next(countdown) == 1:
+                raise KeyboardInterrupt
+            return result
+
+        with mock.patch.object(compiler, "call", interrupted), pytest.raises(KeyboardInterrupt):
+            generate(llm, prompts, greedy())
+        assert generate(llm, prompts, greedy()) == [reference_greedy(tiny(), prompt, 24) for prompt in prompts]
+        assert_idle(llm)
+
+
+def test_two_engines_share_a_process():
+    a, b = small_llm(tiny()), small_llm(tiny("qwen3"))
+    a.sleep()
+    assert generate(b, [ids(8)], greedy()) == [reference_greedy(tiny("qwen3"), ids(8), 24)]
+    a.wake_up()
+    b.shutdown()
+    assert generate(a, [ids(8)], greedy()) == [reference_greedy(tiny(), ids(8), 24)]

@@ -1,0 +1,183 @@
+"""The first promise: no drafter, batch or setting changes the text."""
+
+import collections
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from sdjax import SamplingParams
+from tests.helpers import (
+    FAMILIES,
+    SMOL,
+    assert_idle,
+    draft,
+    generate,
+    greedy,
+    ids,
+    ngram,
+    reference_greedy,
+    reference_logits,
+    reference_model,
+    repetitive,
+    run,
+    small_llm,
+    tiny,
+)
+
+PROMPTS = [ids(1), repetitive(70), ids(32), ids(33), repetitive(17, 1), ids(8)]
+LENGTHS = [60, 40, 1, 30, 60, 2]
+
+
+def speculation(method, family="llama"):
+    return {"none": None, "ngram": ngram(), "draft": draft(tiny(family, noise=0.1))}[method]
+
+
+def assert_partly_accepted(llm):
+    assert 0 < llm.spec_stats().num_accepted_tokens < llm.spec_stats().num_draft_tokens
+
+
+@pytest.mark.parametrize("method", ["none", "ngram", "draft"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_text_equals_transformers(family, method):
+    expected = [reference_greedy(tiny(family), prompt, count) for prompt, count in zip(PROMPTS, LENGTHS, strict=True)]
+    for chunked, run_ahead in itertools.product([True, False], repeat=2):
+        options = {"enable_chunked_prefill": chunked, "max_num_batched_tokens": 32 if chunked else 128}
+        llm = small_llm(
+            tiny(family), speculation(method, family), async_scheduling=run_ahead, max_model_len=128, **options
+        )
+        assert generate(llm, PROMPTS, [greedy(count) for count in LENGTHS]) == expected
+        assert_idle(llm)
+        if method != "none":
+            assert_partly_accepted(llm)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("none", {"like_gpu": True}),
+        ("ngram", {"like_gpu": True}),
+        ("draft", {"like_gpu": True, "kernels": "pallas"}),
+        ("draft", {"kernels": "reference", "block_size": 5}),
+        ("draft", {"max_num_batched_tokens": 4}),
+    ],
+    ids=str,
+)
+def test_other_kernels_and_control_flows_give_the_same_tokens(method, options):
+    llm = small_llm(tiny("qwen2"), speculation(method, "qwen2"), max_model_len=128, **options)
+    expected = [reference_greedy(tiny("qwen2"), prompt, count) for prompt, count in zip(PROMPTS, LENGTHS, strict=True)]
+    assert generate(llm, PROMPTS, [greedy(count) for count in LENGTHS]) == expected
+    if method != "none":
+        assert_partly_accepted(llm)
+    if options.get("like_gpu"):
+        assert "joined" in {key[0] for key in llm._engine.runner.compiler._executables}
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("method", ["none", "ngram", "draft"])
+def test_real_model_text_equals_transformers(method):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    texts = ["one two three four five six seven eight. " * 4 + "one two", "The capital of France is"]
+    expected = [reference_greedy(SMOL, tokenizer.encode(text), 20) for text in texts]
+    config = {"none": None, "ngram": ngram(), "draft": draft(SMOL)}[method]
+    for chunked in (True, False):
+        sizes = {"max_num_batched_tokens": 8 if chunked else 64, "max_num_seqs": 2, "max_model_len": 64}
+        with small_llm(SMOL, config, enable_chunked_prefill=chunked, **sizes) as llm:
+            for llm._engine.run_ahead in (False, True):
+                outputs = [result.outputs[0] for result in llm.generate(texts, greedy(20), use_tqdm=False)]
+                assert [output.token_ids for output in outputs] == expected
+                assert [output.text for output in outputs] == tokenizer.batch_decode(expected)
+            assert method == "none" or llm.spec_stats().num_accepted_tokens > 40
+
+
+def test_a_seed_gives_the_same_text_with_any_proposer_in_any_batch():
+    settings = [
+        {},
+        {"temperature": 0.3, "top_k": 3},
+        {"temperature": 0},
+        {"top_p": 0.6},
+        {"temperature": 0.2},
+        {"temperature": 2},
+    ]
+    params = [SamplingParams(seed=seed, max_tokens=50, **values) for seed, values in enumerate(settings)]
+    plain = small_llm(tiny())
+    expected = [generate(plain, [prompt], own)[0] for prompt, own in zip(PROMPTS, params, strict=True)]
+    assert generate(plain, PROMPTS[:1], params[5]) != expected[:1]
+    for method, like_gpu in [("ngram", False), ("draft", False), ("draft", True)]:
+        llm = small_llm(tiny(), speculation(method), like_gpu)
+        assert generate(llm, [*PROMPTS, ids(5)], [*params, SamplingParams()])[:-1] == expected
+        assert_partly_accepted(llm)
+
+
+def test_unseeded_requests_differ_but_follow_the_engine_seed():
+    runs = [
+        [generate(llm, [ids(8)] * 2, SamplingParams()) for _ in range(2)]
+        for llm in (small_llm(tiny(), seed=1) for _ in range(2))
+    ]
+    assert runs[0] == runs[1]
+    assert len({tuple(tokens) for call in runs[0] for tokens in call}) == 4
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft"])
+def test_sampled_tokens_fit_the_exact_distribution(method):
+    folder, prompt, seeds = tiny(vocab_size=8), [1, 2, 3, 4, 5, 6, 7, 0] * 2, 5000
+
+    def following(tokens):
+        logits = torch.tensor(reference_logits(folder, prompt + tokens)[-1:]).double() / 0.7
+        return TopPLogitsWarper(0.9)(None, TopKLogitsWarper(4)(None, logits)).softmax(1)[0].numpy()
+
+    exact = np.zeros((8, 8))  # of tokens 2 and 3: the first comes from the prompt's step, with no draft
+    for a, b in itertools.product(range(8), repeat=2):
+        exact[b] += following([])[a] * following([a])[b] * following([a, b])
+    config = ngram() if method == "ngram" else draft(tiny(vocab_size=8, seed=1))
+    llm = small_llm(folder, config, max_num_seqs=16, max_num_batched_tokens=256, max_model_len=32)
+    params = [SamplingParams(temperature=0.7, top_k=4, top_p=0.9, max_tokens=3, seed=seed) for seed in range(seeds)]
+    counts = collections.Counter(tuple(tokens[1:]) for tokens in generate(llm, [prompt] * seeds, params))
+    observed = np.array([[counts[b, c] for c in range(8)] for b in range(8)])
+    assert not observed[exact == 0].any()
+    assert stats.chisquare(observed[exact > 0], seeds * exact[exact > 0]).pvalue > 1e-3
+    assert_partly_accepted(llm)
+
+
+@pytest.mark.parametrize(("target_vocab", "draft_vocab"), [(320, 256), (256, 320)])
+def test_padded_vocabularies(target_vocab, draft_vocab, tmp_path):
+    big = tiny(vocab_size=320)
+    model = copy.deepcopy(reference_model(big))
+    model.resize_token_embeddings(256)
+    model.save_pretrained(tmp_path)
+    folders = {320: big, 256: str(tmp_path)}
+    prompts, params = [ids(9), ids(20, vocab=target_vocab)], [greedy(40), SamplingParams(seed=1, max_tokens=40)]
+    llm = small_llm(folders[target_vocab], draft(folders[draft_vocab]))
+    got = generate(llm, prompts, params)
+    assert got == generate(small_llm(folders[target_vocab]), prompts, params)
+    assert (max(map(max, got)) >= 256) == (target_vocab == 320)
+    assert llm.spec_stats().num_accepted_tokens > 0
+
+
+@pytest.mark.parametrize("like_gpu", [False, True])
+@pytest.mark.parametrize("method", ["ngram", "draft"])
+def test_requests_that_reach_the_end_of_the_context(method, like_gpu):
+    llm = small_llm(tiny(), speculation(method), like_gpu, max_model_len=64)
+    prompts = [repetitive(length) for length in (8, *range(56, 65))]
+    results = run(llm, prompts, greedy(100))
+    for prompt, result in zip(prompts, results, strict=True):
+        assert result.outputs[0].token_ids == reference_greedy(tiny(), prompt, max(1, 64 - len(prompt)))
+        assert result.outputs[0].finish_reason == "length"
+    assert llm.spec_stats().num_drafts
+
+
+@pytest.mark.parametrize("like_gpu", [False, True])
+@pytest.mark.parametrize("method", ["none", "ngram", "draft"])
+def test_a_tight_pool_preempts_and_changes_nothing(method, like_gpu):
+    llm = small_llm(tiny(), speculation(method), like_gpu, max_model_len=96, num_gpu_blocks_override=8)
+    prompts = [repetitive(20, seed) for seed in range(6)]
+    assert generate(llm, prompts, greedy(60)) == [reference_greedy(tiny(), prompt, 60) for prompt in prompts]
+    assert llm._engine.scheduler.num_preemptions
+    assert method == "none" or llm.spec_stats().num_accepted_tokens
+    assert_idle(llm)

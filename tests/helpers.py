@@ -1,0 +1,154 @@
+"""Tiny random checkpoints that transformers writes, its answers on them, and small engines."""
+
+import dataclasses
+import functools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from sdjax import LLM, SamplingParams
+from sdjax.engine import building
+from sdjax.ops import native
+from sdjax.ops.backend import choose_backend
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 24},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32},
+}
+
+_FOLDER = tempfile.TemporaryDirectory(prefix="sdjax-tests-")
+transformers.logging.disable_progress_bar()
+
+
+def tiny(family="llama", seed=0, noise=0.0, **overrides):
+    """A checkpoint's folder. With `noise` it is a disturbed copy, whose drafts are accepted only in part."""
+    return _tiny(family, seed, noise, json.dumps(overrides, sort_keys=True))
+
+
+@functools.cache
+def _tiny(family, seed, noise, overrides):
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 512}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    no_ids = {"bos_token_id": None, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **sizes | no_ids | FAMILIES[family] | json.loads(overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    own, disturbance = np.random.default_rng(seed), np.random.default_rng(99)
+    for name, weight in model.named_parameters():
+        values = 0.15 * (own.normal(size=weight.shape) + noise * disturbance.normal(size=weight.shape))
+        weight.data = torch.tensor(values + ("norm" in name), dtype=torch.float32)
+    folder = tempfile.mkdtemp(dir=_FOLDER.name)
+    model.save_pretrained(folder)
+    return folder
+
+
+def copy_of(folder, destination, **config_changes):
+    shutil.copytree(folder, destination, dirs_exist_ok=True)
+    path = Path(destination) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config_changes))
+    return str(destination)
+
+
+@functools.cache
+def with_tokenizer(folder, reverse=False):
+    """A copy with one token for each byte, so that characters split over tokens. Ids 0 and 1 are <s> and </s>."""
+    import tokenizers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    vocab = {token: i for i, token in enumerate(["<s>", "</s>", *(c for c in alphabet if c not in "þÿ")])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}bot:{% endif %}"
+    copy = copy_of(folder, tempfile.mkdtemp(dir=_FOLDER.name))
+    tokenizer.save_pretrained(copy)
+    return copy
+
+
+@functools.cache
+def reference_model(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+
+
+def reference_logits(folder, tokens, dtype=torch.float32):
+    with torch.no_grad():
+        return reference_model(folder, dtype)(torch.tensor([list(tokens)])).logits[0].float().numpy()
+
+
+@functools.cache
+def _reference_greedy(folder, prompt, count):
+    settings = transformers.GenerationConfig(do_sample=False, max_new_tokens=count, eos_token_id=[], pad_token_id=0)
+    tokens = torch.tensor([prompt])
+    return (
+        reference_model(folder)
+        .generate(tokens, settings, attention_mask=torch.ones_like(tokens))[0, len(prompt) :]
+        .tolist()
+    )
+
+
+def reference_greedy(folder, prompt, count):
+    return list(_reference_greedy(folder, tuple(prompt), count))
+
+
+def ids(count, seed=0, vocab=256):
+    return np.random.default_rng([count, seed]).integers(2, vocab, count).tolist()
+
+
+def repetitive(count, seed=0):
+    return (ids(5, seed) * count)[:count]
+
+
+def greedy(max_tokens=24, **values):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **values)
+
+
+def draft(folder, k=3, **keys):
+    return {"model": folder, "num_speculative_tokens": k, **keys}
+
+
+def ngram(k=3, **keys):
+    return {"method": "ngram", "num_speculative_tokens": k, "prompt_lookup_min": 1, "prompt_lookup_max": 4, **keys}
+
+
+def small_llm(folder, speculative_config=None, like_gpu=False, **options):
+    """`like_gpu` takes a GPU's control flow on any platform: its buckets, joined programs and run-ahead."""
+    defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}
+    defaults["skip_tokenizer_init"] = not (Path(folder) / "tokenizer.json").exists() and folder != SMOL
+    with mock.patch.object(building, "_CPU", dataclasses.replace(building._CPU, launch_bound=like_gpu)):
+        return LLM(folder, speculative_config=speculative_config, **defaults | options)
+
+
+def run(llm, prompts, params):
+    return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+
+
+def generate(llm, prompts, params):
+    return [result.outputs[0].token_ids for result in run(llm, prompts, params)]
+
+
+def assert_idle(llm):
+    scheduler = llm._engine.scheduler
+    assert not scheduler.running
+    assert scheduler.allocator.num_free == scheduler.allocator.num_pages
+
+
+def backend_or_skip(kernels):
+    if kernels in native.INSTRUCTION_SETS:
+        if jax.default_backend() != "cpu" or kernels not in native.supported():
+            pytest.skip(f"this machine cannot run the {kernels} kernels")
+        if not shutil.which("c++"):
+            pytest.skip("no C++ compiler")
+    return choose_backend(kernels)

@@ -1,0 +1,115 @@
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from sdjax import LLM
+from sdjax.models import Checkpoint, load_model
+from tests.helpers import copy_of, generate, greedy, ids, reference_model, small_llm, tiny
+
+tensors_of = jax.jit(lambda model: model.tensors())
+
+
+def edited(folder, destination, edit, **config_changes):
+    copy = copy_of(folder, destination, **config_changes)
+    tensors = load_file(f"{copy}/model.safetensors")
+    edit(tensors)
+    save_file(tensors, f"{copy}/model.safetensors")
+    return copy
+
+
+def test_shards_load_whole_and_a_missing_one_is_named(tmp_path):
+    reference_model(tiny()).save_pretrained(tmp_path, max_shard_size="100KB")
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    assert len(shards) > 2
+    np.testing.assert_equal(jax.device_get(tensors_of(load_model(tmp_path))), load_file(f"{tiny()}/model.safetensors"))
+    shards[1].unlink()
+    with pytest.raises(ValueError, match=shards[1].name):
+        load_model(tmp_path)
+
+
+def test_tied_embeddings_with_and_without_a_stored_head(tmp_path):
+    folder = tiny(tie_word_embeddings=True)
+    embedding = load_file(f"{folder}/model.safetensors")["model.embed_tokens.weight"]
+    assert load_model(folder).lm_head is None
+    assert (
+        load_model(edited(folder, tmp_path / "same", lambda t: t.update({"lm_head.weight": embedding}))).lm_head is None
+    )
+    apart = load_model(edited(folder, tmp_path / "apart", lambda t: t.update({"lm_head.weight": -embedding})))
+    np.testing.assert_array_equal(tensors_of(apart)["lm_head.weight"], -embedding)
+    with pytest.raises(ValueError, match=r"lacks the tensor lm_head\.weight"):
+        load_model(copy_of(folder, tmp_path / "untied", tie_word_embeddings=False))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "lacks the tensor model.layers.1.mlp.up_proj.weight"),
+        (lambda t: t.update({"model.norm.weight": np.ones(63, np.float32)}), r"model.norm.weight .* \(63,\).*\(64,\)"),
+        (lambda t: t.update({"model.norm.weight": np.ones(64, np.int8)}), "stored as I8"),
+        (lambda t: t.update({"model.layers.0.mlp.up_proj.bias": np.ones(96, np.float32)}), "no use for.*up_proj.bias"),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, edit, message):
+    with pytest.raises(ValueError, match=message):
+        load_model(edited(tiny(), tmp_path, edit))
+
+
+@pytest.mark.parametrize("keep", [0, 100, -10])
+def test_a_truncated_file_is_named(tmp_path, keep):
+    file = Path(copy_of(tiny(), tmp_path)) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:keep])
+    with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "pre-quantised.*awq"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4}}, "factor"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"vocab_size": "many"}, "vocab_size"),
+    ],
+)
+def test_an_unsupported_model_is_refused_from_its_config_alone(tmp_path, changes, message):
+    (Path(copy_of(tiny(), tmp_path, **changes)) / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=message):
+        LLM(tmp_path, skip_tokenizer_init=True)
+
+
+def test_folders_that_hold_no_checkpoint(tmp_path):
+    with pytest.raises(ValueError, match="neither a folder nor a hub id"):
+        LLM(tmp_path / "missing")
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        LLM(tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(ValueError, match="not valid JSON"):
+        LLM(tmp_path)
+    with pytest.raises(ValueError, match="has no tokenizer"):
+        LLM(tiny())
+
+
+def test_older_rope_fields_mean_the_same(tmp_path):
+    folder = tiny(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 500000.0})
+    fields = json.loads(Path(folder, "config.json").read_text())
+    del fields["rope_parameters"]
+    fields |= {"rope_theta": 500000.0, "rope_scaling": {"type": "linear", "factor": 4.0}}
+    (tmp_path / "config.json").write_text(json.dumps(fields), encoding="utf-8-sig")
+    assert Checkpoint(tmp_path).config() == Checkpoint(folder).config()
+
+
+def test_dummy_weights_need_only_a_config(tmp_path):
+    (Path(copy_of(tiny(), tmp_path)) / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="only safetensors"):
+        small_llm(tmp_path)
+    assert len(generate(small_llm(tmp_path, load_format="dummy"), [ids(9)], greedy(5))[0]) == 5

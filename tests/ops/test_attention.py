@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from sdjax.ops import native
+from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
+from sdjax.ops.layout import Layout
+from tests.helpers import backend_or_skip
+
+# For each sequence: tokens already cached, new tokens, whether those form a random tree.
+MIXED = [(0, 37, False), (150, 1, False), (70, 6, True), (33, 64, True), (48, 19, False)]
+
+
+@pytest.mark.parametrize("kernels", ["reference", "pallas", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "dtype", "window", "page"),
+    [
+        (14, 2, 64, "bfloat16", None, 16),
+        (9, 3, 128, "float32", None, 16),
+        (4, 2, 96, "float16", None, 5),
+        (4, 1, 256, "bfloat16", 70, 32),
+        (2, 2, 10, "float32", 70, 1),
+    ],
+)
+def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window, page):
+    backend, dtype, rng = backend_or_skip(kernels), jnp.dtype(dtype), np.random.default_rng(0)
+    q = rng.normal(size=(130, heads, size)).astype(dtype)
+    tile = tile_tokens(backend, heads // kv_heads, len(q))
+    table = rng.permutation(len(MIXED) * 160 // page).reshape(len(MIXED), -1).astype(np.int32)
+    data = np.full((table.size * page, kv_heads, 2, size), np.nan, dtype)  # what nobody owns must not be read
+    fields, tiles, expected = [], [], []
+    for sequence, (cached, new, is_tree) in enumerate(MIXED):
+        slots = (table[sequence, :, None] * page + np.arange(page)).ravel()[: cached + new]
+        data[slots] = rng.normal(size=data[slots].shape)
+        tiles += [
+            (sequence, len(fields) + i, min(tile, new - i), cached + min(i + tile, new)) for i in range(0, new, tile)
+        ]
+        paths = []
+        for i in range(new):
+            paths.append([*paths[rng.integers(i) if is_tree else i - 1], i] if i else [0])
+            seen = [*range(cached), *(cached + node for node in paths[i])][-(window or 999) :]
+            k, v = np.repeat(data[slots[seen]].astype(np.float64), heads // kv_heads, 1).transpose(2, 1, 0, 3)
+            weights = np.exp(np.einsum("hd,hsd->hs", q[len(fields)].astype(np.float64), k) / np.sqrt(size))
+            expected.append(np.einsum("hs,hsd->hd", weights / weights.sum(1, keepdims=True), v))
+            bits = sum(1 << node for node in paths[i]) if is_tree else 0
+            fields.append((seen[0], cached if is_tree else cached + i + 1, bits % 2**32, bits >> 32))
+    fields = np.array(fields + [(0, 0, 0, 0)] * (len(q) - len(fields)), np.uint32).view(np.int32)
+    layout = Layout(table, fields[:, 0], fields[:, 1], fields[:, 2:], np.array([*tiles, (0, 0, 0, 0)], np.int32))
+    pool = KVPool(data.view(backend.storage_dtype(dtype)), dtype, page, backend)
+
+    got = jax.jit(paged_attention, static_argnums=3)(q.astype(backend.activation_dtype(dtype)), pool, layout, tile)
+
+    exact = dtype == np.float32 or (backend.on_cpu and kernels != "pallas")
+    np.testing.assert_allclose(np.asarray(got, np.float64)[: len(expected)], expected, atol=2e-5 if exact else 3e-2)
+
+
+def test_the_cpu_kernel_refuses_a_tile_outside_the_batch():
+    pool = KVPool(np.zeros((16, 1, 2, 8), np.float32), np.dtype(np.float32), 16, backend_or_skip("portable"))
+    zeros = np.zeros(2, np.int32)
+    layout = Layout(zeros[:1, None], zeros, zeros, np.zeros((2, 2), np.int32), np.array([[0, 1, 2, 2]], np.int32))
+    with pytest.raises(Exception, match="outside the batch"):
+        np.asarray(paged_attention(jnp.zeros((2, 1, 8)), pool, layout, 2))
