@@ -15,7 +15,7 @@ def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.
 
 
 def check_float(name: str, value: Any, low: float, high: float = math.inf, open_below: bool = False) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e38
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
     if not is_number or not low <= value <= high or (open_below and value == low):
         raise ValueError(f"{name} must be a finite number{_bounds(low, high, open_below)}, not {reprlib.repr(value)}")
     return float(value)
@@ -25,6 +25,11 @@ def check_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
+
+
+def _is_finite(value: Any) -> bool:
+    """In float32. An integer may be too large to convert."""
+    return abs(value) < 1e38
 
 
 def _bounds(low: float, high: float, open_below: bool = False) -> str:

@@ -72,7 +72,8 @@ def with_tokenizer(folder, reverse=False):
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    tokenizer.chat_template = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}bot:{% endif %}"
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    tokenizer.chat_template = "<s>" + turns + "{% if add_generation_prompt %}bot:{% endif %}"
     copy = copy_of(folder, tempfile.mkdtemp(dir=_FOLDER.name))
     tokenizer.save_pretrained(copy)
     return copy

@@ -15,7 +15,7 @@ class BenchPrompt(NamedTuple):
 
 
 def read_prompts(path: str | os.PathLike[str] | None = None, limit: int | None = None) -> list[BenchPrompt]:
-    """The first `limit` prompts of the file; with no path, of the six that ship with sdjax. Only first turns are used."""
+    """The first `limit` prompts of the file, or of the six that ship with sdjax. Only first turns are used."""
     path = Path(__file__).with_name("prompts.jsonl") if path is None else Path(path)
     try:
         data = path.read_bytes()

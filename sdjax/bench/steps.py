@@ -95,8 +95,8 @@ def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, A
     room = (steps + case.requests * (1 + case.context // 128) + 8) * (
         case.tokens if case.draft else 1
     ) + 2 * case.tokens
-    own = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": speculative}
-    sizes = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
+    own: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": speculative}
+    sizes: dict[str, Any] = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
     with LLM(model, **sizes | options | own) as llm:
         seconds = _time_decode(llm, case, steps) if case.context else _time_prefill(llm, case)
         config = Checkpoint(model).config()

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if args.model is None:
         raise ValueError("name a model, or pass --load-format dummy to time steps with no download")
     prompts = bench.read_prompts(args.prompts, args.limit)
-    params = SamplingParams(**{"temperature": 0, "max_tokens": 96} | flags.sampling_values(args))
+    params = SamplingParams(**flags.sampling_values(args, temperature=0, max_tokens=96))
     with LLM(args.model, **flags.engine_options(args)) as llm:
         report = bench.measure(
             llm, prompts, params, 1 if args.batch_size is None else args.batch_size, sys.stderr.isatty()

@@ -39,8 +39,8 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return _given(args, [field.name for field in _ENGINE])
 
 
-def sampling_values(args: argparse.Namespace) -> dict[str, Any]:
-    values = _given(args, [*_SAMPLING_NAMES, "seed"])
+def sampling_values(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:
+    values = defaults | _given(args, [*_SAMPLING_NAMES, "seed"])
     SamplingParams(**values)  # a bad value is refused before the model is loaded
     return values
 

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    values = {"max_tokens": _MAX_TOKENS} | flags.sampling_values(args)
+    values = flags.sampling_values(args, max_tokens=_MAX_TOKENS)
     if not args.prompts and sys.stdin.isatty():
         raise ValueError("give a prompt as an argument or on standard input")
     prompts = args.prompts or [sys.stdin.read()]

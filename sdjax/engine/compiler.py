@@ -50,7 +50,8 @@ class Compiler:
 
 def _use_persistent_cache() -> None:
     """The setting is JAX's and so the whole process's: a folder that the user has chosen is left alone."""
-    if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:
+    config: Any = jax.config
+    if config.jax_compilation_cache_dir is not None or not config.jax_enable_compilation_cache:
         return
     try:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir("programs")))

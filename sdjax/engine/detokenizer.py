@@ -1,5 +1,6 @@
 """Turns a request's tokens into text as they arrive."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class Detokenizer:
         text = self._tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
         if not skip and not self._params.spaces_between_special_tokens:
             added = self._tokenizer.added_tokens_decoder
-            for a, b in zip(tokens, tokens[1:], strict=False):
+            for a, b in itertools.pairwise(tokens):
                 if a in added and b in added:
                     text = text.replace(f"{added[a]} {added[b]}", f"{added[a]}{added[b]}")
         return text

@@ -92,7 +92,7 @@ class Programs:
         *,
         shape: Shape,
     ) -> tuple[KVCache, Requests, Any, Array]:
-        """A whole decode step. It works on the scheduled rows alone, so that attention's grid is no larger than they."""
+        """A whole decode step, on the scheduled rows alone, so that attention's grid is no larger than they."""
         (index,) = jnp.nonzero(orders[:, 0], size=shape.drafts, fill_value=NO_ROW)
         rows, filtered = requests.take(index), shape.filtered
         orders = orders.at[index].get(mode="clip")

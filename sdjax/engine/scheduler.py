@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import time
-from typing import NamedTuple
 
 from sdjax.cache.allocator import PageAllocator, pages_for
 from sdjax.engine.request import Request
@@ -27,7 +26,8 @@ class Limits:
         return pages_for(2 * (1 + self.nodes) + self.scratch, self.page_size)
 
 
-class Work(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Work:
     request: Request
     count: int  # the most tokens it has in the batch
     logits: int  # how many of them are sampled from, which also bounds the tokens it gains

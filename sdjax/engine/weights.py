@@ -9,7 +9,8 @@ from sdjax.ops import memory
 
 class Weights:
     def __init__(self, model: Any, device: jax.Device) -> None:
-        leaves, self.structure = jax.tree.flatten(model)
+        leaves = jax.tree.leaves(model)
+        self.structure: Any = jax.tree.structure(model)
         self.arrays: tuple[jax.Array, ...] = tuple(leaves)  # empty while asleep
         self.nbytes = sum(leaf.nbytes for leaf in leaves)
         self._device = device

@@ -151,7 +151,7 @@ class Decoder(nnx.Module):
 
     def tensors(self) -> dict[str, Array]:
         """The weights under Hugging Face's names and in its layout. On a gradient of the model, their gradients."""
-        found = {}
+        found: dict[str, Array] = {}
         for path, module in nnx.iter_modules(self):
             if isinstance(module, Linear | RMSNorm):
                 prefix = "" if path == ("lm_head",) else "".join(f"{part}." for part in ("model", *path[:-1]))

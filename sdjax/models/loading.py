@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,8 @@ def load_decoder(
 
 class _StoredTensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._files = checkpoint, {}
+        self._checkpoint = checkpoint
+        self._files: dict[str, Path] = {}
         for file in checkpoint.weight_files():
             try:
                 with safe_open(file, "np") as tensors:

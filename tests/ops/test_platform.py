@@ -31,7 +31,8 @@ sys.modules["torch"] = None
 from sdjax import LLM, SamplingParams
 for _ in range(2):
     llm = LLM({tiny()!r}, skip_tokenizer_init=True)
-print(llm.generate({{"prompt_token_ids": {ids(9)}}}, SamplingParams(temperature=0, max_tokens=8))[0].outputs[0].token_ids)
+(result,) = llm.generate({{"prompt_token_ids": {ids(9)}}}, SamplingParams(temperature=0, max_tokens=8))
+print(result.outputs[0].token_ids)
 """
     done = python(code, CXX="no-such-compiler", JAX_PLATFORMS="cpu")
     assert done.stdout.strip() == str(reference_greedy(tiny(), ids(9), 8))
