@@ -82,14 +82,14 @@ def test_max_tokens_is_exact_whatever_the_run(llm):
 @pytest.mark.parametrize("run_ahead", [False, True])
 def test_the_generation_config_gives_eos_and_defaults(tmp_path, run_ahead):
     text = reference_greedy(tiny(), ids(8), 24)
-    fields = {"eos_token_id": [text[6], 255], "temperature": 0.5, "top_k": 1, "max_new_tokens": 20}
+    fields = {"eos_token_id": [text[5], 255], "temperature": 0.5, "top_k": 1, "max_new_tokens": 20}
     copy_of(tiny(), tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps(fields))
     llm = small_llm(tmp_path, draft(tiny()), async_scheduling=run_ahead)
     assert llm.get_default_sampling_params() == SamplingParams(temperature=0.5, top_k=1, max_tokens=20)
     for params in (None, greedy()):
         (output,) = run(llm, [ids(8)], params)[0].outputs
-        assert (output.token_ids, output.finish_reason, output.stop_reason) == (text[:7], "stop", None)
+        assert (output.token_ids, output.finish_reason, output.stop_reason) == (text[:6], "stop", None)
         assert llm.spec_stats(reset=True).num_steps == 2  # the step launched past the stop is not counted
     assert generate(llm, [ids(8)], greedy(ignore_eos=True)) == [text]
     assert small_llm(tmp_path, generation_config="vllm").get_default_sampling_params() == SamplingParams()

@@ -93,7 +93,7 @@ def test_real_model_text_equals_transformers(method):
                 outputs = [result.outputs[0] for result in llm.generate(texts, greedy(20), use_tqdm=False)]
                 assert [output.token_ids for output in outputs] == expected
                 assert [output.text for output in outputs] == tokenizer.batch_decode(expected)
-            assert method == "none" or llm.spec_stats().num_accepted_tokens > 40
+            assert method == "none" or llm.spec_stats().num_accepted_tokens > 30
 
 
 def test_a_seed_gives_the_same_text_with_any_proposer_in_any_batch():

@@ -35,7 +35,7 @@ def test_the_target_as_its_own_draft_is_always_accepted(bonus, efficiency, optio
         stats = llm.spec_stats(reset=True)
         assert (stats.draft_acceptance_rate, stats.system_efficiency) == (1.0, efficiency)
         assert stats.num_drafts > 60
-        assert stats.num_drafts >= stats.num_steps - 3  # a step that is full leaves no room to absorb a first token
+        assert stats.num_drafts >= stats.num_steps - len(prompts)  # a step that is full leaves no room to absorb a first token
 
 
 def test_statistics_of_a_run_worked_out_from_transformers():
