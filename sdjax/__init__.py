@@ -1,9 +1,20 @@
 """Speculative decoding for language models, in JAX."""
 
+from sdjax.inputs import TextPrompt, TokensPrompt
 from sdjax.llm import LLM
-from sdjax.outputs import CompletionOutput, RequestMetrics, RequestOutput, SpecStats
+from sdjax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpecStats
 from sdjax.params import SamplingParams
 
 __version__ = "0.1.0"
 
-__all__ = ["LLM", "CompletionOutput", "RequestMetrics", "RequestOutput", "SamplingParams", "SpecStats"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestMetrics",
+    "RequestOutput",
+    "SamplingParams",
+    "SpecStats",
+    "TextPrompt",
+    "TokensPrompt",
+]

@@ -32,6 +32,23 @@ def _is_finite(value: Any) -> bool:
     return abs(value) < 1e38
 
 
+def check_prompt(tokens: Any, vocab_size: int, max_model_len: int) -> list[int]:
+    """JAX would clamp a bad id silently."""
+    if isinstance(tokens, str | bytes | dict) or not hasattr(tokens, "__len__"):
+        raise ValueError(f"prompt_token_ids must be a list of integers, not {type(tokens).__name__}")
+    if not len(tokens):
+        raise ValueError("the prompt is empty; give at least one token")
+    if len(tokens) > max_model_len:
+        raise ValueError(f"the prompt has {len(tokens)} tokens, more than max_model_len={max_model_len}; shorten it")
+    ids = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < vocab_size:
+            raise ValueError(
+                f"token id {token!r} is outside the vocabulary; ids are integers from 0 to {vocab_size - 1}"
+            )
+    return [int(token) for token in ids]
+
+
 def _bounds(low: float, high: float, open_below: bool = False) -> str:
     parts = [f"{'above' if open_below else 'at least'} {low}"] if low > -math.inf else []
     parts += [f"at most {high}"] if high < math.inf else []

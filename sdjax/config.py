@@ -38,16 +38,23 @@ _OFF: dict[str, Any] = {
     "pipeline_parallel_size": 1,
     "quantization": None,
     "tensor_parallel_size": 1,
-    "enable_prefix_caching": False,
-    "disable_log_stats": True,
 }
 _SPECULATIVE_OFF: dict[str, Any] = {
     "adaptive": False,
-    "disable_by_batch_size": None,
     "draft_tensor_parallel_size": 1,
     "num_tree_nodes": None,
     "quantization": None,
-    "rejection_sample_method": "coupled",
+}
+# vLLM's older keywords, and the keys of speculative_config that they stand for.
+_OLDER = {
+    "speculative_model": "model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+    "speculative_disable_by_batch_size": "disable_by_batch_size",
+    "speculative_draft_tensor_parallel_size": "draft_tensor_parallel_size",
+    "speculative_max_model_len": "max_model_len",
+    "speculative_model_quantization": "quantization",
 }
 _METHODS = ("draft_model", "ngram")
 _MAX_DEPTH = 63
@@ -65,7 +72,9 @@ class SpeculativeConfig:
     num_speculative_tokens: int | None = None
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
+    disable_by_batch_size: int | None = None
     disable_bonus_tokens: bool = False
+    rejection_sample_method: str = "coupled"
     proposer: Any = None
 
     @classmethod
@@ -75,7 +84,7 @@ class SpeculativeConfig:
                 f"speculative_config={keys!r} is not supported; give a dict such as "
                 "{'method': 'ngram', 'num_speculative_tokens': 4}"
             )
-        keys = {name: value for name, value in keys.items() if value is not None}
+        keys = _effective(keys)
         if keys.get("model") in ("ngram", "[ngram]") and keys.setdefault("method", "ngram") == "ngram":
             del keys["model"]
         if "model" in keys:
@@ -84,8 +93,9 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         check_bool("disable_bonus_tokens", self.disable_bonus_tokens)
+        _check_choice(self, "rejection_sample_method", "coupled", "standard")
         _check_names(self, "model", "revision")
-        _check_sizes(self, max_model_len=2**24, num_speculative_tokens=_MAX_DEPTH)
+        _check_sizes(self, max_model_len=2**24, disable_by_batch_size=2**24, num_speculative_tokens=_MAX_DEPTH)
         _check_sizes(self, prompt_lookup_min=self.prompt_lookup_max or _MAX_NGRAM, prompt_lookup_max=_MAX_NGRAM)
         if self.proposer is not None:
             self._refuse("beside a proposer of your own", "method", "model", "num_speculative_tokens")
@@ -124,21 +134,29 @@ class Options:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     enable_chunked_prefill: bool = True
+    enable_prefix_caching: bool = True
     block_size: int = 16
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
     async_scheduling: bool | None = None
+    max_logprobs: int = 20
+    logprobs_mode: str = "raw_logprobs"
+    disable_log_stats: bool = True
     enable_sleep_mode: bool = False
     speculative_config: SpeculativeConfig | None = None
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "Options":
-        given = {name: value for name, value in keywords.items() if value is not None}
+        given = _effective(keywords)
         if "model" not in given:
             raise ValueError("model must be a hub id or a folder, not None")
-        if idle := [name for name in _NO_EFFECT if given.pop(name, None) is not None]:
-            logger.warning("These options have no effect in sdjax: %s", ", ".join(idle))
+        if older := [name for name in _OLDER if name in given]:
+            if "speculative_config" in given:
+                raise ValueError(
+                    f"{older[0]} cannot stand beside speculative_config; make it the key {_OLDER[older[0]]!r}"
+                )
+            given["speculative_config"] = {_OLDER[name]: given.pop(name) for name in older}
         if "speculative_config" in given:
             given["speculative_config"] = SpeculativeConfig.parse(given["speculative_config"])
         return _build(cls, given, _OFF, "option")
@@ -147,9 +165,11 @@ class Options:
         _check_names(self, "model", "tokenizer", "revision", "tokenizer_revision", "generation_config")
         _check_sizes(self, max_model_len=2**24, max_num_seqs=2**14, max_num_batched_tokens=2**24, block_size=1024)
         _check_sizes(self, num_gpu_blocks_override=2**30 // self.block_size, kv_cache_memory_bytes=2**50)
-        for name in ("skip_tokenizer_init", "enable_chunked_prefill", "async_scheduling", "enable_sleep_mode"):
-            if getattr(self, name) is not None:
-                check_bool(name, getattr(self, name))
+        for field in dataclasses.fields(self):
+            if field.type in (bool, bool | None) and getattr(self, field.name) is not None:
+                check_bool(field.name, getattr(self, field.name))
+        check_int("max_logprobs", self.max_logprobs, -1)
+        _check_choice(self, "logprobs_mode", "raw_logprobs", "processed_logprobs")
         check_float("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, open_below=True)
         if self.seed is not None:
             check_int("seed", self.seed)
@@ -161,6 +181,14 @@ class Options:
 
 
 _Config = TypeVar("_Config", Options, SpeculativeConfig)
+
+
+def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that are None, and those that only tune vLLM."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    if idle := [name for name in _NO_EFFECT if given.pop(name, None) is not None]:
+        logger.warning("These options have no effect in sdjax: %s", ", ".join(idle))
+    return given
 
 
 def _build(kind: type[_Config], given: dict[str, Any], off: Mapping[str, Any], noun: str) -> _Config:
@@ -178,6 +206,11 @@ def _check_sizes(config: Any, **limits: Any) -> None:
     for name, limit in reversed(limits.items()):  # a limit may be the value of a later name
         if getattr(config, name) is not None:
             object.__setattr__(config, name, check_int(name, getattr(config, name), 1, limit))
+
+
+def _check_choice(config: Any, name: str, *choices: str) -> None:
+    if getattr(config, name) not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {getattr(config, name)!r}")
 
 
 def _check_names(config: Any, *names: str) -> None:

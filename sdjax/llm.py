@@ -1,23 +1,25 @@
 """`LLM`: vLLM's offline interface."""
 
 import contextlib
-import copy
-import itertools
-import random
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import os
+import threading
+import types
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from sdjax.config import Name, Options
 from sdjax.engine.building import build_engine
-from sdjax.engine.detokenizer import Detokenizer
-from sdjax.engine.engine import Engine
+from sdjax.engine.engine import PARTS, Engine
+from sdjax.engine.intake import Checked, Intake
+from sdjax.engine.job import Job
 from sdjax.engine.progress import Progress
 from sdjax.engine.prompts import Prompt, PromptReader
 from sdjax.engine.request import Request
+from sdjax.metrics import Metric
 from sdjax.models import Checkpoint
-from sdjax.outputs import CompletionOutput, RequestOutput, SpecStats
+from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.params import SamplingParams
-from sdjax.spec.setup import length_limit
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Bar = bool | Callable[..., Any]
@@ -41,17 +43,21 @@ class LLM:
         options = Options.parse({"model": model, "tokenizer": tokenizer, **keywords})
         checkpoint = Checkpoint(model, options.revision)
         config = checkpoint.config()
-        self._eos_ids, self._defaults = _read_generation_config(checkpoint, options.generation_config)
-        self._tokenizer = None
+        eos_ids, self._defaults = _read_generation_config(checkpoint, options.generation_config)
+        loaded = None
         if not options.skip_tokenizer_init:
             revision = options.tokenizer_revision or (None if tokenizer else options.revision)
-            self._tokenizer = Checkpoint(tokenizer or model, revision).tokenizer()
-            self._eos_ids |= {self._tokenizer.eos_token_id} - {None}
-        self._live_engine: Engine | None = build_engine(options, checkpoint, config, self._tokenizer)
-        self._vocab_size = config.vocab_size
-        self._reader = PromptReader(self._tokenizer, config.vocab_size, self._engine.limits.max_model_len)
-        self._seeds = random.Random(None if options.seed is None else int(options.seed))
-        self._request_ids = itertools.count()
+            loaded = Checkpoint(tokenizer or model, revision).tokenizer()
+            eos_ids |= {loaded.eos_token_id} - {None}
+        engine = build_engine(options, checkpoint, config, loaded)
+        self._live_engine: Engine | None = engine
+        self._reader = PromptReader(loaded, config.vocab_size, engine.limits.max_model_len)
+        self._intake = Intake(options, self._reader, engine.vocabulary, eos_ids)
+        self._name, self._stats_at_reset = os.fspath(model), SpecStats()
+        self._lock = threading.RLock()  # held for one step at a time, so that several threads' requests share steps
+        self.llm_engine = types.SimpleNamespace(
+            model_config=types.SimpleNamespace(model=self._name, max_model_len=engine.limits.max_model_len)
+        )
 
     def generate(
         self, prompts: Any, sampling_params: _Params = None, use_tqdm: _Bar = True, *, lora_request: None = None
@@ -91,29 +97,67 @@ class LLM:
         )
         return self._run(prompts, sampling_params, use_tqdm)
 
+    def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields outputs that hold only what is new. Closing the generator aborts the request."""
+        self._engine.check_ready()
+        return self._stream(self._intake.job(self._reader.read(prompt), self._checked(sampling_params)))
+
     def warmup(self, use_tqdm: bool = True) -> int:
         """Compiles every program that later requests can need. Returns how many the engine then has."""
-        engine = self._awake_engine
-        engine.runner.compiler.show_progress = False
-        engine.warmup(use_tqdm)
-        return len(engine.runner.compiler)
+        with self._lock:
+            engine = self._engine
+            engine.check_ready()
+            engine.runner.compiler.show_progress = False
+            engine.warmup(use_tqdm)
+            return len(engine.runner.compiler)
 
     def sleep(self, level: int = 1) -> None:
-        """Moves the weights of target and drafter to host memory, and frees all else on the device."""
-        if level != 1:
-            raise ValueError(f"sleep level={level!r} is not supported; use level=1")
-        self._engine.sleep()
+        """Aborts all requests and frees the device. Level 1 keeps the weights in host memory; level 2 drops them."""
+        if isinstance(level, bool) or level not in (1, 2):
+            raise ValueError(f"sleep level must be 1 or 2, not {level!r}")
+        with self._lock:
+            self._engine.sleep(level)
 
-    def wake_up(self, tags: None = None) -> None:
-        if tags is not None:
-            raise ValueError(f"wake_up tags={tags!r} is not supported; call wake_up() to wake everything")
-        self._engine.wake_up()
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Wakes "weights", "kv_cache" or, by default, both."""
+        if tags is not None and (not isinstance(tags, list | tuple | set) or any(tag not in PARTS for tag in tags)):
+            raise ValueError(f"tags must be a list of {' and '.join(map(repr, PARTS))}, not {tags!r}")
+        with self._lock:
+            self._engine.wake_up(PARTS if tags is None else tags)
 
     def is_sleeping(self) -> bool:
-        return self._engine.asleep
+        return bool(self._engine.asleep)
+
+    def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]], draft: bool = False) -> None:
+        """Copies JAX or NumPy arrays, named and laid out as in Hugging Face's checkpoint, into target or drafter."""
+        with self._lock:
+            engine = self._engine
+            model = engine.runner.drafter if draft else engine.runner.target
+            if tensors := model.checked(weights):
+                engine.update_weights(model, tensors)
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        """Only "reload_weights", which reads target and drafter from their checkpoints again."""
+        if method != "reload_weights" or timeout is not None or args or kwargs:
+            raise ValueError(
+                f"collective_rpc({method!r}, ...) is not supported, only collective_rpc('reload_weights') with no "
+                "further arguments; to set weights, call update_weights"
+            )
+        with self._lock:
+            self._engine.reload_weights()
+        return [None]
 
     def reset_prefix_cache(self) -> bool:
-        """Requests share no cached prefixes, so there is nothing to clear."""
+        with self._lock:
+            self._engine.scheduler.allocator.forget_all()
         return True
 
     def get_tokenizer(self) -> Any:
@@ -126,18 +170,25 @@ class LLM:
         except ValueError as error:
             raise ValueError(f"in the model's generation config, {error}, by passing sampling_params") from error
 
+    def get_metrics(self) -> list[Metric]:
+        """Counters, gauges and histograms since construction, under vLLM's names."""
+        with self._lock:
+            return self._engine.statistics.read(self._engine.scheduler, self._name)
+
     def spec_stats(self, reset: bool = False) -> SpecStats:
         """Totals since construction or the last reset."""
-        stats = copy.copy(self._engine.stats)
-        if reset:
-            self._engine.stats = SpecStats()
-        return stats
+        with self._lock:
+            totals, before = dataclasses.replace(self._engine.statistics.spec), self._stats_at_reset
+            if reset:
+                self._stats_at_reset = totals
+            return totals - before
 
     def shutdown(self) -> None:
         """Frees the weights, the caches and the compiled programs. So does dropping the last reference."""
-        engine, self._live_engine = self._live_engine, None
-        if engine:
-            engine.shutdown()
+        with self._lock:
+            engine, self._live_engine = self._live_engine, None
+            if engine:
+                engine.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -151,61 +202,50 @@ class LLM:
             raise RuntimeError("this LLM has been shut down; create a new one")
         return self._live_engine
 
-    @property
-    def _awake_engine(self) -> Engine:
-        if self._engine.asleep:
-            raise RuntimeError("the engine is asleep; call wake_up() first")
-        return self._engine
-
     def _run(self, prompts: list[Prompt], sampling_params: _Params, use_tqdm: _Bar) -> list[RequestOutput]:
-        engine = self._awake_engine
-        all_params = self._params_for(len(prompts), sampling_params)
-        requests = [self._request(prompt, params) for prompt, params in zip(prompts, all_params, strict=True)]
-        engine.runner.compiler.show_progress = bool(use_tqdm)
-        with contextlib.closing(Progress(len(requests), use_tqdm)) as progress:
-            try:
-                for request in requests:
-                    engine.add(request)
-                for request in requests:
-                    while not request.finished:
-                        progress.update(engine.step())
-            finally:
-                engine.abort(requests)
-        return [self._output(prompt, request) for prompt, request in zip(prompts, requests, strict=True)]
+        self._engine.check_ready()
+        jobs = list(map(self._intake.job, prompts, self._params_for(len(prompts), sampling_params)))
+        requests = [request for job in jobs for request in job.requests]
+        with contextlib.closing(Progress(requests, use_tqdm)) as progress, self._running(requests, bool(use_tqdm)):
+            for request in requests:
+                while not request.finished:
+                    with self._lock:
+                        progress.update(() if request.finished else self._engine.step())
+        return [output for job in jobs if (output := job.news())]
 
-    def _params_for(self, count: int, given: _Params) -> list[SamplingParams]:
+    def _stream(self, job: Job) -> Generator[RequestOutput, None, None]:
+        with self._running(job.requests, show_compiling=False):
+            output = None
+            while not (output and output.finished):
+                with self._lock:
+                    if not (output := job.news()):
+                        self._engine.step()
+                if output:
+                    yield output
+
+    @contextlib.contextmanager
+    def _running(self, requests: list[Request], show_compiling: bool) -> Generator[None, None, None]:
+        try:
+            with self._lock:
+                self._engine.check_ready()
+                self._engine.runner.compiler.show_progress = show_compiling
+                for request in requests:
+                    self._engine.add(request)
+            yield
+        finally:
+            with self._lock:
+                if self._live_engine:
+                    self._live_engine.abort(requests)
+
+    def _params_for(self, count: int, given: _Params) -> list[Checked]:
         if not isinstance(given, list | tuple):
-            return [self._checked(self.get_default_sampling_params() if given is None else given)] * count
+            return [self._checked(given)] * count
         if len(given) != count:
             raise ValueError(f"there are {count} prompts but {len(given)} sampling_params; give one, or one per prompt")
-        return _each(self._checked, given, "sampling_params")
+        return _each(self._intake.check, given, "sampling_params")
 
-    def _checked(self, params: Any) -> SamplingParams:
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"sampling_params must be sdjax.SamplingParams, not {type(params).__name__}")
-        params = params.clone()
-        if outside := [token for token in params.stop_token_ids or () if token >= self._vocab_size]:
-            raise ValueError(f"stop_token_ids {outside[:5]} are outside the vocabulary of {self._vocab_size}")
-        return params
-
-    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
-        length, eos_ids = len(prompt.token_ids), frozenset() if params.ignore_eos else self._eos_ids
-        limit = length_limit(length, params.max_tokens, self._engine.limits.max_model_len)
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return Request(
-            list(prompt.token_ids), length, limit, params, seed, eos_ids, eos_ids.union(params.stop_token_ids or ())
-        )
-
-    def _output(self, prompt: Prompt, request: Request) -> RequestOutput:
-        text, ids = "", request.output_ids
-        if self._tokenizer is not None and request.params.detokenize:
-            detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, request.params)
-            detokenizer.add(ids[:-1] if request.finish_reason == "stop" else ids, last=True)
-            text = detokenizer.text
-        completion = CompletionOutput(0, text, ids, None, None, request.finish_reason, request.stop_reason)
-        return RequestOutput(
-            str(next(self._request_ids)), prompt.text, prompt.token_ids, None, [completion], True, request.metrics
-        )
+    def _checked(self, params: Any) -> Checked:
+        return self._intake.check(self.get_default_sampling_params() if params is None else params)
 
 
 def _each(read: Callable[[Any], Any], items: Sequence[Any], noun: str) -> list[Any]:

@@ -1,7 +1,14 @@
 """What generation returns."""
 
 import dataclasses
-from typing import Any
+import operator
+
+
+@dataclasses.dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None  # the likeliest token's is 1
+    decoded_token: str | None = None
 
 
 @dataclasses.dataclass
@@ -10,9 +17,9 @@ class CompletionOutput:
     text: str
     token_ids: list[int]  # the stopping token is the last
     cumulative_logprob: float | None = None
-    logprobs: Any = None
+    logprobs: list[dict[int, Logprob]] | None = None  # for each token: it, and the likeliest in its place
     finish_reason: str | None = None  # "stop", "length" or "abort"
-    stop_reason: int | str | None = None  # the stop id; None for EOS
+    stop_reason: int | str | None = None  # the stop string or id; None for EOS
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -37,7 +44,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: Any
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
     outputs: list[CompletionOutput]
     finished: bool
     metrics: RequestMetrics
@@ -71,6 +78,9 @@ class SpecStats:
     @property
     def tokens_per_step(self) -> float:
         return (self.num_emitted_tokens + self.num_steps - self.num_drafts) / (self.num_steps or 1)
+
+    def __sub__(self, earlier: "SpecStats") -> "SpecStats":
+        return SpecStats(*map(operator.sub, dataclasses.astuple(self), dataclasses.astuple(earlier)))
 
     def __repr__(self) -> str:
         counts = [f"{name}={value}" for name, value in dataclasses.asdict(self).items()]

@@ -2,27 +2,15 @@
 
 import copy
 import dataclasses
+import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 from sdjax._checks import check_bool, check_float, check_int
 
-# vLLM's fields that sdjax takes only at the value that turns them off.
-_UNSUPPORTED = (
-    "n",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "min_tokens",
-    "stop",
-    "include_stop_str_in_output",
-    "logprobs",
-    "prompt_logprobs",
-    "logit_bias",
-    "allowed_token_ids",
-    "bad_words",
-    "structured_outputs",
-)
+_MAX_CHOICES = 4096
+_MAX_STRINGS = 1024  # stop strings, and bad words
+_MAX_STRING_LENGTH = 1024
 _GREEDY_BELOW = 1e-5
 
 
@@ -61,25 +49,71 @@ class SamplingParams:
             value = getattr(self, field.name)
             if value is None and field.name != "max_tokens":
                 setattr(self, field.name, field.default)
-            elif field.name in _UNSUPPORTED and value not in (field.default, [], {}):
-                raise ValueError(f"{field.name}={value!r} is not supported; leave it at {field.default!r}")
             elif field.type is bool:
                 check_bool(field.name, value)
+        if self.structured_outputs is not None:
+            raise ValueError("structured_outputs is not supported; leave it at None")
+        self._check_numbers()
+        self._check_collections()
+
+    def clone(self) -> "SamplingParams":
+        """A checked copy, which later changes to this object do not reach."""
+        return dataclasses.replace(self, **{name: copy.copy(getattr(self, name)) for name in _COLLECTIONS})
+
+    def checked(self, vocab_size: int) -> "SamplingParams":
+        """A clone whose token ids are known to be in the vocabulary."""
+        params = self.clone()
+        for name in _TOKEN_ID_FIELDS:
+            if outside := [token for token in getattr(params, name) or () if token >= vocab_size]:
+                raise ValueError(f"{name} has the ids {outside[:5]}, outside the vocabulary of {vocab_size}")
+        return params
+
+    def _check_numbers(self) -> None:
+        check_int("n", self.n, 1, _MAX_CHOICES)
         check_float("temperature", self.temperature, 0)
         check_float("top_p", self.top_p, 0, 1, open_below=True)
         check_int("top_k", self.top_k, -1)
+        check_float("min_p", self.min_p, 0, 1)
+        check_float("presence_penalty", self.presence_penalty, -2, 2)
+        check_float("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_float("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         if self.seed is not None:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_tokens is not None:
             check_int("max_tokens", self.max_tokens, 1)
-        if not isinstance(self.stop_token_ids, list | tuple | set | None):
-            raise ValueError(f"stop_token_ids must be a list of token ids, not {self.stop_token_ids!r}")
-        for token in self.stop_token_ids or ():
-            check_int("each of stop_token_ids", token, 0)
+        check_int("min_tokens", self.min_tokens, 0, self.max_tokens or 2**30)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 0)
 
-    def clone(self) -> "SamplingParams":
-        """A checked copy, which later changes to this object do not reach."""
-        return dataclasses.replace(copy.deepcopy(self))
+    def _check_collections(self) -> None:
+        if isinstance(self.stop, str):
+            self.stop = [self.stop]
+        for name in _COLLECTIONS:
+            value, kind = getattr(self, name), Mapping if name == "logit_bias" else list | tuple | set
+            if value is not None and not isinstance(value, kind):
+                raise ValueError(f"{name} must be a {'dict' if kind is Mapping else 'list'}, not {reprlib.repr(value)}")
+        for name in ("stop", "bad_words"):
+            texts = getattr(self, name) or ()
+            if len(texts) > _MAX_STRINGS:
+                raise ValueError(f"{name} has {len(texts)} strings; the limit is {_MAX_STRINGS}")
+            for text in texts:
+                if not isinstance(text, str) or not 0 < len(text) <= _MAX_STRING_LENGTH:
+                    raise ValueError(
+                        f"{name} takes strings of 1 to {_MAX_STRING_LENGTH} characters, not {reprlib.repr(text)}"
+                    )
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise ValueError("allowed_token_ids is empty; give at least one id, or None")
+        if self.logit_bias:  # JSON's keys are strings. The bias is clamped as in vLLM.
+            self.logit_bias = {
+                int(token) if isinstance(token, str) and token.isdecimal() else token: _clamped(bias)
+                for token, bias in self.logit_bias.items()
+            }
+        for name in _TOKEN_ID_FIELDS:
+            for token in getattr(self, name) or ():
+                check_int(f"each token id in {name}", token, 0)
 
     @property
     def is_greedy(self) -> bool:
@@ -87,4 +121,20 @@ class SamplingParams:
 
     @property
     def is_filtered(self) -> bool:
-        return not self.is_greedy and (self.top_k > 0 or self.top_p < 1)
+        return not self.is_greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def has_rules(self) -> bool:
+        penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalties or self.min_tokens or self.logit_bias or self.allowed_token_ids or self.bad_words)
+
+
+_TOKEN_ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
+_COLLECTIONS = ("stop", "bad_words", *_TOKEN_ID_FIELDS)
+
+
+def _clamped(bias: Any) -> float:
+    limit = 100.0
+    if isinstance(bias, int | float) and abs(bias) > limit:
+        return limit if bias > 0 else -limit
+    return check_float("each value in logit_bias", bias, -limit, limit)

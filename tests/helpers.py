@@ -20,6 +20,7 @@ from sdjax.ops import native
 from sdjax.ops.backend import choose_backend
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 FAMILIES = {
     "llama": {},
@@ -124,12 +125,82 @@ def ngram(k=3, **keys):
     return {"method": "ngram", "num_speculative_tokens": k, "prompt_lookup_min": 1, "prompt_lookup_max": 4, **keys}
 
 
-def small_llm(folder, speculative_config=None, like_gpu=False, **options):
-    """`like_gpu` takes a GPU's control flow on any platform: its buckets, joined programs and run-ahead."""
+def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False, **options):
+    """`like_gpu` takes a GPU's control flow on any platform: its buckets, joined programs and run-ahead.
+
+    The suite's time goes into compiling, so without `all_buckets` each kind of program has only its largest size.
+    """
     defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}
-    defaults["skip_tokenizer_init"] = not (Path(folder) / "tokenizer.json").exists() and folder != SMOL
+    defaults["skip_tokenizer_init"] = not (Path(folder) / "tokenizer.json").exists() and folder not in (SMOL, SMOL_360M)
     with mock.patch.object(building, "_CPU", dataclasses.replace(building._CPU, launch_bound=like_gpu)):
-        return LLM(folder, speculative_config=speculative_config, **defaults | options)
+        llm = LLM(folder, speculative_config=speculative_config, **defaults | options)
+    if not all_buckets:
+        runner, kinds = (
+            llm._engine.runner,
+            ("tokens", "logits", "absorbed", "drafts", "joined", "logprob_sizes", "tops"),
+        )
+        runner.buckets = dataclasses.replace(
+            runner.buckets, **{kind: getattr(runner.buckets, kind)[-1:] for kind in kinds}
+        )
+    return llm
+
+
+def shared_llm(folder, speculative_config=None, **options):
+    """As `small_llm`, but compiled once for all the tests that ask for it. They must leave it awake and unchanged."""
+    llm = _shared_llm(folder, json.dumps([speculative_config, options], sort_keys=True))
+    llm.reset_prefix_cache()
+    llm.spec_stats(reset=True)
+    return llm
+
+
+@functools.lru_cache(maxsize=24)
+def _shared_llm(folder, arguments):
+    speculative_config, options = json.loads(arguments)
+    return small_llm(folder, speculative_config, **options)
+
+
+def plain_llm(folder):
+    """With no speculation, prefix caching or chunking."""
+    sizes = {"max_model_len": 256, "max_num_batched_tokens": 256}
+    return shared_llm(folder, enable_prefix_caching=False, enable_chunked_prefill=False, **sizes)
+
+
+def speculation(method, family="llama"):
+    configs = {"none": None, "ngram": ngram(), "draft": draft(tiny(family, noise=0.1)), "self": draft(tiny(family))}
+    return configs[method]
+
+
+def metric(llm, name):
+    return sum(found.value for found in llm.get_metrics() if found.name == f"vllm:{name}")
+
+
+def joined(chunks, choice=0):
+    """What a stream's chunks add up to for one choice."""
+    parts = [output for chunk in chunks for output in chunk.outputs if output.index == choice]
+    assert [part.finished() for part in parts] == [False] * (len(parts) - 1) + [True]
+    logprobs = None if parts[0].logprobs is None else [entry for part in parts for entry in part.logprobs]
+    text, tokens = "".join(part.text for part in parts), [token for part in parts for token in part.token_ids]
+    return dataclasses.replace(parts[-1], text=text, token_ids=tokens, logprobs=logprobs)
+
+
+def assert_same_logprobs(got, expected):
+    def table(entries):
+        return {(i, token): one for i, entry in enumerate(entries or ()) for token, one in (entry or {}).items()}
+
+    assert (got is None, len(got or ())) == (expected is None, len(expected or ()))
+    got, expected = table(got), table(expected)
+    assert {key: one.decoded_token for key, one in got.items()} == {
+        key: one.decoded_token for key, one in expected.items()
+    }
+    assert [got[key].logprob for key in expected] == pytest.approx([one.logprob for one in expected.values()], abs=1e-4)
+    assert sum(got[key].rank != one.rank for key, one in expected.items()) <= len(expected) // 50  # near ties
+
+
+def assert_same_output(got, expected):
+    assert_same_logprobs(got.logprobs, expected.logprobs)
+    assert got.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)
+    exact = {"logprobs": None, "cumulative_logprob": None}
+    assert dataclasses.replace(got, **exact) == dataclasses.replace(expected, **exact)
 
 
 def run(llm, prompts, params):

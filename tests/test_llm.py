@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sdjax import LLM, SamplingParams
+from sdjax.config import Options
 from tests.helpers import (
     assert_idle,
     copy_of,
@@ -17,6 +18,7 @@ from tests.helpers import (
     ngram,
     reference_greedy,
     run,
+    shared_llm,
     small_llm,
     tiny,
     with_tokenizer,
@@ -25,8 +27,7 @@ from tests.helpers import (
 
 @pytest.fixture(scope="module")
 def llm():
-    with small_llm(with_tokenizer(tiny()), draft(tiny(), 5)) as engine:
-        yield engine
+    return shared_llm(with_tokenizer(tiny()), draft(tiny(), 5))
 
 
 def test_every_form_of_prompt(llm):
@@ -156,6 +157,18 @@ def test_a_bad_conversation_is_refused(llm, messages):
         ("ignore_eos", "no"),
         ("stop_token_ids", 5),
         ("stop_token_ids", [-1]),
+        *(("n", value) for value in (0, 5000)),
+        ("min_p", 1.5),
+        ("presence_penalty", 3),
+        ("frequency_penalty", math.nan),
+        ("repetition_penalty", 0),
+        ("min_tokens", 17),
+        ("logprobs", -2),
+        ("prompt_logprobs", True),
+        *(("stop", value) for value in ("", [3], ["a"] * 2000, "a" * 2000)),
+        *(("logit_bias", value) for value in ([1], {1: math.nan}, {"a": 1}, {-1: 1})),
+        ("allowed_token_ids", []),
+        ("bad_words", "word"),
         ("structured_outputs", {"regex": "a"}),
     ],
     ids=lambda value: str(value)[:20],
@@ -174,8 +187,26 @@ def test_other_bad_calls(llm):
         llm.generate(["a", "b"], [greedy()])
     with pytest.raises(ValueError, match="not dict"):
         llm.generate("a", {"temperature": 0})
-    with pytest.raises(ValueError, match=r"stop_token_ids.*999"):
-        llm.generate("a", greedy(stop_token_ids=[999]))
+    for values, message in [
+        ({"stop_token_ids": [999]}, "stop_token_ids.*999"),
+        ({"allowed_token_ids": [999]}, "allowed_token_ids.*999"),
+        ({"logit_bias": {999: 1}}, "logit_bias.*999"),
+        ({"logprobs": 21}, "max_logprobs=20"),
+        ({"bad_words": ["x" * 17]}, "17 tokens"),
+        ({"bad_words": ["\ud800"]}, "surrogate"),
+        ({"allowed_token_ids": [1], "min_tokens": 1}, "rule out"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            llm.stream("a", greedy(**values))
+    for call, message in [
+        (lambda: llm.sleep(3), "level"),
+        (lambda: llm.wake_up("weights"), "tags"),
+        (lambda: llm.wake_up(["cache"]), "tags"),
+        (lambda: llm.collective_rpc("sleep"), "reload_weights"),
+        (lambda: run(small_llm(tiny()), [[1]], greedy(stop="a")), "tokenizer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
     with pytest.raises(ValueError, match="lora_request"):
         llm.generate("a", lora_request=object())
     with pytest.raises(ValueError, match="skip_tokenizer_init"):
@@ -200,6 +231,11 @@ def test_other_bad_calls(llm):
         ({"async_scheduling": "yes"}, "async_scheduling"),
         ({"enable_lora": True}, "enable_lora"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size=2"),
+        ({"max_logprobs": -2}, "max_logprobs"),
+        ({"logprobs_mode": "raw_logits"}, "logprobs_mode.*raw_logits"),
+        ({"speculative_model": "[ngram]", "speculative_config": ngram()}, "speculative_model cannot stand beside"),
+        ({"speculative_config": ngram(rejection_sample_method="typical")}, "typical"),
+        ({"speculative_config": ngram(disable_by_batch_size=0)}, "disable_by_batch_size"),
         ({"speculative_config": "fast"}, "speculative_config"),
         ({"speculative_config": {"method": "magic", "num_speculative_tokens": 2}}, "magic"),
         ({"speculative_config": {"method": "draft_model", "num_speculative_tokens": 2}}, "needs the key 'model'"),
@@ -228,6 +264,31 @@ def test_harmless_and_switched_off_options_are_accepted(caplog):
         tensor_parallel_size=1,
     )
     assert caplog.messages == ["These options have no effect in sdjax: enforce_eager, swap_space"]
+
+
+def test_vllms_older_keywords_map_onto_speculative_config():
+    shared = {"num_speculative_tokens": 2, "speculative_disable_by_batch_size": 3, "speculative_max_model_len": 99}
+    same = {"disable_by_batch_size": 3, "max_model_len": 99}
+    for older, config in [
+        (
+            {"speculative_model": "[ngram]", "ngram_prompt_lookup_max": 4, "ngram_prompt_lookup_min": 1},
+            ngram(2, **same),
+        ),
+        ({"speculative_model": "a/b", "speculative_draft_tensor_parallel_size": 1}, draft("a/b", 2, **same)),
+    ]:
+        assert Options.parse({"model": "m", **shared, **older}) == Options.parse(
+            {"model": "m", "speculative_config": config}
+        )
+
+
+def test_vllms_import_paths(llm):
+    from sdjax.inputs import TokensPrompt
+    from sdjax.outputs import RequestOutput
+    from sdjax.sampling_params import SamplingParams as Params
+
+    (result,) = llm.generate(TokensPrompt(prompt_token_ids=[5]), Params(), use_tqdm=False)
+    assert isinstance(result, RequestOutput)
+    assert llm.llm_engine.model_config.max_model_len == 512
 
 
 def test_an_unstated_context_is_lowered_to_what_the_cache_holds(caplog):

@@ -202,7 +202,7 @@ def tokenize(llm: LLM, prompts: Sequence[BenchPrompt]) -> list[tuple[str, list[i
 def step_bytes(llm: LLM) -> int:
     """All the target's weights, but for an embedding that is only looked up."""
     target = llm._engine.runner.target
-    model = target.structure.unflatten(target.arrays)
+    model = target.outline
     return target.nbytes - (
         0 if model.config.tied else model.config.vocab_size * model.config.hidden_size * model.dtype.itemsize
     )

@@ -17,15 +17,15 @@ class Runs(struct.PyTreeNode):
     live: Bool[Array, " size"]
 
     @classmethod
-    def of(cls, counts: Int[Array, " rows"], size: int) -> "Runs":
-        """The counts must add up to at most `size`."""
-        ends, entry = jnp.cumsum(counts), jnp.arange(size)
+    def of(cls, counts: Int[Array, " rows"], size: int, skip: int | Array = 0) -> "Runs":
+        """`size` entries, after the first `skip`."""
+        ends, entry = jnp.cumsum(counts), skip + jnp.arange(size)
         row = jnp.minimum((entry[:, None] >= ends[None, :]).sum(1), len(counts) - 1)
         return cls(counts, ends - counts, row, entry - (ends - counts)[row], entry < ends[-1])
 
     @property
     def total(self) -> Int[Array, ""]:
-        return self.counts.sum()
+        return self.live.sum()
 
 
 class TokenBatch(struct.PyTreeNode):

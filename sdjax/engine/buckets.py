@@ -6,18 +6,26 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sdjax.engine.scheduler import Limits, Plan
+from sdjax.engine.plan import Limits, Plan
 
 _MAX_JOINED_TOKENS = 128  # beyond this a step outlasts its launches
+_USUAL_TOP = 20  # a larger `max_logprobs` gets a program of its own
+_POWERS = [2**n for n in range(25)]
 
 
 class Shape(NamedTuple):
     tokens: int
     logits: int
+    absorbed: int  # 0 skips absorbing
     drafts: int  # requests that may be drafted for; 0 skips drafting
     filtered: bool
-    absorbs: bool = True
     joined: bool = False  # one program for the whole step, on `drafts` rows
+
+
+class LogprobShape(NamedTuple):
+    size: int  # positions in one block
+    top: int
+    blocks: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,51 +33,90 @@ class Buckets:
     limits: Limits
     tokens: tuple[int, ...]
     logits: tuple[int, ...]
+    absorbed: tuple[int, ...]
     drafts: tuple[int, ...]
     joined: tuple[int, ...]  # the request counts at which decode-only steps are one program
     filtered: tuple[bool, ...]  # the variants of sampling; a CPU needs one, since it skips unused filters as it runs
+    logprob_sizes: tuple[int, ...]
+    tops: tuple[int, ...]
 
     @classmethod
-    def choose(cls, limits: Limits, launch_bound: bool) -> "Buckets":
+    def choose(cls, limits: Limits, max_logprobs: int, launch_bound: bool) -> "Buckets":
         """On a GPU, launches are dear and small batches cost the same; on a CPU it is the other way round."""
-        width, powers = 1 + limits.nodes, [2**n for n in range(25)]
-        max_logits = min(limits.tokens, limits.rows * width)
+        width, most = 1 + limits.nodes, limits.tokens
+        max_logits, small = min(most, limits.rows * width), [*_POWERS, width]
+        tops = _up_to([_USUAL_TOP], max_logprobs)
         if not launch_bound:
-            small = [*powers, width]
-            drafts = _up_to(powers[::2], limits.rows)
-            return cls(limits, _up_to(small, limits.tokens), _up_to(small, max_logits), drafts, (), (True,))
-        tokens = powers[4:] + [3 * size for size in powers[6:]]
-        most = min(limits.tokens, max(_MAX_JOINED_TOKENS, width))
-        joined = tuple(rows for rows in powers[:5] if rows * width <= most and rows < 2 * limits.rows)
-        drafts = _up_to(powers[2::2], limits.rows)
-        return cls(limits, _up_to(tokens, limits.tokens), _up_to(powers[4:], max_logits), drafts, joined, (False, True))
+            return cls(
+                limits,
+                tokens=_up_to(small, most),
+                logits=_up_to(small, max_logits),
+                absorbed=(*_up_to(small, most)[:-1], limits.absorb_tokens),
+                drafts=_up_to(_POWERS[::2], limits.rows),
+                joined=(),
+                filtered=(True,),
+                logprob_sizes=(min(32, most),),
+                tops=tops,
+            )
+        joinable = min(most, max(_MAX_JOINED_TOKENS, width))
+        return cls(
+            limits,
+            tokens=_up_to(_POWERS[4:] + [3 * size for size in _POWERS[6:]], most),
+            logits=_up_to([16, 64, 128, 256, 512, *_POWERS[11:]], max_logits),
+            absorbed=(*_up_to(_POWERS[4:], most)[:-1], limits.absorb_tokens),
+            drafts=_up_to(_POWERS[2::2], limits.rows),
+            joined=tuple(rows for rows in _POWERS[:5] if rows * width <= joinable and rows < 2 * limits.rows),
+            filtered=(False, True),
+            logprob_sizes=_up_to([16], min(256, most)),
+            tops=tuple(sorted({0, *tops})),
+        )
 
-    def shape_for(self, plan: Plan, absorbs: bool) -> Shape:
-        sampling = [work for work in plan.work if work.logits]
-        filtered = self.filtered[0] or any(work.request.params.is_filtered for work in sampling)
-        drafting = sum(work.request.params.speculate for work in sampling) if self.limits.nodes else 0
+    def shape_for(self, plan: Plan) -> Shape:
+        tokens = logits = absorbed = drafts = 0
+        for work in plan.work:
+            tokens, logits = tokens + work.count, logits + work.logits
+            absorbed, drafts = absorbed + work.allowance, drafts + work.drafts
+        filtered = self.filtered[0] or any(work.request.filtered for work in plan.work if work.logits)
         small = self.joined and len(plan.work) <= self.joined[-1] and all(work.decodes for work in plan.work)
-        if small and (drafting or not self.limits.nodes):  # a joined program always runs the drafter
-            return self._joined_shape(_fit(self.joined, len(plan.work)), filtered)
-        tokens = sum(work.count for work in plan.work)
-        absorbs = absorbs and any(work.request.params.speculate for work in plan.work)
-        if absorbs:  # a drafter also takes in the token sampled after a prompt, or may be one behind
-            tokens += sum(work.logits == 1 and work.request.params.speculate for work in sampling)
-        logits = _fit(self.logits, sum(work.logits for work in sampling))
-        return Shape(_fit(self.tokens, tokens), logits, drafting and _fit(self.drafts, drafting), filtered, absorbs)
+        if small and (drafts or not self.limits.nodes):  # a joined program always runs the drafter
+            shape = self._joined_shape(_fit(self.joined, len(plan.work)), filtered)
+            if absorbed <= shape.absorbed:
+                return shape
+        if absorbed and self.limits.reads_features:
+            absorbed = max(absorbed, tokens)
+        return Shape(
+            _fit(self.tokens, tokens),
+            _fit(self.logits, logits),
+            absorbed and _fit(self.absorbed, absorbed),
+            drafts and _fit(self.drafts, drafts),
+            filtered,
+        )
+
+    def logprob_shape_for(self, plan: Plan) -> LogprobShape | None:
+        positions = top = 0
+        for work in plan.work:
+            if work.scores_prompt:
+                positions, top = positions + work.count, max(top, work.request.params.prompt_logprobs or 0)
+            if work.logits and work.request.logprobs is not None:
+                positions, top = positions + work.logits, max(top, work.request.params.logprobs or 0)
+        size = _fit(self.logprob_sizes, positions)
+        return LogprobShape(size, _fit(self.tops, top), -(-positions // size)) if positions else None
 
     def covering_shapes(self) -> Iterator[Shape]:
-        """A few shapes that between them use every program."""
-        drafts = self.drafts if self.limits.nodes else (0,)
-        for filtered in self.filtered:
-            for i in range(max(len(self.tokens), len(self.logits), len(drafts))):
-                tokens, logits, rows = (sizes[i % len(sizes)] for sizes in (self.tokens, self.logits, drafts))
-                yield Shape(tokens, logits, rows, filtered)
+        """A few shapes that between them use every program of a step."""
+        absorbed, drafts = self.absorbed if self.limits.absorbs else (0,), self.drafts if self.limits.nodes else (0,)
+        parts = (self.tokens, self.logits, absorbed, drafts)
+        for filtered, i in itertools.product(self.filtered, range(max(map(len, parts)))):
+            tokens, logits, size, rows = (sizes[i % len(sizes)] for sizes in parts)
+            yield Shape(tokens, logits, size, rows, filtered)
         yield from itertools.starmap(self._joined_shape, itertools.product(self.joined, self.filtered))
+
+    def logprob_shapes(self) -> Iterator[LogprobShape]:
+        return itertools.starmap(LogprobShape, itertools.product(self.logprob_sizes, self.tops))
 
     def _joined_shape(self, rows: int, filtered: bool) -> Shape:
         size = rows * (1 + self.limits.nodes)
-        return Shape(size, size, rows, filtered, joined=True)
+        return Shape(size, size, size, rows, filtered, joined=True)
 
 
 def _up_to(sizes: Iterable[int], largest: int) -> tuple[int, ...]:

@@ -10,9 +10,11 @@ import numpy as np
 from sdjax.cache.allocator import pages_for
 from sdjax.config import Options, SpeculativeConfig
 from sdjax.engine.buckets import Buckets
+from sdjax.engine.detokenizer import Vocabulary
 from sdjax.engine.engine import Engine
+from sdjax.engine.plan import Limits
+from sdjax.engine.programs import Programs
 from sdjax.engine.runner import Runner
-from sdjax.engine.scheduler import Limits
 from sdjax.engine.weights import Weights
 from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.models.loading import load_decoder
@@ -20,7 +22,7 @@ from sdjax.ops import memory
 from sdjax.ops.backend import Backend, choose_backend, default_device
 from sdjax.spec import DraftModel, Ngram, Proposer
 from sdjax.spec.proposing import drafting_limit
-from sdjax.spec.setup import RowFormat
+from sdjax.spec.setup import table_width
 from sdjax.spec.tree import MAX_NODES
 
 logger = logging.getLogger(__name__)
@@ -55,20 +57,24 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
 
     target_weights, draft_weights = (_load(model, dtype, backend, device, options) for model in (target, draft))
     page_bytes = limits.page_size * sum(model.config.kv_bytes_per_token(dtype) for model in (target, draft) if model)
-    spare = _working_bytes(limits, config)
+    spare = _working_bytes(limits, config, proposer)
     budget = options.kv_cache_memory_bytes or memory.pool_budget(
         device, options.gpu_memory_utilization, target_weights.nbytes + draft_weights.nbytes, spare
     )
     limits = _with_pool(limits, options, proposer, budget // page_bytes, page_bytes)
-    buckets = Buckets.choose(limits, platform.launch_bound)
-    bonus = not (speculative and speculative.disable_bonus_tokens)
+    top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
+    bonus, processed = not (speculative and speculative.disable_bonus_tokens), options.logprobs_mode != "raw_logprobs"
+    programs = Programs(target_weights.outline, draft_weights.outline, proposer, limits, bonus, processed)
+    runner = Runner(target_weights, draft_weights, programs, Buckets.choose(limits, top, platform.launch_bound), device)
     run_ahead = platform.launch_bound if options.async_scheduling is None else options.async_scheduling
-    return Engine(Runner(target_weights, draft_weights, proposer, buckets, bonus, device), run_ahead)
+    return Engine(
+        runner, run_ahead, None if tokenizer is None else Vocabulary(tokenizer), not options.disable_log_stats
+    )
 
 
 def _load(model: _Model | None, dtype: np.dtype, backend: Backend, device: jax.Device, options: Options) -> Weights:
     weights = Weights(
-        model and load_decoder(model.checkpoint, model.config, dtype, backend, options.load_format), device
+        lambda: model and load_decoder(model.checkpoint, model.config, dtype, backend, options.load_format), device
     )
     if options.enable_sleep_mode:
         weights.pin()
@@ -77,11 +83,14 @@ def _load(model: _Model | None, dtype: np.dtype, backend: Backend, device: jax.D
 
 def _choose_proposer(config: SpeculativeConfig, target: _Model, tokenizer: Any) -> tuple[Proposer, _Model | None]:
     depth, limit = config.num_speculative_tokens or 0, config.max_model_len
+    standard = config.rejection_sample_method == "standard"  # for a draft that is not random, it is the coupled rule
     if config.method == "ngram":
         shortest = config.prompt_lookup_min or config.prompt_lookup_max or 5
         return Ngram(depth, shortest, config.prompt_lookup_max or shortest, max_length=limit), None
     if config.model is None:
         _check_own_proposer(config.proposer, target.config)
+        if standard and config.proposer.branches:
+            raise ValueError("rejection_sample_method='standard' is for chains, but the proposer drafts trees")
         return dataclasses.replace(config.proposer, max_length=limit) if limit else config.proposer, None
     checkpoint = Checkpoint(config.model, config.revision)
     draft = _Model(checkpoint, checkpoint.config())
@@ -89,7 +98,7 @@ def _choose_proposer(config: SpeculativeConfig, target: _Model, tokenizer: Any) 
         raise ValueError(f"the speculative max_model_len={limit} exceeds the {draft.config.max_length} of {checkpoint}")
     if tokenizer is not None and checkpoint != target.checkpoint and checkpoint.has_tokenizer():
         _check_same_tokens(tokenizer, checkpoint.tokenizer(), target.checkpoint, checkpoint)
-    return DraftModel(depth, target.config.vocab_size, max_length=limit or draft.config.max_length), draft
+    return DraftModel(depth, target.config.vocab_size, standard, max_length=limit or draft.config.max_length), draft
 
 
 def _check_own_proposer(proposer: Any, target: DecoderConfig) -> None:
@@ -138,19 +147,24 @@ def _unpaged_limits(options: Options, config: DecoderConfig, platform: _Platform
         chunked=options.enable_chunked_prefill,
         nodes=proposer.nodes if proposer else 0,
         scratch=proposer.scratch if proposer else 0,
+        rest_at=options.speculative_config.disable_by_batch_size if options.speculative_config else None,
+        absorbs=proposer is not None and proposer.absorbs,
+        reads_features=proposer is not None and bool(proposer.feature_layers),
     )
 
 
-def _working_bytes(limits: Limits, config: DecoderConfig) -> int:
-    """A generous estimate of what a step needs beside weights and pools: a few copies of the logits and activations."""
-    logits = min(limits.tokens, limits.rows * (1 + limits.nodes)) * config.vocab_size
+def _working_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | None) -> int:
+    """A generous estimate of all but weights and pools: the rows, and a few copies of logits and activations."""
+    logits = min(limits.tokens, max(256, limits.rows * (1 + limits.nodes))) * config.vocab_size
     activations = limits.tokens * (config.intermediate_size + 2 * config.hidden_size)
-    return 2**28 + 16 * (logits + activations) + 8 * limits.rows * limits.max_model_len
+    distributions = limits.nodes * (proposer.distribution_size or 0) if proposer else 0
+    row = 8 * (limits.max_model_len + distributions) + 10 * config.vocab_size + 2**17
+    return 2**28 + 16 * (logits + activations) + limits.rows * row
 
 
 def _with_pool(limits: Limits, options: Options, proposer: Proposer | None, affordable: int, page_bytes: int) -> Limits:
     length, page_size = limits.max_model_len, limits.page_size
-    useful = limits.rows * RowFormat(length, page_size, proposer).table_width
+    useful = limits.rows * table_width(length, page_size, proposer)
     pages = options.num_gpu_blocks_override or min(affordable, useful, 2**30 // page_size)
     if pages * page_size < length:
         if options.max_model_len or not pages:

@@ -27,11 +27,8 @@ class Compiler:
     def __len__(self) -> int:
         return len(self._executables)
 
-    def call(
-        self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), key: Hashable = (), **static: Any
-    ) -> Any:
-        """`key` tells apart calls whose static arguments are the same but whose shapes are not."""
-        identity = (function.__name__, key, *static.values())
+    def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
+        identity = (function.__name__, *static.values())
         if identity not in self._executables:
             self._executables[identity] = self._compile(function, args, donate, static)
         return self._executables[identity](*args)

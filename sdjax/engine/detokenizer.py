@@ -1,39 +1,106 @@
-"""Turns a request's tokens into text as they arrive."""
+"""Turns a request's tokens into text as they arrive, and finds its stop strings."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from sdjax.params import SamplingParams
 
-_CONTEXT = 6  # prompt tokens decoded along, since a token's spelling can depend on those before it
+_CONTEXT = 12  # earlier tokens that are decoded along, since a token's spelling can depend on those before it
 _INCOMPLETE = "\ufffd"
+_MAX_INCOMPLETE = 3  # bytes of an unfinished character
+
+
+class Vocabulary:
+    """A tokenizer's decoding, without the tens of microseconds that transformers adds to each call."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._added = {token: added.content for token, added in tokenizer.added_tokens_decoder.items()}
+        self.special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        slow = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._decode = functools.partial(backend.decode if backend else slow, skip_special_tokens=False)
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._spellings: dict[int, str] = {}
+
+    def decode(self, tokens: list[int], spaces_between_added: bool = True) -> str:
+        text = self._decode(tokens)
+        if not spaces_between_added:
+            for a, b in itertools.pairwise(map(self._added.get, tokens)):
+                if a and b:
+                    text = text.replace(f"{a} {b}", a + b)
+        return text
+
+    def spell(self, token: int) -> str:
+        """As it reads inside a text: some tokenizers drop the first token's leading space."""
+        if token not in self._spellings:
+            self._spellings[token] = self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor))
+        return self._spellings[token]
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], params: SamplingParams) -> None:
-        self.text = ""
-        self._tokenizer, self._params = tokenizer, params
-        self._window = list(prompt[-_CONTEXT:])  # tokens whose text is known, then those held back
-        self._known = len(self._window)
+    """It works only when asked, so a request with no stop strings that is not streamed is decoded once, at its end.
 
-    def add(self, tokens: Sequence[int], last: bool = False) -> None:
-        """A character that is split over tokens is held back until it is whole, or until the last call."""
-        self._window += tokens
-        before, after = self._decode(self._window[: self._known]), self._decode(self._window)
-        if not after.startswith(before):  # the prompt ends inside a character
-            before = before.rstrip(_INCOMPLETE)
-        if len(after) > len(before) and (last or not after.endswith(_INCOMPLETE)):
-            self.text += after[len(before) :]
-            self._window = self._window[self._known :]
-            self._known = len(self._window)
+    SentencePiece decoders turn every byte of a run into U+FFFD while any character in it is incomplete.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], params: SamplingParams) -> None:
+        self._vocabulary, self._params, self._prompt_length = vocabulary, params, len(prompt)
+        self._text, self._stopped = "", False
+        self._taken = len(prompt)  # how many of the request's tokens have been decoded
+        self._window = self._shown(prompt[-4 * _CONTEXT :])  # the last of those
+        self._seen = self._shorten_window()  # the part of the window's text that is the prompt's, or in `_text`
+
+    def text(self, tokens: Sequence[int], end: int, last: bool) -> str:
+        """Before the last call it holds back an unfinished character, and whatever could begin a stop string."""
+        if not self._stopped:
+            self._advance(tokens, end, last)
+        if last or not self._params.stop or self._params.include_stop_str_in_output:
+            return self._text
+        return self._text[: max(0, len(self._text) + 1 - max(map(len, self._params.stop)))]
+
+    def find_stop(self, tokens: Sequence[int], last: bool) -> str | None:
+        """The earliest stop string that the newest token completes. The text is cut there."""
+        before = len(self._text)
+        self._advance(tokens, len(tokens), last)
+        if len(tokens) - self._prompt_length <= self._params.min_tokens:
+            return None
+        places = [(self._text.find(stop, max(0, before + 1 - len(stop))), stop) for stop in self._params.stop or ()]
+        start, stop = min((place for place in places if place[0] >= 0), default=(0, None))
+        if stop:
+            self._text = self._text[: start + len(stop) * self._params.include_stop_str_in_output]
+            self._stopped = True
+        return stop
+
+    def _advance(self, tokens: Sequence[int], end: int, last: bool) -> None:
+        self._window += self._shown(tokens[self._taken : end])
+        self._taken, whole = end, self._decode(self._window)
+        if whole.endswith(_INCOMPLETE):
+            ends = range(max(0, len(self._window) - _MAX_INCOMPLETE), len(self._window) + 1)
+            ready = max((self._decode(self._window[:end]).rstrip(_INCOMPLETE) for end in ends), key=len)
+            if ready.startswith(self._seen):
+                self._text, self._seen = self._text + ready[len(self._seen) :], ready
+            if not last:
+                return
+        # What was seen can have changed. Either the prompt ended inside a character, which is now whole and counts as
+        # new, or a bad byte has spoilt characters that were handed out, and they stand.
+        same = len(self._seen)
+        while not whole.startswith(self._seen[:same]):
+            same -= 1
+        self._text += whole[same + len(self._seen[same:].rstrip(_INCOMPLETE).encode()) :]
+        self._seen = self._shorten_window() if len(self._window) > 2 * _CONTEXT else whole
+
+    def _shorten_window(self) -> str:
+        """So that it starts on a character. Returns its text."""
+        windows = [self._window[-size:] for size in range(_CONTEXT, _CONTEXT + _MAX_INCOMPLETE + 1)]
+        self._window = min(windows, key=lambda window: self._decode(window).count(_INCOMPLETE))
+        return self._decode(self._window)
+
+    def _shown(self, tokens: Sequence[int]) -> list[int]:
+        skipped = self._vocabulary.special_ids if self._params.skip_special_tokens else ()
+        return [token for token in tokens if token not in skipped]
 
     def _decode(self, tokens: list[int]) -> str:
-        skip = self._params.skip_special_tokens
-        text = self._tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
-        if not skip and not self._params.spaces_between_special_tokens:
-            added = self._tokenizer.added_tokens_decoder
-            for a, b in itertools.pairwise(tokens):
-                if a in added and b in added:
-                    text = text.replace(f"{added[a]} {added[b]}", f"{added[a]}{added[b]}")
-        return text
+        spaces = self._params.skip_special_tokens or self._params.spaces_between_special_tokens
+        return self._vocabulary.decode(tokens, spaces)

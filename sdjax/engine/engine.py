@@ -1,44 +1,57 @@
 """The loop: schedule a step, launch it, read a step."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
-import numpy as np
 
-from sdjax.engine.programs import REPORT_FIELDS
+from sdjax.engine.detokenizer import Vocabulary
+from sdjax.engine.logprobs import record_logprobs
 from sdjax.engine.request import Request
-from sdjax.engine.runner import Runner
-from sdjax.engine.scheduler import Plan, Scheduler
+from sdjax.engine.runner import Launched, Runner
+from sdjax.engine.scheduler import Scheduler
+from sdjax.engine.statistics import Statistics
+from sdjax.engine.weights import Weights
+from sdjax.engine.wire import read_report
 from sdjax.ops import memory
-from sdjax.outputs import SpecStats
 
 logger = logging.getLogger(__name__)
 
-
-class _Launched(NamedTuple):
-    plan: Plan
-    report: jax.Array
+PARTS = ("weights", "kv_cache")
 
 
 class Engine:
     """With `run_ahead`, step n + 1 is launched before step n is read, so the device never waits for the host."""
 
-    def __init__(self, runner: Runner, run_ahead: bool) -> None:
-        self.runner, self.run_ahead, self.limits = runner, run_ahead, runner.buckets.limits
+    def __init__(self, runner: Runner, run_ahead: bool, vocabulary: Vocabulary | None, log_stats: bool) -> None:
+        self.runner, self.run_ahead, self.limits, self.vocabulary = runner, run_ahead, runner.buckets.limits, vocabulary
         self.scheduler = Scheduler(self.limits)
-        self.stats = SpecStats()
-        self.asleep = False
+        self._depth = runner.programs.proposer.depth if runner.programs.proposer else 0
+        self.statistics = Statistics(self._depth, log_stats)
+        self.asleep: set[str] = set()  # of PARTS
         self._unfinished: dict[Request, None] = {}  # in order of arrival
-        self._in_flight: _Launched | None = None
+        self._in_flight: Launched | None = None
         self._damaged = False  # a step was interrupted
         runner.allocate()
 
+    def check_ready(self) -> None:
+        if self.asleep:
+            raise RuntimeError(f"the engine is asleep ({', '.join(sorted(self.asleep))}); call wake_up() first")
+        for weights, flag in ((self.runner.target, ""), (self.runner.drafter, ", draft=True")):
+            if weights.missing:
+                raise RuntimeError(
+                    f"sleep(level=2) dropped updated weights, and {len(weights.missing)} tensors are missing, such "
+                    f"as {min(weights.missing)}; call update_weights(...{flag}) or collective_rpc('reload_weights')"
+                )
+
     def add(self, request: Request) -> None:
-        if proposer := self.runner.programs.proposer:
-            request.metrics.spec_token_acceptance_counts = [0] * (proposer.depth + 1)
+        if self._depth:
+            request.metrics.spec_token_acceptance_counts = [0] * (self._depth + 1)
+        if not self._unfinished:
+            self.statistics.restart_log()
         self._unfinished[request] = None
         self.scheduler.add(request)
 
@@ -47,103 +60,136 @@ class Engine:
         for request in requests:
             if not request.finished:
                 request.finish("abort")
-            self._unfinished.pop(request, None)
+            self._retire(request)
         if not self._damaged:
             self.scheduler.retire_finished()
 
     def step(self) -> list[Request]:
         """Returns the requests that gained tokens or finished."""
-        self._repair()
-        self._damaged = True
-        plan = self.scheduler.schedule(step_in_flight=self._in_flight is not None)
-        launched = _Launched(plan, self.runner.launch(plan)) if plan else None
-        if self.run_ahead:
-            launched, self._in_flight = self._in_flight, launched
-        advanced = self._read(launched) if launched else []
-        self._damaged = False
+        self.check_ready()
+        with self._undivided():
+            preemptions = self.scheduler.num_preemptions
+            plan = self.scheduler.schedule(step_in_flight=self._in_flight is not None)
+            self.statistics.preemptions += self.scheduler.num_preemptions - preemptions
+            launched = self.runner.launch(plan) if plan else None
+            if self.run_ahead:
+                launched, self._in_flight = self._in_flight, launched
+            advanced = self._read(launched) if launched else []
+        self.statistics.log_if_due(self.scheduler)
         return advanced
 
     def warmup(self, use_tqdm: bool) -> None:
-        self._repair()
-        self._damaged = True
-        self.runner.warmup(use_tqdm)
-        self._damaged = False
+        with self._undivided():
+            self.runner.warmup(use_tqdm)
 
-    def sleep(self) -> None:
-        runner = self.runner
+    def sleep(self, level: int) -> None:
+        runner, models = self.runner, (self.runner.target, self.runner.drafter)
         self.abort(list(self._unfinished))
-        self.asleep, self._in_flight = True, None
-        freed = runner.state_bytes + sum(
-            weights.nbytes for weights in (runner.target, runner.drafter) if weights.arrays
-        )
+        self.asleep, self._in_flight = set(PARTS), None
+        freed = runner.state_bytes + sum(weights.nbytes for weights in models if weights.arrays)
         runner.free()
-        runner.target.offload()
-        runner.drafter.offload()
+        for weights in models:
+            weights.offload() if level == 1 else weights.drop()
         memory.release(runner.device)
         in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
         logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
 
-    def wake_up(self) -> None:
-        if self.asleep:
+    def wake_up(self, parts: Collection[str]) -> None:
+        if "weights" in parts and "weights" in self.asleep:
             self.runner.target.restore()
             self.runner.drafter.restore()
+            self.asleep.remove("weights")
+        if "kv_cache" in parts and "kv_cache" in self.asleep:
             self._restart()
-            self.asleep = False
+            self.asleep.remove("kv_cache")
+
+    def update_weights(self, weights: Weights, tensors: Mapping[str, Any]) -> None:
+        self._forget_computed()
+        weights.update(tensors)
+
+    def reload_weights(self) -> None:
+        self._forget_computed()
+        self.asleep.add("weights")  # which they stay if a checkpoint cannot be read
+        self.runner.target.reload()
+        self.runner.drafter.reload()
+        self.asleep.remove("weights")
 
     def shutdown(self) -> None:
         self.abort(list(self._unfinished))
+        self._in_flight = None
         self.runner.free()
         self.runner.target.drop()
         self.runner.drafter.drop()
         memory.release(self.runner.device)
 
-    def _repair(self) -> None:
+    def _forget_computed(self) -> None:
+        """Before the weights change. Unfinished requests keep their tokens, and are recomputed with the new ones."""
+        if "weights" in self.asleep:
+            raise RuntimeError("the weights are asleep; call wake_up(tags=['weights']) first")
+        if not self.asleep:
+            with self._undivided():
+                launched, self._in_flight = self._in_flight, None
+                if launched:
+                    self._read(launched)
+                self.scheduler.preempt_all()
+                self.scheduler.allocator.forget_all()
+
+    @contextlib.contextmanager
+    def _undivided(self) -> Iterator[None]:
         """An interrupt can fall between donating the device's state and getting it back. The tokens on the host
         are all that is needed to start again."""
         if self._damaged:
             self._restart()
+        self._damaged = True
+        yield
+        self._damaged = False
 
     def _restart(self) -> None:
         self._in_flight, self.scheduler = None, Scheduler(self.limits)
         self.runner.allocate()
-        for request in self._unfinished:
+        for request in list(self._unfinished):
             self.scheduler.add(request)
         self._damaged = False
 
-    def _read(self, launched: _Launched) -> list[Request]:
-        report = np.asarray(launched.report)
-        sizes = self.runner.draft_sizes() if self.limits.nodes and not self.run_ahead else None
-        now, advanced = time.time(), []
-        for work in launched.plan.work:
-            request, row = work.request, work.request.row
+    def _read(self, launched: Launched) -> list[Request]:
+        plan, rows, statistics = launched.plan, launched.rows, self.statistics
+        outcomes = read_report(launched.report, rows)
+        now, advanced, generated = time.time(), [], 0
+        if launched.logprobs:
+            live = {row: work.request for row, work in zip(rows, plan.work, strict=True) if not work.request.finished}
+            record_logprobs(launched.logprobs, live, self.vocabulary)
+        for work, (nodes, depth, broken, tokens) in zip(plan.work, outcomes, strict=True):
+            request = work.request
             request.unread -= work.logits
-            if request.finished or not work.logits:  # a late result for a request that has ended is dropped
+            if request.finished or not tokens:  # a late result for a request that has ended is dropped
                 continue
-            fields = report[row].tolist()
-            nodes, depth, count, broken = fields[:REPORT_FIELDS]
             if broken:
-                logger.error(
-                    "A request was aborted: the target's logits are not finite. float16 overflows easily; try bfloat16."
-                )
+                logger.error(_BROKEN)
                 request.finish("abort")
-            elif count:
-                self._count(request, work.decodes, nodes, depth, count)
-                request.append(fields[REPORT_FIELDS : REPORT_FIELDS + count], now)
-            if sizes:
-                request.draft_size = sizes[row]
+            else:
+                before = len(request.tokens)
+                statistics.sampled(work, nodes, depth, len(tokens), now)
+                request.append(tokens, now)
+                generated += len(request.tokens) - before
+                self.scheduler.committed(work, before + len(tokens))
             if request.finished:
-                del self._unfinished[request]
+                self._retire(request)
             advanced.append(request)
+        statistics.generated(generated)
+        if not self.run_ahead and any(work.drafts for work in plan.work):
+            sizes = self.runner.draft_sizes()
+            for row, work in zip(rows, plan.work, strict=True):
+                work.request.draft_size = sizes[row]
         self.scheduler.retire_finished()
         return advanced
 
-    def _count(self, request: Request, decodes: bool, nodes: int, depth: int, emitted: int) -> None:
-        stats, by_depth = self.stats, request.metrics.spec_token_acceptance_counts
-        stats.num_steps += decodes
-        if nodes and by_depth:
-            stats.num_drafts += 1
-            stats.num_draft_tokens += nodes
-            stats.num_accepted_tokens += depth
-            stats.num_emitted_tokens += emitted
-            for level in range(min(depth + 1, len(by_depth))):
-                by_depth[level] += 1
+    def _retire(self, request: Request) -> None:
+        if request in self._unfinished:
+            del self._unfinished[request]
+            self.statistics.finished(request)
+
+
+_BROKEN = (
+    "A request was aborted: the target's logits are not finite (float16 overflows easily; try bfloat16), "
+    "or its sampling parameters rule out every token."
+)

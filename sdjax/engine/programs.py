@@ -4,81 +4,123 @@ Weights arrive as flat tuples of arrays: flattening a model on every call would 
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import PyTreeDef
 
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.engine.buckets import Shape
-from sdjax.spec import Accepted, Proposer, Requests, Step, accept, commit, make_batch, proposing
-from sdjax.spec.requests import NO_ROW
-from sdjax.spec.scoring import score_hidden
+from sdjax.engine.plan import Limits
+from sdjax.engine.wire import Orders, pack_report, pack_step, unpack_report, unpack_step
+from sdjax.ops.linear import Matrix
+from sdjax.sampling import Rules
+from sdjax.spec import News, Proposer, Requests, accept, commit, make_batch, proposing
+from sdjax.spec.logprobs import LogprobBlock, committed_logprobs
+from sdjax.spec.requests import NO_ROW, put_rows
+from sdjax.spec.scoring import step_logits
+from sdjax.spec.setup import RowFormat
 
 Leaves = tuple[Array, ...]
 
-REPORT_FIELDS = 4  # a report's row is: nodes verified, depth accepted, token count, broken; then the tokens
+
+class Activations(NamedTuple):
+    """Of the last step's tokens. They fit any step, so that their readers are not compiled for each size."""
+
+    hidden: Array
+    features: Array | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Programs:
-    """Arguments named cache, requests and state are donated wherever they are also returned."""
+    """Arguments named cache, requests, state and activations are donated wherever they are also returned."""
 
-    target_structure: PyTreeDef
-    drafter_structure: PyTreeDef
+    target: Any  # the models, with a shape and a type in place of each weight
+    drafter: Any
     proposer: Proposer | None
-    paging: Paging
-    bonus: bool
-    max_logits: int
+    limits: Limits
+    bonus: bool = True
+    processed_logprobs: bool = False
 
-    def allocate(self, target: Leaves, drafter: Leaves) -> tuple[KVCache, Any]:
-        state = self.proposer.init(self.drafter_structure.unflatten(drafter), self.paging) if self.proposer else ()
-        return self.target_structure.unflatten(target).make_cache(self.paging), state
+    @property
+    def row_format(self) -> RowFormat:
+        return RowFormat(self.limits.max_model_len, self.limits.page_size, self.target.config.vocab_size, self.proposer)
 
-    def admit(self, requests: Requests, state: Any, new: Requests) -> tuple[Requests, Any]:
-        return requests.put(new.row, new), self.proposer.reset(state, new.row) if self.proposer else state
+    def allocate(self) -> tuple[KVCache, Requests, Any, Activations]:
+        limits, form, width = self.limits, self.row_format, self.target.config.hidden_size
+        paging, layers = Paging(limits.rows, limits.num_pages, limits.page_size), len(self._feature_layers)
+        hidden = jnp.zeros((limits.tokens, width), self.target.activation_dtype)
+        features = jnp.zeros((limits.absorb_tokens, layers * width), hidden.dtype) if layers else None
+        requests = form.unused(limits.rows, jnp).replace(rules=form.no_rules(limits.rows, jnp))
+        state = self.proposer.init(self.drafter, paging) if self.proposer else ()
+        return self.target.make_cache(paging), requests, state, Activations(hidden, features)
+
+    def admit(self, requests: Requests, state: Any, new: Requests, absorbed: Array) -> tuple[Requests, Any]:
+        return requests.put(new.row, new), self.proposer.reset(state, new.row, absorbed) if self.proposer else state
+
+    def admit_rules(self, requests: Requests, row: Array, rules: Rules) -> Requests:
+        return requests.replace(rules=put_rows(requests.rules, row, rules))
 
     def score(
-        self, target: Leaves, cache: KVCache, requests: Requests, orders: Array, *, size: int
-    ) -> tuple[KVCache, Requests, Step, Array, Array]:
-        """A row of `orders` is the request's token count, then its new pages, padded with -1."""
-        requests = self._add_pages(requests, orders[:, 1:])
-        batch = make_batch(requests, size, orders[:, 0])
-        layers = self.proposer.feature_layers if self.proposer else ()
-        hidden, features, cache = score_hidden(self.target_structure.unflatten(target), cache, batch, layers)
-        # One size for all, so that `accept` is not compiled again for each size of batch.
-        hidden = jnp.pad(hidden[: self.max_logits], ((0, max(0, self.max_logits - size)), (0, 0)))
-        return cache, requests, batch.step, hidden, features
+        self, target: Leaves, cache: KVCache, requests: Requests, activations: Activations, orders: Array, *, size: int
+    ) -> tuple[KVCache, Requests, Activations, Array, Array]:
+        """Also returns the step, and the orders, which are now on the device."""
+        unpacked = Orders.unpack(orders)
+        requests = self._add_pages(requests, unpacked.new_pages)
+        batch = make_batch(requests, size, unpacked.tokens)
+        hidden, features, cache = _filled(self.target, target).extend(cache, batch.tokens, self._feature_layers)
+        new = Activations(hidden, features if self._feature_layers else None)
+        activations = jax.tree.map(lambda whole, part: whole.at[:size].set(part), activations, new)
+        return cache, requests, activations, pack_step(batch.step), orders
 
     def accept(
+        self, head: Matrix, cache: Any, requests: Requests, step: Array, hidden: Array, *, size: int, filtered: bool
+    ) -> tuple[Any, Requests, Array]:
+        """Only trees need the cache. Each array that is passed costs host time."""
+        logits = step_logits(head, hidden, unpack_step(step), size)
+        accepted = accept(logits, unpack_step(step), requests.with_filters(filtered), self.bonus)
+        return *commit(cache, requests, accepted, size), pack_report(accepted)
+
+    def logprobs(
         self,
-        target: Leaves,
-        cache: KVCache,
+        head: Matrix,
         requests: Requests,
-        step: Step,
+        report: Array,
+        orders: Array,
         hidden: Array,
+        skip: Array,
         *,
         size: int,
-        filtered: bool,
-    ) -> tuple[KVCache, Requests, Accepted, Array]:
-        logits = self.target_structure.unflatten(target).logits(hidden[:size], step.num_logits.sum())
-        accepted = accept(logits, step, requests.with_filters(filtered), self.bonus)
-        cache, requests = commit(cache, requests, accepted, size)
-        report = jnp.column_stack([step.nodes, accepted.depth, accepted.count, accepted.broken, accepted.tokens])
-        return cache, requests, accepted, report
+        top: int,
+    ) -> LogprobBlock:
+        accepted, asked = unpack_report(report), Orders.unpack(orders)
+        wanted = asked.prompt_logprobs, asked.output_logprobs
+        return committed_logprobs(head, hidden, requests, accepted, *wanted, skip, size, top, self.processed_logprobs)
 
-    def absorb(self, drafter: Leaves, state: Any, requests: Requests, accepted: Accepted, features: Array) -> Any:
+    def absorb(
+        self,
+        drafter: Leaves,
+        state: Any,
+        requests: Requests,
+        report: Array,
+        orders: Array,
+        features: Array | None,
+        *,
+        size: int,
+    ) -> Any:
         assert self.proposer
-        weights = self.drafter_structure.unflatten(drafter)
-        return proposing.absorb(self.proposer, weights, state, requests, accepted, features)
+        features = jnp.zeros((size, 0)) if features is None else features[:size]
+        news = News(unpack_report(report), features, Orders.unpack(orders).allowance)
+        return proposing.absorb(self.proposer, _filled(self.drafter, drafter), state, requests, news)
 
     def draft(
-        self, drafter: Leaves, state: Any, requests: Requests, sampled: Array, *, size: int, filtered: bool
+        self, drafter: Leaves, state: Any, requests: Requests, orders: Array, *, size: int, filtered: bool
     ) -> tuple[Requests, Any]:
         assert self.proposer
-        weights, requests = self.drafter_structure.unflatten(drafter), requests.with_filters(filtered)
-        requests, state = proposing.draft_next(self.proposer, weights, state, requests, sampled, size)
+        weights, requests = _filled(self.drafter, drafter), requests.with_filters(filtered)
+        wanted = Orders.unpack(orders).drafts
+        requests, state = proposing.draft_next(self.proposer, weights, state, requests, wanted, size)
         return requests.with_filters(True), state
 
     def joined(
@@ -88,26 +130,33 @@ class Programs:
         cache: KVCache,
         requests: Requests,
         state: Any,
+        activations: Activations,
         orders: Array,
         *,
         shape: Shape,
-    ) -> tuple[KVCache, Requests, Any, Array]:
+    ) -> tuple[KVCache, Requests, Any, Activations, Array]:
         """A whole decode step, on the scheduled rows alone, so that attention's grid is no larger than they."""
-        (index,) = jnp.nonzero(orders[:, 0], size=shape.drafts, fill_value=NO_ROW)
-        rows, filtered = requests.take(index), shape.filtered
-        orders = orders.at[index].get(mode="clip")
-        cache, rows, step, hidden, features = self.score(target, cache, rows, orders, size=shape.tokens)
-        cache, rows, accepted, report = self.accept(
-            target, cache, rows, step, hidden, size=shape.logits, filtered=filtered
-        )
+        (index,) = jnp.nonzero(Orders.unpack(orders).tokens, size=shape.drafts, fill_value=NO_ROW)
+        rows, orders, filtered = requests.take(index), orders.at[index].get(mode="clip"), shape.filtered
+        cache, rows, activations, step, _ = self.score(target, cache, rows, activations, orders, size=shape.tokens)
+        head, (hidden, features) = _filled(self.target, target).head, activations
+        cache, rows, report = self.accept(head, cache, rows, step, hidden, size=shape.logits, filtered=filtered)
         if self.proposer:
-            state = self.absorb(drafter, state, rows, accepted, features)
-            rows, state = self.draft(drafter, state, rows, step.samples, size=shape.drafts, filtered=filtered)
-        report = jnp.zeros((requests.num_rows, report.shape[1]), report.dtype).at[index].set(report, mode="drop")
-        return cache, requests.put(index, rows), state, report
+            state = self.absorb(drafter, state, rows, report, orders, features, size=shape.absorbed)
+            rows, state = self.draft(drafter, state, rows, orders, size=shape.drafts, filtered=filtered)
+        report = put_rows(jnp.zeros((requests.num_rows, report.shape[1]), report.dtype), index, report)
+        return cache, requests.put(index, rows), state, activations, report
+
+    @property
+    def _feature_layers(self) -> tuple[int, ...]:
+        return self.proposer.feature_layers if self.proposer else ()
 
     def _add_pages(self, requests: Requests, pages: Array) -> Requests:
-        page_size, new = self.paging.page_size, pages >= 0
+        page_size, new = self.limits.page_size, pages >= 0
         column = jnp.where(new, requests.capacity[:, None] // page_size + jnp.arange(pages.shape[1])[None, :], NO_ROW)
         table = requests.table.at[jnp.arange(requests.num_rows)[:, None], column].set(pages, mode="drop")
         return requests.replace(table=table, capacity=requests.capacity + new.sum(1) * page_size)
+
+
+def _filled(outline: Any, leaves: Leaves) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(outline), leaves)

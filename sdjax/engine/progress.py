@@ -1,7 +1,7 @@
 """The progress bar of `generate`."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -10,11 +10,13 @@ from sdjax.engine.request import Request
 
 
 class Progress:
-    def __init__(self, total: int, use_tqdm: bool | Callable[..., Any]) -> None:
+    """As in vLLM, it counts a prompt once for each of its choices."""
+
+    def __init__(self, requests: Sequence[Request], use_tqdm: bool | Callable[..., Any]) -> None:
         make = use_tqdm if callable(use_tqdm) else tqdm
-        self._bar = make(total=total, desc="Processed prompts", dynamic_ncols=True) if use_tqdm else None
+        self._bar = make(total=len(requests), desc="Processed prompts", dynamic_ncols=True) if use_tqdm else None
         self._started = self._shown = time.perf_counter()
-        self._lengths: dict[Request, int] = {}
+        self._lengths = {request: request.prompt_length for request in requests}
         self._input_tokens = self._output_tokens = 0
 
     def update(self, advanced: Iterable[Request]) -> None:
@@ -22,9 +24,10 @@ class Progress:
             return
         finished = 0
         for request in advanced:
-            if request not in self._lengths:
-                self._input_tokens += request.prompt_length
-            self._output_tokens += len(request.tokens) - self._lengths.get(request, request.prompt_length)
+            if (before := self._lengths.get(request)) is None:  # another caller's
+                continue
+            self._input_tokens += before * (before == request.prompt_length)
+            self._output_tokens += len(request.tokens) - before
             self._lengths[request] = len(request.tokens)
             finished += request.finished
         now = time.perf_counter()

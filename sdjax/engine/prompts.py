@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sdjax.spec.setup import check_prompt
+from sdjax._checks import check_prompt
 
 
 class Prompt(NamedTuple):
@@ -15,17 +15,17 @@ class Prompt(NamedTuple):
 
 class PromptReader:
     def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
-        self._tokenizer, self._vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
+        self._tokenizer, self.vocab_size, self.max_model_len = tokenizer, vocab_size, max_model_len
 
     def read(self, prompt: Any) -> Prompt:
         if isinstance(prompt, str):
-            return self._encode(prompt, add_special_tokens=True)
+            return self._read_text(prompt, add_special_tokens=True)
         if isinstance(prompt, Mapping):
             given = {key: value for key, value in prompt.items() if value is not None}
             if unknown := given.keys() - {"prompt", "prompt_token_ids"}:
                 raise ValueError(f"prompt keys {sorted(map(str, unknown))} are not supported")
             if "prompt_token_ids" in given:
-                ids = check_prompt(given["prompt_token_ids"], self._vocab_size, self._max_model_len)
+                ids = check_prompt(given["prompt_token_ids"], self.vocab_size, self.max_model_len)
                 return Prompt(given.get("prompt"), ids)
             if isinstance(given.get("prompt"), str):
                 return self.read(given["prompt"])
@@ -43,7 +43,7 @@ class PromptReader:
             text = tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refused the conversation: {error}") from error
-        return self._encode(text, add_special_tokens=False)  # the template has written any BOS
+        return self._read_text(text, add_special_tokens=False)  # the template has written any BOS
 
     @property
     def tokenizer(self) -> Any:
@@ -51,19 +51,22 @@ class PromptReader:
             raise ValueError("there is no tokenizer (skip_tokenizer_init=True); pass {'prompt_token_ids': [...]}")
         return self._tokenizer
 
-    def _encode(self, text: str, add_special_tokens: bool) -> Prompt:
-        if not text:
-            raise ValueError("the prompt is empty; give at least one token")
-        if len(text) > 8 * self._max_model_len and len(text) > self._longest_token * self._max_model_len:
-            raise ValueError(
-                f"the prompt's {len(text)} characters cannot fit in max_model_len={self._max_model_len} tokens"
-            )
+    def encode(self, text: str, noun: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f"the prompt is not valid Unicode: character {error.start} is a lone surrogate") from None
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return Prompt(text, check_prompt(ids, self._vocab_size, self._max_model_len))
+            raise ValueError(f"{noun} is not valid Unicode: character {error.start} is a lone surrogate") from None
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _read_text(self, text: str, add_special_tokens: bool) -> Prompt:
+        if not text:
+            raise ValueError("the prompt is empty; give at least one token")
+        if len(text) > 8 * self.max_model_len and len(text) > self._longest_token * self.max_model_len:
+            raise ValueError(
+                f"the prompt's {len(text)} characters cannot fit in max_model_len={self.max_model_len} tokens"
+            )
+        ids = self.encode(text, "the prompt", add_special_tokens)
+        return Prompt(text, check_prompt(ids, self.vocab_size, self.max_model_len))
 
     @functools.cached_property
     def _longest_token(self) -> int:

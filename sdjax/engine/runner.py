@@ -1,43 +1,42 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from sdjax.cache.paged import Paging
-from sdjax.engine.buckets import Buckets, Shape
+from sdjax.engine.buckets import Buckets, LogprobShape, Shape
 from sdjax.engine.compiler import Compiler
+from sdjax.engine.plan import Admission, Plan
 from sdjax.engine.programs import Programs
-from sdjax.engine.request import Request
-from sdjax.engine.scheduler import Plan
 from sdjax.engine.weights import Weights
+from sdjax.engine.wire import Orders
 from sdjax.ops import memory
-from sdjax.spec import Proposer
-from sdjax.spec.setup import RowFormat
+from sdjax.spec.logprobs import LogprobBlock
+from sdjax.spec.requests import NO_ROW
+
+
+class Launched(NamedTuple):
+    """A step's results, already on their way to the host."""
+
+    plan: Plan
+    rows: list[int]  # of the plan's work. A request that is aborted meanwhile loses its row.
+    report: jax.Array
+    logprobs: list[LogprobBlock]
 
 
 class Runner:
     def __init__(
-        self,
-        target: Weights,
-        drafter: Weights,
-        proposer: Proposer | None,
-        buckets: Buckets,
-        bonus: bool,
-        device: jax.Device,
+        self, target: Weights, drafter: Weights, programs: Programs, buckets: Buckets, device: jax.Device
     ) -> None:
-        limits = buckets.limits
-        paging = Paging(limits.rows, limits.num_pages, limits.page_size)
-        self.target, self.drafter, self.buckets, self.device = target, drafter, buckets, device
-        self.programs = Programs(target.structure, drafter.structure, proposer, paging, bonus, buckets.logits[-1])
+        self.target, self.drafter, self.programs, self.buckets, self.device = target, drafter, programs, buckets, device
         self.compiler = Compiler(device)
-        self._format = RowFormat(limits.max_model_len, limits.page_size, proposer)
-        self._absorbs = proposer is not None and proposer.absorbs
+        self._format, self._head = programs.row_format, target.part(target.outline.head)
         self._cache: Any = None
         self._requests: Any = None
         self._state: Any = None  # the proposer's
+        self._activations: Any = None
 
     @property
     def state_bytes(self) -> int:
@@ -46,103 +45,107 @@ class Runner:
     def allocate(self) -> None:
         """Empty pools, and rows with no requests in them."""
         self.free()
-        self._cache, self._state = self.compiler.call(self.programs.allocate, self.target.arrays, self.drafter.arrays)
-        unused = self._format.unused(self.buckets.limits.rows)
-        self._requests = jax.tree.map(lambda field: memory.to_device(field, self.device), unused)
+        self._cache, self._requests, self._state, self._activations = self.compiler.call(self.programs.allocate)
 
     def free(self) -> None:
         memory.free(self._state_arrays())
-        self._cache = self._requests = self._state = None
+        self._cache = self._requests = self._state = self._activations = None
 
-    def launch(self, plan: Plan) -> jax.Array:
-        """Returns the step's report, already on its way to the host."""
-        for request in plan.admitted:
-            self._admit(self._row_of(request))
-        orders = self._no_orders()
-        for work in plan.work:
-            orders[work.request.row, 0] = work.count
-            if work.new_pages:
-                orders[work.request.row, 1 : 1 + len(work.new_pages)] = work.new_pages
-        return self._step(self.buckets.shape_for(plan, self._absorbs), orders)
+    def launch(self, plan: Plan) -> Launched:
+        for admission in plan.admitted:
+            self._admit(admission)
+        orders = Orders.pack(plan, self.buckets.limits)
+        report, logprobs = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), orders)
+        return Launched(plan, [work.request.row for work in plan.work], report, logprobs)
 
     def draft_sizes(self) -> list[int]:
         """By row. Waits for the last launched step."""
-        return self._requests.draft.count.tolist()
+        return np.asarray(self._requests.draft.count).tolist()
 
     def warmup(self, use_tqdm: bool) -> None:
         """Runs every program on a step that schedules nothing, which changes no request."""
-        nobody = self._format.unused(1)
-        self._admit(nobody.replace(row=nobody.row + self.buckets.limits.rows))
-        for shape in tqdm(list(self.buckets.covering_shapes()), desc="Compiling", disable=not use_tqdm):
-            self._step(shape, self._no_orders())
+        nobody = self._format.unused(1).replace(row=np.array([NO_ROW], np.int32))
+        self._put_row(nobody, 0, self._format.no_rules(1))
+        shapes, orders = list(self.buckets.covering_shapes()), Orders.pack(Plan([], []), self.buckets.limits)
+        steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
+        for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
+            self._step(shape, logprob_shape, orders)
         jax.block_until_ready(self._state_arrays())
 
-    def _step(self, shape: Shape, orders: np.ndarray) -> jax.Array:
-        call, programs, target, drafter = self.compiler.call, self.programs, self.target.arrays, self.drafter.arrays
-        if shape.joined:
-            self._cache, self._requests, self._state, report = call(
-                programs.joined,
-                target,
-                drafter,
-                self._cache,
-                self._requests,
-                self._state,
-                orders,
-                donate=(2, 3, 4),
-                shape=shape,
-            )
-            report.copy_to_host_async()
-            return report
-        cache, requests, step, hidden, features = call(
-            programs.score, target, self._cache, self._requests, orders, donate=(1, 2), size=shape.tokens
-        )
-        self._cache, self._requests, accepted, report = call(
-            programs.accept,
-            target,
-            cache,
-            requests,
-            step,
-            hidden,
-            donate=(1, 2),
-            size=shape.logits,
-            filtered=shape.filtered,
-        )
+    def _step(
+        self, shape: Shape, logprob_shape: LogprobShape | None, orders: Any
+    ) -> tuple[jax.Array, list[LogprobBlock]]:
+        report, orders = self._run_joined(shape, orders) if shape.joined else self._score_and_accept(shape, orders)
         report.copy_to_host_async()
-        if self._absorbs and shape.absorbs:
-            self._state = call(
-                programs.absorb, drafter, self._state, self._requests, accepted, features, donate=(1,), key=shape.tokens
-            )
-        if shape.drafts:
-            self._requests, self._state = call(
-                programs.draft,
-                drafter,
-                self._state,
-                self._requests,
-                step.samples,
-                donate=(1, 2),
-                size=shape.drafts,
-                filtered=shape.filtered,
-            )
-        return report
+        logprobs = self._logprobs(logprob_shape, report, orders) if logprob_shape else []
+        if not shape.joined:
+            self._propose(shape, report, orders)
+        return report, logprobs
 
-    def _admit(self, row: Any) -> None:
-        self._requests, self._state = self.compiler.call(
-            self.programs.admit, self._requests, self._state, row, donate=(0, 1)
+    def _run_joined(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, np.ndarray]:
+        weights = self.target.arrays, self.drafter.arrays
+        state = self._cache, self._requests, self._state, self._activations
+        self._cache, self._requests, self._state, self._activations, report = self.compiler.call(
+            self.programs.joined, *weights, *state, orders, donate=(2, 3, 4, 5), shape=shape
         )
+        return report, orders
 
-    def _row_of(self, request: Request) -> Any:
-        row: Any = self._format.row(
-            request.row, request.tokens, request.limit, request.params, request.seed, request.stop_ids
+    def _score_and_accept(self, shape: Shape, orders: Any) -> tuple[jax.Array, jax.Array]:
+        call, programs, target = self.compiler.call, self.programs, self.target.arrays
+        args = target, self._cache, self._requests, self._activations, orders
+        cache, requests, self._activations, step, orders = call(
+            programs.score, *args, donate=(1, 2, 3), size=shape.tokens
+        )
+        moves_keys = programs.proposer and programs.proposer.branches
+        args = self._head(), cache if moves_keys else None, requests, step, self._activations.hidden
+        moved, self._requests, report = call(
+            programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
+        )
+        self._cache = moved or cache
+        return report, orders
+
+    def _logprobs(self, shape: LogprobShape, report: jax.Array, orders: Any) -> list[LogprobBlock]:
+        args = self._head(), self._requests, report, orders, self._activations.hidden
+        blocks = [
+            self.compiler.call(self.programs.logprobs, *args, np.int32(i * shape.size), size=shape.size, top=shape.top)
+            for i in range(shape.blocks)
+        ]
+        for array in jax.tree.leaves(blocks):
+            array.copy_to_host_async()
+        return blocks
+
+    def _propose(self, shape: Shape, report: jax.Array, orders: jax.Array) -> None:
+        call, programs, drafter = self.compiler.call, self.programs, self.drafter.arrays
+        if shape.absorbed:
+            args = drafter, self._state, self._requests, report, orders, self._activations.features
+            self._state = call(programs.absorb, *args, donate=(1,), size=shape.absorbed)
+        if shape.drafts:
+            static = {"size": shape.drafts, "filtered": shape.filtered}
+            self._requests, self._state = call(
+                programs.draft, drafter, self._state, self._requests, orders, donate=(1, 2), **static
+            )
+
+    def _admit(self, admission: Admission) -> None:
+        request, form = admission.request, self._format
+        tokens, length, params = request.tokens, request.prompt_length, request.params
+        row: Any = form.row(tokens, length, request.limit, params, (request.seed, request.choice), request.stop_ids)
+        row.row[0], row.computed[0], row.capacity[0] = (
+            request.row,
+            admission.cached,
+            len(request.pages) * form.page_size,
         )
         row.table[0, : len(request.pages)] = request.pages
-        row.capacity[0] = len(request.pages) * self._format.page_size
-        return row
+        stops = request.stop_ids | request.eos_ids  # min_tokens masks even an ignored EOS, as in vLLM
+        rules = form.rules(tokens, length, params, stops, request.bad_words) if params.has_rules else None
+        self._put_row(row, admission.absorbed, rules)
 
-    def _no_orders(self) -> np.ndarray:
-        limits = self.buckets.limits
-        orders = np.full((limits.rows, 1 + limits.max_new_pages), -1, np.int32)
-        orders[:, 0] = 0
-        return orders
+    def _put_row(self, row: Any, absorbed: int, rules: Any) -> None:
+        call, programs = self.compiler.call, self.programs
+        self._requests, self._state = call(
+            programs.admit, self._requests, self._state, row, np.array([absorbed], np.int32), donate=(0, 1)
+        )
+        if rules is not None:
+            self._requests = call(programs.admit_rules, self._requests, row.row, rules, donate=(0,))
 
     def _state_arrays(self) -> list[jax.Array]:
-        return jax.tree.leaves((self._cache, self._requests, self._state))
+        return jax.tree.leaves((self._cache, self._requests, self._state, self._activations))

@@ -1,44 +1,12 @@
 """Decides what each step does: continuous batching, with prompt chunks in the room that decodes leave. No JAX."""
 
 import collections
-import dataclasses
 import time
 
 from sdjax.cache.allocator import PageAllocator, pages_for
+from sdjax.engine.plan import Admission, Limits, Plan, Work
+from sdjax.engine.prefixes import PrefixCache
 from sdjax.engine.request import Request
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    rows: int
-    tokens: int  # in one step
-    num_pages: int
-    page_size: int
-    max_model_len: int
-    chunked: bool = True
-    nodes: int = 0  # in one draft; 0 with no speculation
-    scratch: int = 0  # slots past a request's length that its drafter writes
-    drafting_limit: int = 0  # the longest request that gets a draft
-
-    @property
-    def max_new_pages(self) -> int:
-        """What a request can gain in one step: room for the unread step's tokens, this one's, and the next draft."""
-        return pages_for(2 * (1 + self.nodes) + self.scratch, self.page_size)
-
-
-@dataclasses.dataclass(slots=True)
-class Work:
-    request: Request
-    count: int  # the most tokens it has in the batch
-    logits: int  # how many of them are sampled from, which also bounds the tokens it gains
-    decodes: bool
-    new_pages: list[int]
-
-
-@dataclasses.dataclass
-class Plan:
-    admitted: list[Request]
-    work: list[Work]
 
 
 class Scheduler:
@@ -50,17 +18,12 @@ class Scheduler:
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []
         self.num_preemptions = 0
+        self._prefixes = PrefixCache(self.allocator, limits.page_size)
         self._free_rows = list(reversed(range(limits.rows)))
 
     def add(self, request: Request) -> None:
         request.row, request.pages, request.unread = -1, [], 0
         self.waiting.append(request)
-
-    def retire_finished(self) -> None:
-        for request in self.running:
-            if request.finished:
-                self._release(request)
-        self.running = [request for request in self.running if not request.finished]
 
     def schedule(self, step_in_flight: bool) -> Plan | None:
         """None if there is nothing to do, or nothing until the step in flight has been read."""
@@ -77,15 +40,34 @@ class Scheduler:
         while budget:
             if prefilling:
                 request = prefilling.pop(0)
-            elif self.num_preemptions == preemptions and (joined := self._admit(budget)):
-                plan.admitted.append(request := joined)
+            elif self.num_preemptions == preemptions and (admission := self._admit(budget)):
+                plan.admitted.append(admission)
+                request = admission.request
             else:
                 break
             count = min(request.prefill_left, budget)
             request.prefill_left -= count
             budget -= count
             self._assign(plan, request, count, int(not request.prefill_left), decodes=False)
+        if self.limits.nodes:
+            self._plan_drafter(plan)
         return plan if plan.work else None
+
+    def committed(self, work: Work, length: int) -> None:
+        """What `work` sampled has been read back. It made the request this long, before a stop trimmed it."""
+        absorbed = length - work.lag if work.allowance and length <= self.limits.drafting_limit else 0
+        self._prefixes.offer(work.request, len(work.request.tokens) - 1, absorbed)
+
+    def retire_finished(self) -> None:
+        for request in self.running:
+            if request.finished:
+                self._release(request)
+        self.running = [request for request in self.running if request.row >= 0]
+
+    def preempt_all(self) -> None:
+        """No step may be in flight."""
+        while self.running:
+            self._preempt(self.running.pop())
 
     def _make_room(self, step_in_flight: bool) -> list[Request] | None:
         """The requests that decode in this step, each with a slot for its last token. Drafts get what is left."""
@@ -103,7 +85,7 @@ class Scheduler:
 
     def _fit_draft(self, request: Request, nodes: int) -> int:
         """Reserves slots for the nodes and for drafting after them. If the pool is short, the draft shrinks."""
-        if not self._drafts(request):
+        if not self._speculates(request):
             return 0
         longest = self._longest(request)
         after = min(longest + nodes + 1, request.limit - 1)
@@ -111,31 +93,78 @@ class Scheduler:
             return nodes
         return min(nodes, len(request.pages) * self.limits.page_size - longest)
 
-    def _admit(self, budget: int) -> Request | None:
+    def _admit(self, budget: int) -> Admission | None:
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
         if not self.waiting or not self._free_rows:
             return None
-        request, length = self.waiting[0], len(self.waiting[0].tokens)
-        if (length > budget and not self.limits.chunked) or not self._reserve(request, length):
+        request, limits = self.waiting[0], self.limits
+        shared, drafted = self._prefixes.find(request)
+        if limits.reads_features and self._absorbs(request, resting=False):
+            del shared[drafted:]
+        length, cached = len(request.tokens), len(shared) * limits.page_size
+        if length - cached > budget and not limits.chunked:
+            return None
+        self.allocator.share(shared)
+        request.pages, request.registered = shared, (len(shared), drafted)
+        if not self._reserve(request, length):
+            self.allocator.release(shared)
+            request.pages = []
             return None
         self._fit_draft(request, 0)
-        request.row, request.prefill_left, request.pages_sent = self._free_rows.pop(), length, len(request.pages)
+        request.row, request.prefill_left, request.pages_sent = (
+            self._free_rows.pop(),
+            length - cached,
+            len(request.pages),
+        )
+        request.lag, request.draft_size = (cached - drafted * limits.page_size) * limits.absorbs, 0
         metrics = request.metrics
         if metrics.first_scheduled_time is None:
-            metrics.first_scheduled_time = time.time()
+            metrics.first_scheduled_time, request.num_cached_tokens = time.time(), cached
             metrics.time_in_queue = metrics.first_scheduled_time - metrics.arrival_time
         self.running.append(self.waiting.popleft())
-        return request
+        return Admission(request, cached, drafted * limits.page_size)
 
     def _assign(self, plan: Plan, request: Request, count: int, logits: int, decodes: bool) -> None:
-        plan.work.append(Work(request, count, logits, decodes, request.pages[request.pages_sent :]))
+        scores_prompt = not decodes and request.scores_prompt
+        plan.work.append(Work(request, count, logits, decodes, request.pages[request.pages_sent :], scores_prompt))
         request.pages_sent = len(request.pages)
         request.unread += logits
-        request.draft_size = self.limits.nodes
+        if not decodes:
+            # Each layer writes before it attends, so a later request of this very step can share these pages.
+            computed = len(request.tokens) - request.prefill_left
+            level = self._absorbs(request, self._resting(len(self.waiting))) and not request.lag
+            self._prefixes.offer(request, computed, computed if level else 0)
 
-    def _drafts(self, request: Request) -> bool:
-        return request.params.speculate and len(request.tokens) <= self.limits.drafting_limit
+    def _plan_drafter(self, plan: Plan) -> None:
+        """Each request's drafter absorbs what the step commits, and one that rested catches up with what is left."""
+        limits, resting = self.limits, self._resting()
+        spare = limits.absorb_tokens - sum(work.count + (work.logits and not work.decodes) for work in plan.work)
+        for work in plan.work:
+            request, new = work.request, work.count + (work.logits and not work.decodes)
+            if self._absorbs(request, resting):
+                extra = min(request.lag, spare)
+                work.allowance, request.lag, spare = new + extra, request.lag - extra, spare - extra
+            elif limits.absorbs:
+                request.lag += new
+            work.lag = request.lag
+            work.drafts = bool(work.logits) and not resting and not work.lag and self._speculates(request)
+            request.draft_size = limits.nodes if work.drafts else 0
+            if work.allowance and self._longest(request) > len(request.pages) * limits.page_size:
+                request.lag += 1  # the newest token may have no slot yet
+
+    def _resting(self, joining: int = 0) -> bool:
+        rest_at = self.limits.rest_at
+        return rest_at is not None and min(len(self.running) + joining, self.limits.rows) >= rest_at
+
+    def _absorbs(self, request: Request, resting: bool) -> bool:
+        if not self.limits.absorbs or len(request.tokens) >= self.limits.drafting_limit:
+            return False
+        return self.limits.reads_features or (not resting and self._speculates(request))
+
+    def _speculates(self, request: Request) -> bool:
+        within = len(request.tokens) <= self.limits.drafting_limit
+        return within and request.params.speculate and request.limit > request.prompt_length + 1
 
     def _longest(self, request: Request) -> int:
         """The greatest length that it can have on the device and still be running."""
@@ -143,7 +172,9 @@ class Scheduler:
 
     def _reserve(self, request: Request, slots: int) -> bool:
         missing = pages_for(slots, self.limits.page_size) - len(request.pages)
-        pages = self.allocator.allocate(missing) if missing > 0 else []
+        if missing <= 0:
+            return True
+        pages = self.allocator.allocate(missing)
         request.pages += pages or []
         return pages is not None
 

@@ -1,21 +1,37 @@
-"""One model's weights as a flat tuple, on the device or asleep."""
+"""One model's weights as a flat tuple: on the device, asleep on the host, or dropped."""
 
+import difflib
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from sdjax.ops import memory
 
 
 class Weights:
-    def __init__(self, model: Any, device: jax.Device) -> None:
-        leaves = jax.tree.leaves(model)
-        self.structure: Any = jax.tree.structure(model)
-        self.arrays: tuple[jax.Array, ...] = tuple(leaves)  # empty while asleep
-        self.nbytes = sum(leaf.nbytes for leaf in leaves)
-        self._device = device
-        self._stored: list[Any] = leaves  # each on the device or on the host, so an interrupted move loses nothing
-        self._on_device = len(leaves)  # how many, from the first
+    arrays: tuple[jax.Array, ...]  # empty while asleep
+    _stored: list[Any]  # each on the device or on the host, so an interrupted move loses nothing
+    _on_device: int  # how many, from the first
+
+    def __init__(self, load: Callable[[], Any], device: jax.Device) -> None:
+        """`load` reads the model from its checkpoint. With no model it returns None."""
+        self._load, self._device = load, device
+        model = load()
+        self.outline: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
+        self.nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+        self.missing: set[str] = set()  # tensors that a level 2 sleep dropped, and that no checkpoint has
+        self._updated = False
+        self._hold(model)
+
+    def part(self, outline: Any) -> Callable[[], Any]:
+        """A quick way to get the present weights of a part of `outline`."""
+        places = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(self.outline))}
+        indices, structure = [places[id(leaf)] for leaf in jax.tree.leaves(outline)], jax.tree.structure(outline)
+        return lambda: jax.tree.unflatten(structure, [self.arrays[index] for index in indices])
 
     def offload(self) -> None:
         """One array at a time, so that on CPU the weights are never held twice."""
@@ -26,17 +42,76 @@ class Weights:
             self._on_device -= 1
             array.delete()
 
+    def drop(self) -> None:
+        on_device, self.arrays, self._stored, self._on_device = self._stored[: self._on_device], (), [], 0
+        memory.free(on_device)
+
     def restore(self) -> None:
+        """Dropped weights come from the checkpoint, unless they had been updated: then they wait for `update`."""
+        if not self._stored and not self._updated:
+            return self.reload()
+        if not self._stored:
+            self.missing = set(self.outline.tensor_shapes())
+            self._stored = [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self.outline)]
         while self._on_device < len(self._stored):
             self._stored[self._on_device] = memory.to_device(self._stored[self._on_device], self._device)
             self._on_device += 1
         self.arrays = jax.block_until_ready(tuple(self._stored))
+
+    def reload(self) -> None:
+        """If that fails the weights stay dropped, and `restore` tries again."""
+        self.drop()
+        self._updated, self.missing = False, set()
+        with jax.default_device(self._device):
+            model = self._load()
+        shapes = [[(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)] for tree in (model, self.outline)]
+        if shapes[0] != shapes[1]:
+            raise ValueError("the checkpoint's tensors have changed in number or shape; create a new LLM")
+        self._hold(model)
+
+    def checked(self, tensors: Any) -> dict[str, Any]:
+        """What `update` takes, from a mapping or from pairs of a Hugging Face name and an array."""
+        if self.outline is None:
+            raise ValueError("draft=True needs a drafter that has weights")
+        if isinstance(tensors, str | bytes | jax.Array | np.ndarray) or not isinstance(tensors, Iterable):
+            raise ValueError(f"weights must be a mapping or (name, array) pairs, not {type(tensors).__name__}")
+        shapes, found = self.outline.tensor_shapes(), {}
+        for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
+            if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+                raise ValueError(f"each of the weights must be a (name, array) pair, not {reprlib.repr(pair)}")
+            name = self.outline.own_name(pair[0])
+            if name not in shapes:
+                hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, shapes, 1))
+                raise ValueError(f"the model has no tensor {name!r}{hint}")
+            _check_tensor(pair[0], pair[1], shapes[name])
+            found[name] = pair[1]
+        return found
+
+    def update(self, tensors: Mapping[str, Any]) -> None:
+        model = jax.tree.unflatten(jax.tree.structure(self.outline), self.arrays)
+        self._updated, self.arrays, self._stored, self._on_device = True, (), [], 0  # each is freed as it is replaced
+        try:
+            for name in model.assign(tensors):
+                self.missing.discard(name)
+        finally:
+            self._hold(model)
 
     def pin(self) -> None:
         """Pinning host memory is slow, and JAX keeps it for reuse: this moves the cost from the first sleep to now."""
         if self._device.platform != "cpu":
             memory.free([memory.to_host(array) for array in self.arrays])  # type: ignore[misc]
 
-    def drop(self) -> None:
-        memory.free(self._stored[: self._on_device])
-        self.arrays, self._stored, self._on_device = (), [], 0
+    def _hold(self, model: Any) -> None:
+        self._stored = jax.tree.leaves(model)
+        self._on_device, self.arrays = len(self._stored), jax.block_until_ready(tuple(self._stored))
+
+
+def _check_tensor(name: str, value: Any, shape: tuple[int, ...]) -> None:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise ValueError(f"{name} must be a JAX or NumPy array, not {type(value).__name__}")
+    if value.shape != shape:
+        raise ValueError(f"{name} has shape {value.shape}, but the model's is {shape}, in Hugging Face's layout")
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        raise ValueError(f"{name} has dtype {value.dtype}; give floating-point values")
+    if isinstance(value, jax.Array) and value.is_deleted():
+        raise ValueError(f"{name} has been deleted, perhaps by a donation; pass the array that replaced it")

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, struct
 from jaxtyping import Array, Float, Int
 
@@ -19,6 +20,7 @@ from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import precision
 from sdjax.ops.control import once
 from sdjax.ops.layout import MASKED, Layout
+from sdjax.ops.linear import Matrix
 
 
 class _Attend(Protocol):
@@ -143,7 +145,11 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Float[Array, "rows hidden"], live: Array | None = None) -> Float[Array, "rows vocab"]:
         """In float32. Rows from `live` on are padding."""
-        return (self.lm_head or self.embed_tokens).weight.get_value().apply(hidden, live)
+        return self.head.apply(hidden, live)
+
+    @property
+    def head(self) -> Matrix:
+        return (self.lm_head or self.embed_tokens).weight.get_value()
 
     def make_cache(self, paging: Paging) -> KVCache:
         config = self.config
@@ -151,16 +157,36 @@ class Decoder(nnx.Module):
 
     def tensors(self) -> dict[str, Array]:
         """The weights under Hugging Face's names and in its layout. On a gradient of the model, their gradients."""
-        found: dict[str, Array] = {}
-        for path, module in nnx.iter_modules(self):
-            if isinstance(module, Linear | RMSNorm):
-                prefix = "" if path == ("lm_head",) else "".join(f"{part}." for part in ("model", *path[:-1]))
-                found |= {prefix + name: value for name, value in module.tensors().items()}
-        return found
+        return {prefix + name: value for prefix, layer in self._owners() for name, value in layer.tensors().items()}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            prefix + name: shape for prefix, layer in self._owners() for name, shape in layer.tensor_shapes().items()
+        }
+
+    def own_name(self, name: str) -> str:
+        """A tied model's head is its embedding."""
+        return "model.embed_tokens.weight" if name == "lm_head.weight" and self.config.tied else name
+
+    def assign(self, tensors: Mapping[str, np.ndarray | Array]) -> Iterator[str]:
+        """Overwrites some of the weights, and yields each name when that is done. The old arrays are given up."""
+        for prefix, layer in self._owners():
+            for name in layer.tensor_shapes():
+                if prefix + name in tensors:
+                    layer.assign(name, tensors[prefix + name], self.dtype)
+                    yield prefix + name
 
     @property
     def activation_dtype(self) -> jnp.dtype:
         return self.backend.activation_dtype(self.dtype)
+
+    def _owners(self) -> list[tuple[str, Linear | RMSNorm]]:
+        """The layers that hold weights, each with the start of their names."""
+        return [
+            ("" if path == ("lm_head",) else "".join(f"{part}." for part in ("model", *path[:-1])), module)
+            for path, module in nnx.iter_modules(self)
+            if isinstance(module, Linear | RMSNorm)
+        ]
 
     def _embed(self, tokens: Array) -> Array:
         return self.embed_tokens.embed(tokens).astype(self.activation_dtype)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.ops import memory
 from sdjax.ops.backend import Backend
-from sdjax.ops.linear import Matrix, make_matrix
+from sdjax.ops.linear import Matrix, make_matrix, overwrite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Linear(nnx.Module):
     """One or more projections of the same input, fused into one product. `parts` maps their names to output sizes."""
 
     def __init__(self, source: Source, inputs: int, parts: Mapping[str, int], bias: bool = False) -> None:
-        self.parts = tuple(parts.items())
+        self.inputs, self.parts = inputs, tuple(parts.items())
         self.weight = nnx.Param(source.matrix({f"{name}.weight": (size, inputs) for name, size in self.parts}))
         self.bias = nnx.Param(source.vector({f"{name}.bias": size for name, size in self.parts})) if bias else None
 
@@ -60,6 +60,20 @@ class Linear(nnx.Module):
             for (name, _), part in zip(self.parts, jnp.split(whole, ends), strict=True)
         }
 
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        biases: dict[str, tuple[int, ...]] = {
+            f"{name}.bias": (size,) for name, size in self.parts if self.bias is not None
+        }
+        return {**{f"{name}.weight": (size, self.inputs) for name, size in self.parts}, **biases}
+
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        part, kind = name.rsplit(".", 1)
+        start = sum(size for _, size in self.parts[: [own for own, _ in self.parts].index(part)])
+        if kind == "weight":
+            self.weight.set_value(self.weight.get_value().with_rows(start, value))
+        elif self.bias is not None:
+            self.bias.set_value(overwrite(self.bias.get_value(), start, value, dtype))
+
 
 class RMSNorm(nnx.Module):
     def __init__(self, source: Source, name: str, size: int, eps: float) -> None:
@@ -73,3 +87,9 @@ class RMSNorm(nnx.Module):
 
     def tensors(self) -> dict[str, Array]:
         return {f"{self.name}.weight": self.weight[...]}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {f"{self.name}.weight": self.weight.get_value().shape}
+
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        self.weight.set_value(overwrite(self.weight.get_value(), 0, value, dtype))

@@ -1,6 +1,7 @@
 """Weight matrices. How one is laid out in memory is private to its type."""
 
 import abc
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -31,6 +32,10 @@ class Matrix(abc.ABC):
     def dense(self) -> Float[Array, "outputs inputs"]:
         """The matrix in Hugging Face's layout."""
 
+    @abc.abstractmethod
+    def with_rows(self, start: int, values: np.ndarray | Array) -> "Matrix":
+        """The matrix with a copy of `values` from row `start` on. It may take over this one's memory."""
+
 
 class DenseMatrix(struct.PyTreeNode, Matrix):
     """XLA's own product: the GPU's path, the reference, and the one that can be differentiated."""
@@ -50,6 +55,9 @@ class DenseMatrix(struct.PyTreeNode, Matrix):
 
     def dense(self) -> Array:
         return self.array
+
+    def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
+        return self.replace(array=overwrite(self.array, start, values, self.array.dtype))
 
 
 class PackedMatrix(struct.PyTreeNode, Matrix):
@@ -77,21 +85,48 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
     def dense(self) -> Array:
         return self.take(jnp.arange(self.shape[0]))
 
+    def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
+        panels = memory.host_empty(self.panels.shape, self.panels.dtype)
+        panels[...] = self.panels
+        _pack(panels, start, np.asarray(values).astype(self.dtype, copy=False))
+        return self.replace(panels=memory.to_device(panels, *self.panels.devices()))
+
 
 def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend) -> Matrix:
     """Stacks the parts' rows into one matrix on the default device."""
-    outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
-    whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    whole = whole.astype(dtype, copy=False)
+    whole = (parts[0] if len(parts) == 1 else np.concatenate(parts)).astype(dtype, copy=False)
     if not backend.is_native:
         return DenseMatrix(memory.to_device(whole), backend.on_cpu)
-    bits = np.ascontiguousarray(whole).view(backend.storage_dtype(dtype))
-    padding = ((0, -outputs % (_PANEL * _GROUP)), (0, inputs % 2))
-    if np.any(padding):
-        bits = np.pad(bits, padding)
-    panels = memory.host_empty((len(bits) // _PANEL, bits.shape[1] // 2, 2 * _PANEL), bits.dtype)
-    # Both layouts are a transposed panel: of adjacent pairs for bfloat16, of single values for the rest.
-    unit = np.dtype(np.uint32) if dtype == jnp.bfloat16 else bits.dtype
-    source = bits.view(unit).reshape(len(panels), _PANEL, -1)
-    panels.view(unit).reshape(len(panels), -1, _PANEL)[...] = source.swapaxes(1, 2)
+    outputs, inputs = whole.shape
+    count = -(-outputs // (_PANEL * _GROUP)) * _GROUP
+    panels = memory.host_empty((count, -(-inputs // 2), 2 * _PANEL), backend.storage_dtype(dtype))
+    panels[outputs // _PANEL :] = 0
+    _pack(panels, 0, whole)
     return PackedMatrix(memory.to_device(panels), (outputs, inputs), dtype, backend.kernels)
+
+
+def overwrite(array: Array, start: int, values: np.ndarray | Array, dtype: np.dtype) -> Array:
+    """Writes values, rounded to `dtype`, into an array from row `start` on, on its device and in place."""
+    if isinstance(values, np.ndarray):
+        values = values.astype(dtype, copy=False)
+    return _overwrite(array, np.int32(start), memory.to_device(values, *array.devices()), dtype)
+
+
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _overwrite(array: Array, start: Array, values: Array, dtype: np.dtype) -> Array:
+    bits = jnp.finfo(dtype)  # XLA may skip a conversion to a narrower type and back, but never this
+    values = jax.lax.reduce_precision(values, bits.nexp, bits.nmant) if array.dtype != dtype else values
+    return jax.lax.dynamic_update_slice_in_dim(array, values.astype(array.dtype), start, 0)
+
+
+def _pack(panels: np.ndarray, start: int, rows: np.ndarray) -> None:
+    """Both layouts are a transposed panel: of adjacent pairs for bfloat16, of single values for the rest."""
+    unit = np.dtype(np.uint32) if rows.dtype == jnp.bfloat16 else panels.dtype
+    bits = np.ascontiguousarray(rows).view(panels.dtype)
+    source = (np.pad(bits, ((0, 0), (0, 1))) if bits.shape[1] % 2 else bits).view(unit)
+    lanes = panels.view(unit).reshape(len(panels), -1, _PANEL).swapaxes(1, 2)
+    head = min(-start % _PANEL, len(source))  # rows before the first whole panel
+    first, whole = (start + head) // _PANEL, (len(source) - head) // _PANEL
+    lanes[first : first + whole] = source[head : head + whole * _PANEL].reshape(whole, *lanes.shape[1:])
+    for row in (*range(head), *range(head + whole * _PANEL, len(source))):
+        lanes[divmod(start + row, _PANEL)] = source[row]

@@ -53,9 +53,12 @@ def free(arrays: Iterable[jax.Array]) -> None:
 
 
 def pool_budget(device: jax.Device, utilization: float, weight_bytes: int, working_bytes: int) -> int:
-    """The bytes that KV pools may take, once the weights are loaded."""
+    """The bytes that KV pools may take, once the weights are loaded.
+
+    The figure is rounded down: programs are compiled for one size of pool, and free memory differs with every start.
+    """
     if device.platform == "cpu":
-        return _free_host_bytes() // 4
+        return _leading_bits(_free_host_bytes() // 4, 2)
     stats = device.memory_stats() or {}
     in_use = stats.get("bytes_in_use", weight_bytes)
     driver = cuda.memory(device.local_hardware_id)
@@ -65,7 +68,7 @@ def pool_budget(device: jax.Device, utilization: float, weight_bytes: int, worki
         limits += [utilization * driver.total - weight_bytes, driver.free + max(0, held - in_use)]
     if not limits:
         raise ValueError(f"cannot tell how much memory {device} has; set kv_cache_memory_bytes")
-    return max(0, int(min(limits)) - working_bytes)
+    return _leading_bits(max(0, int(min(limits)) - working_bytes), 5)
 
 
 def prefer_releasable_allocator() -> None:
@@ -102,6 +105,11 @@ def _warn_memory_stays() -> None:
         "driver, create the LLM with enable_sleep_mode=True before JAX starts, or set %s=cuda_async.",
         _ALLOCATOR,
     )
+
+
+def _leading_bits(value: int, count: int) -> int:
+    shift = max(0, value.bit_length() - count)
+    return value >> shift << shift
 
 
 def _free_host_bytes() -> int:

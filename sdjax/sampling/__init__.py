@@ -1,5 +1,6 @@
 """Pure functions from logits to tokens."""
 
-from sdjax.sampling.sampler import Sampling, perturb, process, sample
+from sdjax.sampling.rules import Rules
+from sdjax.sampling.sampler import Context, Sampling, perturb, process, sample
 
-__all__ = ["Sampling", "perturb", "process", "sample"]
+__all__ = ["Context", "Rules", "Sampling", "perturb", "process", "sample"]

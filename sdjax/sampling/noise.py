@@ -1,22 +1,37 @@
-"""Gumbel noise that is a function of (request key, position, token id), and of nothing else."""
+"""Noise that is a function of (request key, position, token id), and of nothing else.
+
+It is a keyed hash and not jax.random: a drafter can ask for any subset of the target's vocabulary, no JAX setting or
+version changes a seed's text, and it takes a few multiplications for each value.
+"""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+_GOLDEN = 0x9E3779B9
+
+
+def uniform(
+    keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], ids: Int[Array, " n"]
+) -> Float[Array, "rows n"]:
+    """Strictly between 0 and 1."""
+    position = positions.astype(jnp.uint32)
+    a = _mix(_mix(position ^ keys[:, 0]) + keys[:, 1])
+    b = _mix(_mix(position + keys[:, 1]) ^ keys[:, 0] ^ jnp.uint32(_GOLDEN))
+    bits = _mix(_mix(ids.astype(jnp.uint32)[None, :] + a[:, None]) ^ b[:, None])
+    return jnp.minimum(((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+
 
 def gumbel(
     keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], ids: Int[Array, " n"]
 ) -> Float[Array, "rows n"]:
-    """A keyed hash of each id, and not jax.random: a drafter can ask for any subset of the target's vocabulary,
-    no JAX setting or version changes a seed's text, and on CPU it costs a fraction of threefry."""
-    position = positions.astype(jnp.uint32)
-    a = _mix(_mix(position ^ keys[:, 0]) + keys[:, 1])
-    b = _mix(_mix(position + keys[:, 1]) ^ keys[:, 0] ^ jnp.uint32(0x9E3779B9))
-    bits = _mix(_mix(ids.astype(jnp.uint32)[None, :] + a[:, None]) ^ b[:, None])
     # The large draws, which decide whether a rare token wins, come from the values near 0, where float32 is finest.
-    uniform = jnp.minimum(((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    return -jnp.log(-jax.lax.log1p(-uniform))
+    return -jnp.log(-jax.lax.log1p(-uniform(keys, positions, ids)))
+
+
+def fork(keys: UInt32[Array, "rows 2"], stream: int) -> UInt32[Array, "rows 2"]:
+    """Keys whose noise is independent of these keys' and of any other stream's."""
+    return _mix(keys + jnp.uint32(stream * _GOLDEN % 2**32))
 
 
 def _mix(x: Array) -> Array:

@@ -6,54 +6,81 @@ The target and its drafter both call `sample`, so they tend to pick the same tok
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from sdjax.ops.control import argmax, map_rows, only_if
 from sdjax.sampling import filters, noise
+from sdjax.sampling.rules import History, Rules, apply_rules
 
 
 class Sampling(struct.PyTreeNode):
-    """Each row's sampling values."""
+    """Each request's sampling values."""
 
     key: UInt32[Array, "rows 2"]
     temperature: Float[Array, " rows"]  # 0 is greedy
     top_k: Int[Array, " rows"]
     top_p: Float[Array, " rows"]
-    filtered: bool = struct.field(pytree_node=False, default=True)  # False leaves top-k and top-p out of the program
+    min_p: Float[Array, " rows"]
+    has_rules: Bool[Array, " rows"]
+    filtered: bool = struct.field(pytree_node=False, default=True)  # False leaves rules and filters out of the program
 
     def take(self, rows: Int[Array, " n"]) -> "Sampling":
         return jax.tree.map(lambda values: values[rows], self)
 
 
-def process(logits: Float[Array, "rows vocab"], sampling: Sampling) -> Float[Array, "rows vocab"]:
+class Context(struct.PyTreeNode):
+    """All that decides how each row of logits is sampled. `Requests.context` makes one."""
+
+    sampling: Sampling
+    row: Int[Array, " n"]  # in the Rules
+    position: Int[Array, " n"]  # of the token to be sampled
+    history: History
+
+    def with_stream(self, stream: int) -> "Context":
+        """The same, with noise that is independent of the target's and of any other stream's."""
+        return self.replace(sampling=self.sampling.replace(key=noise.fork(self.sampling.key, stream)))
+
+
+@jax.jit  # so that it is traced once for all the programs that use it
+def process(logits: Float[Array, "n vocab"], context: Context, rules: Rules) -> Float[Array, "n vocab"]:
     """The logits of the distribution that is sampled from, with the largest at 0. Greedy rows keep their scale."""
+    sampling = context.sampling
+
+    def ruled(logits: Array) -> Array:
+        changed = apply_rules(logits, rules, context.row, context.position, context.history)
+        return jnp.where(sampling.has_rules[:, None], changed, logits)
+
+    if sampling.filtered:
+        logits = only_if(sampling.has_rules.any(), ruled, logits)
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
     logits = (logits - logits.max(1, keepdims=True)) / temperature[:, None]  # shifted first, so nothing overflows
     if sampling.filtered:
+        logits = jnp.where(logits < jnp.log(sampling.min_p)[:, None], -jnp.inf, logits)
         logits = only_if((sampling.top_k > 0).any(), lambda x: filters.top_k(x, sampling.top_k), logits)
         logits = only_if((sampling.top_p < 1).any(), lambda x: filters.top_p(x, sampling.top_p), logits)
     return logits
 
 
-def perturb(processed: Float[Array, "rows vocab"], sampling: Sampling, positions: Int[Array, " rows"]) -> Array:
+def perturb(processed: Float[Array, "n vocab"], context: Context) -> Float[Array, "n vocab"]:
     """Scores whose argmax is the sample. A drafter that branches ranks a node's children by them."""
-    random = sampling.temperature[:, None] > 0
+    random = context.sampling.temperature[:, None] > 0
 
     def add_noise(scores: Array) -> Array:
-        return scores + jnp.where(random, noise.gumbel(sampling.key, positions, jnp.arange(scores.shape[1])), 0)
+        gumbel = noise.gumbel(context.sampling.key, context.position, jnp.arange(scores.shape[1]))
+        return scores + jnp.where(random, gumbel, 0)
 
     return only_if(random.any(), add_noise, processed)
 
 
+@jax.jit
+def draw(processed: Float[Array, "n vocab"], context: Context) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """Each row's token and its probability, which is NaN if the logits were not finite or all were masked."""
+    token = argmax(perturb(processed, context))
+    return token, jnp.exp(jnp.take_along_axis(processed, token[:, None], 1)[:, 0]) / jnp.exp(processed).sum(1)
+
+
 def sample(
-    logits: Float[Array, "rows vocab"], sampling: Sampling, positions: Int[Array, " rows"], live: Int[Array, ""]
-) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
-    """Each row's token, and its probability: NaN if the logits were not finite. Rows from `live` on are padding."""
-
-    def pick(logits: Array, sampling: Sampling, positions: Array) -> tuple[Array, Array]:
-        processed = process(logits, sampling)
-        token = argmax(perturb(processed, sampling, positions))
-        chosen = jnp.take_along_axis(processed, token[:, None], 1)[:, 0]
-        return token, jnp.exp(chosen) / jnp.exp(processed).sum(1)
-
-    return map_rows(pick, live, logits, sampling, positions)
+    logits: Float[Array, "n vocab"], context: Context, rules: Rules, live: Int[Array, ""]
+) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """`process`, then `draw`. Rows from `live` on are padding."""
+    return map_rows(lambda logits, context: draw(process(logits, context, rules), context), live, logits, context)

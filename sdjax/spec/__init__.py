@@ -12,7 +12,7 @@ Plain decoding is the same step with empty drafts, and without the last line.
 from sdjax.spec.accepting import Accepted, accept, commit
 from sdjax.spec.proposers.draft_model import DraftModel
 from sdjax.spec.proposers.ngram import Ngram
-from sdjax.spec.proposing import Proposer, propose
+from sdjax.spec.proposing import News, Proposer, propose
 from sdjax.spec.requests import Requests
 from sdjax.spec.scoring import Batch, Step, make_batch, score
 from sdjax.spec.setup import start
@@ -23,6 +23,7 @@ __all__ = [
     "Batch",
     "Draft",
     "DraftModel",
+    "News",
     "Ngram",
     "Proposer",
     "Requests",

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import Runs
 from sdjax.cache.paged import KVCache
-from sdjax.sampling import sample
+from sdjax.sampling import rejection, sample
 from sdjax.spec.requests import NO_ROW, Requests
 from sdjax.spec.scoring import Step
 from sdjax.spec.tree import Tree
@@ -22,31 +22,42 @@ class Accepted(struct.PyTreeNode):
     depth: Int[Array, " rows"]  # how many draft tokens were accepted
     tokens: Int[Array, "rows nodes"]  # those, then the target's own: a correction, or the bonus token
     count: Int[Array, " rows"]  # how many of `tokens` are emitted, before a stop trims them
-    broken: Bool[Array, " rows"]  # the target's logits were not finite, so the tokens mean nothing
+    broken: Bool[Array, " rows"]  # the target's logits were not finite, or all masked, so the tokens mean nothing
 
 
 def accept(logits: Float[Array, "size vocab"], step: Step, requests: Requests, bonus: bool = True) -> Accepted:
     """With bonus=False, a draft that is accepted down to a leaf yields no further token."""
     tree = Tree.of(requests.draft)
     node = jnp.arange(tree.parents.shape[1])[None, :]
-    runs = Runs.of(step.num_logits, len(logits))
-    sampling = requests.sampling.take(runs.row)
-    positions = requests.length[runs.row] + tree.depths.at[runs.row, runs.index].get(mode="clip")
-    flat, prob = sample(logits, sampling, positions, runs.total)
-    flat = jnp.where(jnp.isnan(prob), -1, flat)
-    sampled = flat.at[runs.first[:, None] + node].get(mode="clip")  # what follows each node
+    sampled = _sample_each_node(logits, step, requests, tree)
 
     verified = node <= step.nodes[:, None]
     agrees = jnp.pad(requests.draft.tokens, ((0, 0), (1, 0))) == jnp.take_along_axis(sampled, tree.parents, 1)
-    path, depth = tree.deepest_path((node == 0) | (verified & agrees))
+    last, row = tree.deepest((node == 0) | (verified & agrees)), jnp.arange(requests.num_rows)
+    path, depth = tree.paths(row, last), tree.depths[row, last]
     tokens = jnp.take_along_axis(sampled, path, 1)
 
     count = jnp.where(step.samples, depth + 1, 0)
     if not bonus:
-        has_child = (verified & (tree.parents == jnp.take_along_axis(path, depth[:, None], 1))).any(1)
+        has_child = (verified & (tree.parents == last[:, None])).any(1)
         count -= (depth > 0) & ~has_child
     broken = ((tokens < 0) & (node < count[:, None])).any(1)
     return Accepted(step, path, depth, tokens, count, broken)
+
+
+def _sample_each_node(logits: Array, step: Step, requests: Requests, tree: Tree) -> Int[Array, "rows nodes"]:
+    """The token that the target puts after each node; -1 where it has none."""
+    runs, draft = Runs.of(step.num_logits, len(logits)), requests.draft
+    row, node = runs.row, runs.index
+    path = jnp.take_along_axis(jnp.pad(draft.tokens, ((0, 0), (1, 0)))[row], tree.paths(row, node)[:, 1:], 1)
+    context = requests.context(row, requests.length[row] + tree.depths.at[row, node].get(mode="clip"), path)
+    if draft.distributions is None:
+        token, prob = sample(logits, context, requests.rules, runs.total)
+    else:
+        child, q = (field.at[row, node].get(mode="clip") for field in (draft.tokens, draft.distributions))
+        token, prob = rejection.verify(logits, context, requests.rules, runs.total, node < step.nodes[row], child, q)
+    places = runs.first[:, None] + jnp.arange(tree.parents.shape[1])[None, :]
+    return jnp.where(jnp.isnan(prob), -1, token).at[places].get(mode="clip")
 
 
 def commit(
@@ -69,6 +80,7 @@ def commit(
     tokens = requests.tokens.at[jnp.arange(requests.num_rows)[:, None], positions].set(accepted.tokens, mode="drop")
     return cache, requests.replace(
         tokens=tokens,
+        rules=requests.rules.count(requests.row, accepted.tokens, offset < count[:, None]),
         length=requests.length + count,
         computed=requests.computed + step.known + jnp.maximum(count - 1, 0),
         done=requests.done | ends.any(1) | accepted.broken,

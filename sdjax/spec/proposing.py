@@ -2,16 +2,23 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.paged import Paging
 from sdjax.spec.accepting import Accepted
-from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.requests import NO_ROW, Requests, put_rows, within_budget
 from sdjax.spec.tree import Draft
+
+
+class News(NamedTuple):
+    """What a step gives a proposer to absorb."""
+
+    accepted: Accepted
+    features: Float[Array, "size features"]  # of each token in the step's batch; with no feature layers, only a size
+    allowance: Int[Array, " rows"]  # how many tokens each request may absorb, `size` in all. One that rested gets more.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,23 +50,24 @@ class Proposer(abc.ABC):
         return ()
 
     @property
+    def distribution_size(self) -> int | None:
+        """The target's vocabulary size, if its drafts have `distributions`."""
+        return None
+
+    @property
     def absorbs(self) -> bool:
         return type(self).absorb is not Proposer.absorb
 
     def init(self, weights: Any, paging: Paging) -> Any:
+        """The state with no requests. `weights` has only shapes and types: the values may be asleep."""
         return ()
 
-    def reset(self, state: Any, row: Int[Array, " n"]) -> Any:
-        """Called when new requests take these rows."""
+    def reset(self, state: Any, row: Int[Array, " n"], cached: Int[Array, " n"]) -> Any:
+        """New requests take these rows. The pages of their first `cached` tokens were absorbed by other requests."""
         return state
 
-    def absorb(
-        self, weights: Any, state: Any, requests: Requests, accepted: Accepted, features: Float[Array, "size features"]
-    ) -> Any:
-        """Takes in what a step committed: prompt chunks, accepted drafts and the target's own tokens.
-
-        Requests that will not draft again are marked done. `features` has a row for each token of the step's batch.
-        """
+    def absorb(self, weights: Any, state: Any, requests: Requests, news: News) -> Any:
+        """Takes in what has been committed: prompt chunks, accepted drafts and the target's own tokens."""
         return state
 
     @abc.abstractmethod
@@ -71,21 +79,24 @@ def propose(
     proposer: Proposer, weights: Any, state: Any, requests: Requests, accepted: Accepted, features: Array
 ) -> tuple[Requests, Any]:
     """Ends a step: the requests come back with the drafts that the next one verifies."""
-    state = absorb(proposer, weights, state, requests, accepted, features)
-    return draft_next(proposer, weights, state, requests, accepted.step.samples, requests.num_rows)
+    step = accepted.step
+    counts = step.known + step.nodes
+    allowance = counts + within_budget(step.samples.astype(counts.dtype), len(features) - counts.sum())
+    state = absorb(proposer, weights, state, requests, News(accepted, features, allowance))
+    return draft_next(proposer, weights, state, requests, step.samples, requests.num_rows)
 
 
-def absorb(
-    proposer: Proposer, weights: Any, state: Any, requests: Requests, accepted: Accepted, features: Array
-) -> Any:
-    return proposer.absorb(weights, state, requests.replace(done=~_may_draft(proposer, requests)), accepted, features)
+def absorb(proposer: Proposer, weights: Any, state: Any, requests: Requests, news: News) -> Any:
+    active = _within_limit(proposer, requests) & (news.accepted.step.known > 0)
+    return proposer.absorb(weights, state, requests, news._replace(allowance=jnp.where(active, news.allowance, 0)))
 
 
 def draft_next(
     proposer: Proposer, weights: Any, state: Any, requests: Requests, sampled: Bool[Array, " rows"], size: int
 ) -> tuple[Requests, Any]:
     """Drafts for the requests that have just sampled, of which there are at most `size`."""
-    wanted = sampled & _may_draft(proposer, requests) & (requests.length + proposer.scratch <= requests.capacity)
+    has_room = requests.length + proposer.scratch <= requests.capacity
+    wanted = sampled & ~requests.done & has_room & _within_limit(proposer, requests)
     (index,) = jnp.nonzero(wanted, size=size, fill_value=NO_ROW)
     draft, state = proposer.propose(weights, state, requests.take(index))
     if draft.tokens.shape != (size, proposer.nodes) or (draft.parents is not None) != proposer.branches:
@@ -95,8 +106,7 @@ def draft_next(
             f"{'without' if draft.parents is None else 'with'} parents"
         )
     draft = draft.replace(count=jnp.clip(draft.count, 0, proposer.nodes))
-    stored = jax.tree.map(lambda old, new: old.at[index].set(new.astype(old.dtype), mode="drop"), requests.draft, draft)
-    return requests.replace(draft=stored), state
+    return requests.replace(draft=put_rows(requests.draft, index, draft)), state
 
 
 def drafting_limit(proposer: Proposer, max_model_len: int) -> int:
@@ -104,6 +114,5 @@ def drafting_limit(proposer: Proposer, max_model_len: int) -> int:
     return min(max_model_len, proposer.max_length or max_model_len) - proposer.depth
 
 
-def _may_draft(proposer: Proposer, requests: Requests) -> Bool[Array, " rows"]:
-    within = requests.length <= drafting_limit(proposer, requests.tokens.shape[1] - 1)
-    return requests.speculate & ~requests.done & within
+def _within_limit(proposer: Proposer, requests: Requests) -> Bool[Array, " rows"]:
+    return requests.length <= drafting_limit(proposer, requests.tokens.shape[1] - 1)

@@ -1,31 +1,37 @@
 """The running requests as the device holds them: one fixed row each."""
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from sdjax.sampling import Sampling
+from sdjax.sampling import Context, Rules, Sampling
+from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
 from sdjax.spec.tree import Draft
 
 NO_ROW = 2**30  # past the end of any array, so a write to it is dropped
+
+_Tree = TypeVar("_Tree")
 
 
 class Requests(struct.PyTreeNode):
     """computed < length always holds: the last token has not been through the target, and is its draft's root."""
 
-    row: Int[Array, " rows"]  # each request's place in a proposer's state, which `take` preserves
+    row: Int[Array, " rows"]  # each request's place in the rules and in a proposer's state, which `take` preserves
     tokens: Int[Array, "rows width"]  # the prompt, then the output; max_model_len + 1 wide
     length: Int[Array, " rows"]  # how many tokens there are
+    prompt_length: Int[Array, " rows"]
     computed: Int[Array, " rows"]  # how many of them are in the target's cache
     limit: Int[Array, " rows"]  # the length at which the request ends
     stop_ids: Int[Array, "rows ids"]  # padded with -1
     done: Bool[Array, " rows"]  # a stop or the limit was reached, or the row is unused; steps leave it alone
-    speculate: Bool[Array, " rows"]
     sampling: Sampling
     table: Int[Array, "rows pages"]  # the request's pages, in the target's pool and the drafter's alike
     capacity: Int[Array, " rows"]  # how many slots those pages have
     draft: Draft  # what the next step verifies
+    rules: Rules  # too large to copy, so `take` shares them whole
 
     @property
     def num_rows(self) -> int:
@@ -34,16 +40,42 @@ class Requests(struct.PyTreeNode):
     def tokens_at(self, positions: Int[Array, "rows n"]) -> Int[Array, "rows n"]:
         return jnp.take_along_axis(self.tokens, positions, axis=1, mode="clip")
 
+    def context(self, row: Int[Array, " n"], position: Int[Array, " n"], path: Int[Array, "n depth"]) -> Context:
+        """For sampling each row's token at `position`, with the draft tokens of `path` after the committed ones.
+
+        The position may also be that of a token which the last step committed.
+        """
+        length, path = self.length[row, None], jnp.pad(path, ((0, 0), (0, 1)))
+
+        def text(at: Array) -> Array:
+            committed = self.tokens.at[row[:, None], at].get(mode="clip")
+            return jnp.where(at < length, committed, jnp.take_along_axis(path, at - length, 1, mode="clip"))
+
+        behind = position[:, None] + jnp.arange(1 - MAX_BAD_WORD_TOKENS, 0)[None, :]
+        recent = jnp.where(behind >= self.prompt_length[row, None], text(behind), -1)
+        ahead, offset = position[:, None] - length, jnp.arange(self.draft.tokens.shape[1] + 1)[None, :]
+        change = jnp.where(offset < jnp.abs(ahead), jnp.sign(ahead), 0)
+        history = History(recent, text(length + jnp.minimum(ahead, 0) + offset), change)
+        return Context(self.sampling.take(row), self.row[row], position, history)
+
     def take(self, index: Int[Array, " n"]) -> "Requests":
         """Some of the rows. An index past the end gives a padding row, which is done."""
-        taken, real = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self), index < self.num_rows
-        return taken.replace(row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real)
+        taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self.replace(rules=None))
+        real = index < self.num_rows
+        return taken.replace(row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real, rules=self.rules)
 
     def put(self, index: Int[Array, " n"], rows: "Requests") -> "Requests":
-        return jax.tree.map(lambda field, new: field.at[index].set(new, mode="drop"), self, rows)
+        return put_rows(self.replace(rules=None), index, rows.replace(rules=None)).replace(
+            rules=rows.rules or self.rules
+        )
 
     def with_filters(self, filtered: bool) -> "Requests":
         return self.replace(sampling=self.sampling.replace(filtered=filtered))
+
+
+def put_rows(whole: _Tree, index: Int[Array, " n"], rows: _Tree) -> _Tree:
+    """Writes rows into each array of a pytree. An index past the end is dropped."""
+    return jax.tree.map(lambda old, new: old.at[index].set(new.astype(old.dtype), mode="drop"), whole, rows)
 
 
 def within_budget(wanted: Int[Array, " rows"], budget: int | Array) -> Int[Array, " rows"]:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache
 from sdjax.models import Decoder
+from sdjax.ops.linear import Matrix
 from sdjax.spec.requests import Requests, within_budget
 from sdjax.spec.tree import Tree
 
@@ -25,11 +26,21 @@ class Step(struct.PyTreeNode):
     def num_logits(self) -> Int[Array, " rows"]:
         return jnp.where(self.samples, 1 + self.nodes, 0)
 
+    @property
+    def first(self) -> Int[Array, " rows"]:
+        """Where each request's tokens start in the batch."""
+        counts = self.known + self.nodes
+        return jnp.cumsum(counts) - counts
+
+    def scored(self, size: int) -> Int[Array, " size"]:
+        """The batch's tokens that need logits: each root and then its nodes. Padding comes last."""
+        runs = Runs.of(self.num_logits, size)
+        return jnp.where(runs.live, (self.first + self.known - 1)[runs.row] + runs.index, 0)
+
 
 class Batch(struct.PyTreeNode):
     step: Step
     tokens: TokenBatch
-    scored: Int[Array, " size"]  # the tokens that need logits, each root and then its nodes; padding comes last
 
 
 def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None = None) -> Batch:
@@ -56,21 +67,19 @@ def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None
             base=jnp.where(drafted, root, tokens.base),
             bits=jnp.where(drafted[:, None], tree.bits[row, node], 0),
         )
-    scored = Runs.of(step.num_logits, size)
-    return Batch(step, tokens, jnp.where(scored.live, (runs.first + known - 1)[scored.row] + scored.index, 0))
-
-
-def score_hidden(
-    model: Decoder, cache: KVCache, batch: Batch, feature_layers: Sequence[int] = ()
-) -> tuple[Float[Array, "size hidden"], Float[Array, "size features"], KVCache]:
-    """`score` short of the output projection, which the engine sizes by the few rows that need it."""
-    hidden, features, cache = model.extend(cache, batch.tokens, feature_layers)
-    return hidden[batch.scored], features, cache
+    return Batch(step, tokens)
 
 
 def score(
     model: Decoder, cache: KVCache, batch: Batch, feature_layers: Sequence[int] = ()
 ) -> tuple[Float[Array, "size vocab"], Float[Array, "size features"], KVCache]:
-    """The logits after each of `batch.scored`, the features of every token, and the cache with all of them in it."""
-    hidden, features, cache = score_hidden(model, cache, batch, feature_layers)
-    return model.logits(hidden, batch.step.num_logits.sum()), features, cache
+    """The logits after each root and node, the features of every token, and the cache with all of them in it."""
+    hidden, features, cache = model.extend(cache, batch.tokens, feature_layers)
+    return step_logits(model.head, hidden, batch.step, len(hidden)), features, cache
+
+
+def step_logits(
+    head: Matrix, hidden: Float[Array, "tokens hidden"], step: Step, size: int
+) -> Float[Array, "size vocab"]:
+    """The end of `score`. The engine runs it apart, sized by the few rows that need it."""
+    return head.apply(hidden[step.scored(size)], step.num_logits.sum())

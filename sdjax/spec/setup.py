@@ -3,17 +3,19 @@
 import dataclasses
 import hashlib
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from sdjax._checks import check_prompt
 from sdjax.cache.allocator import pages_for
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
 from sdjax.params import SamplingParams
-from sdjax.sampling import Sampling
+from sdjax.sampling import Rules, Sampling
+from sdjax.sampling.rules import ANY, MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.spec.proposing import Proposer
 from sdjax.spec.requests import Requests
 from sdjax.spec.tree import Draft
@@ -23,80 +25,126 @@ _STOP_IDS = 8  # the device stops early at these; the engine checks all of a req
 
 @dataclasses.dataclass(frozen=True)
 class RowFormat:
+    """Its arrays are NumPy's, or with xp=jnp JAX's."""
+
     max_model_len: int
     page_size: int
+    vocab_size: int
     proposer: Proposer | None
 
     @property
-    def nodes(self) -> int:
-        return self.proposer.nodes if self.proposer else 0
-
-    @property
     def table_width(self) -> int:
-        scratch = max(self.nodes, self.proposer.scratch) if self.proposer else 0
-        return pages_for(self.max_model_len + scratch, self.page_size)
+        return table_width(self.max_model_len, self.page_size, self.proposer)
 
-    def unused(self, rows: int) -> Requests:
-        def ints(*shape: int, fill: int = 0) -> Any:
-            return np.full((rows, *shape), fill, np.int32)
+    def unused(self, rows: int, xp: Any = np) -> Requests:
+        """Rows with no requests in them, and no `rules`."""
 
-        parents = ints(self.nodes) if self.proposer and self.proposer.branches else None
-        row: Any = np.arange(rows, dtype=np.int32)
+        def full(*shape: int, value: Any = 0, dtype: Any = np.int32) -> Any:
+            return xp.full((rows, *shape), value, dtype)
+
+        proposer, real = self.proposer, np.float32
+        nodes, size = (proposer.nodes, proposer.distribution_size) if proposer else (0, None)
         return Requests(
-            row=row,
-            tokens=ints(self.max_model_len + 1),
-            length=ints(fill=1),
-            computed=ints(),
-            limit=ints(),
-            stop_ids=ints(_STOP_IDS, fill=-1),
-            done=ints() == 0,
-            speculate=ints() == 0,
+            row=xp.arange(rows, dtype=np.int32),
+            tokens=full(self.max_model_len + 1),
+            length=full(value=1),
+            prompt_length=full(),
+            computed=full(),
+            limit=full(),
+            stop_ids=full(_STOP_IDS, value=-1),
+            done=full(value=True, dtype=bool),
             sampling=Sampling(
-                ints(2).astype(np.uint32), ints().astype(np.float32), ints(), ints(fill=1).astype(np.float32)
+                key=full(2, dtype=np.uint32),
+                temperature=full(dtype=real),
+                top_k=full(),
+                top_p=full(value=1, dtype=real),
+                min_p=full(dtype=real),
+                has_rules=full(dtype=bool),
             ),
-            table=ints(self.table_width),
-            capacity=ints(),
-            draft=Draft(ints(self.nodes), ints(self.nodes).astype(np.float32), ints(), parents),
+            table=full(self.table_width),
+            capacity=full(),
+            draft=Draft(
+                tokens=full(nodes),
+                probs=full(nodes, dtype=real),
+                count=full(),
+                parents=full(nodes) if proposer and proposer.branches else None,
+                distributions=full(nodes, size, dtype=real) if size else None,
+            ),
+            rules=None,  # type: ignore[arg-type]
+        )
+
+    def no_rules(self, rows: int, xp: Any = np) -> Rules:
+        table = (rows, self.vocab_size)
+        return Rules(
+            bias=xp.zeros(table, np.float32),
+            stops=xp.zeros(table, bool),
+            in_prompt=xp.zeros(table, bool),
+            counts=xp.zeros(table, np.int32),
+            penalties=xp.ones((rows, 3), np.float32),
+            min_length=xp.zeros(rows, np.int32),
+            bad_words=xp.full((rows, MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS), ANY, np.int32),
         )
 
     def row(
-        self, row: int, tokens: Sequence[int], limit: int, params: SamplingParams, seed: int, stop_ids: Iterable[int]
+        self,
+        tokens: Sequence[int],
+        prompt_length: int,
+        limit: int,
+        params: SamplingParams,
+        seed: tuple[int, int],
+        stop_ids: Collection[int],
     ) -> Requests:
-        """One request that has no pages yet."""
+        """One request that has no pages yet. `seed` is the request's seed and the choice's index."""
         new: Any = self.unused(1)
-        new.row[0], new.length[0], new.limit[0] = row, len(tokens), limit
-        new.done[0], new.speculate[0] = False, params.speculate
+        new.length[0], new.prompt_length[0], new.limit[0], new.done[0] = len(tokens), prompt_length, limit, False
         new.tokens[0, : len(tokens)] = tokens
         stops = sorted(stop_ids)[:_STOP_IDS]
         new.stop_ids[0, : len(stops)] = stops
+        sampling = new.sampling
         # Hashed, so that neighbouring seeds have unrelated keys.
-        new.sampling.key[0] = np.frombuffer(hashlib.blake2s(b"%d" % seed, digest_size=8).digest(), "<u4")
+        sampling.key[0] = np.frombuffer(hashlib.blake2s(b"%d %d" % seed, digest_size=8).digest(), "<u4")
+        sampling.has_rules[0] = params.has_rules
         if not params.is_greedy:
-            new.sampling.temperature[0], new.sampling.top_p[0] = params.temperature, params.top_p
-            new.sampling.top_k[0] = min(params.top_k, 2**31 - 1)
+            sampling.temperature[0], sampling.top_p[0], sampling.min_p[0] = (
+                params.temperature,
+                params.top_p,
+                params.min_p,
+            )
+            sampling.top_k[0] = min(params.top_k, self.vocab_size)
         return new
+
+    def rules(
+        self,
+        tokens: Sequence[int],
+        prompt_length: int,
+        params: SamplingParams,
+        stop_ids: Collection[int],
+        bad_words: Sequence[Sequence[int]],
+    ) -> Rules:
+        new: Any = self.no_rules(1)
+        if params.allowed_token_ids:
+            new.bias[0] = -np.inf
+            new.bias[0, list(params.allowed_token_ids)] = 0
+        if params.logit_bias:
+            new.bias[0, list(params.logit_bias)] += list(params.logit_bias.values())
+        new.stops[0, [token for token in stop_ids if token < self.vocab_size]] = True
+        new.in_prompt[0, list(tokens[:prompt_length])] = True
+        np.add.at(new.counts[0], list(tokens[prompt_length:]), 1)
+        new.penalties[0] = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        new.min_length[0] = prompt_length + params.min_tokens
+        for place, word in zip(new.bad_words[0], bad_words, strict=False):
+            place[-len(word) :] = word
+        return new
+
+
+def table_width(max_model_len: int, page_size: int, proposer: Proposer | None) -> int:
+    """The most pages that a request can hold."""
+    return pages_for(max_model_len + (max(proposer.nodes, proposer.scratch) if proposer else 0), page_size)
 
 
 def length_limit(prompt_length: int, max_tokens: int | None, max_model_len: int) -> int:
     """A prompt that fills the context still yields one token."""
     return prompt_length + max(1, min(max_model_len - prompt_length, max_tokens or max_model_len))
-
-
-def check_prompt(tokens: Any, vocab_size: int, max_model_len: int) -> list[int]:
-    """JAX would clamp a bad id silently."""
-    if isinstance(tokens, str | bytes | dict) or not hasattr(tokens, "__len__"):
-        raise ValueError(f"prompt_token_ids must be a list of integers, not {type(tokens).__name__}")
-    if not len(tokens):
-        raise ValueError("the prompt is empty; give at least one token")
-    if len(tokens) > max_model_len:
-        raise ValueError(f"the prompt has {len(tokens)} tokens, more than max_model_len={max_model_len}; shorten it")
-    ids = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
-    for token in ids:
-        if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < vocab_size:
-            raise ValueError(
-                f"token id {token!r} is outside the vocabulary; ids are integers from 0 to {vocab_size - 1}"
-            )
-    return [int(token) for token in ids]
 
 
 def start(
@@ -111,26 +159,28 @@ def start(
 
     A request ends at `params.max_tokens` or one of `params.stop_token_ids`; put the EOS id there.
     """
-    params, context = params.clone(), model.config.max_length
-    prompts = [check_prompt(prompt, model.config.vocab_size, context) for prompt in prompts]
-    if not prompts or len(params.stop_token_ids or ()) > _STOP_IDS:
+    params, context, vocab_size = (
+        params.checked(model.config.vocab_size),
+        model.config.max_length,
+        model.config.vocab_size,
+    )
+    prompts, stop_ids = [check_prompt(prompt, vocab_size, context) for prompt in prompts], params.stop_token_ids or ()
+    if not prompts or len(stop_ids) > _STOP_IDS:
         raise ValueError(f"start takes at least one prompt and at most {_STOP_IDS} stop_token_ids")
+    if params.n > 1 or params.stop or params.bad_words or (params.logprobs, params.prompt_logprobs) != (None, None):
+        raise ValueError("n, stop, bad_words, logprobs and prompt_logprobs are the engine's work; use LLM for them")
     limits = [length_limit(len(prompt), params.max_tokens, context) for prompt in prompts]
-    form = RowFormat(min(context, max(limits) + (proposer.depth if proposer else 0)), page_size, proposer)
-    rows = [
-        form.row(
-            i,
-            prompt,
-            limit,
-            params,
-            secrets.randbits(64) if params.seed is None else params.seed,
-            params.stop_token_ids or (),
-        )
-        for i, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
-    ]
-    paging = Paging(len(rows), len(rows) * form.table_width, page_size)
-    requests = jax.tree.map(lambda *fields: np.concatenate(fields), *rows).replace(
-        table=np.arange(paging.num_pages, dtype=np.int32).reshape(len(rows), -1),
-        capacity=np.full(len(rows), form.table_width * page_size, np.int32),
+    form = RowFormat(min(context, max(limits) + (proposer.depth if proposer else 0)), page_size, vocab_size, proposer)
+
+    def row(prompt: Sequence[int], limit: int) -> Requests:
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        rules = form.rules(prompt, len(prompt), params, stop_ids, ())
+        return form.row(prompt, len(prompt), limit, params, (seed, 0), stop_ids).replace(rules=rules)
+
+    paging = Paging(len(prompts), len(prompts) * form.table_width, page_size)
+    requests = jax.tree.map(lambda *fields: np.concatenate(fields), *map(row, prompts, limits)).replace(
+        row=np.arange(paging.rows, dtype=np.int32),
+        table=np.arange(paging.num_pages, dtype=np.int32).reshape(paging.rows, -1),
+        capacity=np.full(paging.rows, form.table_width * page_size, np.int32),
     )
     return model.make_cache(paging), jax.device_put(requests), proposer.init(weights, paging) if proposer else ()

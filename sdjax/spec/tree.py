@@ -17,6 +17,8 @@ class Draft(struct.PyTreeNode):
     probs: Float[Array, "rows nodes"]  # the estimated chance that a node is accepted, given that its parent is
     count: Int[Array, " rows"]  # how many of the nodes are proposed
     parents: Int[Array, "rows nodes"] | None = None  # -1 is the root. None is a chain, whose cache needs no tidying.
+    # For the standard rejection sampler: what each token was drawn from, with noise independent of the target's.
+    distributions: Float[Array, "rows nodes vocab"] | None = None
 
 
 class Tree(struct.PyTreeNode):
@@ -46,15 +48,18 @@ class Tree(struct.PyTreeNode):
     def depths(self) -> Int[Array, "rows nodes"]:
         return jax.lax.population_count(self.bits).sum(-1) - 1
 
-    def deepest_path(self, allowed: Bool[Array, "rows nodes"]) -> tuple[Int[Array, "rows nodes"], Int[Array, " rows"]]:
-        """The longest way down from the root through allowed nodes: its node at each depth, and its depth."""
-        node, depths = jnp.arange(allowed.shape[1]), self.depths
+    def deepest(self, allowed: Bool[Array, "rows nodes"]) -> Int[Array, " rows"]:
+        """The end of the longest way down from the root through allowed nodes."""
         reached = (self.bits & ~_pack(allowed)[:, None] == 0).all(-1)
-        last = jnp.argmax(jnp.where(reached, depths, -1), axis=1)
-        bits = jnp.take_along_axis(self.bits, last[:, None, None], 1)[:, 0]
-        on_path = (bits[:, node // 32] >> (node % 32)[None, :]) & 1 == 1
-        path = jnp.argmax(on_path[:, None, :] & (depths[:, None, :] == node[None, :, None]), axis=2)
-        return path, on_path.sum(1) - 1
+        return jnp.argmax(jnp.where(reached, self.depths, -1), axis=1)
+
+    def paths(self, row: Int[Array, " n"], end: Int[Array, " n"]) -> Int[Array, "n nodes"]:
+        """The way from the root to each `end`: its node at each depth, then zeros."""
+        size = self.parents.shape[1]
+        node = jnp.broadcast_to(jnp.arange(size), (len(row), size))
+        words = jnp.take_along_axis(self.bits.at[row, end].get(mode="clip"), node // 32, 1)
+        depth = jnp.where((words >> node % 32) & 1 == 1, self.depths[row], size)
+        return jnp.zeros_like(node).at[jnp.arange(len(row))[:, None], depth].set(node, mode="drop")
 
 
 def _pack(flags: Bool[Array, "*batch nodes"]) -> Int[Array, "*batch 2"]:

@@ -1,5 +1,6 @@
 """Warm-up, sleep, interrupts and shutdown."""
 
+import concurrent.futures
 import gc
 import json
 import weakref
@@ -13,7 +14,7 @@ import pytest
 from sdjax import LLM, SamplingParams
 from sdjax.bench.shapes import SHAPES
 from sdjax.engine.buckets import Buckets
-from sdjax.engine.scheduler import Limits
+from sdjax.engine.plan import Limits
 from sdjax.ops import cuda
 from tests.helpers import (
     assert_idle,
@@ -21,9 +22,11 @@ from tests.helpers import (
     generate,
     greedy,
     ids,
+    joined,
     ngram,
     reference_greedy,
     repetitive,
+    shared_llm,
     small_llm,
     tiny,
 )
@@ -41,7 +44,8 @@ def baseline():
 
 @pytest.mark.parametrize("like_gpu", [False, True])
 def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations):
-    llm, rng = small_llm(tiny(), draft(tiny(noise=0.1)), like_gpu, enable_sleep_mode=True), np.random.default_rng(0)
+    llm = small_llm(tiny(), draft(tiny(noise=0.1)), like_gpu, all_buckets=True, enable_sleep_mode=True)
+    rng = np.random.default_rng(0)
     assert llm.warmup(use_tqdm=False) == len(compilations)
     compilations.clear()
     for batch in (1, 2, 3, 7, 20, 1, 5):
@@ -51,13 +55,16 @@ def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations)
             "top_p": [1, 1, 0.8],
             "max_tokens": range(1, 30),
             "speculate": [True, True, False],
+            "logprobs": [None, None, 0, 7],
+            "prompt_logprobs": [None, None, 0, 20],
+            "frequency_penalty": [0, 0, 1],
         }
         params = [
-            SamplingParams(**{name: rng.choice(values).item() for name, values in settings.items()})
+            SamplingParams(**{name: values[rng.integers(len(values))] for name, values in settings.items()})
             for _ in range(batch)
         ]
         generate(llm, [ids(rng.integers(1, 90)) for _ in range(batch)], params)
-        llm.sleep()
+        llm.sleep(level=1 + batch % 2)
         llm.wake_up()
     assert compilations == []
     assert llm.spec_stats().num_accepted_tokens
@@ -66,31 +73,49 @@ def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations)
 @pytest.mark.parametrize("nodes", [0, 1, 3, 5, 10, 63])
 @pytest.mark.parametrize(("rows", "tokens", "launch_bound"), [(32, 256, False), (256, 2048, True)])
 def test_the_default_settings_need_at_most_60_programs(rows, tokens, launch_bound, nodes):
-    programs = {"allocate", "admit"}
-    for shape in Buckets.choose(Limits(rows, tokens, 1, 16, 8192, nodes=nodes), launch_bound).covering_shapes():
-        parts = {("score", shape.tokens), ("absorb", shape.tokens), ("accept", shape.logits, shape.filtered)}
+    limits = Limits(rows, tokens, 1, 16, 8192, nodes=nodes, absorbs=bool(nodes))
+    buckets = Buckets.choose(limits, 20, launch_bound)
+    programs = {"allocate", "admit", "admit_rules", *buckets.logprob_shapes()}
+    for shape in buckets.covering_shapes():
+        parts = {("score", shape.tokens), ("absorb", shape.absorbed), ("accept", shape.logits, shape.filtered)}
         programs |= {shape} if shape.joined else {*parts, ("draft", shape.drafts, shape.filtered)}
     assert len(programs) <= 60
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft"])
-def test_sleep_empties_the_device_and_waking_restores_text_and_acceptance(method, baseline):
+def test_sleep_empties_the_device_and_waking_restores_text_and_acceptance(method, baseline, caplog):
+    caplog.set_level("INFO")
     llm = small_llm(tiny(), ngram() if method == "ngram" else draft(tiny(noise=0.1)), enable_sleep_mode=True)
     prompts, params = [repetitive(40), ids(8)], [greedy(60), SamplingParams(seed=1, max_tokens=30)]
     before, stats, awake = generate(llm, prompts, params), llm.spec_stats(reset=True), device_bytes()
     assert stats.num_accepted_tokens
-    for _ in range(3):
-        llm.sleep(level=1)
-        llm.sleep(level=1)
-        assert llm.is_sleeping()
+    for levels, first in [((1, 1), "weights"), ((2, 2), "weights"), ((1, 2), "kv_cache"), ((2, 1), "kv_cache")]:
+        for level in levels:
+            llm.sleep(level=level)
         assert device_bytes() == baseline < awake
-        with pytest.raises(RuntimeError, match="asleep"):
-            generate(llm, prompts, params)
-        llm.wake_up()
+        assert "Sleep freed" in caplog.text
+        for tags in ([first], ["weights", "kv_cache"]):
+            assert llm.is_sleeping()
+            with pytest.raises(RuntimeError, match="asleep"):
+                generate(llm, prompts, params)
+            with pytest.raises(RuntimeError, match="asleep"):
+                llm.stream({"prompt_token_ids": prompts[0]})
+            llm.wake_up(tags=tags)
         llm.wake_up()
         assert not llm.is_sleeping()
         assert (generate(llm, prompts, params), llm.spec_stats(reset=True)) == (before, stats)
         assert device_bytes() <= awake
+
+
+def test_sleep_aborts_a_stream():
+    llm = small_llm(tiny(), draft(tiny()), async_scheduling=True)
+    stream = llm.stream({"prompt_token_ids": ids(8)}, greedy(200))
+    chunks = [next(stream) for _ in range(3)]
+    llm.sleep()
+    output = joined([*chunks, *stream])
+    assert (output.token_ids, output.finish_reason) == (reference_greedy(tiny(), ids(8), 9), "abort")
+    llm.wake_up()
+    assert generate(llm, [ids(8)], greedy()) == [reference_greedy(tiny(), ids(8), 24)]
 
 
 def test_unseeded_randomness_advances_across_sleep():
@@ -157,10 +182,21 @@ def test_an_interrupt_after_any_program_leaves_the_engine_usable(run_ahead):
                 raise KeyboardInterrupt
             return result
 
+        bystander = llm.stream({"prompt_token_ids": ids(5)}, greedy(logprobs=0))
+        chunk = next(bystander)
         with mock.patch.object(compiler, "call", interrupted), pytest.raises(KeyboardInterrupt):
             generate(llm, prompts, greedy())
+        assert joined([chunk, *bystander]).token_ids == reference_greedy(tiny(), ids(5), 24)
         assert generate(llm, prompts, greedy()) == [reference_greedy(tiny(), prompt, 24) for prompt in prompts]
         assert_idle(llm)
+
+
+def test_threads_share_an_engine():
+    llm, prompts = shared_llm(tiny(), draft(tiny())), [ids(10 + i) for i in range(8)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda prompt: generate(llm, [prompt], greedy())[0], prompts))
+    assert outputs == [reference_greedy(tiny(), prompt, 24) for prompt in prompts]
+    assert_idle(llm)
 
 
 def test_two_engines_share_a_process():

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from sdjax.cache.paged import Paging
 from sdjax.engine.buckets import Shape
+from sdjax.engine.plan import Limits, Plan
 from sdjax.engine.programs import Programs
+from sdjax.engine.wire import Orders
 from sdjax.models import Checkpoint
 from sdjax.models.loading import load_decoder
 from sdjax.ops.backend import Backend
 from sdjax.spec import DraftModel
-from sdjax.spec.setup import RowFormat
 from tests.helpers import draft, generate, greedy, ids, small_llm, tiny
 
 
@@ -40,7 +40,7 @@ def counted_loops_only(jaxpr):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("shape", [Shape(4, 4, 1, True), Shape(256, 32, 8, False)], ids=["decode", "mixed"])
+@pytest.mark.parametrize("shape", [Shape(4, 4, 4, 1, True), Shape(256, 32, 264, 8, False)], ids=["decode", "mixed"])
 def test_the_real_step_lowers_for_cuda(shape, dtype):
     import jax.extend
 
@@ -49,13 +49,12 @@ def test_the_real_step_lowers_for_cuda(shape, dtype):
         DraftModel(3),
     )
     model = load_decoder(checkpoint, checkpoint.config(), jnp.dtype(dtype), Backend("gpu", "pallas"), "auto")
-    leaves, structure = jax.tree.flatten(model)
-    programs = Programs(structure, structure, proposer, Paging(8, 64), True, 32)
-    cache, state = jax.eval_shape(programs.allocate, leaves, leaves)
-    requests, orders = RowFormat(512, 16, proposer).unused(8), jnp.zeros((8, 3), jnp.int32)
-    step = jax.jit(functools.partial(programs.joined, shape=shape), donate_argnums=(2, 3, 4))
+    leaves, limits = jax.tree.leaves(model), Limits(8, 256, 64, 16, 512, nodes=3)
+    programs = Programs(model, model, proposer, limits)
+    state, orders = jax.eval_shape(programs.allocate), Orders.pack(Plan([], []), limits)
+    step = jax.jit(functools.partial(programs.joined, shape=shape), donate_argnums=(2, 3, 4, 5))
     with an_h100():
-        traced = step.trace(leaves, leaves, cache, requests, state, orders)
+        traced = step.trace(leaves, leaves, *state, orders)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
 
     assert set(re.findall(r"custom_call @([\w$.]+)", text)) == {"__gpu$xla.gpu.triton"}  # so no host callback
@@ -66,12 +65,15 @@ def test_the_real_step_lowers_for_cuda(shape, dtype):
 
 
 @pytest.mark.parametrize("options", [{}, {"kernels": "reference"}, {"like_gpu": True}], ids=str)
-def test_no_program_copies_a_pool(options):
-    """That is what would make a step's time grow with the pool."""
-    llm = small_llm(tiny(), draft(tiny()), dtype="bfloat16", num_gpu_blocks_override=20_000, **options)
-    generate(llm, [ids(20)], greedy(8))
-    one_layer = 20_000 * 16 * 2 * 2 * 16 * 2
+def test_no_program_copies_a_pool_or_the_rules(options):
+    """That is what would make a step's time grow with the pool, or with the rows that are not in use."""
+    folder, sizes = tiny(vocab_size=32768), {"num_gpu_blocks_override": 20_000, "max_num_seqs": 256}
+    llm = small_llm(
+        folder, draft(folder), all_buckets=True, dtype="bfloat16", max_num_batched_tokens=256, **sizes | options
+    )
+    generate(llm, [ids(20)], greedy(8, frequency_penalty=1))
+    smallest = min(20_000 * 16 * 2 * 2 * 16 * 2, 256 * 32768 * 4)  # a layer's pool, and the token counts
     for (name, *_), program in llm._engine.runner.compiler._executables.items():
         usage = program.memory_analysis()
         fresh = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
-        assert (fresh > one_layer / 2) == (name == "allocate"), name
+        assert (fresh > smallest / 2) == (name == "allocate"), name

@@ -25,7 +25,9 @@ from tests.helpers import (
     reference_model,
     repetitive,
     run,
+    shared_llm,
     small_llm,
+    speculation,
     tiny,
 )
 
@@ -33,27 +35,23 @@ PROMPTS = [ids(1), repetitive(70), ids(32), ids(33), repetitive(17, 1), ids(8)]
 LENGTHS = [60, 40, 1, 30, 60, 2]
 
 
-def speculation(method, family="llama"):
-    return {"none": None, "ngram": ngram(), "draft": draft(tiny(family, noise=0.1))}[method]
-
-
 def assert_partly_accepted(llm):
-    assert 0 < llm.spec_stats().num_accepted_tokens < llm.spec_stats().num_draft_tokens
+    assert 0 < llm.spec_stats().num_accepted_tokens < llm.spec_stats(reset=True).num_draft_tokens
 
 
 @pytest.mark.parametrize("method", ["none", "ngram", "draft"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_text_equals_transformers(family, method):
     expected = [reference_greedy(tiny(family), prompt, count) for prompt, count in zip(PROMPTS, LENGTHS, strict=True)]
-    for chunked, run_ahead in itertools.product([True, False], repeat=2):
+    for chunked in (True, False):
         options = {"enable_chunked_prefill": chunked, "max_num_batched_tokens": 32 if chunked else 128}
-        llm = small_llm(
-            tiny(family), speculation(method, family), async_scheduling=run_ahead, max_model_len=128, **options
-        )
-        assert generate(llm, PROMPTS, [greedy(count) for count in LENGTHS]) == expected
-        assert_idle(llm)
-        if method != "none":
-            assert_partly_accepted(llm)
+        llm = small_llm(tiny(family), speculation(method, family), max_model_len=128, **options)
+        for llm._engine.run_ahead in (False, True):
+            llm.reset_prefix_cache()
+            assert generate(llm, PROMPTS, [greedy(count) for count in LENGTHS]) == expected
+            assert_idle(llm)
+            if method != "none":
+                assert_partly_accepted(llm)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +88,7 @@ def test_real_model_text_equals_transformers(method):
         sizes = {"max_num_batched_tokens": 8 if chunked else 64, "max_num_seqs": 2, "max_model_len": 64}
         with small_llm(SMOL, config, enable_chunked_prefill=chunked, **sizes) as llm:
             for llm._engine.run_ahead in (False, True):
+                llm.reset_prefix_cache()
                 outputs = [result.outputs[0] for result in llm.generate(texts, greedy(20), use_tqdm=False)]
                 assert [output.token_ids for output in outputs] == expected
                 assert [output.text for output in outputs] == tokenizer.batch_decode(expected)
@@ -106,11 +105,11 @@ def test_a_seed_gives_the_same_text_with_any_proposer_in_any_batch():
         {"temperature": 2},
     ]
     params = [SamplingParams(seed=seed, max_tokens=50, **values) for seed, values in enumerate(settings)]
-    plain = small_llm(tiny())
+    plain = shared_llm(tiny())
     expected = [generate(plain, [prompt], own)[0] for prompt, own in zip(PROMPTS, params, strict=True)]
     assert generate(plain, PROMPTS[:1], params[5]) != expected[:1]
     for method, like_gpu in [("ngram", False), ("draft", False), ("draft", True)]:
-        llm = small_llm(tiny(), speculation(method), like_gpu)
+        llm = shared_llm(tiny(), speculation(method), like_gpu=like_gpu)
         assert generate(llm, [*PROMPTS, ids(5)], [*params, SamplingParams()])[:-1] == expected
         assert_partly_accepted(llm)
 
@@ -124,7 +123,7 @@ def test_unseeded_requests_differ_but_follow_the_engine_seed():
     assert len({tuple(tokens) for call in runs[0] for tokens in call}) == 4
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft"])
+@pytest.mark.parametrize("method", ["ngram", "draft", "standard"])
 def test_sampled_tokens_fit_the_exact_distribution(method):
     folder, prompt, seeds = tiny(vocab_size=8), [1, 2, 3, 4, 5, 6, 7, 0] * 2, 5000
 
@@ -135,13 +134,40 @@ def test_sampled_tokens_fit_the_exact_distribution(method):
     exact = np.zeros((8, 8))  # of tokens 2 and 3: the first comes from the prompt's step, with no draft
     for a, b in itertools.product(range(8), repeat=2):
         exact[b] += following([])[a] * following([a])[b] * following([a, b])
-    config = ngram() if method == "ngram" else draft(tiny(vocab_size=8, seed=1))
+    rule = "standard" if method == "standard" else "coupled"
+    config = ngram() if method == "ngram" else draft(tiny(vocab_size=8, seed=1), rejection_sample_method=rule)
     llm = small_llm(folder, config, max_num_seqs=16, max_num_batched_tokens=256, max_model_len=32)
     params = [SamplingParams(temperature=0.7, top_k=4, top_p=0.9, max_tokens=3, seed=seed) for seed in range(seeds)]
     counts = collections.Counter(tuple(tokens[1:]) for tokens in generate(llm, [prompt] * seeds, params))
     observed = np.array([[counts[b, c] for c in range(8)] for b in range(8)])
     assert not observed[exact == 0].any()
     assert stats.chisquare(observed[exact > 0], seeds * exact[exact > 0]).pvalue > 1e-3
+    assert_partly_accepted(llm)
+
+
+def test_the_standard_sampler_accepts_at_the_best_possible_rate_and_keeps_greedy_text():
+    target, drafter, prompt = tiny(), tiny(noise=0.1), ids(8)
+    llm = small_llm(target, draft(drafter, 1, rejection_sample_method="standard"), max_num_seqs=16, max_model_len=64)
+    assert generate(llm, [prompt], greedy(40)) == [reference_greedy(target, prompt, 40)]
+    assert_partly_accepted(llm)
+    params = [SamplingParams(max_tokens=2, seed=seed) for seed in range(2000)]
+    firsts = collections.Counter(tokens[0] for tokens in generate(llm, [prompt] * 2000, params))
+
+    def overlap(token):
+        p, q = (torch.tensor(reference_logits(folder, [*prompt, token])[-1]).softmax(0) for folder in (target, drafter))
+        return torch.minimum(p, q).sum().item()
+
+    best = sum(count * overlap(token) for token, count in firsts.items()) / 2000
+    assert llm.spec_stats().draft_acceptance_rate == pytest.approx(best, abs=0.03)
+
+
+def test_choices_differ_repeat_with_their_seed_and_do_not_depend_on_n():
+    llm, params = shared_llm(tiny(), speculation("draft")), SamplingParams(n=6, seed=7)
+    (first,), (again,), (fewer,) = (run(llm, [ids(40)], own) for own in (params, params, SamplingParams(n=2, seed=7)))
+    assert [output.index for output in first.outputs] == list(range(6))
+    assert len({tuple(output.token_ids) for output in first.outputs}) == 6
+    assert first.outputs == again.outputs == run(shared_llm(tiny()), [ids(40)], params)[0].outputs
+    assert fewer.outputs == first.outputs[:2]
     assert_partly_accepted(llm)
 
 

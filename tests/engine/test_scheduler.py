@@ -5,12 +5,13 @@ import random
 import pytest
 
 from sdjax import SamplingParams
+from sdjax.engine.plan import Limits
 from sdjax.engine.request import Request
-from sdjax.engine.scheduler import Limits, Scheduler
+from sdjax.engine.scheduler import Scheduler
 
 
 def request(prompt, new):
-    return Request([0] * prompt, prompt, prompt + new, SamplingParams(), 0)
+    return Request([0] * prompt, prompt, prompt + new, SamplingParams(), 0, salt=None)
 
 
 def read(scheduler, plan):
@@ -63,7 +64,7 @@ def test_every_slot_written_is_owned_and_every_request_ends(seed):
     device, in_flight = {}, None  # for each request: its computed tokens, length and pages
     for _ in range(2000):
         plan, gained = scheduler.schedule(in_flight is not None), {}
-        for new in plan.admitted if plan else ():
+        for new, _, _ in plan.admitted if plan else ():
             device[new] = [0, len(new.tokens), list(new.pages)]
         for work in plan.work if plan else ():
             computed, length, pages = state = device[work.request]

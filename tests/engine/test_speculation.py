@@ -15,6 +15,7 @@ from tests.helpers import (
     generate,
     greedy,
     ids,
+    joined,
     ngram,
     reference_greedy,
     run,
@@ -33,9 +34,9 @@ def test_the_target_as_its_own_draft_is_always_accepted(bonus, efficiency, optio
     for values in ({"temperature": 0}, {"temperature": 1.3}, {"temperature": 0.8, "top_k": 20, "top_p": 0.9}):
         generate(llm, prompts, [SamplingParams(max_tokens=count, seed=count, **values) for count in lengths])
         stats = llm.spec_stats(reset=True)
+        llm.reset_prefix_cache()
         assert (stats.draft_acceptance_rate, stats.system_efficiency) == (1.0, efficiency)
-        assert stats.num_drafts > 60
-        assert stats.num_drafts >= stats.num_steps - len(prompts)  # a step that is full leaves no room to absorb a first token
+        assert stats.num_drafts == stats.num_steps > 60
 
 
 def test_statistics_of_a_run_worked_out_from_transformers():
@@ -71,6 +72,21 @@ def test_a_request_can_turn_drafting_off():
     assert results[0].outputs == results[1].outputs
 
 
+@pytest.mark.parametrize("like_gpu", [False, True])
+def test_drafting_rests_under_load_and_catches_up_afterwards(like_gpu):
+    llm = small_llm(tiny(), draft(tiny(), disable_by_batch_size=2), like_gpu)
+    stream = llm.stream({"prompt_token_ids": ids(8)}, greedy(200))
+    chunks = [next(stream) for _ in range(3)]
+    assert llm.spec_stats().num_drafts == 2
+    short = run(llm, [ids(20, seed) for seed in range(4)], greedy(25))  # long enough to need two chunks of catching up
+    assert all(result.metrics.spec_token_acceptance_counts == [0] * 4 for result in short)
+    assert llm.spec_stats(reset=True).num_drafts <= 4  # those that were under way
+    assert joined([*chunks, *stream]).token_ids == reference_greedy(tiny(), ids(8), 200)
+    stats = llm.spec_stats()
+    assert stats.draft_acceptance_rate == 1
+    assert stats.num_drafts >= stats.num_steps - 4 > 25
+
+
 def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
     with (
         mock.patch.object(building, "load_decoder", wraps=building.load_decoder) as load,
@@ -80,7 +96,9 @@ def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
         llm.warmup(use_tqdm=False)
         (result,) = run(llm, [ids(8)], greedy())
     assert load.call_count == 1
-    assert set(compilations) == {"jit(allocate)", "jit(admit)", "jit(score)", "jit(accept)"}
+    assert set(compilations) == {
+        f"jit({name})" for name in ("allocate", "admit", "admit_rules", "score", "accept", "logprobs")
+    }
     assert result.metrics.spec_token_acceptance_counts is None
     assert llm.spec_stats() == SpecStats(num_steps=23)
     assert llm.spec_stats().tokens_per_step == 1

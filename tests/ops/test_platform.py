@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import pytest
@@ -68,3 +69,12 @@ def test_an_array_comes_back_from_pinned_memory_as_it_was():
     pinned = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
     back = memory.to_device(pinned)
     assert (back.sharding, back.committed, back.tolist()) == (array.sharding, True, [0, 1, 2, 3, 4])
+
+
+def test_the_pools_size_does_not_follow_small_changes_in_free_memory():
+    """Or no program would ever be found in the compilation cache."""
+    budgets = set()
+    for free in (20.1e9, 20.9e9, 21.7e9):
+        with mock.patch.object(memory, "_free_host_bytes", return_value=int(free)):
+            budgets.add(memory.pool_budget(jax.devices("cpu")[0], 0.9, 0, 0))
+    assert budgets == {2**32}

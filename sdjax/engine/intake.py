@@ -1,0 +1,91 @@
+"""Checks a prompt's sampling parameters against the model, and makes a request for each of its choices."""
+
+import dataclasses
+import itertools
+import random
+import secrets
+from typing import Any, NamedTuple
+
+from sdjax.config import Options
+from sdjax.engine.detokenizer import Detokenizer, Vocabulary
+from sdjax.engine.job import Job
+from sdjax.engine.prompts import Prompt, PromptReader
+from sdjax.engine.request import Request
+from sdjax.params import SamplingParams
+from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
+from sdjax.spec.setup import length_limit
+
+
+class Checked(NamedTuple):
+    params: SamplingParams
+    bad_words: list[tuple[int, ...]]
+
+
+@dataclasses.dataclass
+class Intake:
+    options: Options
+    reader: PromptReader
+    vocabulary: Vocabulary | None
+    eos_ids: frozenset[int]
+
+    def __post_init__(self) -> None:
+        self._seeds = random.Random(None if self.options.seed is None else int(self.options.seed))
+        self._ids = itertools.count()
+
+    def check(self, params: Any) -> Checked:
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be sdjax.SamplingParams, not {type(params).__name__}")
+        params, most = params.checked(self.reader.vocab_size), self.options.max_logprobs
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > most >= 0:
+                raise ValueError(f"{name}={getattr(params, name)} is more than max_logprobs={most}; raise that in LLM")
+        if (params.stop or params.bad_words) and self.vocabulary is None:
+            raise ValueError("stop and bad_words need a tokenizer, but skip_tokenizer_init=True")
+        words = self._tokenize(params.bad_words or [])
+        if params.allowed_token_ids:
+            banned = {word[0] for word in words if len(word) == 1}
+            banned |= self.eos_ids.union(params.stop_token_ids or ()) if params.min_tokens else set()
+            if banned.issuperset(params.allowed_token_ids):
+                raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
+        return Checked(params, words)
+
+    def job(self, prompt: Prompt, checked: Checked) -> Job:
+        params, tokens = checked.params, prompt.token_ids
+        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_ids)
+        limit = length_limit(len(tokens), params.max_tokens, self.reader.max_model_len)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        # Without prefix caching, the choices still share their prompt among themselves.
+        salt = b"" if self.options.enable_prefix_caching else secrets.token_bytes(20) if params.n > 1 else None
+        requests = [
+            Request(
+                list(tokens),
+                len(tokens),
+                limit,
+                params,
+                seed,
+                choice,
+                self.eos_ids,
+                stop_ids,
+                checked.bad_words,
+                salt,
+                Detokenizer(self.vocabulary, tokens, params) if self.vocabulary and params.detokenize else None,
+                logprobs=None if params.logprobs is None else [],
+                prompt_logprobs=None if params.prompt_logprobs is None or choice else [None],
+            )
+            for choice in range(params.n)
+        ]
+        return Job(str(next(self._ids)), prompt, requests)
+
+    def _tokenize(self, bad_words: list[str]) -> list[tuple[int, ...]]:
+        """Each word as it starts a text, and as it follows a space."""
+        words: dict[tuple[int, ...], None] = {}
+        for word in bad_words:
+            for text in (word.lstrip() or word, " " + word.lstrip()) if word.strip() else (word,):
+                ids = tuple(self.reader.encode(text, "a bad word", add_special_tokens=False))
+                if not 0 < len(ids) <= MAX_BAD_WORD_TOKENS:
+                    raise ValueError(f"{text!r} in bad_words has {len(ids)} tokens; the limit is {MAX_BAD_WORD_TOKENS}")
+                if max(ids) >= self.reader.vocab_size:
+                    raise ValueError(f"{text!r} in bad_words has token {max(ids)}, which is outside the vocabulary")
+                words[ids] = None
+        assert len(words) <= MAX_BAD_WORDS, "SamplingParams allows half as many words"
+        return list(words)

@@ -1,0 +1,75 @@
+"""The two tables that pass between host and device in a step. Each is one array: every further one costs host time."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sdjax.engine.plan import Limits, Plan
+from sdjax.spec import Accepted, Step
+
+
+class Orders(NamedTuple):
+    """What a step is to do, by row."""
+
+    tokens: Array
+    allowance: Array
+    drafts: Array
+    output_logprobs: Array
+    prompt_logprobs: Array
+    new_pages: Array  # padded with -1
+
+    @classmethod
+    def pack(cls, plan: Plan, limits: Limits) -> np.ndarray:
+        fields = len(cls._fields) - 1
+        table = np.zeros((limits.rows, fields + limits.max_new_pages), np.int32)
+        table[:, fields:] = -1
+        rows: list[int] = []
+        values: list[int] = []
+        for work in plan.work:
+            request = work.request
+            rows.append(request.row)
+            values += (work.count, work.allowance, work.drafts, request.logprobs is not None, work.scores_prompt)
+            if work.new_pages:
+                table[request.row, fields : fields + len(work.new_pages)] = work.new_pages
+        table[rows, :fields] = np.array(values, np.int32).reshape(-1, fields)
+        return table
+
+    @classmethod
+    def unpack(cls, table: Array) -> "Orders":
+        return cls(table[:, 0], table[:, 1], table[:, 2] > 0, table[:, 3] > 0, table[:, 4] > 0, table[:, 5:])
+
+
+class Outcome(NamedTuple):
+    """What the host needs of a request's row in a report."""
+
+    nodes: int  # that were verified
+    depth: int  # that was accepted
+    broken: int
+    tokens: list[int]
+
+
+def pack_step(step: Step) -> Array:
+    return jnp.column_stack([step.start, step.known, step.nodes, step.samples])
+
+
+def unpack_step(table: Array) -> Step:
+    return Step(table[:, 0], table[:, 1], table[:, 2], table[:, 3] > 0)
+
+
+def pack_report(accepted: Accepted) -> Array:
+    fields = [accepted.depth, accepted.broken, accepted.count, accepted.tokens, accepted.path]
+    return jnp.column_stack([pack_step(accepted.step), *fields])
+
+
+def unpack_report(report: Array) -> Accepted:
+    tokens, path = jnp.split(report[:, 7:], 2, axis=1)
+    return Accepted(unpack_step(report), path, report[:, 4], tokens, report[:, 6], report[:, 5] > 0)
+
+
+def read_report(report: Array, rows: list[int]) -> list[Outcome]:
+    """Waits for the step."""
+    table = np.asarray(report)[rows]
+    lines = table[:, : 7 + table[:, 6].max(initial=0)].tolist()
+    return [Outcome(line[2], line[4], line[5], line[7 : 7 + line[6]]) for line in lines]

@@ -1,0 +1,12 @@
+"""The forms of a prompt, beside a plain string."""
+
+from typing import NotRequired, TypedDict
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only handed back, in the output

@@ -1,0 +1,50 @@
+"""The classic rejection sampler (Leviathan et al. 2023; Chen et al. 2023). It keeps the distribution, not the text."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from sdjax.ops.control import map_rows
+from sdjax.sampling import noise
+from sdjax.sampling.rules import Rules
+from sdjax.sampling.sampler import Context, draw, process
+
+_DRAFT_STREAM, _COIN_STREAM = 1, 2
+
+
+def propose(
+    logits: Float[Array, "n vocab"], context: Context, rules: Rules, live: Int[Array, ""]
+) -> tuple[Int[Array, " n"], Float[Array, " n"], Float[Array, "n vocab"]]:
+    """Samples with noise of the drafter's own. Returns the token, its probability and the whole distribution q."""
+
+    def pick(logits: Array, context: Context) -> tuple[Array, Array, Array]:
+        processed = process(logits, context, rules)
+        broken = jnp.isnan(processed).any(1, keepdims=True)  # then any q will do, so long as the token is drawn from it
+        processed = jnp.where(broken, 0, processed)
+        return *draw(processed, context.with_stream(_DRAFT_STREAM)), jax.nn.softmax(processed)
+
+    return map_rows(pick, live, logits, context)
+
+
+def verify(
+    logits: Float[Array, "n vocab"],
+    context: Context,
+    rules: Rules,
+    live: Int[Array, ""],
+    drafted: Bool[Array, " n"],
+    token: Int[Array, " n"],
+    q: Float[Array, "n vocab"],
+) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """As `sample`. Where a token was drafted, it is kept with probability p / q, or else one is drawn from p - q."""
+
+    def pick(logits: Array, context: Context, drafted: Array, token: Array, q: Array) -> tuple[Array, Array]:
+        processed = process(logits, context, rules)
+        p, drafted = jax.nn.softmax(processed), drafted & (context.sampling.temperature > 0)
+        p_token, q_token = (jnp.take_along_axis(x, token[:, None], 1)[:, 0] for x in (p, q))
+        coin = noise.uniform(noise.fork(context.sampling.key, _COIN_STREAM), context.position, jnp.arange(1))[:, 0]
+        residual = jnp.maximum(p - q, 0)
+        use_residual = drafted & (residual.sum(1) > 0)  # rounding can reject a token though p equals q
+        other, prob = draw(jnp.where(use_residual[:, None], jnp.log(residual), processed), context)
+        return jnp.where(drafted & (coin * q_token < p_token), token, other), prob
+
+    return map_rows(pick, live, logits, context, drafted, token, q)

@@ -1,0 +1,57 @@
+"""Logprobs of what a step has just committed: prompt tokens and new ones alike, a fixed block of them at a time."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from sdjax.cache.batch import Runs
+from sdjax.ops.control import map_rows
+from sdjax.ops.linear import Matrix
+from sdjax.sampling import Context, process
+from sdjax.sampling.logprobs import Logprobs, logprobs_of
+from sdjax.spec.accepting import Accepted
+from sdjax.spec.requests import Requests
+
+
+class LogprobBlock(NamedTuple):
+    row: Int[Array, " size"]  # -1 is padding, which comes last
+    position: Int[Array, " size"]
+    values: Logprobs
+
+
+def committed_logprobs(
+    head: Matrix,
+    hidden: Float[Array, "tokens hidden"],
+    requests: Requests,
+    accepted: Accepted,
+    for_prompt: Bool[Array, " rows"],
+    for_output: Bool[Array, " rows"],
+    skip: Int[Array, ""],
+    size: int,
+    top: int,
+    processed: bool,
+) -> LogprobBlock:
+    """`hidden` is the step's, and `requests` are as `commit` left them.
+
+    The output projection runs again, on these rows only. That bounds the memory by the block, and keeps all of this
+    out of the programs that other requests run.
+    """
+    step = accepted.step
+    in_prompt = jnp.where(for_prompt, jnp.clip(requests.prompt_length - 1 - step.start, 0, step.known), 0)
+    new = jnp.where(for_output & step.samples, requests.length - step.start - step.known, 0)
+    runs = Runs.of(in_prompt + new, size, skip)
+    row, depth = runs.row, runs.index - in_prompt[runs.row]
+    root = step.known[row] - 1
+    source = jnp.where(depth < 0, runs.index, root + accepted.path.at[row, depth].get(mode="clip"))
+    position = step.start[row] + 1 + jnp.where(depth < 0, runs.index, root + depth)
+    logits = head.apply(hidden.at[step.first[row] + source].get(mode="clip"), runs.total)
+
+    def describe(logits: Array, token: Array, is_new: Array, context: Context) -> Logprobs:
+        if processed:
+            logits = jnp.where(is_new[:, None], process(logits, context, requests.rules), logits)
+        return logprobs_of(logits, token, top)
+
+    tokens, context = requests.tokens.at[row, position].get(mode="clip"), requests.context(row, position, row[:, None])
+    values = map_rows(describe, runs.total, logits, tokens, depth >= 0, context)
+    return LogprobBlock(jnp.where(runs.live, row, -1), position, values)

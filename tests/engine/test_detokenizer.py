@@ -1,0 +1,110 @@
+"""Text as it arrives, against the tokenizer's decoding of the whole. No model runs."""
+
+import random
+
+import pytest
+import tokenizers
+import transformers
+
+from sdjax import SamplingParams
+from sdjax.engine.detokenizer import Detokenizer, Vocabulary
+from sdjax.engine.request import Request
+from tests.helpers import tiny, with_tokenizer
+
+PIECES = ["a", "b", " ", " the", "é", "漢", "字", "🙂", "\n", "\ufffd", "</s>"]
+
+
+def sentencepiece_like():
+    """As Llama 2's and Mistral's: a space is a mark on the next piece, and rare characters fall back to bytes."""
+    pieces = ["<s>", "</s>", "▁", "a", "b", "t", "h", "e", "▁t", "▁th", "▁the", *(f"<0x{i:02X}>" for i in range(256))]
+    merges, decoders = [("▁", "t"), ("▁t", "h"), ("▁th", "e")], tokenizers.decoders
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+
+
+@pytest.fixture(scope="module", params=["bytes", "sentencepiece"])
+def tokenizer(request):
+    if request.param == "bytes":
+        return transformers.AutoTokenizer.from_pretrained(with_tokenizer(tiny()))
+    return sentencepiece_like()
+
+
+def feed(tokenizer, prompt, output, rng, **values):
+    """The finished request, and its text after each run of tokens."""
+    params = SamplingParams(max_tokens=None, **values)
+    detokenizer = Detokenizer(Vocabulary(tokenizer), prompt, params)
+    request, texts = Request(list(prompt), len(prompt), len(prompt + output), params, 0, detokenizer=detokenizer), []
+    while not request.finished:
+        request.append(output[len(request.output_ids) :][: rng.randint(1, 6)], 1.0)
+        texts.append(request.text())
+    assert all(texts[-1].startswith(text) for text in texts)
+    return request, texts
+
+
+def random_tokens(tokenizer, rng):
+    """A prompt and an output, which meet between two characters."""
+    prompt, output = ("a" + "".join(rng.choices(PIECES, k=rng.randint(0, 60))) for _ in range(2))
+    whole, length = tokenizer.encode(prompt + rng.choice(["", " "]) + output), len(tokenizer.encode(prompt))
+    return whole[:length], whole[length:]
+
+
+def test_the_pieces_add_up_to_the_whole_text(tokenizer):
+    rng = random.Random(0)
+    for _ in range(200):
+        (prompt, output), skip = random_tokens(tokenizer, rng), rng.random() < 0.5
+        whole, before = (tokenizer.decode(tokens, skip_special_tokens=skip) for tokens in (prompt + output, prompt))
+        assert feed(tokenizer, prompt, output, rng, skip_special_tokens=skip)[1][-1] == whole.removeprefix(before)
+
+
+def test_bytes_that_are_no_text_are_shown_as_the_tokenizer_shows_them():
+    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(with_tokenizer(tiny())), random.Random(0)
+    for low in [2, 130] * 100:
+        output = rng.choices(range(low, 256), k=100)
+        assert feed(tokenizer, [0, 70], output, rng)[1][-1] == tokenizer.decode(output)
+
+
+def test_a_character_that_the_prompt_began_belongs_to_the_output(tokenizer):
+    tokens = tokenizer.encode("a🙂b")
+    assert feed(tokenizer, tokens[:-3], tokens[-3:], random.Random(0))[1][-1] == "🙂b"
+
+
+def test_a_character_cut_off_at_the_end_spoils_no_other(tokenizer):
+    tokens = tokenizer.encode("a漢字🙂")
+    detokenizer = Detokenizer(Vocabulary(tokenizer), tokens[:-10], SamplingParams())
+    text = detokenizer.text(tokens, len(tokens) - 1, last=True)
+    assert text.rstrip("\ufffd") == "漢字" != text
+    assert feed(tokenizer, tokens[:-10], tokens[-10:-1], random.Random(0))[1][-1] == text
+
+
+@pytest.mark.parametrize("include", [False, True])
+def test_the_first_stop_string_ends_the_text_and_none_of_it_leaks(tokenizer, include):
+    rng, reasons = random.Random(0), set()
+    for _ in range(200):
+        prompt, output = random_tokens(tokenizer, rng)
+        stops = ["".join(rng.choices(PIECES[:8], k=rng.randint(1, 3))) for _ in range(2)]
+        request, texts = feed(tokenizer, prompt, output, rng, stop=stops, include_stop_str_in_output=include)
+        before = tokenizer.decode(prompt, skip_special_tokens=True)
+        for count in range(1, len(output) + 1):
+            text = tokenizer.decode(prompt + output[:count], skip_special_tokens=True)[len(before) :]
+            start, stop = min(((text.index(stop), stop) for stop in stops if stop in text), default=(len(text), None))
+            if stop:
+                break
+        expected = text[:start] + (stop or "") * include
+        assert (texts[-1], request.stop_reason, request.output_ids) == (expected, stop, output[:count])
+        reasons.add(request.finish_reason)
+    assert reasons == {"stop", "length"}
+
+
+def test_a_stop_string_does_not_count_before_min_tokens(tokenizer):
+    tokens = tokenizer.encode("aabababa")
+    request, texts = feed(tokenizer, tokens[:-7], tokens[-7:], random.Random(0), stop="b", min_tokens=4)
+    assert (texts[-1], len(request.output_ids)) == ("ababa", 6)
+
+
+def test_a_token_is_spelled_with_its_leading_space():
+    tokenizer = sentencepiece_like()
+    assert Vocabulary(tokenizer).spell(tokenizer.convert_tokens_to_ids("▁the")) == " the"

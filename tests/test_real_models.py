@@ -1,0 +1,123 @@
+"""Faults that users have met in other engines, on real text. Each result is compared with plain decoding's."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from sdjax import SamplingParams
+from sdjax.bench import read_prompts
+from tests.helpers import (
+    SMOL,
+    SMOL_360M,
+    assert_same_output,
+    draft,
+    greedy,
+    joined,
+    ngram,
+    small_llm,
+)
+
+pytestmark = pytest.mark.download
+
+COUNT = "one two three four five six seven eight. " * 4 + "one two"
+SIZES = {"max_num_batched_tokens": 16, "max_model_len": 256}
+
+
+@pytest.fixture(scope="module", params=["ngram", "self"])
+def llm(request):
+    with small_llm(SMOL, ngram(7) if request.param == "ngram" else draft(SMOL, 7), **SIZES) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def larger():
+    with small_llm(SMOL_360M, draft(SMOL, 3), **SIZES) as engine:
+        yield engine
+
+
+def outputs(llm, prompts, params):
+    return [result.outputs[0] for result in llm.generate(prompts, params, use_tqdm=False)]
+
+
+def as_plain(llm, prompts, params):
+    """The outputs, once they are known to equal those with drafting off, and to have come from accepted drafts."""
+    llm.spec_stats(reset=True)
+    found = outputs(llm, prompts, params)
+    assert llm.spec_stats().num_accepted_tokens
+    plain = outputs(llm, prompts, [dataclasses.replace(own, speculate=False) for own in params])
+    for got, expected in zip(found, plain, strict=True):
+        assert_same_output(got, expected)
+    return found
+
+
+def test_stop_strings_inside_an_accepted_run(llm):
+    params = [greedy(40, stop=[stop], logprobs=2) for stop in ("five", "ur fi", ".")]
+    found = as_plain(llm, [COUNT] * 3, params)
+    assert [output.text for output in found] == [" three four ", " three fo", " three four five six seven eight"]
+    for own, output in zip(params, found, strict=True):
+        assert_same_output(joined(list(llm.stream(COUNT, own))), output)
+
+
+def test_the_earliest_stop_wins(llm):
+    stops = {"stop": ["four"], "stop_token_ids": llm.get_tokenizer().encode(" six")}
+    for output in as_plain(llm, [COUNT] * 2, [greedy(40, **stops), greedy(2, **stops)]):
+        assert (output.text, output.finish_reason, output.stop_reason) == (" three ", "stop", "four")
+
+
+def test_max_tokens_cuts_tokens_and_logprobs_alike(llm):
+    found = as_plain(llm, [COUNT] * 14, [greedy(count, ignore_eos=True, logprobs=0) for count in range(1, 15)])
+    assert [(len(one.token_ids), len(one.logprobs), one.finish_reason) for one in found] == [
+        (count, count, "length") for count in range(1, 15)
+    ]
+
+
+def test_penalties_and_seeds_in_one_batch(llm):
+    settings = [
+        {"frequency_penalty": 2},
+        {"frequency_penalty": -2},
+        {"presence_penalty": 2},
+        {"repetition_penalty": 1.5},
+    ]
+    params = [greedy(24, **values) for values in [*settings, {}]] + [SamplingParams(seed=seed) for seed in (0, 1)]
+    found = as_plain(llm, [COUNT] * 6 + ["How do I make pizza?"], params)
+    assert len({output.text for output in found[:5]}) > 1
+    assert outputs(llm, COUNT, greedy(24)) == found[4:5]
+
+
+def test_a_smaller_draft_keeps_logprobs_seeds_and_greedy_text(larger):
+    chat = larger.get_tokenizer().apply_chat_template(
+        [{"role": "user", "content": "List the numbers 1 to 20."}], tokenize=False, add_generation_prompt=True
+    )
+    story = SamplingParams(seed=42, max_tokens=32)
+    found = as_plain(larger, [COUNT, chat, "Once upon a time"], [greedy(24, logprobs=3), greedy(24), story])
+    assert larger.spec_stats().draft_acceptance_rate < 1
+    amid = outputs(larger, ["Once upon a time"] * 4, [story, *[SamplingParams(max_tokens=8)] * 3])
+    assert amid[0] == found[2]
+    assert len({output.text for output in amid}) == 4
+
+
+def test_level_2_sleep_keeps_text_and_acceptance(larger):
+    seen = []
+    for _ in range(2):
+        larger.spec_stats(reset=True)
+        seen.append((outputs(larger, "Once upon a time", greedy(16)), larger.spec_stats()))
+        larger.sleep(level=2)
+        larger.wake_up()
+    assert seen[0] == seen[1]
+    assert seen[0][1].num_accepted_tokens
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_in_16_bits_text_differs_only_from_a_near_tie_on(dtype):
+    llm, prompts = small_llm(SMOL, draft(SMOL, 3), dtype=dtype, **SIZES), [one.text[:60] for one in read_prompts()]
+    cold = [SamplingParams(temperature=10.0**-power, max_tokens=20, logprobs=2) for power in (3, 4, 5, 7)]
+    params = [*cold, SamplingParams(top_p=1e-4, max_tokens=20, logprobs=2), greedy(20, logprobs=2)]
+    plain = outputs(llm, prompts, greedy(20, logprobs=2, speculate=False))
+    for got, expected in zip(outputs(llm, prompts, params), plain, strict=True):
+        assert np.isfinite([one.logprob for entry in got.logprobs for one in entry.values()]).all()
+        for ours, theirs, entry in zip(got.token_ids, expected.token_ids, expected.logprobs, strict=False):
+            if ours != theirs:
+                assert entry[theirs].logprob - entry[ours].logprob < 0.15
+                break
+    assert llm.spec_stats().draft_acceptance_rate > 0.9
