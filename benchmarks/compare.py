@@ -19,8 +19,6 @@ from sdjax.bench.machine import measure_machine
 from sdjax.bench.speed import step_bytes, tokenize
 from sdjax.ops.native import thread_count
 
-_CONTEXT = 4096
-
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -28,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompts", metavar="FILE")
     parser.add_argument("--limit", type=int, metavar="N")
     parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--max-model-len", type=int, default=2048)
     parser.add_argument("--draft", help="the draft model, for sdjax and transformers")
     parser.add_argument("-k", type=int, nargs="*", default=[], help="an sdjax engine for each of these draft depths")
     parser.add_argument("--no-bonus", type=int, metavar="K", help="and one of this depth without bonus tokens")
@@ -55,35 +54,24 @@ def main() -> None:
     prompts = bench.read_prompts(args.prompts, args.limit)
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens)
 
+    peers = {}
+    if args.transformers:  # first, since finding its fastest dtype takes memory
+        import transformers_peer
+
+        peers = transformers_peer.contenders(args.model, args.draft, args.max_tokens)
     with contextlib.ExitStack() as stack:
+        sizes = {"max_model_len": args.max_model_len, "max_num_seqs": 1}
         engines = {
-            name: stack.enter_context(
-                LLM(args.model, speculative_config=config, max_model_len=_CONTEXT, max_num_seqs=1)
-            )
+            name: stack.enter_context(LLM(args.model, speculative_config=config, **sizes))
             for name, config in (configs or {"": None}).items()
         }
-        first = next(
-            iter(engines.values())
-        )  # with drafting off it runs the plain step, and saves a copy of the weights
+        first, *_ = engines.values()  # with drafting off it runs the plain step, which saves a copy of the weights
         contenders = {"sdjax": bench.time_llm(first, dataclasses.replace(params, speculate=False))}
         contenders |= {name: bench.time_llm(engines[name], params) for name in configs}
-        for llm in engines.values():
-            llm.warmup()
-        for name, gguf, flags in args.llama:
-            flags = [
-                "--threads",
-                str(thread_count()),
-                "--ctx-size",
-                str(_CONTEXT),
-                "--cache-ram",
-                "0",
-                *shlex.split(flags),
-            ]
+        for name, gguf, own in args.llama:
+            flags = shlex.split(f"--threads {thread_count()} --ctx-size {args.max_model_len} --cache-ram 0 {own}")
             contenders[name] = stack.enter_context(llama_server(args.llama_server, gguf, flags, args.max_tokens))
-        if args.transformers:
-            import transformers_peer
-
-            contenders |= transformers_peer.contenders(args.model, args.draft, args.max_tokens)
+        contenders |= peers
         report = bench.compare(contenders, tokenize(first, prompts))
         report.step_bytes = step_bytes(first)
     report.machine = measure_machine()
