@@ -21,7 +21,8 @@ def propose(
         processed = process(logits, context, rules)
         broken = jnp.isnan(processed).any(1, keepdims=True)  # then any q will do, so long as the token is drawn from it
         processed = jnp.where(broken, 0, processed)
-        return *draw(processed, context.with_stream(_DRAFT_STREAM)), jax.nn.softmax(processed)
+        token, prob = draw(processed, context.with_stream(_DRAFT_STREAM))
+        return token, prob, jax.nn.softmax(processed)
 
     return map_rows(pick, live, logits, context)
 
