@@ -3,6 +3,7 @@
 import math
 import numbers
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,15 @@ def check_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
+
+
+def check_switched_off(given: Mapping[str, Any], off: Mapping[str, Any], noun: str) -> None:
+    """For vLLM's keywords that sdjax lacks. `off` has the value, beside None, that switches each off."""
+    for name, value in given.items():
+        if name not in off:
+            raise ValueError(f"{noun} {name!r} is not supported")
+        if value is not None and value != off[name]:
+            raise ValueError(f"{noun} {name}={reprlib.repr(value)} is not supported; leave it at {off[name]!r}")
 
 
 def _is_finite(value: Any) -> bool:

@@ -3,16 +3,17 @@
 import contextlib
 import dataclasses
 import os
-import threading
 import types
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from sdjax._checks import check_switched_off
 from sdjax.config import Name, Options
 from sdjax.engine.building import build_engine
 from sdjax.engine.engine import PARTS, Engine
 from sdjax.engine.intake import Checked, Intake
 from sdjax.engine.job import Job
+from sdjax.engine.lock import YieldingLock
 from sdjax.engine.progress import Progress
 from sdjax.engine.prompts import Prompt, PromptReader
 from sdjax.engine.request import Request
@@ -24,6 +25,9 @@ from sdjax.params import SamplingParams
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Bar = bool | Callable[..., Any]
 
+_OFF = {"chat_template_content_format": "auto"} | dict.fromkeys(
+    ("guided_options_request", "lora_request", "mm_processor_kwargs", "priority", "tokenization_kwargs")
+)
 _GENERATION_FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")} | {
     "max_new_tokens": "max_tokens"
 }
@@ -54,16 +58,16 @@ class LLM:
         self._reader = PromptReader(loaded, config.vocab_size, engine.limits.max_model_len)
         self._intake = Intake(options, self._reader, engine.vocabulary, eos_ids)
         self._name, self._stats_at_reset = os.fspath(model), SpecStats()
-        self._lock = threading.RLock()  # held for one step at a time, so that several threads' requests share steps
+        self._lock = YieldingLock()  # held for one step at a time, so that several threads' requests share steps
         self.llm_engine = types.SimpleNamespace(
             model_config=types.SimpleNamespace(model=self._name, max_model_len=engine.limits.max_model_len)
         )
 
     def generate(
-        self, prompts: Any, sampling_params: _Params = None, use_tqdm: _Bar = True, *, lora_request: None = None
+        self, prompts: Any, sampling_params: _Params = None, use_tqdm: _Bar = True, **unsupported: Any
     ) -> list[RequestOutput]:
         """Completes one prompt or a list: each a string, {"prompt": ...} or {"prompt_token_ids": [...]}."""
-        _refuse_lora(lora_request)
+        check_switched_off(unsupported, _OFF, "argument")
         several = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes)
         return self._run(
             _each(self._reader.read, prompts if several else [prompts], "prompt"), sampling_params, use_tqdm
@@ -75,15 +79,15 @@ class LLM:
         sampling_params: _Params = None,
         use_tqdm: _Bar = True,
         *,
-        lora_request: None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
     ) -> list[RequestOutput]:
         """Replies to one conversation or a list of them, through the model's chat template."""
-        _refuse_lora(lora_request)
+        check_switched_off(unsupported, _OFF, "argument")
         template = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -259,11 +263,6 @@ def _each(read: Callable[[Any], Any], items: Sequence[Any], noun: str) -> list[A
                 raise
             raise ValueError(f"{noun} {index}: {error}") from error
     return results
-
-
-def _refuse_lora(lora_request: Any) -> None:
-    if lora_request is not None:
-        raise ValueError("lora_request is not supported; merge the adapter into the checkpoint")
 
 
 def _read_generation_config(checkpoint: Checkpoint, choice: Name) -> tuple[frozenset[int], dict[str, Any]]:

@@ -2,18 +2,38 @@
 
 import copy
 import dataclasses
+import functools
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from sdjax._checks import check_bool, check_float, check_int
+from sdjax._checks import check_bool, check_float, check_int, check_switched_off
 
 _MAX_CHOICES = 4096
 _MAX_STRINGS = 1024  # stop strings, and bad words
 _MAX_STRING_LENGTH = 1024
 _GREEDY_BELOW = 1e-5
+_OFF = dict.fromkeys(("extra_args", "guided_decoding", "logits_processors", "truncate_prompt_tokens"))
+
+_Class = TypeVar("_Class", bound=type)
 
 
+def _taking_what_is_switched_off(cls: _Class) -> _Class:
+    init, fields = vars(cls)["__init__"], vars(cls)["__dataclass_fields__"]
+
+    @functools.wraps(init)
+    def checking(self: Any, **values: Any) -> None:
+        others = {name: values.pop(name) for name in list(values) if name not in fields}
+        check_switched_off(
+            others, _OFF | {"best_of": values.get("n") or 1, "use_beam_search": False}, "sampling parameter"
+        )
+        init(self, **values)
+
+    cls.__init__ = checking  # type: ignore[misc]
+    return cls
+
+
+@_taking_what_is_switched_off
 @dataclasses.dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """vLLM's sampling parameters. Fields can be assigned later, and are checked again at submission."""

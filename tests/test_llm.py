@@ -266,6 +266,16 @@ def test_harmless_and_switched_off_options_are_accepted(caplog):
     assert caplog.messages == ["These options have no effect in sdjax: enforce_eager, swap_space"]
 
 
+def test_vllms_other_keywords_are_accepted_only_when_switched_off(llm):
+    assert SamplingParams(n=2, best_of=2, logits_processors=None) == SamplingParams(n=2)
+    assert llm.chat(
+        [{"role": "user", "content": "a"}], use_tqdm=False, chat_template_content_format="auto", priority=None
+    )
+    for values in ({"best_of": 3}, {"logits_processors": [print]}, {"temprature": 1}):
+        with pytest.raises(ValueError, match=next(iter(values))):
+            SamplingParams(**values)
+
+
 def test_vllms_older_keywords_map_onto_speculative_config():
     shared = {"num_speculative_tokens": 2, "speculative_disable_by_batch_size": 3, "speculative_max_model_len": 99}
     same = {"disable_by_batch_size": 3, "max_model_len": 99}

@@ -43,8 +43,8 @@ class Engine:
         for weights, flag in ((self.runner.target, ""), (self.runner.drafter, ", draft=True")):
             if weights.missing:
                 raise RuntimeError(
-                    f"sleep(level=2) dropped updated weights, and {len(weights.missing)} tensors are missing, such "
-                    f"as {min(weights.missing)}; call update_weights(...{flag}) or collective_rpc('reload_weights')"
+                    f"{len(weights.missing)} tensors, such as {min(weights.missing)}, are missing after sleep(level=2) "
+                    f"or an interrupted update; call update_weights(...{flag}) or collective_rpc('reload_weights')"
                 )
 
     def add(self, request: Request) -> None:

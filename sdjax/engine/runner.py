@@ -93,15 +93,16 @@ class Runner:
     def _score_and_accept(self, shape: Shape, orders: Any) -> tuple[jax.Array, jax.Array]:
         call, programs, target = self.compiler.call, self.programs, self.target.arrays
         args = target, self._cache, self._requests, self._activations, orders
-        cache, requests, self._activations, step, orders = call(
+        # Kept in attributes and not in locals, so that `free` finds them after an interrupt whose traceback lives on.
+        self._cache, self._requests, self._activations, step, orders = call(
             programs.score, *args, donate=(1, 2, 3), size=shape.tokens
         )
         moves_keys = programs.proposer and programs.proposer.branches
-        args = self._head(), cache if moves_keys else None, requests, step, self._activations.hidden
+        args = self._head(), self._cache if moves_keys else None, self._requests, step, self._activations.hidden
         moved, self._requests, report = call(
             programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
         )
-        self._cache = moved or cache
+        self._cache = moved or self._cache
         return report, orders
 
     def _logprobs(self, shape: LogprobShape, report: jax.Array, orders: Any) -> list[LogprobBlock]:

@@ -23,7 +23,7 @@ class Weights:
         model = load()
         self.outline: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
         self.nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
-        self.missing: set[str] = set()  # tensors that a level 2 sleep dropped, and that no checkpoint has
+        self.missing: set[str] = set()  # tensors that a level 2 sleep or an interrupted update has left without values
         self._updated = False
         self._hold(model)
 
@@ -89,17 +89,25 @@ class Weights:
 
     def update(self, tensors: Mapping[str, Any]) -> None:
         model = jax.tree.unflatten(jax.tree.structure(self.outline), self.arrays)
-        self._updated, self.arrays, self._stored, self._on_device = True, (), [], 0  # each is freed as it is replaced
         try:
+            self._updated, self.missing = True, self.missing | tensors.keys()
+            self.arrays, self._stored, self._on_device = (), [], 0  # so that each is freed as it is replaced
             for name in model.assign(tensors):
                 self.missing.discard(name)
         finally:
-            self._hold(model)
+            self._hold(jax.tree.map(self._unless_lost, model))
 
     def pin(self) -> None:
         """Pinning host memory is slow, and JAX keeps it for reuse: this moves the cost from the first sleep to now."""
         if self._device.platform != "cpu":
             memory.free([memory.to_host(array) for array in self.arrays])  # type: ignore[misc]
+
+    def _unless_lost(self, array: jax.Array) -> jax.Array:
+        """An interrupt can fall between donating an array and getting its successor."""
+        if not array.is_deleted():
+            return array
+        self.missing = set(self.outline.tensor_shapes())
+        return memory.to_device(np.zeros(array.shape, array.dtype), self._device)
 
     def _hold(self, model: Any) -> None:
         self._stored = jax.tree.leaves(model)

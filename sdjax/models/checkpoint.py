@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, in a folder or on the hub, and reads its JSON. No code from it is ever run."""
 
 import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -72,10 +73,15 @@ class Checkpoint:
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ValueError(f"the tokenizer of {self} cannot be loaded: {error}") from error
 
-    @property
+    @functools.cached_property
     def _folder(self) -> Path | None:
         path = Path(self.name).expanduser()
-        return path if path.is_dir() else None
+        return path.absolute() if path.is_dir() else None
+
+    @functools.cached_property
+    def _fetched(self) -> dict[str, Path | None]:
+        """So that weights which are read again are the same ones, whatever has happened on the hub since."""
+        return {}
 
     def _json(self, name: str) -> dict[str, Any] | None:
         if not (file := self._file(name)):
@@ -91,6 +97,11 @@ class Checkpoint:
     def _file(self, name: str) -> Path | None:
         if folder := self._folder:
             return folder / name if (folder / name).is_file() else None
+        if name not in self._fetched:
+            self._fetched[name] = self._fetch(name)
+        return self._fetched[name]
+
+    def _fetch(self, name: str) -> Path | None:
         import huggingface_hub
         from huggingface_hub import errors
 

@@ -24,7 +24,9 @@ class KVPool(struct.PyTreeNode):
     def write(
         self, slots: Int[Array, " n"], keys: Float[Array, "n heads size"], values: Float[Array, "n heads size"]
     ) -> "KVPool":
-        entries = jnp.stack([keys, values], axis=2).astype(self.dtype)
+        # A weight of 0 does not hide a value that is not finite, but the mask hides any key: so the fault goes there.
+        finite = jnp.abs(values) <= float(jnp.finfo(self.dtype).max)
+        entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2).astype(self.dtype)
         entries = jax.lax.bitcast_convert_type(entries, self.data.dtype)
         return self.replace(data=self.data.at[slots].set(entries, mode="drop"))
 

@@ -3,6 +3,8 @@
 import concurrent.futures
 import gc
 import json
+import threading
+import time
 import weakref
 from unittest import mock
 
@@ -14,6 +16,7 @@ import pytest
 from sdjax import LLM, SamplingParams
 from sdjax.bench.shapes import SHAPES
 from sdjax.engine.buckets import Buckets
+from sdjax.engine.lock import YieldingLock
 from sdjax.engine.plan import Limits
 from sdjax.ops import cuda
 from tests.helpers import (
@@ -189,6 +192,40 @@ def test_an_interrupt_after_any_program_leaves_the_engine_usable(run_ahead):
         assert joined([chunk, *bystander]).token_ids == reference_greedy(tiny(), ids(5), 24)
         assert generate(llm, prompts, greedy()) == [reference_greedy(tiny(), prompt, 24) for prompt in prompts]
         assert_idle(llm)
+
+
+def test_a_kept_traceback_holds_no_pool(baseline):
+    llm = small_llm(tiny())
+    call = llm._engine.runner.compiler.call
+
+    def interrupted(program, *args, **keywords):
+        if program.__name__ == "accept":
+            raise KeyboardInterrupt
+        return call(program, *args, **keywords)
+
+    with mock.patch.object(llm._engine.runner.compiler, "call", interrupted), pytest.raises(KeyboardInterrupt) as kept:
+        generate(llm, [ids(8)], greedy())
+    llm.sleep()
+    assert kept.traceback
+    assert device_bytes() - baseline < 1000  # the step's two small tables
+
+
+def test_a_waiting_thread_gets_the_lock_before_a_loop_takes_it_again():
+    lock, order = YieldingLock(), []
+
+    def wait():
+        with lock:
+            order.append("waiter")
+
+    with lock:
+        (waiter := threading.Thread(target=wait)).start()
+        while not lock._waiting:
+            time.sleep(0.001)
+    for _ in range(20):
+        with lock:
+            order.append("loop")
+    waiter.join()
+    assert order.index("waiter") < 19
 
 
 def test_threads_share_an_engine():

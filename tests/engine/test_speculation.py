@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from sdjax import SamplingParams, SpecStats
+from sdjax.bench.steps import _Filler
 from sdjax.engine import building
 from sdjax.spec import proposing
 from tests.helpers import (
@@ -130,6 +131,19 @@ def test_nan_in_the_target_is_reported_and_not_emitted(tmp_path, caplog):
     assert (result.outputs[0].finish_reason, result.outputs[0].token_ids) == ("abort", [])
     assert "not finite" in caplog.text
     assert len(generate(small_llm(tmp_path, dtype="bfloat16"), [ids(20)], greedy())[0]) == 24
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference", "pallas"])
+def test_a_token_that_overflows_spoils_none_before_it(kernels, tmp_path):
+    """Neither as a rejected draft, nor through a page that its request leaves in the prefix cache."""
+    tensors = load_file(f"{tiny()}/model.safetensors")
+    tensors["model.embed_tokens.weight"][0] = np.inf  # the token that _Filler drafts
+    save_file(tensors, f"{copy_of(tiny(), tmp_path)}/model.safetensors")
+    llm = small_llm(tmp_path, {"proposer": _Filler(3)}, kernels=kernels)
+    assert run(llm, [[*ids(16), 0]], greedy(6))[0].outputs[0].finish_reason == "abort"
+    (result,) = run(llm, [[*ids(16), 5]], greedy(6))
+    assert (result.outputs[0].token_ids, result.num_cached_tokens) == (reference_greedy(tiny(), [*ids(16), 5], 6), 16)
+    assert llm.spec_stats().num_drafts == 5
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused():

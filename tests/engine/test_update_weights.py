@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdjax.models import load_model
+from sdjax.ops import linear
 from tests.helpers import (
     copy_of,
     draft,
@@ -113,6 +116,33 @@ def test_updated_weights_survive_level_1_and_are_awaited_after_level_2():
     llm.spec_stats(reset=True)
     assert text(llm) == reference_greedy(tiny(), PROMPT, 24)
     assert llm.spec_stats().draft_acceptance_rate == 1
+
+
+@pytest.mark.parametrize("donated", [False, True])
+def test_an_interrupted_update_is_never_generated_from_and_can_be_repeated(donated):
+    llm, new, write = small_llm(tiny(), kernels="reference"), tensors(tiny(seed=1)), linear._overwrite
+
+    def interrupted(*args):
+        if donated:
+            write(*args)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(linear, "_overwrite", interrupted), pytest.raises(KeyboardInterrupt):
+        llm.update_weights(new)
+    with pytest.raises(RuntimeError, match="interrupted update"):
+        text(llm)
+    llm.update_weights(new)
+    assert text(llm) == reference_greedy(tiny(seed=1), PROMPT, 24)
+
+
+def test_a_relative_folder_is_found_again_from_another_directory(tmp_path, monkeypatch):
+    copy_of(tiny(), tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    llm = small_llm("./model")
+    llm.sleep(level=2)
+    monkeypatch.chdir(tmp_path / "model")
+    llm.wake_up()
+    assert text(llm) == reference_greedy(tiny(), PROMPT, 24)
 
 
 def test_a_checkpoint_that_cannot_be_reloaded_leaves_the_engine_asleep(tmp_path):
