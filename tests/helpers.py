@@ -193,7 +193,8 @@ def assert_same_logprobs(got, expected):
         key: one.decoded_token for key, one in expected.items()
     }
     assert [got[key].logprob for key in expected] == pytest.approx([one.logprob for one in expected.values()], abs=1e-4)
-    assert sum(got[key].rank != one.rank for key, one in expected.items()) <= len(expected) // 50  # near ties
+    shifts = [abs(got[key].rank - one.rank) for key, one in expected.items()]
+    assert sum(shifts) <= 1 + len(expected) // 50, shifts  # two tokens may nearly tie
 
 
 def assert_same_output(got, expected):
