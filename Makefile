@@ -12,7 +12,7 @@ demo: .venv/installed
 		--limit 3 --max-tokens 64 --max-model-len 2048 --max-num-seqs 1 --show-text
 
 test: .venv/installed-test
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
