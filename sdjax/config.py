@@ -42,7 +42,6 @@ _OFF: dict[str, Any] = {
 _SPECULATIVE_OFF: dict[str, Any] = {
     "adaptive": False,
     "draft_tensor_parallel_size": 1,
-    "num_tree_nodes": None,
     "quantization": None,
 }
 # vLLM's older keywords, and the keys of speculative_config that they stand for.
@@ -56,7 +55,7 @@ _OLDER = {
     "speculative_max_model_len": "max_model_len",
     "speculative_model_quantization": "quantization",
 }
-_METHODS = ("draft_model", "ngram")
+_METHODS = ("draft_model", "ngram", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash")
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
 
@@ -65,11 +64,12 @@ Name = str | os.PathLike[str]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
-    method: str | None = None  # filled in from the other keys; stays None for a user's own proposer
+    method: str | None = None  # None is detected from the checkpoint
     model: Name | None = None
     revision: str | None = None
     max_model_len: int | None = None
     num_speculative_tokens: int | None = None
+    num_tree_nodes: int | None = None
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
     disable_by_batch_size: int | None = None
@@ -87,8 +87,6 @@ class SpeculativeConfig:
         keys = _effective(keys)
         if keys.get("model") in ("ngram", "[ngram]") and keys.setdefault("method", "ngram") == "ngram":
             del keys["model"]
-        if "model" in keys:
-            keys.setdefault("method", "draft_model")
         return _build(cls, keys, _SPECULATIVE_OFF, "speculative_config key")
 
     def __post_init__(self) -> None:
@@ -97,18 +95,22 @@ class SpeculativeConfig:
         _check_names(self, "model", "revision")
         _check_sizes(self, max_model_len=2**24, disable_by_batch_size=2**24, num_speculative_tokens=_MAX_DEPTH)
         _check_sizes(self, prompt_lookup_min=self.prompt_lookup_max or _MAX_NGRAM, prompt_lookup_max=_MAX_NGRAM)
+        if self.num_tree_nodes is not None:
+            check_int("num_tree_nodes", self.num_tree_nodes, self.num_speculative_tokens or 1, _MAX_DEPTH)
         if self.proposer is not None:
             self._refuse("beside a proposer of your own", "method", "model", "num_speculative_tokens")
-        elif self.method not in _METHODS:
-            raise ValueError(f"speculative method {self.method!r} is not supported; use {' or '.join(_METHODS)}")
-        elif self.num_speculative_tokens is None:
-            raise ValueError("speculative_config needs num_speculative_tokens, the depth of a draft")
-        if self.method != "ngram":
+        elif self.method not in _METHODS and (self.method is not None or self.model is None):
+            raise ValueError(f"speculative method {self.method!r} is not supported; use one of {', '.join(_METHODS)}")
+        if self.method == "ngram":
+            self._refuse("for the method 'ngram'", "model")
+            if self.num_speculative_tokens is None:
+                raise ValueError("the method 'ngram' needs num_speculative_tokens, the depth of a draft")
+        else:
             self._refuse("unless the method is 'ngram'", "prompt_lookup_min", "prompt_lookup_max")
-        if self.method != "draft_model":
-            self._refuse("unless the method is 'draft_model'", "model", "revision")
-        elif self.model is None:
-            raise ValueError("speculative method 'draft_model' needs the key 'model'")
+            if self.method and self.model is None:
+                raise ValueError(f"speculative method {self.method!r} needs the key 'model'")
+        if self.model is None:
+            self._refuse("without a 'model'", "revision", "num_tree_nodes")
 
     def _refuse(self, where: str, *names: str) -> None:
         for name in names:

@@ -38,12 +38,18 @@ class TokenBatch(struct.PyTreeNode):
     positions: Int[Array, " size"]  # rotary positions: a draft node's follows from its depth, not its index
     base: Int[Array, " size"]  # base and bits say what a token sees, as in Layout
     bits: Int[Array, "size 2"]
+    first_seen: int = struct.field(pytree_node=False, default=0)  # no token sees a cache index below this
+    sees_ahead: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def causal(cls, runs: Runs, table: Array, start: Array, tokens: Array) -> "TokenBatch":
         """A batch in which each token sees itself and all before it."""
         positions = jnp.where(runs.live, start[runs.row] + runs.index, 0)
         return cls(runs, table, start, tokens, positions, positions + 1, jnp.zeros((len(tokens), 2), jnp.int32))
+
+    def seeing_whole_runs(self) -> "TokenBatch":
+        """Each token also sees the later ones of its run."""
+        return self.replace(base=(self.start + self.runs.counts)[self.runs.row], sees_ahead=True)
 
     @property
     def indices(self) -> Int[Array, " size"]:
@@ -55,6 +61,7 @@ class TokenBatch(struct.PyTreeNode):
         tiles = Runs.of(-(-counts // tile), rows + (size - rows) // tile)  # a row's first token can open a tile
         done = tiles.index * tile
         count = jnp.minimum(counts[tiles.row] - done, tile)
-        fields = [tiles.row, self.runs.first[tiles.row] + done, count, self.start[tiles.row] + done + count]
-        low = jnp.zeros_like(self.positions) if window is None else jnp.maximum(self.positions - window + 1, 0)
+        end = self.start[tiles.row] + (counts[tiles.row] if self.sees_ahead else done + count)
+        fields = [tiles.row, self.runs.first[tiles.row] + done, count, end]
+        low = jnp.maximum(self.positions - window + 1 if window else jnp.zeros_like(self.positions), self.first_seen)
         return Layout(self.table, low, self.base, self.bits, jnp.where(tiles.live[:, None], jnp.stack(fields, 1), 0))

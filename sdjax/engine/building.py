@@ -5,10 +5,9 @@ import logging
 from typing import Any
 
 import jax
-import numpy as np
 
 from sdjax.cache.allocator import pages_for
-from sdjax.config import Options, SpeculativeConfig
+from sdjax.config import Options
 from sdjax.engine.buckets import Buckets
 from sdjax.engine.detokenizer import Vocabulary
 from sdjax.engine.engine import Engine
@@ -19,11 +18,11 @@ from sdjax.engine.weights import Weights
 from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.models.loading import load_decoder
 from sdjax.ops import memory
-from sdjax.ops.backend import Backend, choose_backend, default_device
-from sdjax.spec import DraftModel, Ngram, Proposer
+from sdjax.ops.backend import choose_backend, default_device
+from sdjax.spec import Proposer
+from sdjax.spec.methods import choose_drafter
 from sdjax.spec.proposing import drafting_limit
 from sdjax.spec.setup import table_width
-from sdjax.spec.tree import MAX_NODES
 
 logger = logging.getLogger(__name__)
 
@@ -39,32 +38,33 @@ _CPU = _Platform(rows=32, tokens=256, launch_bound=False)
 _GPU = _Platform(rows=256, tokens=2048, launch_bound=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Model:
-    checkpoint: Checkpoint
-    config: DecoderConfig
-
-
 def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig, tokenizer: Any) -> Engine:
-    target, dtype = _Model(checkpoint, config), config.resolve_dtype(options.dtype)
-    speculative = options.speculative_config
-    proposer, draft = _choose_proposer(speculative, target, tokenizer) if speculative else (None, None)
+    dtype, speculative = config.resolve_dtype(options.dtype), options.speculative_config
+    drafter = choose_drafter(speculative, config, checkpoint.name, options.load_format) if speculative else None
+    proposer = drafter.proposer if drafter else None
+    if speculative and speculative.model and tokenizer is not None:
+        _check_same_tokens(tokenizer, checkpoint, Checkpoint(speculative.model, speculative.revision))
     if options.enable_sleep_mode:
         memory.prefer_releasable_allocator()
     backend, device = choose_backend(options.kernels), default_device()
     platform = _CPU if backend.on_cpu else _GPU
     limits = _unpaged_limits(options, config, platform, proposer)
 
-    target_weights, draft_weights = (_load(model, dtype, backend, device, options) for model in (target, draft))
-    page_bytes = limits.page_size * sum(model.config.kv_bytes_per_token(dtype) for model in (target, draft) if model)
+    target_weights = Weights(lambda: load_decoder(checkpoint, config, dtype, backend, options.load_format), device)
+    draft_weights = Weights(lambda: drafter.load(dtype, backend) if drafter else None, device)
+    if options.enable_sleep_mode:
+        target_weights.pin()
+        draft_weights.pin()
+    bonus, processed = not (speculative and speculative.disable_bonus_tokens), options.logprobs_mode != "raw_logprobs"
+    programs = Programs(target_weights.outline, draft_weights.outline, proposer, limits, bonus, processed)
+    page_bytes = _page_bytes(programs)
     spare = _working_bytes(limits, config, proposer)
     budget = options.kv_cache_memory_bytes or memory.pool_budget(
         device, options.gpu_memory_utilization, target_weights.nbytes + draft_weights.nbytes, spare
     )
     limits = _with_pool(limits, options, proposer, budget // page_bytes, page_bytes)
     top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
-    bonus, processed = not (speculative and speculative.disable_bonus_tokens), options.logprobs_mode != "raw_logprobs"
-    programs = Programs(target_weights.outline, draft_weights.outline, proposer, limits, bonus, processed)
+    programs = dataclasses.replace(programs, limits=limits)
     runner = Runner(target_weights, draft_weights, programs, Buckets.choose(limits, top, platform.launch_bound), device)
     run_ahead = platform.launch_bound if options.async_scheduling is None else options.async_scheduling
     return Engine(
@@ -72,51 +72,21 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
     )
 
 
-def _load(model: _Model | None, dtype: np.dtype, backend: Backend, device: jax.Device, options: Options) -> Weights:
-    weights = Weights(
-        lambda: model and load_decoder(model.checkpoint, model.config, dtype, backend, options.load_format), device
-    )
-    if options.enable_sleep_mode:
-        weights.pin()
-    return weights
+def _page_bytes(programs: Programs) -> int:
+    """What one more page adds to the pools of target and drafter."""
+
+    def total(pages: int) -> int:
+        sized = dataclasses.replace(programs, limits=dataclasses.replace(programs.limits, num_pages=pages))
+        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(jax.eval_shape(sized.allocate)))
+
+    return total(2) - total(1)
 
 
-def _choose_proposer(config: SpeculativeConfig, target: _Model, tokenizer: Any) -> tuple[Proposer, _Model | None]:
-    depth, limit = config.num_speculative_tokens or 0, config.max_model_len
-    standard = config.rejection_sample_method == "standard"  # for a draft that is not random, it is the coupled rule
-    if config.method == "ngram":
-        shortest = config.prompt_lookup_min or config.prompt_lookup_max or 5
-        return Ngram(depth, shortest, config.prompt_lookup_max or shortest, max_length=limit), None
-    if config.model is None:
-        _check_own_proposer(config.proposer, target.config)
-        if standard and config.proposer.branches:
-            raise ValueError("rejection_sample_method='standard' is for chains, but the proposer drafts trees")
-        return dataclasses.replace(config.proposer, max_length=limit) if limit else config.proposer, None
-    checkpoint = Checkpoint(config.model, config.revision)
-    draft = _Model(checkpoint, checkpoint.config())
-    if limit and limit > draft.config.max_length:
-        raise ValueError(f"the speculative max_model_len={limit} exceeds the {draft.config.max_length} of {checkpoint}")
-    if tokenizer is not None and checkpoint != target.checkpoint and checkpoint.has_tokenizer():
-        _check_same_tokens(tokenizer, checkpoint.tokenizer(), target.checkpoint, checkpoint)
-    return DraftModel(depth, target.config.vocab_size, standard, max_length=limit or draft.config.max_length), draft
-
-
-def _check_own_proposer(proposer: Any, target: DecoderConfig) -> None:
-    if not isinstance(proposer, Proposer):
-        raise ValueError(f"speculative_config key 'proposer' must be an sdjax.spec.Proposer, not {proposer!r}")
-    if not 1 <= proposer.depth <= proposer.nodes <= MAX_NODES:
-        raise ValueError(
-            f"a proposer needs 1 <= depth <= nodes <= {MAX_NODES}, not {proposer.depth} and {proposer.nodes}"
-        )
-    if not all(0 <= layer <= target.num_layers for layer in proposer.feature_layers):
-        raise ValueError(f"feature_layers={proposer.feature_layers} must lie between 0 and {target.num_layers}")
-    # A window cuts by slot, which within a tree is not the position.
-    if proposer.branches and any(window and window <= proposer.depth for window in target.windows):
-        raise ValueError(f"trees of depth={proposer.depth} do not fit in the target's sliding window; lower the depth")
-
-
-def _check_same_tokens(ours: Any, theirs: Any, target: Checkpoint, draft: Checkpoint) -> None:
+def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None:
     """Added tokens may differ: models of one family often have a few of their own."""
+    if draft == target or not draft.has_tokenizer():
+        return
+    theirs = draft.tokenizer()
     added = ours.added_tokens_decoder.keys() | theirs.added_tokens_decoder.keys()
     spellings = {index: token for token, index in theirs.get_vocab().items()}
     for token, index in ours.get_vocab().items():

@@ -25,6 +25,17 @@ from sdjax.spec.setup import RowFormat
 Leaves = tuple[Array, ...]
 
 
+class Lent(NamedTuple):
+    """The parts of the target that a drafter may borrow."""
+
+    embedding: Matrix
+    head: Matrix
+
+
+def lent_by(target: Any) -> Lent:
+    return Lent(target.embed_tokens.matrix, target.head)
+
+
 class Activations(NamedTuple):
     """Of the last step's tokens. They fit any step, so that their readers are not compiled for each size."""
 
@@ -53,7 +64,9 @@ class Programs:
         hidden = jnp.zeros((limits.tokens, width), self.target.activation_dtype)
         features = jnp.zeros((limits.absorb_tokens, layers * width), hidden.dtype) if layers else None
         requests = form.unused(limits.rows, jnp).replace(rules=form.no_rules(limits.rows, jnp))
-        state = self.proposer.init(self.drafter, paging) if self.proposer else ()
+        state = (
+            self.proposer.init(self.proposer.bind(self.drafter, *lent_by(self.target)), paging) if self.proposer else ()
+        )
         return self.target.make_cache(paging), requests, state, Activations(hidden, features)
 
     def admit(self, requests: Requests, state: Any, new: Requests, absorbed: Array) -> tuple[Requests, Any]:
@@ -101,6 +114,7 @@ class Programs:
     def absorb(
         self,
         drafter: Leaves,
+        lent: Lent,
         state: Any,
         requests: Requests,
         report: Array,
@@ -112,13 +126,15 @@ class Programs:
         assert self.proposer
         features = jnp.zeros((size, 0)) if features is None else features[:size]
         news = News(unpack_report(report), features, Orders.unpack(orders).allowance)
-        return proposing.absorb(self.proposer, _filled(self.drafter, drafter), state, requests, news)
+        return proposing.absorb(
+            self.proposer, self.proposer.bind(_filled(self.drafter, drafter), *lent), state, requests, news
+        )
 
     def draft(
-        self, drafter: Leaves, state: Any, requests: Requests, orders: Array, *, size: int, filtered: bool
+        self, drafter: Leaves, lent: Lent, state: Any, requests: Requests, orders: Array, *, size: int, filtered: bool
     ) -> tuple[Requests, Any]:
         assert self.proposer
-        weights, requests = _filled(self.drafter, drafter), requests.with_filters(filtered)
+        weights, requests = self.proposer.bind(_filled(self.drafter, drafter), *lent), requests.with_filters(filtered)
         wanted = Orders.unpack(orders).drafts
         requests, state = proposing.draft_next(self.proposer, weights, state, requests, wanted, size)
         return requests.with_filters(True), state
@@ -139,11 +155,11 @@ class Programs:
         (index,) = jnp.nonzero(Orders.unpack(orders).tokens, size=shape.drafts, fill_value=NO_ROW)
         rows, orders, filtered = requests.take(index), orders.at[index].get(mode="clip"), shape.filtered
         cache, rows, activations, step, _ = self.score(target, cache, rows, activations, orders, size=shape.tokens)
-        head, (hidden, features) = _filled(self.target, target).head, activations
-        cache, rows, report = self.accept(head, cache, rows, step, hidden, size=shape.logits, filtered=filtered)
+        lent, (hidden, features) = lent_by(_filled(self.target, target)), activations
+        cache, rows, report = self.accept(lent.head, cache, rows, step, hidden, size=shape.logits, filtered=filtered)
         if self.proposer:
-            state = self.absorb(drafter, state, rows, report, orders, features, size=shape.absorbed)
-            rows, state = self.draft(drafter, state, rows, orders, size=shape.drafts, filtered=filtered)
+            state = self.absorb(drafter, lent, state, rows, report, orders, features, size=shape.absorbed)
+            rows, state = self.draft(drafter, lent, state, rows, orders, size=shape.drafts, filtered=filtered)
         report = put_rows(jnp.zeros((requests.num_rows, report.shape[1]), report.dtype), index, report)
         return cache, requests.put(index, rows), state, activations, report
 

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from sdjax.engine.buckets import Buckets, LogprobShape, Shape
 from sdjax.engine.compiler import Compiler
 from sdjax.engine.plan import Admission, Plan
-from sdjax.engine.programs import Programs
+from sdjax.engine.programs import Programs, lent_by
 from sdjax.engine.weights import Weights
 from sdjax.engine.wire import Orders
 from sdjax.ops import memory
@@ -33,6 +33,7 @@ class Runner:
         self.target, self.drafter, self.programs, self.buckets, self.device = target, drafter, programs, buckets, device
         self.compiler = Compiler(device)
         self._format, self._head = programs.row_format, target.part(target.outline.head)
+        self._lent = target.part(lent_by(target.outline))
         self._cache: Any = None
         self._requests: Any = None
         self._state: Any = None  # the proposer's
@@ -118,12 +119,12 @@ class Runner:
     def _propose(self, shape: Shape, report: jax.Array, orders: jax.Array) -> None:
         call, programs, drafter = self.compiler.call, self.programs, self.drafter.arrays
         if shape.absorbed:
-            args = drafter, self._state, self._requests, report, orders, self._activations.features
-            self._state = call(programs.absorb, *args, donate=(1,), size=shape.absorbed)
+            args = drafter, self._lent(), self._state, self._requests, report, orders, self._activations.features
+            self._state = call(programs.absorb, *args, donate=(2,), size=shape.absorbed)
         if shape.drafts:
             static = {"size": shape.drafts, "filtered": shape.filtered}
             self._requests, self._state = call(
-                programs.draft, drafter, self._state, self._requests, orders, donate=(1, 2), **static
+                programs.draft, drafter, self._lent(), self._state, self._requests, orders, donate=(2, 3), **static
             )
 
     def _admit(self, admission: Admission) -> None:

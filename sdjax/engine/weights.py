@@ -80,6 +80,8 @@ class Weights:
             if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
                 raise ValueError(f"each of the weights must be a (name, array) pair, not {reprlib.repr(pair)}")
             name = self.outline.own_name(pair[0])
+            if name is None:  # a copy that checkpoints hold, and the model does not
+                continue
             if name not in shapes:
                 hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, shapes, 1))
                 raise ValueError(f"the model has no tensor {name!r}{hint}")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,14 @@ class Checkpoint:
     def __str__(self) -> str:
         return os.fspath(self.name)
 
-    def config(self) -> DecoderConfig:
+    def fields(self) -> dict[str, Any]:
         fields = self._json("config.json")
         if fields is None:
             raise ValueError(f"{self} has no config.json; give a hub id or the folder of a Hugging Face checkpoint")
+        return fields
+
+    def config(self) -> DecoderConfig:
+        fields = self.fields()
         try:
             return DecoderConfig.from_hugging_face(fields)
         except ValueError as error:
@@ -42,21 +47,14 @@ class Checkpoint:
             fields["eos_token_id"] = (self._json("config.json") or {}).get("eos_token_id")
         return fields
 
-    def weight_files(self) -> list[Path]:
-        if single := self._file("model.safetensors"):
-            return [single]
-        index = self._json(_INDEX)
-        if index is None:
-            raise ValueError(f"{self} has neither model.safetensors nor {_INDEX}; only safetensors weights are read")
-        shards = index.get("weight_map")
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise ValueError(f"{_INDEX} of {self} has no weight_map from tensor names to files")
-        files = []
-        for name in sorted(set(shards.values())):
-            if Path(name).name != name or not (file := self._file(name)):
-                raise ValueError(f"{self} lacks {name}, which its {_INDEX} lists; download the checkpoint again")
-            files.append(file)
-        return files
+    def weight_files(self, others: Sequence[str] = ()) -> list[Path]:
+        """Its safetensors, or else the first of `others` that it has. An index stands for the files that it lists."""
+        names = ("model.safetensors", _INDEX, *others)
+        for name in names:
+            if file := self._file(name):
+                return self._shards(name) if name.endswith(".index.json") else [file]
+        advice = "" if others else "; only safetensors weights are read"
+        raise ValueError(f"{self} has neither {' nor '.join(names)}{advice}")
 
     def has_tokenizer(self) -> bool:
         return any(self._file(name) for name in _TOKENIZER_FILES)
@@ -82,6 +80,19 @@ class Checkpoint:
     def _fetched(self) -> dict[str, Path | None]:
         """So that weights which are read again are the same ones, whatever has happened on the hub since."""
         return {}
+
+    def _shards(self, index: str) -> list[Path]:
+        shards = (self._json(index) or {}).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise ValueError(f"{index} of {self} has no weight_map from tensor names to files")
+        files = []
+        for name in sorted(set(shards.values())):
+            if index == _INDEX and not name.endswith(".safetensors"):
+                raise ValueError(f"{index} of {self} lists {name}, which is no safetensors file")
+            if Path(name).name != name or not (file := self._file(name)):
+                raise ValueError(f"{self} lacks {name}, which its {index} lists; download the checkpoint again")
+            files.append(file)
+        return files
 
     def _json(self, name: str) -> dict[str, Any] | None:
         if not (file := self._file(name)):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import jax
@@ -15,15 +15,16 @@ from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.named import NamedWeights
 from sdjax.models.rope import rotate
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
-from sdjax.ops.backend import precision
+from sdjax.ops.backend import Backend, precision
 from sdjax.ops.control import once
 from sdjax.ops.layout import MASKED, Layout
 from sdjax.ops.linear import Matrix
 
 
-class _Attend(Protocol):
+class Attend(Protocol):
     """How a layer attends: through its pool, or over whole sequences with none."""
 
     def __call__(self, q: Array, k: Array, v: Array, pool: KVPool | None) -> tuple[Array, KVPool | None]: ...
@@ -56,24 +57,40 @@ class _Whole(struct.PyTreeNode):
         return out.reshape(q.shape).astype(q.dtype), None
 
 
+def paged_attends(config: DecoderConfig, backend: Backend, cache: KVCache, batch: TokenBatch) -> list[Attend]:
+    """For each layer: writes the batch into the layer's pool, and attends over that."""
+    tile = tile_tokens(backend, config.heads // config.kv_heads, len(batch.tokens))
+    slots = cache.slots(batch.table, batch.runs.row, batch.indices, batch.runs.live)
+    attends = {window: _Paged(slots, batch.layout(tile, window), tile) for window in dict.fromkeys(config.windows)}
+    return [attends[window] for window in config.windows]
+
+
+def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging: Paging) -> KVCache:
+    return KVCache.empty(paging, config.num_layers, config.kv_heads, config.head_size, dtype, backend)
+
+
 class Attention(nnx.Module):
-    def __init__(self, config: DecoderConfig, source: Source) -> None:
+    def __init__(self, config: DecoderConfig, source: Source, inputs: int | None = None) -> None:
         self.heads, self.kv_heads, size = config.heads, config.kv_heads, config.head_size
         parts = {"q_proj": self.heads * size, "k_proj": self.kv_heads * size, "v_proj": self.kv_heads * size}
-        self.qkv_proj = Linear(source, config.hidden_size, parts, config.qkv_bias)
+        self.qkv_proj = Linear(source, inputs or config.hidden_size, parts, config.qkv_bias)
         self.o_proj = Linear(source, self.heads * size, {"o_proj": config.hidden_size}, config.output_bias)
         self.q_norm = RMSNorm(source, "q_norm", size, config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(source, "k_norm", size, config.norm_eps) if config.qk_norm else None
 
     def __call__(
-        self, x: Array, angles: Array, attend: _Attend, pool: KVPool | None, live: Array | None
+        self, x: Array, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None
     ) -> tuple[Array, KVPool | None]:
+        out, pool = attend(*self.project(x, angles, live), pool)
+        return self.o_proj(out.reshape(len(x), -1), live), pool
+
+    def project(self, x: Array, angles: Array, live: Array | None) -> tuple[Array, Array, Array]:
+        """Queries, keys and values."""
         fused = self.qkv_proj(x, live).reshape(len(x), self.heads + 2 * self.kv_heads, -1)
         q, k, v = jnp.split(fused, [self.heads, self.heads + self.kv_heads], axis=1)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        out, pool = attend(rotate(q, angles), rotate(k, angles), v, pool)
-        return self.o_proj(out.reshape(len(x), -1), live), pool
+        return rotate(q, angles), rotate(k, angles), v
 
 
 class MLP(nnx.Module):
@@ -88,26 +105,30 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: DecoderConfig, source: Source) -> None:
-        self.input_layernorm = RMSNorm(source, "input_layernorm", config.hidden_size, config.norm_eps)
+    def __init__(self, config: DecoderConfig, source: Source, input_norm: bool = True) -> None:
+        size, eps = config.hidden_size, config.norm_eps
+        self.input_layernorm = RMSNorm(source, "input_layernorm", size, eps) if input_norm else None
         self.self_attn = Attention(config, source / "self_attn")
-        self.post_attention_layernorm = RMSNorm(source, "post_attention_layernorm", config.hidden_size, config.norm_eps)
+        self.post_attention_layernorm = RMSNorm(source, "post_attention_layernorm", size, eps)
         self.mlp = MLP(config, source / "mlp")
 
     @jax.jit  # so that a model's layers are traced once between them
     def __call__(
-        self, x: Array, angles: Array, attend: _Attend, pool: KVPool | None, live: Array | None
+        self, x: Array, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None
     ) -> tuple[Array, KVPool | None]:
-        attended, pool = self.self_attn(self.input_layernorm(x), angles, attend, pool, live)
+        attended, pool = self.self_attn(
+            self.input_layernorm(x) if self.input_layernorm else x, angles, attend, pool, live
+        )
         x = x + attended
         return x + self.mlp(self.post_attention_layernorm(x), live), pool
 
 
-class Decoder(nnx.Module):
-    """A causal language model. It is a pytree of its weights: pass it to `jax.jit`, never close over it."""
+class Decoder(NamedWeights):
+    """A causal language model."""
 
     def __init__(self, config: DecoderConfig, source: Source) -> None:
-        self.config, self.dtype, self.backend = config, source.dtype, source.backend
+        super().__init__(source)
+        self.config = config
         body = source / "model"
         self.embed_tokens = Linear(body, config.hidden_size, {"embed_tokens": config.vocab_size})
         self.layers = nnx.List([Block(config, body / f"layers.{i}") for i in range(config.num_layers)])
@@ -129,14 +150,11 @@ class Decoder(nnx.Module):
 
         The features are the inputs of `feature_layers`, joined; layer `num_layers` is the final hidden state.
         """
-        config, runs = self.config, batch.runs
-        tile = tile_tokens(self.backend, config.heads // config.kv_heads, len(batch.tokens))
-        slots = cache.slots(batch.table, runs.row, batch.indices, runs.live)
-        attends = {window: _Paged(slots, batch.layout(tile, window), tile) for window in dict.fromkeys(config.windows)}
-        angles, live = once(config.rope.angles, batch.positions), runs.total
+        attends = paged_attends(self.config, self.backend, cache, batch)
+        angles, live = once(self.config.rope.angles, batch.positions), batch.runs.total
         states, pools = [self._embed(batch.tokens)], []
-        for layer, window, pool in zip(self.layers, config.windows, cache.layers, strict=True):
-            x, pool = layer(states[-1], angles, attends[window], pool, live)
+        for layer, attend, pool in zip(self.layers, attends, cache.layers, strict=True):
+            x, pool = layer(states[-1], angles, attend, pool, live)
             states.append(x)
             pools.append(pool)
         states[-1] = self.norm(states[-1])
@@ -149,44 +167,16 @@ class Decoder(nnx.Module):
 
     @property
     def head(self) -> Matrix:
-        return (self.lm_head or self.embed_tokens).weight.get_value()
+        return (self.lm_head or self.embed_tokens).matrix
 
     def make_cache(self, paging: Paging) -> KVCache:
-        config = self.config
-        return KVCache.empty(paging, config.num_layers, config.kv_heads, config.head_size, self.dtype, self.backend)
-
-    def tensors(self) -> dict[str, Array]:
-        """The weights under Hugging Face's names and in its layout. On a gradient of the model, their gradients."""
-        return {prefix + name: value for prefix, layer in self._owners() for name, value in layer.tensors().items()}
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            prefix + name: shape for prefix, layer in self._owners() for name, shape in layer.tensor_shapes().items()
-        }
+        return empty_cache(self.config, self.dtype, self.backend, paging)
 
     def own_name(self, name: str) -> str:
-        """A tied model's head is its embedding."""
         return "model.embed_tokens.weight" if name == "lm_head.weight" and self.config.tied else name
 
-    def assign(self, tensors: Mapping[str, np.ndarray | Array]) -> Iterator[str]:
-        """Overwrites some of the weights, and yields each name when that is done. The old arrays are given up."""
-        for prefix, layer in self._owners():
-            for name in layer.tensor_shapes():
-                if prefix + name in tensors:
-                    layer.assign(name, tensors[prefix + name], self.dtype)
-                    yield prefix + name
-
-    @property
-    def activation_dtype(self) -> jnp.dtype:
-        return self.backend.activation_dtype(self.dtype)
-
-    def _owners(self) -> list[tuple[str, Linear | RMSNorm]]:
-        """The layers that hold weights, each with the start of their names."""
-        return [
-            ("" if path == ("lm_head",) else "".join(f"{part}." for part in ("model", *path[:-1])), module)
-            for path, module in nnx.iter_modules(self)
-            if isinstance(module, Linear | RMSNorm)
-        ]
+    def _prefix(self, path: tuple[object, ...]) -> str:
+        return "" if path == ("lm_head",) else "model." + super()._prefix(path)
 
     def _embed(self, tokens: Array) -> Array:
         return self.embed_tokens.embed(tokens).astype(self.activation_dtype)

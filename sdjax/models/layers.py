@@ -44,16 +44,20 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(source.vector({f"{name}.bias": size for name, size in self.parts})) if bias else None
 
     def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
-        y = self.weight.get_value().apply(x, live)
+        y = self.matrix.apply(x, live)
         return (y if self.bias is None else y + self.bias[...][None, :]).astype(x.dtype)
 
+    @property
+    def matrix(self) -> Matrix:
+        return self.weight.get_value()
+
     def embed(self, tokens: Int[Array, " n"]) -> Float[Array, "n inputs"]:
-        return self.weight.get_value().take(tokens)
+        return self.matrix.take(tokens)
 
     def tensors(self) -> dict[str, Array]:
         """The weights by name, relative to the module that holds this one."""
         ends = np.cumsum([size for _, size in self.parts])[:-1]
-        fused = {"weight": self.weight.get_value().dense()} | ({} if self.bias is None else {"bias": self.bias[...]})
+        fused = {"weight": self.matrix.dense()} | ({} if self.bias is None else {"bias": self.bias[...]})
         return {
             f"{name}.{kind}": part
             for kind, whole in fused.items()
@@ -70,26 +74,32 @@ class Linear(nnx.Module):
         part, kind = name.rsplit(".", 1)
         start = sum(size for _, size in self.parts[: [own for own, _ in self.parts].index(part)])
         if kind == "weight":
-            self.weight.set_value(self.weight.get_value().with_rows(start, value))
+            self.weight.set_value(self.matrix.with_rows(start, value))
         elif self.bias is not None:
             self.bias.set_value(overwrite(self.bias.get_value(), start, value, dtype))
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, source: Source, name: str, size: int, eps: float) -> None:
-        self.name, self.eps = name, eps
+    def __init__(self, source: Source, name: str, size: int, eps: float, bias: bool = False) -> None:
+        self.name, self.size, self.eps = name, size, eps
         self.weight = nnx.Param(source.vector({f"{name}.weight": size}))
+        self.bias = nnx.Param(source.vector({f"{name}.bias": size})) if bias else None
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         wide = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * scale * jnp.broadcast_to(self.weight[...], x.shape)).astype(x.dtype)
+        y = wide * scale * jnp.broadcast_to(self.weight[...], x.shape)
+        return (y if self.bias is None else y + jnp.broadcast_to(self.bias[...], x.shape)).astype(x.dtype)
 
     def tensors(self) -> dict[str, Array]:
-        return {f"{self.name}.weight": self.weight[...]}
+        return {name: param[...] for name, param in self._params().items()}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {f"{self.name}.weight": self.weight.get_value().shape}
+        return dict.fromkeys(self._params(), (self.size,))
 
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
-        self.weight.set_value(overwrite(self.weight.get_value(), 0, value, dtype))
+        param = self._params()[name]
+        param.set_value(overwrite(param.get_value(), 0, value, dtype))
+
+    def _params(self) -> dict[str, nnx.Param]:
+        return {f"{self.name}.weight": self.weight} | ({} if self.bias is None else {f"{self.name}.bias": self.bias})

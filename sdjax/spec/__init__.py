@@ -10,6 +10,7 @@ Plain decoding is the same step with empty drafts, and without the last line.
 """
 
 from sdjax.spec.accepting import Accepted, accept, commit
+from sdjax.spec.methods import load_drafter
 from sdjax.spec.proposers.draft_model import DraftModel
 from sdjax.spec.proposers.ngram import Ngram
 from sdjax.spec.proposing import News, Proposer, propose
@@ -30,6 +31,7 @@ __all__ = [
     "Step",
     "accept",
     "commit",
+    "load_drafter",
     "make_batch",
     "propose",
     "score",

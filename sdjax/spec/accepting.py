@@ -24,6 +24,12 @@ class Accepted(struct.PyTreeNode):
     count: Int[Array, " rows"]  # how many of `tokens` are emitted, before a stop trims them
     broken: Bool[Array, " rows"]  # the target's logits were not finite, or all masked, so the tokens mean nothing
 
+    def batch_index(self, row: Int[Array, " n"], position: Int[Array, " n"]) -> Int[Array, " n"]:
+        """Where in the step's batch the known or accepted token at each position lay."""
+        offset, root = position - self.step.start[row], self.step.known[row] - 1
+        node = self.path.at[row, jnp.maximum(offset - root, 0)].get(mode="clip")
+        return self.step.first[row] + jnp.maximum(jnp.minimum(offset, root), 0) + node
+
 
 def accept(logits: Float[Array, "size vocab"], step: Step, requests: Requests, bonus: bool = True) -> Accepted:
     """With bonus=False, a draft that is accepted down to a leaf yields no further token."""

@@ -42,10 +42,8 @@ def committed_logprobs(
     new = jnp.where(for_output & step.samples, requests.length - step.start - step.known, 0)
     runs = Runs.of(in_prompt + new, size, skip)
     row, depth = runs.row, runs.index - in_prompt[runs.row]
-    root = step.known[row] - 1
-    source = jnp.where(depth < 0, runs.index, root + accepted.path.at[row, depth].get(mode="clip"))
-    position = step.start[row] + 1 + jnp.where(depth < 0, runs.index, root + depth)
-    logits = head.apply(hidden.at[step.first[row] + source].get(mode="clip"), runs.total)
+    position = step.start[row] + jnp.where(depth < 0, runs.index + 1, step.known[row] + depth)
+    logits = head.apply(hidden.at[accepted.batch_index(row, position - 1)].get(mode="clip"), runs.total)
 
     def describe(logits: Array, token: Array, is_new: Array, context: Context) -> Logprobs:
         if processed:

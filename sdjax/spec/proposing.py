@@ -2,12 +2,14 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from sdjax.cache.batch import Runs
 from sdjax.cache.paged import Paging
+from sdjax.ops.linear import Matrix
 from sdjax.spec.accepting import Accepted
 from sdjax.spec.requests import NO_ROW, Requests, put_rows, within_budget
 from sdjax.spec.tree import Draft
@@ -19,6 +21,21 @@ class News(NamedTuple):
     accepted: Accepted
     features: Float[Array, "size features"]  # of each token in the step's batch; with no feature layers, only a size
     allowance: Int[Array, " rows"]  # how many tokens each request may absorb, `size` in all. One that rested gets more.
+
+    def committed(self, requests: Requests) -> tuple[Runs, Int[Array, " size"]]:
+        """The positions whose features the step computed and kept: a run for each request, and each position."""
+        start = self.accepted.step.start
+        runs = Runs.of(jnp.where(self.allowance > 0, requests.computed - start, 0), len(self.features))
+        return runs, start[runs.row] + runs.index
+
+    def features_at(self, row: Int[Array, " n"], position: Int[Array, " n"]) -> Float[Array, "n features"]:
+        """Of committed positions."""
+        return self.features.at[self.accepted.batch_index(row, position)].get(mode="clip")
+
+    def unabsorbed(self, requests: Requests, absorbed: Int[Array, " rows"]) -> Runs:
+        """The tokens after the first `absorbed` that have a slot and fit the allowance, the newly sampled included."""
+        goal = jnp.where(self.accepted.step.samples, requests.length, requests.computed)
+        return Runs.of(jnp.clip(jnp.minimum(goal, requests.capacity) - absorbed, 0, self.allowance), len(self.features))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +49,10 @@ class Proposer(abc.ABC):
     depth: int  # the most tokens on one path of a draft
     max_length: int | None = dataclasses.field(default=None, kw_only=True)  # no draft reaches past this length
 
-    branches: ClassVar[bool] = False  # whether its drafts have `parents`
+    @property
+    def branches(self) -> bool:
+        """Whether its drafts have `parents`."""
+        return False
 
     @property
     def nodes(self) -> int:
@@ -57,6 +77,10 @@ class Proposer(abc.ABC):
     @property
     def absorbs(self) -> bool:
         return type(self).absorb is not Proposer.absorb
+
+    def bind(self, weights: Any, embedding: Matrix, head: Matrix) -> Any:
+        """The `weights` that its other functions get: its own, with what it borrows of the target's."""
+        return weights
 
     def init(self, weights: Any, paging: Paging) -> Any:
         """The state with no requests. `weights` has only shapes and types: the values may be asleep."""

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdjax import SamplingParams
+from tests.heads import LAYOUTS, head
 from tests.helpers import (
     assert_idle,
     assert_same_logprobs,
@@ -33,7 +34,14 @@ ENGINES = {
     "tree": lambda: ({"proposer": Bushy(3)}, {"like_gpu": True, "block_size": 8}),
     "draft": lambda: (draft(tiny(noise=0.1), 2, disable_bonus_tokens=True, max_model_len=64), {"like_gpu": True}),
     "self": lambda: (draft(tiny(), 4, max_model_len=80), {"block_size": 4}),
+    "draft tree": lambda: (draft(tiny(noise=0.1), num_tree_nodes=7), {"all_buckets": False}),
 }
+for method, layouts in LAYOUTS.items():
+    for kind, nodes in (("chain", None), ("tree", 7)):
+        ENGINES[f"{method} {kind}"] = lambda method=method, layout=layouts[1], nodes=nodes: (
+            draft(head(method, layout, tiny()).folder, num_tree_nodes=nodes),
+            {"all_buckets": False, "block_size": 8},
+        )
 
 
 def random_request(rng, stems):
@@ -105,7 +113,9 @@ def drive(llm, requests, rng):
 def test_every_request_equals_its_solo_plain_run(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
     folder = with_tokenizer(tiny())
-    llm = small_llm(folder, config, all_buckets=True, max_model_len=CONTEXT, num_gpu_blocks_override=100, **options)
+    llm = small_llm(
+        folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options
+    )
     plain, built = plain_llm(folder), llm._engine.limits
     for _ in range(REQUESTS // 20):
         tighten(llm._engine, built, rng)

@@ -1,0 +1,49 @@
+"""A model's weights by the names that its checkpoint gives them."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from sdjax.models.layers import Linear, RMSNorm, Source
+
+
+class NamedWeights(nnx.Module):
+    """Its modules nest as the checkpoint's names do. It is a pytree: pass it to `jax.jit`, never close over it."""
+
+    def __init__(self, source: Source) -> None:
+        self.dtype, self.backend = source.dtype, source.backend
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        return self.backend.activation_dtype(self.dtype)
+
+    def tensors(self) -> dict[str, Array]:
+        """The weights in the checkpoint's layout. On a gradient of the model, their gradients."""
+        return {prefix + name: value for prefix, layer in self._owners() for name, value in layer.tensors().items()}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            prefix + name: shape for prefix, layer in self._owners() for name, shape in layer.tensor_shapes().items()
+        }
+
+    def own_name(self, name: str) -> str | None:
+        """The name in `tensors` of one that a checkpoint may also use."""
+        return name
+
+    def assign(self, tensors: Mapping[str, np.ndarray | Array]) -> Iterator[str]:
+        """Overwrites some of the weights, and yields each name when that is done. The old arrays are given up."""
+        for prefix, layer in self._owners():
+            for name in layer.tensor_shapes():
+                if prefix + name in tensors:
+                    layer.assign(name, tensors[prefix + name], self.dtype)
+                    yield prefix + name
+
+    def _prefix(self, path: tuple[object, ...]) -> str:
+        """How the names start in the layer at this path."""
+        return "".join(f"{part}." for part in path[:-1])
+
+    def _owners(self) -> list[tuple[str, Linear | RMSNorm]]:
+        layers = ((path, module) for path, module in nnx.iter_modules(self) if isinstance(module, Linear | RMSNorm))
+        return [(self._prefix(path), layer) for path, layer in layers]

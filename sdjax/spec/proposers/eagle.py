@@ -1,0 +1,169 @@
+"""EAGLE (Li et al. 2024): a decoder layer that predicts the target's next hidden state, and feeds on its own.
+
+Slot t of its cache is made from the feature of position t - 1 and token t, so a page depends only on its own prefix.
+Slot 0 has no feature, and nothing attends to it.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx, struct
+from jaxtyping import Array, Float, Int
+
+from sdjax.cache.batch import TokenBatch
+from sdjax.cache.paged import KVCache, Paging
+from sdjax.models import DecoderConfig
+from sdjax.models.decoder import Attend, Block, empty_cache, paged_attends
+from sdjax.models.layers import Linear, Source
+from sdjax.models.tensors import Tensors
+from sdjax.ops.attention import KVPool
+from sdjax.ops.control import once
+from sdjax.spec.fitting import Drafter, Fitting
+from sdjax.spec.growing import Level, Network
+from sdjax.spec.heads import Bound, Head, HeadProposer
+from sdjax.spec.proposing import News
+from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.tree import Draft
+
+
+class EagleLayers(Head):
+    """EAGLE-3's weights have the same three methods, and share the proposer."""
+
+    def __init__(self, config: DecoderConfig, source: Source, bias: bool, embeds: bool, projects: bool) -> None:
+        size, vocab = config.hidden_size, config.vocab_size
+        super().__init__(source, size, vocab if embeds else None, vocab if projects else None)
+        self.config, self.feature_size = config, size
+        self.fc = Linear(source, 2 * size, {"fc": size}, bias)
+        self.layers = nnx.List(
+            [Block(config, source / f"layers.{i}", input_norm=i > 0) for i in range(config.num_layers)]
+        )
+
+    def fuse(self, features: Array, live: Array | None) -> Array:
+        """The target's features as a state."""
+        return features
+
+    def __call__(
+        self,
+        embedded: Array,
+        state: Array,
+        angles: Array,
+        attends: Sequence[Attend],
+        pools: Sequence[Any],
+        live: Array | None,
+    ) -> tuple[Array, list[KVPool]]:
+        """The next state."""
+        x, written = self.fc(jnp.concatenate([embedded, state], axis=1), live), []
+        for layer, attend, pool in zip(self.layers, attends, pools, strict=True):
+            x, pool = layer(x, angles, attend, pool, live)
+            written.append(pool)
+        return x, written
+
+    def readout(self, state: Array) -> Array:
+        """What goes to the output projection."""
+        return state
+
+    def own_name(self, name: str) -> str | None:
+        return _rename(name)
+
+
+class State(struct.PyTreeNode):
+    cache: KVCache
+    absorbed: Int[Array, " rows"]  # how many of the request's slots are filled
+    hidden: Float[Array, "rows hidden"]  # the state of the last of them
+    # A step's first slot needs the feature before it: the request's own last one, or that which ends a shared page.
+    last_feature: Float[Array, "rows features"]
+    page_feature: Float[Array, "pages features"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Eagle(HeadProposer):
+    @property
+    def scratch(self) -> int:
+        return (self.depth - 1) * self.width
+
+    def init(self, weights: Bound, paging: Paging) -> State:
+        own, dtype = weights.own, weights.own.activation_dtype
+        return State(
+            empty_cache(own.config, own.dtype, own.backend, paging),
+            jnp.zeros(paging.rows, jnp.int32),
+            jnp.zeros((paging.rows, own.hidden_size), dtype),
+            jnp.zeros((paging.rows, own.feature_size), dtype),
+            jnp.zeros((paging.num_pages, own.feature_size), dtype),
+        )
+
+    def reset(self, state: State, row: Array, cached: Array) -> State:
+        return state.replace(absorbed=state.absorbed.at[row].set(cached))
+
+    def absorb(self, weights: Bound, state: State, requests: Requests, news: News) -> State:
+        step, page_size, each = news.accepted.step, state.cache.page_size, jnp.arange(requests.num_rows)
+        seen, position = news.committed(requests)
+        page = requests.table.at[seen.row, position // page_size].get(mode="clip")
+        ended = jnp.where(seen.live & (position % page_size == page_size - 1), page, NO_ROW)
+        page_feature = state.page_feature.at[ended].set(news.features_at(seen.row, position), mode="drop")
+        shared = page_feature[requests.table.at[each, (step.start - 1) // page_size].get(mode="clip")]
+        own = state.last_feature.at[requests.row].get(mode="clip")
+        before = jnp.where((step.start % page_size == 0)[:, None], shared, own)
+        before = jnp.where((step.start == 0)[:, None], 0, before)
+
+        start = state.absorbed.at[requests.row].get(mode="clip")
+        runs = news.unabsorbed(requests, start)
+        slot = start[runs.row] + runs.index
+        first = (slot == step.start[runs.row])[:, None]
+        features = jnp.where(first, before[runs.row], news.features_at(runs.row, slot - 1))
+        batch = TokenBatch.causal(runs, requests.table, start, requests.tokens.at[runs.row, slot].get(mode="clip"))
+        cache, hidden = _extend(weights, state.cache, weights.own.fuse(features, runs.total), batch)
+
+        row, filled = (jnp.where(count > 0, requests.row, NO_ROW) for count in (seen.counts, runs.counts))
+        return State(
+            cache,
+            state.absorbed.at[filled].set(start + runs.counts, mode="drop"),
+            state.hidden.at[filled].set(hidden[runs.first + runs.counts - 1], mode="drop"),
+            state.last_feature.at[row].set(news.features_at(each, requests.computed - 1), mode="drop"),
+            page_feature,
+        )
+
+    def propose(self, weights: Bound, state: State, requests: Requests) -> tuple[Draft, State]:
+        def logits(hidden: Array, depth: Array, live: Array) -> Array:
+            return weights.project(weights.own.readout(hidden), live)
+
+        def advance(cache: KVCache, parent: Array, level: Level) -> tuple[KVCache, Array]:
+            return _extend(weights, cache, parent, level.batch)
+
+        absorbed, root = (field.at[requests.row].get(mode="clip") for field in (state.absorbed, state.hidden))
+        draft, cache = self.grow(requests, Network(root, logits, advance, state.cache), absorbed == requests.length)
+        return draft, state.replace(cache=cache)
+
+
+def _extend(weights: Bound, cache: KVCache, state: Array, batch: TokenBatch) -> tuple[KVCache, Array]:
+    own = weights.own
+    attends = paged_attends(own.config, own.backend, cache, batch.replace(first_seen=1))
+    angles = once(own.config.rope.angles, batch.positions)
+    hidden, pools = own(weights.embed(batch.tokens), state, angles, attends, cache.layers, batch.runs.total)
+    return KVCache(tuple(pools)), hidden
+
+
+def recognizes(fitting: Fitting) -> bool:
+    """The authors' config.json is that of an ordinary model with one layer."""
+    fields = fitting.fields
+    if fields.get("model_type") == "eagle" or "eagle" in str(fields.get("architectures")).lower():
+        return True
+    return fields.get("num_hidden_layers") == 1 and fitting.tensors(_rename).has("fc.weight", False)
+
+
+def prepare(fitting: Fitting) -> Drafter:
+    config, target = fitting.layer_config(), fitting.target
+    fitting.expect("hidden_size", config.hidden_size, target.hidden_size)
+
+    def build(tensors: Tensors, source: Source) -> EagleLayers:
+        bias = tensors.has("fc.bias", bool(fitting.fields.get("bias", True)))
+        embeds, projects = tensors.has("embed_tokens.weight", False), tensors.has("lm_head.weight", False)
+        return EagleLayers(config, source, bias, embeds, projects)
+
+    proposer = Eagle(**fitting.shape(context=config.max_length), layers=(target.num_layers,))
+    return Drafter(proposer, fitting.loader(build, _rename))
+
+
+def _rename(name: str) -> str:
+    return name.removeprefix("model.")

@@ -1,0 +1,144 @@
+"""EAGLE-3 (Li et al. 2025): EAGLE's proposer, on features from three of the target's layers, and a small vocabulary."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from sdjax.models import DecoderConfig
+from sdjax.models.decoder import MLP, Attend, Attention, Block
+from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.tensors import Tensors
+from sdjax.ops.attention import KVPool
+from sdjax.spec.fitting import Drafter, Fitting
+from sdjax.spec.heads import DraftVocabulary, Head
+from sdjax.spec.proposers.eagle import Eagle
+
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+
+
+@dataclasses.dataclass(frozen=True)
+class Eagle3Config:
+    layers: DecoderConfig
+    features: int  # how many of the target's layers it reads
+    target_size: int  # and how wide each is
+    outputs: int | None  # None borrows the target's projection
+    vocabulary: DraftVocabulary | None = None
+    embeds: bool = False
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+
+class _FirstLayer(nnx.Module):
+    """Attention reads the token beside the state, and only the state goes on."""
+
+    def __init__(self, config: Eagle3Config, source: Source) -> None:
+        layers, size, eps = config.layers, config.layers.hidden_size, config.layers.norm_eps
+        self.normed_residual = config.norm_before_residual
+        self.input_layernorm = RMSNorm(source, "input_layernorm", size, eps)
+        self.hidden_norm = RMSNorm(source, "hidden_norm", size, eps)
+        self.self_attn = Attention(layers, source / "self_attn", inputs=2 * size)
+        self.post_attention_layernorm = RMSNorm(source, "post_attention_layernorm", size, eps)
+        self.mlp = MLP(layers, source / "mlp")
+
+    def __call__(
+        self, embedded: Array, state: Array, angles: Array, attend: Attend, pool: Any, live: Array | None
+    ) -> tuple[Array, Any]:
+        normed = self.hidden_norm(state)
+        both = jnp.concatenate([self.input_layernorm(embedded), normed], axis=1)
+        attended, pool = self.self_attn(both, angles, attend, pool, live)
+        x = (normed if self.normed_residual else state) + attended
+        return x + self.mlp(self.post_attention_layernorm(x), live), pool
+
+
+class Eagle3Layers(Head):
+    def __init__(self, config: Eagle3Config, source: Source) -> None:
+        layers, size, eps = config.layers, config.layers.hidden_size, config.layers.norm_eps
+        super().__init__(source, size, layers.vocab_size if config.embeds else None, config.outputs, config.vocabulary)
+        self.config, self.feature_size, self.norm_output = (
+            layers,
+            config.features * config.target_size,
+            config.norm_output,
+        )
+        self.input_norm = RMSNorm(source, "input_norm", self.feature_size, eps) if config.norm_before_fc else None
+        each = range(config.features * config.fc_norm)
+        self.fc_norm = nnx.List([RMSNorm(source / "fc_norm", str(i), config.target_size, eps) for i in each])
+        self.fc = Linear(source, self.feature_size, {"fc": size})
+        later = [Block(layers, source / f"layers.{i}") for i in range(1, layers.num_layers)]
+        self.layers = nnx.List([_FirstLayer(config, source / "layers.0"), *later])
+        self.norm = RMSNorm(source, "norm", size, eps)
+
+    def fuse(self, features: Float[Array, "n features"], live: Array | None) -> Float[Array, "n hidden"]:
+        if self.input_norm:
+            features = self.input_norm(features)
+        if self.fc_norm:
+            parts = jnp.split(features, len(self.fc_norm), axis=1)
+            features = jnp.concatenate([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], axis=1)
+        return self.fc(features, live)
+
+    def __call__(
+        self,
+        embedded: Array,
+        state: Array,
+        angles: Array,
+        attends: Sequence[Attend],
+        pools: Sequence[Any],
+        live: Array | None,
+    ) -> tuple[Array, list[KVPool]]:
+        inputs, written = (embedded, state), []
+        for layer, attend, pool in zip(self.layers, attends, pools, strict=True):
+            state, pool = layer(*inputs, angles, attend, pool, live)
+            inputs = (state,)  # type: ignore[assignment]
+            written.append(pool)
+        return self.norm(state) if self.norm_output else state, written
+
+    def readout(self, state: Array) -> Array:
+        return state if self.norm_output else self.norm(state)
+
+    def own_name(self, name: str) -> str | None:
+        return _rename(name)
+
+
+def default_layers(target: DecoderConfig) -> list[int]:
+    return [2, target.num_layers // 2, target.num_layers - 3]
+
+
+def recognizes(fitting: Fitting) -> bool:
+    fields = fitting.fields
+    named = "eagle3" in f"{fields.get('architectures')} {fields.get('speculators_model_type')}".lower()
+    if named or "draft_vocab_size" in fields:
+        return True
+    return fields.get("num_hidden_layers") == 1 and fitting.tensors(_rename).has("layers.0.hidden_norm.weight", False)
+
+
+def prepare(fitting: Fitting) -> Drafter:
+    fields, config, target = fitting.fields, fitting.layer_config(), fitting.target
+    fitting.expect("target_hidden_size", fitting.size("target_hidden_size", config.hidden_size), target.hidden_size)
+    nested = fields["eagle_config"] if isinstance(fields.get("eagle_config"), dict) else {}
+    if nested.get("use_aux_hidden_state") is False:
+        raise ValueError("use_aux_hidden_state=false is not supported")
+    layers = fitting.feature_layers(
+        _LAYER_IDS, fields.get(_LAYER_IDS) or nested.get(_LAYER_IDS) or default_layers(target)
+    )
+    flags = {name: bool(fields.get(name)) for name in _FLAGS}
+
+    def build(tensors: Tensors, source: Source) -> Eagle3Layers:
+        (outputs, vocabulary), same_size = fitting.vocabulary(tensors), config.hidden_size == target.hidden_size
+        embeds = tensors.has("embed_tokens.weight", False) or not same_size
+        projects = tensors.has("lm_head.weight", True) or vocabulary or not same_size
+        sizes = len(layers), target.hidden_size, outputs if projects else None
+        return Eagle3Layers(Eagle3Config(config, *sizes, vocabulary, embeds, **flags), source)
+
+    return Drafter(Eagle(**fitting.shape(context=config.max_length), layers=layers), fitting.loader(build, _rename))
+
+
+def _rename(name: str) -> str | None:
+    """`speculators` may store copies of the target's last layers, for training."""
+    return None if name.startswith("verifier_") else re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))

@@ -1,0 +1,131 @@
+"""Medusa (Cai et al. 2024): from the target's last hidden state, one small head for each further position."""
+
+import dataclasses
+import itertools
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from sdjax._checks import check_float
+from sdjax.models.layers import Linear, Source
+from sdjax.models.tensors import Tensors
+from sdjax.spec.fitting import Drafter, Fitting
+from sdjax.spec.growing import Network
+from sdjax.spec.heads import Bound, DraftVocabulary, Head, LastFeatureProposer
+from sdjax.spec.requests import Requests
+from sdjax.spec.tree import Draft
+
+_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+
+
+@dataclasses.dataclass(frozen=True)
+class MedusaConfig:
+    hidden_size: int
+    outputs: int
+    heads: int
+    layers: int
+    bias: bool
+    projection: str = "each"  # or "shared", or "borrowed" from the target
+    logit_scale: float = 1.0
+    vocabulary: DraftVocabulary | None = None
+
+
+class _Block(nnx.Module):
+    def __init__(self, config: MedusaConfig, source: Source) -> None:
+        size = config.hidden_size
+        self.layers = nnx.List(
+            [Linear(source / "layers", size, {str(j): size}, config.bias) for j in range(config.layers)]
+        )
+
+
+class MedusaHeads(Head):
+    def __init__(self, config: MedusaConfig, source: Source) -> None:
+        size, outputs = config.hidden_size, config.outputs
+        super().__init__(source, size, None, outputs if config.projection == "shared" else None, config.vocabulary)
+        self.config, heads = config, range(config.heads)
+        self.blocks = nnx.List([_Block(config, source / f"blocks.{i}") for i in heads])
+        own = heads if config.projection == "each" else ()
+        self.lm_heads = nnx.List([Linear(source / "lm_heads", size, {str(i): outputs}) for i in own])
+
+    def own_name(self, name: str) -> str | None:
+        return _rename(name, self.config.projection != "each")
+
+
+def head_logits(weights: Bound, head: int, x: Float[Array, "n hidden"], live: Array | None = None) -> Array:
+    """Of the token `head` + 2 places after the one whose hidden state is x."""
+    own = weights.own
+    for layer in own.blocks[head].layers:
+        x = x + jax.nn.silu(layer(x, live))
+    logits = own.spread(own.lm_heads[head].matrix.apply(x, live)) if own.lm_heads else weights.project(x, live)
+    return logits * own.config.logit_scale
+
+
+@dataclasses.dataclass(frozen=True)
+class Medusa(LastFeatureProposer):
+    def propose(self, weights: Bound, state: Array, requests: Requests) -> tuple[Draft, Array]:
+        hidden, live = state.at[requests.row].get(mode="clip"), (~requests.done).sum()
+        network = Network(None, lambda _, depth, __: head_logits(weights, depth, hidden, live), unrolled=True)
+        return self.grow(requests, network)[0], state
+
+
+def recognizes(fitting: Fitting) -> bool:
+    return fitting.fields.get("model_type") == "medusa" or "medusa_num_heads" in fitting.fields
+
+
+def prepare(fitting: Fitting) -> Drafter:
+    fields, target, shared = fitting.fields, fitting.target, bool(fitting.fields.get("original_lm_head"))
+    for name in ("hidden_size", "vocab_size"):
+        fitting.expect(name, fields.get(name), getattr(target, name))
+
+    def rename(name: str) -> str | None:
+        return _rename(name, shared)
+
+    def build(tensors: Tensors, source: Source) -> MedusaHeads:
+        config = _read_config(fitting, tensors, shared)
+
+        def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            whole = (target.vocab_size, target.hidden_size)
+            if config.vocabulary and name.startswith("lm_head") and tensors.shape(name) == whole != shape:
+                return tensors.read(name, whole)[config.vocabulary.ids]
+            return tensors.read(name, shape)
+
+        return MedusaHeads(config, dataclasses.replace(source, read=read))
+
+    heads = _read_config(fitting, fitting.tensors(rename, _FILES), shared).heads
+    return Drafter(Medusa(**fitting.shape(heads), layers=(target.num_layers,)), fitting.loader(build, rename, _FILES))
+
+
+def _read_config(fitting: Fitting, tensors: Tensors, shared: bool) -> MedusaConfig:
+    """The tensors outrank config.json: the authors' says two heads where there are five."""
+    fields, target, original = fitting.fields, fitting.target, "medusa_num_heads" in fitting.fields
+
+    def count(pattern: str, key: str, default: int) -> int:
+        stated = fitting.size(key, default)
+        return next(i for i in itertools.count() if not tensors.has(pattern.format(i), i < stated))
+
+    heads = count("blocks.{}.layers.0.weight", "medusa_num_heads" if original else "num_heads", 5)
+    layers = count("blocks.0.layers.{}.weight", "medusa_num_layers" if original else "num_hidden_layers", 1)
+    if not heads:
+        raise ValueError("it has no Medusa heads")
+    projection = "each" if not shared else "shared" if tensors.has("lm_head.weight", True) else "borrowed"
+    outputs, vocabulary = fitting.size("truncated_vocab_size", target.vocab_size), None
+    if outputs != target.vocab_size or tensors.has("token_map", False):
+        vocabulary = DraftVocabulary(tensors.read_ids("token_map", outputs), target.vocab_size)
+    bias = tensors.has("blocks.0.layers.0.bias", original or bool(fields.get("medusa_fc_bias")))
+    scale = check_float("logit_scale", fields.get("logit_scale") or 1, 0, open_below=True)
+    kept = None if projection == "borrowed" else vocabulary
+    return MedusaConfig(target.hidden_size, outputs, heads, layers, bias, projection, scale, kept)
+
+
+def _rename(name: str, shared: bool) -> Any:
+    """To vLLM's names. A whole model with heads on it also has the target's tensors."""
+    if name.startswith("model.") or (name == "lm_head.weight" and not shared):
+        return None
+    name = re.sub(r"^medusa_heads?\.", "", name)
+    name = re.sub(r"^(\d+)\.(\d+)\.linear\.", r"blocks.\1.layers.\2.", name)
+    name = re.sub(r"^(\d+)\.\d+\.weight$", r"lm_heads.\1.weight", name)
+    return "lm_head.weight" if shared and name == "lm_heads.0.weight" else name

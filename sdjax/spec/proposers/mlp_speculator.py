@@ -1,0 +1,105 @@
+"""IBM's MLPSpeculator (Wertheimer et al. 2024): a state that each draft token updates, with no attention."""
+
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.spec.fitting import Drafter, Fitting
+from sdjax.spec.growing import Level, Network
+from sdjax.spec.heads import Bound, Head, LastFeatureProposer
+from sdjax.spec.requests import Requests
+from sdjax.spec.tree import Draft
+
+_EPS = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class MLPConfig:
+    hidden_size: int
+    inner_size: int
+    vocab_size: int
+    stages: int
+    tied: bool = False
+    scale_input: bool = False
+
+
+class MLPStages(Head):
+    """With tied weights the lists are short, and later stages use their last entry."""
+
+    def __init__(self, config: MLPConfig, source: Source) -> None:
+        super().__init__(source, config.hidden_size)
+        self.config, inner, vocab = config, config.inner_size, config.vocab_size
+        stages = [str(i) for i in range(config.stages)]
+        own, projections = (stages[:1], stages[:2]) if config.tied else (stages, stages)
+        self.emb = nnx.List([Linear(source / "emb", inner, {i: vocab}) for i in own])
+        self.proj = nnx.List(
+            [Linear(source / "proj", inner if int(i) else config.hidden_size, {i: inner}) for i in projections]
+        )
+        self.ln = nnx.List([RMSNorm(source / "ln", i, inner, _EPS, bias=True) for i in own])
+        self.head = nnx.List([Linear(source / "head", inner, {i: vocab}) for i in own])
+
+    def advance(
+        self, stage: int, state: Float[Array, "n size"], tokens: Int[Array, " n"], live: Array | None = None
+    ) -> Float[Array, "n inner"]:
+        """Stage 0 takes the target's hidden state and the token that was sampled from it."""
+        config = self.config
+        if stage == 0 and config.scale_input:
+            wide = state.astype(jnp.float32)
+            state = (wide * jax.lax.rsqrt(2 * (jnp.mean(wide * wide, -1, keepdims=True) + _EPS))).astype(state.dtype)
+        state_weight = 0.5 ** (0.5 / config.stages)
+        token_weight = math.sqrt((1 - state_weight**2) * config.inner_size / 2) / state_weight
+        embedded = _at(self.emb, stage).embed(tokens).astype(jnp.float32)
+        mixed = _at(self.proj, stage).matrix.apply(state, live) + token_weight * embedded
+        return jax.nn.gelu(_at(self.ln, stage)(mixed), approximate=False).astype(state.dtype)
+
+    def logits(self, stage: int, state: Float[Array, "n inner"], live: Array | None = None) -> Float[Array, "n vocab"]:
+        return _at(self.head, stage).matrix.apply(state, live)
+
+    def own_name(self, name: str) -> str | None:
+        return _rename(self.config, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class MLPSpeculator(LastFeatureProposer):
+    def propose(self, weights: Bound, state: Array, requests: Requests) -> tuple[Draft, Array]:
+        stages, last = weights.own, requests.tokens_at(requests.length[:, None] - 1)[:, 0]
+        root = stages.advance(0, state.at[requests.row].get(mode="clip"), last, (~requests.done).sum())
+
+        def advance(carry: None, parent: Array, level: Level) -> tuple[None, Array]:
+            return None, stages.advance(level.depth, parent, level.batch.tokens, level.batch.runs.total)
+
+        network = Network(root, lambda node, depth, live: stages.logits(depth, node, live), advance, unrolled=True)
+        return self.grow(requests, network)[0], state
+
+
+def recognizes(fitting: Fitting) -> bool:
+    return fitting.fields.get("model_type") == "mlp_speculator"
+
+
+def prepare(fitting: Fitting) -> Drafter:
+    target, size = fitting.target, fitting.size
+    fitting.expect("emb_dim", size("emb_dim", 4096), target.hidden_size)
+    fitting.expect("vocab_size", size("vocab_size", 32000), target.vocab_size)
+    flags = (bool(fitting.fields.get(name)) for name in ("tie_weights", "scale_input"))
+    inner = size("inner_dim", 0, low=0) or target.hidden_size
+    config = MLPConfig(target.hidden_size, inner, target.vocab_size, size("n_predict", 3), *flags)
+    load = fitting.loader(lambda _, source: MLPStages(config, source), functools.partial(_rename, config))
+    return Drafter(MLPSpeculator(**fitting.shape(config.stages), layers=(target.num_layers,)), load)
+
+
+def _rename(config: MLPConfig, name: str) -> str | None:
+    """Leaves out the copies of tied weights that a file may hold."""
+    name = name.removeprefix("speculator.")
+    found = re.match(r"(emb|head|ln|proj)\.(\d+)\.", name)
+    return None if config.tied and found and (found[1] == "proj") < int(found[2]) < config.stages else name
+
+
+def _at(layers: nnx.List, stage: int) -> Linear:
+    return layers[min(stage, len(layers) - 1)]
