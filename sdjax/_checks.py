@@ -1,9 +1,10 @@
 """Checks of users' values, with messages that name the option."""
 
+import difflib
 import math
 import numbers
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,11 @@ def check_switched_off(given: Mapping[str, Any], off: Mapping[str, Any], noun: s
             raise ValueError(f"{noun} {name!r} is not supported")
         if value is not None and value != off[name]:
             raise ValueError(f"{noun} {name}={reprlib.repr(value)} is not supported; leave it at {off[name]!r}")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of an error message; empty if no name is close."""
+    return "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
 
 
 def _is_finite(value: Any) -> bool:

@@ -1,13 +1,12 @@
 """The options of `LLM`, checked as far as they can be without the checkpoint."""
 
 import dataclasses
-import difflib
 import logging
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from sdjax._checks import check_bool, check_float, check_int
+from sdjax._checks import check_bool, check_float, check_int, check_switched_off, did_you_mean
 
 logger = logging.getLogger(__name__)
 
@@ -196,11 +195,10 @@ def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def _build(kind: type[_Config], given: dict[str, Any], off: Mapping[str, Any], noun: str) -> _Config:
     known = [field.name for field in dataclasses.fields(kind)]
     for name, value in given.items():
-        if name in off and value != off[name]:
-            raise ValueError(f"{noun} {name}={value!r} is not supported; leave it at {off[name]!r}")
-        if name not in off and name not in known:
-            hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(str(name), known, 1))
-            raise ValueError(f"{noun} {name!r} is not supported{hint}")
+        if name in off:
+            check_switched_off({name: value}, off, noun)
+        elif name not in known:
+            raise ValueError(f"{noun} {name!r} is not supported{did_you_mean(str(name), known)}")
     return kind(**{name: value for name, value in given.items() if name in known})
 
 

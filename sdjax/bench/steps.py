@@ -15,7 +15,6 @@ from sdjax.bench.shapes import SHAPES
 from sdjax.bench.speed import step_bytes
 from sdjax.engine.request import Request
 from sdjax.llm import LLM
-from sdjax.models import Checkpoint
 from sdjax.ops.backend import default_device
 from sdjax.params import SamplingParams
 from sdjax.spec import Draft, Proposer, Requests
@@ -99,10 +98,8 @@ def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, A
     sizes: dict[str, Any] = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
     with LLM(model, **sizes | options | own) as llm:
         seconds = _time_decode(llm, case, steps) if case.context else _time_prefill(llm, case)
-        config = Checkpoint(model).config()
-        cached = (
-            case.requests * case.context * config.kv_bytes_per_token(config.resolve_dtype(options.get("dtype", "auto")))
-        )
+        target = llm._engine.runner.target.outline
+        cached = case.requests * case.context * target.config.kv_bytes_per_token(target.dtype)
         return StepCost(case, seconds, (step_bytes(llm) + cached) / machine.bytes_per_second)
 
 

@@ -94,8 +94,9 @@ class Detokenizer:
     def _shorten_window(self) -> str:
         """So that it starts on a character. Returns its text."""
         windows = [self._window[-size:] for size in range(_CONTEXT, _CONTEXT + _MAX_INCOMPLETE + 1)]
-        self._window = min(windows, key=lambda window: self._decode(window).count(_INCOMPLETE))
-        return self._decode(self._window)
+        decoded = [(window, self._decode(window)) for window in windows]
+        self._window, text = min(decoded, key=lambda pair: pair[1].count(_INCOMPLETE))
+        return text
 
     def _shown(self, tokens: Sequence[int]) -> list[int]:
         skipped = self._vocabulary.special_ids if self._params.skip_special_tokens else ()

@@ -80,7 +80,7 @@ class Intake:
         """Each word as it starts a text, and as it follows a space."""
         words: dict[tuple[int, ...], None] = {}
         for word in bad_words:
-            for text in (word.lstrip() or word, " " + word.lstrip()) if word.strip() else (word,):
+            for text in (word.lstrip(), " " + word.lstrip()) if word.strip() else (word,):
                 ids = tuple(self.reader.encode(text, "a bad word", add_special_tokens=False))
                 if not 0 < len(ids) <= MAX_BAD_WORD_TOKENS:
                     raise ValueError(f"{text!r} in bad_words has {len(ids)} tokens; the limit is {MAX_BAD_WORD_TOKENS}")

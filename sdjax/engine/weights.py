@@ -1,6 +1,5 @@
 """One model's weights as a flat tuple: on the device, asleep on the host, or dropped."""
 
-import difflib
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdjax._checks import did_you_mean
 from sdjax.ops import memory
 
 
@@ -83,8 +83,7 @@ class Weights:
             if name is None:  # a copy that checkpoints hold, and the model does not
                 continue
             if name not in shapes:
-                hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, shapes, 1))
-                raise ValueError(f"the model has no tensor {name!r}{hint}")
+                raise ValueError(f"the model has no tensor {name!r}{did_you_mean(name, shapes)}")
             _check_tensor(pair[0], pair[1], shapes[name])
             found[name] = pair[1]
         return found

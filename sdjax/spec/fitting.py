@@ -15,6 +15,7 @@ from sdjax.models.tensors import Tensors, open_tensors
 from sdjax.ops.backend import Backend
 from sdjax.spec.heads import DraftVocabulary
 from sdjax.spec.proposing import Proposer
+from sdjax.spec.tree import MAX_NODES
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _USUAL_DEPTH = 5
@@ -113,7 +114,7 @@ class Fitting:
                 "speculative_tokens",
                 self.fields["speculators_config"]["proposal_methods"][0]["speculative_tokens"],
                 1,
-                63,
+                MAX_NODES,
             )
         except (LookupError, TypeError):
             return None
