@@ -267,13 +267,9 @@ def _each(read: Callable[[Any], Any], items: Sequence[Any], noun: str) -> list[A
 
 def _read_generation_config(checkpoint: Checkpoint, choice: Name) -> tuple[frozenset[int], dict[str, Any]]:
     """The EOS ids and the default sampling values. "vllm" keeps only the former; a folder overrides both."""
-    fields = checkpoint.generation_config()
-    eos = fields["eos_token_id"]
-    if choice not in ("auto", "vllm"):
-        fields = Checkpoint(choice).generation_config(required=True)
-        eos = eos if fields["eos_token_id"] is None else fields["eos_token_id"]
-    ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
-    if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
-        raise ValueError(f"eos_token_id={eos!r} in the generation config must be a token id or a list of them")
+    own = choice in ("auto", "vllm")
+    chosen = checkpoint if own else Checkpoint(choice)
+    fields = chosen.generation_config(required=not own)
+    eos_ids = (checkpoint if fields["eos_token_id"] is None else chosen).eos_ids()
     values = {ours: fields[theirs] for theirs, ours in _GENERATION_FIELDS.items() if fields.get(theirs) is not None}
-    return frozenset(ids), {} if choice == "vllm" else values
+    return eos_ids, {} if choice == "vllm" else values

@@ -26,3 +26,4 @@ SHAPES = {
     "Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128256, tied=True),
     "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tied=False),
 }
+DRAFTER_SHAPES = {"EAGLE-3-8B": SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 1, "draft_vocab_size": 32000}}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from sdjax.bench.machine import Machine, measure_machine
-from sdjax.bench.shapes import SHAPES
+from sdjax.bench.shapes import DRAFTER_SHAPES, SHAPES
 from sdjax.bench.speed import step_bytes
 from sdjax.engine.request import Request
 from sdjax.llm import LLM
@@ -26,12 +26,13 @@ class Case(NamedTuple):
     tokens: int  # new ones for each request: 1 and its draft
     context: int  # 0: the step is a prefill of `tokens`
     draft: str | None = None  # a draft model. With none, drafts cost nothing to make.
+    depth: int | None = None  # of a tree. With none, the draft is a chain.
 
     def __str__(self) -> str:
         work = (
             f"{self.requests} x {self.tokens}, context {self.context}" if self.context else f"prefill of {self.tokens}"
         )
-        return f"{self.model}, {work}" + (f", {self.draft} draft" if self.draft else "")
+        return f"{self.model}, {work}" + (f", {self.draft} {'tree' if self.depth else 'draft'}" if self.draft else "")
 
 
 class StepCost(NamedTuple):
@@ -52,6 +53,8 @@ _GPU_CASES = (
     *(Case("Llama-3.1-8B", 32, tokens, 1024) for tokens in (1, 4)),
     Case("Llama-3.1-8B", 1, 2048, 0),
     Case("Llama-3.1-8B", 1, 5, 512, "Llama-3.2-1B"),
+    Case("Llama-3.1-8B", 1, 6, 512, "EAGLE-3-8B"),
+    Case("Llama-3.1-8B", 1, 33, 512, "EAGLE-3-8B", depth=5),
 )
 
 
@@ -87,7 +90,8 @@ def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, A
     steps = 8 if default_device().platform == "cpu" else 100
     model, speculative = _folder(case.model, scratch), None
     if case.draft:
-        speculative = {"model": _folder(case.draft, scratch), "num_speculative_tokens": case.tokens - 1}
+        shape = {"num_speculative_tokens": case.depth or case.tokens - 1, "num_tree_nodes": case.tokens - 1}
+        speculative = {"model": _folder(case.draft, scratch), **shape}
     elif case.context and case.tokens > 1:
         speculative = {"proposer": _Filler(case.tokens - 1)}
     # Room for the steps before all have joined, and for a dummy draft model that is always right.
@@ -133,8 +137,8 @@ def _time_prefill(llm: LLM, case: Case) -> float:
 
 
 def _folder(model: str, scratch: Path) -> str:
-    if model not in SHAPES:
+    if not (fields := (SHAPES | DRAFTER_SHAPES).get(model)):
         return model
     (scratch / model).mkdir(exist_ok=True)
-    (scratch / model / "config.json").write_text(json.dumps(SHAPES[model]))
+    (scratch / model / "config.json").write_text(json.dumps(fields))
     return str(scratch / model)

@@ -5,9 +5,9 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from sdjax.cli import bench, generate
+from sdjax.cli import bench, generate, train
 
-_COMMANDS = {"generate": generate, "bench": bench}
+_COMMANDS = {"generate": generate, "bench": bench, "train": train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

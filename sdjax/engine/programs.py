@@ -14,6 +14,7 @@ from sdjax.cache.paged import KVCache, Paging
 from sdjax.engine.buckets import Shape
 from sdjax.engine.plan import Limits
 from sdjax.engine.wire import Orders, pack_report, pack_step, unpack_report, unpack_step
+from sdjax.models.decoder import Lent
 from sdjax.ops.linear import Matrix
 from sdjax.sampling import Rules
 from sdjax.spec import News, Proposer, Requests, accept, commit, make_batch, proposing
@@ -23,17 +24,6 @@ from sdjax.spec.scoring import step_logits
 from sdjax.spec.setup import RowFormat
 
 Leaves = tuple[Array, ...]
-
-
-class Lent(NamedTuple):
-    """The parts of the target that a drafter may borrow."""
-
-    embedding: Matrix
-    head: Matrix
-
-
-def lent_by(target: Any) -> Lent:
-    return Lent(target.embed_tokens.matrix, target.head)
 
 
 class Activations(NamedTuple):
@@ -64,9 +54,7 @@ class Programs:
         hidden = jnp.zeros((limits.tokens, width), self.target.activation_dtype)
         features = jnp.zeros((limits.absorb_tokens, layers * width), hidden.dtype) if layers else None
         requests = form.unused(limits.rows, jnp).replace(rules=form.no_rules(limits.rows, jnp))
-        state = (
-            self.proposer.init(self.proposer.bind(self.drafter, *lent_by(self.target)), paging) if self.proposer else ()
-        )
+        state = self.proposer.init(self.proposer.bind(self.drafter, *self.target.lent), paging) if self.proposer else ()
         return self.target.make_cache(paging), requests, state, Activations(hidden, features)
 
     def admit(self, requests: Requests, state: Any, new: Requests, absorbed: Array) -> tuple[Requests, Any]:
@@ -155,7 +143,7 @@ class Programs:
         (index,) = jnp.nonzero(Orders.unpack(orders).tokens, size=shape.drafts, fill_value=NO_ROW)
         rows, orders, filtered = requests.take(index), orders.at[index].get(mode="clip"), shape.filtered
         cache, rows, activations, step, _ = self.score(target, cache, rows, activations, orders, size=shape.tokens)
-        lent, (hidden, features) = lent_by(_filled(self.target, target)), activations
+        lent, (hidden, features) = _filled(self.target, target).lent, activations
         cache, rows, report = self.accept(lent.head, cache, rows, step, hidden, size=shape.logits, filtered=filtered)
         if self.proposer:
             state = self.absorb(drafter, lent, state, rows, report, orders, features, size=shape.absorbed)

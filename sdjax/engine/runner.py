@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from sdjax.engine.buckets import Buckets, LogprobShape, Shape
 from sdjax.engine.compiler import Compiler
 from sdjax.engine.plan import Admission, Plan
-from sdjax.engine.programs import Programs, lent_by
+from sdjax.engine.programs import Programs
 from sdjax.engine.weights import Weights
 from sdjax.engine.wire import Orders
 from sdjax.ops import memory
@@ -33,7 +33,7 @@ class Runner:
         self.target, self.drafter, self.programs, self.buckets, self.device = target, drafter, programs, buckets, device
         self.compiler = Compiler(device)
         self._format, self._head = programs.row_format, target.part(target.outline.head)
-        self._lent = target.part(lent_by(target.outline))
+        self._lent = target.part(target.outline.lent)
         self._cache: Any = None
         self._requests: Any = None
         self._state: Any = None  # the proposer's

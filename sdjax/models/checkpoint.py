@@ -47,6 +47,13 @@ class Checkpoint:
             fields["eos_token_id"] = (self._json("config.json") or {}).get("eos_token_id")
         return fields
 
+    def eos_ids(self) -> frozenset[int]:
+        eos = self.generation_config()["eos_token_id"]
+        ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
+        if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
+            raise ValueError(f"eos_token_id={eos!r} in the generation config must be a token id or a list of them")
+        return frozenset(ids)
+
     def weight_files(self, others: Sequence[str] = ()) -> list[Path]:
         """Its safetensors, or else the first of `others` that it has. An index stands for the files that it lists."""
         names = ("model.safetensors", _INDEX, *others)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -123,6 +123,13 @@ class Block(nnx.Module):
         return x + self.mlp(self.post_attention_layernorm(x), live), pool
 
 
+class Lent(NamedTuple):
+    """The parts of a target that its drafter may borrow."""
+
+    embedding: Matrix
+    head: Matrix
+
+
 class Decoder(NamedWeights):
     """A causal language model."""
 
@@ -168,6 +175,10 @@ class Decoder(NamedWeights):
     @property
     def head(self) -> Matrix:
         return (self.lm_head or self.embed_tokens).matrix
+
+    @property
+    def lent(self) -> Lent:
+        return Lent(self.embed_tokens.matrix, self.head)
 
     def make_cache(self, paging: Paging) -> KVCache:
         return empty_cache(self.config, self.dtype, self.backend, paging)

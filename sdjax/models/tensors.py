@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -135,7 +136,7 @@ def _list_pickle(file: Path) -> dict[str, Any]:
             f"{file} is a pickle, which needs torch; install it, or convert the file to safetensors"
         ) from error
     try:
-        tensors = torch.load(file, map_location="cpu", weights_only=True)
+        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:  # unpickling can raise anything
         raise ValueError(f"{file} is damaged, or holds more than tensors: {str(error)[:200]}") from error
     if not isinstance(tensors, dict) or not all(isinstance(n, str) and torch.is_tensor(t) for n, t in tensors.items()):

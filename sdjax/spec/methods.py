@@ -51,7 +51,7 @@ def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
     """For stepping by hand: the proposer and the weights that these keys of a `speculative_config` mean."""
     drafter = choose_drafter(SpeculativeConfig.parse(keys), target.config, "model", "auto")
     weights = drafter.load(target.dtype, target.backend)
-    return drafter.proposer, drafter.proposer.bind(weights, target.embed_tokens.matrix, target.head)
+    return drafter.proposer, drafter.proposer.bind(weights, *target.lent)
 
 
 def _from_checkpoint(fitting: Fitting, target_name: Name) -> Drafter:

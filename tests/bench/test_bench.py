@@ -6,6 +6,7 @@ from sdjax import bench
 from sdjax.bench import BenchPrompt, Timing
 from sdjax.bench.machine import Machine
 from sdjax.bench.steps import Case
+from tests.heads import head
 from tests.helpers import draft, greedy, small_llm, tiny, with_tokenizer
 
 RECORDS = [
@@ -63,6 +64,7 @@ def test_measure_times_the_engine_with_and_without_its_drafter():
 
 def test_step_costs_of_each_kind_of_case():
     cases = [Case(tiny(), 2, 4, 20), Case(tiny(), 1, 3, 20, tiny()), Case(tiny(), 1, 32, 0)]
+    cases.append(Case(tiny(), 1, 8, 20, head("eagle3", "speculators", tiny()).folder, depth=3))
     costs = list(bench.step_costs(cases, Machine("any", 1e9, 1e9), max_num_batched_tokens=32))
     assert [cost.case for cost in costs] == cases
     assert all(cost.seconds > 0 for cost in costs)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from sdjax.config import SpeculativeConfig
 from sdjax.engine.buckets import Shape
 from sdjax.engine.plan import Limits, Plan
 from sdjax.engine.programs import Programs
@@ -15,7 +16,8 @@ from sdjax.engine.wire import Orders
 from sdjax.models import Checkpoint
 from sdjax.models.loading import load_decoder
 from sdjax.ops.backend import Backend
-from sdjax.spec import DraftModel
+from sdjax.spec.methods import choose_drafter
+from tests.heads import LAYOUTS, head
 from tests.helpers import draft, generate, greedy, ids, small_llm, tiny
 
 
@@ -39,28 +41,43 @@ def counted_loops_only(jaxpr):
     return True
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("shape", [Shape(4, 4, 4, 1, True), Shape(256, 32, 264, 8, False)], ids=["decode", "mixed"])
-def test_the_real_step_lowers_for_cuda(shape, dtype):
+DECODE, MIXED = Shape(4, 4, 4, 1, True), Shape(256, 32, 264, 8, False)
+
+
+@pytest.mark.parametrize(
+    ("method", "shape", "dtype"),
+    [
+        *(("draft_model", shape, dtype) for shape in (DECODE, MIXED) for dtype in ("bfloat16", "float32")),
+        *((method, Shape(16, 16, 16, 2, True), "bfloat16") for method in LAYOUTS),
+    ],
+)
+def test_the_real_step_lowers_for_cuda(method, shape, dtype):
     import jax.extend
 
-    checkpoint, proposer = (
-        Checkpoint(tiny("qwen2", hidden_size=448, num_attention_heads=7, num_key_value_heads=1)),
-        DraftModel(3),
+    if method == "draft_model":
+        folder = tiny("qwen2", hidden_size=448, num_attention_heads=7, num_key_value_heads=1)
+        keys = draft(folder)
+    else:
+        folder = tiny()
+        keys = draft(head(method, LAYOUTS[method][1], folder).folder, num_tree_nodes=7)
+    checkpoint, kind = Checkpoint(folder), (jnp.dtype(dtype), Backend("gpu", "pallas"))
+    drafter = choose_drafter(SpeculativeConfig.parse(keys), checkpoint.config(), folder, "auto")
+    models, proposer = (
+        (load_decoder(checkpoint, checkpoint.config(), *kind, "auto"), drafter.load(*kind)),
+        drafter.proposer,
     )
-    model = load_decoder(checkpoint, checkpoint.config(), jnp.dtype(dtype), Backend("gpu", "pallas"), "auto")
-    leaves, limits = jax.tree.leaves(model), Limits(8, 256, 64, 16, 512, nodes=3)
-    programs = Programs(model, model, proposer, limits)
+    limits = Limits(8, 256, 64, 16, 512, nodes=proposer.nodes, scratch=proposer.scratch)
+    programs = Programs(*models, proposer, limits)
     state, orders = jax.eval_shape(programs.allocate), Orders.pack(Plan([], []), limits)
     step = jax.jit(functools.partial(programs.joined, shape=shape), donate_argnums=(2, 3, 4, 5))
     with an_h100():
-        traced = step.trace(leaves, leaves, *state, orders)
+        traced = step.trace(*map(jax.tree.leaves, models), *state, orders)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
 
     assert set(re.findall(r"custom_call @([\w$.]+)", text)) == {"__gpu$xla.gpu.triton"}  # so no host callback
     assert counted_loops_only(traced.jaxpr.jaxpr)
-    pools = re.findall(r"%arg\d+: tensor<1024x1x2x64x\w+>( \{[^}]*\})?", text[text.index("@main") :].split("\n")[0])
-    assert len(pools) == 4
+    pools = re.findall(r"%arg\d+: tensor<1024x\dx2x\d+x\w+>( \{[^}]*\})?", text[text.index("@main") :].split("\n")[0])
+    assert len(pools) == {"medusa": 2, "mlp_speculator": 2, "eagle3": 3}.get(method, 4)
     assert all("aliasing_output" in pool or "buffer_donor" in pool for pool in pools)
 
 

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
-from scipy.special import log_softmax
 
 from sdjax import SamplingParams, spec
 from sdjax.models import load_model
-from sdjax.sampling import noise
+from tests.drafts import expected_draft, paths_of, run_checking_drafts
 from tests.heads import LAYOUTS, head
 from tests.helpers import (
     assert_idle,
+    assert_same_logprobs,
     copy_of,
     draft,
     generate,
@@ -32,8 +32,6 @@ from tests.helpers import (
     tiny,
 )
 
-GUMBEL = jax.jit(noise.gumbel)
-
 
 def target(**overrides):
     """With so few tokens, a random drafter is sometimes right."""
@@ -42,51 +40,6 @@ def target(**overrides):
 
 def prompt(length, seed=0):
     return ids(length, seed, vocab=8)
-
-
-def expected_draft(reference, text, depth, width, nodes, key=None):
-    """Each path of the draft with its log-probability, by a plain beam search. `key` samples at temperature 1."""
-    seen, frontier = {}, {(): 0.0}
-    for length in range(len(text), len(text) + depth):
-        level, gumbel = {}, 0 if key is None else np.asarray(GUMBEL(key[None], np.array([length]), np.arange(8)))[0]
-        for path, score in frontier.items():
-            logits = reference(text, list(path))
-            logprobs = log_softmax(logits + gumbel * (width > 1))
-            level |= {
-                (*path, token): score + logprobs[token] for token in np.argsort(-logits - gumbel)[:width].tolist()
-            }
-        seen, frontier = seen | level, dict(sorted(level.items(), key=lambda item: -item[1])[:width])
-    return {path: score for path, score in sorted(seen.items(), key=lambda item: -item[1])[:nodes] if score > -np.inf}
-
-
-def paths_of(drafts, row):
-    paths, count = [((), 0.0)], drafts.count[row]
-    for node in range(count):
-        path, score = paths[node if drafts.parents is None else drafts.parents[row, node] + 1]
-        paths.append(((*path, drafts.tokens[row, node].item()), score + np.log(drafts.probs[row, node])))
-    return dict(paths[1:])
-
-
-def run_checking_drafts(llm, reference, prompts, params):
-    engine, step, checked = llm._engine, llm._engine.step, set()
-    engine.run_ahead, proposer = False, engine.runner.programs.proposer
-
-    def step_and_check():
-        advanced, rows = step(), jax.device_get(engine.runner._requests)
-        for request in advanced:
-            if request.draft_size and not request.finished:
-                key = None if request.params.is_greedy else rows.sampling.key[request.row]
-                expected = expected_draft(
-                    reference, request.tokens, proposer.depth, proposer.width, proposer.nodes, key
-                )
-                assert paths_of(rows.draft, request.row) == pytest.approx(expected, abs=2e-3)
-                checked.add(request)
-        return advanced
-
-    with mock.patch.object(engine, "step", step_and_check):
-        results = run(llm, prompts, params)
-    assert len(checked) == len(prompts)
-    return results
 
 
 def reference_for(method, layout):
@@ -118,6 +71,11 @@ def test_drafts_equal_the_references_through_chunks_hits_rest_and_preemption(met
         assert [result.outputs[0].token_ids for result in results] == generate(plain_llm(target()), prompts, params)
         hits += sum(result.num_cached_tokens > 0 for result in results)
     assert hits == 3
+    for length in range(72, 80):  # up to the context's end, beside a short request
+        prompts, params = [prompt(length), prompt(5)], [greedy(100), greedy(6)]
+        assert generate(llm, prompts, params) == generate(
+            plain_llm(target()), prompts, [greedy(80 - length), greedy(6)]
+        )
     assert metric(llm, "num_preemptions")
     assert 0 < llm.spec_stats().num_accepted_tokens < llm.spec_stats().num_draft_tokens
     assert_idle(llm)
@@ -170,6 +128,18 @@ def test_a_head_with_no_context_length_drafts_on_long_prompts():
         assert result.outputs[0].token_ids == reference_greedy(folder, tokens, 8)
         assert len(result.metrics.spec_token_acceptance_counts) == 5  # the checkpoint's own depth
         assert result.metrics.spec_token_acceptance_counts[0]
+
+
+def test_heads_keep_prompt_logprobs_at_chunk_edges_and_leak_no_pages():
+    config = draft(head("eagle", "vllm", target()).folder, 5)
+    llm, params = small_llm(target(), config, num_gpu_blocks_override=12), greedy(1, prompt_logprobs=1)
+    prompts = [prompt(length) for length in (17, 32, 33, 64, 65, 100)]
+    for got, expected in zip(run(llm, prompts, params), run(plain_llm(target()), prompts, params), strict=True):
+        assert_same_logprobs(got.prompt_logprobs, expected.prompt_logprobs)
+    for seed in range(200):
+        assert len(generate(llm, [prompt(10 + seed % 31, seed)], greedy(6))[0]) == 6
+    assert llm.spec_stats().num_accepted_tokens
+    assert_idle(llm)
 
 
 def test_a_head_can_be_stepped_by_hand():

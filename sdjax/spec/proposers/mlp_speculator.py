@@ -49,14 +49,16 @@ class MLPStages(Head):
         self, stage: int, state: Float[Array, "n size"], tokens: Int[Array, " n"], live: Array | None = None
     ) -> Float[Array, "n inner"]:
         """Stage 0 takes the target's hidden state and the token that was sampled from it."""
+        return self.mix(stage, state, _at(self.emb, stage).embed(tokens), live)
+
+    def mix(self, stage: int, state: Array, embedded: Float[Array, "n inner"], live: Array | None = None) -> Array:
         config = self.config
         if stage == 0 and config.scale_input:
             wide = state.astype(jnp.float32)
             state = (wide * jax.lax.rsqrt(2 * (jnp.mean(wide * wide, -1, keepdims=True) + _EPS))).astype(state.dtype)
         state_weight = 0.5 ** (0.5 / config.stages)
         token_weight = math.sqrt((1 - state_weight**2) * config.inner_size / 2) / state_weight
-        embedded = _at(self.emb, stage).embed(tokens).astype(jnp.float32)
-        mixed = _at(self.proj, stage).matrix.apply(state, live) + token_weight * embedded
+        mixed = _at(self.proj, stage).matrix.apply(state, live) + token_weight * embedded.astype(jnp.float32)
         return jax.nn.gelu(_at(self.ln, stage)(mixed), approximate=False).astype(state.dtype)
 
     def logits(self, stage: int, state: Float[Array, "n inner"], live: Array | None = None) -> Float[Array, "n vocab"]:

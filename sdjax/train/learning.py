@@ -1,0 +1,149 @@
+"""The loss, the optimiser's step, and acceptance on held-out text: pure functions of a student's parameters."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from sdjax.ops.linear import Matrix
+from sdjax.train.corpus import Sequences
+from sdjax.train.students.base import Lesson, Params, Student, ahead, flat
+
+_DEPTH_WEIGHT = 0.7  # of each depth's loss against the one before
+_WEIGHT_DECAY = 0.05
+_VECTOR_RATE = 0.25  # Adam's, against Muon's
+_LONGEST_JUMP = 2048
+
+
+class Frozen(NamedTuple):
+    embedding: Matrix
+    vocabulary: Int[Array, " draft_vocab"]
+    head: Float[Array, "draft_vocab hidden"]  # the target's rows for it
+    scales: Float[Array, " features"]
+
+
+def _optimizer() -> optax.GradientTransformation:
+    """Muon for matrices, which learns more from each token than Adam, and Adam for vectors."""
+
+    def axes(params: Params) -> Any:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(1, 0), params)
+
+    parts = {
+        "matrix": optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=axes),
+        "vector": optax.scale_by_adam(b2=0.99),
+    }
+    kinds = optax.partition(parts, lambda params: {n: "matrix" if p.ndim == 2 else "vector" for n, p in params.items()})
+    return optax.chain(optax.clip_by_global_norm(1.0), kinds)
+
+
+def optimizer_state(params: Params, step: int = 0, moments: dict[str, Params] | None = None) -> Any:
+    """`moments` are what `moments_of` gave."""
+
+    def restore(state: Any) -> Any:
+        if not _has_moments(state):
+            return state
+        own = {kind: getattr(state, kind) for kind in ("mu", "nu") if moments and hasattr(state, kind)}
+        stored = {
+            kind: {name: jnp.asarray(moments[kind][name]) if _is_array(old) else old for name, old in values.items()}  # type: ignore[index]
+            for kind, values in own.items()
+        }
+        return state._replace(count=jnp.asarray(step, jnp.int32), **stored)
+
+    return jax.tree.map(restore, _optimizer().init(params), is_leaf=_has_moments)
+
+
+def moments_of(state: Any) -> dict[str, Params]:
+    """The optimiser's running means by parameter, apart from how optax nests them."""
+    moments: dict[str, Params] = {"mu": {}, "nu": {}}
+    for part in filter(_has_moments, jax.tree.leaves(state, is_leaf=_has_moments)):
+        for kind, values in moments.items():
+            values.update({name: value for name, value in getattr(part, kind, {}).items() if _is_array(value)})
+    return moments
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    student: Student
+    layers: tuple[int, ...]  # whose states the sequences hold
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def update(
+        self, params: Params, state: Any, frozen: Frozen, batch: Sequences, rate: Array, key: Array
+    ) -> tuple[Params, Any, Array]:
+        loss, gradients = jax.value_and_grad(self.loss)(params, frozen, batch, key)
+        directions, state = _optimizer().update(gradients, state, params)
+
+        def moved(value: Array, direction: Array) -> Array:
+            if value.ndim == 1:
+                return value - rate * _VECTOR_RATE * direction
+            return value - rate * (max(1, value.shape[0] / value.shape[1]) ** 0.5 * direction + _WEIGHT_DECAY * value)
+
+        return jax.tree.map(moved, params, directions), state, loss
+
+    def loss(self, params: Params, frozen: Frozen, batch: Sequences, key: Array) -> Array:
+        """The cross-entropy with the target's distribution over the draft vocabulary, summed over depths."""
+        lesson, head = self._lesson(frozen, batch), frozen.head
+        lesson = lesson._replace(positions=lesson.positions + _jumps(key, lesson.positions.shape))
+        final = self.states_of(batch, [self.student.target.num_layers])
+        # The student's logits are linear in its state, so the target's distribution enters only as its mean row.
+        wanted = (jax.nn.softmax(_logits(final, head)).astype(head.dtype) @ head).reshape(final.shape)
+        total = jnp.float32(0)
+        for depth, state in enumerate(self.student.predict(params, lesson, thin=True)):
+            stride = final.shape[1] // state.shape[1]
+            counts, mean_row = (flat(x[:, ::stride]) for x in (_counted(lesson, batch, depth), ahead(wanted, depth)))
+            losses = jax.nn.logsumexp(_logits(state, head), 1) - (flat(state) * mean_row).sum(1, dtype=jnp.float32)
+            total += _DEPTH_WEIGHT**depth * jnp.where(counts, losses, 0).sum() / jnp.maximum(counts.sum(), 1)
+        return total / sum(_DEPTH_WEIGHT**depth for depth in range(self.student.depth))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def hits(self, params: Params, frozen: Frozen, batch: Sequences) -> Int[Array, " depths"]:
+        """How many greedy chains start in the text, then how many of them are right down to each depth."""
+        lesson = self._lesson(frozen, batch)
+        right = _counted(lesson, batch, self.student.depth)
+        counts = [right.sum()]
+        for depth, state in enumerate(self.student.predict(params, lesson, thin=False)):
+            drafted = frozen.vocabulary[_logits(state, frozen.head).argmax(1)].reshape(right.shape)
+            right &= drafted == ahead(batch.tokens, depth + 1)
+            counts.append(right.sum())
+        return jnp.stack(counts)
+
+    def states_of(self, batch: Sequences, layers: Any) -> Any:
+        size = self.student.target.hidden_size
+        parts = [batch.states[..., (start := self.layers.index(layer) * size) : start + size] for layer in layers]
+        return jnp.concatenate(parts, axis=-1).astype(self.student.dtype)
+
+    def _lesson(self, frozen: Frozen, batch: Sequences) -> Lesson:
+        dtype, first = self.student.dtype, (batch.positions == 0).at[:, 0].set(True)
+        features = ahead(self.states_of(batch, self.student.feature_layers), -1) / frozen.scales[None, None, :]
+        embedded = frozen.embedding.take(flat(batch.tokens)).reshape(*batch.tokens.shape, -1).astype(dtype)
+        return Lesson(features.astype(dtype), embedded, batch.positions, jnp.where(first, -1, first.cumsum(1)))
+
+
+def _logits(states: Float[Array, "batch n hidden"], head: Array) -> Float[Array, "rows draft_vocab"]:
+    return jnp.einsum("nh,vh->nv", flat(states).astype(head.dtype), head, preferred_element_type=jnp.float32)
+
+
+def _counted(lesson: Lesson, batch: Sequences, depth: int) -> Bool[Array, "batch length"]:
+    """Where a draft starts whose conversation goes on for `depth` more tokens."""
+    within = (jnp.arange(batch.tokens.shape[1]) + depth < batch.tokens.shape[1])[None, :]
+    return (
+        batch.learned & within & (lesson.conversation >= 0) & (ahead(lesson.conversation, depth) == lesson.conversation)
+    )
+
+
+def _jumps(key: Array, shape: tuple[int, ...]) -> Int[Array, "batch length"]:
+    """A gap in each sequence's positions, so that short texts teach attention over long distances too."""
+    place, size = jax.random.uniform(key, (2, shape[0], 1))
+    return jnp.where(jnp.arange(shape[1])[None, :] > place * shape[1], size * _LONGEST_JUMP, 0).astype(jnp.int32)
+
+
+def _has_moments(state: Any) -> bool:
+    return hasattr(state, "mu")
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array)

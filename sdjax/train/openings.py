@@ -1,0 +1,113 @@
+"""How the conversations that a target writes begin: with a user's prompts, or with an empty turn for it to fill."""
+
+import functools
+import hashlib
+import itertools
+import logging
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdjax._prompt_files import Record, read_records
+from sdjax.config import Name
+from sdjax.engine.prompts import PromptReader
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT = 24
+_PLACEHOLDER = "<sdjax:message>"
+
+
+class Opening(NamedTuple):
+    number: int  # seeds its samples
+    tokens: list[int]
+    boilerplate: int  # how many of them are the template's, and not worth learning
+    handover: list[int] | None = None  # if the target writes the user's turn first: what ends it and opens the answer
+
+
+class Openings:
+    """An endless sequence. The first `held_out` never come again."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Collection[int], file: Name | None, room: int) -> None:
+        self._reader, self._file, self._room = PromptReader(tokenizer, vocab_size, 2**24), file, room
+        self._before, self._after = self._template(eos_ids)
+        if max(len(self._before), len(self._after)) > room // 2:
+            raise ValueError(f"the chat template takes {len(self._before + self._after)} tokens; raise max_length")
+        self.held_out, self._count, self.source = _HELD_OUT, 0, "written by the target"
+        if file is not None:
+            self._survey(Path(file))
+
+    def starting_at(self, number: int) -> Iterator[Opening]:
+        if self._file is None:
+            return map(self._empty_turn, itertools.count(number))
+        return itertools.starmap(self._opening, enumerate(self._records(self._file, number), number))
+
+    def _empty_turn(self, number: int) -> Opening:
+        """Left to itself a model asks much the same every time, so most turns begin with a random word."""
+        words, rng = self._first_words, np.random.default_rng(number)
+        first = [words[int(len(words) * rng.random() ** 2)]] if words and number % 4 else []  # low ids are common
+        return Opening(number, self._before + first, len(self._before), self._after)
+
+    @functools.cached_property
+    def _first_words(self) -> list[int]:
+        tokenizer = self._reader.tokenizer
+        spellings = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), self._reader.vocab_size)))
+        return [token for token, text in enumerate(spellings) if re.fullmatch("▁?[A-Z][a-z]*", text or "")]
+
+    def _records(self, file: Name, number: int) -> Iterator[Record]:
+        if number >= self._count:
+            number = self.held_out + (number - self._count) % (self._count - self.held_out)
+        while True:
+            yield from itertools.islice(read_records(file), number, None)
+            number = self.held_out
+
+    def _opening(self, number: int, record: Record) -> Opening:
+        tokens = self._encode(record)
+        if len(tokens) > self._room:  # the end holds the question, or at least the template's cue to answer
+            tokens = tokens[: self._room // 2] + tokens[-(self._room // 2) :]
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(tokens, self._before, strict=False))
+        return Opening(number, tokens, sum(1 for _ in shared))
+
+    def _encode(self, record: Record) -> list[int]:
+        try:
+            if isinstance(record.prompt, str) and not self._reader.tokenizer.chat_template:
+                return self._reader.read(record.prompt).token_ids
+            messages = [_user(record.prompt)] if isinstance(record.prompt, str) else list(record.prompt)
+            while len(messages) > 1 and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
+                messages.pop()  # the target gives its own answer
+            return self._reader.read_chat(messages, add_generation_prompt=True).token_ids
+        except ValueError as error:
+            raise ValueError(f"{record.place}: {error}") from error
+
+    def _survey(self, file: Path) -> None:
+        """A bad record is found now, and not an hour into the run."""
+        if file.exists() and not file.is_file():
+            raise ValueError(f"{file} must be an ordinary file, since it is read more than once")
+        digest, long = hashlib.sha256(), 0
+        for record in read_records(file):
+            tokens = self._encode(record)
+            digest.update(repr(tokens).encode())
+            self._count, long = self._count + 1, long + (len(tokens) > self._room)
+        if self._count < 2:
+            raise ValueError(f"{file} holds one prompt; at least two are needed, since one is held out")
+        if long:
+            logger.warning("%d prompts lose their middle to fit in %d tokens; see max_length", long, self._room)
+        self.held_out = min(_HELD_OUT, max(1, self._count // 10))
+        self.source = f"{self._count} from a file ({digest.hexdigest()[:12]})"
+
+    def _template(self, eos_ids: Collection[int]) -> tuple[list[int], list[int]]:
+        """The tokens before and after a user's message. With no template, a text just begins."""
+        reader = self._reader
+        if not reader.tokenizer.chat_template:
+            start = reader.tokenizer.bos_token_id
+            return [min(eos_ids, default=0) if start is None else start], []
+        text = reader.read_chat([_user(_PLACEHOLDER)], add_generation_prompt=True).text or ""
+        before, _, after = text.partition(_PLACEHOLDER)
+        return reader.encode(before, "the template", False) or [0], reader.encode(after, "the template", False)
+
+
+def _user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}

@@ -1,0 +1,62 @@
+"""The options of `train`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from sdjax._checks import check_float, check_int, did_you_mean
+from sdjax.config import Name
+
+METHODS = ("eagle3", "medusa", "mlp_speculator")
+
+
+def _option(default: Any, text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    method: str = _option("eagle3", f"one of {', '.join(METHODS)}")
+    minutes: float | None = _option(None, "the time budget of the whole run, resumed parts included")
+    steps: int | None = _option(None, "the budget in optimiser steps; the run ends with whichever is spent first")
+    prompts: Name | None = _option(None, "a text or JSON Lines file; by default the target writes its own prompts")
+    data: Name | None = _option(None, "the folder for the target's outputs, which runs can share (OUTPUT/data)")
+    max_data_gb: float = _option(20.0, "beyond this much on disk, new outputs replace the oldest")
+    passes: float = _option(4.0, "how often a token is trained on before the target writes more")
+    max_length: int = _option(512, "tokens in a conversation, and in a training sequence")
+    temperature: float = _option(0.6, "of the target's answers")
+    depth: int = _option(4, "how many tokens ahead the drafter learns")
+    draft_vocab_size: int | None = _option(None, "how many frequent tokens it learns (a sixth of all, at least 4096)")
+    batch_size: int | None = _option(None, "sequences in a step (2 on CPU, 16 on GPU)")
+    learning_rate: float = _option(0.02, "the peak rate of the Muon optimiser")
+    checkpoint_minutes: float = _option(5.0, "the time between checkpoints")
+    seed: int = _option(0, "of the weights, the target's samples and the order of the data")
+    revision: str | None = _option(None, "of the target")
+    dtype: str = _option("auto", "of the target, and of the saved drafter")
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any]) -> "TrainOptions":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - known:
+            raise ValueError(f"option {name!r} is not supported{did_you_mean(name, known)}")
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}")
+        if self.minutes is None and self.steps is None:
+            raise ValueError("give a budget: minutes, steps or both")
+        integers = {"steps": (0, 2**31 - 1), "max_length": (32, 2**15), "depth": (1, 16), "seed": (0, 2**63 - 1)}
+        for name, bounds in (integers | {"draft_vocab_size": (2, 2**24), "batch_size": (1, 2**12)}).items():
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_int(name, getattr(self, name), *bounds))
+        for name in ("minutes", "max_data_gb", "passes", "learning_rate", "checkpoint_minutes", "temperature"):
+            if getattr(self, name) is not None:
+                value = check_float(name, getattr(self, name), 0, open_below=name != "temperature")
+                object.__setattr__(self, name, value)
+        for name in ("prompts", "data", "revision"):
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                raise ValueError(f"{name} must be a name or a path, not {getattr(self, name)!r}")
+        if self.max_length % 8:
+            raise ValueError(f"max_length must be a multiple of 8, not {self.max_length}")

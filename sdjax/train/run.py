@@ -1,0 +1,237 @@
+"""A training run: the target writes, the student learns, and both go on until the budget is spent."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import logging
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from sdjax.config import Name
+from sdjax.models import Checkpoint, Decoder
+from sdjax.models.loading import load_decoder
+from sdjax.ops.backend import Backend, choose_backend
+from sdjax.train import checkpoint, files
+from sdjax.train.budget import Budget
+from sdjax.train.corpus import Corpus
+from sdjax.train.learning import Frozen, Learner, moments_of, optimizer_state
+from sdjax.train.openings import Opening, Openings
+from sdjax.train.options import TrainOptions
+from sdjax.train.students import STUDENTS
+from sdjax.train.students.base import Borrowed
+from sdjax.train.teacher import Teacher
+
+logger = logging.getLogger(__name__)
+
+_CHECKPOINT = "checkpoint.safetensors"
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    folder: Path  # pass it as the `model` of a speculative_config
+    steps: int
+    minutes: float
+    tokens_written: int  # by the target, in this run or in those that share its data
+    acceptance: tuple[float, ...]  # the share of greedy chains on held-out text that is right down to each depth
+
+    def __str__(self) -> str:
+        return (
+            f"{self.folder}: {self.steps} steps on {self.tokens_written} tokens in {self.minutes:.1f} minutes; "
+            f"held-out acceptance by depth {_percentages(self.acceptance)}"
+        )
+
+
+def train(model: Name, output: Name, *, use_tqdm: bool = True, **keywords: Any) -> TrainResult:
+    """Trains a drafter for `model` and saves it in the folder `output`, or resumes the run that the folder holds.
+
+    The keywords are the fields of `TrainOptions`.
+    """
+    started, options, folder = time.monotonic(), TrainOptions.parse(keywords), Path(output).expanduser()
+    data = folder / "data" if options.data is None else Path(options.data).expanduser()
+    if not (folder / _CHECKPOINT).exists() and any(
+        (folder / name).exists() for name in ("config.json", "model.safetensors")
+    ):
+        raise ValueError(f"{folder} holds a model but no run to resume; name another output folder")
+    if data.resolve() == folder.resolve():
+        raise ValueError(f"data must be another folder than the output, {folder}")
+    target = Checkpoint(model, options.revision)
+    config, tokenizer = target.config(), target.tokenizer()
+    dtype, eos_ids = config.resolve_dtype(options.dtype), target.eos_ids() | {tokenizer.eos_token_id} - {None}
+    if options.max_length > config.max_length:
+        raise ValueError(f"max_length={options.max_length} exceeds the target's context of {config.max_length}")
+    if (options.draft_vocab_size or 0) > config.vocab_size:
+        raise ValueError(f"draft_vocab_size={options.draft_vocab_size} exceeds the target's {config.vocab_size}")
+    openings = Openings(tokenizer, config.vocab_size, eos_ids, options.prompts, options.max_length * 3 // 4)
+    with files.claimed(folder), files.claimed(data), tqdm(total=1, bar_format=_BAR, disable=not use_tqdm) as bar:
+        decoder = load_decoder(target, config, dtype, choose_backend(), "auto")
+        return _Run(options, target, decoder, eos_ids, openings, folder, data, bar, started).finish()
+
+
+class _Run:
+    def __init__(
+        self,
+        options: TrainOptions,
+        target: Checkpoint,
+        model: Decoder,
+        eos_ids: frozenset[int],
+        openings: Openings,
+        folder: Path,
+        data: Path,
+        bar: Any,
+        started: float,
+    ) -> None:
+        self.options, self.target, self.model, self.openings = options, target, model, openings
+        self.folder, self.bar, config = folder, bar, model.config
+        self.student = STUDENTS[options.method](config, options.depth, Backend(model.backend.platform, "reference"))
+        self.batch_size = options.batch_size or (2 if model.backend.on_cpu else 16)
+        self.vocab_size = options.draft_vocab_size or min(config.vocab_size, max(4096, config.vocab_size // 6))
+        origin = {"target": _fingerprint(model), "prompts": openings.source, "max_length": options.max_length}
+        own = {"method": options.method, "depth": options.depth, "draft_vocab_size": self.vocab_size}
+        self.progress, stored = checkpoint.load(folder / _CHECKPOINT, origin | own)
+        self.budget = Budget(options, self.progress, started)
+        layers = tuple(sorted({*self.student.feature_layers, config.num_layers}))
+        self.corpus = Corpus(data, origin, layers, options.max_data_gb * 1e9)
+        self.teacher = Teacher(model, self.corpus.layers, eos_ids, options.max_length, options.seed)
+        self.learner = Learner(self.student, self.corpus.layers)
+        self.saved_at = self.budget.tick()
+        self.learned: tuple[Any, Any] | None = None  # the parameters and the optimiser's state
+        if stored["params"]:
+            logger.info("Resuming at step %d, after %.1f minutes", self.progress.step, self.progress.seconds / 60)
+            self._adopt(stored["params"], stored, **stored["frozen"])
+
+    def finish(self) -> TrainResult:
+        try:
+            if not self.corpus.has_held_out:
+                self._hold_out()
+            if not len(self.corpus):
+                self._write()
+            if self.learned is None:
+                self._begin()
+            while self.budget.spent() < 1:
+                if self.progress.step * self.batch_size >= self.options.passes * self.corpus.written:
+                    self._write()
+                self._learn()
+        except KeyboardInterrupt:
+            self._save()
+            raise
+        self._save()
+        self._show("Done")
+        written = self.corpus.written * self.corpus.length
+        return TrainResult(self.folder, self.progress.step, self.budget.tick() / 60, written, self._acceptance())
+
+    def _hold_out(self) -> None:
+        self._show("The target writes held-out text")
+        count = self.openings.held_out
+        openings = itertools.islice(self.openings.starting_at(0), count)
+        self.corpus.hold_out(self.teacher.write(openings, 0, lambda _: False), count)
+
+    def _write(self) -> None:
+        """As much as the remaining steps need, the disk may hold and the time allows."""
+        corpus, deadline, tokens = self.corpus, self.budget.writing_deadline(), 0
+        needed = self.budget.steps_left * self.batch_size / self.options.passes
+        goal = corpus.length * max(self.batch_size, min(needed, corpus.capacity(self.model.config.hidden_size)))
+        number = corpus.next_opening
+
+        def openings() -> Iterator[Opening]:
+            nonlocal number
+            for opening in self.openings.starting_at(number):
+                number = opening.number + 1
+                yield opening
+
+        def stop(new: int) -> bool:
+            nonlocal tokens
+            tokens += new
+            self._show("The target writes", tokens=tokens)
+            self._save_if_due()
+            return tokens >= goal or self.budget.tick() >= deadline
+
+        with contextlib.closing(self.teacher.write(openings(), self.options.temperature, stop)) as conversations:
+            corpus.extend((one, number) for one in conversations)
+
+    def _begin(self) -> None:
+        config, layers = self.model.config, (*self.student.feature_layers, self.model.config.num_layers)
+        vocabulary = np.sort(np.argsort(-self.corpus.token_counts(config.vocab_size), kind="stable")[: self.vocab_size])
+        sample = self.corpus.batch(0, min(len(self.corpus), 8), self.options.seed)
+        sizes = np.abs(np.asarray(self.learner.states_of(sample, layers), np.float32)[sample.learned])
+        # A few tokens have states thousands of times the usual, which a quantile ignores.
+        scales = np.maximum(np.quantile(sizes, 0.68, axis=0), 1e-2 * np.median(sizes) + 1e-12).astype(np.float32)
+        of_features, of_final = np.split(scales, [-config.hidden_size])
+        params = self.student.init(np.random.default_rng(self.options.seed), of_final)
+        self._adopt(params, None, vocabulary, self.student.input_scales(of_features))
+        self.progress.seconds_before_learning = self.budget.tick()
+
+    def _adopt(self, params: Any, moments: Any, vocabulary: np.ndarray, scales: np.ndarray) -> None:
+        params, ids = jax.tree.map(jnp.asarray, params), jnp.asarray(vocabulary, jnp.int32)
+        head = self.model.head.take(ids).astype(self.student.dtype)
+        self.frozen = Frozen(self.model.embed_tokens.matrix, ids, head, jnp.asarray(scales))
+        self.learned = params, optimizer_state(params, self.progress.step, moments)
+
+    def _learn(self) -> None:
+        assert self.learned
+        step, seed = self.progress.step, self.options.seed
+        batch, key = self.corpus.batch(step, self.batch_size, seed), np.array([seed % 2**32, step], np.uint32)
+        rate = np.float32(self.options.learning_rate * self.budget.rate())
+        params, state, loss = self.learner.update(*self.learned, self.frozen, batch, rate, key)
+        if not math.isfinite(loss):
+            raise ValueError(f"the loss is not finite at step {step}; run again with a lower learning_rate to resume")
+        self.learned, self.progress.step = (params, state), step + 1
+        self._show("The drafter learns", step=step + 1, loss=f"{loss:.3f}")
+        if self._save_if_due():
+            logger.info("Step %d: held-out acceptance by depth %s", step + 1, _percentages(self._acceptance()))
+
+    def _acceptance(self) -> tuple[float, ...]:
+        assert self.learned
+        counts = sum(np.asarray(self.learner.hits(self.learned[0], self.frozen, one)) for one in self.corpus.held_out())
+        return tuple((counts[1:] / max(1, counts[0])).tolist())  # type: ignore[index]
+
+    def _save_if_due(self) -> bool:
+        if due := self.budget.tick() - self.saved_at >= 60 * self.options.checkpoint_minutes:
+            self._save()
+        return due
+
+    def _save(self) -> None:
+        """The checkpoint comes first: it is what marks the folder as this run's."""
+        self.saved_at = self.budget.tick()
+        if self.learned is None:
+            return checkpoint.save(self.folder / _CHECKPOINT, self.progress, {})
+        params, frozen = jax.device_get(self.learned[0]), self.frozen
+        vocabulary, scales = np.asarray(frozen.vocabulary, np.int64), np.asarray(frozen.scales)
+        groups = {"params": params, "frozen": {"vocabulary": vocabulary, "scales": scales}}
+        checkpoint.save(self.folder / _CHECKPOINT, self.progress, groups | moments_of(self.learned[1]))
+        embedding, head = (
+            lambda matrix=matrix: np.asarray(matrix.dense()).astype(np.float32)
+            for matrix in (frozen.embedding, self.model.head)
+        )
+        borrowed = Borrowed(str(self.target), self.target.fields(), embedding, head, vocabulary, scales)
+        config, tensors = self.student.publish(params, borrowed)
+        dtype = self.model.dtype
+        stored = {name: value.astype(dtype) if value.dtype.kind == "f" else value for name, value in tensors.items()}
+        files.write_tensors(self.folder / "model.safetensors", stored)
+        files.write_json(self.folder / "config.json", config | {"torch_dtype": dtype.name})
+
+    def _show(self, activity: str, **figures: Any) -> None:
+        self.bar.set_description_str(activity, refresh=self.bar.disable is False and activity != self.bar.desc)
+        self.bar.set_postfix(figures, refresh=False)
+        self.bar.update(self.budget.spent() - self.bar.n)
+
+
+def _fingerprint(model: Decoder) -> str:
+    """Tells targets apart by a few of their weights, whatever their names and whichever dtype they were loaded in."""
+    rows = jnp.arange(min(8, model.config.vocab_size, model.config.hidden_size))
+    matrices = [model.head, *(layer.mlp.down_proj.matrix for layer in model.layers)]
+    signs = np.concatenate([np.signbit(np.asarray(matrix.take(rows), np.float32)).reshape(-1) for matrix in matrices])
+    return hashlib.sha256(signs.tobytes()).hexdigest()[:12]
+
+
+def _percentages(shares: tuple[float, ...]) -> str:
+    return ", ".join(f"{share:.1%}" for share in shares)

@@ -1,0 +1,111 @@
+"""A student is a drafter in training. It runs the modules that later draft, so the two cannot drift apart.
+
+No student learns a matrix as large as the vocabulary. It learns a state that the target's own output projection turns
+into logits, which takes far less data, and what it has learned is folded into the published layout on saving.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sdjax.models import DecoderConfig
+from sdjax.models.layers import Source
+from sdjax.ops.backend import Backend
+from sdjax.ops.linear import DenseMatrix, Matrix
+
+Params = dict[str, Any]
+
+
+class Lesson(NamedTuple):
+    """What a drafter knows when each token is the last of a request."""
+
+    features: Float[Array, "batch length features"]  # of the token before it, each divided by its usual size
+    embedded: Float[Array, "batch length hidden"]  # the target's embedding of the token
+    positions: Int[Array, "batch length"]
+    conversation: Int[Array, "batch length"]  # -1 for a first token, which has no features
+
+
+class Borrowed(NamedTuple):
+    """What a student needs of its target to be saved."""
+
+    name: str
+    fields: Mapping[str, Any]  # its config.json
+    embedding: Callable[[], np.ndarray]
+    head: Callable[[], np.ndarray]
+    vocabulary: np.ndarray  # the ids that were learned, in order
+    scales: np.ndarray  # what the features were divided by
+
+
+@dataclasses.dataclass(frozen=True)
+class Student(abc.ABC):
+    target: DecoderConfig
+    depth: int
+    backend: Backend
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        return (self.target.num_layers,)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the arithmetic. The parameters are float32."""
+        return jnp.dtype("float32" if self.backend.on_cpu else "bfloat16")
+
+    def input_scales(self, usual: np.ndarray) -> np.ndarray:
+        """What each feature is divided by, given its usual size. `publish` has to fold that in."""
+        return usual
+
+    @abc.abstractmethod
+    def init(self, rng: np.random.Generator, hidden_scales: np.ndarray) -> Params:
+        """`hidden_scales` is the usual size of each value of the target's final hidden state."""
+
+    @abc.abstractmethod
+    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Float[Array, "batch n hidden"]]:
+        """For each depth, states for the target's projection. With `thin` they may be of every 2nd, 4th... token."""
+
+    @abc.abstractmethod
+    def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """config.json and the tensors."""
+
+    def source(self, params: Params) -> Source:
+        return _Traced(lambda name, shape: params[name], self.dtype, self.backend)
+
+    def random(self, build: Callable[[Source], Any], rng: np.random.Generator) -> Params:
+        """Whatever `build` reads: matrices that keep their input's scale, norms of one and biases of zero."""
+        params: Params = {}
+
+        def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            vector = np.full(shape[:1], name.endswith("weight"))
+            params[name] = (rng.normal(0, shape[1] ** -0.5, shape) if shape[1:] else vector).astype(np.float32)
+            return params[name]
+
+        build(_Traced(read, self.dtype, self.backend))
+        return params
+
+
+class _Traced(Source):
+    """Builds modules from arrays under `jax.grad`."""
+
+    def matrix(self, shapes: Mapping[str, tuple[int, int]]) -> Matrix:
+        return DenseMatrix(self._joined(shapes), self.backend.on_cpu)
+
+    def vector(self, sizes: Mapping[str, int]) -> Array:
+        return self._joined({name: (size,) for name, size in sizes.items()})
+
+    def _joined(self, shapes: Mapping[str, tuple[int, ...]]) -> Array:
+        parts = [self.read(self.prefix + name, shape) for name, shape in shapes.items()]
+        return jnp.concatenate(parts).astype(self.dtype)
+
+
+def ahead(values: Array, steps: int) -> Array:
+    """Each place gets the value that lies this far along its sequence. The last few get ones that mean nothing."""
+    return jnp.roll(values, -steps, axis=1)
+
+
+def flat(values: Array) -> Array:
+    return values.reshape(-1, *values.shape[2:])

@@ -1,0 +1,103 @@
+"""EAGLE-3, saved in the authors' layout.
+
+It is trained as it drafts ("training-time test"): each further token is predicted from the drafter's own last state,
+and attends to the text so far and to the drafter's own earlier steps.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sdjax.models.layers import Source
+from sdjax.ops.layout import MASKED
+from sdjax.spec.proposers.eagle3 import Eagle3Config, Eagle3Layers, default_layers
+from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat
+
+_THINNEST = 8
+_ROPE = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
+
+_Entries = list[tuple[Array, Array]]  # keys and values of each step so far
+
+
+class Eagle3Student(Student):
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        return tuple(min(max(layer, 0), self.target.num_layers - 1) for layer in default_layers(self.target))
+
+    def init(self, rng: np.random.Generator, hidden_scales: np.ndarray) -> Params:
+        params = self.random(self._build, rng)
+        # The token reaches the state only through attention, so each slot starts out attending to itself.
+        params["layers.0.self_attn.k_proj.weight"] = params["layers.0.self_attn.q_proj.weight"].copy()
+        return params | {"norm.weight": hidden_scales / 4}
+
+    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
+        layers, batch = self._build(self.source(params)), len(lesson.positions)
+        state = layers.fuse(flat(lesson.features), None).reshape(lesson.embedded.shape)
+        index = jnp.arange(lesson.positions.shape[1])
+        same = lesson.conversation[:, :, None] == lesson.conversation[:, None, :]
+        seen, readouts, entries = same & (index[:, None] >= index[None, :])[None], [], []  # type: ignore[var-annotated]
+        for step in range(self.depth):
+            # A later step needs no other token's later steps, so half as many tokens take each.
+            stride = min(2**step, _THINNEST) if thin else 1
+            state = state[:, :: state.shape[1] * stride // len(index)]
+            embedded, positions = ahead(lesson.embedded, step)[:, ::stride], lesson.positions[:, ::stride] + step
+            attend = functools.partial(_attend, seen[:, ::stride])
+            angles = self.target.rope.angles(flat(positions))
+            state, (entries,) = layers(flat(embedded), flat(state), angles, [attend], [entries], None)  # type: ignore[assignment]
+            readouts.append(layers.readout(state).reshape(batch, -1, state.shape[1]))
+            state = state.reshape(readouts[-1].shape)
+        return readouts
+
+    def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        target, ids = self.target, borrowed.vocabulary
+        config = {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "base_model_name_or_path": borrowed.name,
+            "num_hidden_layers": 1,
+            "hidden_size": target.hidden_size,
+            "intermediate_size": target.intermediate_size,
+            "num_attention_heads": target.heads,
+            "num_key_value_heads": target.heads,
+            "head_dim": target.head_size,
+            "hidden_act": "silu",
+            "rms_norm_eps": target.norm_eps,
+            "vocab_size": target.vocab_size,
+            "draft_vocab_size": len(ids),
+            "tie_word_embeddings": False,
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": self.feature_layers, "use_aux_hidden_state": True},
+            **{name: borrowed.fields[name] for name in _ROPE if name in borrowed.fields},
+        }
+        return config, {name.replace("layers.0.", "midlayer."): value for name, value in params.items()} | {
+            "fc.weight": params["fc.weight"] / borrowed.scales[None, :],
+            "lm_head.weight": borrowed.head()[ids],
+            "d2t": ids - np.arange(len(ids)),
+            "t2d": np.isin(np.arange(target.vocab_size), ids),
+        }
+
+    def _build(self, source: Source) -> Eagle3Layers:
+        plain = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias", "qk_norm"), False)
+        layer = dataclasses.replace(self.target, windows=(None,), kv_heads=self.target.heads, **plain)  # type: ignore[arg-type]
+        return Eagle3Layers(Eagle3Config(layer, len(self.feature_layers), layer.hidden_size, outputs=None), source)
+
+
+def _attend(seen: Array, q: Array, k: Array, v: Array, earlier: _Entries) -> tuple[Array, _Entries]:
+    """Over the first step's entries of the text so far, and the later steps' entries of the query's own slot."""
+    batch, count, _ = seen.shape
+    queries, k, v = (x.reshape(batch, count, *x.shape[1:]).swapaxes(1, 2) for x in (q, k, v))
+    (keys, values), *later = entries = [*earlier, (k, v)]
+    own = [tuple(x[:, :, :: x.shape[2] // count] for x in entry) for entry in later]
+    queries *= q.shape[-1] ** -0.5
+    text = jnp.where(seen[:, None], jnp.einsum("bhtd,bhsd->bhts", queries, keys).astype(jnp.float32), MASKED)
+    scores = [text, *((queries * key).sum(-1, keepdims=True).astype(jnp.float32) for key, _ in own)]
+    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (part.max(-1, keepdims=True) for part in scores)))
+    weights = [jnp.exp(part - top) for part in scores]
+    out = jnp.einsum("bhts,bhsd->bhtd", weights[0].astype(v.dtype), values)
+    out += sum(weight * value for weight, (_, value) in zip(weights[1:], own, strict=True))
+    out /= sum(weight.sum(-1, keepdims=True) for weight in weights)
+    return out.swapaxes(1, 2).reshape(q.shape).astype(q.dtype), entries

@@ -1,0 +1,49 @@
+"""An MLPSpeculator with tied stages, saved in IBM's layout. Its embedding and head are the target's, times a matrix."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from sdjax.models.layers import Source
+from sdjax.spec.proposers.mlp_speculator import MLPConfig, MLPStages
+from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat
+
+_EMBEDDING, _HEAD = "emb.0.weight", "head.0.weight"
+
+
+class MLPStudent(Student):
+    def init(self, rng: np.random.Generator, hidden_scales: np.ndarray) -> Params:
+        return self.random(self._build, rng)
+
+    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
+        stages, state, readouts = self._build(self.source(params)), flat(lesson.features), []
+        embedded = (lesson.embedded @ params[_EMBEDDING].astype(self.dtype)).astype(self.dtype)
+        for stage in range(self.depth):
+            state = stages.mix(stage, state, flat(ahead(embedded, stage)))
+            readouts.append(stages.logits(stage, state).reshape(lesson.features.shape))
+        return readouts
+
+    def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        config = {
+            "model_type": "mlp_speculator",
+            "architectures": ["MLPSpeculatorPreTrainedModel"],
+            "base_model_name_or_path": borrowed.name,
+            "vocab_size": self.target.vocab_size,
+            "emb_dim": self.target.hidden_size,
+            "inner_dim": self.target.hidden_size,
+            "n_predict": self.depth,
+            "top_k_tokens_per_head": [max(2, 5 - stage) for stage in range(self.depth)],
+            "n_candidates": 5,
+            "tie_weights": True,
+            "scale_input": False,
+        }
+        return config, params | {
+            "proj.0.weight": params["proj.0.weight"] / borrowed.scales[None, :],
+            _EMBEDDING: borrowed.embedding() @ params[_EMBEDDING],
+            _HEAD: borrowed.head() @ params[_HEAD],
+        }
+
+    def _build(self, source: Source) -> MLPStages:
+        size = self.target.hidden_size
+        return MLPStages(MLPConfig(size, size, vocab_size=size, stages=self.depth, tied=True), source)

@@ -1,0 +1,124 @@
+"""The target writes conversations, and its hidden states are kept as it goes: a second pass would double the cost."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Generator, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sdjax.cache.paged import KVCache, Paging
+from sdjax.models import Decoder
+from sdjax.ops import memory
+from sdjax.ops.backend import default_device
+from sdjax.params import SamplingParams
+from sdjax.spec import Requests, accept, commit, make_batch
+from sdjax.spec.scoring import step_logits
+from sdjax.spec.setup import RowFormat
+from sdjax.train.openings import Opening
+
+_PAGE = 16
+_ASKING = SamplingParams(temperature=1, min_p=0.01)  # prompts should vary more than answers
+
+
+class Conversation(NamedTuple):
+    tokens: np.ndarray
+    states: np.ndarray  # for each token, the teacher's layers joined, in bfloat16
+    boilerplate: int
+    answer: int  # where the answer starts
+
+
+@dataclasses.dataclass
+class _Writing:
+    opening: Opening
+    states: np.ndarray
+    answer: int | None = None  # None while the target writes the user's turn
+
+
+@dataclasses.dataclass(frozen=True)
+class Teacher:
+    model: Decoder
+    layers: tuple[int, ...]
+    eos_ids: Collection[int]
+    max_length: int
+    seed: int
+
+    def write(
+        self, openings: Iterator[Opening], temperature: float, stop: Callable[[int], bool]
+    ) -> Generator[Conversation, None, None]:
+        """`stop` is told each step's tokens; once it is true, those begun are cut short."""
+        model, form = self.model, RowFormat(self.max_length, _PAGE, self.model.config.vocab_size, None)
+        rows, size = self._sizes()
+        cache = model.make_cache(Paging(rows, rows * form.table_width, _PAGE))
+        requests = form.unused(rows, jnp).replace(rules=form.no_rules(1, jnp))
+        running: dict[int, _Writing] = {}
+
+        def put(requests: Requests, row: int, tokens: list[int], computed: int) -> Requests:
+            return _put(requests, self._row(form, row, running[row], tokens, computed, temperature))
+
+        stopping, width = False, len(self.layers) * model.config.hidden_size
+        while not stopping:
+            for row, opening in zip([row for row in range(rows) if row not in running], openings, strict=False):
+                answer = None if opening.handover else len(opening.tokens)
+                running[row] = _Writing(opening, np.empty((self.max_length, width), jnp.bfloat16), answer)
+                requests = put(requests, row, opening.tokens, 0)
+            if not running:
+                return
+            cache, requests, report = _step(model, cache, requests, size, self.layers)
+            states, first, start, known, done, broken = jax.device_get(report)
+            if broken.any():
+                raise ValueError("the target's logits are not finite; try dtype='bfloat16'")
+            stopping = stop(int(known.sum()))
+            for row, writing in list(running.items()):
+                end = start[row] + known[row]
+                writing.states[start[row] : end] = states[first[row] : first[row] + known[row]]
+                if not (done[row] or stopping):
+                    continue
+                tokens, opening = np.asarray(requests.tokens)[row, :end].copy(), writing.opening
+                if writing.answer is None and opening.handover and not stopping:
+                    writing.answer = end + len(opening.handover)
+                    requests = put(requests, row, tokens.tolist() + opening.handover, end)
+                    continue
+                del running[row]
+                if end > opening.boilerplate:
+                    yield Conversation(tokens, writing.states[:end], opening.boilerplate, writing.answer or end)
+
+    def _row(
+        self, form: RowFormat, row: int, writing: _Writing, tokens: list[int], computed: int, temperature: float
+    ) -> Requests:
+        asking = writing.answer is None
+        params = _ASKING if asking else SamplingParams(temperature=temperature)
+        limit = max(self.max_length // 2, len(tokens) + 1) if asking else self.max_length + 1
+        new: Any = form.row(tokens, len(tokens), limit, params, (self.seed, writing.opening.number), self.eos_ids)
+        new.row[0], new.computed[0], new.capacity[0] = row, computed, form.table_width * _PAGE
+        new.table[0] = row * form.table_width + np.arange(form.table_width)
+        return new
+
+    def _sizes(self) -> tuple[int, int]:
+        """Conversations at once, and tokens in a step."""
+        model, weights = self.model, sum(leaf.nbytes for leaf in jax.tree.leaves(self.model))
+        budget = memory.pool_budget(default_device(), 0.8, weights, 2**31)
+        affordable = budget // (self.max_length * model.config.kv_bytes_per_token(model.dtype))
+        most, prompt_tokens = (64, 8) if model.backend.on_cpu else (256, 256)
+        rows = max(1, min(most, affordable))
+        return rows, max(most, rows) + prompt_tokens
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _put(requests: Requests, new: Requests) -> Requests:
+    return requests.put(new.row, new)
+
+
+@functools.partial(jax.jit, donate_argnums=(1, 2), static_argnums=(3, 4))
+def _step(
+    model: Decoder, cache: KVCache, requests: Requests, size: int, layers: tuple[int, ...]
+) -> tuple[KVCache, Requests, tuple[Array, ...]]:
+    batch = make_batch(requests, size)
+    step, (hidden, states, cache) = batch.step, model.extend(cache, batch.tokens, layers)
+    accepted = accept(step_logits(model.head, hidden, step, requests.num_rows), step, requests)
+    cache, requests = commit(cache, requests, accepted)
+    report = states.astype(jnp.bfloat16), step.first, step.start, step.known, requests.done, accepted.broken
+    return cache, requests, report

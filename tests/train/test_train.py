@@ -1,0 +1,192 @@
+import functools
+import json
+import shutil
+import tempfile
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from sdjax.cli import main
+from sdjax.models import Checkpoint
+from sdjax.ops.backend import Backend
+from sdjax.train import files, train
+from sdjax.train.openings import Openings
+from sdjax.train.options import METHODS
+from sdjax.train.students import STUDENTS
+from sdjax.train.students.base import Lesson
+from tests.drafts import run_checking_drafts
+from tests.heads import Target
+from tests.helpers import _FOLDER, copy_of, generate, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
+
+LENGTH = 64
+SMALL = {"max_length": LENGTH, "batch_size": 8, "depth": 3, "draft_vocab_size": 240, "use_tqdm": False}
+
+
+@functools.cache
+def target():
+    """A random model with weak attention: its text depends on the context, but mostly on the last token."""
+    folder = copy_of(with_tokenizer(tiny()), tempfile.mkdtemp(dir=_FOLDER.name))
+    tensors = load_file(f"{folder}/model.safetensors")
+    weakened = {name: value * 0.01 for name, value in tensors.items() if "o_proj" in name}
+    save_file(tensors | weakened, f"{folder}/model.safetensors", {"format": "pt"})
+    return folder
+
+
+def students_own_logits(method, folder):
+    """What the training code predicts from the checkpoint's raw parameters and transformers' hidden states."""
+    stored, model = load_file(folder / "checkpoint.safetensors"), Target(target())
+    params = {name.removeprefix("params/"): value for name, value in stored.items() if name.startswith("params/")}
+    student = STUDENTS[method](Checkpoint(target()).config(), 3, Backend("cpu", "reference"))
+    predict, known = jax.jit(lambda lesson: student.predict(params, lesson, thin=False)), stored["frozen/vocabulary"]
+
+    def reference(text, path):
+        features = model.features(text, student.feature_layers) / stored["frozen/scales"]
+        features, place = np.pad(features, ((1, LENGTH - len(text)), (0, 0))), np.arange(LENGTH)
+        embedded = model.embedding[np.resize(text + path, LENGTH)]
+        lesson = Lesson(features[None], embedded[None], place[None], np.minimum(place - 1, 0)[None])
+        logits = model.head @ np.asarray(predict(lesson)[len(path)][0, len(text) - 1])
+        return logits if method == "mlp_speculator" else np.where(np.isin(np.arange(256), known), logits, -np.inf)
+
+    return reference
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_training_lifts_acceptance_and_the_saved_drafter_drafts_as_it_was_trained(method, tmp_path):
+    options = SMALL | {"method": method, "temperature": 0, "data": tmp_path / "data"}
+    trained = train(target(), tmp_path / "trained", steps=120, **options)
+    untrained = train(target(), tmp_path / "untrained", steps=0, **options)
+    assert (trained.steps, len(trained.acceptance)) == (120, 3)
+    assert trained.acceptance[0] > trained.acceptance[2] > 0.25 > 0.05 > untrained.acceptance[0]
+
+    llm = small_llm(target(), {"model": trained.folder, "num_speculative_tokens": 3}, max_model_len=LENGTH)
+    prompts = [ids(12, seed) for seed in range(4)]
+    assert generate(llm, prompts, greedy(30, ignore_eos=True)) == [reference_greedy(target(), p, 30) for p in prompts]
+    rate = llm.spec_stats(reset=True).draft_acceptance_rate
+    run_checking_drafts(llm, students_own_logits(method, trained.folder), [ids(9)], greedy(12, ignore_eos=True))
+
+    fresh = load_file(untrained.folder / "model.safetensors")
+    llm.update_weights({name: value for name, value in fresh.items() if value.dtype.kind == "f"}, draft=True)
+    llm.spec_stats(reset=True)
+    generate(llm, prompts, greedy(30, ignore_eos=True))
+    assert rate > 0.4 > 0.05 > llm.spec_stats().draft_acceptance_rate
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_run_that_is_killed_while_it_writes_resumes_to_the_same_weights(tmp_path):
+    options, writes = SMALL | {"method": "medusa", "steps": 12, "checkpoint_minutes": 1e-9}, []
+
+    def die_halfway(tensors, path, metadata):
+        save_file(tensors, path, metadata)
+        writes.extend([path] * ("frozen/scales" in tensors))
+        if len(writes) == 6:
+            path.write_bytes(path.read_bytes()[:1000])
+            raise Killed
+
+    whole = train(target(), tmp_path / "whole", **options)
+    with mock.patch.object(files, "save_file", die_halfway), mock.patch.object(shutil, "rmtree"), pytest.raises(Killed):
+        train(target(), tmp_path / "cut", **options)
+    with safe_open(tmp_path / "cut" / "checkpoint.safetensors", "np") as file:
+        notes, names = json.loads(file.metadata()["sdjax"]), set(file.keys())
+    # Format 1, which every later release has to open.
+    assert (notes["format"], notes["step"]) == (1, 5)
+    assert notes.keys() == {"format", "settings", "step", "seconds", "seconds_before_learning"}
+    assert notes["settings"].keys() == {"target", "prompts", "max_length", "method", "depth", "draft_vocab_size"}
+    assert {"params/lm_heads.0.weight", "mu/lm_heads.0.weight", "nu/blocks.0.layers.0.bias", "frozen/scales"} < names
+
+    resumed = train(target(), tmp_path / "cut", **options)
+    assert resumed.acceptance == whole.acceptance
+    np.testing.assert_equal(*(load_file(run.folder / "model.safetensors") for run in (resumed, whole)))
+    with pytest.raises(ValueError, match="depth=3, not 2"):
+        train(target(), tmp_path / "cut", **options | {"depth": 2})
+    with pytest.raises(ValueError, match="made with target="):
+        train(with_tokenizer(tiny(seed=1)), tmp_path / "other", data=tmp_path / "cut" / "data", **options)
+    with pytest.raises(ValueError, match="lack layers"):
+        train(target(), tmp_path / "other", data=tmp_path / "cut" / "data", **options | {"method": "eagle3"})
+    (tmp_path / "cut" / "checkpoint.safetensors").write_bytes(b"\0" * 50)
+    with pytest.raises(ValueError, match=r"checkpoint\.safetensors is damaged"):
+        train(target(), tmp_path / "cut", **options)
+
+
+def test_the_data_on_disk_stay_within_their_limit_while_more_is_written(tmp_path):
+    result = train(target(), tmp_path, method="medusa", steps=40, passes=1, max_data_gb=4e-4, **SMALL)
+    kept = sum(path.stat().st_size for path in (tmp_path / "data").glob("shard-*"))
+    assert 1e5 < kept < 4.1e5 < result.tokens_written * 128 / 4
+
+
+def test_the_command_trains_on_a_file_within_its_time(tmp_path, capsys):
+    (tmp_path / "p.txt").write_text("".join(f"Question {i}?\r\n\r\n" for i in range(20)), "utf-16")
+    flags = "--method medusa --max-length 64 --batch-size 8 --depth 3 --draft-vocab-size 240 --steps 200000"
+    arguments = ["train", target(), str(tmp_path / "out"), "--prompts", str(tmp_path / "p.txt"), *flags.split()]
+    assert main([*arguments, "--minutes", "0.03"]) == 0
+    assert "held-out acceptance by depth" in capsys.readouterr().out
+    tokenizer = Checkpoint(target()).tokenizer()
+    held_out, learned = (
+        "".join(tokenizer.decode(load_file(path)["tokens"].reshape(-1)) for path in (tmp_path / "out/data").glob(name))
+        for name in ("held-out*", "shard-*")
+    )
+    assert [f"user: Question {i}?" in held_out for i in range(3)] == [True, True, False]
+    assert [f"user: Question {i}?" in learned for i in range(3)] == [False, False, True]
+    assert main(arguments[:3]) == 2
+    assert "give a budget" in capsys.readouterr().err
+
+
+def openings(path, room=48):
+    return Openings(Checkpoint(target()).tokenizer(), 256, {1}, path, room)
+
+
+def test_prompts_come_as_text_turns_or_messages_and_go_round_without_the_held_out(tmp_path):
+    chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "c"}, {"role": "assistant", "content": "x"}]
+    records = [{"prompt": "a"}, {"turns": ["b", "x"]}, {"messages": chat}, {"text": "d" + "-" * 99 + "e"}]
+    (tmp_path / "p").write_text("\n".join(map(json.dumps, records)))
+    source, tokenizer = openings(tmp_path / "p"), Checkpoint(target()).tokenizer()
+    texts = [tokenizer.decode(one.tokens) for one, _ in zip(source.starting_at(0), range(8), strict=False)]
+    assert texts[:3] == ["<s>user: a\nbot:", "<s>user: b\nbot:", "<s>system: s\nuser: c\nbot:"]
+    assert texts[3] == "<s>user: d" + "-" * 34 + "e\nbot:"
+    assert texts[4:] == [*texts[1:4], texts[1]]
+    assert tokenizer.decode(next(source.starting_at(6)).tokens) == texts[6]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"prompt": "a"}\n{"messages": [{"content": "b"}]}', "line 2: a message is a dict"),
+        ('{"prompt": "a"}\n\n{"prompt": "\\ud800"}', "line 3: .*not valid Unicode"),
+        ("one\n", "at least two"),
+        ("\n \n", "holds no prompts"),
+    ],
+)
+def test_a_bad_prompt_file_is_refused_at_once(content, message, tmp_path):
+    (tmp_path / "p").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        train(target(), tmp_path / "out", prompts=tmp_path / "p", steps=1, **SMALL)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "dflash"}, "method must be"),
+        ({"minutes": float("nan")}, "minutes"),
+        ({"step": 3}, "did you mean 'steps'"),
+        ({"max_length": 1024}, "context of 512"),
+        ({"draft_vocab_size": 257}, "exceeds"),
+    ],
+)
+def test_a_bad_option_is_refused(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        train(target(), tmp_path, **SMALL | {"steps": 1} | options)
+
+
+def test_a_model_is_never_overwritten_and_a_folder_has_one_run(tmp_path):
+    shutil.copytree(target(), tmp_path / "model")
+    with pytest.raises(ValueError, match="holds a model"):
+        train(target(), tmp_path / "model", steps=1, **SMALL)
+    with files.claimed(tmp_path / "busy"), pytest.raises(ValueError, match="another training run"):
+        train(target(), tmp_path / "busy", steps=1, **SMALL)
