@@ -32,8 +32,9 @@ class Budget:
             return 1.0
         return max(self._progress.step / self._steps, (self._progress.seconds - since) / (self._seconds - since))
 
-    def writing_deadline(self) -> float:
-        return self.tick() + _WRITING * (self._seconds - self._progress.seconds)
+    def writing_deadline(self, first: bool) -> float:
+        since = 0.0 if first else self.tick()
+        return since + _WRITING * (self._seconds - since)
 
     def rate(self) -> float:
         """The share of the peak learning rate: it rises, holds, and falls to nothing at the budget's end."""

@@ -69,15 +69,17 @@ class Corpus:
     def extend(self, conversations: Iterable[tuple[Conversation, int]]) -> None:
         """Each comes with the number of the first opening that has not been used."""
         pending: list[Sequences] = []
-        for one, self.next_opening in conversations:
-            pending.append(_flat(one, one.boilerplate))
-            enough = min(_SHARD_BYTES, self._max_bytes / 4) / one.states[0].nbytes
-            if _size(pending) >= max(enough, self.length):
-                whole, rest = self._cut(pending, pad=False)
-                self._add(whole)
-                pending = [rest]
-        if _size(pending):
-            self._add(self._cut(pending, pad=True)[0])
+        try:
+            for one, self.next_opening in conversations:
+                pending.append(_flat(one, one.boilerplate))
+                enough = min(_SHARD_BYTES, self._max_bytes / 4) / one.states[0].nbytes
+                if _size(pending) >= max(enough, self.length):
+                    whole, rest = self._cut(pending, pad=False)
+                    pending = [rest]
+                    self._add(whole)
+        finally:
+            if _size(pending):
+                self._add(self._cut(pending, pad=True)[0])
 
     def batch(self, step: int, size: int, seed: int) -> Sequences:
         """Each pass takes every sequence once, in an order of its own."""

@@ -82,7 +82,7 @@ class Learner:
                 return value - rate * _VECTOR_RATE * direction
             return value - rate * (max(1, value.shape[0] / value.shape[1]) ** 0.5 * direction + _WEIGHT_DECAY * value)
 
-        return jax.tree.map(moved, params, directions), state, loss
+        return jax.tree.map(moved, params, directions), state, loss + 0 * optax.tree.norm(gradients)  # NaN if they are
 
     def loss(self, params: Params, frozen: Frozen, batch: Sequences, key: Array) -> Array:
         """The cross-entropy with the target's distribution over the draft vocabulary, summed over depths."""

@@ -61,7 +61,12 @@ class Openings:
         if number >= self._count:
             number = self.held_out + (number - self._count) % (self._count - self.held_out)
         while True:
-            yield from itertools.islice(read_records(file), number, None)
+            count = 0
+            for count, record in enumerate(read_records(file), 1):
+                if count > number:
+                    yield record
+            if count != self._count:
+                raise ValueError(f"{file} has changed during the run; put it back, and run again to resume")
             number = self.held_out
 
     def _opening(self, number: int, record: Record) -> Opening:
@@ -89,7 +94,7 @@ class Openings:
         digest, long = hashlib.sha256(), 0
         for record in read_records(file):
             tokens = self._encode(record)
-            digest.update(repr(tokens).encode())
+            digest.update(repr(record.prompt).encode())  # not its tokens: a template may hold the date
             self._count, long = self._count + 1, long + (len(tokens) > self._room)
         if self._count < 2:
             raise ValueError(f"{file} holds one prompt; at least two are needed, since one is held out")

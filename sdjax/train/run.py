@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,7 +33,7 @@ from sdjax.train.teacher import Teacher
 
 logger = logging.getLogger(__name__)
 
-_CHECKPOINT = "checkpoint.safetensors"
+_CHECKPOINT = "training/checkpoint.safetensors"  # vLLM reads every safetensors file beside config.json
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
 
 
@@ -56,14 +57,16 @@ def train(model: Name, output: Name, *, use_tqdm: bool = True, **keywords: Any) 
 
     The keywords are the fields of `TrainOptions`.
     """
+    if not isinstance(model, str | os.PathLike) or not isinstance(output, str | os.PathLike):
+        raise ValueError(f"model and output must be names or paths, not {model!r} and {output!r}")
     started, options, folder = time.monotonic(), TrainOptions.parse(keywords), Path(output).expanduser()
     data = folder / "data" if options.data is None else Path(options.data).expanduser()
     if not (folder / _CHECKPOINT).exists() and any(
         (folder / name).exists() for name in ("config.json", "model.safetensors")
     ):
         raise ValueError(f"{folder} holds a model but no run to resume; name another output folder")
-    if data.resolve() == folder.resolve():
-        raise ValueError(f"data must be another folder than the output, {folder}")
+    if data.resolve() in (folder.resolve(), (folder / _CHECKPOINT).parent.resolve()):
+        raise ValueError(f"data needs a folder of its own, not {data}")
     target = Checkpoint(model, options.revision)
     config, tokenizer = target.config(), target.tokenizer()
     dtype, eos_ids = config.resolve_dtype(options.dtype), target.eos_ids() | {tokenizer.eos_token_id} - {None}
@@ -72,7 +75,11 @@ def train(model: Name, output: Name, *, use_tqdm: bool = True, **keywords: Any) 
     if (options.draft_vocab_size or 0) > config.vocab_size:
         raise ValueError(f"draft_vocab_size={options.draft_vocab_size} exceeds the target's {config.vocab_size}")
     openings = Openings(tokenizer, config.vocab_size, eos_ids, options.prompts, options.max_length * 3 // 4)
-    with files.claimed(folder), files.claimed(data), tqdm(total=1, bar_format=_BAR, disable=not use_tqdm) as bar:
+    with (
+        files.claimed((folder / _CHECKPOINT).parent),
+        files.claimed(data),
+        tqdm(total=1, bar_format=_BAR, disable=not use_tqdm) as bar,
+    ):
         decoder = load_decoder(target, config, dtype, choose_backend(), "auto")
         return _Run(options, target, decoder, eos_ids, openings, folder, data, bar, started).finish()
 
@@ -105,6 +112,7 @@ class _Run:
         self.learner = Learner(self.student, self.corpus.layers)
         self.saved_at = self.budget.tick()
         self.learned: tuple[Any, Any] | None = None  # the parameters and the optimiser's state
+        self.before: tuple[Any, Any] | None = None  # and those of one step earlier
         if stored["params"]:
             logger.info("Resuming at step %d, after %.1f minutes", self.progress.step, self.progress.seconds / 60)
             self._adopt(stored["params"], stored, **stored["frozen"])
@@ -113,7 +121,10 @@ class _Run:
         try:
             if not self.corpus.has_held_out:
                 self._hold_out()
-            if not len(self.corpus):
+            if self.learned is None and (self.folder / _CHECKPOINT).exists():  # the first writing was interrupted
+                self._write()
+            while not len(self.corpus):
+                self._save()
                 self._write()
             if self.learned is None:
                 self._begin()
@@ -125,6 +136,8 @@ class _Run:
             self._save()
             raise
         self._save()
+        if not self.progress.step and self.options.steps != 0:
+            logger.warning("The time ran out before the first step, so the drafter is untrained; raise minutes")
         self._show("Done")
         written = self.corpus.written * self.corpus.length
         return TrainResult(self.folder, self.progress.step, self.budget.tick() / 60, written, self._acceptance())
@@ -137,9 +150,13 @@ class _Run:
 
     def _write(self) -> None:
         """As much as the remaining steps need, the disk may hold and the time allows."""
-        corpus, deadline, tokens = self.corpus, self.budget.writing_deadline(), 0
-        needed = self.budget.steps_left * self.batch_size / self.options.passes
-        goal = corpus.length * max(self.batch_size, min(needed, corpus.capacity(self.model.config.hidden_size)))
+        corpus, first, tokens = self.corpus, self.learned is None, 0
+        deadline, needed = (
+            self.budget.writing_deadline(first),
+            self.budget.steps_left * self.batch_size / self.options.passes,
+        )
+        wanted = min(needed, corpus.capacity(self.model.config.hidden_size)) - first * len(corpus)
+        goal = corpus.length * max(self.batch_size, wanted)
         number = corpus.next_opening
 
         def openings() -> Iterator[Opening]:
@@ -153,7 +170,7 @@ class _Run:
             tokens += new
             self._show("The target writes", tokens=tokens)
             self._save_if_due()
-            return tokens >= goal or self.budget.tick() >= deadline
+            return tokens >= goal or (tokens > corpus.length and self.budget.tick() >= deadline)
 
         with contextlib.closing(self.teacher.write(openings(), self.options.temperature, stop)) as conversations:
             corpus.extend((one, number) for one in conversations)
@@ -183,8 +200,11 @@ class _Run:
         rate = np.float32(self.options.learning_rate * self.budget.rate())
         params, state, loss = self.learner.update(*self.learned, self.frozen, batch, rate, key)
         if not math.isfinite(loss):
+            if self.before:  # the step before did the damage, and may have been saved
+                self.learned, self.progress.step = self.before, step - 1
+                self._save()
             raise ValueError(f"the loss is not finite at step {step}; run again with a lower learning_rate to resume")
-        self.learned, self.progress.step = (params, state), step + 1
+        self.before, self.learned, self.progress.step = self.learned, (params, state), step + 1
         self._show("The drafter learns", step=step + 1, loss=f"{loss:.3f}")
         if self._save_if_due():
             logger.info("Step %d: held-out acceptance by depth %s", step + 1, _percentages(self._acceptance()))
@@ -226,11 +246,14 @@ class _Run:
 
 
 def _fingerprint(model: Decoder) -> str:
-    """Tells targets apart by a few of their weights, whatever their names and whichever dtype they were loaded in."""
-    rows = jnp.arange(min(8, model.config.vocab_size, model.config.hidden_size))
-    matrices = [model.head, *(layer.mlp.down_proj.matrix for layer in model.layers)]
-    signs = np.concatenate([np.signbit(np.asarray(matrix.take(rows), np.float32)).reshape(-1) for matrix in matrices])
-    return hashlib.sha256(signs.tobytes()).hexdigest()[:12]
+    """Tells targets apart by a few of their weights, whatever their names."""
+    rows = np.arange(min(8, model.config.vocab_size, model.config.hidden_size))
+    linears = [
+        one for layer in model.layers for one in (layer.self_attn.qkv_proj, layer.self_attn.o_proj, layer.mlp.down_proj)
+    ]
+    matrices = [model.head, *(linear.matrix for linear in linears)]
+    take = jax.jit(lambda matrices: [matrix.take(rows).astype(jnp.float32).reshape(-1) for matrix in matrices])
+    return hashlib.sha256(np.concatenate(take(matrices)).tobytes()).hexdigest()[:12]
 
 
 def _percentages(shares: tuple[float, ...]) -> str:

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 import shutil
 import tempfile
@@ -13,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from sdjax.cli import main
 from sdjax.models import Checkpoint
 from sdjax.ops.backend import Backend
-from sdjax.train import files, train
+from sdjax.train import files, run, train
 from sdjax.train.openings import Openings
 from sdjax.train.options import METHODS
 from sdjax.train.students import STUDENTS
@@ -22,7 +23,7 @@ from tests.drafts import run_checking_drafts
 from tests.heads import Target
 from tests.helpers import _FOLDER, copy_of, generate, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
 
-LENGTH = 64
+LENGTH, CHECKPOINT = 64, "training/checkpoint.safetensors"
 SMALL = {"max_length": LENGTH, "batch_size": 8, "depth": 3, "draft_vocab_size": 240, "use_tqdm": False}
 
 
@@ -38,7 +39,7 @@ def target():
 
 def students_own_logits(method, folder):
     """What the training code predicts from the checkpoint's raw parameters and transformers' hidden states."""
-    stored, model = load_file(folder / "checkpoint.safetensors"), Target(target())
+    stored, model = load_file(folder / CHECKPOINT), Target(target())
     params = {name.removeprefix("params/"): value for name, value in stored.items() if name.startswith("params/")}
     student = STUDENTS[method](Checkpoint(target()).config(), 3, Backend("cpu", "reference"))
     predict, known = jax.jit(lambda lesson: student.predict(params, lesson, thin=False)), stored["frozen/vocabulary"]
@@ -49,7 +50,7 @@ def students_own_logits(method, folder):
         embedded = model.embedding[np.resize(text + path, LENGTH)]
         lesson = Lesson(features[None], embedded[None], place[None], np.minimum(place - 1, 0)[None])
         logits = model.head @ np.asarray(predict(lesson)[len(path)][0, len(text) - 1])
-        return logits if method == "mlp_speculator" else np.where(np.isin(np.arange(256), known), logits, -np.inf)
+        return np.where(np.isin(np.arange(256), known), logits, logits[known].mean() if "mlp" in method else -np.inf)
 
     return reference
 
@@ -92,7 +93,7 @@ def test_a_run_that_is_killed_while_it_writes_resumes_to_the_same_weights(tmp_pa
     whole = train(target(), tmp_path / "whole", **options)
     with mock.patch.object(files, "save_file", die_halfway), mock.patch.object(shutil, "rmtree"), pytest.raises(Killed):
         train(target(), tmp_path / "cut", **options)
-    with safe_open(tmp_path / "cut" / "checkpoint.safetensors", "np") as file:
+    with safe_open(tmp_path / "cut" / CHECKPOINT, "np") as file:
         notes, names = json.loads(file.metadata()["sdjax"]), set(file.keys())
     # Format 1, which every later release has to open.
     assert (notes["format"], notes["step"]) == (1, 5)
@@ -102,16 +103,32 @@ def test_a_run_that_is_killed_while_it_writes_resumes_to_the_same_weights(tmp_pa
 
     resumed = train(target(), tmp_path / "cut", **options)
     assert resumed.acceptance == whole.acceptance
-    np.testing.assert_equal(*(load_file(run.folder / "model.safetensors") for run in (resumed, whole)))
+    np.testing.assert_equal(*(load_file(one.folder / "model.safetensors") for one in (resumed, whole)))
     with pytest.raises(ValueError, match="depth=3, not 2"):
         train(target(), tmp_path / "cut", **options | {"depth": 2})
     with pytest.raises(ValueError, match="made with target="):
-        train(with_tokenizer(tiny(seed=1)), tmp_path / "other", data=tmp_path / "cut" / "data", **options)
+        train(with_tokenizer(tiny()), tmp_path / "other", data=tmp_path / "cut" / "data", **options)
     with pytest.raises(ValueError, match="lack layers"):
         train(target(), tmp_path / "other", data=tmp_path / "cut" / "data", **options | {"method": "eagle3"})
-    (tmp_path / "cut" / "checkpoint.safetensors").write_bytes(b"\0" * 50)
+    (tmp_path / "cut" / CHECKPOINT).write_bytes(b"\0" * 50)
     with pytest.raises(ValueError, match=r"checkpoint\.safetensors is damaged"):
         train(target(), tmp_path / "cut", **options)
+
+
+def test_an_interrupted_first_writing_is_kept_and_finished_and_a_diverged_run_can_resume(tmp_path):
+    options, calls = SMALL | {"method": "medusa", "steps": 100, "passes": 4}, itertools.count()
+
+    def interrupt(*args, **figures):
+        if next(calls) == 90:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(run._Run, "_show", interrupt), pytest.raises(KeyboardInterrupt):
+        train(target(), tmp_path, **options)
+    assert len(list((tmp_path / "data").glob("shard-*"))) == 1
+    with pytest.raises(ValueError, match="not finite at step 1"):
+        train(target(), tmp_path, **options | {"learning_rate": 1e30, "checkpoint_minutes": 1e-9})
+    assert max((tmp_path / "data").glob("shard-*")).name >= "shard-0000000190"
+    assert train(target(), tmp_path, **options).acceptance[0] > 0.2
 
 
 def test_the_data_on_disk_stay_within_their_limit_while_more_is_written(tmp_path):
@@ -151,6 +168,9 @@ def test_prompts_come_as_text_turns_or_messages_and_go_round_without_the_held_ou
     assert texts[3] == "<s>user: d" + "-" * 34 + "e\nbot:"
     assert texts[4:] == [*texts[1:4], texts[1]]
     assert tokenizer.decode(next(source.starting_at(6)).tokens) == texts[6]
+    (tmp_path / "p").write_text("one line")
+    with pytest.raises(ValueError, match="has changed"):
+        next(source.starting_at(1))
 
 
 @pytest.mark.parametrize(
@@ -188,5 +208,5 @@ def test_a_model_is_never_overwritten_and_a_folder_has_one_run(tmp_path):
     shutil.copytree(target(), tmp_path / "model")
     with pytest.raises(ValueError, match="holds a model"):
         train(target(), tmp_path / "model", steps=1, **SMALL)
-    with files.claimed(tmp_path / "busy"), pytest.raises(ValueError, match="another training run"):
+    with files.claimed(tmp_path / "busy/training"), pytest.raises(ValueError, match="another training run"):
         train(target(), tmp_path / "busy", steps=1, **SMALL)

@@ -20,6 +20,8 @@ from sdjax.ops.linear import DenseMatrix, Matrix
 
 Params = dict[str, Any]
 
+_THINNEST = 8
+
 
 class Lesson(NamedTuple):
     """What a drafter knows when each token is the last of a request."""
@@ -109,3 +111,9 @@ def ahead(values: Array, steps: int) -> Array:
 
 def flat(values: Array) -> Array:
     return values.reshape(-1, *values.shape[2:])
+
+
+def thinned(state: Array, length: int, step: int, thin: bool) -> tuple[Array, int]:
+    """A draft's later steps need no other draft's, so half as many take each. Returns their states and their stride."""
+    stride = min(2**step, _THINNEST) if thin else 1
+    return state[:, :: state.shape[1] * stride // length], stride

@@ -16,9 +16,8 @@ from jax import Array
 from sdjax.models.layers import Source
 from sdjax.ops.layout import MASKED
 from sdjax.spec.proposers.eagle3 import Eagle3Config, Eagle3Layers, default_layers
-from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat
+from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat, thinned
 
-_THINNEST = 8
 _ROPE = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 
 _Entries = list[tuple[Array, Array]]  # keys and values of each step so far
@@ -42,9 +41,7 @@ class Eagle3Student(Student):
         same = lesson.conversation[:, :, None] == lesson.conversation[:, None, :]
         seen, readouts, entries = same & (index[:, None] >= index[None, :])[None], [], []  # type: ignore[var-annotated]
         for step in range(self.depth):
-            # A later step needs no other token's later steps, so half as many tokens take each.
-            stride = min(2**step, _THINNEST) if thin else 1
-            state = state[:, :: state.shape[1] * stride // len(index)]
+            state, stride = thinned(state, len(index), step, thin)
             embedded, positions = ahead(lesson.embedded, step)[:, ::stride], lesson.positions[:, ::stride] + step
             attend = functools.partial(_attend, seen[:, ::stride])
             angles = self.target.rope.angles(flat(positions))

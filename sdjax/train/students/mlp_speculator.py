@@ -7,7 +7,7 @@ from jax import Array
 
 from sdjax.models.layers import Source
 from sdjax.spec.proposers.mlp_speculator import MLPConfig, MLPStages
-from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat
+from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat, thinned
 
 _EMBEDDING, _HEAD = "emb.0.weight", "head.0.weight"
 
@@ -17,11 +17,12 @@ class MLPStudent(Student):
         return self.random(self._build, rng)
 
     def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
-        stages, state, readouts = self._build(self.source(params)), flat(lesson.features), []
+        stages, state, readouts = self._build(self.source(params)), lesson.features, []
         embedded = (lesson.embedded @ params[_EMBEDDING].astype(self.dtype)).astype(self.dtype)
         for stage in range(self.depth):
-            state = stages.mix(stage, state, flat(ahead(embedded, stage)))
-            readouts.append(stages.logits(stage, state).reshape(lesson.features.shape))
+            state, stride = thinned(state, embedded.shape[1], stage, thin)
+            state = stages.mix(stage, flat(state), flat(ahead(embedded, stage)[:, ::stride])).reshape(state.shape)
+            readouts.append(stages.logits(stage, flat(state)).reshape(state.shape))
         return readouts
 
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -35,13 +36,17 @@ class MLPStudent(Student):
             "n_predict": self.depth,
             "top_k_tokens_per_head": [max(2, 5 - stage) for stage in range(self.depth)],
             "n_candidates": 5,
-            "tie_weights": True,
+            "tie_weights": self.depth > 1,
             "scale_input": False,
         }
+        # The layout has no reduced vocabulary. A token that was not learned gets the mean logit, so it is not drafted.
+        learned = borrowed.head()[borrowed.vocabulary] @ params[_HEAD]
+        head = np.tile(learned.mean(0), (self.target.vocab_size, 1))
+        head[borrowed.vocabulary] = learned
         return config, params | {
             "proj.0.weight": params["proj.0.weight"] / borrowed.scales[None, :],
             _EMBEDDING: borrowed.embedding() @ params[_EMBEDDING],
-            _HEAD: borrowed.head() @ params[_HEAD],
+            _HEAD: head,
         }
 
     def _build(self, source: Source) -> MLPStages:
