@@ -35,14 +35,9 @@ _OFF: dict[str, Any] = {
     "enable_lora": False,
     "kv_cache_dtype": "auto",
     "pipeline_parallel_size": 1,
-    "quantization": None,
     "tensor_parallel_size": 1,
 }
-_SPECULATIVE_OFF: dict[str, Any] = {
-    "adaptive": False,
-    "draft_tensor_parallel_size": 1,
-    "quantization": None,
-}
+_SPECULATIVE_OFF: dict[str, Any] = {"draft_tensor_parallel_size": 1}
 # vLLM's older keywords, and the keys of speculative_config that they stand for.
 _OLDER = {
     "speculative_model": "model",
@@ -54,7 +49,8 @@ _OLDER = {
     "speculative_max_model_len": "max_model_len",
     "speculative_model_quantization": "quantization",
 }
-_METHODS = ("draft_model", "ngram", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash")
+_LOOKUPS = ("ngram", "suffix", "recycle")
+_METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash")
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
 
@@ -66,11 +62,14 @@ class SpeculativeConfig:
     method: str | None = None  # None is detected from the checkpoint
     model: Name | None = None
     revision: str | None = None
+    quantization: str | None = None
     max_model_len: int | None = None
     num_speculative_tokens: int | None = None
+    adaptive: bool | None = None
     num_tree_nodes: int | None = None
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
+    share_between_requests: bool | None = None
     disable_by_batch_size: int | None = None
     disable_bonus_tokens: bool = False
     rejection_sample_method: str = "coupled"
@@ -78,9 +77,10 @@ class SpeculativeConfig:
 
     @classmethod
     def parse(cls, keys: Any) -> "SpeculativeConfig":
+        keys = {"method": "auto"} if isinstance(keys, str) and keys == "auto" else keys
         if not isinstance(keys, Mapping):
             raise ValueError(
-                f"speculative_config={keys!r} is not supported; give a dict such as "
+                f"speculative_config={keys!r} is not supported; give 'auto', or a dict such as "
                 "{'method': 'ngram', 'num_speculative_tokens': 4}"
             )
         keys = _effective(keys)
@@ -89,7 +89,8 @@ class SpeculativeConfig:
         return _build(cls, keys, _SPECULATIVE_OFF, "speculative_config key")
 
     def __post_init__(self) -> None:
-        check_bool("disable_bonus_tokens", self.disable_bonus_tokens)
+        _check_flags(self)
+        is_quantized(self.quantization)
         _check_choice(self, "rejection_sample_method", "coupled", "standard")
         _check_names(self, "model", "revision")
         _check_sizes(self, max_model_len=2**24, disable_by_batch_size=2**24, num_speculative_tokens=_MAX_DEPTH)
@@ -97,19 +98,42 @@ class SpeculativeConfig:
         if self.num_tree_nodes is not None:
             check_int("num_tree_nodes", self.num_tree_nodes, self.num_speculative_tokens or 1, _MAX_DEPTH)
         if self.proposer is not None:
-            self._refuse("beside a proposer of your own", "method", "model", "num_speculative_tokens")
+            self._refuse(
+                "beside a proposer of your own", "model", *("method", "num_speculative_tokens") * (not self.is_auto)
+            )
         elif self.method not in _METHODS and (self.method is not None or self.model is None):
             raise ValueError(f"speculative method {self.method!r} is not supported; use one of {', '.join(_METHODS)}")
-        if self.method == "ngram":
-            self._refuse("for the method 'ngram'", "model")
-            if self.num_speculative_tokens is None:
-                raise ValueError("the method 'ngram' needs num_speculative_tokens, the depth of a draft")
-        else:
+        if self.method in _LOOKUPS:
+            self._refuse(f"for the method {self.method!r}", "model")
+        elif self.method and not self.is_auto and self.model is None:
+            raise ValueError(f"speculative method {self.method!r} needs the key 'model'")
+        if self.method != "ngram":
             self._refuse("unless the method is 'ngram'", "prompt_lookup_min", "prompt_lookup_max")
-            if self.method and self.model is None:
-                raise ValueError(f"speculative method {self.method!r} needs the key 'model'")
+        remembers = self.method in ("auto", "suffix", "recycle")
+        if not remembers:
+            self._refuse("unless the method is 'auto', 'suffix' or 'recycle'", "share_between_requests")
         if self.model is None:
-            self._refuse("without a 'model'", "revision", "num_tree_nodes")
+            self._refuse("without a 'model'", "revision", "quantization", *["num_tree_nodes"] * (not remembers))
+        if self.rejection_sample_method == "standard" and (self.adaptive or self.is_auto):
+            raise ValueError(
+                "rejection_sample_method='standard' needs a chain of fixed length, so no 'auto' or 'adaptive'"
+            )
+
+    @property
+    def is_auto(self) -> bool:
+        return self.method == "auto"
+
+    @property
+    def planned(self) -> bool:
+        """Whether the planner sizes the drafts."""
+        if self.adaptive is not None:
+            return self.adaptive
+        fixed = self.num_speculative_tokens or self.proposer or self.rejection_sample_method == "standard"
+        return self.is_auto or not fixed
+
+    @property
+    def quantized(self) -> bool:
+        return is_quantized(self.quantization)
 
     def _refuse(self, where: str, *names: str) -> None:
         for name in names:
@@ -127,6 +151,7 @@ class Options:
     tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
     dtype: Any = "auto"
+    quantization: str | None = None
     load_format: str = "auto"
     kernels: str = "auto"
     seed: int | None = None
@@ -166,9 +191,8 @@ class Options:
         _check_names(self, "model", "tokenizer", "revision", "tokenizer_revision", "generation_config")
         _check_sizes(self, max_model_len=2**24, max_num_seqs=2**14, max_num_batched_tokens=2**24, block_size=1024)
         _check_sizes(self, num_gpu_blocks_override=2**30 // self.block_size, kv_cache_memory_bytes=2**50)
-        for field in dataclasses.fields(self):
-            if field.type in (bool, bool | None) and getattr(self, field.name) is not None:
-                check_bool(field.name, getattr(self, field.name))
+        _check_flags(self)
+        is_quantized(self.quantization)
         check_int("max_logprobs", self.max_logprobs, -1)
         _check_choice(self, "logprobs_mode", "raw_logprobs", "processed_logprobs")
         check_float("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, open_below=True)
@@ -182,6 +206,13 @@ class Options:
 
 
 _Config = TypeVar("_Config", Options, SpeculativeConfig)
+
+
+def is_quantized(quantization: Any) -> bool:
+    """The value "none" turns off what "auto" does by default."""
+    if quantization not in (None, "none", "int8"):
+        raise ValueError(f"quantization={quantization!r} is not supported; use 'int8' or 'none'")
+    return quantization == "int8"
 
 
 def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,6 +237,12 @@ def _check_sizes(config: Any, **limits: Any) -> None:
     for name, limit in reversed(limits.items()):  # a limit may be the value of a later name
         if getattr(config, name) is not None:
             object.__setattr__(config, name, check_int(name, getattr(config, name), 1, limit))
+
+
+def _check_flags(config: Any) -> None:
+    for field in dataclasses.fields(config):
+        if field.type in (bool, bool | None) and getattr(config, field.name) is not None:
+            check_bool(field.name, getattr(config, field.name))
 
 
 def _check_choice(config: Any, name: str, *choices: str) -> None:

@@ -164,6 +164,11 @@ class LLM:
             self._engine.scheduler.allocator.forget_all()
         return True
 
+    def reset_draft_history(self) -> None:
+        """Empties what "auto", "suffix" and "recycle" have kept of earlier requests' text."""
+        with self._lock:
+            self._engine.forget_history()
+
     def get_tokenizer(self) -> Any:
         return self._reader.tokenizer
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
 from tqdm.auto import tqdm
 
 from sdjax._checks import check_int
@@ -166,7 +167,13 @@ def compare(
 
 
 def time_llm(llm: LLM, params: SamplingParams) -> Contender:
-    """A run during which a program was compiled is thrown away and repeated."""
+    """A run during which a program was compiled is thrown away and repeated.
+
+    A drafter that remembers would then know the answer. So it is compiled in full now, and starts with no history.
+    """
+    if params.speculate and llm._engine.limits.observes:
+        llm.warmup(use_tqdm=False)
+        llm.reset_draft_history()
     params = dataclasses.replace(params, seed=params.seed or 0)  # so that contenders write the same text
 
     def run(prompts: list[list[int]]) -> Timing:
@@ -202,7 +209,5 @@ def tokenize(llm: LLM, prompts: Sequence[BenchPrompt]) -> list[tuple[str, list[i
 def step_bytes(llm: LLM) -> int:
     """All the target's weights, but for an embedding that is only looked up."""
     target = llm._engine.runner.target
-    model = target.outline
-    return target.nbytes - (
-        0 if model.config.tied else model.config.vocab_size * model.config.hidden_size * model.dtype.itemsize
-    )
+    embedding = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(target.outline.embed_tokens))
+    return target.nbytes - (0 if target.outline.config.tied else embedding)

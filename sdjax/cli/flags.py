@@ -26,7 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                     flag,
                     type=_json,
                     metavar="JSON",
-                    help='such as \'{"method": "ngram", "num_speculative_tokens": 4}\'',
+                    help='auto, or keys such as \'{"method": "ngram", "num_speculative_tokens": 4}\'',
                 )
             elif bool in kinds:
                 group.add_argument(flag, action=argparse.BooleanOptionalAction)
@@ -58,6 +58,6 @@ def _given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return text if text == "auto" else json.loads(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+        raise argparse.ArgumentTypeError(f"{text!r} is neither auto nor JSON: {error}") from error

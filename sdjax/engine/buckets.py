@@ -4,7 +4,9 @@ import bisect
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from sdjax.engine.plan import Limits, Plan
 
@@ -20,6 +22,7 @@ class Shape(NamedTuple):
     drafts: int  # requests that may be drafted for; 0 skips drafting
     filtered: bool
     joined: bool = False  # one program for the whole step, on `drafts` rows
+    depth: int | None = None  # under the planner, the most levels of the drafter that absorbs
 
 
 class LogprobShape(NamedTuple):
@@ -39,6 +42,8 @@ class Buckets:
     filtered: tuple[bool, ...]  # the variants of sampling; a CPU needs one, since it skips unused filters as it runs
     logprob_sizes: tuple[int, ...]
     tops: tuple[int, ...]
+    depths: tuple[int, ...] = ()  # for the planner to choose from. A CPU needs no middle one: it can stop as it runs.
+    pays_for_padding: bool = False
 
     @classmethod
     def choose(cls, limits: Limits, max_logprobs: int, launch_bound: bool) -> "Buckets":
@@ -46,6 +51,7 @@ class Buckets:
         width, most = 1 + limits.nodes, limits.tokens
         max_logits, small = min(most, limits.rows * width), [*_POWERS, width]
         tops = _up_to([_USUAL_TOP], max_logprobs)
+        deepest = limits.planned_depth
         if not launch_bound:
             return cls(
                 limits,
@@ -57,6 +63,7 @@ class Buckets:
                 filtered=(True,),
                 logprob_sizes=(min(32, most),),
                 tops=tops,
+                depths=() if deepest is None else _up_to([0], deepest),
             )
         joinable = min(most, max(_MAX_JOINED_TOKENS, width))
         return cls(
@@ -69,6 +76,8 @@ class Buckets:
             filtered=(False, True),
             logprob_sizes=_up_to([16], min(256, most)),
             tops=tuple(sorted({0, *tops})),
+            depths=() if deepest is None else _up_to([0, (deepest + 1) // 2], deepest),
+            pays_for_padding=True,
         )
 
     def shape_for(self, plan: Plan) -> Shape:
@@ -77,9 +86,10 @@ class Buckets:
             tokens, logits = tokens + work.count, logits + work.logits
             absorbed, drafts = absorbed + work.allowance, drafts + work.drafts
         filtered = self.filtered[0] or any(work.request.filtered for work in plan.work if work.logits)
+        depth = plan.choice.depth * any(work.deep for work in plan.work) if self.depths else None
         small = self.joined and len(plan.work) <= self.joined[-1] and all(work.decodes for work in plan.work)
         if small and (drafts or not self.limits.nodes):  # a joined program always runs the drafter
-            shape = self._joined_shape(_fit(self.joined, len(plan.work)), filtered)
+            shape = self._joined_shape(_fit(self.joined, len(plan.work)), filtered, depth)
             if absorbed <= shape.absorbed:
                 return shape
         if absorbed and self.limits.reads_features:
@@ -90,7 +100,16 @@ class Buckets:
             absorbed and _fit(self.absorbed, absorbed),
             drafts and _fit(self.drafts, drafts),
             filtered,
+            depth=depth,
         )
+
+    def charged(self, requests: int, tokens: Any) -> Any:
+        """The tokens that a decode step pays for, for a count or an array of counts."""
+        if not self.pays_for_padding:
+            return tokens
+        if self.joined and requests <= self.joined[-1]:
+            return np.maximum(tokens, _fit(self.joined, requests) * (1 + self.limits.nodes))
+        return np.maximum(tokens, np.take(self.tokens, np.searchsorted(self.tokens, tokens), mode="clip"))
 
     def logprob_shape_for(self, plan: Plan) -> LogprobShape | None:
         positions = top = 0
@@ -106,17 +125,19 @@ class Buckets:
         """A few shapes that between them use every program of a step."""
         absorbed, drafts = self.absorbed if self.limits.absorbs else (0,), self.drafts if self.limits.nodes else (0,)
         parts = (self.tokens, self.logits, absorbed, drafts)
-        for filtered, i in itertools.product(self.filtered, range(max(map(len, parts)))):
+        variants = list(itertools.product(self.filtered, self.depths or [None]))
+        for (filtered, depth), i in itertools.product(variants, range(max(map(len, parts)))):
             tokens, logits, size, rows = (sizes[i % len(sizes)] for sizes in parts)
-            yield Shape(tokens, logits, size, rows, filtered)
-        yield from itertools.starmap(self._joined_shape, itertools.product(self.joined, self.filtered))
+            yield Shape(tokens, logits, size, rows, filtered, depth=depth)
+        yield from (self._joined_shape(rows, *variant) for rows in self.joined for variant in variants)
 
     def logprob_shapes(self) -> Iterator[LogprobShape]:
         return itertools.starmap(LogprobShape, itertools.product(self.logprob_sizes, self.tops))
 
-    def _joined_shape(self, rows: int, filtered: bool) -> Shape:
+    def _joined_shape(self, rows: int, filtered: bool, depth: int | None) -> Shape:
         size = rows * (1 + self.limits.nodes)
-        return Shape(size, size, size, rows, filtered, joined=True)
+        rests = depth == 0 and not self.limits.reads_features
+        return Shape(size, size, 0 if rests else size, rows, filtered, joined=True, depth=depth)
 
 
 def _up_to(sizes: Iterable[int], largest: int) -> tuple[int, ...]:

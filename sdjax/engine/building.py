@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from sdjax.cache.allocator import pages_for
-from sdjax.config import Options
+from sdjax.config import Options, is_quantized
 from sdjax.engine.buckets import Buckets
 from sdjax.engine.detokenizer import Vocabulary
 from sdjax.engine.engine import Engine
@@ -19,7 +19,7 @@ from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.models.loading import load_decoder
 from sdjax.ops import memory
 from sdjax.ops.backend import choose_backend, default_device
-from sdjax.spec import Proposer
+from sdjax.spec import Merged, Proposer
 from sdjax.spec.methods import choose_drafter
 from sdjax.spec.proposing import drafting_limit
 from sdjax.spec.setup import table_width
@@ -40,17 +40,20 @@ _GPU = _Platform(rows=256, tokens=2048, launch_bound=True)
 
 def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig, tokenizer: Any) -> Engine:
     dtype, speculative = config.resolve_dtype(options.dtype), options.speculative_config
-    drafter = choose_drafter(speculative, config, checkpoint.name, options.load_format) if speculative else None
-    proposer = drafter.proposer if drafter else None
-    if speculative and speculative.model and tokenizer is not None:
-        _check_same_tokens(tokenizer, checkpoint, Checkpoint(speculative.model, speculative.revision))
     if options.enable_sleep_mode:
         memory.prefer_releasable_allocator()
     backend, device = choose_backend(options.kernels), default_device()
+    drafter = speculative and choose_drafter(speculative, config, checkpoint.name, options.load_format, backend.on_cpu)
+    proposer = drafter.proposer if drafter else None
+    if speculative and speculative.planned and proposer and not isinstance(proposer, Merged):
+        proposer = Merged.of([proposer], max_length=proposer.max_length)  # for its calibrated forecasts
+    if speculative and speculative.model and tokenizer is not None:
+        _check_same_tokens(tokenizer, checkpoint, Checkpoint(speculative.model, speculative.revision))
     platform = _CPU if backend.on_cpu else _GPU
     limits = _unpaged_limits(options, config, platform, proposer)
 
-    target_weights = Weights(lambda: load_decoder(checkpoint, config, dtype, backend, options.load_format), device)
+    form = options.load_format, is_quantized(options.quantization)
+    target_weights = Weights(lambda: load_decoder(checkpoint, config, dtype, backend, *form), device)
     draft_weights = Weights(lambda: drafter.load(dtype, backend) if drafter else None, device)
     if options.enable_sleep_mode:
         target_weights.pin()
@@ -108,6 +111,7 @@ def _unpaged_limits(options: Options, config: DecoderConfig, platform: _Platform
                 f"without chunked prefill, max_num_batched_tokens={tokens} must be at least max_model_len={length}"
             )
         tokens = max(tokens, length)
+    speculative, absorber = options.speculative_config, proposer and proposer.absorber
     return Limits(
         rows=options.max_num_seqs or min(platform.rows, tokens),
         tokens=tokens,
@@ -117,9 +121,11 @@ def _unpaged_limits(options: Options, config: DecoderConfig, platform: _Platform
         chunked=options.enable_chunked_prefill,
         nodes=proposer.nodes if proposer else 0,
         scratch=proposer.scratch if proposer else 0,
-        rest_at=options.speculative_config.disable_by_batch_size if options.speculative_config else None,
+        rest_at=speculative.disable_by_batch_size if speculative else None,
         absorbs=proposer is not None and proposer.absorbs,
         reads_features=proposer is not None and bool(proposer.feature_layers),
+        observes=proposer is not None and proposer.observes,
+        planned_depth=(absorber.depth if absorber else 0) if speculative and speculative.planned else None,
     )
 
 
@@ -146,5 +152,8 @@ def _with_pool(limits: Limits, options: Options, proposer: Proposer | None, affo
         logger.warning("max_model_len is lowered from %d to %d, which the KV cache can hold", length, pages * page_size)
         length = pages * page_size
     logger.info("The KV cache holds %d tokens in %.2f GB", pages * page_size, pages * page_bytes / 1e9)
-    longest = drafting_limit(proposer, length) if proposer else 0
-    return dataclasses.replace(limits, num_pages=pages, max_model_len=length, drafting_limit=longest)
+    drafting, absorbing = (
+        drafting_limit(one, length) if one else 0 for one in (proposer, proposer and proposer.absorber)
+    )
+    sizes = {"num_pages": pages, "max_model_len": length, "drafting_limit": drafting, "absorbing_limit": absorbing}
+    return dataclasses.replace(limits, **sizes)  # type: ignore[arg-type]

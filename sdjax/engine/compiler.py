@@ -28,10 +28,13 @@ class Compiler:
         return len(self._executables)
 
     def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
+        return self.prepare(function, *args, donate=donate, **static)(*args)
+
+    def prepare(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
         identity = (function.__name__, *static.values())
         if identity not in self._executables:
             self._executables[identity] = self._compile(function, args, donate, static)
-        return self._executables[identity](*args)
+        return self._executables[identity]
 
     def _compile(
         self, function: Callable[..., Any], args: tuple[Any, ...], donate: tuple[int, ...], static: dict[str, Any]

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from sdjax.engine.detokenizer import Vocabulary
 from sdjax.engine.logprobs import record_logprobs
@@ -14,9 +15,11 @@ from sdjax.engine.request import Request
 from sdjax.engine.runner import Launched, Runner
 from sdjax.engine.scheduler import Scheduler
 from sdjax.engine.statistics import Statistics
+from sdjax.engine.steering import Steering
 from sdjax.engine.weights import Weights
 from sdjax.engine.wire import read_report
 from sdjax.ops import memory
+from sdjax.spec import Merged
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +31,12 @@ class Engine:
 
     def __init__(self, runner: Runner, run_ahead: bool, vocabulary: Vocabulary | None, log_stats: bool) -> None:
         self.runner, self.run_ahead, self.limits, self.vocabulary = runner, run_ahead, runner.buckets.limits, vocabulary
-        self.scheduler = Scheduler(self.limits)
-        self._depth = runner.programs.proposer.depth if runner.programs.proposer else 0
+        proposer = runner.programs.proposer
+        lookups = isinstance(proposer, Merged) and not all(source.absorbs for source in proposer.sources)
+        self.steering = Steering(runner.buckets, lookups) if runner.buckets.depths else None
+        self.scheduler = Scheduler(self.limits, self.steering)
+        self._clock = (0.0, 0)  # when the device began the step that is read next, and the programs compiled by then
+        self._depth = proposer.depth if proposer else 0
         self.statistics = Statistics(self._depth, log_stats)
         self.asleep: set[str] = set()  # of PARTS
         self._unfinished: dict[Request, None] = {}  # in order of arrival
@@ -68,6 +75,8 @@ class Engine:
         """Returns the requests that gained tokens or finished."""
         self.check_ready()
         with self._undivided():
+            if self._in_flight is None:
+                self._clock = time.perf_counter(), len(self.runner.compiler)
             preemptions = self.scheduler.num_preemptions
             plan = self.scheduler.schedule(step_in_flight=self._in_flight is not None)
             self.statistics.preemptions += self.scheduler.num_preemptions - preemptions
@@ -81,6 +90,11 @@ class Engine:
     def warmup(self, use_tqdm: bool) -> None:
         with self._undivided():
             self.runner.warmup(use_tqdm)
+
+    def forget_history(self) -> None:
+        if "kv_cache" not in self.asleep:  # sleep has dropped it
+            with self._undivided():
+                self.runner.forget()
 
     def sleep(self, level: int) -> None:
         runner, models = self.runner, (self.runner.target, self.runner.drafter)
@@ -145,7 +159,7 @@ class Engine:
         self._damaged = False
 
     def _restart(self) -> None:
-        self._in_flight, self.scheduler = None, Scheduler(self.limits)
+        self._in_flight, self.scheduler = None, Scheduler(self.limits, self.steering)
         self.runner.allocate()
         for request in list(self._unfinished):
             self.scheduler.add(request)
@@ -170,13 +184,19 @@ class Engine:
                 before = len(request.tokens)
                 statistics.sampled(work, nodes, depth, len(tokens), now)
                 request.append(tokens, now)
-                generated += len(request.tokens) - before
+                work.gained = len(request.tokens) - before
+                generated += work.gained
                 self.scheduler.committed(work, before + len(tokens))
             if request.finished:
                 self._retire(request)
             advanced.append(request)
         statistics.generated(generated)
-        if not self.run_ahead and any(work.drafts for work in plan.work):
+        if self.steering:
+            forecast = None if launched.forecast is None else np.asarray(launched.forecast)
+            (began, programs), self._clock = self._clock, (time.perf_counter(), len(self.runner.compiler))
+            seconds = self._clock[0] - began if programs == self._clock[1] else None
+            self.steering.read(plan, rows, forecast, seconds, stale=self._in_flight is not None)
+        elif not self.run_ahead and any(work.drafts for work in plan.work):
             sizes = self.runner.draft_sizes()
             for row, work in zip(rows, plan.work, strict=True):
                 work.request.draft_size = sizes[row]

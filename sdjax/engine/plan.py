@@ -4,7 +4,10 @@ import dataclasses
 from typing import NamedTuple
 
 from sdjax.cache.allocator import pages_for
+from sdjax.engine.planner import Choice
 from sdjax.engine.request import Request
+
+_FIXED = Choice(lookups=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +21,12 @@ class Limits:
     nodes: int = 0  # in one draft; 0 with no speculation
     scratch: int = 0  # slots past a request's length that its drafter writes
     drafting_limit: int = 0  # the longest request that gets a draft
+    absorbing_limit: int = 2**30  # and whose tokens are absorbed, if that is less
     rest_at: int | None = None  # no drafting while this many requests run
     absorbs: bool = False  # the drafter has to take in every committed token before it can draft
     reads_features: bool = False  # and can do so only in the step that commits it
+    observes: bool = False  # it learns from the logits
+    planned_depth: int | None = None  # under the planner: how deep the drafter that absorbs can go, or 0
 
     @property
     def max_new_pages(self) -> int:
@@ -31,6 +37,9 @@ class Limits:
     def absorb_tokens(self) -> int:
         """In one step. A drafter also takes in the token that is sampled after each prompt."""
         return self.tokens + self.rows
+
+    def may_absorb(self, request: Request) -> bool:
+        return self.absorbs and len(request.tokens) < min(self.drafting_limit, self.absorbing_limit)
 
 
 class Admission(NamedTuple):
@@ -50,9 +59,12 @@ class Work:
     allowance: int = 0  # the most tokens that its drafter absorbs
     lag: int = 0  # the most that this leaves unabsorbed
     drafts: bool = False  # whether the step ends by drafting for it
+    deep: bool = False  # also with the drafter that absorbs
+    gained: int = 0  # tokens, once the step has been read
 
 
 @dataclasses.dataclass
 class Plan:
     admitted: list[Admission]
     work: list[Work]
+    choice: Choice = _FIXED  # the planner's

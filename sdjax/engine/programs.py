@@ -19,7 +19,7 @@ from sdjax.ops.linear import Matrix
 from sdjax.sampling import Rules
 from sdjax.spec import News, Proposer, Requests, accept, commit, make_batch, proposing
 from sdjax.spec.logprobs import LogprobBlock, committed_logprobs
-from sdjax.spec.requests import NO_ROW, put_rows
+from sdjax.spec.requests import NO_ROW, Effort, put_rows
 from sdjax.spec.scoring import step_logits
 from sdjax.spec.setup import RowFormat
 
@@ -77,11 +77,21 @@ class Programs:
 
     def accept(
         self, head: Matrix, cache: Any, requests: Requests, step: Array, hidden: Array, *, size: int, filtered: bool
-    ) -> tuple[Any, Requests, Array]:
-        """Only trees need the cache. Each array that is passed costs host time."""
+    ) -> tuple[Any, Requests, Array, Array | None]:
+        """Only trees need the cache, and only a proposer that observes gets the logits. Each array costs host time."""
         logits = step_logits(head, hidden, unpack_step(step), size)
         accepted = accept(logits, unpack_step(step), requests.with_filters(filtered), self.bonus)
-        return *commit(cache, requests, accepted, size), pack_report(accepted)
+        return *commit(cache, requests, accepted, size), pack_report(accepted), logits if self.limits.observes else None
+
+    def observe(self, state: Any, requests: Requests, report: Array, orders: Array, logits: Array, *, size: int) -> Any:
+        """A request that is not drafted for leaves no trace."""
+        assert self.proposer
+        accepted = unpack_report(report)
+        accepted = accepted.replace(count=jnp.where(Orders.unpack(orders).drafts, accepted.count, 0))
+        return self.proposer.observe(state, requests, accepted, logits[:size])
+
+    def forget(self, state: Any) -> Any:
+        return self.proposer.forget(state) if self.proposer else state
 
     def logprobs(
         self,
@@ -119,13 +129,26 @@ class Programs:
         )
 
     def draft(
-        self, drafter: Leaves, lent: Lent, state: Any, requests: Requests, orders: Array, *, size: int, filtered: bool
-    ) -> tuple[Requests, Any]:
+        self,
+        drafter: Leaves,
+        lent: Lent,
+        state: Any,
+        requests: Requests,
+        orders: Array,
+        *,
+        size: int,
+        filtered: bool,
+        depth: int | None,
+    ) -> tuple[Requests, Any, Array | None]:
+        """Also returns the forecast for the planner, if there is one."""
         assert self.proposer
-        weights, requests = self.proposer.bind(_filled(self.drafter, drafter), *lent), requests.with_filters(filtered)
-        wanted = Orders.unpack(orders).drafts
-        requests, state = proposing.draft_next(self.proposer, weights, state, requests, wanted, size)
-        return requests.with_filters(True), state
+        weights, asked = self.proposer.bind(_filled(self.drafter, drafter), *lent), Orders.unpack(orders)
+        requests = requests.with_filters(filtered)
+        if depth is not None:
+            deep = put_rows(jnp.zeros(self.limits.rows, bool), requests.row, asked.deep)
+            requests = requests.replace(effort=Effort(deep, asked.floor[0], depth))
+        requests, state = proposing.draft_next(self.proposer, weights, state, requests, asked.drafts, size)
+        return requests.with_filters(True).replace(effort=None), state, None if depth is None else state.forecast
 
     def joined(
         self,
@@ -138,18 +161,25 @@ class Programs:
         orders: Array,
         *,
         shape: Shape,
-    ) -> tuple[KVCache, Requests, Any, Activations, Array]:
+    ) -> tuple[KVCache, Requests, Any, Activations, Array, Array | None]:
         """A whole decode step, on the scheduled rows alone, so that attention's grid is no larger than they."""
         (index,) = jnp.nonzero(Orders.unpack(orders).tokens, size=shape.drafts, fill_value=NO_ROW)
         rows, orders, filtered = requests.take(index), orders.at[index].get(mode="clip"), shape.filtered
         cache, rows, activations, step, _ = self.score(target, cache, rows, activations, orders, size=shape.tokens)
         lent, (hidden, features) = _filled(self.target, target).lent, activations
-        cache, rows, report = self.accept(lent.head, cache, rows, step, hidden, size=shape.logits, filtered=filtered)
-        if self.proposer:
+        cache, rows, report, logits = self.accept(
+            lent.head, cache, rows, step, hidden, size=shape.logits, filtered=filtered
+        )
+        forecast = None
+        if logits is not None:
+            state = self.observe(state, rows, report, orders, logits, size=shape.logits)
+        if self.proposer and shape.absorbed:
             state = self.absorb(drafter, lent, state, rows, report, orders, features, size=shape.absorbed)
-            rows, state = self.draft(drafter, lent, state, rows, orders, size=shape.drafts, filtered=filtered)
+        if self.proposer:
+            static = {"size": shape.drafts, "filtered": filtered, "depth": shape.depth}
+            rows, state, forecast = self.draft(drafter, lent, state, rows, orders, **static)  # type: ignore[arg-type]
         report = put_rows(jnp.zeros((requests.num_rows, report.shape[1]), report.dtype), index, report)
-        return cache, requests.put(index, rows), state, activations, report
+        return cache, requests.put(index, rows), state, activations, report, forecast
 
     @property
     def _feature_layers(self) -> tuple[int, ...]:

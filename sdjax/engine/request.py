@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from sdjax.engine.detokenizer import Detokenizer
 from sdjax.outputs import Logprob, RequestMetrics
@@ -41,6 +42,7 @@ class Request:
     prefill_left: int = 0  # tokens that no launched step has taken yet
     unread: int = 0
     draft_size: int = 0  # of the draft on the device, or a bound on it
+    gains: Any = None  # for the planner: the chance of each of its nodes, or an estimate
     lag: int = 0  # a bound on the tokens that its drafter has still to absorb
     digests: list[bytes] = dataclasses.field(default_factory=list)  # of its full pages, as far as was needed
     registered: tuple[int, int] = (0, 0)  # how many pages the prefix cache has been offered, and how many as drafted

@@ -24,6 +24,7 @@ class Launched(NamedTuple):
     rows: list[int]  # of the plan's work. A request that is aborted meanwhile loses its row.
     report: jax.Array
     logprobs: list[LogprobBlock]
+    forecast: jax.Array | None  # of the drafts that it made, for the planner
 
 
 class Runner:
@@ -56,8 +57,12 @@ class Runner:
         for admission in plan.admitted:
             self._admit(admission)
         orders = Orders.pack(plan, self.buckets.limits)
-        report, logprobs = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), orders)
-        return Launched(plan, [work.request.row for work in plan.work], report, logprobs)
+        results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), orders)
+        return Launched(plan, [work.request.row for work in plan.work], *results)
+
+    def forget(self) -> None:
+        if self.buckets.limits.observes:
+            self._state = self.compiler.call(self.programs.forget, self._state, donate=(0,))
 
     def draft_sizes(self) -> list[int]:
         """By row. Waits for the last launched step."""
@@ -71,27 +76,34 @@ class Runner:
         steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
         for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
             self._step(shape, logprob_shape, orders)
+        if self.buckets.limits.observes:
+            self.compiler.prepare(self.programs.forget, self._state, donate=(0,))
         jax.block_until_ready(self._state_arrays())
 
     def _step(
         self, shape: Shape, logprob_shape: LogprobShape | None, orders: Any
-    ) -> tuple[jax.Array, list[LogprobBlock]]:
-        report, orders = self._run_joined(shape, orders) if shape.joined else self._score_and_accept(shape, orders)
+    ) -> tuple[jax.Array, list[LogprobBlock], jax.Array | None]:
+        if shape.joined:
+            report, forecast = self._run_joined(shape, orders)
+        else:
+            report, orders, logits = self._score_and_accept(shape, orders)
         report.copy_to_host_async()
         logprobs = self._logprobs(logprob_shape, report, orders) if logprob_shape else []
         if not shape.joined:
-            self._propose(shape, report, orders)
-        return report, logprobs
+            forecast = self._propose(shape, report, orders, logits)
+        if forecast is not None:
+            forecast.copy_to_host_async()
+        return report, logprobs, forecast
 
-    def _run_joined(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, np.ndarray]:
+    def _run_joined(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
         weights = self.target.arrays, self.drafter.arrays
         state = self._cache, self._requests, self._state, self._activations
-        self._cache, self._requests, self._state, self._activations, report = self.compiler.call(
+        self._cache, self._requests, self._state, self._activations, report, forecast = self.compiler.call(
             self.programs.joined, *weights, *state, orders, donate=(2, 3, 4, 5), shape=shape
         )
-        return report, orders
+        return report, forecast
 
-    def _score_and_accept(self, shape: Shape, orders: Any) -> tuple[jax.Array, jax.Array]:
+    def _score_and_accept(self, shape: Shape, orders: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         call, programs, target = self.compiler.call, self.programs, self.target.arrays
         args = target, self._cache, self._requests, self._activations, orders
         # Kept in attributes and not in locals, so that `free` finds them after an interrupt whose traceback lives on.
@@ -100,11 +112,11 @@ class Runner:
         )
         moves_keys = programs.proposer and programs.proposer.branches
         args = self._head(), self._cache if moves_keys else None, self._requests, step, self._activations.hidden
-        moved, self._requests, report = call(
+        moved, self._requests, report, logits = call(
             programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
         )
         self._cache = moved or self._cache
-        return report, orders
+        return report, orders, logits
 
     def _logprobs(self, shape: LogprobShape, report: jax.Array, orders: Any) -> list[LogprobBlock]:
         args = self._head(), self._requests, report, orders, self._activations.hidden
@@ -116,16 +128,22 @@ class Runner:
             array.copy_to_host_async()
         return blocks
 
-    def _propose(self, shape: Shape, report: jax.Array, orders: jax.Array) -> None:
-        call, programs, drafter = self.compiler.call, self.programs, self.drafter.arrays
+    def _propose(
+        self, shape: Shape, report: jax.Array, orders: jax.Array, logits: jax.Array | None
+    ) -> jax.Array | None:
+        call, programs, drafter, forecast = self.compiler.call, self.programs, self.drafter.arrays, None
+        if shape.drafts and logits is not None:
+            seen = self._state, self._requests, report, orders, logits
+            self._state = call(programs.observe, *seen, donate=(0,), size=shape.logits)
         if shape.absorbed:
             args = drafter, self._lent(), self._state, self._requests, report, orders, self._activations.features
             self._state = call(programs.absorb, *args, donate=(2,), size=shape.absorbed)
         if shape.drafts:
-            static = {"size": shape.drafts, "filtered": shape.filtered}
-            self._requests, self._state = call(
+            static = {"size": shape.drafts, "filtered": shape.filtered, "depth": shape.depth}
+            self._requests, self._state, forecast = call(
                 programs.draft, drafter, self._lent(), self._state, self._requests, orders, donate=(2, 3), **static
             )
+        return forecast
 
     def _admit(self, admission: Admission) -> None:
         request, form = admission.request, self._format

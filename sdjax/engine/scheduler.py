@@ -7,13 +7,14 @@ from sdjax.cache.allocator import PageAllocator, pages_for
 from sdjax.engine.plan import Admission, Limits, Plan, Work
 from sdjax.engine.prefixes import PrefixCache
 from sdjax.engine.request import Request
+from sdjax.engine.steering import Steering
 
 
 class Scheduler:
     """Requests are served in order of arrival. When pages run out, the latest is preempted and later recomputed."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, steering: Steering | None = None) -> None:
+        self.limits, self._steering = limits, steering
         self.allocator = PageAllocator(limits.num_pages)
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []
@@ -32,11 +33,11 @@ class Scheduler:
         if decoding is None:
             return None
         plan, budget = Plan([], []), self.limits.tokens - len(decoding)
-        for request in decoding:
-            nodes = self._fit_draft(request, min(request.draft_size, budget))
+        prefilling = [request for request in self.running if request.prefill_left]
+        for request, wanted in zip(decoding, self._draft_sizes(plan, decoding, prefilling), strict=True):
+            nodes = self._fit_draft(request, min(wanted, budget))
             budget -= nodes
             self._assign(plan, request, 1 + nodes, 1 + nodes, decodes=True)
-        prefilling = [request for request in self.running if request.prefill_left]
         while budget:
             if prefilling:
                 request = prefilling.pop(0)
@@ -55,7 +56,8 @@ class Scheduler:
 
     def committed(self, work: Work, length: int) -> None:
         """What `work` sampled has been read back. It made the request this long, before a stop trimmed it."""
-        absorbed = length - work.lag if work.allowance and length <= self.limits.drafting_limit else 0
+        within = length <= min(self.limits.drafting_limit, self.limits.absorbing_limit)
+        absorbed = length - work.lag if work.allowance and within else 0
         self._prefixes.offer(work.request, len(work.request.tokens) - 1, absorbed)
 
     def retire_finished(self) -> None:
@@ -82,6 +84,16 @@ class Scheduler:
             if request.row >= 0:
                 decoding.append(request)
         return decoding
+
+    def _draft_sizes(self, plan: Plan, decoding: list[Request], prefilling: list[Request]) -> list[int]:
+        """How many nodes each would verify. Under the planner, this also settles what the step drafts."""
+        if self._steering is None or not (self.running or self.waiting):
+            return [request.draft_size for request in decoding]
+        self._steering.begin(self.running, min(len(self.running) + len(self.waiting), self.limits.rows))
+        plan.choice = self._steering.choice
+        joining = len(self.waiting[0].tokens) if self.waiting and self._free_rows and self.allocator.num_free else 0
+        prompt_tokens = joining + sum(request.prefill_left for request in prefilling)
+        return self._steering.nodes(decoding, min(prompt_tokens, self.limits.tokens - len(decoding)))
 
     def _fit_draft(self, request: Request, nodes: int) -> int:
         """Reserves slots for the nodes and for drafting after them. If the pool is short, the draft shrinks."""
@@ -148,7 +160,12 @@ class Scheduler:
             elif limits.absorbs:
                 request.lag += new
             work.lag = request.lag
-            work.drafts = bool(work.logits) and not resting and not work.lag and self._speculates(request)
+            wanted = bool(work.logits) and not resting and self._speculates(request)
+            if self._steering:
+                work.deep = wanted and work.allowance > 0 and not work.lag and self._steering.is_deep(request)
+                work.drafts = work.deep or (wanted and plan.choice.lookups)
+            else:
+                work.drafts = wanted and (not work.lag or not limits.may_absorb(request))
             request.draft_size = limits.nodes if work.drafts else 0
             if work.allowance and self._longest(request) > len(request.pages) * limits.page_size:
                 request.lag += 1  # the newest token may have no slot yet
@@ -158,9 +175,9 @@ class Scheduler:
         return rest_at is not None and min(len(self.running) + joining, self.limits.rows) >= rest_at
 
     def _absorbs(self, request: Request, resting: bool) -> bool:
-        if not self.limits.absorbs or len(request.tokens) >= self.limits.drafting_limit:
-            return False
-        return self.limits.reads_features or (not resting and self._speculates(request))
+        if not self.limits.may_absorb(request) or self.limits.reads_features:
+            return self.limits.may_absorb(request)
+        return not resting and self._speculates(request) and (not self._steering or self._steering.is_deep(request))
 
     def _speculates(self, request: Request) -> bool:
         within = len(request.tokens) <= self.limits.drafting_limit

@@ -9,6 +9,8 @@ from jax import Array
 from sdjax.engine.plan import Limits, Plan
 from sdjax.spec import Accepted, Step
 
+_WHOLE = 2**16  # a probability of 1
+
 
 class Orders(NamedTuple):
     """What a step is to do, by row."""
@@ -18,6 +20,8 @@ class Orders(NamedTuple):
     drafts: Array
     output_logprobs: Array
     prompt_logprobs: Array
+    deep: Array
+    floor: Array  # the same in every row
     new_pages: Array  # padded with -1
 
     @classmethod
@@ -31,14 +35,18 @@ class Orders(NamedTuple):
             request = work.request
             rows.append(request.row)
             values += (work.count, work.allowance, work.drafts, request.logprobs is not None, work.scores_prompt)
+            values += (work.deep, 0)
             if work.new_pages:
                 table[request.row, fields : fields + len(work.new_pages)] = work.new_pages
         table[rows, :fields] = np.array(values, np.int32).reshape(-1, fields)
+        table[:, fields - 1] = plan.choice.floor * _WHOLE
         return table
 
     @classmethod
     def unpack(cls, table: Array) -> "Orders":
-        return cls(table[:, 0], table[:, 1], table[:, 2] > 0, table[:, 3] > 0, table[:, 4] > 0, table[:, 5:])
+        return cls(
+            table[:, 0], table[:, 1], *(table[:, i] > 0 for i in range(2, 6)), table[:, 6] / _WHOLE, table[:, 7:]
+        )
 
 
 class Outcome(NamedTuple):

@@ -22,13 +22,14 @@ class Source:
     dtype: np.dtype
     backend: Backend
     prefix: str = ""
+    quantized: bool = False
 
     def __truediv__(self, name: str) -> "Source":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     def matrix(self, shapes: Mapping[str, tuple[int, int]]) -> Matrix:
         parts = [self.read(self.prefix + name, shape) for name, shape in shapes.items()]
-        return make_matrix(parts, self.dtype, self.backend)
+        return make_matrix(parts, self.dtype, self.backend, self.quantized)
 
     def vector(self, sizes: Mapping[str, int]) -> Array:
         values = np.concatenate([self.read(self.prefix + name, (size,)) for name, size in sizes.items()])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sdjax.config import is_quantized
 from sdjax.models.checkpoint import Checkpoint
 from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
@@ -21,21 +22,28 @@ def load_model(
     revision: str | None = None,
     load_format: str = "auto",
     kernels: str = "auto",
+    quantization: str | None = None,
 ) -> Decoder:
     """Loads a hub id or a folder onto JAX's default device. For gradients on CPU, pass kernels="reference"."""
     checkpoint = Checkpoint(model, revision)
     config = checkpoint.config()
-    return load_decoder(checkpoint, config, config.resolve_dtype(dtype), choose_backend(kernels), load_format)
+    dtype, quantized = config.resolve_dtype(dtype), is_quantized(quantization)
+    return load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, quantized)
 
 
 def load_decoder(
-    checkpoint: Checkpoint, config: DecoderConfig, dtype: np.dtype, backend: Backend, load_format: str
+    checkpoint: Checkpoint,
+    config: DecoderConfig,
+    dtype: np.dtype,
+    backend: Backend,
+    load_format: str,
+    quantized: bool = False,
 ) -> Decoder:
     tensors, shape = open_tensors(checkpoint, load_format), (config.vocab_size, config.hidden_size)
     head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
     if head is not None and not np.array_equal(head, tensors.read("model.embed_tokens.weight", shape)):
         config = dataclasses.replace(config, tied=False)  # a head trained apart outranks the flag, as in transformers
     del head
-    model = Decoder(config, Source(tensors.read, dtype, backend))
+    model = Decoder(config, Source(tensors.read, dtype, backend, quantized=quantized))
     tensors.check_all_read()
     return model

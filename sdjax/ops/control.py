@@ -37,6 +37,21 @@ def map_rows(function: Callable[..., _T], live: Int[Array, ""], *args: Any) -> _
     return jax.lax.platform_dependent(*args, cpu=one_by_one, default=function)
 
 
+def loop_while(
+    first: int, stop: int, wanted: Callable[[Array, _T], Array], body: Callable[[Any, _T], _T], value: _T
+) -> _T:
+    """`fori_loop`, which a CPU leaves as soon as another round is not `wanted`."""
+
+    def leaving_early(value: _T) -> _T:
+        return jax.lax.while_loop(
+            lambda loop: (loop[0] < stop) & wanted(*loop), lambda loop: (loop[0] + 1, body(*loop)), (first, value)
+        )[1]
+
+    return jax.lax.platform_dependent(
+        value, cpu=leaving_early, default=lambda x: jax.lax.fori_loop(first, stop, body, x)
+    )
+
+
 def once(function: Callable[[Array], Array], indices: Int[Array, " n"]) -> Array:
     """function(indices), for indices that are not negative.
 
@@ -61,3 +76,21 @@ def argmax(scores: Float[Array, "rows n"]) -> Int[Array, " rows"]:
         return jnp.minimum(block * _BLOCK + within, scores.shape[1] - 1)
 
     return jax.lax.platform_dependent(scores, cpu=by_blocks, default=lambda scores: scores.argmax(1))
+
+
+def top_k(scores: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
+    """`jax.lax.top_k`. The k largest lie in the k blocks with the largest maxima, so a CPU searches only those."""
+    size = _BLOCK // 4
+    if scores.shape[1] < 4 * k * size:
+        return jax.lax.top_k(scores, k)
+
+    def by_blocks(scores: Array) -> tuple[Array, Array]:
+        padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % size)), constant_values=-jnp.inf)
+        blocks = padded.reshape(len(scores), -1, size)
+        block = jax.lax.top_k(blocks.max(2), k)[1]
+        best, place = jax.lax.top_k(jnp.take_along_axis(blocks, block[:, :, None], 1).reshape(len(scores), -1), k)
+        return best, jnp.minimum(
+            jnp.take_along_axis(block, place // size, 1) * size + place % size, scores.shape[1] - 1
+        )
+
+    return jax.lax.platform_dependent(scores, cpu=by_blocks, default=lambda x: tuple(jax.lax.top_k(x, k)))

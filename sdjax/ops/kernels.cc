@@ -33,14 +33,15 @@ int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // ---------------------------------------------------------------------------------------------------- linear
 //
-// Weights are [panels, input pairs, 32]: a line holds two inputs of 16 outputs. bfloat16 lines are
-// [output][input], so that a shift or a mask widens them; the other types are [input][output].
+// Weights are [panels, input pairs, 32]: a line holds two inputs of 16 outputs. bfloat16 and int8 lines are
+// [output][input], so that a lane holds an output's pair; the other types are [input][output].
 
 constexpr int kPanel = 16, kLine = 2 * kPanel;
 constexpr int kGroup = 4;  // the panel count is a multiple of this
 constexpr int kMaxRows = kLanes == 16 ? 12 : 6;
 constexpr int kAhead = 32;       // lines between a prefetch and its use
-constexpr int kBlockPairs = 256;  // keeps a tile of inputs in L1 while panels pass over it
+constexpr int kBlockPairs = 256;  // keeps a tile of inputs in L1, and a sum of 8-bit by 16-bit products in 32 bits
+constexpr int32_t kInt8 = 3;      // a storage code that only weights have
 
 // As many output vectors as leave the sums in registers. More panels at once are also more memory streams.
 constexpr int tile_vectors(int rows) { return kLanes == 16 ? (rows <= 6 ? 4 : 2) : kLanes == 8 ? (rows <= 2 ? 4 : 2) : 4; }
@@ -65,7 +66,7 @@ struct Tile {
   bool accumulate;
 };
 
-template <class T, int Rows>
+template <int Rows, class T>
 void multiply(const Tile<T>& t) {
   constexpr int kVectors = tile_vectors(Rows), kPanels = kVectors * kLanes / kPanel;
   const int64_t stride = t.panel_stride;
@@ -96,10 +97,71 @@ void multiply(const Tile<T>& t) {
   }
 }
 
+// int8 weights meet inputs that are rounded to 16 bits, so an outlier among the inputs costs the others no accuracy.
+// Each block of inputs fills its place in x with [pairs, rows] of two int16, and then a scale for each row.
+template <int Rows>
+void multiply(const Tile<int8_t>& t) {
+  constexpr int kVectors = tile_vectors(Rows), kPanels = kVectors * kLanes / kPanel;
+  const int64_t stride = t.panel_stride;
+  const int turn = std::max(0, t.pairs - 2 * kAhead);
+  for (int panel = 0; panel < t.panels; panel += kPanels) {
+    const int8_t* w = t.w + panel * stride;
+    for (int r = 0; r < Rows && !t.accumulate; r++) std::fill_n(t.out + panel * kPanel + r * t.out_stride, kPanels * kPanel, 0.f);
+    for (int first = 0; first < t.pairs; first += kBlockPairs) {
+      const float* x = t.x + 2 * Rows * first;
+      Whole sums[Rows][kVectors] = {};
+      for (int pair = first; pair < std::min(first + kBlockPairs, t.pairs); pair++, w += kLine, x += Rows) {
+        const int8_t* ahead = w + (pair < turn ? 2 * kAhead * kLine : kPanels * stride - turn * kLine);
+        UNROLL for (int p = 0; p < kPanels; p++) __builtin_prefetch(ahead + p * stride, 0, 2);
+        Whole weights[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++)
+          weights[v] = widen_pairs(w + v * kLanes / kPanel * stride + 2 * (v * kLanes % kPanel));
+        UNROLL for (int r = 0; r < Rows; r++)
+          UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] += dot_pairs(weights[v], Whole{} + load<int32_t>(x + r));
+      }
+      UNROLL for (int r = 0; r < Rows; r++)
+        UNROLL for (int v = 0; v < kVectors; v++) {
+          float* out = t.out + panel * kPanel + r * t.out_stride + v * kLanes;
+          store(out, load<Vec>(out) + __builtin_convertvector(sums[r][v], Vec) * x[r]);
+        }
+    }
+  }
+}
+
 template <class T, int Rows = kMaxRows>
 void multiply_rows(int rows, const Tile<T>& tile) {
-  if (rows == Rows) return multiply<T, Rows>(tile);
+  if (rows == Rows) return multiply<Rows>(tile);
   if constexpr (Rows > 1) multiply_rows<T, Rows - 1>(rows, tile);
+}
+
+// Lays out a tile's rows as `multiply` reads them, in 2 * pairs floats for each.
+template <class T>
+void pack(const float* x, int64_t rows, int64_t inputs, float* to) {
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t k = 0; k < inputs; k++) to[k * rows + r] = x[r * inputs + k];
+  std::fill_n(to + inputs * rows, inputs % 2 * rows, 0.f);
+}
+
+template <>
+void pack<int8_t>(const float* x, int64_t rows, int64_t inputs, float* to) {
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t first = 0; first < inputs; first += 2 * kBlockPairs) {
+      const int64_t count = std::min<int64_t>(2 * kBlockPairs, inputs - first), pairs = ceil_div(count, 2);
+      const float* from = x + r * inputs + first;
+      Vec top = {}, faults = {};  // NaN once a value is not finite
+      for (int64_t k = 0; k < count; k += kLanes) {
+        const Vec values = widen_up_to(from + k, count - k);
+        top = maximum(top, maximum(values, -values)), faults += values - values;
+      }
+      const float scale = std::max(largest(top), 1e-30f) / 32767 + sum(faults);
+      Halves rounded[2 * kBlockPairs / kLanes];
+      for (int64_t k = 0; k < count; k += kLanes)
+        rounded[k / kLanes] = __builtin_convertvector((Bits)(widen_up_to(from + k, count - k) * (1 / scale) + kRound), Halves);
+      float* block = to + first * rows + r;
+      for (int64_t pair = 0; pair < pairs; pair++)
+        std::memcpy(block + pair * rows, reinterpret_cast<const char*>(rounded) + 4 * pair, 4);
+      block[pairs * rows] = scale;
+    }
 }
 
 template <class T>
@@ -111,11 +173,8 @@ void linear(const float* x, int64_t rows, int64_t inputs, const T* w, int64_t pa
   if (scratch.size() < size_t(rows * pairs * 2)) scratch.resize(rows * pairs * 2);
   float* packed = scratch.data();
   pool().run(tiles, [&](int64_t tile) {
-    const int64_t first = first_row(tile), count = first_row(tile + 1) - first;
-    float* to = packed + first * pairs * 2;
-    for (int64_t k = 0; k < inputs; k++)
-      for (int64_t r = 0; r < count; r++) to[k * count + r] = x[(first + r) * inputs + k];
-    std::fill(to + inputs * count, to + pairs * 2 * count, 0.f);
+    const int64_t first = first_row(tile);
+    pack<T>(x + first * inputs, first_row(tile + 1) - first, inputs, packed + first * pairs * 2);
   });
 
   // One tile streams the weights once. Several reuse a block of them from L2, while leaving each thread a few tasks.
@@ -140,7 +199,9 @@ ffi::Error Linear(Floats x, ffi::AnyBuffer w, Ints live, ffi::Result<Floats> out
   const int64_t rows = std::clamp<int64_t>(*live.typed_data(), 0, total);
   float* y = out->typed_data();
   std::fill(y + rows * panels * kPanel, y + total * panels * kPanel, 0.f);
-  if (rows) with_storage(storage, w, [&](auto* data) { linear(x.typed_data(), rows, inputs, data, panels, y); });
+  auto product = [&](auto* data) { linear(x.typed_data(), rows, inputs, data, panels, y); };
+  if (rows && storage == kInt8) product(static_cast<const int8_t*>(w.untyped_data()));
+  else if (rows) with_storage(storage, w, product);
   return ffi::Error::Success();
 }
 

@@ -15,6 +15,7 @@ from sdjax.ops.backend import Backend, precision
 
 _PANEL = 16  # outputs to a panel, and
 _GROUP = 4  # panels to a group, as in kernels.cc
+_PAIRED = (jnp.dtype("bfloat16"), jnp.dtype("int8"))  # whose lines hold each output's two inputs side by side
 
 
 class Matrix(abc.ABC):
@@ -44,11 +45,12 @@ class DenseMatrix(struct.PyTreeNode, Matrix):
     on_cpu: bool = struct.field(pytree_node=False)
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
-        rows, dtype = x.shape[0], self.array.dtype
-        if self.on_cpu and rows == 1 and dtype != jnp.float32:
-            x = jnp.pad(x, ((0, 1), (0, 0)))  # XLA's 16-bit matrix-vector product is ten times slower than two rows
-        dimensions = (((1,), (1,)), ((), ()))
-        return jax.lax.dot_general(x.astype(dtype), self.array, dimensions, precision(dtype), jnp.float32)[:rows]
+        rows, integers = x.shape[0], self.array.dtype == jnp.int8
+        dtype = x.dtype if integers else self.array.dtype
+        # XLA's matrix-vector product of narrow types is slower than its product with a few rows: tenfold on CPU.
+        least = (2 if self.array.dtype != jnp.float32 else 1) if self.on_cpu else 8 if integers else 1
+        x, dimensions = jnp.pad(x, ((0, max(0, least - rows)), (0, 0))).astype(dtype), (((1,), (1,)), ((), ()))
+        return jax.lax.dot_general(x, self.array.astype(dtype), dimensions, precision(dtype), jnp.float32)[:rows]
 
     def take(self, rows: Array) -> Array:
         return self.array.at[rows].get(mode="clip")
@@ -79,7 +81,7 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
         rows = jnp.clip(rows, 0, self.shape[0] - 1)[:, None]
         columns = jnp.arange(self.shape[1])[None, :]
         lane, half = rows % _PANEL, columns % 2
-        within = 2 * lane + half if self.dtype == jnp.bfloat16 else half * _PANEL + lane
+        within = 2 * lane + half if self.dtype in _PAIRED else half * _PANEL + lane
         return jax.lax.bitcast_convert_type(self.panels[rows // _PANEL, columns // 2, within], self.dtype)
 
     def dense(self) -> Array:
@@ -92,16 +94,45 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
         return self.replace(panels=memory.to_device(panels, *self.panels.devices()))
 
 
-def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend) -> Matrix:
+class QuantizedMatrix(struct.PyTreeNode, Matrix):
+    """int8 values, and a scale for each output."""
+
+    integers: Matrix
+    scales: Float[Array, " outputs"]
+
+    def apply(self, x: Array, live: Array | None = None) -> Array:
+        return self.integers.apply(x, live) * self.scales[None, :]
+
+    def take(self, rows: Array) -> Array:
+        return self.integers.take(rows) * self.scales.at[rows].get(mode="clip")[:, None]
+
+    def dense(self) -> Array:
+        return self.integers.dense() * self.scales[:, None]
+
+    def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
+        integers, scales = _quantize(memory.to_device(values, *self.scales.devices()))
+        return QuantizedMatrix(
+            self.integers.with_rows(start, integers), overwrite(self.scales, start, scales, scales.dtype)
+        )
+
+
+def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, quantized: bool = False) -> Matrix:
     """Stacks the parts' rows into one matrix on the default device."""
-    whole = (parts[0] if len(parts) == 1 else np.concatenate(parts)).astype(dtype, copy=False)
+    if quantized:
+        integers, scales = zip(*jax.device_get([_quantize(part) for part in parts]), strict=True)
+        return QuantizedMatrix(
+            make_matrix(integers, np.dtype(np.int8), backend), memory.to_device(np.concatenate(scales))
+        )
+    parts = [part.astype(dtype, copy=False) for part in parts]
     if not backend.is_native:
-        return DenseMatrix(memory.to_device(whole), backend.on_cpu)
-    outputs, inputs = whole.shape
+        return DenseMatrix(memory.to_device(parts[0] if len(parts) == 1 else np.concatenate(parts)), backend.on_cpu)
+    starts, inputs = np.cumsum([0, *map(len, parts)]).tolist(), parts[0].shape[1]
+    outputs = starts.pop()
     count = -(-outputs // (_PANEL * _GROUP)) * _GROUP
     panels = memory.host_empty((count, -(-inputs // 2), 2 * _PANEL), backend.storage_dtype(dtype))
     panels[outputs // _PANEL :] = 0
-    _pack(panels, 0, whole)
+    for start, part in zip(starts, parts, strict=True):
+        _pack(panels, start, part)
     return PackedMatrix(memory.to_device(panels), (outputs, inputs), dtype, backend.kernels)
 
 
@@ -112,16 +143,23 @@ def overwrite(array: Array, start: int, values: np.ndarray | Array, dtype: np.dt
     return _overwrite(array, np.int32(start), memory.to_device(values, *array.devices()), dtype)
 
 
+@jax.jit
+def _quantize(rows: Array) -> tuple[Array, Array]:
+    scales = jnp.abs(rows.astype(jnp.float32)).max(1) / 127
+    return jnp.round(rows / jnp.maximum(scales, 1e-30)[:, None]).astype(jnp.int8), scales
+
+
 @functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
 def _overwrite(array: Array, start: Array, values: Array, dtype: np.dtype) -> Array:
-    bits = jnp.finfo(dtype)  # XLA may skip a conversion to a narrower type and back, but never this
-    values = jax.lax.reduce_precision(values, bits.nexp, bits.nmant) if array.dtype != dtype else values
+    if array.dtype != dtype:
+        bits = jnp.finfo(dtype)  # XLA may skip a conversion to a narrower type and back, but never this
+        values = jax.lax.reduce_precision(values, bits.nexp, bits.nmant)
     return jax.lax.dynamic_update_slice_in_dim(array, values.astype(array.dtype), start, 0)
 
 
 def _pack(panels: np.ndarray, start: int, rows: np.ndarray) -> None:
-    """Both layouts are a transposed panel: of adjacent pairs for bfloat16, of single values for the rest."""
-    unit = np.dtype(np.uint32) if rows.dtype == jnp.bfloat16 else panels.dtype
+    """Both layouts are a transposed panel: of adjacent pairs for bfloat16 and int8, of single values for the rest."""
+    unit = np.dtype(f"u{2 * rows.itemsize}") if rows.dtype in _PAIRED else panels.dtype
     bits = np.ascontiguousarray(rows).view(panels.dtype)
     source = (np.pad(bits, ((0, 0), (0, 1))) if bits.shape[1] % 2 else bits).view(unit)
     lanes = panels.view(unit).reshape(len(panels), -1, _PANEL).swapaxes(1, 2)

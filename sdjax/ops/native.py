@@ -26,7 +26,7 @@ INSTRUCTION_SETS = {
     "avx2": ("avx2", "fma", "f16c"),
     "portable": (),
 }
-_STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2}
+_STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3}
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-w")
 
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #endif
 
@@ -23,8 +23,11 @@ constexpr int kLanes = 4;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Whole __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 using Lanes = std::make_integer_sequence<uint32_t, kLanes>;
+
+constexpr float kRound = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
@@ -64,6 +67,32 @@ inline Vec widen(const Float16* from) {
   Vec value = select((Bits)(exponent == 0), (Vec)(rest + (113u << 23)) - 0x1p-14f, (Vec)(rest + (112u << 23)));
   value = select((Bits)(exponent == 0x7C00), (Vec)(rest | 0x7F800000u), value);
   return (Vec)((Bits)value | (half & 0x8000) << 16);
+#endif
+}
+
+// Each lane gets two bytes, as two 16-bit integers.
+inline Whole widen_pairs(const int8_t* from) {
+#if defined(__AVX512F__)
+  return (Whole)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Whole)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+  typedef int8_t Narrow __attribute__((vector_size(2 * kLanes)));
+  typedef int16_t Wide __attribute__((vector_size(4 * kLanes)));
+  return (Whole)__builtin_convertvector(load<Narrow>(from), Wide);
+#endif
+}
+
+// In each lane, the dot product of two pairs of 16-bit integers.
+inline Whole dot_pairs(Whole a, Whole b) {
+#if defined(__AVX512F__)
+  return (Whole)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Whole)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__SSE2__)
+  return (Whole)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  return ((Whole)((Bits)a << 16) >> 16) * ((Whole)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
 }
 
@@ -114,7 +143,6 @@ inline float largest(Vec v) { return reduce(v, [](Vec a, Vec b) { return maximum
 
 // e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. NaN stays NaN.
 inline Vec exp_negative(Vec x) {
-  constexpr float kRound = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
   const Vec shifted = x * 1.44269504f + kRound, n = shifted - kRound;
   const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first exact times n
   Vec series = Vec{} + 1.f / 5040;

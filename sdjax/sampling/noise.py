@@ -12,18 +12,18 @@ _GOLDEN = 0x9E3779B9
 
 
 def uniform(
-    keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], ids: Int[Array, " n"]
+    keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], ids: Int[Array, "*rows n"]
 ) -> Float[Array, "rows n"]:
     """Strictly between 0 and 1."""
     position = positions.astype(jnp.uint32)
-    a = _mix(_mix(position ^ keys[:, 0]) + keys[:, 1])
-    b = _mix(_mix(position + keys[:, 1]) ^ keys[:, 0] ^ jnp.uint32(_GOLDEN))
-    bits = _mix(_mix(ids.astype(jnp.uint32)[None, :] + a[:, None]) ^ b[:, None])
+    a = mix(mix(position ^ keys[:, 0]) + keys[:, 1])
+    b = mix(mix(position + keys[:, 1]) ^ keys[:, 0] ^ jnp.uint32(_GOLDEN))
+    bits = mix(mix(jnp.atleast_2d(ids).astype(jnp.uint32) + a[:, None]) ^ b[:, None])
     return jnp.minimum(((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
 def gumbel(
-    keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], ids: Int[Array, " n"]
+    keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], ids: Int[Array, "*rows n"]
 ) -> Float[Array, "rows n"]:
     # The large draws, which decide whether a rare token wins, come from the values near 0, where float32 is finest.
     return -jnp.log(-jax.lax.log1p(-uniform(keys, positions, ids)))
@@ -31,10 +31,10 @@ def gumbel(
 
 def fork(keys: UInt32[Array, "rows 2"], stream: int) -> UInt32[Array, "rows 2"]:
     """Keys whose noise is independent of these keys' and of any other stream's."""
-    return _mix(keys + jnp.uint32(stream * _GOLDEN % 2**32))
+    return mix(keys + jnp.uint32(stream * _GOLDEN % 2**32))
 
 
-def _mix(x: Array) -> Array:
+def mix(x: Array) -> Array:
     """A bijection in which each input bit flips about half the output bits, with MurmurHash3's constants."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)

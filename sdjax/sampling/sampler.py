@@ -72,6 +72,15 @@ def perturb(processed: Float[Array, "n vocab"], context: Context) -> Float[Array
     return only_if(random.any(), add_noise, processed)
 
 
+def given_noise(
+    tokens: Int[Array, "n k"], probs: Float[Array, "n k"], sampling: Sampling, position: Int[Array, " n"]
+) -> Float[Array, "n k"]:
+    """For a drafter with no logits: its chances for a few tokens, once it knows the noise that the target will add."""
+    raised = probs * jnp.exp(noise.gumbel(sampling.key, position, tokens))
+    others = 2 * jnp.maximum(1 - probs.sum(1, keepdims=True), 0)  # the noise raises the best of them about twofold
+    return jnp.where(sampling.temperature[:, None] > 0, raised / (raised.sum(1, keepdims=True) + others), probs)
+
+
 @jax.jit
 def draw(processed: Float[Array, "n vocab"], context: Context) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
     """Each row's token and its probability, which is NaN if the logits were not finite or all were masked."""

@@ -4,7 +4,7 @@
     logits, features, cache = score(model, cache, batch)
     accepted = accept(logits, batch.step, requests)
     cache, requests = commit(cache, requests, accepted)
-    requests, state = propose(proposer, weights, state, requests, accepted, features)
+    requests, state = propose(proposer, weights, state, requests, accepted, features, logits)
 
 Plain decoding is the same step with empty drafts, and without the last line.
 """
@@ -12,7 +12,10 @@ Plain decoding is the same step with empty drafts, and without the last line.
 from sdjax.spec.accepting import Accepted, accept, commit
 from sdjax.spec.methods import load_drafter
 from sdjax.spec.proposers.draft_model import DraftModel
+from sdjax.spec.proposers.merged import Merged
 from sdjax.spec.proposers.ngram import Ngram
+from sdjax.spec.proposers.recycle import Recycle
+from sdjax.spec.proposers.suffix import Suffix
 from sdjax.spec.proposing import News, Proposer, propose
 from sdjax.spec.requests import Requests
 from sdjax.spec.scoring import Batch, Step, make_batch, score
@@ -24,11 +27,14 @@ __all__ = [
     "Batch",
     "Draft",
     "DraftModel",
+    "Merged",
     "News",
     "Ngram",
     "Proposer",
+    "Recycle",
     "Requests",
     "Step",
+    "Suffix",
     "accept",
     "commit",
     "load_drafter",

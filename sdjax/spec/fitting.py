@@ -35,6 +35,7 @@ class Fitting:
     fields: Mapping[str, Any]  # its config.json
     target: DecoderConfig
     load_format: str
+    deepest: int | None = None  # bounds a depth that the options leave open
 
     def size(self, name: str, default: int | None = None, low: int = 1) -> int:
         value = self.fields.get(name)
@@ -64,7 +65,7 @@ class Fitting:
         options = self.options
         depth = options.num_speculative_tokens or self._suggested_depth() or deepest or _USUAL_DEPTH
         if not options.num_speculative_tokens:
-            depth = min(depth, deepest or depth, options.num_tree_nodes or depth)
+            depth = min(depth, deepest or depth, options.num_tree_nodes or depth, self.deepest or depth)
         if deepest and depth > deepest:
             raise ValueError(f"it drafts at most {deepest} tokens, fewer than num_speculative_tokens={depth}")
         if context and (options.max_model_len or 0) > context:
@@ -90,7 +91,7 @@ class Fitting:
 
         def load(dtype: np.dtype, backend: Backend) -> NamedWeights:
             tensors = self.tensors(rename, other_files)
-            model = build(tensors, Source(tensors.read, dtype, backend))
+            model = build(tensors, Source(tensors.read, dtype, backend, quantized=self.options.quantized))
             tensors.check_all_read()
             return model
 

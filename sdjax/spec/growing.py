@@ -5,6 +5,7 @@ the draft is the best of all the nodes seen.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import Runs, TokenBatch
-from sdjax.ops.control import map_rows
+from sdjax.ops.control import loop_while, map_rows, top_k
 from sdjax.ops.layout import MASK_BITS
 from sdjax.sampling import Context, perturb, process, rejection, sample
+from sdjax.sampling.sampler import given_noise
 from sdjax.spec.proposing import Proposer
 from sdjax.spec.requests import Requests
 from sdjax.spec.tree import Draft
@@ -31,12 +33,19 @@ class Level(NamedTuple):
     batch: TokenBatch  # their tokens, in scratch slots where each sees the committed tokens and its own ancestors
 
 
+class Candidates(NamedTuple):
+    """In place of logits: a few tokens that may follow each node, and their chances."""
+
+    tokens: Int[Array, "n k"]
+    probs: Float[Array, "n k"]
+
+
 class Network(NamedTuple):
     """A drafter as `grow` sees it. A state is a pytree with a row for each node; `carry` is all else that changes."""
 
     root: Any  # the state of each request's last token
-    # (state, depth, live) -> what follows each node; or one row for each request, if that does not depend on the node
-    logits: Callable[[Any, Any, Array], Float[Array, "n vocab"]]
+    # (state, depth, live) -> logits or Candidates for what follows each node; or one row of logits for each request
+    logits: Callable[[Any, Any, Array], Any]
     # (carry, the parents' state, level) -> carry, the level's state
     advance: Callable[[Any, Any, Level], tuple[Any, Any]] = lambda carry, state, level: (carry, state)
     carry: Any = None
@@ -81,15 +90,18 @@ def _grow_chain(shape: Grower, requests: Requests, network: Network) -> tuple[Dr
     runs = Runs.of((~requests.done).astype(jnp.int32), requests.num_rows)
 
     def add_token(draft: Draft, state: Any, depth: Any) -> Draft:
-        logits = network.logits(state, depth, runs.total)[:, : shape.vocab_size]
+        logits = network.logits(state, depth, runs.total)
         context = requests.context(jnp.arange(requests.num_rows), requests.length + depth, draft.tokens)
-        if draft.distributions is None:
-            token, prob = sample(logits, context, requests.rules, runs.total)
+        if isinstance(logits, Candidates):
+            token, logprob = _likeliest(logits, context, 1)
+            token, prob = token[:, 0], jnp.exp(logprob[:, 0])
+        elif draft.distributions is None:
+            token, prob = sample(logits[:, : shape.vocab_size], context, requests.rules, runs.total)
         else:
-            token, prob, q = rejection.propose(logits, context, requests.rules, runs.total)
+            token, prob, q = rejection.propose(logits[:, : shape.vocab_size], context, requests.rules, runs.total)
             draft = draft.replace(distributions=draft.distributions.at[:, depth, : q.shape[1]].set(q))
         probs = draft.probs.at[:, depth].set(jnp.nan_to_num(prob))
-        return draft.replace(tokens=draft.tokens.at[:, depth].set(token), probs=probs)
+        return draft.replace(tokens=draft.tokens.at[:, depth].set(token), probs=probs, count=draft.count + 1)
 
     def descend(depth: Any, loop: tuple[Any, Any, Draft]) -> tuple[Any, Any, Draft]:
         carry, state, draft = loop
@@ -97,9 +109,15 @@ def _grow_chain(shape: Grower, requests: Requests, network: Network) -> tuple[Dr
         carry, state = network.advance(carry, state, Level(depth, batch))
         return carry, state, add_token(draft, state, depth)
 
-    first = add_token(jax.tree.map(jnp.zeros_like, requests.draft), network.root, 0)
-    carry, _, draft = _levels(shape.depth, descend, (network.carry, network.root, first), network.unrolled)
-    return draft.replace(count=jnp.full_like(draft.count, shape.depth)), carry
+    def chances(depth: Array, loop: tuple[Any, Any, Draft]) -> Array:
+        return jnp.where(jnp.arange(shape.nodes)[None, :] < depth, loop[2].probs, 1).prod(1)
+
+    empty = Draft.empty(requests.num_rows, shape.nodes, branches=False)
+    if shape.distribution_size:
+        empty = empty.replace(distributions=jnp.zeros((*empty.tokens.shape, shape.distribution_size)))
+    start = network.carry, network.root, add_token(empty, network.root, 0)
+    carry, _, draft = _levels(shape, requests, network, descend, chances, start)
+    return draft, carry
 
 
 class _Seen(NamedTuple):
@@ -129,9 +147,13 @@ def _grow_tree(shape: Grower, requests: Requests, network: Network) -> tuple[Dra
         """Records the nodes' children, and returns the best of them."""
         each = len(nodes.score) // rows
         row, live = jnp.repeat(jnp.arange(rows), each), alive.sum() * each
-        logits = network.logits(nodes.state, depth, live)[:, : shape.vocab_size]
+        logits = network.logits(nodes.state, depth, live)
         context = requests.context(row, requests.length[row] + depth, nodes.path)
-        token, logprob = _children(logits if len(logits) == len(row) else logits[row], context, requests, live, width)
+        if isinstance(logits, Candidates):
+            token, logprob = _likeliest(logits, context, width)
+        else:
+            logits = (logits if len(logits) == len(row) else logits[row])[:, : shape.vocab_size]
+            token, logprob = _children(logits, context, requests, live, width)
         parent = jnp.broadcast_to(nodes.place[:, None], token.shape)
         new = _Seen(*(field.reshape(rows, -1) for field in (token, logprob, nodes.score[:, None] + logprob, parent)))
         seen = jax.tree.map(lambda old, part: old.at[:, depth, : each * width].set(part), seen, new)
@@ -158,7 +180,11 @@ def _grow_tree(shape: Grower, requests: Requests, network: Network) -> tuple[Dra
     )
     root = _Frontier(jnp.zeros(rows), jnp.full(rows, -1), ids[:, :, 0], jnp.zeros((rows, 2), jnp.int32), network.root)
     start = network.carry, *branch(root, _Seen(ids, scores, scores, ids), 0)
-    carry, _, seen = _levels(shape.depth, descend, start, network.unrolled)
+
+    def chances(depth: Array, loop: tuple[Any, _Frontier, _Seen]) -> Array:
+        return jnp.exp(loop[1].score).reshape(rows, width).sum(1)
+
+    carry, _, seen = _levels(shape, requests, network, descend, chances, start)
     return _best(jax.tree.map(lambda field: field.reshape(rows, -1), seen), shape.nodes), carry
 
 
@@ -167,13 +193,19 @@ def _children(logits: Array, context: Context, requests: Requests, live: Array, 
 
     def rank(logits: Array, context: Context) -> tuple[Array, Array]:
         scores = perturb(process(logits, context, requests.rules), context)
-        best, token = jax.lax.top_k(scores, min(count, scores.shape[1]))
+        best, token = top_k(scores, min(count, scores.shape[1]))
         logprob = jnp.minimum(best - best[:, :1] - jnp.log(jnp.exp(scores - best[:, :1]).sum(1, keepdims=True)), 0)
         padding = ((0, 0), (0, count - token.shape[1]))
         logprob = jnp.where(jnp.isnan(logprob), -jnp.inf, logprob)
         return jnp.pad(token, padding), jnp.pad(logprob, padding, constant_values=-jnp.inf)
 
     return map_rows(rank, live, logits, context)
+
+
+def _likeliest(candidates: Candidates, context: Context, count: int) -> tuple[Array, Array]:
+    probs = given_noise(*candidates, context.sampling, context.position)
+    best, place = jax.lax.top_k(jnp.pad(probs, ((0, 0), (0, max(0, count - probs.shape[1])))), count)
+    return jnp.take_along_axis(candidates.tokens, place, 1, mode="clip"), jnp.log(best)
 
 
 def _best(seen: _Seen, nodes: int) -> Draft:
@@ -187,9 +219,23 @@ def _best(seen: _Seen, nodes: int) -> Draft:
     return Draft(jnp.maximum(token, 0), jnp.exp(logprob), ((token >= 0) & (score > -jnp.inf)).sum(1), parents)
 
 
-def _levels(depth: int, descend: Callable[[Any, Any], Any], loop: Any, unrolled: bool) -> Any:
-    if not unrolled:
+def _levels(
+    shape: Grower,
+    requests: Requests,
+    network: Network,
+    descend: Callable[[Any, Any], Any],
+    chances: Callable[[Array, Any], Float[Array, " rows"]],
+    loop: Any,
+) -> Any:
+    """`chances` gives each request's chance that its draft so far is accepted to the end."""
+    effort, alive = requests.effort, ~requests.done
+    depth = min(shape.depth, effort.depth) if effort else shape.depth
+    if network.unrolled:
+        return functools.reduce(lambda loop, level: descend(level, loop), range(1, depth), loop)
+    if effort is None:
         return jax.lax.fori_loop(1, depth, descend, loop)
-    for level in range(1, depth):
-        loop = descend(level, loop)
-    return loop
+
+    def pays(level: Array, loop: Any) -> Array:
+        return jnp.where(alive, chances(level, loop) - effort.floor, 0).sum() > 0
+
+    return loop_while(1, depth, pays, descend, loop)

@@ -12,9 +12,14 @@ from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.ops.backend import Backend
 from sdjax.spec.fitting import Drafter, Fitting
 from sdjax.spec.proposers import dflash, draft_model, eagle, eagle3, medusa, mlp_speculator
+from sdjax.spec.proposers.merged import Merged
 from sdjax.spec.proposers.ngram import Ngram
+from sdjax.spec.proposers.recycle import Recycle
+from sdjax.spec.proposers.suffix import Suffix
 from sdjax.spec.proposing import Proposer
 from sdjax.spec.tree import MAX_NODES
+
+_CPU_NODES = 15  # more rarely pay there, and building a tree takes time too
 
 # Each module has `recognizes(fitting)` and `prepare(fitting)`. The first that recognizes a checkpoint gets it.
 _WITH_CHECKPOINT = {
@@ -27,34 +32,71 @@ _WITH_CHECKPOINT = {
 }
 
 
-def choose_drafter(options: SpeculativeConfig, target: DecoderConfig, target_name: Name, load_format: str) -> Drafter:
+def choose_drafter(
+    options: SpeculativeConfig, target: DecoderConfig, target_name: Name, load_format: str, on_cpu: bool
+) -> Drafter:
     """Weights are fetched only where config.json does not say enough."""
-    limit = options.max_model_len
-    if options.method == "ngram":
-        shortest = options.prompt_lookup_min or options.prompt_lookup_max or 5
-        longest = options.prompt_lookup_max or shortest
-        drafter = Drafter(Ngram(options.num_speculative_tokens or 0, shortest, longest, max_length=limit))
-    elif options.model is None:
-        if not isinstance(options.proposer, Proposer):
-            raise ValueError(
-                f"speculative_config key 'proposer' must be an sdjax.spec.Proposer, not {options.proposer!r}"
-            )
+    if options.proposer is not None and not isinstance(options.proposer, Proposer):
+        raise ValueError(f"speculative_config key 'proposer' must be an sdjax.spec.Proposer, not {options.proposer!r}")
+    limit, nodes = options.max_model_len, options.num_tree_nodes
+    if options.is_auto or (options.method in ("suffix", "recycle") and not options.num_speculative_tokens):
+        nodes = nodes or max(_CPU_NODES if on_cpu else MAX_NODES, options.num_speculative_tokens or 0)
+    if options.proposer is not None:
         drafter = Drafter(dataclasses.replace(options.proposer, max_length=limit) if limit else options.proposer)
-    else:
+    elif options.model is not None:
         checkpoint = Checkpoint(options.model, options.revision)
-        drafter = _from_checkpoint(Fitting(options, checkpoint, checkpoint.fields(), target, load_format), target_name)
+        fitting = Fitting(options, checkpoint, checkpoint.fields(), target, load_format)
+        drafter = _from_checkpoint(fitting, target_name, on_cpu)
+    else:
+        drafter = Drafter(_lookup(options.method if not options.is_auto else "suffix", options, target, nodes))
+    if options.is_auto:
+        given = [drafter.proposer] if options.model or options.proposer else []
+        for one in given:
+            _check(one, options, target)
+        lookups = [_lookup(method, options, target, nodes) for method in ("suffix", "recycle")]
+        drafter = drafter._replace(proposer=Merged.of([*lookups, *given], nodes, limit))
     _check(drafter.proposer, options, target)
     return drafter
 
 
 def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
     """For stepping by hand: the proposer and the weights that these keys of a `speculative_config` mean."""
-    drafter = choose_drafter(SpeculativeConfig.parse(keys), target.config, "model", "auto")
+    drafter = choose_drafter(SpeculativeConfig.parse(keys), target.config, "model", "auto", target.backend.on_cpu)
     weights = drafter.load(target.dtype, target.backend)
     return drafter.proposer, drafter.proposer.bind(weights, *target.lent)
 
 
-def _from_checkpoint(fitting: Fitting, target_name: Name) -> Drafter:
+def _lookup(method: str | None, options: SpeculativeConfig, target: DecoderConfig, nodes: int | None) -> Proposer:
+    depth, limit, shared = (
+        options.num_speculative_tokens,
+        options.max_model_len,
+        options.share_between_requests is not False,
+    )
+    deepest = min([nodes or MAX_NODES, *(max(1, window - 1) for window in target.windows if window)])
+    if method == "suffix":
+        suffix = Suffix(depth or min(deepest, 24), nodes, max_length=limit)
+        return suffix if shared else dataclasses.replace(suffix, store_tokens=0)
+    if method == "recycle":
+        own = min(deepest, 4 if deepest <= _CPU_NODES else 7)  # a deeper node is never among the best
+        depth = min(depth or own, own) if options.is_auto else depth or own
+        return Recycle(depth, tree_nodes=nodes, shared=shared, max_length=limit)
+    shortest = options.prompt_lookup_min or options.prompt_lookup_max or 5
+    return Ngram(depth or 8, shortest, options.prompt_lookup_max or shortest, max_length=limit)
+
+
+def _under_auto(fitting: Fitting, method: str, on_cpu: bool) -> Fitting:
+    """The depth and the nodes that the user gives are the merged tree's. A CPU affords the drafter only a chain."""
+    options = fitting.options
+    own = dataclasses.replace(
+        options,
+        num_speculative_tokens=None,
+        num_tree_nodes=options.num_tree_nodes or (None if on_cpu else 32),
+        quantization=options.quantization or ("int8" if method == "draft_model" else None),
+    )
+    return dataclasses.replace(fitting, options=own, deepest=options.num_speculative_tokens)
+
+
+def _from_checkpoint(fitting: Fitting, target_name: Name, on_cpu: bool) -> Drafter:
     @contextlib.contextmanager
     def naming_both() -> Iterator[None]:
         try:
@@ -66,13 +108,13 @@ def _from_checkpoint(fitting: Fitting, target_name: Name) -> Drafter:
         kind = fitting.fields.get("speculators_model_type")
         if kind not in (None, "eagle3", "dflash"):
             raise ValueError(f"speculators_model_type {kind!r} is not supported; only eagle3 and dflash are")
-        found, stated = (
-            next(name for name, one in _WITH_CHECKPOINT.items() if one.recognizes(fitting)),
-            fitting.options.method,
-        )
+        found = next(name for name, one in _WITH_CHECKPOINT.items() if one.recognizes(fitting))
+        stated = None if fitting.options.is_auto else fitting.options.method
         if stated not in (None, found) and found != "draft_model":
             raise ValueError(f"its checkpoint is for the method {found!r}, not {stated!r}; leave the method out")
-        drafter = _WITH_CHECKPOINT[stated or found].prepare(fitting)
+        drafter = _WITH_CHECKPOINT[stated or found].prepare(
+            _under_auto(fitting, found, on_cpu) if fitting.options.is_auto else fitting
+        )
 
     def load(dtype: np.dtype, backend: Backend) -> Any:
         with naming_both():

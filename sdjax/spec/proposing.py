@@ -78,6 +78,15 @@ class Proposer(abc.ABC):
     def absorbs(self) -> bool:
         return type(self).absorb is not Proposer.absorb
 
+    @property
+    def observes(self) -> bool:
+        return type(self).observe is not Proposer.observe
+
+    @property
+    def absorber(self) -> "Proposer | None":
+        """Itself, or the part of it that has to take in every committed token before it can draft."""
+        return self if self.absorbs else None
+
     def bind(self, weights: Any, embedding: Matrix, head: Matrix) -> Any:
         """The `weights` that its other functions get: its own, with what it borrows of the target's."""
         return weights
@@ -94,15 +103,37 @@ class Proposer(abc.ABC):
         """Takes in what has been committed: prompt chunks, accepted drafts and the target's own tokens."""
         return state
 
+    def observe(self, state: Any, requests: Requests, accepted: Accepted, logits: Float[Array, "size vocab"]) -> Any:
+        """Learns from the target's logits after each root and node, which are laid out by `accepted.step.scored`.
+
+        The step is committed, and `requests.draft` still has the tokens and parents that it verified. Requests for
+        which `accepted.count` is 0 are to be left out. Steps in which drafting rests are not observed.
+        """
+        return state
+
+    def forget(self, state: Any) -> Any:
+        """Drops what it has kept of requests' text for the sake of later requests."""
+        return state
+
     @abc.abstractmethod
     def propose(self, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:
         """A draft for each of the requests. Padding rows are marked done, and come last."""
 
 
 def propose(
-    proposer: Proposer, weights: Any, state: Any, requests: Requests, accepted: Accepted, features: Array
+    proposer: Proposer,
+    weights: Any,
+    state: Any,
+    requests: Requests,
+    accepted: Accepted,
+    features: Array,
+    logits: Array | None = None,
 ) -> tuple[Requests, Any]:
     """Ends a step: the requests come back with the drafts that the next one verifies."""
+    if proposer.observes:
+        if logits is None:
+            raise ValueError(f"{type(proposer).__name__} learns from the target's logits; pass those of `score`")
+        state = proposer.observe(state, requests, accepted, logits)
     step = accepted.step
     counts = step.known + step.nodes
     allowance = counts + within_budget(step.samples.astype(counts.dtype), len(features) - counts.sum())
@@ -119,8 +150,16 @@ def draft_next(
     proposer: Proposer, weights: Any, state: Any, requests: Requests, sampled: Bool[Array, " rows"], size: int
 ) -> tuple[Requests, Any]:
     """Drafts for the requests that have just sampled, of which there are at most `size`."""
+    draft, state, index = draft_for(proposer, weights, state, requests, sampled, size)
+    return requests.replace(draft=put_rows(requests.draft, index, draft)), state
+
+
+def draft_for(
+    proposer: Proposer, weights: Any, state: Any, requests: Requests, wanted: Bool[Array, " rows"], size: int
+) -> tuple[Draft, Any, Int[Array, " size"]]:
+    """The drafts, the new state, and whose each draft is."""
     has_room = requests.length + proposer.scratch <= requests.capacity
-    wanted = sampled & ~requests.done & has_room & _within_limit(proposer, requests)
+    wanted &= ~requests.done & has_room & _within_limit(proposer, requests)
     (index,) = jnp.nonzero(wanted, size=size, fill_value=NO_ROW)
     draft, state = proposer.propose(weights, state, requests.take(index))
     if draft.tokens.shape != (size, proposer.nodes) or (draft.parents is not None) != proposer.branches:
@@ -129,8 +168,7 @@ def draft_next(
             f"{size} rows it drafted tokens of shape {draft.tokens.shape}, "
             f"{'without' if draft.parents is None else 'with'} parents"
         )
-    draft = draft.replace(count=jnp.clip(draft.count, 0, proposer.nodes))
-    return requests.replace(draft=put_rows(requests.draft, index, draft)), state
+    return draft.replace(count=jnp.clip(draft.count, 0, proposer.nodes)), state, index
 
 
 def drafting_limit(proposer: Proposer, max_model_len: int) -> int:

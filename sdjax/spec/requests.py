@@ -5,7 +5,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.sampling import Context, Rules, Sampling
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
@@ -14,6 +14,14 @@ from sdjax.spec.tree import Draft
 NO_ROW = 2**30  # past the end of any array, so a write to it is dropped
 
 _Tree = TypeVar("_Tree")
+
+
+class Effort(struct.PyTreeNode):
+    """The planner's word to a drafter that costs time. It is there only while drafting."""
+
+    deep: Bool[Array, " all_rows"]  # whom it drafts for, by `row`
+    floor: Float[Array, ""]  # a path that is less likely than this does not pay for another level
+    depth: int = struct.field(pytree_node=False)  # the most levels; 0 leaves only the lookups
 
 
 class Requests(struct.PyTreeNode):
@@ -32,6 +40,7 @@ class Requests(struct.PyTreeNode):
     capacity: Int[Array, " rows"]  # how many slots those pages have
     draft: Draft  # what the next step verifies
     rules: Rules  # too large to copy, so `take` shares them whole
+    effort: Effort | None = None
 
     @property
     def num_rows(self) -> int:
@@ -60,9 +69,11 @@ class Requests(struct.PyTreeNode):
 
     def take(self, index: Int[Array, " n"]) -> "Requests":
         """Some of the rows. An index past the end gives a padding row, which is done."""
-        taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self.replace(rules=None))
+        taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self.replace(rules=None, effort=None))
         real = index < self.num_rows
-        return taken.replace(row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real, rules=self.rules)
+        return taken.replace(
+            row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real, rules=self.rules, effort=self.effort
+        )
 
     def put(self, index: Int[Array, " n"], rows: "Requests") -> "Requests":
         return put_rows(self.replace(rules=None), index, rows.replace(rules=None)).replace(

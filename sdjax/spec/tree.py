@@ -20,6 +20,11 @@ class Draft(struct.PyTreeNode):
     # For the standard rejection sampler: what each token was drawn from, with noise independent of the target's.
     distributions: Float[Array, "rows nodes vocab"] | None = None
 
+    @classmethod
+    def empty(cls, rows: int, nodes: int, branches: bool) -> "Draft":
+        zeros = jnp.zeros((rows, nodes), jnp.int32)
+        return cls(zeros, zeros.astype(jnp.float32), jnp.zeros(rows, jnp.int32), zeros if branches else None)
+
 
 class Tree(struct.PyTreeNode):
     """A draft's shape, with the root as node 0 and draft token i as node i + 1."""
@@ -47,6 +52,12 @@ class Tree(struct.PyTreeNode):
     @property
     def depths(self) -> Int[Array, "rows nodes"]:
         return jax.lax.population_count(self.bits).sum(-1) - 1
+
+    @property
+    def ancestry(self) -> Bool[Array, "rows nodes nodes"]:
+        """[r, i, j]: node j is node i or an ancestor of it."""
+        node = jnp.arange(self.parents.shape[1])
+        return (self.bits[:, :, node // 32] >> (node % 32)[None, None, :]) & 1 == 1
 
     def deepest(self, allowed: Bool[Array, "rows nodes"]) -> Int[Array, " rows"]:
         """The end of the longest way down from the root through allowed nodes."""

@@ -49,6 +49,7 @@ DECODE, MIXED = Shape(4, 4, 4, 1, True), Shape(256, 32, 264, 8, False)
     [
         *(("draft_model", shape, dtype) for shape in (DECODE, MIXED) for dtype in ("bfloat16", "float32")),
         *((method, Shape(16, 16, 16, 2, True), "bfloat16") for method in LAYOUTS),
+        ("auto", Shape(64, 64, 64, 1, True, depth=3), "bfloat16"),
     ],
 )
 def test_the_real_step_lowers_for_cuda(method, shape, dtype):
@@ -57,16 +58,19 @@ def test_the_real_step_lowers_for_cuda(method, shape, dtype):
     if method == "draft_model":
         folder = tiny("qwen2", hidden_size=448, num_attention_heads=7, num_key_value_heads=1)
         keys = draft(folder)
+    elif method == "auto":
+        folder = tiny()
+        keys = {"method": "auto", "model": folder}
     else:
         folder = tiny()
         keys = draft(head(method, LAYOUTS[method][1], folder).folder, num_tree_nodes=7)
     checkpoint, kind = Checkpoint(folder), (jnp.dtype(dtype), Backend("gpu", "pallas"))
-    drafter = choose_drafter(SpeculativeConfig.parse(keys), checkpoint.config(), folder, "auto")
+    drafter = choose_drafter(SpeculativeConfig.parse(keys), checkpoint.config(), folder, "auto", False)
     models, proposer = (
         (load_decoder(checkpoint, checkpoint.config(), *kind, "auto"), drafter.load(*kind)),
         drafter.proposer,
     )
-    limits = Limits(8, 256, 64, 16, 512, nodes=proposer.nodes, scratch=proposer.scratch)
+    limits = Limits(8, 256, 64, 16, 512, nodes=proposer.nodes, scratch=proposer.scratch, observes=proposer.observes)
     programs = Programs(*models, proposer, limits)
     state, orders = jax.eval_shape(programs.allocate), Orders.pack(Plan([], []), limits)
     step = jax.jit(functools.partial(programs.joined, shape=shape), donate_argnums=(2, 3, 4, 5))

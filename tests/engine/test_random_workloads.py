@@ -5,6 +5,7 @@ import dataclasses
 import os
 import random
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -35,6 +36,15 @@ ENGINES = {
     "draft": lambda: (draft(tiny(noise=0.1), 2, disable_bonus_tokens=True, max_model_len=64), {"like_gpu": True}),
     "self": lambda: (draft(tiny(), 4, max_model_len=80), {"block_size": 4}),
     "draft tree": lambda: (draft(tiny(noise=0.1), num_tree_nodes=7), {"all_buckets": False}),
+}
+SMALL = {"all_buckets": False, "block_size": 8}
+AUTO = {"method": "auto", "num_speculative_tokens": 4, "num_tree_nodes": 7}
+ENGINES |= {
+    "suffix": lambda: ({"method": "suffix", "num_tree_nodes": 7}, SMALL),
+    "recycle": lambda: ({"method": "recycle", "num_speculative_tokens": 3, "num_tree_nodes": 7}, SMALL),
+    "auto draft": lambda: ({"method": "auto", "model": tiny(noise=0.1, max_position_embeddings=64)}, SMALL),
+    "auto head": lambda: (AUTO | {"model": head("eagle3", "speculators", tiny()).folder}, SMALL | {"like_gpu": True}),
+    "adaptive self": lambda: ({"model": tiny()}, SMALL),
 }
 for method, layouts in LAYOUTS.items():
     for kind, nodes in (("chain", None), ("tree", 7)):
@@ -85,6 +95,27 @@ def tighten(engine, built, rng):
     engine._restart()
 
 
+def make_fickle(planner, depths, rng):
+    """The planner's decisions follow the clock. Here it runs, and is then overruled at random."""
+    choose, share = planner.choose, planner.share
+
+    def any_choice(*load):
+        lookups = planner._lookups and rng.random() < 0.8
+        return choose(*load)._replace(
+            lookups=lookups, depth=rng.choice([*depths, depths[-1]]), scouting=rng.random() < 0.2
+        )
+
+    def any_share(gains, *load):
+        return np.array(
+            [
+                rng.choice([own, rng.randint(0, most), most])
+                for own, most in zip(share(gains, *load), (gains > 0).sum(1), strict=True)
+            ]
+        )
+
+    planner.choose, planner.share = any_choice, any_share
+
+
 def drive(llm, requests, rng):
     """The chunks of each request, read from several streams at random, with the odd interruption."""
     waiting, streams, chunks = collections.deque(enumerate(requests)), {}, [[] for _ in requests]
@@ -117,6 +148,8 @@ def test_every_request_equals_its_solo_plain_run(name):
         folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options
     )
     plain, built = plain_llm(folder), llm._engine.limits
+    if steering := llm._engine.steering:
+        make_fickle(steering.planner, llm._engine.runner.buckets.depths, random.Random(0))
     for _ in range(REQUESTS // 20):
         tighten(llm._engine, built, rng)
         stems = [rng.choices(range(2, rng.choice([6, 256])), k=rng.randint(10, 75)) for _ in range(3)]
@@ -141,4 +174,4 @@ def test_every_request_equals_its_solo_plain_run(name):
     assert seen["aborted"] and seen["preemptions"]
     assert seen["hit the prefix cache"] or name == "plain"
     assert stats.num_accepted_tokens or name == "plain"
-    assert stats.draft_acceptance_rate == 1 or name != "self"
+    assert stats.draft_acceptance_rate == 1 or "self" not in name

@@ -119,7 +119,7 @@ def test_a_tree_follows_the_shared_noise_and_holds_the_chain():
 
 def test_a_head_with_no_context_length_drafts_on_long_prompts():
     folder = target(max_position_embeddings=4096)
-    config = {"model": head("mlp_speculator", "tied", folder).folder}
+    config = {"model": head("mlp_speculator", "tied", folder).folder, "adaptive": False}
     llm, prompts = (
         small_llm(folder, config, num_gpu_blocks_override=256, max_num_batched_tokens=256),
         [prompt(2100), prompt(8)],

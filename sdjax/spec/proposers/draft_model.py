@@ -71,7 +71,8 @@ class DraftModel(Grower):
         network = Network(root, lambda hidden, _, live: weights.logits(hidden, live), advance, state.cache)
         draft, cache = self.grow(requests, network, ready=absorbed == requests.length)
         if not self.branches:
-            row, fed_back = jnp.where(draft.count > 0, requests.row, NO_ROW), draft.tokens.at[:, -1].set(-1)
+            row = jnp.where(draft.count > 0, requests.row, NO_ROW)
+            fed_back = jnp.where(jnp.arange(self.depth)[None, :] < draft.count[:, None] - 1, draft.tokens, -1)
             state = state.replace(guessed=state.guessed.at[row].set(fed_back, mode="drop"))
         return draft, state.replace(cache=cache)
 
@@ -82,9 +83,9 @@ def recognizes(fitting: Fitting) -> bool:
 
 def prepare(fitting: Fitting) -> Drafter:
     checkpoint, config = fitting.checkpoint, fitting.checkpoint.config()
-    if fitting.options.num_speculative_tokens is None:
-        raise ValueError("a draft model needs num_speculative_tokens, the depth of a draft")
     return Drafter(
         DraftModel(**fitting.shape(context=config.max_length)),
-        lambda dtype, backend: load_decoder(checkpoint, config, dtype, backend, fitting.load_format),
+        lambda dtype, backend: load_decoder(
+            checkpoint, config, dtype, backend, fitting.load_format, fitting.options.quantized
+        ),
     )

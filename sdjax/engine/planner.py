@@ -1,0 +1,166 @@
+"""How much to draft and to verify, for the most tokens a second. It uses no JAX, and knows only measured costs.
+
+A node's gain is its chance of being accepted, so a draft's gains add up to the tokens that it is expected to yield.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdjax.engine.costs import Costs, Load
+
+_SAMPLES = 96  # recent drafts by which a drafter is judged
+_TRIAL = 12  # steps for which a drafter is tried
+_TRIAL_SHARE = 0.005  # of the time, for trying again what did not pay
+_REVIEW = 8  # steps between judgements
+_HOPELESS = 0.7  # a drafter that falls this far short loses the second half of its trial
+_MARGIN = 1.03  # by which a drafter that rests has to win
+
+
+class Choice(NamedTuple):
+    """What a step drafts."""
+
+    lookups: bool  # the drafters that cost next to nothing draft for every request
+    depth: int = 0  # the most levels of the one that absorbs
+    scouting: bool = False  # which drafts for one request only, to see whether it would pay
+    floor: float = 0.0  # and stops where a path is less likely than this
+
+
+class Forecast(NamedTuple):
+    """Of one draft, whose likeliest nodes come first."""
+
+    gains: np.ndarray
+    needs: np.ndarray  # the levels of the absorbing drafter without which each node would be missing
+    levels: int  # how many it drafted
+
+
+class Planner:
+    """`depths` are those at which the absorbing drafter can run, if there is one; `lazy`, whether it absorbs only then.
+
+    `charged(requests, tokens)` gives the tokens that a decode step pays for.
+    """
+
+    def __init__(
+        self,
+        depths: Sequence[int],
+        lookups: bool,
+        lazy: bool,
+        most_tokens: int,
+        charged: Callable[[int, Any], Any] = lambda requests, tokens: tokens,
+    ) -> None:
+        self.costs = Costs()
+        self._depths, self._lookups, self._lazy, self._most, self._charged = depths, lookups, lazy, most_tokens, charged
+        self._deep: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)  # of full depth
+        self._any: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)
+        self._settled, self._speedup, self._floor = Choice(lookups), 1.0, 0.2
+        self._reviewed = (0, 0)  # at which step, and for how many requests
+        self._steps, self._next_probe, self._probes, self._probe = 0, 3, 0, ""
+        self._trial_left, self._credit = _TRIAL if depths else 0, 0.0
+        self._prompt_tokens, self._new_tokens = 0.0, 100.0
+
+    def choose(self, requests: int, context: int, lag: int) -> Choice:
+        """Begins a step. `lag` is how many tokens the absorbing drafter is behind on the request where it is least."""
+        self._steps, (then, size) = self._steps + 1, self._reviewed
+        if self.costs.steps and (self._steps >= then + _REVIEW or not size / 1.5 < requests < size * 1.5):
+            self._review(requests, context)
+        settled, deepest = self._settled._replace(floor=self._floor), max(self._depths, default=0)
+        if not self._trial_left and settled.depth != deepest:
+            self._try_again_if_due(requests, lag)
+        self._probe = self._due_probe()
+        if self._probe == "other":  # without the dearest thing that runs; if nothing does, with the lookups
+            return Choice(self._lookups and (settled.depth > 0 or self._trial_left > 0 or not settled.lookups))
+        if self._trial_left:
+            return Choice(settled.lookups, deepest, not settled.depth, self._floor)
+        return settled
+
+    def share(self, gains: np.ndarray, context: int, prompt_tokens: int) -> np.ndarray:
+        """How many nodes of each decoding request's draft to verify, beside this many tokens of prompts."""
+        requests, flat = len(gains), gains.reshape(-1)
+        order = np.flatnonzero(flat > 1e-3)
+        order = order[np.argsort(-flat[order], kind="stable")][: self._most - requests]
+        if not self.costs.steps:
+            count = min(2 * requests, int((flat > 0.3).sum()))
+        else:
+            rate = self._speedup * requests / self._target_seconds(requests, 0, context)
+            seconds = self._target_seconds(requests, np.arange(len(order) + 1), context, prompt_tokens)
+            count = int(np.argmax(np.concatenate([[0], flat[order].cumsum()]) - rate * seconds))
+        count = {"more": count + max(2, (requests + count) // 4), "fewer": count // 2}.get(self._probe, count)
+        return np.bincount(order[:count] // gains.shape[1], minlength=requests)
+
+    def record(self, load: Load, seconds: float | None, prompt_tokens: int, new_tokens: int) -> None:
+        """A step has been read. Its time is None if that says nothing of other steps'."""
+        if seconds is not None:
+            self.costs.record(load, seconds)
+            self._credit += _TRIAL_SHARE * seconds * (not self._trial_left)
+        fade = 0.9995**new_tokens
+        self._prompt_tokens = fade * self._prompt_tokens + prompt_tokens
+        self._new_tokens = fade * self._new_tokens + new_tokens
+
+    def note(self, drafts: Sequence[Forecast], choice: Choice) -> None:
+        """The drafts that a step made."""
+        full = [one for one in drafts if one.levels and choice.depth == self._depths[-1]]
+        self._deep.extend(full)
+        self._any.extend(drafts)
+        if self._trial_left and full:
+            self._trial_left -= 1
+            self._reviewed = (0, 0) if self._trial_left % 3 == 0 else self._reviewed
+
+    def _review(self, requests: int, context: int) -> None:
+        """Replays recent drafts at today's costs and load, with each setting in turn."""
+        self._reviewed = self._steps, requests
+        plain, best = requests / self._target_seconds(requests, 0, context), Choice(self._lookups)
+        rate = self._rate(self._any, 0, requests, context) if self._lookups and self._any else plain
+        if self._lookups and rate < 0.99 * plain:  # resting also ends their learning, so a draw keeps them
+            best, rate = Choice(False), plain
+        if len(self._deep) >= 3:
+            without = max(plain, self._rate(self._deep, 0, requests, context))
+            with_it, depth = max((self._rate(self._deep, depth, requests, context), depth) for depth in self._depths)
+            if with_it > without * (1 if self._settled.depth else _MARGIN):
+                best, rate = Choice(self._lookups, depth), with_it
+            elif with_it < _HOPELESS * without and self._trial_left <= _TRIAL // 2:
+                self._trial_left = 0
+        self._settled, self._speedup = best, max(1.0, rate / plain)
+        level = self._drafting_seconds(0, 1, requests)
+        nodes = self._target_seconds(requests, np.array([2, 3]) * requests, context)
+        self._floor = float(np.clip(max(rate, plain) * (level + nodes[1] - nodes[0]) / requests, 0.02, 0.9))
+
+    def _rate(self, samples: Sequence[Forecast], depth: int, requests: int, context: int) -> float:
+        """Tokens a second if steps of this many requests had these drafts, and each verified its best nodes."""
+        chosen = [samples[i % len(samples)] for i in range(max(1, len(samples) // requests) * requests)]
+        gains = np.where(np.stack([one.needs for one in chosen]) <= depth, np.stack([one.gains for one in chosen]), 0)
+        gains = -np.sort(-gains.reshape(len(chosen) // requests, -1))[:, : max(0, self._most - requests)]
+        tokens = requests + np.pad(gains.cumsum(1), ((0, 0), (1, 0)))
+        levels = float(np.mean([min(one.levels, depth) for one in chosen]))
+        seconds = self._target_seconds(requests, np.arange(tokens.shape[1]), context)
+        seconds = seconds + self._drafting_seconds(requests, levels, requests * levels)
+        rate = 0.0
+        for _ in range(4):  # Dinkelbach's iteration for the best ratio
+            counts = (tokens - rate * seconds[None, :]).argmax(1)
+            rate = tokens[np.arange(len(tokens)), counts].sum() / seconds[counts].sum()
+        # For each token that it helps with, a lazy drafter also has to absorb its share of the prompts.
+        absorbing = self._drafting_seconds(0, 0, self._prompt_tokens / self._new_tokens) * (self._lazy and depth > 0)
+        return 1 / (1 / rate + absorbing)
+
+    def _try_again_if_due(self, requests: int, lag: int) -> None:
+        levels = np.mean([one.levels for one in self._deep]) if self._deep else 0
+        price = _TRIAL * self._drafting_seconds(requests, levels, levels) + self._drafting_seconds(0, 0, lag)
+        if self._credit > max(price, 4 * _TRIAL * _TRIAL_SHARE * self._target_seconds(requests, 0, 0)):
+            self._trial_left, self._credit = _TRIAL, 0.0
+
+    def _due_probe(self) -> str:
+        """Now and then a step departs from the best plan, or the cost of the others would stay a guess."""
+        if self._steps < self._next_probe:
+            return ""
+        self._next_probe, self._probes = self._steps + min(3 + self._steps // 6, 48), self._probes + 1
+        return ("more", "other", "fewer")[self._probes % 3]
+
+    def _target_seconds(self, requests: int, nodes: Any, context: int, prompt_tokens: int = 0) -> Any:
+        tokens = requests + nodes + prompt_tokens
+        return self.costs.seconds(
+            Load(tokens if prompt_tokens else self._charged(requests, tokens), requests + nodes, context)
+        )
+
+    def _drafting_seconds(self, drafts: int, passes: float, tokens: float) -> float:
+        return self.costs.seconds(Load(1, 1, 0, drafts, passes, tokens)) - self.costs.seconds(Load(1, 1))

@@ -1,0 +1,80 @@
+"""Between the planner, which sees only numbers, and the scheduler's requests and plans. No JAX."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sdjax.engine.buckets import Buckets
+from sdjax.engine.costs import Load
+from sdjax.engine.plan import Plan
+from sdjax.engine.planner import Choice, Forecast, Planner
+from sdjax.engine.request import Request
+
+_STALE_WEIGHT = 0.25  # of a request's last draft, when gains are an estimate for a draft that has not been read
+
+
+class Steering:
+    def __init__(self, buckets: Buckets, lookups: bool) -> None:
+        limits, self._buckets = buckets.limits, buckets
+        lazy = limits.absorbs and not limits.reads_features
+        self.planner = Planner(buckets.depths[1:], lookups, lazy, limits.tokens, buckets.charged)
+        self.choice = Choice(lookups)
+        self._scout: Request | None = None
+        self._usual = np.zeros(limits.nodes)  # the gains of any request's draft
+
+    def begin(self, running: Sequence[Request], requests: int) -> None:
+        """Chooses what the next step drafts, for about this many requests."""
+        able = (request for request in running if self._buckets.limits.may_absorb(request) and request.params.speculate)
+        self._scout = min(able, key=lambda request: request.lag, default=None)
+        self.choice = self.planner.choose(requests, _context(running), self._scout.lag if self._scout else 0)
+
+    def is_deep(self, request: Request) -> bool:
+        """Whether the drafter that absorbs is to work for this request."""
+        self._scout = self._scout or request
+        return self.choice.depth > 0 and (not self.choice.scouting or request is self._scout)
+
+    def nodes(self, decoding: Sequence[Request], prompt_tokens: int) -> list[int]:
+        if not any(request.draft_size for request in decoding):
+            return [0] * len(decoding)
+        gains = np.stack([self._usual if request.gains is None else request.gains for request in decoding])
+        gains *= np.arange(gains.shape[1])[None, :] < np.array([[request.draft_size] for request in decoding])
+        return self.planner.share(gains, _context(decoding), prompt_tokens).tolist()
+
+    def read(
+        self, plan: Plan, rows: list[int], forecast: np.ndarray | None, seconds: float | None, stale: bool
+    ) -> None:
+        """Takes a step's time and its drafts. With `stale`, the step that verifies those has been launched already."""
+        width, drafts = self._buckets.limits.nodes, []
+        for row, work in zip(rows, plan.work, strict=True):
+            if forecast is not None and work.drafts and not (request := work.request).finished:
+                one = Forecast(forecast[row, :width], forecast[row, width:-1], int(forecast[row, -1]))
+                drafts.append(one)
+                before = self._usual if request.gains is None else request.gains
+                request.gains = before + _STALE_WEIGHT * (one.gains - before) if stale else one.gains
+        if drafts:
+            self._usual += _STALE_WEIGHT * (np.mean([one.gains for one in drafts], axis=0) - self._usual)
+            self.planner.note(drafts, plan.choice)
+        prompt_tokens = sum(work.count for work in plan.work if not work.decodes)
+        levels = max((one.levels for one in drafts), default=0)
+        self.planner.record(self._load(plan, levels), seconds, prompt_tokens, sum(work.gained for work in plan.work))
+
+    def _load(self, plan: Plan, levels: int) -> Load:
+        work, shape = plan.work, self._buckets.shape_for(plan)
+        tokens = shape.tokens if self._buckets.pays_for_padding else sum(one.count for one in work)
+        # A drafter that absorbs the last token has its first level with that.
+        later = max(0, levels - 1)
+        absorbed = sum(
+            min(one.allowance, 1) if one.decodes and one.allowance == one.count else one.allowance for one in work
+        )
+        return Load(
+            tokens,
+            sum(one.logits for one in work),
+            _context([one.request for one in work if one.decodes]),
+            sum(one.drafts for one in work),
+            later + (absorbed > 0),
+            absorbed + later * sum(one.deep for one in work),
+        )
+
+
+def _context(requests: Sequence[Request]) -> int:
+    return sum(len(request.tokens) - request.prefill_left for request in requests)

@@ -1,0 +1,143 @@
+"""Token recycling (Luo et al. 2024): keep the target's best candidates from every row it scores, and draft from those.
+
+The paper keeps the latest list for each token. Here a list is a running mean of probabilities, there is one for the
+last one, two and three tokens, and a longer key counts for more the more often it has been seen.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int, UInt32
+
+from sdjax.cache.batch import Runs
+from sdjax.cache.paged import Paging
+from sdjax.ops.control import map_rows, top_k
+from sdjax.sampling.noise import mix
+from sdjax.spec.accepting import Accepted
+from sdjax.spec.growing import Candidates, Grower, Level, Network
+from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.tree import Draft, Tree
+
+_KEPT = 10  # candidates in a list
+_SLOTS = 2**16  # lists for each length of key
+_DOUBT = (1.0, 1.2, 0.8)  # a list that has been seen this often counts half
+_MEMORY = 8  # about how many rows a mean is of
+_COLDEST = 0.6  # under greedy decoding, a runner-up here may win in the next context
+
+
+class Table(struct.PyTreeNode):
+    """A hash table for each length of key, end to end. A new key takes the slot of an old one."""
+
+    keys: UInt32[Array, " slots"]
+    seen: Float[Array, " slots"]
+    tokens: Int[Array, "slots kept"]
+    probs: Float[Array, "slots kept"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recycle(Grower):
+    """Its state is a `Table`, and a number for each row that keeps requests' keys apart unless they are `shared`."""
+
+    shared: bool = True
+
+    @property
+    def width(self) -> int:
+        return min(max(2, -(-self.nodes // 4)), _KEPT) if self.branches else 1  # no attention mask bounds it
+
+    def init(self, weights: Any, paging: Paging) -> tuple[Table, Array]:
+        slots = len(_DOUBT) * _SLOTS
+        lists = jnp.zeros((slots, _KEPT), jnp.int32), jnp.zeros((slots, _KEPT))
+        return Table(jnp.zeros(slots, jnp.uint32), jnp.zeros(slots), *lists), jnp.zeros(paging.rows, jnp.uint32)
+
+    def reset(self, state: tuple[Table, Array], row: Array, cached: Array) -> tuple[Table, Array]:
+        table, owners = state
+        fresh = owners.max() + jnp.arange(1, len(row) + 1, dtype=jnp.uint32)
+        return table, owners if self.shared else owners.at[row].set(fresh, mode="drop")
+
+    def forget(self, state: tuple[Table, Array]) -> tuple[Table, Array]:
+        return jax.tree.map(jnp.zeros_like, state[0]), state[1]
+
+    def observe(
+        self, state: tuple[Table, Array], requests: Requests, accepted: Accepted, logits: Array
+    ) -> tuple[Table, Array]:
+        (table, owners), runs = state, Runs.of(accepted.step.num_logits, len(logits))
+        row, live = runs.row, runs.live & (accepted.count > 0)[runs.row]
+        new = map_rows(_best_of, runs.total, logits, jnp.maximum(requests.sampling.temperature[row], _COLDEST))
+        keys, slots = _locate(_recent(requests, accepted, runs), self._owners(owners, requests)[row])
+
+        seen = jnp.where(table.keys[slots] == keys, table.seen[slots], 0)
+        share = (1 / jnp.minimum(seen + 1, _MEMORY))[..., None]
+        fresh = jnp.broadcast_to(new.tokens[:, None], table.tokens[slots].shape)
+        tokens = jnp.concatenate([fresh, table.tokens[slots]], 2).reshape(slots.size, -1)
+        probs = jnp.concatenate([share * new.probs[:, None], (1 - share) * table.probs[slots]], 2)
+        probs, place = jax.lax.top_k(_added_up(tokens, probs.reshape(tokens.shape)), _KEPT)
+
+        # Of the rows that want one slot the first wins, which is the likeliest node.
+        earlier = jnp.tri(len(slots), k=-1, dtype=bool) & live[None, :]
+        taken = ((slots[:, None] == slots[None, :]) & earlier[:, :, None]).any(1)
+        slots = jnp.where(live[:, None] & ~taken, slots, NO_ROW).reshape(-1)
+        lists = Table(keys.reshape(-1), seen.reshape(-1) + 1, jnp.take_along_axis(tokens, place, 1), probs)
+        return jax.tree.map(lambda old, part: old.at[slots].set(part, mode="drop"), table, lists), owners
+
+    def propose(self, weights: Any, state: tuple[Table, Array], requests: Requests) -> tuple[Draft, Any]:
+        def advance(carry: None, parent: tuple[Array, Array], level: Level) -> tuple[None, tuple[Array, Array]]:
+            return None, (jnp.column_stack([level.batch.tokens, parent[0][:, :-1]]), parent[1])
+
+        recent = requests.tokens_at(jnp.maximum(requests.length[:, None] - 1 - jnp.arange(len(_DOUBT))[None, :], 0))
+        root = recent, self._owners(state[1], requests)
+        draft, _ = self.grow(requests, Network(root, lambda node, *_: _look_up(state[0], *node), advance))
+        known = (draft.probs > 0).cumprod(1).sum(1)
+        return draft.replace(count=jnp.minimum(draft.count, known)), state
+
+    def _owners(self, owners: Array, requests: Requests) -> Array:
+        own = owners.at[requests.row].get(mode="clip")
+        return own if self.shared else mix(own) + requests.row.astype(jnp.uint32)
+
+
+def _best_of(logits: Array, temperature: Array) -> Candidates:
+    best, tokens = top_k(logits, min(_KEPT, logits.shape[1]))
+    weights, total = (jnp.exp((x - best[:, :1]) / temperature[:, None]) for x in (best, logits))
+    padding = ((0, 0), (0, _KEPT - best.shape[1]))
+    return Candidates(jnp.pad(tokens, padding), jnp.pad(jnp.nan_to_num(weights / total.sum(1, keepdims=True)), padding))
+
+
+def _recent(requests: Requests, accepted: Accepted, runs: Runs) -> Int[Array, "size keys"]:
+    """Each scored node's token and those before it, latest first."""
+    parents, row, node = Tree.of(requests.draft).parents, runs.row, runs.index
+    drafted, position = (
+        jnp.pad(requests.draft.tokens, ((0, 0), (1, 0))),
+        (accepted.step.start + accepted.step.known - 1)[row],
+    )
+    recent = []
+    for _ in _DOUBT:
+        committed = requests.tokens.at[row, jnp.maximum(position, 0)].get(mode="clip")
+        recent.append(jnp.where(node > 0, drafted.at[row, node].get(mode="clip"), committed))
+        position, node = position - (node == 0), parents.at[row, node].get(mode="clip")
+    return jnp.column_stack(recent)
+
+
+def _locate(recent: Int[Array, "n keys"], owner: Array) -> tuple[UInt32[Array, "n keys"], Int[Array, "n keys"]]:
+    keys = [mix(owner + 1)]
+    for token in recent.T:
+        keys.append(mix(keys[-1] + token.astype(jnp.uint32)))
+    stacked = jnp.column_stack(keys[1:])
+    return stacked, (stacked % _SLOTS).astype(jnp.int32) + _SLOTS * jnp.arange(len(_DOUBT))[None, :]
+
+
+def _look_up(table: Table, recent: Array, owner: Array) -> Candidates:
+    keys, slots = _locate(recent, owner)
+    seen = jnp.where(table.keys[slots] == keys, jnp.minimum(table.seen[slots], _MEMORY), 0)
+    trust = seen / (seen + jnp.array([_DOUBT]))
+    left = jnp.column_stack([(1 - trust[:, longer:]).prod(1) for longer in range(1, len(_DOUBT) + 1)])
+    tokens, probs = table.tokens[slots].reshape(len(slots), -1), (trust * left)[:, :, None] * table.probs[slots]
+    return Candidates(tokens, _added_up(tokens, probs.reshape(tokens.shape)))
+
+
+def _added_up(tokens: Int[Array, "n k"], probs: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """A token's first entry gets the probability of all its entries."""
+    same = tokens[:, :, None] == tokens[:, None, :]
+    repeated = (same & jnp.tri(tokens.shape[1], k=-1, dtype=bool)[None]).any(2)
+    return jnp.where(repeated, 0, jnp.where(same, probs[:, None, :], 0).sum(2))

@@ -1,0 +1,116 @@
+"""Suffix matching: find the request's last tokens in its own text and in earlier outputs, and draft what followed.
+
+Outputs are stored as they grow, in a ring of short segments. Both searches compare every position, which vectorises.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Int
+
+from sdjax.cache.paged import Paging
+from sdjax.ops.control import map_rows, top_k
+from sdjax.sampling.sampler import given_noise
+from sdjax.spec import merging
+from sdjax.spec.accepting import Accepted
+from sdjax.spec.proposing import Proposer
+from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.tree import Draft
+
+_SEGMENT = 192  # tokens
+_OVERLAP = 16  # that a segment repeats from the text before it
+_SEARCHED = 8  # tokens that the search compares; the best matches are then measured
+_MEASURED = 64
+_MATCHES = (1.0, 0.5, 0.35)  # how much each of the best counts, since they often come from the same passage
+_STORED = 0.6  # how much a match in another text counts
+
+
+class State(struct.PyTreeNode):
+    store: Int[Array, "segments tokens"]  # -1 where there is none
+    segments: Int[Array, ""]  # how many have been begun
+    own: Int[Array, "rows 2"]  # each request's segment, or -1, and the position at which that starts
+
+
+@dataclasses.dataclass(frozen=True)
+class Suffix(Proposer):
+    tree_nodes: int | None = None  # None drafts a chain, from the best match alone
+    store_tokens: int = 3 * 2**15  # 0 keeps requests apart
+
+    @property
+    def nodes(self) -> int:
+        return self.tree_nodes or self.depth
+
+    @property
+    def branches(self) -> bool:
+        return self.tree_nodes is not None
+
+    def init(self, weights: Any, paging: Paging) -> State:
+        store = jnp.full((self.store_tokens // _SEGMENT, _SEGMENT), -1, jnp.int32)
+        return State(store, jnp.int32(0), jnp.full((paging.rows, 2), -1, jnp.int32))
+
+    def reset(self, state: State, row: Array, cached: Array) -> State:
+        return state.replace(own=state.own.at[row].set(-1, mode="drop"))
+
+    def forget(self, state: State) -> State:
+        return state.replace(store=jnp.full_like(state.store, -1))
+
+    def observe(self, state: State, requests: Requests, accepted: Accepted, logits: Array) -> State:
+        if not len(state.store):
+            return state
+        (segment, start), active = state.own.at[requests.row].get(mode="clip").T, accepted.count > 0
+        begins = active & ((segment < 0) | (requests.length - start >= _SEGMENT))  # the last slot stays empty
+        segment = jnp.where(begins, (state.segments + begins.cumsum() - 1) % len(state.store), segment)
+        start = jnp.where(begins, jnp.maximum(accepted.step.start + accepted.step.known - _OVERLAP, 0), start)
+        positions = start[:, None] + jnp.arange(_SEGMENT)[None, :]
+        text = jnp.where(positions < requests.length[:, None], requests.tokens_at(positions), -1)
+        return State(
+            state.store.at[jnp.where(active, segment, NO_ROW)].set(text, mode="drop"),
+            (state.segments + begins.sum()) % len(state.store),
+            state.own.at[requests.row].set(jnp.column_stack([segment, start]), mode="drop"),
+        )
+
+    def propose(self, weights: Any, state: State, requests: Requests) -> tuple[Draft, State]:
+        count, own = len(_MATCHES) if self.branches else 1, state.own.at[requests.row, 0].get(mode="clip")
+
+        def search(tokens: Array, length: Array, own: Array) -> tuple[Array, ...]:
+            return jax.vmap(lambda *row: _search(state.store, *row, count, self.depth))(tokens, length, own)
+
+        tokens, matched, trust = map_rows(search, (~requests.done).sum(), requests.tokens, requests.length, own)
+        evidence = matched[:, :, None] + jnp.arange(self.depth)[None, None, :]  # each accepted token adds to the match
+        odds = evidence**1.2 / 5 * jnp.where(evidence == matched[:, :, None], trust[:, :, None], 1)
+        row = jnp.repeat(jnp.arange(requests.num_rows), count * self.depth)
+        position = requests.length[row] + jnp.arange(len(row)) % self.depth
+        claims = tokens.reshape(-1, 1), (odds / (1 + odds)).reshape(-1, 1)
+        probs = given_noise(*claims, requests.sampling.take(row), position).reshape(tokens.shape)
+        lengths = jnp.minimum((tokens >= 0).cumprod(2).sum(2), jnp.where(matched > 0, 2 + 2 * matched, 0))
+        chains = [Draft(jnp.maximum(tokens[:, i], 0), probs[:, i], lengths[:, i]) for i in range(count)]
+        if not self.branches:
+            return chains[0], state
+        nodes = merging.pool(chains)
+        return merging.best(nodes, (nodes.odds * jnp.array([[_MATCHES]])).sum(2), self.nodes)[0], state
+
+
+def _search(store: Array, tokens: Array, length: Array, own: Array, count: int, depth: int) -> tuple[Array, ...]:
+    """For one request's best matches: what follows each, how long it is, and how much it counts."""
+    behind = length - 1 - jnp.arange(_MEASURED)
+    recent = jnp.where(behind >= 0, tokens.at[behind].get(mode="clip"), -2)
+    others = jnp.where(jnp.arange(len(store))[:, None] == own, -1, store).reshape(-1)
+    text = jnp.concatenate([jnp.full(_MEASURED, -1), others, jnp.where(jnp.arange(len(tokens)) < length, tokens, -1)])
+    first, last = len(text) - len(tokens), len(text) - len(tokens) + length - 1
+
+    size = len(text) - _MEASURED - 1
+    matching, matched = text[_MEASURED + 1 :] >= 0, jnp.zeros(size, jnp.float32)
+    for back in range(_SEARCHED):
+        matching &= text[_MEASURED - back :][:size] == recent[back]
+        matched += matching
+    end = (
+        top_k((matched + jnp.arange(size) / (size + 1))[None], count)[1].reshape(count, 1) + _MEASURED
+    )  # then the latest
+    ahead = jnp.arange(depth)[None, :]
+    # A match near the end of the request's own text is a repetition, so go round again.
+    following = text.at[end + 1 + jnp.where(end >= first, ahead % jnp.maximum(last - end, 1), ahead)].get(mode="clip")
+    measured = (text[end - jnp.arange(_MEASURED)[None, :]] == recent[None, :]).cumprod(1).sum(1)
+    return following, jnp.where(end[:, 0] < last, measured, 0), jnp.where(end[:, 0] >= first, 1, _STORED)

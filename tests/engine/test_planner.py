@@ -1,0 +1,115 @@
+"""The planner against make-believe machines and drafters, with no model."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from sdjax.engine.costs import Load
+from sdjax.engine.planner import Forecast, Planner
+
+
+@dataclasses.dataclass
+class Machine:
+    tokens: list  # and the milliseconds that a step of so many takes
+    times: list
+    level: float  # of the draft model, and more for each request
+    level_each: float
+    nodes: int
+    depths: tuple
+    stops_early: bool
+
+    def seconds(self, load):
+        drafting = 0.01 * self.times[0] * (load.drafts > 0) + load.passes * self.level
+        return 1e-3 * (
+            np.interp(load.tokens, self.tokens, self.times) + drafting + load.drafter_tokens * self.level_each
+        )
+
+
+# A 1.7B model on two cores: four rows come nearly free, and then each costs its arithmetic.
+CPU = Machine([1, 2, 4, 8, 256, 4096], [125, 130, 150, 245, 7000, 112000], 8, 1.5, 15, (5,), True)
+# Llama-3.1-8B on an H100, with a 1B draft.
+H100 = Machine([1, 32, 64, 128, 256, 2048], [5.82, 6.38, 6.99, 8.0, 10.5, 53.7], 1.2, 0.004, 63, (3, 5), False)
+
+
+def forecast(rng, machine, quality, depth, floor):
+    """A bush from the lookups, which now and then find a long match, beside a draft model's chain."""
+    chain = np.cumprod(rng.beta(2 * quality, 2 * (1 - quality), depth))
+    if machine.stops_early:
+        chain = chain[: 1 + int((chain > floor).sum())]
+    bush = 0.95 ** np.arange(1, 13) if rng.random() < 0.05 else 0.3 * rng.random() / np.arange(1, 64) ** 0.9
+    gains = np.concatenate([chain, bush * (1 - chain[:1].sum()), np.zeros(63)])
+    order = np.argsort(-gains, kind="stable")[: machine.nodes]
+    return Forecast(gains[order], np.where(order < len(chain), order + 1, 0), len(chain))
+
+
+def simulate(machine, requests, quality=None, steps=300, planner=None, fixed=None, seed=0):
+    """The speed-up, the mean nodes verified for a request, and the share of steps with the draft model."""
+    rng, most = np.random.default_rng(seed), 256 if machine is CPU else 2048
+    planner = planner or Planner(machine.depths if quality else (), True, True, most)
+    planner.record(Load(200, 1), machine.seconds(Load(200, 1)), 200, 1)
+    gains, tokens, seconds, verified, deep_steps = np.zeros((requests, machine.nodes)), 0, 0, 0, 0
+    for step in range(steps):
+        choice = planner.choose(requests, 0, 100)
+        counts = planner.share(gains, 0, 0)
+        if fixed:
+            choice, counts = (
+                choice._replace(lookups=True, depth=fixed[0], scouting=False, floor=0),
+                [fixed[1]] * requests,
+            )
+        gained = requests + sum(row[:count].sum() for row, count in zip(gains, counts, strict=True))
+        deep = bool(choice.depth) * (1 if choice.scouting else requests)
+        count = requests if choice.lookups else deep
+        drafts = [forecast(rng, machine, quality or 0.5, choice.depth * (i < deep), choice.floor) for i in range(count)]
+        gains = np.array([one.gains for one in drafts] + [np.zeros(machine.nodes)] * (requests - count))
+        levels, size = max((one.levels for one in drafts), default=0), requests + sum(counts)
+        load = Load(size, size, 0, count, levels, levels * deep)
+        noise = rng.lognormal(0, 0.08) * (1 + 0.2 * np.sin(step / 40)) * (5 if rng.random() < 0.01 else 1)
+        planner.note(drafts, choice)
+        planner.record(load, machine.seconds(load) * noise, 0, round(gained))
+        tokens, seconds, verified = tokens + gained, seconds + machine.seconds(load), verified + sum(counts)
+        deep_steps += deep == requests
+    speedup = tokens / seconds * machine.seconds(Load(requests, requests)) / requests
+    return speedup, verified / steps / requests, deep_steps / steps
+
+
+def test_a_cpu_verifies_a_few_nodes_and_an_h100_dozens():
+    (_, few, _), (_, many, _) = simulate(CPU, 1), simulate(H100, 1)
+    assert 1 < few < 4 < 15 < many
+
+
+@pytest.mark.parametrize("machine", [CPU, H100], ids=["cpu", "h100"])
+@pytest.mark.parametrize("requests", [1, 8])
+@pytest.mark.parametrize("quality", [None, 0.7])
+def test_it_comes_close_to_the_best_fixed_setting_or_beats_it(machine, requests, quality):
+    settings = [(depth, nodes) for depth in (0, 3, 5)[: 3 if quality else 1] for nodes in (0, 1, 3, 6, 15, 31)]
+    fixed = [simulate(machine, requests, quality, 60, fixed=one)[0] for one in settings if one[1] <= machine.nodes]
+    assert simulate(machine, requests, quality)[0] > 0.93 * max(fixed)
+
+
+@pytest.mark.parametrize(("machine", "requests"), [(CPU, 1), (CPU, 8), (CPU, 32), (H100, 1), (H100, 64)])
+def test_a_draft_model_that_does_not_pay_rests_and_costs_little(machine, requests):
+    speedup, _, with_model = simulate(dataclasses.replace(machine, level=3 * machine.level), requests, 0.1, steps=300)
+    assert speedup > 0.98
+    assert with_model < 0.15
+
+
+def test_under_load_the_budget_goes_to_the_likeliest_nodes():
+    planner = Planner((), True, True, 256)
+    simulate(CPU, 8, planner=planner)
+    gains = np.tile(0.2 ** np.arange(1, 16), (8, 1))
+    gains[3] = 0.99 ** np.arange(1, 16)
+    planner._probe = ""
+    counts = planner.share(gains, 0, 0)
+    assert counts[3] >= 3
+    assert counts.sum() == counts[3]
+
+
+@pytest.mark.parametrize("machine", [CPU, H100], ids=["cpu", "h100"])
+def test_a_resting_drafter_is_tried_again_and_comes_back_when_it_pays(machine):
+    planner = Planner(machine.depths, True, True, 256)
+    phases = [(0.05, 300), (0.95, 3000), (0.95, 100), (0.05, 200), (0.05, 200)]
+    shares = [simulate(machine, 1, quality, steps, planner)[2] for quality, steps in phases]
+    assert 0 < shares[0] < 0.15
+    assert shares[2] > 0.9
+    assert shares[4] < 0.15

@@ -1,0 +1,153 @@
+"""The drafters that need no weights, alone and under "auto"."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from sdjax import SamplingParams, spec
+from sdjax.models import load_model
+from sdjax.ops.control import top_k
+from sdjax.ops.linear import QuantizedMatrix
+from sdjax.spec.proposers import recycle
+from tests.drafts import paths_of
+from tests.helpers import generate, greedy, ids, plain_llm, reference_logits, shared_llm, small_llm, tiny
+
+
+def longest_match(text):
+    """Where it ends and how long it is, for the latest of the longest."""
+    sizes = {end: 0 for end in range(len(text) - 1)}
+    for end in sizes:
+        while sizes[end] <= end and text[end - sizes[end]] == text[-1 - sizes[end]]:
+            sizes[end] += 1
+    end = max(sizes, key=lambda end: (min(sizes[end], 8), end))
+    return end, sizes[end]
+
+
+def test_a_suffix_draft_follows_the_longest_match_and_grows_with_it():
+    rng, proposer, model = np.random.default_rng(0), spec.Suffix(12), load_model(tiny())
+    texts = [rng.integers(0, vocab, rng.integers(2, 300)).tolist() for vocab in (2, 4, 30, 250) for _ in range(6)]
+    _, requests, state = spec.start(model, texts, greedy(), proposer)
+    drafts, lengths = jax.device_get(jax.jit(proposer.propose)(None, state, requests)[0]), set()
+    for row, text in enumerate(texts):
+        (end, size), expected = longest_match(text), list(text)
+        for ahead in range(min(12, 2 + 2 * size) if size else 0):
+            expected.append(expected[end + 1 + ahead])
+        assert drafts.tokens[row, : drafts.count[row]].tolist() == expected[len(text) :]
+        lengths.add(drafts.count[row].item())
+    assert {0, 4, 6, 12} <= lengths
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("method", ["suffix", "recycle"])
+def test_earlier_outputs_help_later_requests_unless_sharing_is_off(method, shared):
+    llm = small_llm(tiny(), {"method": method, "num_speculative_tokens": 4, "share_between_requests": shared})
+
+    def tokens_per_step(**values):
+        llm.spec_stats(reset=True)
+        assert generate(llm, [ids(9)], greedy(230, **values)) == expected
+        return llm.spec_stats().tokens_per_step
+
+    expected = generate(plain_llm(tiny()), [ids(9)], greedy(230))
+    assert tokens_per_step(speculate=False) == 1  # and it leaves no trace
+    first, second = tokens_per_step(), tokens_per_step()
+    assert 1 < first < 2
+    assert second > 2 * first if shared else second == pytest.approx(first, rel=0.02)
+    llm.reset_draft_history()
+    assert tokens_per_step() == pytest.approx(first, rel=0.02)
+
+
+def test_the_suffix_store_is_bounded_and_forgets_the_oldest():
+    llm, kept = small_llm(tiny(), {"proposer": spec.Suffix(4, store_tokens=3 * 192)}), []
+    for seed in (0, 1, 2, 3, 2, 0):
+        llm.spec_stats(reset=True)
+        generate(llm, [ids(9, seed)], SamplingParams(seed=seed, max_tokens=40))
+        kept.append(llm.spec_stats().tokens_per_step > 3)
+    assert kept == [False, False, False, False, True, False]
+
+
+def test_recycling_keeps_the_targets_candidates_after_every_node_rejected_ones_too():
+    model, proposer, prompt = load_model(tiny()), spec.Recycle(2, tree_nodes=3), ids(9)
+    cache, requests, state = spec.start(model, [prompt], greedy(), proposer)
+    tree = spec.Draft(np.array([[200, 201, 202]]), np.ones((1, 3), np.float32), np.array([3]), np.array([[-1, -1, 1]]))
+
+    @jax.jit
+    def step(model, cache, requests, state):
+        batch = spec.make_batch(requests, 12)
+        logits, features, cache = spec.score(model, cache, batch)
+        accepted = spec.accept(logits, batch.step, requests)
+        requests = spec.commit(cache, requests, accepted)[1]
+        return spec.propose(proposer, None, state, requests, accepted, features, logits)[1][0]
+
+    table, look_up = step(model, cache, requests.replace(draft=tree), state), jax.jit(recycle._look_up)
+    for path in [(), *paths_of(tree, 0)]:
+        text, trust = [*prompt, *path], 0
+        probs = softmax(reference_logits(tiny(), text)[-1] / 0.6)
+        for known, doubt in enumerate(recycle._DOUBT, 1):  # the more of the key fits, the more the list counts
+            recent, trust = (text[::-1][:known] + [0] * 3)[:3], trust + (1 - trust) / (1 + doubt)
+            tokens, chances = (np.asarray(x[0]) for x in look_up(table, np.array([recent]), np.zeros(1, np.uint32)))
+            assert dict(zip(tokens[chances > 0].tolist(), chances[chances > 0], strict=True)) == pytest.approx(
+                {token: trust * probs[token] for token in np.argsort(-probs)[:10].tolist()}, rel=1e-3
+            )
+
+
+def test_top_k_by_blocks_equals_a_sort():
+    scores = np.random.default_rng(0).permuted(np.tile(np.arange(5003.0), (3, 1)), axis=1)
+    scores[1, -6:], scores[2, 640:650] = 6000 + np.arange(6), 6000 + np.arange(10)
+    np.testing.assert_array_equal(jax.jit(top_k, static_argnums=1)(scores, 10)[1], np.argsort(-scores)[:, :10])
+
+
+def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
+    llm = shared_llm(tiny(), {"method": "auto", "model": tiny(noise=0.02)})
+    assert isinstance(llm._engine.runner.drafter.outline.head, QuantizedMatrix)
+    prompts, planner = [ids(5 + i, i) for i in range(4)], llm._engine.steering.planner
+    params = [SamplingParams(seed=i, temperature=i / 3, max_tokens=60) for i in range(4)]
+    record = planner.record
+
+    def as_on_a_large_model(load, seconds, *counts):
+        record(load, 1 + 0.002 * load.tokens + 0.01 * load.passes, *counts)
+
+    with mock.patch.object(planner, "record", as_on_a_large_model):
+        assert generate(llm, prompts, params) == generate(plain_llm(tiny()), prompts, params)
+    assert llm.spec_stats().tokens_per_step > 2
+    assert planner.choose(4, 0, 0).depth
+
+
+def test_the_real_clock_reaches_the_planner_and_compiling_does_not():
+    llm = small_llm(tiny(), "auto")
+    costs = llm._engine.steering.planner.costs
+    with mock.patch.object(costs, "record", wraps=costs.record) as record:
+        assert generate(llm, [ids(9)], greedy(40)) == generate(plain_llm(tiny()), [ids(9)], greedy(40))
+    assert 0 < record.call_count < llm.spec_stats().num_steps + 1
+    assert all(0 < call.args[1] < 0.5 for call in record.call_args_list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Absorbing(spec.Ngram):
+    def absorb(self, weights, state, requests, news):
+        return state
+
+
+def test_only_one_merged_proposer_may_absorb():
+    with pytest.raises(ValueError, match="at most one absorbs"):
+        spec.Merged.of([Absorbing(2), Absorbing(3)])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"method": "auto", "rejection_sample_method": "standard"}, "fixed length"),
+        ({"method": "ngram", "adaptive": 1}, "adaptive must be True or False"),
+        ({"method": "ngram", "share_between_requests": False}, "no meaning"),
+        ({"method": "suffix", "model": "x"}, "no meaning"),
+        ({"method": "auto", "quantization": "int8"}, "no meaning without a 'model'"),
+        ({"method": "auto", "model": "x", "quantization": "fp8"}, "'fp8' is not supported"),
+        ("automatic", "give 'auto'"),
+    ],
+)
+def test_bad_keys_are_refused(config, message):
+    with pytest.raises(ValueError, match=message):
+        small_llm(tiny(), config)
