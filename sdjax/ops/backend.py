@@ -50,7 +50,7 @@ def choose_backend(kernels: str = "auto") -> Backend:
         if not _is_available(kernels, device):
             raise ValueError(f"kernels={kernels!r} cannot run on this machine ({device.platform}); use 'auto'")
         return Backend(device.platform, kernels)
-    best = native.supported()[0] if device.platform == "cpu" else "pallas"
+    best = native.preferred() if device.platform == "cpu" else "pallas"
     return Backend(device.platform, best if _is_available(best, device) else "reference")
 
 

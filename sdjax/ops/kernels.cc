@@ -97,6 +97,36 @@ void multiply(const Tile<T>& t) {
   }
 }
 
+#if defined(__AVX512BF16__)
+// Twice the rate, for inputs that are rounded to bfloat16 as on a GPU.
+// Each block of inputs fills the first half of its place in x, with [pairs, rows] of two such values.
+template <int Rows>
+void multiply(const Tile<BFloat16>& t) {
+  constexpr int kPanels = tile_vectors(Rows);
+  const int64_t stride = t.panel_stride;
+  const int turn = std::max(0, t.pairs - kAhead);
+  for (int panel = 0; panel < t.panels; panel += kPanels) {
+    const BFloat16* w = t.w + panel * stride;
+    const float* x = t.x;
+    float* out = t.out + panel * kPanel;
+    Vec sums[Rows][kPanels];
+    UNROLL for (int r = 0; r < Rows; r++)
+      UNROLL for (int p = 0; p < kPanels; p++) sums[r][p] = t.accumulate ? load<Vec>(out + r * t.out_stride + p * kPanel) : Vec{};
+    for (int pair = 0; pair < t.pairs; pair++, w += kLine, x += Rows) {
+      if (pair % kBlockPairs == 0) x = t.x + 2 * Rows * pair;
+      const BFloat16* ahead = w + (pair < turn ? kAhead * kLine : kPanels * stride - turn * kLine);
+      Bits weights[kPanels];
+      UNROLL for (int p = 0; p < kPanels; p++) __builtin_prefetch(ahead + p * stride, 0, 2), weights[p] = load<Bits>(w + p * stride);
+      UNROLL for (int r = 0; r < Rows; r++)
+        UNROLL for (int p = 0; p < kPanels; p++)
+          sums[r][p] = _mm512_dpbf16_ps(sums[r][p], (__m512bh)weights[p], (__m512bh)(Bits{} + load<uint32_t>(x + r)));
+    }
+    UNROLL for (int r = 0; r < Rows; r++)
+      UNROLL for (int p = 0; p < kPanels; p++) store(out + r * t.out_stride + p * kPanel, sums[r][p]);
+  }
+}
+#endif
+
 // int8 weights meet inputs that are rounded to 16 bits, so an outlier among the inputs costs the others no accuracy.
 // Each block of inputs fills its place in x with [pairs, rows] of two int16, and then a scale for each row.
 template <int Rows>
@@ -117,7 +147,7 @@ void multiply(const Tile<int8_t>& t) {
         UNROLL for (int v = 0; v < kVectors; v++)
           weights[v] = widen_pairs(w + v * kLanes / kPanel * stride + 2 * (v * kLanes % kPanel));
         UNROLL for (int r = 0; r < Rows; r++)
-          UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] += dot_pairs(weights[v], Whole{} + load<int32_t>(x + r));
+          UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = add_pair_products(sums[r][v], weights[v], Whole{} + load<int32_t>(x + r));
       }
       UNROLL for (int r = 0; r < Rows; r++)
         UNROLL for (int v = 0; v < kVectors; v++) {
@@ -141,6 +171,19 @@ void pack(const float* x, int64_t rows, int64_t inputs, float* to) {
     for (int64_t k = 0; k < inputs; k++) to[k * rows + r] = x[r * inputs + k];
   std::fill_n(to + inputs * rows, inputs % 2 * rows, 0.f);
 }
+
+#if defined(__AVX512BF16__)
+template <>
+void pack<BFloat16>(const float* x, int64_t rows, int64_t inputs, float* to) {
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t k = 0; k < inputs; k += kLanes) {
+      const __m256bh rounded = _mm512_cvtneps_pbh(widen_up_to(x + r * inputs + k, inputs - k));
+      float* block = to + k / (2 * kBlockPairs) * 2 * kBlockPairs * rows + k / 2 % kBlockPairs * rows + r;
+      for (int64_t pair = 0; pair < std::min<int64_t>(kLanes / 2, ceil_div(inputs - k, 2)); pair++)
+        std::memcpy(block + pair * rows, reinterpret_cast<const char*>(&rounded) + 4 * pair, 4);
+    }
+}
+#endif
 
 template <>
 void pack<int8_t>(const float* x, int64_t rows, int64_t inputs, float* to) {

@@ -20,9 +20,11 @@ from sdjax._cache_dir import cache_dir
 
 logger = logging.getLogger(__name__)
 
-# The CPU features that each build needs, best first. Each is also a compiler flag.
+# The CPU features that each build needs, best first. Without its underscores, each is also a compiler flag.
+_AVX512 = ("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx2", "fma", "f16c")
 INSTRUCTION_SETS = {
-    "avx512": ("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx2", "fma", "f16c"),
+    "avx512_bf16": (*_AVX512, "avx512_bf16", "avx512_vnni"),
+    "avx512": _AVX512,
     "avx2": ("avx2", "fma", "f16c"),
     "portable": (),
 }
@@ -38,6 +40,12 @@ def supported() -> list[str]:
     """The instruction sets that this CPU can run, best first."""
     features = set(_read("/proc/cpuinfo"))
     return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
+
+
+def preferred() -> str:
+    """The BF16 instructions have been measured to pay only on AMD's processors."""
+    amd = "AuthenticAMD" in _read("/proc/cpuinfo")
+    return next(name for name in supported() if amd or name != "avx512_bf16")
 
 
 def thread_count() -> int:
@@ -76,7 +84,7 @@ def load(instruction_set: str) -> bool:
 def _build(instruction_set: str) -> Path:
     here = Path(__file__).parent
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
-    command += [f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set]]
+    command += [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
     digest = hashlib.sha256(repr((command, jax.__version__, platform.machine(), platform.libc_ver())).encode())
     for name in ("kernels.cc", "simd.h", "thread_pool.h"):
         digest.update((here / name).read_bytes())

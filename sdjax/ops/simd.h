@@ -83,16 +83,18 @@ inline Whole widen_pairs(const int8_t* from) {
 #endif
 }
 
-// In each lane, the dot product of two pairs of 16-bit integers.
-inline Whole dot_pairs(Whole a, Whole b) {
-#if defined(__AVX512F__)
-  return (Whole)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+// Adds to each lane the dot product of two pairs of 16-bit integers.
+inline Whole add_pair_products(Whole sum, Whole a, Whole b) {
+#if defined(__AVX512VNNI__)
+  return (Whole)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(__AVX512F__)
+  return sum + (Whole)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
-  return (Whole)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  return sum + (Whole)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #elif defined(__SSE2__)
-  return (Whole)_mm_madd_epi16((__m128i)a, (__m128i)b);
+  return sum + (Whole)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
-  return ((Whole)((Bits)a << 16) >> 16) * ((Whole)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+  return sum + ((Whole)((Bits)a << 16) >> 16) * ((Whole)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
 }
 
