@@ -4,6 +4,7 @@ from sdjax.inputs import TextPrompt, TokensPrompt
 from sdjax.llm import LLM
 from sdjax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpecStats
 from sdjax.params import SamplingParams
+from sdjax.structured import StructuredOutputsParams
 
 __version__ = "0.1.0"
 
@@ -15,6 +16,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SpecStats",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]

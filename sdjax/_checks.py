@@ -1,5 +1,6 @@
 """Checks of users' values, with messages that name the option."""
 
+import dataclasses
 import difflib
 import math
 import numbers
@@ -8,6 +9,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+
+
+def option(default: Any, meaning: str) -> Any:
+    """A dataclass field that is also a flag."""
+    return dataclasses.field(default=default, metadata={"help": meaning})
 
 
 def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:

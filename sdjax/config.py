@@ -35,9 +35,7 @@ _OFF: dict[str, Any] = {
     "enable_lora": False,
     "kv_cache_dtype": "auto",
     "pipeline_parallel_size": 1,
-    "tensor_parallel_size": 1,
 }
-_SPECULATIVE_OFF: dict[str, Any] = {"draft_tensor_parallel_size": 1}
 # vLLM's older keywords, and the keys of speculative_config that they stand for.
 _OLDER = {
     "speculative_model": "model",
@@ -53,6 +51,7 @@ _LOOKUPS = ("ngram", "suffix", "recycle")
 _METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash")
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
+_MAX_DEVICES = 1024
 
 Name = str | os.PathLike[str]
 
@@ -64,6 +63,7 @@ class SpeculativeConfig:
     revision: str | None = None
     quantization: str | None = None
     max_model_len: int | None = None
+    draft_tensor_parallel_size: int = 1
     num_speculative_tokens: int | None = None
     adaptive: bool | None = None
     num_tree_nodes: int | None = None
@@ -86,7 +86,7 @@ class SpeculativeConfig:
         keys = _effective(keys)
         if keys.get("model") in ("ngram", "[ngram]") and keys.setdefault("method", "ngram") == "ngram":
             del keys["model"]
-        return _build(cls, keys, _SPECULATIVE_OFF, "speculative_config key")
+        return _build(cls, keys, {}, "speculative_config key")
 
     def __post_init__(self) -> None:
         _check_flags(self)
@@ -95,6 +95,7 @@ class SpeculativeConfig:
         _check_names(self, "model", "revision")
         _check_sizes(self, max_model_len=2**24, disable_by_batch_size=2**24, num_speculative_tokens=_MAX_DEPTH)
         _check_sizes(self, prompt_lookup_min=self.prompt_lookup_max or _MAX_NGRAM, prompt_lookup_max=_MAX_NGRAM)
+        _check_sizes(self, draft_tensor_parallel_size=_MAX_DEVICES)
         if self.num_tree_nodes is not None:
             check_int("num_tree_nodes", self.num_tree_nodes, self.num_speculative_tokens or 1, _MAX_DEPTH)
         if self.proposer is not None:
@@ -165,6 +166,7 @@ class Options:
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
+    tensor_parallel_size: int = 1
     async_scheduling: bool | None = None
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
@@ -193,6 +195,12 @@ class Options:
         _check_sizes(self, num_gpu_blocks_override=2**30 // self.block_size, kv_cache_memory_bytes=2**50)
         _check_flags(self)
         is_quantized(self.quantization)
+        _check_sizes(self, tensor_parallel_size=_MAX_DEVICES)
+        drafter = self.speculative_config.draft_tensor_parallel_size if self.speculative_config else 1
+        if drafter not in (1, self.tensor_parallel_size):
+            raise ValueError(
+                f"draft_tensor_parallel_size={drafter} must be 1 or tensor_parallel_size={self.tensor_parallel_size}"
+            )
         check_int("max_logprobs", self.max_logprobs, -1)
         _check_choice(self, "logprobs_mode", "raw_logprobs", "processed_logprobs")
         check_float("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, open_below=True)

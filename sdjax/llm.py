@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import types
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -222,6 +223,26 @@ class LLM:
                         progress.update(() if request.finished else self._engine.step())
         return [output for job in jobs if (output := job.news())]
 
+    def _as_finished(
+        self, prompts: Sequence[Prompt], params: SamplingParams
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """Each prompt's place and result. Only a few more than can run are in the engine at a time."""
+        checked, waiting, jobs = self._checked(params), enumerate(prompts), dict[int, Job]()
+        with self._running([], show_compiling=False) as requests:
+            while True:
+                with self._lock:
+                    for index, prompt in itertools.islice(waiting, 2 * self._engine.limits.rows - len(jobs)):
+                        jobs[index] = self._intake.job(prompt, checked)
+                        for request in jobs[index].requests:
+                            self._engine.add(request)
+                    requests[:] = [request for job in jobs.values() for request in job.requests]
+                    if not jobs:
+                        return
+                    self._engine.step()
+                for index in [index for index, job in jobs.items() if job.finished]:
+                    if output := jobs.pop(index).news():
+                        yield index, output
+
     def _stream(self, job: Job) -> Generator[RequestOutput, None, None]:
         with self._running(job.requests, show_compiling=False):
             output = None
@@ -233,14 +254,15 @@ class LLM:
                     yield output
 
     @contextlib.contextmanager
-    def _running(self, requests: list[Request], show_compiling: bool) -> Generator[None, None, None]:
+    def _running(self, requests: list[Request], show_compiling: bool) -> Generator[list[Request], None, None]:
+        """Whatever the list holds at the end is aborted."""
         try:
             with self._lock:
                 self._engine.check_ready()
                 self._engine.runner.compiler.show_progress = show_compiling
                 for request in requests:
                     self._engine.add(request)
-            yield
+            yield requests
         finally:
             with self._lock:
                 if self._live_engine:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from sdjax._checks import check_bool, check_float, check_int, check_switched_off
+from sdjax.structured import StructuredOutputsParams
 
 _MAX_CHOICES = 4096
 _MAX_STRINGS = 1024  # stop strings, and bad words
@@ -61,7 +62,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    structured_outputs: Any = None
+    structured_outputs: StructuredOutputsParams | None = None
     speculate: bool = True
 
     def __post_init__(self) -> None:
@@ -72,7 +73,9 @@ class SamplingParams:
             elif field.type is bool:
                 check_bool(field.name, value)
         if self.structured_outputs is not None:
-            raise ValueError("structured_outputs is not supported; leave it at None")
+            self.structured_outputs = StructuredOutputsParams.parse(self.structured_outputs)
+            if self.ignore_eos:
+                raise ValueError("ignore_eos cannot stand beside structured_outputs, which end with EOS")
         self._check_numbers()
         self._check_collections()
 

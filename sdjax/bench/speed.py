@@ -141,7 +141,7 @@ def measure(
     prompts = read_prompts() if prompts is None else prompts
     report = compare(contenders, tokenize(llm, prompts), batch_size, use_tqdm)
     report.weight_bytes, report.pool_bytes = runner.target.nbytes + runner.drafter.nbytes, runner.state_bytes
-    report.step_bytes, report.peak_bytes = step_bytes(llm), memory.peak_bytes(runner.device)
+    report.step_bytes, report.peak_bytes = step_bytes(llm), max(map(memory.peak_bytes, runner.devices))
     report.machine = measure_machine()  # last, so that its arrays are not in the peak
     return report
 

@@ -31,7 +31,7 @@ class KVCache(struct.PyTreeNode):
     def empty(
         cls, paging: Paging, layers: int, kv_heads: int, head_size: int, dtype: np.dtype, backend: Backend
     ) -> "KVCache":
-        shape = (paging.num_pages * paging.page_size, kv_heads, 2, head_size)
+        shape = (paging.num_pages * paging.page_size, backend.held_heads(kv_heads), 2, head_size)
         storage = backend.storage_dtype(dtype)
         return cls(tuple(KVPool(jnp.zeros(shape, storage), dtype, paging.page_size, backend) for _ in range(layers)))
 

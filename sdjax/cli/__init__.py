@@ -5,15 +5,24 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from sdjax.cli import bench, generate, train
+from sdjax.cli import bench, bench_serve, chat, generate, serve, train
 
-_COMMANDS = {"generate": generate, "bench": bench, "train": train}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "bench": bench,
+    "bench serve": bench_serve,
+    "train": train,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:2] == ["bench", "serve"]:
+        argv[:2] = ["bench serve"]
     parser = argparse.ArgumentParser(prog="sdjax", description="Speculative decoding for language models, in JAX.")
-    subparsers = parser.add_subparsers(dest="command", required=True)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name, module in _COMMANDS.items():
         module.add_arguments(
             subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)

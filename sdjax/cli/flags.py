@@ -6,6 +6,7 @@ import json
 import re
 import sys
 import typing
+from collections.abc import Iterable
 from typing import Any
 
 from sdjax.config import Options
@@ -16,43 +17,52 @@ _SAMPLING_NAMES = ("temperature", "top_p", "top_k", "max_tokens", "ignore_eos")
 _SAMPLING = [field for field in dataclasses.fields(SamplingParams) if field.name in _SAMPLING_NAMES]
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    for title, fields in (("sampling", _SAMPLING), ("engine (the keywords of LLM)", _ENGINE)):
-        group = parser.add_argument_group(title)
-        for field in fields:
-            flag, kinds = "--" + field.name.replace("_", "-"), typing.get_args(field.type) or (field.type,)
-            if field.name == "speculative_config":
-                group.add_argument(
-                    flag,
-                    type=_json,
-                    metavar="JSON",
-                    help='auto, or keys such as \'{"method": "ngram", "num_speculative_tokens": 4}\'',
-                )
-            elif bool in kinds:
-                group.add_argument(flag, action=argparse.BooleanOptionalAction)
-            else:
-                kind = next((kind for kind in (int, float) if kind in kinds), str)
-                group.add_argument(flag, type=kind, metavar=kind.__name__.upper())
+def add_flags(parser: argparse.ArgumentParser, sampling: bool = True) -> None:
+    if sampling:
+        add_group(parser, "sampling", _SAMPLING)
+    add_group(parser, "engine (the keywords of LLM)", _ENGINE)
+
+
+def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]]) -> None:
+    """A flag for each field. One that is left out is None."""
+    group = parser.add_argument_group(title)
+    for field in fields:
+        flag, kinds = "--" + field.name.replace("_", "-"), typing.get_args(field.type) or (field.type,)
+        meaning = field.metadata.get("help")
+        if meaning and field.default is not None:
+            meaning += f" (default: {field.default})"
+        if field.name == "speculative_config":
+            meaning = 'auto, or keys such as \'{"method": "ngram", "num_speculative_tokens": 4}\''
+            group.add_argument(flag, type=_json, metavar="JSON", help=meaning)
+        elif bool in kinds:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
+        else:
+            kind = next((kind for kind in (int, float) if kind in kinds), str)
+            group.add_argument(flag, type=kind, metavar=kind.__name__.upper(), help=meaning)
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    return _given(args, [field.name for field in _ENGINE])
+    return given(args, [field.name for field in _ENGINE])
 
 
 def sampling_values(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:
-    values = defaults | _given(args, [*_SAMPLING_NAMES, "seed"])
+    values = defaults | given(args, [*_SAMPLING_NAMES, "seed"])
     SamplingParams(**values)  # a bad value is refused before the model is loaded
     return values
 
 
 def show(text: str) -> None:
+    print(harmless(text), flush=True)
+
+
+def harmless(text: str) -> str:
     """On a terminal, control characters are spelled out: a model's text must not drive it."""
-    if sys.stdout.isatty():
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
-    print(text, flush=True)
+    if not sys.stdout.isatty():
+        return text
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def _given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
+def given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import sys
-import typing
 
 from sdjax.cli import flags
 from sdjax.train import TrainOptions, train
@@ -14,11 +13,7 @@ _FIELDS = dataclasses.fields(TrainOptions)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="the target: a hub id or a folder")
     parser.add_argument("output", help="the folder for the drafter and its checkpoint")
-    for field in _FIELDS:
-        kind = next((kind for kind in (int, float) if kind in (typing.get_args(field.type) or (field.type,))), str)
-        default = "" if field.default is None else f" ({field.default})"
-        flag, text = "--" + field.name.replace("_", "-"), field.metadata["help"] + default
-        parser.add_argument(flag, type=kind, metavar=kind.__name__.upper(), help=text)
+    flags.add_group(parser, "training", _FIELDS)
 
 
 def run(args: argparse.Namespace) -> None:

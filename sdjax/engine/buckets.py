@@ -88,6 +88,7 @@ class Buckets:
         filtered = self.filtered[0] or any(work.request.filtered for work in plan.work if work.logits)
         depth = plan.choice.depth * any(work.deep for work in plan.work) if self.depths else None
         small = self.joined and len(plan.work) <= self.joined[-1] and all(work.decodes for work in plan.work)
+        small = small and not any(work.request.grammar for work in plan.work)  # masks are made while the target runs
         if small and (drafts or not self.limits.nodes):  # a joined program always runs the drafter
             shape = self._joined_shape(_fit(self.joined, len(plan.work)), filtered, depth)
             if absorbed <= shape.absorbed:

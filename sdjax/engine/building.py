@@ -18,7 +18,8 @@ from sdjax.engine.weights import Weights
 from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.models.loading import load_decoder
 from sdjax.ops import memory
-from sdjax.ops.backend import choose_backend, default_device
+from sdjax.ops.backend import choose_backend, default_device, make_mesh
+from sdjax.ops.sharded import bytes_per_device
 from sdjax.spec import Merged, Proposer
 from sdjax.spec.methods import choose_drafter
 from sdjax.spec.proposing import drafting_limit
@@ -42,7 +43,8 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
     dtype, speculative = config.resolve_dtype(options.dtype), options.speculative_config
     if options.enable_sleep_mode:
         memory.prefer_releasable_allocator()
-    backend, device = choose_backend(options.kernels), default_device()
+    backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
+    config.check_shards(backend.shards)
     drafter = speculative and choose_drafter(speculative, config, checkpoint.name, options.load_format, backend.on_cpu)
     proposer = drafter.proposer if drafter else None
     if speculative and speculative.planned and proposer and not isinstance(proposer, Merged):
@@ -53,8 +55,10 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
     limits = _unpaged_limits(options, config, platform, proposer)
 
     form = options.load_format, is_quantized(options.quantization)
-    target_weights = Weights(lambda: load_decoder(checkpoint, config, dtype, backend, *form), device)
-    draft_weights = Weights(lambda: drafter.load(dtype, backend) if drafter else None, device)
+    where = default_device(), backend.placement()
+    draft_backend = backend if speculative and speculative.draft_tensor_parallel_size > 1 else backend.unsharded
+    draft_weights = Weights(lambda: drafter.load(dtype, draft_backend) if drafter else None, *where)
+    target_weights = Weights(lambda: load_decoder(checkpoint, config, dtype, backend, *form), *where)
     if options.enable_sleep_mode:
         target_weights.pin()
         draft_weights.pin()
@@ -62,13 +66,15 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
     programs = Programs(target_weights.outline, draft_weights.outline, proposer, limits, bonus, processed)
     page_bytes = _page_bytes(programs)
     spare = _working_bytes(limits, config, proposer)
-    budget = options.kv_cache_memory_bytes or memory.pool_budget(
-        device, options.gpu_memory_utilization, target_weights.nbytes + draft_weights.nbytes, spare
-    )
+    held, devices = target_weights.bytes_per_device + draft_weights.bytes_per_device, where[1].device_set
+    budget = options.kv_cache_memory_bytes or min(
+        memory.pool_budget(device, options.gpu_memory_utilization, held, spare) for device in devices
+    ) // (len(devices) if backend.on_cpu else 1)  # host devices share one memory
     limits = _with_pool(limits, options, proposer, budget // page_bytes, page_bytes)
     top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
     programs = dataclasses.replace(programs, limits=limits)
-    runner = Runner(target_weights, draft_weights, programs, Buckets.choose(limits, top, platform.launch_bound), device)
+    buckets = Buckets.choose(limits, top, platform.launch_bound)
+    runner = Runner(target_weights, draft_weights, programs, buckets, backend.placement())
     run_ahead = platform.launch_bound if options.async_scheduling is None else options.async_scheduling
     return Engine(
         runner, run_ahead, None if tokenizer is None else Vocabulary(tokenizer), not options.disable_log_stats
@@ -76,11 +82,11 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
 
 
 def _page_bytes(programs: Programs) -> int:
-    """What one more page adds to the pools of target and drafter."""
+    """What one more page adds to the pools of target and drafter, on each device."""
 
     def total(pages: int) -> int:
         sized = dataclasses.replace(programs, limits=dataclasses.replace(programs.limits, num_pages=pages))
-        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(jax.eval_shape(sized.allocate)))
+        return bytes_per_device(jax.eval_shape(sized.allocate))
 
     return total(2) - total(1)
 

@@ -1,6 +1,5 @@
 """Compiles an engine's programs on first use, through JAX's persistent cache, and owns the executables."""
 
-import functools
 import logging
 import time
 from collections.abc import Callable, Hashable
@@ -8,9 +7,11 @@ from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import NamedSharding, Sharding
 from tqdm.auto import tqdm
 
 from sdjax._cache_dir import cache_dir
+from sdjax.ops.sharded import settle
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +19,9 @@ logger = logging.getLogger(__name__)
 class Compiler:
     """Compiles ahead of time, so an argument whose shape or type changed is an error and never a silent recompile."""
 
-    def __init__(self, device: jax.Device) -> None:
+    def __init__(self, placement: Sharding) -> None:
         self.show_progress = False
-        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._placement = placement
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
         _use_persistent_cache()
 
@@ -40,10 +41,16 @@ class Compiler:
         self, function: Callable[..., Any], args: tuple[Any, ...], donate: tuple[int, ...], static: dict[str, Any]
     ) -> jax.stages.Compiled:
         name, started = function.__name__, time.perf_counter()
-        bound = functools.wraps(function, assigned=["__name__"], updated=[])(lambda *args: function(*args, **static))
-        del bound.__wrapped__
+        mesh: Any = self._placement.mesh if isinstance(self._placement, NamedSharding) else None
+
+        def bound(*args: Any) -> Any:
+            results = function(*args, **static)
+            return settle(results, mesh) if mesh else results
+
+        bound.__name__ = name
         with tqdm(bar_format=f"Compiling the {name} program", leave=False, disable=not self.show_progress):
-            compiled = jax.jit(bound, donate_argnums=donate, out_shardings=self._sharding).lower(*args).compile()
+            program = jax.jit(bound, donate_argnums=donate, out_shardings=None if mesh else self._placement)
+            compiled = program.lower(*args).compile()
         logger.debug("Compiled %s %s in %.1f s", name, static, time.perf_counter() - started)
         return compiled
 

@@ -41,9 +41,7 @@ class Costs:
     def record(self, load: Load, seconds: float) -> None:
         if not self.steps:
             self._covariance = self._prior = _prior(load, seconds)
-        features = np.concatenate(
-            [[1], np.clip(load.tokens - _KNOTS[:-1], 0, _SPANS), [load.logits], _counts(load)]
-        )
+        features = np.concatenate([[1], np.clip(load.tokens - _KNOTS[:-1], 0, _SPANS), [load.logits], _counts(load)])
         covariance = self._covariance + _DRIFT**2 * np.outer(self._mean, self._mean) + 1e-7 * self._prior
         expected, leverage = features @ self._mean, covariance @ features
         variance = features @ leverage + (_NOISE * (min(seconds, expected) if expected > 0 else seconds)) ** 2

@@ -11,6 +11,7 @@ import numpy as np
 
 from sdjax.engine.detokenizer import Vocabulary
 from sdjax.engine.logprobs import record_logprobs
+from sdjax.engine.plan import Plan
 from sdjax.engine.request import Request
 from sdjax.engine.runner import Launched, Runner
 from sdjax.engine.scheduler import Scheduler
@@ -40,6 +41,7 @@ class Engine:
         self.statistics = Statistics(self._depth, log_stats)
         self.asleep: set[str] = set()  # of PARTS
         self._unfinished: dict[Request, None] = {}  # in order of arrival
+        self._constrained: set[Request] = set()  # those of them that have a grammar, which needs each step's result
         self._in_flight: Launched | None = None
         self._damaged = False  # a step was interrupted
         runner.allocate()
@@ -54,12 +56,18 @@ class Engine:
                     f"or an interrupted update; call update_weights(...{flag}) or collective_rpc('reload_weights')"
                 )
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
+
     def add(self, request: Request) -> None:
         if self._depth:
             request.metrics.spec_token_acceptance_counts = [0] * (self._depth + 1)
         if not self._unfinished:
             self.statistics.restart_log()
         self._unfinished[request] = None
+        if request.grammar:
+            self._constrained.add(request)
         self.scheduler.add(request)
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -78,10 +86,11 @@ class Engine:
             if self._in_flight is None:
                 self._clock = time.perf_counter(), len(self.runner.compiler)
             preemptions = self.scheduler.num_preemptions
-            plan = self.scheduler.schedule(step_in_flight=self._in_flight is not None)
+            in_flight, ahead = self._in_flight is not None, self.run_ahead and not self._constrained
+            plan = self.scheduler.schedule(in_flight) if ahead or not in_flight else None
             self.statistics.preemptions += self.scheduler.num_preemptions - preemptions
             launched = self.runner.launch(plan) if plan else None
-            if self.run_ahead:
+            if ahead or in_flight:
                 launched, self._in_flight = self._in_flight, launched
             advanced = self._read(launched) if launched else []
         self.statistics.log_if_due(self.scheduler)
@@ -104,7 +113,7 @@ class Engine:
         runner.free()
         for weights in models:
             weights.offload() if level == 1 else weights.drop()
-        memory.release(runner.device)
+        memory.release(*runner.devices)
         in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
         logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
 
@@ -134,7 +143,7 @@ class Engine:
         self.runner.free()
         self.runner.target.drop()
         self.runner.drafter.drop()
-        memory.release(self.runner.device)
+        memory.release(*self.runner.devices)
 
     def _forget_computed(self) -> None:
         """Before the weights change. Unfinished requests keep their tokens, and are recomputed with the new ones."""
@@ -196,20 +205,38 @@ class Engine:
             (began, programs), self._clock = self._clock, (time.perf_counter(), len(self.runner.compiler))
             seconds = self._clock[0] - began if programs == self._clock[1] else None
             self.steering.read(plan, rows, forecast, seconds, stale=self._in_flight is not None)
-        elif not self.run_ahead and any(work.drafts for work in plan.work):
+        elif (not self.run_ahead or self._constrained) and any(work.drafts for work in plan.work):
             sizes = self.runner.draft_sizes()
             for row, work in zip(rows, plan.work, strict=True):
                 work.request.draft_size = sizes[row]
+        if self._constrained:
+            self._prune_drafts(plan, rows)
         self.scheduler.retire_finished()
         return advanced
+
+    def _prune_drafts(self, plan: Plan, rows: list[int]) -> None:
+        """Tells each grammar of its request's new draft, and keeps what it rules out from being verified."""
+        drafted = [(row, work.request) for row, work in zip(rows, plan.work, strict=True) if work.drafts]
+        drafted = [(row, request) for row, request in drafted if request in self._constrained]
+        drafts, proposer = self.runner.drafts() if drafted else None, self.runner.programs.proposer
+        for row, request in drafted:
+            assert drafts and proposer and request.grammar
+            request.draft_size = count = int(drafts.count[row])
+            parents = range(-1, count - 1) if drafts.parents is None else drafts.parents[row, :count].tolist()
+            viable = request.grammar.viable(request.output_ids, drafts.tokens[row, :count].tolist(), parents)
+            if not proposer.distribution_size:  # pruning would bias the standard rejection sampler
+                request.draft_size = max((node + 1 for node in range(count) if viable[node]), default=0)
+            if request.gains is not None:
+                request.gains = request.gains * np.pad(viable, (0, len(request.gains) - count))
 
     def _retire(self, request: Request) -> None:
         if request in self._unfinished:
             del self._unfinished[request]
+            self._constrained.discard(request)
             self.statistics.finished(request)
 
 
 _BROKEN = (
     "A request was aborted: the target's logits are not finite (float16 overflows easily; try bfloat16), "
-    "or its sampling parameters rule out every token."
+    "or its sampling parameters or grammar rule out every token."
 )

@@ -1,6 +1,7 @@
 """Checks a prompt's sampling parameters against the model, and makes a request for each of its choices."""
 
 import dataclasses
+import functools
 import itertools
 import random
 import secrets
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sdjax.config import Options
 from sdjax.engine.detokenizer import Detokenizer, Vocabulary
+from sdjax.engine.grammar import Follower, Grammar, Grammars
 from sdjax.engine.job import Job
 from sdjax.engine.prompts import Prompt, PromptReader
 from sdjax.engine.request import Request
@@ -19,6 +21,7 @@ from sdjax.spec.setup import length_limit
 class Checked(NamedTuple):
     params: SamplingParams
     bad_words: list[tuple[int, ...]]
+    grammar: Grammar | None
 
 
 @dataclasses.dataclass
@@ -39,15 +42,17 @@ class Intake:
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > most >= 0:
                 raise ValueError(f"{name}={getattr(params, name)} is more than max_logprobs={most}; raise that in LLM")
-        if (params.stop or params.bad_words) and self.vocabulary is None:
-            raise ValueError("stop and bad_words need a tokenizer, but skip_tokenizer_init=True")
+        if (params.stop or params.bad_words or params.structured_outputs) and self.vocabulary is None:
+            raise ValueError("stop, bad_words and structured_outputs need a tokenizer, but skip_tokenizer_init=True")
         words = self._tokenize(params.bad_words or [])
         if params.allowed_token_ids:
             banned = {word[0] for word in words if len(word) == 1}
             banned |= self.eos_ids.union(params.stop_token_ids or ()) if params.min_tokens else set()
             if banned.issuperset(params.allowed_token_ids):
                 raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
-        return Checked(params, words)
+        grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
+        params.speculate = params.speculate and (grammar is None or grammar.allows_drafts)
+        return Checked(params, words, grammar)
 
     def job(self, prompt: Prompt, checked: Checked) -> Job:
         params, tokens = checked.params, prompt.token_ids
@@ -69,12 +74,17 @@ class Intake:
                 checked.bad_words,
                 salt,
                 Detokenizer(self.vocabulary, tokens, params) if self.vocabulary and params.detokenize else None,
+                grammar=Follower(checked.grammar) if checked.grammar else None,
                 logprobs=None if params.logprobs is None else [],
                 prompt_logprobs=None if params.prompt_logprobs is None or choice else [None],
             )
             for choice in range(params.n)
         ]
         return Job(str(next(self._ids)), prompt, requests)
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.reader.tokenizer, self.reader.vocab_size, self.eos_ids)
 
     def _tokenize(self, bad_words: list[str]) -> list[tuple[int, ...]]:
         """Each word as it starts a text, and as it follows a space."""

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sdjax.cache.batch import Runs
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.engine.buckets import Shape
 from sdjax.engine.plan import Limits
@@ -17,6 +18,7 @@ from sdjax.engine.wire import Orders, pack_report, pack_step, unpack_report, unp
 from sdjax.models.decoder import Lent
 from sdjax.ops.linear import Matrix
 from sdjax.sampling import Rules
+from sdjax.sampling.masks import Masks
 from sdjax.spec import News, Proposer, Requests, accept, commit, make_batch, proposing
 from sdjax.spec.logprobs import LogprobBlock, committed_logprobs
 from sdjax.spec.requests import NO_ROW, Effort, put_rows
@@ -24,6 +26,7 @@ from sdjax.spec.scoring import step_logits
 from sdjax.spec.setup import RowFormat
 
 Leaves = tuple[Array, ...]
+MASK_BLOCK = 32  # masks that go to the device together
 
 
 class Activations(NamedTuple):
@@ -48,14 +51,25 @@ class Programs:
     def row_format(self) -> RowFormat:
         return RowFormat(self.limits.max_model_len, self.limits.page_size, self.target.config.vocab_size, self.proposer)
 
-    def allocate(self) -> tuple[KVCache, Requests, Any, Activations]:
+    @property
+    def mask_words(self) -> int:
+        return -(-self.target.config.vocab_size // 32)
+
+    def allocate(self) -> tuple[KVCache, Requests, Any, Activations, Masks]:
         limits, form, width = self.limits, self.row_format, self.target.config.hidden_size
         paging, layers = Paging(limits.rows, limits.num_pages, limits.page_size), len(self._feature_layers)
         hidden = jnp.zeros((limits.tokens, width), self.target.activation_dtype)
         features = jnp.zeros((limits.absorb_tokens, layers * width), hidden.dtype) if layers else None
         requests = form.unused(limits.rows, jnp).replace(rules=form.no_rules(limits.rows, jnp))
         state = self.proposer.init(self.proposer.bind(self.drafter, *self.target.lent), paging) if self.proposer else ()
-        return self.target.make_cache(paging), requests, state, Activations(hidden, features)
+        blocks = -(-min(limits.tokens, limits.rows * (1 + limits.nodes)) // MASK_BLOCK)
+        masks = Masks(
+            jnp.zeros((blocks * MASK_BLOCK, self.mask_words), jnp.uint32), jnp.full(limits.rows, -1, jnp.int32)
+        )
+        return self.target.make_cache(paging), requests, state, Activations(hidden, features), masks
+
+    def put_masks(self, bits: Array, block: Array, start: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(bits, block, start, 0)
 
     def admit(self, requests: Requests, state: Any, new: Requests, absorbed: Array) -> tuple[Requests, Any]:
         return requests.put(new.row, new), self.proposer.reset(state, new.row, absorbed) if self.proposer else state
@@ -76,10 +90,22 @@ class Programs:
         return cache, requests, activations, pack_step(batch.step), orders
 
     def accept(
-        self, head: Matrix, cache: Any, requests: Requests, step: Array, hidden: Array, *, size: int, filtered: bool
+        self,
+        head: Matrix,
+        cache: Any,
+        requests: Requests,
+        step: Array,
+        hidden: Array,
+        masks: Masks | None,
+        *,
+        size: int,
+        filtered: bool,
     ) -> tuple[Any, Requests, Array, Array | None]:
         """Only trees need the cache, and only a proposer that observes gets the logits. Each array costs host time."""
         logits = step_logits(head, hidden, unpack_step(step), size)
+        if masks and filtered:
+            runs = Runs.of(unpack_step(step).num_logits, size)
+            logits = masks.apply(logits, runs.row, runs.index)
         accepted = accept(logits, unpack_step(step), requests.with_filters(filtered), self.bonus)
         return *commit(cache, requests, accepted, size), pack_report(accepted), logits if self.limits.observes else None
 
@@ -100,6 +126,7 @@ class Programs:
         report: Array,
         orders: Array,
         hidden: Array,
+        masks: Masks,
         skip: Array,
         *,
         size: int,
@@ -107,7 +134,8 @@ class Programs:
     ) -> LogprobBlock:
         accepted, asked = unpack_report(report), Orders.unpack(orders)
         wanted = asked.prompt_logprobs, asked.output_logprobs
-        return committed_logprobs(head, hidden, requests, accepted, *wanted, skip, size, top, self.processed_logprobs)
+        form = size, top, self.processed_logprobs
+        return committed_logprobs(head, hidden, requests, accepted, *wanted, skip, *form, masks)
 
     def absorb(
         self,
@@ -168,7 +196,7 @@ class Programs:
         cache, rows, activations, step, _ = self.score(target, cache, rows, activations, orders, size=shape.tokens)
         lent, (hidden, features) = _filled(self.target, target).lent, activations
         cache, rows, report, logits = self.accept(
-            lent.head, cache, rows, step, hidden, size=shape.logits, filtered=filtered
+            lent.head, cache, rows, step, hidden, None, size=shape.logits, filtered=filtered
         )
         forecast = None
         if logits is not None:

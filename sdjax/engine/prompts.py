@@ -19,7 +19,7 @@ class PromptReader:
 
     def read(self, prompt: Any) -> Prompt:
         if isinstance(prompt, str):
-            return self._read_text(prompt, add_special_tokens=True)
+            return self.read_text(prompt, add_special_tokens=True)
         if isinstance(prompt, Mapping):
             given = {key: value for key, value in prompt.items() if value is not None}
             if unknown := given.keys() - {"prompt", "prompt_token_ids"}:
@@ -34,16 +34,19 @@ class PromptReader:
         )
 
     def read_chat(self, messages: Any, **template_options: Any) -> Prompt:
+        text = self.render(messages, **template_options)
+        return self.read_text(text, add_special_tokens=False)  # the template has written any BOS
+
+    def render(self, messages: Any, **template_options: Any) -> str:
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise ValueError(f"a conversation is a list of at least one message, not {reprlib.repr(messages)}")
         tokenizer, messages = self.tokenizer, [_plain_message(message) for message in messages]
         if not (template_options.get("chat_template") or tokenizer.chat_template):
             raise ValueError("the tokenizer has no chat template; pass chat_template=, or use generate()")
         try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
+            return tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refused the conversation: {error}") from error
-        return self._read_text(text, add_special_tokens=False)  # the template has written any BOS
 
     @property
     def tokenizer(self) -> Any:
@@ -58,7 +61,7 @@ class PromptReader:
             raise ValueError(f"{noun} is not valid Unicode: character {error.start} is a lone surrogate") from None
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def _read_text(self, text: str, add_special_tokens: bool) -> Prompt:
+    def read_text(self, text: str, add_special_tokens: bool) -> Prompt:
         if not text:
             raise ValueError("the prompt is empty; give at least one token")
         if len(text) > 8 * self.max_model_len and len(text) > self._longest_token * self.max_model_len:
@@ -81,6 +84,8 @@ def _plain_message(message: Any) -> dict[str, Any]:
         content = ""
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        if others := [part.get("type") for part in content if isinstance(part, Mapping) and "text" not in part]:
+            raise ValueError(f"content parts of the type {reprlib.repr(others[0])} are not supported, only text parts")
         if all(isinstance(text, str) for text in texts):
             content = "\n".join(texts)  # type: ignore[arg-type]
     if not isinstance(content, str):

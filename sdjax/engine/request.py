@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sdjax.engine.detokenizer import Detokenizer
+from sdjax.engine.grammar import Follower
 from sdjax.outputs import Logprob, RequestMetrics
 from sdjax.params import SamplingParams
 
@@ -35,6 +36,7 @@ class Request:
     stop_reason: int | str | None = None
 
     # While it runs:
+    grammar: Follower | None = None
     filtered: bool = dataclasses.field(init=False)  # it needs the variant of sampling that has rules and filters
     row: int = -1
     pages: list[int] = dataclasses.field(default_factory=list)
@@ -48,7 +50,7 @@ class Request:
     registered: tuple[int, int] = (0, 0)  # how many pages the prefix cache has been offered, and how many as drafted
 
     def __post_init__(self) -> None:
-        self.filtered = self.params.is_filtered or self.params.has_rules
+        self.filtered = self.params.is_filtered or self.params.has_rules or self.grammar is not None
 
     @property
     def finished(self) -> bool:

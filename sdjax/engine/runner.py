@@ -1,18 +1,22 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from tqdm.auto import tqdm
 
 from sdjax.engine.buckets import Buckets, LogprobShape, Shape
 from sdjax.engine.compiler import Compiler
-from sdjax.engine.plan import Admission, Plan
-from sdjax.engine.programs import Programs
+from sdjax.engine.plan import Admission, Plan, Work
+from sdjax.engine.programs import MASK_BLOCK, Programs
 from sdjax.engine.weights import Weights
 from sdjax.engine.wire import Orders
 from sdjax.ops import memory
+from sdjax.sampling.masks import Masks
+from sdjax.spec import Draft
 from sdjax.spec.logprobs import LogprobBlock
 from sdjax.spec.requests import NO_ROW
 
@@ -29,16 +33,18 @@ class Launched(NamedTuple):
 
 class Runner:
     def __init__(
-        self, target: Weights, drafter: Weights, programs: Programs, buckets: Buckets, device: jax.Device
+        self, target: Weights, drafter: Weights, programs: Programs, buckets: Buckets, placement: Sharding
     ) -> None:
-        self.target, self.drafter, self.programs, self.buckets, self.device = target, drafter, programs, buckets, device
-        self.compiler = Compiler(device)
+        self.target, self.drafter, self.programs, self.buckets = target, drafter, programs, buckets
+        self.devices = sorted(placement.device_set, key=lambda device: device.id)
+        self.compiler = Compiler(placement)
         self._format, self._head = programs.row_format, target.part(target.outline.head)
         self._lent = target.part(target.outline.lent)
         self._cache: Any = None
         self._requests: Any = None
         self._state: Any = None  # the proposer's
         self._activations: Any = None
+        self._masks: Any = None  # its `first` says that no request has any
 
     @property
     def state_bytes(self) -> int:
@@ -47,17 +53,18 @@ class Runner:
     def allocate(self) -> None:
         """Empty pools, and rows with no requests in them."""
         self.free()
-        self._cache, self._requests, self._state, self._activations = self.compiler.call(self.programs.allocate)
+        fresh = self.compiler.call(self.programs.allocate)
+        self._cache, self._requests, self._state, self._activations, self._masks = fresh
 
     def free(self) -> None:
         memory.free(self._state_arrays())
-        self._cache = self._requests = self._state = self._activations = None
+        self._cache = self._requests = self._state = self._activations = self._masks = None
 
     def launch(self, plan: Plan) -> Launched:
         for admission in plan.admitted:
             self._admit(admission)
         orders = Orders.pack(plan, self.buckets.limits)
-        results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), orders)
+        results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), orders, plan.work)
         return Launched(plan, [work.request.row for work in plan.work], *results)
 
     def forget(self) -> None:
@@ -68,27 +75,34 @@ class Runner:
         """By row. Waits for the last launched step."""
         return np.asarray(self._requests.draft.count).tolist()
 
+    def drafts(self) -> Draft:
+        """On the host, and without their distributions. Waits for the last launched step."""
+        return jax.device_get(self._requests.draft.replace(distributions=None))
+
     def warmup(self, use_tqdm: bool) -> None:
         """Runs every program on a step that schedules nothing, which changes no request."""
         nobody = self._format.unused(1).replace(row=np.array([NO_ROW], np.int32))
         self._put_row(nobody, 0, self._format.no_rules(1))
+        self._put_masks(np.zeros((MASK_BLOCK, self.programs.mask_words), np.uint32))
         shapes, orders = list(self.buckets.covering_shapes()), Orders.pack(Plan([], []), self.buckets.limits)
         steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
         for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
-            self._step(shape, logprob_shape, orders)
+            self._step(shape, logprob_shape, orders, ())
         if self.buckets.limits.observes:
             self.compiler.prepare(self.programs.forget, self._state, donate=(0,))
         jax.block_until_ready(self._state_arrays())
 
     def _step(
-        self, shape: Shape, logprob_shape: LogprobShape | None, orders: Any
+        self, shape: Shape, logprob_shape: LogprobShape | None, orders: Any, work: Sequence[Work]
     ) -> tuple[jax.Array, list[LogprobBlock], jax.Array | None]:
         if shape.joined:
-            report, forecast = self._run_joined(shape, orders)
+            (report, forecast), masks = self._run_joined(shape, orders), self._masks
         else:
-            report, orders, logits = self._score_and_accept(shape, orders)
+            step, orders = self._score(shape, orders)
+            masks = self._masks_for(work)
+            report, logits = self._accept(shape, step, masks)
         report.copy_to_host_async()
-        logprobs = self._logprobs(logprob_shape, report, orders) if logprob_shape else []
+        logprobs = self._logprobs(logprob_shape, report, orders, masks) if logprob_shape else []
         if not shape.joined:
             forecast = self._propose(shape, report, orders, logits)
         if forecast is not None:
@@ -103,23 +117,42 @@ class Runner:
         )
         return report, forecast
 
-    def _score_and_accept(self, shape: Shape, orders: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        call, programs, target = self.compiler.call, self.programs, self.target.arrays
-        args = target, self._cache, self._requests, self._activations, orders
+    def _score(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, jax.Array]:
+        args = self.target.arrays, self._cache, self._requests, self._activations, orders
         # Kept in attributes and not in locals, so that `free` finds them after an interrupt whose traceback lives on.
-        self._cache, self._requests, self._activations, step, orders = call(
-            programs.score, *args, donate=(1, 2, 3), size=shape.tokens
+        self._cache, self._requests, self._activations, step, on_device = self.compiler.call(
+            self.programs.score, *args, donate=(1, 2, 3), size=shape.tokens
         )
-        moves_keys = programs.proposer and programs.proposer.branches
-        args = self._head(), self._cache if moves_keys else None, self._requests, step, self._activations.hidden
-        moved, self._requests, report, logits = call(
-            programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
+        return step, on_device
+
+    def _masks_for(self, work: Sequence[Work]) -> Masks:
+        constrained = [(one, grammar) for one in work if (grammar := one.request.grammar) and one.logits]
+        if not constrained:
+            return self._masks
+        first, count = np.full(self._masks.first.shape, -1, np.int32), sum(one.logits for one, _ in constrained)
+        bits, start = np.zeros((count + -count % MASK_BLOCK, self.programs.mask_words), np.uint32), 0
+        for one, grammar in constrained:
+            grammar.fill(bits[start : start + one.logits], one.request.output_ids)
+            first[one.request.row], start = start, start + one.logits
+        self._put_masks(bits)
+        return self._masks._replace(first=first)
+
+    def _put_masks(self, bits: np.ndarray) -> None:
+        for start in range(0, len(bits), MASK_BLOCK):
+            args = self._masks.bits, bits[start : start + MASK_BLOCK], np.int32(start)
+            self._masks = self._masks._replace(bits=self.compiler.call(self.programs.put_masks, *args, donate=(0,)))
+
+    def _accept(self, shape: Shape, step: jax.Array, masks: Masks) -> tuple[jax.Array, jax.Array | None]:
+        moves_keys = self.programs.proposer and self.programs.proposer.branches
+        args = self._head(), self._cache if moves_keys else None, self._requests, step, self._activations.hidden, masks
+        moved, self._requests, report, logits = self.compiler.call(
+            self.programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
         )
         self._cache = moved or self._cache
-        return report, orders, logits
+        return report, logits
 
-    def _logprobs(self, shape: LogprobShape, report: jax.Array, orders: Any) -> list[LogprobBlock]:
-        args = self._head(), self._requests, report, orders, self._activations.hidden
+    def _logprobs(self, shape: LogprobShape, report: jax.Array, orders: Any, masks: Masks) -> list[LogprobBlock]:
+        args = self._head(), self._requests, report, orders, self._activations.hidden, masks
         blocks = [
             self.compiler.call(self.programs.logprobs, *args, np.int32(i * shape.size), size=shape.size, top=shape.top)
             for i in range(shape.blocks)
@@ -168,4 +201,4 @@ class Runner:
             self._requests = call(programs.admit_rules, self._requests, row.row, rules, donate=(0,))
 
     def _state_arrays(self) -> list[jax.Array]:
-        return jax.tree.leaves((self._cache, self._requests, self._state, self._activations))
+        return jax.tree.leaves((self._cache, self._requests, self._state, self._activations, self._masks))

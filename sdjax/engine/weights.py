@@ -1,5 +1,6 @@
 """One model's weights as a flat tuple: on the device, asleep on the host, or dropped."""
 
+import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from sdjax._checks import did_you_mean
 from sdjax.ops import memory
@@ -17,10 +19,14 @@ class Weights:
     _stored: list[Any]  # each on the device or on the host, so an interrupted move loses nothing
     _on_device: int  # how many, from the first
 
-    def __init__(self, load: Callable[[], Any], device: jax.Device) -> None:
-        """`load` reads the model from its checkpoint. With no model it returns None."""
-        self._load, self._device = load, device
-        model = load()
+    def __init__(self, load: Callable[[], Any], device: jax.Device, placement: Sharding) -> None:
+        """`load` reads the model onto `device`, or returns None. What it does not split then goes to `placement`."""
+        self._load, self._device, self._placement = load, device, placement
+        model = self._read()
+        self._shardings = [leaf.sharding for leaf in jax.tree.leaves(model)]
+        self.bytes_per_device = sum(
+            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(model)
+        )
         self.outline: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
         self.nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
         self.missing: set[str] = set()  # tensors that a level 2 sleep or an interrupted update has left without values
@@ -54,7 +60,8 @@ class Weights:
             self.missing = set(self.outline.tensor_shapes())
             self._stored = [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self.outline)]
         while self._on_device < len(self._stored):
-            self._stored[self._on_device] = memory.to_device(self._stored[self._on_device], self._device)
+            index = self._on_device
+            self._stored[index] = memory.to_device(self._stored[index], self._shardings[index])
             self._on_device += 1
         self.arrays = jax.block_until_ready(tuple(self._stored))
 
@@ -62,8 +69,7 @@ class Weights:
         """If that fails the weights stay dropped, and `restore` tries again."""
         self.drop()
         self._updated, self.missing = False, set()
-        with jax.default_device(self._device):
-            model = self._load()
+        model = self._read()
         shapes = [[(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)] for tree in (model, self.outline)]
         if shapes[0] != shapes[1]:
             raise ValueError("the checkpoint's tensors have changed in number or shape; create a new LLM")
@@ -103,12 +109,17 @@ class Weights:
         if self._device.platform != "cpu":
             memory.free([memory.to_host(array) for array in self.arrays])  # type: ignore[misc]
 
+    def _read(self) -> Any:
+        with jax.default_device(self._device):
+            model, devices = self._load(), self._placement.device_set
+        return jax.tree.map(lambda x: x if x.devices() == devices else memory.to_device(x, self._placement), model)
+
     def _unless_lost(self, array: jax.Array) -> jax.Array:
         """An interrupt can fall between donating an array and getting its successor."""
         if not array.is_deleted():
             return array
         self.missing = set(self.outline.tensor_shapes())
-        return memory.to_device(np.zeros(array.shape, array.dtype), self._device)
+        return memory.to_device(np.zeros(array.shape, array.dtype), array.sharding)
 
     def _hold(self, model: Any) -> None:
         self._stored = jax.tree.leaves(model)

@@ -49,6 +49,17 @@ class DecoderConfig:
     def kv_bytes_per_token(self, dtype: np.dtype) -> int:
         return self.num_layers * self.kv_heads * 2 * self.head_size * dtype.itemsize
 
+    def check_shards(self, count: int) -> None:
+        def fits(count: int) -> bool:
+            even = not self.heads % count and not self.intermediate_size % count
+            return even and not max(self.kv_heads, count) % min(self.kv_heads, count)
+
+        if not fits(count):
+            raise ValueError(
+                f"a tensor parallel size of {count} does not divide {self.heads} heads, {self.kv_heads} KV heads and "
+                f"{self.intermediate_size} MLP columns; use one of {list(filter(fits, range(1, self.heads + 1)))}"
+            )
+
     def resolve_dtype(self, dtype: Any) -> np.dtype:
         """Takes a name, or a NumPy, JAX or torch type. "auto" is the checkpoint's own."""
         name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

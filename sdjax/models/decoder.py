@@ -59,7 +59,7 @@ class _Whole(struct.PyTreeNode):
 
 def paged_attends(config: DecoderConfig, backend: Backend, cache: KVCache, batch: TokenBatch) -> list[Attend]:
     """For each layer: writes the batch into the layer's pool, and attends over that."""
-    tile = tile_tokens(backend, config.heads // config.kv_heads, len(batch.tokens))
+    tile = tile_tokens(backend, config.heads // backend.held_heads(config.kv_heads), len(batch.tokens))
     slots = cache.slots(batch.table, batch.runs.row, batch.indices, batch.runs.live)
     attends = {window: _Paged(slots, batch.layout(tile, window), tile) for window in dict.fromkeys(config.windows)}
     return [attends[window] for window in config.windows]
@@ -71,10 +71,14 @@ def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging
 
 class Attention(nnx.Module):
     def __init__(self, config: DecoderConfig, source: Source, inputs: int | None = None) -> None:
-        self.heads, self.kv_heads, size = config.heads, config.kv_heads, config.head_size
-        parts = {"q_proj": self.heads * size, "k_proj": self.kv_heads * size, "v_proj": self.kv_heads * size}
-        self.qkv_proj = Linear(source, inputs or config.hidden_size, parts, config.qkv_bias)
-        self.o_proj = Linear(source, self.heads * size, {"o_proj": config.hidden_size}, config.output_bias)
+        config.check_shards(source.backend.shards)
+        self.size = size = config.head_size
+        heads = {"q_proj": config.heads, "k_proj": config.kv_heads, "v_proj": config.kv_heads}
+        parts = {name: count * size for name, count in heads.items()}
+        self.qkv_proj = Linear(source, inputs or config.hidden_size, parts, config.qkv_bias, heads=heads)
+        self.o_proj = Linear(
+            source, parts["q_proj"], {"o_proj": config.hidden_size}, config.output_bias, by_inputs=True
+        )
         self.q_norm = RMSNorm(source, "q_norm", size, config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(source, "k_norm", size, config.norm_eps) if config.qk_norm else None
 
@@ -86,8 +90,7 @@ class Attention(nnx.Module):
 
     def project(self, x: Array, angles: Array, live: Array | None) -> tuple[Array, Array, Array]:
         """Queries, keys and values."""
-        fused = self.qkv_proj(x, live).reshape(len(x), self.heads + 2 * self.kv_heads, -1)
-        q, k, v = jnp.split(fused, [self.heads, self.heads + self.kv_heads], axis=1)
+        q, k, v = (part.reshape(len(x), -1, self.size) for part in self.qkv_proj.each(x, live))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         return rotate(q, angles), rotate(k, angles), v
@@ -97,10 +100,10 @@ class MLP(nnx.Module):
     def __init__(self, config: DecoderConfig, source: Source) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
         self.gate_up_proj = Linear(source, hidden, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias)
-        self.down_proj = Linear(source, inner, {"down_proj": hidden}, config.mlp_bias)
+        self.down_proj = Linear(source, inner, {"down_proj": hidden}, config.mlp_bias, by_inputs=True)
 
     def __call__(self, x: Array, live: Array | None) -> Array:
-        gate, up = jnp.split(self.gate_up_proj(x, live).astype(jnp.float32), 2, axis=-1)
+        gate, up = (part.astype(jnp.float32) for part in self.gate_up_proj.each(x, live))
         return self.down_proj((jax.nn.silu(gate) * up).astype(x.dtype), live)
 
 

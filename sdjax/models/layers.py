@@ -1,7 +1,8 @@
 """The layers that own weights. Each reads its own from a Source, by their Hugging Face names."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,8 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.ops import memory
 from sdjax.ops.backend import Backend
-from sdjax.ops.linear import Matrix, make_matrix, overwrite
+from sdjax.ops.linear import Matrix, cut, overwrite
+from sdjax.ops.sharded import make_sharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,26 +29,53 @@ class Source:
     def __truediv__(self, name: str) -> "Source":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
-    def matrix(self, shapes: Mapping[str, tuple[int, int]]) -> Matrix:
-        parts = [self.read(self.prefix + name, shape) for name, shape in shapes.items()]
-        return make_matrix(parts, self.dtype, self.backend, self.quantized)
+    def tensor(self, name: str, *shape: int) -> np.ndarray:
+        return self.read(self.prefix + name, shape)
 
-    def vector(self, sizes: Mapping[str, int]) -> Array:
-        values = np.concatenate([self.read(self.prefix + name, (size,)) for name, size in sizes.items()])
-        return memory.to_device(values.astype(self.dtype).astype(self.backend.activation_dtype(self.dtype)))
+    def vector(self, parts: Sequence[np.ndarray]) -> Array:
+        values = np.concatenate(parts).astype(self.dtype)
+        return memory.to_device(values.astype(self.backend.activation_dtype(self.dtype)))
 
 
 class Linear(nnx.Module):
-    """One or more projections of the same input, fused into one product. `parts` maps their names to output sizes."""
+    """One or more projections of the same input, fused into one product. `parts` maps their names to output sizes.
 
-    def __init__(self, source: Source, inputs: int, parts: Mapping[str, int], bias: bool = False) -> None:
-        self.inputs, self.parts = inputs, tuple(parts.items())
-        self.weight = nnx.Param(source.matrix({f"{name}.weight": (size, inputs) for name, size in self.parts}))
-        self.bias = nnx.Param(source.vector({f"{name}.bias": size for name, size in self.parts})) if bias else None
+    Over a mesh it is split by outputs, or `by_inputs`. `heads` says how many heads a part has, where a device needs
+    whole ones: if there are fewer than devices, it holds copies.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        inputs: int,
+        parts: Mapping[str, int],
+        bias: bool = False,
+        by_inputs: bool = False,
+        heads: Mapping[str, int] | None = None,
+    ) -> None:
+        self.inputs, self.parts, backend = inputs, tuple(parts.items()), source.backend
+        self.heads = tuple((heads or {}).get(name, backend.shards) for name in parts)
+        self.copies = tuple(backend.held_heads(count) // count for count in self.heads)
+
+        def read(kind: str, *shape: int) -> list[np.ndarray]:
+            tensors = (source.tensor(f"{name}.{kind}", size, *shape) for name, size in self.parts)
+            return [self._copied(index, tensor) for index, tensor in enumerate(tensors)]
+
+        self.weight = nnx.Param(
+            make_sharded(read("weight", inputs), source.dtype, backend, source.quantized, by_inputs)
+        )
+        self.bias = nnx.Param(source.vector(read("bias"))) if bias else None
 
     def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
         y = self.matrix.apply(x, live)
         return (y if self.bias is None else y + self.bias[...][None, :]).astype(x.dtype)
+
+    def each(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> list[Array]:
+        """The parts' results apart. Over a mesh, they stay split."""
+        parts = self.matrix.apply_parts(x, self._widths, live)
+        if self.bias is not None:
+            parts = [y + bias[None, :] for y, bias in zip(parts, cut(self.bias[...], self._widths), strict=True)]
+        return [y.astype(x.dtype) for y in parts]
 
     @property
     def matrix(self) -> Matrix:
@@ -57,12 +86,11 @@ class Linear(nnx.Module):
 
     def tensors(self) -> dict[str, Array]:
         """The weights by name, relative to the module that holds this one."""
-        ends = np.cumsum([size for _, size in self.parts])[:-1]
         fused = {"weight": self.matrix.dense()} | ({} if self.bias is None else {"bias": self.bias[...]})
         return {
-            f"{name}.{kind}": part
+            f"{self.parts[index][0]}.{kind}": self._single(index, part)
             for kind, whole in fused.items()
-            for (name, _), part in zip(self.parts, jnp.split(whole, ends), strict=True)
+            for index, part in enumerate(jnp.split(whole, np.cumsum(self._widths)[:-1]))
         }
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -73,18 +101,33 @@ class Linear(nnx.Module):
 
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
         part, kind = name.rsplit(".", 1)
-        start = sum(size for _, size in self.parts[: [own for own, _ in self.parts].index(part)])
+        index = [own for own, _ in self.parts].index(part)
+        start, value = sum(self._widths[:index]), self._copied(index, value)
         if kind == "weight":
             self.weight.set_value(self.matrix.with_rows(start, value))
         elif self.bias is not None:
             self.bias.set_value(overwrite(self.bias.get_value(), start, value, dtype))
 
+    @property
+    def _widths(self) -> list[int]:
+        return [size * copies for (_, size), copies in zip(self.parts, self.copies, strict=True)]
+
+    def _copied(self, part: int, rows: Any) -> Any:
+        if self.copies[part] == 1:
+            return rows
+        return rows.reshape(self.heads[part], -1).repeat(self.copies[part], 0).reshape(-1, *rows.shape[1:])
+
+    def _single(self, part: int, rows: Array) -> Array:
+        if self.copies[part] == 1:
+            return rows
+        return rows.reshape(self.heads[part], self.copies[part], -1)[:, 0].reshape(-1, *rows.shape[1:])
+
 
 class RMSNorm(nnx.Module):
     def __init__(self, source: Source, name: str, size: int, eps: float, bias: bool = False) -> None:
         self.name, self.size, self.eps = name, size, eps
-        self.weight = nnx.Param(source.vector({f"{name}.weight": size}))
-        self.bias = nnx.Param(source.vector({f"{name}.bias": size})) if bias else None
+        self.weight = nnx.Param(source.vector([source.tensor(f"{name}.weight", size)]))
+        self.bias = nnx.Param(source.vector([source.tensor(f"{name}.bias", size)])) if bias else None
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         wide = x.astype(jnp.float32)

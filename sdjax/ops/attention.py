@@ -1,5 +1,8 @@
 """One layer's pool of keys and values, and paged attention over it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from sdjax.ops import native
-from sdjax.ops.backend import Backend, precision
+from sdjax.ops.backend import COLUMNS, WHOLE, Backend, precision
 from sdjax.ops.layout import MASK_BITS, MASKED, Layout
 
 _REFERENCE_BLOCK = 128
@@ -24,6 +27,8 @@ class KVPool(struct.PyTreeNode):
     def write(
         self, slots: Int[Array, " n"], keys: Float[Array, "n heads size"], values: Float[Array, "n heads size"]
     ) -> "KVPool":
+        if self.backend.mesh:
+            return self.replace(data=self._each(lambda own, at, kv: own.write(at, *kv).data, slots, (keys, values)))
         # A weight of 0 does not hide a value that is not finite, but the mask hides any key: so the fault goes there.
         finite = jnp.abs(values) <= float(jnp.finfo(self.dtype).max)
         entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2).astype(self.dtype)
@@ -31,7 +36,15 @@ class KVPool(struct.PyTreeNode):
         return self.replace(data=self.data.at[slots].set(entries, mode="drop"))
 
     def move(self, source: Int[Array, " n"], destination: Int[Array, " n"]) -> "KVPool":
+        if self.backend.mesh:
+            return self.replace(data=self._each(lambda own, slots, _: own.move(*slots).data, (source, destination), ()))
         return self.replace(data=self.data.at[destination].set(self.data.at[source].get(mode="clip"), mode="drop"))
+
+    def _each(self, function: Callable[["KVPool", Any, Any], Array], whole: Any, by_head: Any) -> Array:
+        """Runs on each device of the mesh, with its own heads of the pool, of `by_head` and of the result."""
+        specs = {"in_specs": (COLUMNS, WHOLE, COLUMNS), "out_specs": COLUMNS}
+        own = self.replace(backend=self.backend.unsharded)
+        return jax.shard_map(function, mesh=self.backend.mesh, check_vma=False, **specs)(own, whole, by_head)
 
 
 def tile_tokens(backend: Backend, group: int, tokens: int) -> int:
@@ -47,6 +60,8 @@ def paged_attention(
 ) -> Float[Array, "tokens heads size"]:
     """Attention of each token over what the layout lets it see. Tokens in no tile come back undefined."""
     backend = pool.backend
+    if backend.mesh:
+        return pool._each(lambda own, layout, q: paged_attention(q, own, layout, tile), layout, q)
     if backend.is_native:
         kernel = jax.ffi.ffi_call(f"sdjax_attention_{backend.kernels}", jax.ShapeDtypeStruct(q.shape, jnp.float32))
         storage, page_size = native.storage_code(pool.dtype), np.int32(pool.page_size)

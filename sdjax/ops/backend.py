@@ -6,18 +6,40 @@ import logging
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from sdjax.ops import native
 
 logger = logging.getLogger(__name__)
 
 KERNELS = ("auto", "reference", "pallas", *native.INSTRUCTION_SETS)
+AXIS = "model"  # of a mesh
+WHOLE, COLUMNS = PartitionSpec(), PartitionSpec(None, AXIS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
     platform: str  # JAX's name for it: "cpu", "gpu"
     kernels: str  # "reference", "pallas" (interpreted on CPU), or a CPU instruction set
+    mesh: Mesh | None = None  # over which a model's weights and cache are split
+
+    @property
+    def shards(self) -> int:
+        return self.mesh.size if self.mesh else 1
+
+    @property
+    def unsharded(self) -> "Backend":
+        return dataclasses.replace(self, mesh=None)
+
+    def held_heads(self, kv_heads: int) -> int:
+        """KV heads are repeated until each device has one."""
+        return max(kv_heads, self.shards)
+
+    def placement(self) -> Sharding:
+        """For what is not split: whole on each device."""
+        if self.mesh:
+            return NamedSharding(self.mesh, WHOLE)
+        return SingleDeviceSharding(default_device(), memory_kind="device")
 
     @property
     def on_cpu(self) -> bool:
@@ -39,6 +61,17 @@ class Backend:
 def default_device() -> jax.Device:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def make_mesh(size: int) -> Mesh | None:
+    """Of the default device and those after it."""
+    first = default_device()
+    devices = jax.local_devices(backend=first.platform)
+    start = devices.index(first)
+    if size > len(devices):
+        raise ValueError(f"tensor_parallel_size={size} needs that many devices, but JAX sees {len(devices)}; lower it")
+    chosen = np.array((devices[start:] + devices[:start])[:size])
+    return Mesh(chosen, (AXIS,), axis_types=(AxisType.Auto,)) if size > 1 else None
 
 
 def choose_backend(kernels: str = "auto") -> Backend:

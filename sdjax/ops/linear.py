@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,10 @@ class Matrix(abc.ABC):
     @abc.abstractmethod
     def apply(self, x: Float[Array, "rows inputs"], live: Int[Array, ""] | None = None) -> Float[Array, "rows outputs"]:
         """x times the transposed matrix, in float32. Rows from `live` on are padding, and come back undefined."""
+
+    def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
+        """`apply`, cut into the parts from which the matrix was made."""
+        return cut(self.apply(x, live), sizes)
 
     @abc.abstractmethod
     def take(self, rows: Int[Array, " n"]) -> Float[Array, "n inputs"]:
@@ -91,7 +95,7 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
         panels = memory.host_empty(self.panels.shape, self.panels.dtype)
         panels[...] = self.panels
         _pack(panels, start, np.asarray(values).astype(self.dtype, copy=False))
-        return self.replace(panels=memory.to_device(panels, *self.panels.devices()))
+        return self.replace(panels=memory.to_device(panels, self.panels.sharding))
 
 
 class QuantizedMatrix(struct.PyTreeNode, Matrix):
@@ -103,6 +107,10 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
     def apply(self, x: Array, live: Array | None = None) -> Array:
         return self.integers.apply(x, live) * self.scales[None, :]
 
+    def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
+        parts = zip(self.integers.apply_parts(x, sizes, live), cut(self.scales, sizes), strict=True)
+        return [y * scales[None, :] for y, scales in parts]
+
     def take(self, rows: Array) -> Array:
         return self.integers.take(rows) * self.scales.at[rows].get(mode="clip")[:, None]
 
@@ -110,7 +118,7 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
         return self.integers.dense() * self.scales[:, None]
 
     def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
-        integers, scales = _quantize(memory.to_device(values, *self.scales.devices()))
+        integers, scales = _quantize(memory.to_device(values, self.scales.sharding))
         return QuantizedMatrix(
             self.integers.with_rows(start, integers), overwrite(self.scales, start, scales, scales.dtype)
         )
@@ -119,10 +127,7 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
 def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, quantized: bool = False) -> Matrix:
     """Stacks the parts' rows into one matrix on the default device."""
     if quantized:
-        integers, scales = zip(*jax.device_get([_quantize(part) for part in parts]), strict=True)
-        return QuantizedMatrix(
-            make_matrix(integers, np.dtype(np.int8), backend), memory.to_device(np.concatenate(scales))
-        )
+        return quantize(parts, lambda integers: make_matrix(integers, integers[0].dtype, backend))
     parts = [part.astype(dtype, copy=False) for part in parts]
     if not backend.is_native:
         return DenseMatrix(memory.to_device(parts[0] if len(parts) == 1 else np.concatenate(parts)), backend.on_cpu)
@@ -136,11 +141,21 @@ def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, 
     return PackedMatrix(memory.to_device(panels), (outputs, inputs), dtype, backend.kernels)
 
 
+def quantize(parts: Sequence[np.ndarray], make: Callable[[Sequence[np.ndarray]], Matrix]) -> Matrix:
+    integers, scales = zip(*(jax.device_get(_quantize(part)) for part in parts), strict=True)
+    return QuantizedMatrix(make(integers), memory.to_device(np.concatenate(scales)))
+
+
+def cut(array: Array, sizes: Sequence[int]) -> list[Array]:
+    """Along the last axis."""
+    return jnp.split(array, np.cumsum(sizes)[:-1], axis=-1)
+
+
 def overwrite(array: Array, start: int, values: np.ndarray | Array, dtype: np.dtype) -> Array:
     """Writes values, rounded to `dtype`, into an array from row `start` on, on its device and in place."""
     if isinstance(values, np.ndarray):
         values = values.astype(dtype, copy=False)
-    return _overwrite(array, np.int32(start), memory.to_device(values, *array.devices()), dtype)
+    return _overwrite(array, np.int32(start), memory.to_device(values, array.sharding), dtype)
 
 
 @jax.jit

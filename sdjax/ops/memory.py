@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import psutil
 from jax._src import xla_bridge  # the only way to ask whether JAX has started without starting it
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Sharding, SingleDeviceSharding
 
 from sdjax.ops import cuda
 from sdjax.ops.backend import default_device
@@ -31,16 +31,15 @@ def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def to_device(array: np.ndarray | jax.Array, device: jax.Device | None = None) -> jax.Array:
+def to_device(array: np.ndarray | jax.Array, sharding: Sharding | None = None) -> jax.Array:
     """The result is committed to its device: a change from uncommitted to committed would compile programs again."""
-    return jax.device_put(array, SingleDeviceSharding(device or default_device(), memory_kind="device"))
+    return jax.device_put(array, sharding or SingleDeviceSharding(default_device(), memory_kind="device"))
 
 
 def to_host(array: jax.Array) -> np.ndarray | jax.Array:
     """A copy outside the device. From a GPU it is pinned, which brings it back several times faster."""
-    (device,) = array.devices()
-    if device.platform != "cpu":
-        return jax.device_put(array, SingleDeviceSharding(device, memory_kind="pinned_host")).block_until_ready()
+    if any(device.platform != "cpu" for device in array.devices()):
+        return jax.device_put(array, array.sharding.with_memory_kind("pinned_host")).block_until_ready()
     copy = host_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
@@ -78,13 +77,14 @@ def prefer_releasable_allocator() -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def release(device: jax.Device) -> None:
+def release(*devices: jax.Device) -> None:
     """Hands freed memory back to the driver, or on CPU to the operating system."""
-    if device.platform == "cpu":
+    if devices[0].platform == "cpu":
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
     elif os.environ.get(_ALLOCATOR) == "cuda_async":
-        cuda.trim_pool(device.local_hardware_id)
+        for device in devices:
+            cuda.trim_pool(device.local_hardware_id)
     elif os.environ.get(_ALLOCATOR) != "platform":
         _warn_memory_stays()
 

@@ -10,6 +10,7 @@ from sdjax.ops.control import map_rows
 from sdjax.ops.linear import Matrix
 from sdjax.sampling import Context, process
 from sdjax.sampling.logprobs import Logprobs, logprobs_of
+from sdjax.sampling.masks import Masks
 from sdjax.spec.accepting import Accepted
 from sdjax.spec.requests import Requests
 
@@ -31,6 +32,7 @@ def committed_logprobs(
     size: int,
     top: int,
     processed: bool,
+    masks: Masks | None = None,
 ) -> LogprobBlock:
     """`hidden` is the step's, and `requests` are as `commit` left them.
 
@@ -44,6 +46,9 @@ def committed_logprobs(
     row, depth = runs.row, runs.index - in_prompt[runs.row]
     position = step.start[row] + jnp.where(depth < 0, runs.index + 1, step.known[row] + depth)
     logits = head.apply(hidden.at[accepted.batch_index(row, position - 1)].get(mode="clip"), runs.total)
+    if processed and masks:
+        masked = masks.apply(logits, row, accepted.path.at[row, jnp.maximum(depth, 0)].get(mode="clip"))
+        logits = jnp.where(depth[:, None] >= 0, masked, logits)
 
     def describe(logits: Array, token: Array, is_new: Array, context: Context) -> Logprobs:
         if processed:

@@ -167,8 +167,9 @@ def start(
     prompts, stop_ids = [check_prompt(prompt, vocab_size, context) for prompt in prompts], params.stop_token_ids or ()
     if not prompts or len(stop_ids) > _STOP_IDS:
         raise ValueError(f"start takes at least one prompt and at most {_STOP_IDS} stop_token_ids")
-    if params.n > 1 or params.stop or params.bad_words or (params.logprobs, params.prompt_logprobs) != (None, None):
-        raise ValueError("n, stop, bad_words, logprobs and prompt_logprobs are the engine's work; use LLM for them")
+    on_host = params.n > 1 or params.stop or params.bad_words or params.structured_outputs
+    if on_host or (params.logprobs, params.prompt_logprobs) != (None, None):
+        raise ValueError("n, stop, bad_words, structured_outputs and logprobs are the engine's work; use LLM for them")
     limits = [length_limit(len(prompt), params.max_tokens, context) for prompt in prompts]
     form = RowFormat(min(context, max(limits) + (proposer.depth if proposer else 0)), page_size, vocab_size, proposer)
 

@@ -5,35 +5,31 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from sdjax._checks import check_float, check_int, did_you_mean
+from sdjax._checks import check_float, check_int, did_you_mean, option
 from sdjax.config import Name
 
 METHODS = ("eagle3", "medusa", "mlp_speculator")
 
 
-def _option(default: Any, text: str) -> Any:
-    return dataclasses.field(default=default, metadata={"help": text})
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainOptions:
-    method: str = _option("eagle3", f"one of {', '.join(METHODS)}")
-    minutes: float | None = _option(None, "the time budget of the whole run, resumed parts included")
-    steps: int | None = _option(None, "the budget in optimiser steps; the run ends with whichever is spent first")
-    prompts: Name | None = _option(None, "a text or JSON Lines file; by default the target writes its own prompts")
-    data: Name | None = _option(None, "the folder for the target's outputs, which runs can share (OUTPUT/data)")
-    max_data_gb: float = _option(20.0, "beyond this much on disk, new outputs replace the oldest")
-    passes: float = _option(4.0, "how often a token is trained on before the target writes more")
-    max_length: int = _option(512, "tokens in a conversation, and in a training sequence")
-    temperature: float = _option(0.6, "of the target's answers")
-    depth: int = _option(4, "how many tokens ahead the drafter learns")
-    draft_vocab_size: int | None = _option(None, "how many frequent tokens it learns (a sixth of all, at least 4096)")
-    batch_size: int | None = _option(None, "sequences in a step (2 on CPU, 16 on GPU)")
-    learning_rate: float = _option(0.02, "the peak rate of the Muon optimiser")
-    checkpoint_minutes: float = _option(5.0, "the time between checkpoints")
-    seed: int = _option(0, "of the weights, the target's samples and the order of the data")
-    revision: str | None = _option(None, "of the target")
-    dtype: str = _option("auto", "of the target, and of the saved drafter")
+    method: str = option("eagle3", f"one of {', '.join(METHODS)}")
+    minutes: float | None = option(None, "the time budget of the whole run, resumed parts included")
+    steps: int | None = option(None, "the budget in optimiser steps; the run ends with whichever is spent first")
+    prompts: Name | None = option(None, "a text or JSON Lines file; by default the target writes its own prompts")
+    data: Name | None = option(None, "the folder for the target's outputs, which runs can share (OUTPUT/data)")
+    max_data_gb: float = option(20.0, "beyond this much on disk, new outputs replace the oldest")
+    passes: float = option(4.0, "how often a token is trained on before the target writes more")
+    max_length: int = option(512, "tokens in a conversation, and in a training sequence")
+    temperature: float = option(0.6, "of the target's answers")
+    depth: int = option(4, "how many tokens ahead the drafter learns")
+    draft_vocab_size: int | None = option(None, "how many frequent tokens it learns (a sixth of all, at least 4096)")
+    batch_size: int | None = option(None, "sequences in a step (2 on CPU, 16 on GPU)")
+    learning_rate: float = option(0.02, "the peak rate of the Muon optimiser")
+    checkpoint_minutes: float = option(5.0, "the time between checkpoints")
+    seed: int = option(0, "of the weights, the target's samples and the order of the data")
+    revision: str | None = option(None, "of the target")
+    dtype: str = option("auto", "of the target, and of the saved drafter")
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "TrainOptions":

@@ -72,7 +72,7 @@ def test_the_real_step_lowers_for_cuda(method, shape, dtype):
     )
     limits = Limits(8, 256, 64, 16, 512, nodes=proposer.nodes, scratch=proposer.scratch, observes=proposer.observes)
     programs = Programs(*models, proposer, limits)
-    state, orders = jax.eval_shape(programs.allocate), Orders.pack(Plan([], []), limits)
+    state, orders = jax.eval_shape(programs.allocate)[:4], Orders.pack(Plan([], []), limits)
     step = jax.jit(functools.partial(programs.joined, shape=shape), donate_argnums=(2, 3, 4, 5))
     with an_h100():
         traced = step.trace(*map(jax.tree.leaves, models), *state, orders)

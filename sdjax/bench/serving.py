@@ -1,0 +1,164 @@
+"""Throughput and latencies of an OpenAI-compatible server, as its clients see them."""
+
+import concurrent.futures
+import dataclasses
+import http.client
+import itertools
+import json
+import math
+import random
+import time
+import urllib.parse
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from sdjax._checks import check_float, check_int
+from sdjax.bench.table import format_table
+
+ROUTES = {"chat": "chat/completions", "completions": "completions"}
+
+_TIMEOUT = 3600  # seconds of silence; an overloaded server is slow, not broken
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    requests: int
+    rate: float = math.inf  # arrivals a second
+    concurrency: int = 256  # a request's clock starts when it is sent
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_int("num_prompts", self.requests, 1, 10**6)
+        check_int("max_concurrency", self.concurrency, 1, 4096)
+        if self.rate != math.inf:
+            check_float("request_rate", self.rate, 0, open_below=True)
+
+
+@dataclasses.dataclass
+class Exchange:
+    sent: float
+    chunks: list[float] = dataclasses.field(default_factory=list)  # when each piece of text came
+    tokens: int = 0
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ServingReport:
+    """Each latency is its median and its 99th percentile, in seconds, or None if nothing had one."""
+
+    completed: int
+    failed: int
+    first_error: str | None
+    seconds: float
+    output_tokens: int
+    time_to_first_token: tuple[float, float] | None
+    time_per_output_token: tuple[float, float] | None  # a request's mean, after its first token
+    inter_token_latency: tuple[float, float] | None  # between chunks, which under speculation hold several tokens
+
+    def __str__(self) -> str:
+        rows = [
+            [name.replace("_", " "), *(f"{1000 * seconds:.1f}" for seconds in pair)]
+            for name in ("time_to_first_token", "time_per_output_token", "inter_token_latency")
+            if (pair := getattr(self, name))
+        ]
+        lines = [
+            f"{self.completed} requests in {self.seconds:.1f} s: {self.completed / self.seconds:.2f} requests/s, "
+            f"{self.output_tokens / self.seconds:.1f} output tokens/s",
+            format_table(["ms", "median", "p99"], rows),
+        ]
+        return "\n".join(lines + [f"{self.failed} failed, the first with: {self.first_error}"] * bool(self.failed))
+
+
+class Client:
+    """It connects straight to the address, and follows no redirect: a proxy would be timed too."""
+
+    def __init__(self, url: str, key: str | None = None, endpoint: str = "chat") -> None:
+        self._url, self._endpoint = urllib.parse.urlsplit(url), endpoint
+        if self._url.scheme not in ("http", "https") or not self._url.hostname:
+            raise ValueError(f"the address must begin with http:// or https://, not {url!r}")
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+
+    def first_model(self) -> str:
+        try:
+            with closing(self._connect()) as connection:
+                return json.load(self._ask(connection, "models"))["data"][0]["id"]
+        except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"cannot list the models at {self._url.geturl()}: {error}") from error
+
+    def stream(self, prompt: str, fields: Mapping[str, Any]) -> Exchange:
+        body = {"messages": [{"role": "user", "content": prompt}]} if self._endpoint == "chat" else {"prompt": prompt}
+        body |= {**fields, "stream": True, "stream_options": {"include_usage": True}}  # type: ignore[dict-item]
+        exchange, finish = Exchange(time.perf_counter()), None
+        try:
+            with closing(self._connect()) as connection:
+                for line in self._ask(connection, ROUTES[self._endpoint], body):
+                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                        finish = _note(exchange, json.loads(line[5:])) or finish
+            if finish in (None, "abort"):
+                raise ValueError("the stream was cut short")
+        except (OSError, http.client.HTTPException, ValueError, AttributeError, TypeError) as error:
+            exchange.error = str(error) or type(error).__name__
+        exchange.tokens = exchange.tokens or len(exchange.chunks)  # a server may leave the usage out
+        return exchange
+
+    def _connect(self) -> http.client.HTTPConnection:
+        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        return kind(self._url.hostname or "", self._url.port, timeout=_TIMEOUT)
+
+    def _ask(self, connection: http.client.HTTPConnection, route: str, body: Any = None) -> http.client.HTTPResponse:
+        path = f"{self._url.path.rstrip('/').removesuffix('/v1')}/v1/{route}"
+        connection.request("POST" if body else "GET", path, body and json.dumps(body).encode(), self._headers)
+        if (reply := connection.getresponse()).status != 200:
+            raise ValueError(f"HTTP {reply.status}: {reply.read(500).decode(errors='replace')}")
+        return reply
+
+
+def measure(client: Client, prompts: Sequence[str], load: Load, fields: Mapping[str, Any]) -> ServingReport:
+    """`fields` go into each request's body."""
+    rng, started = random.Random(load.seed), time.perf_counter()
+    pool, due, pending = concurrent.futures.ThreadPoolExecutor(load.concurrency), started, []
+    try:
+        for prompt in itertools.islice(itertools.cycle(prompts), load.requests):
+            time.sleep(max(0.0, due - time.perf_counter()))
+            pending.append(pool.submit(client.stream, prompt, fields))
+            due += rng.expovariate(load.rate)
+        exchanges = [future.result() for future in pending]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return summarize(exchanges, time.perf_counter() - started)
+
+
+def summarize(exchanges: Sequence[Exchange], seconds: float) -> ServingReport:
+    good, errors = [one for one in exchanges if not one.error], [one.error for one in exchanges if one.error]
+    if not good:
+        raise ValueError(f"every request failed, the first with: {errors[0]}")
+    timed = [one for one in good if one.chunks]
+    return ServingReport(
+        len(good),
+        len(errors),
+        errors[0] if errors else None,
+        seconds,
+        sum(one.tokens for one in good),
+        _percentiles([one.chunks[0] - one.sent for one in timed]),
+        _percentiles([(one.chunks[-1] - one.chunks[0]) / (one.tokens - 1) for one in timed if one.tokens > 1]),
+        _percentiles([b - a for one in timed for a, b in itertools.pairwise(one.chunks)]),
+    )
+
+
+def _note(exchange: Exchange, event: dict[str, Any]) -> str | None:
+    """Returns the finish reason, if the event has one."""
+    if event.get("error"):
+        raise ValueError(str(event["error"])[:500])
+    exchange.tokens = (event.get("usage") or {}).get("completion_tokens") or exchange.tokens
+    choice = (event.get("choices") or [{}])[0]
+    delta = choice.get("delta") or {}
+    if choice.get("text") or any(delta.get(key) for key in ("content", "reasoning", "reasoning_content")):
+        exchange.chunks.append(time.perf_counter())
+    return choice.get("finish_reason")
+
+
+def _percentiles(values: list[float]) -> tuple[float, float] | None:
+    return (float(np.median(values)), float(np.percentile(values, 99))) if values else None

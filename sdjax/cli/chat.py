@@ -1,0 +1,73 @@
+"""Chat with a model in the terminal. /reset starts again, Ctrl-C cuts a reply short, and Ctrl-D ends."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+
+from sdjax.cli import flags
+from sdjax.llm import LLM
+from sdjax.params import SamplingParams
+
+_GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    parser.add_argument("--color-drafts", action="store_true", help="show the tokens that came from a draft in green")
+    flags.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    values = flags.sampling_values(args, max_tokens=None)
+    if args.color_drafts and not args.speculative_config:
+        raise ValueError("--color-drafts needs a drafter; add --speculative-config auto")
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    with LLM(args.model, **flags.engine_options(args)) as llm:
+        params, messages = dataclasses.replace(llm.get_default_sampling_params(), **values), opening
+        for line in _lines():
+            if line == "/reset":
+                messages = opening
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                prompt = llm._reader.read_chat(asked, add_generation_prompt=True)
+            except ValueError as error:
+                print(f"{error}. /reset starts again.", file=sys.stderr)
+                continue
+            messages = [
+                *asked,
+                {"role": "assistant", "content": _reply(llm, prompt.token_ids, params, args.color_drafts)},
+            ]
+
+
+def _lines() -> Iterator[str]:
+    if terminal := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` editing and history
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> " * terminal).strip():
+                yield line
+
+
+def _reply(llm: LLM, prompt: list[int], params: SamplingParams, color: bool) -> str:
+    parts, accepted = [], 0
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        contextlib.closing(llm.stream({"prompt_token_ids": prompt}, params)) as chunks,
+    ):
+        for chunk in chunks:
+            output, before = chunk.outputs[0], accepted
+            accepted = sum((chunk.metrics.spec_token_acceptance_counts or [0])[1:])
+            drafted = llm.get_tokenizer().decode(output.token_ids[: accepted - before]) if color else ""
+            drafted = os.path.commonprefix([drafted, output.text])  # noqa: RUF071 (texts, not paths)
+            green = f"{_GREEN}{flags.harmless(drafted)}{_PLAIN}" if drafted else ""
+            print(green + flags.harmless(output.text[len(drafted) :]), end="", flush=True)
+            parts.append(output.text)
+    print(flush=True)
+    return "".join(parts)

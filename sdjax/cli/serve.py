@@ -1,0 +1,64 @@
+"""Serve a model over OpenAI's HTTP API."""
+
+import argparse
+import dataclasses
+import logging
+import os
+import signal
+import time
+
+from sdjax.cli import flags
+from sdjax.llm import LLM
+from sdjax.ops import memory
+from sdjax.serve import ServeOptions
+
+logger = logging.getLogger(__name__)
+
+_FIELDS = dataclasses.fields(ServeOptions)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub id or a folder")
+    flags.add_group(parser, "server", _FIELDS)
+    flags.add_flags(parser, sampling=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    try:
+        from sdjax.serve import app, server
+    except ImportError as error:
+        raise ValueError(f"the server needs {error.name}; install sdjax's `serve` extra") from error
+    keywords = {"api_key": os.environ.get("SDJAX_API_KEY")} | flags.given(args, [field.name for field in _FIELDS])
+    options = ServeOptions(**keywords)
+    server.listen(options).close()  # so that these two fail before the model is loaded
+    app.read_template(options.chat_template)
+    if options.sleep_after_idle:
+        memory.prefer_releasable_allocator()
+    with LLM(args.model, **flags.engine_options(args)) as llm:
+        caught = _catch_once()
+        running = server.Server(llm, **keywords)
+        try:
+            logger.info("Listening on %s%s", running.url, "; warming up" * options.warmup)
+            while not caught and not running.wait_until_ready(0.1):
+                pass
+            if not caught:
+                logger.info("Ready")
+            while not caught:
+                time.sleep(0.1)
+            logger.info("Draining; a second signal ends the server at once")
+        finally:
+            running.close()
+
+
+def _catch_once() -> list[int]:
+    caught: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        caught.append(number)
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
+
+    for each in _SIGNALS:
+        signal.signal(each, note)
+    return caught

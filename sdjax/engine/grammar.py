@@ -1,0 +1,116 @@
+"""Structured outputs through llguidance: compiling a constraint, and following a request's text and draft in it."""
+
+import functools
+import importlib
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from sdjax.structured import StructuredOutputsParams
+
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"  # unbounded, a small model may write nothing else
+_Path = tuple[int, ...]
+
+
+class Grammar:
+    """A compiled constraint, before any token."""
+
+    def __init__(self, start: Any, eos_ids: Collection[int]) -> None:
+        self.start, self.eos_ids = start, eos_ids
+
+    @functools.cached_property
+    def allows_drafts(self) -> bool:
+        """llguidance cannot take tokens back in a Lark grammar whose lexemes have `stop` or `max_tokens`."""
+        trial = self.start.deep_copy()
+        first = np.flatnonzero(np.frombuffer(trial.compute_logit_bias(), np.uint8))
+        return bool(len(first) and trial.consume_token(int(first[0])) and trial.rollback(1))
+
+
+class Grammars:
+    """Compiles constraints for one model. It may be called from several threads."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._eos_ids = sorted(token for token in eos_ids if token < vocab_size)
+        if not self._eos_ids:
+            raise ValueError("structured_outputs needs a model that has an EOS token")
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError("structured_outputs needs a tokenizer of the `tokenizers` library")
+        try:
+            self._library: Any = importlib.import_module("llguidance")
+        except ImportError as error:
+            raise ValueError("structured_outputs needs llguidance; install sdjax's `structured` extra") from error
+        size = max(vocab_size, len(tokenizer))
+        self._tokenizer = self._library.LLTokenizer(tokenizer.backend_tokenizer.to_str(), size, self._eos_ids)
+
+    def compile(self, wanted: StructuredOutputsParams) -> Grammar:
+        try:
+            matcher = self._library.LLMatcher(self._tokenizer, self._source(wanted), log_level=0)
+            matcher.compute_bitmask()
+        except ValueError as error:
+            raise ValueError(f"structured_outputs cannot be used: {str(error)[:500]}") from error
+        if matcher.is_error():
+            raise ValueError(f"structured_outputs cannot be used: {matcher.get_error()[:500].strip()}")
+        return Grammar(matcher, self._eos_ids)
+
+    def _source(self, wanted: StructuredOutputsParams) -> str:
+        if wanted.regex is not None:
+            return self._library.grammar_from("regex", wanted.regex)
+        if wanted.choice is not None:
+            return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in wanted.choice)
+        if wanted.grammar is not None:
+            return self._library.grammar_from("grammar", wanted.grammar)
+        spacing: dict[str, Any] = {"whitespace_pattern": wanted.whitespace_pattern or _WHITESPACE}
+        spacing = {"whitespace_flexible": False} if wanted.disable_any_whitespace else spacing
+        return self._library.LLMatcher.grammar_from_json_schema(wanted.schema(), defaults=spacing)
+
+
+class Follower:
+    """One request's place in its grammar. It can always be rebuilt from the request's output."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._matcher: Any = None
+        self._settled = 0  # the matcher has taken this many tokens of the output,
+        self._ahead: _Path = ()  # and then these
+        self._paths: list[_Path] = [()]  # to the root and each node of the draft that is on the device
+
+    def viable(self, output: list[int], tokens: Sequence[int], parents: Sequence[int]) -> list[bool]:
+        """Takes note of a new draft, and tells which of its nodes the grammar can accept."""
+        self._paths = [()]
+        for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+            self._paths.append((*self._paths[min(max(parent + 1, 0), node)], token))
+        matcher = self._seek(output, ())
+        return [min(path) >= 0 and matcher.validate_tokens(list(path)) == len(path) for path in self._paths[1:]]
+
+    def fill(self, masks: np.ndarray, output: list[int]) -> None:
+        """Writes the masks of the root and the first nodes. One that cannot be reached allows everything."""
+        masks[...] = 2**32 - 1
+        reached: dict[_Path, np.ndarray] = {}
+        for node, path in sorted(enumerate(self._paths[: len(masks)]), key=lambda pair: pair[1]):  # depth first
+            if path and not self._goes_on(reached.get(path[:-1]), path[-1]):
+                continue
+            matcher = self._seek(output, path)
+            masks[node] = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: masks.shape[1]]
+            if matcher.is_error():  # which ends the request only if its text really comes here
+                masks[node] = 0
+            reached[path] = masks[node]
+
+    def _goes_on(self, mask: np.ndarray | None, token: int) -> bool:
+        if mask is None or not 0 <= token < 32 * len(mask) or token in self._grammar.eos_ids:
+            return False
+        return bool(int(mask[token // 32]) >> token % 32 & 1)
+
+    def _seek(self, output: list[int], path: _Path) -> Any:
+        matcher, self._matcher = self._matcher, None  # so that an interrupt cannot leave it in between
+        if matcher is None or matcher.is_error():
+            matcher, self._settled, self._ahead = self._grammar.start.deep_copy(), 0, ()
+        goal, held = (*output[self._settled :], *path), self._ahead
+        same = next((i for i, (a, b) in enumerate(zip(held, goal, strict=False)) if a != b), min(len(held), len(goal)))
+        if len(held) > same:
+            matcher.rollback(len(held) - same)
+        if goal[same:]:
+            matcher.consume_tokens(list(goal[same:]))
+        self._settled, self._ahead, self._matcher = len(output), path, matcher
+        return matcher

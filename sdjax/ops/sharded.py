@@ -1,0 +1,136 @@
+"""Tensor parallelism: matrices that are split over a mesh, and where everything else lies on it."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from sdjax.ops.attention import KVPool
+from sdjax.ops.backend import AXIS, COLUMNS, WHOLE, Backend
+from sdjax.ops.linear import Matrix, make_matrix, quantize
+
+_STACKED = PartitionSpec(AXIS)
+
+
+class ShardedMatrix(struct.PyTreeNode, Matrix):
+    """Each device has an ordinary matrix of its own: a slice of the inputs, or a slice of each part's outputs."""
+
+    shards: Matrix  # each of its arrays is the devices' arrays, end to end
+    parts: tuple[int, ...] = struct.field(pytree_node=False)
+    by_inputs: bool = struct.field(pytree_node=False)
+    mesh: Mesh = struct.field(pytree_node=False)
+
+    def apply(self, x: Array, live: Array | None = None) -> Array:
+        if self.by_inputs:
+            return self._each(lambda own, x, live: jax.lax.psum(own.apply(x, live), AXIS), COLUMNS, WHOLE, x, live)
+
+        def gathered(own: Matrix, x: Array, live: Array | None) -> Array:
+            parts = zip(own.apply_parts(x, self._widths, live), self.parts, strict=True)
+            return jnp.concatenate([jax.lax.all_gather(y, AXIS, axis=1, tiled=True)[:, :size] for y, size in parts], 1)
+
+        return self._each(gathered, WHOLE, WHOLE, x, live)
+
+    def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
+        """Each device keeps its own columns of each part."""
+        return self._each(lambda own, x, live: own.apply_parts(x, self._widths, live), WHOLE, COLUMNS, x, live)
+
+    def take(self, rows: Array) -> Array:
+        def look_up(own: Matrix, rows: Array, _: None) -> Array:
+            if self.by_inputs:
+                return jax.lax.all_gather(own.take(rows), AXIS, axis=1, tiled=True)
+            starts, firsts = (jnp.array(_starts(sizes)) for sizes in (self.parts, self._widths))
+            part = (rows[:, None] >= starts[None, 1:]).sum(1)
+            owner, place = jnp.divmod(rows - starts[part], jnp.array(self._widths)[part])
+            values, mine = own.take(firsts[part] + place), (owner == jax.lax.axis_index(AXIS))[:, None]
+            return jax.lax.psum(jnp.where(mine, values.astype(jnp.float32), 0), AXIS).astype(values.dtype)
+
+        return self._each(look_up, WHOLE, WHOLE, jnp.clip(rows, 0, sum(self.parts) - 1), None)
+
+    def dense(self) -> Array:
+        return self.take(jnp.arange(sum(self.parts)))
+
+    def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
+        """The values are one whole part."""
+        first = start if self.by_inputs else _starts(self._widths)[_starts(self.parts).index(start)]
+        owned = [jax.tree.map(lambda x, on=device: _shard(x, on), self.shards) for device in self.mesh.devices]
+        pieces = _split(values, self.mesh.size, self.by_inputs)
+        changed = [own.with_rows(first, piece) for own, piece in zip(owned, pieces, strict=True)]
+        return self.replace(shards=_stack(changed, self.mesh))
+
+    @property
+    def _widths(self) -> tuple[int, ...]:
+        return tuple(-(-size // self.mesh.size) for size in self.parts)
+
+    def _each(self, function: Callable[..., Any], given: Any, returned: Any, x: Array, live: Array | None) -> Any:
+        specs = {"in_specs": (_STACKED, given, WHOLE), "out_specs": returned}
+        return jax.shard_map(function, mesh=self.mesh, check_vma=False, **specs)(self.shards, x, live)
+
+
+def make_sharded(
+    parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool
+) -> Matrix:
+    """As `make_matrix`, over the backend's mesh if it has one. No device ever gets more than its own slice."""
+    if (mesh := backend.mesh) is None:
+        return make_matrix(parts, dtype, backend, quantized)
+    if quantized:
+        return quantize(parts, lambda integers: make_sharded(integers, integers[0].dtype, backend, False, by_inputs))
+    owned, slices = [], zip(*(_split(part, mesh.size, by_inputs) for part in parts), strict=True)
+    for device, own in zip(mesh.devices, slices, strict=True):
+        with jax.default_device(device):
+            owned.append(make_matrix(own, dtype, backend.unsharded))
+    return ShardedMatrix(_stack(owned, mesh), tuple(map(len, parts)), by_inputs, mesh)
+
+
+def settle(results: Any, mesh: Mesh) -> Any:
+    """Pins a program's results, so that each lies as the next program expects: pools by head, and all else whole."""
+
+    def pin(value: Any) -> Any:
+        return jax.lax.with_sharding_constraint(value, NamedSharding(mesh, COLUMNS if _is_split(value) else WHOLE))
+
+    return jax.tree.map(pin, results, is_leaf=_is_split)
+
+
+def bytes_per_device(state: Any) -> int:
+    """Of arrays, or shapes of arrays, that lie as `settle` leaves them."""
+    return sum(
+        array.size * array.dtype.itemsize // (value.backend.shards if _is_split(value) else 1)
+        for value in jax.tree.leaves(state, is_leaf=_is_split)
+        for array in jax.tree.leaves(value)
+    )
+
+
+def _is_split(value: Any) -> bool:
+    return isinstance(value, KVPool) and value.backend.mesh is not None
+
+
+def _split(part: Any, count: int, by_inputs: bool) -> list[Any]:
+    """Outputs that do not divide evenly are padded with zeros."""
+    if by_inputs:
+        width = part.shape[1] // count
+        return [part[:, i * width : (i + 1) * width] for i in range(count)]
+    width = -(-len(part) // count)
+    if len(part) % count:
+        part = (np if isinstance(part, np.ndarray) else jnp).pad(part, ((0, width * count - len(part)), (0, 0)))
+    return [part[i * width : (i + 1) * width] for i in range(count)]
+
+
+def _stack(owned: Sequence[Matrix], mesh: Mesh) -> Matrix:
+    def join(*arrays: Array) -> Array:
+        shape = (mesh.size * len(arrays[0]), *arrays[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _STACKED), list(arrays))
+
+    return jax.tree.map(join, *owned)
+
+
+def _shard(array: Array, device: jax.Device) -> Array:
+    return next(shard.data for shard in array.addressable_shards if shard.device == device)
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(sizes)][:-1]

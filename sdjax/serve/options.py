@@ -1,0 +1,34 @@
+"""The server's own options. Each is also a flag."""
+
+import dataclasses
+
+from sdjax._checks import check_bool, check_float, check_int, option
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServeOptions:
+    host: str = option("127.0.0.1", "the address to listen on")
+    port: int = option(8000, "0 takes a free one")
+    api_key: str | None = option(None, "guards every route but /health; the command also reads SDJAX_API_KEY")
+    served_model_name: str | None = option(None, "the name that clients use, if not the model's own")
+    chat_template: str | None = option(None, "a file with a Jinja template to use in place of the tokenizer's")
+    warmup: bool = option(True, "compile every program before /health turns green")
+    sleep_after_idle: float | None = option(None, "seconds with no request, after which it sleeps until the next")
+    max_queued_requests: int = option(1024, "choices that may wait beside those that run")
+    max_body_bytes: int = option(2**24, "the largest request")
+    client_timeout: float = option(30.0, "seconds for which a client may stop sending or reading")
+    drain_timeout: float = option(60.0, "seconds that running requests get after SIGTERM")
+
+    def __post_init__(self) -> None:
+        check_int("port", self.port, 0, 65535)
+        check_int("max_queued_requests", self.max_queued_requests, 0)
+        check_int("max_body_bytes", self.max_body_bytes, 1)
+        check_bool("warmup", self.warmup)
+        check_float("client_timeout", self.client_timeout, 0, 10**6, open_below=True)
+        check_float("drain_timeout", self.drain_timeout, 0, 10**6)
+        if self.sleep_after_idle is not None:
+            check_float("sleep_after_idle", self.sleep_after_idle, 0, 10**9, open_below=True)
+        for name in ("host", "api_key", "served_model_name", "chat_template"):
+            value = getattr(self, name)
+            if (value is not None or name == "host") and (not isinstance(value, str) or not value):
+                raise ValueError(f"{name} must be a string that is not empty")
