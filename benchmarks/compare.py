@@ -1,20 +1,23 @@
-"""Times sdjax and its peers in one run: greedy, batch 1, the same token ids, taking turns on each prompt.
+"""Times sdjax and its peers in one run: the same token ids, taking turns on each prompt or batch.
 
 Every contender is in memory at once. docs/performance.md has the commands behind the published figures.
 """
 
 import argparse
+import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import shlex
+from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need the GPU too
 
 from llama_cpp_peer import llama_server
 
-from sdjax import LLM, SamplingParams, bench
+from sdjax import LLM, SamplingParams, bench, plot
 from sdjax.bench.machine import measure_machine
 from sdjax.bench.speed import step_bytes, tokenize
 from sdjax.ops.native import thread_count
@@ -23,8 +26,15 @@ from sdjax.ops.native import thread_count
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--prompts", metavar="FILE")
-    parser.add_argument("--limit", type=int, metavar="N")
+    parser.add_argument("--prompts", metavar="FILE", nargs="+", default=[None], help="a pass for each")
+    parser.add_argument("--limit", type=int, metavar="N", help="prompts of a file, though at least one batch")
+    parser.add_argument("--batch-size", type=int, nargs="+", default=[1], help="a pass for each")
+    parser.add_argument("--temperature", type=float, nargs="+", default=[0.0], help="a pass for each")
+    parser.add_argument(
+        "--engine", nargs=2, action="append", default=[], metavar=("NAME", "JSON"), help="an LLM with these keywords"
+    )
+    parser.add_argument("--twice", action="store_true", help="time the baseline twice, to show the noise")
+    parser.add_argument("--plot", metavar="FILE", help="draw speed-up against batch size")
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--max-model-len", type=int, default=2048)
     parser.add_argument("--draft", help="the draft model, for sdjax and transformers")
@@ -41,41 +51,58 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("-k and --no-bonus need --draft")
     if bool(args.llama) != bool(args.llama_server):
         parser.error("--llama and --llama-server go together")
+    if (args.llama or args.transformers) and (args.batch_size, args.temperature) != ([1], [0]):
+        parser.error("the peers run greedily at batch size 1")
     return args
 
 
-def main() -> None:
-    args = parse_arguments()
+def engine_options(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     configs = {f"sdjax, draft k={k}": {"model": args.draft, "num_speculative_tokens": k} for k in args.k}
     if k := args.no_bonus:
         config = {"model": args.draft, "num_speculative_tokens": k, "disable_bonus_tokens": True}
         configs[f"sdjax, draft k={k}, no bonus"] = config
     configs |= {f"sdjax, {config.get('method') or config['model']}": config for config in args.speculative_config}
-    prompts = bench.read_prompts(args.prompts, args.limit)
-    params = SamplingParams(temperature=0, max_tokens=args.max_tokens)
+    named = {name: json.loads(keywords) for name, keywords in args.engine}
+    return named | {name: {"speculative_config": config} for name, config in configs.items()} or {"sdjax": {}}
 
-    peers = {}
+
+def own_contenders(engines: dict[str, LLM], params: SamplingParams, twice: bool) -> dict[str, bench.Contender]:
+    """The baseline is the first engine, with drafting off if it has a drafter. Each starts with empty stores."""
+    (name, first), *_ = engines.items()
+    name = "sdjax" if first._engine.limits.nodes else name
+    plain = bench.time_llm(first, dataclasses.replace(params, speculate=False))
+    others = {other: bench.time_llm(llm, params) for other, llm in engines.items() if other != name}
+    return {name: plain} | ({f"{name}, again": plain} if twice else {}) | others
+
+
+def main() -> None:
+    args, peers, speedups = parse_arguments(), {}, collections.defaultdict(dict)
     if args.transformers:  # first, since finding its fastest dtype takes memory
         import transformers_peer
 
         peers = transformers_peer.contenders(args.model, args.draft, args.max_tokens)
+    machine = measure_machine()
     with contextlib.ExitStack() as stack:
-        sizes = {"max_model_len": args.max_model_len, "max_num_seqs": 1}
+        sizes = {"max_model_len": args.max_model_len, "max_num_seqs": max(args.batch_size)}
         engines = {
-            name: stack.enter_context(LLM(args.model, speculative_config=config, **sizes))
-            for name, config in (configs or {"": None}).items()
+            name: stack.enter_context(LLM(args.model, **sizes | options))
+            for name, options in engine_options(args).items()
         }
-        first, *_ = engines.values()  # with drafting off it runs the plain step, which saves a copy of the weights
-        contenders = {"sdjax": bench.time_llm(first, dataclasses.replace(params, speculate=False))}
-        contenders |= {name: bench.time_llm(engines[name], params) for name in configs}
+        first, *_ = engines.values()
         for name, gguf, own in args.llama:
             flags = shlex.split(f"--threads {thread_count()} --ctx-size {args.max_model_len} --cache-ram 0 {own}")
-            contenders[name] = stack.enter_context(llama_server(args.llama_server, gguf, flags, args.max_tokens))
-        contenders |= peers
-        report = bench.compare(contenders, tokenize(first, prompts))
-        report.step_bytes = step_bytes(first)
-    report.machine = measure_machine()
-    print(report)
+            peers[name] = stack.enter_context(llama_server(args.llama_server, gguf, flags, args.max_tokens))
+        for file, temperature, size in itertools.product(args.prompts, args.temperature, args.batch_size):
+            prompts = tokenize(first, bench.read_prompts(file, args.limit and -(-args.limit // size) * size))
+            params = SamplingParams(temperature=temperature, max_tokens=args.max_tokens)
+            report = bench.compare(own_contenders(engines, params, args.twice) | peers, prompts, size)
+            report.step_bytes, report.machine = step_bytes(first), machine
+            print(f"\n{file or 'Own prompts'}, temperature {temperature:g}, batch size {size}\n\n{report}", flush=True)
+            base, *others = (report.summary(name).tokens_per_second for name in report.timings)
+            for name, speed in zip(list(report.timings)[1:], others, strict=True):
+                speedups[f"{name}, temperature {temperature:g}"][size] = speed / base
+    if args.plot:
+        plot.speedups(speedups, "Batch size").savefig(args.plot)
 
 
 if __name__ == "__main__":

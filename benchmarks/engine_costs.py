@@ -12,6 +12,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import psutil
 
 from sdjax import LLM, SamplingParams
 from sdjax.bench.shapes import SHAPES
@@ -25,6 +26,19 @@ def warmup(args: argparse.Namespace) -> None:
     loaded = time.perf_counter()
     programs = llm.warmup(use_tqdm=False)
     print(f"loaded in {loaded - started:.1f} s; {programs} programs in {time.perf_counter() - loaded:.1f} s")
+
+
+def start(args: argparse.Namespace) -> None:
+    """Seconds from the start of this process to its first token. Run it twice with one SDJAX_CACHE_DIR."""
+    began = psutil.Process().create_time()
+    imported = time.time()
+    llm = LLM(args.model, speculative_config=args.speculative_config)
+    loaded = time.time()
+    next(llm.stream("The future of AI is", SamplingParams(temperature=0)))
+    parts = (
+        f"{imported - began:.1f} s importing, {loaded - imported:.1f} s loading, {time.time() - loaded:.1f} s the step"
+    )
+    print(f"first token after {time.time() - began:.1f} s: {parts}")
 
 
 def pool(args: argparse.Namespace) -> None:
@@ -104,11 +118,11 @@ def _generate(llm: LLM, tokens: list[int], count: int) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for measure in (warmup, pool, prefix, host):
+    for measure in (start, warmup, pool, prefix, host):
         command = commands.add_parser(measure.__name__, help=measure.__doc__)
         command.add_argument("model", help="for `host`, only its tokenizer is used")
         if measure is not host:
-            command.add_argument("--speculative-config", type=json.loads)
+            command.add_argument("--speculative-config", type=lambda text: text if text == "auto" else json.loads(text))
         command.set_defaults(measure=measure)
     args = parser.parse_args()
     args.measure(args)

@@ -89,6 +89,9 @@ class SamplingParams:
         for name in _TOKEN_ID_FIELDS:
             if outside := [token for token in getattr(params, name) or () if token >= vocab_size]:
                 raise ValueError(f"{name} has the ids {outside[:5]}, outside the vocabulary of {vocab_size}")
+        params.stop_token_ids, params.allowed_token_ids = (
+            ids and list(dict.fromkeys(ids)) for ids in (params.stop_token_ids, params.allowed_token_ids)
+        )
         return params
 
     def _check_numbers(self) -> None:
@@ -104,7 +107,7 @@ class SamplingParams:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_tokens is not None:
             check_int("max_tokens", self.max_tokens, 1)
-        check_int("min_tokens", self.min_tokens, 0, self.max_tokens or 2**30)
+        check_int("min_tokens", self.min_tokens, 0, min(self.max_tokens or 2**30, 2**30))
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 0)

@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     filtered: bool
     joined: bool = False  # one program for the whole step, on `drafts` rows
     depth: int | None = None  # under the planner, the most levels of the drafter that absorbs
+    rests: bool = False  # a joined program that has a proposer does not draft
 
 
 class LogprobShape(NamedTuple):
@@ -44,6 +45,7 @@ class Buckets:
     tops: tuple[int, ...]
     depths: tuple[int, ...] = ()  # for the planner to choose from. A CPU needs no middle one: it can stop as it runs.
     pays_for_padding: bool = False
+    resting: tuple[int, ...] = ()  # as `joined`, for an engine with a drafter, in steps that have no drafts
 
     @classmethod
     def choose(cls, limits: Limits, max_logprobs: int, launch_bound: bool) -> "Buckets":
@@ -78,6 +80,7 @@ class Buckets:
             tops=tuple(sorted({0, *tops})),
             depths=() if deepest is None else _up_to([0, (deepest + 1) // 2], deepest),
             pays_for_padding=True,
+            resting=_up_to(_POWERS[:5:2], min(16, limits.rows)) if limits.nodes else (),
         )
 
     def shape_for(self, plan: Plan) -> Shape:
@@ -87,9 +90,13 @@ class Buckets:
             absorbed, drafts = absorbed + work.allowance, drafts + work.drafts
         filtered = self.filtered[0] or any(work.request.filtered for work in plan.work if work.logits)
         depth = plan.choice.depth * any(work.deep for work in plan.work) if self.depths else None
-        small = self.joined and len(plan.work) <= self.joined[-1] and all(work.decodes for work in plan.work)
-        small = small and not any(work.request.grammar for work in plan.work)  # masks are made while the target runs
-        if small and (drafts or not self.limits.nodes):  # a joined program always runs the drafter
+        # A grammar's masks are made while the target runs, so its steps are never joined.
+        decodes = all(work.decodes and not work.request.grammar for work in plan.work)
+        if decodes and self.resting and not drafts and tokens == len(plan.work) <= self.resting[-1]:
+            shape = self._resting_shape(_fit(self.resting, tokens), filtered)
+            if absorbed <= shape.absorbed:
+                return shape
+        if decodes and self.joined and len(plan.work) <= self.joined[-1] and (drafts or not self.limits.nodes):
             shape = self._joined_shape(_fit(self.joined, len(plan.work)), filtered, depth)
             if absorbed <= shape.absorbed:
                 return shape
@@ -131,9 +138,13 @@ class Buckets:
             tokens, logits, size, rows = (sizes[i % len(sizes)] for sizes in parts)
             yield Shape(tokens, logits, size, rows, filtered, depth=depth)
         yield from (self._joined_shape(rows, *variant) for rows in self.joined for variant in variants)
+        yield from itertools.starmap(self._resting_shape, itertools.product(self.resting, self.filtered))
 
     def logprob_shapes(self) -> Iterator[LogprobShape]:
         return itertools.starmap(LogprobShape, itertools.product(self.logprob_sizes, self.tops))
+
+    def _resting_shape(self, rows: int, filtered: bool) -> Shape:
+        return Shape(rows, rows, rows * self.limits.reads_features, rows, filtered, joined=True, rests=True)
 
     def _joined_shape(self, rows: int, filtered: bool, depth: int | None) -> Shape:
         size = rows * (1 + self.limits.nodes)

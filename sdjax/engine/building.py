@@ -9,6 +9,7 @@ import jax
 from sdjax.cache.allocator import pages_for
 from sdjax.config import Options, is_quantized
 from sdjax.engine.buckets import Buckets
+from sdjax.engine.compiler import use_persistent_cache
 from sdjax.engine.detokenizer import Vocabulary
 from sdjax.engine.engine import Engine
 from sdjax.engine.plan import Limits
@@ -43,6 +44,7 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
     dtype, speculative = config.resolve_dtype(options.dtype), options.speculative_config
     if options.enable_sleep_mode:
         memory.prefer_releasable_allocator()
+    use_persistent_cache()
     backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
     config.check_shards(backend.shards)
     drafter = speculative and choose_drafter(speculative, config, checkpoint.name, options.load_format, backend.on_cpu)

@@ -23,7 +23,6 @@ class Compiler:
         self.show_progress = False
         self._placement = placement
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
-        _use_persistent_cache()
 
     def __len__(self) -> int:
         return len(self._executables)
@@ -55,7 +54,7 @@ class Compiler:
         return compiled
 
 
-def _use_persistent_cache() -> None:
+def use_persistent_cache() -> None:
     """The setting is JAX's and so the whole process's: a folder that the user has chosen is left alone."""
     config: Any = jax.config
     if config.jax_compilation_cache_dir is not None or not config.jax_enable_compilation_cache:

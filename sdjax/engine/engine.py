@@ -65,6 +65,7 @@ class Engine:
             request.metrics.spec_token_acceptance_counts = [0] * (self._depth + 1)
         if not self._unfinished:
             self.statistics.restart_log()
+            self._clock = 0.0, -1  # a step may still be in flight, and the time since then was idle
         self._unfinished[request] = None
         if request.grammar:
             self._constrained.add(request)
@@ -203,7 +204,9 @@ class Engine:
         if self.steering:
             forecast = None if launched.forecast is None else np.asarray(launched.forecast)
             (began, programs), self._clock = self._clock, (time.perf_counter(), len(self.runner.compiler))
-            seconds = self._clock[0] - began if programs == self._clock[1] else None
+            # The time includes launching the next step, so it says little if that one drafts in another way.
+            alike = self._in_flight is None or self._in_flight.plan.choice[:3] == plan.choice[:3]
+            seconds = self._clock[0] - began if alike and programs == self._clock[1] else None
             self.steering.read(plan, rows, forecast, seconds, stale=self._in_flight is not None)
         elif (not self.run_ahead or self._constrained) and any(work.drafts for work in plan.work):
             sizes = self.runner.draft_sizes()

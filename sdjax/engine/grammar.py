@@ -1,8 +1,10 @@
 """Structured outputs through llguidance: compiling a constraint, and following a request's text and draft in it."""
 
+import concurrent.futures
 import functools
 import importlib
 import json
+import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,6 +13,8 @@ import numpy as np
 from sdjax.structured import StructuredOutputsParams
 
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"  # unbounded, a small model may write nothing else
+_STACK_BYTES = 2**30 - 2**20  # only what is used takes memory
+_STARTING = threading.Lock()  # the stack size is a setting of the whole process
 _Path = tuple[int, ...]
 
 
@@ -45,6 +49,17 @@ class Grammars:
         self._tokenizer = self._library.LLTokenizer(tokenizer.backend_tokenizer.to_str(), size, self._eos_ids)
 
     def compile(self, wanted: StructuredOutputsParams) -> Grammar:
+        """llguidance follows references by recursion, so a long chain of them would overflow an ordinary stack."""
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            with _STARTING:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = thread.submit(self._compile, wanted)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, wanted: StructuredOutputsParams) -> Grammar:
         try:
             matcher = self._library.LLMatcher(self._tokenizer, self._source(wanted), log_level=0)
             matcher.compute_bitmask()

@@ -16,6 +16,7 @@ _TRIAL = 12  # steps for which a drafter is tried
 _TRIAL_SHARE = 0.005  # of the time, for trying again what did not pay
 _REVIEW = 8  # steps between judgements
 _HOPELESS = 0.7  # a drafter that falls this far short loses the second half of its trial
+_COLD = 256  # drafts before which the lookups are not judged, since they learn as they go
 _MARGIN = 1.03  # by which a drafter that rests has to win
 
 
@@ -58,6 +59,8 @@ class Planner:
         self._reviewed = (0, 0)  # at which step, and for how many requests
         self._steps, self._next_probe, self._probes, self._probe = 0, 3, 0, ""
         self._trial_left, self._credit = _TRIAL if depths else 0, 0.0
+        self._lookups_left, self._lookup_credit, self._noted = 0, 0.0, 0
+        self.probe_steps, self._probe_end = 1, 0  # under run-ahead, a step's time also depends on its neighbours
         self._prompt_tokens, self._new_tokens = 0.0, 100.0
 
     def choose(self, requests: int, context: int, lag: int) -> Choice:
@@ -68,6 +71,8 @@ class Planner:
         settled, deepest = self._settled._replace(floor=self._floor), max(self._depths, default=0)
         if not self._trial_left and settled.depth != deepest:
             self._try_again_if_due(requests, lag)
+        if self._lookups and not settled.lookups and self._lookups_due(requests):
+            settled = settled._replace(lookups=True)
         self._probe = self._due_probe()
         if self._probe == "other":  # without the dearest thing that runs; if nothing does, with the lookups
             return Choice(self._lookups and (settled.depth > 0 or self._trial_left > 0 or not settled.lookups))
@@ -83,17 +88,20 @@ class Planner:
         if not self.costs.steps:
             count = min(2 * requests, int((flat > 0.3).sum()))
         else:
-            rate = self._speedup * requests / self._target_seconds(requests, 0, context)
+            rate = self._speedup * requests / self._plain_seconds(requests, context)
             seconds = self._target_seconds(requests, np.arange(len(order) + 1), context, prompt_tokens)
             count = int(np.argmax(np.concatenate([[0], flat[order].cumsum()]) - rate * seconds))
         count = {"more": count + max(2, (requests + count) // 4), "fewer": count // 2}.get(self._probe, count)
-        return np.bincount(order[:count] // gains.shape[1], minlength=requests)
+        sizes, (request, node) = np.zeros(requests, int), np.divmod(order[:count], gains.shape[1])
+        np.maximum.at(sizes, request, node + 1)  # the first nodes are verified, and a grammar may rule some of them out
+        return sizes
 
     def record(self, load: Load, seconds: float | None, prompt_tokens: int, new_tokens: int) -> None:
         """A step has been read. Its time is None if that says nothing of other steps'."""
         if seconds is not None:
             self.costs.record(load, seconds)
             self._credit += _TRIAL_SHARE * seconds * (not self._trial_left)
+            self._lookup_credit += _TRIAL_SHARE * seconds * (not self._settled.lookups)
         fade = 0.9995**new_tokens
         self._prompt_tokens = fade * self._prompt_tokens + prompt_tokens
         self._new_tokens = fade * self._new_tokens + new_tokens
@@ -103,6 +111,7 @@ class Planner:
         full = [one for one in drafts if one.levels and choice.depth == self._depths[-1]]
         self._deep.extend(full)
         self._any.extend(drafts)
+        self._noted += len(drafts)
         if self._trial_left and full:
             self._trial_left -= 1
             self._reviewed = (0, 0) if self._trial_left % 3 == 0 else self._reviewed
@@ -110,9 +119,11 @@ class Planner:
     def _review(self, requests: int, context: int) -> None:
         """Replays recent drafts at today's costs and load, with each setting in turn."""
         self._reviewed = self._steps, requests
-        plain, best = requests / self._target_seconds(requests, 0, context), Choice(self._lookups)
+        plain, best = requests / self._plain_seconds(requests, context), Choice(self._lookups)
         rate = self._rate(self._any, 0, requests, context) if self._lookups and self._any else plain
-        if self._lookups and rate < 0.99 * plain:  # resting also ends their learning, so a draw keeps them
+        if (
+            self._lookups and self._noted >= _COLD and rate < 0.99 * plain
+        ):  # resting also ends their learning, so a draw keeps them
             best, rate = Choice(False), plain
         if len(self._deep) >= 3:
             without = max(plain, self._rate(self._deep, 0, requests, context))
@@ -128,7 +139,7 @@ class Planner:
 
     def _rate(self, samples: Sequence[Forecast], depth: int, requests: int, context: int) -> float:
         """Tokens a second if steps of this many requests had these drafts, and each verified its best nodes."""
-        chosen = [samples[i % len(samples)] for i in range(max(1, len(samples) // requests) * requests)]
+        chosen = [samples[-1 - i % len(samples)] for i in range(max(1, len(samples) // requests) * requests)]
         gains = np.where(np.stack([one.needs for one in chosen]) <= depth, np.stack([one.gains for one in chosen]), 0)
         gains = -np.sort(-gains.reshape(len(chosen) // requests, -1))[:, : max(0, self._most - requests)]
         tokens = requests + np.pad(gains.cumsum(1), ((0, 0), (1, 0)))
@@ -146,15 +157,31 @@ class Planner:
     def _try_again_if_due(self, requests: int, lag: int) -> None:
         levels = np.mean([one.levels for one in self._deep]) if self._deep else 0
         price = _TRIAL * self._drafting_seconds(requests, levels, levels) + self._drafting_seconds(0, 0, lag)
-        if self._credit > max(price, 4 * _TRIAL * _TRIAL_SHARE * self._target_seconds(requests, 0, 0)):
+        if self._credit > max(price, 4 * _TRIAL * _TRIAL_SHARE * self._plain_seconds(requests, 0)):
             self._trial_left, self._credit = _TRIAL, 0.0
+            while len(self._deep) > _TRIAL // 2:  # or the old drafts would outvote the trial's
+                self._deep.popleft()
+
+    def _lookups_due(self, requests: int) -> bool:
+        """Lookups that rest run for some steps in a row now and then: they learn only from such runs."""
+        if self._lookup_credit > _TRIAL * max(self._drafting_seconds(requests, 0, 0), 0.02 * self._plain_seconds(1, 0)):
+            self._lookups_left, self._lookup_credit = _TRIAL, 0.0
+        due, self._lookups_left = self._lookups_left > 0, max(0, self._lookups_left - 1)
+        return due
 
     def _due_probe(self) -> str:
         """Now and then a step departs from the best plan, or the cost of the others would stay a guess."""
-        if self._steps < self._next_probe:
-            return ""
-        self._next_probe, self._probes = self._steps + min(3 + self._steps // 6, 48), self._probes + 1
+        if self._steps < max(self._next_probe, self._probe_end):
+            return self._probe if self._steps < self._probe_end else ""
+        self._probe_end = self._steps + self.probe_steps
+        self._next_probe, self._probes = (
+            self._steps + self.probe_steps * min(3 + self._steps // 6, 48),
+            self._probes + 1,
+        )
         return ("more", "other", "fewer")[self._probes % 3]
+
+    def _plain_seconds(self, requests: int, context: int) -> float:
+        return self.costs.seconds(Load(requests, requests, context))
 
     def _target_seconds(self, requests: int, nodes: Any, context: int, prompt_tokens: int = 0) -> Any:
         tokens = requests + nodes + prompt_tokens

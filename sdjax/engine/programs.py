@@ -199,11 +199,11 @@ class Programs:
             lent.head, cache, rows, step, hidden, None, size=shape.logits, filtered=filtered
         )
         forecast = None
-        if logits is not None:
+        if logits is not None and not shape.rests:
             state = self.observe(state, rows, report, orders, logits, size=shape.logits)
         if self.proposer and shape.absorbed:
             state = self.absorb(drafter, lent, state, rows, report, orders, features, size=shape.absorbed)
-        if self.proposer:
+        if self.proposer and not shape.rests:
             static = {"size": shape.drafts, "filtered": filtered, "depth": shape.depth}
             rows, state, forecast = self.draft(drafter, lent, state, rows, orders, **static)  # type: ignore[arg-type]
         report = put_rows(jnp.zeros((requests.num_rows, report.shape[1]), report.dtype), index, report)

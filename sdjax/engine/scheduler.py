@@ -1,6 +1,7 @@
 """Decides what each step does: continuous batching, with prompt chunks in the room that decodes leave. No JAX."""
 
 import collections
+import itertools
 import time
 
 from sdjax.cache.allocator import PageAllocator, pages_for
@@ -21,6 +22,7 @@ class Scheduler:
         self.num_preemptions = 0
         self._prefixes = PrefixCache(self.allocator, limits.page_size)
         self._free_rows = list(reversed(range(limits.rows)))
+        self._short_of_pages = False  # for the last request that was to be admitted
 
     def add(self, request: Request) -> None:
         request.row, request.pages, request.unread = -1, [], 0
@@ -89,10 +91,11 @@ class Scheduler:
         """How many nodes each would verify. Under the planner, this also settles what the step drafts."""
         if self._steering is None or not (self.running or self.waiting):
             return [request.draft_size for request in decoding]
-        self._steering.begin(self.running, min(len(self.running) + len(self.waiting), self.limits.rows))
+        room = 0 if self._short_of_pages and self.running else len(self._free_rows)
+        joining = list(itertools.islice(self.waiting, room))
+        self._steering.begin(self.running, joining)
         plan.choice = self._steering.choice
-        joining = len(self.waiting[0].tokens) if self.waiting and self._free_rows and self.allocator.num_free else 0
-        prompt_tokens = joining + sum(request.prefill_left for request in prefilling)
+        prompt_tokens = sum(len(one.tokens) for one in joining[:1]) + sum(one.prefill_left for one in prefilling)
         return self._steering.nodes(decoding, min(prompt_tokens, self.limits.tokens - len(decoding)))
 
     def _fit_draft(self, request: Request, nodes: int) -> int:
@@ -119,7 +122,8 @@ class Scheduler:
             return None
         self.allocator.share(shared)
         request.pages, request.registered = shared, (len(shared), drafted)
-        if not self._reserve(request, length):
+        self._short_of_pages = not self._reserve(request, length)
+        if self._short_of_pages:
             self.allocator.release(shared)
             request.pages = []
             return None
@@ -158,7 +162,7 @@ class Scheduler:
                 extra = min(request.lag, spare)
                 work.allowance, request.lag, spare = new + extra, request.lag - extra, spare - extra
             elif limits.absorbs:
-                request.lag += new
+                request.lag = min(request.lag + new, len(request.tokens) + request.unread)
             work.lag = request.lag
             wanted = bool(work.logits) and not resting and self._speculates(request)
             if self._steering:

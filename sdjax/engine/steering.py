@@ -22,11 +22,12 @@ class Steering:
         self._scout: Request | None = None
         self._usual = np.zeros(limits.nodes)  # the gains of any request's draft
 
-    def begin(self, running: Sequence[Request], requests: int) -> None:
-        """Chooses what the next step drafts, for about this many requests."""
+    def begin(self, running: Sequence[Request], joining: Sequence[Request]) -> None:
+        """Chooses what the next step drafts."""
         able = (request for request in running if self._buckets.limits.may_absorb(request) and request.params.speculate)
-        self._scout = min(able, key=lambda request: request.lag, default=None)
-        self.choice = self.planner.choose(requests, _context(running), self._scout.lag if self._scout else 0)
+        self._scout = min(able, key=lambda request: request.lag + request.prefill_left, default=None)
+        lag = self._scout.lag + self._scout.prefill_left if self._scout else len(joining[0].tokens) if joining else 0
+        self.choice = self.planner.choose(len(running) + len(joining), _context(running), lag)
 
     def is_deep(self, request: Request) -> bool:
         """Whether the drafter that absorbs is to work for this request."""
@@ -45,6 +46,7 @@ class Steering:
     ) -> None:
         """Takes a step's time and its drafts. With `stale`, the step that verifies those has been launched already."""
         width, drafts = self._buckets.limits.nodes, []
+        self.planner.probe_steps = 3 if stale else 1
         for row, work in zip(rows, plan.work, strict=True):
             if forecast is not None and work.drafts and not (request := work.request).finished:
                 one = Forecast(forecast[row, :width], forecast[row, width:-1], int(forecast[row, -1]))

@@ -1,10 +1,12 @@
 """Where a model's tensors come from: a checkpoint's files, one tensor at a time, or random numbers."""
 
+import contextlib
 import functools
 import importlib
+import json
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,8 +18,18 @@ from sdjax.models.checkpoint import Checkpoint
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
-_FLOATS = ("BF16", "F16", "F32", "F64")
-_INTEGERS = ("I64", "I32", "I16", "U64", "U32", "U16", "U8", "BOOL")
+_FLOATS = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_INTEGERS = {
+    "I64": "<i8",
+    "I32": "<i4",
+    "I16": "<i2",
+    "U64": "<u8",
+    "U32": "<u4",
+    "U16": "<u2",
+    "U8": "u1",
+    "BOOL": "?",
+}
+_DTYPES: dict[str, Any] = _FLOATS | _INTEGERS
 
 
 class Tensors(Protocol):
@@ -76,7 +88,7 @@ class _Stored:
                 f"{self._checkpoint} has {len(unused)} tensors that its config.json has no use for: {unused[:3]}"
             )
 
-    def _take(self, name: str, shape: tuple[int, ...], kinds: Sequence[str], advice: str) -> np.ndarray:
+    def _take(self, name: str, shape: tuple[int, ...], kinds: Container[str], advice: str) -> np.ndarray:
         if name not in self._entries:
             raise ValueError(f"{self._checkpoint} lacks the tensor {name}, which its config.json calls for")
         found, kind, load = self._entries[name]
@@ -113,17 +125,26 @@ class _Random:
 
 
 def _list_safetensors(file: Path) -> dict[str, Any]:
-    def load(name: str) -> np.ndarray:
-        with safe_open(file, "np") as tensors:  # closing unmaps what was read, which keeps the peak low
-            return tensors.get_tensor(name)
+    """The library checks the file. Its reader would copy each tensor, which takes longer than all else in loading."""
 
+    def load(entry: dict[str, Any]) -> np.ndarray:
+        dtype, (start, end) = np.dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
+        with _reporting(file):  # dropping the array unmaps it, which keeps the peak low
+            data = np.memmap(file, np.uint8, "r", 8 + length + start, (end - start,))
+        return np.require(np.asarray(data).view(dtype).reshape(entry["shape"]), requirements="A")
+
+    with _reporting(file), safe_open(file, "np") as tensors, file.open("rb") as raw:
+        length = int.from_bytes(raw.read(8), "little")
+        header = json.loads(raw.read(length))
+        entries = {name: header[name] for name in tensors.keys()}  # noqa: SIM118 (not a dict)
+    return {name: (tuple(one["shape"]), one["dtype"], functools.partial(load, one)) for name, one in entries.items()}
+
+
+@contextlib.contextmanager
+def _reporting(file: Path) -> Iterator[None]:
     try:
-        with safe_open(file, "np") as tensors:
-            parts = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118 (not a dict)
-            return {
-                name: (tuple(p.get_shape()), p.get_dtype(), functools.partial(load, name)) for name, p in parts.items()
-            }
-    except (SafetensorError, OSError) as error:
+        yield
+    except (SafetensorError, OSError, ValueError) as error:
         raise ValueError(f"{file} is truncated or damaged ({error}); download it again") from error
 
 

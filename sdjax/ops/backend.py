@@ -83,8 +83,8 @@ def choose_backend(kernels: str = "auto") -> Backend:
         if not _is_available(kernels, device):
             raise ValueError(f"kernels={kernels!r} cannot run on this machine ({device.platform}); use 'auto'")
         return Backend(device.platform, kernels)
-    best = native.preferred() if device.platform == "cpu" else "pallas"
-    return Backend(device.platform, best if _is_available(best, device) else "reference")
+    best = native.preferred() if device.platform == "cpu" else ["pallas"]
+    return Backend(device.platform, next((name for name in best if _is_available(name, device)), "reference"))
 
 
 def precision(dtype: np.dtype) -> jax.lax.Precision | None:
@@ -97,7 +97,7 @@ def _is_available(kernels: str, device: jax.Device) -> bool:
     if kernels == "reference":
         return True
     if kernels != "pallas":
-        return device.platform == "cpu" and kernels in native.supported() and native.load(kernels)
+        return device.platform == "cpu" and kernels in native.supported() and bool(native.load(kernels))
     try:
         from sdjax.ops import pallas_attention
 

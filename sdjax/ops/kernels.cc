@@ -235,6 +235,17 @@ void linear(const float* x, int64_t rows, int64_t inputs, const T* w, int64_t pa
   });
 }
 
+// From [panels, 16, units] to [panels, units, 16]. Loading is mostly page faults, so the threads share those too.
+template <class Unit>
+void transpose(const char* from, Unit* to, int64_t panels, int64_t units) {
+  pool().run(panels, [&](int64_t panel) {
+    for (int64_t first = 0; first < units; first += 64)
+      for (int lane = 0; lane < kPanel; lane++)
+        for (int64_t k = first; k < std::min(first + 64, units); k++)
+          to[(panel * units + k) * kPanel + lane] = load<Unit>(from + ((panel * kPanel + lane) * units + k) * sizeof(Unit));
+  });
+}
+
 ffi::Error Linear(Floats x, ffi::AnyBuffer w, Ints live, ffi::Result<Floats> out, int32_t storage) {
   const int64_t total = x.dimensions()[0], inputs = x.dimensions()[1], panels = w.dimensions()[0];
   if (w.dimensions()[1] != ceil_div(inputs, 2) || panels % kGroup)
@@ -386,6 +397,11 @@ ffi::Error PagedAttention(Floats q, ffi::AnyBuffer kv, Ints table, Ints low, Int
 #pragma GCC visibility push(default)
 
 extern "C" void sdjax_start(int threads) { pool().start(threads); }
+
+extern "C" void sdjax_transpose(const char* from, void* to, int64_t panels, int64_t units, int64_t unit_bytes) {
+  if (unit_bytes == 2) transpose(from, static_cast<uint16_t*>(to), panels, units);
+  else transpose(from, static_cast<uint32_t*>(to), panels, units);
+}
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_linear, Linear,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()

@@ -15,6 +15,7 @@ from sdjax.ops.backend import Backend, precision
 
 _PANEL = 16  # outputs to a panel, and
 _GROUP = 4  # panels to a group, as in kernels.cc
+_QUANTIZED_AT_ONCE = 2**25  # values
 _PAIRED = (jnp.dtype("bfloat16"), jnp.dtype("int8"))  # whose lines hold each output's two inputs side by side
 
 
@@ -94,7 +95,7 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
     def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
         panels = memory.host_empty(self.panels.shape, self.panels.dtype)
         panels[...] = self.panels
-        _pack(panels, start, np.asarray(values).astype(self.dtype, copy=False))
+        _pack(panels, start, np.asarray(values).astype(self.dtype, copy=False), self.instruction_set)
         return self.replace(panels=memory.to_device(panels, self.panels.sharding))
 
 
@@ -118,7 +119,7 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
         return self.integers.dense() * self.scales[:, None]
 
     def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
-        integers, scales = _quantize(memory.to_device(values, self.scales.sharding))
+        integers, scales = _quantize(values)
         return QuantizedMatrix(
             self.integers.with_rows(start, integers), overwrite(self.scales, start, scales, scales.dtype)
         )
@@ -130,19 +131,20 @@ def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, 
         return quantize(parts, lambda integers: make_matrix(integers, integers[0].dtype, backend))
     parts = [part.astype(dtype, copy=False) for part in parts]
     if not backend.is_native:
-        return DenseMatrix(memory.to_device(parts[0] if len(parts) == 1 else np.concatenate(parts)), backend.on_cpu)
+        copies = len(parts) > 1 or backend.on_cpu  # the CPU device would adopt a part, which may be a mapped file
+        return DenseMatrix(memory.to_device(np.concatenate(parts) if copies else parts[0]), backend.on_cpu)
     starts, inputs = np.cumsum([0, *map(len, parts)]).tolist(), parts[0].shape[1]
     outputs = starts.pop()
     count = -(-outputs // (_PANEL * _GROUP)) * _GROUP
     panels = memory.host_empty((count, -(-inputs // 2), 2 * _PANEL), backend.storage_dtype(dtype))
     panels[outputs // _PANEL :] = 0
     for start, part in zip(starts, parts, strict=True):
-        _pack(panels, start, part)
+        _pack(panels, start, part, backend.kernels)
     return PackedMatrix(memory.to_device(panels), (outputs, inputs), dtype, backend.kernels)
 
 
 def quantize(parts: Sequence[np.ndarray], make: Callable[[Sequence[np.ndarray]], Matrix]) -> Matrix:
-    integers, scales = zip(*(jax.device_get(_quantize(part)) for part in parts), strict=True)
+    integers, scales = zip(*map(_quantize, parts), strict=True)
     return QuantizedMatrix(make(integers), memory.to_device(np.concatenate(scales)))
 
 
@@ -158,8 +160,15 @@ def overwrite(array: Array, start: int, values: np.ndarray | Array, dtype: np.dt
     return _overwrite(array, np.int32(start), memory.to_device(values, array.sharding), dtype)
 
 
+def _quantize(rows: np.ndarray | Array) -> tuple[np.ndarray, np.ndarray]:
+    """A block at a time, so that no device needs room for a whole tensor."""
+    step = max(1, _QUANTIZED_AT_ONCE // rows.shape[1])
+    blocks = [jax.device_get(_round_rows(rows[start : start + step])) for start in range(0, len(rows), step)]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
+
+
 @jax.jit
-def _quantize(rows: Array) -> tuple[Array, Array]:
+def _round_rows(rows: Array) -> tuple[Array, Array]:
     scales = jnp.abs(rows.astype(jnp.float32)).max(1) / 127
     return jnp.round(rows / jnp.maximum(scales, 1e-30)[:, None]).astype(jnp.int8), scales
 
@@ -172,14 +181,14 @@ def _overwrite(array: Array, start: Array, values: Array, dtype: np.dtype) -> Ar
     return jax.lax.dynamic_update_slice_in_dim(array, values.astype(array.dtype), start, 0)
 
 
-def _pack(panels: np.ndarray, start: int, rows: np.ndarray) -> None:
+def _pack(panels: np.ndarray, start: int, rows: np.ndarray, instruction_set: str) -> None:
     """Both layouts are a transposed panel: of adjacent pairs for bfloat16 and int8, of single values for the rest."""
     unit = np.dtype(f"u{2 * rows.itemsize}") if rows.dtype in _PAIRED else panels.dtype
     bits = np.ascontiguousarray(rows).view(panels.dtype)
     source = (np.pad(bits, ((0, 0), (0, 1))) if bits.shape[1] % 2 else bits).view(unit)
-    lanes = panels.view(unit).reshape(len(panels), -1, _PANEL).swapaxes(1, 2)
+    lanes = panels.view(unit).reshape(len(panels), -1, _PANEL)
     head = min(-start % _PANEL, len(source))  # rows before the first whole panel
     first, whole = (start + head) // _PANEL, (len(source) - head) // _PANEL
-    lanes[first : first + whole] = source[head : head + whole * _PANEL].reshape(whole, *lanes.shape[1:])
+    native.transpose(instruction_set, source[head : head + whole * _PANEL], lanes[first : first + whole])
     for row in (*range(head), *range(head + whole * _PANEL, len(source))):
-        lanes[divmod(start + row, _PANEL)] = source[row]
+        lanes[(start + row) // _PANEL, :, (start + row) % _PANEL] = source[row]

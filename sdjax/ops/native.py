@@ -28,6 +28,7 @@ INSTRUCTION_SETS = {
     "avx2": ("avx2", "fma", "f16c"),
     "portable": (),
 }
+_NEWEST = "avx512_bf16"  # which older compilers cannot build
 _STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3}
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-w")
 
@@ -42,10 +43,12 @@ def supported() -> list[str]:
     return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
 
 
-def preferred() -> str:
-    """The BF16 instructions have been measured to pay only on AMD's processors."""
-    amd = "AuthenticAMD" in _read("/proc/cpuinfo")
-    return next(name for name in supported() if amd or name != "avx512_bf16")
+def preferred() -> list[str]:
+    """The builds to try in turn. The BF16 instructions have been measured to pay only on AMD's processors."""
+    names = supported()
+    if names[0] != _NEWEST:
+        return names[:1]
+    return names[:2] if "AuthenticAMD" in _read("/proc/cpuinfo") else names[1:2]
 
 
 def thread_count() -> int:
@@ -63,22 +66,31 @@ def thread_count() -> int:
 
 
 @functools.cache
-def load(instruction_set: str) -> bool:
+def load(instruction_set: str) -> ctypes.CDLL | None:
     """Makes the targets `sdjax_{linear,attention}_<instruction_set>` available, or says once why it cannot."""
     try:
         library = ctypes.CDLL(str(_build(instruction_set)))
     except (OSError, subprocess.CalledProcessError) as error:
-        logger.warning(
+        logger.log(
+            logging.DEBUG if instruction_set == _NEWEST else logging.WARNING,
             "The %s CPU kernels could not be built, so sdjax runs on XLA's own operations, several times slower. "
             "Install g++ or clang++, or name a compiler in CXX. Cause: %s",
             instruction_set,
             error.stderr[-500:] if isinstance(error, subprocess.CalledProcessError) else error,
         )
-        return False
+        return None
     library.sdjax_start(thread_count())
     for name in ("sdjax_linear", "sdjax_attention"):
         jax.ffi.register_ffi_target(f"{name}_{instruction_set}", jax.ffi.pycapsule(library[name]), platform="cpu")
-    return True
+    return library
+
+
+def transpose(instruction_set: str, source: np.ndarray, panels: np.ndarray) -> None:
+    """From contiguous [16 n, units] into contiguous [n, units, 16], for units of two or four bytes."""
+    library = load(instruction_set)
+    assert library and source.flags.c_contiguous and panels.flags.c_contiguous and source.nbytes == panels.nbytes
+    pointers = (ctypes.c_void_p(array.ctypes.data) for array in (source, panels))
+    library.sdjax_transpose(*pointers, *map(ctypes.c_int64, (*panels.shape[:2], panels.itemsize)))
 
 
 def _build(instruction_set: str) -> Path:

@@ -120,7 +120,7 @@ class Driver:
 
     async def wake_up(self, tags: list[str] | None) -> None:
         def wake_up() -> None:
-            self._llm.wake_up(tags)
+            self._wake(tags)
             self._dozing, self._busy_at = self._dozing and self._llm.is_sleeping(), time.monotonic()
 
         await self.call(wake_up)
@@ -167,9 +167,16 @@ class Driver:
                     raise
         return True
 
+    def _wake(self, tags: list[str] | None) -> None:
+        """Another program may hold the memory for now, and waking can be tried again."""
+        try:
+            self._llm.wake_up(tags)
+        except (RuntimeError, MemoryError) as error:
+            raise Refusal(503, f"the engine cannot wake up: {error}") from error
+
     def _add(self, ticket: Ticket) -> None:
         if self._dozing:
-            self._llm.wake_up()
+            self._wake(None)
             self._dozing = False
         try:
             self._llm._engine.check_ready()

@@ -32,6 +32,7 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "priority": (0,),
 }
+_MAX_LOGPROBS = 2**22  # entries in one reply
 _MAX_TEXT = 2**20  # characters or tokens, for /tokenize and /detokenize
 
 
@@ -45,6 +46,7 @@ class Order:
     running_usage: bool  # and has it in each chunk
     token_ids: bool
     top_logprobs: int | None
+    prompt_logprobs: bool  # asked for by that name
     echo: bool = False
     scores_only: bool = False  # max_tokens=0
 
@@ -85,14 +87,14 @@ class Reader:
         several = isinstance(given, list) and given and isinstance(given[0], str | list)
         top, most = fields.take("logprobs"), fields.take("max_tokens", SamplingParams().max_tokens)
         values = {"logprobs": top, "max_tokens": max(1, check_int("max_tokens", most, 0))}
-        values |= {"prompt_logprobs": top} if echo and top is not None else {}
 
         def read(one: Any) -> Prompt:
             if isinstance(one, str):
                 return self._prompts.read_text(one, special)
             return self._prompts.read({"prompt_token_ids": one})
 
-        order = self._order(fields, values, list(given) if several else [given], read)
+        scores = top if echo else None
+        order = self._order(fields, values, list(given) if several else [given], read, scores)
         return dataclasses.replace(order, echo=echo, scores_only=not most)
 
     def chat(self, body: bytes) -> Order:
@@ -157,8 +159,14 @@ class Reader:
             "continue_final_message": continues,
         }
 
-    def _order(self, fields: _Fields, own: dict[str, Any], given: list[Any], read: Callable[[Any], Prompt]) -> Order:
+    def _order(
+        self, fields: _Fields, own: dict[str, Any], given: list[Any], read: Callable[[Any], Prompt], echoed: Any = None
+    ) -> Order:
+        """`echoed` is how many logprobs an echo of the prompt shows."""
         values = self._llm._defaults | fields.given([*_SAMPLING, "best_of"]) | own
+        scores = "prompt_logprobs" in values
+        if echoed is not None and values.setdefault("prompt_logprobs", echoed) != echoed:
+            raise Refusal(400, "with echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
         if constraint := _constraint(fields.take("response_format", {"type": "text"})):
             if "structured_outputs" in values:
                 raise Refusal(400, "give response_format or structured_outputs, not both", "response_format")
@@ -172,7 +180,19 @@ class Reader:
         params, intake = SamplingParams(**values), self._llm._intake
         self._check_room(params.n * len(given))
         prompts, checked = list(map(read, given)), intake.check(params)
-        return Order([intake.job(prompt, checked) for prompt in prompts], *form, token_ids, params.logprobs)
+        if _logprobs(params, prompts, self._prompts.max_model_len) > _MAX_LOGPROBS:
+            raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
+        return Order([intake.job(prompt, checked) for prompt in prompts], *form, token_ids, params.logprobs, scores)
+
+
+def _logprobs(params: SamplingParams, prompts: list[Prompt], context: int) -> int:
+    """The most that a reply can hold."""
+    read, written = (
+        sum(len(one.token_ids) for one in prompts),
+        len(prompts) * min(params.max_tokens or context, context),
+    )
+    sizes = ((read, params.prompt_logprobs), (written, params.logprobs))
+    return params.n * sum(tokens * (1 + top) for tokens, top in sizes if top is not None)
 
 
 def _constraint(response_format: Any) -> dict[str, Any] | None:

@@ -35,12 +35,12 @@ class Reply(abc.ABC):
 
     def whole(self, news: News) -> _Json:
         choices = sorted(self._choices(news), key=lambda choice: choice["index"])
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._around(choices) | {"usage": self._usage()}
 
     def chunks(self, news: News) -> Iterator[_Json]:
         for choice in self._choices(news):
             usage = {"usage": self._usage() if self._order.running_usage else None} if self._order.usage else {}
-            yield self._head | {"choices": [choice]} | usage
+            yield self._around([choice]) | usage
 
     def last_chunks(self) -> list[_Json]:
         return [self._head | {"choices": [], "usage": self._usage()}] * self._order.usage
@@ -48,6 +48,9 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def _content(self, index: int, result: RequestOutput, output: CompletionOutput, scores: Any, first: bool) -> _Json:
         """`scores` are the prompt's logprobs, and `first` says that nothing of this choice has been sent."""
+
+    def _around(self, choices: list[_Json]) -> _Json:
+        return self._head | {"choices": choices}
 
     def _choices(self, news: News) -> Iterator[_Json]:
         for place, result in news:
@@ -65,7 +68,7 @@ class Reply(abc.ABC):
                 if self._order.token_ids:
                     choice["token_ids"] = output.token_ids
                     choice |= {"prompt_token_ids": result.prompt_token_ids} if first else {}
-                if first and scores and not self._order.echo:
+                if first and scores and self._order.prompt_logprobs:
                     choice["prompt_logprobs"] = [entry and _by_id(entry) for entry in scores]
                 yield choice
 
@@ -127,6 +130,11 @@ class Chat(Reply):
             pairs = zip(output.token_ids, output.logprobs, strict=True)
             logprobs = {"content": [self._token(token, entry) | self._top(entry) for token, entry in pairs]}
         return {"delta" if self._order.stream else "message": message, "logprobs": logprobs}
+
+    def _around(self, choices: list[_Json]) -> _Json:
+        """There is one prompt, so what is said of it stands beside the choices."""
+        names = ("prompt_token_ids", "prompt_logprobs")
+        return {name: one.pop(name) for one in choices for name in names if name in one} | super()._around(choices)
 
     def _token(self, token: int, entry: dict[int, Logprob]) -> _Json:
         text = self._spell(token)

@@ -125,3 +125,13 @@ def test_processed_logprobs_are_those_of_the_allowed_tokens():
 def test_a_bad_constraint_is_refused(keys, message):
     with pytest.raises(ValueError, match=message):
         plain_llm(folder()).generate("Say:", SamplingParams(structured_outputs=keys), use_tqdm=False)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    grammar = "start: A0\n" + "".join(f"A{i}: A{i + 1}\n" for i in range(50_000)) + 'A50000: "ok"'
+    (result,) = plain_llm(folder()).generate("Say:", greedy(structured_outputs={"grammar": grammar}), use_tqdm=False)
+    assert result.outputs[0].text == "ok"
+    links = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}, {"type": "string"}]} for i in range(12_000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"12000": {}}}
+    with pytest.raises(ValueError, match="cannot be used"):
+        plain_llm(folder()).generate("Say:", greedy(structured_outputs={"json": schema}), use_tqdm=False)

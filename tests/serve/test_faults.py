@@ -83,6 +83,8 @@ def test_an_idle_server_sleeps_and_the_next_request_wakes_it(serve):
     before = ask(server, "/v1/completions", body)[1]["choices"]
     eventually(lambda: ask(server, "/is_sleeping", method="GET")[1]["is_sleeping"])
     assert ask(server, "/health", method="GET")[0] == 200
+    with mock.patch.object(served_llm(), "wake_up", side_effect=MemoryError):
+        assert ask(server, "/v1/completions", body)[0] == 503
     assert ask(server, "/v1/completions", body)[1]["choices"] == before
     eventually(served_llm().is_sleeping)
     ask(server, "/sleep")  # which only /wake_up ends

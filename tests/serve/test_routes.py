@@ -74,9 +74,9 @@ def test_chat_is_the_librarys_with_one_bos(server):
     (choice,), (output,) = reply.choices, result.outputs
     assert (choice.message.role, choice.message.content) == ("assistant", output.text)
     assert (
-        choice.prompt_token_ids == result.prompt_token_ids == ask(server, "/tokenize", {"messages": parts})[1]["tokens"]
+        reply.prompt_token_ids == result.prompt_token_ids == ask(server, "/tokenize", {"messages": parts})[1]["tokens"]
     )
-    assert choice.prompt_token_ids.count(0) == 1
+    assert reply.prompt_token_ids.count(0) == 1
     assert sum(one.logprob for one in choice.logprobs.content) == pytest.approx(output.cumulative_logprob, abs=1e-3)
     assert {len(one.top_logprobs) for one in choice.logprobs.content} == {2}
     with client(server).chat.completions.stream(messages=MESSAGES, **request) as stream:
@@ -133,6 +133,8 @@ def test_a_bad_request_gets_a_400_that_names_the_cause_and_no_prompt_is_logged(s
         ("/v1/completions", text | {"suffix": "x"}, "suffix"),
         ("/v1/completions", text | {"temperature": float("nan")}, "temperature"),
         ("/v1/completions", text | {"n": 4000}, "at most 1028"),
+        ("/v1/completions", text | {"max_tokens": 2**32, "min_tokens": 2**32}, "min_tokens"),
+        ("/v1/completions", {"prompt": "secret" * 600, "n": 1000, "prompt_logprobs": 20}, "logprobs; ask for less"),
         ("/v1/completions", text | {"logprobs": 21}, "max_logprobs"),
         ("/v1/completions", {"prompt": "secret" * 700}, "max_model_len"),
         ("/v1/completions", {"prompt": [5, 256]}, "outside the vocabulary"),

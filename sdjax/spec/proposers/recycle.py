@@ -120,11 +120,12 @@ def _recent(requests: Requests, accepted: Accepted, runs: Runs) -> Int[Array, "s
 
 
 def _locate(recent: Int[Array, "n keys"], owner: Array) -> tuple[UInt32[Array, "n keys"], Int[Array, "n keys"]]:
-    keys = [mix(owner + 1)]
+    """Keys and slots come from separate hashes, so that all of a key's bits tell it from another's in its slot."""
+    hashes = [jnp.stack([mix(owner + 1), mix(~owner)])]
     for token in recent.T:
-        keys.append(mix(keys[-1] + token.astype(jnp.uint32)))
-    stacked = jnp.column_stack(keys[1:])
-    return stacked, (stacked % _SLOTS).astype(jnp.int32) + _SLOTS * jnp.arange(len(_DOUBT))[None, :]
+        hashes.append(mix(hashes[-1] + token.astype(jnp.uint32)[None, :]))
+    keys, places = jnp.stack(hashes[1:], 2)
+    return keys, (places % _SLOTS).astype(jnp.int32) + _SLOTS * jnp.arange(len(_DOUBT))[None, :]
 
 
 def _look_up(table: Table, recent: Array, owner: Array) -> Candidates:
