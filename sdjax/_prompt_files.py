@@ -13,7 +13,7 @@ MAX_LINE = 2**24  # characters
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _UNDECODED = "\udcff"  # no decoder gives a lone surrogate
-codecs.register_error("sdjax.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("sdjax.mark", lambda error: (_UNDECODED, error.end))
 
 
 class Record(NamedTuple):

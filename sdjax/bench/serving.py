@@ -90,7 +90,7 @@ class Client:
 
     def stream(self, prompt: str, fields: Mapping[str, Any]) -> Exchange:
         body = {"messages": [{"role": "user", "content": prompt}]} if self._endpoint == "chat" else {"prompt": prompt}
-        body |= {**fields, "stream": True, "stream_options": {"include_usage": True}}  # type: ignore[dict-item]
+        body |= {**fields, "stream": True, "stream_options": {"include_usage": True}}
         exchange, finish = Exchange(time.perf_counter()), None
         try:
             with closing(self._connect()) as connection:

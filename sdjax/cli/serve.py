@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> None:
         from sdjax.serve import app, server
     except ImportError as error:
         raise ValueError(f"the server needs {error.name}; install sdjax's `serve` extra") from error
-    keywords = {"api_key": os.environ.get("SDJAX_API_KEY")} | flags.given(args, [field.name for field in _FIELDS])
+    keywords = flags.given(args, [field.name for field in _FIELDS])
+    keywords.setdefault("api_key", os.environ.get("SDJAX_API_KEY"))
     options = ServeOptions(**keywords)
     server.listen(options).close()  # so that these two fail before the model is loaded
     app.read_template(options.chat_template)

@@ -155,7 +155,7 @@ class Planner:
         return 1 / (1 / rate + absorbing)
 
     def _try_again_if_due(self, requests: int, lag: int) -> None:
-        levels = np.mean([one.levels for one in self._deep]) if self._deep else 0
+        levels = float(np.mean([one.levels for one in self._deep])) if self._deep else 0
         price = _TRIAL * self._drafting_seconds(requests, levels, levels) + self._drafting_seconds(0, 0, lag)
         if self._credit > max(price, 4 * _TRIAL * _TRIAL_SHARE * self._plain_seconds(requests, 0)):
             self._trial_left, self._credit = _TRIAL, 0.0

@@ -133,9 +133,8 @@ class Programs:
         top: int,
     ) -> LogprobBlock:
         accepted, asked = unpack_report(report), Orders.unpack(orders)
-        wanted = asked.prompt_logprobs, asked.output_logprobs
-        form = size, top, self.processed_logprobs
-        return committed_logprobs(head, hidden, requests, accepted, *wanted, skip, *form, masks)
+        wanted, processed = (asked.prompt_logprobs, asked.output_logprobs), self.processed_logprobs
+        return committed_logprobs(head, hidden, requests, accepted, *wanted, skip, size, top, processed, masks)
 
     def absorb(
         self,

@@ -36,7 +36,7 @@ class Runner:
         self, target: Weights, drafter: Weights, programs: Programs, buckets: Buckets, placement: Sharding
     ) -> None:
         self.target, self.drafter, self.programs, self.buckets = target, drafter, programs, buckets
-        self.devices = sorted(placement.device_set, key=lambda device: device.id)
+        self.devices = placement.device_set
         self.compiler = Compiler(placement)
         self._format, self._head = programs.row_format, target.part(target.outline.head)
         self._lent = target.part(target.outline.lent)

@@ -44,9 +44,8 @@ class Orders(NamedTuple):
 
     @classmethod
     def unpack(cls, table: Array) -> "Orders":
-        return cls(
-            table[:, 0], table[:, 1], *(table[:, i] > 0 for i in range(2, 6)), table[:, 6] / _WHOLE, table[:, 7:]
-        )
+        flags = [table[:, column] > 0 for column in range(2, 6)]
+        return cls._make([table[:, 0], table[:, 1], *flags, table[:, 6] / _WHOLE, table[:, 7:]])
 
 
 class Outcome(NamedTuple):

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.ops import memory
 from sdjax.ops.backend import Backend
-from sdjax.ops.linear import Matrix, cut, overwrite
+from sdjax.ops.linear import Matrix, overwrite
 from sdjax.ops.sharded import make_sharded
 
 
@@ -31,6 +31,9 @@ class Source:
 
     def tensor(self, name: str, *shape: int) -> np.ndarray:
         return self.read(self.prefix + name, shape)
+
+    def matrix(self, parts: Sequence[np.ndarray], by_inputs: bool) -> Matrix:
+        return make_sharded(parts, self.dtype, self.backend, self.quantized, by_inputs)
 
     def vector(self, parts: Sequence[np.ndarray]) -> Array:
         values = np.concatenate(parts).astype(self.dtype)
@@ -61,9 +64,7 @@ class Linear(nnx.Module):
             tensors = (source.tensor(f"{name}.{kind}", size, *shape) for name, size in self.parts)
             return [self._copied(index, tensor) for index, tensor in enumerate(tensors)]
 
-        self.weight = nnx.Param(
-            make_sharded(read("weight", inputs), source.dtype, backend, source.quantized, by_inputs)
-        )
+        self.weight = nnx.Param(source.matrix(read("weight", inputs), by_inputs))
         self.bias = nnx.Param(source.vector(read("bias"))) if bias else None
 
     def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
@@ -74,7 +75,9 @@ class Linear(nnx.Module):
         """The parts' results apart. Over a mesh, they stay split."""
         parts = self.matrix.apply_parts(x, self._widths, live)
         if self.bias is not None:
-            parts = [y + bias[None, :] for y, bias in zip(parts, cut(self.bias[...], self._widths), strict=True)]
+            parts = [
+                y + bias[None, :] for y, bias in zip(parts, self.matrix.cut(self.bias[...], self._widths), strict=True)
+            ]
         return [y.astype(x.dtype) for y in parts]
 
     @property

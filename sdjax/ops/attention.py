@@ -42,7 +42,7 @@ class KVPool(struct.PyTreeNode):
 
     def _each(self, function: Callable[["KVPool", Any, Any], Array], whole: Any, by_head: Any) -> Array:
         """Runs on each device of the mesh, with its own heads of the pool, of `by_head` and of the result."""
-        specs = {"in_specs": (COLUMNS, WHOLE, COLUMNS), "out_specs": COLUMNS}
+        specs: dict[str, Any] = {"in_specs": (COLUMNS, WHOLE, COLUMNS), "out_specs": COLUMNS}
         own = self.replace(backend=self.backend.unsharded)
         return jax.shard_map(function, mesh=self.backend.mesh, check_vma=False, **specs)(own, whole, by_head)
 

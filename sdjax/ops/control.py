@@ -38,7 +38,7 @@ def map_rows(function: Callable[..., _T], live: Int[Array, ""], *args: Any) -> _
 
 
 def loop_while(
-    first: int, stop: int, wanted: Callable[[Array, _T], Array], body: Callable[[Any, _T], _T], value: _T
+    first: int, stop: int, wanted: Callable[[Any, _T], Array], body: Callable[[Any, _T], _T], value: _T
 ) -> _T:
     """`fori_loop`, which a CPU leaves as soon as another round is not `wanted`."""
 

@@ -28,7 +28,11 @@ class Matrix(abc.ABC):
 
     def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
         """`apply`, cut into the parts from which the matrix was made."""
-        return cut(self.apply(x, live), sizes)
+        return self.cut(self.apply(x, live), sizes)
+
+    def cut(self, outputs: Array, sizes: Sequence[int]) -> list[Array]:
+        """Something with a value for each output, such as a bias, in parts that lie as those of `apply_parts` do."""
+        return jnp.split(outputs, np.cumsum(sizes)[:-1], axis=-1)
 
     @abc.abstractmethod
     def take(self, rows: Int[Array, " n"]) -> Float[Array, "n inputs"]:
@@ -109,8 +113,11 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
         return self.integers.apply(x, live) * self.scales[None, :]
 
     def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
-        parts = zip(self.integers.apply_parts(x, sizes, live), cut(self.scales, sizes), strict=True)
+        parts = zip(self.integers.apply_parts(x, sizes, live), self.cut(self.scales, sizes), strict=True)
         return [y * scales[None, :] for y, scales in parts]
+
+    def cut(self, outputs: Array, sizes: Sequence[int]) -> list[Array]:
+        return self.integers.cut(outputs, sizes)
 
     def take(self, rows: Array) -> Array:
         return self.integers.take(rows) * self.scales.at[rows].get(mode="clip")[:, None]
@@ -146,11 +153,6 @@ def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, 
 def quantize(parts: Sequence[np.ndarray], make: Callable[[Sequence[np.ndarray]], Matrix]) -> Matrix:
     integers, scales = zip(*map(_quantize, parts), strict=True)
     return QuantizedMatrix(make(integers), memory.to_device(np.concatenate(scales)))
-
-
-def cut(array: Array, sizes: Sequence[int]) -> list[Array]:
-    """Along the last axis."""
-    return jnp.split(array, np.cumsum(sizes)[:-1], axis=-1)
 
 
 def overwrite(array: Array, start: int, values: np.ndarray | Array, dtype: np.dtype) -> Array:

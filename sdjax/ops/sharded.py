@@ -40,6 +40,13 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
         """Each device keeps its own columns of each part."""
         return self._each(lambda own, x, live: own.apply_parts(x, self._widths, live), WHOLE, COLUMNS, x, live)
 
+    def cut(self, outputs: Array, sizes: Sequence[int]) -> list[Array]:
+        def own_slices(own: Matrix, vector: Array, _: None) -> list[Array]:
+            parts = own.cut(vector, sizes)
+            return [part.reshape(self.mesh.size, -1)[jax.lax.axis_index(AXIS)] for part in parts]
+
+        return self._each(own_slices, WHOLE, _STACKED, outputs, None)
+
     def take(self, rows: Array) -> Array:
         def look_up(own: Matrix, rows: Array, _: None) -> Array:
             if self.by_inputs:

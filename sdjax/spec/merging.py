@@ -32,8 +32,8 @@ def path_steps(tokens: Int[Array, "rows n"], depths: Int[Array, "rows n"]) -> UI
 
 def pool(drafts: Sequence[Draft]) -> Pool:
     """`odds` is zero for a draft that lacks the path, and for a node that another stands for."""
-    tokens, path, parent, odds, ancestries = zip(*map(_describe, drafts), strict=True)
-    path, blocks = jnp.concatenate(path, 1), jax.vmap(jax.scipy.linalg.block_diag)
+    tokens, paths, parent, odds, ancestries = zip(*map(_describe, drafts), strict=True)
+    path, blocks = jnp.concatenate(paths, 1), jax.vmap(jax.scipy.linalg.block_diag)
     own = blocks(*(part[:, :, None] for part in odds))
     same = (path[:, :, None] == path[:, None, :]) & (own.sum(2) > 0)[:, None, :]
     first = same.argmax(2)

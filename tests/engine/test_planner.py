@@ -113,3 +113,26 @@ def test_a_resting_drafter_is_tried_again_and_comes_back_when_it_pays(machine):
     assert 0 < shares[0] < 0.15
     assert shares[2] > 0.9
     assert shares[4] < 0.15
+
+
+def test_the_newest_drafts_decide_at_any_batch_size():
+    planner = Planner((), True, True, 256)
+    simulate(CPU, 20, planner=planner, steps=30)
+    dull, sure = (Forecast(np.full(15, gain), np.zeros(15), 0) for gain in (0.0, 0.99))
+    assert planner._rate([dull] * 80 + [sure] * 16, 0, 20, 0) != planner._rate([dull] * 96, 0, 20, 0)
+
+
+def test_lookups_are_not_judged_cold_and_get_runs_of_steps_while_they_rest():
+    planner, runs = Planner((), True, True, 256), []
+    for _ in range(3000):
+        choice = planner.choose(1, 0, 0)
+        runs.append("x" if choice.lookups else " ")
+        planner.note([Forecast(np.zeros(15), np.zeros(15), 0)] * choice.lookups, choice)
+        planner.record(Load(1, 1, 0, choice.lookups), 1 + 0.05 * choice.lookups, 0, 1)
+    assert runs[:200].count("x") > 180
+    assert runs[500:].count("x") < 0.2 * 2500
+    assert "x" * 10 in "".join(runs[500:])
+
+
+def test_a_node_behind_ones_that_a_grammar_rules_out_is_verified():
+    assert Planner((), True, True, 256).share(np.array([[0, 0, 0.6, 0]]), 0, 0).tolist() == [3]

@@ -114,7 +114,7 @@ def test_int8_sleep_and_updates_work_with_a_drafter_on_every_device(compilations
 
 @pytest.mark.parametrize(("method", "size"), list(zip(LAYOUTS, [4, 1, 1, 4, 4], strict=True)))
 def test_a_head_drafts_what_it_drafts_on_one_device(method, size):
-    config, drafts = draft(head(method, LAYOUTS[method][0], tiny()).folder), []
+    config, drafts = draft(head(method, LAYOUTS[method][1], tiny()).folder), []
     for target_size, draft_size in ((1, 1), (4, size)):
         llm = small_llm(tiny(), config | {"draft_tensor_parallel_size": draft_size}, tensor_parallel_size=target_size)
         stream = llm.stream({"prompt_token_ids": PROMPTS[0]}, greedy())

@@ -4,6 +4,7 @@ Outputs are stored as they grow, in a ring of short segments. Both searches comp
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -76,7 +77,7 @@ class Suffix(Proposer):
         count, own = len(_MATCHES) if self.branches else 1, state.own.at[requests.row, 0].get(mode="clip")
 
         def search(tokens: Array, length: Array, own: Array) -> tuple[Array, ...]:
-            return jax.vmap(lambda *row: _search(state.store, *row, count, self.depth))(tokens, length, own)
+            return jax.vmap(functools.partial(_search, state.store, count=count, depth=self.depth))(tokens, length, own)
 
         tokens, matched, trust = map_rows(search, (~requests.done).sum(), requests.tokens, requests.length, own)
         evidence = matched[:, :, None] + jnp.arange(self.depth)[None, None, :]  # each accepted token adds to the match

@@ -6,7 +6,7 @@ into logits, which takes far less data, and what it has learned is folded into t
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -93,14 +93,10 @@ class Student(abc.ABC):
 class _Traced(Source):
     """Builds modules from arrays under `jax.grad`."""
 
-    def matrix(self, shapes: Mapping[str, tuple[int, int]]) -> Matrix:
-        return DenseMatrix(self._joined(shapes), self.backend.on_cpu)
+    def matrix(self, parts: Sequence[np.ndarray], by_inputs: bool) -> Matrix:
+        return DenseMatrix(self.vector(parts), self.backend.on_cpu)
 
-    def vector(self, sizes: Mapping[str, int]) -> Array:
-        return self._joined({name: (size,) for name, size in sizes.items()})
-
-    def _joined(self, shapes: Mapping[str, tuple[int, ...]]) -> Array:
-        parts = [self.read(self.prefix + name, shape) for name, shape in shapes.items()]
+    def vector(self, parts: Sequence[np.ndarray]) -> Array:
         return jnp.concatenate(parts).astype(self.dtype)
 
 

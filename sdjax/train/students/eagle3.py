@@ -43,9 +43,9 @@ class Eagle3Student(Student):
         for step in range(self.depth):
             state, stride = thinned(state, len(index), step, thin)
             embedded, positions = ahead(lesson.embedded, step)[:, ::stride], lesson.positions[:, ::stride] + step
-            attend = functools.partial(_attend, seen[:, ::stride])
+            attend: Any = functools.partial(_attend, seen[:, ::stride])
             angles = self.target.rope.angles(flat(positions))
-            state, (entries,) = layers(flat(embedded), flat(state), angles, [attend], [entries], None)  # type: ignore[assignment]
+            state, (entries,) = layers(flat(embedded), flat(state), angles, [attend], [entries], None)
             readouts.append(layers.readout(state).reshape(batch, -1, state.shape[1]))
             state = state.reshape(readouts[-1].shape)
         return readouts
