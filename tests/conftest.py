@@ -1,4 +1,5 @@
 import importlib.metadata
+import logging
 import os
 
 # The suite's time goes into compiling small programs, which is several times quicker unoptimised.
@@ -19,6 +20,13 @@ import pytest
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def quiet_again():
+    """The command line raises the level for its whole process."""
+    yield
+    logging.getLogger("sdjax").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ class Buckets:
             tops=tuple(sorted({0, *tops})),
             depths=() if deepest is None else _up_to([0, (deepest + 1) // 2], deepest),
             pays_for_padding=True,
-            resting=_up_to(_POWERS[:5:2], min(16, limits.rows)) if limits.nodes else (),
+            resting=(min(16, limits.rows),) if limits.nodes else (),
         )
 
     def shape_for(self, plan: Plan) -> Shape:

@@ -85,7 +85,7 @@ def _plain_message(message: Any) -> dict[str, Any]:
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
         if others := [part.get("type") for part in content if isinstance(part, Mapping) and "text" not in part]:
-            raise ValueError(f"content parts of the type {reprlib.repr(others[0])} are not supported, only text parts")
+            raise ValueError(f"a message's parts must be text; the type {reprlib.repr(others[0])} is not supported")
         if all(isinstance(text, str) for text in texts):
             content = "\n".join(texts)  # type: ignore[arg-type]
     if not isinstance(content, str):

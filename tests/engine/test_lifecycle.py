@@ -78,7 +78,7 @@ def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations)
 def test_the_default_settings_need_at_most_60_programs(rows, tokens, launch_bound, nodes):
     limits = Limits(rows, tokens, 1, 16, 8192, nodes=nodes, absorbs=bool(nodes))
     buckets = Buckets.choose(limits, 20, launch_bound)
-    programs = {"allocate", "admit", "admit_rules", *buckets.logprob_shapes()}
+    programs = {"allocate", "admit", "admit_rules", "put_masks", *buckets.logprob_shapes()}
     for shape in buckets.covering_shapes():
         parts = {("score", shape.tokens), ("absorb", shape.absorbed), ("accept", shape.logits, shape.filtered)}
         programs |= {shape} if shape.joined else {*parts, ("draft", shape.drafts, shape.filtered)}

@@ -67,10 +67,11 @@ def test_echo_scores_a_prompt_as_transformers_does_even_when_it_is_cached(server
 
 
 def test_chat_is_the_librarys_with_one_bos(server):
-    (result,) = plain_llm(folder()).chat(MESSAGES, greedy(12, logprobs=2), use_tqdm=False)
+    (result,) = plain_llm(folder()).chat(MESSAGES, greedy(12, logprobs=2, min_tokens=12), use_tqdm=False)
     parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Hello", "there")]}]
     request = {"model": "tiny", "temperature": 0, "max_completion_tokens": 12, "logprobs": True, "top_logprobs": 2}
-    reply = client(server).chat.completions.create(messages=parts, **request, extra_body={"return_token_ids": True})
+    request["extra_body"] = {"return_token_ids": True, "min_tokens": 12}
+    reply = client(server).chat.completions.create(messages=parts, **request)
     (choice,), (output,) = reply.choices, result.outputs
     assert (choice.message.role, choice.message.content) == ("assistant", output.text)
     assert (
@@ -84,7 +85,7 @@ def test_chat_is_the_librarys_with_one_bos(server):
     assert (streamed.message.role, streamed.message.content, streamed.finish_reason) == (
         "assistant",
         output.text,
-        "length",
+        output.finish_reason,
     )
 
 
