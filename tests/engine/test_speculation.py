@@ -98,7 +98,7 @@ def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
         (result,) = run(llm, [ids(8)], greedy())
     assert load.call_count == 1
     assert set(compilations) == {
-        f"jit({name})" for name in ("allocate", "admit", "admit_rules", "score", "accept", "logprobs")
+        f"jit({name})" for name in ("allocate", "admit", "admit_rules", "put_masks", "score", "accept", "logprobs")
     }
     assert result.metrics.spec_token_acceptance_counts is None
     assert llm.spec_stats() == SpecStats(num_steps=23)
