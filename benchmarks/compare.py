@@ -89,6 +89,9 @@ def main() -> None:
             for name, options in engine_options(args).items()
         }
         first, *_ = engines.values()
+        if max(args.batch_size) > 1:  # cheaper than repeating each batch that meets a new program
+            for llm in engines.values():
+                llm.warmup()
         for name, gguf, own in args.llama:
             flags = shlex.split(f"--threads {thread_count()} --ctx-size {args.max_model_len} --cache-ram 0 {own}")
             peers[name] = stack.enter_context(llama_server(args.llama_server, gguf, flags, args.max_tokens))
