@@ -1,0 +1,93 @@
+"""Checkpoints that the `speculators` package writes, against its own logits. Skipped unless it is installed.
+
+It pins other versions of torch's and transformers' companions, so install it apart:
+
+    pip install --target /some/folder --no-deps speculators==0.9.0 hs-connectors==0.9.0 loguru
+    pip install --target /some/folder pydantic-settings
+    PYTHONPATH=/some/folder pytest tests/spec/test_speculators.py
+"""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.drafts import run_checking_drafts
+from tests.heads import Target
+from tests.helpers import draft, greedy, ids, small_llm, tiny
+
+speculators = pytest.importorskip("speculators")
+
+LAYERS = [1, 2, 4]
+
+
+def written(method, folder, family, target, layer_fields, **fields):
+    from speculators.proposals.greedy import GreedyTokenProposalConfig
+
+    kind = speculators.SpeculatorModel.registry[method]
+    layers = transformers.AutoConfig.for_model(**target.layer_config(family, 2, **layer_fields))
+    layers._attn_implementation = "eager"
+    common = speculators.SpeculatorsConfig(
+        algorithm=method,
+        proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=3)],
+        default_proposal_method="greedy",
+        verifier=speculators.VerifierConfig.from_pretrained(target.folder),
+    )
+    size = len(target.some_ids)
+    model = kind(
+        kind.config_class(transformer_layer_config=layers, draft_vocab_size=size, speculators_config=common, **fields)
+    )
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data = 0.15 * torch.randn_like(weight) + (weight.ndim == 1 and "norm" in name)
+    model.embed_tokens.weight.data = torch.tensor(target.embedding)
+    model.d2t, model.t2d = (torch.tensor(target.vocabulary_tensors()[name]) for name in ("d2t", "t2d"))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def check(folder, target, reference):
+    llm = small_llm(target.folder, draft(folder, 3, num_tree_nodes=7), max_model_len=64)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        run_checking_drafts(llm, reference, [ids(35, vocab=8), ids(3, vocab=8)], greedy(16))
+    assert llm.spec_stats().num_drafts > 10  # each was compared with the reference
+
+
+def padded_features(target, text, length):
+    features = target.features(text, LAYERS)
+    return torch.tensor(np.pad(features, ((0, length - len(features)), (0, 0))), dtype=torch.float32)[None]
+
+
+@pytest.mark.parametrize("flags", [[], ["norm_before_residual", "norm_before_fc"], ["fc_norm", "norm_output"]], ids=str)
+def test_eagle3(flags, tmp_path):
+    target, logits = Target(tiny(vocab_size=8, num_hidden_layers=5)), []
+    model = written(
+        "eagle3", tmp_path, "llama", target, {}, eagle_aux_hidden_state_layer_ids=LAYERS, **dict.fromkeys(flags, True)
+    )
+    model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output))
+
+    def reference(text, path):
+        tokens = torch.tensor([text[1:] + path])
+        model(padded_features(target, text, tokens.shape[1]), tokens, torch.zeros_like(tokens), ttt_steps=len(path) + 1)
+        return target.spread(logits[-1][0, len(text) - 2].numpy())
+
+    check(tmp_path, target, reference)
+
+
+@pytest.mark.parametrize("sliding", [False, True])
+def test_dflash(sliding, tmp_path):
+    target, block = Target(tiny(vocab_size=8, num_hidden_layers=5)), 5
+    window = {"use_sliding_window": True, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+    fields = {"aux_hidden_state_layer_ids": LAYERS, "block_size": block, "mask_token_id": 3}
+    model = written("dflash", tmp_path, "qwen3", target, window if sliding else {}, **fields)
+
+    def reference(text, path):
+        tokens = torch.tensor([text + [0] * block])
+        features, anchor = (
+            padded_features(target, text, tokens.shape[1]),
+            torch.arange(tokens.shape[1])[None] == len(text) - 1,
+        )
+        outputs = model._backbone_forward(features, tokens, anchor, features[..., :64], 0 * tokens, max_anchors=1)
+        return target.spread(outputs[1][0, 1 + len(path)].numpy())
+
+    check(tmp_path, target, reference)
