@@ -15,7 +15,9 @@ import numpy as np
 import psutil
 
 from sdjax import LLM, SamplingParams
+from sdjax.bench.machine import measure_machine
 from sdjax.bench.shapes import SHAPES
+from sdjax.bench.speed import step_bytes
 from sdjax.engine.prompts import Prompt
 
 
@@ -39,6 +41,18 @@ def start(args: argparse.Namespace) -> None:
         f"{imported - began:.1f} s importing, {loaded - imported:.1f} s loading, {time.time() - loaded:.1f} s the step"
     )
     print(f"first token after {time.time() - began:.1f} s: {parts}")
+
+
+def bandwidth(args: argparse.Namespace) -> None:
+    """The rate at which plain decoding reads weights, and the best rate of the machine, in turns."""
+    llm, shares = LLM(args.model, max_model_len=2048, max_num_seqs=1), []
+    _generate(llm, [100], 2)
+    for _ in range(5):
+        limit, clock = measure_machine().bytes_per_second, _generate(llm, [100], 33).metrics
+        rate = 32 * step_bytes(llm) / (clock.last_token_time - clock.first_token_time)
+        shares.append(rate / limit)
+        print(f"{rate / 1e9:.1f} of {limit / 1e9:.1f} GB/s")
+    print(f"median: {statistics.median(shares):.0%}")
 
 
 def pool(args: argparse.Namespace) -> None:
@@ -118,10 +132,10 @@ def _generate(llm: LLM, tokens: list[int], count: int) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for measure in (start, warmup, pool, prefix, host):
+    for measure in (start, warmup, bandwidth, pool, prefix, host):
         command = commands.add_parser(measure.__name__, help=measure.__doc__)
         command.add_argument("model", help="for `host`, only its tokenizer is used")
-        if measure is not host:
+        if measure not in (bandwidth, host):
             command.add_argument("--speculative-config", type=lambda text: text if text == "auto" else json.loads(text))
         command.set_defaults(measure=measure)
     args = parser.parse_args()

@@ -2,8 +2,9 @@
 
 It pins other versions of torch's and transformers' companions, so install it apart:
 
-    pip install --target /some/folder --no-deps speculators==0.9.0 hs-connectors==0.9.0 loguru
-    pip install --target /some/folder pydantic-settings
+    pip install --target /some/folder --no-deps speculators==0.9.0 hs-connectors==0.9.0
+    pip install --target /some/folder datasets loguru pydantic-settings
+    rm -r /some/folder/numpy* /some/folder/huggingface_hub*
     PYTHONPATH=/some/folder pytest tests/spec/test_speculators.py
 """
 
@@ -74,12 +75,11 @@ def test_eagle3(flags, tmp_path):
     check(tmp_path, target, reference)
 
 
-@pytest.mark.parametrize("sliding", [False, True])
-def test_dflash(sliding, tmp_path):
+def test_dflash(tmp_path):
+    """With full attention: in training, `speculators` starts a window at the block, and sdjax at each token."""
     target, block = Target(tiny(vocab_size=8, num_hidden_layers=5)), 5
-    window = {"use_sliding_window": True, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
     fields = {"aux_hidden_state_layer_ids": LAYERS, "block_size": block, "mask_token_id": 3}
-    model = written("dflash", tmp_path, "qwen3", target, window if sliding else {}, **fields)
+    model = written("dflash", tmp_path, "qwen3", target, {}, **fields)
 
     def reference(text, path):
         tokens = torch.tensor([text + [0] * block])
