@@ -4,6 +4,7 @@ A node's gain is its chance of being accepted, so a draft's gains add up to the 
 """
 
 import collections
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Choice(NamedTuple):
     depth: int = 0  # the most levels of the one that absorbs
     scouting: bool = False  # which drafts for one request only, to see whether it would pay
     floor: float = 0.0  # and stops where a path is less likely than this
+    reach: float = math.inf  # it pays to absorb this many of a request's tokens for each that is still to be written
 
 
 class Forecast(NamedTuple):
@@ -77,7 +79,7 @@ class Planner:
         if self._probe == "other":  # without the dearest thing that runs; if nothing does, with the lookups
             return Choice(self._lookups and (settled.depth > 0 or self._trial_left > 0 or not settled.lookups))
         if self._trial_left:
-            return Choice(settled.lookups, deepest, not settled.depth, self._floor)
+            return settled._replace(depth=deepest, scouting=not settled.depth)
         return settled
 
     def share(self, gains: np.ndarray, context: int, prompt_tokens: int) -> np.ndarray:
@@ -128,8 +130,12 @@ class Planner:
         if len(self._deep) >= 3:
             without = max(plain, self._rate(self._deep, 0, requests, context))
             with_it, depth = max((self._rate(self._deep, depth, requests, context), depth) for depth in self._depths)
+            # For each token that it helps with, a lazy drafter also has to absorb its share of the prompts.
+            absorbing = self._absorbing_seconds() * self._lazy
+            reach = (1 / without - 1 / with_it) / absorbing if absorbing > 0 else math.inf
+            with_it = 1 / (1 / with_it + absorbing * self._prompt_tokens / self._new_tokens)
             if with_it > without * (1 if self._settled.depth else _MARGIN):
-                best, rate = Choice(self._lookups, depth), with_it
+                best, rate = Choice(self._lookups, depth, reach=reach), with_it
             elif with_it < _HOPELESS * without and self._trial_left <= _TRIAL // 2:
                 self._trial_left = 0
         self._settled, self._speedup = best, max(1.0, rate / plain)
@@ -150,13 +156,11 @@ class Planner:
         for _ in range(4):  # Dinkelbach's iteration for the best ratio
             counts = (tokens - rate * seconds[None, :]).argmax(1)
             rate = tokens[np.arange(len(tokens)), counts].sum() / seconds[counts].sum()
-        # For each token that it helps with, a lazy drafter also has to absorb its share of the prompts.
-        absorbing = self._drafting_seconds(0, 0, self._prompt_tokens / self._new_tokens) * (self._lazy and depth > 0)
-        return 1 / (1 / rate + absorbing)
+        return rate
 
     def _try_again_if_due(self, requests: int, lag: int) -> None:
         levels = float(np.mean([one.levels for one in self._deep])) if self._deep else 0
-        price = _TRIAL * self._drafting_seconds(requests, levels, levels) + self._drafting_seconds(0, 0, lag)
+        price = _TRIAL * self._drafting_seconds(requests, levels, levels) + lag * self._absorbing_seconds()
         if self._credit > max(price, 4 * _TRIAL * _TRIAL_SHARE * self._plain_seconds(requests, 0)):
             self._trial_left, self._credit = _TRIAL, 0.0
             while len(self._deep) > _TRIAL // 2:  # or the old drafts would outvote the trial's
@@ -179,6 +183,12 @@ class Planner:
             self._probes + 1,
         )
         return ("more", "other", "fewer")[self._probes % 3]
+
+    def _absorbing_seconds(self) -> float:
+        """For one token. A drafter that reads every prompt beside the target hides its cost in the target's, so this
+        is at least the target's cost for a token of a prompt, times the ratio of their passes."""
+        ratio = self._drafting_seconds(0, 1, 1) / self._plain_seconds(1, 0)
+        return max(self._drafting_seconds(0, 0, 1), ratio * self.costs.seconds(Load(self._most, 1)) / self._most)
 
     def _plain_seconds(self, requests: int, context: int) -> float:
         return self.costs.seconds(Load(requests, requests, context))

@@ -10,6 +10,7 @@ from sdjax.engine.plan import Plan
 from sdjax.engine.planner import Choice, Forecast, Planner
 from sdjax.engine.request import Request
 
+_USUAL_OUTPUT = 128  # tokens that a request is expected to write, or as many again as it has written
 _STALE_WEIGHT = 0.25  # of a request's last draft, when gains are an estimate for a draft that has not been read
 
 
@@ -20,19 +21,25 @@ class Steering:
         self.planner = Planner(buckets.depths[1:], lookups, lazy, limits.tokens, buckets.charged)
         self.choice = Choice(lookups)
         self._scout: Request | None = None
+        self._behind: dict[Request, int] = {}  # what the drafter had still to absorb when the step began
         self._usual = np.zeros(limits.nodes)  # the gains of any request's draft
 
     def begin(self, running: Sequence[Request], joining: Sequence[Request]) -> None:
         """Chooses what the next step drafts."""
         able = (request for request in running if self._buckets.limits.may_absorb(request) and request.params.speculate)
-        self._scout = min(able, key=lambda request: request.lag + request.prefill_left, default=None)
-        lag = self._scout.lag + self._scout.prefill_left if self._scout else len(joining[0].tokens) if joining else 0
+        self._behind = {request: request.lag + request.prefill_left for request in able}
+        self._scout = min(self._behind, key=self._behind.__getitem__, default=None)
+        lag = self._behind[self._scout] if self._scout else len(joining[0].tokens) if joining else 0
         self.choice = self.planner.choose(len(running) + len(joining), _context(running), lag)
 
     def is_deep(self, request: Request) -> bool:
         """Whether the drafter that absorbs is to work for this request."""
         self._scout = self._scout or request
-        return self.choice.depth > 0 and (not self.choice.scouting or request is self._scout)
+        if not self.choice.depth or self.choice.scouting:
+            return self.choice.depth > 0 and request is self._scout
+        length = len(request.tokens)
+        left = min(request.limit - length, max(_USUAL_OUTPUT, length - request.prompt_length))
+        return self._behind.get(request, length) <= self.choice.reach * max(1, left)
 
     def nodes(self, decoding: Sequence[Request], prompt_tokens: int) -> list[int]:
         if not any(request.draft_size for request in decoding):

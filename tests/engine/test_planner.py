@@ -1,12 +1,18 @@
 """The planner against make-believe machines and drafters, with no model."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from sdjax import SamplingParams
+from sdjax.engine.buckets import Buckets
 from sdjax.engine.costs import Load
+from sdjax.engine.plan import Limits
 from sdjax.engine.planner import Forecast, Planner
+from sdjax.engine.request import Request
+from sdjax.engine.steering import Steering
 
 
 @dataclasses.dataclass
@@ -136,3 +142,16 @@ def test_lookups_are_not_judged_cold_and_get_runs_of_steps_while_they_rest():
 
 def test_a_node_behind_ones_that_a_grammar_rules_out_is_verified():
     assert Planner((), True, True, 256).share(np.array([[0, 0, 0.6, 0]]), 0, 0).tolist() == [3]
+
+
+def test_a_draft_model_catches_up_only_on_requests_that_have_enough_left_to_write():
+    limits = Limits(4, 256, 999, 16, 2048, nodes=15, drafting_limit=2000, absorbs=True, planned_depth=5)
+    steering, planner = Steering(Buckets.choose(limits, 20, False), True), Planner(CPU.depths, True, True, 256)
+    simulate(CPU, 1, 0.7, planner=planner)
+    choice = max((planner.choose(1, 0, 0) for _ in range(3)), key=lambda choice: choice.depth)
+    assert 3 < choice.reach < 100  # it saves tens of milliseconds a token, and absorbs one in 1.5
+    sizes = [(900, 1), (900, 1000), (3, 1)]
+    requests = [Request([0] * length, length, length + left, SamplingParams(), 0, lag=length) for length, left in sizes]
+    with mock.patch.object(steering.planner, "choose", return_value=choice._replace(reach=10, scouting=False)):
+        steering.begin(requests, [])
+    assert list(map(steering.is_deep, requests)) == [False, True, True]

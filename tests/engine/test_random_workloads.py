@@ -102,7 +102,10 @@ def make_fickle(planner, depths, rng):
     def any_choice(*load):
         lookups = planner._lookups and rng.random() < 0.8
         return choose(*load)._replace(
-            lookups=lookups, depth=rng.choice([*depths, depths[-1]]), scouting=rng.random() < 0.2
+            lookups=lookups,
+            depth=rng.choice([*depths, depths[-1]]),
+            scouting=rng.random() < 0.2,
+            reach=rng.choice([1, 1000, 1000]),
         )
 
     def any_share(gains, *load):
