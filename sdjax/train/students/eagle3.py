@@ -45,7 +45,7 @@ class Eagle3Student(Student):
             embedded, positions = ahead(lesson.embedded, step)[:, ::stride], lesson.positions[:, ::stride] + step
             attend: Any = functools.partial(_attend, seen[:, ::stride])
             angles = self.target.rope.angles(flat(positions))
-            state, (entries,) = layers(flat(embedded), flat(state), angles, [attend], [entries], None)
+            state, (entries,) = layers(flat(embedded), flat(state), angles, [attend], [entries], None)  # type: ignore[assignment]
             readouts.append(layers.readout(state).reshape(batch, -1, state.shape[1]))
             state = state.reshape(readouts[-1].shape)
         return readouts
