@@ -57,10 +57,10 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
     limits = _unpaged_limits(options, config, platform, proposer)
 
     form = options.load_format, is_quantized(options.quantization)
-    where = default_device(), backend.placement()
+    device, placement = default_device(), backend.placement()
     draft_backend = backend if speculative and speculative.draft_tensor_parallel_size > 1 else backend.unsharded
-    draft_weights = Weights(lambda: drafter.load(dtype, draft_backend) if drafter else None, *where)
-    target_weights = Weights(lambda: load_decoder(checkpoint, config, dtype, backend, *form), *where)
+    draft_weights = Weights(lambda: drafter.load(dtype, draft_backend) if drafter else None, device, placement)
+    target_weights = Weights(lambda: load_decoder(checkpoint, config, dtype, backend, *form), device, placement)
     if options.enable_sleep_mode:
         target_weights.pin()
         draft_weights.pin()
@@ -68,15 +68,15 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
     programs = Programs(target_weights.outline, draft_weights.outline, proposer, limits, bonus, processed)
     page_bytes = _page_bytes(programs)
     spare = _working_bytes(limits, config, proposer)
-    held, devices = target_weights.bytes_per_device + draft_weights.bytes_per_device, where[1].device_set
+    held, devices = target_weights.bytes_per_device + draft_weights.bytes_per_device, placement.device_set
     budget = options.kv_cache_memory_bytes or min(
-        memory.pool_budget(device, options.gpu_memory_utilization, held, spare) for device in devices
+        memory.pool_budget(each, options.gpu_memory_utilization, held, spare) for each in devices
     ) // (len(devices) if backend.on_cpu else 1)  # host devices share one memory
     limits = _with_pool(limits, options, proposer, budget // page_bytes, page_bytes)
     top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
     programs = dataclasses.replace(programs, limits=limits)
     buckets = Buckets.choose(limits, top, platform.launch_bound)
-    runner = Runner(target_weights, draft_weights, programs, buckets, backend.placement())
+    runner = Runner(target_weights, draft_weights, programs, buckets, placement)
     run_ahead = platform.launch_bound if options.async_scheduling is None else options.async_scheduling
     return Engine(
         runner, run_ahead, None if tokenizer is None else Vocabulary(tokenizer), not options.disable_log_stats
@@ -163,5 +163,6 @@ def _with_pool(limits: Limits, options: Options, proposer: Proposer | None, affo
     drafting, absorbing = (
         drafting_limit(one, length) if one else 0 for one in (proposer, proposer and proposer.absorber)
     )
-    sizes = {"num_pages": pages, "max_model_len": length, "drafting_limit": drafting, "absorbing_limit": absorbing}
-    return dataclasses.replace(limits, **sizes)  # type: ignore[arg-type]
+    return dataclasses.replace(
+        limits, num_pages=pages, max_model_len=length, drafting_limit=drafting, absorbing_limit=absorbing
+    )

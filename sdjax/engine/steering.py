@@ -68,8 +68,8 @@ class Steering:
         self.planner.record(self._load(plan, levels), seconds, prompt_tokens, sum(work.gained for work in plan.work))
 
     def _load(self, plan: Plan, levels: int) -> Load:
-        work, shape = plan.work, self._buckets.shape_for(plan)
-        tokens = shape.tokens if self._buckets.pays_for_padding else sum(one.count for one in work)
+        work, buckets = plan.work, self._buckets
+        tokens = buckets.shape_for(plan).tokens if buckets.pays_for_padding else sum(one.count for one in work)
         # A drafter that absorbs the last token has its first level with that.
         later = max(0, levels - 1)
         absorbed = sum(
