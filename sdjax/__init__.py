@@ -5,6 +5,7 @@ from sdjax.llm import LLM
 from sdjax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpecStats
 from sdjax.params import SamplingParams
 from sdjax.structured import StructuredOutputsParams
+from sdjax.tracing import Trace
 
 __version__ = "0.1.0"
 
@@ -19,4 +20,5 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "Trace",
 ]

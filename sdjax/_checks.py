@@ -2,13 +2,21 @@
 
 import dataclasses
 import difflib
+import functools
+import logging
 import math
 import numbers
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
+
+logger = logging.getLogger(__name__)
+
+_Class = TypeVar("_Class", bound=type)
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80
 
 
 def option(default: Any, meaning: str) -> Any:
@@ -36,12 +44,46 @@ def check_bool(name: str, value: Any) -> bool:
 
 
 def check_switched_off(given: Mapping[str, Any], off: Mapping[str, Any], noun: str) -> None:
-    """For vLLM's keywords that sdjax lacks. `off` has the value, beside None, that switches each off."""
+    """For vLLM's keywords that sdjax lacks. `off` has the value that switches each off, beside None, [] and {}."""
     for name, value in given.items():
+        if value is None:
+            continue
         if name not in off:
             raise ValueError(f"{noun} {name!r} is not supported")
-        if value is not None and value != off[name]:
+        if not (isinstance(value, list | dict) and not value) and np.any(value != off[name]):
             raise ValueError(f"{noun} {name}={reprlib.repr(value)} is not supported; leave it at {off[name]!r}")
+
+
+def taking_switched_off(off: Callable[[Mapping[str, Any]], Mapping[str, Any]], noun: str) -> Callable[[_Class], _Class]:
+    """Lets a dataclass take keywords that are switched off. `off` gives them, from the values of its own fields."""
+
+    def decorate(cls: _Class) -> _Class:
+        init, fields = vars(cls)["__init__"], vars(cls)["__dataclass_fields__"]
+
+        @functools.wraps(init)
+        def checking(self: Any, *args: Any, **values: Any) -> None:
+            others = {name: values.pop(name) for name in list(values) if name not in fields}
+            check_switched_off(others, off(values), noun)
+            init(self, *args, **values)
+
+        cls.__init__ = checking  # type: ignore[misc]
+        return cls
+
+    return decorate
+
+
+def note_no_effect(given: Mapping[str, Any], where: str) -> None:
+    """An option is never dropped silently. Those that are None were not given."""
+    if names := [name for name, value in given.items() if value is not None]:
+        logger.warning("These options have no effect %s: %s", where, ", ".join(names))
+
+
+def check_fields(names: Iterable[Any], kind: Any, noun: str) -> None:
+    """Each name must be a field of the dataclass."""
+    known = [field.name for field in dataclasses.fields(kind)]
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{noun} {_SHORT.repr(name)} is not supported{did_you_mean(str(name), known)}")
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,40 +1,47 @@
 """The options of `LLM`, checked as far as they can be without the checkpoint."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from sdjax._checks import check_bool, check_float, check_int, check_switched_off, did_you_mean
+from sdjax._checks import check_bool, check_fields, check_float, check_int, check_switched_off, note_no_effect
 
-logger = logging.getLogger(__name__)
-
-# vLLM's options that only tune its internals.
-_NO_EFFECT = (
-    "compilation_config",
+# vLLM's options that only tune its internals: switches, and those that take a value.
+_IDLE_SWITCHES = (
     "disable_chunked_mm_input",
     "disable_custom_all_reduce",
     "disable_logprobs",
-    "distributed_executor_backend",
     "enforce_eager",
-    "limit_mm_per_prompt",
-    "max_lora_rank",
-    "model_impl",
     "speculative_disable_mqa_scorer",
-    "swap_space",
-    "tokenizer_mode",
     "trust_remote_code",
     "use_v2_block_manager",
 )
+_NO_EFFECT = (
+    *_IDLE_SWITCHES,
+    "compilation_config",
+    "distributed_executor_backend",
+    "limit_mm_per_prompt",
+    "max_lora_rank",
+    "model_impl",
+    "swap_space",
+    "tokenizer_mode",
+)
 # Features that sdjax lacks, and the value that switches each off.
 _OFF: dict[str, Any] = {
+    "calculate_kv_scales": False,
     "cpu_offload_gb": 0,
     "data_parallel_size": 1,
     "enable_expert_parallel": False,
     "enable_lora": False,
+    "enable_prompt_adapter": False,
+    "enable_prompt_embeds": False,
+    "hf_overrides": None,
     "kv_cache_dtype": "auto",
+    "logits_processors": None,
     "pipeline_parallel_size": 1,
+    "runner": "auto",
+    "task": "generate",
 }
 # vLLM's older keywords, and the keys of speculative_config that they stand for.
 _OLDER = {
@@ -47,7 +54,10 @@ _OLDER = {
     "speculative_max_model_len": "max_model_len",
     "speculative_model_quantization": "quantization",
 }
+# The keywords that `Options.parse` takes beside its fields, and whether each is a switch.
+VLLM_KEYWORDS = {name: name in _IDLE_SWITCHES or _OFF.get(name) is False for name in (*_NO_EFFECT, *_OFF, *_OLDER)}
 _LOOKUPS = ("ngram", "suffix", "recycle")
+# Named here, so that a mistyped one is refused before anything is fetched.
 _METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash")
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
@@ -179,6 +189,8 @@ class Options:
         given = _effective(keywords)
         if "model" not in given:
             raise ValueError("model must be a hub id or a folder, not None")
+        if isinstance(given.get("max_model_len"), int) and given["max_model_len"] == -1:  # vLLM's "as long as fits"
+            del given["max_model_len"]
         if older := [name for name in _OLDER if name in given]:
             if "speculative_config" in given:
                 raise ValueError(
@@ -211,6 +223,10 @@ class Options:
                 f"max_num_seqs={self.max_num_seqs} is more than max_num_batched_tokens={self.max_num_batched_tokens}, "
                 "and each running request needs a token of every step; raise the latter"
             )
+        if self.num_gpu_blocks_override:
+            note_no_effect({"kv_cache_memory_bytes": self.kv_cache_memory_bytes}, "beside num_gpu_blocks_override")
+        if os.path.isdir(self.model):
+            note_no_effect({"revision": self.revision}, "on a folder")
 
 
 _Config = TypeVar("_Config", Options, SpeculativeConfig)
@@ -226,19 +242,15 @@ def is_quantized(quantization: Any) -> bool:
 def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Without those that are None, and those that only tune vLLM."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    if idle := [name for name in _NO_EFFECT if given.pop(name, None) is not None]:
-        logger.warning("These options have no effect in sdjax: %s", ", ".join(idle))
+    note_no_effect({name: given.pop(name, None) for name in _NO_EFFECT}, "in sdjax")
     return given
 
 
 def _build(kind: type[_Config], given: dict[str, Any], off: Mapping[str, Any], noun: str) -> _Config:
-    known = [field.name for field in dataclasses.fields(kind)]
-    for name, value in given.items():
-        if name in off:
-            check_switched_off({name: value}, off, noun)
-        elif name not in known:
-            raise ValueError(f"{noun} {name!r} is not supported{did_you_mean(str(name), known)}")
-    return kind(**{name: value for name, value in given.items() if name in known})
+    own = {name: value for name, value in given.items() if name not in off}
+    check_switched_off({name: value for name, value in given.items() if name in off}, off, noun)
+    check_fields(own, kind, noun)
+    return kind(**own)
 
 
 def _check_sizes(config: Any, **limits: Any) -> None:

@@ -29,6 +29,7 @@ _Bar = bool | Callable[..., Any]
 _OFF = {"chat_template_content_format": "auto"} | dict.fromkeys(
     ("guided_options_request", "lora_request", "mm_processor_kwargs", "priority", "tokenization_kwargs")
 )
+_OFF_IN_RESET = {"reset_connector": False, "reset_running_requests": False}
 _GENERATION_FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")} | {
     "max_new_tokens": "max_tokens"
 }
@@ -57,7 +58,7 @@ class LLM:
         engine = build_engine(options, checkpoint, config, loaded)
         self._live_engine: Engine | None = engine
         self._reader = PromptReader(loaded, config.vocab_size, engine.limits.max_model_len)
-        self._intake = Intake(options, self._reader, engine.vocabulary, eos_ids)
+        self._intake = Intake(options, self._reader, engine.vocabulary, eos_ids, engine.proposer_names)
         self._name, self._stats_at_reset = os.fspath(model), SpecStats()
         self._lock = YieldingLock()  # held for one step at a time, so that several threads' requests share steps
         self.llm_engine = types.SimpleNamespace(
@@ -85,10 +86,15 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Replies to one conversation or a list of them, through the model's chat template."""
         check_switched_off(unsupported, _OFF, "argument")
+        if chat_template_content_format not in (None, "auto", "string"):
+            raise ValueError(
+                f"chat_template_content_format={chat_template_content_format!r} is not supported; use 'string'"
+            )
         template = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -103,9 +109,10 @@ class LLM:
         return self._run(prompts, sampling_params, use_tqdm)
 
     def stream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None
+        self, prompt: Any, sampling_params: SamplingParams | None = None, **unsupported: Any
     ) -> Generator[RequestOutput, None, None]:
         """Yields outputs that hold only what is new. Closing the generator aborts the request."""
+        check_switched_off(unsupported, _OFF, "argument")
         self._engine.check_ready()
         return self._stream(self._intake.job(self._reader.read(prompt), self._checked(sampling_params)))
 
@@ -118,12 +125,12 @@ class LLM:
             engine.warmup(use_tqdm)
             return len(engine.runner.compiler)
 
-    def sleep(self, level: int = 1) -> None:
+    def sleep(self, level: int | None = 1) -> None:
         """Aborts all requests and frees the device. Level 1 keeps the weights in host memory; level 2 drops them."""
-        if isinstance(level, bool) or level not in (1, 2):
+        if isinstance(level, bool) or level not in (None, 1, 2):
             raise ValueError(f"sleep level must be 1 or 2, not {level!r}")
         with self._lock:
-            self._engine.sleep(level)
+            self._engine.sleep(level or 1)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Wakes "weights", "kv_cache" or, by default, both."""
@@ -160,7 +167,8 @@ class LLM:
             self._engine.reload_weights()
         return [None]
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(self, **unsupported: Any) -> bool:
+        check_switched_off(unsupported, _OFF_IN_RESET, "argument")
         with self._lock:
             self._engine.scheduler.allocator.forget_all()
         return True

@@ -3,6 +3,11 @@
 import dataclasses
 import operator
 
+from sdjax import _html
+from sdjax.tracing import Trace
+
+_PROMPT_SHOWN = 400  # characters, in a notebook
+
 
 @dataclasses.dataclass(slots=True)
 class Logprob:
@@ -20,9 +25,13 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None  # for each token: it, and the likeliest in its place
     finish_reason: str | None = None  # "stop", "length" or "abort"
     stop_reason: int | str | None = None  # the stop string or id; None for EOS
+    trace: Trace | None = None  # with SamplingParams(trace=True)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    def _repr_html_(self) -> str | None:
+        return self.trace.html() if self.trace else None
 
 
 @dataclasses.dataclass
@@ -49,6 +58,12 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int = 0
+
+    def _repr_html_(self) -> str | None:
+        traces = [output.trace.html() for output in self.outputs if output.trace]
+        prompt = self.prompt or f"{len(self.prompt_token_ids)} prompt tokens"
+        shown = prompt if len(prompt) <= _PROMPT_SHOWN else "…" + prompt[-_PROMPT_SHOWN:]
+        return _html.muted(shown) + "".join(traces) if traces else None
 
 
 @dataclasses.dataclass
@@ -78,6 +93,14 @@ class SpecStats:
     @property
     def tokens_per_step(self) -> float:
         return (self.num_emitted_tokens + self.num_steps - self.num_drafts) / (self.num_steps or 1)
+
+    def _add_step(self, decodes: bool, nodes: int, accepted: int, emitted: int) -> None:
+        self.num_steps += decodes
+        if nodes:
+            self.num_drafts += 1
+            self.num_draft_tokens += nodes
+            self.num_accepted_tokens += accepted
+            self.num_emitted_tokens += emitted
 
     def __sub__(self, earlier: "SpecStats") -> "SpecStats":
         return SpecStats(*map(operator.sub, dataclasses.astuple(self), dataclasses.astuple(earlier)))

@@ -2,39 +2,23 @@
 
 import copy
 import dataclasses
-import functools
 import reprlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-from sdjax._checks import check_bool, check_float, check_int, check_switched_off
+from sdjax._checks import check_bool, check_float, check_int, taking_switched_off
 from sdjax.structured import StructuredOutputsParams
 
 _MAX_CHOICES = 4096
 _MAX_STRINGS = 1024  # stop strings, and bad words
 _MAX_STRING_LENGTH = 1024
 _GREEDY_BELOW = 1e-5
-_OFF = dict.fromkeys(("extra_args", "guided_decoding", "logits_processors", "truncate_prompt_tokens"))
-
-_Class = TypeVar("_Class", bound=type)
-
-
-def _taking_what_is_switched_off(cls: _Class) -> _Class:
-    init, fields = vars(cls)["__init__"], vars(cls)["__dataclass_fields__"]
-
-    @functools.wraps(init)
-    def checking(self: Any, **values: Any) -> None:
-        others = {name: values.pop(name) for name in list(values) if name not in fields}
-        check_switched_off(
-            others, _OFF | {"best_of": values.get("n") or 1, "use_beam_search": False}, "sampling parameter"
-        )
-        init(self, **values)
-
-    cls.__init__ = checking  # type: ignore[misc]
-    return cls
+_OFF = {"flat_logprobs": False, "use_beam_search": False} | dict.fromkeys(
+    ("extra_args", "guided_decoding", "logits_processors", "output_kind", "truncate_prompt_tokens")
+)
 
 
-@_taking_what_is_switched_off
+@taking_switched_off(lambda values: _OFF | {"best_of": values.get("n") or 1}, "sampling parameter")
 @dataclasses.dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """vLLM's sampling parameters. Fields can be assigned later, and are checked again at submission."""
@@ -64,6 +48,7 @@ class SamplingParams:
     bad_words: list[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     speculate: bool = True
+    trace: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -79,13 +64,21 @@ class SamplingParams:
         self._check_numbers()
         self._check_collections()
 
+    @classmethod
+    def from_optional(cls, **values: Any) -> "SamplingParams":
+        """vLLM's name for what the constructor does here: None means the default."""
+        return cls(**values)
+
     def clone(self) -> "SamplingParams":
         """A checked copy, which later changes to this object do not reach."""
         return dataclasses.replace(self, **{name: copy.copy(getattr(self, name)) for name in _COLLECTIONS})
 
     def checked(self, vocab_size: int) -> "SamplingParams":
-        """A clone whose token ids are known to be in the vocabulary."""
+        """A clone whose token ids are known to be in the vocabulary, and in which -1 logprobs are all of it."""
         params = self.clone()
+        params.logprobs, params.prompt_logprobs = (
+            vocab_size if count == -1 else count for count in (params.logprobs, params.prompt_logprobs)
+        )
         for name in _TOKEN_ID_FIELDS:
             if outside := [token for token in getattr(params, name) or () if token >= vocab_size]:
                 raise ValueError(f"{name} has the ids {outside[:5]}, outside the vocabulary of {vocab_size}")
@@ -110,7 +103,7 @@ class SamplingParams:
         check_int("min_tokens", self.min_tokens, 0, min(self.max_tokens or 2**30, 2**30))
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
-                check_int(name, getattr(self, name), 0)
+                check_int(name, getattr(self, name), -1)
 
     def _check_collections(self) -> None:
         if isinstance(self.stop, str):

@@ -1,23 +1,146 @@
 """Plots, as matplotlib figures. They need the `plot` extra."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sdjax.outputs import RequestOutput
+from sdjax.tracing import TracedStep
 
-def speedups(curves: Mapping[str, Mapping[int, float]], x_label: str) -> Any:
-    """A line for each name, from a size to the speed-up over plain decoding."""
+_Curve = Mapping[int, float]
+_Results = RequestOutput | Sequence[RequestOutput]
+
+_NODE_STYLES: dict[str, dict[str, Any]] = {
+    "committed": {"facecolor": "#e8e8e8", "edgecolor": "#e8e8e8"},
+    "accepted": {"facecolor": "#a6ddce", "edgecolor": "#009e73"},
+    "rejected": {"facecolor": "white", "edgecolor": "#666666"},
+    "not verified": {"facecolor": "white", "edgecolor": "#aaaaaa", "linestyle": "--"},
+    "correction": {"facecolor": "#f0c7a6", "edgecolor": "#d55e00"},
+    "bonus": {"facecolor": "#f8eba3", "edgecolor": "#c9a900"},
+    "plain": {"facecolor": "#e8e8e8", "edgecolor": "#666666"},
+}
+_LABEL = 14  # characters
+
+
+def acceptance(results: _Results | Mapping[str, _Results]) -> Any:
+    """For each depth, the share of the verified drafts that were accepted that far. A mapping gives a line for each
+    name. It needs no trace."""
+    groups = results if isinstance(results, Mapping) else {"": results}
+    figure, axes = _figure("Depth in the draft", "Drafts accepted to that depth")
+    deepest = 1
+    for name, group in groups.items():
+        drafts, *accepted = _acceptance_counts(group)
+        while len(accepted) > 1 and not accepted[-2]:  # one zero shows where they end
+            accepted.pop()
+        shares, deepest = [count / (drafts or 1) for count in accepted], max(deepest, len(accepted))
+        axes.plot(range(1, len(shares) + 1), shares, marker="o", clip_on=False, label=f"{name} ({drafts} drafts)")
+    axes.set_xticks(range(1, deepest + 1, -(-deepest // 16)))
+    axes.set_ylim(0, 1)
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    _legend(axes, axes.lines)
+    return figure
+
+
+def draft_tree(step: TracedStep) -> Any:
+    """One of a trace's steps: each node's token, estimated chance and proposers, and the target's own token."""
+    if not isinstance(step, TracedStep):
+        raise ValueError(f"draft_tree takes one step, such as output.trace.steps[1], not {reprlib.repr(step)}")
+    labels, parents, kinds = _tree_of(step)
+    places = _lay_out(parents)
+    columns, rows = (max(axis) + 1 for axis in zip(*places, strict=True))
+    figure, axes = _figure("", "", (max(5, 1.5 * columns), 0.5 + 0.5 * rows))
+    boxes = {}
+    for label, parent, kind, (x, y) in zip(labels, parents, kinds, places, strict=True):
+        style = _NODE_STYLES[kind]
+        if parent is not None:
+            (left, top), width = places[parent], 1 if kind in ("rejected", "not verified") else 2
+            line = {"color": style["edgecolor"], "linestyle": style.get("linestyle", "-"), "linewidth": width}
+            axes.plot([left, x - 0.5, x - 0.5, x], [top, top, y, y], zorder=width, **line)
+        box = {"boxstyle": "round,pad=0.3", "label": kind, **style}
+        text = axes.text(x, y, label, ha="center", va="center", fontsize=8, color="black", bbox=box, parse_math=False)
+        boxes[kind] = text.get_bbox_patch()
+    axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
+    axes.axis("off")
+    handles = [boxes[kind] for kind in _NODE_STYLES if kind in boxes]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, fontsize=8)
+    return figure
+
+
+def speedups(curves: _Curve | Mapping[str, _Curve], x_label: str) -> Any:
+    """From a size to the speed-up over plain decoding, as `sdjax.bench` measures it, or a line for each name."""
+    if not isinstance(curves, Mapping):
+        raise ValueError(
+            f"speedups takes a dict from sizes to speed-ups, or a dict of such, not {reprlib.repr(curves)}"
+        )
+    named: Mapping[Any, Any] = (
+        curves if all(isinstance(one, Mapping) for one in curves.values()) else {"speculation": curves}
+    )
     figure, axes = _figure(x_label, "Speed-up over plain decoding")
-    for name, points in curves.items():
+    for name, points in named.items():
         axes.plot(*zip(*sorted(points.items()), strict=True), marker="o", label=name)
-    sizes = sorted({size for points in curves.values() for size in points})
+    sizes = sorted({size for points in named.values() for size in points})
     if sizes and sizes[-1] >= 16 * sizes[0]:
         axes.set_xscale("log")
         axes.minorticks_off()
     axes.set_xticks(sizes, map(str, sizes))
+    _legend(axes, axes.lines)
     axes.axhline(1, color="gray", linewidth=1)
-    for text in axes.legend(frameon=False, fontsize="small").get_texts():
-        text.set_parse_math(False)
     return figure
+
+
+def _acceptance_counts(results: _Results) -> list[int]:
+    results = [results] if isinstance(results, RequestOutput) else results
+    if not isinstance(results, Sequence) or not results or not all(isinstance(one, RequestOutput) for one in results):
+        raise ValueError(f"acceptance takes what generate returns, or a dict of such, not {reprlib.repr(results)}")
+    # A stream's chunks each count all that came before, so only the last is taken.
+    latest = [*(one for one in results[:-1] if one.finished), results[-1]]
+    counts = [result.metrics.spec_token_acceptance_counts or [] for result in latest]
+    if not all(counts):
+        raise ValueError("these results come from an engine with no drafter; give it a speculative_config")
+    return [sum(one[depth] for one in counts if depth < len(one)) for depth in range(max(map(len, counts)))]
+
+
+def _tree_of(step: TracedStep) -> tuple[list[str], list[int | None], list[str]]:
+    """Each box's label, parent and kind. The root comes first."""
+    labels, kinds, end = [_quoted(step.root)], ["committed"], 0
+    parents: list[int | None] = [None]
+    for index, node in enumerate(step.draft, 1):
+        others = f" +{len(node.proposers) - 1}" if len(node.proposers) > 1 else ""
+        labels.append(f"{_quoted(node.text)}\n{node.prob:.0%} {''.join(node.proposers[:1])[:_LABEL]}{others}")
+        parents.append(node.parent + 1)
+        kinds.append("accepted" if node.accepted else "rejected" if node.verified else "not verified")
+        end = index if node.accepted else end
+    for token in step.tokens:
+        if token.origin != "draft":
+            labels.append(_quoted(token.text) if token.text else f"[{token.token_id}]")
+            parents.append(end)
+            kinds.append(token.origin)
+    return labels, parents, kinds
+
+
+def _lay_out(parents: Sequence[int | None]) -> list[tuple[int, int]]:
+    """Each node's column and row. A first child is level with its parent, and every leaf has a row of its own."""
+    places, rows = {}, 0
+
+    def place(node: int, column: int) -> None:
+        nonlocal rows
+        places[node], children = (column, rows), [child for child, parent in enumerate(parents) if parent == node]
+        rows += not children
+        for child in children:
+            place(child, column + 1)
+
+    place(0, 0)
+    return [places[node] for node in range(len(parents))]
+
+
+def _quoted(text: str) -> str:
+    """So that spaces and line breaks show."""
+    return repr(text if len(text) <= _LABEL else text[: _LABEL - 1] + "…")
+
+
+def _legend(axes: Any, lines: Sequence[Any]) -> None:
+    for text in axes.legend(handles=list(lines), frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)
 
 
 def _figure(x_label: str, y_label: str, size: tuple[float, float] = (6.4, 3.8)) -> tuple[Any, Any]:

@@ -7,13 +7,15 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from sdjax._checks import check_bool, did_you_mean
+from sdjax._checks import check_bool, check_fields, taking_switched_off
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_OFF = {"disable_additional_properties": False, "disable_fallback": False, "structural_tag": None}
 _MAX_CHARACTERS = 2**20
 _MAX_NESTING = 100
 
 
+@taking_switched_off(lambda _: _OFF, "structured_outputs key")
 @dataclasses.dataclass
 class StructuredOutputsParams:
     """Give exactly one of the first five."""
@@ -32,10 +34,8 @@ class StructuredOutputsParams:
         given = vars(given) if isinstance(given, cls) else given
         if not isinstance(given, Mapping):
             raise ValueError(f"structured_outputs must be a StructuredOutputsParams, not {reprlib.repr(given)}")
-        known = [field.name for field in dataclasses.fields(cls)]
         given = {name: value for name, value in given.items() if value is not None and value is not False}
-        for name in given.keys() - known:
-            raise ValueError(f"structured_outputs key {reprlib.repr(name)} is not supported{did_you_mean(name, known)}")
+        check_fields(given, cls, "structured_outputs key")
         return cls(**given)
 
     def __post_init__(self) -> None:

@@ -137,7 +137,7 @@ def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False
     if not all_buckets:
         runner, kinds = (
             llm._engine.runner,
-            ("tokens", "logits", "absorbed", "drafts", "joined", "resting", "logprob_sizes", "tops"),
+            ("tokens", "logits", "absorbed", "drafts", "joined", "logprob_sizes", "tops"),
         )
         runner.buckets = dataclasses.replace(
             runner.buckets, **{kind: getattr(runner.buckets, kind)[-1:] for kind in kinds}

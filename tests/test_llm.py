@@ -1,12 +1,13 @@
 """The public interface: prompts, stops, defaults and errors."""
 
+import functools
 import json
 import math
 
 import numpy as np
 import pytest
 
-from sdjax import LLM, SamplingParams
+from sdjax import LLM, SamplingParams, StructuredOutputsParams
 from sdjax.config import Options
 from tests.helpers import (
     assert_idle,
@@ -93,6 +94,7 @@ def test_the_generation_config_gives_eos_and_defaults(tmp_path, run_ahead):
         assert (output.token_ids, output.finish_reason, output.stop_reason) == (text[:6], "stop", None)
         assert llm.spec_stats(reset=True).num_steps == 2  # the step launched past the stop is not counted
     assert generate(llm, [ids(8)], greedy(ignore_eos=True)) == [text]
+    assert run(llm, [ids(8)], greedy(ignore_eos=True, stop_token_ids=[text[5]]))[0].outputs[0].stop_reason == text[5]
     assert small_llm(tmp_path, generation_config="vllm").get_default_sampling_params() == SamplingParams()
     assert small_llm(tiny(), generation_config=tmp_path).get_default_sampling_params().top_k == 1
 
@@ -266,8 +268,31 @@ def test_harmless_and_switched_off_options_are_accepted(caplog):
     assert caplog.messages == ["These options have no effect in sdjax: enforce_eager, swap_space"]
 
 
+def test_an_option_that_another_overrules_is_logged(caplog):
+    llm = small_llm(tiny(), kv_cache_memory_bytes=2**20, revision="main", max_model_len=-1, hf_overrides={})
+    assert caplog.messages == [
+        "These options have no effect beside num_gpu_blocks_override: kv_cache_memory_bytes",
+        "These options have no effect on a folder: revision",
+    ]
+    assert llm.llm_engine.model_config.max_model_len == 512
+
+
+def test_minus_one_logprobs_are_the_whole_vocabulary(llm):
+    with pytest.raises(ValueError, match="max_logprobs=20"):
+        run(llm, [ids(3)], greedy(1, logprobs=-1))
+    (result,) = run(small_llm(tiny(), max_logprobs=-1), [ids(3)], greedy(1, logprobs=-1))
+    assert sum(np.exp(one.logprob) for one in result.outputs[0].logprobs[0].values()) == pytest.approx(1)
+
+
 def test_vllms_other_keywords_are_accepted_only_when_switched_off(llm):
     assert SamplingParams(n=2, best_of=2, logits_processors=None) == SamplingParams(n=2)
+    assert SamplingParams.from_optional(top_p=None, logits_processors=[], flat_logprobs=False) == SamplingParams()
+    assert StructuredOutputsParams({}, structural_tag=None) == StructuredOutputsParams(json={})
+    assert llm.reset_prefix_cache(reset_running_requests=False)
+    assert list(llm.stream("a", greedy(1), lora_request=None))
+    for call in (llm.reset_prefix_cache, StructuredOutputsParams, functools.partial(llm.stream, "a")):
+        with pytest.raises(ValueError, match="reset_running_requests"):
+            call(reset_running_requests=True)
     assert llm.chat(
         [{"role": "user", "content": "a"}], use_tqdm=False, chat_template_content_format="auto", priority=None
     )

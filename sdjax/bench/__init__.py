@@ -3,6 +3,7 @@
 from sdjax.bench.prompts import BenchPrompt, read_prompts
 from sdjax.bench.speed import Contender, Report, Timing, compare, measure, time_llm
 from sdjax.bench.steps import StepCost, step_costs
+from sdjax.bench.sweeps import speedup_by_batch_size, speedup_by_draft_length
 
 __all__ = [
     "BenchPrompt",
@@ -13,6 +14,8 @@ __all__ = [
     "compare",
     "measure",
     "read_prompts",
+    "speedup_by_batch_size",
+    "speedup_by_draft_length",
     "step_costs",
     "time_llm",
 ]

@@ -125,6 +125,10 @@ class Report:
         ]
 
 
+def default_params() -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=96)
+
+
 def measure(
     llm: LLM,
     prompts: Sequence[BenchPrompt] | None = None,
@@ -133,7 +137,7 @@ def measure(
     use_tqdm: bool = True,
 ) -> Report:
     """Times the engine with its drafter switched off and on. By default: sdjax's own prompts, greedy, 96 tokens."""
-    params = params or SamplingParams(temperature=0, max_tokens=96)
+    params = params or default_params()
     runner = llm._engine.runner
     contenders = {"plain": time_llm(llm, dataclasses.replace(params, speculate=False))}
     if runner.programs.proposer:
@@ -196,14 +200,7 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
 
 def tokenize(llm: LLM, prompts: Sequence[BenchPrompt]) -> list[tuple[str, list[int]]]:
     """Each prompt as a user's turn, if the model has a chat template."""
-    reader = llm._reader
-
-    def read(text: str) -> list[int]:
-        if reader.tokenizer.chat_template:
-            return reader.read_chat([{"role": "user", "content": text}], add_generation_prompt=True).token_ids
-        return reader.read(text).token_ids
-
-    return [(prompt.task, read(prompt.text)) for prompt in prompts]
+    return [(prompt.task, llm._reader.read_turn(prompt.text).token_ids) for prompt in prompts]
 
 
 def step_bytes(llm: LLM) -> int:

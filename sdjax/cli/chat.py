@@ -4,12 +4,12 @@ import argparse
 import contextlib
 import dataclasses
 import importlib
-import os
 import sys
 from collections.abc import Iterator
 
 from sdjax.cli import flags
 from sdjax.llm import LLM
+from sdjax.outputs import CompletionOutput
 from sdjax.params import SamplingParams
 
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    values = flags.sampling_values(args, max_tokens=None)
-    if args.color_drafts and not args.speculative_config:
+    values = flags.sampling_values(args, max_tokens=None, trace=args.color_drafts)
+    if args.color_drafts and not (args.speculative_config or args.speculative_model):
         raise ValueError("--color-drafts needs a drafter; add --speculative-config auto")
     opening = [{"role": "system", "content": args.system}] if args.system else []
     with LLM(args.model, **flags.engine_options(args)) as llm:
@@ -39,10 +39,7 @@ def run(args: argparse.Namespace) -> None:
             except ValueError as error:
                 print(f"{error}. /reset starts again.", file=sys.stderr)
                 continue
-            messages = [
-                *asked,
-                {"role": "assistant", "content": _reply(llm, prompt.token_ids, params, args.color_drafts)},
-            ]
+            messages = [*asked, {"role": "assistant", "content": _reply(llm, prompt.token_ids, params)}]
 
 
 def _lines() -> Iterator[str]:
@@ -55,19 +52,25 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _reply(llm: LLM, prompt: list[int], params: SamplingParams, color: bool) -> str:
-    parts, accepted = [], 0
+def _reply(llm: LLM, prompt: list[int], params: SamplingParams) -> str:
+    parts = []
     with (
         contextlib.suppress(KeyboardInterrupt),
         contextlib.closing(llm.stream({"prompt_token_ids": prompt}, params)) as chunks,
     ):
         for chunk in chunks:
-            output, before = chunk.outputs[0], accepted
-            accepted = sum((chunk.metrics.spec_token_acceptance_counts or [0])[1:])
-            drafted = llm.get_tokenizer().decode(output.token_ids[: accepted - before]) if color else ""
-            drafted = os.path.commonprefix([drafted, output.text])  # noqa: RUF071 (texts, not paths)
-            green = f"{_GREEN}{flags.harmless(drafted)}{_PLAIN}" if drafted else ""
-            print(green + flags.harmless(output.text[len(drafted) :]), end="", flush=True)
+            (output,) = chunk.outputs
+            print(_colored(output), end="", flush=True)
             parts.append(output.text)
     print(flush=True)
     return "".join(parts)
+
+
+def _colored(output: CompletionOutput) -> str:
+    if output.trace is None:
+        return flags.harmless(output.text)
+    shown, left = [], output.text  # which lacks a stopping token that the trace has
+    for token in output.trace.tokens:
+        text, left = flags.harmless(left[: len(token.text)]), left[len(token.text) :]
+        shown.append(f"{_GREEN}{text}{_PLAIN}" if text and token.origin == "draft" else text)
+    return "".join(shown) + flags.harmless(left)

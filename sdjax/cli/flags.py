@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
-from sdjax.config import Options
+from sdjax.config import VLLM_KEYWORDS, Options
 from sdjax.params import SamplingParams
 
 _ENGINE = [field for field in dataclasses.fields(Options) if field.name != "model"]
@@ -21,13 +21,17 @@ def add_flags(parser: argparse.ArgumentParser, sampling: bool = True) -> None:
     if sampling:
         add_group(parser, "sampling", _SAMPLING)
     add_group(parser, "engine (the keywords of LLM)", _ENGINE)
+    parser.add_argument("-tp", dest="tensor_parallel_size", type=int, help=argparse.SUPPRESS)
+    for name, is_switch in VLLM_KEYWORDS.items():
+        kind: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _json_or_text}
+        parser.add_argument(_flag(name), help=argparse.SUPPRESS, **kind)
 
 
 def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]]) -> None:
     """A flag for each field. One that is left out is None."""
     group = parser.add_argument_group(title)
     for field in fields:
-        flag, kinds = "--" + field.name.replace("_", "-"), typing.get_args(field.type) or (field.type,)
+        flag, kinds = _flag(field.name), typing.get_args(field.type) or (field.type,)
         meaning = field.metadata.get("help")
         if meaning and field.default is not None:
             meaning += f" (default: {field.default})"
@@ -42,7 +46,7 @@ def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[data
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    return given(args, [field.name for field in _ENGINE])
+    return given(args, [*(field.name for field in _ENGINE), *VLLM_KEYWORDS])
 
 
 def sampling_values(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:
@@ -64,6 +68,17 @@ def harmless(text: str) -> str:
 
 def given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _json(text: str) -> Any:

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
                 [{"prompt_token_ids": one.token_ids} for one in prompts], params, sys.stderr.isatty()
             )
             flags.show("\n\n".join(output.text for result in results for output in result.outputs))
-        if args.speculative_config:
+        if llm._engine.proposer_names:
             print(llm.spec_stats(), file=sys.stderr)
 
 

@@ -45,7 +45,7 @@ class Buckets:
     tops: tuple[int, ...]
     depths: tuple[int, ...] = ()  # for the planner to choose from. A CPU needs no middle one: it can stop as it runs.
     pays_for_padding: bool = False
-    resting: tuple[int, ...] = ()  # as `joined`, for an engine with a drafter, in steps that have no drafts
+    resting: int = 0  # the most requests in a joined step that has no drafts, on an engine with a drafter
 
     @classmethod
     def choose(cls, limits: Limits, max_logprobs: int, launch_bound: bool) -> "Buckets":
@@ -80,7 +80,7 @@ class Buckets:
             tops=tuple(sorted({0, *tops})),
             depths=() if deepest is None else _up_to([0, (deepest + 1) // 2], deepest),
             pays_for_padding=True,
-            resting=(min(16, limits.rows),) if limits.nodes else (),
+            resting=min(16, limits.rows) if limits.nodes else 0,
         )
 
     def shape_for(self, plan: Plan) -> Shape:
@@ -92,8 +92,8 @@ class Buckets:
         depth = plan.choice.depth * any(work.deep for work in plan.work) if self.depths else None
         # A grammar's masks are made while the target runs, so its steps are never joined.
         decodes = all(work.decodes and not work.request.grammar for work in plan.work)
-        if decodes and self.resting and not drafts and tokens == len(plan.work) <= self.resting[-1]:
-            shape = self._resting_shape(_fit(self.resting, tokens), filtered)
+        if decodes and not drafts and tokens == len(plan.work) <= self.resting:
+            shape = self._resting_shape(filtered)
             if absorbed <= shape.absorbed:
                 return shape
         if decodes and self.joined and len(plan.work) <= self.joined[-1] and (drafts or not self.limits.nodes):
@@ -138,12 +138,13 @@ class Buckets:
             tokens, logits, size, rows = (sizes[i % len(sizes)] for sizes in parts)
             yield Shape(tokens, logits, size, rows, filtered, depth=depth)
         yield from (self._joined_shape(rows, *variant) for rows in self.joined for variant in variants)
-        yield from itertools.starmap(self._resting_shape, itertools.product(self.resting, self.filtered))
+        yield from map(self._resting_shape, self.filtered if self.resting else ())
 
     def logprob_shapes(self) -> Iterator[LogprobShape]:
         return itertools.starmap(LogprobShape, itertools.product(self.logprob_sizes, self.tops))
 
-    def _resting_shape(self, rows: int, filtered: bool) -> Shape:
+    def _resting_shape(self, filtered: bool) -> Shape:
+        rows = self.resting
         return Shape(rows, rows, rows * self.limits.reads_features, rows, filtered, joined=True, rests=True)
 
     def _joined_shape(self, rows: int, filtered: bool, depth: int | None) -> Shape:

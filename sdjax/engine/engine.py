@@ -18,9 +18,9 @@ from sdjax.engine.scheduler import Scheduler
 from sdjax.engine.statistics import Statistics
 from sdjax.engine.steering import Steering
 from sdjax.engine.weights import Weights
-from sdjax.engine.wire import read_report
+from sdjax.engine.wire import read_report, read_verdict
 from sdjax.ops import memory
-from sdjax.spec import Merged
+from sdjax.spec.proposers.merged import sources_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,9 @@ class Engine:
     def __init__(self, runner: Runner, run_ahead: bool, vocabulary: Vocabulary | None, log_stats: bool) -> None:
         self.runner, self.run_ahead, self.limits, self.vocabulary = runner, run_ahead, runner.buckets.limits, vocabulary
         proposer = runner.programs.proposer
-        lookups = isinstance(proposer, Merged) and not all(source.absorbs for source in proposer.sources)
+        sources = sources_of(proposer) if proposer else ()
+        self.proposer_names = tuple(type(source).__name__ for source in sources)
+        lookups = not all(source.absorbs for source in sources)
         self.steering = Steering(runner.buckets, lookups) if runner.buckets.depths else None
         self.scheduler = Scheduler(self.limits, self.steering)
         self._clock = (0.0, 0)  # when the device began the step that is read next, and the programs compiled by then
@@ -182,7 +184,7 @@ class Engine:
         if launched.logprobs:
             live = {row: work.request for row, work in zip(rows, plan.work, strict=True) if not work.request.finished}
             record_logprobs(launched.logprobs, live, self.vocabulary)
-        for work, (nodes, depth, broken, tokens) in zip(plan.work, outcomes, strict=True):
+        for row, work, (nodes, depth, broken, tokens) in zip(rows, plan.work, outcomes, strict=True):
             request = work.request
             request.unread -= work.logits
             if request.finished or not tokens:  # a late result for a request that has ended is dropped
@@ -194,6 +196,9 @@ class Engine:
                 before = len(request.tokens)
                 statistics.sampled(work, nodes, depth, len(tokens), now)
                 request.append(tokens, now)
+                if request.tracer:
+                    verdict = read_verdict(launched.report, launched.drafts, row)
+                    request.tracer.record(verdict, request.tokens, before, request.finished)
                 work.gained = len(request.tokens) - before
                 generated += work.gained
                 self.scheduler.committed(work, before + len(tokens))

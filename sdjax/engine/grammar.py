@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sdjax._checks import note_no_effect
 from sdjax.structured import StructuredOutputsParams
 
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"  # unbounded, a small model may write nothing else
@@ -70,6 +71,9 @@ class Grammars:
         return Grammar(matcher, self._eos_ids)
 
     def _source(self, wanted: StructuredOutputsParams) -> str:
+        if wanted.json is None and not wanted.json_object:
+            unused = {name: getattr(wanted, name) or None for name in ("disable_any_whitespace", "whitespace_pattern")}
+            note_no_effect(unused, "unless the output is JSON")
         if wanted.regex is not None:
             return self._library.grammar_from("regex", wanted.regex)
         if wanted.choice is not None:

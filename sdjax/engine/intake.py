@@ -13,6 +13,7 @@ from sdjax.engine.grammar import Follower, Grammar, Grammars
 from sdjax.engine.job import Job
 from sdjax.engine.prompts import Prompt, PromptReader
 from sdjax.engine.request import Request
+from sdjax.engine.tracer import Tracer
 from sdjax.params import SamplingParams
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.spec.setup import length_limit
@@ -30,6 +31,7 @@ class Intake:
     reader: PromptReader
     vocabulary: Vocabulary | None
     eos_ids: frozenset[int]
+    proposers: tuple[str, ...]  # their names, for traces
 
     def __post_init__(self) -> None:
         self._seeds = random.Random(None if self.options.seed is None else int(self.options.seed))
@@ -61,6 +63,7 @@ class Intake:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         # Without prefix caching, the choices still share their prompt among themselves.
         salt = b"" if self.options.enable_prefix_caching else secrets.token_bytes(20) if params.n > 1 else None
+        vocabulary = self.vocabulary if params.detokenize else None
         requests = [
             Request(
                 list(tokens),
@@ -73,10 +76,11 @@ class Intake:
                 stop_ids,
                 checked.bad_words,
                 salt,
-                Detokenizer(self.vocabulary, tokens, params) if self.vocabulary and params.detokenize else None,
+                Detokenizer(vocabulary, tokens, params) if vocabulary else None,
                 grammar=Follower(checked.grammar) if checked.grammar else None,
                 logprobs=None if params.logprobs is None else [],
                 prompt_logprobs=None if params.prompt_logprobs is None or choice else [None],
+                tracer=Tracer(self.proposers, vocabulary, tokens, params) if params.trace else None,
             )
             for choice in range(params.n)
         ]

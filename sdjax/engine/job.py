@@ -53,6 +53,7 @@ class _Reader:
 
     def __init__(self, request: Request) -> None:
         self._request, self._tokens, self._characters, self._logprob, self._ended = request, 0, 0, 0.0, False
+        self._steps = 0
 
     def news(self) -> CompletionOutput | None:
         request, start = self._request, self._tokens
@@ -66,6 +67,8 @@ class _Reader:
             for token, entry in zip(ids, output.logprobs, strict=True):
                 self._logprob += entry[token].logprob
             output.cumulative_logprob = self._logprob
+        if request.tracer:
+            output.trace, self._steps = request.tracer.since(self._steps), len(request.tracer.steps)
         output.finish_reason, output.stop_reason = request.finish_reason, request.stop_reason
         self._tokens, self._characters, self._ended = start + len(ids), len(text), request.finished
         return output

@@ -17,6 +17,7 @@ _TRIAL = 12  # steps for which a drafter is tried
 _TRIAL_SHARE = 0.005  # of the time, for trying again what did not pay
 _REVIEW = 8  # steps between judgements
 _HOPELESS = 0.7  # a drafter that falls this far short loses the second half of its trial
+_OUTDATED = 1.5  # if it was this much faster than the lookups are now, it lost only to a text that suited them
 _COLD = 256  # drafts before which the lookups are not judged, since they learn as they go
 _MARGIN = 1.03  # by which a drafter that rests has to win
 
@@ -123,9 +124,8 @@ class Planner:
         self._reviewed = self._steps, requests
         plain, best = requests / self._plain_seconds(requests, context), Choice(self._lookups)
         rate = self._rate(self._any, 0, requests, context) if self._lookups and self._any else plain
-        if (
-            self._lookups and self._noted >= _COLD and rate < 0.99 * plain
-        ):  # resting also ends their learning, so a draw keeps them
+        # Resting also ends their learning, so a draw keeps them.
+        if self._lookups and self._noted >= _COLD and rate < 0.99 * plain:
             best, rate = Choice(False), plain
         if len(self._deep) >= 3:
             without = max(plain, self._rate(self._deep, 0, requests, context))
@@ -136,8 +136,11 @@ class Planner:
             with_it = 1 / (1 / with_it + absorbing * self._prompt_tokens / self._new_tokens)
             if with_it > without * (1 if self._settled.depth else _MARGIN):
                 best, rate = Choice(self._lookups, depth, reach=reach), with_it
-            elif with_it < _HOPELESS * without and self._trial_left <= _TRIAL // 2:
-                self._trial_left = 0
+            elif with_it < _HOPELESS * without and self._trial_left <= _TRIAL // 2 <= self.costs.steps:
+                self._trial_left = 0  # but not on the costs of a cold engine, most of whose steps compile
+            elif not self._trial_left and with_it > _OUTDATED * max(plain, self._latest_rate(requests, context)):
+                self._trial_left = _TRIAL
+                self._deep.clear()
         self._settled, self._speedup = best, max(1.0, rate / plain)
         level = self._drafting_seconds(0, 1, requests)
         nodes = self._target_seconds(requests, np.array([2, 3]) * requests, context)
@@ -157,6 +160,10 @@ class Planner:
             counts = (tokens - rate * seconds[None, :]).argmax(1)
             rate = tokens[np.arange(len(tokens)), counts].sum() / seconds[counts].sum()
         return rate
+
+    def _latest_rate(self, requests: int, context: int) -> float:
+        """With the lookups alone, on the text of the last few steps."""
+        return self._rate(list(self._any)[-2 * _TRIAL * requests :], 0, requests, context)
 
     def _try_again_if_due(self, requests: int, lag: int) -> None:
         levels = float(np.mean([one.levels for one in self._deep])) if self._deep else 0

@@ -14,16 +14,18 @@ from sdjax.cache.batch import Runs
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.engine.buckets import Shape
 from sdjax.engine.plan import Limits
-from sdjax.engine.wire import Orders, pack_report, pack_step, unpack_report, unpack_step
+from sdjax.engine.wire import Orders, Snapshot, pack_report, pack_step, unpack_report, unpack_step
 from sdjax.models.decoder import Lent
 from sdjax.ops.linear import Matrix
 from sdjax.sampling import Rules
 from sdjax.sampling.masks import Masks
 from sdjax.spec import News, Proposer, Requests, accept, commit, make_batch, proposing
 from sdjax.spec.logprobs import LogprobBlock, committed_logprobs
+from sdjax.spec.proposers.merged import odds_by_source
 from sdjax.spec.requests import NO_ROW, Effort, put_rows
 from sdjax.spec.scoring import step_logits
 from sdjax.spec.setup import RowFormat
+from sdjax.spec.tree import Tree
 
 Leaves = tuple[Array, ...]
 MASK_BLOCK = 32  # masks that go to the device together
@@ -61,7 +63,9 @@ class Programs:
         hidden = jnp.zeros((limits.tokens, width), self.target.activation_dtype)
         features = jnp.zeros((limits.absorb_tokens, layers * width), hidden.dtype) if layers else None
         requests = form.unused(limits.rows, jnp).replace(rules=form.no_rules(limits.rows, jnp))
-        state = self.proposer.init(self.proposer.bind(self.drafter, *self.target.lent), paging) if self.proposer else ()
+        state = ()
+        if self.proposer:
+            state = self.proposer.init(jax.eval_shape(self.proposer.bind, self.drafter, *self.target.lent), paging)
         blocks = -(-min(limits.tokens, limits.rows * (1 + limits.nodes)) // MASK_BLOCK)
         masks = Masks(
             jnp.zeros((blocks * MASK_BLOCK, self.mask_words), jnp.uint32), jnp.full(limits.rows, -1, jnp.int32)
@@ -118,6 +122,13 @@ class Programs:
 
     def forget(self, state: Any) -> Any:
         return self.proposer.forget(state) if self.proposer else state
+
+    def snapshot(self, state: Any, requests: Requests) -> Snapshot:
+        """A copy of the drafts, which the next step overwrites."""
+        assert self.proposer
+        draft, odds = requests.draft, odds_by_source(self.proposer, state, requests)
+        fields = draft.count, draft.tokens, Tree.of(draft).parents[:, 1:] - 1, draft.probs, odds
+        return Snapshot(*map(jnp.copy, fields))
 
     def logprobs(
         self,

@@ -37,6 +37,12 @@ class PromptReader:
         text = self.render(messages, **template_options)
         return self.read_text(text, add_special_tokens=False)  # the template has written any BOS
 
+    def read_turn(self, text: str) -> Prompt:
+        """As a user's turn, if the model has a chat template."""
+        if not self.tokenizer.chat_template:
+            return self.read(text)
+        return self.read_chat([{"role": "user", "content": text}], add_generation_prompt=True)
+
     def render(self, messages: Any, **template_options: Any) -> str:
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise ValueError(f"a conversation is a list of at least one message, not {reprlib.repr(messages)}")

@@ -7,6 +7,7 @@ from typing import Any
 
 from sdjax.engine.detokenizer import Detokenizer
 from sdjax.engine.grammar import Follower
+from sdjax.engine.tracer import Tracer
 from sdjax.outputs import Logprob, RequestMetrics
 from sdjax.params import SamplingParams
 
@@ -30,6 +31,7 @@ class Request:
     detokenizer: Detokenizer | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    tracer: Tracer | None = None
     metrics: RequestMetrics = dataclasses.field(default_factory=lambda: RequestMetrics(time.time()))
     num_cached_tokens: int = 0
     finish_reason: str | None = None
@@ -71,7 +73,7 @@ class Request:
         for token in tokens:
             self.tokens.append(token)
             if token in self.stop_ids:
-                return self.finish("stop", None if token in self.eos_ids else token)
+                return self.finish("stop", None if token in self.eos_ids and not self.params.ignore_eos else token)
             last = len(self.tokens) >= self.limit
             if self.params.stop and self.detokenizer and (found := self.detokenizer.find_stop(self.tokens, last)):
                 return self.finish("stop", found)

@@ -1,7 +1,7 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -13,12 +13,14 @@ from sdjax.engine.compiler import Compiler
 from sdjax.engine.plan import Admission, Plan, Work
 from sdjax.engine.programs import MASK_BLOCK, Programs
 from sdjax.engine.weights import Weights
-from sdjax.engine.wire import Orders
+from sdjax.engine.wire import Orders, Snapshot
 from sdjax.ops import memory
 from sdjax.sampling.masks import Masks
 from sdjax.spec import Draft
 from sdjax.spec.logprobs import LogprobBlock
 from sdjax.spec.requests import NO_ROW
+
+_Tree = TypeVar("_Tree")
 
 
 class Launched(NamedTuple):
@@ -29,6 +31,7 @@ class Launched(NamedTuple):
     report: jax.Array
     logprobs: list[LogprobBlock]
     forecast: jax.Array | None  # of the drafts that it made, for the planner
+    drafts: Snapshot | None  # those that it verifies, if a request is traced
 
 
 class Runner:
@@ -64,8 +67,9 @@ class Runner:
         for admission in plan.admitted:
             self._admit(admission)
         orders = Orders.pack(plan, self.buckets.limits)
+        drafts = self._snapshot() if any(work.request.tracer for work in plan.work) else None
         results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), orders, plan.work)
-        return Launched(plan, [work.request.row for work in plan.work], *results)
+        return Launched(plan, [work.request.row for work in plan.work], *results, drafts)
 
     def forget(self) -> None:
         if self.buckets.limits.observes:
@@ -90,7 +94,14 @@ class Runner:
             self._step(shape, logprob_shape, orders, ())
         if self.buckets.limits.observes:
             self.compiler.prepare(self.programs.forget, self._state, donate=(0,))
+        self._snapshot()
         jax.block_until_ready(self._state_arrays())
+
+    def _snapshot(self) -> Snapshot | None:
+        """A program of its own, so that the others are the same with tracing or without."""
+        if not self.programs.proposer:
+            return None
+        return _send(self.compiler.call(self.programs.snapshot, self._state, self._requests))
 
     def _step(
         self, shape: Shape, logprob_shape: LogprobShape | None, orders: Any, work: Sequence[Work]
@@ -101,13 +112,11 @@ class Runner:
             step, orders = self._score(shape, orders)
             masks = self._masks_for(work)
             report, logits = self._accept(shape, step, masks)
-        report.copy_to_host_async()
+        _send(report)
         logprobs = self._logprobs(logprob_shape, report, orders, masks) if logprob_shape else []
         if not shape.joined:
             forecast = self._propose(shape, report, orders, logits)
-        if forecast is not None:
-            forecast.copy_to_host_async()
-        return report, logprobs, forecast
+        return report, logprobs, _send(forecast)
 
     def _run_joined(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
         weights = self.target.arrays, self.drafter.arrays
@@ -157,9 +166,7 @@ class Runner:
             self.compiler.call(self.programs.logprobs, *args, np.int32(i * shape.size), size=shape.size, top=shape.top)
             for i in range(shape.blocks)
         ]
-        for array in jax.tree.leaves(blocks):
-            array.copy_to_host_async()
-        return blocks
+        return _send(blocks)
 
     def _propose(
         self, shape: Shape, report: jax.Array, orders: jax.Array, logits: jax.Array | None
@@ -202,3 +209,10 @@ class Runner:
 
     def _state_arrays(self) -> list[jax.Array]:
         return jax.tree.leaves((self._cache, self._requests, self._state, self._activations, self._masks))
+
+
+def _send(tree: _Tree) -> _Tree:
+    """Starts its arrays on their way to the host."""
+    for array in jax.tree.leaves(tree):
+        array.copy_to_host_async()
+    return tree

@@ -51,7 +51,7 @@ class Statistics:
 
     def sampled(self, work: Work, nodes: int, depth: int, emitted: int, now: float) -> None:
         """Call it before the request takes the tokens."""
-        request, spec, times = work.request, self.spec, work.request.metrics
+        request, times = work.request, work.request.metrics
         if times.last_token_time is not None:
             self._between_tokens.add(now - times.last_token_time)
         else:
@@ -59,12 +59,8 @@ class Statistics:
             self._prompt_tokens += request.prompt_length
             self._prefix_queries += request.prompt_length * (request.salt is not None)
             self._prefix_hits += request.num_cached_tokens
-        spec.num_steps += work.decodes
+        self.spec._add_step(work.decodes, nodes, depth, emitted)
         if nodes and (counts := times.spec_token_acceptance_counts):
-            spec.num_drafts += 1
-            spec.num_draft_tokens += nodes
-            spec.num_accepted_tokens += depth
-            spec.num_emitted_tokens += emitted
             counts[0] += 1
             for level in range(min(depth, len(self._by_depth))):
                 counts[level + 1] += 1

@@ -1,4 +1,4 @@
-"""The two tables that pass between host and device in a step. Each is one array: every further one costs host time."""
+"""What passes between host and device in a step. Orders and report are one array each: every further one costs time."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from sdjax.engine.plan import Limits, Plan
+from sdjax.engine.tracer import Verdict
 from sdjax.spec import Accepted, Step
 
 _WHOLE = 2**16  # a probability of 1
@@ -57,6 +58,16 @@ class Outcome(NamedTuple):
     tokens: list[int]
 
 
+class Snapshot(NamedTuple):
+    """The drafts by row, as a step finds them. Only a step with a traced request sends it."""
+
+    size: Array
+    tokens: Array
+    parents: Array
+    probs: Array
+    odds: Array
+
+
 def pack_step(step: Step) -> Array:
     return jnp.column_stack([step.start, step.known, step.nodes, step.samples])
 
@@ -80,3 +91,13 @@ def read_report(report: Array, rows: list[int]) -> list[Outcome]:
     table = np.asarray(report)[rows]
     lines = table[:, : 7 + table[:, 6].max(initial=0)].tolist()
     return [Outcome(line[2], line[4], line[5], line[7 : 7 + line[6]]) for line in lines]
+
+
+def read_verdict(report: Array, drafts: Snapshot | None, row: int) -> Verdict:
+    if drafts is None:
+        return Verdict()
+    size, *fields = (np.asarray(field)[row] for field in drafts)
+    line = np.asarray(report)[row]
+    tokens, parents, probs, odds = (field[:size].tolist() for field in fields)
+    path = np.split(line[7:], 2)[1][1 : 1 + line[4]] - 1
+    return Verdict(tokens, parents, probs, odds, int(line[2]), path.tolist())

@@ -1,9 +1,8 @@
 """One configurable decoder for Llama, Mistral, Qwen2 and Qwen3. Modules nest as Hugging Face's do."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -126,6 +125,18 @@ class Block(nnx.Module):
         return x + self.mlp(self.post_attention_layernorm(x), live), pool
 
 
+def run_layers(
+    layers: Iterable[Any], x: Array, angles: Array, attends: Sequence[Attend], pools: Sequence[Any], live: Array | None
+) -> tuple[list[Array], tuple[Any, ...]]:
+    """The input and each layer's output, and the pools as the layers leave them."""
+    states, written = [x], []
+    for layer, attend, pool in zip(layers, attends, pools, strict=True):
+        x, pool = layer(x, angles, attend, pool, live)
+        states.append(x)
+        written.append(pool)
+    return states, tuple(written)
+
+
 class Lent(NamedTuple):
     """The parts of a target that its drafter may borrow."""
 
@@ -162,14 +173,10 @@ class Decoder(NamedWeights):
         """
         attends = paged_attends(self.config, self.backend, cache, batch)
         angles, live = once(self.config.rope.angles, batch.positions), batch.runs.total
-        states, pools = [self._embed(batch.tokens)], []
-        for layer, attend, pool in zip(self.layers, attends, cache.layers, strict=True):
-            x, pool = layer(states[-1], angles, attend, pool, live)
-            states.append(x)
-            pools.append(pool)
+        states, pools = run_layers(self.layers, self._embed(batch.tokens), angles, attends, cache.layers, live)
         states[-1] = self.norm(states[-1])
         features = jnp.concatenate([states[0][:, :0], *(states[i] for i in feature_layers)], axis=1)
-        return states[-1], features, dataclasses.replace(cache, layers=tuple(pools))
+        return states[-1], features, KVCache(pools)
 
     def logits(self, hidden: Float[Array, "rows hidden"], live: Array | None = None) -> Float[Array, "rows vocab"]:
         """In float32. Rows from `live` on are padding."""

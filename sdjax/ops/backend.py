@@ -59,7 +59,7 @@ class Backend:
 
 
 def default_device() -> jax.Device:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined, unused-ignore]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 

@@ -15,7 +15,7 @@ from sdjax.params import SamplingParams
 from sdjax.serve.errors import Refusal
 
 _OWN = ("max_tokens", "logprobs", "detokenize")  # the routes read these in ways of their own
-_SAMPLING = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _OWN]
+_SAMPLING = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in (*_OWN, "trace")]
 _IGNORED = ("user", "metadata", "safety_identifier", "prompt_cache_key", "request_id")  # they only label a request
 # What sdjax lacks, and the values beside null that switch each off.
 _OFF: dict[str, tuple[Any, ...]] = {
@@ -180,6 +180,7 @@ class Reader:
         params, intake = SamplingParams(**values), self._llm._intake
         self._check_room(params.n * len(given))
         prompts, checked = list(map(read, given)), intake.check(params)
+        params = checked.params
         if _logprobs(params, prompts, self._prompts.max_model_len) > _MAX_LOGPROBS:
             raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
         return Order([intake.job(prompt, checked) for prompt in prompts], *form, token_ids, params.logprobs, scores)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import uvicorn
 
+from sdjax._checks import check_fields
 from sdjax.llm import LLM
 from sdjax.serve.app import make_app
 from sdjax.serve.driver import Driver
@@ -23,6 +24,7 @@ class Server:
     """
 
     def __init__(self, llm: LLM, **keywords: Any) -> None:
+        check_fields(keywords, ServeOptions, "option")
         self._options = options = ServeOptions(**keywords)
         self._driver = Driver(llm, options)
         app = make_app(llm, self._driver, options)

@@ -10,6 +10,7 @@ Plain decoding is the same step with empty drafts, and without the last line.
 """
 
 from sdjax.spec.accepting import Accepted, accept, commit
+from sdjax.spec.conformance import ConformanceError, check_proposer
 from sdjax.spec.methods import load_drafter
 from sdjax.spec.proposers.draft_model import DraftModel
 from sdjax.spec.proposers.merged import Merged
@@ -25,6 +26,7 @@ from sdjax.spec.tree import Draft
 __all__ = [
     "Accepted",
     "Batch",
+    "ConformanceError",
     "Draft",
     "DraftModel",
     "Merged",
@@ -36,6 +38,7 @@ __all__ = [
     "Step",
     "Suffix",
     "accept",
+    "check_proposer",
     "commit",
     "load_drafter",
     "make_batch",

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sdjax._checks import note_no_effect
 from sdjax.config import Name, SpeculativeConfig
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.ops.backend import Backend
@@ -16,12 +17,14 @@ from sdjax.spec.proposers.merged import Merged
 from sdjax.spec.proposers.ngram import Ngram
 from sdjax.spec.proposers.recycle import Recycle
 from sdjax.spec.proposers.suffix import Suffix
-from sdjax.spec.proposing import Proposer
+from sdjax.spec.proposing import Proposer, check_settings
 from sdjax.spec.tree import MAX_NODES
 
 _CPU_NODES = 15  # more rarely pay there, and building a tree takes time too
+_ENGINE_KEYS = ("adaptive", "disable_bonus_tokens", "disable_by_batch_size", "draft_tensor_parallel_size")
 
-# Each module has `recognizes(fitting)` and `prepare(fitting)`. The first that recognizes a checkpoint gets it.
+# Each module has `recognizes(fitting)` and `prepare(fitting)`. The first that recognizes a checkpoint gets it,
+# and the last takes any.
 _WITH_CHECKPOINT = {
     "medusa": medusa,
     "mlp_speculator": mlp_speculator,
@@ -42,6 +45,9 @@ def choose_drafter(
     if options.is_auto or (options.method in ("suffix", "recycle") and not options.num_speculative_tokens):
         nodes = nodes or max(_CPU_NODES if on_cpu else MAX_NODES, options.num_speculative_tokens or 0)
     if options.proposer is not None:
+        check_settings(options.proposer, target)
+        if options.proposer.depth > (options.num_speculative_tokens or MAX_NODES):
+            note_no_effect({"num_speculative_tokens": options.num_speculative_tokens}, "on the depth of your proposer")
         drafter = Drafter(dataclasses.replace(options.proposer, max_length=limit) if limit else options.proposer)
     elif options.model is not None:
         checkpoint = Checkpoint(options.model, options.revision)
@@ -61,6 +67,7 @@ def choose_drafter(
 
 def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
     """For stepping by hand: the proposer and the weights that these keys of a `speculative_config` mean."""
+    note_no_effect({name: keys.get(name) for name in _ENGINE_KEYS}, "outside the engine")
     drafter = choose_drafter(SpeculativeConfig.parse(keys), target.config, "model", "auto", target.backend.on_cpu)
     weights = drafter.load(target.dtype, target.backend)
     return drafter.proposer, drafter.proposer.bind(weights, *target.lent)
@@ -124,14 +131,6 @@ def _from_checkpoint(fitting: Fitting, target_name: Name, on_cpu: bool) -> Draft
 
 
 def _check(proposer: Proposer, options: SpeculativeConfig, target: DecoderConfig) -> None:
-    if not 1 <= proposer.depth <= proposer.nodes <= MAX_NODES:
-        raise ValueError(
-            f"a proposer needs 1 <= depth <= nodes <= {MAX_NODES}, not {proposer.depth} and {proposer.nodes}"
-        )
-    if not all(0 <= layer <= target.num_layers for layer in proposer.feature_layers):
-        raise ValueError(f"feature_layers={proposer.feature_layers} must lie between 0 and {target.num_layers}")
+    check_settings(proposer, target)
     if proposer.branches and options.rejection_sample_method == "standard":
         raise ValueError("rejection_sample_method='standard' is for chains, but this drafter makes trees")
-    # A window cuts by slot, which within a tree is not the position.
-    if proposer.branches and any(window and window <= proposer.depth for window in target.windows):
-        raise ValueError(f"trees of depth={proposer.depth} do not fit in the target's sliding window; lower the depth")

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from sdjax._checks import check_int
 from sdjax.cache.batch import Runs
 from sdjax.cache.paged import Paging
+from sdjax.models import DecoderConfig
 from sdjax.ops.linear import Matrix
 from sdjax.spec.accepting import Accepted
 from sdjax.spec.requests import NO_ROW, Requests, put_rows, within_budget
-from sdjax.spec.tree import Draft
+from sdjax.spec.tree import MAX_NODES, Draft
 
 
 class News(NamedTuple):
@@ -130,6 +132,8 @@ def propose(
     logits: Array | None = None,
 ) -> tuple[Requests, Any]:
     """Ends a step: the requests come back with the drafts that the next one verifies."""
+    if proposer.feature_layers and not features.shape[1]:
+        raise ValueError(f"{type(proposer).__name__} reads the target's features; pass its feature_layers to `score`")
     if proposer.observes:
         if logits is None:
             raise ValueError(f"{type(proposer).__name__} learns from the target's logits; pass those of `score`")
@@ -169,6 +173,20 @@ def draft_for(
             f"{'without' if draft.parents is None else 'with'} parents"
         )
     return draft.replace(count=jnp.clip(draft.count, 0, proposer.nodes)), state, index
+
+
+def check_settings(proposer: Proposer, target: DecoderConfig) -> None:
+    for name in ("depth", "nodes", "scratch"):
+        check_int(f"a proposer's {name}", getattr(proposer, name), 0)
+    if not 1 <= proposer.depth <= proposer.nodes <= MAX_NODES:
+        raise ValueError(
+            f"a proposer needs 1 <= depth <= nodes <= {MAX_NODES}, not {proposer.depth} and {proposer.nodes}"
+        )
+    if not all(0 <= layer <= target.num_layers for layer in proposer.feature_layers):
+        raise ValueError(f"feature_layers={proposer.feature_layers} must lie between 0 and {target.num_layers}")
+    # A window cuts by slot, which within a tree is not the position.
+    if proposer.branches and any(window and window <= proposer.depth for window in target.windows):
+        raise ValueError(f"trees of depth={proposer.depth} do not fit in the target's sliding window; lower the depth")
 
 
 def drafting_limit(proposer: Proposer, max_model_len: int) -> int:

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from sdjax._checks import check_prompt
+from sdjax._checks import check_prompt, note_no_effect
 from sdjax.cache.allocator import pages_for
 from sdjax.cache.paged import KVCache, Paging
-from sdjax.models import Decoder
+from sdjax.models import Decoder, DecoderConfig
 from sdjax.params import SamplingParams
 from sdjax.sampling import Rules, Sampling
 from sdjax.sampling.rules import ANY, MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
@@ -159,17 +159,31 @@ def start(
 
     A request ends at `params.max_tokens` or one of `params.stop_token_ids`; put the EOS id there.
     """
-    params, context, vocab_size = (
-        params.checked(model.config.vocab_size),
-        model.config.max_length,
-        model.config.vocab_size,
-    )
+    requests = first_rows(model.config, prompts, params, proposer, page_size)
+    paging = Paging(requests.num_rows, requests.table.size, page_size)
+    return model.make_cache(paging), requests, proposer.init(weights, paging) if proposer else ()
+
+
+def first_rows(
+    config: DecoderConfig,
+    prompts: Sequence[Sequence[int]],
+    params: SamplingParams,
+    proposer: Proposer | None,
+    page_size: int,
+) -> Requests:
+    """The requests of `start`."""
+    context, vocab_size = config.max_length, config.vocab_size
+    params = params.checked(vocab_size)
     prompts, stop_ids = [check_prompt(prompt, vocab_size, context) for prompt in prompts], params.stop_token_ids or ()
     if not prompts or len(stop_ids) > _STOP_IDS:
         raise ValueError(f"start takes at least one prompt and at most {_STOP_IDS} stop_token_ids")
-    on_host = params.n > 1 or params.stop or params.bad_words or params.structured_outputs
+    on_host = params.n > 1 or params.stop or params.bad_words or params.structured_outputs or params.trace
     if on_host or (params.logprobs, params.prompt_logprobs) != (None, None):
-        raise ValueError("n, stop, bad_words, structured_outputs and logprobs are the engine's work; use LLM for them")
+        raise ValueError(
+            "n, stop, bad_words, structured_outputs, logprobs and trace are the engine's work; use LLM for them"
+        )
+    if proposer and not params.speculate:
+        note_no_effect({"speculate": False}, "outside the engine")
     limits = [length_limit(len(prompt), params.max_tokens, context) for prompt in prompts]
     form = RowFormat(min(context, max(limits) + (proposer.depth if proposer else 0)), page_size, vocab_size, proposer)
 
@@ -178,10 +192,10 @@ def start(
         rules = form.rules(prompt, len(prompt), params, stop_ids, ())
         return form.row(prompt, len(prompt), limit, params, (seed, 0), stop_ids).replace(rules=rules)
 
-    paging = Paging(len(prompts), len(prompts) * form.table_width, page_size)
+    rows, width = len(prompts), form.table_width
     requests = jax.tree.map(lambda *fields: np.concatenate(fields), *map(row, prompts, limits)).replace(
-        row=np.arange(paging.rows, dtype=np.int32),
-        table=np.arange(paging.num_pages, dtype=np.int32).reshape(paging.rows, -1),
-        capacity=np.full(paging.rows, form.table_width * page_size, np.int32),
+        row=np.arange(rows, dtype=np.int32),
+        table=np.arange(rows * width, dtype=np.int32).reshape(rows, width),
+        capacity=np.full(rows, width * page_size, np.int32),
     )
-    return model.make_cache(paging), jax.device_put(requests), proposer.init(weights, paging) if proposer else ()
+    return jax.device_put(requests)

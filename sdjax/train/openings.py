@@ -78,9 +78,9 @@ class Openings:
 
     def _encode(self, record: Record) -> list[int]:
         try:
-            if isinstance(record.prompt, str) and not self._reader.tokenizer.chat_template:
-                return self._reader.read(record.prompt).token_ids
-            messages = [_user(record.prompt)] if isinstance(record.prompt, str) else list(record.prompt)
+            if isinstance(record.prompt, str):
+                return self._reader.read_turn(record.prompt).token_ids
+            messages = list(record.prompt)
             while len(messages) > 1 and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
                 messages.pop()  # the target gives its own answer
             return self._reader.read_chat(messages, add_generation_prompt=True).token_ids
@@ -109,10 +109,6 @@ class Openings:
         if not reader.tokenizer.chat_template:
             start = reader.tokenizer.bos_token_id
             return [min(eos_ids, default=0) if start is None else start], []
-        text = reader.read_chat([_user(_PLACEHOLDER)], add_generation_prompt=True).text or ""
+        text = reader.read_turn(_PLACEHOLDER).text or ""
         before, _, after = text.partition(_PLACEHOLDER)
         return reader.encode(before, "the template", False) or [0], reader.encode(after, "the template", False)
-
-
-def _user(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}

@@ -5,10 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from sdjax._checks import check_float, check_int, did_you_mean, option
+from sdjax._checks import check_fields, check_float, check_int, option
 from sdjax.config import Name
+from sdjax.train.students import STUDENTS
 
-METHODS = ("eagle3", "medusa", "mlp_speculator")
+METHODS = tuple(STUDENTS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,9 +34,7 @@ class TrainOptions:
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "TrainOptions":
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in keywords.keys() - known:
-            raise ValueError(f"option {name!r} is not supported{did_you_mean(name, known)}")
+        check_fields(keywords, cls, "option")
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:

@@ -1,11 +1,13 @@
+import dataclasses
 import json
 
 import pytest
 
 from sdjax import bench
-from sdjax.bench import BenchPrompt, Timing
+from sdjax.bench import BenchPrompt, Timing, sweeps
 from sdjax.bench.machine import Machine
 from sdjax.bench.steps import Case
+from sdjax.spec import Ngram
 from tests.heads import head
 from tests.helpers import draft, greedy, small_llm, tiny, with_tokenizer
 
@@ -69,3 +71,52 @@ def test_step_costs_of_each_kind_of_case():
     assert [cost.case for cost in costs] == cases
     assert all(cost.seconds > 0 for cost in costs)
     assert costs[0].floor_seconds - costs[2].floor_seconds == pytest.approx(2 * 20 * 512 / 1e9)
+
+
+@pytest.fixture
+def steps_as_seconds(monkeypatch):
+    """A step of any size takes a second, so a speed-up is the tokens that a step yields."""
+    batches = []
+
+    def time_llm(llm, params):
+        def run(prompts):
+            batches.append(len(prompts))
+            timing = bench.time_llm(llm, params)(prompts)
+            return dataclasses.replace(timing, decode_seconds=timing.steps / len(prompts))
+
+        return run
+
+    monkeypatch.setattr(sweeps, "time_llm", time_llm)
+    monkeypatch.setattr(sweeps, "LLM", small_llm)
+    return batches
+
+
+def test_speedup_by_draft_length(steps_as_seconds):
+    args = with_tokenizer(tiny()), {"model": tiny()}, [1, 3], ["hi"], greedy(13, ignore_eos=True)
+    assert bench.speedup_by_draft_length(*args, use_tqdm=False) == {1: 2, 3: 4}
+
+
+def test_speedup_by_batch_size_runs_whole_batches(steps_as_seconds):
+    args = with_tokenizer(tiny()), draft(tiny(), 2), [1, 2], ["a", "b", "c"], greedy(13, ignore_eos=True)
+    assert bench.speedup_by_batch_size(*args, use_tqdm=False) == {1: 3, 2: 3}
+    assert steps_as_seconds == [1] * 6 + [2] * 2
+
+
+def test_a_bad_sweep_is_refused_before_a_model_is_loaded():
+    with pytest.raises(ValueError, match="batch of 7 needs that many prompts"):
+        bench.speedup_by_batch_size("missing", "auto", [1, 7])
+    with pytest.raises(ValueError, match="num_speculative_tokens"):
+        bench.speedup_by_draft_length("missing", {"method": "ngram"}, [1, 64])
+    with pytest.raises(ValueError, match="at least one integer"):
+        bench.speedup_by_draft_length("missing", "auto", 4)
+    with pytest.raises(ValueError, match="SamplingParams"):
+        bench.speedup_by_batch_size("missing", "ngram", params={"max_tokens": 4})
+    with pytest.raises(ValueError, match="name or a dict"):
+        bench.speedup_by_draft_length("missing", None)
+
+
+def test_a_proposer_of_your_own_is_swept_by_its_depth(steps_as_seconds):
+    params = greedy(13, allowed_token_ids=[70])
+    args = with_tokenizer(tiny()), {"proposer": Ngram(9, 1, 1)}, [1, 3], ["aa"], params
+    speedups = bench.speedup_by_draft_length(*args, use_tqdm=False)
+    assert speedups == pytest.approx({1: 12 / 7, 3: 3})  # the first step has nothing to look up

@@ -7,7 +7,9 @@ from unittest import mock
 
 import pytest
 
+from sdjax import CompletionOutput
 from sdjax.cli import chat, flags, generate, main
+from sdjax.tracing import Trace, TracedStep, TracedToken
 from tests.helpers import draft, greedy, shared_llm, small_llm, tiny, with_tokenizer
 
 SMALL = ["--max-num-seqs", "4", "--max-num-batched-tokens", "32", "--num-gpu-blocks-override", "64"]
@@ -143,3 +145,23 @@ def test_chat_remembers_until_it_is_reset_and_colours_drafts(engine, capsys):
     assert "\x1b[32m" in printed.out
     assert not printed.out.startswith("\x1b[32m")  # the first token is the target's
     assert "max_model_len" in printed.err
+
+
+def test_vllms_own_flags_are_taken_as_its_keywords_are(caplog, capsys):
+    argv = ["generate", with_tokenizer(tiny()), "--enforce-eager", "a", "--swap-space", "0", "-tp", "1", *SMALL]
+    older = ["--speculative-model", with_tokenizer(tiny()), "--num-speculative-tokens", "2", "--max-tokens", "7"]
+    assert main([*argv, *older, "--no-enable-lora", "--pipeline-parallel-size", "1", "--ignore-eos"]) == 0
+    assert "These options have no effect in sdjax: enforce_eager, swap_space" in caplog.messages
+    assert "num_accepted_tokens=4" in capsys.readouterr().err
+    assert main([*argv, "--enable-lora"]) == 2
+    assert "enable_lora=True is not supported" in capsys.readouterr().err
+
+
+def test_colouring_leaves_out_a_stopping_token_as_the_text_does():
+    tokens = (
+        TracedToken(1, "a", "draft", ("A",)),
+        TracedToken(2, "b", "bonus"),
+        TracedToken(3, "<end>", "draft", ("A",)),
+    )
+    output = CompletionOutput(0, "ab", [1, 2, 3], trace=Trace(("A",), (TracedStep(0, "", (), tokens),)))
+    assert chat._colored(output) == "\x1b[32ma\x1b[0mb"

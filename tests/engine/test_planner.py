@@ -121,6 +121,28 @@ def test_a_resting_drafter_is_tried_again_and_comes_back_when_it_pays(machine):
     assert shares[4] < 0.15
 
 
+def test_a_drafter_that_was_judged_on_text_which_the_lookups_copied_is_soon_tried_again():
+    def copied(rng, machine, quality, depth, floor):
+        return Forecast(0.95 ** np.arange(1, 16), np.zeros(15), depth)
+
+    planner = Planner(CPU.depths, True, True, 256)
+    with mock.patch.dict(globals(), forecast=copied):
+        simulate(CPU, 1, 0.8, 24, planner)
+    assert (planner._settled.depth, planner._trial_left) == (0, 0)
+    assert simulate(CPU, 1, 0.8, 100, planner)[2] > 0.4
+
+
+def test_a_trial_is_not_cut_short_before_steps_have_been_timed():
+    planner, depths = Planner(CPU.depths, True, True, 256), []
+    planner.record(Load(1, 1, 0, 1, 5, 5), 1.0, 0, 1)
+    for _ in range(20):
+        choice = planner.choose(1, 0, 0)
+        depths.append(choice.depth)
+        planner.note([Forecast(np.zeros(15), np.ones(15), choice.depth)], choice)
+        planner.record(Load(1, 1), None, 0, 1)
+    assert depths.count(5) == 12
+
+
 def test_the_newest_drafts_decide_at_any_batch_size():
     planner = Planner((), True, True, 256)
     simulate(CPU, 20, planner=planner, steps=30)

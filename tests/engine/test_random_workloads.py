@@ -85,9 +85,9 @@ def random_request(rng, stems):
     return prompt, SamplingParams(seed=rng.getrandbits(32), max_tokens=most, min_tokens=least, **values)
 
 
-def tighten(engine, built, rng):
+def tighten(engine, built, slots, rng):
     """Limits below those that the programs were compiled for need no new programs."""
-    pages = rng.choice([CONTEXT, 160, 400]) // built.page_size
+    pages = slots // built.page_size
     engine.limits = dataclasses.replace(
         built, tokens=rng.choice([4, 7, 16, 32]), num_pages=pages, rest_at=rng.choice([None, None, 2, 4])
     )
@@ -153,8 +153,8 @@ def test_every_request_equals_its_solo_plain_run(name):
     plain, built = plain_llm(folder), llm._engine.limits
     if steering := llm._engine.steering:
         make_fickle(steering.planner, llm._engine.runner.buckets.depths, random.Random(0))
-    for _ in range(REQUESTS // 20):
-        tighten(llm._engine, built, rng)
+    for turn in range(REQUESTS // 20):
+        tighten(llm._engine, built, (CONTEXT, 160, CONTEXT, 400)[turn % 4], rng)  # the smallest pool forces preemption
         stems = [rng.choices(range(2, rng.choice([6, 256])), k=rng.randint(10, 75)) for _ in range(3)]
         requests = [random_request(rng, stems) for _ in range(20)]
         for (prompt, params), chunks in zip(requests, drive(llm, requests, rng), strict=True):

@@ -125,6 +125,7 @@ def test_a_bad_request_gets_a_400_that_names_the_cause_and_no_prompt_is_logged(s
     image = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}
     cases = [
         ("/v1/chat/completions", chat | {"tools": [{"type": "function"}]}, "tools"),
+        ("/v1/chat/completions", chat | {"trace": True}, "trace"),
         ("/v1/chat/completions", chat | {"chat_template": "{{ 1 }}"}, "chat_template"),
         ("/v1/chat/completions", chat | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ("/v1/chat/completions", chat | {"top_logprobs": 2}, "logprobs=true"),

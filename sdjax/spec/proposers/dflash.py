@@ -12,7 +12,7 @@ from sdjax._checks import check_int
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
-from sdjax.models.decoder import Block, empty_cache, paged_attends
+from sdjax.models.decoder import Block, empty_cache, paged_attends, run_layers
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.control import once
@@ -83,16 +83,13 @@ class DFlash(HeadProposer):
         tokens = jnp.where(runs.index == 0, requests.tokens_at(last[:, None])[runs.row, 0], self.mask_token)
         batch = TokenBatch.causal(runs, requests.table, last, tokens)
         batches = {True: batch, False: batch.seeing_whole_runs()}
-        attends = {
-            causal: paged_attends(own.config, own.backend, state, batches[causal]) for causal in set(self.causal)
-        }
-        x, angles, pools = weights.embed(tokens), once(own.config.rope.angles, batch.positions), []
-        for index, (layer, causal) in enumerate(zip(own.layers, self.causal, strict=True)):
-            x, pool = layer(x, angles, attends[causal][index], state.layers[index], runs.total)
-            pools.append(pool)
-        drafted = x.reshape(rows, self.block, -1)[:, 1 : 1 + self.depth].reshape(rows * self.depth, -1)
+        kinds = {causal: paged_attends(own.config, own.backend, state, batches[causal]) for causal in set(self.causal)}
+        attends = [kinds[causal][index] for index, causal in enumerate(self.causal)]
+        angles = once(own.config.rope.angles, batch.positions)
+        states, pools = run_layers(own.layers, weights.embed(tokens), angles, attends, state.layers, runs.total)
+        drafted = states[-1].reshape(rows, self.block, -1)[:, 1 : 1 + self.depth].reshape(rows * self.depth, -1)
         logits = weights.project(own.norm(drafted), alive.sum() * self.depth).reshape(rows, self.depth, -1)
-        return self.grow(requests, Network(None, lambda _, depth, __: logits[:, depth]))[0], KVCache(tuple(pools))
+        return self.grow(requests, Network(None, lambda _, depth, __: logits[:, depth]))[0], KVCache(pools)
 
 
 def recognizes(fitting: Fitting) -> bool:

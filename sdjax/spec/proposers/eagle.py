@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
-from sdjax.models.decoder import Attend, Block, empty_cache, paged_attends
+from sdjax.models.decoder import Attend, Block, empty_cache, paged_attends, run_layers
 from sdjax.models.layers import Linear, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.attention import KVPool
@@ -52,13 +52,11 @@ class EagleLayers(Head):
         attends: Sequence[Attend],
         pools: Sequence[Any],
         live: Array | None,
-    ) -> tuple[Array, list[KVPool]]:
+    ) -> tuple[Array, tuple[KVPool, ...]]:
         """The next state."""
-        x, written = self.fc(jnp.concatenate([embedded, state], axis=1), live), []
-        for layer, attend, pool in zip(self.layers, attends, pools, strict=True):
-            x, pool = layer(x, angles, attend, pool, live)
-            written.append(pool)
-        return x, written
+        x = self.fc(jnp.concatenate([embedded, state], axis=1), live)
+        states, written = run_layers(self.layers, x, angles, attends, pools, live)
+        return states[-1], written
 
     def readout(self, state: Array) -> Array:
         """What goes to the output projection."""
@@ -141,7 +139,7 @@ def _extend(weights: Bound, cache: KVCache, state: Array, batch: TokenBatch) -> 
     attends = paged_attends(own.config, own.backend, cache, batch.replace(first_seen=1))
     angles = once(own.config.rope.angles, batch.positions)
     hidden, pools = own(weights.embed(batch.tokens), state, angles, attends, cache.layers, batch.runs.total)
-    return KVCache(tuple(pools)), hidden
+    return KVCache(pools), hidden
 
 
 def recognizes(fitting: Fitting) -> bool:

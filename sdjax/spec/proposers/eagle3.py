@@ -1,6 +1,7 @@
 """EAGLE-3 (Li et al. 2025): EAGLE's proposer, on features from three of the target's layers, and a small vocabulary."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from sdjax.models import DecoderConfig
-from sdjax.models.decoder import MLP, Attend, Attention, Block
+from sdjax.models.decoder import MLP, Attend, Attention, Block, run_layers
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.attention import KVPool
@@ -91,13 +92,10 @@ class Eagle3Layers(Head):
         attends: Sequence[Attend],
         pools: Sequence[Any],
         live: Array | None,
-    ) -> tuple[Array, list[KVPool]]:
-        inputs, written = (embedded, state), []
-        for layer, attend, pool in zip(self.layers, attends, pools, strict=True):
-            state, pool = layer(*inputs, angles, attend, pool, live)
-            inputs = (state,)  # type: ignore[assignment]
-            written.append(pool)
-        return self.norm(state) if self.norm_output else state, written
+    ) -> tuple[Array, tuple[KVPool, ...]]:
+        first, *later = self.layers
+        states, written = run_layers([functools.partial(first, embedded), *later], state, angles, attends, pools, live)
+        return self.norm(states[-1]) if self.norm_output else states[-1], written
 
     def readout(self, state: Array) -> Array:
         return state if self.norm_output else self.norm(state)

@@ -127,6 +127,19 @@ class Merged(Proposer):
         return state.replace(sources=tuple(map(change, self.sources, state.sources)))
 
 
+def sources_of(proposer: Proposer) -> tuple[Proposer, ...]:
+    return proposer.sources if isinstance(proposer, Merged) else (proposer,)
+
+
+def odds_by_source(proposer: Proposer, state: Any, requests: Requests) -> Float[Array, "rows nodes sources"]:
+    """What each of `sources_of(proposer)` claimed for each node of the requests' drafts; 0 if it did not draft it."""
+    if len(sources_of(proposer)) == 1:
+        return jnp.ones((*requests.draft.tokens.shape, 1))
+    path, odds = (field.at[requests.row].get(mode="clip") for field in (state.evidence.path, state.evidence.odds))
+    same = merging.pool([requests.draft]).path[:, :, None] == path[:, None, :]
+    return jnp.where(same[..., None], odds[:, None], 0).sum(2)
+
+
 def _draft(source: Proposer, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:
     rows, effort = requests.num_rows, requests.effort
     empty, wanted = Draft.empty(rows, source.nodes, source.branches), ~requests.done

@@ -107,9 +107,8 @@ def _search(store: Array, tokens: Array, length: Array, own: Array, count: int, 
     for back in range(_SEARCHED):
         matching &= text[_MEASURED - back :][:size] == recent[back]
         matched += matching
-    end = (
-        top_k((matched + jnp.arange(size) / (size + 1))[None], count)[1].reshape(count, 1) + _MEASURED
-    )  # then the latest
+    merit = matched + jnp.arange(size) / (size + 1)  # of equal matches, the latest
+    end = top_k(merit[None], count)[1].reshape(count, 1) + _MEASURED
     ahead = jnp.arange(depth)[None, :]
     # A match near the end of the request's own text is a repetition, so go round again.
     following = text.at[end + 1 + jnp.where(end >= first, ahead % jnp.maximum(last - end, 1), ahead)].get(mode="clip")

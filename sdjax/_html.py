@@ -1,0 +1,48 @@
+"""Text as HTML for a notebook. Styles are inline and colours translucent, so that they suit a light or a dark theme."""
+
+import html
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+# The target's own tokens are warm and underlined, and drafted ones cool, so hue is not the only sign.
+ORIGINS = {
+    "correction": "background-color: rgba(213, 94, 0, 0.35); text-decoration: underline",
+    "bonus": "background-color: rgba(240, 210, 50, 0.45); text-decoration: underline dotted",
+    "plain": "background-color: rgba(128, 128, 128, 0.1)",
+}
+_PROPOSERS = ("0, 158, 115", "40, 140, 230", "170, 100, 210", "0, 200, 220", "130, 190, 40", "230, 110, 170")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Piece(NamedTuple):
+    text: str
+    source: str
+    tooltip: str
+
+
+def coloured(pieces: Sequence[Piece], proposers: Sequence[str], counts: Mapping[str, int], summary: str) -> str:
+    colours = zip(proposers, _PROPOSERS, strict=False)
+    styles = {name: f"background-color: rgba({colour}, 0.35)" for name, colour in colours} | ORIGINS
+    keys = [_span(f" {source}: {count} ", styles[source]) for source, count in counts.items()]
+    text = "".join(_span(piece.text, styles[piece.source], piece.tooltip) for piece in pieces if piece.text)
+    return _block(" ".join([*keys, _escape(summary)]), "font-size: 85%") + _block(text)
+
+
+def muted(text: str) -> str:
+    return _block(_span(text, "color: gray"))
+
+
+def _block(content: str, style: str = "line-height: 1.6") -> str:
+    """A notebook typesets what stands between dollar signs as maths, but not in a `pre`."""
+    return f'<pre style="white-space: pre-wrap; word-break: normal; margin: 6px 0; {style}">{content}</pre>'
+
+
+def _span(text: str, style: str, tooltip: str = "") -> str:
+    title = f' title="{_escape(tooltip)}"' if tooltip else ""
+    return f'<span style="{style}"{title}>{_escape(text)}</span>'
+
+
+def _escape(text: str) -> str:
+    """Characters that would vanish, or reorder their neighbours, are spelled out."""
+    return html.escape(_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text))
