@@ -1,15 +1,62 @@
+"""Each notebook runs at small settings, which follow its cell tagged "parameters"."""
+
+import re
 from pathlib import Path
 
 import pytest
 
+from tests.helpers import SMOL
 
-@pytest.mark.download
-def test_the_by_hand_notebook_runs_accepts_drafts_and_keeps_the_text():
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+
+pytestmark = pytest.mark.download
+
+
+def execute(name, folder, **settings):
+    """Returns the text that it shows, its HTML, and how many pictures."""
     import nbclient
     import nbformat
 
-    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks/one_step_by_hand.ipynb", 4)
-    nbclient.execute(notebook, timeout=600)
-    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
-    assert "kept ['" in printed
-    assert "Same text: True" in printed
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells), "notebooks are stored without outputs"
+    (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    assert all(re.search(rf"\b{key}\b", cell.source) for key in settings)
+    cell.source += "".join(f"\n{key} = {value!r}" for key, value in settings.items())
+    nbclient.execute(notebook, timeout=1200, cwd=folder)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    shown = [output.get("data") or {"text/plain": output.get("text", "")} for output in outputs]
+    text, html = ("".join(data.get(kind, "") for data in shown) for kind in ("text/plain", "text/html"))
+    return text, html, sum("image/png" in data for data in shown)
+
+
+def test_quick_start(tmp_path):
+    sweeps = {"DRAFT_LENGTHS": [2], "BATCH_SIZES": [1]}
+    text, html, pictures = execute("quick_start", tmp_path, TARGET=SMOL, DTYPE="float32", MAX_TOKENS=12, **sweeps)
+    assert "The first 12 of 12 tokens" in text
+    assert "drafted by DraftModel" in html
+    assert pictures == 4
+
+
+def test_one_step_by_hand(tmp_path):
+    text, html, _ = execute("one_step_by_hand", tmp_path, TARGET=SMOL, MAX_TOKENS=16)
+    assert "kept ['" in text
+    assert "Same text: True" in text
+    assert re.search("num_accepted_tokens=[1-9]", text)
+    assert "drafted by Followers" in html
+
+
+def test_training_a_drafter(tmp_path):
+    text, html, pictures = execute(
+        "training_a_drafter", tmp_path, OPTIONS={"steps": 30, "max_length": 64}, MAX_TOKENS=48
+    )
+    assert "my-drafter: 30 steps" in text
+    assert "drafted by Eagle" in html
+    assert pictures == 2
+
+
+def test_rollouts(tmp_path):
+    text, _, pictures = execute("rollouts", tmp_path, ROUNDS=2, MAX_TOKENS=24)
+    assert max(map(float, re.findall(r"(\S+) a step", text))) > 1
+    engine, trainer = map(float, re.search(r"(\S+) by the engine, (\S+) by the trainer", text).groups())
+    assert engine == pytest.approx(trainer, abs=0.02)
+    assert pictures == 1
