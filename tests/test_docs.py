@@ -1,0 +1,60 @@
+"""The manual's Python examples run, its commands parse, and what it points to exists."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from sdjax import cli
+from tests.helpers import SMOL
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+SMALLER = {r"HuggingFaceTB/SmolLM2-(1\.7B|360M)-Instruct": SMOL, "minutes=35": "steps=1, max_length=64"}
+AFTER = {"drafters.md": "training.md"}  # it loads the drafter which that page trains
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python") and name not in AFTER.values()])
+def test_a_pages_examples_run_in_order(name, tmp_path):
+    for page in filter(None, (AFTER.get(name), name)):
+        source = "\n".join(blocks(page, "python"))
+        for usual, small in SMALLER.items():
+            source = re.sub(usual, small, source)
+        done = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_the_commands_have_only_flags_that_exist():
+    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line)[1:] for line in lines if line.startswith("sdjax ") and " [--" not in line]
+    assert len(commands) > 5
+    for command in commands:
+        with mock.patch.object(cli._COMMANDS[command[0]], "run") as run:
+            assert cli.main(command) == 0
+        run.assert_called_once()
+
+
+@pytest.mark.parametrize("page", [*PAGES.values(), *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name)
+def test_links_and_paths_lead_somewhere(page):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.is_file(), file
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (file, anchor)
+    for path in re.findall(r"`((?:\w+/)+\w+\.(?:py|h|cc))`", text):
+        assert (ROOT / path).is_file() or (ROOT / "sdjax" / path).is_file(), path
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in PAGES["README.md"].read_text() for page in ROOT.glob("docs/*.md"))
