@@ -22,6 +22,9 @@ from sdjax.ops.backend import choose_backend
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+# Run ahead of an example that leaves its KV pool to the default, which on CPU is a quarter of the free memory.
+LITTLE_MEMORY = "import psutil; psutil.virtual_memory = lambda m=psutil.virtual_memory(): m._replace(available=2**31)"
+
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 24},

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from sdjax import cli
-from tests.helpers import SMOL
+from tests.helpers import LITTLE_MEMORY, SMOL
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
@@ -26,7 +26,7 @@ def blocks(name, language):
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python") and name not in AFTER.values()])
 def test_a_pages_examples_run_in_order(name, tmp_path):
     for page in filter(None, (AFTER.get(name), name)):
-        source = "\n".join(blocks(page, "python"))
+        source = "\n".join([LITTLE_MEMORY, *blocks(page, "python")])
         for usual, small in SMALLER.items():
             source = re.sub(usual, small, source)
         done = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True)

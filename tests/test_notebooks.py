@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import SMOL
+from tests.helpers import LITTLE_MEMORY, SMOL
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
@@ -22,6 +22,7 @@ def execute(name, folder, **settings):
     (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     assert all(re.search(rf"\b{key}\b", cell.source) for key in settings)
     cell.source += "".join(f"\n{key} = {value!r}" for key, value in settings.items())
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(LITTLE_MEMORY))
     nbclient.execute(notebook, timeout=1200, cwd=folder)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = [output.get("data") or {"text/plain": output.get("text", "")} for output in outputs]
