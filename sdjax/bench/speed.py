@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 from tqdm.auto import tqdm
@@ -14,6 +15,7 @@ from sdjax.llm import LLM
 from sdjax.ops import memory
 from sdjax.params import SamplingParams
 
+DEFAULT_SAMPLING: dict[str, Any] = {"temperature": 0, "max_tokens": 96}
 ALL_TASKS = "all"
 
 
@@ -125,10 +127,6 @@ class Report:
         ]
 
 
-def default_params() -> SamplingParams:
-    return SamplingParams(temperature=0, max_tokens=96)
-
-
 def measure(
     llm: LLM,
     prompts: Sequence[BenchPrompt] | None = None,
@@ -137,7 +135,7 @@ def measure(
     use_tqdm: bool = True,
 ) -> Report:
     """Times the engine with its drafter switched off and on. By default: sdjax's own prompts, greedy, 96 tokens."""
-    params = params or default_params()
+    params = params or SamplingParams(**DEFAULT_SAMPLING)
     runner = llm._engine.runner
     contenders = {"plain": time_llm(llm, dataclasses.replace(params, speculate=False))}
     if runner.programs.proposer:

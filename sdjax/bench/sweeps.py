@@ -9,7 +9,7 @@ from typing import Any
 
 from sdjax._checks import check_int
 from sdjax.bench.prompts import BenchPrompt, read_prompts
-from sdjax.bench.speed import compare, default_params, time_llm, tokenize
+from sdjax.bench.speed import DEFAULT_SAMPLING, compare, time_llm, tokenize
 from sdjax.config import Name, SpeculativeConfig
 from sdjax.llm import LLM
 from sdjax.params import SamplingParams
@@ -91,7 +91,7 @@ def _checked(config: _Config, depth: int | None = None) -> dict[str, Any]:
 def _params(params: SamplingParams | None) -> SamplingParams:
     if not isinstance(params, SamplingParams | None):
         raise ValueError(f"params must be sdjax.SamplingParams, not {type(params).__name__}")
-    return params or default_params()
+    return params or SamplingParams(**DEFAULT_SAMPLING)
 
 
 def _sizes(name: str, sizes: Iterable[int]) -> list[int]:

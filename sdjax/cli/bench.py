@@ -8,6 +8,7 @@ from sdjax import bench
 from sdjax.bench import steps
 from sdjax.bench.machine import measure_machine
 from sdjax.bench.shapes import SHAPES
+from sdjax.bench.speed import DEFAULT_SAMPLING
 from sdjax.cli import flags
 from sdjax.llm import LLM
 from sdjax.params import SamplingParams
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if args.model is None:
         raise ValueError("name a model, or pass --load-format dummy to time steps with no download")
     prompts = bench.read_prompts(args.prompts, args.limit)
-    params = SamplingParams(**flags.sampling_values(args, temperature=0, max_tokens=96))
+    params = SamplingParams(**flags.sampling_values(args, **DEFAULT_SAMPLING))
     with LLM(args.model, **flags.engine_options(args)) as llm:
         report = bench.measure(
             llm, prompts, params, 1 if args.batch_size is None else args.batch_size, sys.stderr.isatty()

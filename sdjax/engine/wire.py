@@ -1,6 +1,6 @@
 """What passes between host and device in a step. Orders and report are one array each: every further one costs time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,8 +81,10 @@ def pack_report(accepted: Accepted) -> Array:
     return jnp.column_stack([pack_step(accepted.step), *fields])
 
 
-def unpack_report(report: Array) -> Accepted:
-    tokens, path = jnp.split(report[:, 7:], 2, axis=1)
+def unpack_report(report: Any) -> Accepted:
+    """It only slices and compares, so a NumPy array stays on the host."""
+    middle = (7 + report.shape[1]) // 2
+    tokens, path = report[:, 7:middle], report[:, middle:]
     return Accepted(unpack_step(report), path, report[:, 4], tokens, report[:, 6], report[:, 5] > 0)
 
 
@@ -97,7 +99,7 @@ def read_verdict(report: Array, drafts: Snapshot | None, row: int) -> Verdict:
     if drafts is None:
         return Verdict()
     size, *fields = (np.asarray(field)[row] for field in drafts)
-    line = np.asarray(report)[row]
+    accepted = unpack_report(np.asarray(report)[[row]])
     tokens, parents, probs, odds = (field[:size].tolist() for field in fields)
-    path = np.split(line[7:], 2)[1][1 : 1 + line[4]] - 1
-    return Verdict(tokens, parents, probs, odds, int(line[2]), path.tolist())
+    path = accepted.path[0, 1 : 1 + accepted.depth[0]] - 1
+    return Verdict(tokens, parents, probs, odds, int(accepted.step.nodes[0]), path.tolist())

@@ -11,7 +11,7 @@ from sdjax import SamplingParams, spec
 from sdjax.models import load_model
 from sdjax.spec import conformance
 from tests.heads import head
-from tests.helpers import draft, generate, ids, plain_llm, small_llm, tiny
+from tests.helpers import draft, generate, ids, ngram, plain_llm, small_llm, tiny
 from tests.proposers import Bushy
 
 
@@ -25,7 +25,7 @@ def target():
 
 
 CONFIGS = {
-    "ngram": lambda: {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3},
+    "ngram": lambda: ngram(prompt_lookup_max=3),
     "auto": lambda: {"method": "auto", "model": tiny(vocab_size=8, num_hidden_layers=5, noise=0.3)},
     "private": lambda: {"method": "recycle", "share_between_requests": False},
     "standard": lambda: draft(folder(), rejection_sample_method="standard"),
