@@ -227,4 +227,6 @@ def backend_or_skip(kernels):
             pytest.skip(f"this machine cannot run the {kernels} kernels")
         if not shutil.which("c++"):
             pytest.skip("no C++ compiler")
-    return choose_backend(kernels)
+    backend = choose_backend(kernels)
+    assert kernels in ("auto", backend.kernels)
+    return backend

@@ -15,18 +15,19 @@ from sdjax.cache.paged import KVCache, Paging
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.named import NamedWeights
-from sdjax.models.rope import rotate
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend, precision
 from sdjax.ops.control import once
+from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED, Layout
 from sdjax.ops.linear import Matrix
+from sdjax.ops.norm import Residual
 
 
 class Attend(Protocol):
     """How a layer attends: through its pool, or over whole sequences with none."""
 
-    def __call__(self, q: Array, k: Array, v: Array, pool: KVPool | None) -> tuple[Array, KVPool | None]: ...
+    def __call__(self, heads: Heads, pool: KVPool | None) -> tuple[Array, KVPool | None]: ...
 
 
 class _Paged(struct.PyTreeNode):
@@ -34,9 +35,9 @@ class _Paged(struct.PyTreeNode):
     layout: Layout
     tile: int = struct.field(pytree_node=False)
 
-    def __call__(self, q: Array, k: Array, v: Array, pool: KVPool | None) -> tuple[Array, KVPool | None]:
+    def __call__(self, heads: Heads, pool: KVPool | None) -> tuple[Array, KVPool | None]:
         assert pool is not None
-        pool = pool.write(self.slots, k, v)
+        q, pool = pool.write(self.slots, heads)
         return paged_attention(q, pool, self.layout, self.tile), pool
 
 
@@ -44,7 +45,8 @@ class _Whole(struct.PyTreeNode):
     length: int = struct.field(pytree_node=False)
     window: int | None = struct.field(pytree_node=False)
 
-    def __call__(self, q: Array, k: Array, v: Array, pool: KVPool | None) -> tuple[Array, KVPool | None]:
+    def __call__(self, heads: Heads, pool: KVPool | None) -> tuple[Array, KVPool | None]:
+        q, k, v = heads.finished()
         kv_heads, size = k.shape[1:]
         k, v = (x.reshape(-1, self.length, kv_heads, size) for x in (k, v))
         queries = q.reshape(len(k), self.length, kv_heads, -1, size)
@@ -58,7 +60,8 @@ class _Whole(struct.PyTreeNode):
 
 def paged_attends(config: DecoderConfig, backend: Backend, cache: KVCache, batch: TokenBatch) -> list[Attend]:
     """For each layer: writes the batch into the layer's pool, and attends over that."""
-    tile = tile_tokens(backend, config.heads // backend.held_heads(config.kv_heads), len(batch.tokens))
+    group = config.heads // backend.held_heads(config.kv_heads)
+    tile = tile_tokens(backend, group, config.head_size, len(batch.tokens))
     slots = cache.slots(batch.table, batch.runs.row, batch.indices, batch.runs.live)
     attends = {window: _Paged(slots, batch.layout(tile, window), tile) for window in dict.fromkeys(config.windows)}
     return [attends[window] for window in config.windows]
@@ -71,7 +74,7 @@ def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging
 class Attention(nnx.Module):
     def __init__(self, config: DecoderConfig, source: Source, inputs: int | None = None) -> None:
         config.check_shards(source.backend.shards)
-        self.size = size = config.head_size
+        self.config, size = config, config.head_size
         heads = {"q_proj": config.heads, "k_proj": config.kv_heads, "v_proj": config.kv_heads}
         parts = {name: count * size for name, count in heads.items()}
         self.qkv_proj = Linear(source, inputs or config.hidden_size, parts, config.qkv_bias, heads=heads)
@@ -84,15 +87,14 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Array, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None
     ) -> tuple[Array, KVPool | None]:
-        out, pool = attend(*self.project(x, angles, live), pool)
-        return self.o_proj(out.reshape(len(x), -1), live), pool
+        """The result is in float32."""
+        out, pool = attend(self.project(x, angles, live), pool)
+        return self.o_proj.wide(out.reshape(len(x), -1), live), pool
 
-    def project(self, x: Array, angles: Array, live: Array | None) -> tuple[Array, Array, Array]:
-        """Queries, keys and values."""
-        q, k, v = (part.reshape(len(x), -1, self.size) for part in self.qkv_proj.each(x, live))
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return rotate(q, angles), rotate(k, angles), v
+    def project(self, x: Array, angles: Array, live: Array | None) -> Heads:
+        norms = tuple(norm.weight[...] for norm in (self.q_norm, self.k_norm) if norm is not None)
+        parts, biases = self.qkv_proj.products(x, live), self.qkv_proj.biases()
+        return Heads(parts, biases, norms, angles, self.config.norm_eps, x.dtype)
 
 
 class MLP(nnx.Module):
@@ -102,8 +104,9 @@ class MLP(nnx.Module):
         self.down_proj = Linear(source, inner, {"down_proj": hidden}, config.mlp_bias, by_inputs=True)
 
     def __call__(self, x: Array, live: Array | None) -> Array:
+        """The result is in float32."""
         gate, up = (part.astype(jnp.float32) for part in self.gate_up_proj.each(x, live))
-        return self.down_proj((jax.nn.silu(gate) * up).astype(x.dtype), live)
+        return self.down_proj.wide((jax.nn.silu(gate) * up).astype(x.dtype), live)
 
 
 class Block(nnx.Module):
@@ -116,25 +119,29 @@ class Block(nnx.Module):
 
     @jax.jit  # so that a model's layers are traced once between them
     def __call__(
-        self, x: Array, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None
-    ) -> tuple[Array, KVPool | None]:
-        attended, pool = self.self_attn(
-            self.input_layernorm(x) if self.input_layernorm else x, angles, attend, pool, live
-        )
-        x = x + attended
-        return x + self.mlp(self.post_attention_layernorm(x), live), pool
+        self, stream: Residual, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None
+    ) -> tuple[Residual, KVPool | None]:
+        x, normed = self.input_layernorm.after(stream) if self.input_layernorm else (stream.total(),) * 2
+        attended, pool = self.self_attn(normed, angles, attend, pool, live)
+        x, normed = self.post_attention_layernorm.after(Residual(x, attended, stream.backend))
+        return Residual(x, self.mlp(normed, live), stream.backend), pool
 
 
 def run_layers(
-    layers: Iterable[Any], x: Array, angles: Array, attends: Sequence[Attend], pools: Sequence[Any], live: Array | None
-) -> tuple[list[Array], tuple[Any, ...]]:
+    layers: Iterable[Any],
+    stream: Residual,
+    angles: Array,
+    attends: Sequence[Attend],
+    pools: Sequence[Any],
+    live: Array | None,
+) -> tuple[list[Residual], tuple[Any, ...]]:
     """The input and each layer's output, and the pools as the layers leave them."""
-    states, written = [x], []
+    streams, written = [stream], []
     for layer, attend, pool in zip(layers, attends, pools, strict=True):
-        x, pool = layer(x, angles, attend, pool, live)
-        states.append(x)
+        stream, pool = layer(stream, angles, attend, pool, live)
+        streams.append(stream)
         written.append(pool)
-    return states, tuple(written)
+    return streams, tuple(written)
 
 
 class Lent(NamedTuple):
@@ -159,10 +166,11 @@ class Decoder(NamedWeights):
     def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference"."""
         batch, length = tokens.shape
-        x, angles = self._embed(tokens.reshape(-1)), self.config.rope.angles(jnp.tile(jnp.arange(length), batch))
+        angles = self.config.rope.angles(jnp.tile(jnp.arange(length), batch))
+        stream = Residual.start(self._embed(tokens.reshape(-1)), self.backend.reference)
         for layer, window in zip(self.layers, self.config.windows, strict=True):
-            x, _ = layer(x, angles, _Whole(length, window), None, None)
-        return self.logits(self.norm(x)).reshape(batch, length, -1)
+            stream, _ = layer(stream, angles, _Whole(length, window), None, None)
+        return self.logits(self.norm(stream.total())).reshape(batch, length, -1)
 
     def extend(
         self, cache: KVCache, batch: TokenBatch, feature_layers: Sequence[int] = ()
@@ -173,10 +181,11 @@ class Decoder(NamedWeights):
         """
         attends = paged_attends(self.config, self.backend, cache, batch)
         angles, live = once(self.config.rope.angles, batch.positions), batch.runs.total
-        states, pools = run_layers(self.layers, self._embed(batch.tokens), angles, attends, cache.layers, live)
-        states[-1] = self.norm(states[-1])
-        features = jnp.concatenate([states[0][:, :0], *(states[i] for i in feature_layers)], axis=1)
-        return states[-1], features, KVCache(pools)
+        embedded = Residual.start(self._embed(batch.tokens), self.backend)
+        streams, pools = run_layers(self.layers, embedded, angles, attends, cache.layers, live)
+        _, hidden = self.norm.after(streams[-1])
+        features = [hidden if i == self.config.num_layers else streams[i].total() for i in feature_layers]
+        return hidden, jnp.concatenate([hidden[:, :0], *features], axis=1), KVCache(pools)
 
     def logits(self, hidden: Float[Array, "rows hidden"], live: Array | None = None) -> Float[Array, "rows vocab"]:
         """In float32. Rows from `live` on are padding."""

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -13,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.ops import memory
 from sdjax.ops.backend import Backend
 from sdjax.ops.linear import Matrix, overwrite
+from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.sharded import make_sharded
 
 
@@ -68,17 +68,26 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(source.vector(read("bias"))) if bias else None
 
     def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
+        return self.wide(x, live).astype(x.dtype)
+
+    def wide(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
+        """The result in float32."""
         y = self.matrix.apply(x, live)
-        return (y if self.bias is None else y + self.bias[...][None, :]).astype(x.dtype)
+        return y if self.bias is None else y + self.bias[...][None, :]
 
     def each(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> list[Array]:
         """The parts' results apart. Over a mesh, they stay split."""
-        parts = self.matrix.apply_parts(x, self._widths, live)
+        parts = self.products(x, live)
         if self.bias is not None:
-            parts = [
-                y + bias[None, :] for y, bias in zip(parts, self.matrix.cut(self.bias[...], self._widths), strict=True)
-            ]
+            parts = tuple(y + bias[None, :] for y, bias in zip(parts, self.biases(), strict=True))
         return [y.astype(x.dtype) for y in parts]
+
+    def products(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> tuple[Array, ...]:
+        """As `each`, but in float32, and without the `biases`."""
+        return tuple(self.matrix.apply_parts(x, self._widths, live))
+
+    def biases(self) -> tuple[Array, ...]:
+        return () if self.bias is None else tuple(self.matrix.cut(self.bias[...], self._widths))
 
     @property
     def matrix(self) -> Matrix:
@@ -133,10 +142,12 @@ class RMSNorm(nnx.Module):
         self.bias = nnx.Param(source.vector([source.tensor(f"{name}.bias", size)])) if bias else None
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        wide = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        y = wide * scale * jnp.broadcast_to(self.weight[...], x.shape)
-        return (y if self.bias is None else y + jnp.broadcast_to(self.bias[...], x.shape)).astype(x.dtype)
+        return rms_norm(x, self.weight[...], self.eps, None if self.bias is None else self.bias[...])
+
+    def after(self, stream: Residual) -> tuple[Array, Array]:
+        """The stream's total, and the norm of that."""
+        assert self.bias is None
+        return stream.total_and_norm(self.weight[...], self.eps)
 
     def tensors(self) -> dict[str, Array]:
         return {name: param[...] for name, param in self._params().items()}

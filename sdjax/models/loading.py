@@ -10,6 +10,7 @@ from sdjax.config import is_quantized
 from sdjax.models.checkpoint import Checkpoint
 from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
+from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.layers import Source
 from sdjax.models.tensors import open_tensors
 from sdjax.ops.backend import Backend, choose_backend
@@ -46,4 +47,4 @@ def load_decoder(
     del head
     model = Decoder(config, Source(tensors.read, dtype, backend, quantized=quantized))
     tensors.check_all_read()
-    return model
+    return with_checked_kernels(model)

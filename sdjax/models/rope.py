@@ -38,11 +38,6 @@ class Rope:
         return jnp.stack([jnp.cos(angle), jnp.sin(angle)]) * self.magnitude
 
 
-def rotate(x: Float[Array, "tokens heads size"], angles: Array) -> Float[Array, "tokens heads size"]:
-    (cos, sin), (a, b) = angles, jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
-
-
 _Scaled = tuple[np.ndarray, float, float]  # frequencies, magnitude, context length
 
 

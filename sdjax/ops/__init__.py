@@ -1,1 +1,1 @@
-"""The two heavy operations, linear and paged attention, and all that depends on the platform."""
+"""The operations that have kernels, such as linear and paged attention, and all that depends on the platform."""

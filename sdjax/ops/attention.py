@@ -1,7 +1,6 @@
 """One layer's pool of keys and values, and paged attention over it."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.ops import native
 from sdjax.ops.backend import COLUMNS, WHOLE, Backend, precision
+from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASK_BITS, MASKED, Layout
 
 _REFERENCE_BLOCK = 128
@@ -24,34 +24,47 @@ class KVPool(struct.PyTreeNode):
     page_size: int = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
 
-    def write(
-        self, slots: Int[Array, " n"], keys: Float[Array, "n heads size"], values: Float[Array, "n heads size"]
-    ) -> "KVPool":
-        if self.backend.mesh:
-            return self.replace(data=self._each(lambda own, at, kv: own.write(at, *kv).data, slots, (keys, values)))
+    def write(self, slots: Int[Array, " n"], heads: Heads) -> tuple[Float[Array, "n heads size"], "KVPool"]:
+        """Finishes the heads, and stores their keys and values. Returns the queries and the new pool."""
+        specs = (COLUMNS, WHOLE, heads.partitions()), COLUMNS
+        q, data = self.backend.on_each_device(KVPool._write, *specs)(self, slots, heads)
+        return q, self.replace(data=data)
+
+    def move(self, source: Int[Array, " n"], destination: Int[Array, " n"]) -> "KVPool":
+        def move(data: Array, source: Array, destination: Array) -> Array:
+            return data.at[destination].set(data.at[source].get(mode="clip"), mode="drop")
+
+        moved = self.backend.on_each_device(move, (COLUMNS, WHOLE, WHOLE), COLUMNS)(self.data, source, destination)
+        return self.replace(data=moved)
+
+    @property
+    def values(self) -> Array:
+        """The data in its own type."""
+        return jax.lax.bitcast_convert_type(self.data, self.dtype)
+
+    def stored(self, values: Array) -> Array:
+        """Values of the pool's own type in the backend's storage type."""
+        return jax.lax.bitcast_convert_type(values, self.data.dtype)
+
+    def _write(self, slots: Array, heads: Heads) -> tuple[Array, Array]:
+        if self.backend.kernels == "triton":
+            from sdjax.ops.gpu_kernels.rotary import rotate_and_write
+
+            q, written = rotate_and_write(heads, slots, self.values, self.backend)
+            return q, self.stored(written)
+        q, keys, values = heads.finished()
         # A weight of 0 does not hide a value that is not finite, but the mask hides any key: so the fault goes there.
         finite = jnp.abs(values) <= float(jnp.finfo(self.dtype).max)
         entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2).astype(self.dtype)
-        entries = jax.lax.bitcast_convert_type(entries, self.data.dtype)
-        return self.replace(data=self.data.at[slots].set(entries, mode="drop"))
-
-    def move(self, source: Int[Array, " n"], destination: Int[Array, " n"]) -> "KVPool":
-        if self.backend.mesh:
-            return self.replace(data=self._each(lambda own, slots, _: own.move(*slots).data, (source, destination), ()))
-        return self.replace(data=self.data.at[destination].set(self.data.at[source].get(mode="clip"), mode="drop"))
-
-    def _each(self, function: Callable[["KVPool", Any, Any], Array], whole: Any, by_head: Any) -> Array:
-        """Runs on each device of the mesh, with its own heads of the pool, of `by_head` and of the result."""
-        specs: dict[str, Any] = {"in_specs": (COLUMNS, WHOLE, COLUMNS), "out_specs": COLUMNS}
-        own = self.replace(backend=self.backend.unsharded)
-        return jax.shard_map(function, mesh=self.backend.mesh, check_vma=False, **specs)(own, whole, by_head)
+        return q, self.data.at[slots].set(self.stored(entries), mode="drop")
 
 
-def tile_tokens(backend: Backend, group: int, tokens: int) -> int:
-    """How many tokens share a pass over the keys, given `group` query heads to a KV head."""
-    if backend.kernels == "pallas":  # Triton wants 16 to 64 rows, in powers of two
-        padded_group = 1 << (group - 1).bit_length()
-        return max(1, (16 if tokens * padded_group <= 16 else 64) // padded_group)
+def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
+    """How many tokens share a pass over the keys, given `group` query heads of this size to a KV head."""
+    if backend.kernels == "triton":
+        from sdjax.ops.gpu_kernels import attention
+
+        return attention.tile_tokens(group, size, tokens)
     return min(tokens, 32 if backend.is_native else 16)
 
 
@@ -59,19 +72,20 @@ def paged_attention(
     q: Float[Array, "tokens heads size"], pool: KVPool, layout: Layout, tile: int
 ) -> Float[Array, "tokens heads size"]:
     """Attention of each token over what the layout lets it see. Tokens in no tile come back undefined."""
+    attend = functools.partial(_on_one_device, tile=tile)
+    return pool.backend.on_each_device(attend, (COLUMNS, COLUMNS, WHOLE), COLUMNS)(q, pool, layout)
+
+
+def _on_one_device(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
     backend = pool.backend
-    if backend.mesh:
-        return pool._each(lambda own, layout, q: paged_attention(q, own, layout, tile), layout, q)
     if backend.is_native:
         kernel = jax.ffi.ffi_call(f"sdjax_attention_{backend.kernels}", jax.ShapeDtypeStruct(q.shape, jnp.float32))
         storage, page_size = native.storage_code(pool.dtype), np.int32(pool.page_size)
         return kernel(q.astype(jnp.float32), pool.data, *layout, storage=storage, page_size=page_size).astype(q.dtype)
-    if backend.kernels == "pallas":
-        from sdjax.ops import pallas_attention
+    if backend.kernels == "triton":
+        from sdjax.ops.gpu_kernels.attention import attention
 
-        data = jax.lax.bitcast_convert_type(pool.data, pool.dtype)
-        out = pallas_attention.attention(q.astype(pool.dtype), data, layout, tile, pool.page_size, backend.on_cpu)
-        return out.astype(q.dtype)
+        return attention(q.astype(pool.dtype), pool.values, layout, tile, pool.page_size, backend).astype(q.dtype)
     return _reference(q, pool, layout, tile)
 
 

@@ -2,26 +2,35 @@
 
 import dataclasses
 import functools
+import importlib
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from sdjax.ops import native
+from sdjax.ops import control, native
+from sdjax.ops.cards import Chip
 
 logger = logging.getLogger(__name__)
 
-KERNELS = ("auto", "reference", "pallas", *native.INSTRUCTION_SETS)
+KERNELS = ("auto", "reference", "triton", "pallas", *native.INSTRUCTION_SETS)
 AXIS = "model"  # of a mesh
 WHOLE, COLUMNS = PartitionSpec(), PartitionSpec(None, AXIS)
+
+# Kernels that a CPU interprets get a small card's shared memory, and few cores, since each of their programs is slow.
+_INTERPRETED = Chip(capability=86, cores=4, shared_bytes=101_376)
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
     platform: str  # JAX's name for it: "cpu", "gpu"
-    kernels: str  # "reference", "pallas" (interpreted on CPU), or a CPU instruction set
+    kernels: str  # "reference", "triton" (interpreted on CPU), or a CPU instruction set
     mesh: Mesh | None = None  # over which a model's weights and cache are split
+    chip: Chip | None = None  # what the Triton kernels are sized for
+    mimics_gpu: bool = False  # a CPU that takes a GPU's branches and types, so that tests can run them
 
     @property
     def shards(self) -> int:
@@ -30,6 +39,17 @@ class Backend:
     @property
     def unsharded(self) -> "Backend":
         return dataclasses.replace(self, mesh=None)
+
+    @property
+    def reference(self) -> "Backend":
+        """With XLA's own operations in place of the kernels."""
+        return dataclasses.replace(self, kernels="reference", chip=None)
+
+    def on_each_device(self, function: Callable[..., Any], given: Any, returned: Any) -> Callable[..., Any]:
+        """XLA cannot partition a kernel, so over a mesh each device calls it on its own part of the arguments."""
+        if self.mesh is None:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=given, out_specs=returned, check_vma=False)
 
     def held_heads(self, kv_heads: int) -> int:
         """KV heads are repeated until each device has one."""
@@ -46,12 +66,16 @@ class Backend:
         return self.platform == "cpu"
 
     @property
+    def like_gpu(self) -> bool:
+        return not self.on_cpu or self.mimics_gpu
+
+    @property
     def is_native(self) -> bool:
         return self.kernels in native.INSTRUCTION_SETS
 
     def activation_dtype(self, dtype: np.dtype) -> np.dtype:
         """A CPU computes in float32 whatever it stores, so narrower activations would only add conversions."""
-        return np.dtype(np.float32) if self.on_cpu else dtype
+        return dtype if self.like_gpu else np.dtype(np.float32)
 
     def storage_dtype(self, dtype: np.dtype) -> np.dtype:
         """On CPU, XLA copies a whole 16-bit float array to update a part of it, but not the same bits as integers."""
@@ -75,16 +99,22 @@ def make_mesh(size: int) -> Mesh | None:
 
 
 def choose_backend(kernels: str = "auto") -> Backend:
-    """Resolves the `kernels` option for JAX's default device. Only "auto" falls back to the reference."""
+    """Resolves the `kernels` option for JAX's default device. "pallas" is an older name of "triton"."""
     if kernels not in KERNELS:
         raise ValueError(f"kernels must be one of {', '.join(KERNELS)}, not {kernels!r}")
     device = default_device()
+    reference = Backend(device.platform, "reference", mimics_gpu=control.gpu_branches.value)
+    if kernels == "reference":
+        return reference
+    if kernels in ("triton", "pallas") or (kernels == "auto" and not reference.on_cpu):
+        chip = _chip_for_triton(device)
+        return dataclasses.replace(reference, kernels="triton", chip=chip) if chip else reference
+    for name in native.preferred() if kernels == "auto" else [kernels]:
+        if reference.on_cpu and _is_built(name):
+            return dataclasses.replace(reference, kernels=name)
     if kernels != "auto":
-        if not _is_available(kernels, device):
-            raise ValueError(f"kernels={kernels!r} cannot run on this machine ({device.platform}); use 'auto'")
-        return Backend(device.platform, kernels)
-    best = native.preferred() if device.platform == "cpu" else ["pallas"]
-    return Backend(device.platform, next((name for name in best if _is_available(name, device)), "reference"))
+        raise ValueError(f"kernels={kernels!r} cannot run on this machine ({device.platform}); use 'auto'")
+    return reference
 
 
 def precision(dtype: np.dtype) -> jax.lax.Precision | None:
@@ -93,17 +123,19 @@ def precision(dtype: np.dtype) -> jax.lax.Precision | None:
 
 
 @functools.cache
-def _is_available(kernels: str, device: jax.Device) -> bool:
-    if kernels == "reference":
-        return True
-    if kernels != "pallas":
-        return device.platform == "cpu" and kernels in native.supported() and bool(native.load(kernels))
-    try:
-        from sdjax.ops import pallas_attention
+def _is_built(instruction_set: str) -> bool:
+    return instruction_set in native.supported() and bool(native.load(instruction_set))
 
-        if device.platform != "cpu":
-            pallas_attention.compile_probe()
-    except Exception as error:  # an old card, or a jax without Triton: each fails in a way of its own
-        logger.warning("The Pallas attention kernel is unavailable, so XLA's slower attention runs: %s", error)
-        return False
-    return True
+
+@functools.cache
+def _chip_for_triton(device: jax.Device) -> Chip | None:
+    """None if the Triton kernels are out of the question. Whether they work is checked for each model."""
+    try:
+        importlib.import_module("sdjax.ops.gpu_kernels.launch")
+        return _INTERPRETED if device.platform == "cpu" else Chip.of(device)
+    except (ImportError, AttributeError, ValueError) as error:  # The last two come from devices that are not NVIDIA's.
+        logger.warning(
+            "The Triton kernels need an NVIDIA GPU and `pip install 'sdjax[cuda]'`, so XLA's slower reference runs: %s",
+            error,
+        )
+        return None

@@ -13,10 +13,17 @@ from jaxtyping import Array, Bool, Float, Int
 _T = TypeVar("_T")
 _BLOCK = 256
 
+# Under `with gpu_branches(True)` a CPU traces what a GPU would, so that tests can run it. jit's caches know of it.
+gpu_branches = jax.make_user_context(default_value=False)
+
+
+def by_platform(*args: Any, cpu: Callable[..., _T], gpu: Callable[..., _T]) -> _T:
+    return gpu(*args) if gpu_branches.value else jax.lax.platform_dependent(*args, cpu=cpu, default=gpu)
+
 
 def only_if(needed: Bool[Array, ""], change: Callable[[_T], _T], value: _T) -> _T:
     """change(value), which must equal `value` when it is not needed."""
-    return jax.lax.platform_dependent(value, cpu=lambda x: jax.lax.cond(needed, change, lambda x: x, x), default=change)
+    return by_platform(value, cpu=lambda x: jax.lax.cond(needed, change, lambda x: x, x), gpu=change)
 
 
 def map_rows(function: Callable[..., _T], live: Int[Array, ""], *args: Any) -> _T:
@@ -34,7 +41,7 @@ def map_rows(function: Callable[..., _T], live: Int[Array, ""], *args: Any) -> _
         empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
         return jax.lax.fori_loop(0, jnp.minimum(live, rows), fill, empty)
 
-    return jax.lax.platform_dependent(*args, cpu=one_by_one, default=function)
+    return by_platform(*args, cpu=one_by_one, gpu=function)
 
 
 def loop_while(
@@ -47,9 +54,7 @@ def loop_while(
             lambda loop: (loop[0] < stop) & wanted(*loop), lambda loop: (loop[0] + 1, body(*loop)), (first, value)
         )[1]
 
-    return jax.lax.platform_dependent(
-        value, cpu=leaving_early, default=lambda x: jax.lax.fori_loop(first, stop, body, x)
-    )
+    return by_platform(value, cpu=leaving_early, gpu=lambda x: jax.lax.fori_loop(first, stop, body, x))
 
 
 def once(function: Callable[[Array], Array], indices: Int[Array, " n"]) -> Array:
@@ -62,7 +67,7 @@ def once(function: Callable[[Array], Array], indices: Int[Array, " n"]) -> Array
     def behind_branch(indices: Array) -> Array:
         return jax.lax.cond(indices[0] >= 0, function, lambda x: jnp.zeros_like(function(x)), indices)
 
-    return jax.lax.platform_dependent(indices, cpu=behind_branch, default=function)
+    return by_platform(indices, cpu=behind_branch, gpu=function)
 
 
 def argmax(scores: Float[Array, "rows n"]) -> Int[Array, " rows"]:
@@ -75,7 +80,7 @@ def argmax(scores: Float[Array, "rows n"]) -> Int[Array, " rows"]:
         within = jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0].argmax(1)
         return jnp.minimum(block * _BLOCK + within, scores.shape[1] - 1)
 
-    return jax.lax.platform_dependent(scores, cpu=by_blocks, default=lambda scores: scores.argmax(1))
+    return by_platform(scores, cpu=by_blocks, gpu=lambda scores: scores.argmax(1))
 
 
 def top_k(scores: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
@@ -93,4 +98,4 @@ def top_k(scores: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"
             jnp.take_along_axis(block, place // size, 1) * size + place % size, scores.shape[1] - 1
         )
 
-    return jax.lax.platform_dependent(scores, cpu=by_blocks, default=lambda x: tuple(jax.lax.top_k(x, k)))
+    return by_platform(scores, cpu=by_blocks, gpu=lambda x: tuple(jax.lax.top_k(x, k)))

@@ -75,7 +75,8 @@ def commit(
     """
     step, offset = accepted.step, jnp.arange(accepted.tokens.shape[1])[None, :]
     if requests.draft.parents is not None:
-        cache = _close_gaps(cache, requests, accepted, max_nodes or requests.draft.parents.size)
+        most = max_nodes or requests.draft.parents.size
+        cache = cache.keep_paths(requests.table, requests.length - 1, accepted.path, accepted.depth, most)
 
     stops = (accepted.tokens[:, :, None] == requests.stop_ids[:, None, :]).any(2)
     ends = (stops | (requests.length[:, None] + offset + 1 >= requests.limit[:, None])) & (
@@ -92,12 +93,3 @@ def commit(
         done=requests.done | ends.any(1) | accepted.broken,
         draft=requests.draft.replace(count=jnp.where(step.samples, 0, requests.draft.count)),
     )
-
-
-def _close_gaps(cache: KVCache, requests: Requests, accepted: Accepted, size: int) -> KVCache:
-    """Moves the keys and values of each accepted path into the slots right after its root."""
-    runs = Runs.of(accepted.depth, size)
-    root, depth = (requests.length - 1)[runs.row], runs.index + 1
-    node = accepted.path.at[runs.row, depth].get(mode="clip")
-    moves = runs.live & (node != depth)
-    return cache.move(*(cache.slots(requests.table, runs.row, root + offset, moves) for offset in (node, depth)))

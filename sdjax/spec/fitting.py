@@ -9,6 +9,7 @@ import numpy as np
 from sdjax._checks import check_int
 from sdjax.config import SpeculativeConfig
 from sdjax.models import Checkpoint, DecoderConfig
+from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.layers import Source
 from sdjax.models.named import NamedWeights
 from sdjax.models.tensors import Tensors, open_tensors
@@ -93,7 +94,7 @@ class Fitting:
             tensors = self.tensors(rename, other_files)
             model = build(tensors, Source(tensors.read, dtype, backend, quantized=self.options.quantized))
             tensors.check_all_read()
-            return model
+            return with_checked_kernels(model)
 
         return load
 

@@ -59,7 +59,7 @@ def test_greedy_text_equals_transformers(family, method):
     [
         ("none", {"like_gpu": True}),
         ("ngram", {"like_gpu": True}),
-        ("draft", {"like_gpu": True, "kernels": "pallas"}),
+        ("draft", {"like_gpu": True, "kernels": "triton"}),
         ("draft", {"kernels": "reference", "block_size": 5}),
         ("draft", {"max_num_batched_tokens": 4}),
     ],

@@ -133,7 +133,7 @@ def test_nan_in_the_target_is_reported_and_not_emitted(tmp_path, caplog):
     assert len(generate(small_llm(tmp_path, dtype="bfloat16"), [ids(20)], greedy())[0]) == 24
 
 
-@pytest.mark.parametrize("kernels", ["auto", "reference", "pallas"])
+@pytest.mark.parametrize("kernels", ["auto", "reference", "triton"])
 def test_a_token_that_overflows_spoils_none_before_it(kernels, tmp_path):
     """Neither as a rejected draft, nor through a page that its request leaves in the prefix cache."""
     tensors = load_file(f"{tiny()}/model.safetensors")

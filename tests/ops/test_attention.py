@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from tests.helpers import backend_or_skip
 MIXED = [(0, 37, False), (150, 1, False), (70, 6, True), (33, 64, True), (48, 19, False)]
 
 
-@pytest.mark.parametrize("kernels", ["reference", "pallas", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "dtype", "window", "page"),
     [
@@ -24,9 +26,27 @@ MIXED = [(0, 37, False), (150, 1, False), (70, 6, True), (33, 64, True), (48, 19
     ],
 )
 def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window, page):
-    backend, dtype, rng = backend_or_skip(kernels), jnp.dtype(dtype), np.random.default_rng(0)
+    compare_with_float64(backend_or_skip(kernels), heads, kv_heads, size, dtype, window, page)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "dtype", "window", "cores"),
+    [
+        pytest.param(3, 1, 64, "bfloat16", None, 17, id="three splits", marks=pytest.mark.quick),
+        pytest.param(2, 2, 80, "float32", 70, 50, id="more splits than blocks"),
+        pytest.param(18, 1, 512, "float32", 40, 1, id="more heads than a tile has rows"),
+    ],
+)
+def test_the_gpu_kernel_matches_float64_however_its_work_is_shared(heads, kv_heads, size, dtype, window, cores):
+    backend = backend_or_skip("triton")
+    backend = dataclasses.replace(backend, chip=dataclasses.replace(backend.chip, cores=cores))
+    compare_with_float64(backend, heads, kv_heads, size, dtype, window, 16)
+
+
+def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
+    dtype, rng = jnp.dtype(dtype), np.random.default_rng(0)
     q = rng.normal(size=(130, heads, size)).astype(dtype)
-    tile = tile_tokens(backend, heads // kv_heads, len(q))
+    tile = tile_tokens(backend, heads // kv_heads, size, len(q))
     table = rng.permutation(len(MIXED) * 160 // page).reshape(len(MIXED), -1).astype(np.int32)
     data = np.full((table.size * page, kv_heads, 2, size), np.nan, dtype)  # what nobody owns must not be read
     fields, tiles, expected = [], [], []
@@ -51,7 +71,7 @@ def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window
 
     got = jax.jit(paged_attention, static_argnums=3)(q.astype(backend.activation_dtype(dtype)), pool, layout, tile)
 
-    exact = dtype == np.float32 or (backend.on_cpu and kernels != "pallas")
+    exact = dtype == np.float32 or (backend.on_cpu and backend.kernels != "triton")
     np.testing.assert_allclose(np.asarray(got, np.float64)[: len(expected)], expected, atol=2e-5 if exact else 3e-2)
 
 

@@ -81,7 +81,7 @@ def test_drafts_equal_the_references_through_chunks_hits_rest_and_preemption(met
     assert_idle(llm)
 
 
-@pytest.mark.parametrize("kernels", ["pallas", "reference"])
+@pytest.mark.parametrize("kernels", ["triton", "reference"])
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
 def test_the_other_attention_kernels_draft_the_same(method, kernels):
     made = head(method, "speculators", target())

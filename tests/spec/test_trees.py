@@ -50,7 +50,7 @@ class Hiding(Proposer):
 
 @pytest.mark.parametrize(
     ("family", "width", "options"),
-    [("llama", 63, {}), ("mistral", 12, {"like_gpu": True}), ("llama", 12, {"kernels": "pallas", "block_size": 4})],
+    [("llama", 63, {}), ("mistral", 12, {"like_gpu": True}), ("llama", 12, {"kernels": "triton", "block_size": 4})],
 )
 def test_a_hidden_branch_is_accepted_to_its_full_depth(family, width, options):
     folder, prompts = tiny(family), [ids(9), ids(30), ids(17)]

@@ -16,6 +16,7 @@ from sdjax.models.decoder import Block, empty_cache, paged_attends, run_layers
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.control import once
+from sdjax.ops.norm import Residual
 from sdjax.spec.fitting import Drafter, Fitting
 from sdjax.spec.growing import Network
 from sdjax.spec.heads import Bound, DraftVocabulary, Head, HeadProposer
@@ -74,8 +75,8 @@ class DFlash(HeadProposer):
         context = own.hidden_norm(own.fc(news.features_at(runs.row, position), runs.total))
         slots = state.slots(requests.table, runs.row, position, runs.live)
         angles = once(own.config.rope.angles, jnp.where(runs.live, position, 0))
-        entries = (layer.self_attn.project(context, angles, runs.total)[1:] for layer in own.layers)
-        return KVCache(tuple(pool.write(slots, *entry) for pool, entry in zip(state.layers, entries, strict=True)))
+        heads = (layer.self_attn.project(context, angles, runs.total) for layer in own.layers)
+        return KVCache(tuple(pool.write(slots, each)[1] for pool, each in zip(state.layers, heads, strict=True)))
 
     def propose(self, weights: Bound, state: KVCache, requests: Requests) -> tuple[Draft, KVCache]:
         own, rows, alive = weights.own, requests.num_rows, (~requests.done).astype(jnp.int32)
@@ -86,8 +87,10 @@ class DFlash(HeadProposer):
         kinds = {causal: paged_attends(own.config, own.backend, state, batches[causal]) for causal in set(self.causal)}
         attends = [kinds[causal][index] for index, causal in enumerate(self.causal)]
         angles = once(own.config.rope.angles, batch.positions)
-        states, pools = run_layers(own.layers, weights.embed(tokens), angles, attends, state.layers, runs.total)
-        drafted = states[-1].reshape(rows, self.block, -1)[:, 1 : 1 + self.depth].reshape(rows * self.depth, -1)
+        embedded = Residual.start(weights.embed(tokens), own.backend)
+        streams, pools = run_layers(own.layers, embedded, angles, attends, state.layers, runs.total)
+        states = streams[-1].total().reshape(rows, self.block, -1)
+        drafted = states[:, 1 : 1 + self.depth].reshape(rows * self.depth, -1)
         logits = weights.project(own.norm(drafted), alive.sum() * self.depth).reshape(rows, self.depth, -1)
         return self.grow(requests, Network(None, lambda _, depth, __: logits[:, depth]))[0], KVCache(pools)
 

@@ -20,6 +20,7 @@ from sdjax.models.layers import Linear, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.attention import KVPool
 from sdjax.ops.control import once
+from sdjax.ops.norm import Residual
 from sdjax.spec.fitting import Drafter, Fitting
 from sdjax.spec.growing import Level, Network
 from sdjax.spec.heads import Bound, Head, HeadProposer
@@ -55,8 +56,8 @@ class EagleLayers(Head):
     ) -> tuple[Array, tuple[KVPool, ...]]:
         """The next state."""
         x = self.fc(jnp.concatenate([embedded, state], axis=1), live)
-        states, written = run_layers(self.layers, x, angles, attends, pools, live)
-        return states[-1], written
+        streams, written = run_layers(self.layers, Residual.start(x, self.backend), angles, attends, pools, live)
+        return streams[-1].total(), written
 
     def readout(self, state: Array) -> Array:
         """What goes to the output projection."""

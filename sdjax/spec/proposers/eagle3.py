@@ -15,6 +15,7 @@ from sdjax.models.decoder import MLP, Attend, Attention, Block, run_layers
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.attention import KVPool
+from sdjax.ops.norm import Residual
 from sdjax.spec.fitting import Drafter, Fitting
 from sdjax.spec.heads import DraftVocabulary, Head
 from sdjax.spec.proposers.eagle import Eagle
@@ -50,13 +51,14 @@ class _FirstLayer(nnx.Module):
         self.mlp = MLP(layers, source / "mlp")
 
     def __call__(
-        self, embedded: Array, state: Array, angles: Array, attend: Attend, pool: Any, live: Array | None
-    ) -> tuple[Array, Any]:
-        normed = self.hidden_norm(state)
-        both = jnp.concatenate([self.input_layernorm(embedded), normed], axis=1)
-        attended, pool = self.self_attn(both, angles, attend, pool, live)
-        x = (normed if self.normed_residual else state) + attended
-        return x + self.mlp(self.post_attention_layernorm(x), live), pool
+        self, embedded: Array, stream: Residual, angles: Array, attend: Attend, pool: Any, live: Array | None
+    ) -> tuple[Residual, Any]:
+        state, normed = self.hidden_norm.after(stream)
+        _, token = self.input_layernorm.after(Residual.start(embedded, stream.backend))
+        attended, pool = self.self_attn(jnp.concatenate([token, normed], axis=1), angles, attend, pool, live)
+        kept = normed if self.normed_residual else state
+        x, normed = self.post_attention_layernorm.after(Residual(kept, attended, stream.backend))
+        return Residual(x, self.mlp(normed, live), stream.backend), pool
 
 
 class Eagle3Layers(Head):
@@ -94,11 +96,12 @@ class Eagle3Layers(Head):
         live: Array | None,
     ) -> tuple[Array, tuple[KVPool, ...]]:
         first, *later = self.layers
-        states, written = run_layers([functools.partial(first, embedded), *later], state, angles, attends, pools, live)
-        return self.norm(states[-1]) if self.norm_output else states[-1], written
+        layers = [functools.partial(first, embedded), *later]
+        streams, written = run_layers(layers, Residual.start(state, self.backend), angles, attends, pools, live)
+        return self.norm.after(streams[-1])[1] if self.norm_output else streams[-1].total(), written
 
     def readout(self, state: Array) -> Array:
-        return state if self.norm_output else self.norm(state)
+        return state if self.norm_output else self.norm.after(Residual.start(state, self.backend))[1]
 
     def own_name(self, name: str) -> str | None:
         return _rename(name)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from sdjax.models.layers import Source
+from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED
 from sdjax.spec.proposers.eagle3 import Eagle3Config, Eagle3Layers, default_layers
 from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat, thinned
@@ -83,9 +84,10 @@ class Eagle3Student(Student):
         return Eagle3Layers(Eagle3Config(layer, len(self.feature_layers), layer.hidden_size, outputs=None), source)
 
 
-def _attend(seen: Array, q: Array, k: Array, v: Array, earlier: _Entries) -> tuple[Array, _Entries]:
+def _attend(seen: Array, heads: Heads, earlier: _Entries) -> tuple[Array, _Entries]:
     """Over the first step's entries of the text so far, and the later steps' entries of the query's own slot."""
     batch, count, _ = seen.shape
+    q, k, v = heads.finished()
     queries, k, v = (x.reshape(batch, count, *x.shape[1:]).swapaxes(1, 2) for x in (q, k, v))
     (keys, values), *later = entries = [*earlier, (k, v)]
     own = [tuple(x[:, :, :: x.shape[2] // count] for x in entry) for entry in later]

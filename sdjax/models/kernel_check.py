@@ -1,0 +1,165 @@
+"""Compares each kernel with XLA's reference, on the device and at a model's own shapes, before the model uses it."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from sdjax.cache.batch import Runs, TokenBatch
+from sdjax.cache.paged import NO_SLOT, KVCache
+from sdjax.models.config import DecoderConfig
+from sdjax.models.decoder import Attention
+from sdjax.models.named import NamedWeights
+from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
+from sdjax.ops.backend import Backend
+from sdjax.ops.heads import Heads
+from sdjax.ops.norm import Residual
+
+logger = logging.getLogger(__name__)
+
+_Model = TypeVar("_Model", bound=NamedWeights)
+_PAGE, _PAGES = 16, 12
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerShape:
+    """All that the kernels depend on, for one device's part of a layer."""
+
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    qkv_bias: bool
+    qk_norm: bool
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, config: DecoderConfig, dtype: np.dtype, backend: Backend) -> "LayerShape":
+        heads, kv_heads = config.heads // backend.shards, backend.held_heads(config.kv_heads) // backend.shards
+        return cls(config.hidden_size, heads, kv_heads, config.head_size, config.qkv_bias, config.qk_norm, dtype)
+
+
+def with_checked_kernels(model: _Model) -> _Model:
+    """The model, which from now on uses the reference if a Triton kernel failed."""
+    backend = model.backend
+    if backend.kernels == "triton":
+        configs = {module.config for _, module in nnx.iter_modules(model) if isinstance(module, Attention)}
+        if not all(_all_pass(LayerShape.of(config, model.dtype, backend), backend.unsharded) for config in configs):
+            model.backend = backend.reference
+    return model
+
+
+@functools.cache
+def _all_pass(shape: LayerShape, backend: Backend) -> bool:
+    for name in KERNEL_CASES:
+        try:
+            check_kernel(name, shape, backend)
+        except Exception as error:  # Triton, XLA and the driver each fail in ways of their own.
+            reason = " ".join(str(error).split())[:300]
+            logger.warning("The %s kernel failed its check, so XLA's slower reference runs: %s", name, reason)
+            return False
+    return True
+
+
+def check_kernel(name: str, shape: LayerShape, backend: Backend) -> float:
+    """The largest difference from the reference, as a share of the largest value. It raises if that is too much."""
+    case = KERNEL_CASES[name]
+    results = (case(_Inputs(shape, each)) for each in (backend, backend.reference))
+    errors = []
+    for got, expected in zip(*map(jax.tree.leaves, results), strict=True):
+        got, expected = np.asarray(got, np.float32), np.asarray(expected, np.float32)
+        errors.append(np.abs(got - expected).max() / np.abs(expected).max())
+    error, allowed = float(np.max(errors)), max(1e-4, 4 * float(jnp.finfo(shape.dtype).eps))
+    if not error <= allowed:
+        raise ArithmeticError(f"it differs from the reference by {error:.2g}, and rounding explains {allowed:.2g}")
+    return error
+
+
+class _Inputs:
+    """Random arguments, which are the same for every backend."""
+
+    def __init__(self, shape: LayerShape, backend: Backend) -> None:
+        self.shape, self.backend, self._rng = shape, backend, np.random.default_rng(0)
+        self.dtype = backend.activation_dtype(shape.dtype)
+        self.table = self._rng.permutation(2 * _PAGES).reshape(2, _PAGES).astype(np.int32)
+
+    def wide(self, *shape: int) -> np.ndarray:
+        return self._rng.standard_normal(shape, np.float32)
+
+    def activations(self, *shape: int) -> np.ndarray:
+        return self.wide(*shape).astype(self.dtype)
+
+    def pool(self) -> KVPool:
+        shape = self.shape
+        values = self.wide(self.table.size * _PAGE, shape.kv_heads, 2, shape.head_size).astype(shape.dtype)
+        data: Any = values.view(self.backend.storage_dtype(shape.dtype))
+        return KVPool(data, shape.dtype, _PAGE, self.backend)
+
+
+def _add_and_norm(inputs: _Inputs) -> Any:
+    size = inputs.shape.hidden_size
+    stream = jax.tree.map(jnp.asarray, (inputs.activations(3, size), inputs.wide(3, size)))
+    norm = jax.jit(functools.partial(Residual.total_and_norm, eps=1e-6))
+    return norm(Residual(*stream, inputs.backend), inputs.activations(size))
+
+
+def _rotate_and_write(inputs: _Inputs) -> Any:
+    shape, slots = inputs.shape, np.array([70, 3, NO_SLOT], np.int32)
+    widths = [count * shape.head_size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    angle = inputs.wide(len(slots), 1, shape.head_size // 2)
+    fields: Any = (
+        tuple(inputs.wide(len(slots), width) for width in widths),
+        tuple(inputs.activations(width) for width in widths if shape.qkv_bias),
+        tuple(inputs.activations(shape.head_size) for _ in range(2 * shape.qk_norm)),
+        np.stack([np.cos(angle), np.sin(angle)]),
+    )
+    q, pool = jax.jit(KVPool.write)(inputs.pool(), slots, Heads(*fields, eps=1e-6, dtype=inputs.dtype))
+    return q, np.asarray(pool.data).view(shape.dtype)
+
+
+def _attention(inputs: _Inputs) -> Any:
+    """Small and large tiles, each with its keys split between cores and not: those are the kernel's four forms."""
+    shape, backend = inputs.shape, inputs.backend
+
+    @functools.partial(jax.jit, static_argnames="split")
+    def attend(q: Array, pool: KVPool, counts: Array, split: bool) -> Array:
+        if backend.chip:
+            chip = dataclasses.replace(backend.chip, cores=4 * shape.heads * len(q) if split else 0)
+            pool = pool.replace(backend=dataclasses.replace(backend, chip=chip))
+        runs = Runs.of(counts, len(q))
+        batch = TokenBatch.causal(runs, jnp.asarray(inputs.table), jnp.array([150, 37]), jnp.zeros(len(q), jnp.int32))
+        # The second row's tokens are siblings in a tree: each sees the first of them, and itself.
+        bits = jnp.stack([1 | 1 << runs.index, jnp.zeros_like(runs.index)], axis=1)
+        in_tree = runs.row == 1
+        batch = batch.replace(base=jnp.where(in_tree, 37, batch.base), bits=jnp.where(in_tree[:, None], bits, 0))
+        tile = tile_tokens(backend, shape.heads // shape.kv_heads, shape.head_size, len(q))
+        return paged_attention(q, pool, batch.layout(tile, window=120), tile)
+
+    pool, results = inputs.pool(), []
+    for counts in ([1, 0], [14, 6]):
+        q = inputs.activations(sum(counts), shape.heads, shape.head_size)
+        forms = [attend(q, pool, np.array(counts, np.int32), split and bool(backend.chip)) for split in (False, True)]
+        results.append(forms)
+    return results
+
+
+def _keep_paths(inputs: _Inputs) -> Any:
+    cache = KVCache((inputs.pool(), inputs.pool()))
+    root, path, depth = (np.array(values, np.int32) for values in ([14, 40], [[0, 2, 3, 5], [0, 1, 4, 0]], [3, 2]))
+    cache = jax.jit(functools.partial(KVCache.keep_paths, most=8))(cache, inputs.table, root, path, depth)
+    return [np.asarray(pool.data).view(pool.dtype) for pool in cache.layers]
+
+
+KERNEL_CASES: dict[str, Callable[[_Inputs], Any]] = {
+    "add and norm": _add_and_norm,
+    "rope and cache write": _rotate_and_write,
+    "attention": _attention,
+    "path move": _keep_paths,
+}

@@ -1,0 +1,73 @@
+"""NVIDIA cards: what kernels and programs are sized by, and descriptions of cards that are not there."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+from jax.experimental import topologies
+
+_MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """What a kernel's grid and tiles depend on."""
+
+    capability: int  # 90 stands for compute capability 9.0.
+    cores: int  # These are streaming multiprocessors.
+    shared_bytes: int  # This is the most shared memory that one block may ask for.
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Chip":
+        major, minor = device.compute_capability.split(".")
+        return cls(10 * int(major) + int(minor), device.core_count, device.shared_memory_per_block_optin)
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    name: str
+    chip: Chip
+    memory_bytes: int  # The driver keeps some of what the box says.
+    bytes_per_second: float
+
+
+# The figures are from NVIDIA's data sheets, but for the memory, which is about what CUDA reports on each card.
+CARDS = {
+    "h100": Card("NVIDIA H100 80GB HBM3", Chip(90, 132, 232_448), 81_000 * _MIB, 3352e9),
+    "a100": Card("NVIDIA A100-SXM4-80GB", Chip(80, 108, 166_912), 81_000 * _MIB, 2039e9),
+    "l4": Card("NVIDIA L4", Chip(89, 58, 101_376), 22_500 * _MIB, 300e9),
+    "rtx4090": Card("NVIDIA GeForce RTX 4090", Chip(89, 128, 101_376), 24_100 * _MIB, 1008e9),
+    "rtx3090": Card("NVIDIA GeForce RTX 3090", Chip(86, 82, 101_376), 24_100 * _MIB, 936e9),
+}
+
+
+def absent_devices(card: Card, count: int = 1) -> Sequence[jax.Device]:
+    """Devices that XLA can compile for, though nothing can run on them. It needs JAX's CUDA plugin, but no driver."""
+    chip = card.chip
+    description = f"""
+        gpu_device_info {{
+          threads_per_block_limit: 1024
+          threads_per_warp: 32
+          threads_per_core_limit: {2048 if chip.capability % 10 == 0 else 1536}
+          shared_memory_per_block: 49152
+          shared_memory_per_block_optin: {chip.shared_bytes}
+          shared_memory_per_core: {chip.shared_bytes + 1024}
+          core_count: {chip.cores}
+          fpus_per_core: 128
+          registers_per_core_limit: 65536
+          registers_per_block_limit: 65536
+          block_dim_limit_x: 2147483647
+          block_dim_limit_y: 65535
+          block_dim_limit_z: 65535
+          clock_rate_ghz: 1.98
+          memory_bandwidth: {int(card.bytes_per_second)}
+          device_memory_size: {card.memory_bytes}
+          l2_cache_size: 52428800
+          cuda_compute_capability {{ major: {chip.capability // 10} minor: {chip.capability % 10} }}
+        }}
+        platform_name: "CUDA"
+        device_description_str: "{card.name}"
+        dnn_version_info {{ major: 9 minor: 12 }}
+        runtime_version {{ major: 13 }}"""
+    jax.devices()  # JAX looks for its plugins when it starts.
+    return topologies.get_topology_desc("absent", "cuda", target_config=description, topology=f"1x1x{count}").devices

@@ -1,0 +1,114 @@
+"""All that lies between a layer's first product and its attention, as one kernel: biases, norms, rope, cache write."""
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array, Float, Int
+
+from sdjax.ops.backend import Backend
+from sdjax.ops.gpu_kernels.launch import InPlace, launch
+from sdjax.ops.heads import Heads
+
+
+def rotate_and_write(
+    heads: Heads, slots: Int[Array, " tokens"], pool: Array, backend: Backend
+) -> tuple[Float[Array, "tokens heads size"], Array]:
+    """The finished queries, and the pool with the finished keys and values in it."""
+    tokens, (capacity, kv_heads, _, size) = len(slots), pool.shape
+    query_heads = heads.parts[0].shape[1] // size
+    # The parts are slices of one product, so XLA joins them again at no cost.
+    projected = jnp.concatenate(heads.parts, axis=1)
+    bias = jnp.concatenate(heads.biases) if heads.biases else None
+    q, pool = launch(
+        rope_write,
+        backend,
+        (tokens, kv_heads, 1),
+        [projected, bias, *(heads.norms or (None, None)), heads.angles, slots, pool],
+        [jax.ShapeDtypeStruct((tokens, query_heads, size), heads.dtype), InPlace(pool)],
+        warps=2,
+        TOKENS=tokens,
+        CAPACITY=capacity,
+        HEADS=query_heads,
+        KV_HEADS=kv_heads,
+        SIZE=size,
+        GROUP=triton.next_power_of_2(query_heads // kv_heads),
+        PAIRS=triton.next_power_of_2(size // 2),
+        EPS=heads.eps,
+        LARGEST=float(jnp.finfo(pool.dtype).max),
+    )
+    return q, pool
+
+
+@triton.jit
+def rope_write(
+    projected_ptr,
+    bias_ptr,
+    q_norm_ptr,
+    k_norm_ptr,
+    angles_ptr,
+    slots_ptr,
+    old_pool_ptr,
+    q_ptr,
+    pool_ptr,
+    TOKENS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAIRS: tl.constexpr,
+    EPS: tl.constexpr,
+    LARGEST: tl.constexpr,
+):
+    """One program takes one token's KV head and its query heads. Each head is held as its two halves, a and b."""
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    projected = projected_ptr + token * (HEADS + 2 * KV_HEADS) * SIZE
+    pair = tl.arange(0, PAIRS)[None, :]
+    inside = pair < SIZE // 2
+    cos = tl.load(angles_ptr + token * (SIZE // 2) + pair, inside, 0.0)
+    sin = tl.load(angles_ptr + (TOKENS + token) * (SIZE // 2) + pair, inside, 0.0)
+
+    member = tl.arange(0, GROUP)[:, None]
+    column = (kv_head * (HEADS // KV_HEADS) + member) * SIZE + pair
+    live = inside & (member < HEADS // KV_HEADS)
+    a, b = _load_halves(projected, bias_ptr, column, live, SIZE)
+    a, b = _norm_and_rotate(a, b, q_norm_ptr, cos, sin, pair, SIZE, EPS)
+    tl.store(q_ptr + token * HEADS * SIZE + column, a, live)
+    tl.store(q_ptr + token * HEADS * SIZE + column + SIZE // 2, b, live)
+
+    key_a, key_b = _load_halves(projected, bias_ptr, (HEADS + kv_head) * SIZE + pair, inside, SIZE)
+    key_a, key_b = _norm_and_rotate(key_a, key_b, k_norm_ptr, cos, sin, pair, SIZE, EPS)
+    value_a, value_b = _load_halves(projected, bias_ptr, (HEADS + KV_HEADS + kv_head) * SIZE + pair, inside, SIZE)
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    entry = pool_ptr + (slot * KV_HEADS + kv_head) * 2 * SIZE + pair
+    written = inside & (slot < CAPACITY)
+    _store_entry(entry, key_a, value_a, written, SIZE, LARGEST)
+    _store_entry(entry + SIZE // 2, key_b, value_b, written, SIZE, LARGEST)
+
+
+@triton.jit
+def _load_halves(projected, bias_ptr, column, live, SIZE: tl.constexpr):
+    a = tl.load(projected + column, live, 0.0)
+    b = tl.load(projected + column + SIZE // 2, live, 0.0)
+    if bias_ptr is not None:
+        a += tl.load(bias_ptr + column, live, 0.0).to(tl.float32)
+        b += tl.load(bias_ptr + column + SIZE // 2, live, 0.0).to(tl.float32)
+    return a, b
+
+
+@triton.jit
+def _norm_and_rotate(a, b, weight_ptr, cos, sin, pair, SIZE: tl.constexpr, EPS: tl.constexpr):
+    if weight_ptr is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / SIZE + EPS)[:, None]
+        a *= scale * tl.load(weight_ptr + pair, pair < SIZE // 2, 0.0).to(tl.float32)
+        b *= scale * tl.load(weight_ptr + pair + SIZE // 2, pair < SIZE // 2, 0.0).to(tl.float32)
+    return a * cos - b * sin, b * cos + a * sin
+
+
+@triton.jit
+def _store_entry(entry, key, value, written, SIZE: tl.constexpr, LARGEST: tl.constexpr):
+    """A value that is not finite spoils its key instead, as in `KVPool.write`."""
+    finite = tl.abs(value) <= LARGEST
+    tl.store(entry, tl.where(finite, key, float("nan")), written)
+    tl.store(entry + SIZE, tl.where(finite, value, 0.0), written)

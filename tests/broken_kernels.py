@@ -1,0 +1,36 @@
+"""Breaks one Triton kernel on purpose, each in another way."""
+
+import contextlib
+import importlib
+from unittest import mock
+
+import jax
+
+from sdjax.models import kernel_check
+
+
+def refuse(**constants):
+    raise RuntimeError("too much shared memory:\n102656 bytes")
+
+
+# For each kernel: its module, and a change to the constants that it is launched with.
+BREAKS = {
+    "add and norm": ("norm", lambda **constants: constants | {"EPS": 1.0}),
+    "rope and cache write": ("rotary", lambda **constants: constants | {"CAPACITY": 64}),
+    "attention": ("attention", lambda **constants: constants | ({"SPLITS": 1} if "AT_ONCE" in constants else {})),
+    "path move": ("paths", refuse),
+}
+
+
+@contextlib.contextmanager
+def broken(name):
+    file, change = BREAKS[name]
+    module = importlib.import_module(f"sdjax.ops.gpu_kernels.{file}")
+    launch = module.launch
+    jax.clear_caches()
+    with (
+        mock.patch.object(module, "launch", lambda *args, **constants: launch(*args, **change(**constants))),
+        mock.patch.object(kernel_check, "_all_pass", kernel_check._all_pass.__wrapped__),
+    ):
+        yield
+    jax.clear_caches()
