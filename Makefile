@@ -1,11 +1,15 @@
 # Each target makes the virtual environment that it needs. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
+# A release of jax for the tests, such as 0.11. By default it is the newest that this Python can have.
+JAX ?=
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
+# With no GPU, the tests still compile for one. They use CUDA 13, whose libraries come with torch.
+TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint
+.PHONY: demo test test-quick lint
 
 demo: .venv/installed
 	$(BIN)/sdjax bench $(TARGET) --speculative-config '{"model": "$(DRAFT)", "num_speculative_tokens": 4}' \
@@ -15,6 +19,9 @@ demo: .venv/installed
 test: .venv/installed-test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not download'
 	$(BIN)/pytest -q -n 2 --dist worksteal -m download
+
+test-quick: .venv/installed-test
+	$(BIN)/pytest -q -n 2 --dist worksteal -m quick
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
@@ -29,6 +36,11 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e '.$(if $(CUDA),[cuda])'
 	touch $@
 
+# The speculators package pins other releases of what sdjax needs, so it comes without its dependencies.
 .venv/installed-test: .venv/installed
-	$(BIN)/pip install -q -e '.[test]'
+	$(BIN)/pip install -q -e '.[test]' $(if $(TEST_CUDA),-e '.[$(TEST_CUDA)]') $(if $(JAX),'jax==$(JAX).*')
+	$(BIN)/pip install -q --no-deps speculators==0.9.0 hs-connectors==0.9.0
+ifeq ($(TEST_CUDA),cuda13) # JAX's plugin would print a traceback at every start, since it finds no driver.
+	echo 'import os; os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")' > "$$(echo .venv/lib/*/site-packages)/no-gpu.pth"
+endif
 	touch $@

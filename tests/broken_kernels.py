@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from unittest import mock
 
 import jax
@@ -34,3 +35,13 @@ def broken(name):
     ):
         yield
     jax.clear_caches()
+
+
+def run_broken(name, function):
+    """For another process, which a mock would not reach."""
+    with broken(name):
+        return function()
+
+
+def crash():
+    os._exit(1)

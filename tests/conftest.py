@@ -1,6 +1,7 @@
 import importlib.metadata
 import logging
 import os
+import shutil
 
 # The suite's time goes into compiling small programs, which is several times quicker unoptimised.
 flags = "--xla_backend_optimization_level=0"
@@ -12,9 +13,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("SDJAX_NUM_THREADS", "1")  # Each core has a worker of its own.
+if not shutil.which("nvidia-smi"):  # The CUDA plugin is then there only to compile for cards that are absent.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 import jax
+import jaxtyping
 import pytest
+
+from tests import shapes
+
+jaxtyping.install_import_hook(shapes.MODULES, "tests.shapes.check")
 
 
 def pytest_runtest_setup(item):

@@ -42,7 +42,7 @@ def run_checking_drafts(llm, reference, prompts, params):
     engine.run_ahead, proposer = False, engine.runner.programs.proposer
 
     def step_and_check():
-        advanced, rows = step(), jax.device_get(engine.runner._requests)
+        advanced, rows = step(), jax.device_get(engine.runner._rows).unpack(engine.runner.programs.row_format)
         for request in advanced:
             if request.draft_size and not request.finished:
                 key = None if request.params.is_greedy else rows.sampling.key[request.row]

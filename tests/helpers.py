@@ -15,9 +15,11 @@ import torch
 import transformers
 
 from sdjax import LLM, SamplingParams
-from sdjax.engine import building
+from sdjax.engine import sizing
+from sdjax.engine.buckets import Buckets
 from sdjax.ops import native
 from sdjax.ops.backend import choose_backend
+from sdjax.ops.control import gpu_branches
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -129,28 +131,26 @@ def ngram(k=3, **keys):
 
 
 def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False, **options):
-    """`like_gpu` takes a GPU's control flow on any platform: its buckets, joined programs and run-ahead.
+    """`like_gpu` runs what a GPU would on any platform: its buckets, joined programs, run-ahead, branches and types.
 
     The suite's time goes into compiling, so without `all_buckets` each kind of program has only its largest size.
     """
     defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}
     defaults["skip_tokenizer_init"] = not (Path(folder) / "tokenizer.json").exists() and folder not in (SMOL, SMOL_360M)
-    with mock.patch.object(building, "_CPU", dataclasses.replace(building._CPU, launch_bound=like_gpu)):
-        llm = LLM(folder, speculative_config=speculative_config, **defaults | options)
-    if not all_buckets:
-        runner, kinds = (
-            llm._engine.runner,
-            ("tokens", "logits", "absorbed", "drafts", "joined", "logprob_sizes", "tops"),
-        )
-        runner.buckets = dataclasses.replace(
-            runner.buckets, **{kind: getattr(runner.buckets, kind)[-1:] for kind in kinds}
-        )
-    return llm
+    choose = Buckets.choose if all_buckets else _largest_buckets
+    with gpu_branches(like_gpu), mock.patch.object(sizing, "Buckets", mock.Mock(choose=choose)):
+        return LLM(folder, speculative_config=speculative_config, **defaults | options)
 
 
-def shared_llm(folder, speculative_config=None, **options):
+def _largest_buckets(*arguments):
+    buckets = Buckets.choose(*arguments)
+    kinds = ("tokens", "logits", "absorbed", "drafts", "joined", "resting", "logprob_sizes", "tops")
+    return dataclasses.replace(buckets, **{kind: getattr(buckets, kind)[-1:] for kind in kinds})
+
+
+def shared_llm(folder, speculative_config=None, like_gpu=False, **options):
     """As `small_llm`, but compiled once for all the tests that ask for it. They must leave it awake and unchanged."""
-    llm = _shared_llm(folder, json.dumps([speculative_config, options], sort_keys=True))
+    llm = _shared_llm(folder, json.dumps([speculative_config, options | {"like_gpu": like_gpu}], sort_keys=True))
     llm.reset_prefix_cache()
     llm.spec_stats(reset=True)
     return llm

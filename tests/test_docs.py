@@ -38,7 +38,7 @@ def test_the_commands_have_only_flags_that_exist():
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("sdjax ") and " [--" not in line]
     assert len(commands) > 5
     for command in commands:
-        with mock.patch.object(cli._COMMANDS[command[0]], "run") as run:
+        with mock.patch.object(cli._COMMANDS[command[0]], "run", return_value=None) as run:
             assert cli.main(command) == 0
         run.assert_called_once()
 

@@ -19,7 +19,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12"] # the first gets jax 0.10, and the second jax 0.11
+        include:
+          - { python: "3.11", jax: "0.10" }
+          - { python: "3.12", jax: "0.11" }
+          - { python: "3.12", jax: "0.12" }
     steps:
       - uses: actions/checkout@v4
         with:
@@ -31,4 +34,11 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: smollm2
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/sdjax
+          key: programs-${{ matrix.jax }}-${{ hashFiles('sdjax/**') }}
+          restore-keys: programs-${{ matrix.jax }}-
       - run: .ci/run
+        env:
+          JAX: ${{ matrix.jax }}

@@ -1,5 +1,7 @@
 """The sizes of some well-known models, so that a step can be timed with no download."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 
@@ -27,3 +29,12 @@ SHAPES = {
     "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tied=False),
 }
 DRAFTER_SHAPES = {"EAGLE-3-8B": SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 1, "draft_vocab_size": 32000}}
+
+
+def folder_for(model: str, scratch: Path) -> str:
+    """For one of these names, a new folder in `scratch` with its config.json. Any other model comes back as it is."""
+    if not (fields := (SHAPES | DRAFTER_SHAPES).get(model)):
+        return model
+    (scratch / model).mkdir(exist_ok=True)
+    (scratch / model / "config.json").write_text(json.dumps(fields))
+    return str(scratch / model)

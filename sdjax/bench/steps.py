@@ -1,7 +1,6 @@
 """What one step of the whole engine costs, on dummy weights. It says nothing about acceptance."""
 
 import dataclasses
-import json
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from sdjax.bench.machine import Machine, measure_machine
-from sdjax.bench.shapes import DRAFTER_SHAPES, SHAPES
+from sdjax.bench.shapes import SHAPES, folder_for
 from sdjax.bench.speed import step_bytes
 from sdjax.engine.request import Request
 from sdjax.llm import LLM
@@ -88,10 +87,10 @@ def step_costs(
 
 def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, Any]) -> StepCost:
     steps = 8 if default_device().platform == "cpu" else 100
-    model, speculative = _folder(case.model, scratch), None
+    model, speculative = folder_for(case.model, scratch), None
     if case.draft:
         shape = {"num_speculative_tokens": case.depth or case.tokens - 1, "num_tree_nodes": case.tokens - 1}
-        speculative = {"model": _folder(case.draft, scratch), **shape}
+        speculative = {"model": folder_for(case.draft, scratch), **shape}
     elif case.context and case.tokens > 1:
         speculative = {"proposer": _Filler(case.tokens - 1)}
     # Room for the steps before all have joined, and for a dummy draft model that is always right.
@@ -134,11 +133,3 @@ def _time_prefill(llm: LLM, case: Case) -> float:
         )
         times.append(time.perf_counter() - started)
     return min(times)
-
-
-def _folder(model: str, scratch: Path) -> str:
-    if not (fields := (SHAPES | DRAFTER_SHAPES).get(model)):
-        return model
-    (scratch / model).mkdir(exist_ok=True)
-    (scratch / model / "config.json").write_text(json.dumps(fields))
-    return str(scratch / model)

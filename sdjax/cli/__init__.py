@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from sdjax.cli import bench, bench_serve, chat, generate, serve, train
+from sdjax.cli import bench, bench_serve, chat, doctor, estimate, generate, serve, train
 
 _COMMANDS = {
     "generate": generate,
@@ -14,6 +14,8 @@ _COMMANDS = {
     "bench": bench,
     "bench serve": bench_serve,
     "train": train,
+    "estimate": estimate,
+    "doctor": doctor,
 }
 
 
@@ -32,10 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("sdjax").setLevel(logging.INFO)
     try:
-        _COMMANDS[name].run(args)
+        return _COMMANDS[name].run(args) or 0
     except ValueError as error:
         print(f"sdjax {name}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0

@@ -9,7 +9,7 @@ import time
 
 from sdjax.cli import flags
 from sdjax.llm import LLM
-from sdjax.ops import memory
+from sdjax.ops import allocator
 from sdjax.serve import ServeOptions
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     server.listen(options).close()  # so that these two fail before the model is loaded
     app.read_template(options.chat_template)
     if options.sleep_after_idle:
-        memory.prefer_releasable_allocator()
+        allocator.prepare_for_sleep()
     with LLM(args.model, **flags.engine_options(args)) as llm:
         caught = _catch_once()
         running = server.Server(llm, **keywords)

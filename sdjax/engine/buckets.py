@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,9 +11,14 @@ import numpy as np
 
 from sdjax.engine.plan import Limits, Plan
 
-_MAX_JOINED_TOKENS = 128  # beyond this a step outlasts its launches
+MAX_PROGRAMS = 60
+MAX_JOINED_REQUESTS = 64  # With more, a step outlasts its launches.
 _USUAL_TOP = 20  # a larger `max_logprobs` gets a program of its own
 _POWERS = [2**n for n in range(25)]
+# Under the planner, the requests and tokens of joined steps. A GPU verifies 128 tokens in little more time than one.
+_PLANNED_RUNGS = ((1, 64), (2, 128), (4, 128), (8, 128), (16, 128), (16, 256), (32, 256), (64, 256), (64, 512))
+# When there are too many programs, sizes are dropped. This says how much padding hurts in each kind of program.
+_COST_OF_PADDING = {"tokens": 6, "joined": 6, "resting": 1, "logits": 1, "absorbed": 1, "drafts": 1}
 
 
 class Shape(NamedTuple):
@@ -23,13 +29,25 @@ class Shape(NamedTuple):
     filtered: bool
     joined: bool = False  # one program for the whole step, on `drafts` rows
     depth: int | None = None  # under the planner, the most levels of the drafter that absorbs
-    rests: bool = False  # a joined program that has a proposer does not draft
+    rests: bool = False  # a joined program that has a proposer neither verifies nor drafts
+
+    @property
+    def drafts_filtered(self) -> bool:
+        """The variant of the draft program. Lookups have no logits to filter, so one variant serves them."""
+        return self.filtered or self.depth == 0
 
 
 class LogprobShape(NamedTuple):
     size: int  # positions in one block
     top: int
     blocks: int = 1
+
+
+class Rung(NamedTuple):
+    """The size of a joined program."""
+
+    requests: int
+    tokens: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,49 +57,77 @@ class Buckets:
     logits: tuple[int, ...]
     absorbed: tuple[int, ...]
     drafts: tuple[int, ...]
-    joined: tuple[int, ...]  # the request counts at which decode-only steps are one program
+    joined: tuple[Rung, ...]  # the sizes at which a decode step is one program; each holds all before it
     filtered: tuple[bool, ...]  # the variants of sampling; a CPU needs one, since it skips unused filters as it runs
     logprob_sizes: tuple[int, ...]
     tops: tuple[int, ...]
     depths: tuple[int, ...] = ()  # for the planner to choose from. A CPU needs no middle one: it can stop as it runs.
     pays_for_padding: bool = False
-    resting: int = 0  # the most requests in a joined step that has no drafts, on an engine with a drafter
+    resting: tuple[int, ...] = ()  # the requests in joined steps that have no drafts, on an engine with a drafter
 
     @classmethod
     def choose(cls, limits: Limits, max_logprobs: int, launch_bound: bool) -> "Buckets":
         """On a GPU, launches are dear and small batches cost the same; on a CPU it is the other way round."""
-        width, most = 1 + limits.nodes, limits.tokens
-        max_logits, small = min(most, limits.rows * width), [*_POWERS, width]
         tops = _up_to([_USUAL_TOP], max_logprobs)
-        deepest = limits.planned_depth
-        if not launch_bound:
-            return cls(
-                limits,
-                tokens=_up_to(small, most),
-                logits=_up_to(small, max_logits),
-                absorbed=(*_up_to(small, most)[:-1], limits.absorb_tokens),
-                drafts=_up_to(_POWERS[::2], limits.rows),
-                joined=(),
-                filtered=(True,),
-                logprob_sizes=(min(32, most),),
-                tops=tops,
-                depths=() if deepest is None else _up_to([0], deepest),
-            )
-        joinable = min(most, max(_MAX_JOINED_TOKENS, width))
+        buckets = cls._for_gpu(limits, tops) if launch_bound else cls._for_cpu(limits, tops)
+        while buckets.num_programs > MAX_PROGRAMS:
+            buckets = buckets._without_least_useful()
+        return buckets
+
+    @classmethod
+    def _for_cpu(cls, limits: Limits, tops: tuple[int, ...]) -> "Buckets":
+        sizes, deepest = [*_POWERS, 1 + limits.nodes], limits.planned_depth
         return cls(
             limits,
-            tokens=_up_to(_POWERS[4:] + [3 * size for size in _POWERS[6:]], most),
-            logits=_up_to([16, 64, 128, 256, 512, *_POWERS[11:]], max_logits),
-            absorbed=(*_up_to(_POWERS[4:], most)[:-1], limits.absorb_tokens),
-            drafts=_up_to(_POWERS[2::2], limits.rows),
-            joined=tuple(rows for rows in _POWERS[:5] if rows * width <= joinable and rows < 2 * limits.rows),
-            filtered=(False, True),
-            logprob_sizes=_up_to([16], min(256, most)),
-            tops=tuple(sorted({0, *tops})),
-            depths=() if deepest is None else _up_to([0, (deepest + 1) // 2], deepest),
-            pays_for_padding=True,
-            resting=min(16, limits.rows) if limits.nodes else 0,
+            tokens=_up_to(sizes, limits.tokens),
+            logits=_up_to(sizes, limits.max_logits),
+            absorbed=(*_up_to(sizes, limits.tokens)[:-1], limits.absorb_tokens),
+            drafts=_up_to(_POWERS[::2], limits.rows),
+            joined=(),
+            filtered=(True,),
+            logprob_sizes=(min(32, limits.tokens),),
+            tops=tops,
+            depths=() if deepest is None else _up_to([0], deepest),
         )
+
+    @classmethod
+    def _for_gpu(cls, limits: Limits, tops: tuple[int, ...]) -> "Buckets":
+        deepest, most_joined = limits.planned_depth, min(limits.rows, MAX_JOINED_REQUESTS)
+        # A head's levels cost so little that it is not worth the programs to stop halfway. A draft model's do not.
+        halfway = [] if limits.reads_features else [((deepest or 0) + 1) // 2]
+        return cls(
+            limits,
+            tokens=_up_to(_POWERS[4:] + [3 * size for size in _POWERS[6:]], limits.tokens),
+            logits=_up_to([16, 64, 128, 256, *_POWERS[10:]], limits.max_logits),
+            absorbed=(*_up_to(_POWERS[4:], limits.tokens)[:-1], limits.absorb_tokens),
+            drafts=_up_to(_POWERS[2::2], limits.rows),
+            joined=_rungs(limits, most_joined),
+            filtered=(False, True),
+            logprob_sizes=_up_to([16], min(256, limits.tokens)),
+            tops=tuple(sorted({0, *tops})),
+            depths=() if deepest is None else _up_to([0, *halfway], deepest),
+            pays_for_padding=True,
+            resting=_up_to([1, 16], most_joined) if limits.nodes else (),
+        )
+
+    @property
+    def num_programs(self) -> int:
+        """All that the runner can ever compile."""
+        limits, variants = self.limits, self._variants()
+        drafting = {(Shape(0, 0, 0, 0, filtered, depth=depth).drafts_filtered, depth) for filtered, depth in variants}
+        counts = {
+            "allocate, admit, admit_rules and put_masks": 4,
+            "snapshot": limits.nodes > 0,
+            "forget": limits.observes,
+            "score": len(self.tokens),
+            "accept": len(self.logits) * len(self.filtered),
+            "logprobs": len(self.logprob_sizes) * len(self.tops),
+            "observe": len(self.logits) * limits.observes,
+            "absorb": len(self.absorbed) * limits.absorbs,
+            "draft": len(self.drafts) * len(drafting) * (limits.nodes > 0),
+            "joined": len(self.joined) * len(variants) + len(self.resting) * len(self.filtered),
+        }
+        return sum(counts.values())
 
     def shape_for(self, plan: Plan) -> Shape:
         tokens = logits = absorbed = drafts = 0
@@ -91,14 +137,9 @@ class Buckets:
         filtered = self.filtered[0] or any(work.request.filtered for work in plan.work if work.logits)
         depth = plan.choice.depth * any(work.deep for work in plan.work) if self.depths else None
         # A grammar's masks are made while the target runs, so its steps are never joined.
-        decodes = all(work.decodes and not work.request.grammar for work in plan.work)
-        if decodes and not drafts and tokens == len(plan.work) <= self.resting:
-            shape = self._resting_shape(filtered)
-            if absorbed <= shape.absorbed:
-                return shape
-        if decodes and self.joined and len(plan.work) <= self.joined[-1] and (drafts or not self.limits.nodes):
-            shape = self._joined_shape(_fit(self.joined, len(plan.work)), filtered, depth)
-            if absorbed <= shape.absorbed:
+        if self.joined and all(work.decodes and not work.request.grammar for work in plan.work):
+            shape = self.joined_shape_for(len(plan.work), tokens, drafts > 0, filtered, depth)
+            if shape and absorbed <= shape.absorbed:
                 return shape
         if absorbed and self.limits.reads_features:
             absorbed = max(absorbed, tokens)
@@ -111,13 +152,21 @@ class Buckets:
             depth=depth,
         )
 
+    def joined_shape_for(
+        self, requests: int, tokens: int, drafts: bool, filtered: bool, depth: int | None
+    ) -> Shape | None:
+        """The one program that takes such a decode step, if there is one."""
+        if self.resting and not drafts and tokens == requests <= self.resting[-1]:
+            return self._resting_shape(_fit(self.resting, requests), filtered)
+        rung = next((rung for rung in self.joined if requests <= rung.requests and tokens <= rung.tokens), None)
+        return self._joined_shape(rung, filtered, depth) if rung else None
+
     def charged(self, requests: int, tokens: Any) -> Any:
         """The tokens that a decode step pays for, for a count or an array of counts."""
         if not self.pays_for_padding:
             return tokens
-        if self.joined and requests <= self.joined[-1]:
-            return np.maximum(tokens, _fit(self.joined, requests) * (1 + self.limits.nodes))
-        return np.maximum(tokens, np.take(self.tokens, np.searchsorted(self.tokens, tokens), mode="clip"))
+        sizes = [rung.tokens for rung in self.joined if requests <= rung.requests] or self.tokens
+        return np.maximum(tokens, np.take(sizes, np.searchsorted(sizes, tokens), mode="clip"))
 
     def logprob_shape_for(self, plan: Plan) -> LogprobShape | None:
         positions = top = 0
@@ -132,25 +181,51 @@ class Buckets:
     def covering_shapes(self) -> Iterator[Shape]:
         """A few shapes that between them use every program of a step."""
         absorbed, drafts = self.absorbed if self.limits.absorbs else (0,), self.drafts if self.limits.nodes else (0,)
-        parts = (self.tokens, self.logits, absorbed, drafts)
-        variants = list(itertools.product(self.filtered, self.depths or [None]))
+        parts, variants = (self.tokens, self.logits, absorbed, drafts), self._variants()
         for (filtered, depth), i in itertools.product(variants, range(max(map(len, parts)))):
             tokens, logits, size, rows = (sizes[i % len(sizes)] for sizes in parts)
             yield Shape(tokens, logits, size, rows, filtered, depth=depth)
-        yield from (self._joined_shape(rows, *variant) for rows in self.joined for variant in variants)
-        yield from map(self._resting_shape, self.filtered if self.resting else ())
+        yield from (self._joined_shape(rung, *variant) for rung in self.joined for variant in variants)
+        yield from itertools.starmap(self._resting_shape, itertools.product(self.resting, self.filtered))
 
     def logprob_shapes(self) -> Iterator[LogprobShape]:
         return itertools.starmap(LogprobShape, itertools.product(self.logprob_sizes, self.tops))
 
-    def _resting_shape(self, filtered: bool) -> Shape:
-        rows = self.resting
+    def _variants(self) -> list[tuple[bool, int | None]]:
+        return list(itertools.product(self.filtered, self.depths or [None]))
+
+    def _resting_shape(self, rows: int, filtered: bool) -> Shape:
         return Shape(rows, rows, rows * self.limits.reads_features, rows, filtered, joined=True, rests=True)
 
-    def _joined_shape(self, rows: int, filtered: bool, depth: int | None) -> Shape:
-        size = rows * (1 + self.limits.nodes)
-        rests = depth == 0 and not self.limits.reads_features
-        return Shape(size, size, 0 if rests else size, rows, filtered, joined=True, depth=depth)
+    def _joined_shape(self, rung: Rung, filtered: bool, depth: int | None) -> Shape:
+        absorbs = depth != 0 or self.limits.reads_features
+        return Shape(rung.tokens, rung.tokens, rung.tokens * absorbs, rung.requests, filtered, joined=True, depth=depth)
+
+    def _without_least_useful(self) -> "Buckets":
+        """Drops the size whose loss adds the least padding, for the programs that it saves."""
+        options = []
+        for kind, cost in _COST_OF_PADDING.items():
+            sizes = getattr(self, kind)
+            octaves = [np.log2(size).mean() for size in sizes]
+            # The largest size has to stay, and so does the joined program for a lone request.
+            for index in range(kind == "joined", len(sizes) - 1):
+                fewer = dataclasses.replace(self, **{kind: sizes[:index] + sizes[index + 1 :]})
+                served = octaves[index] - octaves[index - 1] if index else 1
+                padding = octaves[index + 1] - octaves[index]
+                saved = self.num_programs - fewer.num_programs
+                options.append((cost * served * padding / saved if saved else math.inf, fewer))
+        return min(options, key=lambda option: option[0])[1]
+
+
+def _rungs(limits: Limits, most_requests: int) -> tuple[Rung, ...]:
+    """The last holds whatever that many requests may verify. A fixed drafter's others hold whole drafts too."""
+    width = 1 + limits.nodes
+    wanted = [(rows, rows * width) for rows in _POWERS] if limits.planned_depth is None else _PLANNED_RUNGS
+    rungs = set()
+    for requests, tokens in (*wanted, (most_requests, limits.tokens)):
+        requests = min(requests, most_requests)
+        rungs.add(Rung(requests, min(tokens, requests * width, limits.max_decode_tokens)))
+    return tuple(sorted(rungs))
 
 
 def _up_to(sizes: Iterable[int], largest: int) -> tuple[int, ...]:

@@ -2,95 +2,129 @@
 
 import dataclasses
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from sdjax.cache.allocator import pages_for
 from sdjax.config import Options, is_quantized
-from sdjax.engine.buckets import Buckets
-from sdjax.engine.compiler import use_persistent_cache
+from sdjax.engine.compiler import Compiler, use_persistent_cache
 from sdjax.engine.detokenizer import Vocabulary
 from sdjax.engine.engine import Engine
-from sdjax.engine.plan import Limits
-from sdjax.engine.programs import Programs
 from sdjax.engine.runner import Runner
+from sdjax.engine.sizing import DoesNotFit, Sizing, check_lengths, size_engine
 from sdjax.engine.weights import Weights
-from sdjax.models import Checkpoint, DecoderConfig
+from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.loading import load_decoder
-from sdjax.ops import memory
-from sdjax.ops.backend import choose_backend, default_device, make_mesh
+from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.ops import allocator, memory
+from sdjax.ops.backend import Backend, choose_backend, default_device, make_mesh
 from sdjax.ops.sharded import bytes_per_device
 from sdjax.spec import Merged, Proposer
+from sdjax.spec.fitting import Drafter
 from sdjax.spec.methods import choose_drafter
-from sdjax.spec.proposing import drafting_limit
-from sdjax.spec.setup import table_width
 
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Platform:
-    rows: int
-    tokens: int
-    launch_bound: bool  # launching a program takes the host about as long as running it takes the device
+class Blueprint(NamedTuple):
+    """All that the options settle before any weights are read."""
 
+    options: Options
+    checkpoint: Checkpoint
+    config: DecoderConfig
+    dtype: np.dtype
+    backend: Backend
+    drafter: Drafter | None
+    proposer: Proposer | None
 
-_CPU = _Platform(rows=32, tokens=256, launch_bound=False)
-_GPU = _Platform(rows=256, tokens=2048, launch_bound=True)
+    @classmethod
+    def of(cls, options: Options, checkpoint: Checkpoint, config: DecoderConfig, backend: Backend) -> "Blueprint":
+        dtype, speculative = config.resolve_dtype(options.dtype), options.speculative_config
+        config.check_shards(backend.shards)
+        check_lengths(options, config)
+        if speculative is None:
+            return cls(options, checkpoint, config, dtype, backend, None, None)
+        drafter = choose_drafter(speculative, config, checkpoint.name, options.load_format, backend.on_cpu)
+        proposer = drafter.proposer
+        if speculative.planned and not isinstance(proposer, Merged):
+            proposer = Merged.of([proposer], max_length=proposer.max_length)  # for its calibrated forecasts
+        return cls(options, checkpoint, config, dtype, backend, drafter, proposer)
+
+    def load_target(self, load_format: str | None = None) -> Decoder:
+        form = load_format or self.options.load_format, is_quantized(self.options.quantization)
+        return load_decoder(self.checkpoint, self.config, self.dtype, self.backend, *form)
+
+    def load_drafter(self) -> Any:
+        speculative = self.options.speculative_config
+        if self.drafter is None or speculative is None:
+            return None
+        split = speculative.draft_tensor_parallel_size > 1
+        return self.drafter.load(self.dtype, self.backend if split else self.backend.unsharded)
 
 
 def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig, tokenizer: Any) -> Engine:
-    dtype, speculative = config.resolve_dtype(options.dtype), options.speculative_config
-    if options.enable_sleep_mode:
-        memory.prefer_releasable_allocator()
+    configure_allocator(options)
     use_persistent_cache()
     backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
-    config.check_shards(backend.shards)
-    drafter = speculative and choose_drafter(speculative, config, checkpoint.name, options.load_format, backend.on_cpu)
-    proposer = drafter.proposer if drafter else None
-    if speculative and speculative.planned and proposer and not isinstance(proposer, Merged):
-        proposer = Merged.of([proposer], max_length=proposer.max_length)  # for its calibrated forecasts
+    blueprint, speculative = Blueprint.of(options, checkpoint, config, backend), options.speculative_config
     if speculative and speculative.model and tokenizer is not None:
         _check_same_tokens(tokenizer, checkpoint, Checkpoint(speculative.model, speculative.revision))
-    platform = _CPU if backend.on_cpu else _GPU
-    limits = _unpaged_limits(options, config, platform, proposer)
-
-    form = options.load_format, is_quantized(options.quantization)
     device, placement = default_device(), backend.placement()
-    draft_backend = backend if speculative and speculative.draft_tensor_parallel_size > 1 else backend.unsharded
-    draft_weights = Weights(lambda: drafter.load(dtype, draft_backend) if drafter else None, device, placement)
-    target_weights = Weights(lambda: load_decoder(checkpoint, config, dtype, backend, *form), device, placement)
+    if not backend.on_cpu:
+        _check_target_fits(blueprint, placement.device_set)
+    if not backend.on_cpu and blueprint.dtype == np.float32 and options.dtype == "auto":
+        logger.warning('The checkpoint is in float32. On a GPU, dtype="bfloat16" takes half the memory and is faster.')
+
+    allocator.keep_freed_memory(*placement.device_set)
+    drafter = Weights(blueprint.load_drafter, device, placement)
+    target = Weights(blueprint.load_target, device, placement)
     if options.enable_sleep_mode:
-        target_weights.pin()
-        draft_weights.pin()
-    bonus, processed = not (speculative and speculative.disable_bonus_tokens), options.logprobs_mode != "raw_logprobs"
-    programs = Programs(target_weights.outline, draft_weights.outline, proposer, limits, bonus, processed)
-    page_bytes = _page_bytes(programs)
-    spare = _working_bytes(limits, config, proposer)
-    held, devices = target_weights.bytes_per_device + draft_weights.bytes_per_device, placement.device_set
-    budget = options.kv_cache_memory_bytes or min(
-        memory.pool_budget(each, options.gpu_memory_utilization, held, spare) for each in devices
-    ) // (len(devices) if backend.on_cpu else 1)  # host devices share one memory
-    limits = _with_pool(limits, options, proposer, budget // page_bytes, page_bytes)
-    top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
-    programs = dataclasses.replace(programs, limits=limits)
-    buckets = Buckets.choose(limits, top, platform.launch_bound)
-    runner = Runner(target_weights, draft_weights, programs, buckets, placement)
-    run_ahead = platform.launch_bound if options.async_scheduling is None else options.async_scheduling
-    return Engine(
-        runner, run_ahead, None if tokenizer is None else Vocabulary(tokenizer), not options.disable_log_stats
-    )
+        target.pin()
+        drafter.pin()
+    held = bytes_per_device((target.outline, drafter.outline))
+    room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
+    sizing = _refuse_problem(size_engine(options, target.outline, drafter.outline, blueprint.proposer, room))
+    _log_sizes(sizing, options.max_model_len or config.max_length)
+    if room and room.limit == allocator.LIMIT:
+        share = options.gpu_memory_utilization
+        logger.warning("The engine gets less memory than gpu_memory_utilization=%s, because of %s", share, room.limit)
+
+    runner = Runner(target, drafter, sizing.programs, sizing.buckets, Compiler(placement, backend.mimics_gpu))
+    run_ahead = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
+    vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+    return Engine(runner, run_ahead, vocabulary, not options.disable_log_stats)
 
 
-def _page_bytes(programs: Programs) -> int:
-    """What one more page adds to the pools of target and drafter, on each device."""
+def configure_allocator(options: Options) -> None:
+    """It has an effect only before JAX starts."""
+    allocator.allow_share(options.gpu_memory_utilization)
+    if options.enable_sleep_mode:
+        allocator.prepare_for_sleep()
 
-    def total(pages: int) -> int:
-        sized = dataclasses.replace(programs, limits=dataclasses.replace(programs.limits, num_pages=pages))
-        return bytes_per_device(jax.eval_shape(sized.allocate))
 
-    return total(2) - total(1)
+def _check_target_fits(blueprint: Blueprint, devices: set[jax.Device]) -> None:
+    """Loading a model that is too large would end in XLA's own error, and only after the download."""
+    options = dataclasses.replace(blueprint.options, speculative_config=None)
+    outline = blueprint.load_target(SHAPES_ONLY)
+    if room := memory.room(devices, options.gpu_memory_utilization, 0):
+        _refuse_problem(size_engine(options, outline, None, None, room.less(bytes_per_device(outline))))
+
+
+def _refuse_problem(sizing: Sizing) -> Sizing:
+    if sizing.problem:
+        raise DoesNotFit(sizing.problem)
+    return sizing
+
+
+def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
+    limits = sizing.limits
+    if limits.max_model_len < wanted_length:
+        logger.warning(
+            "max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_length, limits.max_model_len
+        )
+    tokens, size = limits.num_pages * limits.page_size, limits.num_pages * sizing.page_bytes
+    logger.info("The KV cache holds %d tokens in %.2f GB", tokens, size / 1e9)
 
 
 def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None:
@@ -106,63 +140,3 @@ def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None
                 f"the draft model {draft} has another tokenizer than the target {target}: id {index} is "
                 f"{spellings[index]!r} there and {token!r} here; choose a draft model of the target's family"
             )
-
-
-def _unpaged_limits(options: Options, config: DecoderConfig, platform: _Platform, proposer: Proposer | None) -> Limits:
-    length = options.max_model_len or config.max_length
-    if length > config.max_length:
-        raise ValueError(f"max_model_len={length} exceeds the model's context of {config.max_length}; lower it")
-    tokens = options.max_num_batched_tokens or max(platform.tokens, options.max_num_seqs or 0)
-    if not options.enable_chunked_prefill:
-        if options.max_num_batched_tokens and tokens < length:
-            raise ValueError(
-                f"without chunked prefill, max_num_batched_tokens={tokens} must be at least max_model_len={length}"
-            )
-        tokens = max(tokens, length)
-    speculative, absorber = options.speculative_config, proposer and proposer.absorber
-    return Limits(
-        rows=options.max_num_seqs or min(platform.rows, tokens),
-        tokens=tokens,
-        num_pages=0,
-        page_size=options.block_size,
-        max_model_len=length,
-        chunked=options.enable_chunked_prefill,
-        nodes=proposer.nodes if proposer else 0,
-        scratch=proposer.scratch if proposer else 0,
-        rest_at=speculative.disable_by_batch_size if speculative else None,
-        absorbs=proposer is not None and proposer.absorbs,
-        reads_features=proposer is not None and bool(proposer.feature_layers),
-        observes=proposer is not None and proposer.observes,
-        planned_depth=(absorber.depth if absorber else 0) if speculative and speculative.planned else None,
-    )
-
-
-def _working_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | None) -> int:
-    """A generous estimate of all but weights and pools: the rows, and a few copies of logits and activations."""
-    logits = min(limits.tokens, max(256, limits.rows * (1 + limits.nodes))) * config.vocab_size
-    activations = limits.tokens * (config.intermediate_size + 2 * config.hidden_size)
-    distributions = limits.nodes * (proposer.distribution_size or 0) if proposer else 0
-    row = 8 * (limits.max_model_len + distributions) + 10 * config.vocab_size + 2**17
-    return 2**28 + 16 * (logits + activations) + limits.rows * row
-
-
-def _with_pool(limits: Limits, options: Options, proposer: Proposer | None, affordable: int, page_bytes: int) -> Limits:
-    length, page_size = limits.max_model_len, limits.page_size
-    useful = limits.rows * table_width(length, page_size, proposer)
-    pages = options.num_gpu_blocks_override or min(affordable, useful, 2**30 // page_size)
-    if pages * page_size < length:
-        if options.max_model_len or not pages:
-            raise ValueError(
-                f"max_model_len={length} needs {pages_for(length, page_size) * page_bytes / 1e9:.3g} GB of KV cache, "
-                f"but the pool holds {pages * page_size} tokens; lower max_model_len, free some memory, or raise "
-                "kv_cache_memory_bytes, gpu_memory_utilization or num_gpu_blocks_override"
-            )
-        logger.warning("max_model_len is lowered from %d to %d, which the KV cache can hold", length, pages * page_size)
-        length = pages * page_size
-    logger.info("The KV cache holds %d tokens in %.2f GB", pages * page_size, pages * page_bytes / 1e9)
-    drafting, absorbing = (
-        drafting_limit(one, length) if one else 0 for one in (proposer, proposer and proposer.absorber)
-    )
-    return dataclasses.replace(
-        limits, num_pages=pages, max_model_len=length, drafting_limit=drafting, absorbing_limit=absorbing
-    )

@@ -11,17 +11,21 @@ from jax.sharding import NamedSharding, Sharding
 from tqdm.auto import tqdm
 
 from sdjax._cache_dir import cache_dir
+from sdjax.ops.control import gpu_branches
 from sdjax.ops.sharded import settle
 
 logger = logging.getLogger(__name__)
+
+# XLA counts pools that a kernel updates in place twice. It would then recompute whole products to save memory.
+_GPU_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class Compiler:
     """Compiles ahead of time, so an argument whose shape or type changed is an error and never a silent recompile."""
 
-    def __init__(self, placement: Sharding) -> None:
+    def __init__(self, placement: Sharding, mimics_gpu: bool = False) -> None:
         self.show_progress = False
-        self._placement = placement
+        self.placement, self._mimics_gpu = placement, mimics_gpu
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
 
     def __len__(self) -> int:
@@ -40,7 +44,8 @@ class Compiler:
         self, function: Callable[..., Any], args: tuple[Any, ...], donate: tuple[int, ...], static: dict[str, Any]
     ) -> jax.stages.Compiled:
         name, started = function.__name__, time.perf_counter()
-        mesh: Any = self._placement.mesh if isinstance(self._placement, NamedSharding) else None
+        mesh: Any = self.placement.mesh if isinstance(self.placement, NamedSharding) else None
+        device: Any = next(iter(self.placement.device_set))
 
         def bound(*args: Any) -> Any:
             results = function(*args, **static)
@@ -48,8 +53,9 @@ class Compiler:
 
         bound.__name__ = name
         with tqdm(bar_format=f"Compiling the {name} program", leave=False, disable=not self.show_progress):
-            program = jax.jit(bound, donate_argnums=donate, out_shardings=None if mesh else self._placement)
-            compiled = program.lower(*args).compile()
+            program = jax.jit(bound, donate_argnums=donate, out_shardings=None if mesh else self.placement)
+            with gpu_branches(self._mimics_gpu):
+                compiled = program.lower(*args).compile(_GPU_OPTIONS if device.platform == "gpu" else None)
         logger.debug("Compiled %s %s in %.1f s", name, static, time.perf_counter() - started)
         return compiled
 

@@ -17,6 +17,7 @@ from sdjax.engine.runner import Launched, Runner
 from sdjax.engine.scheduler import Scheduler
 from sdjax.engine.statistics import Statistics
 from sdjax.engine.steering import Steering
+from sdjax.engine.timer import StepTimer
 from sdjax.engine.weights import Weights
 from sdjax.engine.wire import read_report, read_verdict
 from sdjax.ops import memory
@@ -38,7 +39,7 @@ class Engine:
         lookups = not all(source.absorbs for source in sources)
         self.steering = Steering(runner.buckets, lookups) if runner.buckets.depths else None
         self.scheduler = Scheduler(self.limits, self.steering)
-        self._clock = (0.0, 0)  # when the device began the step that is read next, and the programs compiled by then
+        self._timer = StepTimer()
         self._depth = proposer.depth if proposer else 0
         self.statistics = Statistics(self._depth, log_stats)
         self.asleep: set[str] = set()  # of PARTS
@@ -67,7 +68,7 @@ class Engine:
             request.metrics.spec_token_acceptance_counts = [0] * (self._depth + 1)
         if not self._unfinished:
             self.statistics.restart_log()
-            self._clock = 0.0, -1  # a step may still be in flight, and the time since then was idle
+            self._timer.discard()  # a step may still be in flight, and the time since then was idle
         self._unfinished[request] = None
         if request.grammar:
             self._constrained.add(request)
@@ -86,10 +87,9 @@ class Engine:
         """Returns the requests that gained tokens or finished."""
         self.check_ready()
         with self._undivided():
-            if self._in_flight is None:
-                self._clock = time.perf_counter(), len(self.runner.compiler)
-            preemptions = self.scheduler.num_preemptions
-            in_flight, ahead = self._in_flight is not None, self.run_ahead and not self._constrained
+            in_flight, preemptions = self._in_flight is not None, self.scheduler.num_preemptions
+            ahead = self.run_ahead and not self._constrained and not self._timer.wants_lone_step
+            self._timer.enter(in_flight, len(self.runner.compiler))
             plan = self.scheduler.schedule(in_flight) if ahead or not in_flight else None
             self.statistics.preemptions += self.scheduler.num_preemptions - preemptions
             launched = self.runner.launch(plan) if plan else None
@@ -97,6 +97,7 @@ class Engine:
                 launched, self._in_flight = self._in_flight, launched
             advanced = self._read(launched) if launched else []
         self.statistics.log_if_due(self.scheduler)
+        self._timer.leave()
         return advanced
 
     def warmup(self, use_tqdm: bool) -> None:
@@ -179,6 +180,7 @@ class Engine:
 
     def _read(self, launched: Launched) -> list[Request]:
         plan, rows, statistics = launched.plan, launched.rows, self.statistics
+        waited = not launched.report.is_ready()  # type: ignore[attr-defined, unused-ignore]
         outcomes = read_report(launched.report, rows)
         now, advanced, generated = time.time(), [], 0
         if launched.logprobs:
@@ -208,11 +210,10 @@ class Engine:
         statistics.generated(generated)
         if self.steering:
             forecast = None if launched.forecast is None else np.asarray(launched.forecast)
-            (began, programs), self._clock = self._clock, (time.perf_counter(), len(self.runner.compiler))
+            seconds = self._timer.read(waited, len(self.runner.compiler))
             # The time includes launching the next step, so it says little if that one drafts in another way.
             alike = self._in_flight is None or self._in_flight.plan.choice[:3] == plan.choice[:3]
-            seconds = self._clock[0] - began if alike and programs == self._clock[1] else None
-            self.steering.read(plan, rows, forecast, seconds, stale=self._in_flight is not None)
+            self.steering.read(plan, rows, forecast, seconds if alike else None, stale=self._in_flight is not None)
         elif (not self.run_ahead or self._constrained) and any(work.drafts for work in plan.work):
             sizes = self.runner.draft_sizes()
             for row, work in zip(rows, plan.work, strict=True):

@@ -18,6 +18,7 @@ class Limits:
     page_size: int
     max_model_len: int
     chunked: bool = True
+    decode_tokens: int | None = None  # of a step's tokens, the most that decoding requests take, if not all
     nodes: int = 0  # in one draft; 0 with no speculation
     scratch: int = 0  # slots past a request's length that its drafter writes
     drafting_limit: int = 0  # the longest request that gets a draft
@@ -32,6 +33,16 @@ class Limits:
     def max_new_pages(self) -> int:
         """What a request can gain in one step: room for the unread step's tokens, this one's, and the next draft."""
         return pages_for(2 * (1 + self.nodes) + self.scratch, self.page_size)
+
+    @property
+    def max_decode_tokens(self) -> int:
+        """In one step, drafts included. They shrink to fit."""
+        return min(self.tokens, self.decode_tokens or self.tokens)
+
+    @property
+    def max_logits(self) -> int:
+        """In one step: one for each decoded token, and one at the end of each prompt."""
+        return min(self.tokens, self.rows * (1 + self.nodes), self.max_decode_tokens + self.rows)
 
     @property
     def absorb_tokens(self) -> int:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
 from tqdm.auto import tqdm
 
 from sdjax.engine.buckets import Buckets, LogprobShape, Shape
@@ -36,15 +35,14 @@ class Launched(NamedTuple):
 
 class Runner:
     def __init__(
-        self, target: Weights, drafter: Weights, programs: Programs, buckets: Buckets, placement: Sharding
+        self, target: Weights, drafter: Weights, programs: Programs, buckets: Buckets, compiler: Compiler
     ) -> None:
         self.target, self.drafter, self.programs, self.buckets = target, drafter, programs, buckets
-        self.devices = placement.device_set
-        self.compiler = Compiler(placement)
+        self.compiler, self.devices = compiler, compiler.placement.device_set
         self._format, self._head = programs.row_format, target.part(target.outline.head)
         self._lent = target.part(target.outline.lent)
         self._cache: Any = None
-        self._requests: Any = None
+        self._rows: Any = None
         self._state: Any = None  # the proposer's
         self._activations: Any = None
         self._masks: Any = None  # its `first` says that no request has any
@@ -57,11 +55,11 @@ class Runner:
         """Empty pools, and rows with no requests in them."""
         self.free()
         fresh = self.compiler.call(self.programs.allocate)
-        self._cache, self._requests, self._state, self._activations, self._masks = fresh
+        self._cache, self._rows, self._state, self._activations, self._masks = fresh
 
     def free(self) -> None:
         memory.free(self._state_arrays())
-        self._cache = self._requests = self._state = self._activations = self._masks = None
+        self._cache = self._rows = self._state = self._activations = self._masks = None
 
     def launch(self, plan: Plan) -> Launched:
         for admission in plan.admitted:
@@ -77,31 +75,37 @@ class Runner:
 
     def draft_sizes(self) -> list[int]:
         """By row. Waits for the last launched step."""
-        return np.asarray(self._requests.draft.count).tolist()
+        return self.drafts().count.tolist()
 
     def drafts(self) -> Draft:
         """On the host, and without their distributions. Waits for the last launched step."""
-        return jax.device_get(self._requests.draft.replace(distributions=None))
+        return (
+            self._rows._replace(columns=np.asarray(self._rows.columns), distributions=None).unpack(self._format).draft
+        )
 
     def warmup(self, use_tqdm: bool) -> None:
-        """Runs every program on a step that schedules nothing, which changes no request."""
+        """Compiles every program."""
         nobody = self._format.unused(1).replace(row=np.array([NO_ROW], np.int32))
         self._put_row(nobody, 0, self._format.no_rules(1))
         self._put_masks(np.zeros((MASK_BLOCK, self.programs.mask_words), np.uint32))
-        shapes, orders = list(self.buckets.covering_shapes()), Orders.pack(Plan([], []), self.buckets.limits)
+        shapes = list(self.buckets.covering_shapes())
         steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
         for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
-            self._step(shape, logprob_shape, orders, ())
+            self.rehearse(shape, logprob_shape)
         if self.buckets.limits.observes:
             self.compiler.prepare(self.programs.forget, self._state, donate=(0,))
         self._snapshot()
         jax.block_until_ready(self._state_arrays())
 
+    def rehearse(self, shape: Shape, logprob_shape: LogprobShape | None = None) -> None:
+        """Launches a step that schedules nothing, which changes no request."""
+        self._step(shape, logprob_shape, Orders.pack(Plan([], []), self.buckets.limits), ())
+
     def _snapshot(self) -> Snapshot | None:
         """A program of its own, so that the others are the same with tracing or without."""
         if not self.programs.proposer:
             return None
-        return _send(self.compiler.call(self.programs.snapshot, self._state, self._requests))
+        return _send(self.compiler.call(self.programs.snapshot, self._state, self._rows))
 
     def _step(
         self, shape: Shape, logprob_shape: LogprobShape | None, orders: Any, work: Sequence[Work]
@@ -119,17 +123,22 @@ class Runner:
         return report, logprobs, _send(forecast)
 
     def _run_joined(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
-        weights = self.target.arrays, self.drafter.arrays
-        state = self._cache, self._requests, self._state, self._activations
-        self._cache, self._requests, self._state, self._activations, report, forecast = self.compiler.call(
-            self.programs.joined, *weights, *state, orders, donate=(2, 3, 4, 5), shape=shape
+        """Each array costs the host time, so the step neither gets nor returns those that it has no use for."""
+        rows = self._rows if shape.filtered else self._rows._replace(rules=None)
+        drafter, state = ((), None) if shape.rests and not shape.absorbed else (self.drafter.arrays, self._state)
+        args = self.target.arrays, drafter, self._cache, rows, state, self._activations.hidden, orders
+        self._cache, rows, state, hidden, report, forecast = self.compiler.call(
+            self.programs.joined, *args, donate=(2, 3, 4, 5), shape=shape
         )
+        self._rows = rows if shape.filtered else rows._replace(rules=self._rows.rules)
+        self._state = self._state if state is None else state
+        self._activations = self._activations._replace(hidden=hidden)
         return report, forecast
 
     def _score(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, jax.Array]:
-        args = self.target.arrays, self._cache, self._requests, self._activations, orders
+        args = self.target.arrays, self._cache, self._rows, self._activations, orders
         # Kept in attributes and not in locals, so that `free` finds them after an interrupt whose traceback lives on.
-        self._cache, self._requests, self._activations, step, on_device = self.compiler.call(
+        self._cache, self._rows, self._activations, step, on_device = self.compiler.call(
             self.programs.score, *args, donate=(1, 2, 3), size=shape.tokens
         )
         return step, on_device
@@ -153,15 +162,15 @@ class Runner:
 
     def _accept(self, shape: Shape, step: jax.Array, masks: Masks) -> tuple[jax.Array, jax.Array | None]:
         moves_keys = self.programs.proposer and self.programs.proposer.branches
-        args = self._head(), self._cache if moves_keys else None, self._requests, step, self._activations.hidden, masks
-        moved, self._requests, report, logits = self.compiler.call(
+        args = self._head(), self._cache if moves_keys else None, self._rows, step, self._activations.hidden, masks
+        moved, self._rows, report, logits = self.compiler.call(
             self.programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
         )
         self._cache = moved or self._cache
         return report, logits
 
     def _logprobs(self, shape: LogprobShape, report: jax.Array, orders: Any, masks: Masks) -> list[LogprobBlock]:
-        args = self._head(), self._requests, report, orders, self._activations.hidden, masks
+        args = self._head(), self._rows, report, orders, self._activations.hidden, masks
         blocks = [
             self.compiler.call(self.programs.logprobs, *args, np.int32(i * shape.size), size=shape.size, top=shape.top)
             for i in range(shape.blocks)
@@ -173,15 +182,15 @@ class Runner:
     ) -> jax.Array | None:
         call, programs, drafter, forecast = self.compiler.call, self.programs, self.drafter.arrays, None
         if shape.drafts and logits is not None:
-            seen = self._state, self._requests, report, orders, logits
+            seen = self._state, self._rows, report, orders, logits
             self._state = call(programs.observe, *seen, donate=(0,), size=shape.logits)
         if shape.absorbed:
-            args = drafter, self._lent(), self._state, self._requests, report, orders, self._activations.features
+            args = drafter, self._lent(), self._state, self._rows, report, orders, self._activations.features
             self._state = call(programs.absorb, *args, donate=(2,), size=shape.absorbed)
         if shape.drafts:
-            static = {"size": shape.drafts, "filtered": shape.filtered, "depth": shape.depth}
-            self._requests, self._state, forecast = call(
-                programs.draft, drafter, self._lent(), self._state, self._requests, orders, donate=(2, 3), **static
+            static = {"size": shape.drafts, "filtered": shape.drafts_filtered, "depth": shape.depth}
+            self._rows, self._state, forecast = call(
+                programs.draft, drafter, self._lent(), self._state, self._rows, orders, donate=(2, 3), **static
             )
         return forecast
 
@@ -201,18 +210,19 @@ class Runner:
 
     def _put_row(self, row: Any, absorbed: int, rules: Any) -> None:
         call, programs = self.compiler.call, self.programs
-        self._requests, self._state = call(
-            programs.admit, self._requests, self._state, row, np.array([absorbed], np.int32), donate=(0, 1)
+        self._rows, self._state = call(
+            programs.admit, self._rows, self._state, row, np.array([absorbed], np.int32), donate=(0, 1)
         )
         if rules is not None:
-            self._requests = call(programs.admit_rules, self._requests, row.row, rules, donate=(0,))
+            self._rows = call(programs.admit_rules, self._rows, row.row, rules, donate=(0,))
 
     def _state_arrays(self) -> list[jax.Array]:
-        return jax.tree.leaves((self._cache, self._requests, self._state, self._activations, self._masks))
+        return jax.tree.leaves((self._cache, self._rows, self._state, self._activations, self._masks))
 
 
 def _send(tree: _Tree) -> _Tree:
     """Starts its arrays on their way to the host."""
     for array in jax.tree.leaves(tree):
-        array.copy_to_host_async()
+        if isinstance(array, jax.Array):  # A card that is only described returns shapes.
+            array.copy_to_host_async()
     return tree

@@ -36,8 +36,9 @@ class Scheduler:
             return None
         plan, budget = Plan([], []), self.limits.tokens - len(decoding)
         prefilling = [request for request in self.running if request.prefill_left]
-        for request, wanted in zip(decoding, self._draft_sizes(plan, decoding, prefilling), strict=True):
-            nodes = self._fit_draft(request, min(wanted, budget))
+        sizes = _shrink(self._draft_sizes(plan, decoding, prefilling), self.limits.max_decode_tokens - len(decoding))
+        for request, wanted in zip(decoding, sizes, strict=True):
+            nodes = self._fit_draft(request, wanted)
             budget -= nodes
             self._assign(plan, request, 1 + nodes, 1 + nodes, decodes=True)
         while budget:
@@ -208,3 +209,14 @@ class Scheduler:
         self.allocator.release(request.pages)
         self._free_rows.append(request.row)
         request.row, request.pages = -1, []
+
+
+def _shrink(sizes: list[int], budget: int) -> list[int]:
+    """Cuts the largest drafts first, since a draft's last nodes are the least likely to be accepted."""
+    if sum(sizes) <= budget:
+        return sizes
+    shrunk = [0] * len(sizes)
+    for served, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        shrunk[index] = min(sizes[index], budget // (len(sizes) - served))
+        budget -= shrunk[index]
+    return shrunk

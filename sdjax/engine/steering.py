@@ -18,7 +18,7 @@ class Steering:
     def __init__(self, buckets: Buckets, lookups: bool) -> None:
         limits, self._buckets = buckets.limits, buckets
         lazy = limits.absorbs and not limits.reads_features
-        self.planner = Planner(buckets.depths[1:], lookups, lazy, limits.tokens, buckets.charged)
+        self.planner = Planner(buckets.depths[1:], lookups, lazy, limits.max_decode_tokens, buckets.charged)
         self.choice = Choice(lookups)
         self._scout: Request | None = None
         self._behind: dict[Request, int] = {}  # what the drafter had still to absorb when the step began

@@ -1,6 +1,5 @@
 """One model's weights as a flat tuple: on the device, asleep on the host, or dropped."""
 
-import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -24,9 +23,6 @@ class Weights:
         self._load, self._device, self._placement = load, device, placement
         model = self._read()
         self._shardings = [leaf.sharding for leaf in jax.tree.leaves(model)]
-        self.bytes_per_device = sum(
-            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(model)
-        )
         self.outline: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
         self.nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
         self.missing: set[str] = set()  # tensors that a level 2 sleep or an interrupted update has left without values
@@ -107,7 +103,8 @@ class Weights:
     def pin(self) -> None:
         """Pinning host memory is slow, and JAX keeps it for reuse: this moves the cost from the first sleep to now."""
         if self._device.platform != "cpu":
-            memory.free([memory.to_host(array) for array in self.arrays])  # type: ignore[misc]
+            copies = [memory.to_host(array) for array in self.arrays]
+            memory.free(copy for copy in copies if isinstance(copy, jax.Array))
 
     def _read(self) -> Any:
         with jax.default_device(self._device):

@@ -9,6 +9,7 @@ from jax import Array
 from sdjax.engine.plan import Limits, Plan
 from sdjax.engine.tracer import Verdict
 from sdjax.spec import Accepted, Step
+from sdjax.spec.requests import NO_ROW
 
 _WHOLE = 2**16  # a probability of 1
 
@@ -23,6 +24,7 @@ class Orders(NamedTuple):
     prompt_logprobs: Array
     deep: Array
     floor: Array  # the same in every row
+    scheduled: Array  # not by row: the rows that have tokens, in order, and then NO_ROW
     new_pages: Array  # padded with -1
 
     @classmethod
@@ -36,17 +38,18 @@ class Orders(NamedTuple):
             request = work.request
             rows.append(request.row)
             values += (work.count, work.allowance, work.drafts, request.logprobs is not None, work.scores_prompt)
-            values += (work.deep, 0)
+            values.append(work.deep)
             if work.new_pages:
                 table[request.row, fields : fields + len(work.new_pages)] = work.new_pages
-        table[rows, :fields] = np.array(values, np.int32).reshape(-1, fields)
-        table[:, fields - 1] = plan.choice.floor * _WHOLE
+        table[rows, :6] = np.array(values, np.int32).reshape(-1, 6)
+        table[:, 6] = plan.choice.floor * _WHOLE
+        table[:, 7] = sorted(rows) + [NO_ROW] * (limits.rows - len(rows))
         return table
 
     @classmethod
     def unpack(cls, table: Array) -> "Orders":
         flags = [table[:, column] > 0 for column in range(2, 6)]
-        return cls._make([table[:, 0], table[:, 1], *flags, table[:, 6] / _WHOLE, table[:, 7:]])
+        return cls._make([table[:, 0], table[:, 1], *flags, table[:, 6] / _WHOLE, table[:, 7], table[:, 8:]])
 
 
 class Outcome(NamedTuple):

@@ -85,15 +85,15 @@ class Attention(nnx.Module):
         self.k_norm = RMSNorm(source, "k_norm", size, config.norm_eps) if config.qk_norm else None
 
     def __call__(
-        self, x: Array, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None
+        self, x: Array, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None, backend: Backend
     ) -> tuple[Array, KVPool | None]:
-        """The result is in float32."""
-        out, pool = attend(self.project(x, angles, live), pool)
-        return self.o_proj.wide(out.reshape(len(x), -1), live), pool
+        """Returns an update of the residual stream, and the new pool."""
+        out, pool = attend(self.project(x, angles, live, backend), pool)
+        return self.o_proj.update(out.reshape(len(x), -1), live, backend), pool
 
-    def project(self, x: Array, angles: Array, live: Array | None) -> Heads:
+    def project(self, x: Array, angles: Array, live: Array | None, backend: Backend) -> Heads:
         norms = tuple(norm.weight[...] for norm in (self.q_norm, self.k_norm) if norm is not None)
-        parts, biases = self.qkv_proj.products(x, live), self.qkv_proj.biases()
+        parts, biases = self.qkv_proj.products(x, live, backend), self.qkv_proj.biases()
         return Heads(parts, biases, norms, angles, self.config.norm_eps, x.dtype)
 
 
@@ -103,10 +103,10 @@ class MLP(nnx.Module):
         self.gate_up_proj = Linear(source, hidden, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias)
         self.down_proj = Linear(source, inner, {"down_proj": hidden}, config.mlp_bias, by_inputs=True)
 
-    def __call__(self, x: Array, live: Array | None) -> Array:
-        """The result is in float32."""
+    def __call__(self, x: Array, live: Array | None, backend: Backend) -> Array:
+        """Returns an update of the residual stream."""
         gate, up = (part.astype(jnp.float32) for part in self.gate_up_proj.each(x, live))
-        return self.down_proj.wide((jax.nn.silu(gate) * up).astype(x.dtype), live)
+        return self.down_proj.update((jax.nn.silu(gate) * up).astype(x.dtype), live, backend)
 
 
 class Block(nnx.Module):
@@ -122,9 +122,9 @@ class Block(nnx.Module):
         self, stream: Residual, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None
     ) -> tuple[Residual, KVPool | None]:
         x, normed = self.input_layernorm.after(stream) if self.input_layernorm else (stream.total(),) * 2
-        attended, pool = self.self_attn(normed, angles, attend, pool, live)
+        attended, pool = self.self_attn(normed, angles, attend, pool, live, stream.backend)
         x, normed = self.post_attention_layernorm.after(Residual(x, attended, stream.backend))
-        return Residual(x, self.mlp(normed, live), stream.backend), pool
+        return Residual(x, self.mlp(normed, live, stream.backend), stream.backend), pool
 
 
 def run_layers(

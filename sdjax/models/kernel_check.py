@@ -105,22 +105,20 @@ class _Inputs:
 
 def _add_and_norm(inputs: _Inputs) -> Any:
     size = inputs.shape.hidden_size
-    stream = jax.tree.map(jnp.asarray, (inputs.activations(3, size), inputs.wide(3, size)))
+    x, update = jnp.asarray(inputs.activations(3, size)), jnp.asarray(inputs.wide(4, 3, size))
     norm = jax.jit(functools.partial(Residual.total_and_norm, eps=1e-6))
-    return norm(Residual(*stream, inputs.backend), inputs.activations(size))
+    return norm(Residual(x, update, inputs.backend), inputs.activations(size))
 
 
 def _rotate_and_write(inputs: _Inputs) -> Any:
     shape, slots = inputs.shape, np.array([70, 3, NO_SLOT], np.int32)
     widths = [count * shape.head_size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
     angle = inputs.wide(len(slots), 1, shape.head_size // 2)
-    fields: Any = (
-        tuple(inputs.wide(len(slots), width) for width in widths),
-        tuple(inputs.activations(width) for width in widths if shape.qkv_bias),
-        tuple(inputs.activations(shape.head_size) for _ in range(2 * shape.qk_norm)),
-        np.stack([np.cos(angle), np.sin(angle)]),
-    )
-    q, pool = jax.jit(KVPool.write)(inputs.pool(), slots, Heads(*fields, eps=1e-6, dtype=inputs.dtype))
+    parts: Any = tuple(inputs.wide(2, len(slots), width) for width in widths)
+    biases: Any = tuple(inputs.activations(width) for width in widths if shape.qkv_bias)
+    norms: Any = tuple(inputs.activations(shape.head_size) for _ in range(2 * shape.qk_norm))
+    heads = Heads(parts, biases, norms, jnp.asarray(np.stack([np.cos(angle), np.sin(angle)])), 1e-6, inputs.dtype)
+    q, pool = jax.jit(KVPool.write)(inputs.pool(), slots, heads)
     return q, np.asarray(pool.data).view(shape.dtype)
 
 

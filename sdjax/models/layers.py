@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -13,7 +14,7 @@ from sdjax.ops import memory
 from sdjax.ops.backend import Backend
 from sdjax.ops.linear import Matrix, overwrite
 from sdjax.ops.norm import Residual, rms_norm
-from sdjax.ops.sharded import make_sharded
+from sdjax.ops.sharded import make_sharded, outline_matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Source:
     backend: Backend
     prefix: str = ""
     quantized: bool = False
+    outline: bool = False  # each weight is only a shape and a type
 
     def __truediv__(self, name: str) -> "Source":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
@@ -33,11 +35,14 @@ class Source:
         return self.read(self.prefix + name, shape)
 
     def matrix(self, parts: Sequence[np.ndarray], by_inputs: bool) -> Matrix:
+        if self.outline:
+            sizes, inputs = [len(part) for part in parts], parts[0].shape[1]
+            return outline_matrix(sizes, inputs, self.dtype, self.backend, self.quantized, by_inputs)
         return make_sharded(parts, self.dtype, self.backend, self.quantized, by_inputs)
 
-    def vector(self, parts: Sequence[np.ndarray]) -> Array:
-        values = np.concatenate(parts).astype(self.dtype)
-        return memory.to_device(values.astype(self.backend.activation_dtype(self.dtype)))
+    def vector(self, parts: Sequence[np.ndarray]) -> Any:
+        values = np.concatenate(parts).astype(self.dtype).astype(self.backend.activation_dtype(self.dtype))
+        return jax.ShapeDtypeStruct(values.shape, values.dtype) if self.outline else memory.to_device(values)
 
 
 class Linear(nnx.Module):
@@ -68,23 +73,27 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(source.vector(read("bias"))) if bias else None
 
     def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
-        return self.wide(x, live).astype(x.dtype)
-
-    def wide(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
-        """The result in float32."""
         y = self.matrix.apply(x, live)
-        return y if self.bias is None else y + self.bias[...][None, :]
+        return (y if self.bias is None else y + self.bias[...][None, :]).astype(x.dtype)
+
+    def update(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> Array:
+        """The result as an update of the residual stream."""
+        if self.bias is None:
+            return self.matrix.apply_unsummed(x, live, backend)
+        return (self.matrix.apply(x, live) + self.bias[...][None, :])[None]
 
     def each(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> list[Array]:
         """The parts' results apart. Over a mesh, they stay split."""
-        parts = self.products(x, live)
+        parts = self.matrix.apply_parts(x, self._widths, live)
         if self.bias is not None:
-            parts = tuple(y + bias[None, :] for y, bias in zip(parts, self.biases(), strict=True))
+            parts = [y + bias[None, :] for y, bias in zip(parts, self.biases(), strict=True)]
         return [y.astype(x.dtype) for y in parts]
 
-    def products(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> tuple[Array, ...]:
-        """As `each`, but in float32, and without the `biases`."""
-        return tuple(self.matrix.apply_parts(x, self._widths, live))
+    def products(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> tuple[Array, ...]:
+        """As `each`, but without the `biases`, and as terms in float32 that are still to be summed."""
+        if backend.mesh:
+            return tuple(part[None] for part in self.matrix.apply_parts(x, self._widths, live))
+        return tuple(self.matrix.cut(self.matrix.apply_unsummed(x, live, backend), self._widths))
 
     def biases(self) -> tuple[Array, ...]:
         return () if self.bias is None else tuple(self.matrix.cut(self.bias[...], self._widths))

@@ -12,7 +12,7 @@ from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
 from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.layers import Source
-from sdjax.models.tensors import open_tensors
+from sdjax.models.tensors import SHAPES_ONLY, open_tensors
 from sdjax.ops.backend import Backend, choose_backend
 
 
@@ -45,6 +45,7 @@ def load_decoder(
     if head is not None and not np.array_equal(head, tensors.read("model.embed_tokens.weight", shape)):
         config = dataclasses.replace(config, tied=False)  # a head trained apart outranks the flag, as in transformers
     del head
-    model = Decoder(config, Source(tensors.read, dtype, backend, quantized=quantized))
+    outline = load_format == SHAPES_ONLY
+    model = Decoder(config, Source(tensors.read, dtype, backend, quantized=quantized, outline=outline))
     tensors.check_all_read()
-    return with_checked_kernels(model)
+    return model if outline else with_checked_kernels(model)

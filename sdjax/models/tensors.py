@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from sdjax.models.checkpoint import Checkpoint
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+SHAPES_ONLY = "(shapes only)"  # in place of a load format: the model is an outline, for which only config.json is read
 
 _FLOATS = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _INTEGERS = {
@@ -53,6 +54,8 @@ def open_tensors(
     other_files: Sequence[str] = (),
 ) -> Tensors:
     """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
+    if load_format == SHAPES_ONLY:
+        return _Shapes()
     if load_format not in LOAD_FORMATS:
         raise ValueError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, not {load_format!r}")
     return _Random() if load_format == "dummy" else _Stored(checkpoint, checkpoint.weight_files(other_files), rename)
@@ -122,6 +125,13 @@ class _Random:
 
     def check_all_read(self) -> None:
         pass
+
+
+class _Shapes(_Random):
+    """Its tensors take no memory."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        return np.broadcast_to(self._noise[0], shape)
 
 
 def _list_safetensors(file: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """NVIDIA cards: what kernels and programs are sized by, and descriptions of cards that are not there."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 
 import jax
@@ -29,21 +30,24 @@ class Card:
     chip: Chip
     memory_bytes: int  # The driver keeps some of what the box says.
     bytes_per_second: float
+    flops: float  # This is for dense products in 16 bits.
 
 
 # The figures are from NVIDIA's data sheets, but for the memory, which is about what CUDA reports on each card.
 CARDS = {
-    "h100": Card("NVIDIA H100 80GB HBM3", Chip(90, 132, 232_448), 81_000 * _MIB, 3352e9),
-    "a100": Card("NVIDIA A100-SXM4-80GB", Chip(80, 108, 166_912), 81_000 * _MIB, 2039e9),
-    "l4": Card("NVIDIA L4", Chip(89, 58, 101_376), 22_500 * _MIB, 300e9),
-    "rtx4090": Card("NVIDIA GeForce RTX 4090", Chip(89, 128, 101_376), 24_100 * _MIB, 1008e9),
-    "rtx3090": Card("NVIDIA GeForce RTX 3090", Chip(86, 82, 101_376), 24_100 * _MIB, 936e9),
+    "h100": Card("NVIDIA H100 80GB HBM3", Chip(90, 132, 232_448), 81_000 * _MIB, 3352e9, 989e12),
+    "a100": Card("NVIDIA A100-SXM4-80GB", Chip(80, 108, 166_912), 81_000 * _MIB, 2039e9, 312e12),
+    "l4": Card("NVIDIA L4", Chip(89, 58, 101_376), 22_500 * _MIB, 300e9, 121e12),
+    "rtx4090": Card("NVIDIA GeForce RTX 4090", Chip(89, 128, 101_376), 24_100 * _MIB, 1008e9, 165e12),
+    "rtx3090": Card("NVIDIA GeForce RTX 3090", Chip(86, 82, 101_376), 24_100 * _MIB, 936e9, 71e12),
 }
 
 
 def absent_devices(card: Card, count: int = 1) -> Sequence[jax.Device]:
     """Devices that XLA can compile for, though nothing can run on them. It needs JAX's CUDA plugin, but no driver."""
     chip = card.chip
+    # XLA checks a program against its allocator's limit. With no allocator, it takes 80% of this figure for that.
+    memory = card.memory_bytes * 5 // 4
     description = f"""
         gpu_device_info {{
           threads_per_block_limit: 1024
@@ -61,7 +65,7 @@ def absent_devices(card: Card, count: int = 1) -> Sequence[jax.Device]:
           block_dim_limit_z: 65535
           clock_rate_ghz: 1.98
           memory_bandwidth: {int(card.bytes_per_second)}
-          device_memory_size: {card.memory_bytes}
+          device_memory_size: {memory}
           l2_cache_size: 52428800
           cuda_compute_capability {{ major: {chip.capability // 10} minor: {chip.capability % 10} }}
         }}
@@ -70,4 +74,14 @@ def absent_devices(card: Card, count: int = 1) -> Sequence[jax.Device]:
         dnn_version_info {{ major: 9 minor: 12 }}
         runtime_version {{ major: 13 }}"""
     jax.devices()  # JAX looks for its plugins when it starts.
-    return topologies.get_topology_desc("absent", "cuda", target_config=description, topology=f"1x1x{count}").devices
+    try:
+        topology = topologies.get_topology_desc("absent", "cuda", target_config=description, topology=f"1x1x{count}")
+    except (NotImplementedError, RuntimeError) as error:
+        raise ValueError(f"compiling for a card needs `pip install 'sdjax[cuda]'` ({error})") from error
+    return topology.devices
+
+
+def start_without_gpu() -> None:
+    """Keeps JAX off any GPU that is there, and lets its CUDA plugin load if none is. JAX must not have started."""
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    jax.config.update("jax_platforms", "cpu")

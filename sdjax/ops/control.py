@@ -44,6 +44,15 @@ def map_rows(function: Callable[..., _T], live: Int[Array, ""], *args: Any) -> _
     return by_platform(*args, cpu=one_by_one, gpu=function)
 
 
+def short_loop(first: int, stop: int, body: Callable[[Any, _T], _T], value: _T) -> _T:
+    """`fori_loop` for a small body. A GPU unrolls it, which saves the kernels for its counter and its copies."""
+
+    def looped(value: _T, unroll: bool) -> _T:
+        return jax.lax.fori_loop(first, stop, body, value, unroll=unroll)
+
+    return by_platform(value, cpu=lambda x: looped(x, False), gpu=lambda x: looped(x, True))
+
+
 def loop_while(
     first: int, stop: int, wanted: Callable[[Any, _T], Array], body: Callable[[Any, _T], _T], value: _T
 ) -> _T:
@@ -86,8 +95,6 @@ def argmax(scores: Float[Array, "rows n"]) -> Int[Array, " rows"]:
 def top_k(scores: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
     """`jax.lax.top_k`. The k largest lie in the k blocks with the largest maxima, so a CPU searches only those."""
     size = _BLOCK // 4
-    if scores.shape[1] < 4 * k * size:
-        return jax.lax.top_k(scores, k)
 
     def by_blocks(scores: Array) -> tuple[Array, Array]:
         padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % size)), constant_values=-jnp.inf)
@@ -98,4 +105,10 @@ def top_k(scores: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"
             jnp.take_along_axis(block, place // size, 1) * size + place % size, scores.shape[1] - 1
         )
 
-    return by_platform(scores, cpu=by_blocks, gpu=lambda x: tuple(jax.lax.top_k(x, k)))
+    def whole(scores: Array) -> tuple[Array, Array]:
+        best, place = jax.lax.top_k(scores, k)
+        return best, place
+
+    if scores.shape[1] < 4 * k * size:
+        return whole(scores)
+    return by_platform(scores, cpu=by_blocks, gpu=whole)

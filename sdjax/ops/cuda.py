@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 logger = logging.getLogger(__name__)
 
+_RELEASE_THRESHOLD = 4  # CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
 _RESERVED_MEM_CURRENT = 5  # CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
 
 
@@ -15,6 +16,17 @@ class Memory(NamedTuple):
     free: int
     total: int
     pooled: int  # held by the pool behind the cuda_async allocator
+
+
+def has_gpu() -> bool:
+    """Whether the driver sees one, whatever JAX does."""
+    count = ctypes.c_int()
+    try:
+        _call("cuInit", 0)
+        _call("cuDeviceGetCount", ctypes.byref(count))
+    except OSError:
+        return False
+    return count.value > 0
 
 
 def memory(ordinal: int) -> Memory | None:
@@ -28,6 +40,15 @@ def memory(ordinal: int) -> Memory | None:
         logger.debug("No memory figures from the CUDA driver: %s", error)
         return None
     return Memory(free.value, total.value, pooled.value)
+
+
+def keep_pool(ordinal: int) -> None:
+    """From now on the cuda_async allocator's pool shrinks only when it is trimmed."""
+    try:
+        with _default_pool(ordinal) as pool:
+            _call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(ctypes.c_uint64(2**64 - 1)))
+    except OSError as error:
+        logger.warning("Steps may be slow, since the driver may unmap their memory each time: %s", error)
 
 
 def trim_pool(ordinal: int) -> None:

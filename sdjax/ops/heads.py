@@ -6,14 +6,14 @@ from flax import struct
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from sdjax.ops.backend import AXIS, COLUMNS, WHOLE
+from sdjax.ops.backend import AXIS, WHOLE
 from sdjax.ops.norm import rms_norm
 
 
 class Heads(struct.PyTreeNode):
     """The product as it comes, with all that is still to be applied to it, so that one kernel can do the rest."""
 
-    parts: tuple[Array, ...]  # Queries, keys and values, each [tokens, heads * size] in float32.
+    parts: tuple[Array, ...]  # Queries, keys and values, each as float32 terms: [terms, tokens, heads * size].
     biases: tuple[Array, ...]  # There is one for each part, or none.
     norms: tuple[Array, ...]  # The weights of the queries' norm and the keys', or none.
     angles: Float[Array, "2 tokens 1 half"]
@@ -22,7 +22,7 @@ class Heads(struct.PyTreeNode):
 
     def finished(self) -> tuple[Array, Array, Array]:
         """Queries, keys and values, each [tokens, heads, size]."""
-        parts, size = self.parts, 2 * self.angles.shape[-1]
+        parts, size = tuple(part.sum(0) for part in self.parts), 2 * self.angles.shape[-1]
         if self.biases:
             parts = tuple(part + bias[None, :] for part, bias in zip(parts, self.biases, strict=True))
         q, k, v = (part.astype(self.dtype).reshape(len(part), -1, size) for part in parts)
@@ -32,7 +32,9 @@ class Heads(struct.PyTreeNode):
 
     def partitions(self) -> "Heads":
         """How each array lies on a mesh."""
-        return self.replace(parts=COLUMNS, biases=PartitionSpec(AXIS), norms=WHOLE, angles=WHOLE)
+        return self.replace(
+            parts=PartitionSpec(None, None, AXIS), biases=PartitionSpec(AXIS), norms=WHOLE, angles=WHOLE
+        )
 
 
 def rotate(x: Float[Array, "tokens heads size"], angles: Array) -> Float[Array, "tokens heads size"]:

@@ -15,6 +15,9 @@ from sdjax.ops.backend import Backend, precision
 
 _PANEL = 16  # outputs to a panel, and
 _GROUP = 4  # panels to a group, as in kernels.cc
+_TILE = 128  # rows and outputs that one of a GPU's cores takes of a product
+_MOST_TERMS = 16
+_LEAST_INPUTS = 16  # to a term, as tensor cores want
 _QUANTIZED_AT_ONCE = 2**25  # values
 _PAIRED = (jnp.dtype("bfloat16"), jnp.dtype("int8"))  # whose lines hold each output's two inputs side by side
 
@@ -25,6 +28,10 @@ class Matrix(abc.ABC):
     @abc.abstractmethod
     def apply(self, x: Float[Array, "rows inputs"], live: Int[Array, ""] | None = None) -> Float[Array, "rows outputs"]:
         """x times the transposed matrix, in float32. Rows from `live` on are padding, and come back undefined."""
+
+    def apply_unsummed(self, x: Array, live: Array | None, backend: Backend) -> Float[Array, "terms rows outputs"]:
+        """Terms whose sum is `apply`, for a kernel that adds them up as it reads them."""
+        return self.apply(x, live)[None]
 
     def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
         """`apply`, cut into the parts from which the matrix was made."""
@@ -60,6 +67,21 @@ class DenseMatrix(struct.PyTreeNode, Matrix):
         least = (2 if self.array.dtype != jnp.float32 else 1) if self.on_cpu else 8 if integers else 1
         x, dimensions = jnp.pad(x, ((0, max(0, least - rows)), (0, 0))).astype(dtype), (((1,), (1,)), ((), ()))
         return jax.lax.dot_general(x, self.array.astype(dtype), dimensions, precision(dtype), jnp.float32)[:rows]
+
+    def apply_unsummed(self, x: Array, live: Array | None, backend: Backend) -> Array:
+        """A product with few rows has too few tiles for a GPU's cores, so XLA splits it by inputs, much as here.
+
+        It would then spend a kernel on the sum. One row is left to XLA, which has kernels of another kind for it.
+        """
+        rows, (outputs, inputs) = len(x), self.array.shape
+        cores = backend.chip.cores if backend.chip and rows > 1 else 0
+        tiles, terms = -(-rows // _TILE) * -(-outputs // _TILE), 1
+        while tiles * terms < cores and terms < _MOST_TERMS and inputs % (2 * terms * _LEAST_INPUTS) == 0:
+            terms *= 2
+        if terms == 1:
+            return self.apply(x, live)[None]
+        x, matrix = x.astype(self.array.dtype).reshape(rows, terms, -1), self.array.reshape(outputs, terms, -1)
+        return jax.lax.dot_general(x, matrix, (((2,), (2,)), ((1,), (1,))), precision(x.dtype), jnp.float32)
 
     def take(self, rows: Array) -> Array:
         return self.array.at[rows].get(mode="clip")

@@ -1,26 +1,33 @@
 """Device memory: how much there is, moving arrays in and out of it, and giving it back."""
 
 import ctypes
-import functools
 import logging
 import math
-import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import psutil
-from jax._src import xla_bridge  # the only way to ask whether JAX has started without starting it
 from jax.sharding import Sharding, SingleDeviceSharding
 
-from sdjax.ops import cuda
+from sdjax.ops import allocator, cuda
 from sdjax.ops.backend import default_device
 
 logger = logging.getLogger(__name__)
 
-_ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+
+class Room(NamedTuple):
+    """The memory that an engine's weights leave it, on each of its devices."""
+
+    bytes: int
+    limit: str  # This names what sets that figure.
+    at_most: int  # There is this much if gpu_memory_utilization is ignored.
+
+    def less(self, used: int) -> "Room":
+        return Room(self.bytes - used, self.limit, self.at_most - used)
 
 
 def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -39,7 +46,10 @@ def to_device(array: np.ndarray | jax.Array, sharding: Sharding | None = None) -
 def to_host(array: jax.Array) -> np.ndarray | jax.Array:
     """A copy outside the device. From a GPU it is pinned, which brings it back several times faster."""
     if any(device.platform != "cpu" for device in array.devices()):
-        return jax.device_put(array, array.sharding.with_memory_kind("pinned_host")).block_until_ready()
+        try:
+            return jax.device_put(array, array.sharding.with_memory_kind("pinned_host")).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:  # XLA's cap on pinned memory was fixed when JAX started.
+            logger.debug("An array goes to ordinary host memory, since it could not be pinned: %s", error)
     copy = host_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
@@ -51,42 +61,44 @@ def free(arrays: Iterable[jax.Array]) -> None:
             array.delete()
 
 
-def pool_budget(device: jax.Device, utilization: float, weight_bytes: int, working_bytes: int) -> int:
-    """The bytes that KV pools may take, once the weights are loaded.
+def room(devices: Collection[jax.Device], utilization: float, weight_bytes: int) -> Room | None:
+    """That of the device which has the least, once the weights are loaded. It is None if a device does not tell."""
+    if all(device.platform == "cpu" for device in devices):
+        share = _leading_bits(_free_host_bytes() // 4, 2) // len(devices)  # Host devices share one memory.
+        return Room(share, "a quarter of the free memory", share)
+    rooms = [_gpu_room(device, utilization, weight_bytes) for device in devices]
+    return min(filter(None, rooms)) if all(rooms) else None
 
-    The figure is rounded down: programs are compiled for one size of pool, and free memory differs with every start.
-    """
-    if device.platform == "cpu":
-        return _leading_bits(_free_host_bytes() // 4, 2)
-    stats = device.memory_stats() or {}
-    in_use = stats.get("bytes_in_use", weight_bytes)
-    driver = cuda.memory(device.local_hardware_id)
-    limits = [stats["bytes_limit"] - in_use] if stats.get("bytes_limit") else []
+
+def steady(budget: int) -> int:
+    """Rounds down: programs are compiled for one size of pool, and free memory differs with every start."""
+    return _leading_bits(max(0, budget), 5)
+
+
+def _gpu_room(device: jax.Device, utilization: float, weight_bytes: int) -> Room | None:
+    stats, driver = device.memory_stats() or {}, cuda.memory(device.local_hardware_id)
+    in_use, limits = stats.get("bytes_in_use", weight_bytes), {}
+    if stats.get("bytes_limit"):
+        limits[allocator.LIMIT] = stats["bytes_limit"] - in_use
     if driver:
-        held = max(stats.get("pool_bytes") or 0, driver.pooled)  # JAX's allocator may hold more than it uses
-        limits += [utilization * driver.total - weight_bytes, driver.free + max(0, held - in_use)]
+        held = max(stats.get("pool_bytes") or 0, driver.pooled)  # JAX's allocator may hold more than it uses.
+        limits["the memory that other programs leave free"] = driver.free + max(0, held - in_use)
     if not limits:
-        raise ValueError(f"cannot tell how much memory {device} has; set kv_cache_memory_bytes")
-    return _leading_bits(max(0, int(min(limits)) - working_bytes), 5)
-
-
-def prefer_releasable_allocator() -> None:
-    """Asks for the GPU allocator whose memory can go back to the driver. JAX reads this when it starts."""
-    if _ALLOCATOR not in os.environ and not xla_bridge.backends_are_initialized():
-        os.environ[_ALLOCATOR] = "cuda_async"
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        return None
+    limit = min(limits, key=limits.__getitem__)
+    share = int(utilization * driver.total) - weight_bytes if driver else math.inf
+    # JAX's limit is usually the same share of the card, give or take its rounding and a few small arrays.
+    if driver and share <= limits[limit] + 0.005 * driver.total:
+        return Room(int(min(share, limits[limit])), f"gpu_memory_utilization={utilization}", limits[limit])
+    return Room(limits[limit], limit, limits[limit])
 
 
 def release(*devices: jax.Device) -> None:
     """Hands freed memory back to the driver, or on CPU to the operating system."""
-    if devices[0].platform == "cpu":
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
-    elif os.environ.get(_ALLOCATOR) == "cuda_async":
-        for device in devices:
-            cuda.trim_pool(device.local_hardware_id)
-    elif os.environ.get(_ALLOCATOR) != "platform":
-        _warn_memory_stays()
+    if devices[0].platform != "cpu":
+        allocator.release(*devices)
+    elif sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def peak_bytes(device: jax.Device) -> int:
@@ -96,15 +108,6 @@ def peak_bytes(device: jax.Device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-@functools.cache
-def _warn_memory_stays() -> None:
-    logger.warning(
-        "Freed GPU memory is available to JAX in this process, but not to other programs. To return it to the "
-        "driver, create the LLM with enable_sleep_mode=True before JAX starts, or set %s=cuda_async.",
-        _ALLOCATOR,
-    )
 
 
 def _leading_bits(value: int, count: int) -> int:

@@ -21,15 +21,15 @@ class Residual(struct.PyTreeNode):
     """The residual stream, with its last update not yet added: the next norm adds it, in the same kernel."""
 
     x: Float[Array, "tokens size"]
-    update: Float[Array, "tokens size"]  # It is in float32, as a product leaves it.
+    update: Float[Array, "terms tokens size"]  # It is the sum of these, which are in float32 as a product leaves them.
     backend: Backend = struct.field(pytree_node=False)
 
     @classmethod
     def start(cls, x: Float[Array, "tokens size"], backend: Backend) -> "Residual":
-        return cls(x, jnp.zeros(x.shape, jnp.float32), backend)
+        return cls(x, jnp.zeros((1, *x.shape), jnp.float32), backend)
 
     def total(self) -> Float[Array, "tokens size"]:
-        return self.x + self.update.astype(self.x.dtype)
+        return self.x + self.update.sum(0).astype(self.x.dtype)
 
     def total_and_norm(self, weight: Array, eps: float) -> tuple[Array, Array]:
         if self.backend.kernels != "triton":

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from sdjax.ops.attention import KVPool
 from sdjax.ops.backend import AXIS, COLUMNS, WHOLE, Backend
-from sdjax.ops.linear import Matrix, make_matrix, quantize
+from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, make_matrix, quantize
 
 _STACKED = PartitionSpec(AXIS)
 
@@ -94,6 +94,32 @@ def make_sharded(
     return ShardedMatrix(_stack(owned, mesh), tuple(map(len, parts)), by_inputs, mesh)
 
 
+def outline_matrix(
+    sizes: Sequence[int], inputs: int, dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool
+) -> Matrix:
+    """What `make_sharded` makes for a GPU from parts of these sizes, with a shape and a type in place of each array."""
+    if quantized:
+        scales: Any = jax.ShapeDtypeStruct((sum(sizes),), np.float32)
+        return QuantizedMatrix(outline_matrix(sizes, inputs, np.dtype(np.int8), backend, False, by_inputs), scales)
+    count = backend.shards
+    own = (sum(sizes), inputs // count) if by_inputs else (sum(-(-size // count) for size in sizes), inputs)
+    array: Any = jax.ShapeDtypeStruct((count * own[0], own[1]), dtype)
+    matrix = DenseMatrix(array, backend.on_cpu)
+    return ShardedMatrix(matrix, tuple(sizes), by_inputs, backend.mesh) if backend.mesh else matrix
+
+
+def placed(outline: Any, whole: Sharding) -> Any:
+    """Shapes of weights or results, each with the place that its array has. What is not split lies as `whole` says."""
+
+    def place(value: Any) -> Any:
+        sharding = whole
+        if isinstance(whole, NamedSharding) and _shards(value) > 1:
+            sharding = NamedSharding(whole.mesh, _STACKED if isinstance(value, ShardedMatrix) else COLUMNS)
+        return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), value)
+
+    return jax.tree.map(place, outline, is_leaf=lambda value: _shards(value) > 1)
+
+
 def settle(results: Any, mesh: Mesh) -> Any:
     """Pins a program's results, so that each lies as the next program expects: pools by head, and all else whole."""
 
@@ -104,12 +130,17 @@ def settle(results: Any, mesh: Mesh) -> Any:
 
 
 def bytes_per_device(state: Any) -> int:
-    """Of arrays, or shapes of arrays, that lie as `settle` leaves them."""
-    return sum(
-        array.size * array.dtype.itemsize // (value.backend.shards if _is_split(value) else 1)
-        for value in jax.tree.leaves(state, is_leaf=_is_split)
-        for array in jax.tree.leaves(value)
-    )
+    """Of arrays or their shapes: weights, and results that lie as `settle` leaves them."""
+    total = 0
+    for value in jax.tree.leaves(state, is_leaf=lambda value: _shards(value) > 1):
+        total += sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(value)) // _shards(value)
+    return total
+
+
+def _shards(value: Any) -> int:
+    if isinstance(value, ShardedMatrix):
+        return value.mesh.size
+    return value.backend.shards if isinstance(value, KVPool) else 1
 
 
 def _is_split(value: Any) -> bool:

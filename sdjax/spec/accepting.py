@@ -87,7 +87,7 @@ def commit(
     tokens = requests.tokens.at[jnp.arange(requests.num_rows)[:, None], positions].set(accepted.tokens, mode="drop")
     return cache, requests.replace(
         tokens=tokens,
-        rules=requests.rules.count(requests.row, accepted.tokens, offset < count[:, None]),
+        rules=requests.rules and requests.rules.count(requests.row, accepted.tokens, offset < count[:, None]),
         length=requests.length + count,
         computed=requests.computed + step.known + jnp.maximum(count - 1, 0),
         done=requests.done | ends.any(1) | accepted.broken,

@@ -12,7 +12,7 @@ from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.layers import Source
 from sdjax.models.named import NamedWeights
-from sdjax.models.tensors import Tensors, open_tensors
+from sdjax.models.tensors import SHAPES_ONLY, Tensors, open_tensors
 from sdjax.ops.backend import Backend
 from sdjax.spec.heads import DraftVocabulary
 from sdjax.spec.proposing import Proposer
@@ -91,10 +91,12 @@ class Fitting:
         """Loading is strict: a tensor that `build` does not read is an error."""
 
         def load(dtype: np.dtype, backend: Backend) -> NamedWeights:
-            tensors = self.tensors(rename, other_files)
-            model = build(tensors, Source(tensors.read, dtype, backend, quantized=self.options.quantized))
+            tensors, outline = self.tensors(rename, other_files), self.load_format == SHAPES_ONLY
+            model = build(
+                tensors, Source(tensors.read, dtype, backend, quantized=self.options.quantized, outline=outline)
+            )
             tensors.check_all_read()
-            return with_checked_kernels(model)
+            return model if outline else with_checked_kernels(model)
 
         return load
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import Runs, TokenBatch
-from sdjax.ops.control import loop_while, map_rows, top_k
+from sdjax.ops.control import loop_while, map_rows, short_loop, top_k
 from sdjax.ops.layout import MASK_BITS
 from sdjax.sampling import Context, perturb, process, rejection, sample
 from sdjax.sampling.sampler import given_noise
@@ -232,6 +232,8 @@ def _levels(
     depth = min(shape.depth, effort.depth) if effort else shape.depth
     if network.unrolled:
         return functools.reduce(lambda loop, level: descend(level, loop), range(1, depth), loop)
+    if effort is None and network.carry is None:  # With no cache to carry, it has no layers to run.
+        return short_loop(1, depth, descend, loop)
     if effort is None:
         return jax.lax.fori_loop(1, depth, descend, loop)
 

@@ -25,7 +25,7 @@ class Pool(NamedTuple):
     ancestry: Bool[Array, "rows n n"]
 
 
-def path_steps(tokens: Int[Array, "rows n"], depths: Int[Array, "rows n"]) -> UInt32[Array, "rows n"]:
+def path_steps(tokens: Int[Array, "rows n"], depths: Int[Array, "#rows n"]) -> UInt32[Array, "rows n"]:
     """A path's hash is the sum of these. Two paths that collide would only make a worse draft."""
     return mix((tokens * 64 + depths).astype(jnp.uint32) + jnp.uint32(0x9E3779B9))
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from sdjax.ops.control import short_loop
 from sdjax.ops.layout import MASK_BITS
 
 MAX_NODES = MASK_BITS - 1  # the root takes one bit of the attention mask
@@ -41,12 +42,12 @@ class Tree(struct.PyTreeNode):
             return cls(before, _pack(jnp.broadcast_to(jnp.tri(size, dtype=bool), (rows, size, size))))
         parents = jnp.clip(jnp.pad(draft.parents + 1, ((0, 0), (1, 0))), 0, before)
 
-        def double_reach(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-            bits, far = carry
-            return (bits | jnp.take_along_axis(bits, far[..., None], 1), jnp.take_along_axis(far, far, 1)), None
+        def double_reach(_: Array, reach: tuple[Array, Array]) -> tuple[Array, Array]:
+            bits, far = reach
+            return bits | _along_nodes(bits, far[..., None]), _along_nodes(far, far)
 
         own = _pack(jnp.broadcast_to(jnp.eye(size, dtype=bool), (rows, size, size)))
-        (bits, _), _ = jax.lax.scan(double_reach, (own, parents), length=(size - 1).bit_length())
+        bits, _ = short_loop(0, (size - 1).bit_length(), double_reach, (own, parents))
         return cls(parents, bits)
 
     @property
@@ -71,6 +72,10 @@ class Tree(struct.PyTreeNode):
         words = jnp.take_along_axis(self.bits.at[row, end].get(mode="clip"), node // 32, 1)
         depth = jnp.where((words >> node % 32) & 1 == 1, self.depths[row], size)
         return jnp.zeros_like(node).at[jnp.arange(len(row))[:, None], depth].set(node, mode="drop")
+
+
+def _along_nodes(values: Array, nodes: Array) -> Array:
+    return jnp.take_along_axis(values, nodes, 1, mode="promise_in_bounds")
 
 
 def _pack(flags: Bool[Array, "*batch nodes"]) -> Int[Array, "*batch 2"]:

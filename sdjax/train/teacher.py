@@ -100,7 +100,10 @@ class Teacher:
     def _sizes(self) -> tuple[int, int]:
         """Conversations at once, and tokens in a step."""
         model, weights = self.model, sum(leaf.nbytes for leaf in jax.tree.leaves(self.model))
-        budget = memory.pool_budget(default_device(), 0.8, weights, 2**31)
+        room = memory.room([default_device()], 0.8, weights)
+        if room is None:
+            raise ValueError(f"cannot tell how much memory {default_device()} has")
+        budget = room.bytes if model.backend.on_cpu else memory.steady(room.bytes - 2**31)
         affordable = budget // (self.max_length * model.config.kv_bytes_per_token(model.dtype))
         most, prompt_tokens = (64, 8) if model.backend.on_cpu else (256, 256)
         rows = max(1, min(most, affordable))

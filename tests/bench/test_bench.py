@@ -1,12 +1,14 @@
 import dataclasses
 import json
+from unittest import mock
 
 import pytest
 
 from sdjax import bench
-from sdjax.bench import BenchPrompt, Timing, sweeps
+from sdjax.bench import BenchPrompt, Timing, steps, sweeps
 from sdjax.bench.machine import Machine
 from sdjax.bench.steps import Case
+from sdjax.engine.runner import Runner
 from sdjax.spec import Ngram
 from tests.heads import head
 from tests.helpers import draft, greedy, small_llm, tiny, with_tokenizer
@@ -67,9 +69,17 @@ def test_measure_times_the_engine_with_and_without_its_drafter():
 def test_step_costs_of_each_kind_of_case():
     cases = [Case(tiny(), 2, 4, 20), Case(tiny(), 1, 3, 20, tiny()), Case(tiny(), 1, 32, 0)]
     cases.append(Case(tiny(), 1, 8, 20, head("eagle3", "speculators", tiny()).folder, depth=3))
-    costs = list(bench.step_costs(cases, Machine("any", 1e9, 1e9), max_num_batched_tokens=32))
+    clock, launch = mock.Mock(now=0.0), Runner.launch
+    clock.perf_counter = lambda: clock.now
+
+    def a_millisecond_a_token(runner, plan):
+        clock.now += 1e-3 * sum(work.count for work in plan.work)
+        return launch(runner, plan)
+
+    with mock.patch.object(steps, "time", clock), mock.patch.object(Runner, "launch", a_millisecond_a_token):
+        costs = list(bench.step_costs(cases, Machine("any", 1e9, 1e9), max_num_batched_tokens=32))
     assert [cost.case for cost in costs] == cases
-    assert all(cost.seconds > 0 for cost in costs)
+    assert [cost.seconds for cost in costs] == pytest.approx([1e-3 * case.requests * case.tokens for case in cases])
     assert costs[0].floor_seconds - costs[2].floor_seconds == pytest.approx(2 * 20 * 512 / 1e9)
 
 

@@ -15,10 +15,9 @@ import pytest
 
 from sdjax import LLM, SamplingParams
 from sdjax.bench.shapes import SHAPES
-from sdjax.engine.buckets import Buckets
 from sdjax.engine.lock import YieldingLock
-from sdjax.engine.plan import Limits
 from sdjax.ops import cuda
+from tests.heads import head
 from tests.helpers import (
     assert_idle,
     draft,
@@ -49,7 +48,7 @@ def baseline():
 def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations):
     llm = small_llm(tiny(), draft(tiny(noise=0.1)), like_gpu, all_buckets=True, enable_sleep_mode=True)
     rng = np.random.default_rng(0)
-    assert llm.warmup(use_tqdm=False) == len(compilations)
+    assert llm.warmup(use_tqdm=False) == len(compilations) == llm._engine.runner.buckets.num_programs
     compilations.clear()
     for batch in (1, 2, 3, 7, 20, 1, 5):
         settings = {
@@ -73,16 +72,23 @@ def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations)
     assert llm.spec_stats().num_accepted_tokens
 
 
-@pytest.mark.parametrize("nodes", [0, 1, 3, 5, 10, 63])
-@pytest.mark.parametrize(("rows", "tokens", "launch_bound"), [(32, 256, False), (256, 2048, True)])
-def test_the_default_settings_need_at_most_60_programs(rows, tokens, launch_bound, nodes):
-    limits = Limits(rows, tokens, 1, 16, 8192, nodes=nodes, absorbs=bool(nodes))
-    buckets = Buckets.choose(limits, 20, launch_bound)
-    programs = {"allocate", "admit", "admit_rules", "put_masks", *buckets.logprob_shapes()}
-    for shape in buckets.covering_shapes():
-        parts = {("score", shape.tokens), ("absorb", shape.absorbed), ("accept", shape.logits, shape.filtered)}
-        programs |= {shape} if shape.joined else {*parts, ("draft", shape.drafts, shape.filtered)}
-    assert len(programs) <= 60
+@pytest.mark.parametrize("like_gpu", [False, True])
+@pytest.mark.parametrize("method", ["none", "auto", "auto with a draft model", "auto with a head"])
+def test_a_warmup_asks_for_as_many_programs_as_the_buckets_count(method, like_gpu, monkeypatch):
+    """The programs are named and not run, at a GPU's usual sizes."""
+    models = {"auto with a draft model": tiny(), "auto with a head": head("eagle3", "speculators", tiny()).folder}
+    config = None if method == "none" else {"method": "auto", "model": models.get(method)}
+    llm = small_llm(tiny(), config, like_gpu, all_buckets=True, max_num_seqs=256, max_num_batched_tokens=2048)
+    runner = llm._engine.runner
+    # Each program returns as many results as the runner unpacks.
+    results = {"joined": 6, "score": 5, "accept": 4, "draft": 3, "admit": 2}
+
+    def named_only(function, *_):
+        result = mock.MagicMock()
+        return lambda *_: [result] * results[function.__name__] if function.__name__ in results else result
+
+    monkeypatch.setattr(runner.compiler, "_compile", named_only)
+    assert llm.warmup(use_tqdm=False) == runner.buckets.num_programs <= 60
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft"])

@@ -147,7 +147,10 @@ def test_the_newest_drafts_decide_at_any_batch_size():
     planner = Planner((), True, True, 256)
     simulate(CPU, 20, planner=planner, steps=30)
     dull, sure = (Forecast(np.full(15, gain), np.zeros(15), 0) for gain in (0.0, 0.99))
-    assert planner._rate([dull] * 80 + [sure] * 16, 0, 20, 0) != planner._rate([dull] * 96, 0, 20, 0)
+    # Four steps of 20 requests use 80 of the 96 forecasts, so the 16 oldest must not count.
+    usual = planner._rate([dull] * 96, 0, 20, 0)
+    assert planner._rate([dull] * 80 + [sure] * 16, 0, 20, 0) > usual
+    assert planner._rate([sure] * 16 + [dull] * 80, 0, 20, 0) == usual
 
 
 def test_lookups_are_not_judged_cold_and_get_runs_of_steps_while_they_rest():

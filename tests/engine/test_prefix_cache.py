@@ -73,7 +73,8 @@ def test_a_lookup_drafts_after_a_hit_as_after_a_miss():
     llm = shared_llm(tiny(), ngram(), like_gpu=False)
     miss, hit = (run(llm, [repetitive(40)], greedy(60))[0] for _ in range(2))
     assert hit.num_cached_tokens == 32
-    assert hit.metrics.spec_token_acceptance_counts == miss.metrics.spec_token_acceptance_counts > [0, 0, 0, 0]
+    assert hit.metrics.spec_token_acceptance_counts == miss.metrics.spec_token_acceptance_counts
+    assert hit.metrics.spec_token_acceptance_counts[1] > 0
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end(llm):

@@ -45,6 +45,16 @@ def test_drafts_shrink_before_anything_is_preempted():
     assert counts == [[9, 9], [6, 6], [1, 1], [6]]
 
 
+def test_drafts_share_the_token_budget_and_the_largest_shrink_first():
+    scheduler = Scheduler(Limits(4, 64, 100, 16, 512, nodes=7, drafting_limit=500, decode_tokens=16))
+    for _ in range(4):
+        scheduler.add(request(5, 99))
+    read(scheduler, scheduler.schedule(False))
+    for running, size in zip(scheduler.running, (7, 1, 7, 3), strict=True):
+        running.draft_size = size
+    assert [work.count - 1 for work in scheduler.schedule(False).work] == [4, 1, 4, 3]
+
+
 @pytest.mark.parametrize("seed", range(200))
 def test_every_slot_written_is_owned_and_every_request_ends(seed):
     rng = random.Random(seed)

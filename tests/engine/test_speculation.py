@@ -9,7 +9,6 @@ from safetensors.numpy import load_file, save_file
 from sdjax import SamplingParams, SpecStats
 from sdjax.bench.steps import _Filler
 from sdjax.engine import building
-from sdjax.spec import proposing
 from tests.helpers import (
     copy_of,
     draft,
@@ -89,15 +88,15 @@ def test_drafting_rests_under_load_and_catches_up_afterwards(like_gpu):
 
 
 def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
-    with (
-        mock.patch.object(building, "load_decoder", wraps=building.load_decoder) as load,
-        mock.patch.object(proposing.Proposer, "__init__", side_effect=AssertionError),
-    ):
+    with mock.patch.object(building, "choose_drafter", wraps=building.choose_drafter) as choose:
         llm = small_llm(tiny())
         llm.warmup(use_tqdm=False)
         (result,) = run(llm, [ids(8)], greedy())
-    assert load.call_count == 1
-    assert set(compilations) == {
+        runner, traced = llm._engine.runner, set(compilations)
+        assert (choose.call_count, runner.programs.proposer, runner.drafter.nbytes) == (0, None, 0)
+        assert small_llm(tiny(), draft(tiny()))._engine.runner.drafter.nbytes == runner.target.nbytes
+        assert choose.call_count == 1
+    assert traced == {
         f"jit({name})" for name in ("allocate", "admit", "admit_rules", "put_masks", "score", "accept", "logprobs")
     }
     assert result.metrics.spec_token_acceptance_counts is None

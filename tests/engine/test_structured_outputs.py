@@ -80,6 +80,7 @@ def test_it_is_the_best_allowed_token_of_transformers_logits():
 def test_speculation_writes_the_text_of_plain_constrained_decoding(config, options):
     llm, params = shared_llm(folder(), config(), max_model_len=256, **options), mixed_params()
     expected = plain_llm(folder()).generate(["Say:"] * len(params), params, use_tqdm=False)
+    before = metric(llm, "generation_tokens")
     running = llm.stream("Say:", params[0])  # so that a step is in flight when the first constraint arrives
     chunks = [next(running), next(running)]
     results = llm.generate(["Say:"] * len(params), params, use_tqdm=False)
@@ -88,7 +89,8 @@ def test_speculation_writes_the_text_of_plain_constrained_decoding(config, optio
         for pair in zip(got.outputs, plain.outputs, strict=True):
             assert_same_output(*pair)
     assert sum(sum(result.metrics.spec_token_acceptance_counts[1:]) for result in results[1:-1]) > 10
-    assert metric(llm, "generation_tokens")
+    written = [*expected[0].outputs, *(output for result in results for output in result.outputs)]
+    assert metric(llm, "generation_tokens") - before == sum(len(output.token_ids) for output in written)
     assert_idle(llm)
 
 

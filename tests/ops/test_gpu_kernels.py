@@ -43,12 +43,12 @@ def pool_of(values, backend, page=4):
 def test_add_and_norm(kernels, size, dtype):
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
     x, weight = rng.normal(size=(3, size)).astype(dtype), rng.normal(size=size).astype(dtype)
-    update = rng.normal(size=x.shape).astype(np.float32)
+    update = rng.normal(size=(2, *x.shape)).astype(np.float32)
 
     stream = Residual(x, update, backend_or_skip(kernels))
     total, norm = jax.jit(Residual.total_and_norm, static_argnums=2)(stream, weight, 1e-2)
 
-    expected = x.astype(np.float64) + update
+    expected = x.astype(np.float64) + update.sum(0, np.float64)
     assert (total.dtype, norm.dtype) == (dtype, dtype)
     assert_close(total, expected, dtype)
     assert_close(norm, normed(expected, weight), dtype)
@@ -63,7 +63,7 @@ def test_add_and_norm(kernels, size, dtype):
 def test_rope_and_cache_write(kernels, heads, kv_heads, size, dtype, has_bias, has_norm):
     rng, dtype, slots = np.random.default_rng(0), jnp.dtype(dtype), np.array([7, NO_SLOT, 0, 8, 3], np.int32)
     widths = [count * size for count in (heads, kv_heads, kv_heads)]
-    parts = tuple(rng.normal(size=(len(slots), width)).astype(np.float32) for width in widths)
+    parts = tuple(rng.normal(size=(2, len(slots), width)).astype(np.float32) for width in widths)
     biases = tuple(rng.normal(size=width).astype(dtype) for width in widths if has_bias)
     norms = tuple(rng.uniform(0.5, 1, size).astype(dtype) for _ in range(2 * has_norm))
     angle, before = rng.uniform(0, 7, (len(slots), 1, size // 2)), rng.normal(size=(8, kv_heads, 2, size)).astype(dtype)
@@ -73,7 +73,7 @@ def test_rope_and_cache_write(kernels, heads, kv_heads, size, dtype, has_bias, h
     got, pool = jax.jit(KVPool.write)(pool_of(before, backend_or_skip(kernels)), slots, given)
 
     def finished(index):
-        x = parts[index].astype(np.float64) + (biases[index].astype(np.float64) if has_bias else 0)
+        x = parts[index].sum(0, np.float64) + (biases[index].astype(np.float64) if has_bias else 0)
         x = x.reshape(len(slots), -1, size)
         if index == 2:
             return x
@@ -91,8 +91,8 @@ def test_rope_and_cache_write(kernels, heads, kv_heads, size, dtype, has_bias, h
 @both
 @pytest.mark.parametrize("value", [np.inf, np.nan, 7e4])
 def test_a_value_that_is_not_finite_spoils_its_key_instead(kernels, value):
-    parts, dtype = np.ones((3, 1, 16), np.float32), np.dtype(np.float16)
-    parts[2, 0, 11] = value
+    parts, dtype = np.ones((3, 1, 1, 16), np.float32), np.dtype(np.float16)
+    parts[2, 0, 0, 11] = value
     heads = Heads(tuple(parts), (), (), np.ones((2, 1, 1, 8), np.float32), 1e-6, dtype)
     empty = pool_of(np.zeros((4, 1, 2, 16), dtype), backend_or_skip(kernels))
     key, value = np.asarray(jax.jit(KVPool.write)(empty, np.array([2], np.int32), heads)[1].values)[2, 0]

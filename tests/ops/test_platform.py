@@ -1,15 +1,18 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import jax
+import numpy as np
+import psutil
 import pytest
 
 from sdjax._cache_dir import cache_dir
-from sdjax.ops import cuda, memory
-from tests.helpers import ids, reference_greedy, tiny
+from sdjax.ops import allocator, cuda, memory, native
+from tests.helpers import backend_or_skip, ids, reference_greedy, tiny
 
 
 def python(code, **environment):
@@ -40,6 +43,14 @@ print(result.outputs[0].token_ids)
     assert done.stderr.count("could not be built") == 1
 
 
+def test_the_cpu_kernels_pass_their_tests_on_several_threads():
+    """The suite's own processes have one thread, and the count is fixed when the kernels load."""
+    files = [str(Path(__file__).with_name(name)) for name in ("test_linear.py", "test_attention.py")]
+    chosen = backend_or_skip(native.preferred()[-1]).kernels
+    code = f"import pytest; raise SystemExit(pytest.main(['-q', '-k', {chosen!r}, *{files}]))"
+    assert " passed" in python(code, SDJAX_NUM_THREADS="3").stdout
+
+
 def test_a_cache_folder_is_private_or_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("SDJAX_CACHE_DIR", str(tmp_path))
     assert cache_dir("programs").stat().st_mode & 0o077 == 0
@@ -49,19 +60,79 @@ def test_a_cache_folder_is_private_or_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("limit", "in_use", "held", "driver_free", "expected"),
+    ("limit", "in_use", "held", "driver_free", "expected", "named"),
     [
-        (80, 16, 16, 63, 72 - 16 - 2),  # gpu_memory_utilization decides
-        (60, 16, 60, 19, 60 - 16 - 2),  # JAX's own limit, preallocated
-        (60, 46, 60, 19, 60 - 46 - 2),  # a trainer in this process
-        (80, 16, 16, 10, 10 - 2),  # another process
+        (80, 16, 16, 63, 72 - 16, "gpu_memory_utilization=0.9"),
+        (72, 16, 72, 7, 72 - 16, "gpu_memory_utilization=0.9"),  # JAX has been given the same share.
+        (60, 16, 60, 19, 60 - 16, "XLA_CLIENT_MEM_FRACTION"),  # JAX had started with its own.
+        (60, 46, 60, 19, 60 - 46, "XLA_CLIENT_MEM_FRACTION"),  # A trainer shares the process.
+        (80, 16, 16, 10, 10, "other programs"),
     ],
 )
-def test_the_gpu_pool_fits_in_the_tightest_limit(monkeypatch, limit, in_use, held, driver_free, expected):
+def test_a_gpu_offers_its_tightest_limit_and_names_it(monkeypatch, limit, in_use, held, driver_free, expected, named):
     stats = {"bytes_limit": limit, "bytes_in_use": in_use, "pool_bytes": held}
     device = SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: stats)
     monkeypatch.setattr(cuda, "memory", lambda ordinal: cuda.Memory(driver_free, 80, 0))
-    assert memory.pool_budget(device, 0.9, weight_bytes=16, working_bytes=2) == expected
+    room = memory.room([device], 0.9, weight_bytes=16)
+    assert room.bytes == expected
+    assert named in room.limit
+
+
+@pytest.mark.parametrize(
+    ("before", "utilization", "added"),
+    [
+        ({}, 0.9, {"XLA_CLIENT_MEM_FRACTION": "0.9"}),
+        ({}, 0.75, {}),
+        ({}, 0.3, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, 0.3, {}),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, 0.9, {}),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, 0.9, {}),
+    ],
+)
+@pytest.mark.parametrize("started", [False, True])
+def test_jaxs_limit_is_raised_but_never_lowered_nor_set_twice(before, utilization, added, started):
+    with mock.patch.dict(os.environ, before, clear=True), mock.patch.object(allocator, "has_started", lambda: started):
+        allocator.allow_share(utilization)
+        assert os.environ == before | ({} if started else added)
+
+
+def test_an_engine_sets_the_allocator_up_before_anything_starts_jax():
+    code = f"""
+import os
+from jax._src import xla_bridge
+from sdjax import LLM
+for name in [name for name in os.environ if name.startswith(("XLA_PYTHON", "XLA_CLIENT"))]:
+    del os.environ[name]
+start, seen = xla_bridge._init_backend, []
+xla_bridge._init_backend = lambda platform: seen.append(dict(os.environ)) or start(platform)
+LLM({tiny()!r}, skip_tokenizer_init=True, gpu_memory_utilization=0.85, enable_sleep_mode=True)
+print(*(seen[0]["XLA_" + name] for name in ("CLIENT_MEM_FRACTION", "PYTHON_CLIENT_ALLOCATOR")))
+print(seen[0]["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"])
+"""
+    fraction, kind, pinned = python(code).stdout.split()
+    assert (fraction, kind) == ("0.85", "cuda_async")
+    assert int(pinned) * 2**30 >= psutil.virtual_memory().total
+
+
+def test_the_driver_is_told_to_keep_the_memory_that_steps_free(monkeypatch):
+    calls = {}
+    monkeypatch.setattr(cuda, "_call", lambda name, *arguments: calls.setdefault(name, arguments))
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
+    allocator.keep_freed_memory(SimpleNamespace(platform="gpu", local_hardware_id=0))
+    _, attribute, threshold = calls["cuMemPoolSetAttribute"]
+    assert (attribute, threshold._obj.value) == (4, 2**64 - 1)
+
+
+def test_an_array_that_cannot_be_pinned_goes_to_ordinary_memory(monkeypatch):
+    class OnGpu(np.ndarray):
+        sharding = mock.Mock()
+
+        def devices(self):
+            return [SimpleNamespace(platform="gpu")]
+
+    monkeypatch.setattr(jax, "device_put", mock.Mock(side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")))
+    copy = memory.to_host(np.arange(5).view(OnGpu))
+    assert (type(copy), copy.tolist(), jax.device_put.call_count) == (np.ndarray, [0, 1, 2, 3, 4], 1)
 
 
 def test_an_array_comes_back_from_pinned_memory_as_it_was():
@@ -76,5 +147,5 @@ def test_the_pools_size_does_not_follow_small_changes_in_free_memory():
     budgets = set()
     for free in (20.1e9, 20.9e9, 21.7e9):
         with mock.patch.object(memory, "_free_host_bytes", return_value=int(free)):
-            budgets.add(memory.pool_budget(jax.devices("cpu")[0], 0.9, 0, 0))
+            budgets.add(memory.room(jax.devices("cpu")[:1], 0.9, 0).bytes)
     assert budgets == {2**32}

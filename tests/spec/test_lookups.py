@@ -9,6 +9,7 @@ import pytest
 from scipy.special import softmax
 
 from sdjax import SamplingParams, spec
+from sdjax.engine import timer
 from sdjax.models import load_model
 from sdjax.ops.control import top_k
 from sdjax.ops.linear import QuantizedMatrix
@@ -116,13 +117,19 @@ def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     assert planner.choose(4, 0, 0).depth
 
 
-def test_the_real_clock_reaches_the_planner_and_compiling_does_not():
-    llm = small_llm(tiny(), "auto")
-    costs = llm._engine.steering.planner.costs
-    with mock.patch.object(costs, "record", wraps=costs.record) as record:
+def test_the_clock_reaches_the_planner_and_compiling_does_not():
+    """On the timer's clock a step takes a second, and compiling a program takes an hour."""
+    llm, clock = small_llm(tiny(), "auto"), mock.Mock()
+    runner, costs = llm._engine.runner, llm._engine.steering.planner.costs
+    with (
+        mock.patch.object(timer, "time", clock),
+        mock.patch.object(runner, "launch", wraps=runner.launch) as launch,
+        mock.patch.object(costs, "record", wraps=costs.record) as record,
+    ):
+        clock.perf_counter = lambda: launch.call_count + 3600.0 * len(runner.compiler)
         assert generate(llm, [ids(9)], greedy(40)) == generate(plain_llm(tiny()), [ids(9)], greedy(40))
-    assert 0 < record.call_count < llm.spec_stats().num_steps + 1
-    assert all(0 < call.args[1] < 0.5 for call in record.call_args_list)
+    assert 0 < record.call_count < launch.call_count
+    assert {call.args[1] for call in record.call_args_list} == {1}
 
 
 @dataclasses.dataclass(frozen=True)

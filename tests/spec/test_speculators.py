@@ -1,12 +1,4 @@
-"""Checkpoints that the `speculators` package writes, against its own logits. Skipped unless it is installed.
-
-It pins other versions of torch's and transformers' companions, so install it apart:
-
-    pip install --target /some/folder --no-deps speculators==0.9.0 hs-connectors==0.9.0
-    pip install --target /some/folder datasets loguru pydantic-settings
-    rm -r /some/folder/numpy* /some/folder/huggingface_hub*
-    PYTHONPATH=/some/folder pytest tests/spec/test_speculators.py
-"""
+"""Checkpoints that the `speculators` package writes, against its own logits. `make test` installs it."""
 
 import numpy as np
 import pytest

@@ -10,25 +10,37 @@ from sdjax.ops.gpu_kernels.launch import launch
 
 
 def add_and_norm(
-    x: Float[Array, "rows size"], update: Float[Array, "rows size"], weight: Array, eps: float, backend: Backend
+    x: Float[Array, "rows size"], update: Float[Array, "terms rows size"], weight: Array, eps: float, backend: Backend
 ) -> list[Float[Array, "rows size"]]:
     rows, size = x.shape
     block = triton.next_power_of_2(size)
     outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype)] * 2
-    warps = min(16, max(1, block // 512))
-    return launch(add_norm, backend, (rows, 1, 1), [x, update, weight], outputs, warps, SIZE=size, BLOCK=block, EPS=eps)
+    warps = min(16, max(1, block // 256))
+    sizes = {"TERMS": len(update), "ROWS": rows, "SIZE": size, "BLOCK": block}
+    return launch(add_norm, backend, (rows, 1, 1), [x, update, weight], outputs, warps, EPS=eps, **sizes)
 
 
 @triton.jit
 def add_norm(
-    x_ptr, update_ptr, weight_ptr, sum_ptr, normed_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EPS: tl.constexpr
+    x_ptr,
+    update_ptr,
+    weight_ptr,
+    sum_ptr,
+    normed_ptr,
+    TERMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EPS: tl.constexpr,
 ):
     column = tl.arange(0, BLOCK)
     inside = column < SIZE
     place = tl.program_id(0).to(tl.int64) * SIZE + column
     x = tl.load(x_ptr + place, inside, 0.0)
     update = tl.load(update_ptr + place, inside, 0.0)
-    total = (x.to(tl.float32) + update.to(tl.float32)).to(x.dtype)
+    for term in tl.static_range(1, TERMS):
+        update += tl.load(update_ptr + term * ROWS * SIZE + place, inside, 0.0)
+    total = (x.to(tl.float32) + update).to(x.dtype)
     tl.store(sum_ptr + place, total, inside)
 
     wide = total.to(tl.float32)

@@ -16,9 +16,9 @@ def rotate_and_write(
 ) -> tuple[Float[Array, "tokens heads size"], Array]:
     """The finished queries, and the pool with the finished keys and values in it."""
     tokens, (capacity, kv_heads, _, size) = len(slots), pool.shape
-    query_heads = heads.parts[0].shape[1] // size
+    query_heads = heads.parts[0].shape[2] // size
     # The parts are slices of one product, so XLA joins them again at no cost.
-    projected = jnp.concatenate(heads.parts, axis=1)
+    projected = jnp.concatenate(heads.parts, axis=2)
     bias = jnp.concatenate(heads.biases) if heads.biases else None
     q, pool = launch(
         rope_write,
@@ -27,6 +27,7 @@ def rotate_and_write(
         [projected, bias, *(heads.norms or (None, None)), heads.angles, slots, pool],
         [jax.ShapeDtypeStruct((tokens, query_heads, size), heads.dtype), InPlace(pool)],
         warps=2,
+        TERMS=len(projected),
         TOKENS=tokens,
         CAPACITY=capacity,
         HEADS=query_heads,
@@ -51,6 +52,7 @@ def rope_write(
     old_pool_ptr,
     q_ptr,
     pool_ptr,
+    TERMS: tl.constexpr,
     TOKENS: tl.constexpr,
     CAPACITY: tl.constexpr,
     HEADS: tl.constexpr,
@@ -64,6 +66,7 @@ def rope_write(
     """One program takes one token's KV head and its query heads. Each head is held as its two halves, a and b."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     projected = projected_ptr + token * (HEADS + 2 * KV_HEADS) * SIZE
+    STRIDE: tl.constexpr = TOKENS * (HEADS + 2 * KV_HEADS) * SIZE
     pair = tl.arange(0, PAIRS)[None, :]
     inside = pair < SIZE // 2
     cos = tl.load(angles_ptr + token * (SIZE // 2) + pair, inside, 0.0)
@@ -72,14 +75,15 @@ def rope_write(
     member = tl.arange(0, GROUP)[:, None]
     column = (kv_head * (HEADS // KV_HEADS) + member) * SIZE + pair
     live = inside & (member < HEADS // KV_HEADS)
-    a, b = _load_halves(projected, bias_ptr, column, live, SIZE)
+    a, b = _load_halves(projected, bias_ptr, column, live, STRIDE, TERMS, SIZE)
     a, b = _norm_and_rotate(a, b, q_norm_ptr, cos, sin, pair, SIZE, EPS)
     tl.store(q_ptr + token * HEADS * SIZE + column, a, live)
     tl.store(q_ptr + token * HEADS * SIZE + column + SIZE // 2, b, live)
 
-    key_a, key_b = _load_halves(projected, bias_ptr, (HEADS + kv_head) * SIZE + pair, inside, SIZE)
+    key_column = (HEADS + kv_head) * SIZE + pair
+    key_a, key_b = _load_halves(projected, bias_ptr, key_column, inside, STRIDE, TERMS, SIZE)
     key_a, key_b = _norm_and_rotate(key_a, key_b, k_norm_ptr, cos, sin, pair, SIZE, EPS)
-    value_a, value_b = _load_halves(projected, bias_ptr, (HEADS + KV_HEADS + kv_head) * SIZE + pair, inside, SIZE)
+    value_a, value_b = _load_halves(projected, bias_ptr, key_column + KV_HEADS * SIZE, inside, STRIDE, TERMS, SIZE)
     slot = tl.load(slots_ptr + token).to(tl.int64)
     entry = pool_ptr + (slot * KV_HEADS + kv_head) * 2 * SIZE + pair
     written = inside & (slot < CAPACITY)
@@ -88,9 +92,12 @@ def rope_write(
 
 
 @triton.jit
-def _load_halves(projected, bias_ptr, column, live, SIZE: tl.constexpr):
+def _load_halves(projected, bias_ptr, column, live, STRIDE: tl.constexpr, TERMS: tl.constexpr, SIZE: tl.constexpr):
     a = tl.load(projected + column, live, 0.0)
     b = tl.load(projected + column + SIZE // 2, live, 0.0)
+    for term in tl.static_range(1, TERMS):
+        a += tl.load(projected + term * STRIDE + column, live, 0.0)
+        b += tl.load(projected + term * STRIDE + column + SIZE // 2, live, 0.0)
     if bias_ptr is not None:
         a += tl.load(bias_ptr + column, live, 0.0).to(tl.float32)
         b += tl.load(bias_ptr + column + SIZE // 2, live, 0.0).to(tl.float32)

@@ -75,7 +75,7 @@ class DFlash(HeadProposer):
         context = own.hidden_norm(own.fc(news.features_at(runs.row, position), runs.total))
         slots = state.slots(requests.table, runs.row, position, runs.live)
         angles = once(own.config.rope.angles, jnp.where(runs.live, position, 0))
-        heads = (layer.self_attn.project(context, angles, runs.total) for layer in own.layers)
+        heads = (layer.self_attn.project(context, angles, runs.total, own.backend) for layer in own.layers)
         return KVCache(tuple(pool.write(slots, each)[1] for pool, each in zip(state.layers, heads, strict=True)))
 
     def propose(self, weights: Bound, state: KVCache, requests: Requests) -> tuple[Draft, KVCache]:

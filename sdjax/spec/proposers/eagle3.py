@@ -55,10 +55,11 @@ class _FirstLayer(nnx.Module):
     ) -> tuple[Residual, Any]:
         state, normed = self.hidden_norm.after(stream)
         _, token = self.input_layernorm.after(Residual.start(embedded, stream.backend))
-        attended, pool = self.self_attn(jnp.concatenate([token, normed], axis=1), angles, attend, pool, live)
+        both = jnp.concatenate([token, normed], axis=1)
+        attended, pool = self.self_attn(both, angles, attend, pool, live, stream.backend)
         kept = normed if self.normed_residual else state
         x, normed = self.post_attention_layernorm.after(Residual(kept, attended, stream.backend))
-        return Residual(x, self.mlp(normed, live), stream.backend), pool
+        return Residual(x, self.mlp(normed, live, stream.backend), stream.backend), pool
 
 
 class Eagle3Layers(Head):

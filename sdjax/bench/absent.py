@@ -1,0 +1,101 @@
+"""Compiles an engine's steps for a card that is not there, and reads what the compiler made of them."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Sharding
+
+from sdjax.engine.buckets import Shape
+from sdjax.engine.compiler import Compiler
+from sdjax.engine.runner import Runner
+from sdjax.engine.sizing import Sizing
+from sdjax.engine.weights import Weights
+from sdjax.ops.sharded import placed
+
+_FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
+_COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_OPERATION = re.compile(r" = .*? ([a-z][\w\-]*)\(")
+
+
+class CompiledStep(NamedTuple):
+    programs: list[jax.stages.Compiled]  # There is one for each launch.
+
+    @property
+    def kernels(self) -> int:
+        return sum(len(kernels_of(program.as_text() or "")) for program in self.programs)
+
+    @property
+    def temp_bytes(self) -> int:
+        """The most that a program needs beside its arguments, with the results that it does not write over them."""
+        usages: list[Any] = [program.memory_analysis() for program in self.programs]
+        return max(one.temp_size_in_bytes + one.output_size_in_bytes - one.alias_size_in_bytes for one in usages)
+
+
+class AbsentEngine:
+    """The engine's own runner, over shapes in place of arrays."""
+
+    def __init__(self, sizing: Sizing, placement: Sharding) -> None:
+        programs = sizing.programs
+        self._compiler = _Recorder(placement)
+        weights = _Outlined(programs.target, placement), _Outlined(programs.drafter, placement)
+        self._runner = Runner(*weights, programs, sizing.buckets, self._compiler)
+        self._runner.allocate()
+
+    def compile(self, shape: Shape) -> CompiledStep:
+        self._compiler.launched = []
+        self._runner.rehearse(shape)
+        return CompiledStep(self._compiler.launched)
+
+
+def kernels_of(text: str) -> list[str]:
+    """The instructions of a compiled program that the GPU runs, each as often as it does."""
+    bodies, entry = {}, ""
+    for is_entry, name, body in _COMPUTATION.findall(text):
+        bodies[name] = body.splitlines()
+        entry = name if is_entry else entry
+
+    def called(line: str, key: str) -> list[str]:
+        (name,) = re.findall(rf"\b{key}=%?([\w.\-]+)", line)
+        return run(name)
+
+    def run(computation: str) -> list[str]:
+        kernels = []
+        for line in bodies[computation]:
+            operation = found[1] if (found := _OPERATION.search(line)) else None
+            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+            if operation == "while" and trips:
+                kernels += int(trips[1]) * called(line, "body")
+            elif operation == "call":
+                kernels += called(line, "to_apply")
+            elif operation and operation not in _FREE:
+                kernels.append(line.strip())
+        return kernels
+
+    return run(entry)
+
+
+def waits_for_device(kernel: str) -> bool:
+    """Whether this is a loop or a branch that depends on data. The host stops at one, which undoes run-ahead."""
+    found = _OPERATION.search(kernel)
+    return found is not None and found[1] in ("while", "conditional")
+
+
+class _Outlined(Weights):
+    def __init__(self, outline: Any, placement: Sharding) -> None:
+        self.outline, self.arrays = outline, tuple(jax.tree.leaves(placed(outline, placement)))
+
+
+class _Recorder(Compiler):
+    """Compiles each program that is called, and returns the shapes of its results."""
+
+    def __init__(self, placement: Sharding) -> None:
+        super().__init__(placement)
+        self.launched: list[jax.stages.Compiled] = []
+
+    def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
+        if not args:  # Making the empty pools is no part of a step.
+            return placed(jax.eval_shape(function), self.placement)
+        self.launched.append(self.prepare(function, *args, donate=donate, **static))
+        return placed(self.launched[-1].out_info, self.placement)

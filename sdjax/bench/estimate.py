@@ -1,0 +1,147 @@
+"""Whether a model fits a card and what a step should cost there, with no GPU and no weights."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, SingleDeviceSharding
+
+from sdjax.bench.absent import AbsentEngine
+from sdjax.bench.shapes import folder_for
+from sdjax.cache.allocator import pages_for
+from sdjax.config import Options
+from sdjax.engine.buckets import Shape
+from sdjax.engine.building import Blueprint
+from sdjax.engine.sizing import Sizing, size_engine
+from sdjax.models import Checkpoint
+from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.ops.backend import AXIS, WHOLE, Backend, choose_backend
+from sdjax.ops.cards import Card, absent_devices
+from sdjax.ops.memory import Room
+from sdjax.ops.sharded import bytes_per_device
+
+CONTEXT = 512  # A step is projected for requests of this many tokens.
+_REQUESTS = (1, 8, 64)
+_SECONDS_PER_KERNEL = 2e-6  # A bare model's steps on an H100 took this much longer than their floor.
+
+
+class StepEstimate(NamedTuple):
+    requests: int
+    tokens: int
+    launches: int
+    kernels: int
+    temp_bytes: int
+    projected_ms: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    card: Card
+    sizing: Sizing
+    engine: AbsentEngine | None  # It is there only if steps are to be compiled.
+
+    @classmethod
+    def of(cls, model: str, card: Card, compiles: bool = False, **keywords: Any) -> "Estimate":
+        """`keywords` are those of `LLM`. The model, and a drafter's, may also be the name of a built-in shape."""
+        options = Options.parse({"model": model, **keywords})
+        count = options.tensor_parallel_size
+        devices = absent_devices(card, count) if compiles else None
+        mesh: Any = None
+        if count > 1:
+            types = (AxisType.Auto,)
+            mesh = Mesh(np.array(devices), (AXIS,), types) if devices else AbstractMesh((count,), (AXIS,), types)
+        backend = Backend("gpu", _kernels(options.kernels, compiles), mesh, card.chip)
+        sizing = _size(options, card, backend)
+        if devices is None or sizing.problem:
+            return cls(card, sizing, None)
+        placement = NamedSharding(mesh, WHOLE) if mesh else SingleDeviceSharding(devices[0])
+        return cls(card, sizing, AbsentEngine(sizing, placement))
+
+    def summary(self) -> dict[str, Any]:
+        """Bytes are those of each device."""
+        sizing, limits = self.sizing, self.sizing.limits
+        return {
+            "card": self.card.name,
+            "fits": sizing.problem is None,
+            "problem": sizing.problem,
+            "weight_bytes": sizing.weight_bytes,
+            "reserved_bytes": sizing.step_bytes,
+            "kv_cache_bytes": limits.num_pages * sizing.page_bytes,
+            "kv_cache_tokens": limits.num_pages * limits.page_size,
+            "request_bytes": pages_for(limits.max_model_len, limits.page_size) * sizing.page_bytes,
+            "max_model_len": limits.max_model_len,
+            "max_num_seqs": limits.rows,
+            "max_num_batched_tokens": limits.tokens,
+            "programs": sizing.buckets.num_programs,
+        }
+
+    def decode_steps(self) -> list[StepEstimate]:
+        counts = sorted({min(requests, self.sizing.limits.rows) for requests in _REQUESTS})
+        return [self._step(requests, self.decode_shape(requests)) for requests in counts]
+
+    def largest_step(self) -> StepEstimate:
+        """A full batch of prompts and drafts, with every filter. No step needs more memory."""
+        return self._step(self.sizing.limits.rows, self.largest_shape())
+
+    def decode_shape(self, requests: int) -> Shape:
+        """With whole drafts, as far as they fit. The planner is taken to choose its smallest program."""
+        buckets, limits = self.sizing.buckets, self.sizing.limits
+        whole = min(requests * (1 + limits.nodes), limits.max_decode_tokens)
+        tokens = whole if limits.planned_depth is None else requests
+        shape = buckets.joined_shape_for(requests, tokens, limits.nodes > 0, False, limits.planned_depth)
+        assert shape
+        return shape
+
+    def largest_shape(self) -> Shape:
+        limits = self.sizing.limits
+        absorbed, drafts = limits.absorb_tokens * limits.absorbs, limits.rows * (limits.nodes > 0)
+        return Shape(limits.tokens, limits.max_logits, absorbed, drafts, True, depth=limits.planned_depth)
+
+    def _step(self, requests: int, shape: Shape) -> StepEstimate:
+        assert self.engine
+        step = self.engine.compile(shape)
+        kernels = step.kernels
+        seconds = self._floor_seconds(requests, shape.tokens) + _SECONDS_PER_KERNEL * kernels
+        return StepEstimate(
+            requests, shape.tokens, len(step.programs), kernels, step.temp_bytes, round(1e3 * seconds, 2)
+        )
+
+    def _floor_seconds(self, requests: int, tokens: int) -> float:
+        """The target takes the longer of reading and arithmetic. A drafter reads its weights once for each level."""
+        programs, card = self.sizing.programs, self.card
+        target, absorber = programs.target, programs.proposer and programs.proposer.absorber
+        cached = requests * CONTEXT * self.sizing.page_bytes // self.sizing.limits.page_size
+        read = bytes_per_device((target.layers, target.head)) + cached
+        values = sum(leaf.size for leaf in jax.tree.leaves((target.layers, target.head))) // target.backend.shards
+        seconds = max(read / card.bytes_per_second, 2 * values * tokens / card.flops)
+        if absorber and programs.drafter is not None:
+            passes = absorber.depth if absorber.scratch else 1
+            seconds += passes * bytes_per_device(programs.drafter) / card.bytes_per_second
+        return seconds
+
+
+def _kernels(option: str, compiles: bool) -> str:
+    if option not in ("auto", "triton", "pallas", "reference"):
+        raise ValueError(f"on a GPU, kernels must be auto, triton or reference, not {option!r}")
+    if option == "reference":
+        return option
+    if compiles and choose_backend("triton").kernels != "triton":
+        raise ValueError("compiling for a card needs Triton: `pip install 'sdjax[cuda]'`")
+    return "triton"
+
+
+def _size(options: Options, card: Card, backend: Backend) -> Sizing:
+    with tempfile.TemporaryDirectory() as scratch:
+        speculative = options.speculative_config
+        if speculative and speculative.model:
+            speculative = dataclasses.replace(speculative, model=folder_for(str(speculative.model), Path(scratch)))
+        options = dataclasses.replace(options, load_format=SHAPES_ONLY, speculative_config=speculative)
+        checkpoint = Checkpoint(folder_for(str(options.model), Path(scratch)), options.revision)
+        blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), backend)
+        target, drafter = blueprint.load_target(), blueprint.load_drafter()
+    share = options.gpu_memory_utilization
+    room = Room(int(share * card.memory_bytes), f"gpu_memory_utilization={share}", card.memory_bytes)
+    return size_engine(options, target, drafter, blueprint.proposer, room.less(bytes_per_device((target, drafter))))

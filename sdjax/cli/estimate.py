@@ -1,0 +1,56 @@
+"""Say whether a model fits a card, and what a step should cost. It needs no GPU, and of the model only config.json."""
+
+import argparse
+import json
+from typing import Any
+
+from sdjax.bench.estimate import CONTEXT, Estimate
+from sdjax.bench.shapes import SHAPES
+from sdjax.cli import flags
+from sdjax.ops import allocator, cards
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help=f"a hub id, a folder, or one of the built-in shapes: {', '.join(SHAPES)}")
+    parser.add_argument("--card", required=True, type=str.lower, choices=cards.CARDS)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--compile", action="store_true", help="also compile steps for the card; needs the cuda extra, and minutes"
+    )
+    flags.add_flags(parser, sampling=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not allocator.has_started():
+        cards.start_without_gpu()
+    estimate = Estimate.of(args.model, cards.CARDS[args.card], args.compile, **flags.engine_options(args))
+    report = estimate.summary()
+    if args.compile and report["fits"]:
+        report["steps"] = [step._asdict() for step in estimate.decode_steps()]
+        report["largest_step"] = estimate.largest_step()._asdict()
+    elif args.compile:
+        report["steps"] = []
+    flags.show(json.dumps(report, indent=2) if args.json else _as_text(args.model, report))
+
+
+def _as_text(model: str, report: dict[str, Any]) -> str:
+    if not report["fits"]:
+        return f"{model} cannot run on an {report['card']}: {report['problem']}"
+    lines = [
+        f"{model} fits an {report['card']}. On each device:",
+        f"  weights         {report['weight_bytes'] / 1e9:7.2f} GB",
+        f"  kept for steps  {report['reserved_bytes'] / 1e9:7.2f} GB",
+        f"  KV cache        {report['kv_cache_bytes'] / 1e9:7.2f} GB, which is {report['kv_cache_tokens']:,} tokens",
+        f"A request of max_model_len={report['max_model_len']} takes {report['request_bytes'] / 1e9:.2f} GB of that.",
+        f"max_num_seqs={report['max_num_seqs']}, max_num_batched_tokens={report['max_num_batched_tokens']}, "
+        f"and at most {report['programs']} programs.",
+    ]
+    if "steps" in report:
+        lines += ["", "step      requests  tokens  launches  kernels  temporary MB  projected ms"]
+        for name, step in [*(("decode", step) for step in report["steps"]), ("largest", report["largest_step"])]:
+            lines.append(
+                f"{name:<9}{step['requests']:9}{step['tokens']:8}{step['launches']:10}{step['kernels']:9}"
+                f"{step['temp_bytes'] / 1e6:14.0f}{step['projected_ms']:14.2f}"
+            )
+        lines.append(f"The times are projections for contexts of {CONTEXT} tokens, not measurements.")
+    return "\n".join(lines)

@@ -1,0 +1,188 @@
+"""What `sdjax doctor` checks. A check returns a line and its figures, or raises."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdjax.bench.machine import measure_machine
+from sdjax.bench.steps import Case, step_costs
+from sdjax.config import Options
+from sdjax.doctor import tiny
+from sdjax.engine.building import configure_allocator
+from sdjax.engine.sizing import DoesNotFit
+from sdjax.models.kernel_check import KERNEL_CASES, LayerShape, check_kernel
+from sdjax.ops import cuda
+from sdjax.ops.backend import choose_backend, default_device
+from sdjax.ops.linear import make_matrix
+
+Result = tuple[str, dict[str, Any]]
+
+_SMALL_LAYER = LayerShape(192, 6, 2, 64, True, True, jnp.dtype("bfloat16"))
+_GPU_LAYERS = (
+    LayerShape(4096, 32, 8, 128, False, False, jnp.dtype("bfloat16")),
+    LayerShape(896, 14, 2, 64, True, False, jnp.dtype("float16")),
+    LayerShape(2560, 8, 4, 256, False, True, jnp.dtype("float32")),
+    LayerShape(2560, 8, 2, 512, False, True, jnp.dtype("bfloat16")),
+)
+# The most telling come first, since there may not be time for all.
+_GPU_STEPS = (
+    Case("Llama-3.1-8B", 1, 1, 512),
+    Case("Llama-3.1-8B", 1, 33, 512, "EAGLE-3-8B", depth=5),
+    Case("Qwen2.5-3B", 1, 6, 512, "Qwen2.5-0.5B"),
+    Case("Llama-3.1-8B", 1, 64, 512),
+    Case("Llama-3.1-8B", 32, 4, 1024),
+    Case("Qwen2.5-3B", 1, 1, 512),
+    Case("Llama-3.1-8B", 1, 2048, 0),
+)
+
+
+class Skipped(Exception):
+    """The check does not apply to this machine."""
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], Result]
+    alone: bool = False  # It needs a process in which JAX has not started, and leaves it unfit for others.
+    is_timing: bool = False  # It is left out when the run has taken too long.
+
+
+def checks_for(on_gpu: bool) -> list[Check]:
+    partial = functools.partial
+    checks = [Check("kernel: matrix product", matrix_product)]
+    if on_gpu:
+        checks += [Check(f"kernel: {name}", partial(kernel, name, "triton", _GPU_LAYERS)) for name in KERNEL_CASES]
+    else:
+        checks.append(Check("kernel: attention", partial(kernel, "attention", "auto", [_SMALL_LAYER])))
+    if not on_gpu and importlib.util.find_spec("triton"):
+        for name in KERNEL_CASES:
+            checks.append(Check(f"interpreted GPU kernel: {name}", partial(kernel, name, "triton", [_SMALL_LAYER])))
+    checks += [
+        Check("engine: no drafts", partial(engine, on_gpu, "bfloat16", None)),
+        Check("engine: a draft model's trees", partial(engine, on_gpu, "float32", "trees")),
+        Check('engine: "auto"', partial(engine, on_gpu, "bfloat16", "auto")),
+        Check("sleep and wake", partial(sleep_and_wake, on_gpu), alone=on_gpu),
+    ]
+    if on_gpu:
+        checks += [Check(f"step: {case}", partial(step_cost, case), is_timing=True) for case in _GPU_STEPS]
+    return checks
+
+
+def device() -> Result:
+    found, backend = default_device(), choose_backend()
+    if backend.on_cpu and cuda.has_gpu() and not os.environ.get("JAX_PLATFORMS"):
+        raise RuntimeError("this machine has an NVIDIA GPU, but JAX does not use it; run `pip install 'sdjax[cuda]'`")
+    details: dict[str, Any] = {"platform": found.platform, "kind": found.device_kind, "count": jax.local_device_count()}
+    details |= {"runtime": found.client.platform_version, "kernels": backend.kernels}
+    if backend.chip:
+        details |= dataclasses.asdict(backend.chip)
+    if not backend.on_cpu and (driver := cuda.memory(found.local_hardware_id)):
+        details["memory_bytes"] = driver.total
+    return f"{details['count']} x {found.device_kind}, with the {backend.kernels} kernels", details
+
+
+DEVICE = Check("device", device)
+
+
+def matrix_product() -> Result:
+    """Against float64, for one row and for several."""
+    backend, rng, errors = choose_backend(), np.random.default_rng(0), {}
+    for kind, allowed in {"float32": 1e-4, "bfloat16": 2e-2, "int8": 4e-2}.items():
+        dtype = jnp.dtype("bfloat16" if kind == "int8" else kind)
+        weight = rng.normal(size=(384, 1024)).astype(dtype)
+        matrix = make_matrix([weight], dtype, backend, quantized=kind == "int8")
+        multiply = jax.jit(lambda matrix, x: matrix.apply_unsummed(x, None, backend).sum(0))
+        for rows in (1, 20):
+            x = rng.normal(size=(rows, 1024)).astype(backend.activation_dtype(dtype))
+            expected = x.astype(np.float64) @ weight.astype(np.float64).T
+            error = float(np.abs(np.asarray(multiply(matrix, x)) - expected).max() / np.abs(expected).max())
+            if not error <= allowed:
+                raise ArithmeticError(f"{rows} rows in {kind} differ from float64 by {error:.2g}")
+            errors[f"{kind}, {rows} rows"] = error
+    return f"within {max(errors.values()):.1g} of float64", errors
+
+
+def kernel(name: str, kernels: str, layers: Sequence[LayerShape]) -> Result:
+    backend, errors = choose_backend(kernels), {}
+    if backend.kernels == "reference" and backend.on_cpu and kernels == "auto":
+        raise Skipped("the C++ kernels could not be built, so XLA's slower reference runs; install a C++ compiler")
+    if backend.kernels == "reference":
+        raise RuntimeError("the Triton kernels cannot be loaded; run `pip install 'sdjax[cuda]'`")
+    for layer in layers:
+        label = f"{layer.heads} heads of {layer.head_size} in {layer.dtype}"
+        try:
+            errors[label] = check_kernel(name, layer, backend)
+        except Exception as error:
+            raise RuntimeError(f"with {label}, {error}") from error
+    return f"within {max(errors.values()):.1g} of the reference", errors
+
+
+def engine(on_gpu: bool, dtype: str, drafts: str | None) -> Result:
+    with tempfile.TemporaryDirectory() as scratch:
+        target = tiny.write_checkpoint(Path(scratch, "target"))
+        config: Any = drafts
+        if drafts == "trees":
+            drafter = tiny.write_checkpoint(Path(scratch, "drafter"), noise=0.1)
+            config = {"model": drafter, "num_speculative_tokens": 3, "num_tree_nodes": 7}
+        with tiny.start(target, on_gpu, dtype=dtype, speculative_config=config) as llm:
+            if llm._engine.runner.target.outline.backend.kernels != choose_backend().kernels:
+                raise RuntimeError("a kernel failed its check at start-up, so the engine runs on the reference")
+            shortfall = tiny.check_greedy(llm, target, dtype)
+            if dtype == "float32":  # In 16 bits, rounding may change a token.
+                tiny.check_seed(llm)
+            stats = llm.spec_stats()
+    if drafts and not stats.num_accepted_tokens:
+        raise RuntimeError(f"none of {stats.num_draft_tokens} draft tokens was accepted")
+    details = {"shortfall": shortfall, "drafted": stats.num_draft_tokens, "accepted": stats.num_accepted_tokens}
+    accepted = f", and {stats.num_accepted_tokens} of {stats.num_draft_tokens} draft tokens accepted" * bool(drafts)
+    return f"the reference's tokens in {dtype}{accepted}", details
+
+
+def sleep_and_wake(on_gpu: bool) -> Result:
+    with tempfile.TemporaryDirectory() as scratch:
+        target = tiny.write_checkpoint(Path(scratch))
+        with tiny.start(target, on_gpu, dtype="bfloat16", enable_sleep_mode=True, num_gpu_blocks_override=2**14) as llm:
+            tiny.check_greedy(llm, target, "bfloat16")
+            held, free_before = llm._engine.runner.state_bytes, _free_at_driver()
+            started = time.perf_counter()
+            llm.sleep(level=1)
+            asleep, returned = time.perf_counter(), _free_at_driver() - free_before
+            llm.wake_up()
+            details = {"sleep_seconds": asleep - started, "wake_seconds": time.perf_counter() - asleep}
+            tiny.check_greedy(llm, target, "bfloat16")
+    if not on_gpu:
+        return "the reference's tokens before and after", details
+    summary = f"{returned / 1e6:.0f} MB went back to the driver, of {held / 1e6:.0f} MB that the engine held"
+    if returned < 0.8 * held:
+        raise RuntimeError(f"only {summary}")
+    return summary, details | {"held_bytes": held, "returned_bytes": returned}
+
+
+def step_cost(case: Case) -> Result:
+    configure_allocator(Options(model=case.model))  # Measuring the machine starts JAX.
+    machine = _machine()
+    try:
+        (cost,) = step_costs([case], machine)
+    except DoesNotFit as error:
+        raise Skipped("the model does not fit this card") from error
+    details = {"ms": 1e3 * cost.seconds, "floor_ms": 1e3 * cost.floor_seconds, **dataclasses.asdict(machine)}
+    return f"{details['ms']:.2f} ms, over a floor of {details['floor_ms']:.2f} ms", details
+
+
+_machine = functools.cache(measure_machine)
+
+
+def _free_at_driver() -> int:
+    found = default_device()
+    driver = None if found.platform == "cpu" else cuda.memory(found.local_hardware_id)
+    return driver.free if driver else 0

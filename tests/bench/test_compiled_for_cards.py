@@ -1,0 +1,158 @@
+"""Whole steps go through XLA's GPU compiler for cards that are not here. It refuses what a real card would."""
+
+import functools
+import importlib.util
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from sdjax.bench.absent import CompiledStep, kernels_of, waits_for_device
+from sdjax.bench.estimate import Estimate
+from sdjax.bench.shapes import SHAPES
+from sdjax.cli import main
+from sdjax.engine.sizing import temporary_bytes
+from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
+from sdjax.ops.backend import Backend
+from sdjax.ops.cards import CARDS, absent_devices
+from sdjax.ops.layout import Layout
+from tests.heads import LAYOUTS, head
+from tests.helpers import draft, tiny
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs the cuda extra")
+
+PAGES = 2**15
+SMALL = {"head_dim": 64, "tie_word_embeddings": False}
+OPTIONS = {"dtype": "bfloat16", "max_num_seqs": 64, "max_num_batched_tokens": 256, "num_gpu_blocks_override": PAGES}
+POOL_BYTES = PAGES * 16 * 2 * 2 * 64 * 2  # of one layer
+
+
+def speculation(name):
+    target = tiny("qwen2", **SMALL)
+    heads = {method: functools.partial(head, method, layouts[1], target) for method, layouts in LAYOUTS.items()}
+    if name in heads:
+        return draft(heads[name]().folder, num_tree_nodes=7)
+    if name == "auto with eagle3":
+        return {"method": "auto", "model": heads["eagle3"]().folder}
+    return {
+        "plain": None,
+        "auto": "auto",
+        "draft": draft(target),
+        "auto with draft": {"method": "auto", "model": target},
+    }[name]
+
+
+def assert_sound(step):
+    for program in step.programs:
+        text = program.as_text()
+        assert [kernel for kernel in kernels_of(text) if waits_for_device(kernel)] == []
+        assert "callback" not in text
+    assert step.temp_bytes < POOL_BYTES / 2
+
+
+# A budget is the most kernels that jax 0.10, 0.11 or 0.12 made, and about 3% more.
+@pytest.mark.parametrize(
+    ("card", "name", "requests", "options", "budget"),
+    [
+        pytest.param("h100", "plain", 1, {}, 43, marks=pytest.mark.quick),
+        ("h100", "auto", 1, {}, 229),
+        ("h100", "eagle3", 1, {}, 205),
+        ("h100", "draft", 1, {}, 182),
+        ("h100", "medusa", 8, {"tensor_parallel_size": 2}, 134),
+        ("rtx4090", "auto with eagle3", 64, {}, 354),
+        ("rtx4090", "draft", 8, {"dtype": "float32"}, 196),
+        ("rtx4090", "mlp_speculator", 1, {"quantization": "int8"}, 95),
+        ("rtx3090", "auto with draft", 8, {}, 552),
+        ("rtx3090", "dflash", 1, {"dtype": "float16"}, 119),
+        ("rtx3090", "eagle", 64, {}, 248),
+    ],
+    ids=str,
+)
+def test_a_decode_step_is_one_program_within_its_budget_of_kernels(card, name, requests, options, budget):
+    keywords = OPTIONS | options | {"speculative_config": speculation(name)}
+    estimate = Estimate.of(tiny("qwen2", **SMALL), CARDS[card], compiles=True, **keywords)
+    step = estimate.engine.compile(estimate.decode_shape(requests))
+    (program,) = step.programs
+    assert "__gpu$xla.gpu.triton" in program.as_text()
+    assert_sound(step)
+    assert 20 < step.kernels <= budget
+
+
+def test_the_largest_step_of_a_wide_model_stays_within_what_is_kept_free(tmp_path):
+    """It has the widths of Llama-3.1-8B, and the sizes that this model gets on the card. Depth adds nothing."""
+    card = CARDS["rtx4090"]
+    limits = Estimate.of("Llama-3.1-8B", card, speculative_config="auto").sizing.limits
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 2}))
+    estimate = Estimate.of(str(tmp_path), card, compiles=True, speculative_config="auto", max_num_seqs=limits.rows)
+    programs, step = estimate.sizing.programs, estimate.engine.compile(estimate.largest_shape())
+    assert programs.limits.max_logits == limits.max_logits
+    assert not any(waits_for_device(kernel) for one in step.programs for kernel in kernels_of(one.as_text()))
+    assert 0.4 < step.temp_bytes / temporary_bytes(programs.limits, programs.target.config, programs.proposer) <= 1
+
+
+def test_the_command_reports_the_launches_of_1_8_and_64_requests(capsys):
+    flags = ["--card=a100", "--compile", "--json", "--max-num-seqs=64", "--max-num-batched-tokens=128"]
+    config = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
+    assert main(["estimate", tiny("qwen2", **SMALL), *flags, "--speculative-config", config]) == 0
+    report = json.loads(capsys.readouterr().out)
+    steps = [(step["requests"], step["tokens"], step["launches"]) for step in report["steps"]]
+    assert steps == [(1, 4, 1), (8, 32, 1), (64, 128, 1)]
+    assert report["largest_step"]["launches"] == 3
+    for step in report["steps"]:
+        assert step["projected_ms"] == pytest.approx(0.002 * step["kernels"], abs=0.1)
+        assert 0 < step["temp_bytes"] < report["reserved_bytes"]
+
+
+def compile_attention(card, kernels, group, size, dtype, tokens):
+    dtype, backend = jnp.dtype(dtype), Backend("gpu", kernels, chip=CARDS[card].chip)
+    array = functools.partial(
+        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(absent_devices(CARDS[card])[0])
+    )
+    tile = tile_tokens(backend, group, size, tokens)
+    pool = KVPool(array((PAGES * 16, 2, 2, size), dtype), dtype, 16, backend)
+    shapes = [(1, 64), (tokens,), (tokens,), (tokens, 2), (-(-tokens // tile), 4)]
+    layout = Layout(*(array(shape, jnp.int32) for shape in shapes))
+    attend = jax.jit(lambda q, pool, layout: (paged_attention(q, pool, layout, tile), pool.data.at[0].set(0)))
+    return attend.lower(array((tokens, 2 * group, size), dtype), pool, layout).compile()
+
+
+@pytest.mark.parametrize("size", [64, 80, 128, 256, 512])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("card", ["rtx4090", "h100"])
+def test_attentions_tiles_fit_in_shared_memory(card, dtype, size):
+    assert "paged_attention" in compile_attention(card, "triton", 4, size, dtype, 64).as_text()
+
+
+def test_the_checks_do_find_an_open_ended_loop_and_a_copied_pool():
+    """The reference's loop follows the longest sequence, and this program changes a pool that it is not given."""
+    step = CompiledStep([compile_attention("h100", "reference", 2, 64, "bfloat16", 4)])
+    assert any(map(waits_for_device, kernels_of(step.programs[0].as_text())))
+    assert step.temp_bytes >= POOL_BYTES
+
+
+@pytest.mark.quick
+def test_kernels_are_counted_with_a_loops_body_once_for_each_trip():
+    text = """HloModule example
+
+%fused (a: f32[2]) -> f32[2] {
+  %a = f32[2]{0} parameter(0)
+  ROOT %n = f32[2]{0} negate(%a)
+}
+
+%body.1 (p: (s32[], f32[2])) -> (s32[], f32[2]) {
+  %p = (s32[], f32[2]{0}) parameter(0)
+  %x = f32[2]{0} get-tuple-element(%p), index=1
+  %f = f32[2]{0} fusion(%x), kind=kLoop, calls=%fused
+  %c = s32[] copy(%i)
+  ROOT %t = (s32[], /*index=1*/f32[2]{0}) tuple(%c, %f)
+}
+
+ENTRY %main (q: f32[2]) -> f32[2] {
+  %k = s32[] constant(0)
+  %b = f32[1,2]{1,0} bitcast(%q)
+  %w = (s32[], f32[2]{0}) while(%t), condition=%c, body=%body.1, backend_config={"known_trip_count":{"n":"3"}}
+  ROOT %r = (f32[2]{0}, f32[2]{0}) custom-call(%w), metadata={op_name="jit(f)/tuple(x)"}
+}
+"""
+    assert [kernel.split(" = ")[0] for kernel in kernels_of(text)] == ["%f", "%c"] * 3 + ["ROOT %r"]

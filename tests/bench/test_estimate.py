@@ -1,0 +1,147 @@
+"""`sdjax estimate`, and through it the engine's sizing on cards that are not here."""
+
+import json
+import logging
+from unittest import mock
+
+import jax
+import pytest
+
+from sdjax.bench.estimate import Estimate
+from sdjax.bench.shapes import SHAPES
+from sdjax.cli import main
+from sdjax.engine import building
+from sdjax.models import Checkpoint
+from sdjax.models.loading import load_decoder
+from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.ops import memory
+from sdjax.ops.backend import Backend, make_mesh
+from sdjax.ops.cards import CARDS
+from sdjax.ops.sharded import bytes_per_device
+from tests.helpers import small_llm, tiny
+
+quick = pytest.mark.quick
+LLAMA, WEIGHTS, TOKEN = "Llama-3.1-8B", 2 * 8_030_261_248, 2 * 32 * 8 * 128 * 2  # Meta's count, and a token's KV bytes
+
+
+def estimate(capsys, model, card, *flags):
+    assert main(["estimate", str(model), "--card", card, "--json", *flags]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture
+def real_context(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[LLAMA] | {"max_position_embeddings": 131072}))
+    return tmp_path
+
+
+@quick
+def test_llama_8b_with_auto_gets_30000_tokens_on_a_24_gb_card(capsys, real_context):
+    report = estimate(capsys, real_context, "rtx4090", "--speculative-config", "auto")
+    assert (report["fits"], report["weight_bytes"]) == (True, WEIGHTS)
+    assert report["kv_cache_tokens"] >= report["max_model_len"] >= 30_000
+    assert report["request_bytes"] == report["max_model_len"] * TOKEN
+    assert WEIGHTS + report["reserved_bytes"] + report["kv_cache_tokens"] * TOKEN <= 0.9 * 24 * 2**30
+    assert report["max_num_seqs"] >= 64
+    assert report["programs"] <= 60
+
+
+@quick
+def test_rows_follow_the_card_and_the_pool_follows_gpu_memory_utilization():
+    small, large, halved = (
+        Estimate.of(LLAMA, CARDS[card], speculative_config="auto", gpu_memory_utilization=share).summary()
+        for card, share in [("l4", 0.9), ("h100", 0.9), ("h100", 0.45)]
+    )
+    assert small["fits"]
+    assert small["max_num_seqs"] < large["max_num_seqs"] == 256
+    assert large["kv_cache_bytes"] - halved["kv_cache_bytes"] == pytest.approx(0.45 * 85e9, rel=0.1)
+
+
+@quick
+def test_without_chunked_prefill_the_context_is_lowered_before_the_step_is_sized(capsys, real_context):
+    report = estimate(capsys, real_context, "rtx4090", "--no-enable-chunked-prefill")
+    assert report["fits"]
+    assert 4096 < report["max_model_len"] == report["max_num_batched_tokens"] <= report["kv_cache_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named", "remedy"),
+    [
+        (["--dtype=float32"], ["32.1 GB", "22.7 GB", 'dtype="bfloat16"'], ["--dtype=float32", "--quantization=int8"]),
+        (["--dtype=float32"], ["tensor_parallel_size"], ["--dtype=float32", "-tp=2"]),
+        (["--max-model-len=131072"], ["16.1 GB", "17.2 GB", "max_model_len=3"], ["--max-model-len=30000"]),
+        (["--gpu-memory-utilization=0.6"], ["gpu_memory_utilization=0.6", "int8"], ["--gpu-memory-utilization=0.8"]),
+        (["--kv-cache-memory-bytes=12000000000"], ["a lower kv_cache_memory"], ["--kv-cache-memory-bytes=2000000000"]),
+    ],
+)
+def test_what_does_not_fit_is_told_with_its_sizes_and_options_that_do_help(capsys, real_context, flags, named, remedy):
+    report = estimate(capsys, real_context, "rtx4090", *flags)
+    assert not report["fits"]
+    assert [text for text in named if text not in report["problem"]] == []
+    assert estimate(capsys, real_context, "rtx4090", *remedy)["fits"]
+
+
+def test_a_drafter_takes_its_weights_and_its_own_cache(capsys):
+    report = estimate(capsys, LLAMA, "a100", "--speculative-config", '{"model": "Llama-3.2-1B"}')
+    assert report["weight_bytes"] == WEIGHTS + 2 * 1_235_814_400
+    assert report["request_bytes"] == 32768 * (TOKEN + 2 * 16 * 8 * 64 * 2)
+
+
+@quick
+def test_the_text_says_whether_it_fits_and_bad_input_is_named(capsys, tmp_path):
+    assert main(["estimate", LLAMA, "--card", "RTX3090"]) == 0
+    assert "fits an NVIDIA GeForce RTX 3090" in capsys.readouterr().out
+    assert main(["estimate", LLAMA, "--card", "l4", "--dtype", "float32"]) == 0
+    assert "does not fit" in capsys.readouterr().out
+    for arguments, named in [([str(tmp_path)], "config.json"), ([LLAMA, "--kernels=avx2"], "avx2")]:
+        assert main(["estimate", *arguments, "--card", "h100"]) == 2
+        assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("quantized", "devices"), [(False, 1), (True, 1), (False, 4), (True, 2)])
+def test_an_outline_has_the_shapes_of_the_loaded_model(quantized, devices):
+    if jax.local_device_count() < devices:
+        pytest.skip(f"needs {devices} devices")
+    checkpoint, backend = Checkpoint(tiny("qwen2", vocab_size=255)), Backend("gpu", "reference", make_mesh(devices))
+    given = checkpoint, checkpoint.config(), jax.numpy.dtype("bfloat16"), backend
+    model, outline = (load_decoder(*given, form, quantized) for form in ("auto", SHAPES_ONLY))
+    shapes = [jax.tree.map(lambda x: (x.shape, x.dtype), jax.tree.leaves(one)) for one in (model, outline)]
+    assert shapes[0] == shapes[1]
+    assert bytes_per_device(outline) == sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
+
+
+@pytest.fixture
+def on_a_card(monkeypatch):
+    """`LLM` takes itself to be on a GPU, with the room that the test gives it."""
+    monkeypatch.setattr(building, "choose_backend", lambda kernels: Backend("gpu", "reference"))
+
+    def set_room(total, limit="gpu_memory_utilization=0.9"):
+        monkeypatch.setattr(memory, "room", lambda devices, share, used: memory.Room(total, limit, total).less(used))
+
+    return set_room
+
+
+DEFAULTS = dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override", "dtype"])
+
+
+def test_the_engine_takes_the_sizes_that_were_estimated(on_a_card, caplog):
+    card = mock.Mock(memory_bytes=360_000_000, chip=None)
+    on_a_card(int(0.9 * card.memory_bytes))
+    with caplog.at_level(logging.WARNING):
+        limits = small_llm(tiny(), "auto", **DEFAULTS)._engine.limits
+    assert 'dtype="bfloat16"' in caplog.text
+    assert Estimate.of(tiny(), card, speculative_config="auto").sizing.limits == limits
+
+
+def test_the_engine_names_jaxs_limit_when_that_binds(on_a_card, caplog):
+    on_a_card(2**30, memory.allocator.LIMIT)
+    small_llm(tiny(), **DEFAULTS | {"dtype": "bfloat16"})
+    (record,) = caplog.records
+    assert "XLA_CLIENT_MEM_FRACTION" in record.getMessage()
+
+
+@quick
+def test_the_engine_refuses_a_model_that_cannot_fit_before_it_looks_for_weights(on_a_card, real_context):
+    on_a_card(10 * 10**9)
+    with pytest.raises(ValueError, match=r'weights take 16.1 GB.*allows 10 GB.*quantization="int8"'):
+        small_llm(real_context, **DEFAULTS)

@@ -1,0 +1,74 @@
+import functools
+import json
+import os
+import time
+
+import pytest
+
+from sdjax.bench.steps import Case
+from sdjax.cli import main
+from sdjax.doctor import checks, examination
+from sdjax.doctor.checks import Check
+from tests.broken_kernels import crash, run_broken
+from tests.helpers import tiny
+
+
+def doctor(tmp_path):
+    status = main(["doctor", "--json", str(tmp_path / "report.json")])
+    report = json.loads((tmp_path / "report.json").read_text())
+    return status, report, {check["name"]: check for check in report["checks"]}
+
+
+def test_doctor_passes_with_no_network(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(examination, "_TIMING_SECONDS", 0)
+    status, report, found = doctor(tmp_path)
+    assert (status, report["passed"]) == (0, True), capsys.readouterr().out
+    assert {"jax", "triton", "python"} <= report["versions"].keys()
+    assert {check["status"] for name, check in found.items() if not name.startswith("step")} == {"passed"}
+    assert found['engine: "auto"']["details"]["accepted"]
+    assert "sleep and wake" in capsys.readouterr().out
+
+
+def test_doctor_goes_on_after_a_broken_kernel_and_a_crash_and_exits_1(tmp_path, monkeypatch):
+    def faulty(on_gpu):
+        *_, norm = (check for check in real(on_gpu) if check.name.endswith("kernel: add and norm"))
+        return [
+            Check("broken", functools.partial(run_broken, "add and norm", norm.run)),
+            Check("crash", crash),
+            Check("sound", norm.run),
+            Check("no time", functools.partial(time.sleep, 600), is_timing=True),
+        ]
+
+    real = checks.checks_for
+    monkeypatch.setattr(checks, "checks_for", faulty)
+    monkeypatch.setattr(examination, "_TIMING_SECONDS", 0)
+    status, report, found = doctor(tmp_path)
+    assert (status, report["passed"]) == (1, False)
+    assert [check["status"] for check in found.values()] == ["passed", "failed", "failed", "passed", "skipped"]
+    assert "differs from the reference" in found["broken"]["summary"]
+    assert "check_kernel" in found["broken"]["details"]["traceback"]
+    assert "crashed" in found["crash"]["summary"]
+
+
+def test_a_check_that_hangs_fails_and_its_process_ends(monkeypatch):
+    monkeypatch.setattr(examination, "_EXIT_SECONDS", 0.1)
+    worker = examination._Worker()
+    pid = worker._started().submit(os.getpid).result()
+    assert worker.run(Check("hang", functools.partial(time.sleep, 600)), 0.1).status == "failed"
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+def test_a_step_is_timed_and_one_that_does_not_fit_is_skipped(monkeypatch):
+    _, details = checks.step_cost(Case(tiny(), 1, 3, 16))
+    assert details["ms"] > details["floor_ms"] > 0
+    monkeypatch.setattr(checks, "step_costs", functools.partial(checks.step_costs, num_gpu_blocks_override=1))
+    with pytest.raises(checks.Skipped, match="does not fit"):
+        checks.step_cost(Case(tiny(), 1, 3, 16))
+
+
+@pytest.mark.quick
+def test_a_report_that_cannot_be_written_is_refused_before_any_check(tmp_path, capsys):
+    assert main(["doctor", "--json", str(tmp_path / "missing" / "report.json")]) == 2
+    assert "report.json cannot be written" in capsys.readouterr().err

@@ -1,0 +1,52 @@
+"""The sizes that programs are compiled for, over many settings and with nothing compiled."""
+
+import itertools
+
+import pytest
+
+from sdjax.engine.buckets import Buckets
+from sdjax.engine.plan import Limits
+
+pytestmark = pytest.mark.quick
+
+LOOKUPS, MODEL = {"observes": True}, {"absorbs": True}
+HEAD = MODEL | {"reads_features": True}
+DRAFTERS = {
+    "none": {},
+    **{f"chain of {nodes}": MODEL | {"nodes": nodes} for nodes in (1, 5, 10)},
+    "head with a tree": HEAD | {"nodes": 32},
+    "suffix": LOOKUPS | {"nodes": 63},
+    "planned chain": LOOKUPS | MODEL | {"nodes": 4, "planned_depth": 4},
+    "auto": LOOKUPS | {"nodes": 63, "planned_depth": 0},
+    "auto with a head": LOOKUPS | HEAD | {"nodes": 63, "planned_depth": 5},
+    "auto with a draft model": LOOKUPS | MODEL | {"nodes": 63, "planned_depth": 5},
+}
+SIZES = [(1, 16, None), (3, 40, None), (32, 256, None), (64, 1024, 512), (256, 2048, 1024), (2**14, 2**17, None)]
+
+
+def all_buckets(drafter, launch_bound):
+    for (rows, tokens, decode_tokens), top in itertools.product(SIZES, (20, 1000)):
+        limits = Limits(rows, tokens, 1, 16, 8192, decode_tokens=decode_tokens, **DRAFTERS[drafter])
+        yield Buckets.choose(limits, top, launch_bound)
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("launch_bound", [False, True])
+def test_no_settings_need_more_than_60_programs(drafter, launch_bound):
+    """A test of `warmup` ties `num_programs` to what an engine really compiles."""
+    assert max(buckets.num_programs for buckets in all_buckets(drafter, launch_bound)) <= 60
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_every_decode_step_of_up_to_64_requests_has_a_joined_program(drafter):
+    for buckets in all_buckets(drafter, launch_bound=True):
+        limits, compiled = buckets.limits, set(buckets.covering_shapes())
+        for requests in range(1, min(limits.rows, 64) + 1):
+            most = min(requests * (1 + limits.nodes), limits.max_decode_tokens)
+            for tokens, drafts in itertools.product((requests, most), {False, limits.nodes > 0}):
+                shape = buckets.joined_shape_for(requests, tokens, drafts, False, limits.planned_depth)
+                assert shape in compiled
+                assert shape.drafts >= requests
+                assert shape.tokens >= tokens
+                assert shape.rests or shape.tokens == buckets.charged(requests, tokens)
+        assert buckets.joined[0].requests == 1

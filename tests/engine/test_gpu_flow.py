@@ -1,0 +1,82 @@
+"""What only a GPU would do, run on any device: joined steps, its side of each branch, and 16-bit activations."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from sdjax.ops import control
+from tests.heads import LAYOUTS, head
+from tests.helpers import draft, generate, greedy, ids, reference_greedy, reference_logits, small_llm, tiny
+
+ROWS = np.random.default_rng(0).normal(size=(3, 3000)).astype(np.float32)
+HELPERS = {
+    "only_if": lambda x: control.only_if((x > 0).any(), lambda y: jnp.minimum(y, 0), x),
+    "map_rows": lambda x: control.map_rows(lambda row: row.sum(1), jnp.int32(3), x),
+    "short_loop": lambda x: control.short_loop(1, 4, lambda i, y: y * i, x),
+    "loop_while": lambda x: control.loop_while(1, 4, lambda i, y: i < 9, lambda i, y: y + i, x),
+    "once": lambda x: control.once(lambda i: x[i], jnp.arange(2)),
+    "argmax": control.argmax,
+    "top_k": lambda x: control.top_k(x, 5),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", HELPERS)
+def test_the_gpus_branch_of_each_helper_gives_the_cpus_result(name):
+    helper = jax.jit(HELPERS[name])
+    usual, usual_text = helper(ROWS), str(helper.trace(ROWS).jaxpr)
+    with control.gpu_branches(True):
+        mimicked, text = helper(ROWS), str(helper.trace(ROWS).jaxpr)
+    assert ("platform_index" in usual_text, "platform_index" in text) == (True, False)
+    jax.tree.map(lambda got, expected: np.testing.assert_allclose(got, expected, rtol=1e-4), mimicked, usual)
+
+
+def launches_of_decode_steps(llm, prompts, tokens):
+    """For each step that only decodes: its requests, its tokens, and the programs that it launched."""
+    runner, steps = llm._engine.runner, []
+    launch = runner.launch
+
+    def counting(plan):
+        with mock.patch.object(runner.compiler, "call", wraps=runner.compiler.call) as call:
+            launched = launch(plan)
+        if all(work.decodes for work in plan.work):
+            names = [one.args[0].__name__ for one in call.call_args_list]
+            steps.append((len(plan.work), sum(work.count for work in plan.work), names))
+        return launched
+
+    with mock.patch.object(runner, "launch", counting):
+        outputs = generate(llm, prompts, greedy(tokens))
+    assert outputs[-1] == reference_greedy(tiny(), prompts[-1], tokens)
+    return steps
+
+
+@pytest.mark.parametrize("method", ["none", "draft model", "head with a tree", "auto"])
+def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
+    eagle3 = head("eagle3", LAYOUTS["eagle3"][1], tiny()).folder
+    config = {"none": None, "draft model": draft(tiny(noise=0.1)), "head with a tree": draft(eagle3, num_tree_nodes=7)}
+    sizes = {"max_num_seqs": 64, "max_num_batched_tokens": 192, "num_gpu_blocks_override": 400, "max_model_len": 64}
+    llm = small_llm(tiny(), config.get(method, method), like_gpu=True, **sizes)
+    for requests in (1, 8, 64):
+        steps = launches_of_decode_steps(llm, [ids(2, seed) for seed in range(requests)], 40)
+        assert {tuple(names) for _, _, names in steps} == {("joined",)}
+        assert any(count == requests and (tokens > count or method in ("none", "auto")) for count, tokens, _ in steps)
+        assert max(tokens for _, tokens, _ in steps) <= 192
+    assert bool(llm.spec_stats().num_accepted_tokens) == (method != "none")
+
+
+@pytest.mark.parametrize(("dtype", "kernels"), [("bfloat16", "reference"), ("float16", "triton")])
+def test_16_bit_activations_choose_the_tokens_of_transformers_up_to_rounding(dtype, kernels):
+    config, prompts = draft(tiny(noise=0.1), num_tree_nodes=6), [ids(20), ids(3)]
+    llm = small_llm(tiny(), config, like_gpu=True, dtype=dtype, kernels=kernels)
+    runner = llm._engine.runner
+    assert (runner._activations.hidden.dtype, runner.target.outline.backend.kernels) == (dtype, kernels)
+    for prompt, output in zip(prompts, generate(llm, prompts, greedy(16)), strict=True):
+        logits = reference_logits(tiny(), prompt + output)[len(prompt) - 1 : -1]
+        assert (logits.max(1) - logits[np.arange(16), output]).max() < 20 * float(jnp.finfo(dtype).eps)
+    assert llm.spec_stats().num_accepted_tokens
+    joined = [program for (name, *_), program in runner.compiler._executables.items() if name == "joined"]
+    assert joined
+    assert not any(" conditional(" in program.as_text() for program in joined)
