@@ -17,7 +17,8 @@ from sdjax.engine.buckets import Shape
 from sdjax.engine.building import Blueprint
 from sdjax.engine.sizing import Sizing, size_engine
 from sdjax.models import Checkpoint
-from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.tensors import SHAPES_ONLY, check_load_format
+from sdjax.ops import allocator
 from sdjax.ops.backend import AXIS, WHOLE, Backend, choose_backend
 from sdjax.ops.cards import Card, absent_devices
 from sdjax.ops.memory import Room
@@ -47,6 +48,7 @@ class Estimate:
     def of(cls, model: str, card: Card, compiles: bool = False, **keywords: Any) -> "Estimate":
         """`keywords` are those of `LLM`. The model, and a drafter's, may also be the name of a built-in shape."""
         options = Options.parse({"model": model, **keywords})
+        check_load_format(options.load_format)
         count = options.tensor_parallel_size
         devices = absent_devices(card, count) if compiles else None
         mesh: Any = None
@@ -83,8 +85,7 @@ class Estimate:
         return [self._step(requests, self.decode_shape(requests)) for requests in counts]
 
     def largest_step(self) -> StepEstimate:
-        """A full batch of prompts and drafts, with every filter. No step needs more memory."""
-        return self._step(self.sizing.limits.rows, self.largest_shape())
+        return self._step(self.sizing.limits.rows, self.sizing.buckets.largest_shape)
 
     def decode_shape(self, requests: int) -> Shape:
         """With whole drafts, as far as they fit. The planner is taken to choose its smallest program."""
@@ -94,11 +95,6 @@ class Estimate:
         shape = buckets.joined_shape_for(requests, tokens, limits.nodes > 0, False, limits.planned_depth)
         assert shape
         return shape
-
-    def largest_shape(self) -> Shape:
-        limits = self.sizing.limits
-        absorbed, drafts = limits.absorb_tokens * limits.absorbs, limits.rows * (limits.nodes > 0)
-        return Shape(limits.tokens, limits.max_logits, absorbed, drafts, True, depth=limits.planned_depth)
 
     def _step(self, requests: int, shape: Shape) -> StepEstimate:
         assert self.engine
@@ -143,5 +139,6 @@ def _size(options: Options, card: Card, backend: Backend) -> Sizing:
         blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), backend)
         target, drafter = blueprint.load_target(), blueprint.load_drafter()
     share = options.gpu_memory_utilization
-    room = Room(int(share * card.memory_bytes), f"gpu_memory_utilization={share}", card.memory_bytes)
+    jaxs_limit = int(max(share, allocator.DEFAULT_SHARE) * card.memory_bytes)
+    room = Room(int(share * card.memory_bytes), f"gpu_memory_utilization={share}", jaxs_limit)
     return size_engine(options, target, drafter, blueprint.proposer, room.less(bytes_per_device((target, drafter))))

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+_CONTEXTS = {"qwen2": 32768, "llama": 131072}
+
 
 def _shape(
     family: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocab: int, tied: bool
@@ -17,7 +19,7 @@ def _shape(
         "num_key_value_heads": kv_heads,
         "vocab_size": vocab,
         "tie_word_embeddings": tied,
-        "max_position_embeddings": 32768,
+        "max_position_embeddings": _CONTEXTS[family],
         "dtype": "bfloat16",
     }
 
@@ -33,7 +35,8 @@ DRAFTER_SHAPES = {"EAGLE-3-8B": SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 1
 
 def folder_for(model: str, scratch: Path) -> str:
     """For one of these names, a new folder in `scratch` with its config.json. Any other model comes back as it is."""
-    if not (fields := (SHAPES | DRAFTER_SHAPES).get(model)):
+    shapes = {name.lower(): fields for name, fields in (SHAPES | DRAFTER_SHAPES).items()}
+    if not (fields := shapes.get(model.lower())):
         return model
     (scratch / model).mkdir(exist_ok=True)
     (scratch / model / "config.json").write_text(json.dumps(fields))

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from sdjax.bench.machine import Machine, measure_machine
 from sdjax.bench.shapes import SHAPES, folder_for
 from sdjax.bench.speed import step_bytes
+from sdjax.cache.allocator import pages_for
 from sdjax.engine.request import Request
+from sdjax.engine.sizing import DoesNotFit
 from sdjax.llm import LLM
 from sdjax.ops.backend import default_device
 from sdjax.params import SamplingParams
@@ -100,6 +102,9 @@ def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, A
     own: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": speculative}
     sizes: dict[str, Any] = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
     with LLM(model, **sizes | options | own) as llm:
+        limits = llm._engine.limits
+        if limits.num_pages < case.requests * pages_for(limits.max_model_len, limits.page_size):
+            raise DoesNotFit(f"{case}: the KV cache holds only {limits.num_pages * limits.page_size} tokens")
         seconds = _time_decode(llm, case, steps) if case.context else _time_prefill(llm, case)
         target = llm._engine.runner.target.outline
         cached = case.requests * case.context * target.config.kv_bytes_per_token(target.dtype)

@@ -11,8 +11,8 @@ from sdjax.bench.shapes import SHAPES
 from sdjax.bench.speed import DEFAULT_SAMPLING
 from sdjax.cli import flags
 from sdjax.config import Options
-from sdjax.engine.building import configure_allocator
 from sdjax.llm import LLM
+from sdjax.ops import allocator
 from sdjax.params import SamplingParams
 
 
@@ -55,7 +55,7 @@ def _report_steps(args: argparse.Namespace) -> None:
         raise ValueError(f"with dummy weights the cases are fixed, so remove {', '.join(unused)}")
     logging.getLogger("sdjax").setLevel(logging.WARNING)
     options = Options.parse({"model": args.model or "dummy", **flags.engine_options(args)})
-    configure_allocator(options)  # Measuring the machine starts JAX.
+    allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode)  # Measuring would start it.
     machine = measure_machine()
     flags.show(str(machine))
     for cost in bench.step_costs(steps.cases_for(args.model), machine, **flags.engine_options(args)):

@@ -8,6 +8,7 @@ import signal
 import time
 
 from sdjax.cli import flags
+from sdjax.config import Options
 from sdjax.llm import LLM
 from sdjax.ops import allocator
 from sdjax.serve import ServeOptions
@@ -34,9 +35,11 @@ def run(args: argparse.Namespace) -> None:
     options = ServeOptions(**keywords)
     server.listen(options).close()  # so that these two fail before the model is loaded
     app.read_template(options.chat_template)
+    engine_options = flags.engine_options(args)
     if options.sleep_after_idle:
-        allocator.prepare_for_sleep()
-    with LLM(args.model, **flags.engine_options(args)) as llm:
+        share = Options.parse({"model": args.model, **engine_options}).gpu_memory_utilization
+        allocator.start_jax(share, sleeps=True)
+    with LLM(args.model, **engine_options) as llm:
         caught = _catch_once()
         running = server.Server(llm, **keywords)
         try:

@@ -15,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdjax.bench.machine import measure_machine
+from sdjax.bench.shapes import folder_for
 from sdjax.bench.steps import Case, step_costs
 from sdjax.config import Options
 from sdjax.doctor import tiny
-from sdjax.engine.building import configure_allocator
 from sdjax.engine.sizing import DoesNotFit
+from sdjax.llm import LLM
 from sdjax.models.kernel_check import KERNEL_CASES, LayerShape, check_kernel
-from sdjax.ops import cuda
+from sdjax.ops import allocator, cuda, memory
 from sdjax.ops.backend import choose_backend, default_device
 from sdjax.ops.linear import make_matrix
 
@@ -34,16 +35,17 @@ _GPU_LAYERS = (
     LayerShape(2560, 8, 4, 256, False, True, jnp.dtype("float32")),
     LayerShape(2560, 8, 2, 512, False, True, jnp.dtype("bfloat16")),
 )
+# Each has the milliseconds that a bare JAX model took on an H100 80 GB, with no sampling and no engine around it.
 # The most telling come first, since there may not be time for all.
-_GPU_STEPS = (
-    Case("Llama-3.1-8B", 1, 1, 512),
-    Case("Llama-3.1-8B", 1, 33, 512, "EAGLE-3-8B", depth=5),
-    Case("Qwen2.5-3B", 1, 6, 512, "Qwen2.5-0.5B"),
-    Case("Llama-3.1-8B", 1, 64, 512),
-    Case("Llama-3.1-8B", 32, 4, 1024),
-    Case("Qwen2.5-3B", 1, 1, 512),
-    Case("Llama-3.1-8B", 1, 2048, 0),
-)
+_GPU_STEPS = {
+    Case("Llama-3.1-8B", 1, 1, 512): 5.82,
+    Case("Llama-3.1-8B", 1, 33, 512, "EAGLE-3-8B", depth=5): None,
+    Case("Qwen2.5-3B", 1, 6, 512, "Qwen2.5-0.5B"): 7.68,
+    Case("Llama-3.1-8B", 1, 64, 512): 6.99,
+    Case("Llama-3.1-8B", 32, 4, 1024): 8.64,
+    Case("Qwen2.5-3B", 1, 1, 512): 3.04,
+    Case("Llama-3.1-8B", 1, 2048, 0): 53.7,
+}
 
 
 class Skipped(Exception):
@@ -74,6 +76,7 @@ def checks_for(on_gpu: bool) -> list[Check]:
         Check("sleep and wake", partial(sleep_and_wake, on_gpu), alone=on_gpu),
     ]
     if on_gpu:
+        checks.append(Check("memory", partial(largest_step, "Llama-3.1-8B", speculative_config="auto")))
         checks += [Check(f"step: {case}", partial(step_cost, case), is_timing=True) for case in _GPU_STEPS]
     return checks
 
@@ -144,8 +147,10 @@ def engine(on_gpu: bool, dtype: str, drafts: str | None) -> Result:
     if drafts and not stats.num_accepted_tokens:
         raise RuntimeError(f"none of {stats.num_draft_tokens} draft tokens was accepted")
     details = {"shortfall": shortfall, "drafted": stats.num_draft_tokens, "accepted": stats.num_accepted_tokens}
-    accepted = f", and {stats.num_accepted_tokens} of {stats.num_draft_tokens} draft tokens accepted" * bool(drafts)
-    return f"the reference's tokens in {dtype}{accepted}", details
+    summary = f"the reference's tokens in {dtype}"
+    if drafts:
+        summary += f", and {stats.num_accepted_tokens} of {stats.num_draft_tokens} draft tokens accepted"
+    return summary, details
 
 
 def sleep_and_wake(on_gpu: bool) -> Result:
@@ -168,15 +173,35 @@ def sleep_and_wake(on_gpu: bool) -> Result:
     return summary, details | {"held_bytes": held, "returned_bytes": returned}
 
 
+def largest_step(model: str, **options: Any) -> Result:
+    """The KV cache takes all that it is allowed, and the step that needs the most memory has to run beside it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            llm = LLM(folder_for(model, Path(scratch)), load_format="dummy", skip_tokenizer_init=True, **options)
+        except DoesNotFit as error:
+            raise Skipped(f"{model} does not fit this card") from error
+        with llm:
+            runner, limits = llm._engine.runner, llm._engine.limits
+            runner.rehearse(runner.buckets.largest_shape)
+            runner.wait()
+    tokens, peak = limits.num_pages * limits.page_size, memory.peak_bytes(default_device())
+    summary = f"{model} gets {tokens:,} KV tokens and {limits.rows} rows, and its largest step runs beside them"
+    return summary, {"kv_cache_tokens": tokens, "max_num_seqs": limits.rows, "peak_bytes": peak}
+
+
 def step_cost(case: Case) -> Result:
-    configure_allocator(Options(model=case.model))  # Measuring the machine starts JAX.
+    allocator.start_jax(Options(model=case.model).gpu_memory_utilization, sleeps=False)  # Measuring would start it.
     machine = _machine()
     try:
         (cost,) = step_costs([case], machine)
     except DoesNotFit as error:
-        raise Skipped("the model does not fit this card") from error
+        raise Skipped("it does not fit this card") from error
     details = {"ms": 1e3 * cost.seconds, "floor_ms": 1e3 * cost.floor_seconds, **dataclasses.asdict(machine)}
-    return f"{details['ms']:.2f} ms, over a floor of {details['floor_ms']:.2f} ms", details
+    summary = f"{details['ms']:.2f} ms, over a floor of {details['floor_ms']:.2f} ms"
+    if "H100" in default_device().device_kind and (bare := _GPU_STEPS.get(case)):
+        summary += f"; a bare model takes {bare} ms on an H100"
+        details["bare_model_ms"] = bare
+    return summary, details
 
 
 _machine = functools.cache(measure_machine)

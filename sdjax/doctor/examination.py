@@ -22,7 +22,7 @@ _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "triton"
 _SETTINGS = ("XLA_", "JAX_", "SDJAX_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 _CHECK_SECONDS = 300  # A check that takes longer has hung.
 _EXIT_SECONDS = 5
-_TIMING_SECONDS = 450  # Timings are left out once the whole run has taken this long.
+_TIMING_SECONDS = 450  # No timing is begun once the whole run has taken this long.
 
 
 class Finding(NamedTuple):
@@ -50,7 +50,10 @@ def examine() -> Generator[Finding, None, None]:
         device = worker.run(checks.DEVICE, _CHECK_SECONDS)
         yield device
         for check in checks.checks_for(on_gpu=device.details.get("platform") == "gpu"):
-            yield worker.run(check, deadline - time.monotonic() if check.is_timing else _CHECK_SECONDS)
+            if check.is_timing and time.monotonic() >= deadline:
+                yield Finding(check.name, "skipped", 0.0, "the time for timings is spent", {})
+            else:
+                yield worker.run(check, _CHECK_SECONDS)
     finally:
         worker.stop()
 
@@ -61,8 +64,6 @@ class _Worker:
         self._process: psutil.Process | None = None
 
     def run(self, check: Check, allowed_seconds: float) -> Finding:
-        if allowed_seconds <= 0:
-            return Finding(check.name, "skipped", 0.0, "the time for timings is spent", {})
         if check.alone:
             self.stop()
         started = time.monotonic()
@@ -73,7 +74,7 @@ class _Worker:
         except Skipped as reason:
             status, summary = "skipped", str(reason)
         except TimeoutError:
-            status, summary = "skipped" if check.is_timing else "failed", f"it took over {allowed_seconds:.0f} s"
+            status, summary = "failed", f"it took over {allowed_seconds:.0f} s"
         except BrokenProcessPool:
             status, summary = "failed", "its process crashed"
         except Exception as error:  # Whatever a check raises is its finding.

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,25 @@ _USUAL_TOP = 20  # a larger `max_logprobs` gets a program of its own
 _POWERS = [2**n for n in range(25)]
 # Under the planner, the requests and tokens of joined steps. A GPU verifies 128 tokens in little more time than one.
 _PLANNED_RUNGS = ((1, 64), (2, 128), (4, 128), (8, 128), (16, 128), (16, 256), (32, 256), (64, 256), (64, 512))
-# When there are too many programs, sizes are dropped. This says how much padding hurts in each kind of program.
-_COST_OF_PADDING = {"tokens": 6, "joined": 6, "resting": 1, "logits": 1, "absorbed": 1, "drafts": 1}
+
+
+class _Cost(NamedTuple):
+    """What padding costs in one kind of program. The figures are rough ones, for an 8B model on an H100."""
+
+    doubling: int  # At this size, the program adds as much time as the shortest step takes.
+    frequency: int = 1
+
+
+# When there are too many programs, the sizes that save the least time are dropped.
+_COSTS = {
+    "tokens": _Cost(200, frequency=2),
+    "logits": _Cost(400),
+    "absorbed": _Cost(2000),
+    "drafts": _Cost(64),
+    "joined": _Cost(200, frequency=6),
+    "resting": _Cost(200),
+}
+_TOKENS_PER_ROW = 3  # Drafting for one request takes about as long as verifying this many tokens.
 
 
 class Shape(NamedTuple):
@@ -33,8 +50,7 @@ class Shape(NamedTuple):
 
     @property
     def drafts_filtered(self) -> bool:
-        """The variant of the draft program. Lookups have no logits to filter, so one variant serves them."""
-        return self.filtered or self.depth == 0
+        return _drafts_filtered(self.filtered, self.depth)
 
 
 class LogprobShape(NamedTuple):
@@ -114,7 +130,7 @@ class Buckets:
     def num_programs(self) -> int:
         """All that the runner can ever compile."""
         limits, variants = self.limits, self._variants()
-        drafting = {(Shape(0, 0, 0, 0, filtered, depth=depth).drafts_filtered, depth) for filtered, depth in variants}
+        drafting = {(_drafts_filtered(filtered, depth), depth) for filtered, depth in variants}
         counts = {
             "allocate, admit, admit_rules and put_masks": 4,
             "snapshot": limits.nodes > 0,
@@ -128,6 +144,14 @@ class Buckets:
             "joined": len(self.joined) * len(variants) + len(self.resting) * len(self.filtered),
         }
         return sum(counts.values())
+
+    @property
+    def largest_shape(self) -> Shape:
+        """A full batch of prompts and drafts, with every filter. No step needs more memory."""
+        limits = self.limits
+        absorbed = limits.absorb_tokens if limits.absorbs else 0
+        drafts = limits.rows if limits.nodes else 0
+        return Shape(limits.tokens, limits.max_logits, absorbed, drafts, filtered=True, depth=limits.planned_depth)
 
     def shape_for(self, plan: Plan) -> Shape:
         tokens = logits = absorbed = drafts = 0
@@ -202,19 +226,31 @@ class Buckets:
         return Shape(rung.tokens, rung.tokens, rung.tokens * absorbs, rung.requests, filtered, joined=True, depth=depth)
 
     def _without_least_useful(self) -> "Buckets":
-        """Drops the size whose loss adds the least padding, for the programs that it saves."""
+        """Drops the size whose loss adds the least time, for each program that it saves."""
         options = []
-        for kind, cost in _COST_OF_PADDING.items():
+        for kind, cost in _COSTS.items():
             sizes = getattr(self, kind)
-            octaves = [np.log2(size).mean() for size in sizes]
             # The largest size has to stay, and so does the joined program for a lone request.
-            for index in range(kind == "joined", len(sizes) - 1):
+            first = 1 if kind == "joined" else 0
+            for index in range(first, len(sizes) - 1):
                 fewer = dataclasses.replace(self, **{kind: sizes[:index] + sizes[index + 1 :]})
-                served = octaves[index] - octaves[index - 1] if index else 1
-                padding = octaves[index + 1] - octaves[index]
-                saved = self.num_programs - fewer.num_programs
-                options.append((cost * served * padding / saved if saved else math.inf, fewer))
+                if saved := self.num_programs - fewer.num_programs:
+                    options.append((_loss(sizes, index, cost) / saved, fewer))
         return min(options, key=lambda option: option[0])[1]
+
+
+def _loss(sizes: Sequence[int | Rung], index: int, cost: _Cost) -> float:
+    """How much slower steps become without this size, if each octave of sizes is needed as often as any other."""
+    work = [size.tokens + _TOKENS_PER_ROW * size.requests if isinstance(size, Rung) else size for size in sizes]
+    below = work[index - 1] if index else 0.5
+    octaves_served = math.log2(work[index] / below)
+    slowdown = (work[index + 1] - work[index]) / (cost.doubling + work[index])
+    return cost.frequency * octaves_served * slowdown
+
+
+def _drafts_filtered(filtered: bool, depth: int | None) -> bool:
+    """The variant of the draft program. Lookups have no logits to filter, so one variant serves them."""
+    return filtered or depth == 0
 
 
 def _rungs(limits: Limits, most_requests: int) -> tuple[Rung, ...]:

@@ -1,10 +1,10 @@
 """From options to a running engine. Whatever can be refused is refused before any weights are fetched."""
 
+import contextlib
 import dataclasses
 import logging
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from sdjax.config import Options, is_quantized
@@ -64,31 +64,22 @@ class Blueprint(NamedTuple):
 
 
 def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig, tokenizer: Any) -> Engine:
-    configure_allocator(options)
+    allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode)
     use_persistent_cache()
     backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
     blueprint, speculative = Blueprint.of(options, checkpoint, config, backend), options.speculative_config
     if speculative and speculative.model and tokenizer is not None:
         _check_same_tokens(tokenizer, checkpoint, Checkpoint(speculative.model, speculative.revision))
-    device, placement = default_device(), backend.placement()
-    if not backend.on_cpu:
-        _check_target_fits(blueprint, placement.device_set)
+    placement = backend.placement()
     if not backend.on_cpu and blueprint.dtype == np.float32 and options.dtype == "auto":
         logger.warning('The checkpoint is in float32. On a GPU, dtype="bfloat16" takes half the memory and is faster.')
 
     allocator.keep_freed_memory(*placement.device_set)
-    drafter = Weights(blueprint.load_drafter, device, placement)
-    target = Weights(blueprint.load_target, device, placement)
+    target, drafter, sizing = _load_and_size(blueprint)
+    _log_sizes(sizing, options.max_model_len or config.max_length)
     if options.enable_sleep_mode:
         target.pin()
         drafter.pin()
-    held = bytes_per_device((target.outline, drafter.outline))
-    room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
-    sizing = _refuse_problem(size_engine(options, target.outline, drafter.outline, blueprint.proposer, room))
-    _log_sizes(sizing, options.max_model_len or config.max_length)
-    if room and room.limit == allocator.LIMIT:
-        share = options.gpu_memory_utilization
-        logger.warning("The engine gets less memory than gpu_memory_utilization=%s, because of %s", share, room.limit)
 
     runner = Runner(target, drafter, sizing.programs, sizing.buckets, Compiler(placement, backend.mimics_gpu))
     run_ahead = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
@@ -96,19 +87,37 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
     return Engine(runner, run_ahead, vocabulary, not options.disable_log_stats)
 
 
-def configure_allocator(options: Options) -> None:
-    """It has an effect only before JAX starts."""
-    allocator.allow_share(options.gpu_memory_utilization)
-    if options.enable_sleep_mode:
-        allocator.prepare_for_sleep()
+def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing]:
+    """A refusal frees what was loaded, since a notebook keeps the traceback while the user tries other options."""
+    options, device, placement = blueprint.options, default_device(), blueprint.backend.placement()
+    with contextlib.ExitStack() as undo:
+        _check_target_fits(blueprint, None)
+        drafter = Weights(blueprint.load_drafter, device, placement)
+        undo.callback(drafter.drop)
+        if drafter.outline is not None:
+            _check_target_fits(blueprint, drafter.outline)
+        target = Weights(blueprint.load_target, device, placement)
+        undo.callback(target.drop)
+        held = bytes_per_device((target.outline, drafter.outline))
+        room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
+        sizing = _refuse_problem(size_engine(options, target.outline, drafter.outline, blueprint.proposer, room))
+        undo.pop_all()
+    if room and room.limit == allocator.limit_name() and sizing.fills_room:
+        share = options.gpu_memory_utilization
+        logger.warning("The engine gets less memory than gpu_memory_utilization=%s, because of %s", share, room.limit)
+    return target, drafter, sizing
 
 
-def _check_target_fits(blueprint: Blueprint, devices: set[jax.Device]) -> None:
+def _check_target_fits(blueprint: Blueprint, loaded_drafter: Any) -> None:
     """Loading a model that is too large would end in XLA's own error, and only after the download."""
-    options = dataclasses.replace(blueprint.options, speculative_config=None)
-    outline = blueprint.load_target(SHAPES_ONLY)
-    if room := memory.room(devices, options.gpu_memory_utilization, 0):
-        _refuse_problem(size_engine(options, outline, None, None, room.less(bytes_per_device(outline))))
+    if blueprint.backend.on_cpu:
+        return
+    options, proposer = blueprint.options, blueprint.proposer
+    if loaded_drafter is None:
+        options, proposer = dataclasses.replace(options, speculative_config=None), None
+    target, devices = blueprint.load_target(SHAPES_ONLY), blueprint.backend.placement().device_set
+    if room := memory.room(devices, options.gpu_memory_utilization, bytes_per_device(loaded_drafter)):
+        _refuse_problem(size_engine(options, target, loaded_drafter, proposer, room.less(bytes_per_device(target))))
 
 
 def _refuse_problem(sizing: Sizing) -> Sizing:
@@ -125,6 +134,7 @@ def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
         )
     tokens, size = limits.num_pages * limits.page_size, limits.num_pages * sizing.page_bytes
     logger.info("The KV cache holds %d tokens in %.2f GB", tokens, size / 1e9)
+    logger.info("A step holds up to %d requests and %d tokens", limits.rows, limits.tokens)
 
 
 def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None:

@@ -116,7 +116,10 @@ class Engine:
         freed = runner.state_bytes + sum(weights.nbytes for weights in models if weights.arrays)
         runner.free()
         for weights in models:
-            weights.offload() if level == 1 else weights.drop()
+            if level == 1:
+                weights.offload()
+            else:
+                weights.drop()
         memory.release(*runner.devices)
         in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
         logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
@@ -212,7 +215,7 @@ class Engine:
             forecast = None if launched.forecast is None else np.asarray(launched.forecast)
             seconds = self._timer.read(waited, len(self.runner.compiler))
             # The time includes launching the next step, so it says little if that one drafts in another way.
-            alike = self._in_flight is None or self._in_flight.plan.choice[:3] == plan.choice[:3]
+            alike = self._in_flight is None or self._in_flight.plan.choice.drafts_like(plan.choice)
             self.steering.read(plan, rows, forecast, seconds if alike else None, stale=self._in_flight is not None)
         elif (not self.run_ahead or self._constrained) and any(work.drafts for work in plan.work):
             sizes = self.runner.draft_sizes()

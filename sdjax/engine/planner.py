@@ -31,6 +31,9 @@ class Choice(NamedTuple):
     floor: float = 0.0  # and stops where a path is less likely than this
     reach: float = math.inf  # it pays to absorb this many of a request's tokens for each that is still to be written
 
+    def drafts_like(self, other: "Choice") -> bool:
+        return (self.lookups, self.depth, self.scouting) == (other.lookups, other.depth, other.scouting)
+
 
 class Forecast(NamedTuple):
     """Of one draft, whose likeliest nodes come first."""

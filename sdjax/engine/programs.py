@@ -196,6 +196,8 @@ class Programs:
         """
         model, index = _filled(self.target, target), Orders.unpack(orders).scheduled[: shape.drafts]
         requests = rows.take(index, self.row_format).with_filters(shape.filtered)
+        if rows.rules is None:  # A proposer may still read them. XLA drops what nothing reads.
+            requests = requests.replace(rules=self.row_format.no_rules(self.limits.rows, jnp))
         asked, earlier_draft = Orders.unpack(orders.at[index].get(mode="clip")), requests.draft
         if shape.rests:
             requests = requests.replace(draft=Draft.empty(shape.drafts, 0, branches=False))
@@ -220,6 +222,8 @@ class Programs:
             requests, state = self._draft(weights, state, requests, asked, shape.drafts, shape.depth)
             forecast = None if shape.depth is None else state.forecast
 
+        if rows.rules is None:
+            requests = requests.replace(rules=None)
         report = pack_report(accepted)
         report = put_rows(jnp.zeros((self.limits.rows, report.shape[1]), report.dtype), index, report)
         return cache, rows.put(index, requests), state, hidden.at[: shape.tokens].set(new.hidden), report, forecast

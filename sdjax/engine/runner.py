@@ -95,6 +95,10 @@ class Runner:
         if self.buckets.limits.observes:
             self.compiler.prepare(self.programs.forget, self._state, donate=(0,))
         self._snapshot()
+        self.wait()
+
+    def wait(self) -> None:
+        """Returns when all that was launched has run."""
         jax.block_until_ready(self._state_arrays())
 
     def rehearse(self, shape: Shape, logprob_shape: LogprobShape | None = None) -> None:

@@ -5,6 +5,7 @@ It needs only the shapes of the weights, so `sdjax estimate` gets the same answe
 
 import bisect
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +52,7 @@ class Sizing(NamedTuple):
     weight_bytes: int
     step_bytes: int  # These are kept free for the requests' rows, and for what programs need while they run.
     page_bytes: int  # One page takes these in the pools of target and drafter together.
+    fills_room: bool  # The KV cache would be larger if there were more memory.
     problem: str | None  # This says why the engine cannot start, and what would help.
 
     @property
@@ -86,8 +88,16 @@ class _Sizer:
     room: Room | None
 
     def sizing(self) -> Sizing:
+        """With the largest steps that leave room for what the user has asked for."""
+        for tier in self._tiers():
+            sizing = self._sizing_at(tier)
+            if not sizing.problem:
+                break
+        return sizing
+
+    def _sizing_at(self, tier: _Tier) -> Sizing:
         options, config = self.options, self.target.config
-        length, tier = options.max_model_len or config.max_length, self._tier()
+        length = options.max_model_len or config.max_length
         limits = self._limits(tier, length)
         page_bytes = self._state_bytes(limits, pages=2) - self._state_bytes(limits, pages=1)
         if not options.max_model_len:
@@ -98,19 +108,26 @@ class _Sizer:
         top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
         buckets = Buckets.choose(limits, top, self.target.backend.like_gpu)
         weight_bytes = bytes_per_device((self.target, self.drafter))
-        sizing = Sizing(self._programs(limits), buckets, weight_bytes, self._step_bytes(limits), page_bytes, None)
+        fills_room = not self._pool_is_stated and limits.num_pages < self._useful_pages(limits)
+        step_bytes = self._step_bytes(limits)
+        sizing = Sizing(self._programs(limits), buckets, weight_bytes, step_bytes, page_bytes, fills_room, None)
         return sizing._replace(problem=self._problem(sizing))
 
-    def _tier(self) -> _Tier:
+    @property
+    def _pool_is_stated(self) -> bool:
+        return bool(self.options.kv_cache_memory_bytes or self.options.num_gpu_blocks_override)
+
+    def _tiers(self) -> Sequence[_Tier]:
+        """Those that are worth trying, from the largest down."""
         if self.target.backend.on_cpu:
-            return _CPU_TIER
-        if self.room is None:
-            return _GPU_TIERS[0]
-        stated_pool = self.options.kv_cache_memory_bytes
-        allowed = self.room.bytes - stated_pool if stated_pool else _STEPS_SHARE * self.room.bytes
-        # The context is left out of it, since it may still be lowered.
-        fitting = (tier for tier in _GPU_TIERS if self._step_bytes(self._limits(tier, tier.tokens)) <= allowed)
-        return next(fitting, _GPU_TIERS[-1])
+            return [_CPU_TIER]
+        if self.room is None or self._pool_is_stated:
+            return _GPU_TIERS
+        for index, tier in enumerate(_GPU_TIERS):
+            # The context is left out of it, since it may still be lowered.
+            if self._step_bytes(self._limits(tier, tier.tokens)) <= _STEPS_SHARE * self.room.bytes:
+                return _GPU_TIERS[index:]
+        return _GPU_TIERS[-1:]
 
     def _longest_that_fits(self, tier: _Tier, context: int, page_bytes: int) -> int:
         """A longer context needs more pages. Without chunked prefill it also leaves less memory for them."""
@@ -166,8 +183,12 @@ class _Sizer:
         if not budget:
             assert self.room
             budget = memory.steady(self.room.bytes - self._step_bytes(limits))
-        useful = limits.rows * table_width(limits.max_model_len, limits.page_size, self.proposer)
-        return min(budget // page_bytes, useful, 2**30 // limits.page_size)
+        return min(budget // page_bytes, self._useful_pages(limits))
+
+    def _useful_pages(self, limits: Limits) -> int:
+        """The rows cannot fill more, and a slot's index must fit 30 bits."""
+        of_all_rows = limits.rows * table_width(limits.max_model_len, limits.page_size, self.proposer)
+        return min(of_all_rows, 2**30 // limits.page_size)
 
     def _state_bytes(self, limits: Limits, pages: int) -> int:
         programs = self._programs(dataclasses.replace(limits, num_pages=pages))
@@ -184,29 +205,31 @@ class _Sizer:
         return self._state_bytes(limits, pages=1) + max(tuning, running) + _MARGIN
 
     def _problem(self, sizing: Sizing) -> str | None:
-        options, limits, room = self.options, sizing.limits, self.room
+        limits, room, on_cpu = sizing.limits, self.room, self.target.backend.on_cpu
         held = limits.num_pages * limits.page_size
-        needed = pages_for(limits.max_model_len, limits.page_size) * sizing.page_bytes
-        stated_pool = options.kv_cache_memory_bytes or options.num_gpu_blocks_override
-        if stated_pool or self.target.backend.on_cpu:
-            if held < limits.max_model_len:
-                return (
-                    f"max_model_len={limits.max_model_len} needs {needed / 1e9:.3g} GB of KV cache, but the pool holds "
-                    f"{held} tokens; lower max_model_len, free some memory, or raise kv_cache_memory_bytes or "
-                    "num_gpu_blocks_override"
-                )
-            # As in vLLM, a stated pool is not held to gpu_memory_utilization, but it cannot exceed the device.
-            needed = limits.num_pages * sizing.page_bytes
-            if room is None or self.target.backend.on_cpu or needed <= room.at_most:
-                return None
-        elif held >= limits.max_model_len:
+        request_bytes = pages_for(limits.max_model_len, limits.page_size) * sizing.page_bytes
+        if held < limits.max_model_len and (self._pool_is_stated or on_cpu):
+            return (
+                f"max_model_len={limits.max_model_len} needs {request_bytes / 1e9:.3g} GB of KV cache, but the pool "
+                f"holds {held} tokens; lower max_model_len, free some memory, or raise kv_cache_memory_bytes or "
+                "num_gpu_blocks_override"
+            )
+        if room is None or on_cpu:
             return None
-        assert room
-        cache = "the KV cache" if stated_pool else f"a KV cache for max_model_len={limits.max_model_len}"
+        if held < limits.max_model_len:
+            cache = f"a KV cache for max_model_len={limits.max_model_len} {request_bytes / 1e9:.3g} GB"
+            return self._too_large(sizing, cache, f"{room.limit} allows", room.bytes)
+        # As in vLLM, a stated pool is not held to gpu_memory_utilization, but JAX has to be able to allocate it.
+        pool_bytes = limits.num_pages * sizing.page_bytes
+        if self._pool_is_stated and pool_bytes + sizing.step_bytes > room.at_most:
+            return self._too_large(sizing, f"the KV cache {pool_bytes / 1e9:.3g} GB", "JAX can have", room.at_most)
+        return None
+
+    def _too_large(self, sizing: Sizing, cache: str, limit: str, left_by_weights: int) -> str:
         return (
             f"the model does not fit: on each device its weights take {sizing.weight_bytes / 1e9:.3g} GB, its steps "
-            f"{sizing.step_bytes / 1e9:.3g} GB and {cache} {needed / 1e9:.3g} GB, but {room.limit} allows "
-            f"{(room.bytes + sizing.weight_bytes) / 1e9:.3g} GB; try {', '.join(self._remedies(sizing))}"
+            f"{sizing.step_bytes / 1e9:.3g} GB and {cache}, but {limit} "
+            f"{(left_by_weights + sizing.weight_bytes) / 1e9:.3g} GB; try {', or '.join(self._remedies(sizing))}"
         )
 
     def _remedies(self, sizing: Sizing) -> list[str]:
@@ -216,10 +239,11 @@ class _Sizer:
             f"max_model_len={held} or less": 0 < held < sizing.limits.max_model_len,
             **{f"a lower {name}": bool(getattr(options, name)) for name in stated},
             "enable_chunked_prefill=True": not options.enable_chunked_prefill,
+            "a smaller drafter": self.drafter is not None,
             'dtype="bfloat16"': self.target.dtype.itemsize > 2,
             'quantization="int8"': not is_quantized(options.quantization),
             "a higher gpu_memory_utilization": options.gpu_memory_utilization < 0.95,
-            "or more GPUs with tensor_parallel_size": True,
+            "more GPUs with tensor_parallel_size": True,
         }
         return [remedy for remedy, helps in remedies.items() if helps]
 

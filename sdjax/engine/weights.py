@@ -38,9 +38,12 @@ class Weights:
     def offload(self) -> None:
         """One array at a time, so that on CPU the weights are never held twice."""
         self.arrays = ()
+        pins = self._device.platform != "cpu"
         while self._on_device:
             array = self._stored[self._on_device - 1]
-            self._stored[self._on_device - 1] = memory.to_host(array)
+            copy = memory.pinned(array) if pins else None
+            pins = copy is not None  # XLA waits for seconds before it refuses, so one refusal has to do.
+            self._stored[self._on_device - 1] = copy if pins else memory.to_host(array)
             self._on_device -= 1
             array.delete()
 
@@ -103,8 +106,12 @@ class Weights:
     def pin(self) -> None:
         """Pinning host memory is slow, and JAX keeps it for reuse: this moves the cost from the first sleep to now."""
         if self._device.platform != "cpu":
-            copies = [memory.to_host(array) for array in self.arrays]
-            memory.free(copy for copy in copies if isinstance(copy, jax.Array))
+            copies = []
+            for array in self.arrays:
+                if (copy := memory.pinned(array)) is None:
+                    break
+                copies.append(copy)
+            memory.free(copies)
 
     def _read(self) -> Any:
         with jax.default_device(self._device):

@@ -63,9 +63,21 @@ def _all_pass(shape: LayerShape, backend: Backend) -> bool:
             check_kernel(name, shape, backend)
         except Exception as error:  # Triton, XLA and the driver each fail in ways of their own.
             reason = " ".join(str(error).split())[:300]
+            if not _device_works():
+                raise RuntimeError(
+                    f'the {name} kernel has left the GPU unusable; start again with kernels="reference": {reason}'
+                ) from error
             logger.warning("The %s kernel failed its check, so XLA's slower reference runs: %s", name, reason)
             return False
     return True
+
+
+def _device_works() -> bool:
+    """After a bad address, CUDA refuses all further work of the process."""
+    try:
+        return bool(jnp.ones(()) + 1 == 2)
+    except jax.errors.JaxRuntimeError:
+        return False
 
 
 def check_kernel(name: str, shape: LayerShape, backend: Backend) -> float:
@@ -134,17 +146,19 @@ def _attention(inputs: _Inputs) -> Any:
         runs = Runs.of(counts, len(q))
         batch = TokenBatch.causal(runs, jnp.asarray(inputs.table), jnp.array([150, 37]), jnp.zeros(len(q), jnp.int32))
         # The second row's tokens are siblings in a tree: each sees the first of them, and itself.
-        bits = jnp.stack([1 | 1 << runs.index, jnp.zeros_like(runs.index)], axis=1)
+        own = jnp.where(runs.index[:, None] // 32 == jnp.arange(2)[None, :], 1 << runs.index[:, None] % 32, 0)
+        bits = own.at[:, 0].set(own[:, 0] | 1)
         in_tree = runs.row == 1
         batch = batch.replace(base=jnp.where(in_tree, 37, batch.base), bits=jnp.where(in_tree[:, None], bits, 0))
         tile = tile_tokens(backend, shape.heads // shape.kv_heads, shape.head_size, len(q))
         return paged_attention(q, pool, batch.layout(tile, window=120), tile)
 
     pool, results = inputs.pool(), []
-    for counts in ([1, 0], [14, 6]):
-        q = inputs.activations(sum(counts), shape.heads, shape.head_size)
+    # The tree is large enough for both words of a mask.
+    for counts, padding in (([1, 0], 0), ([5, 34], 1)):
+        q = inputs.activations(sum(counts) + padding, shape.heads, shape.head_size)
         forms = [attend(q, pool, np.array(counts, np.int32), split and bool(backend.chip)) for split in (False, True)]
-        results.append(forms)
+        results.append([np.asarray(form)[: sum(counts)] for form in forms])
     return results
 
 

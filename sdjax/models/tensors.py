@@ -56,9 +56,13 @@ def open_tensors(
     """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
     if load_format == SHAPES_ONLY:
         return _Shapes()
+    check_load_format(load_format)
+    return _Random() if load_format == "dummy" else _Stored(checkpoint, checkpoint.weight_files(other_files), rename)
+
+
+def check_load_format(load_format: str) -> None:
     if load_format not in LOAD_FORMATS:
         raise ValueError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, not {load_format!r}")
-    return _Random() if load_format == "dummy" else _Stored(checkpoint, checkpoint.weight_files(other_files), rename)
 
 
 class _Stored:

@@ -43,13 +43,16 @@ def to_device(array: np.ndarray | jax.Array, sharding: Sharding | None = None) -
     return jax.device_put(array, sharding or SingleDeviceSharding(default_device(), memory_kind="device"))
 
 
-def to_host(array: jax.Array) -> np.ndarray | jax.Array:
-    """A copy outside the device. From a GPU it is pinned, which brings it back several times faster."""
-    if any(device.platform != "cpu" for device in array.devices()):
-        try:
-            return jax.device_put(array, array.sharding.with_memory_kind("pinned_host")).block_until_ready()
-        except jax.errors.JaxRuntimeError as error:  # XLA's cap on pinned memory was fixed when JAX started.
-            logger.debug("An array goes to ordinary host memory, since it could not be pinned: %s", error)
+def pinned(array: jax.Array) -> jax.Array | None:
+    """A copy in pinned host memory, from which a GPU reads several times faster. It is None if there is no more."""
+    try:
+        return jax.device_put(array, array.sharding.with_memory_kind("pinned_host")).block_until_ready()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's cap on it was fixed when JAX started.
+        logger.debug("An array could not be pinned: %s", error)
+        return None
+
+
+def to_host(array: jax.Array) -> np.ndarray:
     copy = host_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
@@ -79,7 +82,7 @@ def _gpu_room(device: jax.Device, utilization: float, weight_bytes: int) -> Room
     stats, driver = device.memory_stats() or {}, cuda.memory(device.local_hardware_id)
     in_use, limits = stats.get("bytes_in_use", weight_bytes), {}
     if stats.get("bytes_limit"):
-        limits[allocator.LIMIT] = stats["bytes_limit"] - in_use
+        limits[allocator.limit_name()] = stats["bytes_limit"] - in_use
     if driver:
         held = max(stats.get("pool_bytes") or 0, driver.pooled)  # JAX's allocator may hold more than it uses.
         limits["the memory that other programs leave free"] = driver.free + max(0, held - in_use)

@@ -85,7 +85,7 @@ def test_the_largest_step_of_a_wide_model_stays_within_what_is_kept_free(tmp_pat
     limits = Estimate.of("Llama-3.1-8B", card, speculative_config="auto").sizing.limits
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 2}))
     estimate = Estimate.of(str(tmp_path), card, compiles=True, speculative_config="auto", max_num_seqs=limits.rows)
-    programs, step = estimate.sizing.programs, estimate.engine.compile(estimate.largest_shape())
+    programs, step = estimate.sizing.programs, estimate.engine.compile(estimate.sizing.buckets.largest_shape)
     assert programs.limits.max_logits == limits.max_logits
     assert not any(waits_for_device(kernel) for one in step.programs for kernel in kernels_of(one.as_text()))
     assert 0.4 < step.temp_bytes / temporary_bytes(programs.limits, programs.target.config, programs.proposer) <= 1

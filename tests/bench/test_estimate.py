@@ -2,13 +2,14 @@
 
 import json
 import logging
+import shutil
 from unittest import mock
 
 import jax
 import pytest
 
 from sdjax.bench.estimate import Estimate
-from sdjax.bench.shapes import SHAPES
+from sdjax.bench.shapes import folder_for
 from sdjax.cli import main
 from sdjax.engine import building
 from sdjax.models import Checkpoint
@@ -18,7 +19,7 @@ from sdjax.ops import memory
 from sdjax.ops.backend import Backend, make_mesh
 from sdjax.ops.cards import CARDS
 from sdjax.ops.sharded import bytes_per_device
-from tests.helpers import small_llm, tiny
+from tests.helpers import draft, small_llm, tiny
 
 quick = pytest.mark.quick
 LLAMA, WEIGHTS, TOKEN = "Llama-3.1-8B", 2 * 8_030_261_248, 2 * 32 * 8 * 128 * 2  # Meta's count, and a token's KV bytes
@@ -29,15 +30,9 @@ def estimate(capsys, model, card, *flags):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.fixture
-def real_context(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(SHAPES[LLAMA] | {"max_position_embeddings": 131072}))
-    return tmp_path
-
-
 @quick
-def test_llama_8b_with_auto_gets_30000_tokens_on_a_24_gb_card(capsys, real_context):
-    report = estimate(capsys, real_context, "rtx4090", "--speculative-config", "auto")
+def test_llama_8b_with_auto_gets_30000_tokens_on_a_24_gb_card(capsys):
+    report = estimate(capsys, LLAMA, "rtx4090", "--speculative-config", "auto")
     assert (report["fits"], report["weight_bytes"]) == (True, WEIGHTS)
     assert report["kv_cache_tokens"] >= report["max_model_len"] >= 30_000
     assert report["request_bytes"] == report["max_model_len"] * TOKEN
@@ -58,8 +53,8 @@ def test_rows_follow_the_card_and_the_pool_follows_gpu_memory_utilization():
 
 
 @quick
-def test_without_chunked_prefill_the_context_is_lowered_before_the_step_is_sized(capsys, real_context):
-    report = estimate(capsys, real_context, "rtx4090", "--no-enable-chunked-prefill")
+def test_without_chunked_prefill_the_context_is_lowered_before_the_step_is_sized(capsys):
+    report = estimate(capsys, LLAMA, "rtx4090", "--no-enable-chunked-prefill")
     assert report["fits"]
     assert 4096 < report["max_model_len"] == report["max_num_batched_tokens"] <= report["kv_cache_tokens"]
 
@@ -71,20 +66,29 @@ def test_without_chunked_prefill_the_context_is_lowered_before_the_step_is_sized
         (["--dtype=float32"], ["tensor_parallel_size"], ["--dtype=float32", "-tp=2"]),
         (["--max-model-len=131072"], ["16.1 GB", "17.2 GB", "max_model_len=3"], ["--max-model-len=30000"]),
         (["--gpu-memory-utilization=0.6"], ["gpu_memory_utilization=0.6", "int8"], ["--gpu-memory-utilization=0.8"]),
-        (["--kv-cache-memory-bytes=12000000000"], ["a lower kv_cache_memory"], ["--kv-cache-memory-bytes=2000000000"]),
+        (["--kv-cache-memory-bytes=9000000000"], ["a lower kv_cache_memory"], ["--kv-cache-memory-bytes=5000000000"]),
+        (["--num-gpu-blocks-override=3100"], ["a lower num_gpu_blocks"], ["--num-gpu-blocks-override=2500"]),
     ],
 )
-def test_what_does_not_fit_is_told_with_its_sizes_and_options_that_do_help(capsys, real_context, flags, named, remedy):
-    report = estimate(capsys, real_context, "rtx4090", *flags)
+def test_what_does_not_fit_is_told_with_its_sizes_and_options_that_do_help(capsys, flags, named, remedy):
+    report = estimate(capsys, LLAMA, "rtx4090", *flags)
     assert not report["fits"]
     assert [text for text in named if text not in report["problem"]] == []
-    assert estimate(capsys, real_context, "rtx4090", *remedy)["fits"]
+    assert estimate(capsys, LLAMA, "rtx4090", *remedy)["fits"]
+
+
+@pytest.mark.parametrize("flag", ["--max-model-len=36000", "--num-gpu-blocks-override=2400"])
+def test_steps_shrink_to_make_room_for_a_stated_context_or_pool(capsys, flag):
+    usual, stated = estimate(capsys, LLAMA, "rtx4090"), estimate(capsys, LLAMA.lower(), "rtx4090", flag)
+    assert stated["fits"]
+    assert stated["kv_cache_tokens"] >= 36000 > usual["kv_cache_tokens"]
+    assert stated["max_num_seqs"] < usual["max_num_seqs"]
 
 
 def test_a_drafter_takes_its_weights_and_its_own_cache(capsys):
     report = estimate(capsys, LLAMA, "a100", "--speculative-config", '{"model": "Llama-3.2-1B"}')
     assert report["weight_bytes"] == WEIGHTS + 2 * 1_235_814_400
-    assert report["request_bytes"] == 32768 * (TOKEN + 2 * 16 * 8 * 64 * 2)
+    assert report["request_bytes"] == 131072 * (TOKEN + 2 * 16 * 8 * 64 * 2)
 
 
 @quick
@@ -93,7 +97,8 @@ def test_the_text_says_whether_it_fits_and_bad_input_is_named(capsys, tmp_path):
     assert "fits an NVIDIA GeForce RTX 3090" in capsys.readouterr().out
     assert main(["estimate", LLAMA, "--card", "l4", "--dtype", "float32"]) == 0
     assert "does not fit" in capsys.readouterr().out
-    for arguments, named in [([str(tmp_path)], "config.json"), ([LLAMA, "--kernels=avx2"], "avx2")]:
+    cases = {"config.json": [str(tmp_path)], "avx2": [LLAMA, "--kernels=avx2"], "gguf": [LLAMA, "--load-format=gguf"]}
+    for named, arguments in cases.items():
         assert main(["estimate", *arguments, "--card", "h100"]) == 2
         assert named in capsys.readouterr().err
 
@@ -134,14 +139,28 @@ def test_the_engine_takes_the_sizes_that_were_estimated(on_a_card, caplog):
 
 
 def test_the_engine_names_jaxs_limit_when_that_binds(on_a_card, caplog):
-    on_a_card(2**30, memory.allocator.LIMIT)
-    small_llm(tiny(), **DEFAULTS | {"dtype": "bfloat16"})
+    on_a_card(330_000_000, memory.allocator.limit_name())
+    small_llm(tiny(), dtype="bfloat16")  # This pool is stated, so the limit takes nothing from it.
+    small_llm(tiny(), **DEFAULTS | {"dtype": "bfloat16", "max_num_seqs": 256})
     (record,) = caplog.records
     assert "XLA_CLIENT_MEM_FRACTION" in record.getMessage()
 
 
 @quick
-def test_the_engine_refuses_a_model_that_cannot_fit_before_it_looks_for_weights(on_a_card, real_context):
+def test_the_engine_refuses_a_model_that_cannot_fit_before_it_looks_for_weights(on_a_card, tmp_path):
     on_a_card(10 * 10**9)
     with pytest.raises(ValueError, match=r'weights take 16.1 GB.*allows 10 GB.*quantization="int8"'):
-        small_llm(real_context, **DEFAULTS)
+        small_llm(folder_for(LLAMA, tmp_path), **DEFAULTS)
+
+
+def test_a_target_that_fits_only_without_its_drafter_is_refused_before_its_weights_too(on_a_card, tmp_path):
+    shutil.copy(f"{tiny()}/config.json", tmp_path)
+    alone = Estimate.of(tiny(), CARDS["l4"], max_num_seqs=4, max_num_batched_tokens=32, num_gpu_blocks_override=64)
+    on_a_card(sum(alone.summary()[name] for name in ("weight_bytes", "reserved_bytes", "kv_cache_bytes")))
+    with pytest.raises(ValueError, match="safetensors"):
+        small_llm(tmp_path)
+    live = len(jax.live_arrays())
+    with pytest.raises(ValueError, match="a smaller drafter") as refusal:
+        small_llm(tmp_path, draft(tiny()))
+    assert refusal.traceback
+    assert len(jax.live_arrays()) <= live

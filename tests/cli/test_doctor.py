@@ -10,7 +10,7 @@ from sdjax.cli import main
 from sdjax.doctor import checks, examination
 from sdjax.doctor.checks import Check
 from tests.broken_kernels import crash, run_broken
-from tests.helpers import tiny
+from tests.helpers import ngram, tiny
 
 
 def doctor(tmp_path):
@@ -25,7 +25,7 @@ def test_doctor_passes_with_no_network(tmp_path, monkeypatch, capsys):
     status, report, found = doctor(tmp_path)
     assert (status, report["passed"]) == (0, True), capsys.readouterr().out
     assert {"jax", "triton", "python"} <= report["versions"].keys()
-    assert {check["status"] for name, check in found.items() if not name.startswith("step")} == {"passed"}
+    assert {check["status"] for name, check in found.items() if not name.startswith(("step", "memory"))} == {"passed"}
     assert found['engine: "auto"']["details"]["accepted"]
     assert "sleep and wake" in capsys.readouterr().out
 
@@ -55,7 +55,7 @@ def test_a_check_that_hangs_fails_and_its_process_ends(monkeypatch):
     monkeypatch.setattr(examination, "_EXIT_SECONDS", 0.1)
     worker = examination._Worker()
     pid = worker._started().submit(os.getpid).result()
-    assert worker.run(Check("hang", functools.partial(time.sleep, 600)), 0.1).status == "failed"
+    assert worker.run(Check("hang", functools.partial(time.sleep, 600), is_timing=True), 0.1).status == "failed"
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
 
@@ -63,9 +63,16 @@ def test_a_check_that_hangs_fails_and_its_process_ends(monkeypatch):
 def test_a_step_is_timed_and_one_that_does_not_fit_is_skipped(monkeypatch):
     _, details = checks.step_cost(Case(tiny(), 1, 3, 16))
     assert details["ms"] > details["floor_ms"] > 0
-    monkeypatch.setattr(checks, "step_costs", functools.partial(checks.step_costs, num_gpu_blocks_override=1))
-    with pytest.raises(checks.Skipped, match="does not fit"):
-        checks.step_cost(Case(tiny(), 1, 3, 16))
+    for pages in (1, 20):  # The second pool holds one of the requests, but not all.
+        with monkeypatch.context() as patch, pytest.raises(checks.Skipped, match="does not fit"):
+            patch.setattr(checks, "step_costs", functools.partial(checks.step_costs, num_gpu_blocks_override=pages))
+            checks.step_cost(Case(tiny(), 8, 3, 16))
+
+
+def test_the_largest_step_is_run_beside_the_pool():
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}
+    _, details = checks.largest_step(tiny(), speculative_config=ngram(), **sizes)
+    assert (details["kv_cache_tokens"], details["max_num_seqs"]) == (1024, 4)
 
 
 @pytest.mark.quick

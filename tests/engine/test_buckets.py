@@ -50,3 +50,13 @@ def test_every_decode_step_of_up_to_64_requests_has_a_joined_program(drafter):
                 assert shape.tokens >= tokens
                 assert shape.rests or shape.tokens == buckets.charged(requests, tokens)
         assert buckets.joined[0].requests == 1
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_a_small_step_that_is_not_joined_is_not_padded_to_the_largest(drafter):
+    """Every step of a lone request with a grammar is such a step."""
+    buckets = Buckets.choose(Limits(256, 2048, 1, 16, 8192, decode_tokens=1024, **DRAFTERS[drafter]), 20, True)
+    assert buckets.tokens[0] <= 32
+    assert buckets.logits[0] <= 64
+    assert buckets.drafts[0] <= 64
+    assert buckets.absorbed[0] <= 256

@@ -1,5 +1,6 @@
 """What only a GPU would do, run on any device: joined steps, its side of each branch, and 16-bit activations."""
 
+import dataclasses
 from unittest import mock
 
 import jax
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 from sdjax.ops import control
+from sdjax.spec import Ngram
 from tests.heads import LAYOUTS, head
-from tests.helpers import draft, generate, greedy, ids, reference_greedy, reference_logits, small_llm, tiny
+from tests.helpers import draft, generate, greedy, ids, reference_greedy, reference_logits, repetitive, small_llm, tiny
 
 ROWS = np.random.default_rng(0).normal(size=(3, 3000)).astype(np.float32)
 HELPERS = {
@@ -65,6 +67,19 @@ def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
         assert any(count == requests and (tokens > count or method in ("none", "auto")) for count, tokens, _ in steps)
         assert max(tokens for _, tokens, _ in steps) <= 192
     assert bool(llm.spec_stats().num_accepted_tokens) == (method != "none")
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadsRules(Ngram):
+    def propose(self, weights, state, requests):
+        chain, state = super().propose(weights, state, requests)
+        return chain.replace(count=jnp.where(requests.rules.min_length[requests.row] == 0, chain.count, 0)), state
+
+
+def test_a_proposer_may_read_the_rules_in_a_step_that_is_not_given_them():
+    llm = small_llm(tiny(), {"proposer": ReadsRules(3, shortest=1)}, like_gpu=True)
+    assert generate(llm, [repetitive(70)], greedy(40)) == [reference_greedy(tiny(), repetitive(70), 40)]
+    assert llm.spec_stats().num_accepted_tokens
 
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("bfloat16", "reference"), ("float16", "triton")])

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from sdjax.cache.paged import NO_SLOT, KVCache
-from sdjax.models import load_model
+from sdjax.models import kernel_check, load_model
 from sdjax.ops import backend as backends
 from sdjax.ops.attention import KVPool
 from sdjax.ops.gpu_kernels.launch import launch
@@ -149,6 +149,12 @@ def test_a_broken_kernel_is_found_at_start_up_and_the_reference_runs(name, caplo
     (line,) = warnings_of(caplog)
     assert f"The {name} kernel failed its check" in line
     assert "\n" not in line
+
+
+def test_a_kernel_that_leaves_the_device_unusable_is_an_error_that_names_the_way_out(monkeypatch):
+    monkeypatch.setattr(kernel_check, "_device_works", lambda: False)
+    with broken("add and norm"), pytest.raises(RuntimeError, match=r'add and norm.*kernels="reference"'):
+        load_model(tiny(), kernels="triton")
 
 
 def test_pallas_is_a_name_of_the_triton_kernels_and_they_pass_their_check(caplog):

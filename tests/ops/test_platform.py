@@ -9,8 +9,10 @@ import jax
 import numpy as np
 import psutil
 import pytest
+from jax.sharding import SingleDeviceSharding
 
 from sdjax._cache_dir import cache_dir
+from sdjax.engine.weights import Weights
 from sdjax.ops import allocator, cuda, memory, native
 from tests.helpers import backend_or_skip, ids, reference_greedy, tiny
 
@@ -89,11 +91,16 @@ def test_a_gpu_offers_its_tightest_limit_and_names_it(monkeypatch, limit, in_use
         ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, 0.9, {}),
     ],
 )
-@pytest.mark.parametrize("started", [False, True])
-def test_jaxs_limit_is_raised_but_never_lowered_nor_set_twice(before, utilization, added, started):
-    with mock.patch.dict(os.environ, before, clear=True), mock.patch.object(allocator, "has_started", lambda: started):
-        allocator.allow_share(utilization)
-        assert os.environ == before | ({} if started else added)
+def test_jaxs_limit_is_raised_but_never_lowered_nor_set_twice(before, utilization, added, monkeypatch):
+    seen = []
+    monkeypatch.setattr(allocator, "_started_with", {})
+    monkeypatch.setattr(allocator, "has_started", lambda: bool(seen))
+    monkeypatch.setattr(jax, "devices", lambda: seen.append(dict(os.environ)))
+    with mock.patch.dict(os.environ, before, clear=True):
+        allocator.start_jax(utilization, sleeps=False)
+        allocator.start_jax(0.99, sleeps=True)
+        assert seen == [before | added]
+        assert os.environ == before
 
 
 def test_an_engine_sets_the_allocator_up_before_anything_starts_jax():
@@ -101,15 +108,18 @@ def test_an_engine_sets_the_allocator_up_before_anything_starts_jax():
 import os
 from jax._src import xla_bridge
 from sdjax import LLM
+from sdjax.ops import allocator
 for name in [name for name in os.environ if name.startswith(("XLA_PYTHON", "XLA_CLIENT"))]:
     del os.environ[name]
 start, seen = xla_bridge._init_backend, []
 xla_bridge._init_backend = lambda platform: seen.append(dict(os.environ)) or start(platform)
 LLM({tiny()!r}, skip_tokenizer_init=True, gpu_memory_utilization=0.85, enable_sleep_mode=True)
 print(*(seen[0]["XLA_" + name] for name in ("CLIENT_MEM_FRACTION", "PYTHON_CLIENT_ALLOCATOR")))
-print(seen[0]["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"])
+print(seen[0]["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"], allocator._kind())
+assert not any(name.startswith(("XLA_PYTHON", "XLA_CLIENT", "XLA_PJRT")) for name in os.environ)
 """
-    fraction, kind, pinned = python(code).stdout.split()
+    fraction, kind, pinned, remembered = python(code).stdout.split()
+    assert remembered == "cuda_async"
     assert (fraction, kind) == ("0.85", "cuda_async")
     assert int(pinned) * 2**30 >= psutil.virtual_memory().total
 
@@ -123,22 +133,23 @@ def test_the_driver_is_told_to_keep_the_memory_that_steps_free(monkeypatch):
     assert (attribute, threshold._obj.value) == (4, 2**64 - 1)
 
 
-def test_an_array_that_cannot_be_pinned_goes_to_ordinary_memory(monkeypatch):
-    class OnGpu(np.ndarray):
-        sharding = mock.Mock()
-
-        def devices(self):
-            return [SimpleNamespace(platform="gpu")]
-
-    monkeypatch.setattr(jax, "device_put", mock.Mock(side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")))
-    copy = memory.to_host(np.arange(5).view(OnGpu))
-    assert (type(copy), copy.tolist(), jax.device_put.call_count) == (np.ndarray, [0, 1, 2, 3, 4], 1)
+@pytest.mark.parametrize("refusal", [jax.errors.JaxRuntimeError, ValueError])
+def test_weights_that_cannot_be_pinned_go_to_ordinary_memory_after_one_refusal(refusal):
+    device = jax.devices()[0]
+    weights = Weights(lambda: [jax.numpy.arange(3) + i for i in range(4)], device, SingleDeviceSharding(device))
+    weights._device = SimpleNamespace(platform="gpu")
+    answers = [jax.numpy.arange(3) + 3, refusal("RESOURCE_EXHAUSTED")]
+    with mock.patch.object(jax, "device_put", side_effect=answers) as device_put:
+        weights.offload()
+    assert device_put.call_count == 2
+    assert [isinstance(array, np.ndarray) for array in weights._stored] == [True, True, True, False]
+    weights.restore()
+    assert [int(array[0]) for array in weights.arrays] == [0, 1, 2, 3]
 
 
 def test_an_array_comes_back_from_pinned_memory_as_it_was():
     array = memory.to_device(jax.numpy.arange(5))
-    pinned = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
-    back = memory.to_device(pinned)
+    back = memory.to_device(memory.pinned(array))
     assert (back.sharding, back.committed, back.tolist()) == (array.sharding, True, [0, 1, 2, 3, 4])
 
 
