@@ -21,7 +21,7 @@ test: .venv/installed-test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m download
 
 test-quick: .venv/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal -m quick
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'quick and not download'
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -145,7 +145,10 @@ def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False
 def _largest_buckets(*arguments):
     buckets = Buckets.choose(*arguments)
     kinds = ("tokens", "logits", "absorbed", "drafts", "joined", "resting", "logprob_sizes", "tops")
-    return dataclasses.replace(buckets, **{kind: getattr(buckets, kind)[-1:] for kind in kinds})
+    sizes = {kind: getattr(buckets, kind)[-1:] for kind in kinds}
+    if buckets.tokens[-1] >= 256:  # To pad every decode step so far would cost more than a second program does.
+        sizes["tokens"] = (buckets.tokens[2], buckets.tokens[-1])
+    return dataclasses.replace(buckets, **sizes)
 
 
 def shared_llm(folder, speculative_config=None, like_gpu=False, **options):
@@ -219,6 +222,12 @@ def assert_idle(llm):
     scheduler = llm._engine.scheduler
     assert not scheduler.running
     assert scheduler.allocator.num_free == scheduler.allocator.num_pages
+
+
+def quick_among(values, *chosen):
+    """The values of a parameter, with the chosen ones in the quick tier."""
+    assert all(value in values for value in chosen)
+    return [pytest.param(value, marks=pytest.mark.quick if value in chosen else ()) for value in values]
 
 
 def backend_or_skip(kernels):

@@ -33,6 +33,7 @@ def test_a_pages_examples_run_in_order(name, tmp_path):
         assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.quick
 def test_the_commands_have_only_flags_that_exist():
     lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("sdjax ") and " [--" not in line]
@@ -44,6 +45,7 @@ def test_the_commands_have_only_flags_that_exist():
 
 
 @pytest.mark.parametrize("page", [*PAGES.values(), *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name)
+@pytest.mark.quick
 def test_links_and_paths_lead_somewhere(page):
     text = page.read_text()
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
@@ -56,5 +58,6 @@ def test_links_and_paths_lead_somewhere(page):
         assert (ROOT / path).is_file() or (ROOT / "sdjax" / path).is_file(), path
 
 
+@pytest.mark.quick
 def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES["README.md"].read_text() for page in ROOT.glob("docs/*.md"))

@@ -25,6 +25,8 @@ from tests.helpers import (
     with_tokenizer,
 )
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def llm():

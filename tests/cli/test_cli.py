@@ -15,6 +15,7 @@ from tests.helpers import draft, greedy, shared_llm, small_llm, tiny, with_token
 SMALL = ["--max-num-seqs", "4", "--max-num-batched-tokens", "32", "--num-gpu-blocks-override", "64"]
 
 
+@pytest.mark.quick
 def test_generate_prints_what_the_library_writes(capsys):
     folder = with_tokenizer(tiny())
     results = small_llm(folder).chat([[{"role": "user", "content": text}] for text in "ab"], greedy(9), use_tqdm=False)

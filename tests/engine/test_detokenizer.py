@@ -11,6 +11,8 @@ from sdjax.engine.detokenizer import Detokenizer, Vocabulary
 from sdjax.engine.request import Request
 from tests.helpers import tiny, with_tokenizer
 
+pytestmark = pytest.mark.quick
+
 PIECES = ["a", "b", " ", " the", "é", "漢", "字", "🙂", "\n", "\ufffd", "</s>"]
 
 

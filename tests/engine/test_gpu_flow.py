@@ -11,7 +11,18 @@ import pytest
 from sdjax.ops import control
 from sdjax.spec import Ngram
 from tests.heads import LAYOUTS, head
-from tests.helpers import draft, generate, greedy, ids, reference_greedy, reference_logits, repetitive, small_llm, tiny
+from tests.helpers import (
+    draft,
+    generate,
+    greedy,
+    ids,
+    quick_among,
+    reference_greedy,
+    reference_logits,
+    repetitive,
+    small_llm,
+    tiny,
+)
 
 ROWS = np.random.default_rng(0).normal(size=(3, 3000)).astype(np.float32)
 HELPERS = {
@@ -55,7 +66,7 @@ def launches_of_decode_steps(llm, prompts, tokens):
     return steps
 
 
-@pytest.mark.parametrize("method", ["none", "draft model", "head with a tree", "auto"])
+@pytest.mark.parametrize("method", quick_among(["none", "draft model", "head with a tree", "auto"], "draft model"))
 def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
     eagle3 = head("eagle3", LAYOUTS["eagle3"][1], tiny()).folder
     config = {"none": None, "draft model": draft(tiny(noise=0.1)), "head with a tree": draft(eagle3, num_tree_nodes=7)}
@@ -85,7 +96,8 @@ def test_a_proposer_may_read_the_rules_in_a_step_that_is_not_given_them():
 @pytest.mark.parametrize(("dtype", "kernels"), [("bfloat16", "reference"), ("float16", "triton")])
 def test_16_bit_activations_choose_the_tokens_of_transformers_up_to_rounding(dtype, kernels):
     config, prompts = draft(tiny(noise=0.1), num_tree_nodes=6), [ids(20), ids(3)]
-    llm = small_llm(tiny(), config, like_gpu=True, dtype=dtype, kernels=kernels)
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
+    llm = small_llm(tiny(), config, like_gpu=True, dtype=dtype, kernels=kernels, **sizes)
     runner = llm._engine.runner
     assert (runner._activations.hidden.dtype, runner.target.outline.backend.kernels) == (dtype, kernels)
     for prompt, output in zip(prompts, generate(llm, prompts, greedy(16)), strict=True):

@@ -91,6 +91,7 @@ def test_a_warmup_asks_for_as_many_programs_as_the_buckets_count(method, like_gp
     assert llm.warmup(use_tqdm=False) == runner.buckets.num_programs <= 60
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("method", ["ngram", "draft"])
 def test_sleep_empties_the_device_and_waking_restores_text_and_acceptance(method, baseline, caplog):
     caplog.set_level("INFO")

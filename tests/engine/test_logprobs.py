@@ -42,6 +42,7 @@ def assert_like_transformers(result, params):
 
 
 @pytest.mark.parametrize(("method", "like_gpu"), ENGINES)
+@pytest.mark.quick
 def test_accepted_corrected_and_bonus_tokens_have_the_targets_logprobs(method, like_gpu):
     llm, prompts = shared_llm(tiny(), speculation(method), like_gpu=like_gpu), [repetitive(20), ids(8), ids(40), ids(3)]
     sampled = SamplingParams(seed=0, max_tokens=50, temperature=0.5, top_k=3, repetition_penalty=1.2, logprobs=20)

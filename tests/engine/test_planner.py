@@ -14,6 +14,8 @@ from sdjax.engine.planner import Forecast, Planner
 from sdjax.engine.request import Request
 from sdjax.engine.steering import Steering
 
+pytestmark = pytest.mark.quick
+
 
 @dataclasses.dataclass
 class Machine:

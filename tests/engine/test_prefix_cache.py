@@ -19,6 +19,8 @@ from tests.helpers import (
     tiny,
 )
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(params=[False, True], ids=["cpu", "like_gpu"])
 def llm(request):

@@ -20,6 +20,7 @@ from tests.helpers import (
     metric,
     ngram,
     plain_llm,
+    quick_among,
     run,
     small_llm,
     tiny,
@@ -143,7 +144,7 @@ def drive(llm, requests, rng):
     return chunks
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", quick_among(ENGINES, "eagle3 tree"))
 def test_every_request_equals_its_solo_plain_run(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
     folder = with_tokenizer(tiny())

@@ -24,6 +24,8 @@ from tests.helpers import (
 )
 from tests.proposers import Bushy
 
+pytestmark = pytest.mark.quick
+
 PROMPT = repetitive(12)
 
 

@@ -20,6 +20,7 @@ from tests.helpers import (
     greedy,
     ids,
     ngram,
+    quick_among,
     reference_greedy,
     reference_logits,
     reference_model,
@@ -40,7 +41,7 @@ def assert_partly_accepted(llm):
 
 
 @pytest.mark.parametrize("method", ["none", "ngram", "draft"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_among(FAMILIES, "llama"))
 def test_greedy_text_equals_transformers(family, method):
     expected = [reference_greedy(tiny(family), prompt, count) for prompt, count in zip(PROMPTS, LENGTHS, strict=True)]
     for chunked in (True, False):
@@ -67,8 +68,9 @@ def test_greedy_text_equals_transformers(family, method):
 )
 def test_other_kernels_and_control_flows_give_the_same_tokens(method, options):
     llm = small_llm(tiny("qwen2"), speculation(method, "qwen2"), max_model_len=128, **options)
-    expected = [reference_greedy(tiny("qwen2"), prompt, count) for prompt, count in zip(PROMPTS, LENGTHS, strict=True)]
-    assert generate(llm, PROMPTS, [greedy(count) for count in LENGTHS]) == expected
+    lengths = [min(count, 8) for count in LENGTHS] if options.get("kernels") == "triton" else LENGTHS  # It is slow.
+    expected = [reference_greedy(tiny("qwen2"), prompt, count) for prompt, count in zip(PROMPTS, lengths, strict=True)]
+    assert generate(llm, PROMPTS, [greedy(count) for count in lengths]) == expected
     if method != "none":
         assert_partly_accepted(llm)
     if options.get("like_gpu"):
@@ -95,6 +97,7 @@ def test_real_model_text_equals_transformers(method):
             assert method == "none" or llm.spec_stats().num_accepted_tokens > 30
 
 
+@pytest.mark.quick
 def test_a_seed_gives_the_same_text_with_any_proposer_in_any_batch():
     settings = [
         {},

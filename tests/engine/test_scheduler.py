@@ -9,6 +9,8 @@ from sdjax.engine.plan import Limits
 from sdjax.engine.request import Request
 from sdjax.engine.scheduler import Scheduler
 
+pytestmark = pytest.mark.quick
+
 
 def request(prompt, new):
     return Request([0] * prompt, prompt, prompt + new, SamplingParams(), 0, salt=None)

@@ -1,9 +1,13 @@
 import re
 from unittest import mock
 
+import pytest
+
 from sdjax.engine import statistics
 from sdjax.v1.metrics.reader import Counter, Gauge, Histogram, Vector
 from tests.helpers import draft, generate, greedy, ids, shared_llm, small_llm, tiny
+
+pytestmark = pytest.mark.quick
 
 
 def test_metrics_have_vllms_names_and_outlast_a_reset():

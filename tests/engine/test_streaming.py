@@ -15,6 +15,8 @@ from tests.helpers import (
     with_tokenizer,
 )
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def llm():

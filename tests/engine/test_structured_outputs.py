@@ -94,6 +94,7 @@ def test_speculation_writes_the_text_of_plain_constrained_decoding(config, optio
     assert_idle(llm)
 
 
+@pytest.mark.quick
 def test_processed_logprobs_are_those_of_the_allowed_tokens():
     llm = shared_llm(folder(), draft(tiny()), logprobs_mode="processed_logprobs")
     params = SamplingParams(

@@ -8,6 +8,8 @@ from sdjax import spec
 from sdjax.models import load_model
 from tests.helpers import FAMILIES, SMOL, greedy, ids, reference_logits, reference_model, tiny
 
+pytestmark = pytest.mark.quick
+
 forward = jax.jit(lambda model, tokens: model(tokens))
 
 

@@ -10,6 +10,8 @@ from sdjax import LLM
 from sdjax.models import Checkpoint, load_model
 from tests.helpers import copy_of, generate, greedy, ids, reference_model, small_llm, tiny
 
+pytestmark = pytest.mark.quick
+
 tensors_of = jax.jit(lambda model: model.tensors())
 
 

@@ -25,6 +25,7 @@ MIXED = [(0, 37, False), (150, 1, False), (70, 6, True), (33, 64, True), (48, 19
         (2, 2, 10, "float32", 70, 1),
     ],
 )
+@pytest.mark.quick
 def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window, page):
     compare_with_float64(backend_or_skip(kernels), heads, kv_heads, size, dtype, window, page)
 

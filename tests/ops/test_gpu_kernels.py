@@ -18,7 +18,7 @@ from sdjax.ops.gpu_kernels.launch import launch
 from sdjax.ops.heads import Heads
 from sdjax.ops.norm import Residual
 from tests.broken_kernels import BREAKS, broken
-from tests.helpers import backend_or_skip, generate, greedy, ids, reference_greedy, small_llm, tiny
+from tests.helpers import backend_or_skip, generate, greedy, ids, quick_among, reference_greedy, small_llm, tiny
 
 quick = pytest.mark.quick
 both = pytest.mark.parametrize("kernels", ["triton", "reference"])
@@ -140,7 +140,7 @@ def warnings_of(caplog):
     ]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[quick] * (name == "add and norm")) for name in BREAKS])
+@pytest.mark.parametrize("name", quick_among(BREAKS, "add and norm"))
 def test_a_broken_kernel_is_found_at_start_up_and_the_reference_runs(name, caplog):
     with broken(name), caplog.at_level(logging.WARNING):
         llm = small_llm(tiny(), kernels="triton")

@@ -7,6 +7,8 @@ from sdjax.ops import native
 from sdjax.ops.linear import make_matrix
 from tests.helpers import backend_or_skip
 
+pytestmark = pytest.mark.quick
+
 apply = jax.jit(lambda matrix, x, live: matrix.apply(x, live))
 
 

@@ -10,6 +10,8 @@ from sdjax.sampling import Context, Sampling, noise, process, sample
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
 from sdjax.spec.setup import RowFormat
 
+pytestmark = pytest.mark.quick
+
 
 def sampling(rows, vocab, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """A context, and rules that it does not use."""

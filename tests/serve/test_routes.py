@@ -14,6 +14,8 @@ from sdjax import SamplingParams
 from tests.helpers import greedy, ids, plain_llm, reference_logits
 from tests.serving import ask, client, folder, sample
 
+pytestmark = pytest.mark.quick
+
 MESSAGES = [{"role": "user", "content": "Hello\nthere"}]
 
 

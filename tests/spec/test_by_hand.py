@@ -7,6 +7,8 @@ from sdjax import spec
 from sdjax.models import load_model
 from tests.helpers import greedy, ids, reference_greedy, reference_logits, reference_model, tiny
 
+pytestmark = pytest.mark.quick
+
 
 def stepper(proposer, size):
     @jax.jit

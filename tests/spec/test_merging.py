@@ -10,6 +10,8 @@ from sdjax.spec import Draft, merging
 from sdjax.spec.calibration import Calibration, Evidence
 from tests.drafts import paths_of
 
+pytestmark = pytest.mark.quick
+
 
 def random_draft(rng, rows, nodes, chain):
     parents = np.stack(

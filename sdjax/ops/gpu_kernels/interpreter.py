@@ -5,6 +5,7 @@ both interpret a kernel and compile it.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -88,6 +89,8 @@ def _interpreting(kernel: JITFunction, arrays: Sequence[np.ndarray]) -> Iterator
             scope = triton_interpreter._patch_lang(function.fn)
             undo.callback(scope.restore)
         scope.set_attr(JITFunction, "__call__", call)
+        # Outside Triton's debug mode, nothing reads the results of its slow checks for overflow.
+        scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         scope.set_attr(builder, "create_masked_load", checked_load)
         scope.set_attr(builder, "create_masked_store", checked_store)
         scope.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())  # 3.6's fails on NumPy 2.5.
