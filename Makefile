@@ -15,10 +15,8 @@ demo: .venv/installed
 	$(BIN)/sdjax bench $(TARGET) --speculative-config '{"model": "$(DRAFT)", "num_speculative_tokens": 4}' \
 		--limit 3 --max-tokens 64 --max-model-len 2048 --max-num-seqs 1 --show-text
 
-# Two runs, so that real models do not load beside workers that hold gigabytes of compiled programs.
 test: .venv/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not download'
-	$(BIN)/pytest -q -n 2 --dist worksteal -m download
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-quick: .venv/installed-test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'quick and not download'

@@ -20,12 +20,11 @@ if not shutil.which("nvidia-smi"):  # The CUDA plugin is then there only to comp
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 import jax
-import jaxtyping
 import pytest
 
 from tests import shapes
 
-jaxtyping.install_import_hook(shapes.MODULES, "tests.shapes.check")
+shapes.install()
 
 
 def pytest_runtest_setup(item):

@@ -24,8 +24,12 @@ from sdjax.ops.control import gpu_branches
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-# Run ahead of an example that leaves its KV pool to the default, which on CPU is a quarter of the free memory.
-LITTLE_MEMORY = "import psutil; psutil.virtual_memory = lambda m=psutil.virtual_memory(): m._replace(available=2**31)"
+# This runs ahead of an example. Users need no torch, and a default KV pool on CPU takes a quarter of the free memory.
+MODEST_MACHINE = """
+import sys, psutil
+sys.modules["torch"] = None
+psutil.virtual_memory = lambda memory=psutil.virtual_memory(): memory._replace(available=2**31)
+"""
 
 FAMILIES = {
     "llama": {},
@@ -83,6 +87,15 @@ def with_tokenizer(folder, reverse=False):
     copy = copy_of(folder, tempfile.mkdtemp(dir=_FOLDER.name))
     tokenizer.save_pretrained(copy)
     return copy
+
+
+@functools.cache
+def shallow_smol():
+    """SmolLM2-135M cut to five layers, for examples that need its tokenizer and widths but not its sense."""
+    folder = tempfile.mkdtemp(dir=_FOLDER.name)
+    transformers.AutoModelForCausalLM.from_pretrained(SMOL, num_hidden_layers=5).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
 
 
 @functools.cache

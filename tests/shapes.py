@@ -12,10 +12,26 @@ MODULES = ["sdjax.cache", "sdjax.models", "sdjax.sampling", "sdjax.spec"]
 MODULES += [f"sdjax.ops.{name}" for name in ("attention", "control", "heads", "layout", "linear", "norm")]
 
 
+def install():
+    """The hook would wrap every function and class, which slows the host's side of each step."""
+    jaxtyped = jaxtyping.jaxtyped
+
+    def only_with_shapes(typechecker):
+        return lambda target: jaxtyped(target, typechecker=typechecker) if _is_checked(target) else target
+
+    jaxtyping.jaxtyped = only_with_shapes
+    jaxtyping.install_import_hook(MODULES, "tests.shapes.check")
+
+
+def _is_checked(target):
+    """Constructors are not, since JAX also builds pytrees from slices, shardings and placeholders."""
+    if isinstance(target, type) or target.__name__ == "__init__":
+        return False
+    return any(map(_has_shape, target.__annotations__.values()))
+
+
 def check(function):
     """Other annotations are left to mypy, so that a user's bad input still meets the product's own message."""
-    if function.__name__ == "__init__":  # JAX also builds pytrees from slices, shardings and placeholders.
-        return function
     hints = function.__annotations__
     function.__annotations__ = {name: _of_any_array(hint) for name, hint in hints.items() if _has_shape(hint)}
     return beartype.beartype(function)

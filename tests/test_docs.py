@@ -10,11 +10,10 @@ from unittest import mock
 import pytest
 
 from sdjax import cli
-from tests.helpers import LITTLE_MEMORY, SMOL
+from tests.helpers import MODEST_MACHINE, SMOL, shallow_smol
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-SMALLER = {r"HuggingFaceTB/SmolLM2-(1\.7B|360M)-Instruct": SMOL, "minutes=35": "steps=1, max_length=64"}
 AFTER = {"drafters.md": "training.md"}  # it loads the drafter which that page trains
 
 
@@ -25,10 +24,11 @@ def blocks(name, language):
 @pytest.mark.download
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python") and name not in AFTER.values()])
 def test_a_pages_examples_run_in_order(name, tmp_path):
+    model = SMOL if name == "README.md" else shallow_smol()
     for page in filter(None, (AFTER.get(name), name)):
-        source = "\n".join([LITTLE_MEMORY, *blocks(page, "python")])
-        for usual, small in SMALLER.items():
-            source = re.sub(usual, small, source)
+        source = "\n".join([MODEST_MACHINE, *blocks(page, "python")])
+        source = re.sub(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", model, source)
+        source = source.replace("minutes=35", "steps=1, max_length=64")
         done = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import LITTLE_MEMORY, SMOL
+from tests.helpers import MODEST_MACHINE, shallow_smol
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
@@ -22,7 +22,7 @@ def execute(name, folder, **settings):
     (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     assert all(re.search(rf"\b{key}\b", cell.source) for key in settings)
     cell.source += "".join(f"\n{key} = {value!r}" for key, value in settings.items())
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(LITTLE_MEMORY))
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(MODEST_MACHINE))
     nbclient.execute(notebook, timeout=1200, cwd=folder)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = [output.get("data") or {"text/plain": output.get("text", "")} for output in outputs]
@@ -32,14 +32,15 @@ def execute(name, folder, **settings):
 
 def test_quick_start(tmp_path):
     sweeps = {"DRAFT_LENGTHS": [2], "BATCH_SIZES": [1]}
-    text, html, pictures = execute("quick_start", tmp_path, TARGET=SMOL, DTYPE="float32", MAX_TOKENS=12, **sweeps)
+    models = {"TARGET": shallow_smol(), "DRAFT": shallow_smol(), "DTYPE": "float32"}
+    text, html, pictures = execute("quick_start", tmp_path, MAX_TOKENS=12, **models, **sweeps)
     assert "The first 12 of 12 tokens" in text
     assert "drafted by DraftModel" in html
     assert pictures == 4
 
 
 def test_one_step_by_hand(tmp_path):
-    text, html, _ = execute("one_step_by_hand", tmp_path, TARGET=SMOL, MAX_TOKENS=16)
+    text, html, _ = execute("one_step_by_hand", tmp_path, TARGET=shallow_smol(), DRAFT=shallow_smol(), MAX_TOKENS=16)
     assert "kept ['" in text
     assert "Same text: True" in text
     assert re.search("num_accepted_tokens=[1-9]", text)
@@ -47,9 +48,8 @@ def test_one_step_by_hand(tmp_path):
 
 
 def test_training_a_drafter(tmp_path):
-    text, html, pictures = execute(
-        "training_a_drafter", tmp_path, OPTIONS={"steps": 30, "max_length": 64}, MAX_TOKENS=48
-    )
+    settings = {"TARGET": shallow_smol(), "OPTIONS": {"steps": 30, "max_length": 64}, "MAX_TOKENS": 48}
+    text, html, pictures = execute("training_a_drafter", tmp_path, **settings)
     assert "my-drafter: 30 steps" in text
     assert "drafted by Eagle" in html
     assert pictures == 2

@@ -27,14 +27,16 @@ assert llm.spec_stats().tokens_per_step == 4
 
 
 def call(*command, cwd, **environment):
-    inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "CC", "CXX")}
+    unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "CC", "CXX")
+    inherited = {name: value for name, value in os.environ.items() if name not in unwanted}
     done = subprocess.run(command, cwd=cwd, env=inherited | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
 def files_of(package):
-    return {path.relative_to(package) for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+    files = (path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(package): path.read_bytes() for path in files}
 
 
 @pytest.mark.download
@@ -63,10 +65,13 @@ def test_a_wheel_an_sdist_and_a_git_url_each_install_and_run(tmp_path):
         (package,) = scripts.parent.glob("lib/*/site-packages/sdjax")
         assert files_of(package) == files_of(ROOT / "sdjax")
         assert list(package.parent.glob("sdjax-*.dist-info/licenses/LICENSE"))
-        assert "generate" in call(scripts / "sdjax", "--help", **bare).stdout
-        done = call(*job, **bare, JAX_PLATFORMS="cpu")
-        assert done.stdout == f"{reference_greedy(tiny(), prompt, 9)}\n"
-        assert done.stderr.count("CPU kernels could not be built") == 1
+        assert (scripts / "sdjax").is_file()
+
+    # All three installed the same bytes, so one of them is run.
+    assert "generate" in call(scripts / "sdjax", "--help", **bare).stdout
+    done = call(*job, **bare, JAX_PLATFORMS="cpu")
+    assert done.stdout == f"{reference_greedy(tiny(), prompt, 9)}\n"
+    assert done.stderr.count("CPU kernels could not be built") == 1
 
     if shutil.which("c++"):  # the installed sources build
         done = call(*job, **bare | {"PATH": os.environ["PATH"]}, JAX_PLATFORMS="cpu")

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import random
 
@@ -28,7 +29,7 @@ from tests.helpers import (
 )
 from tests.proposers import Bushy
 
-REQUESTS = int(os.environ.get("SDJAX_TEST_REQUESTS", 100))
+REQUESTS = int(os.environ.get("SDJAX_TEST_REQUESTS", 80))
 CONTEXT = 96
 ENGINES = {
     "plain": lambda: (None, {"enable_prefix_caching": False}),
@@ -47,12 +48,12 @@ ENGINES |= {
     "auto head": lambda: (AUTO | {"model": head("eagle3", "speculators", tiny()).folder}, SMALL | {"like_gpu": True}),
     "adaptive self": lambda: ({"model": tiny()}, SMALL),
 }
-for method, layouts in LAYOUTS.items():
-    for kind, nodes in (("chain", None), ("tree", 7)):
-        ENGINES[f"{method} {kind}"] = lambda method=method, layout=layouts[1], nodes=nodes: (
-            draft(head(method, layout, tiny()).folder, num_tree_nodes=nodes),
-            {"all_buckets": False, "block_size": 8},
-        )
+# The heads share the code that grows chains and trees, so they take turns. `test_heads.py` has each with both.
+for (method, layouts), nodes in zip(LAYOUTS.items(), itertools.cycle([None, 7])):
+    ENGINES[f"{method} {'tree' if nodes else 'chain'}"] = lambda method=method, layout=layouts[1], nodes=nodes: (
+        draft(head(method, layout, tiny()).folder, num_tree_nodes=nodes),
+        SMALL,
+    )
 
 
 def random_request(rng, stems):

@@ -20,7 +20,6 @@ from tests.helpers import (
     greedy,
     ids,
     ngram,
-    quick_among,
     reference_greedy,
     reference_logits,
     reference_model,
@@ -40,19 +39,23 @@ def assert_partly_accepted(llm):
     assert 0 < llm.spec_stats().num_accepted_tokens < llm.spec_stats(reset=True).num_draft_tokens
 
 
-@pytest.mark.parametrize("method", ["none", "ngram", "draft"])
-@pytest.mark.parametrize("family", quick_among(FAMILIES, "llama"))
-def test_greedy_text_equals_transformers(family, method):
+# Every method runs on one family. Every family runs as a target and as a drafter, in chunks and whole.
+CASES = [pytest.param("llama", method, True, marks=pytest.mark.quick) for method in ("none", "ngram", "draft")]
+CASES += [("llama", method, False) for method in ("none", "ngram", "draft")]
+CASES += [(family, "draft", chunked) for family in FAMILIES if family != "llama" for chunked in (True, False)]
+
+
+@pytest.mark.parametrize(("family", "method", "chunked"), CASES)
+def test_greedy_text_equals_transformers(family, method, chunked):
     expected = [reference_greedy(tiny(family), prompt, count) for prompt, count in zip(PROMPTS, LENGTHS, strict=True)]
-    for chunked in (True, False):
-        options = {"enable_chunked_prefill": chunked, "max_num_batched_tokens": 32 if chunked else 128}
-        llm = small_llm(tiny(family), speculation(method, family), max_model_len=128, **options)
-        for llm._engine.run_ahead in (False, True):
-            llm.reset_prefix_cache()
-            assert generate(llm, PROMPTS, [greedy(count) for count in LENGTHS]) == expected
-            assert_idle(llm)
-            if method != "none":
-                assert_partly_accepted(llm)
+    options = {"enable_chunked_prefill": chunked, "max_num_batched_tokens": 32 if chunked else 128}
+    llm = small_llm(tiny(family), speculation(method, family), max_model_len=128, **options)
+    for llm._engine.run_ahead in (False, True):
+        llm.reset_prefix_cache()
+        assert generate(llm, PROMPTS, [greedy(count) for count in LENGTHS]) == expected
+        assert_idle(llm)
+        if method != "none":
+            assert_partly_accepted(llm)
 
 
 @pytest.mark.parametrize(
@@ -78,23 +81,22 @@ def test_other_kernels_and_control_flows_give_the_same_tokens(method, options):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("method", ["none", "ngram", "draft"])
-def test_real_model_text_equals_transformers(method):
+@pytest.mark.parametrize(("method", "chunked"), [("none", True), ("ngram", False), ("draft", True)])
+def test_real_model_text_equals_transformers(method, chunked):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     texts = ["one two three four five six seven eight. " * 4 + "one two", "The capital of France is"]
     expected = [reference_greedy(SMOL, tokenizer.encode(text), 20) for text in texts]
     config = {"none": None, "ngram": ngram(), "draft": draft(SMOL)}[method]
-    for chunked in (True, False):
-        sizes = {"max_num_batched_tokens": 8 if chunked else 64, "max_num_seqs": 2, "max_model_len": 64}
-        with small_llm(SMOL, config, enable_chunked_prefill=chunked, **sizes) as llm:
-            for llm._engine.run_ahead in (False, True):
-                llm.reset_prefix_cache()
-                outputs = [result.outputs[0] for result in llm.generate(texts, greedy(20), use_tqdm=False)]
-                assert [output.token_ids for output in outputs] == expected
-                assert [output.text for output in outputs] == tokenizer.batch_decode(expected)
-            assert method == "none" or llm.spec_stats().num_accepted_tokens > 30
+    sizes = {"max_num_batched_tokens": 8 if chunked else 64, "max_num_seqs": 2, "max_model_len": 64}
+    with small_llm(SMOL, config, enable_chunked_prefill=chunked, **sizes) as llm:
+        for llm._engine.run_ahead in (False, True):
+            llm.reset_prefix_cache()
+            outputs = [result.outputs[0] for result in llm.generate(texts, greedy(20), use_tqdm=False)]
+            assert [output.token_ids for output in outputs] == expected
+            assert [output.text for output in outputs] == tokenizer.batch_decode(expected)
+        assert method == "none" or llm.spec_stats().num_accepted_tokens > 30
 
 
 @pytest.mark.quick

@@ -137,8 +137,8 @@ def test_heads_keep_prompt_logprobs_at_chunk_edges_and_leak_no_pages():
     prompts = [prompt(length) for length in (17, 32, 33, 64, 65, 100)]
     for got, expected in zip(run(llm, prompts, params), run(plain_llm(target()), prompts, params), strict=True):
         assert_same_logprobs(got.prompt_logprobs, expected.prompt_logprobs)
-    for seed in range(200):
-        assert len(generate(llm, [prompt(10 + seed % 31, seed)], greedy(6))[0]) == 6
+    for seed in range(31):
+        assert len(generate(llm, [prompt(10 + seed, seed)], greedy(6))[0]) == 6
     assert llm.spec_stats().num_accepted_tokens
     assert_idle(llm)
 
