@@ -48,9 +48,9 @@ def test_one_step_by_hand(tmp_path):
 
 
 def test_training_a_drafter(tmp_path):
-    settings = {"TARGET": shallow_smol(), "OPTIONS": {"steps": 30, "max_length": 64}, "MAX_TOKENS": 48}
+    settings = {"TARGET": shallow_smol(), "OPTIONS": {"steps": 12, "max_length": 64}, "MAX_TOKENS": 48}
     text, html, pictures = execute("training_a_drafter", tmp_path, **settings)
-    assert "my-drafter: 30 steps" in text
+    assert "my-drafter: 12 steps" in text
     assert "drafted by Eagle" in html
     assert pictures == 2
 

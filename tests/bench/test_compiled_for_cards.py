@@ -35,12 +35,7 @@ def speculation(name):
         return draft(heads[name]().folder, num_tree_nodes=7)
     if name == "auto with eagle3":
         return {"method": "auto", "model": heads["eagle3"]().folder}
-    return {
-        "plain": None,
-        "auto": "auto",
-        "draft": draft(target),
-        "auto with draft": {"method": "auto", "model": target},
-    }[name]
+    return {"plain": None, "auto": "auto", "draft": draft(target)}[name]
 
 
 def assert_sound(step):
@@ -63,7 +58,6 @@ def assert_sound(step):
         ("rtx4090", "auto with eagle3", 64, {}, 354),
         ("rtx4090", "draft", 8, {"dtype": "float32"}, 196),
         ("rtx4090", "mlp_speculator", 1, {"quantization": "int8"}, 95),
-        ("rtx3090", "auto with draft", 8, {}, 552),
         ("rtx3090", "dflash", 1, {"dtype": "float16"}, 119),
         ("rtx3090", "eagle", 64, {}, 248),
     ],

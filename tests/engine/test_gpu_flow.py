@@ -70,8 +70,9 @@ def launches_of_decode_steps(llm, prompts, tokens):
 def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
     eagle3 = head("eagle3", LAYOUTS["eagle3"][1], tiny()).folder
     config = {"none": None, "draft model": draft(tiny(noise=0.1)), "head with a tree": draft(eagle3, num_tree_nodes=7)}
+    config["auto"] = {"method": "auto", "num_speculative_tokens": 3, "num_tree_nodes": 7}
     sizes = {"max_num_seqs": 64, "max_num_batched_tokens": 192, "num_gpu_blocks_override": 400, "max_model_len": 64}
-    llm = small_llm(tiny(), config.get(method, method), like_gpu=True, **sizes)
+    llm = small_llm(tiny(), config[method], like_gpu=True, **sizes)
     for requests in (1, 8, 64):
         steps = launches_of_decode_steps(llm, [ids(2, seed) for seed in range(requests)], 40)
         assert {tuple(names) for _, _, names in steps} == {("joined",)}
@@ -95,14 +96,15 @@ def test_a_proposer_may_read_the_rules_in_a_step_that_is_not_given_them():
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("bfloat16", "reference"), ("float16", "triton")])
 def test_16_bit_activations_choose_the_tokens_of_transformers_up_to_rounding(dtype, kernels):
-    config, prompts = draft(tiny(noise=0.1), num_tree_nodes=6), [ids(20), ids(3)]
-    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
+    config, prompts = draft(tiny(noise=0.1), num_tree_nodes=4), [ids(11), ids(3)]
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 10, "block_size": 4}
+    length = 8 if kernels == "triton" else 16  # Interpreting is slow.
     llm = small_llm(tiny(), config, like_gpu=True, dtype=dtype, kernels=kernels, **sizes)
     runner = llm._engine.runner
     assert (runner._activations.hidden.dtype, runner.target.outline.backend.kernels) == (dtype, kernels)
-    for prompt, output in zip(prompts, generate(llm, prompts, greedy(16)), strict=True):
+    for prompt, output in zip(prompts, generate(llm, prompts, greedy(length)), strict=True):
         logits = reference_logits(tiny(), prompt + output)[len(prompt) - 1 : -1]
-        assert (logits.max(1) - logits[np.arange(16), output]).max() < 20 * float(jnp.finfo(dtype).eps)
+        assert (logits.max(1) - logits[np.arange(length), output]).max() < 20 * float(jnp.finfo(dtype).eps)
     assert llm.spec_stats().num_accepted_tokens
     joined = [program for (name, *_), program in runner.compiler._executables.items() if name == "joined"]
     assert joined

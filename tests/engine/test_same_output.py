@@ -63,7 +63,7 @@ def test_greedy_text_equals_transformers(family, method, chunked):
     [
         ("none", {"like_gpu": True}),
         ("ngram", {"like_gpu": True}),
-        ("draft", {"like_gpu": True, "kernels": "triton"}),
+        ("draft", {"like_gpu": True, "kernels": "triton", "max_num_seqs": 2, "max_num_batched_tokens": 8}),
         ("draft", {"kernels": "reference", "block_size": 5}),
         ("draft", {"max_num_batched_tokens": 4}),
     ],
@@ -71,9 +71,11 @@ def test_greedy_text_equals_transformers(family, method, chunked):
 )
 def test_other_kernels_and_control_flows_give_the_same_tokens(method, options):
     llm = small_llm(tiny("qwen2"), speculation(method, "qwen2"), max_model_len=128, **options)
-    lengths = [min(count, 8) for count in LENGTHS] if options.get("kernels") == "triton" else LENGTHS  # It is slow.
-    expected = [reference_greedy(tiny("qwen2"), prompt, count) for prompt, count in zip(PROMPTS, lengths, strict=True)]
-    assert generate(llm, PROMPTS, [greedy(count) for count in lengths]) == expected
+    prompts, lengths = PROMPTS, LENGTHS
+    if options.get("kernels") == "triton":  # Interpreting is slow. The second prompt crosses the sliding window.
+        prompts, lengths = [ids(1), repetitive(22), ids(8)], [10, 10, 2]
+    expected = [reference_greedy(tiny("qwen2"), prompt, count) for prompt, count in zip(prompts, lengths, strict=True)]
+    assert generate(llm, prompts, [greedy(count) for count in lengths]) == expected
     if method != "none":
         assert_partly_accepted(llm)
     if options.get("like_gpu"):

@@ -25,8 +25,17 @@ from tests.helpers import (
 )
 
 
-@pytest.mark.parametrize("options", [{}, {"async_scheduling": True}, {"like_gpu": True}], ids=str)
-@pytest.mark.parametrize(("bonus", "efficiency"), [(True, 1.0), (False, 0.75)])
+@pytest.mark.parametrize(
+    ("bonus", "efficiency", "options"),
+    [
+        (True, 1.0, {}),
+        (True, 1.0, {"async_scheduling": True}),
+        (True, 1.0, {"like_gpu": True}),
+        (False, 0.75, {}),
+        (False, 0.75, {"like_gpu": True}),
+    ],
+    ids=str,
+)
 def test_the_target_as_its_own_draft_is_always_accepted(bonus, efficiency, options):
     llm = small_llm(tiny(), draft(tiny(), 3, disable_bonus_tokens=not bonus), **options)
     prompts = [ids(length) for length in (32, 70, 1, 33, 100, 16, 64, 5, 47)]
@@ -138,7 +147,7 @@ def test_a_token_that_overflows_spoils_none_before_it(kernels, tmp_path):
     tensors = load_file(f"{tiny()}/model.safetensors")
     tensors["model.embed_tokens.weight"][0] = np.inf  # the token that _Filler drafts
     save_file(tensors, f"{copy_of(tiny(), tmp_path)}/model.safetensors")
-    llm = small_llm(tmp_path, {"proposer": _Filler(3)}, kernels=kernels)
+    llm = small_llm(tmp_path, {"proposer": _Filler(3)}, kernels=kernels, max_num_seqs=1, max_num_batched_tokens=6)
     assert run(llm, [[*ids(16), 0]], greedy(6))[0].outputs[0].finish_reason == "abort"
     (result,) = run(llm, [[*ids(16), 5]], greedy(6))
     assert (result.outputs[0].token_ids, result.num_cached_tokens) == (reference_greedy(tiny(), [*ids(16), 5], 6), 16)

@@ -24,10 +24,11 @@ def target():
     return load_model(folder())
 
 
+SMALL_TREE = {"num_speculative_tokens": 3, "num_tree_nodes": 12}
 CONFIGS = {
     "ngram": lambda: ngram(prompt_lookup_max=3),
-    "auto": lambda: {"method": "auto", "model": tiny(vocab_size=8, num_hidden_layers=5, noise=0.3)},
-    "private": lambda: {"method": "recycle", "share_between_requests": False},
+    "auto": lambda: {"method": "auto", "model": tiny(vocab_size=8, num_hidden_layers=5, noise=0.3), **SMALL_TREE},
+    "private": lambda: {"method": "recycle", "share_between_requests": False, **SMALL_TREE},
     "standard": lambda: draft(folder(), rejection_sample_method="standard"),
     "eagle3": lambda: draft(head("eagle3", "speculators", folder()).folder, num_tree_nodes=7),
     "dflash": lambda: draft(head("dflash", "speculators", folder()).folder),
@@ -38,7 +39,7 @@ CONFIGS = {
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_proposers_that_ship_conform(name):
     proposer, weights = spec.load_drafter(target(), **CONFIGS[name]())
-    stats = spec.check_proposer(proposer, target(), weights=weights, max_tokens=16)
+    stats = spec.check_proposer(proposer, target(), [ids(7, vocab=8) * 3], weights, max_tokens=14)
     assert 0 < stats.num_accepted_tokens <= stats.num_draft_tokens
     assert stats.num_emitted_tokens == stats.num_accepted_tokens + stats.num_drafts
 

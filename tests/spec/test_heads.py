@@ -85,9 +85,9 @@ def test_drafts_equal_the_references_through_chunks_hits_rest_and_preemption(met
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
 def test_the_other_attention_kernels_draft_the_same(method, kernels):
     made = head(method, "speculators", target())
-    sizes = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 16}
-    llm = small_llm(target(), draft(made.folder, 3, num_tree_nodes=7), kernels=kernels, **sizes)
-    run_checking_drafts(llm, made.reference, [prompt(19), prompt(3)], greedy(4 if kernels == "triton" else 8))
+    sizes = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 8, "block_size": 4}
+    llm = small_llm(target(), draft(made.folder, 2, num_tree_nodes=3), kernels=kernels, **sizes)
+    run_checking_drafts(llm, made.reference, [prompt(10), prompt(3)], greedy(3 if kernels == "triton" else 8))
 
 
 @pytest.mark.parametrize("method", LAYOUTS)

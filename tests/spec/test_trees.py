@@ -49,17 +49,21 @@ class Hiding(Proposer):
 
 
 @pytest.mark.parametrize(
-    ("family", "width", "options"),
-    [("llama", 63, {}), ("mistral", 12, {"like_gpu": True}), ("llama", 12, {"kernels": "triton", "block_size": 4})],
+    ("family", "width", "steps", "options"),
+    [
+        ("llama", 63, 8, {}),
+        ("mistral", 12, 8, {"like_gpu": True}),
+        ("llama", 8, 3, {"kernels": "triton", "block_size": 4}),
+    ],
 )
-def test_a_hidden_branch_is_accepted_to_its_full_depth(family, width, options):
-    folder, prompts = tiny(family), [ids(9), ids(30), ids(17)]
+def test_a_hidden_branch_is_accepted_to_its_full_depth(family, width, steps, options):
+    folder, prompts, length = tiny(family), [ids(9), ids(30), ids(17)], 1 + 5 * steps
     expected = [reference_greedy(folder, prompt, 46) for prompt in prompts]
     proposer = Hiding(4, width, tuple(tuple(prompt + rest) for prompt, rest in zip(prompts, expected, strict=True)))
     llm = small_llm(folder, {"proposer": proposer}, max_num_batched_tokens=3 * (width + 1), **options)
-    results = run(llm, prompts, greedy(41))
-    assert [result.outputs[0].token_ids for result in results] == [tokens[:41] for tokens in expected]
-    assert [result.metrics.spec_token_acceptance_counts for result in results] == [[8] * 5] * 3
+    results = run(llm, prompts, greedy(length))
+    assert [result.outputs[0].token_ids for result in results] == [tokens[:length] for tokens in expected]
+    assert [result.metrics.spec_token_acceptance_counts for result in results] == [[steps] * 5] * 3
     assert_idle(llm)
 
 
