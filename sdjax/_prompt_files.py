@@ -1,17 +1,26 @@
-"""Reads users' prompt files a line at a time: plain text with a prompt on each line, or JSON Lines."""
+"""Reads users' prompt files: JSON Lines, JSON, a table in CSV or TSV, or plain text with a prompt on each line."""
 
 import codecs
+import csv
 import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_LINE = 2**24  # characters
 
+_MAX_HEADER = 2**14
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_PROMPT_COLUMNS = ("prompt", "text")
+_NO_DELIMITER = "\x1f"  # A table of one column has none, so its commas are text whether they are quoted or not.
+# An object with a key, or a list of objects or of quoted strings. A prompt such as "[INST] Hello" is neither.
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*"(?:[^"\\]|\\.)*+"\s*(,|\]\s*$)')
+_SPACE = re.compile(r"\s*")
 _UNDECODED = "\udcff"  # no decoder gives a lone surrogate
 codecs.register_error("sdjax.mark", lambda error: (_UNDECODED, error.end))
 
@@ -22,19 +31,32 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
 
-def read_records(path: str | os.PathLike[str], as_json: bool | None = None) -> Iterator[Record]:
-    """By default a file is JSON Lines if its suffix says so, or if its first line is a JSON object."""
-    path, empty = Path(path), True
-    if as_json is None and path.suffix.lower() in _JSON_SUFFIXES:
-        as_json = True
-    for place, line in _lines(path):
-        as_json, empty = _is_object(line) if as_json is None else as_json, False
-        yield _parse(line, place) if as_json else Record(place, line.strip(), {})
-    if empty:
+class _Line(NamedTuple):
+    place: str
+    text: str
+
+
+def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
+    """The suffix tells the format. If it does not, as on a pipe, the first lines do."""
+    path = Path(path)
+    lines = itertools.dropwhile(lambda line: line.text.isspace(), _lines(path))
+    first = list(itertools.islice(lines, 4))
+    lines = itertools.chain(first, lines)
+    if not first:
+        records: Iterator[Record] = iter(())
+    elif path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match("".join(line.text for line in first)):
+        records = _json_lines(lines) if _is_whole_object(first[0].text) else _json_document(lines, path)
+    elif path.suffix.lower() in _TABLE_SUFFIXES or _is_header(first[0].text):
+        records = _table(lines)
+    else:
+        records = (Record(place, text.strip(), {}) for place, text in lines if text.strip())
+    if (record := next(records, None)) is None:
         raise ValueError(f"{path} holds no prompts")
+    yield record
+    yield from records
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
+def _lines(path: Path) -> Iterator[_Line]:
     try:
         with path.open("rb") as raw:
             encoding = json.detect_encoding(raw.peek(4)[:4])
@@ -45,31 +67,120 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
                     raise ValueError(f"{place}: longer than {MAX_LINE} characters; write one prompt on each line")
                 if _UNDECODED in line or "\0" in line:
                     raise ValueError(f"{place}: not valid {encoding} text; save the file as UTF-8")
-                if (line := line.lstrip("\ufeff")).strip():
-                    yield place, line
+                yield _Line(place, line.lstrip("\ufeff") or "\n")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _is_object(line: str) -> bool:
-    return re.match(r'\s*\{\s*"[^"]*"\s*:', line) is not None
-
-
-def _parse(line: str, place: str) -> Record:
+def _is_whole_object(line: str) -> bool:
     try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(
-            f"{place}: not JSON ({getattr(error, 'msg', error)}); write one object on each line"
-        ) from error
-    if isinstance(record, dict):
-        turns, messages = record.get("turns"), record.get("messages")
-        text = turns[0] if isinstance(turns, list) and turns else record.get("prompt", record.get("text"))
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _json_lines(lines: Iterable[_Line]) -> Iterator[Record]:
+    for place, text in lines:
+        if text.isspace():
+            continue
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise _not_json(place, error) from error
+        yield _record(value, place)
+
+
+def _json_document(lines: Iterable[_Line], path: Path) -> Iterator[Record]:
+    """A list of objects or strings, or indented objects one after another."""
+    held, size = [], 0
+    for line in lines:
+        held.append(line)
+        size += len(line.text)
+        if size > MAX_LINE:
+            raise ValueError(f"{path}: JSON of more than {MAX_LINE} characters; write one object on each line")
+    text = "".join(line.text for line in held).strip()
+    position, row = 0, 0
+    while position < len(text):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            raise _not_json(held[getattr(error, "lineno", row + 1) - 1].place, error) from error
+        if isinstance(value, list):
+            if position or end < len(text):
+                raise ValueError(f"{held[row].place}: a list must be the whole file; write one object on each line")
+            for number, item in enumerate(value, 1):
+                yield _record({"prompt": item} if isinstance(item, str) else item, f"{path}, item {number}")
+        else:
+            yield _record(value, held[row].place)
+        end = _SPACE.match(text, end).end()  # type: ignore[union-attr]
+        row += text.count("\n", position, end)
+        position = end
+
+
+def _not_json(place: str, error: Exception) -> ValueError:
+    return ValueError(f"{place}: not JSON ({getattr(error, 'msg', error)}); write one object on each line")
+
+
+def _record(value: Any, place: str) -> Record:
+    if isinstance(value, dict):
+        turns, messages = value.get("turns"), value.get("messages")
+        text = turns[0] if isinstance(turns, list) and turns else value.get("prompt", value.get("text"))
         if isinstance(text, str) and text.strip():
-            return Record(place, text, record)
+            return Record(place, text, value)
         if text is None and isinstance(messages, list) and messages:
-            return Record(place, messages, record)
+            return Record(place, messages, value)
     raise ValueError(
         f"{place}: expected an object whose 'prompt' is text, whose 'turns' is a list of texts, "
         "or whose 'messages' is a conversation"
     )
+
+
+def _header(line: str) -> tuple[list[str], str]:
+    """The names of the columns and the delimiter, or no names if none of them is that of the prompts."""
+    for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
+        cells = next(csv.reader([line[:_MAX_HEADER]], delimiter=delimiter, skipinitialspace=True))
+        names = [cell.strip().lower() for cell in cells]
+        if any(name in _PROMPT_COLUMNS for name in names):
+            return names, delimiter
+    return [], ""
+
+
+def _is_header(line: str) -> bool:
+    """Without a suffix to go by, a sentence such as "Prompt, then answer" must stay a prompt."""
+    names, _ = _header(line)
+    return line.startswith("sep=") or ("prompt" in names and not any(" " in name for name in names))
+
+
+def _table(lines: Iterator[_Line]) -> Iterator[Record]:
+    place, line = next(lines)
+    if line.startswith("sep="):  # This is a hint for Excel.
+        place, line = next(lines, (place, ""))
+    names, delimiter = _header(line)
+    column = next((name for name in _PROMPT_COLUMNS if name in names), None)
+    if column is None:
+        raise ValueError(
+            f"{place}: a table's first row must name a column 'prompt' or 'text'; "
+            "a file with only a prompt on each line needs the suffix .txt"
+        )
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"{place}: two columns are named {repeated[0]!r}; rename one")
+    for place, cells in _rows(lines, delimiter):
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise ValueError(f"{place}: more cells than columns; put quotes around a prompt that has {delimiter!r}")
+        fields = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name}
+        if not fields.get(column):
+            raise ValueError(f"{place}: the column {column!r} is empty; fill it in, or delete the row")
+        yield Record(place, fields[column], fields)
+
+
+def _rows(lines: Iterator[_Line], delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    """Those that are not blank, each with the place where it starts. A quoted cell may span lines."""
+    csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
+    for place, text in lines:
+        following = itertools.chain([text], (line.text for line in lines))
+        try:
+            cells = next(csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True))
+        except csv.Error as error:
+            raise ValueError(f"{place}: a quoted cell does not end properly; double each quote inside it") from error
+        if any(cell.strip() for cell in cells):
+            yield place, cells

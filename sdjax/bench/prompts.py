@@ -1,4 +1,4 @@
-"""The benchmark's prompts: JSON Lines with `prompt` and `task`, or Spec-Bench's with `turns` and `category`."""
+"""The benchmark's prompts: a prompt file with an optional `task`, or Spec-Bench's with `turns` and `category`."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ class BenchPrompt(NamedTuple):
 def read_prompts(path: str | os.PathLike[str] | None = None, limit: int | None = None) -> list[BenchPrompt]:
     """The first `limit` prompts of the file, or of the six that ship with sdjax. Only first turns are used."""
     path = Path(__file__).with_name("prompts.jsonl") if path is None else path
-    prompts = [_prompt(record) for record in read_records(path, as_json=True)]
+    prompts = [_prompt(record) for record in read_records(path)]
     return prompts if limit is None else prompts[: check_int("limit", limit, 1)]
 
 

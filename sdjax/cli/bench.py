@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", nargs="?", help=f"a hub id or a folder; with dummy weights also {', '.join(SHAPES)}, or none"
     )
     parser.add_argument(
-        "--prompts", metavar="FILE", help="JSON Lines with prompt and task, or Spec-Bench's question.jsonl"
+        "--prompts", metavar="FILE", help="a prompt file with an optional task, or Spec-Bench's question.jsonl"
     )
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
     parser.add_argument("--batch-size", type=int, metavar="N", help="prompts that run together (default: 1)")

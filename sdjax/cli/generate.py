@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("prompts", nargs="*", metavar="prompt", help="by default, standard input is the one prompt")
     parser.add_argument("--chat", action="store_true", help="send each prompt as a user's turn")
-    parser.add_argument("--input", metavar="FILE", help="a prompt on each line, or JSON Lines; results are JSON Lines")
+    parser.add_argument("--input", metavar="FILE", help="JSON Lines, JSON, CSV, TSV or text; results are JSON Lines")
     parser.add_argument("--output", metavar="FILE", help="a new file for JSON Lines, in place of standard output")
     flags.add_flags(parser)
 

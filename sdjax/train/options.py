@@ -17,7 +17,7 @@ class TrainOptions:
     method: str = option("eagle3", f"one of {', '.join(METHODS)}")
     minutes: float | None = option(None, "the time budget of the whole run, resumed parts included")
     steps: int | None = option(None, "the budget in optimiser steps; the run ends with whichever is spent first")
-    prompts: Name | None = option(None, "a text or JSON Lines file; by default the target writes its own prompts")
+    prompts: Name | None = option(None, "a prompt file; by default the target writes its own prompts")
     data: Name | None = option(None, "the folder for the target's outputs, which runs can share (OUTPUT/data)")
     max_data_gb: float = option(20.0, "beyond this much on disk, new outputs replace the oldest")
     passes: float = option(4.0, "how often a token is trained on before the target writes more")
