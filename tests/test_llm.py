@@ -9,6 +9,7 @@ import pytest
 
 from sdjax import LLM, SamplingParams, StructuredOutputsParams
 from sdjax.config import Options
+from sdjax.engine import intake
 from tests.helpers import (
     assert_idle,
     copy_of,
@@ -332,3 +333,11 @@ def test_an_unstated_context_is_lowered_to_what_the_cache_holds(caplog):
     llm = small_llm(tiny(), num_gpu_blocks_override=None, kv_cache_memory_bytes=3 * 16 * 512)
     assert "lowered from 512 to 48" in caplog.text
     assert generate(llm, [ids(8)], greedy(None)) == [reference_greedy(tiny(), ids(8), 40)]
+
+
+def test_a_seed_of_minus_one_is_a_seed_and_says_so_once(llm, caplog):
+    intake._warn_of_minus_one.cache_clear()
+    first, second = generate(llm, [ids(8)] * 2, [SamplingParams(seed=-1)] * 2)
+    assert first == second
+    (message,) = caplog.messages
+    assert "seed=-1" in message

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     except ImportError as error:
         raise ValueError(f"the server needs {error.name}; install sdjax's `serve` extra") from error
     keywords = flags.given(args, [field.name for field in _FIELDS])
-    keywords.setdefault("api_key", os.environ.get("SDJAX_API_KEY"))
+    keywords.setdefault("api_key", os.environ.get("SDJAX_API_KEY", os.environ.get("VLLM_API_KEY") or None))
     options = ServeOptions(**keywords)
     server.listen(options).close()  # so that these two fail before the model is loaded
     app.read_template(options.chat_template)

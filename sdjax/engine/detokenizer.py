@@ -1,7 +1,9 @@
 """Turns a request's tokens into text as they arrive, and finds its stop strings."""
 
+import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ class Vocabulary:
     """A tokenizer's decoding, without the tens of microseconds that transformers adds to each call."""
 
     def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
         self._added = {token: added.content for token, added in tokenizer.added_tokens_decoder.items()}
         self.special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -38,6 +41,33 @@ class Vocabulary:
             self._spellings[token] = self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor))
         return self._spellings[token]
 
+    def bytes_of(self, token: int) -> bytes:
+        """Unlike its spelling, they are exact for a token that holds only part of a character."""
+        spelling = self.spell(token)
+        if _INCOMPLETE not in spelling:
+            return spelling.encode()
+        piece = self.tokenizer.convert_ids_to_tokens(token)
+        if fallback := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        if _INCOMPLETE in piece:  # The token is that very character.
+            return spelling.encode()
+        return bytes(_byte_level_alphabet()[character] for character in piece)
+
+    def without_special(self, text: str) -> str:
+        return self._special.sub("", text)
+
+    @functools.cached_property
+    def _special(self) -> re.Pattern[str]:
+        longest_first = sorted((self._added[token] for token in self.special_ids), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)))
+
+
+@functools.cache
+def _byte_level_alphabet() -> dict[str, int]:
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {character: byte for byte, character in bytes_to_unicode().items()}
+
 
 class Detokenizer:
     """It works only when asked, so a request with no stop strings that is not streamed is decoded once, at its end.
@@ -51,6 +81,14 @@ class Detokenizer:
         self._taken = len(prompt)  # how many of the request's tokens have been decoded
         self._window = self._shown(prompt[-4 * _CONTEXT :])  # the last of those
         self._seen = self._shorten_window()  # the part of the window's text that is the prompt's, or in `_text`
+        # A stop string that names a special token is also looked for in a text that shows those.
+        self._unhidden: Detokenizer | None = None
+        special_stops = [stop for stop in params.stop or () if vocabulary.without_special(stop) != stop]
+        if special_stops and params.skip_special_tokens:
+            showing = dataclasses.replace(
+                params, stop=special_stops, skip_special_tokens=False, spaces_between_special_tokens=False
+            )
+            self._unhidden = Detokenizer(vocabulary, prompt, showing)
 
     def text(self, tokens: Sequence[int], end: int, last: bool) -> str:
         """Before the last call it holds back an unfinished character, and whatever could begin a stop string."""
@@ -62,16 +100,29 @@ class Detokenizer:
 
     def find_stop(self, tokens: Sequence[int], last: bool) -> str | None:
         """The earliest stop string that the newest token completes. The text is cut there."""
+        matches = self._matches(tokens, last)
+        if not matches or len(tokens) - self._prompt_length <= self._params.min_tokens:
+            return None
+        start, end, stop = min(matches)
+        self._text = self._text[: end if self._params.include_stop_str_in_output else start]
+        self._stopped = True
+        return stop
+
+    def _matches(self, tokens: Sequence[int], last: bool) -> list[tuple[int, int, str]]:
+        """The stop strings that the newest token completes, each after its start and its end in the text."""
         before = len(self._text)
         self._advance(tokens, len(tokens), last)
-        if len(tokens) - self._prompt_length <= self._params.min_tokens:
-            return None
-        places = [(self._text.find(stop, max(0, before + 1 - len(stop))), stop) for stop in self._params.stop or ()]
-        start, stop = min((place for place in places if place[0] >= 0), default=(0, None))
-        if stop:
-            self._text = self._text[: start + len(stop) * self._params.include_stop_str_in_output]
-            self._stopped = True
-        return stop
+        starts = [(self._text.find(stop, max(0, before + 1 - len(stop))), stop) for stop in self._params.stop or ()]
+        matches = [(start, start + len(stop), stop) for start, stop in starts if start >= 0]
+        if self._unhidden:
+            for start, end, stop in self._unhidden._matches(tokens, last):
+                if not any(stop == found for _, _, found in matches):
+                    matches.append((self._place_of(self._unhidden, start), self._place_of(self._unhidden, end), stop))
+        return matches
+
+    def _place_of(self, unhidden: "Detokenizer", place: int) -> int:
+        """Where a place in the text that shows special tokens lies in this one. Both end at the same token."""
+        return max(0, len(self._text) - len(self._vocabulary.without_special(unhidden._text[place:])))
 
     def _advance(self, tokens: Sequence[int], end: int, last: bool) -> None:
         self._window += self._shown(tokens[self._taken : end])

@@ -194,10 +194,9 @@ class Engine:
             request.unread -= work.logits
             if request.finished or not tokens:  # a late result for a request that has ended is dropped
                 continue
-            if broken:
-                logger.error(_BROKEN)
-                request.finish("abort")
-            else:
+            if broken:  # Only the last token is. Plain decoding would have written the accepted ones before it too.
+                tokens.pop()
+            if tokens:
                 before = len(request.tokens)
                 statistics.sampled(work, nodes, depth, len(tokens), now)
                 request.append(tokens, now)
@@ -207,6 +206,9 @@ class Engine:
                 work.gained = len(request.tokens) - before
                 generated += work.gained
                 self.scheduler.committed(work, before + len(tokens))
+            if broken and not request.finished:
+                logger.error(_BROKEN)
+                request.finish("abort")
             if request.finished:
                 self._retire(request)
             advanced.append(request)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
 import itertools
+import logging
 import random
 import secrets
 from typing import Any, NamedTuple
@@ -17,6 +19,8 @@ from sdjax.engine.tracer import Tracer
 from sdjax.params import SamplingParams
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.spec.setup import length_limit
+
+logger = logging.getLogger(__name__)
 
 
 class Checked(NamedTuple):
@@ -34,6 +38,8 @@ class Intake:
     proposers: tuple[str, ...]  # their names, for traces
 
     def __post_init__(self) -> None:
+        if self.options.seed == -1:
+            _warn_of_minus_one()
         self._seeds = random.Random(None if self.options.seed is None else int(self.options.seed))
         self._ids = itertools.count()
 
@@ -41,6 +47,8 @@ class Intake:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be sdjax.SamplingParams, not {type(params).__name__}")
         params, most = params.checked(self.reader.vocab_size), self.options.max_logprobs
+        if params.seed == -1:
+            _warn_of_minus_one()
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > most >= 0:
                 raise ValueError(f"{name}={getattr(params, name)} is more than max_logprobs={most}; raise that in LLM")
@@ -61,8 +69,7 @@ class Intake:
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_ids)
         limit = length_limit(len(tokens), params.max_tokens, self.reader.max_model_len)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        # Without prefix caching, the choices still share their prompt among themselves.
-        salt = b"" if self.options.enable_prefix_caching else secrets.token_bytes(20) if params.n > 1 else None
+        salt = self._salt(prompt, params)
         vocabulary = self.vocabulary if params.detokenize else None
         requests = [
             Request(
@@ -86,6 +93,13 @@ class Intake:
         ]
         return Job(str(next(self._ids)), prompt, requests)
 
+    def _salt(self, prompt: Prompt, params: SamplingParams) -> bytes | None:
+        if not self.options.enable_prefix_caching:  # The choices still share their prompt among themselves.
+            return secrets.token_bytes(20) if params.n > 1 else None
+        if prompt.cache_salt is None:
+            return b""
+        return hashlib.sha256(b"cache_salt" + prompt.cache_salt.encode(errors="surrogatepass")).digest()
+
     @functools.cached_property
     def _grammars(self) -> Grammars:
         return Grammars(self.reader.tokenizer, self.reader.vocab_size, self.eos_ids)
@@ -103,3 +117,8 @@ class Intake:
                 words[ids] = None
         assert len(words) <= MAX_BAD_WORDS, "SamplingParams allows half as many words"
         return list(words)
+
+
+@functools.cache
+def _warn_of_minus_one() -> None:
+    logger.warning("seed=-1 is a seed like any other here, so samples repeat. For no seed, as in vLLM, give None.")

@@ -25,11 +25,10 @@ class Job:
         first, prompt_logprobs = self.requests[0], None
         if not self._prompt_reported and (first.finished or not first.scores_prompt):
             self._prompt_reported, prompt_logprobs = True, first.prompt_logprobs
-        text, ids = self.prompt
         return RequestOutput(
             self.request_id,
-            text,
-            ids,
+            self.prompt.text,
+            self.prompt.token_ids,
             prompt_logprobs,
             outputs,
             self.finished,

@@ -2,15 +2,24 @@
 
 import functools
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sdjax._checks import check_prompt
+from sdjax.engine import conversations
+
+_MAX_SALT = 1024  # characters
 
 
 class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
+    cache_salt: str | None = None  # Prompts share cached pages only if theirs are equal.
+
+    def salted(self, salt: Any) -> "Prompt":
+        if salt is not None and (not isinstance(salt, str) or not 0 < len(salt) <= _MAX_SALT):
+            raise ValueError(f"cache_salt must be a string of 1 to {_MAX_SALT} characters")
+        return self._replace(cache_salt=salt)
 
 
 class PromptReader:
@@ -22,13 +31,13 @@ class PromptReader:
             return self.read_text(prompt, add_special_tokens=True)
         if isinstance(prompt, Mapping):
             given = {key: value for key, value in prompt.items() if value is not None}
-            if unknown := given.keys() - {"prompt", "prompt_token_ids"}:
+            if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
                 raise ValueError(f"prompt keys {sorted(map(str, unknown))} are not supported")
             if "prompt_token_ids" in given:
                 ids = check_prompt(given["prompt_token_ids"], self.vocab_size, self.max_model_len)
-                return Prompt(given.get("prompt"), ids)
+                return Prompt(given.get("prompt"), ids).salted(given.get("cache_salt"))
             if isinstance(given.get("prompt"), str):
-                return self.read(given["prompt"])
+                return self.read(given["prompt"]).salted(given.get("cache_salt"))
         raise ValueError(
             f"a prompt is a string, {{'prompt': ...}} or {{'prompt_token_ids': [...]}}, not {reprlib.repr(prompt)}"
         )
@@ -44,15 +53,7 @@ class PromptReader:
         return self.read_chat([{"role": "user", "content": text}], add_generation_prompt=True)
 
     def render(self, messages: Any, **template_options: Any) -> str:
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise ValueError(f"a conversation is a list of at least one message, not {reprlib.repr(messages)}")
-        tokenizer, messages = self.tokenizer, [_plain_message(message) for message in messages]
-        if not (template_options.get("chat_template") or tokenizer.chat_template):
-            raise ValueError("the tokenizer has no chat template; pass chat_template=, or use generate()")
-        try:
-            return tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"the chat template refused the conversation: {error}") from error
+        return conversations.render(self.tokenizer, messages, **template_options)
 
     @property
     def tokenizer(self) -> Any:
@@ -80,20 +81,3 @@ class PromptReader:
     @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
-
-
-def _plain_message(message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"a message is a dict with a 'role' and a 'content', not {reprlib.repr(message)}")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if others := [part.get("type") for part in content if isinstance(part, Mapping) and "text" not in part]:
-            raise ValueError(f"a message's parts must be text; the type {reprlib.repr(others[0])} is not supported")
-        if all(isinstance(text, str) for text in texts):
-            content = "\n".join(texts)  # type: ignore[arg-type]
-    if not isinstance(content, str):
-        raise ValueError(f"a message's content is a string or a list of text parts, not {reprlib.repr(content)}")
-    return {**message, "content": content}

@@ -80,7 +80,9 @@ class Weights:
             raise ValueError("draft=True needs a drafter that has weights")
         if isinstance(tensors, str | bytes | jax.Array | np.ndarray) or not isinstance(tensors, Iterable):
             raise ValueError(f"weights must be a mapping or (name, array) pairs, not {type(tensors).__name__}")
-        shapes, found = self.outline.tensor_shapes(), {}
+        shapes = self.outline.tensor_shapes()
+        found: dict[str, Any] = {}
+        given_as: dict[str, str] = {}
         for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
             if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
                 raise ValueError(f"each of the weights must be a (name, array) pair, not {reprlib.repr(pair)}")
@@ -90,6 +92,11 @@ class Weights:
             if name not in shapes:
                 raise ValueError(f"the model has no tensor {name!r}{did_you_mean(name, shapes)}")
             _check_tensor(pair[0], pair[1], shapes[name])
+            _check_finite(pair[0], pair[1], self.outline.dtype)
+            if given_as.setdefault(name, pair[0]) != pair[0] and not _are_equal(found[name], pair[1]):
+                raise ValueError(
+                    f"{given_as[name]} and {pair[0]} differ, but they are tied: the model has one tensor for both"
+                )
             found[name] = pair[1]
         return found
 
@@ -139,3 +146,20 @@ def _check_tensor(name: str, value: Any, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} has dtype {value.dtype}; give floating-point values")
     if isinstance(value, jax.Array) and value.is_deleted():
         raise ValueError(f"{name} has been deleted, perhaps by a donation; pass the array that replaced it")
+
+
+def _check_finite(name: str, value: Any, dtype: np.dtype) -> None:
+    """The extremes are NaN if any value is. Unlike a test of each value, they need no array of the tensor's size."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        extremes = np.asarray(_extremes(value) if isinstance(value, jax.Array) else (value.min(), value.max()))
+        if not np.isfinite(extremes.astype(dtype)).all():
+            raise ValueError(f"{name} has values that are not finite in {dtype}, from {extremes[0]} to {extremes[1]}")
+
+
+@jax.jit
+def _extremes(value: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(value).any(), jnp.nan, jnp.stack([value.min(), value.max()]))
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return first is second or np.array_equal(first, second)

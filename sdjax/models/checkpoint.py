@@ -73,7 +73,7 @@ class Checkpoint:
             raise ValueError(f"{self} has no tokenizer; name one with tokenizer=, or pass skip_tokenizer_init=True")
         try:
             return AutoTokenizer.from_pretrained(
-                self._folder or str(self), revision=self.revision, trust_remote_code=False
+                self._folder or str(self), revision=self.revision, trust_remote_code=False, mistral_format=False
             )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ValueError(f"the tokenizer of {self} cannot be loaded: {error}") from error
@@ -128,9 +128,24 @@ class Checkpoint:
         except errors.HFValidationError as error:
             raise ValueError(f"{str(self)!r} is neither a folder nor a hub id") from error
         except (errors.EntryNotFoundError, OSError) as error:
-            # Offline, the hub's cache answers for the files that it holds; config.json tells whether it has the model.
-            if isinstance(error, errors.EntryNotFoundError) and name != "config.json":
+            if name != "config.json" and self._is_absent(name, error):
                 return None
+            cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
             raise ValueError(
-                f"{str(self)!r} is no folder, and its {name} cannot be had from the hub: {error}"
+                f"{str(self)!r} is no folder, and its {name} cannot be had from the hub: {cause}"
             ) from error
+
+    def _is_absent(self, name: str, error: Exception) -> bool:
+        """Offline, the hub's cache answers for the files that it holds, and config.json says that it has the model."""
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            return True
+        if not isinstance(error, errors.LocalEntryNotFoundError):
+            return False
+        if not isinstance(error.__cause__, errors.HfHubHTTPError | errors.FileMetadataError):
+            return True
+        # The hub answered with an error. It may have said on an earlier day that there is no such file.
+        known = huggingface_hub.try_to_load_from_cache(str(self), name, revision=self.revision)
+        return known is huggingface_hub._CACHED_NO_EXIST

@@ -9,7 +9,7 @@ from sdjax._checks import check_bool, check_float, check_int, option
 class ServeOptions:
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "0 takes a free one")
-    api_key: str | None = option(None, "guards every route but /health; the command also reads SDJAX_API_KEY")
+    api_key: str | None = option(None, "guards every route but /health; by default SDJAX_API_KEY, or else VLLM_API_KEY")
     served_model_name: str | None = option(None, "the name that clients use, if not the model's own")
     chat_template: str | None = option(None, "a file with a Jinja template to use in place of the tokenizer's")
     warmup: bool = option(True, "compile every program before /health turns green")

@@ -174,12 +174,13 @@ class Reader:
         options = _Fields(fields.take("stream_options", {}), "stream_options")
         form = fields.flag("stream"), options.flag("include_usage"), options.flag("continuous_usage_stats")
         token_ids = fields.flag("return_token_ids")
+        salt = fields.take("cache_salt")
         options.flag("include_obfuscation")
         options.refuse_the_rest()
         fields.refuse_the_rest()
         params, intake = SamplingParams(**values), self._llm._intake
         self._check_room(params.n * len(given))
-        prompts, checked = list(map(read, given)), intake.check(params)
+        prompts, checked = [read(one).salted(salt) for one in given], intake.check(params)
         params = checked.params
         if _logprobs(params, prompts, self._prompts.max_model_len) > _MAX_LOGPROBS:
             raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")

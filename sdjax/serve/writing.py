@@ -9,7 +9,9 @@ from typing import Any
 
 from sdjax.engine.detokenizer import Vocabulary
 from sdjax.outputs import CompletionOutput, Logprob, RequestOutput
+from sdjax.params import SamplingParams
 from sdjax.serve.driver import News
+from sdjax.serve.offsets import Offsets, offsets_in_text
 from sdjax.serve.reading import Order
 
 _NEVER = -9999.0  # JSON has no infinity
@@ -90,27 +92,49 @@ class Completion(Reply):
 
     def __init__(self, order: Order, model: str, vocabulary: Vocabulary | None) -> None:
         super().__init__(order, model, vocabulary)
-        self._offsets: dict[int, int] = {}
+        self._offsets: dict[int, Offsets] = {}  # These three are by choice.
+        self._echoed: dict[int, int] = {}
+        self._sent: dict[int, int] = {}
 
     def _content(self, index: int, result: RequestOutput, output: CompletionOutput, scores: Any, first: bool) -> _Json:
-        text, pairs = output.text, list(zip(output.token_ids, output.logprobs or (), strict=False))
-        if self._order.echo and first:
-            ids = result.prompt_token_ids
-            text = (result.prompt or (self._vocabulary.decode(ids) if self._vocabulary else "")) + text
-            pairs = [*zip(ids, scores or (), strict=False), *pairs]
+        echoes = self._order.echo and first
+        echo = self._prompt_text(result) if echoes else ""
+        text = echo + output.text
         if self._order.top_logprobs is None:
             return {"text": text, "logprobs": None}
-        tokens, offsets = [self._spell(token) for token, _ in pairs], []
-        for token in tokens:
-            offsets.append(self._offsets.get(index, 0))
-            self._offsets[index] = offsets[-1] + len(token)
+        pairs = list(zip(result.prompt_token_ids, scores or (), strict=False)) if echoes else []
+        offsets = self._prompt_offsets(result)[: len(pairs)] if pairs else []
+        pairs += zip(output.token_ids, output.logprobs or (), strict=False)
+        start = self._echoed.setdefault(index, len(echo))
+        offsets += [start + offset for offset in self._output_offsets(index, result, output)]
+        self._sent[index] = self._sent.get(index, 0) + len(text)
+        if output.finished():  # A stop string may have cut the last tokens off.
+            offsets = [min(offset, self._sent[index]) for offset in offsets]
         logprobs = {
-            "tokens": tokens,
+            "tokens": [self._spell(token) for token, _ in pairs],
             "token_logprobs": [entry and _finite(entry[token]) for token, entry in pairs],
             "top_logprobs": [entry and self._by_spelling(entry) for _, entry in pairs],
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}
+
+    def _prompt_text(self, result: RequestOutput) -> str:
+        return result.prompt or (self._vocabulary.decode(result.prompt_token_ids) if self._vocabulary else "")
+
+    def _prompt_offsets(self, result: RequestOutput) -> list[int]:
+        tokens = result.prompt_token_ids
+        if self._vocabulary is None:
+            return [0] * len(tokens)
+        offsets = offsets_in_text(self._vocabulary.tokenizer, result.prompt, tokens) if result.prompt else None
+        return offsets or Offsets(self._vocabulary, [], SamplingParams(skip_special_tokens=False)).of(tokens)
+
+    def _output_offsets(self, index: int, result: RequestOutput, output: CompletionOutput) -> list[int]:
+        if self._vocabulary is None:
+            return [0] * len(output.token_ids)
+        if index not in self._offsets:
+            params = self._order.jobs[0].requests[0].params
+            self._offsets[index] = Offsets(self._vocabulary, result.prompt_token_ids, params)
+        return self._offsets[index].of(output.token_ids)
 
     def _by_spelling(self, entry: dict[int, Logprob]) -> dict[str, float]:
         """Of tokens that are spelled alike, the likeliest."""
@@ -138,7 +162,8 @@ class Chat(Reply):
 
     def _token(self, token: int, entry: dict[int, Logprob]) -> _Json:
         text = self._spell(token)
-        return {"token": text, "logprob": _finite(entry[token]), "bytes": list(text.encode())}
+        data = self._vocabulary.bytes_of(token) if self._vocabulary else text.encode()
+        return {"token": text, "logprob": _finite(entry[token]), "bytes": list(data)}
 
     def _top(self, entry: dict[int, Logprob]) -> _Json:
         return {"top_logprobs": [self._token(token, entry) for token in _ranked(entry)[: self._order.top_logprobs]]}

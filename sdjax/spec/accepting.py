@@ -22,7 +22,7 @@ class Accepted(struct.PyTreeNode):
     depth: Int[Array, " rows"]  # how many draft tokens were accepted
     tokens: Int[Array, "rows nodes"]  # those, then the target's own: a correction, or the bonus token
     count: Int[Array, " rows"]  # how many of `tokens` are emitted, before a stop trims them
-    broken: Bool[Array, " rows"]  # the target's logits were not finite, or all masked, so the tokens mean nothing
+    broken: Bool[Array, " rows"]  # The last emitted token is -1: the logits there were not finite, or all masked.
 
     def batch_index(self, row: Int[Array, " n"], position: Int[Array, " n"]) -> Int[Array, " n"]:
         """Where in the step's batch the known or accepted token at each position lay."""

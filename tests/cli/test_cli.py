@@ -1,6 +1,8 @@
 import io
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from unittest import mock
@@ -166,3 +168,23 @@ def test_colouring_leaves_out_a_stopping_token_as_the_text_does():
     )
     output = CompletionOutput(0, "ab", [1, 2, 3], trace=Trace(("A",), (TracedStep(0, "", (), tokens),)))
     assert chat._colored(output) == "\x1b[32ma\x1b[0mb"
+
+
+@pytest.mark.parametrize(
+    ("variables", "given", "key"),
+    [
+        ({"VLLM_API_KEY": "theirs"}, [], "theirs"),
+        ({"VLLM_API_KEY": ""}, [], None),
+        ({"VLLM_API_KEY": "theirs", "SDJAX_API_KEY": "ours"}, [], "ours"),
+        ({"VLLM_API_KEY": "theirs"}, ["--api-key", "flag"], "flag"),
+    ],
+)
+def test_the_server_takes_vllms_key_unless_one_of_ours_is_given(variables, given, key):
+    with (
+        mock.patch.dict(os.environ, variables, clear=True),
+        mock.patch("sdjax.cli.serve.LLM"),
+        mock.patch("sdjax.cli.serve._catch_once", return_value=[signal.SIGTERM]),
+        mock.patch("sdjax.serve.server.Server") as server,
+    ):
+        assert main(["serve", "any", "--port", "0", *given]) == 0
+    assert server.call_args.kwargs["api_key"] == key

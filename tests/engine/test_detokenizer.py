@@ -3,36 +3,20 @@
 import random
 
 import pytest
-import tokenizers
-import transformers
 
 from sdjax import SamplingParams
 from sdjax.engine.detokenizer import Detokenizer, Vocabulary
 from sdjax.engine.request import Request
-from tests.helpers import tiny, with_tokenizer
+from tests.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick
 
 PIECES = ["a", "b", " ", " the", "é", "漢", "字", "🙂", "\n", "\ufffd", "</s>"]
 
 
-def sentencepiece_like():
-    """As Llama 2's and Mistral's: a space is a mark on the next piece, and rare characters fall back to bytes."""
-    pieces = ["<s>", "</s>", "▁", "a", "b", "t", "h", "e", "▁t", "▁th", "▁the", *(f"<0x{i:02X}>" for i in range(256))]
-    merges, decoders = [("▁", "t"), ("▁t", "h"), ("▁th", "e")], tokenizers.decoders
-    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    backend.decoder = decoders.Sequence(steps)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-
-
-@pytest.fixture(scope="module", params=["bytes", "sentencepiece"])
+@pytest.fixture(params=KINDS)
 def tokenizer(request):
-    if request.param == "bytes":
-        return transformers.AutoTokenizer.from_pretrained(with_tokenizer(tiny()))
-    return sentencepiece_like()
+    return tokenizer_of(request.param)
 
 
 def feed(tokenizer, prompt, output, rng, **values):
@@ -63,7 +47,7 @@ def test_the_pieces_add_up_to_the_whole_text(tokenizer):
 
 
 def test_bytes_that_are_no_text_are_shown_as_the_tokenizer_shows_them():
-    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(with_tokenizer(tiny())), random.Random(0)
+    tokenizer, rng = tokenizer_of("bytes"), random.Random(0)
     for low in [2, 130] * 100:
         output = rng.choices(range(low, 256), k=100)
         assert feed(tokenizer, [0, 70], output, rng)[1][-1] == tokenizer.decode(output)
@@ -102,11 +86,24 @@ def test_the_first_stop_string_ends_the_text_and_none_of_it_leaks(tokenizer, inc
 
 
 def test_a_stop_string_does_not_count_before_min_tokens(tokenizer):
-    tokens = tokenizer.encode("aabababa")
+    tokens = tokenizer.encode("eebebebe")
     request, texts = feed(tokenizer, tokens[:-7], tokens[-7:], random.Random(0), stop="b", min_tokens=4)
-    assert (texts[-1], len(request.output_ids)) == ("ababa", 6)
+    assert (texts[-1], len(request.output_ids)) == ("ebebe", 6)
+
+
+@pytest.mark.parametrize("include", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "before", "shown"), [("</s>", "b\n", ""), ("\n</s>", "b", "\n"), ("</s>e", "b\n", "e"), ("s>", None, "")]
+)
+def test_a_stop_string_that_names_a_hidden_special_token_stops_there(tokenizer, stop, before, shown, include):
+    """A part of its spelling does not, since the text does not show that."""
+    prompt = tokenizer.encode("t")
+    output = tokenizer.encode("tb\n</s>e the")[len(prompt) :]
+    request, texts = feed(tokenizer, prompt, output, random.Random(0), stop=stop, include_stop_str_in_output=include)
+    expected = (before + shown * include, stop) if before else ("b\ne the", None)
+    assert (texts[-1], request.stop_reason) == expected
 
 
 def test_a_token_is_spelled_with_its_leading_space():
-    tokenizer = sentencepiece_like()
+    tokenizer = tokenizer_of("sentencepiece")
     assert Vocabulary(tokenizer).spell(tokenizer.convert_tokens_to_ids("▁the")) == " the"

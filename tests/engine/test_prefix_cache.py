@@ -104,3 +104,13 @@ def test_choices_share_their_prompts_pages(caching):
     stream.close()
     assert cached(llm, [ids(161)]) == [160 * caching]
     assert llm.spec_stats().draft_acceptance_rate == 1
+
+
+def test_prompts_share_pages_only_under_the_same_salt(llm):
+    prompts = [{"prompt_token_ids": ids(40), "cache_salt": salt} for salt in ("a", "b", None, "a", "b", None)]
+    results = llm.generate(prompts, greedy(5), use_tqdm=False)
+    assert [result.num_cached_tokens for result in results] == [0, 0, 0, 32, 32, 32]
+    assert llm.spec_stats().draft_acceptance_rate == 1
+    for bad in ("", 3, "x" * 1025):
+        with pytest.raises(ValueError, match="cache_salt"):
+            llm.generate(prompts[0] | {"cache_salt": bad})

@@ -9,6 +9,7 @@ import transformers as hf
 
 from sdjax import SamplingParams
 from tests.helpers import (
+    draft,
     generate,
     greedy,
     ids,
@@ -16,6 +17,7 @@ from tests.helpers import (
     reference_greedy,
     reference_logits,
     repetitive,
+    run,
     shared_llm,
     small_llm,
     speculation,
@@ -110,3 +112,18 @@ def test_a_request_whose_rules_leave_no_token_is_aborted_alone(caplog):
     stuck, fine = (result.outputs[0] for result in llm.generate(["x", "x"], [only_a, greedy(9)], use_tqdm=False))
     assert (stuck.text, stuck.finish_reason, len(fine.token_ids)) == ("a", "abort", 9)
     assert "rule out every token" in caplog.text
+
+
+def test_a_dead_end_keeps_the_draft_tokens_that_were_accepted_before_it(caplog):
+    folder = with_tokenizer(tiny())
+    plain, drafting = plain_llm(folder), shared_llm(folder, draft(tiny()))
+    letter = plain.get_tokenizer().convert_tokens_to_ids("a")
+    for length in range(4, 9):
+        params = greedy(12, allowed_token_ids=[letter], bad_words=["a" * (length + 1)], logprobs=0)
+        for llm in (plain, drafting):
+            (output,) = run(llm, [PROMPT], params)[0].outputs
+            assert (output.text, len(output.logprobs), output.finish_reason) == ("a" * length, length, "abort")
+    assert drafting.spec_stats().num_accepted_tokens
+    assert len(caplog.messages) == 10
+    stopped = greedy(12, allowed_token_ids=[letter], bad_words=["aaaa"], stop="aaa")
+    assert run(drafting, [PROMPT], stopped)[0].outputs[0].finish_reason == "stop"

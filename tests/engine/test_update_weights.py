@@ -80,6 +80,11 @@ def test_a_bad_update_changes_nothing():
         ((name, np.zeros((96, 64), int)), "floating"),
         ((name, [[0.0]]), "JAX or NumPy"),
         ((name, deleted), "deleted"),
+        *(
+            ((name, kind(np.pad([[value]], ((40, 55), (30, 33))))), "not finite")
+            for kind in (np.asarray, jnp.asarray, jnp.bfloat16, lambda array: array.astype(jnp.bfloat16))
+            for value in (np.nan, np.inf, -np.inf)
+        ),
         (name, "pair"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -91,6 +96,18 @@ def test_a_bad_update_changes_nothing():
         llm.update_weights(new)
     llm.wake_up()
     assert text(llm) == reference_greedy(tiny(), PROMPT, 24)
+
+
+def test_tied_names_must_agree_and_values_must_fit_the_models_type():
+    llm, embedding = small_llm(tiny("qwen2"), dtype="float16"), np.ones((256, 64), np.float32)
+    before = [np.array(array) for array in llm._engine.runner.target.arrays]
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight and lm_head\.weight differ"):
+        llm.update_weights({"model.embed_tokens.weight": embedding, "lm_head.weight": 2 * embedding})
+    with pytest.raises(ValueError, match="not finite in float16"):
+        llm.update_weights({"lm_head.weight": 1e5 * embedding})
+    assert all(map(np.array_equal, llm._engine.runner.target.arrays, before))
+    llm.update_weights({"model.embed_tokens.weight": embedding, "lm_head.weight": jnp.asarray(embedding)})
+    assert not all(map(np.array_equal, llm._engine.runner.target.arrays, before))
 
 
 def test_updated_weights_survive_level_1_and_are_awaited_after_level_2():

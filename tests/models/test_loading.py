@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax import LLM
 from sdjax.models import Checkpoint, load_model
-from tests.helpers import copy_of, generate, greedy, ids, reference_model, small_llm, tiny
+from tests.helpers import copy_of, generate, greedy, ids, reference_model, small_llm, tiny, with_tokenizer
 
 pytestmark = pytest.mark.quick
 
@@ -115,3 +115,11 @@ def test_dummy_weights_need_only_a_config(tmp_path):
     with pytest.raises(ValueError, match="only safetensors"):
         small_llm(tmp_path)
     assert len(generate(small_llm(tmp_path, load_format="dummy"), [ids(9)], greedy(5))[0]) == 5
+
+
+def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(tmp_path):
+    path = Path(copy_of(with_tokenizer(tiny()), tmp_path)) / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
+    tokenizer, unlabelled = Checkpoint(tmp_path).tokenizer(), Checkpoint(with_tokenizer(tiny())).tokenizer()
+    assert tokenizer.encode("a b  c") == unlabelled.encode("a b  c")
+    assert tokenizer.decode(tokenizer.encode("a b  c"), skip_special_tokens=True) == "a b  c"

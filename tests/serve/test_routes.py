@@ -185,3 +185,12 @@ def test_a_key_guards_every_route_but_health(serve):
         client(server).models.list()
     assert ask(server, "/health", method="GET")[0] == 200
     assert ask(server, "/version", method="GET", Authorization="Bearer kéy".encode())[0] == 200
+
+
+def test_a_cache_salt_keeps_one_users_prompt_from_another(server):
+    def cached(salt):
+        messages = [{"role": "user", "content": "a secret " * 4}]
+        _, reply = ask(server, "/v1/chat/completions", {"messages": messages, "max_tokens": 1, "cache_salt": salt})
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(salt) for salt in ("mine", "yours", "mine")] == [0, 0, 32]

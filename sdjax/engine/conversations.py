@@ -1,0 +1,133 @@
+"""Writes a conversation out through a chat template, and warns of whatever the template leaves out."""
+
+import functools
+import json
+import logging
+import re
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_Message = dict[str, Any]
+_Write = Callable[..., str]
+
+_DEVELOPER = re.compile("[\"']developer[\"']")
+
+
+def render(tokenizer: Any, conversation: Any, **options: Any) -> str:
+    """The options are those of the tokenizer's `apply_chat_template`."""
+    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
+        raise ValueError(f"a conversation is a list of at least one message, not {reprlib.repr(conversation)}")
+    messages = [_plain_message(message) for message in conversation]
+    if not (options.get("chat_template") or tokenizer.chat_template):
+        raise ValueError("the tokenizer has no chat template; pass chat_template=, or use generate()")
+    write = functools.partial(tokenizer.apply_chat_template, tokenize=False, **options)
+    try:
+        template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        if not _DEVELOPER.search(template):
+            messages = [_without_developer(message) for message in messages]
+        if any(map(_calls, messages)) and _takes_parsed_arguments(write, messages):
+            messages = [_with_functions(message, _parsed) for message in messages]
+        text = write(messages)
+    except Exception as error:  # A template can raise anything.
+        raise ValueError(f"the chat template refused the conversation: {error}") from error
+    for part in _left_out(write, messages, bool(options.get("tools"))):
+        _warn_once(template, part)
+    return text
+
+
+def _plain_message(message: Any) -> _Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"a message is a dict with a 'role' and a 'content', not {reprlib.repr(message)}")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        if others := [part.get("type") for part in content if isinstance(part, Mapping) and "text" not in part]:
+            raise ValueError(f"a message's parts must be text; the type {reprlib.repr(others[0])} is not supported")
+        if all(isinstance(text, str) for text in texts):
+            content = "\n".join(texts)  # type: ignore[arg-type]
+    if not isinstance(content, str):
+        raise ValueError(f"a message's content is a string or a list of text parts, not {reprlib.repr(content)}")
+    return {**message, "content": content}
+
+
+def _without_developer(message: _Message) -> _Message:
+    """OpenAI's newer name for the system role is unknown to most templates."""
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def _calls(message: _Message) -> Sequence[Any]:
+    calls = message.get("tool_calls")
+    return calls if isinstance(calls, list | tuple) else ()
+
+
+def _with_functions(message: _Message, change: Callable[[Mapping[str, Any]], dict[str, Any]]) -> _Message:
+    """Changes the name and arguments of each tool call, which stand under "function" or in the call itself."""
+
+    def changed(call: Any) -> Any:
+        if not isinstance(call, Mapping):
+            return call
+        if isinstance(call.get("function"), Mapping):
+            return {**call, "function": change(call["function"])}
+        return change(call)
+
+    return message | {"tool_calls": list(map(changed, _calls(message)))} if _calls(message) else message
+
+
+def _parsed(function: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's clients send arguments as a JSON string. A model may have written one that is not JSON."""
+    arguments = function.get("arguments")
+    if not isinstance(arguments, str):
+        return dict(function)
+    try:
+        return {**function, "arguments": json.loads(arguments or "{}")}
+    except (ValueError, RecursionError):
+        return dict(function)
+
+
+def _takes_parsed_arguments(write: _Write, messages: list[_Message]) -> bool:
+    """Most templates encode a call's arguments themselves. Others paste them in, and so need the string."""
+    arguments = {_marker("key"): 1}
+    probe = [_with_functions(message, lambda function: {**function, "arguments": arguments}) for message in messages]
+    try:
+        return repr(arguments) not in write(probe)
+    except Exception:
+        return False
+
+
+def _left_out(write: _Write, messages: list[_Message], has_tools: bool) -> Iterator[str]:
+    """Templates trim and encode what they keep, so each part is replaced by a marker that survives that."""
+    parts: dict[str, str] = {}
+    probe = []
+    for place, message in enumerate(messages):
+        if message["content"].strip():
+            parts[_marker(place)] = f"a message with the role {reprlib.repr(message['role'])}"
+            message = message | {"content": _marker(place)}
+        if _calls(message):
+            parts[_marker("call")] = "past tool_calls"
+            message = _with_functions(message, lambda function: {**function, "name": _marker("call")})
+        probe.append(message)
+    tools = {}
+    if has_tools:
+        parts[_marker("tool")] = "tools"
+        schema = {"type": "object", "properties": {}, "required": []}
+        function = {"name": _marker("tool"), "description": "", "parameters": schema}
+        tools["tools"] = [{"type": "function", "function": function}]
+    try:
+        written = set(re.findall(_marker(r"[a-z\d]+"), write(probe, **tools)))
+    except Exception:  # It took the real conversation, so it only objects to the markers.
+        return
+    yield from (part for marker, part in parts.items() if marker not in written)
+
+
+def _marker(name: object) -> str:
+    return f"sdjax_{name}_marker"
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(template: str, part: str) -> None:
+    logger.warning("The chat template leaves %s out of the prompt, so the model does not see that", part)

@@ -1,0 +1,69 @@
+"""A file counts as absent only if the hub says so, or cannot be reached. The hub here is a server on loopback."""
+
+import http.server
+import json
+import threading
+
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+
+from sdjax.models import Checkpoint
+
+pytestmark = pytest.mark.quick
+
+FILES = {"config.json": {"eos_token_id": 1}, "generation_config.json": {"eos_token_id": [1, 2]}}
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        name = self.path.rpartition("/")[2]
+        status = 200 if name == "config.json" else self.server.status
+        body = json.dumps(FILES[name]).encode()
+        self.send_response(status)
+        headers = {"X-Repo-Commit": "a" * 40, "ETag": name.replace(".", ""), "Content-Length": len(body)}
+        for key, value in (headers | ({"X-Error-Code": "EntryNotFound"} if status == 404 else {})).items():
+            self.send_header(key, value)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)  # It would wait before it tries again.
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("status", [403, 429, 500, 503])
+def test_an_error_of_the_hub_does_not_cost_the_generation_config(hub, status):
+    hub.status = status
+    with pytest.raises(ValueError, match=rf"(?s)generation_config\.json cannot be had.*{status}"):
+        Checkpoint("some/model").eos_ids()
+    hub.status = 200
+    assert Checkpoint("some/model").eos_ids() == {1, 2}
+
+
+def test_a_file_that_the_hub_lacks_stays_absent_when_the_hub_fails(hub):
+    for hub.status in (404, 503):
+        assert Checkpoint("some/model").eos_ids() == {1}
+
+
+def test_offline_the_cache_answers(hub, monkeypatch):
+    assert Checkpoint("some/model").fields() == FILES["config.json"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint("some/model").eos_ids() == {1}
