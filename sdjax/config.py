@@ -29,9 +29,12 @@ _NO_EFFECT = (
 )
 # Features that sdjax lacks, and the value that switches each off.
 _OFF: dict[str, Any] = {
+    "allowed_local_media_path": "",
     "calculate_kv_scales": False,
+    "convert": "auto",
     "cpu_offload_gb": 0,
     "data_parallel_size": 1,
+    "device": "auto",
     "enable_expert_parallel": False,
     "enable_lora": False,
     "enable_prompt_adapter": False,
@@ -41,8 +44,12 @@ _OFF: dict[str, Any] = {
     "logits_processors": None,
     "pipeline_parallel_size": 1,
     "runner": "auto",
+    "scheduling_policy": "fcfs",
     "task": "generate",
 }
+# These values mean the same as those above.
+_ALSO_OFF = {"convert": "none", "runner": "generate", "task": "auto"}
+_OFF_IN_SPECULATION = {"disable_padded_drafter_batch": False, "parallel_drafting": False}
 # vLLM's older keywords, and the keys of speculative_config that they stand for.
 _OLDER = {
     "speculative_model": "model",
@@ -96,7 +103,7 @@ class SpeculativeConfig:
         keys = _effective(keys)
         if keys.get("model") in ("ngram", "[ngram]") and keys.setdefault("method", "ngram") == "ngram":
             del keys["model"]
-        return _build(cls, keys, {}, "speculative_config key")
+        return _build(cls, keys, _OFF_IN_SPECULATION, "speculative_config key")
 
     def __post_init__(self) -> None:
         _check_flags(self)
@@ -199,6 +206,9 @@ class Options:
             given["speculative_config"] = {_OLDER[name]: given.pop(name) for name in older}
         if "speculative_config" in given:
             given["speculative_config"] = SpeculativeConfig.parse(given["speculative_config"])
+        for name, value in _ALSO_OFF.items():
+            if given.get(name) == value:
+                del given[name]
         return _build(cls, given, _OFF, "option")
 
     def __post_init__(self) -> None:

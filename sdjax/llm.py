@@ -12,6 +12,7 @@ from sdjax._checks import check_switched_off
 from sdjax.config import Name, Options
 from sdjax.engine.building import build_engine
 from sdjax.engine.engine import PARTS, Engine
+from sdjax.engine.forking import check_not_forked
 from sdjax.engine.intake import Checked, Intake
 from sdjax.engine.job import Job
 from sdjax.engine.lock import YieldingLock
@@ -55,6 +56,7 @@ class LLM:
             revision = options.tokenizer_revision or (None if tokenizer else options.revision)
             loaded = Checkpoint(tokenizer or model, revision).tokenizer()
             eos_ids |= {loaded.eos_token_id} - {None}
+        check_not_forked()
         engine = build_engine(options, checkpoint, config, loaded)
         self._live_engine: Engine | None = engine
         self._reader = PromptReader(loaded, config.vocab_size, engine.limits.max_model_len)
@@ -216,6 +218,7 @@ class LLM:
 
     @property
     def _engine(self) -> Engine:
+        check_not_forked()
         if self._live_engine is None:
             raise RuntimeError("this LLM has been shut down; create a new one")
         return self._live_engine

@@ -341,3 +341,15 @@ def test_a_seed_of_minus_one_is_a_seed_and_says_so_once(llm, caplog):
     assert first == second
     (message,) = caplog.messages
     assert "seed=-1" in message
+
+
+def test_values_that_state_what_sdjax_does_are_accepted():
+    keywords = {"allowed_local_media_path": "", "runner": "generate", "device": "auto", "scheduling_policy": "fcfs"}
+    keys = {"parallel_drafting": False, "disable_padded_drafter_batch": False}
+    plain = {"model": "any", "speculative_config": ngram()}
+    assert Options.parse(plain | keywords | {"speculative_config": ngram(**keys)}) == Options.parse(plain)
+    for name, wrong in [("runner", "pooling"), ("scheduling_policy", "priority")]:
+        with pytest.raises(ValueError, match=f"{name}='{wrong}' is not supported"):
+            Options.parse(plain | {name: wrong})
+    with pytest.raises(ValueError, match="parallel_drafting=True is not supported"):
+        Options.parse(plain | {"speculative_config": ngram(parallel_drafting=True)})

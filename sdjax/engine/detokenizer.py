@@ -24,7 +24,7 @@ class Vocabulary:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         slow = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._decode = functools.partial(backend.decode if backend else slow, skip_special_tokens=False)
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self.anchor = tokenizer.encode("a", add_special_tokens=False)
         self._spellings: dict[int, str] = {}
 
     def decode(self, tokens: list[int], spaces_between_added: bool = True) -> str:
@@ -38,7 +38,7 @@ class Vocabulary:
     def spell(self, token: int) -> str:
         """As it reads inside a text: some tokenizers drop the first token's leading space."""
         if token not in self._spellings:
-            self._spellings[token] = self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor))
+            self._spellings[token] = self._decode([*self.anchor, token]).removeprefix(self._decode(self.anchor))
         return self._spellings[token]
 
     def bytes_of(self, token: int) -> bytes:
@@ -80,6 +80,8 @@ class Detokenizer:
         self._text, self._stopped = "", False
         self._taken = len(prompt)  # how many of the request's tokens have been decoded
         self._window = self._shown(prompt[-4 * _CONTEXT :])  # the last of those
+        if params.structured_outputs and not self._window:  # The grammar counts a leading space, so it has to stay.
+            self._window = list(vocabulary.anchor)
         self._seen = self._shorten_window()  # the part of the window's text that is the prompt's, or in `_text`
         # A stop string that names a special token is also looked for in a text that shows those.
         self._unhidden: Detokenizer | None = None

@@ -22,14 +22,33 @@ _Path = tuple[int, ...]
 class Grammar:
     """A compiled constraint, before any token."""
 
-    def __init__(self, start: Any, eos_ids: Collection[int]) -> None:
-        self.start, self.eos_ids = start, eos_ids
+    def __init__(self, start: Any, tokenizer: Any, eos_ids: Collection[int]) -> None:
+        self.start, self._tokenizer, self.eos_ids = start, tokenizer, eos_ids
+
+    def fill(self, mask: np.ndarray, matcher: Any) -> None:
+        """Where only one text can follow, llguidance allows only the first token of the tokenizer's encoding of it.
+
+        That may be an added token such as <think>, which it then refuses as text. Ordinary tokens spell it instead.
+        """
+        mask[...] = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(mask)]
+        if matcher.is_error():  # This ends the request only if its text really comes here.
+            mask[...] = 0
+        if np.count_nonzero(mask) != 1 or not (forced := matcher.compute_ff_bytes()):
+            return
+        word = int(mask.argmax())
+        token = 32 * word + int(mask[word]).bit_length() - 1
+        if token in self.eos_ids or not matcher.validate_tokens([token]):
+            for token in self._tokenizer.greedy_tokenize(forced.decode(errors="ignore"))[:1]:
+                mask[...] = 0
+                mask[token // 32] = 1 << token % 32
 
     @functools.cached_property
     def allows_drafts(self) -> bool:
         """llguidance cannot take tokens back in a Lark grammar whose lexemes have `stop` or `max_tokens`."""
         trial = self.start.deep_copy()
-        first = np.flatnonzero(np.frombuffer(trial.compute_logit_bias(), np.uint8))
+        mask = np.zeros(-(-self._tokenizer.vocab_size // 32), np.uint32)
+        self.fill(mask, trial)
+        first = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
         return bool(len(first) and trial.consume_token(int(first[0])) and trial.rollback(1))
 
 
@@ -68,7 +87,7 @@ class Grammars:
             raise ValueError(f"structured_outputs cannot be used: {str(error)[:500]}") from error
         if matcher.is_error():
             raise ValueError(f"structured_outputs cannot be used: {matcher.get_error()[:500].strip()}")
-        return Grammar(matcher, self._eos_ids)
+        return Grammar(matcher, self._tokenizer, self._eos_ids)
 
     def _source(self, wanted: StructuredOutputsParams) -> str:
         if wanted.json is None and not wanted.json_object:
@@ -110,10 +129,7 @@ class Follower:
         for node, path in sorted(enumerate(self._paths[: len(masks)]), key=lambda pair: pair[1]):  # depth first
             if path and not self._goes_on(reached.get(path[:-1]), path[-1]):
                 continue
-            matcher = self._seek(output, path)
-            masks[node] = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: masks.shape[1]]
-            if matcher.is_error():  # which ends the request only if its text really comes here
-                masks[node] = 0
+            self._grammar.fill(masks[node], self._seek(output, path))
             reached[path] = masks[node]
 
     def _goes_on(self, mask: np.ndarray | None, token: int) -> bool:

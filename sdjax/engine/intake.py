@@ -109,7 +109,7 @@ class Intake:
         words: dict[tuple[int, ...], None] = {}
         for word in bad_words:
             for text in (word.lstrip(), " " + word.lstrip()) if word.strip() else (word,):
-                ids = tuple(self.reader.encode(text, "a bad word", add_special_tokens=False))
+                ids = self._encode_within_text(text)
                 if not 0 < len(ids) <= MAX_BAD_WORD_TOKENS:
                     raise ValueError(f"{text!r} in bad_words has {len(ids)} tokens; the limit is {MAX_BAD_WORD_TOKENS}")
                 if max(ids) >= self.reader.vocab_size:
@@ -117,6 +117,16 @@ class Intake:
                 words[ids] = None
         assert len(words) <= MAX_BAD_WORDS, "SamplingParams allows half as many words"
         return list(words)
+
+    def _encode_within_text(self, text: str) -> tuple[int, ...]:
+        """SentencePiece puts a space before a text, so there the word is encoded after a line break."""
+        assert self.vocabulary
+        encode = functools.partial(self.reader.encode, noun="a bad word", add_special_tokens=False)
+        alone = encode(text)
+        if b"".join(map(self.vocabulary.bytes_of, alone)) != b" " + text.encode():
+            return tuple(alone)
+        before, whole = encode("\n"), encode("\n" + text)
+        return tuple(whole[len(before) :] if whole[: len(before)] == before else alone)
 
 
 @functools.cache

@@ -123,11 +123,7 @@ class DecoderConfig:
 
 def _check_family(fields: Mapping[str, Any]) -> str:
     family, architectures = fields.get("model_type"), fields.get("architectures")
-    if (
-        not isinstance(family, str)
-        or family not in _FAMILIES
-        or (architectures and architectures != [_FAMILIES[family]])
-    ):
+    if not isinstance(family, str) or family not in _FAMILIES or not _names_the_family(architectures, family):
         raise ValueError(
             f"architecture {architectures} (model_type {family!r}) is not supported; "
             f"the supported ones are {', '.join(_FAMILIES.values())}"
@@ -136,3 +132,12 @@ def _check_family(fields: Mapping[str, Any]) -> str:
         method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
         raise ValueError(f"pre-quantised checkpoints ({method}) are not supported; use the unquantised model")
     return family
+
+
+def _names_the_family(architectures: Any, family: str) -> bool:
+    """Training tools save the name of their own wrapper, such as FSDPLlamaForCausalLM, or an old spelling."""
+    if not architectures:
+        return True
+    endings = (_FAMILIES[family].lower(), "automodelforcausallm")
+    names = architectures if isinstance(architectures, list) else [architectures]
+    return all(str(name).lower().endswith(endings) for name in names)

@@ -1,4 +1,4 @@
-"""Builds a Decoder from safetensors, one tensor at a time, or from random numbers."""
+"""Builds a Decoder from a checkpoint, one tensor at a time, or from random numbers."""
 
 import dataclasses
 import os
@@ -14,6 +14,8 @@ from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.layers import Source
 from sdjax.models.tensors import SHAPES_ONLY, open_tensors
 from sdjax.ops.backend import Backend, choose_backend
+
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def load_model(
@@ -40,7 +42,8 @@ def load_decoder(
     load_format: str,
     quantized: bool = False,
 ) -> Decoder:
-    tensors, shape = open_tensors(checkpoint, load_format), (config.vocab_size, config.hidden_size)
+    tensors = open_tensors(checkpoint, load_format, other_files=() if load_format == "safetensors" else _PICKLES)
+    shape = (config.vocab_size, config.hidden_size)
     head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
     if head is not None and not np.array_equal(head, tensors.read("model.embed_tokens.weight", shape)):
         config = dataclasses.replace(config, tied=False)  # a head trained apart outranks the flag, as in transformers

@@ -1,5 +1,7 @@
 """Builds the C++ kernels for this CPU on first use, and registers them with XLA."""
 
+import atexit
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -8,6 +10,7 @@ import math
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -100,15 +103,35 @@ def _build(instruction_set: str) -> Path:
     digest = hashlib.sha256(repr((command, jax.__version__, platform.machine(), platform.libc_ver())).encode())
     for name in ("kernels.cc", "simd.h", "thread_pool.h"):
         digest.update((here / name).read_bytes())
-    library = cache_dir("kernels") / f"{instruction_set}-{digest.hexdigest()[:16]}.so"
-    if not library.exists():
-        logger.info("Building the %s CPU kernels, once", instruction_set)
-        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-            built = Path(scratch) / library.name
-            command += ["-I", jax.ffi.include_dir(), str(here / "kernels.cc"), "-o", str(built)]
-            subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-            built.replace(library)
-    return library
+    name = f"{instruction_set}-{digest.hexdigest()[:16]}"
+    command += ["-I", jax.ffi.include_dir(), str(here / "kernels.cc")]
+    with contextlib.suppress(OSError):  # Storing the library meets the same error, and reports it.
+        for library in cache_dir("kernels").glob(f"{name}-*.so"):
+            if library.name == _name_for(name, library.read_bytes()):
+                return library
+    logger.info("Building the %s CPU kernels, once", instruction_set)
+    scratch = Path(tempfile.mkdtemp(prefix="sdjax-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    built = scratch / f"{name}.so"
+    subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True, errors="replace")
+    try:
+        return _store(name, built.read_bytes())
+    except OSError as error:
+        logger.warning("The CPU kernels cannot be kept between runs: %s", error)
+        return built
+
+
+def _store(name: str, contents: bytes) -> Path:
+    library = cache_dir("kernels") / _name_for(name, contents)
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        whole = Path(scratch) / library.name
+        whole.write_bytes(contents)
+        return whole.replace(library)
+
+
+def _name_for(name: str, contents: bytes) -> str:
+    """Loading a truncated library kills the process, so its name holds its checksum."""
+    return f"{name}-{hashlib.sha256(contents).hexdigest()[:16]}.so"
 
 
 def _read(path: str) -> list[str]:

@@ -3,6 +3,8 @@
 import concurrent.futures
 import gc
 import json
+import multiprocessing
+import os
 import threading
 import time
 import weakref
@@ -250,3 +252,20 @@ def test_two_engines_share_a_process():
     a.wake_up()
     b.shutdown()
     assert generate(a, [ids(8)], greedy()) == [reference_greedy(tiny(), ids(8), 24)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_why_it_cannot_generate():
+    llm, context = small_llm(tiny()), multiprocessing.get_context("fork")
+
+    def child():
+        for attempt in (lambda: generate(llm, [ids(8)], greedy(2)), lambda: small_llm(tiny())):
+            with pytest.raises(RuntimeError, match=r"forked.*spawn"):
+                attempt()
+        os._exit(7)
+
+    process = context.Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 7

@@ -1,9 +1,11 @@
+import itertools
 import json
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from sdjax import LLM
@@ -112,7 +114,7 @@ def test_older_rope_fields_mean_the_same(tmp_path):
 
 def test_dummy_weights_need_only_a_config(tmp_path):
     (Path(copy_of(tiny(), tmp_path)) / "model.safetensors").unlink()
-    with pytest.raises(ValueError, match="only safetensors"):
+    with pytest.raises(ValueError, match=r"neither model\.safetensors nor"):
         small_llm(tmp_path)
     assert len(generate(small_llm(tmp_path, load_format="dummy"), [ids(9)], greedy(5))[0]) == 5
 
@@ -123,3 +125,23 @@ def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(tmp_
     tokenizer, unlabelled = Checkpoint(tmp_path).tokenizer(), Checkpoint(with_tokenizer(tiny())).tokenizer()
     assert tokenizer.encode("a b  c") == unlabelled.encode("a b  c")
     assert tokenizer.decode(tokenizer.encode("a b  c"), skip_special_tokens=True) == "a b  c"
+
+
+@pytest.mark.parametrize("name", [["FSDPLlamaForCausalLM"], ["LLaMAForCausalLM"], "LlamaForCausalLM", []], ids=str)
+def test_a_training_tools_name_for_the_architecture_means_the_same(name, tmp_path):
+    assert Checkpoint(copy_of(tiny(), tmp_path, architectures=name)).config() == Checkpoint(tiny()).config()
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_pickled_weights_load_as_safetensors_do(shards, tmp_path):
+    (Path(copy_of(tiny("qwen2"), tmp_path)) / "model.safetensors").unlink()
+    state = reference_model(tiny("qwen2")).state_dict()
+    files = ["pytorch_model.bin"] if shards == 1 else [f"pytorch_model-{i}.bin" for i in range(shards)]
+    weight_map = dict(zip(state, itertools.cycle(files)))
+    for file in files:
+        torch.save({name: state[name] for name in state if weight_map[name] == file}, tmp_path / file)
+    if shards > 1:
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    np.testing.assert_equal(*(jax.device_get(tensors_of(load_model(folder))) for folder in (tmp_path, tiny("qwen2"))))
+    with pytest.raises(ValueError, match="only safetensors"):
+        load_model(tmp_path, load_format="safetensors")

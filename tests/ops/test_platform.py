@@ -1,3 +1,4 @@
+import errno
 import os
 import subprocess
 import sys
@@ -51,6 +52,30 @@ def test_the_cpu_kernels_pass_their_tests_on_several_threads():
     chosen = backend_or_skip(native.preferred()[-1]).kernels
     code = f"import pytest; raise SystemExit(pytest.main(['-q', '-k', {chosen!r}, *{files}]))"
     assert " passed" in python(code, SDJAX_NUM_THREADS="3").stdout
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """Stands in for the compiler, with an empty cache folder."""
+    monkeypatch.setenv("SDJAX_CACHE_DIR", str(tmp_path))
+    with mock.patch.object(native, "subprocess") as fake:
+        fake.run.side_effect = lambda command, **options: Path(command[-1]).write_bytes(b"a whole library")
+        yield fake.run
+
+
+def test_a_truncated_kernel_library_is_built_again(builds):
+    library = native._build("portable")
+    assert (native._build("portable"), builds.call_count) == (library, 1)
+    library.write_bytes(b"a whole")
+    assert (native._build("portable").read_bytes(), builds.call_count) == (b"a whole library", 2)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_cache_folder_does_not_cost_the_kernels(builds, code, tmp_path, caplog):
+    with mock.patch.object(native.tempfile, "TemporaryDirectory", side_effect=OSError(code, os.strerror(code))):
+        assert native._build("portable").read_bytes() == b"a whole library"
+    assert os.strerror(code) in caplog.text
+    assert not list((tmp_path / "kernels").iterdir())
 
 
 def test_a_cache_folder_is_private_or_refused(tmp_path, monkeypatch):
