@@ -18,7 +18,8 @@ def record_logprobs(
     for block in blocks:
         columns = (np.asarray(column).tolist() for column in jax.tree.leaves(block))
         for row, position, token, logprob, rank, top_ids, top in zip(*columns, strict=True):
-            if (request := by_row.get(row)) is None:
+            request = by_row.get(row)
+            if request is None or token < 0:  # At a dead end no token was sampled.
                 continue
             index, params = position - request.prompt_length, request.params
             count = params.prompt_logprobs if index < 0 else params.logprobs

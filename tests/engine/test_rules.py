@@ -124,6 +124,6 @@ def test_a_dead_end_keeps_the_draft_tokens_that_were_accepted_before_it(caplog):
             (output,) = run(llm, [PROMPT], params)[0].outputs
             assert (output.text, len(output.logprobs), output.finish_reason) == ("a" * length, length, "abort")
     assert drafting.spec_stats().num_accepted_tokens
-    assert len(caplog.messages) == 10
+    assert caplog.text.count("was aborted") == 10
     stopped = greedy(12, allowed_token_ids=[letter], bad_words=["aaaa"], stop="aaa")
     assert run(drafting, [PROMPT], stopped)[0].outputs[0].finish_reason == "stop"

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import itertools
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ from triton.runtime import interpreter as triton_interpreter
 
 # The interpreter replaces the functions of `triton.language` while it runs, so nothing else may use them meanwhile.
 LANGUAGE_LOCK = threading.Lock()
+
+# Padding rows hold NaN on purpose.
+warnings.filterwarnings("ignore", "All-NaN slice", RuntimeWarning, triton_interpreter.__name__)
 
 
 def run(
