@@ -39,9 +39,9 @@ class _Line(NamedTuple):
 def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
     """The suffix tells the format. If it does not, as on a pipe, the first lines do."""
     path = Path(path)
-    lines = itertools.dropwhile(lambda line: line.text.isspace(), _lines(path))
-    first = list(itertools.islice(lines, 4))
-    lines = itertools.chain(first, lines)
+    unread = itertools.dropwhile(lambda line: line.text.isspace(), _lines(path))
+    first = list(itertools.islice(unread, 4))
+    lines = itertools.chain(first, unread)
     if not first:
         records: Iterator[Record] = iter(())
     elif path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match("".join(line.text for line in first)):
