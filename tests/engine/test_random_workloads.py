@@ -29,7 +29,7 @@ from tests.helpers import (
 )
 from tests.proposers import Bushy
 
-REQUESTS = int(os.environ.get("SDJAX_TEST_REQUESTS", 80))
+REQUESTS = int(os.environ.get("SDJAX_TEST_REQUESTS", 100))
 CONTEXT = 96
 ENGINES = {
     "plain": lambda: (None, {"enable_prefix_caching": False}),
