@@ -12,6 +12,7 @@ from sdjax.structured import StructuredOutputsParams
 _MAX_CHOICES = 4096
 _MAX_STRINGS = 1024  # stop strings, and bad words
 _MAX_STRING_LENGTH = 1024
+_MAX_TOKEN_IDS = 2**19  # This is twice the largest vocabulary in use.
 _GREEDY_BELOW = 1e-5
 _OFF = {"flat_logprobs": False, "use_beam_search": False} | dict.fromkeys(
     ("extra_args", "guided_decoding", "logits_processors", "output_kind", "truncate_prompt_tokens")
@@ -112,6 +113,9 @@ class SamplingParams:
             value, kind = getattr(self, name), Mapping if name == "logit_bias" else list | tuple | set
             if value is not None and not isinstance(value, kind):
                 raise ValueError(f"{name} must be a {'dict' if kind is Mapping else 'list'}, not {reprlib.repr(value)}")
+        for name in _TOKEN_ID_FIELDS:
+            if (count := len(getattr(self, name) or ())) > _MAX_TOKEN_IDS:
+                raise ValueError(f"{name} has {count} token ids; the limit is {_MAX_TOKEN_IDS}")
         for name in ("stop", "bad_words"):
             texts = getattr(self, name) or ()
             if len(texts) > _MAX_STRINGS:
@@ -132,7 +136,8 @@ class SamplingParams:
             }
         for name in _TOKEN_ID_FIELDS:
             for token in getattr(self, name) or ():
-                check_int(f"each token id in {name}", token, 0)
+                if type(token) is not int or token < 0:  # The full check is slow for a long list.
+                    check_int(f"each token id in {name}", token, 0)
 
     @property
     def is_greedy(self) -> bool:

@@ -12,6 +12,7 @@ from sdjax._checks import check_bool, check_fields, taking_switched_off
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _OFF = {"disable_additional_properties": False, "disable_fallback": False, "structural_tag": None}
 _MAX_CHARACTERS = 2**20
+_MAX_CHOICES = 2**18
 _MAX_NESTING = 100
 
 
@@ -47,6 +48,8 @@ class StructuredOutputsParams:
         if self.choice is not None:
             if not isinstance(self.choice, list | tuple) or not self.choice:
                 raise ValueError(f"choice must be a list of strings, not {reprlib.repr(self.choice)}")
+            if len(self.choice) > _MAX_CHOICES:
+                raise ValueError(f"choice has {len(self.choice)} strings; the limit is {_MAX_CHOICES}")
             for text in self.choice:
                 _check_text("each choice", text)
             _check_text("choice", " ".join(self.choice))

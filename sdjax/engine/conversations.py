@@ -1,6 +1,7 @@
 """Writes a conversation out through a chat template, and warns of whatever the template leaves out."""
 
 import functools
+import itertools
 import json
 import logging
 import re
@@ -13,6 +14,7 @@ logger = logging.getLogger(__name__)
 _Message = dict[str, Any]
 _Write = Callable[..., str]
 
+_MAX_ITEMS = 2**16
 _DEVELOPER = re.compile("[\"']developer[\"']")
 
 
@@ -20,6 +22,7 @@ def render(tokenizer: Any, conversation: Any, **options: Any) -> str:
     """The options are those of the tokenizer's `apply_chat_template`."""
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise ValueError(f"a conversation is a list of at least one message, not {reprlib.repr(conversation)}")
+    _check_size(conversation)
     messages = [_plain_message(message) for message in conversation]
     if not (options.get("chat_template") or tokenizer.chat_template):
         raise ValueError("the tokenizer has no chat template; pass chat_template=, or use generate()")
@@ -36,6 +39,16 @@ def render(tokenizer: Any, conversation: Any, **options: Any) -> str:
     for part in _left_out(write, messages, bool(options.get("tools"))):
         _warn_once(template, part)
     return text
+
+
+def _check_size(conversation: Sequence[Any]) -> None:
+    count = len(conversation)
+    for message in itertools.islice(conversation, _MAX_ITEMS):
+        if isinstance(message, Mapping):
+            content = message.get("content")
+            count += len(_calls(message)) + (len(content) if isinstance(content, list) else 0)
+    if count > _MAX_ITEMS:
+        raise ValueError(f"the conversation has {count} messages, parts and tool calls; the limit is {_MAX_ITEMS}")
 
 
 def _plain_message(message: Any) -> _Message:
@@ -60,7 +73,7 @@ def _without_developer(message: _Message) -> _Message:
     return message | {"role": "system"} if message["role"] == "developer" else message
 
 
-def _calls(message: _Message) -> Sequence[Any]:
+def _calls(message: Mapping[str, Any]) -> Sequence[Any]:
     calls = message.get("tool_calls")
     return calls if isinstance(calls, list | tuple) else ()
 
