@@ -1,29 +1,19 @@
-"""Structured outputs through llguidance: compiling a constraint, and following a request's text and draft in it."""
+"""Structured outputs through llguidance: following a request's text and draft in a compiled constraint."""
 
-import concurrent.futures
-import functools
-import importlib
-import json
-import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from sdjax._checks import note_no_effect
-from sdjax.structured import StructuredOutputsParams
-
-_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"  # unbounded, a small model may write nothing else
-_STACK_BYTES = 2**30 - 2**20  # only what is used takes memory
-_STARTING = threading.Lock()  # the stack size is a setting of the whole process
 _Path = tuple[int, ...]
 
 
 class Grammar:
-    """A compiled constraint, before any token."""
+    """A compiled constraint, before any token. Requests share it, so each follows a copy of `start`."""
 
     def __init__(self, start: Any, tokenizer: Any, eos_ids: Collection[int]) -> None:
         self.start, self._tokenizer, self.eos_ids = start, tokenizer, eos_ids
+        self.allows_drafts = self._can_roll_back()
 
     def fill(self, mask: np.ndarray, matcher: Any) -> None:
         """Where only one text can follow, llguidance allows only the first token of the tokenizer's encoding of it.
@@ -42,66 +32,13 @@ class Grammar:
                 mask[...] = 0
                 mask[token // 32] = 1 << token % 32
 
-    @functools.cached_property
-    def allows_drafts(self) -> bool:
+    def _can_roll_back(self) -> bool:
         """llguidance cannot take tokens back in a Lark grammar whose lexemes have `stop` or `max_tokens`."""
         trial = self.start.deep_copy()
         mask = np.zeros(-(-self._tokenizer.vocab_size // 32), np.uint32)
         self.fill(mask, trial)
         first = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
         return bool(len(first) and trial.consume_token(int(first[0])) and trial.rollback(1))
-
-
-class Grammars:
-    """Compiles constraints for one model. It may be called from several threads."""
-
-    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._eos_ids = sorted(token for token in eos_ids if token < vocab_size)
-        if not self._eos_ids:
-            raise ValueError("structured_outputs needs a model that has an EOS token")
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ValueError("structured_outputs needs a tokenizer of the `tokenizers` library")
-        try:
-            self._library: Any = importlib.import_module("llguidance")
-        except ImportError as error:
-            raise ValueError("structured_outputs needs llguidance; install sdjax's `structured` extra") from error
-        size = max(vocab_size, len(tokenizer))
-        self._tokenizer = self._library.LLTokenizer(tokenizer.backend_tokenizer.to_str(), size, self._eos_ids)
-
-    def compile(self, wanted: StructuredOutputsParams) -> Grammar:
-        """llguidance follows references by recursion, so a long chain of them would overflow an ordinary stack."""
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            with _STARTING:
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    compiled = thread.submit(self._compile, wanted)
-                finally:
-                    threading.stack_size(usual)
-            return compiled.result()
-
-    def _compile(self, wanted: StructuredOutputsParams) -> Grammar:
-        try:
-            matcher = self._library.LLMatcher(self._tokenizer, self._source(wanted), log_level=0)
-            matcher.compute_bitmask()
-        except ValueError as error:
-            raise ValueError(f"structured_outputs cannot be used: {str(error)[:500]}") from error
-        if matcher.is_error():
-            raise ValueError(f"structured_outputs cannot be used: {matcher.get_error()[:500].strip()}")
-        return Grammar(matcher, self._tokenizer, self._eos_ids)
-
-    def _source(self, wanted: StructuredOutputsParams) -> str:
-        if wanted.json is None and not wanted.json_object:
-            unused = {name: getattr(wanted, name) or None for name in ("disable_any_whitespace", "whitespace_pattern")}
-            note_no_effect(unused, "unless the output is JSON")
-        if wanted.regex is not None:
-            return self._library.grammar_from("regex", wanted.regex)
-        if wanted.choice is not None:
-            return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in wanted.choice)
-        if wanted.grammar is not None:
-            return self._library.grammar_from("grammar", wanted.grammar)
-        spacing: dict[str, Any] = {"whitespace_pattern": wanted.whitespace_pattern or _WHITESPACE}
-        spacing = {"whitespace_flexible": False} if wanted.disable_any_whitespace else spacing
-        return self._library.LLMatcher.grammar_from_json_schema(wanted.schema(), defaults=spacing)
 
 
 class Follower:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from sdjax.config import Options
 from sdjax.engine.detokenizer import Detokenizer, Vocabulary
-from sdjax.engine.grammar import Follower, Grammar, Grammars
+from sdjax.engine.grammar import Follower, Grammar
+from sdjax.engine.grammar_compiler import GrammarCompiler, Source
 from sdjax.engine.job import Job
 from sdjax.engine.prompts import Prompt, PromptReader
 from sdjax.engine.request import Request
@@ -26,7 +27,12 @@ logger = logging.getLogger(__name__)
 class Checked(NamedTuple):
     params: SamplingParams
     bad_words: list[tuple[int, ...]]
-    grammar: Grammar | None
+    source: Source | None  # of the grammar
+    grammar: Grammar | None = None
+
+    def with_grammar(self, grammar: Grammar) -> "Checked":
+        params = self.params if grammar.allows_drafts else dataclasses.replace(self.params, speculate=False)
+        return self._replace(params=params, grammar=grammar)
 
 
 @dataclasses.dataclass
@@ -44,6 +50,13 @@ class Intake:
         self._ids = itertools.count()
 
     def check(self, params: Any) -> Checked:
+        checked = self.check_without_compiling(params)
+        if checked.source is None:
+            return checked
+        return checked.with_grammar(self.grammars.submit(checked.source).result())
+
+    def check_without_compiling(self, params: Any) -> Checked:
+        """If the result has a `source`, it needs its grammar before it can make a job."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be sdjax.SamplingParams, not {type(params).__name__}")
         params, most = params.checked(self.reader.vocab_size), self.options.max_logprobs
@@ -60,11 +73,10 @@ class Intake:
             banned |= self.eos_ids.union(params.stop_token_ids or ()) if params.min_tokens else set()
             if banned.issuperset(params.allowed_token_ids):
                 raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
-        grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
-        params.speculate = params.speculate and (grammar is None or grammar.allows_drafts)
-        return Checked(params, words, grammar)
+        return Checked(params, words, Source.of(params.structured_outputs) if params.structured_outputs else None)
 
     def job(self, prompt: Prompt, checked: Checked) -> Job:
+        assert checked.grammar or not checked.source
         params, tokens = checked.params, prompt.token_ids
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_ids)
         limit = length_limit(len(tokens), params.max_tokens, self.reader.max_model_len)
@@ -101,8 +113,8 @@ class Intake:
         return hashlib.sha256(b"cache_salt" + prompt.cache_salt.encode(errors="surrogatepass")).digest()
 
     @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self.reader.tokenizer, self.reader.vocab_size, self.eos_ids)
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.reader.tokenizer, self.reader.vocab_size, self.eos_ids)
 
     def _tokenize(self, bad_words: list[str]) -> list[tuple[int, ...]]:
         """Each word as it starts a text, and as it follows a space."""

@@ -9,13 +9,15 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 import sdjax
 from sdjax.llm import LLM
 from sdjax.serve import prometheus
+from sdjax.serve.constraints import Constraints
 from sdjax.serve.driver import Driver, Ticket
 from sdjax.serve.errors import Refusal, json_response
-from sdjax.serve.exchange import Generation, RequireKey, read_body
+from sdjax.serve.exchange import Generation, RequireKey, read_body, while_connected
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.reading import Order, Reader
 from sdjax.serve.writing import Chat, Completion, Reply
@@ -29,7 +31,7 @@ def make_app(llm: LLM, driver: Driver, options: ServeOptions) -> FastAPI:
         await driver.stop()
 
     app, name = FastAPI(lifespan=lifespan, openapi_url=None), options.served_model_name or llm._name
-    for kind in (Refusal, ValueError, HTTPException):
+    for kind in (Refusal, ValueError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     if options.api_key:
         app.add_middleware(RequireKey, key=options.api_key)
@@ -49,6 +51,8 @@ def read_template(path: str | None) -> str | None:
 
 def _add_text_routes(app: FastAPI, llm: LLM, driver: Driver, options: ServeOptions, name: str) -> None:
     reader = Reader(llm, name, read_template(options.chat_template), driver.check_room)
+    intake = llm._intake
+    constraints = Constraints(intake)
 
     async def read(request: Request, parse: Callable[[bytes], Any]) -> Any:
         return await asyncio.to_thread(parse, await read_body(request, options))
@@ -56,8 +60,12 @@ def _add_text_routes(app: FastAPI, llm: LLM, driver: Driver, options: ServeOptio
     async def generate(request: Request, parse: Callable[[bytes], Order], kind: type[Reply]) -> Response:
         driver.check_room()
         order = await read(request, parse)
-        reply = kind(order, name, llm._intake.vocabulary)
-        return Generation(driver, Ticket(order.jobs, order.stream), reply, options.client_timeout)
+        checked = order.checked
+        if checked.source:
+            checked = checked.with_grammar(await while_connected(request.receive, constraints.compile(checked.source)))
+        jobs = await asyncio.to_thread(lambda: [intake.job(prompt, checked) for prompt in order.prompts])
+        reply = kind(order, name, intake.vocabulary)
+        return Generation(driver, Ticket(jobs, order.stream), reply, options.client_timeout)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:

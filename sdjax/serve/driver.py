@@ -178,14 +178,20 @@ class Driver:
         if self._dozing:
             self._wake(None)
             self._dozing = False
-        try:
-            self._llm._engine.check_ready()
-        except RuntimeError as error:
-            raise Refusal(503, str(error).replace("call wake_up()", "POST /wake_up")) from error
+        if refusal := self._why_not_ready():
+            raise refusal
         for place, job in enumerate(ticket.jobs):
             for request in job.requests:
                 self._owners[request] = ticket, place
                 self._llm._engine.add(request)
+
+    def _why_not_ready(self) -> Refusal | None:
+        engine = self._llm._engine
+        try:
+            engine.check_ready()
+        except RuntimeError as error:
+            return Refusal(503, str(error).replace("call wake_up()", "POST /wake_up"))
+        return None
 
     def _abort(self, requests: list[Request]) -> None:
         self._llm._engine.abort(requests)
@@ -194,9 +200,19 @@ class Driver:
     def _step(self) -> None:
         with self._llm._lock:
             engine = self._llm._engine
+            if not engine.is_idle and (refusal := self._why_not_ready()):
+                return self._give_up(refusal)
             advanced = [] if engine.is_idle else engine.step()
             # The process that owns the LLM may step it, update it or put it to sleep, too.
             self._publish([*advanced, *(request for request in self._owners if request.finished)])
+
+    def _give_up(self, refusal: Refusal) -> None:
+        """The LLM's owner has failed to change its weights. Later requests are served once that has been put right."""
+        self._publish([request for request in self._owners if request.finished])
+        self._llm._engine.abort(self._owners)
+        for ticket in {ticket for ticket, _ in self._owners.values()}:
+            self._loop.call_soon_threadsafe(ticket.fail, refusal)
+        self._owners.clear()
 
     def _publish(self, requests: Iterable[Request]) -> None:
         changed = {}

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import hmac
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -13,6 +15,8 @@ from sdjax.serve.driver import Driver, News, Ticket
 from sdjax.serve.errors import Refusal, encode, json_response
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.writing import Reply
+
+_Result = TypeVar("_Result")
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -46,6 +50,25 @@ async def read_body(request: Request, options: ServeOptions) -> bytes:
     return bytes(body)
 
 
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Result:
+    """Once the body is read: if the client leaves first, the work is cancelled and ClientDisconnect is raised."""
+
+    async def until_gone() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(until_gone())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
 class Generation(Response):
     """Runs a ticket for as long as its client listens. Headers wait until the engine has taken it."""
 
@@ -58,20 +81,12 @@ class Generation(Response):
             async with asyncio.timeout(self._timeout):
                 await send(message)
 
-        async def until_gone() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        tasks = [asyncio.create_task(work) for work in (self._answer(scope, receive, send_in_time), until_gone())]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            # A timeout is an OSError. The server closes a connection whose reply is cut short.
+            with contextlib.suppress(OSError, ClientDisconnect):
+                await while_connected(receive, self._answer(scope, receive, send_in_time))
         finally:
-            for task in tasks:
-                task.cancel()
             self._driver.close(self._ticket)
-        with contextlib.suppress(OSError):  # a timeout is one; the server closes a connection whose reply is cut short
-            for task in done:
-                task.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         news: News = []

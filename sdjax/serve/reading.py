@@ -1,4 +1,4 @@
-"""From the JSON of a request to the engine's jobs. Every field is honoured or refused by name."""
+"""From the JSON of a request to checked prompts and parameters. Every field is honoured or refused by name."""
 
 import dataclasses
 import inspect
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sdjax._checks import check_bool, check_int
-from sdjax.engine.job import Job
+from sdjax.engine.intake import Checked
 from sdjax.engine.prompts import Prompt
 from sdjax.llm import LLM
 from sdjax.params import SamplingParams
@@ -38,9 +38,10 @@ _MAX_TEXT = 2**20  # characters or tokens, for /tokenize and /detokenize
 
 @dataclasses.dataclass
 class Order:
-    """The jobs, and how the reply is to look."""
+    """What to generate, and how the reply is to look."""
 
-    jobs: list[Job]
+    prompts: list[Prompt]
+    checked: Checked  # Its grammar is not compiled yet.
     stream: bool
     usage: bool  # a stream ends with it
     running_usage: bool  # and has it in each chunk
@@ -180,11 +181,11 @@ class Reader:
         fields.refuse_the_rest()
         params, intake = SamplingParams(**values), self._llm._intake
         self._check_room(params.n * len(given))
-        prompts, checked = [read(one).salted(salt) for one in given], intake.check(params)
+        prompts, checked = [read(one).salted(salt) for one in given], intake.check_without_compiling(params)
         params = checked.params
         if _logprobs(params, prompts, self._prompts.max_model_len) > _MAX_LOGPROBS:
             raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
-        return Order([intake.job(prompt, checked) for prompt in prompts], *form, token_ids, params.logprobs, scores)
+        return Order(prompts, checked, *form, token_ids, params.logprobs, scores)
 
 
 def _logprobs(params: SamplingParams, prompts: list[Prompt], context: int) -> int:

@@ -10,6 +10,7 @@ import uvicorn
 from sdjax._checks import check_fields
 from sdjax.llm import LLM
 from sdjax.serve.app import make_app
+from sdjax.serve.connection import connection_class
 from sdjax.serve.driver import Driver
 from sdjax.serve.options import ServeOptions
 
@@ -32,7 +33,15 @@ class Server:
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         # No access log: a line for each request costs time, and a path can hold anything.
-        config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan="on", timeout_keep_alive=60)
+        config = uvicorn.Config(
+            app,
+            http=connection_class(options.client_timeout),
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=60,
+        )
         self._uvicorn = uvicorn.Server(config)
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="sdjax-server", daemon=True)
         self._thread.start()

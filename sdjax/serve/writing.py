@@ -62,7 +62,7 @@ class Reply(abc.ABC):
                 if self._order.scores_only:  # the engine always samples one token
                     reason = "abort" if output.finish_reason == "abort" else "length"
                     output = CompletionOutput(output.index, "", [], None, [], reason)
-                index = place * len(self._order.jobs[place].requests) + output.index
+                index = place * self._order.checked.params.n + output.index
                 first, self._written = index not in self._begun, self._written + len(output.token_ids)
                 self._begun.add(index)
                 choice = {"index": index, **self._content(index, result, output, scores, first)}
@@ -75,7 +75,7 @@ class Reply(abc.ABC):
                 yield choice
 
     def _usage(self) -> _Json:
-        prompts = sum(len(job.prompt.token_ids) for job in self._order.jobs)
+        prompts = sum(len(prompt.token_ids) for prompt in self._order.prompts)
         return {
             "prompt_tokens": prompts,
             "completion_tokens": self._written,
@@ -132,7 +132,7 @@ class Completion(Reply):
         if self._vocabulary is None:
             return [0] * len(output.token_ids)
         if index not in self._offsets:
-            params = self._order.jobs[0].requests[0].params
+            params = self._order.checked.params
             self._offsets[index] = Offsets(self._vocabulary, result.prompt_token_ids, params)
         return self._offsets[index].of(output.token_ids)
 

@@ -1,4 +1,6 @@
 import concurrent.futures
+import contextlib
+import http.client
 import json
 import os
 import re
@@ -7,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import types
 from unittest import mock
 
@@ -16,9 +19,10 @@ import pytest
 from benchmarks.server_soak import soak
 from sdjax.bench import serving
 from sdjax.cli import main
+from sdjax.engine.grammar_compiler import GrammarCompiler
 from sdjax.serve import Server
 from tests.helpers import assert_idle, ids
-from tests.serving import ENDLESS, ask, client, eventually, folder, sample, send_raw, served_llm
+from tests.serving import ENDLESS, address, ask, client, eventually, folder, sample, send_raw, served_llm
 
 
 def endless_stream(server):
@@ -47,6 +51,108 @@ def test_a_client_that_stops_reading_or_sending_is_dropped(serve):
         assert sample(server, "vllm:kv_cache_usage_perc") == 0
     with send_raw(server, ENDLESS, length=1000) as connection:
         assert b" 408 " in connection.recv(100)
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nX-Slow: "])
+def test_a_client_that_stalls_before_its_headers_end_is_dropped(serve, sent):
+    with socket.create_connection(address(serve(client_timeout=0.3)), timeout=30) as connection:
+        connection.sendall(sent)
+        assert connection.recv(100) == b""
+
+
+def test_a_connection_may_rest_between_requests_but_not_drip_their_headers(serve):
+    with contextlib.closing(http.client.HTTPConnection(*address(serve(client_timeout=1)), timeout=30)) as connection:
+        for rest in (1.5, 0):
+            connection.request("GET", "/version")
+            assert b"version" in connection.getresponse().read()
+            time.sleep(rest)
+        connection.sock.sendall(b"GET /version HTTP/1.1\r\nX-Slow: ")
+        with pytest.raises(ConnectionError):
+            eventually(lambda: connection.sock.sendall(b"a"), 30)
+
+
+def with_properties(count, prefix="p"):
+    schema = {"type": "object", "properties": {f"{prefix}{index}": {"type": "string"} for index in range(count)}}
+    return {"prompt": "a", "structured_outputs": {"json": schema}}
+
+
+@pytest.fixture
+def slow_compiler():
+    """Large constraints are noted, and take until `go_on` is set."""
+    seen = types.SimpleNamespace(submitted=[], begun=[], go_on=threading.Event())
+    submit, compile_now = GrammarCompiler.submit, GrammarCompiler._compile
+
+    def noting(self, source):
+        seen.submitted.append(submit(self, source))
+        return seen.submitted[-1]
+
+    def slowly(self, source):
+        if source.is_large:
+            seen.begun.append(source)
+            assert seen.go_on.wait(120)
+        return compile_now(self, source)
+
+    with mock.patch.multiple(GrammarCompiler, submit=noting, _compile=slowly):
+        yield seen
+        seen.go_on.set()
+
+
+def test_large_constraints_delay_no_other_request_and_abandoned_ones_are_not_compiled(server, slow_compiler):
+    with contextlib.ExitStack() as clients:
+        for index in range(16):
+            clients.enter_context(send_raw(server, with_properties(400, f"left{index}_")))
+        eventually(lambda: len(slow_compiler.submitted) == 16)
+        assert ask(server, "/v1/completions", with_properties(400, "one too many"))[0] == 429
+        status, reply = ask(server, "/v1/completions", {"prompt": "a", "structured_outputs": {"choice": ["yes"]}})
+        assert (status, reply["choices"][0]["text"]) == (200, "yes")
+    eventually(lambda: sum(future.cancelled() for future in slow_compiler.submitted[:16]) == 15)
+    slow_compiler.go_on.set()
+    assert ask(server, "/v1/completions", with_properties(400, "later"))[0] == 200
+    assert len(slow_compiler.begun) == 2
+
+
+def test_requests_with_the_same_large_constraint_compile_it_once(server, slow_compiler):
+    with concurrent.futures.ThreadPoolExecutor(20) as pool:
+        replies = [pool.submit(ask, server, "/v1/completions", with_properties(400, "same")) for _ in range(20)]
+        eventually(lambda: len(slow_compiler.submitted) == 20)
+        slow_compiler.go_on.set()
+        assert all(reply.result()[1]["choices"][0]["text"].startswith("{") for reply in replies)
+    assert len(slow_compiler.begun) == 1
+
+
+def test_a_huge_list_is_refused_by_its_length(server):
+    """Each item is wrong as well, so a message about the length shows that none was looked at."""
+    many, message = [None] * 600_000, {"role": "user", "content": "a"}
+    cases = [
+        ("completions", {"prompt": many}, "600000 tokens"),
+        ("completions", {"prompt": "a", "stop_token_ids": many}, "600000 token ids"),
+        ("completions", {"prompt": "a", "allowed_token_ids": many}, "600000 token ids"),
+        ("completions", {"prompt": "a", "logit_bias": dict.fromkeys(range(600_000))}, "600000 token ids"),
+        ("completions", {"prompt": "a", "structured_outputs": {"choice": many}}, "600000 strings"),
+        ("completions", with_properties(12_000), "12000 properties"),
+        ("chat/completions", {"messages": many}, "600000 messages"),
+        ("chat/completions", {"messages": [message | {"content": many}]}, "600001 messages"),
+        ("chat/completions", {"messages": [message | {"tool_calls": many}]}, "600001 messages"),
+    ]
+    for route, body, cause in cases:
+        status, reply = ask(server, f"/v1/{route}", body)
+        assert status == 400
+        assert cause in reply["error"]["message"]
+
+
+def test_the_server_recovers_when_the_weights_do(server):
+    llm, body = served_llm(), {"prompt": "a", "temperature": 0}
+    before = ask(server, "/v1/completions", body)[1]["choices"]
+    stream, _ = endless_stream(server)
+    with mock.patch.object(llm._engine.runner.target, "_load", side_effect=OSError), pytest.raises(OSError):
+        llm.collective_rpc("reload_weights")
+    with pytest.raises(openai.APIError, match="weights"):
+        list(stream)
+    assert ask(server, "/v1/completions", body)[0] == 503
+    assert ask(server, "/wake_up")[0] == 200  # This reads the checkpoint again.
+    assert ask(server, "/v1/completions", body)[1]["choices"] == before
+    assert ask(server, "/health", method="GET")[0] == 200
+    assert_idle(llm)
 
 
 def test_a_long_body_and_a_full_queue_are_refused_at_once(serve):

@@ -33,11 +33,13 @@ def reply(kind, tokenizer, prompt, output, step=None, **values):
     vocabulary, reader = Vocabulary(tokenizer), PromptReader(tokenizer, len(tokenizer), 512)
     intake = Intake(Options(model="any"), reader, vocabulary, frozenset(), ())
     params = SamplingParams(max_tokens=len(output), logprobs=0, prompt_logprobs=0, **values)
-    job = intake.job(reader.read(prompt), intake.check(params))
+    checked = intake.check(params)
+    job = intake.job(reader.read(prompt), checked)
     (request,) = job.requests
     request.prompt_logprobs += [{token: Logprob(-1.0)} for token in job.prompt.token_ids[1:]]
     request.logprobs += [{token: Logprob(-1.0)} for token in output]
-    writer = kind(Order([job], True, False, False, False, 0, False, echo=kind is Completion), "any", vocabulary)
+    order = Order([job.prompt], checked, True, False, False, False, 0, False, echo=kind is Completion)
+    writer = kind(order, "any", vocabulary)
     choices = []
     while not request.finished:
         request.append(output[len(request.output_ids) :][:step], 1.0)

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import pytest
+
+from sdjax import StructuredOutputsParams
+from sdjax.engine.grammar_compiler import GrammarCompiler, Source
+from tests.tokenizer_kinds import KINDS, tokenizer_of
+
+pytestmark = pytest.mark.quick
+
+
+@pytest.fixture
+def compiled():
+    tokenizer = tokenizer_of(next(iter(KINDS)))
+    compiler = GrammarCompiler(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+    return lambda **wanted: compiler.submit(Source.of(StructuredOutputsParams(**wanted))).result(60)
+
+
+def test_only_equal_constraints_share_a_grammar(compiled):
+    kinds = [
+        {"json": "{}"},
+        {"json": "{}", "disable_any_whitespace": True},
+        {"json": "{}", "whitespace_pattern": " "},
+        {"grammar": 'start: "a"'},
+        {"regex": 'start: "a"'},
+    ]
+    grammars = [compiled(**kind) for kind in kinds]
+    assert len(set(grammars)) == len(kinds)
+    assert [compiled(**kind) for kind in kinds] == grammars
+
+
+def test_the_grammar_used_longest_ago_is_forgotten(compiled):
+    used, unused = compiled(regex="a"), compiled(regex="b")
+    for count in range(1, 32):
+        assert compiled(regex="a") is used
+        compiled(regex="c" * count)
+    assert compiled(regex="a") is used
+    assert compiled(regex="b") is not unused
+
+
+def test_a_constraint_that_fails_does_not_stop_the_next(compiled):
+    with pytest.raises(ValueError, match="cannot be used"):
+        compiled(regex="(")
+    assert compiled(regex="a").allows_drafts
+
+
+def test_the_process_ends_while_a_constraint_compiles():
+    script = """
+import threading
+from sdjax.engine.grammar_compiler import GrammarCompiler, Source
+from tests.tokenizer_kinds import KINDS, tokenizer_of
+
+begun = threading.Event()
+GrammarCompiler._compile = lambda self, source: (begun.set(), threading.Event().wait())
+tokenizer = tokenizer_of(next(iter(KINDS)))
+GrammarCompiler(tokenizer, len(tokenizer), [tokenizer.eos_token_id]).submit(Source("regex", "a"))
+begun.wait()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
