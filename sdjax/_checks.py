@@ -25,7 +25,9 @@ def option(default: Any, meaning: str) -> Any:
 
 
 def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    # Asking an abstract class is slow for a long list of ids, so a plain int is recognised first.
+    is_integer = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+    if not is_integer or not low <= int(value) <= high:
         raise ValueError(f"{name} must be an integer{_bounds(low, high)}, not {reprlib.repr(value)}")
     return int(value)
 

@@ -136,8 +136,7 @@ class SamplingParams:
             }
         for name in _TOKEN_ID_FIELDS:
             for token in getattr(self, name) or ():
-                if type(token) is not int or token < 0:  # The full check is slow for a long list.
-                    check_int(f"each token id in {name}", token, 0)
+                check_int(f"each token id in {name}", token, 0)
 
     @property
     def is_greedy(self) -> bool:

@@ -1,5 +1,6 @@
 """Checks a prompt's sampling parameters against the model, and makes a request for each of its choices."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -31,7 +32,8 @@ class Checked(NamedTuple):
     grammar: Grammar | None = None
 
     def with_grammar(self, grammar: Grammar) -> "Checked":
-        params = self.params if grammar.allows_drafts else dataclasses.replace(self.params, speculate=False)
+        params = copy.copy(self.params)  # `dataclasses.replace` would check every field again.
+        params.speculate = params.speculate and grammar.allows_drafts
         return self._replace(params=params, grammar=grammar)
 
 

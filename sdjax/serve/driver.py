@@ -200,15 +200,15 @@ class Driver:
     def _step(self) -> None:
         with self._llm._lock:
             engine = self._llm._engine
-            if not engine.is_idle and (refusal := self._why_not_ready()):
-                return self._give_up(refusal)
-            advanced = [] if engine.is_idle else engine.step()
+            refusal = None if engine.is_idle else self._why_not_ready()
+            advanced = [] if engine.is_idle or refusal else engine.step()
             # The process that owns the LLM may step it, update it or put it to sleep, too.
             self._publish([*advanced, *(request for request in self._owners if request.finished)])
+            if refusal:
+                self._give_up(refusal)
 
     def _give_up(self, refusal: Refusal) -> None:
         """The LLM's owner has failed to change its weights. Later requests are served once that has been put right."""
-        self._publish([request for request in self._owners if request.finished])
         self._llm._engine.abort(self._owners)
         for ticket in {ticket for ticket, _ in self._owners.values()}:
             self._loop.call_soon_threadsafe(ticket.fail, refusal)

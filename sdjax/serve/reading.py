@@ -46,7 +46,6 @@ class Order:
     usage: bool  # a stream ends with it
     running_usage: bool  # and has it in each chunk
     token_ids: bool
-    top_logprobs: int | None
     prompt_logprobs: bool  # asked for by that name
     echo: bool = False
     scores_only: bool = False  # max_tokens=0
@@ -185,7 +184,7 @@ class Reader:
         params = checked.params
         if _logprobs(params, prompts, self._prompts.max_model_len) > _MAX_LOGPROBS:
             raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
-        return Order(prompts, checked, *form, token_ids, params.logprobs, scores)
+        return Order(prompts, checked, *form, token_ids, scores)
 
 
 def _logprobs(params: SamplingParams, prompts: list[Prompt], context: int) -> int:

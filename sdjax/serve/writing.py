@@ -24,6 +24,7 @@ class Reply(abc.ABC):
 
     def __init__(self, order: Order, model: str, vocabulary: Vocabulary | None) -> None:
         self._order, self._vocabulary = order, vocabulary
+        self._params = order.checked.params
         self._head = {
             "id": f"{self._PREFIX}-{secrets.token_hex(12)}",
             "object": self._OBJECTS[order.stream],
@@ -62,7 +63,7 @@ class Reply(abc.ABC):
                 if self._order.scores_only:  # the engine always samples one token
                     reason = "abort" if output.finish_reason == "abort" else "length"
                     output = CompletionOutput(output.index, "", [], None, [], reason)
-                index = place * self._order.checked.params.n + output.index
+                index = place * self._params.n + output.index
                 first, self._written = index not in self._begun, self._written + len(output.token_ids)
                 self._begun.add(index)
                 choice = {"index": index, **self._content(index, result, output, scores, first)}
@@ -100,7 +101,7 @@ class Completion(Reply):
         echoes = self._order.echo and first
         echo = self._prompt_text(result) if echoes else ""
         text = echo + output.text
-        if self._order.top_logprobs is None:
+        if self._params.logprobs is None:
             return {"text": text, "logprobs": None}
         pairs = list(zip(result.prompt_token_ids, scores or (), strict=False)) if echoes else []
         offsets = self._prompt_offsets(result)[: len(pairs)] if pairs else []
@@ -132,8 +133,7 @@ class Completion(Reply):
         if self._vocabulary is None:
             return [0] * len(output.token_ids)
         if index not in self._offsets:
-            params = self._order.checked.params
-            self._offsets[index] = Offsets(self._vocabulary, result.prompt_token_ids, params)
+            self._offsets[index] = Offsets(self._vocabulary, result.prompt_token_ids, self._params)
         return self._offsets[index].of(output.token_ids)
 
     def _by_spelling(self, entry: dict[int, Logprob]) -> dict[str, float]:
@@ -166,7 +166,7 @@ class Chat(Reply):
         return {"token": text, "logprob": _finite(entry[token]), "bytes": list(data)}
 
     def _top(self, entry: dict[int, Logprob]) -> _Json:
-        return {"top_logprobs": [self._token(token, entry) for token in _ranked(entry)[: self._order.top_logprobs]]}
+        return {"top_logprobs": [self._token(token, entry) for token in _ranked(entry)[: self._params.logprobs]]}
 
 
 def _ranked(entry: dict[int, Logprob]) -> list[int]:

@@ -38,7 +38,7 @@ def reply(kind, tokenizer, prompt, output, step=None, **values):
     (request,) = job.requests
     request.prompt_logprobs += [{token: Logprob(-1.0)} for token in job.prompt.token_ids[1:]]
     request.logprobs += [{token: Logprob(-1.0)} for token in output]
-    order = Order([job.prompt], checked, True, False, False, False, 0, False, echo=kind is Completion)
+    order = Order([job.prompt], checked, True, False, False, False, False, echo=kind is Completion)
     writer = kind(order, "any", vocabulary)
     choices = []
     while not request.finished:
