@@ -18,7 +18,7 @@ from sdjax import LLM, SamplingParams
 from sdjax.bench.machine import measure_machine
 from sdjax.bench.shapes import SHAPES
 from sdjax.bench.speed import step_bytes
-from sdjax.engine.prompts import Prompt
+from sdjax.text.prompts import Prompt
 
 
 def warmup(args: argparse.Namespace) -> None:

@@ -10,19 +10,19 @@ from typing import Any, Self
 
 from sdjax._checks import check_switched_off
 from sdjax.config import Name, Options
-from sdjax.engine.building import build_engine
-from sdjax.engine.engine import PARTS, Engine
-from sdjax.engine.forking import check_not_forked
-from sdjax.engine.intake import Checked, Intake
-from sdjax.engine.job import Job
-from sdjax.engine.lock import YieldingLock
-from sdjax.engine.progress import Progress
-from sdjax.engine.prompts import Prompt, PromptReader
-from sdjax.engine.request import Request
+from sdjax.core.build import build_engine
+from sdjax.core.core import PARTS, Engine
+from sdjax.core.scheduling.sequence import Request
+from sdjax.frontend.forking import check_not_forked
+from sdjax.frontend.inputs import Checked, Intake
+from sdjax.frontend.lock import YieldingLock
+from sdjax.frontend.outputs import Job
+from sdjax.frontend.progress import Progress
 from sdjax.metrics import Metric
 from sdjax.models import Checkpoint
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.params import SamplingParams
+from sdjax.text.prompts import Prompt, PromptReader
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Bar = bool | Callable[..., Any]

@@ -94,7 +94,8 @@ class SpecStats:
     def tokens_per_step(self) -> float:
         return (self.num_emitted_tokens + self.num_steps - self.num_drafts) / (self.num_steps or 1)
 
-    def _add_step(self, decodes: bool, nodes: int, accepted: int, emitted: int) -> None:
+    def count_step(self, decodes: bool, nodes: int, accepted: int, emitted: int) -> None:
+        """Adds one request's step, in which it had `nodes` draft tokens verified."""
         self.num_steps += decodes
         if nodes:
             self.num_drafts += 1

@@ -88,6 +88,10 @@ class SamplingParams:
         )
         return params
 
+    def length_limit(self, prompt_length: int, max_model_len: int) -> int:
+        """The length at which a request ends. A prompt that fills the context still yields one token."""
+        return prompt_length + max(1, min(max_model_len - prompt_length, self.max_tokens or max_model_len))
+
     def _check_numbers(self) -> None:
         check_int("n", self.n, 1, _MAX_CHOICES)
         check_float("temperature", self.temperature, 0)

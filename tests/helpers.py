@@ -15,8 +15,8 @@ import torch
 import transformers
 
 from sdjax import LLM, SamplingParams
-from sdjax.engine import sizing
-from sdjax.engine.buckets import Buckets
+from sdjax.core.device import sizing
+from sdjax.core.scheduling.buckets import Buckets
 from sdjax.ops import native
 from sdjax.ops.backend import choose_backend
 from sdjax.ops.control import gpu_branches

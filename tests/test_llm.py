@@ -9,7 +9,7 @@ import pytest
 
 from sdjax import LLM, SamplingParams, StructuredOutputsParams
 from sdjax.config import Options
-from sdjax.engine import intake
+from sdjax.frontend import inputs
 from tests.helpers import (
     assert_idle,
     copy_of,
@@ -336,7 +336,7 @@ def test_an_unstated_context_is_lowered_to_what_the_cache_holds(caplog):
 
 
 def test_a_seed_of_minus_one_is_a_seed_and_says_so_once(llm, caplog):
-    intake._warn_of_minus_one.cache_clear()
+    inputs._warn_of_minus_one.cache_clear()
     first, second = generate(llm, [ids(8)] * 2, [SamplingParams(seed=-1)] * 2)
     assert first == second
     (message,) = caplog.messages

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Sharding
 
-from sdjax.engine.buckets import Shape
-from sdjax.engine.compiler import Compiler
-from sdjax.engine.runner import Runner
-from sdjax.engine.sizing import Sizing
-from sdjax.engine.weights import Weights
+from sdjax.core.device.compiler import Compiler
+from sdjax.core.device.runner import Runner
+from sdjax.core.device.sizing import Sizing
+from sdjax.core.device.weights import Weights
+from sdjax.core.scheduling.buckets import Shape
 from sdjax.ops.sharded import placed
 
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")

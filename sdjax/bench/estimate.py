@@ -13,9 +13,9 @@ from sdjax.bench.absent import AbsentEngine
 from sdjax.bench.shapes import folder_for
 from sdjax.cache.allocator import pages_for
 from sdjax.config import Options
-from sdjax.engine.buckets import Shape
-from sdjax.engine.building import Blueprint
-from sdjax.engine.sizing import Sizing, size_engine
+from sdjax.core.build import Blueprint
+from sdjax.core.device.sizing import Sizing, size_engine
+from sdjax.core.scheduling.buckets import Shape
 from sdjax.models import Checkpoint
 from sdjax.models.tensors import SHAPES_ONLY, check_load_format
 from sdjax.ops import allocator

@@ -13,8 +13,8 @@ from sdjax.bench.machine import Machine, measure_machine
 from sdjax.bench.shapes import SHAPES, folder_for
 from sdjax.bench.speed import step_bytes
 from sdjax.cache.allocator import pages_for
-from sdjax.engine.request import Request
-from sdjax.engine.sizing import DoesNotFit
+from sdjax.core.device.sizing import DoesNotFit
+from sdjax.core.scheduling.sequence import Request
 from sdjax.llm import LLM
 from sdjax.ops.backend import default_device
 from sdjax.params import SamplingParams

@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 
 from sdjax._prompt_files import Record, read_records
 from sdjax.cli import flags
-from sdjax.engine.prompts import Prompt
 from sdjax.llm import LLM
 from sdjax.outputs import RequestOutput
 from sdjax.params import SamplingParams
+from sdjax.text.prompts import Prompt
 
 _MAX_TOKENS = 128
 

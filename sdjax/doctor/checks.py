@@ -18,8 +18,8 @@ from sdjax.bench.machine import measure_machine
 from sdjax.bench.shapes import folder_for
 from sdjax.bench.steps import Case, step_costs
 from sdjax.config import Options
+from sdjax.core.device.sizing import DoesNotFit
 from sdjax.doctor import tiny
-from sdjax.engine.sizing import DoesNotFit
 from sdjax.llm import LLM
 from sdjax.models.kernel_check import KERNEL_CASES, LayerShape, check_kernel
 from sdjax.ops import allocator, cuda, memory

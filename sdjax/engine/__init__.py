@@ -1,1 +1,1 @@
-"""The host's side: requests, scheduling, and launching each step's programs."""
+"""vLLM's import paths. The engine itself is in `sdjax.frontend` and `sdjax.core`."""

@@ -144,7 +144,7 @@ def run_layers(
     return streams, tuple(written)
 
 
-class Lent(NamedTuple):
+class SharedWeights(NamedTuple):
     """The parts of a target that its drafter may borrow."""
 
     embedding: Matrix
@@ -196,8 +196,8 @@ class Decoder(NamedWeights):
         return (self.lm_head or self.embed_tokens).matrix
 
     @property
-    def lent(self) -> Lent:
-        return Lent(self.embed_tokens.matrix, self.head)
+    def shared(self) -> SharedWeights:
+        return SharedWeights(self.embed_tokens.matrix, self.head)
 
     def make_cache(self, paging: Paging) -> KVCache:
         return empty_cache(self.config, self.dtype, self.backend, paging)

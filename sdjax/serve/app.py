@@ -17,7 +17,7 @@ from sdjax.serve import prometheus
 from sdjax.serve.constraints import Constraints
 from sdjax.serve.driver import Driver, Ticket
 from sdjax.serve.errors import Refusal, json_response
-from sdjax.serve.exchange import Generation, RequireKey, read_body, while_connected
+from sdjax.serve.http import Generation, RequireKey, read_body, while_connected
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.reading import Order, Reader
 from sdjax.serve.writing import Chat, Completion, Reply

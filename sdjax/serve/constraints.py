@@ -5,10 +5,10 @@ import collections
 import json
 from typing import Any
 
-from sdjax.engine.grammar import Grammar
-from sdjax.engine.grammar_compiler import Source
-from sdjax.engine.intake import Intake
+from sdjax.frontend.inputs import Intake
 from sdjax.serve.errors import Refusal
+from sdjax.text.grammar import Grammar
+from sdjax.text.grammar_compiler import Source
 
 _MAX_PROPERTIES = 10_000  # Of all that a constraint can hold, these take longest to compile.
 _MAX_LARGE_WAITING = 16

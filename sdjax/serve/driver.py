@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sdjax.engine.job import Job
-from sdjax.engine.request import Request
+from sdjax.core.scheduling.sequence import Request
+from sdjax.frontend.outputs import Job
 from sdjax.llm import LLM
 from sdjax.outputs import RequestOutput
 from sdjax.serve.errors import Refusal

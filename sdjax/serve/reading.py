@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from sdjax._checks import check_bool, check_int
-from sdjax.engine.intake import Checked
-from sdjax.engine.prompts import Prompt
+from sdjax.frontend.inputs import Checked
 from sdjax.llm import LLM
 from sdjax.params import SamplingParams
 from sdjax.serve.errors import Refusal
+from sdjax.text.prompts import Prompt
 
 _OWN = ("max_tokens", "logprobs", "detokenize")  # the routes read these in ways of their own
 _SAMPLING = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in (*_OWN, "trace")]

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from sdjax.engine.detokenizer import Vocabulary
 from sdjax.outputs import CompletionOutput, Logprob, RequestOutput
 from sdjax.params import SamplingParams
 from sdjax.serve.driver import News
-from sdjax.serve.offsets import Offsets, offsets_in_text
 from sdjax.serve.reading import Order
+from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.offsets import Offsets, offsets_in_text
 
 _NEVER = -9999.0  # JSON has no infinity
 _Json = dict[str, Any]

@@ -1,4 +1,4 @@
-"""Speculative decoding as pure functions. One step is:
+"""Speculative decoding as pure functions. Read `step.py` first: it holds the algorithm. One step is:
 
     batch = make_batch(requests, size)
     logits, features, cache = score(model, cache, batch)
@@ -6,22 +6,23 @@
     cache, requests = commit(cache, requests, accepted)
     requests, state = propose(proposer, weights, state, requests, accepted, features, logits)
 
-Plain decoding is the same step with empty drafts, and without the last line.
+`draft.py`, `requests.py` and `batch.py` have the types that it works on, and `proposer.py` the protocol of drafters.
+`row_format.py`, `by_hand.py`, `conformance.py` and the loading of proposers run on the host, and are not pure.
 """
 
-from sdjax.spec.accepting import Accepted, accept, commit
+from sdjax.spec.batch import Accepted, Batch, Step
+from sdjax.spec.by_hand import start
 from sdjax.spec.conformance import ConformanceError, check_proposer
-from sdjax.spec.methods import load_drafter
+from sdjax.spec.draft import Draft
+from sdjax.spec.proposer import News, Proposer
 from sdjax.spec.proposers.draft_model import DraftModel
 from sdjax.spec.proposers.merged import Merged
 from sdjax.spec.proposers.ngram import Ngram
 from sdjax.spec.proposers.recycle import Recycle
+from sdjax.spec.proposers.registry import load_drafter
 from sdjax.spec.proposers.suffix import Suffix
-from sdjax.spec.proposing import News, Proposer, propose
 from sdjax.spec.requests import Requests
-from sdjax.spec.scoring import Batch, Step, make_batch, score
-from sdjax.spec.setup import start
-from sdjax.spec.tree import Draft
+from sdjax.spec.step import accept, commit, make_batch, propose, score
 
 __all__ = [
     "Accepted",

@@ -20,12 +20,12 @@ from sdjax.config import Name
 from sdjax.models import Decoder, load_model
 from sdjax.outputs import SpecStats
 from sdjax.params import SamplingParams
-from sdjax.spec.accepting import Accepted, accept, commit
-from sdjax.spec.proposing import News, Proposer, absorb, check_settings, draft_next
+from sdjax.spec.batch import Accepted
+from sdjax.spec.by_hand import first_rows
+from sdjax.spec.draft import MAX_NODES, Draft
+from sdjax.spec.proposer import Proposer, check_settings
 from sdjax.spec.requests import NO_ROW, Requests
-from sdjax.spec.scoring import make_batch, score
-from sdjax.spec.setup import first_rows
-from sdjax.spec.tree import MAX_NODES, Draft
+from sdjax.spec.step import Assignment, accept, commit, make_batch, propose, score
 
 _ROWS = 6
 _NEIGHBOUR = 2  # the row of a request that shares the batch
@@ -86,7 +86,7 @@ class _Rig:
         self, proposer: Proposer, target: Decoder, weights: Any, prompts: Sequence[Sequence[int]], max_tokens: int
     ) -> None:
         self.proposer, self.target, self.name, self.max_tokens = proposer, target, type(proposer).__name__, max_tokens
-        self.weights = self._call("bind", jax.jit(proposer.bind), None, *target.lent) if weights is None else weights
+        self.weights = self._call("bind", jax.jit(proposer.bind), None, *target.shared) if weights is None else weights
         self.longest = max([[0] * _FEW, *prompts], key=np.size)
         self.verify, self.propose, self.reset = jax.jit(self._verify), jax.jit(self._propose), jax.jit(proposer.reset)
         # Which of the state's arrays have a row for each request.
@@ -169,7 +169,7 @@ class _Rig:
                 raise ValueError("the target's logits are not finite; load it in float32")
             if draft.count:
                 drafts[int(rows.length[place])] = self._checked(draft)
-            stats._add_step(decodes, int(accepted.step.nodes), int(accepted.depth), int(accepted.count))
+            stats.count_step(decodes, int(accepted.step.nodes), int(accepted.depth), int(accepted.count))
         self._check_untouched(before, state, live)
         return _Run(drafts, state, stats)
 
@@ -182,14 +182,19 @@ class _Rig:
     def _propose(
         self, weights: Any, state: Any, rows: Requests, own: Array, accepted: Accepted, features: Array, logits: Array
     ) -> tuple[Requests, Any]:
-        """A neighbour is left out as one with speculate=False is, so that it teaches nothing. It is drafted for all
-        the same, but the state that is kept is that of drafting without it."""
-        proposer, step, before = self.proposer, accepted.step, state
-        state = proposer.observe(state, rows, accepted.replace(count=jnp.where(own, accepted.count, 0)), logits)
+        """Returns drafts for all requests, and the state as if only the followed request had been there.
+
+        A neighbour is left out of the state as a request with speculate=False is, so it teaches the proposer nothing.
+        """
+        step, before = accepted.step, state
         allowance = jnp.where(own, step.known + step.nodes + step.samples, 0)
-        state = absorb(proposer, weights, state, rows, News(accepted, features, allowance))
-        drafted = draft_next(proposer, weights, state, rows, step.samples, rows.num_rows)[0]
-        state = draft_next(proposer, weights, state, rows, step.samples & own, rows.num_rows)[1]
+
+        def run(state: Any, assignment: Assignment) -> tuple[Requests, Any]:
+            return propose(self.proposer, weights, state, rows, accepted, features, logits, assignment)
+
+        _, state = run(state, Assignment(own, allowance, observes=True, absorbs=True))
+        drafted, _ = run(state, Assignment(step.samples, allowance, max_drafts=rows.num_rows))
+        _, state = run(state, Assignment(step.samples & own, allowance, max_drafts=rows.num_rows))
         self._check_kept(_STEP, before, state)
         return drafted, state
 

@@ -11,7 +11,7 @@ from sdjax.ops.linear import Matrix
 from sdjax.sampling import Context, process
 from sdjax.sampling.logprobs import Logprobs, logprobs_of
 from sdjax.sampling.masks import Masks
-from sdjax.spec.accepting import Accepted
+from sdjax.spec.batch import Accepted
 from sdjax.spec.requests import Requests
 
 

@@ -9,14 +9,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.sampling import Context, Rules, Sampling
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
-from sdjax.spec.tree import Draft
+from sdjax.spec.draft import Draft
 
 NO_ROW = 2**30  # past the end of any array, so a write to it is dropped
 
 _Tree = TypeVar("_Tree")
 
 
-class Effort(struct.PyTreeNode):
+class DraftBudget(struct.PyTreeNode):
     """The planner's word to a drafter that costs time. It is there only while drafting."""
 
     deep: Bool[Array, " all_rows"]  # whom it drafts for, by `row`
@@ -40,7 +40,7 @@ class Requests(struct.PyTreeNode):
     capacity: Int[Array, " rows"]  # how many slots those pages have
     draft: Draft  # what the next step verifies
     rules: Rules  # too large to copy, so `take` shares them whole
-    effort: Effort | None = None
+    budget: DraftBudget | None = None
 
     @property
     def num_rows(self) -> int:
@@ -69,10 +69,10 @@ class Requests(struct.PyTreeNode):
 
     def take(self, index: Int[Array, " n"]) -> "Requests":
         """Some of the rows. An index past the end gives a padding row, which is done."""
-        taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self.replace(rules=None, effort=None))
+        taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self.replace(rules=None, budget=None))
         real = index < self.num_rows
         return taken.replace(
-            row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real, rules=self.rules, effort=self.effort
+            row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real, rules=self.rules, budget=self.budget
         )
 
     def put(self, index: Int[Array, " n"], rows: "Requests") -> "Requests":

@@ -13,7 +13,7 @@ import numpy as np
 
 from sdjax._prompt_files import Record, read_records
 from sdjax.config import Name
-from sdjax.engine.prompts import PromptReader
+from sdjax.text.prompts import PromptReader
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,8 @@ from sdjax.models import Decoder
 from sdjax.ops import memory
 from sdjax.ops.backend import default_device
 from sdjax.params import SamplingParams
-from sdjax.spec import Requests, accept, commit, make_batch
-from sdjax.spec.scoring import step_logits
-from sdjax.spec.setup import RowFormat
+from sdjax.spec import Requests, accept, commit, make_batch, score
+from sdjax.spec.row_format import RowFormat
 from sdjax.train.openings import Opening
 
 _PAGE = 16
@@ -120,8 +119,9 @@ def _step(
     model: Decoder, cache: KVCache, requests: Requests, size: int, layers: tuple[int, ...]
 ) -> tuple[KVCache, Requests, tuple[Array, ...]]:
     batch = make_batch(requests, size)
-    step, (hidden, states, cache) = batch.step, model.extend(cache, batch.tokens, layers)
-    accepted = accept(step_logits(model.head, hidden, step, requests.num_rows), step, requests)
+    step = batch.step
+    logits, states, cache = score(model, cache, batch, layers, max_logits=requests.num_rows)
+    accepted = accept(logits, step, requests)
     cache, requests = commit(cache, requests, accepted)
     report = states.astype(jnp.bfloat16), step.first, step.start, step.known, requests.done, accepted.broken
     return cache, requests, report

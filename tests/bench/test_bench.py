@@ -8,7 +8,7 @@ from sdjax import bench
 from sdjax.bench import BenchPrompt, Timing, steps, sweeps
 from sdjax.bench.machine import Machine
 from sdjax.bench.steps import Case
-from sdjax.engine.runner import Runner
+from sdjax.core.device.runner import Runner
 from sdjax.spec import Ngram
 from tests.heads import head
 from tests.helpers import draft, greedy, small_llm, tiny, with_tokenizer

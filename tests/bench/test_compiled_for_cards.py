@@ -12,7 +12,7 @@ from sdjax.bench.absent import CompiledStep, kernels_of, waits_for_device
 from sdjax.bench.estimate import Estimate
 from sdjax.bench.shapes import SHAPES
 from sdjax.cli import main
-from sdjax.engine.sizing import temporary_bytes
+from sdjax.core.device.sizing import temporary_bytes
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend
 from sdjax.ops.cards import CARDS, absent_devices

@@ -11,7 +11,7 @@ import pytest
 from sdjax.bench.estimate import Estimate
 from sdjax.bench.shapes import folder_for
 from sdjax.cli import main
-from sdjax.engine import building
+from sdjax.core import build
 from sdjax.models import Checkpoint
 from sdjax.models.loading import load_decoder
 from sdjax.models.tensors import SHAPES_ONLY
@@ -118,7 +118,7 @@ def test_an_outline_has_the_shapes_of_the_loaded_model(quantized, devices):
 @pytest.fixture
 def on_a_card(monkeypatch):
     """`LLM` takes itself to be on a GPU, with the room that the test gives it."""
-    monkeypatch.setattr(building, "choose_backend", lambda kernels: Backend("gpu", "reference"))
+    monkeypatch.setattr(build, "choose_backend", lambda kernels: Backend("gpu", "reference"))
 
     def set_room(total, limit="gpu_memory_utilization=0.9"):
         monkeypatch.setattr(memory, "room", lambda devices, share, used: memory.Room(total, limit, total).less(used))

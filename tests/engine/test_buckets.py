@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from sdjax.engine.buckets import Buckets
-from sdjax.engine.plan import Limits
+from sdjax.core.scheduling.buckets import Buckets
+from sdjax.core.scheduling.plan import Limits
 
 pytestmark = pytest.mark.quick
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from sdjax.engine import conversations
+from sdjax.text import conversations
 from tests.helpers import SMOL
 from tests.tokenizer_kinds import tokenizer_of
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.engine.detokenizer import Detokenizer, Vocabulary
-from sdjax.engine.request import Request
+from sdjax.core.scheduling.sequence import Request
+from sdjax.text.detokenizer import Detokenizer, Vocabulary
 from tests.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick

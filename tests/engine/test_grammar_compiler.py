@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from sdjax import StructuredOutputsParams
-from sdjax.engine.grammar_compiler import GrammarCompiler, Source
+from sdjax.text.grammar_compiler import GrammarCompiler, Source
 from tests.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick
@@ -48,7 +48,7 @@ def test_a_constraint_that_fails_does_not_stop_the_next(compiled):
 def test_the_process_ends_while_a_constraint_compiles():
     script = """
 import threading
-from sdjax.engine.grammar_compiler import GrammarCompiler, Source
+from sdjax.text.grammar_compiler import GrammarCompiler, Source
 from tests.tokenizer_kinds import KINDS, tokenizer_of
 
 begun = threading.Event()

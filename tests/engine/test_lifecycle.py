@@ -17,7 +17,7 @@ import pytest
 
 from sdjax import LLM, SamplingParams
 from sdjax.bench.shapes import SHAPES
-from sdjax.engine.lock import YieldingLock
+from sdjax.frontend.lock import YieldingLock
 from sdjax.ops import cuda
 from tests.heads import head
 from tests.helpers import (

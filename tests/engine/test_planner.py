@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.engine.buckets import Buckets
-from sdjax.engine.costs import Load
-from sdjax.engine.plan import Limits
-from sdjax.engine.planner import Forecast, Planner
-from sdjax.engine.request import Request
-from sdjax.engine.steering import Steering
+from sdjax.core.scheduling.buckets import Buckets
+from sdjax.core.scheduling.cost_model import Load
+from sdjax.core.scheduling.draft_policy import Steering
+from sdjax.core.scheduling.plan import Limits
+from sdjax.core.scheduling.planner import Forecast, Planner
+from sdjax.core.scheduling.sequence import Request
 
 pytestmark = pytest.mark.quick
 

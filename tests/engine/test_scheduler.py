@@ -5,9 +5,9 @@ import random
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.engine.plan import Limits
-from sdjax.engine.request import Request
-from sdjax.engine.scheduler import Scheduler
+from sdjax.core.scheduling.plan import Limits
+from sdjax.core.scheduling.scheduler import Scheduler
+from sdjax.core.scheduling.sequence import Request
 
 pytestmark = pytest.mark.quick
 

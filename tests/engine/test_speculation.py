@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax import SamplingParams, SpecStats
 from sdjax.bench.steps import _Filler
-from sdjax.engine import building
+from sdjax.core import build
 from tests.helpers import (
     copy_of,
     draft,
@@ -97,7 +97,7 @@ def test_drafting_rests_under_load_and_catches_up_afterwards(like_gpu):
 
 
 def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
-    with mock.patch.object(building, "choose_drafter", wraps=building.choose_drafter) as choose:
+    with mock.patch.object(build, "choose_drafter", wraps=build.choose_drafter) as choose:
         llm = small_llm(tiny())
         llm.warmup(use_tqdm=False)
         (result,) = run(llm, [ids(8)], greedy())

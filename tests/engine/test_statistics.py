@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from sdjax.engine import statistics
+from sdjax.frontend import statistics
 from sdjax.v1.metrics.reader import Counter, Gauge, Histogram, Vector
 from tests.helpers import draft, generate, greedy, ids, shared_llm, small_llm, tiny
 

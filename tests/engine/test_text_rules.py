@@ -9,9 +9,9 @@ import pytest
 
 from sdjax import SamplingParams, StructuredOutputsParams
 from sdjax.config import Options
-from sdjax.engine.detokenizer import Vocabulary
-from sdjax.engine.intake import Intake
-from sdjax.engine.prompts import Prompt, PromptReader
+from sdjax.frontend.inputs import Intake
+from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.prompts import Prompt, PromptReader
 from tests.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick

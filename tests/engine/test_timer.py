@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from sdjax.engine import timer
+from sdjax.core import timer
 from tests.helpers import greedy, ids, shared_llm, tiny
 
 

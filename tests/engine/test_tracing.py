@@ -4,7 +4,7 @@ import html.parser
 import pytest
 
 from sdjax import SamplingParams, StructuredOutputsParams, spec
-from sdjax.engine.tracer import Tracer, Verdict
+from sdjax.frontend.tracer import Tracer, Verdict
 from sdjax.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from sdjax.tracing import Trace, TracedStep, TracedToken
 from tests.helpers import (

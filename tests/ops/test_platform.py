@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import SingleDeviceSharding
 
 from sdjax._cache_dir import cache_dir
-from sdjax.engine.weights import Weights
+from sdjax.core.device.weights import Weights
 from sdjax.ops import allocator, cuda, memory, native
 from tests.helpers import backend_or_skip, ids, reference_greedy, tiny
 

@@ -8,7 +8,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from sdjax.sampling import Context, Sampling, noise, process, sample
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
-from sdjax.spec.setup import RowFormat
+from sdjax.spec.row_format import RowFormat
 
 pytestmark = pytest.mark.quick
 

@@ -19,8 +19,8 @@ import pytest
 from benchmarks.server_soak import soak
 from sdjax.bench import serving
 from sdjax.cli import main
-from sdjax.engine.grammar_compiler import GrammarCompiler
 from sdjax.serve import Server
+from sdjax.text.grammar_compiler import GrammarCompiler
 from tests.helpers import assert_idle, ids
 from tests.serving import ENDLESS, address, ask, client, eventually, folder, sample, send_raw, served_llm
 

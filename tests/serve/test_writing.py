@@ -4,11 +4,11 @@ import pytest
 
 from sdjax import Logprob, SamplingParams
 from sdjax.config import Options
-from sdjax.engine.detokenizer import Vocabulary
-from sdjax.engine.intake import Intake
-from sdjax.engine.prompts import PromptReader
+from sdjax.frontend.inputs import Intake
 from sdjax.serve.reading import Order
 from sdjax.serve.writing import Chat, Completion
+from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.prompts import PromptReader
 from tests.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick

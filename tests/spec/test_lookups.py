@@ -9,7 +9,7 @@ import pytest
 from scipy.special import softmax
 
 from sdjax import SamplingParams, spec
-from sdjax.engine import timer
+from sdjax.core import timer
 from sdjax.models import load_model
 from sdjax.ops.control import top_k
 from sdjax.ops.linear import QuantizedMatrix

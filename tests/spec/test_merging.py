@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sdjax.spec import Draft, merging
-from sdjax.spec.calibration import Calibration, Evidence
+from sdjax.spec import Draft
+from sdjax.spec.proposers.merged import trees
+from sdjax.spec.proposers.merged.calibration import Calibration, Evidence
 from tests.drafts import paths_of
 
 pytestmark = pytest.mark.quick
@@ -45,8 +46,8 @@ def test_drafts_become_one_tree_of_the_likeliest_paths(size):
 
     @jax.jit
     def merge(drafts):
-        nodes = merging.pool(drafts)
-        return merging.best(nodes, nodes.odds.sum(2), size)[:2]
+        nodes = trees.pool(drafts)
+        return trees.best(nodes, nodes.odds.sum(2), size)[:2]
 
     tree, chances = jax.device_get(merge(drafts))
     for row in range(60):
@@ -60,7 +61,7 @@ def test_drafts_become_one_tree_of_the_likeliest_paths(size):
 def test_calibration_learns_whom_to_believe_for_greedy_and_sampled_requests_apart():
     """Two sources each claim 0.4 for a token of their own. The first is right far more often, but only when greedy."""
     random, truth = jnp.arange(8) >= 4, np.array([[0.8, 0.05, 0.15], [0.2, 0.5, 0.3]])
-    nodes = merging.pool([Draft(jnp.full((8, 1), token), jnp.full((8, 1), 0.4), jnp.ones(8, int)) for token in (0, 1)])
+    nodes = trees.pool([Draft(jnp.full((8, 1), token), jnp.full((8, 1), 0.4), jnp.ones(8, int)) for token in (0, 1)])
     evidence, rng = Evidence(jnp.zeros(8, int), nodes.path, nodes.parent, nodes.odds), np.random.default_rng(0)
     calibration, learn, late = Calibration.neutral(2), jax.jit(Calibration.learn), []
     for _ in range(300):
@@ -68,4 +69,4 @@ def test_calibration_learns_whom_to_believe_for_greedy_and_sampled_requests_apar
         calibration = learn(calibration, evidence, random, sampled, jnp.ones(8, int))
         late.append(calibration.values)
     odds = calibration.replace(values=np.mean(late[100:], axis=0)).odds(evidence, random)
-    np.testing.assert_allclose(merging.normalize(odds, nodes.parent)[::4], truth[:, :2], atol=0.04)
+    np.testing.assert_allclose(trees.normalize(odds, nodes.parent)[::4], truth[:, :2], atol=0.04)

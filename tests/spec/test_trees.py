@@ -8,7 +8,7 @@ import pytest
 
 from sdjax import SamplingParams
 from sdjax.spec import Draft, Proposer
-from sdjax.spec.tree import Tree
+from sdjax.spec.draft import Tree
 from tests.helpers import assert_idle, generate, greedy, ids, reference_greedy, run, small_llm, tiny
 
 

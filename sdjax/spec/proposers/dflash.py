@@ -17,12 +17,12 @@ from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.control import once
 from sdjax.ops.norm import Residual
-from sdjax.spec.fitting import Drafter, Fitting
-from sdjax.spec.growing import Network
-from sdjax.spec.heads import Bound, DraftVocabulary, Head, HeadProposer
-from sdjax.spec.proposing import News
+from sdjax.spec.draft import Draft
+from sdjax.spec.proposer import News
+from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.expansion import Network
+from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, FeatureProposer, Head
 from sdjax.spec.requests import Requests
-from sdjax.spec.tree import Draft
 
 # Settings that would change its arithmetic, and the values that do not.
 _NEUTRAL = {
@@ -56,7 +56,7 @@ class DFlashLayers(Head):
 
 
 @dataclasses.dataclass(frozen=True)
-class DFlash(HeadProposer):
+class DFlash(FeatureProposer):
     """Its state is its cache. The block is always as long as in training, however few of its tokens are drafted."""
 
     block: int = 16
@@ -67,10 +67,10 @@ class DFlash(HeadProposer):
     def scratch(self) -> int:
         return self.block - 1
 
-    def init(self, weights: Bound, paging: Paging) -> KVCache:
+    def init(self, weights: BoundHead, paging: Paging) -> KVCache:
         return empty_cache(weights.own.config, weights.own.dtype, weights.own.backend, paging)
 
-    def absorb(self, weights: Bound, state: KVCache, requests: Requests, news: News) -> KVCache:
+    def absorb(self, weights: BoundHead, state: KVCache, requests: Requests, news: News) -> KVCache:
         own, (runs, position) = weights.own, news.committed(requests)
         context = own.hidden_norm(own.fc(news.features_at(runs.row, position), runs.total))
         slots = state.slots(requests.table, runs.row, position, runs.live)
@@ -78,7 +78,7 @@ class DFlash(HeadProposer):
         heads = (layer.self_attn.project(context, angles, runs.total, own.backend) for layer in own.layers)
         return KVCache(tuple(pool.write(slots, each)[1] for pool, each in zip(state.layers, heads, strict=True)))
 
-    def propose(self, weights: Bound, state: KVCache, requests: Requests) -> tuple[Draft, KVCache]:
+    def propose(self, weights: BoundHead, state: KVCache, requests: Requests) -> tuple[Draft, KVCache]:
         own, rows, alive = weights.own, requests.num_rows, (~requests.done).astype(jnp.int32)
         runs, last = Runs.of(alive * self.block, rows * self.block), requests.length - 1
         tokens = jnp.where(runs.index == 0, requests.tokens_at(last[:, None])[runs.row, 0], self.mask_token)
@@ -95,35 +95,35 @@ class DFlash(HeadProposer):
         return self.grow(requests, Network(None, lambda _, depth, __: logits[:, depth]))[0], KVCache(pools)
 
 
-def recognizes(fitting: Fitting) -> bool:
-    return "dflash_config" in fitting.fields or fitting.fields.get("speculators_model_type") == "dflash"
+def recognizes(checkpoint: DrafterCheckpoint) -> bool:
+    return "dflash_config" in checkpoint.fields or checkpoint.fields.get("speculators_model_type") == "dflash"
 
 
-def prepare(fitting: Fitting) -> Drafter:
-    config, target, nested = fitting.layer_config(), fitting.target, fitting.fields.get("dflash_config")
-    fields = {**fitting.fields, **(nested if isinstance(nested, dict) else {})}
-    fitting.expect("hidden_size", config.hidden_size, target.hidden_size)
-    fitting.expect("number of target layers", fields.get("num_target_layers"), target.num_layers)
+def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+    config, target, nested = checkpoint.layer_config(), checkpoint.target, checkpoint.fields.get("dflash_config")
+    fields = {**checkpoint.fields, **(nested if isinstance(nested, dict) else {})}
+    checkpoint.expect("hidden_size", config.hidden_size, target.hidden_size)
+    checkpoint.expect("number of target layers", fields.get("num_target_layers"), target.num_layers)
     for name, neutral in _NEUTRAL.items():
         if fields.get(name) not in (None, neutral):
             raise ValueError(f"{name}={fields[name]!r} is not supported")
     if "speculators_model_type" in fields:
-        layers = fitting.feature_layers("aux_hidden_state_layer_ids", fields.get("aux_hidden_state_layer_ids"))
+        layers = checkpoint.feature_layers("aux_hidden_state_layer_ids", fields.get("aux_hidden_state_layer_ids"))
     else:  # the authors count layers' outputs
-        layers = fitting.feature_layers("target_layer_ids", fields.get("target_layer_ids"), shift=1)
+        layers = checkpoint.feature_layers("target_layer_ids", fields.get("target_layer_ids"), shift=1)
     block = check_int("block_size", fields.get("block_size", 8 if "speculators_model_type" in fields else 16), 2, 64)
     mask_token = check_int("mask_token_id", fields.get("mask_token_id"), 0, target.vocab_size - 1)
     stated = False if fields.get("sliding_window_non_causal") else fields.get("is_causal")
     causal = tuple(window is not None if stated is None else bool(stated) for window in config.windows)
 
     def build(tensors: Tensors, source: Source) -> DFlashLayers:
-        outputs, vocabulary = fitting.vocabulary(tensors)
+        outputs, vocabulary = checkpoint.vocabulary(tensors)
         embeds, projects = tensors.has("embed_tokens.weight", False), vocabulary or tensors.has("lm_head.weight", False)
         return DFlashLayers(config, source, len(layers), embeds, outputs if projects else None, vocabulary)
 
-    shape = fitting.shape(block - 1, config.max_length)
+    shape = checkpoint.proposer_settings(block - 1, config.max_length)
     proposer = DFlash(**shape, layers=layers, block=block, mask_token=mask_token, causal=causal)
-    return Drafter(proposer, fitting.loader(build, _rename))
+    return Drafter(proposer, checkpoint.loader(build, _rename))
 
 
 def _rename(name: str) -> str | None:

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
@@ -10,11 +11,12 @@ from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
 from sdjax.models.loading import load_decoder
-from sdjax.spec.fitting import Drafter, Fitting
-from sdjax.spec.growing import Grower, Level, Network
-from sdjax.spec.proposing import News
+from sdjax.ops.backend import Backend
+from sdjax.spec.draft import Draft
+from sdjax.spec.proposer import News
+from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.expansion import AutoregressiveProposer, Level, Network
 from sdjax.spec.requests import NO_ROW, Requests
-from sdjax.spec.tree import Draft
 
 
 class State(struct.PyTreeNode):
@@ -25,7 +27,7 @@ class State(struct.PyTreeNode):
 
 
 @dataclasses.dataclass(frozen=True)
-class DraftModel(Grower):
+class DraftModel(AutoregressiveProposer):
     """Its weights are a `Decoder`."""
 
     @property
@@ -77,15 +79,16 @@ class DraftModel(Grower):
         return draft, state.replace(cache=cache)
 
 
-def recognizes(fitting: Fitting) -> bool:
+def recognizes(checkpoint: DrafterCheckpoint) -> bool:
     return True
 
 
-def prepare(fitting: Fitting) -> Drafter:
-    checkpoint, config = fitting.checkpoint, fitting.checkpoint.config()
-    return Drafter(
-        DraftModel(**fitting.shape(context=config.max_length)),
-        lambda dtype, backend: load_decoder(
-            checkpoint, config, dtype, backend, fitting.load_format, fitting.options.quantized
-        ),
-    )
+def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+    config = checkpoint.files.config()
+
+    def load(dtype: np.dtype, backend: Backend) -> Decoder:
+        return load_decoder(
+            checkpoint.files, config, dtype, backend, checkpoint.load_format, checkpoint.options.quantized
+        )
+
+    return Drafter(DraftModel(**checkpoint.proposer_settings(context=config.max_length)), load)

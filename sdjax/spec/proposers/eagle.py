@@ -21,12 +21,12 @@ from sdjax.models.tensors import Tensors
 from sdjax.ops.attention import KVPool
 from sdjax.ops.control import once
 from sdjax.ops.norm import Residual
-from sdjax.spec.fitting import Drafter, Fitting
-from sdjax.spec.growing import Level, Network
-from sdjax.spec.heads import Bound, Head, HeadProposer
-from sdjax.spec.proposing import News
+from sdjax.spec.draft import Draft
+from sdjax.spec.proposer import News
+from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.expansion import Level, Network
+from sdjax.spec.proposers.features import BoundHead, FeatureProposer, Head
 from sdjax.spec.requests import NO_ROW, Requests
-from sdjax.spec.tree import Draft
 
 
 class EagleLayers(Head):
@@ -77,12 +77,12 @@ class State(struct.PyTreeNode):
 
 
 @dataclasses.dataclass(frozen=True)
-class Eagle(HeadProposer):
+class Eagle(FeatureProposer):
     @property
     def scratch(self) -> int:
         return (self.depth - 1) * self.width
 
-    def init(self, weights: Bound, paging: Paging) -> State:
+    def init(self, weights: BoundHead, paging: Paging) -> State:
         own, dtype = weights.own, weights.own.activation_dtype
         return State(
             empty_cache(own.config, own.dtype, own.backend, paging),
@@ -95,7 +95,7 @@ class Eagle(HeadProposer):
     def reset(self, state: State, row: Array, cached: Array) -> State:
         return state.replace(absorbed=state.absorbed.at[row].set(cached))
 
-    def absorb(self, weights: Bound, state: State, requests: Requests, news: News) -> State:
+    def absorb(self, weights: BoundHead, state: State, requests: Requests, news: News) -> State:
         step, page_size, each = news.accepted.step, state.cache.page_size, jnp.arange(requests.num_rows)
         seen, position = news.committed(requests)
         page = requests.table.at[seen.row, position // page_size].get(mode="clip")
@@ -123,7 +123,7 @@ class Eagle(HeadProposer):
             page_feature,
         )
 
-    def propose(self, weights: Bound, state: State, requests: Requests) -> tuple[Draft, State]:
+    def propose(self, weights: BoundHead, state: State, requests: Requests) -> tuple[Draft, State]:
         def logits(hidden: Array, depth: Array, live: Array) -> Array:
             return weights.project(weights.own.readout(hidden), live)
 
@@ -135,7 +135,7 @@ class Eagle(HeadProposer):
         return draft, state.replace(cache=cache)
 
 
-def _extend(weights: Bound, cache: KVCache, state: Array, batch: TokenBatch) -> tuple[KVCache, Array]:
+def _extend(weights: BoundHead, cache: KVCache, state: Array, batch: TokenBatch) -> tuple[KVCache, Array]:
     own = weights.own
     attends = paged_attends(own.config, own.backend, cache, batch.replace(first_seen=1))
     angles = once(own.config.rope.angles, batch.positions)
@@ -143,25 +143,25 @@ def _extend(weights: Bound, cache: KVCache, state: Array, batch: TokenBatch) -> 
     return KVCache(pools), hidden
 
 
-def recognizes(fitting: Fitting) -> bool:
+def recognizes(checkpoint: DrafterCheckpoint) -> bool:
     """The authors' config.json is that of an ordinary model with one layer."""
-    fields = fitting.fields
+    fields = checkpoint.fields
     if fields.get("model_type") == "eagle" or "eagle" in str(fields.get("architectures")).lower():
         return True
-    return fields.get("num_hidden_layers") == 1 and fitting.tensors(_rename).has("fc.weight", False)
+    return fields.get("num_hidden_layers") == 1 and checkpoint.tensors(_rename).has("fc.weight", False)
 
 
-def prepare(fitting: Fitting) -> Drafter:
-    config, target = fitting.layer_config(), fitting.target
-    fitting.expect("hidden_size", config.hidden_size, target.hidden_size)
+def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+    config, target = checkpoint.layer_config(), checkpoint.target
+    checkpoint.expect("hidden_size", config.hidden_size, target.hidden_size)
 
     def build(tensors: Tensors, source: Source) -> EagleLayers:
-        bias = tensors.has("fc.bias", bool(fitting.fields.get("bias", True)))
+        bias = tensors.has("fc.bias", bool(checkpoint.fields.get("bias", True)))
         embeds, projects = tensors.has("embed_tokens.weight", False), tensors.has("lm_head.weight", False)
         return EagleLayers(config, source, bias, embeds, projects)
 
-    proposer = Eagle(**fitting.shape(context=config.max_length), layers=(target.num_layers,))
-    return Drafter(proposer, fitting.loader(build, _rename))
+    proposer = Eagle(**checkpoint.proposer_settings(context=config.max_length), layers=(target.num_layers,))
+    return Drafter(proposer, checkpoint.loader(build, _rename))
 
 
 def _rename(name: str) -> str:

@@ -16,9 +16,9 @@ from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.attention import KVPool
 from sdjax.ops.norm import Residual
-from sdjax.spec.fitting import Drafter, Fitting
-from sdjax.spec.heads import DraftVocabulary, Head
+from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.eagle import Eagle
+from sdjax.spec.proposers.features import DraftVocabulary, Head
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
@@ -112,33 +112,40 @@ def default_layers(target: DecoderConfig) -> list[int]:
     return [2, target.num_layers // 2, target.num_layers - 3]
 
 
-def recognizes(fitting: Fitting) -> bool:
-    fields = fitting.fields
+def recognizes(checkpoint: DrafterCheckpoint) -> bool:
+    fields = checkpoint.fields
     named = "eagle3" in f"{fields.get('architectures')} {fields.get('speculators_model_type')}".lower()
     if named or "draft_vocab_size" in fields:
         return True
-    return fields.get("num_hidden_layers") == 1 and fitting.tensors(_rename).has("layers.0.hidden_norm.weight", False)
+    return fields.get("num_hidden_layers") == 1 and checkpoint.tensors(_rename).has(
+        "layers.0.hidden_norm.weight", False
+    )
 
 
-def prepare(fitting: Fitting) -> Drafter:
-    fields, config, target = fitting.fields, fitting.layer_config(), fitting.target
-    fitting.expect("target_hidden_size", fitting.size("target_hidden_size", config.hidden_size), target.hidden_size)
+def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+    fields, config, target = checkpoint.fields, checkpoint.layer_config(), checkpoint.target
+    checkpoint.expect(
+        "target_hidden_size", checkpoint.size("target_hidden_size", config.hidden_size), target.hidden_size
+    )
     nested = fields["eagle_config"] if isinstance(fields.get("eagle_config"), dict) else {}
     if nested.get("use_aux_hidden_state") is False:
         raise ValueError("use_aux_hidden_state=false is not supported")
-    layers = fitting.feature_layers(
+    layers = checkpoint.feature_layers(
         _LAYER_IDS, fields.get(_LAYER_IDS) or nested.get(_LAYER_IDS) or default_layers(target)
     )
     flags = {name: bool(fields.get(name)) for name in _FLAGS}
 
     def build(tensors: Tensors, source: Source) -> Eagle3Layers:
-        (outputs, vocabulary), same_size = fitting.vocabulary(tensors), config.hidden_size == target.hidden_size
+        (outputs, vocabulary), same_size = checkpoint.vocabulary(tensors), config.hidden_size == target.hidden_size
         embeds = tensors.has("embed_tokens.weight", False) or not same_size
         projects = tensors.has("lm_head.weight", True) or vocabulary or not same_size
         sizes = len(layers), target.hidden_size, outputs if projects else None
         return Eagle3Layers(Eagle3Config(config, *sizes, vocabulary, embeds, **flags), source)
 
-    return Drafter(Eagle(**fitting.shape(context=config.max_length), layers=layers), fitting.loader(build, _rename))
+    return Drafter(
+        Eagle(**checkpoint.proposer_settings(context=config.max_length), layers=layers),
+        checkpoint.loader(build, _rename),
+    )
 
 
 def _rename(name: str) -> str | None:

@@ -13,11 +13,11 @@ from jaxtyping import Array, Float
 from sdjax._checks import check_float
 from sdjax.models.layers import Linear, Source
 from sdjax.models.tensors import Tensors
-from sdjax.spec.fitting import Drafter, Fitting
-from sdjax.spec.growing import Network
-from sdjax.spec.heads import Bound, DraftVocabulary, Head, LastFeatureProposer
+from sdjax.spec.draft import Draft
+from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.expansion import Network
+from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, Head, LastFeatureProposer
 from sdjax.spec.requests import Requests
-from sdjax.spec.tree import Draft
 
 _FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 
@@ -55,7 +55,7 @@ class MedusaHeads(Head):
         return _rename(name, self.config.projection != "each")
 
 
-def head_logits(weights: Bound, head: int, x: Float[Array, "n hidden"], live: Array | None = None) -> Array:
+def head_logits(weights: BoundHead, head: int, x: Float[Array, "n hidden"], live: Array | None = None) -> Array:
     """Of the token `head` + 2 places after the one whose hidden state is x."""
     own = weights.own
     for layer in own.blocks[head].layers:
@@ -66,26 +66,26 @@ def head_logits(weights: Bound, head: int, x: Float[Array, "n hidden"], live: Ar
 
 @dataclasses.dataclass(frozen=True)
 class Medusa(LastFeatureProposer):
-    def propose(self, weights: Bound, state: Array, requests: Requests) -> tuple[Draft, Array]:
+    def propose(self, weights: BoundHead, state: Array, requests: Requests) -> tuple[Draft, Array]:
         hidden, live = state.at[requests.row].get(mode="clip"), (~requests.done).sum()
         network = Network(None, lambda _, depth, __: head_logits(weights, depth, hidden, live), unrolled=True)
         return self.grow(requests, network)[0], state
 
 
-def recognizes(fitting: Fitting) -> bool:
-    return fitting.fields.get("model_type") == "medusa" or "medusa_num_heads" in fitting.fields
+def recognizes(checkpoint: DrafterCheckpoint) -> bool:
+    return checkpoint.fields.get("model_type") == "medusa" or "medusa_num_heads" in checkpoint.fields
 
 
-def prepare(fitting: Fitting) -> Drafter:
-    fields, target, shared = fitting.fields, fitting.target, bool(fitting.fields.get("original_lm_head"))
+def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+    fields, target, shared = checkpoint.fields, checkpoint.target, bool(checkpoint.fields.get("original_lm_head"))
     for name in ("hidden_size", "vocab_size"):
-        fitting.expect(name, fields.get(name), getattr(target, name))
+        checkpoint.expect(name, fields.get(name), getattr(target, name))
 
     def rename(name: str) -> str | None:
         return _rename(name, shared)
 
     def build(tensors: Tensors, source: Source) -> MedusaHeads:
-        config = _read_config(fitting, tensors, shared)
+        config = _read_config(checkpoint, tensors, shared)
 
         def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
             whole = (target.vocab_size, target.hidden_size)
@@ -95,16 +95,19 @@ def prepare(fitting: Fitting) -> Drafter:
 
         return MedusaHeads(config, dataclasses.replace(source, read=read))
 
-    heads = _read_config(fitting, fitting.tensors(rename, _FILES), shared).heads
-    return Drafter(Medusa(**fitting.shape(heads), layers=(target.num_layers,)), fitting.loader(build, rename, _FILES))
+    heads = _read_config(checkpoint, checkpoint.tensors(rename, _FILES), shared).heads
+    return Drafter(
+        Medusa(**checkpoint.proposer_settings(heads), layers=(target.num_layers,)),
+        checkpoint.loader(build, rename, _FILES),
+    )
 
 
-def _read_config(fitting: Fitting, tensors: Tensors, shared: bool) -> MedusaConfig:
+def _read_config(checkpoint: DrafterCheckpoint, tensors: Tensors, shared: bool) -> MedusaConfig:
     """The tensors outrank config.json: the authors' says two heads where there are five."""
-    fields, target, original = fitting.fields, fitting.target, "medusa_num_heads" in fitting.fields
+    fields, target, original = checkpoint.fields, checkpoint.target, "medusa_num_heads" in checkpoint.fields
 
     def count(pattern: str, key: str, default: int) -> int:
-        stated = fitting.size(key, default)
+        stated = checkpoint.size(key, default)
         return next(i for i in itertools.count() if not tensors.has(pattern.format(i), i < stated))
 
     heads = count("blocks.{}.layers.0.weight", "medusa_num_heads" if original else "num_heads", 5)
@@ -112,7 +115,7 @@ def _read_config(fitting: Fitting, tensors: Tensors, shared: bool) -> MedusaConf
     if not heads:
         raise ValueError("it has no Medusa heads")
     projection = "each" if not shared else "shared" if tensors.has("lm_head.weight", True) else "borrowed"
-    outputs, vocabulary = fitting.size("truncated_vocab_size", target.vocab_size), None
+    outputs, vocabulary = checkpoint.size("truncated_vocab_size", target.vocab_size), None
     if outputs != target.vocab_size or tensors.has("token_map", False):
         vocabulary = DraftVocabulary(tensors.read_ids("token_map", outputs), target.vocab_size)
     bias = tensors.has("blocks.0.layers.0.bias", original or bool(fields.get("medusa_fc_bias")))

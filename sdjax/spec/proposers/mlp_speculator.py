@@ -11,11 +11,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sdjax.models.layers import Linear, RMSNorm, Source
-from sdjax.spec.fitting import Drafter, Fitting
-from sdjax.spec.growing import Level, Network
-from sdjax.spec.heads import Bound, Head, LastFeatureProposer
+from sdjax.spec.draft import Draft
+from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.expansion import Level, Network
+from sdjax.spec.proposers.features import BoundHead, Head, LastFeatureProposer
 from sdjax.spec.requests import Requests
-from sdjax.spec.tree import Draft
 
 _EPS = 1e-6
 
@@ -70,7 +70,7 @@ class MLPStages(Head):
 
 @dataclasses.dataclass(frozen=True)
 class MLPSpeculator(LastFeatureProposer):
-    def propose(self, weights: Bound, state: Array, requests: Requests) -> tuple[Draft, Array]:
+    def propose(self, weights: BoundHead, state: Array, requests: Requests) -> tuple[Draft, Array]:
         stages, last = weights.own, requests.tokens_at(requests.length[:, None] - 1)[:, 0]
         root = stages.advance(0, state.at[requests.row].get(mode="clip"), last, (~requests.done).sum())
 
@@ -81,26 +81,29 @@ class MLPSpeculator(LastFeatureProposer):
         return self.grow(requests, network)[0], state
 
 
-def recognizes(fitting: Fitting) -> bool:
-    return fitting.fields.get("model_type") == "mlp_speculator"
+def recognizes(checkpoint: DrafterCheckpoint) -> bool:
+    return checkpoint.fields.get("model_type") == "mlp_speculator"
 
 
-def prepare(fitting: Fitting) -> Drafter:
-    target, size = fitting.target, fitting.size
-    fitting.expect("emb_dim", size("emb_dim", 4096), target.hidden_size)
-    fitting.expect("vocab_size", size("vocab_size", 32000), target.vocab_size)
-    flags = (bool(fitting.fields.get(name)) for name in ("tie_weights", "scale_input"))
+def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+    target, size = checkpoint.target, checkpoint.size
+    checkpoint.expect("emb_dim", size("emb_dim", 4096), target.hidden_size)
+    checkpoint.expect("vocab_size", size("vocab_size", 32000), target.vocab_size)
+    flags = (bool(checkpoint.fields.get(name)) for name in ("tie_weights", "scale_input"))
     inner = size("inner_dim", 0, low=0) or target.hidden_size
     config = MLPConfig(target.hidden_size, inner, target.vocab_size, size("n_predict", 3), *flags)
-    load = fitting.loader(lambda _, source: MLPStages(config, source), functools.partial(_rename, config))
-    return Drafter(MLPSpeculator(**fitting.shape(config.stages), layers=(target.num_layers,)), load)
+    load = checkpoint.loader(lambda _, source: MLPStages(config, source), functools.partial(_rename, config))
+    return Drafter(MLPSpeculator(**checkpoint.proposer_settings(config.stages), layers=(target.num_layers,)), load)
 
 
 def _rename(config: MLPConfig, name: str) -> str | None:
     """Leaves out the copies of tied weights that a file may hold."""
     name = name.removeprefix("speculator.")
     found = re.match(r"(emb|head|ln|proj)\.(\d+)\.", name)
-    return None if config.tied and found and (found[1] == "proj") < int(found[2]) < config.stages else name
+    if not config.tied or not found:
+        return name
+    first_copy = 2 if found[1] == "proj" else 1  # The first projection has a shape of its own.
+    return None if first_copy <= int(found[2]) < config.stages else name
 
 
 def _at(layers: nnx.List, stage: int) -> Linear:

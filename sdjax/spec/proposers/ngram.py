@@ -5,9 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from sdjax.spec.proposing import Proposer
+from sdjax.spec.draft import Draft
+from sdjax.spec.proposer import Proposer
 from sdjax.spec.requests import Requests
-from sdjax.spec.tree import Draft
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,10 +16,10 @@ from sdjax.cache.batch import Runs
 from sdjax.cache.paged import Paging
 from sdjax.ops.control import map_rows, top_k
 from sdjax.sampling.noise import mix
-from sdjax.spec.accepting import Accepted
-from sdjax.spec.growing import Candidates, Grower, Level, Network
+from sdjax.spec.batch import Accepted
+from sdjax.spec.draft import Draft, Tree
+from sdjax.spec.proposers.expansion import AutoregressiveProposer, Candidates, Level, Network
 from sdjax.spec.requests import NO_ROW, Requests
-from sdjax.spec.tree import Draft, Tree
 
 _KEPT = 10  # candidates in a list
 _SLOTS = 2**16  # lists for each length of key
@@ -38,7 +38,7 @@ class Table(struct.PyTreeNode):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recycle(Grower):
+class Recycle(AutoregressiveProposer):
     """Its state is a `Table`, and a number for each row that keeps requests' keys apart unless they are `shared`."""
 
     shared: bool = True

@@ -15,11 +15,11 @@ from jaxtyping import Array, Int
 from sdjax.cache.paged import Paging
 from sdjax.ops.control import map_rows, top_k
 from sdjax.sampling.sampler import given_noise
-from sdjax.spec import merging
-from sdjax.spec.accepting import Accepted
-from sdjax.spec.proposing import Proposer
+from sdjax.spec.batch import Accepted
+from sdjax.spec.draft import Draft
+from sdjax.spec.proposer import Proposer
+from sdjax.spec.proposers.merged import trees
 from sdjax.spec.requests import NO_ROW, Requests
-from sdjax.spec.tree import Draft
 
 _SEGMENT = 192  # tokens
 _OVERLAP = 16  # that a segment repeats from the text before it
@@ -90,8 +90,8 @@ class Suffix(Proposer):
         chains = [Draft(jnp.maximum(tokens[:, i], 0), probs[:, i], lengths[:, i]) for i in range(count)]
         if not self.branches:
             return chains[0], state
-        nodes = merging.pool(chains)
-        return merging.best(nodes, (nodes.odds * jnp.array([[_MATCHES]])).sum(2), self.nodes)[0], state
+        nodes = trees.pool(chains)
+        return trees.best(nodes, (nodes.odds * jnp.array([[_MATCHES]])).sum(2), self.nodes)[0], state
 
 
 def _search(store: Array, tokens: Array, length: Array, own: Array, count: int, depth: int) -> tuple[Array, ...]:

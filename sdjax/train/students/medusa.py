@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from sdjax.models.layers import Source
-from sdjax.spec.heads import Bound
+from sdjax.spec.proposers.features import BoundHead
 from sdjax.spec.proposers.medusa import MedusaConfig, MedusaHeads, head_logits
 from sdjax.train.students.base import Borrowed, Lesson, Params, Student, flat
 
@@ -20,7 +20,7 @@ class MedusaStudent(Student):
         return {name: 0.1 * value if name.startswith("lm_heads") else value for name, value in params.items()}
 
     def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
-        weights, hidden = Bound(self._build(self.source(params)), None, None), flat(lesson.features)  # type: ignore[arg-type]
+        weights, hidden = BoundHead(self._build(self.source(params)), None, None), flat(lesson.features)  # type: ignore[arg-type]
         return [head_logits(weights, head, hidden).reshape(lesson.features.shape) for head in range(self.depth)]
 
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -1,0 +1,150 @@
+"""From options to a running engine. Whatever can be refused is refused before any weights are fetched."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdjax.config import Options, is_quantized
+from sdjax.core.core import Engine
+from sdjax.core.device.compiler import Compiler, use_persistent_cache
+from sdjax.core.device.runner import Runner
+from sdjax.core.device.sizing import DoesNotFit, Sizing, check_lengths, size_engine
+from sdjax.core.device.weights import Weights
+from sdjax.models import Checkpoint, Decoder, DecoderConfig
+from sdjax.models.loading import load_decoder
+from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.ops import allocator, memory
+from sdjax.ops.backend import Backend, choose_backend, default_device, make_mesh
+from sdjax.ops.sharded import bytes_per_device
+from sdjax.spec import Proposer
+from sdjax.spec.proposers.checkpoint import Drafter
+from sdjax.spec.proposers.registry import choose_drafter, with_forecasts
+from sdjax.text.detokenizer import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+class Blueprint(NamedTuple):
+    """All that the options settle before any weights are read."""
+
+    options: Options
+    checkpoint: Checkpoint
+    config: DecoderConfig
+    dtype: np.dtype
+    backend: Backend
+    drafter: Drafter | None
+    proposer: Proposer | None
+
+    @classmethod
+    def of(cls, options: Options, checkpoint: Checkpoint, config: DecoderConfig, backend: Backend) -> "Blueprint":
+        dtype, speculative = config.resolve_dtype(options.dtype), options.speculative_config
+        config.check_shards(backend.shards)
+        check_lengths(options, config)
+        if speculative is None:
+            return cls(options, checkpoint, config, dtype, backend, None, None)
+        drafter = choose_drafter(speculative, config, checkpoint.name, options.load_format, backend.on_cpu)
+        proposer = with_forecasts(drafter.proposer) if speculative.planned else drafter.proposer
+        return cls(options, checkpoint, config, dtype, backend, drafter, proposer)
+
+    def load_target(self, load_format: str | None = None) -> Decoder:
+        form = load_format or self.options.load_format, is_quantized(self.options.quantization)
+        return load_decoder(self.checkpoint, self.config, self.dtype, self.backend, *form)
+
+    def load_drafter(self) -> Any:
+        speculative = self.options.speculative_config
+        if self.drafter is None or speculative is None:
+            return None
+        split = speculative.draft_tensor_parallel_size > 1
+        return self.drafter.load(self.dtype, self.backend if split else self.backend.unsharded)
+
+
+def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig, tokenizer: Any) -> Engine:
+    allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode)
+    use_persistent_cache()
+    backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
+    blueprint, speculative = Blueprint.of(options, checkpoint, config, backend), options.speculative_config
+    if speculative and speculative.model and tokenizer is not None:
+        _check_same_tokens(tokenizer, checkpoint, Checkpoint(speculative.model, speculative.revision))
+    placement = backend.placement()
+    if not backend.on_cpu and blueprint.dtype == np.float32 and options.dtype == "auto":
+        logger.warning('The checkpoint is in float32. On a GPU, dtype="bfloat16" takes half the memory and is faster.')
+
+    allocator.keep_freed_memory(*placement.device_set)
+    target, drafter, sizing = _load_and_size(blueprint)
+    _log_sizes(sizing, options.max_model_len or config.max_length)
+    if options.enable_sleep_mode:
+        target.pin()
+        drafter.pin()
+
+    runner = Runner(target, drafter, sizing.programs, sizing.buckets, Compiler(placement, backend.mimics_gpu))
+    run_ahead = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
+    vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+    return Engine(runner, run_ahead, vocabulary, not options.disable_log_stats)
+
+
+def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing]:
+    """A refusal frees what was loaded, since a notebook keeps the traceback while the user tries other options."""
+    options, device, placement = blueprint.options, default_device(), blueprint.backend.placement()
+    with contextlib.ExitStack() as undo:
+        _check_target_fits(blueprint, None)
+        drafter = Weights(blueprint.load_drafter, device, placement)
+        undo.callback(drafter.drop)
+        if drafter.outline is not None:
+            _check_target_fits(blueprint, drafter.outline)
+        target = Weights(blueprint.load_target, device, placement)
+        undo.callback(target.drop)
+        held = bytes_per_device((target.outline, drafter.outline))
+        room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
+        sizing = _refuse_problem(size_engine(options, target.outline, drafter.outline, blueprint.proposer, room))
+        undo.pop_all()
+    if room and room.limit == allocator.limit_name() and sizing.fills_room:
+        share = options.gpu_memory_utilization
+        logger.warning("The engine gets less memory than gpu_memory_utilization=%s, because of %s", share, room.limit)
+    return target, drafter, sizing
+
+
+def _check_target_fits(blueprint: Blueprint, loaded_drafter: Any) -> None:
+    """Loading a model that is too large would end in XLA's own error, and only after the download."""
+    if blueprint.backend.on_cpu:
+        return
+    options, proposer = blueprint.options, blueprint.proposer
+    if loaded_drafter is None:
+        options, proposer = dataclasses.replace(options, speculative_config=None), None
+    target, devices = blueprint.load_target(SHAPES_ONLY), blueprint.backend.placement().device_set
+    if room := memory.room(devices, options.gpu_memory_utilization, bytes_per_device(loaded_drafter)):
+        _refuse_problem(size_engine(options, target, loaded_drafter, proposer, room.less(bytes_per_device(target))))
+
+
+def _refuse_problem(sizing: Sizing) -> Sizing:
+    if sizing.problem:
+        raise DoesNotFit(sizing.problem)
+    return sizing
+
+
+def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
+    limits = sizing.limits
+    if limits.max_model_len < wanted_length:
+        logger.warning(
+            "max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_length, limits.max_model_len
+        )
+    tokens, size = limits.num_pages * limits.page_size, limits.num_pages * sizing.page_bytes
+    logger.info("The KV cache holds %d tokens in %.2f GB", tokens, size / 1e9)
+    logger.info("A step holds up to %d requests and %d tokens", limits.rows, limits.tokens)
+
+
+def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None:
+    """Added tokens may differ: models of one family often have a few of their own."""
+    if draft == target or not draft.has_tokenizer():
+        return
+    theirs = draft.tokenizer()
+    added = ours.added_tokens_decoder.keys() | theirs.added_tokens_decoder.keys()
+    spellings = {index: token for token, index in theirs.get_vocab().items()}
+    for token, index in ours.get_vocab().items():
+        if spellings.get(index, token) != token and index not in added:
+            raise ValueError(
+                f"the draft model {draft} has another tokenizer than the target {target}: id {index} is "
+                f"{spellings[index]!r} there and {token!r} here; choose a draft model of the target's family"
+            )

@@ -1,0 +1,255 @@
+"""Shares a device's memory out between weights, steps and the KV cache.
+
+It needs only the shapes of the weights, so `sdjax estimate` gets the same answers as the engine.
+"""
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from sdjax.cache.allocator import pages_for
+from sdjax.config import Options, is_quantized
+from sdjax.core.device.programs import Programs
+from sdjax.core.scheduling.buckets import Buckets
+from sdjax.core.scheduling.plan import Limits
+from sdjax.models import Decoder, DecoderConfig
+from sdjax.ops import memory
+from sdjax.ops.memory import Room
+from sdjax.ops.sharded import bytes_per_device
+from sdjax.spec import Proposer
+from sdjax.spec.proposer import drafting_limit
+from sdjax.spec.row_format import table_width
+
+
+class _Tier(NamedTuple):
+    """The defaults of max_num_seqs and max_num_batched_tokens."""
+
+    rows: int
+    tokens: int
+
+
+_CPU_TIER = _Tier(32, 256)
+_GPU_TIERS = (_Tier(256, 2048), _Tier(128, 2048), _Tier(64, 1024), _Tier(32, 512), _Tier(16, 256))
+_STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
+_LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a whole token.
+_MARGIN = 2**28  # This covers fragmentation, and the constants of the programs.
+
+
+class DoesNotFit(ValueError):
+    """There is too little memory for an engine with these options."""
+
+
+class Sizing(NamedTuple):
+    """Bytes are those of each device."""
+
+    programs: Programs
+    buckets: Buckets
+    weight_bytes: int
+    step_bytes: int  # These are kept free for the requests' rows, and for what programs need while they run.
+    page_bytes: int  # One page takes these in the pools of target and drafter together.
+    fills_room: bool  # The KV cache would be larger if there were more memory.
+    problem: str | None  # This says why the engine cannot start, and what would help.
+
+    @property
+    def limits(self) -> Limits:
+        return self.programs.limits
+
+
+def check_lengths(options: Options, config: DecoderConfig) -> None:
+    length, tokens = options.max_model_len or config.max_length, options.max_num_batched_tokens
+    if length > config.max_length:
+        raise ValueError(f"max_model_len={length} exceeds the model's context of {config.max_length}; lower it")
+    if not options.enable_chunked_prefill and tokens and tokens < length:
+        raise ValueError(
+            f"without chunked prefill, max_num_batched_tokens={tokens} must be at least max_model_len={length}"
+        )
+
+
+def size_engine(
+    options: Options, target: Decoder, drafter: Any, proposer: Proposer | None, room: Room | None
+) -> Sizing:
+    """The models may be outlines. `room` is what their weights leave, or None if the device does not tell."""
+    if room is None and not (options.kv_cache_memory_bytes or options.num_gpu_blocks_override):
+        raise ValueError("cannot tell how much memory the device has; set kv_cache_memory_bytes")
+    return _Sizer(options, target, drafter, proposer, room).sizing()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sizer:
+    options: Options
+    target: Decoder
+    drafter: Any
+    proposer: Proposer | None
+    room: Room | None
+
+    def sizing(self) -> Sizing:
+        """With the largest steps that leave room for what the user has asked for."""
+        for tier in self._tiers():
+            sizing = self._sizing_at(tier)
+            if not sizing.problem:
+                break
+        return sizing
+
+    def _sizing_at(self, tier: _Tier) -> Sizing:
+        options, config = self.options, self.target.config
+        length = options.max_model_len or config.max_length
+        limits = self._limits(tier, length)
+        page_bytes = self._state_bytes(limits, pages=2) - self._state_bytes(limits, pages=1)
+        if not options.max_model_len:
+            length = self._longest_that_fits(tier, length, page_bytes) or length
+
+        limits = self._limits(tier, length)
+        limits = dataclasses.replace(limits, num_pages=self._pages(limits, page_bytes))
+        top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
+        buckets = Buckets.choose(limits, top, self.target.backend.like_gpu)
+        weight_bytes = bytes_per_device((self.target, self.drafter))
+        fills_room = not self._pool_is_stated and limits.num_pages < self._useful_pages(limits)
+        step_bytes = self._step_bytes(limits)
+        sizing = Sizing(self._programs(limits), buckets, weight_bytes, step_bytes, page_bytes, fills_room, None)
+        return sizing._replace(problem=self._problem(sizing))
+
+    @property
+    def _pool_is_stated(self) -> bool:
+        return bool(self.options.kv_cache_memory_bytes or self.options.num_gpu_blocks_override)
+
+    def _tiers(self) -> Sequence[_Tier]:
+        """Those that are worth trying, from the largest down."""
+        if self.target.backend.on_cpu:
+            return [_CPU_TIER]
+        if self.room is None or self._pool_is_stated:
+            return _GPU_TIERS
+        for index, tier in enumerate(_GPU_TIERS):
+            # The context is left out of it, since it may still be lowered.
+            if self._step_bytes(self._limits(tier, tier.tokens)) <= _STEPS_SHARE * self.room.bytes:
+                return _GPU_TIERS[index:]
+        return _GPU_TIERS[-1:]
+
+    def _longest_that_fits(self, tier: _Tier, context: int, page_bytes: int) -> int:
+        """A longer context needs more pages. Without chunked prefill it also leaves less memory for them."""
+        page_size = self.options.block_size
+
+        def falls_short(pages: int) -> bool:
+            return self._pages(self._limits(tier, min(context, pages * page_size)), page_bytes) < pages
+
+        most = pages_for(context, page_size)
+        if not falls_short(most):
+            return context
+        return page_size * bisect.bisect_left(range(1, most), True, key=falls_short)
+
+    def _limits(self, tier: _Tier, length: int) -> Limits:
+        """With no pages yet."""
+        options, proposer = self.options, self.proposer
+        speculative, absorber = options.speculative_config, proposer and proposer.absorber
+        tokens = options.max_num_batched_tokens or max(tier.tokens, options.max_num_seqs or 0)
+        if not options.enable_chunked_prefill:
+            tokens = max(tokens, length)
+        rows = options.max_num_seqs or min(tier.rows, tokens)
+        whole_step = options.max_num_batched_tokens or not self.target.backend.like_gpu
+        return Limits(
+            rows=rows,
+            tokens=tokens,
+            decode_tokens=None if whole_step else max(_LEAST_DECODE_TOKENS, 4 * rows),
+            num_pages=0,
+            page_size=options.block_size,
+            max_model_len=length,
+            chunked=options.enable_chunked_prefill,
+            nodes=proposer.nodes if proposer else 0,
+            scratch=proposer.scratch if proposer else 0,
+            drafting_limit=drafting_limit(proposer, length) if proposer else 0,
+            absorbing_limit=drafting_limit(absorber, length) if absorber else 0,
+            rest_at=speculative.disable_by_batch_size if speculative else None,
+            absorbs=proposer is not None and proposer.absorbs,
+            reads_features=proposer is not None and bool(proposer.feature_layers),
+            observes=proposer is not None and proposer.observes,
+            planned_depth=(absorber.depth if absorber else 0) if speculative and speculative.planned else None,
+        )
+
+    def _programs(self, limits: Limits) -> Programs:
+        speculative = self.options.speculative_config
+        bonus = not (speculative and speculative.disable_bonus_tokens)
+        processed = self.options.logprobs_mode != "raw_logprobs"
+        return Programs(self.target, self.drafter, self.proposer, limits, bonus, processed)
+
+    def _pages(self, limits: Limits, page_bytes: int) -> int:
+        options = self.options
+        if options.num_gpu_blocks_override:
+            return options.num_gpu_blocks_override
+        budget = options.kv_cache_memory_bytes
+        if not budget:
+            assert self.room
+            budget = memory.steady(self.room.bytes - self._step_bytes(limits))
+        return min(budget // page_bytes, self._useful_pages(limits))
+
+    def _useful_pages(self, limits: Limits) -> int:
+        """The rows cannot fill more, and a slot's index must fit 30 bits."""
+        of_all_rows = limits.rows * table_width(limits.max_model_len, limits.page_size, self.proposer)
+        return min(of_all_rows, 2**30 // limits.page_size)
+
+    def _state_bytes(self, limits: Limits, pages: int) -> int:
+        programs = self._programs(dataclasses.replace(limits, num_pages=pages))
+        return bytes_per_device(jax.eval_shape(programs.allocate))
+
+    def _step_bytes(self, limits: Limits) -> int:
+        """A CPU's pools get so small a share of its memory that nothing has to be kept free."""
+        if self.target.backend.on_cpu:
+            return 0
+        # While a program compiles, XLA times its products on copies of their operands.
+        largest_matrix = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((self.target, self.drafter)))
+        tuning = largest_matrix // self.target.backend.shards + 8 * limits.max_logits * self.target.config.vocab_size
+        running = temporary_bytes(limits, self.target.config, self.proposer)
+        return self._state_bytes(limits, pages=1) + max(tuning, running) + _MARGIN
+
+    def _problem(self, sizing: Sizing) -> str | None:
+        limits, room, on_cpu = sizing.limits, self.room, self.target.backend.on_cpu
+        held = limits.num_pages * limits.page_size
+        request_bytes = pages_for(limits.max_model_len, limits.page_size) * sizing.page_bytes
+        if held < limits.max_model_len and (self._pool_is_stated or on_cpu):
+            return (
+                f"max_model_len={limits.max_model_len} needs {request_bytes / 1e9:.3g} GB of KV cache, but the pool "
+                f"holds {held} tokens; lower max_model_len, free some memory, or raise kv_cache_memory_bytes or "
+                "num_gpu_blocks_override"
+            )
+        if room is None or on_cpu:
+            return None
+        if held < limits.max_model_len:
+            cache = f"a KV cache for max_model_len={limits.max_model_len} {request_bytes / 1e9:.3g} GB"
+            return self._too_large(sizing, cache, f"{room.limit} allows", room.bytes)
+        # As in vLLM, a stated pool is not held to gpu_memory_utilization, but JAX has to be able to allocate it.
+        pool_bytes = limits.num_pages * sizing.page_bytes
+        if self._pool_is_stated and pool_bytes + sizing.step_bytes > room.at_most:
+            return self._too_large(sizing, f"the KV cache {pool_bytes / 1e9:.3g} GB", "JAX can have", room.at_most)
+        return None
+
+    def _too_large(self, sizing: Sizing, cache: str, limit: str, left_by_weights: int) -> str:
+        return (
+            f"the model does not fit: on each device its weights take {sizing.weight_bytes / 1e9:.3g} GB, its steps "
+            f"{sizing.step_bytes / 1e9:.3g} GB and {cache}, but {limit} "
+            f"{(left_by_weights + sizing.weight_bytes) / 1e9:.3g} GB; try {', or '.join(self._remedies(sizing))}"
+        )
+
+    def _remedies(self, sizing: Sizing) -> list[str]:
+        options, held = self.options, sizing.limits.num_pages * sizing.limits.page_size
+        stated = ("kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_seqs", "max_num_batched_tokens")
+        remedies = {
+            f"max_model_len={held} or less": 0 < held < sizing.limits.max_model_len,
+            **{f"a lower {name}": bool(getattr(options, name)) for name in stated},
+            "enable_chunked_prefill=True": not options.enable_chunked_prefill,
+            "a smaller drafter": self.drafter is not None,
+            'dtype="bfloat16"': self.target.dtype.itemsize > 2,
+            'quantization="int8"': not is_quantized(options.quantization),
+            "a higher gpu_memory_utilization": options.gpu_memory_utilization < 0.95,
+            "more GPUs with tensor_parallel_size": True,
+        }
+        return [remedy for remedy, helps in remedies.items() if helps]
+
+
+def temporary_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | None) -> int:
+    """A bound on what one program needs beside its arguments. The factors are fitted to programs compiled for GPUs."""
+    drafted = limits.rows * (proposer.logits_per_request if proposer else 1)
+    distributions = limits.rows * limits.nodes * (proposer.distribution_size or 0) if proposer else 0
+    logits = max(limits.max_logits, drafted, min(256, limits.tokens)) * config.vocab_size
+    activations = limits.tokens * (config.intermediate_size + 2 * config.hidden_size)
+    return 16 * max(logits, activations) + 8 * distributions + 8 * limits.rows * limits.max_model_len

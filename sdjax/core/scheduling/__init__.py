@@ -1,0 +1,1 @@
+"""What each step does, and what becomes of its results. Nothing here uses JAX."""

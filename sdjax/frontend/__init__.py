@@ -1,0 +1,1 @@
+"""The front end: it owns text, request ids, seeds, outputs and statistics."""

@@ -1,0 +1,88 @@
+"""A draft is a tree of tokens under the last committed token, its root. A chain is the tree with no branches."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from sdjax.ops.control import short_loop
+from sdjax.ops.layout import MASK_BITS
+
+MAX_NODES = MASK_BITS - 1  # the root takes one bit of the attention mask
+
+
+class Draft(struct.PyTreeNode):
+    """Parents come before their children, so the first n nodes are a tree for any n: put the likeliest first."""
+
+    tokens: Int[Array, "rows nodes"]
+    probs: Float[Array, "rows nodes"]  # the estimated chance that a node is accepted, given that its parent is
+    count: Int[Array, " rows"]  # how many of the nodes are proposed
+    parents: Int[Array, "rows nodes"] | None = None  # -1 is the root. None is a chain, whose cache needs no tidying.
+    # For the standard rejection sampler: what each token was drawn from, with noise independent of the target's.
+    distributions: Float[Array, "rows nodes vocab"] | None = None
+
+    @classmethod
+    def empty(cls, rows: int, nodes: int, branches: bool) -> "Draft":
+        zeros = jnp.zeros((rows, nodes), jnp.int32)
+        return cls(zeros, zeros.astype(jnp.float32), jnp.zeros(rows, jnp.int32), zeros if branches else None)
+
+
+class Tree(struct.PyTreeNode):
+    """A draft's shape. The root has logits too, so here it is node 0, and draft token i is node i + 1.
+
+    In shapes, `nodes` counts a draft's tokens, and `tree` is one more.
+    """
+
+    parents: Int[Array, "rows tree"]  # the root is its own parent
+    bits: Int[Array, "rows tree 2"]  # bit j: node j is this node or an ancestor of it
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Tree":
+        rows, size = len(draft.tokens), draft.tokens.shape[1] + 1
+        node = jnp.broadcast_to(jnp.arange(size), (rows, size))
+        before = jnp.maximum(node - 1, 0)
+        if draft.parents is None:
+            return cls(before, _pack(jnp.broadcast_to(jnp.tri(size, dtype=bool), (rows, size, size))))
+        parents = jnp.clip(jnp.pad(draft.parents + 1, ((0, 0), (1, 0))), 0, before)
+
+        # Each round adds the ancestors of the farthest known ancestor, which doubles how far up a node's bits reach.
+        def double_reach(_: Array, reach: tuple[Array, Array]) -> tuple[Array, Array]:
+            bits, far = reach
+            return bits | _along_nodes(bits, far[..., None]), _along_nodes(far, far)
+
+        own = _pack(jnp.broadcast_to(jnp.eye(size, dtype=bool), (rows, size, size)))
+        bits, _ = short_loop(0, (size - 1).bit_length(), double_reach, (own, parents))
+        return cls(parents, bits)
+
+    @property
+    def depths(self) -> Int[Array, "rows tree"]:
+        return jax.lax.population_count(self.bits).sum(-1) - 1
+
+    @property
+    def ancestry(self) -> Bool[Array, "rows tree tree"]:
+        """[r, i, j]: node j is node i or an ancestor of it."""
+        node = jnp.arange(self.parents.shape[1])
+        return ((self.bits[:, :, node // 32] >> (node % 32)[None, None, :]) & 1) == 1
+
+    def holds_from_root(self, flags: Bool[Array, "rows tree"]) -> Bool[Array, "rows tree"]:
+        """Whether a node and all its ancestors have their flag set."""
+        unflagged_on_path = self.bits & ~_pack(flags)[:, None]
+        return (unflagged_on_path == 0).all(-1)
+
+    def paths(self, row: Int[Array, " n"], end: Int[Array, " n"]) -> Int[Array, "n tree"]:
+        """The way from the root to each `end`: its node at each depth, then zeros."""
+        size = self.parents.shape[1]
+        node = jnp.broadcast_to(jnp.arange(size), (len(row), size))
+        words = jnp.take_along_axis(self.bits.at[row, end].get(mode="clip"), node // 32, 1)
+        depth = jnp.where(((words >> (node % 32)) & 1) == 1, self.depths[row], size)
+        return jnp.zeros_like(node).at[jnp.arange(len(row))[:, None], depth].set(node, mode="drop")
+
+
+def _along_nodes(values: Array, nodes: Array) -> Array:
+    return jnp.take_along_axis(values, nodes, 1, mode="promise_in_bounds")
+
+
+def _pack(flags: Bool[Array, "*batch nodes"]) -> Int[Array, "*batch 2"]:
+    padding = [(0, 0)] * (flags.ndim - 1) + [(0, MASK_BITS - flags.shape[-1])]
+    words = jnp.pad(flags, padding).reshape(*flags.shape[:-1], 2, 32).astype(jnp.int32)
+    return (words << jnp.broadcast_to(jnp.arange(32), words.shape)).sum(-1)

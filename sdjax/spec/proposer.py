@@ -1,0 +1,188 @@
+"""The protocol that every drafting method follows, and the limits that hold for all of them."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from sdjax._checks import check_int
+from sdjax.cache.batch import Runs
+from sdjax.cache.paged import Paging
+from sdjax.models import DecoderConfig
+from sdjax.ops.linear import Matrix
+from sdjax.spec.batch import Accepted
+from sdjax.spec.draft import MAX_NODES, Draft
+from sdjax.spec.requests import NO_ROW, Requests
+
+ProposerState: TypeAlias = PyTree  # Its form is the proposer's own, and never changes.
+
+
+class News(NamedTuple):
+    """What a step gives a proposer to absorb."""
+
+    accepted: Accepted
+    features: Float[Array, "size features"]  # of each token in the step's batch; with no feature layers, only a size
+    allowance: Int[Array, " rows"]  # how many tokens each request may absorb, `size` in all. One that rested gets more.
+
+    def committed(self, requests: Requests) -> tuple[Runs, Int[Array, " size"]]:
+        """The positions whose features the step computed and kept: a run for each request, and each position."""
+        start = self.accepted.step.start
+        runs = Runs.of(jnp.where(self.allowance > 0, requests.computed - start, 0), len(self.features))
+        return runs, start[runs.row] + runs.index
+
+    def features_at(self, row: Int[Array, " n"], position: Int[Array, " n"]) -> Float[Array, "n features"]:
+        """Of committed positions."""
+        return self.features.at[self.accepted.batch_index(row, position)].get(mode="clip")
+
+    def unabsorbed(self, requests: Requests, absorbed: Int[Array, " rows"]) -> Runs:
+        """The tokens after the first `absorbed` that have a slot and fit the allowance, the newly sampled included."""
+        goal = jnp.where(self.accepted.step.samples, requests.length, requests.computed)
+        return Runs.of(jnp.clip(jnp.minimum(goal, requests.capacity) - absorbed, 0, self.allowance), len(self.features))
+
+
+@dataclasses.dataclass(frozen=True)
+class Proposer(abc.ABC):
+    """A drafting method: static settings and pure functions. Only `propose` has to be written.
+
+    `weights` and `state` are pytrees of its own. State that is kept per request is indexed by `requests.row`, which
+    for a padding row lies past the end: read with mode="clip" and write with mode="drop".
+    """
+
+    depth: int  # the most tokens on one path of a draft
+    max_length: int | None = dataclasses.field(default=None, kw_only=True)  # no draft reaches past this length
+
+    @property
+    def branches(self) -> bool:
+        """Whether its drafts have `parents`."""
+        return False
+
+    @property
+    def nodes(self) -> int:
+        """The width of its drafts."""
+        return self.depth
+
+    @property
+    def scratch(self) -> int:
+        """How many slots past a request's length it writes in a KV cache of its own."""
+        return 0
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        """The target's layers whose inputs `absorb` gets as features."""
+        return ()
+
+    @property
+    def distribution_size(self) -> int | None:
+        """The target's vocabulary size, if its drafts have `distributions`."""
+        return None
+
+    @property
+    def absorbs(self) -> bool:
+        return type(self).absorb is not Proposer.absorb
+
+    @property
+    def observes(self) -> bool:
+        return type(self).observe is not Proposer.observe
+
+    @property
+    def absorber(self) -> "Proposer | None":
+        """Itself, or the part of it that has to take in every committed token before it can draft."""
+        return self if self.absorbs else None
+
+    @property
+    def logits_per_request(self) -> int:
+        """How many rows of logits it holds at a time for each request. The engine keeps memory free for them."""
+        return 1
+
+    @property
+    def source_proposers(self) -> tuple["Proposer", ...]:
+        """Those whose drafts make up its own. Traces name them."""
+        return (self,)
+
+    def odds_by_source(self, state: Any, requests: Requests) -> Float[Array, "rows nodes sources"]:
+        """What each of `source_proposers` claimed for each node of the drafts, or 0 if it did not draft that node."""
+        return jnp.ones((*requests.draft.tokens.shape, 1))
+
+    def planner_forecast(self, state: Any) -> Array | None:
+        """What the planner needs to know of each row's draft. A proposer that has none is wrapped in `Merged`."""
+        return None
+
+    def bind(self, weights: Any, embedding: Matrix, head: Matrix) -> Any:
+        """The `weights` that its other functions get: its own, with what it borrows of the target's."""
+        return weights
+
+    def init(self, weights: Any, paging: Paging) -> Any:
+        """The state with no requests. `weights` has only shapes and types: the values may be asleep."""
+        return ()
+
+    def reset(self, state: Any, row: Int[Array, " n"], cached: Int[Array, " n"]) -> Any:
+        """New requests take these rows. The pages of their first `cached` tokens were absorbed by other requests."""
+        return state
+
+    def absorb(self, weights: Any, state: Any, requests: Requests, news: News) -> Any:
+        """Takes in what has been committed: prompt chunks, accepted drafts and the target's own tokens."""
+        return state
+
+    def observe(self, state: Any, requests: Requests, accepted: Accepted, logits: Float[Array, "size vocab"]) -> Any:
+        """Learns from the target's logits after each root and node, which are laid out by `accepted.step.scored`.
+
+        The step is committed, and `requests.draft` still has the tokens and parents that it verified. Requests for
+        which `accepted.count` is 0 are to be left out. Steps in which drafting rests are not observed.
+        """
+        return state
+
+    def forget(self, state: Any) -> Any:
+        """Drops what it has kept of requests' text for the sake of later requests."""
+        return state
+
+    @abc.abstractmethod
+    def propose(self, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:
+        """A draft for each of the requests. Padding rows are marked done, and come last."""
+
+
+def absorb(proposer: Proposer, weights: Any, state: Any, requests: Requests, news: News) -> Any:
+    """Calls `proposer.absorb` for the requests that were in the step and are short enough to be drafted for."""
+    active = _within_limit(proposer, requests) & (news.accepted.step.known > 0)
+    return proposer.absorb(weights, state, requests, news._replace(allowance=jnp.where(active, news.allowance, 0)))
+
+
+def draft_for(
+    proposer: Proposer, weights: Any, state: Any, requests: Requests, wanted: Bool[Array, " rows"], size: int
+) -> tuple[Draft, Any, Int[Array, " size"]]:
+    """Calls `proposer.propose` for at most `size` requests. Returns the drafts, the state, and each draft's place."""
+    has_room = requests.length + proposer.scratch <= requests.capacity
+    wanted &= ~requests.done & has_room & _within_limit(proposer, requests)
+    (index,) = jnp.nonzero(wanted, size=size, fill_value=NO_ROW)
+    draft, state = proposer.propose(weights, state, requests.take(index))
+    if draft.tokens.shape != (size, proposer.nodes) or (draft.parents is not None) != proposer.branches:
+        raise ValueError(
+            f"{type(proposer).__name__} declares nodes={proposer.nodes} and branches={proposer.branches}, but for "
+            f"{size} rows it drafted tokens of shape {draft.tokens.shape}, "
+            f"{'without' if draft.parents is None else 'with'} parents"
+        )
+    return draft.replace(count=jnp.clip(draft.count, 0, proposer.nodes)), state, index
+
+
+def check_settings(proposer: Proposer, target: DecoderConfig) -> None:
+    for name in ("depth", "nodes", "scratch"):
+        check_int(f"a proposer's {name}", getattr(proposer, name), 0)
+    if not 1 <= proposer.depth <= proposer.nodes <= MAX_NODES:
+        raise ValueError(
+            f"a proposer needs 1 <= depth <= nodes <= {MAX_NODES}, not {proposer.depth} and {proposer.nodes}"
+        )
+    if not all(0 <= layer <= target.num_layers for layer in proposer.feature_layers):
+        raise ValueError(f"feature_layers={proposer.feature_layers} must lie between 0 and {target.num_layers}")
+    # A window cuts by slot, which within a tree is not the position.
+    if proposer.branches and any(window and window <= proposer.depth for window in target.windows):
+        raise ValueError(f"trees of depth={proposer.depth} do not fit in the target's sliding window; lower the depth")
+
+
+def drafting_limit(proposer: Proposer, max_model_len: int) -> int:
+    """The longest request that still gets a draft."""
+    return min(max_model_len, proposer.max_length or max_model_len) - proposer.depth
+
+
+def _within_limit(proposer: Proposer, requests: Requests) -> Bool[Array, " rows"]:
+    return requests.length <= drafting_limit(proposer, requests.tokens.shape[1] - 1)

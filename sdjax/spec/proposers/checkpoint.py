@@ -1,0 +1,124 @@
+"""What a drafting method is given to set itself up from a checkpoint, and what it gives back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdjax._checks import check_int
+from sdjax.config import SpeculativeConfig
+from sdjax.models import Checkpoint, DecoderConfig
+from sdjax.models.kernel_check import with_checked_kernels
+from sdjax.models.layers import Source
+from sdjax.models.named import NamedWeights
+from sdjax.models.tensors import SHAPES_ONLY, Tensors, open_tensors
+from sdjax.ops.backend import Backend
+from sdjax.spec.draft import MAX_NODES
+from sdjax.spec.proposer import Proposer
+from sdjax.spec.proposers.features import DraftVocabulary
+
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_USUAL_DEPTH = 5
+
+
+class Drafter(NamedTuple):
+    proposer: Proposer
+    load: Callable[[np.dtype, Backend], NamedWeights | None] = lambda dtype, backend: None
+
+
+@dataclasses.dataclass(frozen=True)
+class DrafterCheckpoint:
+    """A drafter's checkpoint beside its target. A ValueError that is raised here is reported with the names of both."""
+
+    options: SpeculativeConfig
+    files: Checkpoint
+    fields: Mapping[str, Any]  # its config.json
+    target: DecoderConfig
+    load_format: str
+    deepest: int | None = None  # bounds a depth that the options leave open
+
+    def size(self, name: str, default: int | None = None, low: int = 1) -> int:
+        value = self.fields.get(name)
+        return check_int(f"{name} in config.json", default if value is None else value, low)
+
+    def expect(self, name: str, value: Any, of_target: Any) -> None:
+        if value is not None and value != of_target:
+            raise ValueError(f"its {name} is {value!r}, but the target's is {of_target}")
+
+    def layer_config(self) -> DecoderConfig:
+        """Of a drafter that is made of decoder layers. `speculators` and vLLM nest it."""
+        nested = (self.fields.get(key) for key in ("transformer_layer_config", "model"))
+        fields = next((inner for inner in nested if isinstance(inner, dict)), self.fields)
+        config = DecoderConfig.from_hugging_face(
+            {key: value for key, value in fields.items() if key != "architectures"}
+        )
+        self.expect("vocab_size", config.vocab_size, self.target.vocab_size)
+        return config
+
+    def feature_layers(self, name: str, ids: Any, shift: int = 0) -> tuple[int, ...]:
+        if not isinstance(ids, list | tuple) or not ids:
+            raise ValueError(f"{name} in config.json must be a list of the target's layers, not {ids!r}")
+        return tuple(check_int(f"each of {name}", one, -shift, self.target.num_layers - shift) + shift for one in ids)
+
+    def proposer_settings(self, deepest: int | None = None, context: int | None = None) -> dict[str, Any]:
+        """The settings of an `AutoregressiveProposer`. An unstated depth is the checkpoint's own."""
+        options = self.options
+        depth = options.num_speculative_tokens or self._suggested_depth() or deepest or _USUAL_DEPTH
+        if not options.num_speculative_tokens:
+            depth = min(depth, deepest or depth, options.num_tree_nodes or depth, self.deepest or depth)
+        if deepest and depth > deepest:
+            raise ValueError(f"it drafts at most {deepest} tokens, fewer than num_speculative_tokens={depth}")
+        if context and (options.max_model_len or 0) > context:
+            raise ValueError(f"the speculative max_model_len={options.max_model_len} exceeds its context of {context}")
+        return {
+            "depth": depth,
+            "tree_nodes": options.num_tree_nodes,
+            "vocab_size": self.target.vocab_size,
+            "independent": options.rejection_sample_method == "standard",
+            "max_length": options.max_model_len or context,
+        }
+
+    def tensors(self, rename: Callable[[str], str | None] = str, other_files: Sequence[str] = ()) -> Tensors:
+        return open_tensors(self.files, self.load_format, rename, (*other_files, *_PICKLES))
+
+    def loader(
+        self,
+        build: Callable[[Tensors, Source], NamedWeights],
+        rename: Callable[[str], str | None] = str,
+        other_files: Sequence[str] = (),
+    ) -> Callable[[np.dtype, Backend], NamedWeights]:
+        """Loading is strict: a tensor that `build` does not read is an error."""
+
+        def load(dtype: np.dtype, backend: Backend) -> NamedWeights:
+            tensors, outline = self.tensors(rename, other_files), self.load_format == SHAPES_ONLY
+            model = build(
+                tensors, Source(tensors.read, dtype, backend, quantized=self.options.quantized, outline=outline)
+            )
+            tensors.check_all_read()
+            return model if outline else with_checked_kernels(model)
+
+        return load
+
+    def vocabulary(self, tensors: Tensors) -> tuple[int, DraftVocabulary | None]:
+        """How many logits it has, and which. `d2t` holds offsets; `t2d` says the same as a mask."""
+        whole = self.target.vocab_size
+        size = self.size("draft_vocab_size", whole)
+        offsets = tensors.read_ids("d2t", size) if size != whole or tensors.has("d2t", False) else 0
+        ids = np.arange(size) + offsets
+        if tensors.has("t2d", False):
+            mask = tensors.read_ids("t2d", whole)
+            if size != whole and not np.array_equal(np.flatnonzero(mask), np.sort(ids)):
+                raise ValueError("its tensors d2t and t2d name different tokens")
+        return size, None if np.array_equal(ids, np.arange(whole)) else DraftVocabulary(ids, whole)
+
+    def _suggested_depth(self) -> int | None:
+        try:
+            return check_int(
+                "speculative_tokens",
+                self.fields["speculators_config"]["proposal_methods"][0]["speculative_tokens"],
+                1,
+                MAX_NODES,
+            )
+        except (LookupError, TypeError):
+            return None

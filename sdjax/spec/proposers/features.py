@@ -1,0 +1,97 @@
+"""What the drafters that read the target's hidden states have in common."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sdjax.cache.paged import Paging
+from sdjax.models.layers import Linear, Source
+from sdjax.models.named import NamedWeights
+from sdjax.ops.linear import Matrix
+from sdjax.spec.proposer import News
+from sdjax.spec.proposers.expansion import AutoregressiveProposer
+from sdjax.spec.requests import NO_ROW, Requests
+
+
+class DraftVocabulary:
+    """The target's ids of a drafter's logits, where it has only some. It is a setting and no weight."""
+
+    def __init__(self, ids: np.ndarray, target_size: int) -> None:
+        if not 0 <= ids.min() <= ids.max() < target_size or len(np.unique(ids)) != len(ids):
+            raise ValueError(f"its draft vocabulary must name different ids below {target_size}")
+        self.ids, self._columns = ids, np.full(target_size, -1, np.int32)
+        self._columns[ids] = np.arange(len(ids))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DraftVocabulary) and np.array_equal(self._columns, other._columns)
+
+    def __hash__(self) -> int:
+        return hash(self.ids[:64].tobytes())
+
+    def spread(self, logits: Float[Array, "n draft_vocab"]) -> Float[Array, "n vocab"]:
+        """Under the target's ids, so that the request's rules and noise apply as they do to the target."""
+        return jnp.where(self._columns[None, :] >= 0, logits[:, np.maximum(self._columns, 0)], -jnp.inf)
+
+
+class Head(NamedWeights):
+    """An embedding or output projection that its checkpoint lacks is the target's."""
+
+    def __init__(
+        self,
+        source: Source,
+        hidden_size: int,
+        embeddings: int | None = None,
+        outputs: int | None = None,
+        vocabulary: DraftVocabulary | None = None,
+    ) -> None:
+        super().__init__(source)
+        self.hidden_size, self.vocabulary = hidden_size, vocabulary
+        self.embed_tokens = Linear(source, hidden_size, {"embed_tokens": embeddings}) if embeddings else None
+        self.lm_head = Linear(source, hidden_size, {"lm_head": outputs}) if outputs else None
+
+    def spread(self, logits: Array) -> Array:
+        return self.vocabulary.spread(logits) if self.vocabulary else logits
+
+
+class BoundHead(NamedTuple):
+    """A head with what it may borrow. The target's arrays arrive with each call, so they follow its updates."""
+
+    own: Any
+    embedding: Matrix
+    head: Matrix
+
+    def embed(self, tokens: Int[Array, " n"]) -> Float[Array, "n hidden"]:
+        own = self.own.embed_tokens
+        return (own.embed(tokens) if own else self.embedding.take(tokens)).astype(self.own.activation_dtype)
+
+    def project(self, hidden: Float[Array, "n hidden"], live: Array | None = None) -> Float[Array, "n vocab"]:
+        return self.own.spread((self.own.lm_head.matrix if self.own.lm_head else self.head).apply(hidden, live))
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureProposer(AutoregressiveProposer):
+    """Its weights are `BoundHead`."""
+
+    layers: tuple[int, ...] = ()
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        return self.layers
+
+    def bind(self, weights: Any, embedding: Matrix, head: Matrix) -> BoundHead:
+        return BoundHead(weights, embedding, head)
+
+
+@dataclasses.dataclass(frozen=True)
+class LastFeatureProposer(FeatureProposer):
+    """Its state is the feature from which each request's last token was sampled."""
+
+    def init(self, weights: BoundHead, paging: Paging) -> Float[Array, "rows features"]:
+        return jnp.zeros((paging.rows, weights.own.hidden_size), weights.own.activation_dtype)
+
+    def absorb(self, weights: BoundHead, state: Array, requests: Requests, news: News) -> Array:
+        last = news.features_at(jnp.arange(requests.num_rows), requests.computed - 1)
+        return state.at[jnp.where(news.allowance > 0, requests.row, NO_ROW)].set(last, mode="drop")

@@ -1,0 +1,164 @@
+"""Several proposers as one: their drafts are merged, and ranked by calibrated chances that the planner also reads."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float
+
+from sdjax.cache.paged import Paging
+from sdjax.ops.linear import Matrix
+from sdjax.spec.batch import Accepted
+from sdjax.spec.draft import MAX_NODES, Draft, Tree
+from sdjax.spec.proposer import News, Proposer, absorb, draft_for
+from sdjax.spec.proposers.merged import trees
+from sdjax.spec.proposers.merged.calibration import Calibration, Evidence
+from sdjax.spec.requests import Requests, put_rows
+
+
+class State(struct.PyTreeNode):
+    sources: tuple[Any, ...]
+    calibration: Calibration
+    evidence: Evidence
+    # A row holds the three fields of the planner's `Forecast` side by side, so that the host reads one array.
+    forecast: Float[Array, "rows 2*nodes+1"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Merged(Proposer):
+    """At most one source absorbs. That one gets the weights, and the planner may rest it while the others draft."""
+
+    sources: tuple[Proposer, ...] = ()
+    tree_nodes: int = MAX_NODES
+
+    @classmethod
+    def of(cls, sources: Sequence[Proposer], nodes: int | None = None, max_length: int | None = None) -> "Merged":
+        if not 1 <= len(sources) <= 6 or sum(source.absorbs for source in sources) > 1:
+            raise ValueError("Merged takes one to six proposers, of which at most one absorbs")
+        if any(source.distribution_size for source in sources):
+            raise ValueError("drafts for the standard rejection sampler cannot be merged")
+        nodes = min(nodes or MAX_NODES, sum(source.nodes for source in sources))
+        depth = min(nodes, max(source.depth for source in sources))
+        return cls(depth, tuple(sources), nodes, max_length=max_length)
+
+    @property
+    def branches(self) -> bool:
+        return len(self.sources) > 1 or self.sources[0].branches
+
+    @property
+    def nodes(self) -> int:
+        return self.tree_nodes
+
+    @property
+    def scratch(self) -> int:
+        return max(source.scratch for source in self.sources)
+
+    @property
+    def absorber(self) -> Proposer | None:
+        return next((source for source in self.sources if source.absorbs), None)
+
+    @property
+    def absorbs(self) -> bool:
+        return self.absorber is not None
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        return self.absorber.feature_layers if self.absorber else ()
+
+    @property
+    def logits_per_request(self) -> int:
+        return self.absorber.logits_per_request if self.absorber else 1
+
+    @property
+    def source_proposers(self) -> tuple[Proposer, ...]:
+        return self.sources
+
+    def odds_by_source(self, state: State, requests: Requests) -> Float[Array, "rows nodes sources"]:
+        if len(self.sources) == 1:
+            return super().odds_by_source(state, requests)
+        path = state.evidence.path.at[requests.row].get(mode="clip")
+        odds = state.evidence.odds.at[requests.row].get(mode="clip")
+        same = trees.pool([requests.draft]).path[:, :, None] == path[:, None, :]
+        return jnp.where(same[..., None], odds[:, None], 0).sum(2)
+
+    def planner_forecast(self, state: State) -> Array:
+        return state.forecast
+
+    def bind(self, weights: Any, embedding: Matrix, head: Matrix) -> tuple[Any, ...]:
+        return tuple(source.bind(weights if source.absorbs else None, embedding, head) for source in self.sources)
+
+    def init(self, weights: Any, paging: Paging) -> State:
+        shape, count = (paging.rows, sum(source.nodes for source in self.sources)), len(self.sources)
+        return State(
+            tuple(source.init(own, paging) for source, own in zip(self.sources, weights, strict=True)),
+            Calibration.neutral(count),
+            Evidence(
+                jnp.full(paging.rows, -1, jnp.int32),
+                jnp.zeros(shape, jnp.uint32),
+                jnp.zeros(shape, jnp.uint32),
+                jnp.zeros((*shape, count)),
+            ),
+            jnp.zeros((paging.rows, 2 * self.nodes + 1)),
+        )
+
+    def reset(self, state: State, row: Array, cached: Array) -> State:
+        evidence = state.evidence.replace(start=state.evidence.start.at[row].set(-1, mode="drop"))
+        return self._each(state.replace(evidence=evidence), lambda source, own: source.reset(own, row, cached))
+
+    def forget(self, state: State) -> State:
+        return self._each(state, lambda source, own: source.forget(own))
+
+    def absorb(self, weights: Any, state: State, requests: Requests, news: News) -> State:
+        def take_in(source: Proposer, own: Any) -> Any:
+            return absorb(source, weights[self.sources.index(source)], own, requests, news)
+
+        return self._each(state, take_in)
+
+    def observe(self, state: State, requests: Requests, accepted: Accepted, logits: Array) -> State:
+        evidence = jax.tree.map(lambda field: field.at[requests.row].get(mode="clip"), state.evidence)
+        count = jnp.where(evidence.start == accepted.step.start, accepted.count, 0)  # drafting may have rested since
+        calibration = state.calibration.learn(evidence, requests.sampling.temperature > 0, accepted.tokens, count)
+        state = self._each(state, lambda source, own: source.observe(own, requests, accepted, logits))
+        return state.replace(calibration=calibration)
+
+    def propose(self, weights: Any, state: State, requests: Requests) -> tuple[Draft, State]:
+        parts = zip(self.sources, weights, state.sources, strict=True)
+        drafts, states = zip(*(_draft(*part, requests) for part in parts), strict=True)
+        nodes = trees.pool(drafts)
+        evidence = Evidence(requests.computed, nodes.path, nodes.parent, nodes.odds)
+        odds = state.calibration.odds(evidence, requests.sampling.temperature > 0)
+        draft, chances, place = trees.best(nodes, odds, self.nodes)
+
+        free = sum((nodes.odds[:, :, i] for i, source in enumerate(self.sources) if not source.absorbs), 0 * odds)
+        needs = jnp.take_along_axis(jnp.where(free > 0, 0, nodes.ancestry.sum(2)), place, 1)
+        levels = sum(
+            (_depth(one) for one, source in zip(drafts, self.sources, strict=True) if source.absorbs), 0 * draft.count
+        )
+        new = evidence, jnp.column_stack([chances, needs, levels])
+        evidence, forecast = put_rows((state.evidence, state.forecast), requests.row, new)
+        draft = draft if self.branches else draft.replace(parents=None)
+        return draft, State(states, state.calibration, evidence, forecast)
+
+    def _each(self, state: State, change: Any) -> State:
+        return state.replace(sources=tuple(map(change, self.sources, state.sources)))
+
+
+def _draft(source: Proposer, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:
+    rows, budget = requests.num_rows, requests.budget
+    empty, wanted = Draft.empty(rows, source.nodes, source.branches), ~requests.done
+    if not source.absorbs:
+        requests = requests.replace(budget=None)
+    elif budget and not budget.depth:
+        return empty, state
+    elif budget:
+        wanted &= budget.deep.at[requests.row].get(mode="clip")
+    draft, state, index = draft_for(source, weights, state, requests, wanted, rows)
+    return put_rows(empty, index, draft), state
+
+
+def _depth(draft: Draft) -> Array:
+    present = jnp.arange(draft.tokens.shape[1] + 1)[None, :] <= draft.count[:, None]
+    return jnp.where(present, Tree.of(draft).depths, 0).max(1)

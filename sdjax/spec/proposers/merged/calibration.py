@@ -1,0 +1,65 @@
+"""Turns what proposers claim into odds of acceptance, and learns how from the tokens that the target samples.
+
+It is a multinomial logistic regression over a node's children, with one gradient step for each engine step. A node
+teaches whenever the target samples after its parent, whether or not the node itself was verified.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from sdjax.spec.proposers.merged.trees import path_steps
+
+_RATE = 0.3
+_MEMORY = 0.998  # of the squared gradients, so that learning never stops
+_CAUTION = 6.0  # keeps the first steps small
+
+
+class Evidence(struct.PyTreeNode):
+    """A pool of nodes, kept until the next step has been sampled."""
+
+    start: Int[Array, " rows"]  # the root's position
+    path: UInt32[Array, "rows n"]
+    parent: UInt32[Array, "rows n"]
+    odds: Float[Array, "rows n sources"]
+
+
+class Calibration(struct.PyTreeNode):
+    """Zeros take each source at its word. Greedy and sampled requests each have their own values."""
+
+    # For each source: a change of slope, a bias, and a bias below the first level. Then one for each set that agrees.
+    values: Float[Array, "2 count"]
+    squares: Float[Array, "2 count"]
+
+    @classmethod
+    def neutral(cls, sources: int) -> "Calibration":
+        return cls(*(jnp.zeros((2, 3 * sources + 2**sources)) for _ in range(2)))
+
+    def odds(self, evidence: Evidence, random: Bool[Array, " rows"]) -> Float[Array, "rows n"]:
+        values, sources = self.values[random.astype(jnp.int32)], evidence.odds.shape[2]
+        slope, bias, deeper = (values[:, None, i * sources : (i + 1) * sources] for i in range(3))
+        claims, below = evidence.odds > 0, (evidence.parent != 0)[:, :, None]
+        scores = jnp.exp(slope) * jnp.log(jnp.where(claims, evidence.odds, 1)) + bias + below * deeper
+        agreeing = (claims << jnp.arange(sources)[None, None, :]).sum(2)
+        bonus = jnp.take_along_axis(values[:, 3 * sources :], agreeing, 1) + 0.5 * (claims.sum(2) - 1)
+        return jnp.where(claims, jnp.exp(jnp.minimum(scores + bonus[:, :, None], 12)), 0).sum(2)
+
+    def learn(
+        self, evidence: Evidence, random: Bool[Array, " rows"], tokens: Int[Array, "rows k"], count: Int[Array, " rows"]
+    ) -> "Calibration":
+        """The first `count` of `tokens` are what the target then sampled."""
+        depths = jnp.arange(1, tokens.shape[1] + 1)[None, :]
+        steps = path_steps(tokens, depths)
+        paths, sampled = steps.cumsum(1, dtype=jnp.uint32), (depths <= count[:, None])[:, :, None]
+        tried = sampled & (evidence.parent[:, None, :] == (paths - steps)[:, :, None])
+        hit = (tried & (evidence.path[:, None, :] == paths[:, :, None])).any(1) & (evidence.odds.sum(2) > 0)
+
+        def surprise(values: Array) -> Array:
+            odds = self.replace(values=values).odds(evidence, random)
+            total = jnp.log1p(jnp.where(tried, odds[:, None, :], 0).sum(2)).sum()
+            return total - jnp.log(jnp.where(hit, odds + 1e-12, 1)).sum()
+
+        gradient = jnp.nan_to_num(jax.grad(surprise)(self.values))
+        squares = _MEMORY * self.squares + gradient**2
+        return Calibration(jnp.clip(self.values - _RATE * gradient / jnp.sqrt(_CAUTION + squares), -8, 8), squares)

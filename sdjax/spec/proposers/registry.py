@@ -1,0 +1,141 @@
+"""From a `speculative_config` to a proposer and its weights."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sdjax._checks import note_no_effect
+from sdjax.config import Name, SpeculativeConfig
+from sdjax.models import Checkpoint, Decoder, DecoderConfig
+from sdjax.ops.backend import Backend
+from sdjax.spec.draft import MAX_NODES
+from sdjax.spec.proposer import Proposer, check_settings
+from sdjax.spec.proposers import dflash, draft_model, eagle, eagle3, medusa, mlp_speculator
+from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.merged import Merged
+from sdjax.spec.proposers.ngram import Ngram
+from sdjax.spec.proposers.recycle import Recycle
+from sdjax.spec.proposers.suffix import Suffix
+
+_CPU_NODES = 15  # more rarely pay there, and building a tree takes time too
+_ENGINE_KEYS = ("adaptive", "disable_bonus_tokens", "disable_by_batch_size", "draft_tensor_parallel_size")
+
+# Each module has `recognizes(checkpoint)` and `prepare(checkpoint)`. The first that recognizes a checkpoint gets it,
+# and the last takes any.
+_WITH_CHECKPOINT = {
+    "medusa": medusa,
+    "mlp_speculator": mlp_speculator,
+    "dflash": dflash,
+    "eagle3": eagle3,
+    "eagle": eagle,
+    "draft_model": draft_model,
+}
+
+
+def choose_drafter(
+    options: SpeculativeConfig, target: DecoderConfig, target_name: Name, load_format: str, on_cpu: bool
+) -> Drafter:
+    """Weights are fetched only where config.json does not say enough."""
+    if options.proposer is not None and not isinstance(options.proposer, Proposer):
+        raise ValueError(f"speculative_config key 'proposer' must be an sdjax.spec.Proposer, not {options.proposer!r}")
+    limit, nodes = options.max_model_len, options.num_tree_nodes
+    if options.is_auto or (options.method in ("suffix", "recycle") and not options.num_speculative_tokens):
+        nodes = nodes or max(_CPU_NODES if on_cpu else MAX_NODES, options.num_speculative_tokens or 0)
+    if options.proposer is not None:
+        check_settings(options.proposer, target)
+        if options.proposer.depth > (options.num_speculative_tokens or MAX_NODES):
+            note_no_effect({"num_speculative_tokens": options.num_speculative_tokens}, "on the depth of your proposer")
+        drafter = Drafter(dataclasses.replace(options.proposer, max_length=limit) if limit else options.proposer)
+    elif options.model is not None:
+        files = Checkpoint(options.model, options.revision)
+        checkpoint = DrafterCheckpoint(options, files, files.fields(), target, load_format)
+        drafter = _from_checkpoint(checkpoint, target_name, on_cpu)
+    else:
+        drafter = Drafter(_lookup(options.method if not options.is_auto else "suffix", options, target, nodes))
+    if options.is_auto:
+        given = [drafter.proposer] if options.model or options.proposer else []
+        for one in given:
+            _check(one, options, target)
+        lookups = [_lookup(method, options, target, nodes) for method in ("suffix", "recycle")]
+        drafter = drafter._replace(proposer=Merged.of([*lookups, *given], nodes, limit))
+    _check(drafter.proposer, options, target)
+    return drafter
+
+
+def with_forecasts(proposer: Proposer) -> Proposer:
+    """The planner needs calibrated chances, which `Merged` gives to any proposer."""
+    return proposer if isinstance(proposer, Merged) else Merged.of([proposer], max_length=proposer.max_length)
+
+
+def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
+    """For stepping by hand: the proposer and the weights that these keys of a `speculative_config` mean."""
+    note_no_effect({name: keys.get(name) for name in _ENGINE_KEYS}, "outside the engine")
+    drafter = choose_drafter(SpeculativeConfig.parse(keys), target.config, "model", "auto", target.backend.on_cpu)
+    weights = drafter.load(target.dtype, target.backend)
+    return drafter.proposer, drafter.proposer.bind(weights, *target.shared)
+
+
+def _lookup(method: str | None, options: SpeculativeConfig, target: DecoderConfig, nodes: int | None) -> Proposer:
+    depth, limit, shared = (
+        options.num_speculative_tokens,
+        options.max_model_len,
+        options.share_between_requests is not False,
+    )
+    deepest = min([nodes or MAX_NODES, *(max(1, window - 1) for window in target.windows if window)])
+    if method == "suffix":
+        suffix = Suffix(depth or min(deepest, 24), nodes, max_length=limit)
+        return suffix if shared else dataclasses.replace(suffix, store_tokens=0)
+    if method == "recycle":
+        own = min(deepest, 4 if deepest <= _CPU_NODES else 7)  # a deeper node is never among the best
+        depth = min(depth or own, own) if options.is_auto else depth or own
+        return Recycle(depth, tree_nodes=nodes, shared=shared, max_length=limit)
+    shortest = options.prompt_lookup_min or options.prompt_lookup_max or 5
+    return Ngram(depth or 8, shortest, options.prompt_lookup_max or shortest, max_length=limit)
+
+
+def _under_auto(checkpoint: DrafterCheckpoint, method: str, on_cpu: bool) -> DrafterCheckpoint:
+    """The depth and the nodes that the user gives are the merged tree's. A CPU affords the drafter only a chain."""
+    options = checkpoint.options
+    own = dataclasses.replace(
+        options,
+        num_speculative_tokens=None,
+        num_tree_nodes=options.num_tree_nodes or (None if on_cpu else 32),
+        quantization=options.quantization or ("int8" if method == "draft_model" else None),
+    )
+    return dataclasses.replace(checkpoint, options=own, deepest=options.num_speculative_tokens)
+
+
+def _from_checkpoint(checkpoint: DrafterCheckpoint, target_name: Name, on_cpu: bool) -> Drafter:
+    @contextlib.contextmanager
+    def naming_both() -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{checkpoint.files} cannot draft for the target {target_name}: {error}") from error
+
+    with naming_both():
+        kind = checkpoint.fields.get("speculators_model_type")
+        if kind not in (None, "eagle3", "dflash"):
+            raise ValueError(f"speculators_model_type {kind!r} is not supported; only eagle3 and dflash are")
+        found = next(name for name, one in _WITH_CHECKPOINT.items() if one.recognizes(checkpoint))
+        stated = None if checkpoint.options.is_auto else checkpoint.options.method
+        if stated not in (None, found) and found != "draft_model":
+            raise ValueError(f"its checkpoint is for the method {found!r}, not {stated!r}; leave the method out")
+        drafter = _WITH_CHECKPOINT[stated or found].prepare(
+            _under_auto(checkpoint, found, on_cpu) if checkpoint.options.is_auto else checkpoint
+        )
+
+    def load(dtype: np.dtype, backend: Backend) -> Any:
+        with naming_both():
+            return drafter.load(dtype, backend)
+
+    return Drafter(drafter.proposer, load)
+
+
+def _check(proposer: Proposer, options: SpeculativeConfig, target: DecoderConfig) -> None:
+    check_settings(proposer, target)
+    if proposer.branches and options.rejection_sample_method == "standard":
+        raise ValueError("rejection_sample_method='standard' is for chains, but this drafter makes trees")

@@ -1,0 +1,237 @@
+"""Speculative decoding: one step is `make_batch`, `score`, `accept`, `commit` and `propose`, in this order.
+
+A drafter has guessed how the text goes on. Its draft is a tree under the last committed token, which is the root:
+
+    0 "The"            The target samples "cat" here,
+    |-- 1 "dog"
+    `-- 2 "cat"        "sat" here,
+        |-- 3 "sat"    and "on" here.
+        `-- 4 "ran"
+
+`score` runs the target once over all five nodes. Each sees the committed text and its own ancestors, so its logits
+are those that plain decoding would compute if it had written that path.
+
+`accept` samples the target's next token at every node. It then walks down from the root, for as long as a child equals
+the sample: 0, 2, 3. The step yields the samples along that path, "cat sat on". The last of them had no child to match.
+It is the bonus token after a leaf, and otherwise a correction.
+
+`commit` appends those tokens and keeps the path's keys and values. `propose` drafts the next tree, under "on".
+
+Why this is exact. A sample is the argmax of the target's logits plus Gumbel noise, which is a draw from the target's
+distribution. The noise depends only on the request's seed, the position and the token id. So at the root the target
+samples the very token that plain decoding would. A child that equals it has the text of plain decoding behind it, and
+the same then holds there. Every token that a step yields is such a sample. A draft decides how many there are, and
+never which. A drafter adds the same noise to its own logits, which is why it often guesses right at any temperature.
+
+This is not the rule of Leviathan et al. (2023), which keeps a draft token with probability min(1, p / q). That rule
+preserves the distribution but not a seed's text. It is in `sampling/rejection.py`, and `_sample_each_node` uses it
+for drafts that bring their q, as they do under rejection_sample_method="standard".
+
+Plain decoding is the same step with empty drafts, and without `propose`. Every function here is pure.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from sdjax.cache.batch import Runs, TokenBatch
+from sdjax.cache.paged import KVCache
+from sdjax.models import Decoder
+from sdjax.ops.linear import Matrix
+from sdjax.sampling import rejection, sample
+from sdjax.spec.batch import Accepted, Batch, Step
+from sdjax.spec.draft import Tree
+from sdjax.spec.proposer import News, Proposer, ProposerState, absorb, draft_for
+from sdjax.spec.requests import NO_ROW, Requests, put_rows, within_budget
+
+
+def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None = None) -> Batch:
+    """Lays each request's uncomputed tokens and then its draft into one flat batch of `size` tokens.
+
+    A request gets at most its entry of `counts`. That is only a bound: positions come from the device's own state,
+    so the host may plan from stale figures.
+    """
+    start = requests.computed
+    uncomputed = requests.length - start
+    wanted = jnp.where(requests.done, 0, jnp.minimum(uncomputed + requests.draft.count, requests.capacity - start))
+    counts = within_budget(wanted if counts is None else jnp.minimum(counts, wanted), size)
+    known = jnp.minimum(counts, uncomputed)
+    step = Step(start, known, nodes=counts - known, samples=(counts > 0) & (known == uncomputed))
+
+    runs = Runs.of(counts, size)
+    row = runs.row
+    slot = start[row] + runs.index
+    tokens = TokenBatch.causal(runs, requests.table, start, requests.tokens.at[row, slot].get(mode="clip"))
+    if not requests.draft.tokens.shape[1]:
+        return Batch(step, tokens)
+
+    # A node takes the next free slot. Its position comes from its depth, and it attends to its ancestors alone.
+    tree = Tree.of(requests.draft)
+    root = (requests.length - 1)[row]
+    is_node = runs.live & (slot > root)
+    node = jnp.where(is_node, slot - root, 0)
+    tokens = tokens.replace(
+        tokens=jnp.where(is_node, requests.draft.tokens[row, node - 1], tokens.tokens),
+        positions=jnp.where(is_node, root + tree.depths[row, node], tokens.positions),
+        base=jnp.where(is_node, root, tokens.base),
+        bits=jnp.where(is_node[:, None], tree.bits[row, node], 0),
+    )
+    return Batch(step, tokens)
+
+
+def score(
+    model: Decoder, cache: KVCache, batch: Batch, feature_layers: Sequence[int] = (), max_logits: int | None = None
+) -> tuple[Float[Array, "scored vocab"], Float[Array, "size features"], KVCache]:
+    """Runs the target. Returns the logits after each root and node, every token's features, and the new cache.
+
+    `max_logits` is a bound on the roots and nodes. It saves work in a batch that is mostly prompts.
+    """
+    hidden, features, cache = model.extend(cache, batch.tokens, feature_layers)
+    return step_logits(model.head, hidden, batch.step, max_logits or len(hidden)), features, cache
+
+
+def step_logits(
+    head: Matrix, hidden: Float[Array, "tokens hidden"], step: Step, size: int
+) -> Float[Array, "size vocab"]:
+    """Projects the final hidden states of the roots and nodes onto the vocabulary."""
+    return head.apply(hidden[step.scored(size)], step.num_logits.sum())
+
+
+def accept(logits: Float[Array, "size vocab"], step: Step, requests: Requests, bonus: bool = True) -> Accepted:
+    """Follows each draft for as long as it equals the target's samples.
+
+    With bonus=False, a draft that is accepted down to a leaf yields no further token.
+    """
+    tree = Tree.of(requests.draft)
+    row = jnp.arange(requests.num_rows)
+    node = jnp.arange(tree.parents.shape[1])[None, :]
+    verified = node <= step.nodes[:, None]
+    sampled = _sample_each_node(logits, step, requests, tree)
+
+    # This is the acceptance rule: a node is accepted if it and all its ancestors equal the sample at their parent.
+    sampled_at_parent = jnp.take_along_axis(sampled, tree.parents, axis=1)
+    matches = verified & (_node_tokens(requests) == sampled_at_parent)
+    is_accepted = tree.holds_from_root(matches | (node == 0))
+
+    last = jnp.argmax(jnp.where(is_accepted, tree.depths, -1), axis=1)
+    path = tree.paths(row, last)
+    depth = tree.depths[row, last]
+    tokens = jnp.take_along_axis(sampled, path, axis=1)
+    count = jnp.where(step.samples, depth + 1, 0)
+    if not bonus:
+        has_child = (verified & (tree.parents == last[:, None])).any(1)
+        count = jnp.where((depth > 0) & ~has_child, count - 1, count)
+    broken = ((tokens < 0) & (node < count[:, None])).any(1)
+    return Accepted(step, path, depth, tokens, count, broken)
+
+
+def _sample_each_node(logits: Array, step: Step, requests: Requests, tree: Tree) -> Int[Array, "rows tree"]:
+    """Returns the token that the target puts after each node, or -1 where its logits allow none."""
+    draft = requests.draft
+    runs = Runs.of(step.num_logits, len(logits))
+    row, node = runs.row, runs.index
+
+    # Penalties and bad words see a node's own path, as if it had been committed.
+    path = jnp.take_along_axis(_node_tokens(requests)[row], tree.paths(row, node)[:, 1:], axis=1)
+    position = requests.length[row] + tree.depths.at[row, node].get(mode="clip")
+    context = requests.context(row, position, path)
+
+    if draft.distributions is None:
+        token, prob = sample(logits, context, requests.rules, runs.total)
+    else:
+        # The draft is a chain. The "sample" is the node's child if that is kept, and else a draw from p - q.
+        has_child = node < step.nodes[row]
+        child = draft.tokens.at[row, node].get(mode="clip")
+        q = draft.distributions.at[row, node].get(mode="clip")
+        token, prob = rejection.verify(logits, context, requests.rules, runs.total, has_child, child, q)
+    places = runs.first[:, None] + jnp.arange(tree.parents.shape[1])[None, :]
+    return jnp.where(jnp.isnan(prob), -1, token).at[places].get(mode="clip")
+
+
+def _node_tokens(requests: Requests) -> Int[Array, "rows tree"]:
+    """Returns the draft's tokens under `Tree`'s numbers. The root's entry means nothing."""
+    return jnp.pad(requests.draft.tokens, ((0, 0), (1, 0)))
+
+
+def commit(
+    cache: KVCache, requests: Requests, accepted: Accepted, max_nodes: int | None = None
+) -> tuple[KVCache, Requests]:
+    """Appends the new tokens, up to a stop or the limit. Rejected nodes are forgotten by the shorter length.
+
+    `max_nodes` is a bound on the nodes that the step verified. It saves work on trees when few rows are in use.
+    """
+    step = accepted.step
+    if requests.draft.parents is not None:  # A chain's accepted nodes already lie in consecutive slots.
+        most = max_nodes or requests.draft.parents.size
+        cache = cache.keep_paths(requests.table, requests.length - 1, accepted.path, accepted.depth, most)
+
+    offset = jnp.arange(accepted.tokens.shape[1])[None, :]
+    positions = requests.length[:, None] + offset
+    is_stop = (accepted.tokens[:, :, None] == requests.stop_ids[:, None, :]).any(2)
+    is_last = positions + 1 >= requests.limit[:, None]
+    ends = (is_stop | is_last) & (offset < accepted.count[:, None])
+    count = jnp.where(ends.any(1), jnp.argmax(ends, axis=1) + 1, accepted.count)
+
+    is_kept = offset < count[:, None]
+    row = jnp.arange(requests.num_rows)[:, None]
+    return cache, requests.replace(
+        tokens=requests.tokens.at[row, jnp.where(is_kept, positions, NO_ROW)].set(accepted.tokens, mode="drop"),
+        rules=requests.rules and requests.rules.count(requests.row, accepted.tokens, is_kept),
+        length=requests.length + count,
+        computed=requests.computed + step.known + jnp.maximum(count - 1, 0),  # The newest token is the next root.
+        done=requests.done | ends.any(1) | accepted.broken,
+        draft=requests.draft.replace(count=jnp.where(step.samples, 0, requests.draft.count)),
+    )
+
+
+class Assignment(NamedTuple):
+    """What `propose` is to do. The engine uses it to let a drafter rest, and to compile the three parts apart."""
+
+    drafts: Bool[Array, " rows"]  # These requests are drafted for, and only they are observed.
+    allowance: Int[Array, " rows"]  # Each request absorbs at most this many tokens.
+    observes: bool = False
+    absorbs: bool = False
+    max_drafts: int = 0  # This is a static bound on the sum of `drafts`. At 0 nothing is drafted.
+
+    @classmethod
+    def everything(cls, step: Step, size: int) -> "Assignment":
+        """Absorbs the whole batch of `size` tokens, and drafts for every request that has sampled."""
+        in_batch = step.known + step.nodes
+        newest = within_budget(step.samples.astype(in_batch.dtype), size - in_batch.sum())
+        return cls(step.samples, in_batch + newest, observes=True, absorbs=True, max_drafts=len(in_batch))
+
+
+def propose(
+    proposer: Proposer,
+    weights: Any,
+    state: ProposerState,
+    requests: Requests,
+    accepted: Accepted,
+    features: Array | None,
+    logits: Array | None = None,
+    assignment: Assignment | None = None,
+) -> tuple[Requests, ProposerState]:
+    """Lets the proposer take in the step. The requests come back with the drafts that the next step verifies."""
+    name = type(proposer).__name__
+    if features is None:
+        features = jnp.zeros((0, 0))
+    if assignment is None:
+        assignment = Assignment.everything(accepted.step, len(features))
+
+    if assignment.observes and proposer.observes:
+        if logits is None:
+            raise ValueError(f"{name} learns from the target's logits; pass those of `score`")
+        observed = accepted.replace(count=jnp.where(assignment.drafts, accepted.count, 0))
+        state = proposer.observe(state, requests, observed, logits)
+
+    if assignment.absorbs:
+        if proposer.feature_layers and not features.shape[1]:
+            raise ValueError(f"{name} reads the target's features; pass its feature_layers to `score`")
+        state = absorb(proposer, weights, state, requests, News(accepted, features, assignment.allowance))
+
+    if assignment.max_drafts:
+        draft, state, index = draft_for(proposer, weights, state, requests, assignment.drafts, assignment.max_drafts)
+        requests = requests.replace(draft=put_rows(requests.draft, index, draft))
+    return requests, state

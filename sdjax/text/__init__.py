@@ -1,0 +1,1 @@
+"""Between text and tokens: prompts, chat templates, detokenizing and grammars. Nothing here uses JAX."""

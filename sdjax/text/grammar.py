@@ -1,0 +1,88 @@
+"""Structured outputs through llguidance: following a request's text and draft in a compiled constraint."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+_Path = tuple[int, ...]
+
+
+class Grammar:
+    """A compiled constraint, before any token. Requests share it, so each follows a copy of `start`."""
+
+    def __init__(self, start: Any, tokenizer: Any, eos_ids: Collection[int]) -> None:
+        self.start, self._tokenizer, self.eos_ids = start, tokenizer, eos_ids
+        self.allows_drafts = self._can_roll_back()
+
+    def fill(self, mask: np.ndarray, matcher: Any) -> None:
+        """Where only one text can follow, llguidance allows only the first token of the tokenizer's encoding of it.
+
+        That may be an added token such as <think>, which it then refuses as text. Ordinary tokens spell it instead.
+        """
+        mask[...] = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(mask)]
+        if matcher.is_error():  # This ends the request only if its text really comes here.
+            mask[...] = 0
+        if np.count_nonzero(mask) != 1 or not (forced := matcher.compute_ff_bytes()):
+            return
+        word = int(mask.argmax())
+        token = 32 * word + int(mask[word]).bit_length() - 1
+        if token in self.eos_ids or not matcher.validate_tokens([token]):
+            for token in self._tokenizer.greedy_tokenize(forced.decode(errors="ignore"))[:1]:
+                mask[...] = 0
+                mask[token // 32] = 1 << token % 32
+
+    def _can_roll_back(self) -> bool:
+        """llguidance cannot take tokens back in a Lark grammar whose lexemes have `stop` or `max_tokens`."""
+        trial = self.start.deep_copy()
+        mask = np.zeros(-(-self._tokenizer.vocab_size // 32), np.uint32)
+        self.fill(mask, trial)
+        first = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+        return bool(len(first) and trial.consume_token(int(first[0])) and trial.rollback(1))
+
+
+class GrammarMatcher:
+    """One request's place in its grammar. It can always be rebuilt from the request's output."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._matcher: Any = None
+        self._settled = 0  # the matcher has taken this many tokens of the output,
+        self._ahead: _Path = ()  # and then these
+        self._paths: list[_Path] = [()]  # to the root and each node of the draft that is on the device
+
+    def viable(self, output: list[int], tokens: Sequence[int], parents: Sequence[int]) -> list[bool]:
+        """Takes note of a new draft, and tells which of its nodes the grammar can accept."""
+        self._paths = [()]
+        for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+            self._paths.append((*self._paths[min(max(parent + 1, 0), node)], token))
+        matcher = self._seek(output, ())
+        return [min(path) >= 0 and matcher.validate_tokens(list(path)) == len(path) for path in self._paths[1:]]
+
+    def fill(self, masks: np.ndarray, output: list[int]) -> None:
+        """Writes the masks of the root and the first nodes. One that cannot be reached allows everything."""
+        masks[...] = 2**32 - 1
+        reached: dict[_Path, np.ndarray] = {}
+        for node, path in sorted(enumerate(self._paths[: len(masks)]), key=lambda pair: pair[1]):  # depth first
+            if path and not self._goes_on(reached.get(path[:-1]), path[-1]):
+                continue
+            self._grammar.fill(masks[node], self._seek(output, path))
+            reached[path] = masks[node]
+
+    def _goes_on(self, mask: np.ndarray | None, token: int) -> bool:
+        if mask is None or not 0 <= token < 32 * len(mask) or token in self._grammar.eos_ids:
+            return False
+        return bool(int(mask[token // 32]) >> token % 32 & 1)
+
+    def _seek(self, output: list[int], path: _Path) -> Any:
+        matcher, self._matcher = self._matcher, None  # so that an interrupt cannot leave it in between
+        if matcher is None or matcher.is_error():
+            matcher, self._settled, self._ahead = self._grammar.start.deep_copy(), 0, ()
+        goal, held = (*output[self._settled :], *path), self._ahead
+        same = next((i for i, (a, b) in enumerate(zip(held, goal, strict=False)) if a != b), min(len(held), len(goal)))
+        if len(held) > same:
+            matcher.rollback(len(held) - same)
+        if goal[same:]:
+            matcher.consume_tokens(list(goal[same:]))
+        self._settled, self._ahead, self._matcher = len(output), path, matcher
+        return matcher

@@ -1,0 +1,46 @@
+"""Where each token starts in the text of a completion."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from sdjax.params import SamplingParams
+from sdjax.text.detokenizer import Detokenizer, Vocabulary
+
+
+class Offsets:
+    """It decodes as the request itself does. The pieces of one character all start where that character does."""
+
+    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], params: SamplingParams) -> None:
+        self._vocabulary = vocabulary
+        self._tokens = list(before)
+        self._length = 0
+        self._detokenizer = Detokenizer(vocabulary, before, dataclasses.replace(params, stop=None))
+
+    def of(self, tokens: Sequence[int]) -> list[int]:
+        """Takes the next tokens."""
+        offsets = []
+        for token in tokens:
+            self._tokens.append(token)
+            text = self._detokenizer.text(self._tokens, len(self._tokens), last=False)
+            spelling = self._vocabulary.spell(token)
+            # Bytes that turn out to be no character are held back, and appear only now, before the token's own text.
+            start = len(text) - len(spelling) if text.endswith(spelling) else 0
+            offsets.append(max(self._length, start))
+            self._length = len(text)
+        return offsets
+
+
+def offsets_in_text(tokenizer: Any, text: str, tokens: Sequence[int]) -> list[int] | None:
+    """For the tokens of a text, which may have been normalised or given a BOS. None if the tokenizer cannot tell."""
+    if not tokenizer.is_fast:
+        return None
+    encoded = tokenizer(text, add_special_tokens=True, return_offsets_mapping=True, verbose=False)
+    if encoded["input_ids"] != list(tokens):
+        encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    offsets, covered = [], 0
+    for start, end in encoded["offset_mapping"]:
+        # Some tokenizers leave a token's leading space out of its span, and an added BOS or EOS has none.
+        offsets.append(min(start, covered) if start < end else covered)
+        covered = max(covered, end)
+    return offsets
