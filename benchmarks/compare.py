@@ -67,9 +67,9 @@ def engine_options(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 
 def own_contenders(engines: dict[str, LLM], params: SamplingParams, twice: bool) -> dict[str, bench.Contender]:
-    """The baseline is the first engine, with drafting off if it has a drafter. Each starts with empty stores."""
+    """The baseline is the first engine, without its drafter if it has one. Each starts with empty stores."""
     (name, first), *_ = engines.items()
-    name = "sdjax" if first._engine.limits.nodes else name
+    name = "sdjax" if first.llm_engine.info.proposers else name
     plain = bench.time_llm(first, dataclasses.replace(params, speculate=False))
     others = {other: bench.time_llm(llm, params) for other, llm in engines.items() if other != name}
     return {name: plain} | ({f"{name}, again": plain} if twice else {}) | others

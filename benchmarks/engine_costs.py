@@ -14,11 +14,9 @@ import jax
 import numpy as np
 import psutil
 
-from sdjax import LLM, SamplingParams
+from sdjax import LLM, RequestOutputKind, SamplingParams
 from sdjax.bench.machine import measure_machine
 from sdjax.bench.shapes import SHAPES
-from sdjax.bench.speed import step_bytes
-from sdjax.text.prompts import Prompt
 
 
 def warmup(args: argparse.Namespace) -> None:
@@ -49,7 +47,7 @@ def bandwidth(args: argparse.Namespace) -> None:
     _generate(llm, [100], 2)
     for _ in range(5):
         limit, clock = measure_machine().bytes_per_second, _generate(llm, [100], 33).metrics
-        rate = 32 * step_bytes(llm) / (clock.last_token_time - clock.first_token_time)
+        rate = 32 * llm.llm_engine.info.step_bytes / (clock.last_token_time - clock.first_token_time)
         shares.append(rate / limit)
         print(f"{rate / 1e9:.1f} of {limit / 1e9:.1f} GB/s")
     print(f"median: {statistics.median(shares):.0%}")
@@ -97,10 +95,12 @@ def host(args: argparse.Namespace) -> None:
 
 def _host_seconds(llm: LLM, requests: int) -> tuple[float, float]:
     """A step with the programs' last results played back, and a real one less the time spent waiting for them."""
-    engine, checked = llm._engine, llm._intake.check(SamplingParams(max_tokens=500, ignore_eos=True))
+    engine = llm.llm_engine
+    params = SamplingParams(max_tokens=500, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY)
     for token in range(requests):
-        engine.add(*llm._intake.job(Prompt(None, [token] * 4), checked).requests)
-    call, last, waits = engine.runner.compiler.call, {}, []
+        engine.add_request(str(token), {"prompt_token_ids": [token] * 4}, params)
+    compiler = engine._core.runner.compiler
+    call, last, waits = compiler.call, {}, []
 
     def real(program: Any, *args: Any, **keywords: Any) -> Any:
         last[program.__name__] = call(program, *args, **keywords)
@@ -110,7 +110,7 @@ def _host_seconds(llm: LLM, requests: int) -> tuple[float, float]:
         return last[program.__name__]
 
     def mean_step(launch: Any) -> float:
-        with mock.patch.object(engine.runner.compiler, "call", launch):
+        with mock.patch.object(compiler, "call", launch):
             for _ in range(6):
                 engine.step()
             waits.clear()

@@ -1,9 +1,12 @@
 """Speculative decoding for language models, in JAX."""
 
+from sdjax.async_llm import AsyncLLM, AsyncLLMEngine
+from sdjax.frontend.engine_args import AsyncEngineArgs, EngineArgs
+from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.inputs import TextPrompt, TokensPrompt
 from sdjax.llm import LLM
 from sdjax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpecStats
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.structured import StructuredOutputsParams
 from sdjax.tracing import Trace
 
@@ -11,10 +14,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
+    "EngineArgs",
+    "LLMEngine",
     "Logprob",
     "RequestMetrics",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "SpecStats",
     "StructuredOutputsParams",

@@ -5,64 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from sdjax import _vllm_compat as vllm
 from sdjax._checks import check_bool, check_fields, check_float, check_int, check_switched_off, note_no_effect
 
-# vLLM's options that only tune its internals: switches, and those that take a value.
-_IDLE_SWITCHES = (
-    "disable_chunked_mm_input",
-    "disable_custom_all_reduce",
-    "disable_logprobs",
-    "enforce_eager",
-    "speculative_disable_mqa_scorer",
-    "trust_remote_code",
-    "use_v2_block_manager",
-)
-_NO_EFFECT = (
-    *_IDLE_SWITCHES,
-    "compilation_config",
-    "distributed_executor_backend",
-    "limit_mm_per_prompt",
-    "max_lora_rank",
-    "model_impl",
-    "swap_space",
-    "tokenizer_mode",
-)
-# Features that sdjax lacks, and the value that switches each off.
-_OFF: dict[str, Any] = {
-    "allowed_local_media_path": "",
-    "calculate_kv_scales": False,
-    "convert": "auto",
-    "cpu_offload_gb": 0,
-    "data_parallel_size": 1,
-    "device": "auto",
-    "enable_expert_parallel": False,
-    "enable_lora": False,
-    "enable_prompt_adapter": False,
-    "enable_prompt_embeds": False,
-    "hf_overrides": None,
-    "kv_cache_dtype": "auto",
-    "logits_processors": None,
-    "pipeline_parallel_size": 1,
-    "runner": "auto",
-    "scheduling_policy": "fcfs",
-    "task": "generate",
-}
-# These values mean the same as those above.
-_ALSO_OFF = {"convert": "none", "runner": "generate", "task": "auto"}
-_OFF_IN_SPECULATION = {"disable_padded_drafter_batch": False, "parallel_drafting": False}
-# vLLM's older keywords, and the keys of speculative_config that they stand for.
-_OLDER = {
-    "speculative_model": "model",
-    "num_speculative_tokens": "num_speculative_tokens",
-    "ngram_prompt_lookup_min": "prompt_lookup_min",
-    "ngram_prompt_lookup_max": "prompt_lookup_max",
-    "speculative_disable_by_batch_size": "disable_by_batch_size",
-    "speculative_draft_tensor_parallel_size": "draft_tensor_parallel_size",
-    "speculative_max_model_len": "max_model_len",
-    "speculative_model_quantization": "quantization",
-}
-# The keywords that `Options.parse` takes beside its fields, and whether each is a switch.
-VLLM_KEYWORDS = {name: name in _IDLE_SWITCHES or _OFF.get(name) is False for name in (*_NO_EFFECT, *_OFF, *_OLDER)}
 _LOOKUPS = ("ngram", "suffix", "recycle")
 # Named here, so that a mistyped one is refused before anything is fetched.
 _METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash")
@@ -91,6 +36,7 @@ class SpeculativeConfig:
     disable_bonus_tokens: bool = False
     rejection_sample_method: str = "coupled"
     proposer: Any = None
+    weights: Any = None  # These are the proposer's.
 
     @classmethod
     def parse(cls, keys: Any) -> "SpeculativeConfig":
@@ -103,7 +49,7 @@ class SpeculativeConfig:
         keys = _effective(keys)
         if keys.get("model") in ("ngram", "[ngram]") and keys.setdefault("method", "ngram") == "ngram":
             del keys["model"]
-        return _build(cls, keys, _OFF_IN_SPECULATION, "speculative_config key")
+        return _build(cls, keys, vllm.OFF_IN_SPECULATION, "speculative_config key")
 
     def __post_init__(self) -> None:
         _check_flags(self)
@@ -116,11 +62,13 @@ class SpeculativeConfig:
         if self.num_tree_nodes is not None:
             check_int("num_tree_nodes", self.num_tree_nodes, self.num_speculative_tokens or 1, _MAX_DEPTH)
         if self.proposer is not None:
-            self._refuse(
-                "beside a proposer of your own", "model", *("method", "num_speculative_tokens") * (not self.is_auto)
-            )
+            self._refuse("beside a proposer of your own", "model")
+            if not self.is_auto:
+                self._refuse("beside a proposer of your own", "method", "num_speculative_tokens")
         elif self.method not in _METHODS and (self.method is not None or self.model is None):
             raise ValueError(f"speculative method {self.method!r} is not supported; use one of {', '.join(_METHODS)}")
+        if self.proposer is None:
+            self._refuse("without a 'proposer'", "weights")
         if self.method in _LOOKUPS:
             self._refuse(f"for the method {self.method!r}", "model")
         elif self.method and not self.is_auto and self.model is None:
@@ -131,7 +79,9 @@ class SpeculativeConfig:
         if not remembers:
             self._refuse("unless the method is 'auto', 'suffix' or 'recycle'", "share_between_requests")
         if self.model is None:
-            self._refuse("without a 'model'", "revision", "quantization", *["num_tree_nodes"] * (not remembers))
+            self._refuse("without a 'model'", "revision", "quantization")
+            if not remembers:
+                self._refuse("without a 'model'", "num_tree_nodes")
         if self.rejection_sample_method == "standard" and (self.adaptive or self.is_auto):
             raise ValueError(
                 "rejection_sample_method='standard' needs a chain of fixed length, so no 'auto' or 'adaptive'"
@@ -168,12 +118,17 @@ class Options:
     revision: str | None = None
     tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
+    chat_template: Name | None = None
+    hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
+    download_dir: Name | None = None
+    hf_overrides: Mapping[str, Any] | None = None
     dtype: Any = "auto"
     quantization: str | None = None
     load_format: str = "auto"
     kernels: str = "auto"
     seed: int | None = None
     generation_config: Name = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -196,23 +151,30 @@ class Options:
         given = _effective(keywords)
         if "model" not in given:
             raise ValueError("model must be a hub id or a folder, not None")
-        if isinstance(given.get("max_model_len"), int) and given["max_model_len"] == -1:  # vLLM's "as long as fits"
+        length = given.get("max_model_len")
+        if isinstance(length, int | str) and length in (-1, "auto"):  # Both mean "as long as fits", the default.
             del given["max_model_len"]
-        if older := [name for name in _OLDER if name in given]:
+        if older := [name for name in vllm.OLDER if name in given]:
             if "speculative_config" in given:
                 raise ValueError(
-                    f"{older[0]} cannot stand beside speculative_config; make it the key {_OLDER[older[0]]!r}"
+                    f"{older[0]} cannot stand beside speculative_config; make it the key {vllm.OLDER[older[0]]!r}"
                 )
-            given["speculative_config"] = {_OLDER[name]: given.pop(name) for name in older}
+            given["speculative_config"] = {vllm.OLDER[name]: given.pop(name) for name in older}
         if "speculative_config" in given:
             given["speculative_config"] = SpeculativeConfig.parse(given["speculative_config"])
-        for name, value in _ALSO_OFF.items():
+        for name, value in vllm.ALSO_OFF.items():
             if given.get(name) == value:
                 del given[name]
-        return _build(cls, given, _OFF, "option")
+        return _build(cls, given, vllm.OFF_IN_OPTIONS, "option")
 
     def __post_init__(self) -> None:
         _check_names(self, "model", "tokenizer", "revision", "tokenizer_revision", "generation_config")
+        _check_names(self, "chat_template", "download_dir")
+        if not isinstance(self.hf_token, str | bool | None):
+            raise ValueError(f"hf_token must be a string, True or False, not a {type(self.hf_token).__name__}")
+        for name in ("hf_overrides", "override_generation_config"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r}")
         _check_sizes(self, max_model_len=2**24, max_num_seqs=2**14, max_num_batched_tokens=2**24, block_size=1024)
         _check_sizes(self, num_gpu_blocks_override=2**30 // self.block_size, kv_cache_memory_bytes=2**50)
         _check_flags(self)
@@ -252,7 +214,7 @@ def is_quantized(quantization: Any) -> bool:
 def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Without those that are None, and those that only tune vLLM."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    note_no_effect({name: given.pop(name, None) for name in _NO_EFFECT}, "in sdjax")
+    note_no_effect({name: given.pop(name, None) for name in vllm.NO_EFFECT}, "in sdjax")
     return given
 
 

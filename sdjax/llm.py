@@ -1,39 +1,25 @@
 """`LLM`: vLLM's offline interface."""
 
 import contextlib
-import dataclasses
 import itertools
-import os
-import types
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from sdjax._checks import check_switched_off
+from sdjax._progress import Progress
+from sdjax._vllm_compat import OFF_IN_GENERATE
 from sdjax.config import Name, Options
-from sdjax.core.build import build_engine
-from sdjax.core.core import PARTS, Engine
-from sdjax.core.scheduling.sequence import Request
-from sdjax.frontend.forking import check_not_forked
-from sdjax.frontend.inputs import Checked, Intake
-from sdjax.frontend.lock import YieldingLock
-from sdjax.frontend.outputs import Job
-from sdjax.frontend.progress import Progress
+from sdjax.frontend.inputs import ResolvedParams
+from sdjax.frontend.llm_engine import LLMEngine
+from sdjax.frontend.outputs import Inbox, RequestState
 from sdjax.metrics import Metric
-from sdjax.models import Checkpoint
 from sdjax.outputs import RequestOutput, SpecStats
-from sdjax.params import SamplingParams
-from sdjax.text.prompts import Prompt, PromptReader
+from sdjax.sampling_params import RequestOutputKind, SamplingParams
+from sdjax.text.prompts import Prompt
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Bar = bool | Callable[..., Any]
-
-_OFF = {"chat_template_content_format": "auto"} | dict.fromkeys(
-    ("guided_options_request", "lora_request", "mm_processor_kwargs", "priority", "tokenization_kwargs")
-)
-_OFF_IN_RESET = {"reset_connector": False, "reset_running_requests": False}
-_GENERATION_FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")} | {
-    "max_new_tokens": "max_tokens"
-}
+_Checked = list[tuple[Prompt, ResolvedParams]]
 
 
 class LLM:
@@ -47,35 +33,21 @@ class LLM:
     """
 
     def __init__(self, model: Name, tokenizer: Name | None = None, **keywords: Any) -> None:
-        options = Options.parse({"model": model, "tokenizer": tokenizer, **keywords})
-        checkpoint = Checkpoint(model, options.revision)
-        config = checkpoint.config()
-        eos_ids, self._defaults = _read_generation_config(checkpoint, options.generation_config)
-        loaded = None
-        if not options.skip_tokenizer_init:
-            revision = options.tokenizer_revision or (None if tokenizer else options.revision)
-            loaded = Checkpoint(tokenizer or model, revision).tokenizer()
-            eos_ids |= {loaded.eos_token_id} - {None}
-        check_not_forked()
-        engine = build_engine(options, checkpoint, config, loaded)
-        self._live_engine: Engine | None = engine
-        self._reader = PromptReader(loaded, config.vocab_size, engine.limits.max_model_len)
-        self._intake = Intake(options, self._reader, engine.vocabulary, eos_ids, engine.proposer_names)
-        self._name, self._stats_at_reset = os.fspath(model), SpecStats()
-        self._lock = YieldingLock()  # held for one step at a time, so that several threads' requests share steps
-        self.llm_engine = types.SimpleNamespace(
-            model_config=types.SimpleNamespace(model=self._name, max_model_len=engine.limits.max_model_len)
-        )
+        self.llm_engine = LLMEngine(Options.parse({"model": model, "tokenizer": tokenizer, **keywords}))
+        self._request_ids = map(str, itertools.count())
 
     def generate(
         self, prompts: Any, sampling_params: _Params = None, use_tqdm: _Bar = True, **unsupported: Any
     ) -> list[RequestOutput]:
         """Completes one prompt or a list: each a string, {"prompt": ...} or {"prompt_token_ids": [...]}."""
-        check_switched_off(unsupported, _OFF, "argument")
-        several = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes)
-        return self._run(
-            _each(self._reader.read, prompts if several else [prompts], "prompt"), sampling_params, use_tqdm
-        )
+        check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
+        return self._run(self._check_prompts(prompts, sampling_params), use_tqdm)
+
+    def as_completed(
+        self, prompts: Any, sampling_params: _Params = None
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """Yields each prompt's index and output as it finishes. Closing the generator aborts the rest."""
+        return self._as_completed(self._check_prompts(prompts, sampling_params))
 
     def chat(
         self,
@@ -92,7 +64,7 @@ class LLM:
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Replies to one conversation or a list of them, through the model's chat template."""
-        check_switched_off(unsupported, _OFF, "argument")
+        check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
         if chat_template_content_format not in (None, "auto", "string"):
             raise ValueError(
                 f"chat_template_content_format={chat_template_content_format!r} is not supported; use 'string'"
@@ -105,52 +77,43 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        prompts = _each(
-            lambda one: self._reader.read_chat(one, **template), messages if several else [messages], "conversation"
-        )
-        return self._run(prompts, sampling_params, use_tqdm)
+        conversations = messages if several else [messages]
+
+        def read(conversation: Any, keep_last: int | None) -> Prompt:
+            return self.llm_engine.inputs.reader.read_chat(conversation, template, keep_last)
+
+        return self._run(self._check(conversations, sampling_params, read, "conversation"), use_tqdm)
 
     def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None, **unsupported: Any
     ) -> Generator[RequestOutput, None, None]:
         """Yields outputs that hold only what is new. Closing the generator aborts the request."""
-        check_switched_off(unsupported, _OFF, "argument")
-        self._engine.check_ready()
-        return self._stream(self._intake.job(self._reader.read(prompt), self._checked(sampling_params)))
+        check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
+        self.llm_engine.check_ready()
+        request = self._prepare(prompt, sampling_params, Inbox(), RequestOutputKind.DELTA)
+        return self._stream(request)
 
     def warmup(self, use_tqdm: bool = True) -> int:
         """Compiles every program that later requests can need. Returns how many the engine then has."""
-        with self._lock:
-            engine = self._engine
-            engine.check_ready()
-            engine.runner.compiler.show_progress = False
-            engine.warmup(use_tqdm)
-            return len(engine.runner.compiler)
+        return self.llm_engine.warmup(use_tqdm)
 
-    def sleep(self, level: int | None = 1) -> None:
-        """Aborts all requests and frees the device. Level 1 keeps the weights in host memory; level 2 drops them."""
-        if isinstance(level, bool) or level not in (None, 1, 2):
-            raise ValueError(f"sleep level must be 1 or 2, not {level!r}")
-        with self._lock:
-            self._engine.sleep(level or 1)
+    def sleep(self, level: int | None = 1, mode: str = "abort") -> None:
+        """Frees the device. Level 1 keeps the weights in host memory, and level 2 drops them.
+
+        Unfinished requests are aborted, or with mode="wait" finished first, or with "keep" go on after waking.
+        """
+        self.llm_engine.sleep(level, mode)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Wakes "weights", "kv_cache" or, by default, both."""
-        if tags is not None and (not isinstance(tags, list | tuple | set) or any(tag not in PARTS for tag in tags)):
-            raise ValueError(f"tags must be a list of {' and '.join(map(repr, PARTS))}, not {tags!r}")
-        with self._lock:
-            self._engine.wake_up(PARTS if tags is None else tags)
+        self.llm_engine.wake_up(tags)
 
     def is_sleeping(self) -> bool:
-        return bool(self._engine.asleep)
+        return self.llm_engine.is_sleeping()
 
     def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]], draft: bool = False) -> None:
         """Copies JAX or NumPy arrays, named and laid out as in Hugging Face's checkpoint, into target or drafter."""
-        with self._lock:
-            engine = self._engine
-            model = engine.runner.drafter if draft else engine.runner.target
-            if tensors := model.checked(weights):
-                engine.update_weights(model, tensors)
+        self.llm_engine.update_weights(weights, draft)
 
     def collective_rpc(
         self,
@@ -159,56 +122,34 @@ class LLM:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[None]:
-        """Only "reload_weights", which reads target and drafter from their checkpoints again."""
-        if method != "reload_weights" or timeout is not None or args or kwargs:
-            raise ValueError(
-                f"collective_rpc({method!r}, ...) is not supported, only collective_rpc('reload_weights') with no "
-                "further arguments; to set weights, call update_weights"
-            )
-        with self._lock:
-            self._engine.reload_weights()
-        return [None]
+        """Takes only "reload_weights", which reads target and drafter from their checkpoints again."""
+        return self.llm_engine.collective_rpc(method, timeout, args, kwargs)
 
-    def reset_prefix_cache(self, **unsupported: Any) -> bool:
-        check_switched_off(unsupported, _OFF_IN_RESET, "argument")
-        with self._lock:
-            self._engine.scheduler.allocator.forget_all()
-        return True
+    def reset_prefix_cache(self, reset_running_requests: bool | None = False, **unsupported: Any) -> bool:
+        return self.llm_engine.reset_prefix_cache(reset_running_requests, **unsupported)
 
     def reset_draft_history(self) -> None:
         """Empties what "auto", "suffix" and "recycle" have kept of earlier requests' text."""
-        with self._lock:
-            self._engine.forget_history()
+        self.llm_engine.reset_draft_history()
 
     def get_tokenizer(self) -> Any:
-        return self._reader.tokenizer
+        return self.llm_engine.get_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What `sampling_params=None` means: the values of the model's generation config."""
-        try:
-            return SamplingParams(**self._defaults)
-        except ValueError as error:
-            raise ValueError(f"in the model's generation config, {error}, by passing sampling_params") from error
+        """Returns what `sampling_params=None` means: the values of the model's generation config."""
+        return self.llm_engine.inputs.default_params()
 
     def get_metrics(self) -> list[Metric]:
-        """Counters, gauges and histograms since construction, under vLLM's names."""
-        with self._lock:
-            return self._engine.statistics.read(self._engine.scheduler, self._name)
+        """Returns counters, gauges and histograms since construction, under vLLM's names."""
+        return self.llm_engine.get_metrics()
 
     def spec_stats(self, reset: bool = False) -> SpecStats:
-        """Totals since construction or the last reset."""
-        with self._lock:
-            totals, before = dataclasses.replace(self._engine.statistics.spec), self._stats_at_reset
-            if reset:
-                self._stats_at_reset = totals
-            return totals - before
+        """Returns totals since construction or the last reset."""
+        return self.llm_engine.spec_stats(reset)
 
     def shutdown(self) -> None:
         """Frees the weights, the caches and the compiled programs. So does dropping the last reference."""
-        with self._lock:
-            engine, self._live_engine = self._live_engine, None
-            if engine:
-                engine.shutdown()
+        self.llm_engine.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -216,98 +157,90 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    @property
-    def _engine(self) -> Engine:
-        check_not_forked()
-        if self._live_engine is None:
-            raise RuntimeError("this LLM has been shut down; create a new one")
-        return self._live_engine
+    def _check_prompts(self, prompts: Any, params: _Params) -> _Checked:
+        several = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes)
+        return self._check(prompts if several else [prompts], params, self.llm_engine.inputs.reader.read, "prompt")
 
-    def _run(self, prompts: list[Prompt], sampling_params: _Params, use_tqdm: _Bar) -> list[RequestOutput]:
-        self._engine.check_ready()
-        jobs = list(map(self._intake.job, prompts, self._params_for(len(prompts), sampling_params)))
-        requests = [request for job in jobs for request in job.requests]
-        with contextlib.closing(Progress(requests, use_tqdm)) as progress, self._running(requests, bool(use_tqdm)):
-            for request in requests:
-                while not request.finished:
-                    with self._lock:
-                        progress.update(() if request.finished else self._engine.step())
-        return [output for job in jobs if (output := job.news())]
+    def _check(self, items: Sequence[Any], given: _Params, read: Callable[..., Prompt], noun: str) -> _Checked:
+        """Everything is checked before anything runs."""
+        self.llm_engine.check_ready()
+        resolve = self.llm_engine.inputs.resolve
+        if not isinstance(given, list | tuple):
+            params = [resolve(given)] * len(items)
+        elif len(given) == len(items):
+            params = _each(resolve, [(one,) for one in given], "sampling_params")
+        else:
+            raise ValueError(
+                f"there are {len(items)} prompts but {len(given)} sampling_params; give one, or one per prompt"
+            )
+        kept = [one.params.truncate_prompt_tokens for one in params]
+        prompts = _each(read, list(zip(items, kept, strict=True)), noun)
+        return list(zip(prompts, params, strict=True))
 
-    def _as_finished(
-        self, prompts: Sequence[Prompt], params: SamplingParams
-    ) -> Generator[tuple[int, RequestOutput], None, None]:
-        """Each prompt's place and result. Only a few more than can run are in the engine at a time."""
-        checked, waiting, jobs = self._checked(params), enumerate(prompts), dict[int, Job]()
-        with self._running([], show_compiling=False) as requests:
+    def _prepare(
+        self, prompt: Any, params: Any, inbox: Inbox, kind: RequestOutputKind = RequestOutputKind.FINAL_ONLY
+    ) -> RequestState:
+        return self.llm_engine.prepare(next(self._request_ids), prompt, params, inbox, kind)
+
+    def _run(self, checked: _Checked, use_tqdm: _Bar) -> list[RequestOutput]:
+        inbox = Inbox(shows_compiling=bool(use_tqdm))
+        requests = [self._prepare(prompt, params, inbox) for prompt, params in checked]
+        outputs: dict[RequestState, RequestOutput] = {}
+        progress = Progress(sum(len(request.choices) for request in requests), use_tqdm)
+        with contextlib.closing(progress), self._aborting_at_exit(inbox):
+            self.llm_engine.submit(requests)
+            while len(outputs) < len(requests):
+                finished = self.llm_engine.collect(inbox)
+                outputs.update(finished)
+                choices = sum(len(output.outputs) for _, output in finished)
+                progress.update(choices, inbox.prompt_tokens, inbox.output_tokens)
+        return [outputs[request] for request in requests]
+
+    def _as_completed(self, checked: _Checked) -> Generator[tuple[int, RequestOutput], None, None]:
+        """Only a few more requests than can run are in the engine at a time."""
+        inbox = Inbox()
+        waiting = enumerate(checked)
+        running: dict[RequestState, int] = {}
+        with self._aborting_at_exit(inbox):
             while True:
-                with self._lock:
-                    for index, prompt in itertools.islice(waiting, 2 * self._engine.limits.rows - len(jobs)):
-                        jobs[index] = self._intake.job(prompt, checked)
-                        for request in jobs[index].requests:
-                            self._engine.add(request)
-                    requests[:] = [request for job in jobs.values() for request in job.requests]
-                    if not jobs:
-                        return
-                    self._engine.step()
-                for index in [index for index, job in jobs.items() if job.finished]:
-                    if output := jobs.pop(index).news():
-                        yield index, output
+                room = 2 * self.llm_engine.info.max_num_seqs - len(running)
+                if self.llm_engine.is_keeping_requests() and running:
+                    room = 0
+                for index, (prompt, params) in itertools.islice(waiting, room):
+                    request = self._prepare(prompt, params, inbox)
+                    self.llm_engine.submit([request])
+                    running[request] = index
+                if not running:
+                    return
+                for request, output in self.llm_engine.collect(inbox):
+                    yield running.pop(request), output
 
-    def _stream(self, job: Job) -> Generator[RequestOutput, None, None]:
-        with self._running(job.requests, show_compiling=False):
-            output = None
-            while not (output and output.finished):
-                with self._lock:
-                    if not (output := job.news()):
-                        self._engine.step()
-                if output:
+    def _stream(self, request: RequestState) -> Generator[RequestOutput, None, None]:
+        with self._aborting_at_exit(request.inbox):
+            self.llm_engine.submit([request])
+            while True:
+                for _, output in self.llm_engine.collect(request.inbox):
+                    finished = output.finished
                     yield output
+                    if finished:
+                        return
 
     @contextlib.contextmanager
-    def _running(self, requests: list[Request], show_compiling: bool) -> Generator[list[Request], None, None]:
-        """Whatever the list holds at the end is aborted."""
+    def _aborting_at_exit(self, inbox: Inbox) -> Generator[None, None, None]:
         try:
-            with self._lock:
-                self._engine.check_ready()
-                self._engine.runner.compiler.show_progress = show_compiling
-                for request in requests:
-                    self._engine.add(request)
-            yield requests
+            yield
         finally:
-            with self._lock:
-                if self._live_engine:
-                    self._live_engine.abort(requests)
-
-    def _params_for(self, count: int, given: _Params) -> list[Checked]:
-        if not isinstance(given, list | tuple):
-            return [self._checked(given)] * count
-        if len(given) != count:
-            raise ValueError(f"there are {count} prompts but {len(given)} sampling_params; give one, or one per prompt")
-        return _each(self._intake.check, given, "sampling_params")
-
-    def _checked(self, params: Any) -> Checked:
-        return self._intake.check(self.get_default_sampling_params() if params is None else params)
+            self.llm_engine.abort(inbox.unfinished)
 
 
-def _each(read: Callable[[Any], Any], items: Sequence[Any], noun: str) -> list[Any]:
+def _each(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], noun: str) -> list[Any]:
     """Names the place of a bad item in a list."""
     results = []
-    for index, item in enumerate(items):
+    for index, arguments in enumerate(calls):
         try:
-            results.append(read(item))
+            results.append(function(*arguments))
         except ValueError as error:
-            if len(items) == 1:
+            if len(calls) == 1:
                 raise
             raise ValueError(f"{noun} {index}: {error}") from error
     return results
-
-
-def _read_generation_config(checkpoint: Checkpoint, choice: Name) -> tuple[frozenset[int], dict[str, Any]]:
-    """The EOS ids and the default sampling values. "vllm" keeps only the former; a folder overrides both."""
-    own = choice in ("auto", "vllm")
-    chosen = checkpoint if own else Checkpoint(choice)
-    fields = chosen.generation_config(required=not own)
-    eos_ids = (checkpoint if fields["eos_token_id"] is None else chosen).eos_ids()
-    values = {ours: fields[theirs] for theirs, ours in _GENERATION_FIELDS.items() if fields.get(theirs) is not None}
-    return eos_ids, {} if choice == "vllm" else values

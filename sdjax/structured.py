@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from sdjax._checks import check_bool, check_fields, taking_switched_off
+from sdjax._vllm_compat import OFF_IN_STRUCTURED_OUTPUTS
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_OFF = {"disable_additional_properties": False, "disable_fallback": False, "structural_tag": None}
 _MAX_CHARACTERS = 2**20
 _MAX_CHOICES = 2**18
 _MAX_NESTING = 100
 
 
-@taking_switched_off(lambda _: _OFF, "structured_outputs key")
+@taking_switched_off(lambda _: OFF_IN_STRUCTURED_OUTPUTS, "structured_outputs key")
 @dataclasses.dataclass
 class StructuredOutputsParams:
     """Give exactly one of the first five."""

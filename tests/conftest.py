@@ -26,6 +26,10 @@ from tests import shapes
 
 shapes.install()
 
+from sdjax.core.device import compiler
+
+compiler._PATIENCE = float("inf")  # Whether the warning about compiling came would depend on the machine.
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 from sdjax.sampling import noise
-from tests.helpers import run
+from tests.helpers import core_of, run
 
 GUMBEL = jax.jit(noise.gumbel)
 
@@ -38,22 +38,22 @@ def paths_of(drafts, row):
 
 
 def run_checking_drafts(llm, reference, prompts, params):
-    engine, step, checked = llm._engine, llm._engine.step, set()
-    engine.run_ahead, proposer = False, engine.runner.programs.proposer
+    core, checked = core_of(llm), set()
+    core.run_ahead, step, proposer = False, core.step, core.runner.programs.proposer
 
-    def step_and_check():
-        advanced, rows = step(), jax.device_get(engine.runner._rows).unpack(engine.runner.programs.row_format)
-        for request in advanced:
-            if request.draft_size and not request.finished:
-                key = None if request.params.is_greedy else rows.sampling.key[request.row]
-                expected = expected_draft(
-                    reference, request.tokens, proposer.depth, proposer.width, proposer.nodes, key
-                )
-                assert paths_of(rows.draft, request.row) == pytest.approx(expected, abs=2e-3)
-                checked.add(request)
-        return advanced
+    def step_and_check(show_compiling):
+        updates = step(show_compiling)
+        rows = jax.device_get(core.runner.state.rows).unpack(core.runner.programs.row_format)
+        for sequence in [core.scheduler.sequences[update.id] for update in updates if not update.finish]:
+            if core.scheduler.policy.sizes[sequence.row]:
+                key = None if sequence.given.params.is_greedy else rows.sampling.key[sequence.row]
+                shape = proposer.depth, proposer.width, proposer.nodes
+                expected = expected_draft(reference, sequence.tokens, *shape, key)
+                assert paths_of(rows.draft, sequence.row) == pytest.approx(expected, abs=2e-3)
+                checked.add(sequence)
+        return updates
 
-    with mock.patch.object(engine, "step", step_and_check):
+    with mock.patch.object(core, "step", step_and_check):
         results = run(llm, prompts, params)
     assert len(checked) == len(prompts)
     return results

@@ -231,8 +231,13 @@ def generate(llm, prompts, params):
     return [result.outputs[0].token_ids for result in run(llm, prompts, params)]
 
 
+def core_of(llm):
+    return getattr(llm, "llm_engine", llm)._core
+
+
 def assert_idle(llm):
-    scheduler = llm._engine.scheduler
+    scheduler = core_of(llm).scheduler
+    assert not scheduler.sequences
     assert not scheduler.running
     assert scheduler.allocator.num_free == scheduler.allocator.num_pages
 

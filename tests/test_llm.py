@@ -294,8 +294,8 @@ def test_vllms_other_keywords_are_accepted_only_when_switched_off(llm):
     assert llm.reset_prefix_cache(reset_running_requests=False)
     assert list(llm.stream("a", greedy(1), lora_request=None))
     for call in (llm.reset_prefix_cache, StructuredOutputsParams, functools.partial(llm.stream, "a")):
-        with pytest.raises(ValueError, match="reset_running_requests"):
-            call(reset_running_requests=True)
+        with pytest.raises(ValueError, match="reset_connector"):
+            call(reset_connector=True)
     assert llm.chat(
         [{"role": "user", "content": "a"}], use_tqdm=False, chat_template_content_format="auto", priority=None
     )

@@ -41,7 +41,6 @@ class AbsentEngine:
         self._compiler = _Recorder(placement)
         weights = _Outlined(programs.target, placement), _Outlined(programs.drafter, placement)
         self._runner = Runner(*weights, programs, sizing.buckets, self._compiler)
-        self._runner.allocate()
 
     def compile(self, shape: Shape) -> CompiledStep:
         self._compiler.launched = []

@@ -90,9 +90,11 @@ class Estimate:
     def decode_shape(self, requests: int) -> Shape:
         """With whole drafts, as far as they fit. The planner is taken to choose its smallest program."""
         buckets, limits = self.sizing.buckets, self.sizing.limits
-        whole = min(requests * (1 + limits.nodes), limits.max_decode_tokens)
-        tokens = whole if limits.planned_depth is None else requests
-        shape = buckets.joined_shape_for(requests, tokens, limits.nodes > 0, False, limits.planned_depth)
+        whole = min(requests * (1 + limits.drafter.nodes), limits.max_decode_tokens)
+        tokens = whole if limits.drafter.planned_depth is None else requests
+        shape = buckets.joined_shape_for(
+            requests, tokens, limits.drafter.nodes > 0, False, limits.drafter.planned_depth
+        )
         assert shape
         return shape
 
@@ -135,7 +137,7 @@ def _size(options: Options, card: Card, backend: Backend) -> Sizing:
         if speculative and speculative.model:
             speculative = dataclasses.replace(speculative, model=folder_for(str(speculative.model), Path(scratch)))
         options = dataclasses.replace(options, load_format=SHAPES_ONLY, speculative_config=speculative)
-        checkpoint = Checkpoint(folder_for(str(options.model), Path(scratch)), options.revision)
+        checkpoint = Checkpoint.of(dataclasses.replace(options, model=folder_for(str(options.model), Path(scratch))))
         blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), backend)
         target, drafter = blueprint.load_target(), blueprint.load_drafter()
     share = options.gpu_memory_utilization

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import http.client
 import itertools
 import json
 import math
@@ -10,9 +9,9 @@ import random
 import time
 import urllib.parse
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
+import httpx2
 import numpy as np
 
 from sdjax._checks import check_float, check_int
@@ -69,51 +68,56 @@ class ServingReport:
             f"{self.output_tokens / self.seconds:.1f} output tokens/s",
             format_table(["ms", "median", "p99"], rows),
         ]
-        return "\n".join(lines + [f"{self.failed} failed, the first with: {self.first_error}"] * bool(self.failed))
+        if self.failed:
+            lines.append(f"{self.failed} failed, the first with: {self.first_error}")
+        return "\n".join(lines)
 
 
 class Client:
     """It connects straight to the address, and follows no redirect: a proxy would be timed too."""
 
     def __init__(self, url: str, key: str | None = None, endpoint: str = "chat") -> None:
-        self._url, self._endpoint = urllib.parse.urlsplit(url), endpoint
-        if self._url.scheme not in ("http", "https") or not self._url.hostname:
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError(f"the address must begin with http:// or https://, not {url!r}")
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._url = url
+        self._base = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}/v1"
+        self._endpoint = endpoint
+        self._http = httpx2.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=_TIMEOUT,
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
 
     def first_model(self) -> str:
         try:
-            with closing(self._connect()) as connection:
-                return json.load(self._ask(connection, "models"))["data"][0]["id"]
-        except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as error:
-            raise ValueError(f"cannot list the models at {self._url.geturl()}: {error}") from error
+            return _checked(self._http.get(f"{self._base}/models")).json()["data"][0]["id"]
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"cannot list the models at {self._url}: {error}") from error
 
     def stream(self, prompt: str, fields: Mapping[str, Any]) -> Exchange:
         body = {"messages": [{"role": "user", "content": prompt}]} if self._endpoint == "chat" else {"prompt": prompt}
         body |= {**fields, "stream": True, "stream_options": {"include_usage": True}}
-        exchange, finish = Exchange(time.perf_counter()), None
+        exchange = Exchange(time.perf_counter())
+        finish = None
         try:
-            with closing(self._connect()) as connection:
-                for line in self._ask(connection, ROUTES[self._endpoint], body):
-                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        finish = _note(exchange, json.loads(line[5:])) or finish
+            with self._http.stream("POST", f"{self._base}/{ROUTES[self._endpoint]}", json=body) as reply:
+                for event in httpx2.EventSource(_checked(reply)):
+                    if event.data != "[DONE]":
+                        finish = _note(exchange, json.loads(event.data)) or finish
             if finish in (None, "abort"):
                 raise ValueError("the stream was cut short")
-        except (OSError, http.client.HTTPException, ValueError, AttributeError, TypeError) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, AttributeError, TypeError) as error:
             exchange.error = str(error) or type(error).__name__
-        exchange.tokens = exchange.tokens or len(exchange.chunks)  # a server may leave the usage out
+        exchange.tokens = exchange.tokens or len(exchange.chunks)  # A server may leave the usage out.
         return exchange
 
-    def _connect(self) -> http.client.HTTPConnection:
-        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        return kind(self._url.hostname or "", self._url.port, timeout=_TIMEOUT)
 
-    def _ask(self, connection: http.client.HTTPConnection, route: str, body: Any = None) -> http.client.HTTPResponse:
-        path = f"{self._url.path.rstrip('/').removesuffix('/v1')}/v1/{route}"
-        connection.request("POST" if body else "GET", path, body and json.dumps(body).encode(), self._headers)
-        if (reply := connection.getresponse()).status != 200:
-            raise ValueError(f"HTTP {reply.status}: {reply.read(500).decode(errors='replace')}")
-        return reply
+def _checked(reply: httpx2.Response) -> httpx2.Response:
+    if reply.status_code != 200:
+        raise ValueError(f"HTTP {reply.status_code}: {reply.read()[:500].decode(errors='replace')}")
+    return reply
 
 
 def measure(client: Client, prompts: Sequence[str], load: Load, fields: Mapping[str, Any]) -> ServingReport:

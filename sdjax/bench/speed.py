@@ -1,10 +1,10 @@
 """Tokens per second on real prompts. Contenders take turns on each prompt, so that a noisy machine is fair to all."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 from tqdm.auto import tqdm
 
 from sdjax._checks import check_int
@@ -12,8 +12,7 @@ from sdjax.bench.machine import Machine, measure_machine
 from sdjax.bench.prompts import BenchPrompt, read_prompts
 from sdjax.bench.table import format_table
 from sdjax.llm import LLM
-from sdjax.ops import memory
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 
 DEFAULT_SAMPLING: dict[str, Any] = {"temperature": 0, "max_tokens": 96}
 ALL_TASKS = "all"
@@ -134,16 +133,17 @@ def measure(
     batch_size: int = 1,
     use_tqdm: bool = True,
 ) -> Report:
-    """Times the engine with its drafter switched off and on. By default: sdjax's own prompts, greedy, 96 tokens."""
+    """Times the engine without its drafter and with it. By default: sdjax's own prompts, greedy, 96 tokens."""
     params = params or SamplingParams(**DEFAULT_SAMPLING)
-    runner = llm._engine.runner
+    engine = llm.llm_engine
     contenders = {"plain": time_llm(llm, dataclasses.replace(params, speculate=False))}
-    if runner.programs.proposer:
+    if engine.info.proposers:
         contenders["speculative"] = time_llm(llm, params)
     prompts = read_prompts() if prompts is None else prompts
     report = compare(contenders, tokenize(llm, prompts), batch_size, use_tqdm)
-    report.weight_bytes, report.pool_bytes = runner.target.nbytes + runner.drafter.nbytes, runner.state_bytes
-    report.step_bytes, report.peak_bytes = step_bytes(llm), max(map(memory.peak_bytes, runner.devices))
+    report.weight_bytes = engine.info.weight_bytes
+    report.step_bytes = engine.info.step_bytes
+    report.pool_bytes, report.peak_bytes = engine.memory_use()
     report.machine = measure_machine()  # last, so that its arrays are not in the peak
     return report
 
@@ -172,18 +172,22 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
     """A run during which a program was compiled is thrown away and repeated.
 
     A drafter that remembers would then know the answer. So it is compiled in full now, and starts with no history.
+    With `speculate=False`, the steps are those of an engine that has no drafter at all.
     """
-    if params.speculate and llm._engine.limits.observes:
+    engine = llm.llm_engine
+    if params.speculate and engine.info.remembers:
         llm.warmup(use_tqdm=False)
         llm.reset_draft_history()
     params = dataclasses.replace(params, seed=params.seed or 0)  # so that contenders write the same text
 
     def run(prompts: list[list[int]]) -> Timing:
-        compiler = llm._engine.runner.compiler
-        llm.reset_prefix_cache()
-        programs, steps = len(compiler), llm.spec_stats().num_steps
-        results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
-        if len(compiler) > programs:
+        with contextlib.nullcontext() if params.speculate else engine.without_drafter():
+            llm.reset_prefix_cache()
+            programs = engine.load().programs
+            steps = llm.spec_stats().num_steps
+            results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+            has_compiled = engine.load().programs > programs
+        if has_compiled:
             return run(prompts)
         arrival = min(result.metrics.arrival_time for result in results)
         first = min(result.metrics.first_token_time or arrival for result in results)
@@ -198,11 +202,4 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
 
 def tokenize(llm: LLM, prompts: Sequence[BenchPrompt]) -> list[tuple[str, list[int]]]:
     """Each prompt as a user's turn, if the model has a chat template."""
-    return [(prompt.task, llm._reader.read_turn(prompt.text).token_ids) for prompt in prompts]
-
-
-def step_bytes(llm: LLM) -> int:
-    """All the target's weights, but for an embedding that is only looked up."""
-    target = llm._engine.runner.target
-    embedding = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(target.outline.embed_tokens))
-    return target.nbytes - (0 if target.outline.config.tied else embedding)
+    return [(prompt.task, llm.llm_engine.inputs.reader.read_turn(prompt.text).token_ids) for prompt in prompts]

@@ -11,13 +11,12 @@ import jax.numpy as jnp
 
 from sdjax.bench.machine import Machine, measure_machine
 from sdjax.bench.shapes import SHAPES, folder_for
-from sdjax.bench.speed import step_bytes
 from sdjax.cache.allocator import pages_for
 from sdjax.core.device.sizing import DoesNotFit
-from sdjax.core.scheduling.sequence import Request
+from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.llm import LLM
 from sdjax.ops.backend import default_device
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.spec import Draft, Proposer, Requests
 
 
@@ -102,29 +101,28 @@ def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, A
     own: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": speculative}
     sizes: dict[str, Any] = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
     with LLM(model, **sizes | options | own) as llm:
-        limits = llm._engine.limits
-        if limits.num_pages < case.requests * pages_for(limits.max_model_len, limits.page_size):
-            raise DoesNotFit(f"{case}: the KV cache holds only {limits.num_pages * limits.page_size} tokens")
-        seconds = _time_decode(llm, case, steps) if case.context else _time_prefill(llm, case)
-        target = llm._engine.runner.target.outline
-        cached = case.requests * case.context * target.config.kv_bytes_per_token(target.dtype)
-        return StepCost(case, seconds, (step_bytes(llm) + cached) / machine.bytes_per_second)
+        info = llm.llm_engine.info
+        if info.kv_cache_tokens // info.block_size < case.requests * pages_for(info.max_model_len, info.block_size):
+            raise DoesNotFit(f"{case}: the KV cache holds only {info.kv_cache_tokens} tokens")
+        seconds = _time_decode(llm.llm_engine, case, steps) if case.context else _time_prefill(llm, case)
+        cached = case.requests * case.context * info.kv_bytes_per_token
+        return StepCost(case, seconds, (info.step_bytes + cached) / machine.bytes_per_second)
 
 
-def _time_decode(llm: LLM, case: Case, steps: int) -> float:
-    engine, params = llm._engine, SamplingParams(temperature=0)
-    limit = engine.limits.max_model_len
-    requests = [Request([i] * case.context, case.context, limit, params, 0) for i in range(case.requests)]
-    for request in requests:
-        engine.add(request)
-    while any(len(request.output_ids) < 3 for request in requests):
-        engine.step()
+def _time_decode(engine: LLMEngine, case: Case, steps: int) -> float:
+    params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
+    written = {str(index): 0 for index in range(case.requests)}
+    for index, request_id in enumerate(written):
+        engine.add_request(request_id, {"prompt_token_ids": [index] * case.context}, params)
+    while min(written.values()) < 3:
+        for output in engine.step():
+            written[output.request_id] += len(output.outputs[0].token_ids)
     engine.step()
     started = time.perf_counter()
     for _ in range(steps):
         engine.step()
     seconds = (time.perf_counter() - started) / steps
-    if any(request.finished for request in requests):
+    if engine.get_num_unfinished_requests() < case.requests:
         raise RuntimeError(f"{case}: a request ended while it was being timed")
     return seconds
 

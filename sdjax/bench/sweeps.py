@@ -12,7 +12,7 @@ from sdjax.bench.prompts import BenchPrompt, read_prompts
 from sdjax.bench.speed import DEFAULT_SAMPLING, compare, time_llm, tokenize
 from sdjax.config import Name, SpeculativeConfig
 from sdjax.llm import LLM
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 from sdjax.spec import Proposer
 
 _Config = Mapping[str, Any] | str

@@ -13,7 +13,7 @@ from sdjax.cli import flags
 from sdjax.config import Options
 from sdjax.llm import LLM
 from sdjax.ops import allocator
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from sdjax.cli import flags
 from sdjax.llm import LLM
 from sdjax.outputs import CompletionOutput
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                prompt = llm._reader.read_chat(asked, add_generation_prompt=True)
+                prompt = llm.llm_engine.inputs.reader.read_chat(asked, {"add_generation_prompt": True})
             except ValueError as error:
                 print(f"{error}. /reset starts again.", file=sys.stderr)
                 continue

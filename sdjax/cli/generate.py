@@ -15,7 +15,7 @@ from sdjax._prompt_files import Record, read_records
 from sdjax.cli import flags
 from sdjax.llm import LLM
 from sdjax.outputs import RequestOutput
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 from sdjax.text.prompts import Prompt
 
 _MAX_TOKENS = 128
@@ -38,11 +38,9 @@ def run(args: argparse.Namespace) -> None:
         if args.input or args.output:
             _write_as_finished(llm, records, prompts, params, file)
         else:
-            results = llm.generate(
-                [{"prompt_token_ids": one.token_ids} for one in prompts], params, sys.stderr.isatty()
-            )
+            results = llm.generate(prompts, params, sys.stderr.isatty())
             flags.show("\n\n".join(output.text for result in results for output in result.outputs))
-        if llm._engine.proposer_names:
+        if llm.llm_engine.info.proposers:
             print(llm.spec_stats(), file=sys.stderr)
 
 
@@ -59,9 +57,9 @@ def _records(args: argparse.Namespace) -> list[Record]:
 def _read(llm: LLM, record: Record, chat: bool) -> Prompt:
     try:
         if isinstance(record.prompt, str) and not chat:
-            return llm._reader.read(record.prompt)
+            return llm.llm_engine.inputs.reader.read(record.prompt)
         messages = [{"role": "user", "content": record.prompt}] if isinstance(record.prompt, str) else record.prompt
-        return llm._reader.read_chat(messages, add_generation_prompt=True)
+        return llm.llm_engine.inputs.reader.read_chat(messages, {"add_generation_prompt": True})
     except ValueError as error:
         raise ValueError(f"{record.place}: {error}") from error
 
@@ -85,7 +83,7 @@ def _opened(path: str | None) -> Iterator[TextIO]:
 def _write_as_finished(
     llm: LLM, records: list[Record], prompts: list[Prompt], params: SamplingParams, file: TextIO
 ) -> None:
-    with contextlib.closing(llm._as_finished(prompts, params)) as results:
+    with contextlib.closing(llm.as_completed(prompts, params)) as results:
         for index, result in tqdm(results, total=len(prompts), disable=not sys.stderr.isatty() or file.isatty()):
             line = json.dumps(_described(index, records[index], result), ensure_ascii=False)
             # These would drive a terminal, end a line for some readers, or fail to encode.

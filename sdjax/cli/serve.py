@@ -12,6 +12,7 @@ from sdjax.config import Options
 from sdjax.llm import LLM
 from sdjax.ops import allocator
 from sdjax.serve import ServeOptions
+from sdjax.text.conversations import read_template
 
 logger = logging.getLogger(__name__)
 
@@ -22,20 +23,20 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id or a folder")
     flags.add_group(parser, "server", _FIELDS)
-    flags.add_flags(parser, sampling=False)
+    flags.add_flags(parser, sampling=False, without=["chat_template"])
 
 
 def run(args: argparse.Namespace) -> None:
     try:
-        from sdjax.serve import app, server
+        from sdjax.serve import server
     except ImportError as error:
         raise ValueError(f"the server needs {error.name}; install sdjax's `serve` extra") from error
     keywords = flags.given(args, [field.name for field in _FIELDS])
     keywords.setdefault("api_key", os.environ.get("SDJAX_API_KEY", os.environ.get("VLLM_API_KEY") or None))
     options = ServeOptions(**keywords)
     server.listen(options).close()  # so that these two fail before the model is loaded
-    app.read_template(options.chat_template)
-    engine_options = flags.engine_options(args)
+    read_template(options.chat_template)
+    engine_options = flags.engine_options(args) | {"chat_template": None}  # The server applies it.
     if options.sleep_after_idle:
         share = Options.parse({"model": args.model, **engine_options}).gpu_memory_utilization
         allocator.start_jax(share, sleeps=True)
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         caught = _catch_once()
         running = server.Server(llm, **keywords)
         try:
-            logger.info("Listening on %s%s", running.url, "; warming up" * options.warmup)
+            logger.info("Listening on %s%s", running.url, "; warming up" if options.warmup else "")
             while not caught and not running.wait_until_ready(0.1):
                 pass
             if not caught:

@@ -5,14 +5,16 @@ import dataclasses
 import logging
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from sdjax.config import Options, is_quantized
-from sdjax.core.core import Engine
+from sdjax.core.core import EngineCore
 from sdjax.core.device.compiler import Compiler, use_persistent_cache
 from sdjax.core.device.runner import Runner
 from sdjax.core.device.sizing import DoesNotFit, Sizing, check_lengths, size_engine
 from sdjax.core.device.weights import Weights
+from sdjax.core.messages import CoreInfo
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.loading import load_decoder
 from sdjax.models.tensors import SHAPES_ONLY
@@ -23,6 +25,7 @@ from sdjax.spec import Proposer
 from sdjax.spec.proposers.checkpoint import Drafter
 from sdjax.spec.proposers.registry import choose_drafter, with_forecasts
 from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.grammar_compiler import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +48,7 @@ class Blueprint(NamedTuple):
         check_lengths(options, config)
         if speculative is None:
             return cls(options, checkpoint, config, dtype, backend, None, None)
-        drafter = choose_drafter(speculative, config, checkpoint.name, options.load_format, backend.on_cpu)
+        drafter = choose_drafter(speculative, config, checkpoint, options.load_format, backend.on_cpu)
         proposer = with_forecasts(drafter.proposer) if speculative.planned else drafter.proposer
         return cls(options, checkpoint, config, dtype, backend, drafter, proposer)
 
@@ -61,13 +64,20 @@ class Blueprint(NamedTuple):
         return self.drafter.load(self.dtype, self.backend if split else self.backend.unsharded)
 
 
-def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig, tokenizer: Any) -> Engine:
+def build_core(
+    options: Options,
+    checkpoint: Checkpoint,
+    config: DecoderConfig,
+    vocabulary: Vocabulary | None,
+    grammars: GrammarCompiler,
+) -> EngineCore:
     allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode)
     use_persistent_cache()
     backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
-    blueprint, speculative = Blueprint.of(options, checkpoint, config, backend), options.speculative_config
-    if speculative and speculative.model and tokenizer is not None:
-        _check_same_tokens(tokenizer, checkpoint, Checkpoint(speculative.model, speculative.revision))
+    blueprint = Blueprint.of(options, checkpoint, config, backend)
+    speculative = options.speculative_config
+    if speculative and speculative.model and vocabulary:
+        _check_same_tokens(vocabulary.tokenizer, checkpoint, checkpoint.beside(speculative.model, speculative.revision))
     placement = backend.placement()
     if not backend.on_cpu and blueprint.dtype == np.float32 and options.dtype == "auto":
         logger.warning('The checkpoint is in float32. On a GPU, dtype="bfloat16" takes half the memory and is faster.')
@@ -81,8 +91,28 @@ def build_engine(options: Options, checkpoint: Checkpoint, config: DecoderConfig
 
     runner = Runner(target, drafter, sizing.programs, sizing.buckets, Compiler(placement, backend.mimics_gpu))
     run_ahead = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
-    vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
-    return Engine(runner, run_ahead, vocabulary, not options.disable_log_stats)
+    return EngineCore(runner, _describe(runner), run_ahead, vocabulary, grammars)
+
+
+def _describe(runner: Runner) -> CoreInfo:
+    limits = runner.buckets.limits
+    target = runner.programs.target
+    proposer = runner.programs.proposer
+    # An embedding that is not also the head is only looked up.
+    unread = () if target.config.tied else jax.tree.leaves(target.embed_tokens)
+    return CoreInfo(
+        max_model_len=limits.max_model_len,
+        max_num_seqs=limits.rows,
+        kv_cache_tokens=limits.num_pages * limits.page_size,
+        block_size=limits.page_size,
+        proposers=tuple(type(source).__name__ for source in proposer.source_proposers) if proposer else (),
+        draft_depth=proposer.depth if proposer else 0,
+        remembers=limits.drafter.observes,
+        kernels=target.backend.kernels,
+        weight_bytes=runner.target.nbytes + runner.drafter.nbytes,
+        step_bytes=runner.target.nbytes - sum(leaf.size * leaf.dtype.itemsize for leaf in unread),
+        kv_bytes_per_token=target.config.kv_bytes_per_token(target.dtype),
+    )
 
 
 def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing]:

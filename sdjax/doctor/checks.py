@@ -22,7 +22,7 @@ from sdjax.core.device.sizing import DoesNotFit
 from sdjax.doctor import tiny
 from sdjax.llm import LLM
 from sdjax.models.kernel_check import KERNEL_CASES, LayerShape, check_kernel
-from sdjax.ops import allocator, cuda, memory
+from sdjax.ops import allocator, cuda
 from sdjax.ops.backend import choose_backend, default_device
 from sdjax.ops.linear import make_matrix
 
@@ -138,7 +138,7 @@ def engine(on_gpu: bool, dtype: str, drafts: str | None) -> Result:
             drafter = tiny.write_checkpoint(Path(scratch, "drafter"), noise=0.1)
             config = {"model": drafter, "num_speculative_tokens": 3, "num_tree_nodes": 7}
         with tiny.start(target, on_gpu, dtype=dtype, speculative_config=config) as llm:
-            if llm._engine.runner.target.outline.backend.kernels != choose_backend().kernels:
+            if llm.llm_engine.info.kernels != choose_backend().kernels:
                 raise RuntimeError("a kernel failed its check at start-up, so the engine runs on the reference")
             shortfall = tiny.check_greedy(llm, target, dtype)
             if dtype == "float32":  # In 16 bits, rounding may change a token.
@@ -158,7 +158,7 @@ def sleep_and_wake(on_gpu: bool) -> Result:
         target = tiny.write_checkpoint(Path(scratch))
         with tiny.start(target, on_gpu, dtype="bfloat16", enable_sleep_mode=True, num_gpu_blocks_override=2**14) as llm:
             tiny.check_greedy(llm, target, "bfloat16")
-            held, free_before = llm._engine.runner.state_bytes, _free_at_driver()
+            held, free_before = llm.llm_engine.memory_use().state_bytes, _free_at_driver()
             started = time.perf_counter()
             llm.sleep(level=1)
             asleep, returned = time.perf_counter(), _free_at_driver() - free_before
@@ -181,12 +181,12 @@ def largest_step(model: str, **options: Any) -> Result:
         except DoesNotFit as error:
             raise Skipped(f"{model} does not fit this card") from error
         with llm:
-            runner, limits = llm._engine.runner, llm._engine.limits
-            runner.rehearse(runner.buckets.largest_shape)
-            runner.wait()
-    tokens, peak = limits.num_pages * limits.page_size, memory.peak_bytes(default_device())
-    summary = f"{model} gets {tokens:,} KV tokens and {limits.rows} rows, and its largest step runs beside them"
-    return summary, {"kv_cache_tokens": tokens, "max_num_seqs": limits.rows, "peak_bytes": peak}
+            llm.llm_engine.rehearse_largest_step()
+            peak = llm.llm_engine.memory_use().peak_bytes
+    tokens = llm.llm_engine.info.kv_cache_tokens
+    rows = llm.llm_engine.info.max_num_seqs
+    summary = f"{model} gets {tokens:,} KV tokens and {rows} rows, and its largest step runs beside them"
+    return summary, {"kv_cache_tokens": tokens, "max_num_seqs": rows, "peak_bytes": peak}
 
 
 def step_cost(case: Case) -> Result:

@@ -13,7 +13,7 @@ from sdjax.models import Checkpoint, load_model
 from sdjax.models.loading import load_decoder
 from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 
 _CONFIG: dict[str, Any] = {
     "model_type": "llama",

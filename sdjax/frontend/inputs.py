@@ -1,124 +1,132 @@
-"""Checks a prompt's sampling parameters against the model, and makes a request for each of its choices."""
+"""Checks prompts and sampling parameters against the model, and makes a core's sequences of them."""
 
-import copy
-import dataclasses
 import functools
 import hashlib
 import itertools
 import logging
 import random
 import secrets
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sdjax.config import Options
-from sdjax.core.scheduling.sequence import Request
-from sdjax.frontend.outputs import Job
-from sdjax.frontend.tracer import Tracer
-from sdjax.params import SamplingParams
+from sdjax.core.messages import NewSequence
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
-from sdjax.text.detokenizer import Detokenizer, Vocabulary
-from sdjax.text.grammar import Grammar, GrammarMatcher
+from sdjax.sampling_params import SamplingParams
+from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.grammar import Grammar
 from sdjax.text.grammar_compiler import GrammarCompiler, Source
 from sdjax.text.prompts import Prompt, PromptReader
 
 logger = logging.getLogger(__name__)
 
 
-class Checked(NamedTuple):
-    params: SamplingParams
+class ResolvedParams(NamedTuple):
+    """Sampling parameters that have been checked. Any number of requests can use them."""
+
+    params: SamplingParams  # This is a private copy.
     bad_words: list[tuple[int, ...]]
-    source: Source | None  # of the grammar
-    grammar: Grammar | None = None
-
-    def with_grammar(self, grammar: Grammar) -> "Checked":
-        params = copy.copy(self.params)  # `dataclasses.replace` would check every field again.
-        params.speculate = params.speculate and grammar.allows_drafts
-        return self._replace(params=params, grammar=grammar)
+    source: Source | None
+    grammar: Grammar | None = None  # It is compiled from `source`, and holding it keeps it so.
 
 
-@dataclasses.dataclass
-class Intake:
-    options: Options
-    reader: PromptReader
-    vocabulary: Vocabulary | None
-    eos_ids: frozenset[int]
-    proposers: tuple[str, ...]  # their names, for traces
+class InputProcessor:
+    """Owns the ids and seeds of sequences. Several threads may call it at once."""
 
-    def __post_init__(self) -> None:
-        if self.options.seed == -1:
-            _warn_of_minus_one()
-        self._seeds = random.Random(None if self.options.seed is None else int(self.options.seed))
+    def __init__(
+        self,
+        options: Options,
+        reader: PromptReader,
+        vocabulary: Vocabulary | None,
+        grammars: GrammarCompiler,
+        eos_ids: frozenset[int],
+        sampling_defaults: Mapping[str, Any],
+    ) -> None:
+        self.reader = reader
+        self.vocabulary = vocabulary
+        self.grammars = grammars
+        self.sampling_defaults = dict(sampling_defaults)
+        self._options = options
+        self._eos_ids = eos_ids
         self._ids = itertools.count()
+        self._seeds = random.Random(None if options.seed is None else int(options.seed))
+        if options.seed == -1:
+            _warn_of_minus_one()
 
-    def check(self, params: Any) -> Checked:
-        checked = self.check_without_compiling(params)
-        if checked.source is None:
-            return checked
-        return checked.with_grammar(self.grammars.submit(checked.source).result())
+    def default_params(self) -> SamplingParams:
+        try:
+            return SamplingParams(**self.sampling_defaults)
+        except ValueError as error:
+            raise ValueError(f"in the model's generation config, {error}, by passing sampling_params") from error
 
-    def check_without_compiling(self, params: Any) -> Checked:
-        """If the result has a `source`, it needs its grammar before it can make a job."""
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"sampling_params must be sdjax.SamplingParams, not {type(params).__name__}")
-        params, most = params.checked(self.reader.vocab_size), self.options.max_logprobs
+    def resolve(self, params: Any) -> ResolvedParams:
+        """Waits for the grammar, if there is one to compile."""
+        resolved = params if isinstance(params, ResolvedParams) else self.resolve_without_compiling(params)
+        if resolved.source and not resolved.grammar:
+            return resolved._replace(grammar=self.grammars.submit(resolved.source).result())
+        return resolved
+
+    def resolve_without_compiling(self, given: Any) -> ResolvedParams:
+        if given is None:
+            given = self.default_params()
+        if not isinstance(given, SamplingParams):
+            raise ValueError(f"sampling_params must be sdjax.SamplingParams, not {type(given).__name__}")
+        params = given.checked(self.reader.vocab_size)
         if params.seed == -1:
             _warn_of_minus_one()
+        most = self._options.max_logprobs
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > most >= 0:
                 raise ValueError(f"{name}={getattr(params, name)} is more than max_logprobs={most}; raise that in LLM")
         if (params.stop or params.bad_words or params.structured_outputs) and self.vocabulary is None:
             raise ValueError("stop, bad_words and structured_outputs need a tokenizer, but skip_tokenizer_init=True")
+
         words = self._tokenize(params.bad_words or [])
         if params.allowed_token_ids:
             banned = {word[0] for word in words if len(word) == 1}
-            banned |= self.eos_ids.union(params.stop_token_ids or ()) if params.min_tokens else set()
+            if params.min_tokens:
+                banned |= self._eos_ids.union(params.stop_token_ids or ())
             if banned.issuperset(params.allowed_token_ids):
                 raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
-        return Checked(params, words, Source.of(params.structured_outputs) if params.structured_outputs else None)
+        source = Source.of(params.structured_outputs) if params.structured_outputs else None
+        return ResolvedParams(params, words, source)
 
-    def job(self, prompt: Prompt, checked: Checked) -> Job:
-        assert checked.grammar or not checked.source
-        params, tokens = checked.params, prompt.token_ids
-        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_ids)
-        limit = params.length_limit(len(tokens), self.reader.max_model_len)
+    def sequences(self, prompt: Prompt, resolved: ResolvedParams) -> list[NewSequence]:
+        """Returns one for each choice. A request without a seed draws the engine's next."""
+        params = resolved.params
+        stop_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self._eos_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = self._salt(prompt, params)
-        vocabulary = self.vocabulary if params.detokenize else None
-        requests = [
-            Request(
-                list(tokens),
-                len(tokens),
-                limit,
-                params,
-                seed,
-                choice,
-                self.eos_ids,
-                stop_ids,
-                checked.bad_words,
-                salt,
-                Detokenizer(vocabulary, tokens, params) if vocabulary else None,
-                grammar=GrammarMatcher(checked.grammar) if checked.grammar else None,
-                logprobs=None if params.logprobs is None else [],
-                prompt_logprobs=None if params.prompt_logprobs is None or choice else [None],
-                tracer=Tracer(self.proposers, vocabulary, tokens, params) if params.trace else None,
+        tokens = tuple(prompt.token_ids)  # Outputs hand the list to users, who may change it.
+        return [
+            NewSequence(
+                id=next(self._ids),
+                prompt=tokens,
+                limit=params.length_limit(len(tokens), self.reader.max_model_len),
+                params=params,
+                seed=seed,
+                choice=choice,
+                eos_ids=self._eos_ids,
+                stop_ids=stop_ids,
+                bad_words=resolved.bad_words,
+                salt=salt,
+                grammar=resolved.source,
+                scores_prompt=params.prompt_logprobs is not None and choice == 0,
             )
             for choice in range(params.n)
         ]
-        return Job(str(next(self._ids)), prompt, requests)
 
     def _salt(self, prompt: Prompt, params: SamplingParams) -> bytes | None:
-        if not self.options.enable_prefix_caching:  # The choices still share their prompt among themselves.
+        if not self._options.enable_prefix_caching:  # The choices still share their prompt among themselves.
             return secrets.token_bytes(20) if params.n > 1 else None
         if prompt.cache_salt is None:
             return b""
         return hashlib.sha256(b"cache_salt" + prompt.cache_salt.encode(errors="surrogatepass")).digest()
 
-    @functools.cached_property
-    def grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self.reader.tokenizer, self.reader.vocab_size, self.eos_ids)
-
     def _tokenize(self, bad_words: list[str]) -> list[tuple[int, ...]]:
-        """Each word as it starts a text, and as it follows a space."""
+        """Returns each word as it starts a text, and as it follows a space."""
         words: dict[tuple[int, ...], None] = {}
         for word in bad_words:
             for text in (word.lstrip(), " " + word.lstrip()) if word.strip() else (word,):

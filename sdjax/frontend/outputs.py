@@ -1,73 +1,91 @@
-"""One prompt with its choices, and the outputs that a caller sees of it."""
+"""A request with its choices, and the inbox in which a caller finds its outputs."""
 
-import copy
+import dataclasses
+import time
 
-from sdjax.core.scheduling.sequence import Request
-from sdjax.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from sdjax.core.messages import TokenLogprobs
+from sdjax.frontend.choice import Choice, acceptance_counts
+from sdjax.frontend.inputs import ResolvedParams
+from sdjax.outputs import RequestMetrics, RequestOutput
+from sdjax.sampling_params import RequestOutputKind
 from sdjax.text.prompts import Prompt
 
 
-class Job:
-    def __init__(self, request_id: str, prompt: Prompt, requests: list[Request]) -> None:
-        self.request_id, self.prompt, self.requests = request_id, prompt, requests
-        self._readers = [_Reader(request) for request in requests]
-        self._prompt_reported = False
+class Inbox:
+    """Callers share an engine's steps. Each has an inbox, so it gets its own outputs whoever ran the step."""
+
+    def __init__(self, shows_compiling: bool = False) -> None:
+        self.shows_compiling = shows_compiling
+        self.unfinished: dict[RequestState, None] = {}  # These two are ordered sets.
+        self.changed: dict[RequestState, None] = {}
+        self.prompt_tokens = 0  # These two count for a progress bar.
+        self.output_tokens = 0
+
+    def take(self) -> list[tuple["RequestState", RequestOutput]]:
+        changed, self.changed = self.changed, {}
+        return [(request, request.take_output()) for request in changed]
+
+
+@dataclasses.dataclass(eq=False)
+class RequestState:
+    """Only `LLMEngine` changes it. To a caller it is a handle."""
+
+    request_id: str
+    prompt: Prompt
+    resolved: ResolvedParams
+    choices: list[Choice]
+    inbox: Inbox
+    kind: RequestOutputKind
+    draft_depth: int
+    arrival_time: float = dataclasses.field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        self.streams = self.kind is not RequestOutputKind.FINAL_ONLY
+        self._finished_choices: set[Choice] = set()
+        self._gave_prompt_logprobs = False
 
     @property
     def finished(self) -> bool:
-        return all(request.finished for request in self.requests)
+        return len(self._finished_choices) == len(self.choices)
 
-    def news(self) -> RequestOutput | None:
-        """What has come since the last call, if anything. So a first call after the end returns it all."""
-        outputs = [output for reader in self._readers if (output := reader.news())]
-        if not outputs:
-            return None
-        first, prompt_logprobs = self.requests[0], None
-        if not self._prompt_reported and (first.finished or not first.scores_prompt):
-            self._prompt_reported, prompt_logprobs = True, first.prompt_logprobs
+    def note_finish(self, choice: Choice) -> None:
+        self._finished_choices.add(choice)
+        if self.streams or self.finished:
+            self.inbox.changed[self] = None
+        if self.finished:
+            self.inbox.unfinished.pop(self, None)
+
+    def take_output(self) -> RequestOutput:
+        only_new = self.kind is RequestOutputKind.DELTA
+        outputs = [choice.take_output(only_new) for choice in self.choices if choice.has_news or not only_new]
+        first = self.choices[0]
+        prompt_logprobs: list[TokenLogprobs | None] | None = None
+        is_due = first.sequence.scores_prompt and (first.start or first.finish)
+        if is_due and not (only_new and self._gave_prompt_logprobs):
+            prompt_logprobs = first.start.prompt_logprobs if first.start else [None]
+            self._gave_prompt_logprobs = True
         return RequestOutput(
-            self.request_id,
-            self.prompt.text,
-            self.prompt.token_ids,
-            prompt_logprobs,
-            outputs,
-            self.finished,
-            self._metrics(),
-            first.num_cached_tokens,
+            request_id=self.request_id,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
+            prompt_logprobs=prompt_logprobs,
+            outputs=outputs,
+            finished=self.finished,
+            metrics=self._metrics(),
+            num_cached_tokens=first.start.cached_tokens if first.start else 0,
         )
 
     def _metrics(self) -> RequestMetrics:
-        """The first choice's start, the last one's end, and the acceptance counts of all."""
-        merged, every = copy.copy(self.requests[0].metrics), [request.metrics for request in self.requests]
-        merged.last_token_time = max((one.last_token_time for one in every if one.last_token_time), default=None)
-        merged.finished_time = max(one.finished_time or 0 for one in every) if self.finished else None
-        if merged.spec_token_acceptance_counts is not None:
-            counts = (one.spec_token_acceptance_counts for one in every if one.spec_token_acceptance_counts)
-            merged.spec_token_acceptance_counts = [sum(level) for level in zip(*counts, strict=True)]
-        return merged
-
-
-class _Reader:
-    """How much of a choice has been handed out."""
-
-    def __init__(self, request: Request) -> None:
-        self._request, self._tokens, self._characters, self._logprob, self._ended = request, 0, 0, 0.0, False
-        self._steps = 0
-
-    def news(self) -> CompletionOutput | None:
-        request, start = self._request, self._tokens
-        ids = request.tokens[request.prompt_length + start :]
-        if self._ended or not (ids or request.finished):
-            return None
-        text = request.text()
-        output = CompletionOutput(request.choice, text[self._characters :], ids)
-        if request.logprobs is not None:
-            output.logprobs = request.logprobs[start : start + len(ids)]
-            for token, entry in zip(ids, output.logprobs, strict=True):
-                self._logprob += entry[token].logprob
-            output.cumulative_logprob = self._logprob
-        if request.tracer:
-            output.trace, self._steps = request.tracer.since(self._steps), len(request.tracer.steps)
-        output.finish_reason, output.stop_reason = request.finish_reason, request.stop_reason
-        self._tokens, self._characters, self._ended = start + len(ids), len(text), request.finished
-        return output
+        """Joins the first choice's start, the last one's end, and the acceptance counts of all."""
+        first = self.choices[0]
+        metrics = RequestMetrics(self.arrival_time, first_token_time=first.first_token_time)
+        if first.start:
+            metrics.first_scheduled_time = first.start.scheduled_time
+            metrics.time_in_queue = first.start.scheduled_time - self.arrival_time
+        metrics.last_token_time = max([choice.last_token_time or 0 for choice in self.choices]) or None
+        if self.finished:
+            metrics.finished_time = max(choice.finished_time or 0 for choice in self.choices)
+        if self.draft_depth:
+            tallies = [choice.accepted_depths for choice in self.choices]
+            metrics.spec_token_acceptance_counts = acceptance_counts(tallies, self.draft_depth)
+        return metrics

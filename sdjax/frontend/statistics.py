@@ -6,12 +6,11 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sdjax import metrics
-from sdjax.core.scheduling.plan import Work
-from sdjax.core.scheduling.scheduler import Scheduler
-from sdjax.core.scheduling.sequence import Request
+from sdjax.core.messages import CoreLoad, SequenceUpdate
+from sdjax.frontend.choice import Choice, acceptance_counts
 from sdjax.outputs import SpecStats
 
 logger = logging.getLogger("sdjax.stats")
@@ -23,11 +22,13 @@ _TOKENS = [float(digits * 10**power) for power in range(6) for digits in (1, 2, 
 
 class _Histogram:
     def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
 
-    def add(self, value: float) -> None:
-        self._counts[bisect.bisect_left(self._bounds, value)] += 1
-        self._sum += value
+    def add(self, value: float, times: int = 1) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += times
+        self._sum += value * times
 
     def read(self, name: str, labels: dict[str, str]) -> metrics.Histogram:
         buckets = dict(zip([*map(str, self._bounds), "+Inf"], itertools.accumulate(self._counts), strict=True))
@@ -35,64 +36,81 @@ class _Histogram:
 
 
 class Statistics:
+    """Counters only grow."""
+
     def __init__(self, depth: int, log: bool) -> None:
-        self.spec = SpecStats()  # never reset: counters only grow
-        self.preemptions = 0
-        self._by_depth = [0] * depth
-        self._prompt_tokens = self._output_tokens = self._prefix_queries = self._prefix_hits = 0
+        self.spec = SpecStats()
+        self._depth = depth
+        self._accepted_depths: dict[int, int] = collections.defaultdict(int)  # It counts drafts, as a choice's does.
+        self._prompt_tokens = 0
+        self._output_tokens = 0
+        self._prefix_queries = 0
+        self._prefix_hits = 0
         self._finished = collections.Counter({"stop": 0, "length": 0, "abort": 0})
-        self._first_token, self._between_tokens, self._per_token = (_Histogram(_SECONDS) for _ in range(3))
-        self._latency, self._queued = _Histogram(_SECONDS), _Histogram(_SECONDS)
-        self._prompt_lengths, self._output_lengths = _Histogram(_TOKENS), _Histogram(_TOKENS)
+        self._first_token = _Histogram(_SECONDS)
+        self._between_tokens = _Histogram(_SECONDS)
+        self._per_token = _Histogram(_SECONDS)
+        self._latency = _Histogram(_SECONDS)
+        self._queued = _Histogram(_SECONDS)
+        self._prompt_lengths = _Histogram(_TOKENS)
+        self._output_lengths = _Histogram(_TOKENS)
         self._log = log
         self.restart_log()
         if log:
             _show_log()
 
-    def sampled(self, work: Work, nodes: int, depth: int, emitted: int, now: float) -> None:
-        """Call it before the request takes the tokens."""
-        request, times = work.request, work.request.metrics
-        if times.last_token_time is not None:
-            self._between_tokens.add(now - times.last_token_time)
-        else:
-            self._first_token.add(now - times.arrival_time)
-            self._prompt_tokens += request.prompt_length
-            self._prefix_queries += request.prompt_length * (request.salt is not None)
-            self._prefix_hits += request.num_cached_tokens
-        self.spec.count_step(work.decodes, nodes, depth, emitted)
-        if nodes and (counts := times.spec_token_acceptance_counts):
-            counts[0] += 1
-            for level in range(min(depth, len(self._by_depth))):
-                counts[level + 1] += 1
-                self._by_depth[level] += 1
+    def stepped(self, choices: list[Choice], updates: list[SequenceUpdate], now: float) -> None:
+        """Call it before the choices take their updates."""
+        self._output_tokens += sum([len(update.tokens) for update in updates])
+        for earlier, alike in itertools.groupby([choice.last_token_time for choice in choices]):
+            if earlier is not None:
+                self._between_tokens.add(now - earlier, len(list(alike)))
+        spec = self.spec
+        spec.num_steps += sum([update.decoded for update in updates])
+        if not self._depth:
+            return
+        for choice, update in zip(choices, updates, strict=True):
+            if update.nodes:
+                spec.num_drafts += 1
+                spec.num_draft_tokens += update.nodes
+                spec.num_accepted_tokens += update.accepted
+                spec.num_emitted_tokens += update.emitted
+                self._accepted_depths[update.accepted] += 1
+                choice.accepted_depths[update.accepted] += 1
 
-    def generated(self, tokens: int) -> None:
-        self._output_tokens += tokens
+    def started(self, choice: Choice, arrival_time: float) -> None:
+        assert choice.start and choice.first_token_time
+        self._first_token.add(choice.first_token_time - arrival_time)
+        self._queued.add(choice.start.scheduled_time - arrival_time)
+        self._prompt_tokens += len(choice.sequence.prompt)
+        self._prefix_hits += choice.start.cached_tokens
+        if choice.sequence.salt is not None:
+            self._prefix_queries += len(choice.sequence.prompt)
 
-    def finished(self, request: Request) -> None:
-        times, tokens = request.metrics, len(request.tokens) - request.prompt_length
-        self._finished[request.finish_reason or "abort"] += 1
-        self._latency.add((times.finished_time or times.arrival_time) - times.arrival_time)
-        self._prompt_lengths.add(request.prompt_length)
-        self._output_lengths.add(tokens)
-        if times.time_in_queue is not None:
-            self._queued.add(times.time_in_queue)
-        if tokens > 1 and times.first_token_time and times.last_token_time:
-            self._per_token.add((times.last_token_time - times.first_token_time) / (tokens - 1))
+    def finished(self, choice: Choice, arrival_time: float) -> None:
+        assert choice.finish and choice.finished_time
+        self._finished[choice.finish.reason] += 1
+        self._latency.add(choice.finished_time - arrival_time)
+        self._prompt_lengths.add(len(choice.sequence.prompt))
+        self._output_lengths.add(len(choice.tokens))
+        if len(choice.tokens) > 1 and choice.first_token_time and choice.last_token_time:
+            self._per_token.add((choice.last_token_time - choice.first_token_time) / (len(choice.tokens) - 1))
 
-    def read(self, scheduler: Scheduler, model_name: str) -> list[metrics.Metric]:
+    def read(self, load: CoreLoad, model_name: str) -> list[metrics.Metric]:
         def labels(**more: str) -> dict[str, str]:
             return {"engine": "0", "model_name": model_name, **more}
 
-        gauges = dict(
-            zip(("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"), _load(scheduler), strict=True)
-        )
+        gauges = {
+            "num_requests_running": load.running,
+            "num_requests_waiting": load.waiting,
+            "kv_cache_usage_perc": load.kv_cache_usage,
+        }
         counters = {
             "prompt_tokens": self._prompt_tokens,
             "generation_tokens": self._output_tokens,
             "prefix_cache_queries": self._prefix_queries,
             "prefix_cache_hits": self._prefix_hits,
-            "num_preemptions": self.preemptions,
+            "num_preemptions": load.preemptions,
         }
         histograms = {
             "time_to_first_token_seconds": self._first_token,
@@ -104,10 +122,16 @@ class Statistics:
             "request_generation_tokens": self._output_lengths,
         }
         found: list[metrics.Metric] = [metrics.Gauge(f"vllm:{name}", labels(), value) for name, value in gauges.items()]
-        if self._by_depth:
+        if self._depth:
             names = ("num_drafts", "num_draft_tokens", "num_accepted_tokens")
             counters |= {f"spec_decode_{name}": getattr(self.spec, name) for name in names}
-            found.append(metrics.Vector("vllm:spec_decode_num_accepted_tokens_per_pos", labels(), list(self._by_depth)))
+            found.append(
+                metrics.Vector(
+                    "vllm:spec_decode_num_accepted_tokens_per_pos",
+                    labels(),
+                    acceptance_counts([self._accepted_depths], self._depth)[1:],
+                )
+            )
         found += [metrics.Counter(f"vllm:{name}", labels(), value) for name, value in counters.items()]
         for reason, count in self._finished.items():
             found.append(metrics.Counter("vllm:request_success", labels(finished_reason=reason), count))
@@ -116,28 +140,22 @@ class Statistics:
     def restart_log(self) -> None:
         self._logged = time.monotonic(), self._prompt_tokens, self._output_tokens, dataclasses.replace(self.spec)
 
-    def log_if_due(self, scheduler: Scheduler) -> None:
+    def log_if_due(self, read_load: Callable[[], CoreLoad]) -> None:
         """The figures are those since the last line."""
         then, prompt_tokens, output_tokens, spec = self._logged
         if not self._log or (seconds := time.monotonic() - then) < _LOG_SECONDS:
             return
+        load = read_load()
         line = (
-            "Prompt: {:.1f} tokens/s, generation: {:.1f} tokens/s, running: {}, waiting: {}, KV cache: {:.1%}".format(
-                (self._prompt_tokens - prompt_tokens) / seconds,
-                (self._output_tokens - output_tokens) / seconds,
-                *_load(scheduler),
-            )
+            f"Prompt: {(self._prompt_tokens - prompt_tokens) / seconds:.1f} tokens/s, "
+            f"generation: {(self._output_tokens - output_tokens) / seconds:.1f} tokens/s, "
+            f"running: {load.running}, waiting: {load.waiting}, KV cache: {load.kv_cache_usage:.1%}"
         )
         if (recent := self.spec - spec).num_drafts:
             line += f", draft acceptance rate: {recent.draft_acceptance_rate:.3f}"
             line += f", system efficiency: {recent.system_efficiency:.3f}"
         logger.info(line)
         self.restart_log()
-
-
-def _load(scheduler: Scheduler) -> tuple[int, int, float]:
-    waiting, allocator = sum(not request.finished for request in scheduler.waiting), scheduler.allocator
-    return len(scheduler.running), waiting, 1 - allocator.num_free / allocator.num_pages
 
 
 def _show_log() -> None:

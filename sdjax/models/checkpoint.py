@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sdjax.config import Options
 from sdjax.models.config import DecoderConfig
 
 _INDEX = "model.safetensors.index.json"
@@ -20,6 +21,25 @@ class Checkpoint:
 
     name: str | os.PathLike[str]  # a folder or a hub id
     revision: str | None = None
+    _: dataclasses.KW_ONLY
+    token: str | bool | None = dataclasses.field(default=None, repr=False)  # By default the hub's library finds it.
+    download_dir: str | os.PathLike[str] | None = None
+    overrides: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)  # These change config.json.
+
+    @classmethod
+    def of(cls, options: Options) -> "Checkpoint":
+        """Returns the target that an engine's options name."""
+        return cls(
+            options.model,
+            options.revision,
+            token=options.hf_token,
+            download_dir=options.download_dir,
+            overrides=options.hf_overrides,
+        )
+
+    def beside(self, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
+        """Returns another checkpoint, which is fetched with the same token and into the same folder."""
+        return Checkpoint(name, revision, token=self.token, download_dir=self.download_dir)
 
     def __str__(self) -> str:
         return os.fspath(self.name)
@@ -73,10 +93,15 @@ class Checkpoint:
             raise ValueError(f"{self} has no tokenizer; name one with tokenizer=, or pass skip_tokenizer_init=True")
         try:
             return AutoTokenizer.from_pretrained(
-                self._folder or str(self), revision=self.revision, trust_remote_code=False, mistral_format=False
+                self._folder or str(self), **self._hub_options, trust_remote_code=False, mistral_format=False
             )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ValueError(f"the tokenizer of {self} cannot be loaded: {error}") from error
+
+    @property
+    def _hub_options(self) -> dict[str, Any]:
+        cache_dir = os.path.expanduser(self.download_dir) if self.download_dir else None
+        return {"revision": self.revision, "token": self.token, "cache_dir": cache_dir}
 
     @functools.cached_property
     def _folder(self) -> Path | None:
@@ -110,7 +135,7 @@ class Checkpoint:
             raise ValueError(f"{name} of {self} is not valid JSON: {error}") from error
         if not isinstance(fields, dict):
             raise ValueError(f"{name} of {self} must hold a JSON object")
-        return fields
+        return fields | dict(self.overrides or {}) if name == "config.json" else fields
 
     def _file(self, name: str) -> Path | None:
         if folder := self._folder:
@@ -124,7 +149,7 @@ class Checkpoint:
         from huggingface_hub import errors
 
         try:
-            return Path(huggingface_hub.hf_hub_download(str(self), name, revision=self.revision))
+            return Path(huggingface_hub.hf_hub_download(str(self), name, **self._hub_options))
         except errors.HFValidationError as error:
             raise ValueError(f"{str(self)!r} is neither a folder nor a hub id") from error
         except (errors.EntryNotFoundError, OSError) as error:
@@ -147,5 +172,5 @@ class Checkpoint:
         if not isinstance(error.__cause__, errors.HfHubHTTPError | errors.FileMetadataError):
             return True
         # The hub answered with an error. It may have said on an earlier day that there is no such file.
-        known = huggingface_hub.try_to_load_from_cache(str(self), name, revision=self.revision)
-        return known is huggingface_hub._CACHED_NO_EXIST
+        known = huggingface_hub.try_to_load_from_cache(str(self), name, self._hub_options["cache_dir"], self.revision)
+        return known is not None and not isinstance(known, str)

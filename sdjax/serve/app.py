@@ -4,93 +4,103 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 import sdjax
-from sdjax.llm import LLM
-from sdjax.serve import prometheus
+from sdjax.async_llm import AsyncLLM
+from sdjax.frontend.engine_thread import OutputStream
+from sdjax.sampling_params import RequestOutputKind
+from sdjax.serve import prometheus, tokens
+from sdjax.serve.admission import Admission
+from sdjax.serve.chat import Chat
+from sdjax.serve.completions import Completion
 from sdjax.serve.constraints import Constraints
-from sdjax.serve.driver import Driver, Ticket
-from sdjax.serve.errors import Refusal, json_response
-from sdjax.serve.http import Generation, RequireKey, read_body, while_connected
+from sdjax.serve.encoding import json_response
+from sdjax.serve.errors import REFUSED, Refusal
+from sdjax.serve.generation import Context, Generation
+from sdjax.serve.http import Answer, RequireKey, parse_body, while_connected
 from sdjax.serve.options import ServeOptions
-from sdjax.serve.reading import Order, Reader
-from sdjax.serve.writing import Chat, Completion, Reply
+from sdjax.text.conversations import read_template
+
+_Result = TypeVar("_Result")
 
 
-def make_app(llm: LLM, driver: Driver, options: ServeOptions) -> FastAPI:
+def make_app(llm: AsyncLLM, admission: Admission, options: ServeOptions) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        driver.start()
+        running = asyncio.create_task(admission.run())
         yield
-        await driver.stop()
+        running.cancel()
+        await asyncio.to_thread(llm.close)
 
-    app, name = FastAPI(lifespan=lifespan, openapi_url=None), options.served_model_name or llm._name
-    for kind in (Refusal, ValueError, HTTPException, ClientDisconnect):
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    for kind in REFUSED:
         app.add_exception_handler(kind, _refuse)
+    app.add_exception_handler(ClientDisconnect, _say_nothing)
     if options.api_key:
         app.add_middleware(RequireKey, key=options.api_key)
-    _add_text_routes(app, llm, driver, options, name)
-    _add_status_routes(app, llm, driver, name)
-    if llm._intake.options.enable_sleep_mode:
-        _add_sleep_routes(app, llm, driver)
+    if options.allowed_origins:  # It is added last and so runs first, since a preflight has no key.
+        app.add_middleware(
+            CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+
+    name = options.served_model_name or llm.model_config.model
+    context = Context(llm.llm_engine.inputs, name, read_template(options.chat_template), admission.check_room)
+    _add_text_routes(app, llm, admission, options, context)
+    _add_status_routes(app, llm, admission, name)
+    if llm.llm_engine.options.enable_sleep_mode:
+        _add_sleep_routes(app, llm, admission)
     return app
 
 
-def read_template(path: str | None) -> str | None:
-    try:
-        return path and Path(path).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot read the chat template {path}: {error}") from error
+def _add_text_routes(
+    app: FastAPI, llm: AsyncLLM, admission: Admission, options: ServeOptions, context: Context
+) -> None:
+    constraints = Constraints(context.inputs.grammars)
 
+    async def read(request: Request, route: Callable[[bytes, Context], _Result]) -> _Result:
+        return await parse_body(request, options, lambda body: route(body, context))
 
-def _add_text_routes(app: FastAPI, llm: LLM, driver: Driver, options: ServeOptions, name: str) -> None:
-    reader = Reader(llm, name, read_template(options.chat_template), driver.check_room)
-    intake = llm._intake
-    constraints = Constraints(intake)
-
-    async def read(request: Request, parse: Callable[[bytes], Any]) -> Any:
-        return await asyncio.to_thread(parse, await read_body(request, options))
-
-    async def generate(request: Request, parse: Callable[[bytes], Order], kind: type[Reply]) -> Response:
-        driver.check_room()
-        order = await read(request, parse)
-        checked = order.checked
-        if checked.source:
-            checked = checked.with_grammar(await while_connected(request.receive, constraints.compile(checked.source)))
-        jobs = await asyncio.to_thread(lambda: [intake.job(prompt, checked) for prompt in order.prompts])
-        reply = kind(order, name, intake.vocabulary)
-        return Generation(driver, Ticket(jobs, order.stream), reply, options.client_timeout)
+    async def generate(request: Request, route: Callable[[bytes, Context], Generation]) -> Response:
+        admission.check_room()
+        generation = await read(request, route)
+        params = generation.resolved
+        if params.source:
+            params = params._replace(grammar=await while_connected(request.receive, constraints.compile(params.source)))
+        kind = RequestOutputKind.DELTA if generation.streams else RequestOutputKind.FINAL_ONLY
+        requests = await asyncio.to_thread(
+            lambda: [llm.prepare(generation.id, prompt, params, kind) for prompt in generation.prompts]
+        )
+        return Answer(generation, OutputStream(requests), admission, options.client_timeout)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await generate(request, reader.completion, Completion)
+        return await generate(request, Completion)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await generate(request, reader.chat, Chat)
+        return await generate(request, Chat)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return json_response(await read(request, reader.tokenize))
+        return json_response(await read(request, tokens.tokenize))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return json_response(await read(request, reader.detokenize))
+        return json_response(await read(request, tokens.detokenize))
 
 
-def _add_status_routes(app: FastAPI, llm: LLM, driver: Driver, name: str) -> None:
+def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: Admission, name: str) -> None:
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sdjax"}
-    card["max_model_len"] = llm._reader.max_model_len
+    card["max_model_len"] = llm.model_config.max_model_len
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        driver.check_health()
+        admission.check_health()
         return Response()
 
     @app.get("/version")
@@ -109,43 +119,48 @@ def _add_status_routes(app: FastAPI, llm: LLM, driver: Driver, name: str) -> Non
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        if not driver.ready.is_set():
-            driver.check_health()
-        found = await driver.call(llm.get_metrics)
+        if not admission.ready.is_set():
+            admission.check_health()
+        found = await llm.get_metrics()
         for one in found:
             one.labels["model_name"] = name
         return Response(prometheus.render(found), media_type=prometheus.CONTENT_TYPE)
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
-        await driver.call(llm.reset_prefix_cache)
+        await llm.reset_prefix_cache()
         return Response()
 
 
-def _add_sleep_routes(app: FastAPI, llm: LLM, driver: Driver) -> None:
-    def only(request: Request, name: str) -> list[str]:
-        for other in request.query_params.keys() - {name}:
-            raise Refusal(400, f"the parameter {other!r} is not supported", other)
-        return request.query_params.getlist(name)
+def _add_sleep_routes(app: FastAPI, llm: AsyncLLM, admission: Admission) -> None:
+    def refuse_others(request: Request, *names: str) -> None:
+        for other in request.query_params.keys() - names:
+            raise Refusal(400, f"the parameter {other!r} is not supported", other[:100])
 
     @app.post("/sleep")
     async def sleep(request: Request) -> Response:
-        if (level := only(request, "level") or ["1"]) not in (["1"], ["2"]):
+        refuse_others(request, "level", "mode")
+        levels = request.query_params.getlist("level") or ["1"]
+        if levels not in (["1"], ["2"]):
             raise Refusal(400, "level must be 1 or 2", "level")
-        await driver.sleep(int(level[0]))
+        await admission.sleep(int(levels[0]), request.query_params.get("mode", "abort"))
         return Response()
 
     @app.post("/wake_up")
     async def wake_up(request: Request) -> Response:
-        await driver.wake_up([tag for tags in only(request, "tags") for tag in tags.split(",")] or None)
+        refuse_others(request, "tags")
+        tags = [tag for given in request.query_params.getlist("tags") for tag in given.split(",")]
+        await admission.wake_up(tags or None)
         return Response()
 
     @app.get("/is_sleeping")
     async def is_sleeping() -> Response:
-        return json_response({"is_sleeping": llm.is_sleeping()})
+        return json_response({"is_sleeping": await llm.is_sleeping()})
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return Refusal(error.status_code, str(error.detail)).response()
-    return (error if isinstance(error, Refusal) else Refusal(400, str(error))).response()
+    return Refusal.of(error).response(request.scope)
+
+
+async def _say_nothing(request: Request, error: Exception) -> Response:
+    return Response(status_code=400)

@@ -5,10 +5,9 @@ import collections
 import json
 from typing import Any
 
-from sdjax.frontend.inputs import Intake
 from sdjax.serve.errors import Refusal
 from sdjax.text.grammar import Grammar
-from sdjax.text.grammar_compiler import Source
+from sdjax.text.grammar_compiler import GrammarCompiler, Source
 
 _MAX_PROPERTIES = 10_000  # Of all that a constraint can hold, these take longest to compile.
 _MAX_LARGE_WAITING = 16
@@ -17,17 +16,16 @@ _MAX_LARGE_WAITING = 16
 class Constraints:
     """Only the event loop calls its methods."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, compiler: GrammarCompiler) -> None:
+        self._compiler = compiler
         self._waiting: collections.Counter[Source] = collections.Counter()  # Requests, by their large constraint.
 
     async def compile(self, source: Source) -> Grammar:
-        compiler = await asyncio.to_thread(lambda: self._intake.grammars)  # The first call reads the whole vocabulary.
         if not source.is_large:
-            return await asyncio.wrap_future(compiler.submit(source))
+            return await asyncio.wrap_future(self._compiler.submit(source))
         if source.kind == "json":
             await asyncio.to_thread(_check_properties, source.text)
-        future = compiler.submit(source)
+        future = self._compiler.submit(source)
         is_full = source not in self._waiting and len(self._waiting) >= _MAX_LARGE_WAITING
         if is_full and future.cancel():
             raise Refusal(429, f"{_MAX_LARGE_WAITING} large constraints are waiting to be compiled; try again later")

@@ -1,31 +1,48 @@
 """Errors in OpenAI's shape."""
 
-import json
+import logging
 from typing import Any
 
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
+
+from sdjax.errors import EngineAsleepError, EngineDeadError, EngineNotReadyError
+from sdjax.serve.encoding import json_response
+
+logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 class Refusal(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status = status
+        self.param = param
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        """Takes any of `REFUSED`."""
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, str(error.detail))
+        if isinstance(error, EngineAsleepError):
+            return cls(503, f"the engine is asleep ({', '.join(error.parts)}); POST /wake_up first")
+        return cls(503 if isinstance(error, EngineNotReadyError | EngineDeadError) else 400, str(error))
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self)[:2000], "type": kind, "param": self.param, "code": self.status}}
 
-    def response(self) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
-        return json_response(self.body(), self.status, headers.get(self.status))
+    def response(self, scope: Scope) -> Response:
+        """Also writes a log line. That lacks the message, which may quote the prompt."""
+        if scope["path"] != "/health":
+            field = f", because of the field {self.param!a}" if self.param else ""
+            logger.warning("Refused a request to %a with status %d%s", scope["path"][:100], self.status, field)
+        return json_response(self.body(), self.status, _HEADERS.get(self.status))
 
 
-def encode(value: Any) -> bytes:
-    """As ASCII, since a message may quote a lone surrogate."""
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
-def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(encode(value), status, headers, "application/json")
+REFUSED = (Refusal, ValueError, HTTPException, EngineNotReadyError, EngineDeadError)

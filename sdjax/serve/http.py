@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
@@ -11,31 +12,51 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sdjax.serve.driver import Driver, News, Ticket
-from sdjax.serve.errors import Refusal, encode, json_response
+from sdjax.frontend.engine_thread import OutputStream, Placed
+from sdjax.serve.admission import Admission
+from sdjax.serve.encoding import encode, encode_in_pieces
+from sdjax.serve.errors import REFUSED, Refusal
+from sdjax.serve.generation import Generation
 from sdjax.serve.options import ServeOptions
-from sdjax.serve.writing import Reply
+from sdjax.serve.replies import Reply
+from sdjax.text.background import Background
 
 _Result = TypeVar("_Result")
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_LARGE_BODY = 2**20
+# Large bodies and heavy replies each have one thread, so they delay only their like.
+_LARGE_BODIES = Background()
+_HEAVY_REPLIES = Background()
 
 
 class RequireKey:
     """Middleware, so that no route can be forgotten."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+        self._app = app
+        self._key = key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] != "/health":
             scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self._key):
-                return await Refusal(401, "the API key is missing or wrong").response()(scope, receive, send)
+                return await Refusal(401, "the API key is missing or wrong").response(scope)(scope, receive, send)
         await self._app(scope, receive, send)
 
 
-async def read_body(request: Request, options: ServeOptions) -> bytes:
+async def parse_body(request: Request, options: ServeOptions, parse: Callable[[bytes], _Result]) -> _Result:
+    body = await _read_body(request, options)
+    if len(body) < _LARGE_BODY:
+        return await asyncio.to_thread(parse, body)
+
+    async def in_turn() -> _Result:
+        return await asyncio.wrap_future(_LARGE_BODIES.submit(functools.partial(parse, body)))
+
+    return await while_connected(request.receive, in_turn())
+
+
+async def _read_body(request: Request, options: ServeOptions) -> bytes:
     too_long = Refusal(413, f"the body is longer than {options.max_body_bytes} bytes")
     if int(request.headers.get("content-length", 0)) > options.max_body_bytes:
         raise too_long
@@ -69,12 +90,15 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, _Result]) 
         watching.cancel()
 
 
-class Generation(Response):
-    """Runs a ticket for as long as its client listens. Headers wait until the engine has taken it."""
+class Answer(Response):
+    """Runs a generation for as long as its client listens. Headers wait until the engine has taken it."""
 
-    def __init__(self, driver: Driver, ticket: Ticket, reply: Reply, timeout: float) -> None:
+    def __init__(self, generation: Generation, stream: OutputStream, admission: Admission, timeout: float) -> None:
         super().__init__()
-        self._driver, self._ticket, self._reply, self._timeout = driver, ticket, reply, timeout
+        self._generation = generation
+        self._stream = stream
+        self._admission = admission
+        self._timeout = timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
@@ -86,34 +110,40 @@ class Generation(Response):
             with contextlib.suppress(OSError, ClientDisconnect):
                 await while_connected(receive, self._answer(scope, receive, send_in_time))
         finally:
-            self._driver.close(self._ticket)
+            self._admission.release(self._stream)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        news: News = []
+        outputs: Placed = []
         try:
-            await self._driver.submit(self._ticket)
-            if self._ticket.streams:
-                return await self._stream(send)
-            while self._ticket.unfinished:
-                news += await self._ticket.news()
-        except (Refusal, ValueError) as error:
-            refusal = error if isinstance(error, Refusal) else Refusal(503, str(error))
-            return await refusal.response()(scope, receive, send)
-        self._driver.close(self._ticket)  # before the client can know, and send the next
-        response = await asyncio.to_thread(lambda: json_response(self._reply.whole(news)))  # logprobs can be many
-        await response(scope, receive, send)
+            await self._admission.submit(self._stream)
+            while self._stream.unfinished and not self._generation.streams:
+                outputs += await self._stream.read()
+        except REFUSED as error:
+            return await Refusal.of(error).response(scope)(scope, receive, send)
+        if self._generation.streams:
+            return await self._send_events(send)
+        (body,) = await self._format(outputs, lambda: [self._generation.whole(outputs)])
+        self._admission.release(self._stream)  # This comes before the client can know, and send its next request.
+        await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        async def send_events(events: list[bytes], more: bool) -> None:
+    async def _send_events(self, send: Send) -> None:
+        async def send_some(events: list[bytes], more: bool) -> None:
             body = b"".join(b"data: %s\n\n" % event for event in events)
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        last: list[Any]
         try:
-            while self._ticket.unfinished:
-                await send_events(list(map(encode, self._reply.chunks(await self._ticket.news()))), True)
-            last = self._reply.last_chunks()
-        except Refusal as refusal:
-            last = [refusal.body()]
-        self._driver.close(self._ticket)
-        await send_events([*map(encode, last), b"[DONE]"], False)
+            while self._stream.unfinished:
+                outputs = await self._stream.read()
+                await send_some(await self._format(outputs, functools.partial(self._generation.chunks, outputs)), True)
+            last = self._generation.last_chunks()
+        except REFUSED as error:
+            last = [Refusal.of(error).body()]
+        self._admission.release(self._stream)
+        await send_some([*map(encode, last), b"[DONE]"], False)
+
+    async def _format(self, outputs: Placed, make_replies: Callable[[], Iterable[Reply]]) -> list[bytes]:
+        if not self._generation.is_heavy(outputs):
+            return list(map(encode, make_replies()))
+        return await asyncio.wrap_future(_HEAVY_REPLIES.submit(lambda: list(map(encode_in_pieces, make_replies()))))

@@ -12,6 +12,7 @@ class ServeOptions:
     api_key: str | None = option(None, "guards every route but /health; by default SDJAX_API_KEY, or else VLLM_API_KEY")
     served_model_name: str | None = option(None, "the name that clients use, if not the model's own")
     chat_template: str | None = option(None, "a file with a Jinja template to use in place of the tokenizer's")
+    allowed_origins: list[str] | None = option(None, 'the web origins whose pages may call it, such as ["*"]')
     warmup: bool = option(True, "compile every program before /health turns green")
     sleep_after_idle: float | None = option(None, "seconds with no request, after which it sleeps until the next")
     max_queued_requests: int = option(1024, "choices that may wait beside those that run")
@@ -28,6 +29,9 @@ class ServeOptions:
         check_float("drain_timeout", self.drain_timeout, 0, 10**6)
         if self.sleep_after_idle is not None:
             check_float("sleep_after_idle", self.sleep_after_idle, 0, 10**9, open_below=True)
+        origins = [] if self.allowed_origins is None else self.allowed_origins
+        if not isinstance(origins, list | tuple) or not all(isinstance(origin, str) for origin in origins):
+            raise ValueError(f'allowed_origins must be a list such as ["https://example.com"], not {origins!r}')
         for name in ("host", "api_key", "served_model_name", "chat_template"):
             value = getattr(self, name)
             if (value is not None or name == "host") and (not isinstance(value, str) or not value):

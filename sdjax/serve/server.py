@@ -1,6 +1,7 @@
 """Listens, serves on a thread of its own, and drains."""
 
 import asyncio
+import contextlib
 import socket
 import threading
 from typing import Any, Self
@@ -8,27 +9,31 @@ from typing import Any, Self
 import uvicorn
 
 from sdjax._checks import check_fields
+from sdjax.async_llm import AsyncLLM
+from sdjax.errors import EngineDeadError
+from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.llm import LLM
+from sdjax.serve.admission import Admission
 from sdjax.serve.app import make_app
 from sdjax.serve.connection import connection_class
-from sdjax.serve.driver import Driver
 from sdjax.serve.options import ServeOptions
 
 _GRACE = 2.0  # seconds for aborted requests to say so
 
 
 class Server:
-    """Serves an `LLM` in the background until `close`. The keywords are the fields of `ServeOptions`.
+    """Serves an `LLM` or `LLMEngine` in the background until `close`. The keywords are the fields of `ServeOptions`.
 
     with Server(llm, port=0) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
     """
 
-    def __init__(self, llm: LLM, **keywords: Any) -> None:
+    def __init__(self, llm: LLM | LLMEngine, **keywords: Any) -> None:
         check_fields(keywords, ServeOptions, "option")
         self._options = options = ServeOptions(**keywords)
-        self._driver = Driver(llm, options)
-        app = make_app(llm, self._driver, options)
+        self._llm = AsyncLLM(llm.llm_engine if isinstance(llm, LLM) else llm)
+        self._admission = Admission(self._llm, options)
+        app = make_app(self._llm, self._admission, options)
         self._socket = listen(options)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -48,14 +53,14 @@ class Server:
 
     def wait_until_ready(self, timeout: float | None = None) -> bool:
         """Until the engine has warmed up. Raises if it has died."""
-        ready = self._driver.ready.wait(timeout)
-        if self._driver.failure:
-            raise RuntimeError(self._driver.failure)
+        ready = self._admission.ready.wait(timeout)
+        if self._admission.failure and not self._admission.draining:
+            raise EngineDeadError(self._admission.failure)
         return ready
 
     def close(self) -> None:
         """Takes no new requests, and gives those that run `drain_timeout` to finish. The `LLM` stays usable."""
-        self._driver.draining = True
+        self._admission.draining = True
         self._thread.join()
 
     def __enter__(self) -> Self:
@@ -71,11 +76,12 @@ class Server:
 
     async def _serve(self) -> None:
         serving = asyncio.create_task(self._uvicorn.serve([self._socket]))
-        while not (self._driver.draining and self._uvicorn.started) and not serving.done():
+        while not (self._admission.draining and self._uvicorn.started) and not serving.done():
             await asyncio.sleep(0.1)
         self._uvicorn.should_exit = True
         if (await asyncio.wait([serving], timeout=self._options.drain_timeout))[1]:
-            await self._driver.abort_all()
+            with contextlib.suppress(EngineDeadError):
+                await self._llm.abort_all()
             await asyncio.wait([serving], timeout=_GRACE)
             for connection in list(self._uvicorn.server_state.connections):
                 connection.transport.abort()

@@ -10,7 +10,7 @@ import numpy as np
 from sdjax._checks import check_prompt, note_no_effect
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder, DecoderConfig
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 from sdjax.spec.proposer import Proposer
 from sdjax.spec.requests import Requests
 from sdjax.spec.row_format import STOP_IDS, RowFormat

@@ -19,7 +19,7 @@ from sdjax.cache.paged import KVCache, Paging
 from sdjax.config import Name
 from sdjax.models import Decoder, load_model
 from sdjax.outputs import SpecStats
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 from sdjax.spec.batch import Accepted
 from sdjax.spec.by_hand import first_rows
 from sdjax.spec.draft import MAX_NODES, Draft

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sdjax.cache.allocator import pages_for
-from sdjax.params import SamplingParams
 from sdjax.sampling import Rules, Sampling
 from sdjax.sampling.rules import ANY, MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
+from sdjax.sampling_params import SamplingParams
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import Proposer
 from sdjax.spec.requests import Requests

@@ -4,9 +4,11 @@ import functools
 import itertools
 import json
 import logging
+import os
 import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,16 @@ def render(tokenizer: Any, conversation: Any, **options: Any) -> str:
     for part in _left_out(write, messages, bool(options.get("tools"))):
         _warn_once(template, part)
     return text
+
+
+def read_template(given: str | os.PathLike[str] | None) -> str | None:
+    """Takes a template's file, or as in vLLM its text."""
+    if given is None or (isinstance(given, str) and re.search(r"\{[{%]", given)):
+        return given
+    try:
+        return Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot read the chat template {given}: {error}") from error
 
 
 def _check_size(conversation: Sequence[Any]) -> None:

@@ -1,21 +1,20 @@
-"""Turns a request's tokens into text as they arrive, and finds its stop strings."""
+"""Turns a request's tokens into text as they arrive."""
 
-import dataclasses
 import functools
 import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 
-_CONTEXT = 12  # earlier tokens that are decoded along, since a token's spelling can depend on those before it
+_CONTEXT = 12  # This many earlier tokens are decoded along, since a token's spelling can depend on them.
 _INCOMPLETE = "\ufffd"
-_MAX_INCOMPLETE = 3  # bytes of an unfinished character
+_MAX_INCOMPLETE = 3  # An unfinished character has at most this many bytes.
 
 
 class Vocabulary:
-    """A tokenizer's decoding, without the tens of microseconds that transformers adds to each call."""
+    """Decodes as a tokenizer does, without the tens of microseconds that transformers adds to each call."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -36,7 +35,7 @@ class Vocabulary:
         return text
 
     def spell(self, token: int) -> str:
-        """As it reads inside a text: some tokenizers drop the first token's leading space."""
+        """Returns the token as it reads inside a text: some tokenizers drop the first token's leading space."""
         if token not in self._spellings:
             self._spellings[token] = self._decode([*self.anchor, token]).removeprefix(self._decode(self.anchor))
         return self._spellings[token]
@@ -70,70 +69,30 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Detokenizer:
-    """It works only when asked, so a request with no stop strings that is not streamed is decoded once, at its end.
+    """Decodes the tokens that follow a prompt. Its `text` only ever grows.
 
     SentencePiece decoders turn every byte of a run into U+FFFD while any character in it is incomplete.
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], params: SamplingParams) -> None:
-        self._vocabulary, self._params, self._prompt_length = vocabulary, params, len(prompt)
-        self._text, self._stopped = "", False
-        self._taken = len(prompt)  # how many of the request's tokens have been decoded
-        self._window = self._shown(prompt[-4 * _CONTEXT :])  # the last of those
+        self.text = ""
+        self._vocabulary = vocabulary
+        self._params = params
+        self._window = self._shown(prompt[-4 * _CONTEXT :])  # These are the last tokens that have been decoded.
         if params.structured_outputs and not self._window:  # The grammar counts a leading space, so it has to stay.
             self._window = list(vocabulary.anchor)
-        self._seen = self._shorten_window()  # the part of the window's text that is the prompt's, or in `_text`
-        # A stop string that names a special token is also looked for in a text that shows those.
-        self._unhidden: Detokenizer | None = None
-        special_stops = [stop for stop in params.stop or () if vocabulary.without_special(stop) != stop]
-        if special_stops and params.skip_special_tokens:
-            showing = dataclasses.replace(
-                params, stop=special_stops, skip_special_tokens=False, spaces_between_special_tokens=False
-            )
-            self._unhidden = Detokenizer(vocabulary, prompt, showing)
+        self._seen = self._shorten_window()  # This much of the window's text is the prompt's, or is in `text`.
 
-    def text(self, tokens: Sequence[int], end: int, last: bool) -> str:
-        """Before the last call it holds back an unfinished character, and whatever could begin a stop string."""
-        if not self._stopped:
-            self._advance(tokens, end, last)
-        if last or not self._params.stop or self._params.include_stop_str_in_output:
-            return self._text
-        return self._text[: max(0, len(self._text) + 1 - max(map(len, self._params.stop)))]
-
-    def find_stop(self, tokens: Sequence[int], last: bool) -> str | None:
-        """The earliest stop string that the newest token completes. The text is cut there."""
-        matches = self._matches(tokens, last)
-        if not matches or len(tokens) - self._prompt_length <= self._params.min_tokens:
-            return None
-        start, end, stop = min(matches)
-        self._text = self._text[: end if self._params.include_stop_str_in_output else start]
-        self._stopped = True
-        return stop
-
-    def _matches(self, tokens: Sequence[int], last: bool) -> list[tuple[int, int, str]]:
-        """The stop strings that the newest token completes, each after its start and its end in the text."""
-        before = len(self._text)
-        self._advance(tokens, len(tokens), last)
-        starts = [(self._text.find(stop, max(0, before + 1 - len(stop))), stop) for stop in self._params.stop or ()]
-        matches = [(start, start + len(stop), stop) for start, stop in starts if start >= 0]
-        if self._unhidden:
-            for start, end, stop in self._unhidden._matches(tokens, last):
-                if not any(stop == found for _, _, found in matches):
-                    matches.append((self._place_of(self._unhidden, start), self._place_of(self._unhidden, end), stop))
-        return matches
-
-    def _place_of(self, unhidden: "Detokenizer", place: int) -> int:
-        """Where a place in the text that shows special tokens lies in this one. Both end at the same token."""
-        return max(0, len(self._text) - len(self._vocabulary.without_special(unhidden._text[place:])))
-
-    def _advance(self, tokens: Sequence[int], end: int, last: bool) -> None:
-        self._window += self._shown(tokens[self._taken : end])
-        self._taken, whole = end, self._decode(self._window)
+    def add(self, tokens: Sequence[int], last: bool) -> None:
+        """An unfinished character is held back until the last call."""
+        self._window += self._shown(tokens)
+        whole = self._decode(self._window)
         if whole.endswith(_INCOMPLETE):
             ends = range(max(0, len(self._window) - _MAX_INCOMPLETE), len(self._window) + 1)
             ready = max((self._decode(self._window[:end]).rstrip(_INCOMPLETE) for end in ends), key=len)
             if ready.startswith(self._seen):
-                self._text, self._seen = self._text + ready[len(self._seen) :], ready
+                self.text += ready[len(self._seen) :]
+                self._seen = ready
             if not last:
                 return
         # What was seen can have changed. Either the prompt ended inside a character, which is now whole and counts as
@@ -141,11 +100,11 @@ class Detokenizer:
         same = len(self._seen)
         while not whole.startswith(self._seen[:same]):
             same -= 1
-        self._text += whole[same + len(self._seen[same:].rstrip(_INCOMPLETE).encode()) :]
+        self.text += whole[same + len(self._seen[same:].rstrip(_INCOMPLETE).encode()) :]
         self._seen = self._shorten_window() if len(self._window) > 2 * _CONTEXT else whole
 
     def _shorten_window(self) -> str:
-        """So that it starts on a character. Returns its text."""
+        """Cuts the window so that it starts on a character. Returns its text."""
         windows = [self._window[-size:] for size in range(_CONTEXT, _CONTEXT + _MAX_INCOMPLETE + 1)]
         decoded = [(window, self._decode(window)) for window in windows]
         self._window, text = min(decoded, key=lambda pair: pair[1].count(_INCOMPLETE))

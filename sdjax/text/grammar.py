@@ -1,5 +1,6 @@
 """Structured outputs through llguidance: following a request's text and draft in a compiled constraint."""
 
+import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,8 +13,12 @@ class Grammar:
     """A compiled constraint, before any token. Requests share it, so each follows a copy of `start`."""
 
     def __init__(self, start: Any, tokenizer: Any, eos_ids: Collection[int]) -> None:
-        self.start, self._tokenizer, self.eos_ids = start, tokenizer, eos_ids
+        self.start = start
+        self.eos_ids = eos_ids
+        self._tokenizer = tokenizer
+        began = time.thread_time()
         self.allows_drafts = self._can_roll_back()
+        self.first_mask_seconds = time.thread_time() - began
 
     def fill(self, mask: np.ndarray, matcher: Any) -> None:
         """Where only one text can follow, llguidance allows only the first token of the tokenizer's encoding of it.
@@ -47,9 +52,9 @@ class GrammarMatcher:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
         self._matcher: Any = None
-        self._settled = 0  # the matcher has taken this many tokens of the output,
-        self._ahead: _Path = ()  # and then these
-        self._paths: list[_Path] = [()]  # to the root and each node of the draft that is on the device
+        self._settled = 0  # The matcher has taken this many tokens of the output.
+        self._ahead: _Path = ()  # After those it has taken these, which it may have to take back.
+        self._paths: list[_Path] = [()]  # These lead to the root and to each node of the draft on the device.
 
     def viable(self, output: list[int], tokens: Sequence[int], parents: Sequence[int]) -> list[bool]:
         """Takes note of a new draft, and tells which of its nodes the grammar can accept."""

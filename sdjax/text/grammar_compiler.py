@@ -1,29 +1,26 @@
 """Compiles constraints in the background, and keeps the latest.
 
 llguidance's time can grow with the square of a constraint's size, and it cannot be interrupted. So large constraints
-have a thread of their own, where they delay only each other. The end of the process does not wait for it.
+have a thread of their own, where they delay only each other.
 """
 
-import collections
 import functools
 import importlib
 import json
 import threading
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from sdjax._checks import note_no_effect
 from sdjax.structured import StructuredOutputsParams
+from sdjax.text.background import Background
 from sdjax.text.grammar import Grammar
 
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"  # Unbounded, a small model may write nothing else.
 _LARGE_CHARACTERS = 2**13
 _KEPT_GRAMMARS = 32
-# llguidance follows references by recursion, so a long chain of them would overflow an ordinary stack.
-# Only the part that is used takes memory.
-_STACK_BYTES = 2**30 - 2**20
-_STARTING = threading.Lock()  # The stack size is a setting of the whole process.
 
 
 class Source(NamedTuple):
@@ -56,61 +53,67 @@ class GrammarCompiler:
     """Compiles constraints for one model. It may be called from several threads."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._given_tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._eos_ids = sorted(token for token in eos_ids if token < vocab_size)
-        if not self._eos_ids:
-            raise ValueError("structured_outputs needs a model that has an EOS token")
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ValueError("structured_outputs needs a tokenizer of the `tokenizers` library")
-        try:
-            self._library: Any = importlib.import_module("llguidance")
-        except ImportError as error:
-            raise ValueError("structured_outputs needs llguidance; install sdjax's `structured` extra") from error
-        size = max(vocab_size, len(tokenizer))
-        self._tokenizer = self._library.LLTokenizer(tokenizer.backend_tokenizer.to_str(), size, self._eos_ids)
-        self._small = _Queue()
-        self._large = _Queue()
+        self._small = Background()
+        self._large = Background()
         self._lock = threading.Lock()
         self._kept: dict[Source, Grammar] = {}  # The one used last comes last.
+        # The front end holds a request's grammar, so the core finds it here however many have come since.
+        self._in_use: weakref.WeakValueDictionary[Source, Grammar] = weakref.WeakValueDictionary()
 
     def submit(self, source: Source) -> Future[Grammar]:
         """Cancelling the future saves the work if it has not begun."""
-        future: Future[Grammar] = Future()
         if grammar := self._find(source):
+            future: Future[Grammar] = Future()
             future.set_result(grammar)
-        else:
-            queue = self._large if source.is_large else self._small
-            queue.put(functools.partial(self._fulfil, future, source))
-        return future
-
-    def _fulfil(self, future: Future[Grammar], source: Source) -> None:
-        if not future.set_running_or_notify_cancel():
-            return
-        try:
-            grammar = self._find(source) or self._compile(source)  # An equal one may have stood before it.
-        except BaseException as error:  # A panic in llguidance is no Exception.
-            future.set_exception(error)
-            return
-        with self._lock:
-            self._kept[source] = grammar
-            if len(self._kept) > _KEPT_GRAMMARS:
-                del self._kept[next(iter(self._kept))]
-        future.set_result(grammar)
+            return future
+        thread = self._large if source.is_large else self._small
+        # An equal one may stand before it in the queue.
+        return thread.submit(lambda: self._find(source) or self._keep(source, self._compile(source)))
 
     def _find(self, source: Source) -> Grammar | None:
         with self._lock:
-            if source in self._kept:
-                self._kept[source] = self._kept.pop(source)
-            return self._kept.get(source)
+            grammar = self._in_use.get(source)
+        return self._keep(source, grammar) if grammar else None
+
+    def _keep(self, source: Source, grammar: Grammar) -> Grammar:
+        with self._lock:
+            self._kept.pop(source, None)
+            self._kept[source] = self._in_use[source] = grammar
+            if len(self._kept) > _KEPT_GRAMMARS:
+                del self._kept[next(iter(self._kept))]
+        return grammar
+
+    @functools.cached_property
+    def _library(self) -> Any:
+        try:
+            return importlib.import_module("llguidance")
+        except ImportError as error:
+            raise ValueError("structured_outputs needs llguidance; install sdjax's `structured` extra") from error
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        """Making it reads the whole vocabulary, so that waits for the first constraint."""
+        given = self._given_tokenizer
+        if not self._eos_ids:
+            raise ValueError("structured_outputs needs a model that has an EOS token")
+        if not hasattr(given, "backend_tokenizer"):
+            raise ValueError("structured_outputs needs a tokenizer of the `tokenizers` library")
+        size = max(self._vocab_size, len(given))
+        return self._library.LLTokenizer(given.backend_tokenizer.to_str(), size, self._eos_ids)
 
     def _compile(self, source: Source) -> Grammar:
+        tokenizer = self._tokenizer
         try:
-            matcher = self._library.LLMatcher(self._tokenizer, self._translate(source), log_level=0)
+            matcher = self._library.LLMatcher(tokenizer, self._translate(source), log_level=0)
             matcher.compute_bitmask()
         except ValueError as error:
             raise ValueError(f"structured_outputs cannot be used: {str(error)[:500]}") from error
         if matcher.is_error():
             raise ValueError(f"structured_outputs cannot be used: {matcher.get_error()[:500].strip()}")
-        return Grammar(matcher, self._tokenizer, self._eos_ids)
+        return Grammar(matcher, tokenizer, self._eos_ids)
 
     def _translate(self, source: Source) -> str:
         if source.kind == "lark":
@@ -119,34 +122,3 @@ class GrammarCompiler:
             return self._library.grammar_from(source.kind, source.text)
         spacing = {"whitespace_pattern": source.whitespace} if source.whitespace else {"whitespace_flexible": False}
         return self._library.LLMatcher.grammar_from_json_schema(source.text, defaults=spacing)
-
-
-class _Queue:
-    """Runs tasks in order, on a thread that lives while there are any. A ThreadPoolExecutor's is joined at exit."""
-
-    def __init__(self) -> None:
-        self._tasks: collections.deque[Callable[[], None]] = collections.deque()  # The first is the one that runs.
-        self._lock = threading.Lock()
-
-    def put(self, task: Callable[[], None]) -> None:
-        with self._lock:
-            if not self._tasks:
-                self._start_thread()
-            self._tasks.append(task)
-
-    def _start_thread(self) -> None:
-        with _STARTING:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                threading.Thread(target=self._run, name="sdjax-grammars", daemon=True).start()
-            finally:
-                threading.stack_size(usual)
-
-    def _run(self) -> None:
-        with self._lock:
-            task = self._tasks[0] if self._tasks else None
-        while task:
-            task()
-            with self._lock:
-                self._tasks.popleft()
-                task = self._tasks[0] if self._tasks else None

@@ -1,10 +1,9 @@
 """Where each token starts in the text of a completion."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 from sdjax.text.detokenizer import Detokenizer, Vocabulary
 
 
@@ -13,16 +12,15 @@ class Offsets:
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int], params: SamplingParams) -> None:
         self._vocabulary = vocabulary
-        self._tokens = list(before)
         self._length = 0
-        self._detokenizer = Detokenizer(vocabulary, before, dataclasses.replace(params, stop=None))
+        self._detokenizer = Detokenizer(vocabulary, before, params)
 
     def of(self, tokens: Sequence[int]) -> list[int]:
         """Takes the next tokens."""
         offsets = []
         for token in tokens:
-            self._tokens.append(token)
-            text = self._detokenizer.text(self._tokens, len(self._tokens), last=False)
+            self._detokenizer.add([token], last=False)
+            text = self._detokenizer.text
             spelling = self._vocabulary.spell(token)
             # Bytes that turn out to be no character are held back, and appear only now, before the token's own text.
             start = len(text) - len(spelling) if text.endswith(spelling) else 0

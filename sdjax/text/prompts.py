@@ -1,9 +1,12 @@
 """Turns the prompts and conversations that users pass into checked token ids."""
 
+import dataclasses
 import functools
 import reprlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from sdjax._checks import check_prompt
 from sdjax.text import conversations
@@ -11,7 +14,10 @@ from sdjax.text import conversations
 _MAX_SALT = 1024  # characters
 
 
-class Prompt(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    """A prompt that has been read and checked."""
+
     text: str | None
     token_ids: list[int]
     cache_salt: str | None = None  # Prompts share cached pages only if theirs are equal.
@@ -19,41 +25,49 @@ class Prompt(NamedTuple):
     def salted(self, salt: Any) -> "Prompt":
         if salt is not None and (not isinstance(salt, str) or not 0 < len(salt) <= _MAX_SALT):
             raise ValueError(f"cache_salt must be a string of 1 to {_MAX_SALT} characters")
-        return self._replace(cache_salt=salt)
+        return dataclasses.replace(self, cache_salt=salt)
 
 
 class PromptReader:
-    def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
-        self._tokenizer, self.vocab_size, self.max_model_len = tokenizer, vocab_size, max_model_len
+    """Where a method takes `keep_last`, that is `truncate_prompt_tokens`."""
 
-    def read(self, prompt: Any) -> Prompt:
+    def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int, chat_template: str | None = None) -> None:
+        self.vocab_size = vocab_size
+        self.max_model_len = max_model_len
+        self._tokenizer = tokenizer
+        self._chat_template = chat_template
+
+    def read(self, prompt: Any, keep_last: int | None = None) -> Prompt:
+        if isinstance(prompt, Prompt):
+            return prompt
         if isinstance(prompt, str):
-            return self.read_text(prompt, add_special_tokens=True)
+            return self.read_text(prompt, add_special_tokens=True, keep_last=keep_last)
         if isinstance(prompt, Mapping):
             given = {key: value for key, value in prompt.items() if value is not None}
             if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
                 raise ValueError(f"prompt keys {sorted(map(str, unknown))} are not supported")
             if "prompt_token_ids" in given:
-                ids = check_prompt(given["prompt_token_ids"], self.vocab_size, self.max_model_len)
-                return Prompt(given.get("prompt"), ids).salted(given.get("cache_salt"))
+                read = self._checked(given.get("prompt"), given["prompt_token_ids"], keep_last)
+                return read.salted(given.get("cache_salt"))
             if isinstance(given.get("prompt"), str):
-                return self.read(given["prompt"]).salted(given.get("cache_salt"))
+                return self.read(given["prompt"], keep_last).salted(given.get("cache_salt"))
         raise ValueError(
             f"a prompt is a string, {{'prompt': ...}} or {{'prompt_token_ids': [...]}}, not {reprlib.repr(prompt)}"
         )
 
-    def read_chat(self, messages: Any, **template_options: Any) -> Prompt:
-        text = self.render(messages, **template_options)
-        return self.read_text(text, add_special_tokens=False)  # the template has written any BOS
+    def read_chat(self, messages: Any, template_options: Mapping[str, Any], keep_last: int | None = None) -> Prompt:
+        text = self.render(messages, template_options)
+        return self.read_text(text, add_special_tokens=False, keep_last=keep_last)  # The template writes any BOS.
 
     def read_turn(self, text: str) -> Prompt:
-        """As a user's turn, if the model has a chat template."""
-        if not self.tokenizer.chat_template:
+        """Reads the text as a user's turn, if the model has a chat template."""
+        if not (self._chat_template or self.tokenizer.chat_template):
             return self.read(text)
-        return self.read_chat([{"role": "user", "content": text}], add_generation_prompt=True)
+        return self.read_chat([{"role": "user", "content": text}], {"add_generation_prompt": True})
 
-    def render(self, messages: Any, **template_options: Any) -> str:
-        return conversations.render(self.tokenizer, messages, **template_options)
+    def render(self, messages: Any, template_options: Mapping[str, Any]) -> str:
+        template = template_options.get("chat_template") or self._chat_template
+        return conversations.render(self.tokenizer, messages, **{**template_options, "chat_template": template})
 
     @property
     def tokenizer(self) -> Any:
@@ -68,14 +82,22 @@ class PromptReader:
             raise ValueError(f"{noun} is not valid Unicode: character {error.start} is a lone surrogate") from None
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def read_text(self, text: str, add_special_tokens: bool) -> Prompt:
+    def read_text(self, text: str, add_special_tokens: bool, keep_last: int | None = None) -> Prompt:
         if not text:
             raise ValueError("the prompt is empty; give at least one token")
-        if len(text) > 8 * self.max_model_len and len(text) > self._longest_token * self.max_model_len:
-            raise ValueError(
-                f"the prompt's {len(text)} characters cannot fit in max_model_len={self.max_model_len} tokens"
-            )
-        ids = self.encode(text, "the prompt", add_special_tokens)
+        kept = text
+        if len(text) > 8 * self.max_model_len and len(text) > (most := self._longest_token * self.max_model_len):
+            if keep_last is None:
+                raise ValueError(
+                    f"the prompt's {len(text)} characters cannot fit in max_model_len={self.max_model_len} tokens"
+                )
+            kept = text[-2 * most :]  # The cut may change the tokens beside it, and those are dropped.
+        return self._checked(text, self.encode(kept, "the prompt", add_special_tokens), keep_last)
+
+    def _checked(self, text: str | None, ids: Any, keep_last: int | None) -> Prompt:
+        count = self.max_model_len if keep_last == -1 else keep_last
+        if count and isinstance(ids, list | tuple | np.ndarray) and len(ids) > count:
+            text, ids = None, ids[-count:]  # The text is no longer that of the tokens.
         return Prompt(text, check_prompt(ids, self.vocab_size, self.max_model_len))
 
     @functools.cached_property

@@ -83,7 +83,7 @@ class Openings:
             messages = list(record.prompt)
             while len(messages) > 1 and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
                 messages.pop()  # the target gives its own answer
-            return self._reader.read_chat(messages, add_generation_prompt=True).token_ids
+            return self._reader.read_chat(messages, {"add_generation_prompt": True}).token_ids
         except ValueError as error:
             raise ValueError(f"{record.place}: {error}") from error
 

@@ -14,7 +14,7 @@ from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
 from sdjax.ops import memory
 from sdjax.ops.backend import default_device
-from sdjax.params import SamplingParams
+from sdjax.sampling_params import SamplingParams
 from sdjax.spec import Requests, accept, commit, make_batch, score
 from sdjax.spec.row_format import RowFormat
 from sdjax.train.openings import Opening

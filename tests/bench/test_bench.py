@@ -8,10 +8,11 @@ from sdjax import bench
 from sdjax.bench import BenchPrompt, Timing, steps, sweeps
 from sdjax.bench.machine import Machine
 from sdjax.bench.steps import Case
+from sdjax.core.device.compiler import Compiler
 from sdjax.core.device.runner import Runner
 from sdjax.spec import Ngram
 from tests.heads import head
-from tests.helpers import draft, greedy, small_llm, tiny, with_tokenizer
+from tests.helpers import draft, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
 
 RECORDS = [
     {"task": "qa", "prompt": "Wie spät\u2028ist es?"},
@@ -66,15 +67,30 @@ def test_measure_times_the_engine_with_and_without_its_drafter():
     assert "Bandwidth floor" in str(report)
 
 
+def test_the_plain_baseline_runs_no_part_of_a_drafter_that_reads_features():
+    llm = small_llm(tiny(), draft(head("eagle3", "speculators", tiny()).folder))
+    expected = reference_greedy(tiny(), ids(20), 12)
+
+    def programs(speculate):
+        with mock.patch.object(Compiler, "call", autospec=True, side_effect=Compiler.call) as call:
+            timing = bench.time_llm(llm, greedy(12, speculate=speculate))([ids(20)])
+        assert timing.outputs == [expected]
+        return {arguments[1].__name__ for arguments, _ in call.call_args_list}
+
+    for _ in range(2):
+        assert not programs(speculate=False) & {"absorb", "draft"}
+        assert programs(speculate=True) >= {"absorb", "draft"}
+
+
 def test_step_costs_of_each_kind_of_case():
     cases = [Case(tiny(), 2, 4, 20), Case(tiny(), 1, 3, 20, tiny()), Case(tiny(), 1, 32, 0)]
     cases.append(Case(tiny(), 1, 8, 20, head("eagle3", "speculators", tiny()).folder, depth=3))
     clock, launch = mock.Mock(now=0.0), Runner.launch
     clock.perf_counter = lambda: clock.now
 
-    def a_millisecond_a_token(runner, plan):
-        clock.now += 1e-3 * sum(work.count for work in plan.work)
-        return launch(runner, plan)
+    def a_millisecond_a_token(runner, plan, make_masks):
+        clock.now += 1e-3 * sum(work.tokens for work in plan.work)
+        return launch(runner, plan, make_masks)
 
     with mock.patch.object(steps, "time", clock), mock.patch.object(Runner, "launch", a_millisecond_a_token):
         costs = list(bench.step_costs(cases, Machine("any", 1e9, 1e9), max_num_batched_tokens=32))

@@ -19,7 +19,7 @@ from sdjax.ops import memory
 from sdjax.ops.backend import Backend, make_mesh
 from sdjax.ops.cards import CARDS
 from sdjax.ops.sharded import bytes_per_device
-from tests.helpers import draft, small_llm, tiny
+from tests.helpers import core_of, draft, small_llm, tiny
 
 quick = pytest.mark.quick
 LLAMA, WEIGHTS, TOKEN = "Llama-3.1-8B", 2 * 8_030_261_248, 2 * 32 * 8 * 128 * 2  # Meta's count, and a token's KV bytes
@@ -133,7 +133,7 @@ def test_the_engine_takes_the_sizes_that_were_estimated(on_a_card, caplog):
     card = mock.Mock(memory_bytes=360_000_000, chip=None)
     on_a_card(int(0.9 * card.memory_bytes))
     with caplog.at_level(logging.WARNING):
-        limits = small_llm(tiny(), "auto", **DEFAULTS)._engine.limits
+        limits = core_of(small_llm(tiny(), "auto", **DEFAULTS)).limits
     assert 'dtype="bfloat16"' in caplog.text
     assert Estimate.of(tiny(), card, speculative_config="auto").sizing.limits == limits
 

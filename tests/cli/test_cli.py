@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 
 from sdjax import CompletionOutput
-from sdjax.cli import chat, flags, generate, main
+from sdjax.cli import chat, flags, main
 from sdjax.tracing import Trace, TracedStep, TracedToken
+from tests.fake_core import fake_cores, fake_folder
 from tests.helpers import draft, greedy, shared_llm, small_llm, tiny, with_tokenizer
 
 SMALL = ["--max-num-seqs", "4", "--max-num-batched-tokens", "32", "--num-gpu-blocks-override", "64"]
@@ -84,70 +85,63 @@ def test_it_runs_as_a_module():
 
 
 @pytest.fixture
-def engine():
-    """In place of the one that a command would compile for itself."""
-    llm = shared_llm(with_tokenizer(tiny()), draft(tiny()))
-    with (
-        mock.patch.object(llm, "shutdown"),
-        mock.patch.object(generate, "LLM", return_value=llm),
-        mock.patch.object(chat, "LLM", return_value=llm),
-    ):
-        yield llm
+def model():
+    """A model that repeats its prompt."""
+    with fake_cores():
+        yield fake_folder()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_generate_writes_a_line_for_each_prompt_of_a_file(engine, encoding, tmp_path, capsys):
-    records = [{"prompt": "é" * (1 + i), "id": i} for i in range(11)] + [
-        {"messages": [{"role": "user", "content": "a"}]}
-    ]
+def test_generate_writes_a_line_for_each_prompt_of_a_file(model, encoding, tmp_path, capsys):
+    records = [{"prompt": f"é{letter}", "id": letter} for letter in "abcdefghijk"]
+    records.append({"messages": [{"role": "user", "content": "a"}]})
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes("\r\n\r\n".join(json.dumps(one, ensure_ascii=False) for one in records).encode(encoding))
-    argv = [
-        "generate",
-        "any",
-        "--input",
-        str(source),
-        "--output",
-        str(output),
-        "--temperature",
-        "0",
-        "--max-tokens",
-        "9",
-    ]
+    argv = ["generate", model, "--input", str(source), "--output", str(output), "--max-tokens", "9"]
     assert main(argv) == 0
     written = output.read_text()
     lines = sorted(map(json.loads, written.splitlines()), key=lambda line: line["index"])
-    results = engine.generate([one["prompt"] for one in records[:-1]], greedy(9), use_tqdm=False)
-    results += engine.chat(records[-1]["messages"], greedy(9), use_tqdm=False)
-    assert [(line["input"], line["text"]) for line in lines] == [
-        (record, result.outputs[0].text) for record, result in zip(records, results, strict=True)
-    ]
+    assert [line["input"] for line in lines] == records
+    assert [line["text"] for line in lines] == [record["prompt"] * 3 for record in records[:-1]] + ["user: a\nb"]
     assert main(argv) == 2
     assert "is not empty" in capsys.readouterr().err
     assert output.read_text() == written
 
 
-@pytest.mark.parametrize("bad", ['{"prompt": 3}', '{"prompt": "x', json.dumps({"prompt": "x" * 600})])
-def test_generate_names_the_line_of_a_bad_record_before_it_runs_any(engine, bad, tmp_path, capsys):
+@pytest.mark.quick
+@pytest.mark.parametrize("bad", ['{"prompt": 3}', '{"prompt": "x', json.dumps({"prompt": "x" * 5000})], ids=len)
+def test_generate_names_the_line_of_a_bad_record_before_it_runs_any(model, bad, tmp_path, capsys):
     (tmp_path / "in.jsonl").write_text(f'{{"prompt": "a"}}\n\n{bad}\n')
-    assert main(["generate", "any", "--input", str(tmp_path / "in.jsonl")]) == 2
+    assert main(["generate", model, "--input", str(tmp_path / "in.jsonl")]) == 2
     printed = capsys.readouterr()
     assert (printed.out, "in.jsonl, line 3: " in printed.err) == ("", True)
 
 
-def test_chat_remembers_until_it_is_reset_and_colours_drafts(engine, capsys):
-    def reply(*texts):
-        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-        return engine.chat(messages, greedy(9), use_tqdm=False)[0].outputs[0].text
-
-    argv = ["chat", "any", "--temperature", "0", "--max-tokens", "9", "--speculative-config", "auto", "--color-drafts"]
-    with mock.patch.object(sys, "stdin", io.StringIO(f"a\n\n{'x' * 600}\nb\n/reset\nb\n")):
-        assert main(argv) == 0
+@pytest.mark.quick
+def test_chat_remembers_until_it_is_reset(capsys):
+    """Each reply is the start of the whole conversation."""
+    with fake_cores(), mock.patch.object(sys, "stdin", io.StringIO(f"a\n\n{'x' * 5000}\nb\n/reset\nb\n")):
+        assert main(["chat", fake_folder(), "--max-tokens", "7"]) == 0
     printed = capsys.readouterr()
-    assert re.sub(r"\x1b\[(32|0)m", "", printed.out) == f"{reply('a')}\n{reply('a', reply('a'), 'b')}\n{reply('b')}\n"
-    assert "\x1b[32m" in printed.out
-    assert not printed.out.startswith("\x1b[32m")  # the first token is the target's
+    assert printed.out == "user: a\nuser: a\nuser: b\n"
     assert "max_model_len" in printed.err
+
+
+def test_chat_colours_drafts(capsys):
+    llm = shared_llm(with_tokenizer(tiny()), draft(tiny()))
+    (reply,) = llm.chat([{"role": "user", "content": "a"}], greedy(9), use_tqdm=False)[0].outputs
+    argv = ["chat", "any", "--temperature", "0", "--max-tokens", "9", "--speculative-config", "auto", "--color-drafts"]
+    with (
+        mock.patch.object(llm, "shutdown"),
+        mock.patch.object(chat, "LLM", return_value=llm),
+        mock.patch.object(sys, "stdin", io.StringIO("a\n")),
+    ):
+        assert main(argv) == 0
+    printed = capsys.readouterr().out
+    assert re.sub(r"\x1b\[(32|0)m", "", printed) == f"{reply.text}\n"
+    assert "\x1b[32m" in printed
+    assert not printed.startswith("\x1b[32m")  # The first token is the target's.
 
 
 def test_vllms_own_flags_are_taken_as_its_keywords_are(caplog, capsys):

@@ -12,6 +12,7 @@ from sdjax.ops import control
 from sdjax.spec import Ngram
 from tests.heads import LAYOUTS, head
 from tests.helpers import (
+    core_of,
     draft,
     generate,
     greedy,
@@ -49,15 +50,15 @@ def test_the_gpus_branch_of_each_helper_gives_the_cpus_result(name):
 
 def launches_of_decode_steps(llm, prompts, tokens):
     """For each step that only decodes: its requests, its tokens, and the programs that it launched."""
-    runner, steps = llm._engine.runner, []
+    runner, steps = core_of(llm).runner, []
     launch = runner.launch
 
-    def counting(plan):
+    def counting(plan, make_masks):
         with mock.patch.object(runner.compiler, "call", wraps=runner.compiler.call) as call:
-            launched = launch(plan)
+            launched = launch(plan, make_masks)
         if all(work.decodes for work in plan.work):
             names = [one.args[0].__name__ for one in call.call_args_list]
-            steps.append((len(plan.work), sum(work.count for work in plan.work), names))
+            steps.append((len(plan.work), sum(work.tokens for work in plan.work), names))
         return launched
 
     with mock.patch.object(runner, "launch", counting):
@@ -100,8 +101,8 @@ def test_16_bit_activations_choose_the_tokens_of_transformers_up_to_rounding(dty
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 10, "block_size": 4}
     length = 8 if kernels == "triton" else 16  # Interpreting is slow.
     llm = small_llm(tiny(), config, like_gpu=True, dtype=dtype, kernels=kernels, **sizes)
-    runner = llm._engine.runner
-    assert (runner._activations.hidden.dtype, runner.target.outline.backend.kernels) == (dtype, kernels)
+    runner = core_of(llm).runner
+    assert (runner.state.activations.hidden.dtype, runner.target.outline.backend.kernels) == (dtype, kernels)
     for prompt, output in zip(prompts, generate(llm, prompts, greedy(length)), strict=True):
         logits = reference_logits(tiny(), prompt + output)[len(prompt) - 1 : -1]
         assert (logits.max(1) - logits[np.arange(length), output]).max() < 20 * float(jnp.finfo(dtype).eps)

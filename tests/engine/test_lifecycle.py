@@ -22,6 +22,7 @@ from sdjax.ops import cuda
 from tests.heads import head
 from tests.helpers import (
     assert_idle,
+    core_of,
     draft,
     generate,
     greedy,
@@ -50,7 +51,7 @@ def baseline():
 def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations):
     llm = small_llm(tiny(), draft(tiny(noise=0.1)), like_gpu, all_buckets=True, enable_sleep_mode=True)
     rng = np.random.default_rng(0)
-    assert llm.warmup(use_tqdm=False) == len(compilations) == llm._engine.runner.buckets.num_programs
+    assert llm.warmup(use_tqdm=False) == len(compilations) == core_of(llm).runner.buckets.num_programs
     compilations.clear()
     for batch in (1, 2, 3, 7, 20, 1, 5):
         settings = {
@@ -81,7 +82,7 @@ def test_a_warmup_asks_for_as_many_programs_as_the_buckets_count(method, like_gp
     models = {"auto with a draft model": tiny(), "auto with a head": head("eagle3", "speculators", tiny()).folder}
     config = None if method == "none" else {"method": "auto", "model": models.get(method)}
     llm = small_llm(tiny(), config, like_gpu, all_buckets=True, max_num_seqs=256, max_num_batched_tokens=2048)
-    runner = llm._engine.runner
+    runner = core_of(llm).runner
     # Each program returns as many results as the runner unpacks.
     results = {"joined": 6, "score": 5, "accept": 4, "draft": 3, "admit": 2}
 
@@ -158,7 +159,7 @@ def test_ten_engines_in_turn_leave_memory_flat(baseline):
         for turn in range(10):
             llm = small_llm(tiny(), draft(tiny()), num_gpu_blocks_override=8000)  # 130 MB of pools
             generate(llm, [ids(4)], greedy(5))
-            engine = weakref.ref(llm._engine)
+            engine = weakref.ref(core_of(llm))
             if turn % 2:
                 llm.shutdown()
             else:
@@ -183,7 +184,7 @@ def test_leaving_a_with_block_shuts_down(baseline):
 @pytest.mark.parametrize("run_ahead", [False, True])
 def test_an_interrupt_after_any_program_leaves_the_engine_usable(run_ahead):
     llm = small_llm(tiny(), draft(tiny()), async_scheduling=run_ahead)
-    compiler, prompts = llm._engine.runner.compiler, [ids(40), ids(8)]
+    compiler, prompts = core_of(llm).runner.compiler, [ids(40), ids(8)]
     call = compiler.call
     for calls in range(1, 14):
         countdown = iter(range(calls, 0, -1))
@@ -205,14 +206,14 @@ def test_an_interrupt_after_any_program_leaves_the_engine_usable(run_ahead):
 
 def test_a_kept_traceback_holds_no_pool(baseline):
     llm = small_llm(tiny())
-    call = llm._engine.runner.compiler.call
+    call = core_of(llm).runner.compiler.call
 
     def interrupted(program, *args, **keywords):
         if program.__name__ == "accept":
             raise KeyboardInterrupt
         return call(program, *args, **keywords)
 
-    with mock.patch.object(llm._engine.runner.compiler, "call", interrupted), pytest.raises(KeyboardInterrupt) as kept:
+    with mock.patch.object(core_of(llm).runner.compiler, "call", interrupted), pytest.raises(KeyboardInterrupt) as kept:
         generate(llm, [ids(8)], greedy())
     llm.sleep()
     assert kept.traceback

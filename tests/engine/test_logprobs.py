@@ -5,6 +5,7 @@ import torch
 from sdjax import Logprob, SamplingParams
 from tests.helpers import (
     assert_same_logprobs,
+    core_of,
     draft,
     greedy,
     ids,
@@ -102,5 +103,5 @@ def test_prompt_logprobs_need_memory_for_a_chunk_only():
     llm = small_llm(tiny(vocab_size=32768))
     (result,) = run(llm, [ids(500)], greedy(1, prompt_logprobs=1))
     assert len(result.prompt_logprobs) == 500
-    programs = llm._engine.runner.compiler._executables.values()
+    programs = core_of(llm).runner.compiler._executables.values()
     assert max(program.memory_analysis().temp_size_in_bytes for program in programs) < 4 * 32 * 32768 * 4

@@ -1,6 +1,11 @@
-"""Random requests, arrivals, aborts, limits and sleeps. SDJAX_TEST_REQUESTS sets how many requests each engine gets."""
+"""Random requests, arrivals, aborts, limits, pauses and sleeps, through `LLM`, `LLMEngine` and `AsyncLLM` in turn.
 
+SDJAX_TEST_REQUESTS sets how many requests each engine gets.
+"""
+
+import asyncio
 import collections
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -10,12 +15,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from sdjax import SamplingParams
+from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
 from tests.heads import LAYOUTS, head
 from tests.helpers import (
     assert_idle,
     assert_same_logprobs,
     assert_same_output,
+    core_of,
     draft,
     joined,
     metric,
@@ -87,22 +93,24 @@ def random_request(rng, stems):
     return prompt, SamplingParams(seed=rng.getrandbits(32), max_tokens=most, min_tokens=least, **values)
 
 
-def tighten(engine, built, slots, rng):
+def tighten(core, built, slots, rng):
     """Limits below those that the programs were compiled for need no new programs."""
-    pages = slots // built.page_size
-    engine.limits = dataclasses.replace(
-        built, tokens=rng.choice([4, 7, 16, 32]), num_pages=pages, rest_at=rng.choice([None, None, 2, 4])
+    tokens, drafter = (
+        rng.choice([4, 7, 16, 32]),
+        dataclasses.replace(built.drafter, rest_at=rng.choice([None, None, 2, 4])),
     )
-    engine.run_ahead = rng.random() < 0.5
-    engine._restart()
+    limits = dataclasses.replace(built, tokens=tokens, num_pages=slots // built.page_size, drafter=drafter)
+    core.scheduler.limits = core.scheduler.policy.limits = limits
+    core.run_ahead = rng.random() < 0.5
+    core.restart()
 
 
 def make_fickle(planner, depths, rng):
     """The planner's decisions follow the clock. Here it runs, and is then overruled at random."""
-    choose, share = planner.choose, planner.share
+    choose, share = planner.decide, planner.share
 
     def any_choice(*load):
-        lookups = planner._lookups and rng.random() < 0.8
+        lookups = planner._has_lookups and rng.random() < 0.8
         return choose(*load)._replace(
             lookups=lookups,
             depth=rng.choice([*depths, depths[-1]]),
@@ -118,10 +126,14 @@ def make_fickle(planner, depths, rng):
             ]
         )
 
-    planner.choose, planner.share = any_choice, any_share
+    planner.decide, planner.share = any_choice, any_share
 
 
-def drive(llm, requests, rng):
+def same_weights():
+    return {"model.norm.weight": load_file(f"{tiny()}/model.safetensors")["model.norm.weight"]}
+
+
+def drive_streams(llm, requests, rng, seen):
     """The chunks of each request, read from several streams at random, with the odd interruption."""
     waiting, streams, chunks = collections.deque(enumerate(requests)), {}, [[] for _ in requests]
     while waiting or streams:
@@ -137,12 +149,91 @@ def drive(llm, requests, rng):
         elif event > 0.984:
             llm.reset_prefix_cache()
         elif event > 0.98:
-            llm.update_weights({"model.norm.weight": load_file(f"{tiny()}/model.safetensors")["model.norm.weight"]})
+            llm.update_weights(same_weights())
         elif chunk := next(streams[index := rng.choice(list(streams))], None):
             chunks[index].append(chunk)
         else:
             del streams[index]
     return chunks
+
+
+def drive_engine(llm, requests, rng, seen):
+    """Requests are added and aborted between steps, and kept through sleeps and changes of the weights."""
+    engine, waiting, running, chunks = (
+        llm.llm_engine,
+        collections.deque(enumerate(requests)),
+        [],
+        [[] for _ in requests],
+    )
+    for turn in itertools.count(1):
+        if not waiting and not engine.has_unfinished_requests():
+            return chunks
+        event = rng.random()
+        if waiting and (not running or event < 0.3):
+            index, (prompt, params) = waiting.popleft()
+            running.append(engine.add_request(str(index), {"prompt_token_ids": prompt}, as_deltas(params)))
+        elif turn % 40 == 0:
+            engine.abort_request(running.pop(rng.randrange(len(running))))
+            seen["LLMEngine aborted"] += 1
+        elif event > 0.99:
+            engine.sleep(level=1, mode="keep")
+            engine.wake_up()
+        elif event > 0.98:
+            engine.reset_prefix_cache(reset_running_requests=True)
+        elif event > 0.97:
+            engine.update_weights(same_weights())
+        else:
+            for chunk in engine.step():
+                assert chunk.request_id in running
+                chunks[int(chunk.request_id)].append(chunk)
+                if chunk.finished:
+                    running.remove(chunk.request_id)
+
+
+def drive_async(llm, requests, rng, seen):
+    """Eight consumers at a time. After its first chunk, one may leave, abort its request, or pause the engine."""
+    engine, chunks = AsyncLLM(llm.llm_engine), [[] for _ in requests]
+    deeds = rng.sample(["leave", "abort", "pause keep", "pause keep", "pause wait"] + [""] * 14, 19)
+    deeds.append("pause abort")  # The last request has few others beside it.
+    clears, sleeps = ([rng.random() < 0.5 for _ in requests] for _ in range(2))
+    room, pausing = asyncio.Semaphore(8), asyncio.Lock()
+
+    async def pause(mode, index):
+        async with pausing:
+            await engine.pause_generation(mode=mode, clear_cache=clears[index])
+            if sleeps[index]:
+                await engine.sleep(mode="keep")
+                await engine.wake_up()
+            await engine.resume_generation()
+        seen["AsyncLLM paused"] += 1
+
+    async def consume(index, deed):
+        prompt, params = requests[index]
+        outputs = engine.generate({"prompt_token_ids": prompt}, as_deltas(params), str(index))
+        async with room, contextlib.aclosing(outputs):
+            chunks[index].append(await anext(outputs))
+            if deed == "leave":
+                return
+            if deed == "abort":
+                await engine.abort(str(index))
+            elif deed:
+                await pause(deed.removeprefix("pause "), index)
+            chunks[index] += [chunk async for chunk in outputs]
+            assert chunks[index][-1].finished
+
+    async def consume_all():
+        await asyncio.wait_for(asyncio.gather(*itertools.starmap(consume, enumerate(deeds))), 600)
+
+    with contextlib.closing(engine):
+        asyncio.run(consume_all())
+    return chunks
+
+
+def as_deltas(params):
+    return dataclasses.replace(params, output_kind=RequestOutputKind.DELTA)
+
+
+DRIVERS = (drive_streams, drive_engine, drive_async)
 
 
 @pytest.mark.parametrize("name", quick_among(ENGINES, "eagle3 tree"))
@@ -152,14 +243,15 @@ def test_every_request_equals_its_solo_plain_run(name):
     llm = small_llm(
         folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options
     )
-    plain, built = plain_llm(folder), llm._engine.limits
-    if steering := llm._engine.steering:
-        make_fickle(steering.planner, llm._engine.runner.buckets.depths, random.Random(0))
+    plain, built = plain_llm(folder), core_of(llm).scheduler.limits
+    if depths := core_of(llm).runner.buckets.depths:
+        make_fickle(core_of(llm).scheduler.policy.planner, depths, random.Random(0))
     for turn in range(REQUESTS // 20):
-        tighten(llm._engine, built, (CONTEXT, 160, CONTEXT, 400)[turn % 4], rng)  # the smallest pool forces preemption
+        tighten(core_of(llm), built, (CONTEXT, 160, CONTEXT, 400)[turn % 4], rng)  # the smallest pool forces preemption
         stems = [rng.choices(range(2, rng.choice([6, 256])), k=rng.randint(10, 75)) for _ in range(3)]
         requests = [random_request(rng, stems) for _ in range(20)]
-        for (prompt, params), chunks in zip(requests, drive(llm, requests, rng), strict=True):
+        drive = DRIVERS[turn % 3]
+        for (prompt, params), chunks in zip(requests, drive(llm, requests, rng, seen), strict=True):
             (expected,) = run(plain, [prompt], params)
             parts = [output for chunk in chunks for output in chunk.outputs]
             if chunks and chunks[-1].finished and all(part.finish_reason != "abort" for part in parts):
@@ -167,6 +259,7 @@ def test_every_request_equals_its_solo_plain_run(name):
                     assert_same_output(joined(chunks, output.index), output)
                 assert_same_logprobs(chunks[0].prompt_logprobs, expected.prompt_logprobs)
                 seen["finished"] += 1
+                seen[drive.__name__] += 1
                 seen["hit the prefix cache"] += chunks[0].num_cached_tokens > 0
             else:
                 tokens = [token for part in parts if part.index == 0 for token in part.token_ids]
@@ -177,6 +270,8 @@ def test_every_request_equals_its_solo_plain_run(name):
     print(name, dict(seen), stats)
     assert seen["finished"] > REQUESTS / 2
     assert seen["aborted"] and seen["preemptions"]
+    assert all(seen[drive.__name__] for drive in DRIVERS)
+    assert seen["LLMEngine aborted"] and seen["AsyncLLM paused"]
     assert seen["hit the prefix cache"] or name == "plain"
     assert stats.num_accepted_tokens or name == "plain"
     assert stats.draft_acceptance_rate == 1 or "self" not in name

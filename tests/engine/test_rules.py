@@ -111,7 +111,8 @@ def test_a_request_whose_rules_leave_no_token_is_aborted_alone(caplog):
     )
     stuck, fine = (result.outputs[0] for result in llm.generate(["x", "x"], [only_a, greedy(9)], use_tqdm=False))
     assert (stuck.text, stuck.finish_reason, len(fine.token_ids)) == ("a", "abort", 9)
-    assert "rule out every token" in caplog.text
+    assert "no token is allowed here by its allowed_token_ids and bad_words" in caplog.text
+    assert "float16" not in caplog.text
 
 
 def test_a_dead_end_keeps_the_draft_tokens_that_were_accepted_before_it(caplog):

@@ -11,6 +11,7 @@ from sdjax.bench.steps import _Filler
 from sdjax.core import build
 from tests.helpers import (
     copy_of,
+    core_of,
     draft,
     generate,
     greedy,
@@ -101,9 +102,9 @@ def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
         llm = small_llm(tiny())
         llm.warmup(use_tqdm=False)
         (result,) = run(llm, [ids(8)], greedy())
-        runner, traced = llm._engine.runner, set(compilations)
+        runner, traced = core_of(llm).runner, set(compilations)
         assert (choose.call_count, runner.programs.proposer, runner.drafter.nbytes) == (0, None, 0)
-        assert small_llm(tiny(), draft(tiny()))._engine.runner.drafter.nbytes == runner.target.nbytes
+        assert core_of(small_llm(tiny(), draft(tiny()))).runner.drafter.nbytes == runner.target.nbytes
         assert choose.call_count == 1
     assert traced == {
         f"jit({name})" for name in ("allocate", "admit", "admit_rules", "put_masks", "score", "accept", "logprobs")
@@ -115,9 +116,9 @@ def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
 
 def test_a_lookup_that_finds_nothing_costs_no_rows():
     llm = small_llm(tiny(), ngram(prompt_lookup_min=4), async_scheduling=False)
-    with mock.patch.object(llm._engine.runner, "launch", wraps=llm._engine.runner.launch) as launch:
+    with mock.patch.object(core_of(llm).runner, "launch", wraps=core_of(llm).runner.launch) as launch:
         generate(llm, [ids(8)], greedy(6))
-    assert [call.args[0].work[0].count for call in launch.call_args_list] == [8, 1, 1, 1, 1, 1]
+    assert [call.args[0].work[0].tokens for call in launch.call_args_list] == [8, 1, 1, 1, 1, 1]
 
 
 def overflowing(destination):

@@ -16,6 +16,7 @@ from tests.heads import LAYOUTS, head
 from tests.helpers import (
     assert_same_logprobs,
     assert_same_output,
+    core_of,
     draft,
     generate,
     greedy,
@@ -71,7 +72,7 @@ def test_it_writes_what_one_device_writes_and_moves_no_weights(family, size, opt
         assert_same_logprobs(got.prompt_logprobs, expected.prompt_logprobs)
     assert llm.spec_stats().num_accepted_tokens > 10
 
-    runner = llm._engine.runner
+    runner = core_of(llm).runner
     for (name, *_), program in runner.compiler._executables.items():
         found = re.findall(
             r"= (.*?) (all-\w+?|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", program.as_text()
@@ -84,8 +85,8 @@ def test_it_writes_what_one_device_writes_and_moves_no_weights(family, size, opt
 
 def test_a_device_holds_its_share():
     folder = tiny(hidden_size=512, intermediate_size=1024, num_attention_heads=8, num_key_value_heads=4)
-    single, split = (small_llm(folder, tensor_parallel_size=size)._engine.runner for size in (1, 4))
-    for part in (lambda runner: runner.target.arrays, lambda runner: runner._cache):
+    single, split = (core_of(small_llm(folder, tensor_parallel_size=size)).runner for size in (1, 4))
+    for part in (lambda runner: runner.target.arrays, lambda runner: runner.state.cache):
         (whole,) = bytes_by_device(part(single))
         assert bytes_by_device(part(split)) == pytest.approx([whole / 4] * 4, rel=0.02)
 
@@ -119,9 +120,9 @@ def test_a_head_drafts_what_it_drafts_on_one_device(method, size):
         llm = small_llm(tiny(), config | {"draft_tensor_parallel_size": draft_size}, tensor_parallel_size=target_size)
         stream = llm.stream({"prompt_token_ids": PROMPTS[0]}, greedy())
         assert [next(stream).outputs[0].token_ids[0] for _ in range(2)] == reference_greedy(tiny(), PROMPTS[0], 2)
-        drafts.append(llm._engine.runner.drafts())
+        drafts.append(core_of(llm).runner.read_drafts())
         stream.close()
-    assert drafts[0].count.tolist() == drafts[1].count.tolist() == [3, 0, 0, 0]
+    assert drafts[0].counts == drafts[1].counts == [3, 0, 0, 0]
     assert drafts[0].tokens[0].tolist() == drafts[1].tokens[0].tolist()
     np.testing.assert_allclose(drafts[0].probs[0], drafts[1].probs[0], atol=1e-4)
 

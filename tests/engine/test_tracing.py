@@ -4,10 +4,12 @@ import html.parser
 import pytest
 
 from sdjax import SamplingParams, StructuredOutputsParams, spec
-from sdjax.frontend.tracer import Tracer, Verdict
+from sdjax.core.messages import DraftRecord
+from sdjax.frontend.tracer import Tracer
 from sdjax.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from sdjax.tracing import Trace, TracedStep, TracedToken
 from tests.helpers import (
+    core_of,
     draft,
     generate,
     greedy,
@@ -95,10 +97,10 @@ def test_each_node_of_a_merged_tree_names_those_that_drafted_it(like_gpu):
 
 def test_tracing_adds_one_program_and_only_when_it_is_asked_for(compilations):
     llm, prompts = small_llm(tiny(), ngram()), [repetitive(20)]
-    expected, programs = generate(llm, prompts, greedy()), len(llm._engine.runner.compiler)
+    expected, programs = generate(llm, prompts, greedy()), len(core_of(llm).runner.compiler)
     assert not [name for name in compilations if "snapshot" in name]
     assert generate(llm, prompts, greedy(trace=True)) == expected
-    assert len(llm._engine.runner.compiler) == programs + 1
+    assert len(core_of(llm).runner.compiler) == programs + 1
     assert [name for name in compilations if "snapshot" in name]
 
 
@@ -139,8 +141,8 @@ def test_without_a_drafter_every_token_is_plain():
 )
 def test_the_targets_token_is_a_bonus_where_no_child_was_verified(verified, path, origin):
     tracer, tokens = Tracer(("A",), None, [1], greedy()), [5, 6, 7]
-    verdict = Verdict(tokens, [-1, -1, 0], [0.5] * 3, [[1]] * 3, verified, path)
-    tracer.record(verdict, [1, *(tokens[node] for node in path), 9], 1, False)
+    record = DraftRecord(tokens, [-1, -1, 0], [0.5] * 3, [[1]] * 3, verified, path)
+    tracer.record(record, [*(tokens[node] for node in path), 9], 0, False)
     assert tracer.steps[0].tokens[-1].origin == origin
 
 

@@ -10,6 +10,7 @@ from sdjax.models import load_model
 from sdjax.ops import linear
 from tests.helpers import (
     copy_of,
+    core_of,
     draft,
     generate,
     greedy,
@@ -46,7 +47,7 @@ def test_updated_weights_equal_loaded_ones(dtype, kernels):
     for value in given.values():  # the caller's arrays are neither deleted nor aliased
         value.fill(0) if isinstance(value, np.ndarray) else (value.block_until_ready(), value.delete())
     expected = jax.tree.leaves(load_model(new, dtype=dtype, kernels=kernels))
-    for got, want in zip(llm._engine.runner.target.arrays, expected, strict=True):
+    for got, want in zip(core_of(llm).runner.target.arrays, expected, strict=True):
         np.testing.assert_array_equal(got, want)
 
 
@@ -100,14 +101,14 @@ def test_a_bad_update_changes_nothing():
 
 def test_tied_names_must_agree_and_values_must_fit_the_models_type():
     llm, embedding = small_llm(tiny("qwen2"), dtype="float16"), np.ones((256, 64), np.float32)
-    before = [np.array(array) for array in llm._engine.runner.target.arrays]
+    before = [np.array(array) for array in core_of(llm).runner.target.arrays]
     with pytest.raises(ValueError, match=r"embed_tokens\.weight and lm_head\.weight differ"):
         llm.update_weights({"model.embed_tokens.weight": embedding, "lm_head.weight": 2 * embedding})
     with pytest.raises(ValueError, match="not finite in float16"):
         llm.update_weights({"lm_head.weight": 1e5 * embedding})
-    assert all(map(np.array_equal, llm._engine.runner.target.arrays, before))
+    assert all(map(np.array_equal, core_of(llm).runner.target.arrays, before))
     llm.update_weights({"model.embed_tokens.weight": embedding, "lm_head.weight": jnp.asarray(embedding)})
-    assert not all(map(np.array_equal, llm._engine.runner.target.arrays, before))
+    assert not all(map(np.array_equal, core_of(llm).runner.target.arrays, before))
 
 
 def test_updated_weights_survive_level_1_and_are_awaited_after_level_2():

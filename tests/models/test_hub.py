@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
+from sdjax.config import Options
 from sdjax.models import Checkpoint
 
 pytestmark = pytest.mark.quick
@@ -18,6 +19,7 @@ FILES = {"config.json": {"eos_token_id": 1}, "generation_config.json": {"eos_tok
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         name = self.path.rpartition("/")[2]
+        self.server.authorization = self.headers["Authorization"]
         status = 200 if name == "config.json" else self.server.status
         body = json.dumps(FILES[name]).encode()
         self.send_response(status)
@@ -67,3 +69,14 @@ def test_offline_the_cache_answers(hub, monkeypatch):
     assert Checkpoint("some/model").fields() == FILES["config.json"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert Checkpoint("some/model").eos_ids() == {1}
+
+
+def test_the_token_and_the_folder_serve_the_drafter_too_and_overrides_do_not(hub, tmp_path):
+    given = {"hf_token": "mine", "download_dir": tmp_path / "chosen", "hf_overrides": {"eos_token_id": 5}}
+    target = Checkpoint.of(Options.parse({"model": "some/model", **given}))
+    for checkpoint, eos in ((target, 5), (target.beside("some/drafter"), 1)):
+        hub.authorization = None
+        assert checkpoint.fields() == {"eos_token_id": eos}
+        assert hub.authorization == "Bearer mine"
+    assert [path.name for path in tmp_path.iterdir()] == ["chosen"]
+    assert len(list((tmp_path / "chosen").glob("models--some--*"))) == 2

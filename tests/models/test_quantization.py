@@ -6,7 +6,18 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax.ops import native
 from sdjax.ops.linear import make_matrix
-from tests.helpers import backend_or_skip, copy_of, generate, greedy, ids, ngram, reference_greedy, small_llm, tiny
+from tests.helpers import (
+    backend_or_skip,
+    copy_of,
+    core_of,
+    generate,
+    greedy,
+    ids,
+    ngram,
+    reference_greedy,
+    small_llm,
+    tiny,
+)
 
 apply = jax.jit(lambda matrix, x, live: matrix.apply(x, live))
 
@@ -48,4 +59,4 @@ def test_an_int8_model_writes_what_transformers_does_with_the_rounded_weights(tm
             llm.sleep()
             llm.wake_up()
         assert generate(llm, [ids(40)], greedy(30)) == [reference_greedy(folder, ids(40), 30)]
-    assert llm._engine.runner.target.nbytes < 0.3 * sum(x.nbytes for x in tensors.values())
+    assert core_of(llm).runner.target.nbytes < 0.3 * sum(x.nbytes for x in tensors.values())

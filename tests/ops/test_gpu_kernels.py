@@ -18,7 +18,17 @@ from sdjax.ops.gpu_kernels.launch import launch
 from sdjax.ops.heads import Heads
 from sdjax.ops.norm import Residual
 from tests.broken_kernels import BREAKS, broken
-from tests.helpers import backend_or_skip, generate, greedy, ids, quick_among, reference_greedy, small_llm, tiny
+from tests.helpers import (
+    backend_or_skip,
+    core_of,
+    generate,
+    greedy,
+    ids,
+    quick_among,
+    reference_greedy,
+    small_llm,
+    tiny,
+)
 
 quick = pytest.mark.quick
 both = pytest.mark.parametrize("kernels", ["triton", "reference"])
@@ -145,7 +155,7 @@ def test_a_broken_kernel_is_found_at_start_up_and_the_reference_runs(name, caplo
     with broken(name), caplog.at_level(logging.WARNING):
         llm = small_llm(tiny(), kernels="triton")
         assert generate(llm, [ids(9)], greedy(6)) == [reference_greedy(tiny(), ids(9), 6)]
-    assert llm._engine.runner.target.outline.backend.kernels == "reference"
+    assert core_of(llm).runner.target.outline.backend.kernels == "reference"
     (line,) = warnings_of(caplog)
     assert f"The {name} kernel failed its check" in line
     assert "\n" not in line

@@ -21,7 +21,7 @@ from sdjax.bench import serving
 from sdjax.cli import main
 from sdjax.serve import Server
 from sdjax.text.grammar_compiler import GrammarCompiler
-from tests.helpers import assert_idle, ids
+from tests.helpers import assert_idle, core_of, ids
 from tests.serving import ENDLESS, address, ask, client, eventually, folder, sample, send_raw, served_llm
 
 
@@ -144,7 +144,7 @@ def test_the_server_recovers_when_the_weights_do(server):
     llm, body = served_llm(), {"prompt": "a", "temperature": 0}
     before = ask(server, "/v1/completions", body)[1]["choices"]
     stream, _ = endless_stream(server)
-    with mock.patch.object(llm._engine.runner.target, "_load", side_effect=OSError), pytest.raises(OSError):
+    with mock.patch.object(core_of(llm).runner.target, "_load", side_effect=OSError), pytest.raises(OSError):
         llm.collective_rpc("reload_weights")
     with pytest.raises(openai.APIError, match="weights"):
         list(stream)
@@ -189,7 +189,7 @@ def test_an_idle_server_sleeps_and_the_next_request_wakes_it(serve):
     before = ask(server, "/v1/completions", body)[1]["choices"]
     eventually(lambda: ask(server, "/is_sleeping", method="GET")[1]["is_sleeping"])
     assert ask(server, "/health", method="GET")[0] == 200
-    with mock.patch.object(served_llm(), "wake_up", side_effect=MemoryError):
+    with mock.patch.object(core_of(served_llm()), "wake_up", side_effect=MemoryError):
         assert ask(server, "/v1/completions", body)[0] == 503
     assert ask(server, "/v1/completions", body)[1]["choices"] == before
     eventually(served_llm().is_sleeping)
@@ -199,7 +199,7 @@ def test_an_idle_server_sleeps_and_the_next_request_wakes_it(serve):
 
 def test_health_turns_green_after_the_warm_up():
     llm, go_on = served_llm(), threading.Event()
-    with mock.patch.object(llm, "warmup", lambda use_tqdm: go_on.wait(60)):
+    with mock.patch.object(core_of(llm), "warmup", lambda use_tqdm: go_on.wait(60)):
         server = Server(llm, port=0)
         assert ask(server, "/health", method="GET")[0] == ask(server, "/v1/completions", {"prompt": "a"})[0] == 503
         go_on.set()
@@ -214,7 +214,7 @@ def test_a_dead_engine_fails_its_requests(server):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         whole = pool.submit(ask, server, "/v1/completions", ENDLESS)
         eventually(lambda: sample(server, "vllm:num_requests_running") == 2)
-        with mock.patch.object(served_llm()._engine.runner, "launch", side_effect=MemoryError):
+        with mock.patch.object(core_of(served_llm()).runner, "launch", side_effect=MemoryError):
             assert whole.result(60)[0] == 503
     with pytest.raises(openai.APIError, match="has died"):
         list(stream)

@@ -19,6 +19,7 @@ from tests.helpers import (
     assert_idle,
     assert_same_logprobs,
     copy_of,
+    core_of,
     draft,
     generate,
     greedy,
@@ -59,7 +60,7 @@ def test_drafts_equal_the_references_through_chunks_hits_rest_and_preemption(met
     folder, reference = reference_for(method, layout)
     config = draft(folder, 3, num_tree_nodes=nodes, disable_by_batch_size=4)
     llm = small_llm(target(), config, like_gpu, block_size=4, num_gpu_blocks_override=26, max_model_len=80)
-    assert type(llm._engine.runner.programs.proposer).__module__.rpartition(".")[2] == method.removesuffix("3")
+    assert type(core_of(llm).runner.programs.proposer).__module__.rpartition(".")[2] == method.removesuffix("3")
     stem, hits = prompt(37), 0
     for prompts, lengths in [
         ([prompt(2), stem, stem[:21] + prompt(3)], [14] * 3),
@@ -166,7 +167,7 @@ def test_dummy_weights_need_only_the_config(method, tmp_path):
         Path(head(method, LAYOUTS[method][1], target()).folder, "config.json").read_text()
     )
     llm = small_llm(target(), {"model": tmp_path}, load_format="dummy")
-    assert llm._engine.runner.drafter.nbytes
+    assert core_of(llm).runner.drafter.nbytes
 
 
 @pytest.mark.parametrize("wrong", [{"hidden_size": 32}, {"vocab_size": 16}], ids=str)

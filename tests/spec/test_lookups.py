@@ -15,7 +15,7 @@ from sdjax.ops.control import top_k
 from sdjax.ops.linear import QuantizedMatrix
 from sdjax.spec.proposers import recycle
 from tests.drafts import paths_of
-from tests.helpers import generate, greedy, ids, plain_llm, reference_logits, shared_llm, small_llm, tiny
+from tests.helpers import core_of, generate, greedy, ids, plain_llm, reference_logits, shared_llm, small_llm, tiny
 
 
 def longest_match(text):
@@ -103,8 +103,8 @@ def test_top_k_by_blocks_equals_a_sort():
 
 def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     llm = shared_llm(tiny(), {"method": "auto", "model": tiny(noise=0.02)})
-    assert isinstance(llm._engine.runner.drafter.outline.head, QuantizedMatrix)
-    prompts, planner = [ids(5 + i, i) for i in range(4)], llm._engine.steering.planner
+    assert isinstance(core_of(llm).runner.drafter.outline.head, QuantizedMatrix)
+    prompts, planner = [ids(5 + i, i) for i in range(4)], core_of(llm).scheduler.policy.planner
     params = [SamplingParams(seed=i, temperature=i / 3, max_tokens=60) for i in range(4)]
     record = planner.record
 
@@ -114,13 +114,13 @@ def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     with mock.patch.object(planner, "record", as_on_a_large_model):
         assert generate(llm, prompts, params) == generate(plain_llm(tiny()), prompts, params)
     assert llm.spec_stats().tokens_per_step > 2
-    assert planner.choose(4, 0, 0).depth
+    assert planner.decide(4, 0, 0).depth
 
 
 def test_the_clock_reaches_the_planner_and_compiling_does_not():
     """On the timer's clock a step takes a second, and compiling a program takes an hour."""
     llm, clock = small_llm(tiny(), "auto"), mock.Mock()
-    runner, costs = llm._engine.runner, llm._engine.steering.planner.costs
+    runner, costs = core_of(llm).runner, core_of(llm).scheduler.policy.planner.costs
     with (
         mock.patch.object(timer, "time", clock),
         mock.patch.object(runner, "launch", wraps=runner.launch) as launch,

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # XLA counts pools that a kernel updates in place twice. It would then recompute whole products to save memory.
 _GPU_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+_PATIENCE = 5.0  # After this many seconds of compiling in silence, a log line says so.
 
 
 class Compiler:
@@ -25,11 +26,17 @@ class Compiler:
 
     def __init__(self, placement: Sharding, mimics_gpu: bool = False) -> None:
         self.show_progress = False
-        self.placement, self._mimics_gpu = placement, mimics_gpu
+        self.warns = True
+        self.placement = placement
+        self._mimics_gpu = mimics_gpu
+        self._silent_seconds = 0.0  # It has compiled for this long with no progress bar.
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
 
     def __len__(self) -> int:
         return len(self._executables)
+
+    def empty_copy(self) -> "Compiler":
+        return Compiler(self.placement, self._mimics_gpu)
 
     def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
         return self.prepare(function, *args, donate=donate, **static)(*args)
@@ -56,8 +63,18 @@ class Compiler:
             program = jax.jit(bound, donate_argnums=donate, out_shardings=None if mesh else self.placement)
             with gpu_branches(self._mimics_gpu):
                 compiled = program.lower(*args).compile(_GPU_OPTIONS if device.platform == "gpu" else None)
-        logger.debug("Compiled %s %s in %.1f s", name, static, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        logger.debug("Compiled %s %s in %.1f s", name, static, seconds)
+        if not self.show_progress and self.warns:
+            self._warn_once_if_slow(seconds)
         return compiled
+
+    def _warn_once_if_slow(self, seconds: float) -> None:
+        """Programs from the persistent cache load too quickly to need a word."""
+        self._silent_seconds += seconds
+        if self._silent_seconds > _PATIENCE:
+            self.warns = False
+            logger.warning("Compiling programs for this model, which can take minutes. Later runs reuse them.")
 
 
 def use_persistent_cache() -> None:

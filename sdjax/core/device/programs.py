@@ -15,7 +15,7 @@ from sdjax.cache.paged import KVCache, Paging
 from sdjax.core.device.rows import Rows
 from sdjax.core.device.step_io import DraftSnapshot, StepInput, pack_report, pack_step, unpack_report, unpack_step
 from sdjax.core.scheduling.buckets import Shape
-from sdjax.core.scheduling.plan import Limits
+from sdjax.core.scheduling.limits import Limits
 from sdjax.models.decoder import Decoder, SharedWeights
 from sdjax.ops.linear import Matrix
 from sdjax.sampling import Rules
@@ -24,6 +24,7 @@ from sdjax.spec import Accepted, Draft, Proposer, Requests, Step
 from sdjax.spec.draft import Tree
 from sdjax.spec.logprobs import LogprobBlock, committed_logprobs
 from sdjax.spec.proposer import ProposerState
+from sdjax.spec.proposers.given import unwrapped
 from sdjax.spec.requests import NO_ROW, DraftBudget, put_rows
 from sdjax.spec.row_format import RowFormat
 from sdjax.spec.step import Assignment, accept, commit, make_batch, propose, score, step_logits
@@ -71,7 +72,7 @@ class Programs:
     def mask_words(self) -> int:
         return -(-self.target.config.vocab_size // 32)
 
-    def allocate(self) -> DeviceState:
+    def allocate(self, *, with_cache: bool = True) -> DeviceState:
         limits = self.limits
         paging = Paging(limits.rows, limits.num_pages, limits.page_size)
         form = self.row_format
@@ -79,7 +80,9 @@ class Programs:
 
         state = ()
         if self.proposer:
-            state = self.proposer.init(jax.eval_shape(self.proposer.bind, self.drafter, *self.target.shared), paging)
+            state = self.proposer.init(
+                jax.eval_shape(self.proposer.bind, unwrapped(self.drafter), *self.target.shared), paging
+            )
 
         width = self.target.config.hidden_size
         hidden = jnp.zeros((limits.tokens, width), self.target.activation_dtype)
@@ -90,7 +93,8 @@ class Programs:
         blocks = -(-limits.max_logits // MASK_BLOCK)
         bits = jnp.zeros((blocks * MASK_BLOCK, self.mask_words), jnp.uint32)
         masks = Masks(bits, jnp.full(limits.rows, -1, jnp.int32))
-        return DeviceState(self.target.make_cache(paging), rows, state, Activations(hidden, features), masks)
+        cache = self.target.make_cache(paging) if with_cache else KVCache(())
+        return DeviceState(cache, rows, state, Activations(hidden, features), masks)
 
     def put_masks(self, bits: Array, block: Array, start: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(bits, block, start, 0)
@@ -136,7 +140,7 @@ class Programs:
 
         if shape.rests:
             requests = requests.replace(draft=full_width.replace(count=requests.draft.count))
-            accepted = _widened(accepted, self.limits.nodes)
+            accepted = _widened(accepted, self.limits.drafter.nodes)
         forecast = None
         if self.proposer and (shape.absorbed or not shape.rests):
             max_drafts = 0 if shape.rests else shape.drafts
@@ -188,7 +192,7 @@ class Programs:
             logits = masks.apply(logits, runs.row, runs.index)
         accepted = accept(logits, scored, requests.with_filters(filtered), self.bonus)
         cache, requests = commit(cache, requests, accepted, size)
-        return cache, Rows.pack(requests), pack_report(accepted), logits if self.limits.observes else None
+        return cache, Rows.pack(requests), pack_report(accepted), logits if self.limits.drafter.observes else None
 
     def observe(
         self, state: ProposerState, rows: Rows, report: Array, table: Array, logits: Array, *, size: int
@@ -282,7 +286,7 @@ class Programs:
 
     def _bind(self, drafter: Leaves, shared: SharedWeights) -> Any:
         assert self.proposer
-        return self.proposer.bind(_filled(self.drafter, drafter), *shared)
+        return self.proposer.bind(unwrapped(_filled(self.drafter, drafter)), *shared)
 
     def _score(
         self, model: Decoder, cache: KVCache, requests: Requests, asked: StepInput, size: int, max_logits: int

@@ -1,87 +1,87 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from sdjax.cache.paged import KVCache
 from sdjax.core.device.compiler import Compiler
-from sdjax.core.device.programs import MASK_BLOCK, Programs
-from sdjax.core.device.step_io import DraftSnapshot, StepInput
+from sdjax.core.device.programs import MASK_BLOCK, DeviceState, Programs
+from sdjax.core.device.step_io import DraftSnapshot, Launched, StepInput
 from sdjax.core.device.weights import Weights
 from sdjax.core.scheduling.buckets import Buckets, LogprobShape, Shape
-from sdjax.core.scheduling.plan import Admission, Plan, Work
+from sdjax.core.scheduling.limits import DrafterLimits
+from sdjax.core.scheduling.plan import Admission, NewDrafts, Plan
 from sdjax.ops import memory
+from sdjax.sampling import Rules
 from sdjax.sampling.masks import Masks
-from sdjax.spec import Draft
+from sdjax.spec import Requests
 from sdjax.spec.logprobs import LogprobBlock
 from sdjax.spec.requests import NO_ROW
 
 _Tree = TypeVar("_Tree")
 
-
-class Launched(NamedTuple):
-    """A step's results, already on their way to the host."""
-
-    plan: Plan
-    rows: list[int]  # of the plan's work. A request that is aborted meanwhile loses its row.
-    report: jax.Array
-    logprobs: list[LogprobBlock]
-    forecast: jax.Array | None  # of the drafts that it made, for the planner
-    drafts: DraftSnapshot | None  # those that it verifies, if a request is traced
+# It returns, for each constrained row, a mask for the root and for each node. It is called while the target runs.
+MakeMasks = Callable[[], dict[int, np.ndarray]]
 
 
 class Runner:
+    """Results go straight into `state`, so that `free` finds them after an interrupt whose traceback lives on."""
+
     def __init__(
         self, target: Weights, drafter: Weights, programs: Programs, buckets: Buckets, compiler: Compiler
     ) -> None:
-        self.target, self.drafter, self.programs, self.buckets = target, drafter, programs, buckets
-        self.compiler, self.devices = compiler, compiler.placement.device_set
-        self._format, self._head = programs.row_format, target.part(target.outline.head)
+        self.target = target
+        self.drafter = drafter
+        self.programs = programs
+        self.buckets = buckets
+        self.compiler = compiler
+        self._format = programs.row_format
+        self._head = target.part(target.outline.head)
         self._shared = target.part(target.outline.shared)
-        self._cache: Any = None
-        self._rows: Any = None
-        self._state: Any = None  # the proposer's
-        self._activations: Any = None
-        self._masks: Any = None  # its `first` says that no request has any
+        self._state: DeviceState | None = None
+
+    @property
+    def state(self) -> DeviceState:
+        """It starts with empty pools, and rows with no sequences in them."""
+        if self._state is None:
+            self._state = self.compiler.call(self.programs.allocate)
+        return self._state
 
     @property
     def state_bytes(self) -> int:
-        return sum(array.nbytes for array in self._state_arrays())
+        return sum(array.nbytes for array in jax.tree.leaves(self._state))
 
-    def allocate(self) -> None:
-        """Empty pools, and rows with no requests in them."""
-        self.free()
-        fresh = self.compiler.call(self.programs.allocate)
-        self._cache, self._rows, self._state, self._activations, self._masks = fresh
+    def wait(self) -> None:
+        """Returns when the state exists and all that was launched has run."""
+        jax.block_until_ready(self.state)
 
     def free(self) -> None:
-        memory.free(self._state_arrays())
-        self._cache = self._rows = self._state = self._activations = self._masks = None
+        state, self._state = self._state, None
+        memory.free(jax.tree.leaves(state))
 
-    def launch(self, plan: Plan) -> Launched:
+    def launch(self, plan: Plan, make_masks: MakeMasks = dict) -> Launched:
         for admission in plan.admitted:
             self._admit(admission)
-        orders = StepInput.pack(plan, self.buckets.limits)
-        drafts = self._snapshot() if any(work.request.tracer for work in plan.work) else None
-        results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), orders, plan.work)
-        return Launched(plan, [work.request.row for work in plan.work], *results, drafts)
+        drafts = self._snapshot() if any([work.sequence.traced for work in plan.work]) else None
+        table = StepInput.pack(plan, self.buckets.limits)
+        results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), table, make_masks)
+        return Launched(plan, *results, drafts)
+
+    def read_drafts(self) -> NewDrafts:
+        """Waits for the last launched step."""
+        rows: Any = self.state.rows
+        draft = rows._replace(columns=np.asarray(rows.columns), distributions=None).unpack(self._format).draft
+        return NewDrafts(draft.count.tolist(), draft.tokens, draft.parents)
 
     def forget(self) -> None:
-        if self.buckets.limits.observes:
-            self._state = self.compiler.call(self.programs.forget, self._state, donate=(0,))
-
-    def draft_sizes(self) -> list[int]:
-        """By row. Waits for the last launched step."""
-        return self.drafts().count.tolist()
-
-    def drafts(self) -> Draft:
-        """On the host, and without their distributions. Waits for the last launched step."""
-        return (
-            self._rows._replace(columns=np.asarray(self._rows.columns), distributions=None).unpack(self._format).draft
-        )
+        """Empties what the drafter has kept of earlier text."""
+        if self.buckets.limits.drafter.observes and self._state:
+            self._update(proposer=self.compiler.call(self.programs.forget, self._state.proposer, donate=(0,)))
 
     def warmup(self, use_tqdm: bool) -> None:
         """Compiles every program."""
@@ -92,144 +92,170 @@ class Runner:
         steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
         for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
             self.rehearse(shape, logprob_shape)
-        if self.buckets.limits.observes:
-            self.compiler.prepare(self.programs.forget, self._state, donate=(0,))
+        if self.buckets.limits.drafter.observes:
+            self.compiler.prepare(self.programs.forget, self.state.proposer, donate=(0,))
         self._snapshot()
         self.wait()
 
-    def wait(self) -> None:
-        """Returns when all that was launched has run."""
-        jax.block_until_ready(self._state_arrays())
-
     def rehearse(self, shape: Shape, logprob_shape: LogprobShape | None = None) -> None:
-        """Launches a step that schedules nothing, which changes no request."""
-        self._step(shape, logprob_shape, StepInput.pack(Plan([], []), self.buckets.limits), ())
+        """Launches a step that schedules nothing, which changes no sequence."""
+        self._step(shape, logprob_shape, StepInput.pack(Plan(), self.buckets.limits), dict)
+
+    def without_drafter(self) -> "Runner":
+        """Returns the runner that these options would have without speculation. It shares the weights."""
+        limits = dataclasses.replace(self.buckets.limits, drafter=DrafterLimits())
+        programs = dataclasses.replace(self.programs, drafter=None, proposer=None, limits=limits, bonus=True)
+        buckets = Buckets.choose(limits, self.buckets.tops[-1], self.buckets.pays_for_padding)
+        return Runner(self.target, self.drafter, programs, buckets, self.compiler.empty_copy())
+
+    def give_cache(self) -> KVCache:
+        """Gives up the target's pool, of which a device has room for only one."""
+        cache = self.state.cache
+        self._update(cache=None)
+        return cache
+
+    def take_cache(self, cache: KVCache) -> None:
+        if self._state is None:
+            self._state = self.compiler.call(self.programs.allocate, with_cache=False)
+        self._update(cache=cache)
+
+    def _update(self, **parts: Any) -> None:
+        self._state = self.state._replace(**parts)
 
     def _snapshot(self) -> DraftSnapshot | None:
-        """A program of its own, so that the others are the same with tracing or without."""
+        """It is a program of its own, so that the others are the same with tracing or without."""
         if not self.programs.proposer:
             return None
-        return _send(self.compiler.call(self.programs.snapshot, self._state, self._rows))
+        return _send(self.compiler.call(self.programs.snapshot, self.state.proposer, self.state.rows))
 
     def _step(
-        self, shape: Shape, logprob_shape: LogprobShape | None, orders: Any, work: Sequence[Work]
+        self, shape: Shape, logprob_shape: LogprobShape | None, table: Any, make_masks: MakeMasks
     ) -> tuple[jax.Array, list[LogprobBlock], jax.Array | None]:
+        """Returns the report, the logprobs and the forecast."""
         if shape.joined:
-            (report, forecast), masks = self._run_joined(shape, orders), self._masks
-        else:
-            step, orders = self._score(shape, orders)
-            masks = self._masks_for(work)
-            report, logits = self._accept(shape, step, masks)
+            report, forecast = self._run_joined(shape, table)
+            return _send(report), self._logprobs(logprob_shape, report, table, self.state.masks), _send(forecast)
+        step, table = self._score(shape, table)
+        masks = self._upload_masks(make_masks())
+        report, logits = self._accept(shape, step, masks)
         _send(report)
-        logprobs = self._logprobs(logprob_shape, report, orders, masks) if logprob_shape else []
-        if not shape.joined:
-            forecast = self._propose(shape, report, orders, logits)
-        return report, logprobs, _send(forecast)
+        logprobs = self._logprobs(logprob_shape, report, table, masks)
+        return report, logprobs, _send(self._propose(shape, report, table, logits))
 
-    def _run_joined(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
+    def _run_joined(self, shape: Shape, table: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
         """Each array costs the host time, so the step neither gets nor returns those that it has no use for."""
-        rows = self._rows if shape.filtered else self._rows._replace(rules=None)
-        drafter, state = ((), None) if shape.rests and not shape.absorbed else (self.drafter.arrays, self._state)
-        args = self.target.arrays, drafter, self._cache, rows, state, self._activations.hidden, orders
-        self._cache, rows, state, hidden, report, forecast = self.compiler.call(
-            self.programs.joined, *args, donate=(2, 3, 4, 5), shape=shape
+        state = self.state
+        uses_drafter = self.programs.proposer and (shape.absorbed or not shape.rests)
+        cache, rows, proposer, hidden, report, forecast = self.compiler.call(
+            self.programs.joined,
+            self.target.arrays,
+            self.drafter.arrays if uses_drafter else (),
+            state.cache,
+            state.rows if shape.filtered else state.rows._replace(rules=None),
+            state.proposer if uses_drafter else None,
+            state.activations.hidden,
+            table,
+            donate=(2, 3, 4, 5),
+            shape=shape,
         )
-        self._rows = rows if shape.filtered else rows._replace(rules=self._rows.rules)
-        self._state = self._state if state is None else state
-        self._activations = self._activations._replace(hidden=hidden)
+        self._state = DeviceState(
+            cache,
+            rows if shape.filtered else rows._replace(rules=state.rows.rules),
+            proposer if uses_drafter else state.proposer,
+            state.activations._replace(hidden=hidden),
+            state.masks,
+        )
         return report, forecast
 
-    def _score(self, shape: Shape, orders: np.ndarray) -> tuple[jax.Array, jax.Array]:
-        args = self.target.arrays, self._cache, self._rows, self._activations, orders
-        # Kept in attributes and not in locals, so that `free` finds them after an interrupt whose traceback lives on.
-        self._cache, self._rows, self._activations, step, on_device = self.compiler.call(
+    def _score(self, shape: Shape, table: np.ndarray) -> tuple[jax.Array, jax.Array]:
+        state = self.state
+        args = self.target.arrays, state.cache, state.rows, state.activations, table
+        cache, rows, activations, step, table_on_device = self.compiler.call(
             self.programs.score, *args, donate=(1, 2, 3), size=shape.tokens
         )
-        return step, on_device
+        self._state = DeviceState(cache, rows, state.proposer, activations, state.masks)
+        return step, table_on_device
 
-    def _masks_for(self, work: Sequence[Work]) -> Masks:
-        constrained = [(one, grammar) for one in work if (grammar := one.request.grammar) and one.logits]
-        if not constrained:
-            return self._masks
-        first, count = np.full(self._masks.first.shape, -1, np.int32), sum(one.logits for one, _ in constrained)
-        bits, start = np.zeros((count + -count % MASK_BLOCK, self.programs.mask_words), np.uint32), 0
-        for one, grammar in constrained:
-            grammar.fill(bits[start : start + one.logits], one.request.output_ids)
-            first[one.request.row], start = start, start + one.logits
-        self._put_masks(bits)
-        return self._masks._replace(first=first)
+    def _upload_masks(self, by_row: dict[int, np.ndarray]) -> Masks:
+        if not by_row:
+            return self.state.masks
+        first: Any = np.full(self.buckets.limits.rows, -1, np.int32)
+        count = 0
+        for row, masks in by_row.items():
+            first[row] = count
+            count += len(masks)
+        padding = np.zeros((-count % MASK_BLOCK, self.programs.mask_words), np.uint32)
+        self._put_masks(np.concatenate([*by_row.values(), padding]))
+        return self.state.masks._replace(first=first)
 
     def _put_masks(self, bits: np.ndarray) -> None:
         for start in range(0, len(bits), MASK_BLOCK):
-            args = self._masks.bits, bits[start : start + MASK_BLOCK], np.int32(start)
-            self._masks = self._masks._replace(bits=self.compiler.call(self.programs.put_masks, *args, donate=(0,)))
+            masks = self.state.masks
+            args = masks.bits, bits[start : start + MASK_BLOCK], np.int32(start)
+            self._update(masks=masks._replace(bits=self.compiler.call(self.programs.put_masks, *args, donate=(0,))))
 
     def _accept(self, shape: Shape, step: jax.Array, masks: Masks) -> tuple[jax.Array, jax.Array | None]:
+        state = self.state
         moves_keys = self.programs.proposer and self.programs.proposer.branches
-        args = self._head(), self._cache if moves_keys else None, self._rows, step, self._activations.hidden, masks
-        moved, self._rows, report, logits = self.compiler.call(
+        args = self._head(), state.cache if moves_keys else None, state.rows, step, state.activations.hidden, masks
+        cache, rows, report, logits = self.compiler.call(
             self.programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
         )
-        self._cache = moved or self._cache
+        self._state = DeviceState(cache or state.cache, rows, state.proposer, state.activations, state.masks)
         return report, logits
 
-    def _logprobs(self, shape: LogprobShape, report: jax.Array, orders: Any, masks: Masks) -> list[LogprobBlock]:
-        args = self._head(), self._rows, report, orders, self._activations.hidden, masks
+    def _logprobs(self, shape: LogprobShape | None, report: jax.Array, table: Any, masks: Masks) -> list[LogprobBlock]:
+        if shape is None:
+            return []
+        args = self._head(), self.state.rows, report, table, self.state.activations.hidden, masks
         blocks = [
             self.compiler.call(self.programs.logprobs, *args, np.int32(i * shape.size), size=shape.size, top=shape.top)
             for i in range(shape.blocks)
         ]
         return _send(blocks)
 
-    def _propose(
-        self, shape: Shape, report: jax.Array, orders: jax.Array, logits: jax.Array | None
-    ) -> jax.Array | None:
-        call, programs, drafter, forecast = self.compiler.call, self.programs, self.drafter.arrays, None
+    def _propose(self, shape: Shape, report: jax.Array, table: jax.Array, logits: jax.Array | None) -> jax.Array | None:
+        """Returns the forecast."""
+        if not shape.drafts and not shape.absorbed:
+            return None
+        call = self.compiler.call
+        weights = self.drafter.arrays, self._shared()
+        step = self.state.rows, report, table
         if shape.drafts and logits is not None:
-            seen = self._state, self._rows, report, orders, logits
-            self._state = call(programs.observe, *seen, donate=(0,), size=shape.logits)
+            seen = self.state.proposer, *step, logits
+            self._update(proposer=call(self.programs.observe, *seen, donate=(0,), size=shape.logits))
         if shape.absorbed:
-            args = drafter, self._shared(), self._state, self._rows, report, orders, self._activations.features
-            self._state = call(programs.absorb, *args, donate=(2,), size=shape.absorbed)
-        if shape.drafts:
-            static = {"size": shape.drafts, "filtered": shape.drafts_filtered, "depth": shape.depth}
-            self._rows, self._state, forecast = call(
-                programs.draft,
-                drafter,
-                self._shared(),
-                self._state,
-                self._rows,
-                report,
-                orders,
-                donate=(2, 3),
-                **static,
-            )
+            args = *weights, self.state.proposer, *step, self.state.activations.features
+            self._update(proposer=call(self.programs.absorb, *args, donate=(2,), size=shape.absorbed))
+        if not shape.drafts:
+            return None
+        static = {"size": shape.drafts, "filtered": shape.drafts_filtered, "depth": shape.depth}
+        rows, proposer, forecast = call(
+            self.programs.draft, *weights, self.state.proposer, *step, donate=(2, 3), **static
+        )
+        self._update(rows=rows, proposer=proposer)
         return forecast
 
     def _admit(self, admission: Admission) -> None:
-        request, form = admission.request, self._format
-        tokens, length, params = request.tokens, request.prompt_length, request.params
-        row: Any = form.row(tokens, length, request.limit, params, (request.seed, request.choice), request.stop_ids)
-        row.row[0], row.computed[0], row.capacity[0] = (
-            request.row,
-            admission.cached,
-            len(request.pages) * form.page_size,
-        )
-        row.table[0, : len(request.pages)] = request.pages
-        stops = request.stop_ids | request.eos_ids  # min_tokens masks even an ignored EOS, as in vLLM
-        rules = form.rules(tokens, length, params, stops, request.bad_words) if params.has_rules else None
+        sequence = admission.sequence
+        given = sequence.given
+        text = sequence.tokens, sequence.prompt_length
+        row: Any = self._format.row(*text, given.limit, given.params, (given.seed, given.choice), given.stop_ids)
+        row.row[0] = sequence.row
+        row.computed[0] = admission.cached
+        row.capacity[0] = sequence.slots
+        row.table[0, : len(sequence.pages)] = sequence.pages
+        rules = None
+        if given.params.has_rules:  # As in vLLM, min_tokens masks even an ignored EOS.
+            rules = self._format.rules(*text, given.params, given.stop_ids | given.eos_ids, given.bad_words)
         self._put_row(row, admission.absorbed, rules)
 
-    def _put_row(self, row: Any, absorbed: int, rules: Any) -> None:
-        call, programs = self.compiler.call, self.programs
-        self._rows, self._state = call(
-            programs.admit, self._rows, self._state, row, np.array([absorbed], np.int32), donate=(0, 1)
-        )
+    def _put_row(self, row: Requests, absorbed: int, rules: Rules | None) -> None:
+        args = self.state.rows, self.state.proposer, row, np.array([absorbed], np.int32)
+        rows, proposer = self.compiler.call(self.programs.admit, *args, donate=(0, 1))
+        self._update(rows=rows, proposer=proposer)
         if rules is not None:
-            self._rows = call(programs.admit_rules, self._rows, row.row, rules, donate=(0,))
-
-    def _state_arrays(self) -> list[jax.Array]:
-        return jax.tree.leaves((self._cache, self._rows, self._state, self._activations, self._masks))
+            self._update(rows=self.compiler.call(self.programs.admit_rules, rows, row.row, rules, donate=(0,)))
 
 
 def _send(tree: _Tree) -> _Tree:

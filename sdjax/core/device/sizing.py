@@ -14,7 +14,7 @@ from sdjax.cache.allocator import pages_for
 from sdjax.config import Options, is_quantized
 from sdjax.core.device.programs import Programs
 from sdjax.core.scheduling.buckets import Buckets
-from sdjax.core.scheduling.plan import Limits
+from sdjax.core.scheduling.limits import DrafterLimits, Limits
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.ops import memory
 from sdjax.ops.memory import Room
@@ -140,9 +140,8 @@ class _Sizer:
         return page_size * bisect.bisect_left(range(1, most), True, key=falls_short)
 
     def _limits(self, tier: _Tier, length: int) -> Limits:
-        """With no pages yet."""
-        options, proposer = self.options, self.proposer
-        speculative, absorber = options.speculative_config, proposer and proposer.absorber
+        """Returns limits that have no pages yet."""
+        options = self.options
         tokens = options.max_num_batched_tokens or max(tier.tokens, options.max_num_seqs or 0)
         if not options.enable_chunked_prefill:
             tokens = max(tokens, length)
@@ -156,15 +155,26 @@ class _Sizer:
             page_size=options.block_size,
             max_model_len=length,
             chunked=options.enable_chunked_prefill,
-            nodes=proposer.nodes if proposer else 0,
-            scratch=proposer.scratch if proposer else 0,
-            drafting_limit=drafting_limit(proposer, length) if proposer else 0,
+            drafter=self._drafter_limits(length),
+        )
+
+    def _drafter_limits(self, length: int) -> DrafterLimits:
+        proposer = self.proposer
+        speculative = self.options.speculative_config
+        if proposer is None or speculative is None:
+            return DrafterLimits()
+        absorber = proposer.absorber
+        deepest = absorber.depth if absorber else 0
+        return DrafterLimits(
+            nodes=proposer.nodes,
+            scratch=proposer.scratch,
+            drafting_limit=drafting_limit(proposer, length),
             absorbing_limit=drafting_limit(absorber, length) if absorber else 0,
-            rest_at=speculative.disable_by_batch_size if speculative else None,
-            absorbs=proposer is not None and proposer.absorbs,
-            reads_features=proposer is not None and bool(proposer.feature_layers),
-            observes=proposer is not None and proposer.observes,
-            planned_depth=(absorber.depth if absorber else 0) if speculative and speculative.planned else None,
+            rest_at=speculative.disable_by_batch_size,
+            absorbs=proposer.absorbs,
+            reads_features=bool(proposer.feature_layers),
+            observes=proposer.observes,
+            planned_depth=deepest if speculative.planned else None,
         )
 
     def _programs(self, limits: Limits) -> Programs:
@@ -249,7 +259,7 @@ class _Sizer:
 def temporary_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | None) -> int:
     """A bound on what one program needs beside its arguments. The factors are fitted to programs compiled for GPUs."""
     drafted = limits.rows * (proposer.logits_per_request if proposer else 1)
-    distributions = limits.rows * limits.nodes * (proposer.distribution_size or 0) if proposer else 0
+    distributions = limits.rows * limits.drafter.nodes * (proposer.distribution_size or 0) if proposer else 0
     logits = max(limits.max_logits, drafted, min(256, limits.tokens)) * config.vocab_size
     activations = limits.tokens * (config.intermediate_size + 2 * config.hidden_size)
     return 16 * max(logits, activations) + 8 * distributions + 8 * limits.rows * limits.max_model_len

@@ -1,21 +1,51 @@
 """What passes between host and device in a step. Input and report are one array each, since each costs time."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sdjax.core.scheduling.plan import Limits, Plan
-from sdjax.frontend.tracer import Verdict
+from sdjax.core.messages import DraftRecord
+from sdjax.core.scheduling.limits import Limits
+from sdjax.core.scheduling.plan import Plan, ScoredToken, StepOutput
 from sdjax.spec import Accepted, Step
+from sdjax.spec.logprobs import LogprobBlock
 from sdjax.spec.requests import NO_ROW
 
-_WHOLE = 2**16  # a probability of 1
+_WHOLE = 2**16  # This stands for a probability of 1.
+
+
+class _In:
+    """The columns of a step's input. The new pages take all from theirs on."""
+
+    TOKENS = 0
+    ALLOWANCE = 1
+    DRAFTS = 2
+    OUTPUT_LOGPROBS = 3
+    PROMPT_LOGPROBS = 4
+    DEEP = 5
+    FLOOR = 6
+    SCHEDULED = 7
+    NEW_PAGES = 8
+
+
+class _Out:
+    """The columns of a report. The first four are the `Step`. The tokens and then the path take the rest."""
+
+    START = 0
+    KNOWN = 1
+    NODES = 2
+    SAMPLES = 3
+    DEPTH = 4
+    BROKEN = 5
+    COUNT = 6
+    TOKENS = 7
 
 
 class StepInput(NamedTuple):
-    """What a step is to do, by row."""
+    """A `Plan` as the device gets it, by row."""
 
     tokens: Array
     allowance: Array
@@ -23,46 +53,62 @@ class StepInput(NamedTuple):
     output_logprobs: Array
     prompt_logprobs: Array
     deep: Array
-    floor: Array  # the same in every row
-    scheduled: Array  # not by row: the rows that have tokens, in order, and then NO_ROW
-    new_pages: Array  # padded with -1
+    floor: Array  # It is the same in every row.
+    scheduled: Array  # This is not by row. It lists the rows that have tokens, in order, and then NO_ROW.
+    new_pages: Array  # They are padded with -1.
 
-    @classmethod
-    def pack(cls, plan: Plan, limits: Limits) -> np.ndarray:
-        fields = len(cls._fields) - 1
-        table = np.zeros((limits.rows, fields + limits.max_new_pages), np.int32)
-        table[:, fields:] = -1
-        rows: list[int] = []
-        values: list[int] = []
-        for work in plan.work:
-            request = work.request
-            rows.append(request.row)
-            values += (work.count, work.allowance, work.drafts, request.logprobs is not None, work.scores_prompt)
-            values.append(work.deep)
-            if work.new_pages:
-                table[request.row, fields : fields + len(work.new_pages)] = work.new_pages
-        table[rows, :6] = np.array(values, np.int32).reshape(-1, 6)
-        table[:, 6] = plan.choice.floor * _WHOLE
-        table[:, 7] = sorted(rows) + [NO_ROW] * (limits.rows - len(rows))
+    @staticmethod
+    def pack(plan: Plan, limits: Limits) -> np.ndarray:
+        table = _blank_input(limits.rows, limits.max_new_pages).copy()
+        if not plan.work:
+            return table
+
+        sequences, row_numbers, tokens, _, _, scores_prompt = zip(*plan.work, strict=True)
+        rows = np.array(row_numbers)
+        columns = table.T
+        columns[_In.SCHEDULED][: len(rows)] = sorted(row_numbers)
+        columns[_In.TOKENS][rows] = tokens
+        if with_logprobs := [sequence.row for sequence in sequences if sequence.has_logprobs]:
+            columns[_In.OUTPUT_LOGPROBS][with_logprobs] = True
+        if any(scores_prompt):
+            columns[_In.PROMPT_LOGPROBS][rows] = scores_prompt
+        if plan.drafting:
+            allowances, _, drafts, deep = zip(*plan.drafting, strict=True)
+            columns[_In.ALLOWANCE][rows] = allowances
+            columns[_In.DRAFTS][rows] = drafts
+            if any(deep):
+                columns[_In.DEEP][rows] = deep
+        if plan.decision.floor:
+            columns[_In.FLOOR] = plan.decision.floor * _WHOLE
+        for row, pages in plan.new_pages:
+            table[row, _In.NEW_PAGES : _In.NEW_PAGES + len(pages)] = pages
         return table
 
     @classmethod
     def unpack(cls, table: Array) -> "StepInput":
-        flags = [table[:, column] > 0 for column in range(2, 6)]
-        return cls._make([table[:, 0], table[:, 1], *flags, table[:, 6] / _WHOLE, table[:, 7], table[:, 8:]])
+        return cls(
+            tokens=table[:, _In.TOKENS],
+            allowance=table[:, _In.ALLOWANCE],
+            drafts=table[:, _In.DRAFTS] > 0,
+            output_logprobs=table[:, _In.OUTPUT_LOGPROBS] > 0,
+            prompt_logprobs=table[:, _In.PROMPT_LOGPROBS] > 0,
+            deep=table[:, _In.DEEP] > 0,
+            floor=table[:, _In.FLOOR] / _WHOLE,
+            scheduled=table[:, _In.SCHEDULED],
+            new_pages=table[:, _In.NEW_PAGES :],
+        )
 
 
-class Outcome(NamedTuple):
-    """What the host needs of a request's row in a report."""
-
-    nodes: int  # that were verified
-    depth: int  # that was accepted
-    broken: int
-    tokens: list[int]
+@functools.cache
+def _blank_input(rows: int, max_new_pages: int) -> np.ndarray:
+    table = np.zeros((rows, _In.NEW_PAGES + max_new_pages), np.int32)
+    table[:, _In.SCHEDULED] = NO_ROW
+    table[:, _In.NEW_PAGES :] = -1
+    return table
 
 
 class DraftSnapshot(NamedTuple):
-    """The drafts by row, as a step finds them. Only a step with a traced request sends it."""
+    """The drafts by row, as a step finds them. Only a step with a traced sequence sends it."""
 
     size: Array
     tokens: Array
@@ -71,12 +117,53 @@ class DraftSnapshot(NamedTuple):
     odds: Array
 
 
+class Launched(NamedTuple):
+    """A step's results, already on their way to the host."""
+
+    plan: Plan
+    report: Array
+    logprobs: list[LogprobBlock]
+    forecast: Array | None
+    drafts: DraftSnapshot | None
+
+    def is_ready(self) -> bool:
+        return self.report.is_ready()  # type: ignore[attr-defined, unused-ignore]
+
+    def read(self) -> StepOutput:
+        """Waits for the step."""
+        report = np.asarray(self.report)
+        table = report.take([work.row for work in self.plan.work], axis=0)
+        columns = table.T[: _Out.TOKENS].tolist()
+        counts = columns[_Out.COUNT]
+        tokens = table[:, _Out.TOKENS : _Out.TOKENS + max(counts)].tolist()
+        if min(counts) < max(counts):
+            tokens = [line[:count] for line, count in zip(tokens, counts, strict=True)]
+        return StepOutput(
+            tokens=tokens,
+            nodes=columns[_Out.NODES],
+            accepted=columns[_Out.DEPTH],
+            broken=columns[_Out.BROKEN],
+            scored=[scored for block in self.logprobs for scored in _read_logprobs(block)],
+            records={work.row: self._record(report, work.row) for work in self.plan.work if work.sequence.traced},
+            forecast=None if self.forecast is None else np.asarray(self.forecast),
+        )
+
+    def _record(self, report: np.ndarray, row: int) -> DraftRecord:
+        if self.drafts is None:
+            return DraftRecord()
+        size, *fields = (np.asarray(field)[row] for field in self.drafts)
+        tokens, parents, probs, odds = (field[:size].tolist() for field in fields)
+        accepted = unpack_report(report[[row]])
+        path = accepted.path[0, 1 : 1 + accepted.depth[0]] - 1
+        return DraftRecord(tokens, parents, probs, odds, int(accepted.step.nodes[0]), path.tolist())
+
+
 def pack_step(step: Step) -> Array:
     return jnp.column_stack([step.start, step.known, step.nodes, step.samples])
 
 
 def unpack_step(table: Array) -> Step:
-    return Step(table[:, 0], table[:, 1], table[:, 2], table[:, 3] > 0)
+    return Step(table[:, _Out.START], table[:, _Out.KNOWN], table[:, _Out.NODES], table[:, _Out.SAMPLES] > 0)
 
 
 def pack_report(accepted: Accepted) -> Array:
@@ -86,23 +173,18 @@ def pack_report(accepted: Accepted) -> Array:
 
 def unpack_report(report: Any) -> Accepted:
     """It only slices and compares, so a NumPy array stays on the host."""
-    middle = (7 + report.shape[1]) // 2
-    tokens, path = report[:, 7:middle], report[:, middle:]
-    return Accepted(unpack_step(report), path, report[:, 4], tokens, report[:, 6], report[:, 5] > 0)
+    middle = (_Out.TOKENS + report.shape[1]) // 2
+    return Accepted(
+        step=unpack_step(report),
+        path=report[:, middle:],
+        depth=report[:, _Out.DEPTH],
+        tokens=report[:, _Out.TOKENS : middle],
+        count=report[:, _Out.COUNT],
+        broken=report[:, _Out.BROKEN] > 0,
+    )
 
 
-def read_report(report: Array, rows: list[int]) -> list[Outcome]:
-    """Waits for the step."""
-    table = np.asarray(report)[rows]
-    lines = table[:, : 7 + table[:, 6].max(initial=0)].tolist()
-    return [Outcome(line[2], line[4], line[5], line[7 : 7 + line[6]]) for line in lines]
-
-
-def read_verdict(report: Array, drafts: DraftSnapshot | None, row: int) -> Verdict:
-    if drafts is None:
-        return Verdict()
-    size, *fields = (np.asarray(field)[row] for field in drafts)
-    accepted = unpack_report(np.asarray(report)[[row]])
-    tokens, parents, probs, odds = (field[:size].tolist() for field in fields)
-    path = accepted.path[0, 1 : 1 + accepted.depth[0]] - 1
-    return Verdict(tokens, parents, probs, odds, int(accepted.step.nodes[0]), path.tolist())
+def _read_logprobs(block: LogprobBlock) -> list[ScoredToken]:
+    """Leaves out padding, and dead ends at which no token was sampled."""
+    columns = (np.asarray(column).tolist() for column in (block.row, block.position, *block.values))
+    return [scored for scored in map(ScoredToken, *columns) if scored.row >= 0 and scored.token >= 0]

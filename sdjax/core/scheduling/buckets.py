@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdjax.core.scheduling.plan import Limits, Plan
+from sdjax.core.scheduling.limits import Limits
+from sdjax.core.scheduling.plan import Plan
 
 MAX_PROGRAMS = 60
 MAX_JOINED_REQUESTS = 64  # With more, a step outlasts its launches.
@@ -87,12 +88,12 @@ class Buckets:
         tops = _up_to([_USUAL_TOP], max_logprobs)
         buckets = cls._for_gpu(limits, tops) if launch_bound else cls._for_cpu(limits, tops)
         while buckets.num_programs > MAX_PROGRAMS:
-            buckets = buckets._without_least_useful()
+            buckets = buckets.without_least_useful()
         return buckets
 
     @classmethod
     def _for_cpu(cls, limits: Limits, tops: tuple[int, ...]) -> "Buckets":
-        sizes, deepest = [*_POWERS, 1 + limits.nodes], limits.planned_depth
+        sizes, deepest = [*_POWERS, 1 + limits.drafter.nodes], limits.drafter.planned_depth
         return cls(
             limits,
             tokens=_up_to(sizes, limits.tokens),
@@ -108,9 +109,9 @@ class Buckets:
 
     @classmethod
     def _for_gpu(cls, limits: Limits, tops: tuple[int, ...]) -> "Buckets":
-        deepest, most_joined = limits.planned_depth, min(limits.rows, MAX_JOINED_REQUESTS)
+        deepest, most_joined = limits.drafter.planned_depth, min(limits.rows, MAX_JOINED_REQUESTS)
         # A head's levels cost so little that it is not worth the programs to stop halfway. A draft model's do not.
-        halfway = [] if limits.reads_features else [((deepest or 0) + 1) // 2]
+        halfway = [] if limits.drafter.reads_features else [((deepest or 0) + 1) // 2]
         return cls(
             limits,
             tokens=_up_to(_POWERS[4:] + [3 * size for size in _POWERS[6:]], limits.tokens),
@@ -123,7 +124,7 @@ class Buckets:
             tops=tuple(sorted({0, *tops})),
             depths=() if deepest is None else _up_to([0, *halfway], deepest),
             pays_for_padding=True,
-            resting=_up_to([1, 16], most_joined) if limits.nodes else (),
+            resting=_up_to([1, 16], most_joined) if limits.drafter.nodes else (),
         )
 
     @property
@@ -133,14 +134,14 @@ class Buckets:
         drafting = {(_drafts_filtered(filtered, depth), depth) for filtered, depth in variants}
         counts = {
             "allocate, admit, admit_rules and put_masks": 4,
-            "snapshot": limits.nodes > 0,
-            "forget": limits.observes,
+            "snapshot": limits.drafter.nodes > 0,
+            "forget": limits.drafter.observes,
             "score": len(self.tokens),
             "accept": len(self.logits) * len(self.filtered),
             "logprobs": len(self.logprob_sizes) * len(self.tops),
-            "observe": len(self.logits) * limits.observes,
-            "absorb": len(self.absorbed) * limits.absorbs,
-            "draft": len(self.drafts) * len(drafting) * (limits.nodes > 0),
+            "observe": len(self.logits) * limits.drafter.observes,
+            "absorb": len(self.absorbed) * limits.drafter.absorbs,
+            "draft": len(self.drafts) * len(drafting) * (limits.drafter.nodes > 0),
             "joined": len(self.joined) * len(variants) + len(self.resting) * len(self.filtered),
         }
         return sum(counts.values())
@@ -149,23 +150,32 @@ class Buckets:
     def largest_shape(self) -> Shape:
         """A full batch of prompts and drafts, with every filter. No step needs more memory."""
         limits = self.limits
-        absorbed = limits.absorb_tokens if limits.absorbs else 0
-        drafts = limits.rows if limits.nodes else 0
-        return Shape(limits.tokens, limits.max_logits, absorbed, drafts, filtered=True, depth=limits.planned_depth)
+        absorbed = limits.absorb_tokens if limits.drafter.absorbs else 0
+        drafts = limits.rows if limits.drafter.nodes else 0
+        return Shape(
+            limits.tokens, limits.max_logits, absorbed, drafts, filtered=True, depth=limits.drafter.planned_depth
+        )
 
     def shape_for(self, plan: Plan) -> Shape:
-        tokens = logits = absorbed = drafts = 0
-        for work in plan.work:
-            tokens, logits = tokens + work.count, logits + work.logits
-            absorbed, drafts = absorbed + work.allowance, drafts + work.drafts
-        filtered = self.filtered[0] or any(work.request.filtered for work in plan.work if work.logits)
-        depth = plan.choice.depth * any(work.deep for work in plan.work) if self.depths else None
+        sequences, _, counts, logit_counts, decodes, _ = zip(*plan.work, strict=True)
+        tokens = sum(counts)
+        logits = sum(logit_counts)
+        filtered = self.filtered[0] or any(one.filtered for one in itertools.compress(sequences, logit_counts))
+        absorbed = drafts = 0
+        depth = None
+        if plan.drafting:
+            allowances, _, drafted, deep = zip(*plan.drafting, strict=True)
+            absorbed = sum(allowances)
+            drafts = sum(drafted)
+            if self.depths:
+                depth = plan.decision.depth if any(deep) else 0
+
         # A grammar's masks are made while the target runs, so its steps are never joined.
-        if self.joined and all(work.decodes and not work.request.grammar for work in plan.work):
+        if self.joined and all(decodes) and not any(sequence.constrained for sequence in sequences):
             shape = self.joined_shape_for(len(plan.work), tokens, drafts > 0, filtered, depth)
             if shape and absorbed <= shape.absorbed:
                 return shape
-        if absorbed and self.limits.reads_features:
+        if absorbed and self.limits.drafter.reads_features:
             absorbed = max(absorbed, tokens)
         return Shape(
             _fit(self.tokens, tokens),
@@ -196,15 +206,20 @@ class Buckets:
         positions = top = 0
         for work in plan.work:
             if work.scores_prompt:
-                positions, top = positions + work.count, max(top, work.request.params.prompt_logprobs or 0)
-            if work.logits and work.request.logprobs is not None:
-                positions, top = positions + work.logits, max(top, work.request.params.logprobs or 0)
+                positions += work.tokens
+                top = max(top, work.sequence.given.params.prompt_logprobs or 0)
+            if work.sequence.has_logprobs and work.logits:
+                positions += work.logits
+                top = max(top, work.sequence.given.params.logprobs or 0)
         size = _fit(self.logprob_sizes, positions)
         return LogprobShape(size, _fit(self.tops, top), -(-positions // size)) if positions else None
 
     def covering_shapes(self) -> Iterator[Shape]:
         """A few shapes that between them use every program of a step."""
-        absorbed, drafts = self.absorbed if self.limits.absorbs else (0,), self.drafts if self.limits.nodes else (0,)
+        absorbed, drafts = (
+            self.absorbed if self.limits.drafter.absorbs else (0,),
+            self.drafts if self.limits.drafter.nodes else (0,),
+        )
         parts, variants = (self.tokens, self.logits, absorbed, drafts), self._variants()
         for (filtered, depth), i in itertools.product(variants, range(max(map(len, parts)))):
             tokens, logits, size, rows = (sizes[i % len(sizes)] for sizes in parts)
@@ -219,13 +234,15 @@ class Buckets:
         return list(itertools.product(self.filtered, self.depths or [None]))
 
     def _resting_shape(self, rows: int, filtered: bool) -> Shape:
-        return Shape(rows, rows, rows * self.limits.reads_features, rows, filtered, joined=True, rests=True)
+        absorbed = rows if self.limits.drafter.reads_features else 0
+        return Shape(rows, rows, absorbed, rows, filtered, joined=True, rests=True)
 
     def _joined_shape(self, rung: Rung, filtered: bool, depth: int | None) -> Shape:
-        absorbs = depth != 0 or self.limits.reads_features
-        return Shape(rung.tokens, rung.tokens, rung.tokens * absorbs, rung.requests, filtered, joined=True, depth=depth)
+        absorbs = depth != 0 or self.limits.drafter.reads_features
+        absorbed = rung.tokens if absorbs else 0
+        return Shape(rung.tokens, rung.tokens, absorbed, rung.requests, filtered, joined=True, depth=depth)
 
-    def _without_least_useful(self) -> "Buckets":
+    def without_least_useful(self) -> "Buckets":
         """Drops the size whose loss adds the least time, for each program that it saves."""
         options = []
         for kind, cost in _COSTS.items():
@@ -255,8 +272,8 @@ def _drafts_filtered(filtered: bool, depth: int | None) -> bool:
 
 def _rungs(limits: Limits, most_requests: int) -> tuple[Rung, ...]:
     """The last holds whatever that many requests may verify. A fixed drafter's others hold whole drafts too."""
-    width = 1 + limits.nodes
-    wanted = [(rows, rows * width) for rows in _POWERS] if limits.planned_depth is None else _PLANNED_RUNGS
+    width = 1 + limits.drafter.nodes
+    wanted = [(rows, rows * width) for rows in _POWERS] if limits.drafter.planned_depth is None else _PLANNED_RUNGS
     rungs = set()
     for requests, tokens in (*wanted, (most_requests, limits.tokens)):
         requests = min(requests, most_requests)

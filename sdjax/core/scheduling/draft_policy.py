@@ -1,89 +1,257 @@
-"""Between the planner, which sees only numbers, and the scheduler's requests and plans. No JAX."""
+"""Who is drafted for, and how much of each draft is verified. The scheduler asks, and the policy keeps the books.
 
-from collections.abc import Sequence
+`DraftPolicy` never drafts. `FixedDrafts` drafts as much as it can. `AdaptiveDrafts` follows the planner. No JAX.
+"""
 
 import numpy as np
 
 from sdjax.core.scheduling.buckets import Buckets
 from sdjax.core.scheduling.cost_model import Load
-from sdjax.core.scheduling.plan import Plan
-from sdjax.core.scheduling.planner import Choice, Forecast, Planner
-from sdjax.core.scheduling.sequence import Request
+from sdjax.core.scheduling.limits import Limits
+from sdjax.core.scheduling.plan import Admission, Drafting, Plan, StepOutput, Work
+from sdjax.core.scheduling.planner import DraftDecision, Forecast, Planner
+from sdjax.core.scheduling.sequence import Sequence
 
-_USUAL_OUTPUT = 128  # tokens that a request is expected to write, or as many again as it has written
-_STALE_WEIGHT = 0.25  # of a request's last draft, when gains are an estimate for a draft that has not been read
+_USUAL_OUTPUT = 128  # A sequence is expected to write this many more tokens, or as many again as it has written.
+_STALE_WEIGHT = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
 
 
-class Steering:
-    def __init__(self, buckets: Buckets, lookups: bool) -> None:
-        limits, self._buckets = buckets.limits, buckets
-        lazy = limits.absorbs and not limits.reads_features
-        self.planner = Planner(buckets.depths[1:], lookups, lazy, limits.max_decode_tokens, buckets.charged)
-        self.choice = Choice(lookups)
-        self._scout: Request | None = None
-        self._behind: dict[Request, int] = {}  # what the drafter had still to absorb when the step began
-        self._usual = np.zeros(limits.nodes)  # the gains of any request's draft
+def policy_for(buckets: Buckets, has_lookups: bool) -> "DraftPolicy":
+    if buckets.depths:
+        return AdaptiveDrafts(buckets, has_lookups)
+    return FixedDrafts(buckets.limits) if buckets.limits.drafter.nodes else DraftPolicy()
 
-    def begin(self, running: Sequence[Request], joining: Sequence[Request]) -> None:
-        """Chooses what the next step drafts."""
-        able = (request for request in running if self._buckets.limits.may_absorb(request) and request.params.speculate)
-        self._behind = {request: request.lag + request.prefill_left for request in able}
+
+class DraftPolicy:
+    """The methods stand in the order in which a step calls them."""
+
+    decision = DraftDecision(lookups=False)
+    needs_sizes = False  # It plans better if it is told the new drafts' sizes.
+
+    def begin(self, running: list[Sequence], joining: list[Sequence]) -> None:
+        """Settles `decision`, which is what the step drafts."""
+
+    def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
+        return [0] * len(decoding)
+
+    def admit(self, admission: Admission) -> None:
+        """A sequence has taken a row."""
+
+    def absorbs_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
+        """Whether the drafter will have absorbed the prompt as far as the target has, after this step."""
+        return False
+
+    def assign(self, work: list[Work], num_running: int) -> list[Drafting]:
+        return []
+
+    def absorbed(self, plan: Plan, place: int, length: int) -> int:
+        """How many tokens the drafter has absorbed of a sequence which that step brought to this length."""
+        return 0
+
+    def learn(self, plan: Plan, output: StepOutput, seconds: float | None, stale: bool) -> None:
+        """Takes a step's result and its time. With `stale`, the step that verifies its drafts is in flight."""
+
+    def note_sizes(self, plan: Plan, counts: list[int]) -> None:
+        """Takes the true size of each row's new draft."""
+
+    def prune(self, row: int, size: int, viable: list[bool]) -> None:
+        """A grammar can accept only the viable nodes of this row's draft, which lie among the first `size`."""
+
+
+class FixedDrafts(DraftPolicy):
+    needs_sizes = True
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.sizes = [0] * limits.rows  # Each row's draft on the device has at most this many nodes to verify.
+        self.lags = [0] * limits.rows  # The drafter has at most this many of each row's tokens still to absorb.
+
+    def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
+        return [self.sizes[sequence.row] for sequence in decoding]
+
+    def admit(self, admission: Admission) -> None:
+        row = admission.sequence.row
+        self.sizes[row] = 0
+        self.lags[row] = admission.cached - admission.absorbed if self.limits.drafter.absorbs else 0
+
+    def absorbs_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
+        length = len(sequence.tokens)
+        wanted = sequence.speculates and not self._rests(num_sequences)
+        return (
+            self.limits.drafter.may_absorb(length) and self._absorbs(sequence, wanted) and not self.lags[sequence.row]
+        )
+
+    def assign(self, work: list[Work], num_running: int) -> list[Drafting]:
+        """The drafter absorbs what the step commits. Where it has rested, it catches up with the room that is left."""
+        drafter = self.limits.drafter
+        absorbs_below = drafter.absorbs_below
+        rests = self._rests(num_running)
+        # After a prompt, the sampled token is one more than the batch has.
+        new_tokens = [one.tokens if one.decodes else one.tokens + one.logits for one in work]
+        spare = self.limits.absorb_tokens - sum(new_tokens)
+        assigned = []
+        for (sequence, row, _, logits, _, _), new in zip(work, new_tokens, strict=True):
+            length = len(sequence.tokens)
+            wanted = sequence.speculates and not rests and length <= drafter.drafting_limit
+            may_absorb = length < absorbs_below
+            allowance = 0
+            lag = self.lags[row]
+            if may_absorb and self._absorbs(sequence, wanted):
+                caught_up = lag if lag < spare else spare
+                allowance = new + caught_up
+                lag -= caught_up
+                spare -= caught_up
+            elif drafter.absorbs:
+                lag = min(lag + new, length + sequence.unread)
+
+            drafts = deep = False
+            if wanted and logits:
+                drafts, deep = self._who_drafts(sequence, may_absorb, allowance > 0 and not lag)
+            assigned.append(Drafting(allowance, lag, drafts, deep))
+            self.sizes[row] = drafter.nodes if drafts else 0
+            if allowance and length + sequence.unread > sequence.slots and sequence.longest > sequence.slots:
+                lag += 1  # The newest token may have no slot yet.
+            self.lags[row] = lag
+        return assigned
+
+    def absorbed(self, plan: Plan, place: int, length: int) -> int:
+        drafting = plan.drafting[place]
+        is_short_enough = length <= self.limits.drafter.absorbs_below
+        return length - drafting.lag if drafting.allowance and is_short_enough else 0
+
+    def note_sizes(self, plan: Plan, counts: list[int]) -> None:
+        for work in plan.work:
+            self.sizes[work.row] = counts[work.row]
+
+    def prune(self, row: int, size: int, viable: list[bool]) -> None:
+        self.sizes[row] = size
+
+    def _rests(self, num_sequences: int) -> bool:
+        rest_at = self.limits.drafter.rest_at
+        return rest_at is not None and min(num_sequences, self.limits.rows) >= rest_at
+
+    def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
+        """A draft model can skip steps and catch up later. A drafter that reads hidden states cannot."""
+        return wanted or self.limits.drafter.reads_features
+
+    def _who_drafts(self, sequence: Sequence, may_absorb: bool, is_level: bool) -> tuple[bool, bool]:
+        """Returns `drafts` and `deep`. `is_level` says that the drafter will have absorbed every token."""
+        return is_level or not may_absorb, False
+
+
+class AdaptiveDrafts(FixedDrafts):
+    """Stands between the planner, which sees only numbers, and the sequences."""
+
+    needs_sizes = False
+
+    def __init__(self, buckets: Buckets, has_lookups: bool) -> None:
+        super().__init__(buckets.limits)
+        limits = buckets.limits
+        catches_up = limits.drafter.absorbs and not limits.drafter.reads_features
+        self.planner = Planner(buckets.depths[1:], has_lookups, catches_up, limits.max_decode_tokens, buckets.charged)
+        self.decision = DraftDecision(has_lookups)
+        self._buckets = buckets
+        self._scout: Sequence | None = None  # During a trial, the drafter that absorbs works for this one alone.
+        self._behind: dict[Sequence, int] = {}  # The drafter had this many tokens to absorb when the step began.
+        self._gains: list[np.ndarray | None] = [None] * limits.rows  # These are the chances of each row's nodes.
+        self._usual_gains = np.zeros(limits.drafter.nodes)
+
+    def begin(self, running: list[Sequence], joining: list[Sequence]) -> None:
+        self._behind = {
+            sequence: self.lags[sequence.row] + sequence.prefill_left
+            for sequence in running
+            if sequence.speculates and self.limits.drafter.may_absorb(len(sequence.tokens))
+        }
         self._scout = min(self._behind, key=self._behind.__getitem__, default=None)
-        lag = self._behind[self._scout] if self._scout else len(joining[0].tokens) if joining else 0
-        self.choice = self.planner.choose(len(running) + len(joining), _context(running), lag)
+        least_lag = 0
+        if self._scout:
+            least_lag = self._behind[self._scout]
+        elif joining:
+            least_lag = len(joining[0].tokens)
+        self.decision = self.planner.decide(len(running) + len(joining), _context(running), least_lag)
 
-    def is_deep(self, request: Request) -> bool:
-        """Whether the drafter that absorbs is to work for this request."""
-        self._scout = self._scout or request
-        if not self.choice.depth or self.choice.scouting:
-            return self.choice.depth > 0 and request is self._scout
-        length = len(request.tokens)
-        left = min(request.limit - length, max(_USUAL_OUTPUT, length - request.prompt_length))
-        return self._behind.get(request, length) <= self.choice.reach * max(1, left)
+    def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
+        sizes = super().nodes_to_verify(decoding, prompt_tokens)
+        if not any(sizes):
+            return sizes
+        gains = np.stack([self._gains_of(sequence.row) for sequence in decoding])
+        exists = np.arange(gains.shape[1])[None, :] < np.array(sizes)[:, None]
+        return self.planner.share(np.where(exists, gains, 0), _context(decoding), prompt_tokens).tolist()
 
-    def nodes(self, decoding: Sequence[Request], prompt_tokens: int) -> list[int]:
-        if not any(request.draft_size for request in decoding):
-            return [0] * len(decoding)
-        gains = np.stack([self._usual if request.gains is None else request.gains for request in decoding])
-        gains *= np.arange(gains.shape[1])[None, :] < np.array([[request.draft_size] for request in decoding])
-        return self.planner.share(gains, _context(decoding), prompt_tokens).tolist()
+    def admit(self, admission: Admission) -> None:
+        super().admit(admission)
+        self._gains[admission.sequence.row] = None
 
-    def read(
-        self, plan: Plan, rows: list[int], forecast: np.ndarray | None, seconds: float | None, stale: bool
-    ) -> None:
-        """Takes a step's time and its drafts. With `stale`, the step that verifies those has been launched already."""
-        width, drafts = self._buckets.limits.nodes, []
+    def learn(self, plan: Plan, output: StepOutput, seconds: float | None, stale: bool) -> None:
         self.planner.probe_steps = 3 if stale else 1
-        for row, work in zip(rows, plan.work, strict=True):
-            if forecast is not None and work.drafts and not (request := work.request).finished:
-                one = Forecast(forecast[row, :width], forecast[row, width:-1], int(forecast[row, -1]))
-                drafts.append(one)
-                before = self._usual if request.gains is None else request.gains
-                request.gains = before + _STALE_WEIGHT * (one.gains - before) if stale else one.gains
+        drafts = []
+        for work, drafting in zip(plan.work, plan.drafting, strict=True):
+            if output.forecast is None or not drafting.drafts or work.sequence.finish:
+                continue
+            draft = Forecast.unpack(output.forecast[work.row])
+            drafts.append(draft)
+            before = self._gains_of(work.row)
+            self._gains[work.row] = before + _STALE_WEIGHT * (draft.gains - before) if stale else draft.gains
         if drafts:
-            self._usual += _STALE_WEIGHT * (np.mean([one.gains for one in drafts], axis=0) - self._usual)
-            self.planner.note(drafts, plan.choice)
-        prompt_tokens = sum(work.count for work in plan.work if not work.decodes)
-        levels = max((one.levels for one in drafts), default=0)
-        self.planner.record(self._load(plan, levels), seconds, prompt_tokens, sum(work.gained for work in plan.work))
+            mean = np.mean([draft.gains for draft in drafts], axis=0)
+            self._usual_gains += _STALE_WEIGHT * (mean - self._usual_gains)
+            self.planner.note(drafts, plan.decision)
+
+        levels = max((draft.levels for draft in drafts), default=0)
+        prompt_tokens = sum(work.tokens for work in plan.work if not work.decodes)
+        self.planner.record(self._load(plan, levels), seconds, prompt_tokens, sum(map(len, output.tokens)))
+
+    def note_sizes(self, plan: Plan, counts: list[int]) -> None:
+        """The gains already say which nodes there are."""
+
+    def prune(self, row: int, size: int, viable: list[bool]) -> None:
+        super().prune(row, size, viable)
+        if (gains := self._gains[row]) is not None:
+            self._gains[row] = np.where(np.pad(viable, (0, len(gains) - len(viable))), gains, 0)
+
+    def is_deep(self, sequence: Sequence) -> bool:
+        """Whether the drafter that absorbs is to work for this sequence."""
+        self._scout = self._scout or sequence
+        if not self.decision.depth:
+            return False
+        if self.decision.scouting:
+            return sequence is self._scout
+        length = len(sequence.tokens)
+        expected = max(_USUAL_OUTPUT, length - sequence.prompt_length)
+        left = max(1, min(sequence.limit - length, expected))
+        return self._behind.get(sequence, length) <= self.decision.reach * left
+
+    def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
+        return self.limits.drafter.reads_features or (wanted and self.is_deep(sequence))
+
+    def _who_drafts(self, sequence: Sequence, may_absorb: bool, is_level: bool) -> tuple[bool, bool]:
+        deep = is_level and self.is_deep(sequence)
+        return deep or self.decision.lookups, deep
+
+    def _gains_of(self, row: int) -> np.ndarray:
+        gains = self._gains[row]
+        return self._usual_gains if gains is None else gains
 
     def _load(self, plan: Plan, levels: int) -> Load:
-        work, buckets = plan.work, self._buckets
-        tokens = buckets.shape_for(plan).tokens if buckets.pays_for_padding else sum(one.count for one in work)
-        # A drafter that absorbs the last token has its first level with that.
-        later = max(0, levels - 1)
-        absorbed = sum(
-            min(one.allowance, 1) if one.decodes and one.allowance == one.count else one.allowance for one in work
-        )
+        if self._buckets.pays_for_padding:
+            tokens = self._buckets.shape_for(plan).tokens
+        else:
+            tokens = sum(work.tokens for work in plan.work)
+        absorbed = 0
+        for work, drafting in zip(plan.work, plan.drafting, strict=True):
+            # An allowance is only a bound. A drafter that keeps up absorbs about one token of a decode step.
+            keeps_up = work.decodes and drafting.allowance == work.tokens
+            absorbed += 1 if keeps_up else drafting.allowance
+        later_levels = max(0, levels - 1)  # The first level comes with absorbing the last token.
         return Load(
-            tokens,
-            sum(one.logits for one in work),
-            _context([one.request for one in work if one.decodes]),
-            sum(one.drafts for one in work),
-            later + (absorbed > 0),
-            absorbed + later * sum(one.deep for one in work),
+            tokens=tokens,
+            logits=sum(work.logits for work in plan.work),
+            context=_context([work.sequence for work in plan.work if work.decodes]),
+            drafts=sum(drafting.drafts for drafting in plan.drafting),
+            passes=later_levels + (1 if absorbed else 0),
+            drafter_tokens=absorbed + later_levels * sum(drafting.deep for drafting in plan.drafting),
         )
 
 
-def _context(requests: Sequence[Request]) -> int:
-    return sum(len(request.tokens) - request.prefill_left for request in requests)
+def _context(sequences: list[Sequence]) -> int:
+    return sum(len(sequence.tokens) - sequence.prefill_left for sequence in sequences)

@@ -1,35 +1,26 @@
-"""Hands a step's logprobs to the requests that asked for them."""
+"""Sorts a step's logprobs by sequence."""
 
-from collections.abc import Mapping, Sequence
+import collections
 
-import jax
-import numpy as np
-
-from sdjax.core.scheduling.sequence import Request
+from sdjax.core.messages import TokenLogprobs
+from sdjax.core.scheduling.plan import Plan, ScoredToken, StepOutput
 from sdjax.outputs import Logprob
-from sdjax.spec.logprobs import LogprobBlock
-from sdjax.text.detokenizer import Vocabulary
 
 
-def record_logprobs(
-    blocks: Sequence[LogprobBlock], by_row: Mapping[int, Request], vocabulary: Vocabulary | None
-) -> None:
-    """Entries are placed by position, so a recomputed one replaces its forerunner. A stop may leave some too many."""
-    for block in blocks:
-        columns = (np.asarray(column).tolist() for column in jax.tree.leaves(block))
-        for row, position, token, logprob, rank, top_ids, top in zip(*columns, strict=True):
-            request = by_row.get(row)
-            if request is None or token < 0:  # At a dead end no token was sampled.
-                continue
-            index, params = position - request.prompt_length, request.params
-            count = params.prompt_logprobs if index < 0 else params.logprobs
-            entry = {token: Logprob(logprob, rank)}
-            for place in range(min(count or 0, len(top))):
-                entry[top_ids[place]] = Logprob(top[place], place + 1)
-            if vocabulary and params.detokenize:
-                for token_id, value in entry.items():
-                    value.decoded_token = vocabulary.spell(token_id)
-            if index < 0 and request.prompt_logprobs is not None:
-                request.prompt_logprobs[position : position + 1] = [entry]
-            elif request.logprobs is not None:
-                request.logprobs[index:] = [entry]
+def logprobs_by_row(plan: Plan, output: StepOutput) -> dict[int, dict[int, TokenLogprobs]]:
+    """Returns each row's entries by position, with as many of the likeliest tokens as its sequence asked for."""
+    sequences = {work.row: work.sequence for work in plan.work}
+    found: dict[int, dict[int, TokenLogprobs]] = collections.defaultdict(dict)
+    for scored in output.scored:
+        sequence = sequences[scored.row]
+        params = sequence.given.params
+        count = params.prompt_logprobs if scored.position < sequence.prompt_length else params.logprobs
+        found[scored.row][scored.position] = _entry(scored, count or 0)
+    return found
+
+
+def _entry(scored: ScoredToken, count: int) -> TokenLogprobs:
+    entry = {scored.token: Logprob(scored.logprob, scored.rank)}
+    for rank, (token, logprob) in enumerate(zip(scored.top_ids[:count], scored.top_logprobs, strict=False), 1):
+        entry[token] = Logprob(logprob, rank)
+    return entry

@@ -1,81 +1,74 @@
-"""What the scheduler works within, and what it decides."""
+"""What the scheduler tells the runner to do in a step, and what it hears back. Nobody changes either."""
 
-import dataclasses
+from collections import abc
 from typing import NamedTuple
 
-from sdjax.cache.allocator import pages_for
-from sdjax.core.scheduling.planner import Choice
-from sdjax.core.scheduling.sequence import Request
+import numpy as np
 
-_FIXED = Choice(lookups=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    rows: int
-    tokens: int  # in one step
-    num_pages: int
-    page_size: int
-    max_model_len: int
-    chunked: bool = True
-    decode_tokens: int | None = None  # of a step's tokens, the most that decoding requests take, if not all
-    nodes: int = 0  # in one draft; 0 with no speculation
-    scratch: int = 0  # slots past a request's length that its drafter writes
-    drafting_limit: int = 0  # the longest request that gets a draft
-    absorbing_limit: int = 2**30  # and whose tokens are absorbed, if that is less
-    rest_at: int | None = None  # no drafting while this many requests run
-    absorbs: bool = False  # the drafter has to take in every committed token before it can draft
-    reads_features: bool = False  # and can do so only in the step that commits it
-    observes: bool = False  # it learns from the logits
-    planned_depth: int | None = None  # under the planner: how deep the drafter that absorbs can go, or 0
-
-    @property
-    def max_new_pages(self) -> int:
-        """What a request can gain in one step: room for the unread step's tokens, this one's, and the next draft."""
-        return pages_for(2 * (1 + self.nodes) + self.scratch, self.page_size)
-
-    @property
-    def max_decode_tokens(self) -> int:
-        """In one step, drafts included. They shrink to fit."""
-        return min(self.tokens, self.decode_tokens or self.tokens)
-
-    @property
-    def max_logits(self) -> int:
-        """In one step: one for each decoded token, and one at the end of each prompt."""
-        return min(self.tokens, self.rows * (1 + self.nodes), self.max_decode_tokens + self.rows)
-
-    @property
-    def absorb_tokens(self) -> int:
-        """In one step. A drafter also takes in the token that is sampled after each prompt."""
-        return self.tokens + self.rows
-
-    def may_absorb(self, request: Request) -> bool:
-        return self.absorbs and len(request.tokens) < min(self.drafting_limit, self.absorbing_limit)
+from sdjax.core.messages import DraftRecord
+from sdjax.core.scheduling.planner import DraftDecision
+from sdjax.core.scheduling.sequence import Sequence
 
 
 class Admission(NamedTuple):
-    request: Request
-    cached: int  # tokens whose pages it shares
-    absorbed: int  # how many of those are in the drafter's pool too
+    sequence: Sequence
+    cached: int  # It shares the pages of this many tokens.
+    absorbed: int  # This many of those are in the drafter's pool too.
 
 
-@dataclasses.dataclass(slots=True)
-class Work:
-    request: Request
-    count: int  # the most tokens it has in the batch
-    logits: int  # how many of them are sampled from, which also bounds the tokens it gains
-    decodes: bool
-    new_pages: list[int]
-    scores_prompt: bool = False
-    allowance: int = 0  # the most tokens that its drafter absorbs
-    lag: int = 0  # the most that this leaves unabsorbed
-    drafts: bool = False  # whether the step ends by drafting for it
-    deep: bool = False  # also with the drafter that absorbs
-    gained: int = 0  # tokens, once the step has been read
+class Work(NamedTuple):
+    """One sequence's part of the target's batch."""
+
+    sequence: Sequence
+    row: int
+    tokens: int  # It has at most this many in the batch.
+    logits: int  # This many of them are sampled from, which also bounds the tokens that it gains.
+    decodes: bool  # Otherwise these are a chunk of its prompt.
+    scores_prompt: bool
 
 
-@dataclasses.dataclass
-class Plan:
-    admitted: list[Admission]
-    work: list[Work]
-    choice: Choice = _FIXED  # the planner's
+class Drafting(NamedTuple):
+    """What the drafter does for one sequence, at the end of the step."""
+
+    allowance: int  # It absorbs at most this many tokens.
+    lag: int  # That leaves at most this many unabsorbed.
+    drafts: bool
+    deep: bool  # Under the planner: the drafter that absorbs drafts too, beside the lookups.
+
+
+class Plan(NamedTuple):
+    admitted: abc.Sequence[Admission] = ()
+    work: abc.Sequence[Work] = ()
+    new_pages: abc.Sequence[tuple[int, list[int]]] = ()  # Each of these rows gains these pages.
+    drafting: abc.Sequence[Drafting] = ()  # There is one for each entry of `work`, or none without a drafter.
+    decision: DraftDecision = DraftDecision(lookups=False)
+
+
+class ScoredToken(NamedTuple):
+    row: int
+    position: int
+    token: int
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class StepOutput(NamedTuple):
+    """The first four have an entry for each entry of the plan's `work`."""
+
+    tokens: list[list[int]]
+    nodes: list[int]  # This many were verified.
+    accepted: list[int]
+    broken: list[int]  # The last token is none: its logits were not finite, or were all masked.
+    scored: abc.Sequence[ScoredToken] = ()
+    records: abc.Mapping[int, DraftRecord] = {}  # Traced sequences have these, by row.
+    forecast: np.ndarray | None = None  # For the planner, this describes each row's new draft.
+
+
+class NewDrafts(NamedTuple):
+    """The drafts that the next step verifies, by row."""
+
+    counts: list[int]
+    tokens: np.ndarray
+    parents: np.ndarray | None  # Chains have none.

@@ -1,9 +1,23 @@
-"""How much to draft and to verify, for the most tokens a second. It uses no JAX, and knows only measured costs.
+"""Decides how much to draft and to verify. It uses no JAX, and knows only measured costs.
 
-A node's gain is its chance of being accepted, so a draft's gains add up to the tokens that it is expected to yield.
+The objective is tokens a second: the tokens that a step is expected to yield, over the time that it takes. A node's
+gain is its chance of being accepted, so a step yields one token for each request plus the gains of the nodes that it
+verifies. `CostModel` gives the time. A node is worth verifying if its gain exceeds what the engine writes, at its
+present rate, in the time that the node adds.
+
+There are two kinds of drafter. Lookups cost next to nothing. The network is the drafter that absorbs: a draft model
+or a head. Every few steps a review replays recent drafts at today's costs, and settles each in one of these states:
+
+    working   It drafts for every request, since that beats going without.
+    resting   It does not draft. It earns credit, which is a small share of the time that passes.
+    on trial  Its credit pays for some steps, after which a review sends it to work or back to rest.
+
+The network starts on trial, and the lookups start working. Apart from all that, a `Probe` departs from the best plan
+now and then, or the costs of the other plans would stay a guess.
 """
 
 import collections
+import enum
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,202 +26,294 @@ import numpy as np
 
 from sdjax.core.scheduling.cost_model import CostModel, Load
 
-_SAMPLES = 96  # recent drafts by which a drafter is judged
-_TRIAL = 12  # steps for which a drafter is tried
-_TRIAL_SHARE = 0.005  # of the time, for trying again what did not pay
-_REVIEW = 8  # steps between judgements
-_HOPELESS = 0.7  # a drafter that falls this far short loses the second half of its trial
-_OUTDATED = 1.5  # if it was this much faster than the lookups are now, it lost only to a text that suited them
-_COLD = 256  # drafts before which the lookups are not judged, since they learn as they go
-_MARGIN = 1.03  # by which a drafter that rests has to win
+_SAMPLES = 96  # A drafter is judged by this many recent drafts.
+_TRIAL = 12  # A trial lasts this many steps.
+_TRIAL_SHARE = 0.005  # This share of the time goes into trying again what did not pay.
+_REVIEW = 8  # This many steps pass between reviews, unless the load changes.
+_HOPELESS = 0.7  # A network that falls this far short loses the second half of its trial.
+_OUTDATED = 1.5  # A resting network is tried at once if it was this much faster than the lookups are now.
+_COLD = 256  # The lookups learn as they go, so they are not judged before this many drafts.
+_MARGIN = 1.03  # A resting network has to win by this much.
 
 
-class Choice(NamedTuple):
+class DraftDecision(NamedTuple):
     """What a step drafts."""
 
-    lookups: bool  # the drafters that cost next to nothing draft for every request
-    depth: int = 0  # the most levels of the one that absorbs
-    scouting: bool = False  # which drafts for one request only, to see whether it would pay
-    floor: float = 0.0  # and stops where a path is less likely than this
-    reach: float = math.inf  # it pays to absorb this many of a request's tokens for each that is still to be written
+    lookups: bool  # They draft for every request.
+    depth: int = 0  # The network drafts at most this many levels.
+    scouting: bool = False  # The network is on trial, and drafts for one request only.
+    floor: float = 0.0  # The network stops at a path that is less likely than this.
+    reach: float = math.inf  # It pays to absorb this many of a request's tokens for each that is still to be written.
 
-    def drafts_like(self, other: "Choice") -> bool:
+    def drafts_like(self, other: "DraftDecision") -> bool:
         return (self.lookups, self.depth, self.scouting) == (other.lookups, other.depth, other.scouting)
 
 
 class Forecast(NamedTuple):
-    """Of one draft, whose likeliest nodes come first."""
+    """What one draft is expected to yield. Its likeliest nodes come first."""
 
     gains: np.ndarray
-    needs: np.ndarray  # the levels of the absorbing drafter without which each node would be missing
-    levels: int  # how many it drafted
+    needs: np.ndarray  # Each node would be missing if the network had drafted fewer levels than this.
+    levels: int  # The network drafted this many.
+
+    @classmethod
+    def unpack(cls, row: np.ndarray) -> "Forecast":
+        nodes = len(row) // 2
+        return cls(row[:nodes], row[nodes:-1], int(row[-1]))
+
+
+class Probe(enum.Enum):
+    MORE_NODES = enum.auto()
+    OTHER_DRAFTERS = enum.auto()
+    FEWER_NODES = enum.auto()
+
+
+class _Trial:
+    """The steps that a drafter has left on trial, and the seconds of credit that it has earned towards the next."""
+
+    def __init__(self, steps_left: int = 0) -> None:
+        self.steps_left = steps_left
+        self.credit = 0.0
+
+    def begin(self) -> None:
+        self.steps_left = _TRIAL
+        self.credit = 0.0
+
+
+class _Probes:
+    """They take turns, and grow rarer as the engine ages."""
+
+    def __init__(self) -> None:
+        self.current: Probe | None = None
+        self._count = 0
+        self._next_step = 3
+        self._end_step = 0
+
+    def advance(self, step: int, length: int) -> None:
+        if step < self._end_step:
+            return
+        self.current = None
+        if step >= self._next_step:
+            self._count += 1
+            self.current = list(Probe)[self._count % len(Probe)]
+            self._end_step = step + length
+            self._next_step = step + length * min(3 + step // 6, 48)
 
 
 class Planner:
-    """`depths` are those at which the absorbing drafter can run, if there is one; `lazy`, whether it absorbs only then.
+    """Each step calls `decide` and `share`, and when it has been read, `note` and `record`.
 
-    `charged(requests, tokens)` gives the tokens that a decode step pays for.
+    The network can run at each of `depths`. It `catches_up` if it can skip steps, as a draft model can.
+    `charged(requests, tokens)` gives the tokens that a decode step pays for, with its padding.
     """
 
     def __init__(
         self,
         depths: Sequence[int],
-        lookups: bool,
-        lazy: bool,
+        has_lookups: bool,
+        catches_up: bool,
         most_tokens: int,
         charged: Callable[[int, Any], Any] = lambda requests, tokens: tokens,
     ) -> None:
         self.costs = CostModel()
-        self._depths, self._lookups, self._lazy, self._most, self._charged = depths, lookups, lazy, most_tokens, charged
-        self._deep: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)  # of full depth
-        self._any: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)
-        self._settled, self._speedup, self._floor = Choice(lookups), 1.0, 0.2
-        self._reviewed = (0, 0)  # at which step, and for how many requests
-        self._steps, self._next_probe, self._probes, self._probe = 0, 3, 0, ""
-        self._trial_left, self._credit = _TRIAL if depths else 0, 0.0
-        self._lookups_left, self._lookup_credit, self._noted = 0, 0.0, 0
-        self.probe_steps, self._probe_end = 1, 0  # under run-ahead, a step's time also depends on its neighbours
-        self._prompt_tokens, self._new_tokens = 0.0, 100.0
+        self.probe_steps = 1  # Under run-ahead a step's time depends on its neighbours, so a probe needs several.
+        self._depths = depths
+        self._has_lookups = has_lookups
+        self._catches_up = catches_up
+        self._most_tokens = most_tokens
+        self._charged = charged
 
-    def choose(self, requests: int, context: int, lag: int) -> Choice:
-        """Begins a step. `lag` is how many tokens the absorbing drafter is behind on the request where it is least."""
-        self._steps, (then, size) = self._steps + 1, self._reviewed
-        if self.costs.steps and (self._steps >= then + _REVIEW or not size / 1.5 < requests < size * 1.5):
+        # The evidence.
+        self._drafts: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)
+        self._deep_drafts: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)  # These had full depth.
+        self._num_drafts = 0
+        self._prompt_tokens = 0.0  # These two fade, so their ratio is that of recent traffic.
+        self._new_tokens = 100.0
+
+        # What the last review settled, and when.
+        self._settled = DraftDecision(has_lookups, floor=0.2)
+        self._speedup = 1.0
+        self._step = 0
+        self._review_step = 0
+        self._reviewed_requests = 0
+
+        self._network_trial = _Trial(_TRIAL if depths else 0)
+        self._lookup_trial = _Trial()
+        self._probes = _Probes()
+
+    def decide(self, requests: int, context: int, lag: int) -> DraftDecision:
+        """Begins a step. `lag` is how many tokens the network is behind on the request where that is least."""
+        self._step += 1
+        load_is_alike = self._reviewed_requests / 1.5 < requests < self._reviewed_requests * 1.5
+        if self.costs.steps and (self._step >= self._review_step or not load_is_alike):
             self._review(requests, context)
-        settled, deepest = self._settled._replace(floor=self._floor), max(self._depths, default=0)
-        if not self._trial_left and settled.depth != deepest:
-            self._try_again_if_due(requests, lag)
-        if self._lookups and not settled.lookups and self._lookups_due(requests):
-            settled = settled._replace(lookups=True)
-        self._probe = self._due_probe()
-        if self._probe == "other":  # without the dearest thing that runs; if nothing does, with the lookups
-            return Choice(self._lookups and (settled.depth > 0 or self._trial_left > 0 or not settled.lookups))
-        if self._trial_left:
-            return settled._replace(depth=deepest, scouting=not settled.depth)
-        return settled
+
+        decision = self._settled
+        deepest = max(self._depths, default=0)
+        if not self._network_trial.steps_left and decision.depth != deepest:
+            self._try_network_if_due(requests, lag)
+        if self._has_lookups and not decision.lookups and self._lookups_are_on_trial(requests):
+            decision = decision._replace(lookups=True)
+
+        self._probes.advance(self._step, self.probe_steps)
+        if self._probes.current is Probe.OTHER_DRAFTERS:
+            # The step goes without the dearest drafter that runs. If none does, it goes with the lookups.
+            network_runs = decision.depth > 0 or self._network_trial.steps_left > 0
+            return DraftDecision(self._has_lookups and (network_runs or not decision.lookups))
+        if self._network_trial.steps_left:
+            return decision._replace(depth=deepest, scouting=not decision.depth)
+        return decision
 
     def share(self, gains: np.ndarray, context: int, prompt_tokens: int) -> np.ndarray:
-        """How many nodes of each decoding request's draft to verify, beside this many tokens of prompts."""
-        requests, flat = len(gains), gains.reshape(-1)
-        order = np.flatnonzero(flat > 1e-3)
-        order = order[np.argsort(-flat[order], kind="stable")][: self._most - requests]
-        if not self.costs.steps:
-            count = min(2 * requests, int((flat > 0.3).sum()))
-        else:
+        """Returns how many nodes of each decoding request's draft to verify, beside this many tokens of prompts."""
+        requests = len(gains)
+        flat = gains.reshape(-1)
+        candidates = np.flatnonzero(flat > 1e-3)
+        best_first = candidates[np.argsort(-flat[candidates], kind="stable")][: self._most_tokens - requests]
+        if self.costs.steps:
             rate = self._speedup * requests / self._plain_seconds(requests, context)
-            seconds = self._target_seconds(requests, np.arange(len(order) + 1), context, prompt_tokens)
-            count = int(np.argmax(np.concatenate([[0], flat[order].cumsum()]) - rate * seconds))
-        count = {"more": count + max(2, (requests + count) // 4), "fewer": count // 2}.get(self._probe, count)
-        sizes, (request, node) = np.zeros(requests, int), np.divmod(order[:count], gains.shape[1])
-        np.maximum.at(sizes, request, node + 1)  # the first nodes are verified, and a grammar may rule some of them out
+            gained = np.concatenate([[0], flat[best_first].cumsum()])
+            seconds = self._target_seconds(requests, np.arange(len(gained)), context, prompt_tokens)
+            count = int(np.argmax(gained - rate * seconds))
+        else:
+            count = min(2 * requests, int((flat > 0.3).sum()))
+
+        if self._probes.current is Probe.MORE_NODES:
+            count += max(2, (requests + count) // 4)
+        elif self._probes.current is Probe.FEWER_NODES:
+            count //= 2
+        # A draft's first nodes are the ones verified, even if a grammar has ruled some of them out.
+        sizes = np.zeros(requests, int)
+        request, node = np.divmod(best_first[:count], gains.shape[1])
+        np.maximum.at(sizes, request, node + 1)
         return sizes
 
+    def note(self, drafts: Sequence[Forecast], decision: DraftDecision) -> None:
+        """Takes the drafts that a step made."""
+        deep = [draft for draft in drafts if draft.levels and decision.depth == self._depths[-1]]
+        self._deep_drafts.extend(deep)
+        self._drafts.extend(drafts)
+        self._num_drafts += len(drafts)
+        if self._network_trial.steps_left and deep:
+            self._network_trial.steps_left -= 1
+            if self._network_trial.steps_left % 3 == 0:
+                self._review_step = self._step
+
     def record(self, load: Load, seconds: float | None, prompt_tokens: int, new_tokens: int) -> None:
-        """A step has been read. Its time is None if that says nothing of other steps'."""
+        """Takes a step's time, which is None if it says nothing of other steps'."""
         if seconds is not None:
             self.costs.record(load, seconds)
-            self._credit += _TRIAL_SHARE * seconds * (not self._trial_left)
-            self._lookup_credit += _TRIAL_SHARE * seconds * (not self._settled.lookups)
+            if not self._network_trial.steps_left:
+                self._network_trial.credit += _TRIAL_SHARE * seconds
+            if not self._settled.lookups:
+                self._lookup_trial.credit += _TRIAL_SHARE * seconds
         fade = 0.9995**new_tokens
         self._prompt_tokens = fade * self._prompt_tokens + prompt_tokens
         self._new_tokens = fade * self._new_tokens + new_tokens
 
-    def note(self, drafts: Sequence[Forecast], choice: Choice) -> None:
-        """The drafts that a step made."""
-        full = [one for one in drafts if one.levels and choice.depth == self._depths[-1]]
-        self._deep.extend(full)
-        self._any.extend(drafts)
-        self._noted += len(drafts)
-        if self._trial_left and full:
-            self._trial_left -= 1
-            self._reviewed = (0, 0) if self._trial_left % 3 == 0 else self._reviewed
-
     def _review(self, requests: int, context: int) -> None:
         """Replays recent drafts at today's costs and load, with each setting in turn."""
-        self._reviewed = self._steps, requests
-        plain, best = requests / self._plain_seconds(requests, context), Choice(self._lookups)
-        rate = self._rate(self._any, 0, requests, context) if self._lookups and self._any else plain
-        # Resting also ends their learning, so a draw keeps them.
-        if self._lookups and self._noted >= _COLD and rate < 0.99 * plain:
-            best, rate = Choice(False), plain
-        if len(self._deep) >= 3:
-            without = max(plain, self._rate(self._deep, 0, requests, context))
-            with_it, depth = max((self._rate(self._deep, depth, requests, context), depth) for depth in self._depths)
-            # For each token that it helps with, a lazy drafter also has to absorb its share of the prompts.
-            absorbing = self._absorbing_seconds() * self._lazy
-            reach = (1 / without - 1 / with_it) / absorbing if absorbing > 0 else math.inf
-            with_it = 1 / (1 / with_it + absorbing * self._prompt_tokens / self._new_tokens)
-            if with_it > without * (1 if self._settled.depth else _MARGIN):
-                best, rate = Choice(self._lookups, depth, reach=reach), with_it
-            elif with_it < _HOPELESS * without and self._trial_left <= _TRIAL // 2 <= self.costs.steps:
-                self._trial_left = 0  # but not on the costs of a cold engine, most of whose steps compile
-            elif not self._trial_left and with_it > _OUTDATED * max(plain, self._latest_rate(requests, context)):
-                self._trial_left = _TRIAL
-                self._deep.clear()
-        self._settled, self._speedup = best, max(1.0, rate / plain)
-        level = self._drafting_seconds(0, 1, requests)
-        nodes = self._target_seconds(requests, np.array([2, 3]) * requests, context)
-        self._floor = float(np.clip(max(rate, plain) * (level + nodes[1] - nodes[0]) / requests, 0.02, 0.9))
+        self._review_step = self._step + _REVIEW
+        self._reviewed_requests = requests
+        plain_rate = requests / self._plain_seconds(requests, context)
+
+        best = DraftDecision(self._has_lookups)
+        rate = self._rate(self._drafts, 0, requests, context) if self._has_lookups and self._drafts else plain_rate
+        # Resting also ends the lookups' learning, so a draw keeps them working.
+        if self._has_lookups and self._num_drafts >= _COLD and rate < 0.99 * plain_rate:
+            best = DraftDecision(lookups=False)
+            rate = plain_rate
+        if len(self._deep_drafts) >= 3 and (working := self._review_network(requests, context, plain_rate)):
+            best, rate = working
+
+        # A further level costs a pass of the network and one more node for each request.
+        two_nodes, three_nodes = self._target_seconds(requests, np.array([2, 3]) * requests, context)
+        level_seconds = self._drafting_seconds(0, 1, requests) + three_nodes - two_nodes
+        floor = float(np.clip(max(rate, plain_rate) * level_seconds / requests, 0.02, 0.9))
+        self._settled = best._replace(floor=floor)
+        self._speedup = max(1.0, rate / plain_rate)
+
+    def _review_network(self, requests: int, context: int, plain_rate: float) -> tuple[DraftDecision, float] | None:
+        """Returns its best setting with that setting's rate, or None if it is to rest."""
+        without = max(plain_rate, self._rate(self._deep_drafts, 0, requests, context))
+        with_it, depth = max((self._rate(self._deep_drafts, depth, requests, context), depth) for depth in self._depths)
+        # For each token that it helps with, a draft model also has to absorb its share of the prompts.
+        absorbing = self._absorbing_seconds() if self._catches_up else 0
+        reach = (1 / without - 1 / with_it) / absorbing if absorbing > 0 else math.inf
+        with_it = 1 / (1 / with_it + absorbing * self._prompt_tokens / self._new_tokens)
+        if with_it > without * (1 if self._settled.depth else _MARGIN):
+            return DraftDecision(self._has_lookups, depth, reach=reach), with_it
+
+        trial = self._network_trial
+        costs_are_known = self.costs.steps >= _TRIAL // 2  # Most of a cold engine's steps compile, and are not timed.
+        if with_it < _HOPELESS * without and trial.steps_left <= _TRIAL // 2 and costs_are_known:
+            trial.steps_left = 0
+        elif not trial.steps_left and with_it > _OUTDATED * max(plain_rate, self._latest_rate(requests, context)):
+            # While the text repeated its prompt, the lookups beat the network. That repetition has ended.
+            trial.steps_left = _TRIAL
+            self._deep_drafts.clear()
+        return None
 
     def _rate(self, samples: Sequence[Forecast], depth: int, requests: int, context: int) -> float:
-        """Tokens a second if steps of this many requests had these drafts, and each verified its best nodes."""
-        chosen = [samples[-1 - i % len(samples)] for i in range(max(1, len(samples) // requests) * requests)]
-        gains = np.where(np.stack([one.needs for one in chosen]) <= depth, np.stack([one.gains for one in chosen]), 0)
-        gains = -np.sort(-gains.reshape(len(chosen) // requests, -1))[:, : max(0, self._most - requests)]
-        tokens = requests + np.pad(gains.cumsum(1), ((0, 0), (1, 0)))
-        levels = float(np.mean([min(one.levels, depth) for one in chosen]))
+        """Returns the tokens a second if steps of this many requests had these drafts, and verified the best nodes."""
+        steps = max(1, len(samples) // requests)
+        chosen = [samples[-1 - i % len(samples)] for i in range(steps * requests)]
+        exists = np.stack([draft.needs for draft in chosen]) <= depth
+        gains = np.where(exists, np.stack([draft.gains for draft in chosen]), 0).reshape(steps, -1)
+        best_first = -np.sort(-gains)[:, : max(0, self._most_tokens - requests)]
+
+        # These two are indexed by the number of nodes that a step verifies.
+        tokens = requests + np.pad(best_first.cumsum(1), ((0, 0), (1, 0)))
+        levels = float(np.mean([min(draft.levels, depth) for draft in chosen]))
         seconds = self._target_seconds(requests, np.arange(tokens.shape[1]), context)
         seconds = seconds + self._drafting_seconds(requests, levels, requests * levels)
+
         rate = 0.0
-        for _ in range(4):  # Dinkelbach's iteration for the best ratio
+        for _ in range(4):  # This is Dinkelbach's iteration for the best ratio.
             counts = (tokens - rate * seconds[None, :]).argmax(1)
-            rate = tokens[np.arange(len(tokens)), counts].sum() / seconds[counts].sum()
+            rate = tokens[np.arange(steps), counts].sum() / seconds[counts].sum()
         return rate
 
     def _latest_rate(self, requests: int, context: int) -> float:
-        """With the lookups alone, on the text of the last few steps."""
-        return self._rate(list(self._any)[-2 * _TRIAL * requests :], 0, requests, context)
+        """Returns the rate with the lookups alone, on the text of the last few steps."""
+        return self._rate(list(self._drafts)[-2 * _TRIAL * requests :], 0, requests, context)
 
-    def _try_again_if_due(self, requests: int, lag: int) -> None:
-        levels = float(np.mean([one.levels for one in self._deep])) if self._deep else 0
+    def _try_network_if_due(self, requests: int, lag: int) -> None:
+        levels = float(np.mean([draft.levels for draft in self._deep_drafts])) if self._deep_drafts else 0
         price = _TRIAL * self._drafting_seconds(requests, levels, levels) + lag * self._absorbing_seconds()
-        if self._credit > max(price, 4 * _TRIAL * _TRIAL_SHARE * self._plain_seconds(requests, 0)):
-            self._trial_left, self._credit = _TRIAL, 0.0
-            while len(self._deep) > _TRIAL // 2:  # or the old drafts would outvote the trial's
-                self._deep.popleft()
+        shortest_rest = 4 * _TRIAL * _TRIAL_SHARE * self._plain_seconds(requests, 0)
+        if self._network_trial.credit > max(price, shortest_rest):
+            self._network_trial.begin()
+            while len(self._deep_drafts) > _TRIAL // 2:  # The old drafts would outvote the trial's.
+                self._deep_drafts.popleft()
 
-    def _lookups_due(self, requests: int) -> bool:
-        """Lookups that rest run for some steps in a row now and then: they learn only from such runs."""
-        if self._lookup_credit > _TRIAL * max(self._drafting_seconds(requests, 0, 0), 0.02 * self._plain_seconds(1, 0)):
-            self._lookups_left, self._lookup_credit = _TRIAL, 0.0
-        due, self._lookups_left = self._lookups_left > 0, max(0, self._lookups_left - 1)
-        return due
-
-    def _due_probe(self) -> str:
-        """Now and then a step departs from the best plan, or the cost of the others would stay a guess."""
-        if self._steps < max(self._next_probe, self._probe_end):
-            return self._probe if self._steps < self._probe_end else ""
-        self._probe_end = self._steps + self.probe_steps
-        self._next_probe, self._probes = (
-            self._steps + self.probe_steps * min(3 + self._steps // 6, 48),
-            self._probes + 1,
-        )
-        return ("more", "other", "fewer")[self._probes % 3]
+    def _lookups_are_on_trial(self, requests: int) -> bool:
+        """Counts a step of their trial. They learn only from several steps in a row."""
+        trial = self._lookup_trial
+        if trial.credit > _TRIAL * max(self._drafting_seconds(requests, 0, 0), 0.02 * self._plain_seconds(1, 0)):
+            trial.begin()
+        if not trial.steps_left:
+            return False
+        trial.steps_left -= 1
+        return True
 
     def _absorbing_seconds(self) -> float:
-        """For one token. A drafter that reads every prompt beside the target hides its cost in the target's, so this
-        is at least the target's cost for a token of a prompt, times the ratio of their passes."""
+        """Returns the network's time for one token.
+
+        If it reads every prompt beside the target, its cost hides in the target's. So this is at least the target's
+        cost for a token of a prompt, times the ratio of their passes.
+        """
         ratio = self._drafting_seconds(0, 1, 1) / self._plain_seconds(1, 0)
-        return max(self._drafting_seconds(0, 0, 1), ratio * self.costs.seconds(Load(self._most, 1)) / self._most)
+        prompt_token = self.costs.seconds(Load(self._most_tokens, 1)) / self._most_tokens
+        return max(self._drafting_seconds(0, 0, 1), ratio * prompt_token)
 
     def _plain_seconds(self, requests: int, context: int) -> float:
         return self.costs.seconds(Load(requests, requests, context))
 
     def _target_seconds(self, requests: int, nodes: Any, context: int, prompt_tokens: int = 0) -> Any:
         tokens = requests + nodes + prompt_tokens
-        return self.costs.seconds(
-            Load(tokens if prompt_tokens else self._charged(requests, tokens), requests + nodes, context)
-        )
+        charged = tokens if prompt_tokens else self._charged(requests, tokens)
+        return self.costs.seconds(Load(charged, requests + nodes, context))
 
     def _drafting_seconds(self, drafts: int, passes: float, tokens: float) -> float:
         return self.costs.seconds(Load(1, 1, 0, drafts, passes, tokens)) - self.costs.seconds(Load(1, 1))

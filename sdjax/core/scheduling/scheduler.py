@@ -2,213 +2,290 @@
 
 import collections
 import itertools
+import logging
 import time
+from collections.abc import Collection, Iterable
 
 from sdjax.cache.allocator import PageAllocator, pages_for
-from sdjax.core.scheduling.draft_policy import Steering
-from sdjax.core.scheduling.plan import Admission, Limits, Plan, Work
+from sdjax.core.messages import Finish, SequenceUpdate, Start, TokenLogprobs
+from sdjax.core.scheduling.draft_policy import DraftPolicy
+from sdjax.core.scheduling.limits import Limits
+from sdjax.core.scheduling.logprobs import logprobs_by_row
+from sdjax.core.scheduling.plan import Admission, Plan, StepOutput, Work
 from sdjax.core.scheduling.prefix_cache import PrefixCache
-from sdjax.core.scheduling.sequence import Request
+from sdjax.core.scheduling.sequence import Sequence
+
+logger = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """Requests are served in order of arrival. When pages run out, the latest is preempted and later recomputed."""
+    """Owns the sequences, their rows and their pages.
 
-    def __init__(self, limits: Limits, steering: Steering | None = None) -> None:
-        self.limits, self._steering = limits, steering
-        self.allocator = PageAllocator(limits.num_pages)
-        self.waiting: collections.deque[Request] = collections.deque()
-        self.running: list[Request] = []
+    They are served in order of arrival. When pages run out, the latest is preempted and later recomputed.
+    """
+
+    def __init__(self, limits: Limits, policy: DraftPolicy) -> None:
+        self.limits = limits
+        self.policy = policy
         self.num_preemptions = 0
-        self._prefixes = PrefixCache(self.allocator, limits.page_size)
-        self._free_rows = list(reversed(range(limits.rows)))
-        self._short_of_pages = False  # for the last request that was to be admitted
+        self.clear()
 
-    def add(self, request: Request) -> None:
-        request.row, request.pages, request.unread = -1, [], 0
-        self.waiting.append(request)
+    def clear(self) -> None:
+        """Forgets every sequence and every page."""
+        self.sequences: dict[int, Sequence] = {}
+        self.waiting: collections.OrderedDict[Sequence, None] = collections.OrderedDict()
+        self.running: list[Sequence] = []
+        self.allocator = PageAllocator(self.limits.num_pages)
+        self._prefixes = PrefixCache(self.allocator, self.limits.page_size)
+        self._free_rows = list(reversed(range(self.limits.rows)))
+        self._new_pages: dict[int, list[int]] = {}  # The device's tables lack these, by row.
+        self._short_of_pages = False  # The last sequence that was to be admitted found too few.
 
-    def schedule(self, step_in_flight: bool) -> Plan | None:
-        """None if there is nothing to do, or nothing until the step in flight has been read."""
-        preemptions = self.num_preemptions
-        decoding = self._make_room(step_in_flight)
-        if decoding is None:
-            return None
-        plan, budget = Plan([], []), self.limits.tokens - len(decoding)
-        prefilling = [request for request in self.running if request.prefill_left]
-        sizes = _shrink(self._draft_sizes(plan, decoding, prefilling), self.limits.max_decode_tokens - len(decoding))
-        for request, wanted in zip(decoding, sizes, strict=True):
-            nodes = self._fit_draft(request, wanted)
-            budget -= nodes
-            self._assign(plan, request, 1 + nodes, 1 + nodes, decodes=True)
-        while budget:
-            if prefilling:
-                request = prefilling.pop(0)
-            elif self.num_preemptions == preemptions and (admission := self._admit(budget)):
-                plan.admitted.append(admission)
-                request = admission.request
-            else:
-                break
-            count = min(request.prefill_left, budget)
-            request.prefill_left -= count
-            budget -= count
-            self._assign(plan, request, count, int(not request.prefill_left), decodes=False)
-        if self.limits.nodes:
-            self._plan_drafter(plan)
-        return plan if plan.work else None
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.id] = sequence
+        self.waiting[sequence] = None
 
-    def committed(self, work: Work, length: int) -> None:
-        """What `work` sampled has been read back. It made the request this long, before a stop trimmed it."""
-        within = length <= min(self.limits.drafting_limit, self.limits.absorbing_limit)
-        absorbed = length - work.lag if work.allowance and within else 0
-        self._prefixes.offer(work.request, len(work.request.tokens) - 1, absorbed)
+    def abort(self, ids: Iterable[int]) -> None:
+        """Their pages are free at once: the device runs steps in order, so a step in flight ends before any reuse."""
+        aborted = [self.sequences[one] for one in ids if one in self.sequences]
+        for sequence in aborted:
+            sequence.finish = Finish("abort")
+        self._retire(aborted)
 
-    def retire_finished(self) -> None:
-        for request in self.running:
-            if request.finished:
-                self._release(request)
-        self.running = [request for request in self.running if request.row >= 0]
+    def stop_drafting(self, ids: Iterable[int]) -> None:
+        for one in ids:
+            self.sequences[one].speculates = False
 
     def preempt_all(self) -> None:
-        """No step may be in flight."""
+        """The step in flight, if there is one, must never be read."""
         while self.running:
-            self._preempt(self.running.pop())
+            self._preempt_latest()
 
-    def _make_room(self, step_in_flight: bool) -> list[Request] | None:
-        """The requests that decode in this step, each with a slot for its last token. Drafts get what is left."""
-        decoding = []
-        for request in self.running:
-            if request.prefill_left or len(request.tokens) + (request.unread > 0) >= request.limit:
+    def schedule(self, step_in_flight: bool, held: Collection[int] = ()) -> Plan | None:
+        """Returns None if there is nothing to do, or nothing until the step in flight has been read.
+
+        The sequences with the ids in `held` sit this step out.
+        """
+        preemptions = self.num_preemptions
+        decoding = self._make_room(step_in_flight, held)
+        if decoding is None or not self.sequences:
+            return None
+        prefilling = [sequence for sequence in self.running if sequence.prefill_left and sequence.id not in held]
+
+        sizes = self._draft_sizes(decoding, prefilling)
+        work = [
+            Work(sequence, sequence.row, 1 + nodes, 1 + nodes, True, False)
+            for sequence, nodes in zip(decoding, sizes, strict=True)
+        ]
+        budget = self.limits.tokens - len(decoding) - sum(sizes)
+        admitted = []
+        while budget:
+            if prefilling:
+                sequence = prefilling.pop(0)
+            elif self.num_preemptions == preemptions and (admission := self._admit(budget, held)):
+                admitted.append(admission)
+                sequence = admission.sequence
+            else:
+                break
+            work.append(self._next_chunk(sequence, budget))
+            budget -= work[-1].tokens
+        if not work:
+            return None
+
+        for one in work:
+            one.sequence.unread += one.logits
+        new_pages = [(one.row, self._new_pages.pop(one.row)) for one in work if one.row in self._new_pages]
+        return Plan(admitted, work, new_pages, self.policy.assign(work, len(self.running)), self.policy.decision)
+
+    def update(self, plan: Plan, output: StepOutput) -> list[SequenceUpdate]:
+        """Gives each sequence the tokens that the step sampled for it."""
+        logprobs = logprobs_by_row(plan, output) if output.scored else None
+        page_size = self.limits.page_size
+        absorbs = self.limits.drafter.absorbs
+        updates = []
+        finished = []
+        results = zip(itertools.count(), plan.work, output.tokens, output.nodes, output.accepted, output.broken)
+        for place, work, tokens, nodes, accepted, broken in results:
+            sequence = work.sequence
+            sequence.unread -= work.logits
+            if sequence.finish:  # Under run-ahead, one more step was launched before its end was known.
                 continue
-            while request.row >= 0 and not self._reserve(request, self._longest(request)):
-                if step_in_flight:  # only what has been read back can be recomputed
+            if logprobs and work.scores_prompt:
+                _store_prompt_logprobs(sequence, logprobs[work.row])
+            if not tokens:
+                continue
+            if broken:  # Only the last token is. Plain decoding would have written the accepted ones before it too.
+                tokens = tokens[:-1]
+
+            before = len(sequence.tokens)
+            update = SequenceUpdate(sequence.id, sequence.append(tokens), work.decodes, nodes, accepted, len(tokens))
+            if broken and not sequence.finish:
+                logger.error("A request was aborted: %s", _why_no_token(sequence))
+                sequence.finish = Finish("abort")
+            if not sequence.has_reported:
+                sequence.has_reported = True
+                update.start = Start(sequence.scheduled_time or 0.0, sequence.cached_tokens, sequence.prompt_logprobs)
+            if sequence.has_logprobs and logprobs:
+                update.logprobs = [logprobs[work.row][position] for position in range(before, len(sequence.tokens))]
+            if sequence.traced:
+                update.draft = output.records[work.row]
+            if sequence.finish:
+                update.finish = sequence.finish
+                finished.append(sequence)
+            updates.append(update)
+
+            computed = len(sequence.tokens) - 1
+            if tokens and computed // page_size > (sequence.drafted_pages if absorbs else sequence.offered_pages):
+                absorbed = self.policy.absorbed(plan, place, before + len(tokens))
+                self._prefixes.offer(sequence, computed, absorbed)
+        self._retire(finished)
+        return updates
+
+    def _make_room(self, step_in_flight: bool, held: Collection[int]) -> list[Sequence] | None:
+        """Returns the sequences that decode in this step, each with a slot for its last token."""
+        decoding = []
+        for sequence in self.running:
+            length = len(sequence.tokens)
+            ends_in_flight = sequence.unread and length + 1 >= sequence.limit
+            if sequence.prefill_left or ends_in_flight or sequence.id in held:
+                continue
+            while length + sequence.unread > sequence.slots and not self._reserve(sequence, sequence.longest):
+                if step_in_flight:  # Only what has been read back can be recomputed.
                     return None
-                self._preempt(self.running.pop())
-            if request.row >= 0:
-                decoding.append(request)
+                if self._preempt_latest() is sequence:
+                    return decoding
+            decoding.append(sequence)
         return decoding
 
-    def _draft_sizes(self, plan: Plan, decoding: list[Request], prefilling: list[Request]) -> list[int]:
-        """How many nodes each would verify. Under the planner, this also settles what the step drafts."""
-        if self._steering is None or not (self.running or self.waiting):
-            return [request.draft_size for request in decoding]
+    def _draft_sizes(self, decoding: list[Sequence], prefilling: list[Sequence]) -> list[int]:
+        """Returns how many nodes each verifies. Drafts get the tokens and the pages that decoding leaves."""
+        if not self.limits.drafter.nodes:
+            return [0] * len(decoding)
         room = 0 if self._short_of_pages and self.running else len(self._free_rows)
         joining = list(itertools.islice(self.waiting, room))
-        self._steering.begin(self.running, joining)
-        plan.choice = self._steering.choice
         prompt_tokens = sum(len(one.tokens) for one in joining[:1]) + sum(one.prefill_left for one in prefilling)
-        return self._steering.nodes(decoding, min(prompt_tokens, self.limits.tokens - len(decoding)))
+        self.policy.begin(self.running, joining)
+        wanted = self.policy.nodes_to_verify(decoding, min(prompt_tokens, self.limits.tokens - len(decoding)))
+        wanted = _shrink(wanted, self.limits.max_decode_tokens - len(decoding))
+        return list(map(self._fit_draft, decoding, wanted))
 
-    def _fit_draft(self, request: Request, nodes: int) -> int:
+    def _fit_draft(self, sequence: Sequence, nodes: int) -> int:
         """Reserves slots for the nodes and for drafting after them. If the pool is short, the draft shrinks."""
-        if not self._speculates(request):
+        drafter = self.limits.drafter
+        length = len(sequence.tokens)
+        if not sequence.speculates or length > drafter.drafting_limit:
             return 0
-        longest = self._longest(request)
-        after = min(longest + nodes + 1, request.limit - 1)
-        if self._reserve(request, max(longest + nodes, after + self.limits.scratch)):
+        if length + sequence.unread + nodes + 1 + drafter.scratch <= sequence.slots:
             return nodes
-        return min(nodes, len(request.pages) * self.limits.page_size - longest)
+        longest = sequence.longest
+        longest_after = min(longest + nodes + 1, sequence.limit - 1)
+        if self._reserve(sequence, max(longest + nodes, longest_after + drafter.scratch)):
+            return nodes
+        return min(nodes, sequence.slots - longest)
 
-    def _admit(self, budget: int) -> Admission | None:
-        while self.waiting and self.waiting[0].finished:
-            self.waiting.popleft()
-        if not self.waiting or not self._free_rows:
+    def _admit(self, budget: int, held: Collection[int]) -> Admission | None:
+        """Gives the first waiting sequence a row and pages, if there are enough."""
+        sequence = next((one for one in self.waiting if one.id not in held), None)
+        if sequence is None or not self._free_rows:
             return None
-        request, limits = self.waiting[0], self.limits
-        shared, drafted = self._prefixes.find(request)
-        if limits.reads_features and self._absorbs(request, resting=False):
-            del shared[drafted:]
-        length, cached = len(request.tokens), len(shared) * limits.page_size
-        if length - cached > budget and not limits.chunked:
+        length = len(sequence.tokens)
+        shared, drafted = self._prefixes.find(sequence)
+        if self.limits.drafter.reads_features and self.limits.drafter.may_absorb(length):
+            del shared[drafted:]  # Its features exist only while the target computes a token.
+        cached = len(shared) * self.limits.page_size
+        if length - cached > budget and not self.limits.chunked:
             return None
+
         self.allocator.share(shared)
-        request.pages, request.registered = shared, (len(shared), drafted)
-        self._short_of_pages = not self._reserve(request, length)
+        sequence.pages = list(shared)
+        sequence.slots = cached
+        self._short_of_pages = not self._reserve(sequence, length)
         if self._short_of_pages:
             self.allocator.release(shared)
-            request.pages = []
+            sequence.pages = []
+            sequence.slots = 0
             return None
-        self._fit_draft(request, 0)
-        request.row, request.prefill_left, request.pages_sent = (
-            self._free_rows.pop(),
-            length - cached,
-            len(request.pages),
-        )
-        request.lag, request.draft_size = (cached - drafted * limits.page_size) * limits.absorbs, 0
-        metrics = request.metrics
-        if metrics.first_scheduled_time is None:
-            metrics.first_scheduled_time, request.num_cached_tokens = time.time(), cached
-            metrics.time_in_queue = metrics.first_scheduled_time - metrics.arrival_time
-        self.running.append(self.waiting.popleft())
-        return Admission(request, cached, drafted * limits.page_size)
+        self._fit_draft(sequence, 0)
 
-    def _assign(self, plan: Plan, request: Request, count: int, logits: int, decodes: bool) -> None:
-        scores_prompt = not decodes and request.scores_prompt
-        plan.work.append(Work(request, count, logits, decodes, request.pages[request.pages_sent :], scores_prompt))
-        request.pages_sent = len(request.pages)
-        request.unread += logits
-        if not decodes:
-            # Each layer writes before it attends, so a later request of this very step can share these pages.
-            computed = len(request.tokens) - request.prefill_left
-            level = self._absorbs(request, self._resting(len(self.waiting))) and not request.lag
-            self._prefixes.offer(request, computed, computed if level else 0)
+        sequence.row = self._free_rows.pop()
+        sequence.prefill_left = length - cached
+        sequence.offered_pages = len(shared)
+        sequence.drafted_pages = drafted
+        if sequence.scheduled_time is None:
+            sequence.scheduled_time = time.time()
+            sequence.cached_tokens = cached
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        admission = Admission(sequence, cached, drafted * self.limits.page_size)
+        self.policy.admit(admission)
+        return admission
 
-    def _plan_drafter(self, plan: Plan) -> None:
-        """Each request's drafter absorbs what the step commits, and one that rested catches up with what is left."""
-        limits, resting = self.limits, self._resting()
-        spare = limits.absorb_tokens - sum(work.count + (work.logits and not work.decodes) for work in plan.work)
-        for work in plan.work:
-            request, new = work.request, work.count + (work.logits and not work.decodes)
-            if self._absorbs(request, resting):
-                extra = min(request.lag, spare)
-                work.allowance, request.lag, spare = new + extra, request.lag - extra, spare - extra
-            elif limits.absorbs:
-                request.lag = min(request.lag + new, len(request.tokens) + request.unread)
-            work.lag = request.lag
-            wanted = bool(work.logits) and not resting and self._speculates(request)
-            if self._steering:
-                work.deep = wanted and work.allowance > 0 and not work.lag and self._steering.is_deep(request)
-                work.drafts = work.deep or (wanted and plan.choice.lookups)
-            else:
-                work.drafts = wanted and (not work.lag or not limits.may_absorb(request))
-            request.draft_size = limits.nodes if work.drafts else 0
-            if work.allowance and self._longest(request) > len(request.pages) * limits.page_size:
-                request.lag += 1  # the newest token may have no slot yet
+    def _next_chunk(self, sequence: Sequence, budget: int) -> Work:
+        count = min(sequence.prefill_left, budget)
+        sequence.prefill_left -= count
+        # Each layer writes before it attends, so a later sequence of this very step can share these pages.
+        computed = len(sequence.tokens) - sequence.prefill_left
+        is_absorbed = self.policy.absorbs_chunk(sequence, len(self.running) + len(self.waiting))
+        self._prefixes.offer(sequence, computed, computed if is_absorbed else 0)
+        logits = 0 if sequence.prefill_left else 1
+        return Work(sequence, sequence.row, count, logits, False, sequence.scores_prompt)
 
-    def _resting(self, joining: int = 0) -> bool:
-        rest_at = self.limits.rest_at
-        return rest_at is not None and min(len(self.running) + joining, self.limits.rows) >= rest_at
-
-    def _absorbs(self, request: Request, resting: bool) -> bool:
-        if not self.limits.may_absorb(request) or self.limits.reads_features:
-            return self.limits.may_absorb(request)
-        return not resting and self._speculates(request) and (not self._steering or self._steering.is_deep(request))
-
-    def _speculates(self, request: Request) -> bool:
-        within = len(request.tokens) <= self.limits.drafting_limit
-        return within and request.params.speculate and request.limit > request.prompt_length + 1
-
-    def _longest(self, request: Request) -> int:
-        """The greatest length that it can have on the device and still be running."""
-        return min(len(request.tokens) + request.unread, request.limit - 1)
-
-    def _reserve(self, request: Request, slots: int) -> bool:
-        missing = pages_for(slots, self.limits.page_size) - len(request.pages)
+    def _reserve(self, sequence: Sequence, slots: int) -> bool:
+        missing = pages_for(slots, self.limits.page_size) - len(sequence.pages)
         if missing <= 0:
             return True
         pages = self.allocator.allocate(missing)
-        request.pages += pages or []
-        return pages is not None
+        if pages is None:
+            return False
+        sequence.pages += pages
+        sequence.slots += missing * self.limits.page_size
+        if sequence.row >= 0:  # An admission carries its pages itself.
+            self._new_pages.setdefault(sequence.row, []).extend(pages)
+        return True
 
-    def _preempt(self, request: Request) -> None:
-        self._release(request)
-        self.waiting.appendleft(request)
+    def _preempt_latest(self) -> Sequence:
+        sequence = self.running.pop()
+        self._release(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
         self.num_preemptions += 1
+        return sequence
 
-    def _release(self, request: Request) -> None:
-        self.allocator.release(request.pages)
-        self._free_rows.append(request.row)
-        request.row, request.pages = -1, []
+    def _retire(self, finished: list[Sequence]) -> None:
+        for sequence in finished:
+            del self.sequences[sequence.id]
+            if sequence.row >= 0:
+                self._release(sequence)
+            else:
+                del self.waiting[sequence]
+        if finished:
+            self.running = [sequence for sequence in self.running if not sequence.finish]
+
+    def _release(self, sequence: Sequence) -> None:
+        self.allocator.release(sequence.pages)
+        self._free_rows.append(sequence.row)
+        self._new_pages.pop(sequence.row, None)
+        sequence.row = -1
+        sequence.pages = []
+        sequence.slots = 0
+        sequence.unread = 0
+
+
+def _store_prompt_logprobs(sequence: Sequence, entries: dict[int, TokenLogprobs]) -> None:
+    """Entries are placed by position, so a recomputed one replaces its forerunner."""
+    assert sequence.prompt_logprobs is not None
+    for position, entry in entries.items():
+        if position < sequence.prompt_length:
+            sequence.prompt_logprobs[position : position + 1] = [entry]
+
+
+def _why_no_token(sequence: Sequence) -> str:
+    """Only a grammar or a list of allowed tokens can leave none."""
+    params = sequence.given.params
+    if not sequence.constrained and not params.allowed_token_ids:
+        return "the target's logits are not finite (float16 overflows easily; try bfloat16)"
+    names = ("structured_outputs", "allowed_token_ids", "bad_words", "min_tokens")
+    return f"no token is allowed here by its {' and '.join(name for name in names if getattr(params, name))}"
 
 
 def _shrink(sizes: list[int], budget: int) -> list[int]:

@@ -90,7 +90,7 @@ def _interpreting(kernel: JITFunction, arrays: Sequence[np.ndarray]) -> Iterator
 
     with contextlib.ExitStack() as undo:
         for function in (kernel, tl.sum):  # Triton's library reaches the language through another module.
-            scope = triton_interpreter._patch_lang(function.fn)
+            scope = triton_interpreter._patch_lang(function.fn)  # noqa: SLF001
             undo.callback(scope.restore)
         scope.set_attr(JITFunction, "__call__", call)
         # Outside Triton's debug mode, nothing reads the results of its slow checks for overflow.

@@ -24,7 +24,7 @@ _USUAL_DEPTH = 5
 
 class Drafter(NamedTuple):
     proposer: Proposer
-    load: Callable[[np.dtype, Backend], NamedWeights | None] = lambda dtype, backend: None
+    load: Callable[[np.dtype, Backend], Any] = lambda dtype, backend: None
 
 
 @dataclasses.dataclass(frozen=True)

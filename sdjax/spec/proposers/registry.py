@@ -15,6 +15,7 @@ from sdjax.spec.draft import MAX_NODES
 from sdjax.spec.proposer import Proposer, check_settings
 from sdjax.spec.proposers import dflash, draft_model, eagle, eagle3, medusa, mlp_speculator
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.given import unwrapped, with_weights
 from sdjax.spec.proposers.merged import Merged
 from sdjax.spec.proposers.ngram import Ngram
 from sdjax.spec.proposers.recycle import Recycle
@@ -36,7 +37,7 @@ _WITH_CHECKPOINT = {
 
 
 def choose_drafter(
-    options: SpeculativeConfig, target: DecoderConfig, target_name: Name, load_format: str, on_cpu: bool
+    options: SpeculativeConfig, target: DecoderConfig, target_files: Checkpoint, load_format: str, on_cpu: bool
 ) -> Drafter:
     """Weights are fetched only where config.json does not say enough."""
     if options.proposer is not None and not isinstance(options.proposer, Proposer):
@@ -48,11 +49,12 @@ def choose_drafter(
         check_settings(options.proposer, target)
         if options.proposer.depth > (options.num_speculative_tokens or MAX_NODES):
             note_no_effect({"num_speculative_tokens": options.num_speculative_tokens}, "on the depth of your proposer")
-        drafter = Drafter(dataclasses.replace(options.proposer, max_length=limit) if limit else options.proposer)
+        own = dataclasses.replace(options.proposer, max_length=limit) if limit else options.proposer
+        drafter = with_weights(own, options.weights)
     elif options.model is not None:
-        files = Checkpoint(options.model, options.revision)
+        files = target_files.beside(options.model, options.revision)
         checkpoint = DrafterCheckpoint(options, files, files.fields(), target, load_format)
-        drafter = _from_checkpoint(checkpoint, target_name, on_cpu)
+        drafter = _from_checkpoint(checkpoint, target_files.name, on_cpu)
     else:
         drafter = Drafter(_lookup(options.method if not options.is_auto else "suffix", options, target, nodes))
     if options.is_auto:
@@ -73,9 +75,10 @@ def with_forecasts(proposer: Proposer) -> Proposer:
 def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
     """For stepping by hand: the proposer and the weights that these keys of a `speculative_config` mean."""
     note_no_effect({name: keys.get(name) for name in _ENGINE_KEYS}, "outside the engine")
-    drafter = choose_drafter(SpeculativeConfig.parse(keys), target.config, "model", "auto", target.backend.on_cpu)
+    options = SpeculativeConfig.parse(keys)
+    drafter = choose_drafter(options, target.config, Checkpoint("model"), "auto", target.backend.on_cpu)
     weights = drafter.load(target.dtype, target.backend)
-    return drafter.proposer, drafter.proposer.bind(weights, *target.shared)
+    return drafter.proposer, drafter.proposer.bind(unwrapped(weights), *target.shared)
 
 
 def _lookup(method: str | None, options: SpeculativeConfig, target: DecoderConfig, nodes: int | None) -> Proposer:

@@ -88,7 +88,8 @@ class Merged(Proposer):
         return state.forecast
 
     def bind(self, weights: Any, embedding: Matrix, head: Matrix) -> tuple[Any, ...]:
-        return tuple(source.bind(weights if source.absorbs else None, embedding, head) for source in self.sources)
+        owners = [self.absorber] if self.absorber else self.sources
+        return tuple(source.bind(weights if source in owners else None, embedding, head) for source in self.sources)
 
     def init(self, weights: Any, paging: Paging) -> State:
         shape, count = (paging.rows, sum(source.nodes for source in self.sources)), len(self.sources)

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from sdjax import SamplingParams
+from sdjax.core.messages import NewSequence
 from sdjax.core.scheduling.buckets import Buckets
 from sdjax.core.scheduling.cost_model import Load
-from sdjax.core.scheduling.draft_policy import Steering
-from sdjax.core.scheduling.plan import Limits
+from sdjax.core.scheduling.draft_policy import AdaptiveDrafts
+from sdjax.core.scheduling.limits import DrafterLimits, Limits
 from sdjax.core.scheduling.planner import Forecast, Planner
-from sdjax.core.scheduling.sequence import Request
+from sdjax.core.scheduling.sequence import Sequence
 
 pytestmark = pytest.mark.quick
 
@@ -58,7 +59,7 @@ def simulate(machine, requests, quality=None, steps=300, planner=None, fixed=Non
     planner.record(Load(200, 1), machine.seconds(Load(200, 1)), 200, 1)
     gains, tokens, seconds, verified, deep_steps = np.zeros((requests, machine.nodes)), 0, 0, 0, 0
     for step in range(steps):
-        choice = planner.choose(requests, 0, 100)
+        choice = planner.decide(requests, 0, 100)
         counts = planner.share(gains, 0, 0)
         if fixed:
             choice, counts = (
@@ -107,7 +108,7 @@ def test_under_load_the_budget_goes_to_the_likeliest_nodes():
     simulate(CPU, 8, planner=planner)
     gains = np.tile(0.2 ** np.arange(1, 16), (8, 1))
     gains[3] = 0.99 ** np.arange(1, 16)
-    planner._probe = ""
+    planner._probes.current = None
     counts = planner.share(gains, 0, 0)
     assert counts[3] >= 3
     assert counts.sum() == counts[3]
@@ -130,7 +131,7 @@ def test_a_drafter_that_was_judged_on_text_which_the_lookups_copied_is_soon_trie
     planner = Planner(CPU.depths, True, True, 256)
     with mock.patch.dict(globals(), forecast=copied):
         simulate(CPU, 1, 0.8, 24, planner)
-    assert (planner._settled.depth, planner._trial_left) == (0, 0)
+    assert (planner._settled.depth, planner._network_trial.steps_left) == (0, 0)
     assert simulate(CPU, 1, 0.8, 100, planner)[2] > 0.4
 
 
@@ -138,7 +139,7 @@ def test_a_trial_is_not_cut_short_before_steps_have_been_timed():
     planner, depths = Planner(CPU.depths, True, True, 256), []
     planner.record(Load(1, 1, 0, 1, 5, 5), 1.0, 0, 1)
     for _ in range(20):
-        choice = planner.choose(1, 0, 0)
+        choice = planner.decide(1, 0, 0)
         depths.append(choice.depth)
         planner.note([Forecast(np.zeros(15), np.ones(15), choice.depth)], choice)
         planner.record(Load(1, 1), None, 0, 1)
@@ -158,7 +159,7 @@ def test_the_newest_drafts_decide_at_any_batch_size():
 def test_lookups_are_not_judged_cold_and_get_runs_of_steps_while_they_rest():
     planner, runs = Planner((), True, True, 256), []
     for _ in range(3000):
-        choice = planner.choose(1, 0, 0)
+        choice = planner.decide(1, 0, 0)
         runs.append("x" if choice.lookups else " ")
         planner.note([Forecast(np.zeros(15), np.zeros(15), 0)] * choice.lookups, choice)
         planner.record(Load(1, 1, 0, choice.lookups), 1 + 0.05 * choice.lookups, 0, 1)
@@ -172,13 +173,16 @@ def test_a_node_behind_ones_that_a_grammar_rules_out_is_verified():
 
 
 def test_a_draft_model_catches_up_only_on_requests_that_have_enough_left_to_write():
-    limits = Limits(4, 256, 999, 16, 2048, nodes=15, drafting_limit=2000, absorbs=True, planned_depth=5)
-    steering, planner = Steering(Buckets.choose(limits, 20, False), True), Planner(CPU.depths, True, True, 256)
+    drafter = DrafterLimits(nodes=15, drafting_limit=2000, absorbs=True, planned_depth=5)
+    limits = Limits(rows=4, tokens=256, num_pages=999, page_size=16, max_model_len=2048, drafter=drafter)
+    policy, planner = AdaptiveDrafts(Buckets.choose(limits, 20, False), True), Planner(CPU.depths, True, True, 256)
     simulate(CPU, 1, 0.7, planner=planner)
-    choice = max((planner.choose(1, 0, 0) for _ in range(3)), key=lambda choice: choice.depth)
+    choice = max((planner.decide(1, 0, 0) for _ in range(3)), key=lambda choice: choice.depth)
     assert 3 < choice.reach < 100  # it saves tens of milliseconds a token, and absorbs one in 1.5
-    sizes = [(900, 1), (900, 1000), (3, 1)]
-    requests = [Request([0] * length, length, length + left, SamplingParams(), 0, lag=length) for length, left in sizes]
-    with mock.patch.object(steering.planner, "choose", return_value=choice._replace(reach=10, scouting=False)):
-        steering.begin(requests, [])
-    assert list(map(steering.is_deep, requests)) == [False, True, True]
+    running = []
+    for row, (length, left) in enumerate([(900, 2), (900, 1000), (3, 2)]):
+        running.append(Sequence(NewSequence(row, [0] * length, length + left, SamplingParams(), 0)))
+        running[-1].row, policy.lags[row] = row, length
+    with mock.patch.object(policy.planner, "decide", return_value=choice._replace(reach=10, scouting=False)):
+        policy.begin(running, [])
+    assert list(map(policy.is_deep, running)) == [False, True, True]

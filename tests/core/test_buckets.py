@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from sdjax.core.scheduling.buckets import Buckets
-from sdjax.core.scheduling.plan import Limits
+from sdjax.core.scheduling.limits import DrafterLimits, Limits
 
 pytestmark = pytest.mark.quick
 
@@ -24,9 +24,14 @@ DRAFTERS = {
 SIZES = [(1, 16, None), (3, 40, None), (32, 256, None), (64, 1024, 512), (256, 2048, 1024), (2**14, 2**17, None)]
 
 
+def limits_for(drafter, rows, tokens, decode_tokens):
+    sizes = {"rows": rows, "tokens": tokens, "decode_tokens": decode_tokens, "max_model_len": 8192}
+    return Limits(**sizes, num_pages=1, page_size=16, drafter=DrafterLimits(**DRAFTERS[drafter]))
+
+
 def all_buckets(drafter, launch_bound):
     for (rows, tokens, decode_tokens), top in itertools.product(SIZES, (20, 1000)):
-        limits = Limits(rows, tokens, 1, 16, 8192, decode_tokens=decode_tokens, **DRAFTERS[drafter])
+        limits = limits_for(drafter, rows, tokens, decode_tokens)
         yield Buckets.choose(limits, top, launch_bound)
 
 
@@ -42,9 +47,9 @@ def test_every_decode_step_of_up_to_64_requests_has_a_joined_program(drafter):
     for buckets in all_buckets(drafter, launch_bound=True):
         limits, compiled = buckets.limits, set(buckets.covering_shapes())
         for requests in range(1, min(limits.rows, 64) + 1):
-            most = min(requests * (1 + limits.nodes), limits.max_decode_tokens)
-            for tokens, drafts in itertools.product((requests, most), {False, limits.nodes > 0}):
-                shape = buckets.joined_shape_for(requests, tokens, drafts, False, limits.planned_depth)
+            most = min(requests * (1 + limits.drafter.nodes), limits.max_decode_tokens)
+            for tokens, drafts in itertools.product((requests, most), {False, limits.drafter.nodes > 0}):
+                shape = buckets.joined_shape_for(requests, tokens, drafts, False, limits.drafter.planned_depth)
                 assert shape in compiled
                 assert shape.drafts >= requests
                 assert shape.tokens >= tokens
@@ -55,7 +60,7 @@ def test_every_decode_step_of_up_to_64_requests_has_a_joined_program(drafter):
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_a_small_step_that_is_not_joined_is_not_padded_to_the_largest(drafter):
     """Every step of a lone request with a grammar is such a step."""
-    buckets = Buckets.choose(Limits(256, 2048, 1, 16, 8192, decode_tokens=1024, **DRAFTERS[drafter]), 20, True)
+    buckets = Buckets.choose(limits_for(drafter, 256, 2048, 1024), 20, True)
     assert buckets.tokens[0] <= 32
     assert buckets.logits[0] <= 64
     assert buckets.drafts[0] <= 64

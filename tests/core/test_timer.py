@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from sdjax.core import timer
-from tests.helpers import greedy, ids, shared_llm, tiny
+from tests.helpers import core_of, greedy, ids, shared_llm, tiny
 
 
 def timed(step_seconds, caller_seconds):
@@ -45,11 +45,11 @@ def test_a_slow_reader_of_a_stream_does_not_reach_the_planner():
     """The reader's hour passes on the timer's clock alone, so the machine's speed decides nothing."""
     llm, clock = shared_llm(tiny(), "auto", like_gpu=True), mock.Mock(skipped=0)
     clock.perf_counter = lambda: time.perf_counter() + clock.skipped
-    costs = llm._engine.steering.planner.costs
+    costs = core_of(llm).scheduler.policy.planner.costs
     with mock.patch.object(timer, "time", clock), mock.patch.object(costs, "record", wraps=costs.record) as record:
         for _ in llm.stream({"prompt_token_ids": ids(9)}, greedy(120)):
-            if llm._engine._in_flight:
-                llm._engine._in_flight.report.block_until_ready()
+            if core_of(llm)._in_flight:
+                core_of(llm)._in_flight.report.block_until_ready()
             clock.skipped += 3600
     assert record.call_count >= 2
     assert max(call.args[1] for call in record.call_args_list) < 3600

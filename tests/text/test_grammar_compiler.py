@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -30,13 +31,12 @@ def test_only_equal_constraints_share_a_grammar(compiled):
     assert [compiled(**kind) for kind in kinds] == grammars
 
 
-def test_the_grammar_used_longest_ago_is_forgotten(compiled):
-    used, unused = compiled(regex="a"), compiled(regex="b")
-    for count in range(1, 32):
-        assert compiled(regex="a") is used
+def test_the_grammar_used_longest_ago_is_forgotten_unless_a_request_holds_it(compiled):
+    held, used, unused = compiled(regex="h"), weakref.ref(compiled(regex="a")), weakref.ref(compiled(regex="b"))
+    for count in range(1, 33):
+        assert compiled(regex="a") is used()
         compiled(regex="c" * count)
-    assert compiled(regex="a") is used
-    assert compiled(regex="b") is not unused
+    assert (compiled(regex="h"), compiled(regex="a"), None) == (held, used(), unused())
 
 
 def test_a_constraint_that_fails_does_not_stop_the_next(compiled):

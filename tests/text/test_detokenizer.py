@@ -5,8 +5,10 @@ import random
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.core.scheduling.sequence import Request
+from sdjax.core.messages import NewSequence
+from sdjax.frontend.choice import Choice
 from sdjax.text.detokenizer import Detokenizer, Vocabulary
+from tests.fake_core import FakeCore
 from tests.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick
@@ -20,15 +22,23 @@ def tokenizer(request):
 
 
 def feed(tokenizer, prompt, output, rng, **values):
-    """The finished request, and its text after each run of tokens."""
-    params = SamplingParams(max_tokens=None, **values)
-    detokenizer = Detokenizer(Vocabulary(tokenizer), prompt, params)
-    request, texts = Request(list(prompt), len(prompt), len(prompt + output), params, 0, detokenizer=detokenizer), []
-    while not request.finished:
-        request.append(output[len(request.output_ids) :][: rng.randint(1, 6)], 1.0)
-        texts.append(request.text())
+    """The finished output, and its text after each run of tokens. The core finds stops, and the front end decodes."""
+    given = NewSequence(0, prompt, len(prompt + output), SamplingParams(max_tokens=None, **values), 0)
+    core, choice, texts = (
+        FakeCore(Vocabulary(tokenizer), lambda _: output),
+        Choice(given, Vocabulary(tokenizer), ()),
+        [],
+    )
+    core.add(given)
+    while not choice.finish:
+        if rng.random() < 0.1:  # This is what follows an interrupt.
+            core.add(choice.resumed())
+        core.stride = rng.randint(1, 6)
+        choice.apply(*core.step(False), 1.0)
+        result = choice.take_output(only_new=False)
+        texts.append(result.text)
     assert all(texts[-1].startswith(text) for text in texts)
-    return request, texts
+    return result, texts
 
 
 def random_tokens(tokenizer, rng):
@@ -61,7 +71,8 @@ def test_a_character_that_the_prompt_began_belongs_to_the_output(tokenizer):
 def test_a_character_cut_off_at_the_end_spoils_no_other(tokenizer):
     tokens = tokenizer.encode("a漢字🙂")
     detokenizer = Detokenizer(Vocabulary(tokenizer), tokens[:-10], SamplingParams())
-    text = detokenizer.text(tokens, len(tokens) - 1, last=True)
+    detokenizer.add(tokens[-10:-1], last=True)
+    text = detokenizer.text
     assert text.rstrip("\ufffd") == "漢字" != text
     assert feed(tokenizer, tokens[:-10], tokens[-10:-1], random.Random(0))[1][-1] == text
 
@@ -80,7 +91,7 @@ def test_the_first_stop_string_ends_the_text_and_none_of_it_leaks(tokenizer, inc
             if stop:
                 break
         expected = text[:start] + (stop or "") * include
-        assert (texts[-1], request.stop_reason, request.output_ids) == (expected, stop, output[:count])
+        assert (texts[-1], request.stop_reason, request.token_ids) == (expected, stop, output[:count])
         reasons.add(request.finish_reason)
     assert reasons == {"stop", "length"}
 
@@ -88,7 +99,7 @@ def test_the_first_stop_string_ends_the_text_and_none_of_it_leaks(tokenizer, inc
 def test_a_stop_string_does_not_count_before_min_tokens(tokenizer):
     tokens = tokenizer.encode("eebebebe")
     request, texts = feed(tokenizer, tokens[:-7], tokens[-7:], random.Random(0), stop="b", min_tokens=4)
-    assert (texts[-1], len(request.output_ids)) == ("ebebe", 6)
+    assert (texts[-1], len(request.token_ids)) == ("ebebe", 6)
 
 
 @pytest.mark.parametrize("include", [False, True])

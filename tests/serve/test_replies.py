@@ -1,15 +1,14 @@
 """Logprobs' offsets and bytes against the text of the reply, for each kind of tokenizer. No model runs."""
 
+import json
+
 import pytest
 
-from sdjax import Logprob, SamplingParams
-from sdjax.config import Options
-from sdjax.frontend.inputs import Intake
-from sdjax.serve.reading import Order
-from sdjax.serve.writing import Chat, Completion
-from sdjax.text.detokenizer import Vocabulary
-from sdjax.text.prompts import PromptReader
-from tests.tokenizer_kinds import KINDS, tokenizer_of
+from sdjax.serve import Server
+from tests.fake_core import fake_llm
+from tests.helpers import core_of
+from tests.serving import ask
+from tests.tokenizer_kinds import KINDS
 
 pytestmark = pytest.mark.quick
 
@@ -17,9 +16,16 @@ PROMPT = "猫と犬  the <think>cat"
 OUTPUT = " the 🐢<|im_end|> é</s>ab\ufffd the"
 
 
-@pytest.fixture(params=KINDS)
-def tokenizer(request):
-    return tokenizer_of(request.param)
+@pytest.fixture(scope="module", params=KINDS)
+def served(request):
+    llm = fake_llm(request.param, {"chat_template": "{{ messages[0].content }}"})
+    with Server(llm, port=0) as server:
+        yield llm, server
+
+
+@pytest.fixture
+def tokenizer(served):
+    return served[0].get_tokenizer()
 
 
 def following(tokenizer, text):
@@ -28,30 +34,23 @@ def following(tokenizer, text):
     return tokenizer.encode("t" + text, add_special_tokens=False)[len(before) :]
 
 
-def reply(kind, tokenizer, prompt, output, step=None, **values):
+def reply(served, route, body, output, step=None):
     """The choice of each chunk, for a model that writes `output` in steps of that many tokens, or all at once."""
-    vocabulary, reader = Vocabulary(tokenizer), PromptReader(tokenizer, len(tokenizer), 512)
-    intake = Intake(Options(model="any"), reader, vocabulary, frozenset(), ())
-    params = SamplingParams(max_tokens=len(output), logprobs=0, prompt_logprobs=0, **values)
-    checked = intake.check(params)
-    job = intake.job(reader.read(prompt), checked)
-    (request,) = job.requests
-    request.prompt_logprobs += [{token: Logprob(-1.0)} for token in job.prompt.token_ids[1:]]
-    request.logprobs += [{token: Logprob(-1.0)} for token in output]
-    order = Order([job.prompt], checked, True, False, False, False, False, echo=kind is Completion)
-    writer = kind(order, "any", vocabulary)
-    choices = []
-    while not request.finished:
-        request.append(output[len(request.output_ids) :][:step], 1.0)
-        choices += [chunk["choices"][0] for chunk in writer.chunks([(0, job.news())])]
-    return choices
+    llm, server = served
+    core_of(llm).script, core_of(llm).stride = lambda _: output, step or len(output)
+    _, events = ask(server, route, body | {"stream": True, "max_tokens": len(output), "ignore_eos": True})
+    return [json.loads(event.removeprefix("data: "))["choices"][0] for event in events.split("\n\n")[:-2]]
+
+
+def completion(served, prompt, output, step=None, **fields):
+    return reply(served, "/v1/completions", {"prompt": prompt, "echo": True, "logprobs": 0} | fields, output, step)
 
 
 @pytest.mark.parametrize("step", [None, 1, 3])
 @pytest.mark.parametrize("as_text", [True, False])
-def test_offsets_cut_the_text_into_its_tokens(tokenizer, as_text, step):
+def test_offsets_cut_the_text_into_its_tokens(served, tokenizer, as_text, step):
     prompt, output = tokenizer.encode(PROMPT), following(tokenizer, OUTPUT)
-    choices = reply(Completion, tokenizer, PROMPT if as_text else {"prompt_token_ids": prompt}, output, step)
+    choices = completion(served, PROMPT if as_text else prompt, output, step)
     text = "".join(choice["text"] for choice in choices)
     tokens, offsets = (
         [one for choice in choices for one in choice["logprobs"][key]] for key in ("tokens", "text_offset")
@@ -69,14 +68,15 @@ def test_offsets_cut_the_text_into_its_tokens(tokenizer, as_text, step):
             assert span == token or (place, token, span) == (0, " ", "")
 
 
-def test_an_offset_skips_bytes_that_are_no_text_and_never_passes_a_stop():
-    tokenizer = tokenizer_of("bytes")
+@pytest.mark.parametrize("served", ["bytes"], indirect=True)
+def test_an_offset_skips_bytes_that_are_no_text_and_never_passes_a_stop(served, tokenizer):
     output = following(tokenizer, "é")[:1] + following(tokenizer, "xyz")
-    (choice,) = reply(Completion, tokenizer, "p", output, stop="yz")
+    (choice,) = completion(served, "p", output, stop="yz")
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("p\ufffdx", [0, 0, 1, 2, 3, 3])
 
 
-def test_the_bytes_of_a_chats_tokens_join_to_its_text(tokenizer):
-    (choice,) = reply(Chat, tokenizer, PROMPT, following(tokenizer, OUTPUT), skip_special_tokens=False)
+def test_the_bytes_of_a_chats_tokens_join_to_its_text(served, tokenizer):
+    body = {"messages": [{"role": "user", "content": PROMPT}], "logprobs": True, "skip_special_tokens": False}
+    (choice,) = reply(served, "/v1/chat/completions", body, following(tokenizer, OUTPUT))
     assert choice["delta"]["content"] == OUTPUT
     assert b"".join(bytes(token["bytes"]) for token in choice["logprobs"]["content"]) == OUTPUT.encode()

@@ -1,8 +1,12 @@
 """What can be checked of the compiled step without timing it, and without a GPU."""
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from tests.helpers import draft, generate, greedy, ids, small_llm, tiny
+from sdjax.core.device import compiler
+from tests.helpers import core_of, draft, generate, greedy, ids, small_llm, tiny
 
 
 @pytest.mark.parametrize("options", [{}, {"kernels": "reference"}, {"like_gpu": True}], ids=str)
@@ -14,7 +18,18 @@ def test_no_program_copies_a_pool_or_the_rules(options):
     )
     generate(llm, [ids(20)], greedy(8, frequency_penalty=1))
     smallest = min(20_000 * 16 * 2 * 2 * 16 * 2, 256 * 32768 * 4)  # a layer's pool, and the token counts
-    for (name, *_), program in llm._engine.runner.compiler._executables.items():
+    for (name, *_), program in core_of(llm).runner.compiler._executables.items():
         usage = program.memory_analysis()
         fresh = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
         assert (fresh > smallest / 2) == (name == "allocate"), name
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("shows_progress", [False, True])
+def test_long_compiling_with_no_progress_bar_is_logged_once(shows_progress, caplog, monkeypatch):
+    monkeypatch.setattr(compiler, "_PATIENCE", 0)
+    programs = compiler.Compiler(jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    programs.show_progress = shows_progress
+    for function in (jnp.sin, jnp.cos):
+        programs.call(function, np.float32(1))
+    assert [message.split()[0] for message in caplog.messages] == ([] if shows_progress else ["Compiling"])

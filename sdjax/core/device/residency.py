@@ -1,0 +1,84 @@
+"""Which parts of an engine are on the device: sleep, waking, and changes of weights."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+
+from sdjax.core.device.runner import Runner
+from sdjax.core.device.weights import Weights
+from sdjax.core.messages import PARTS, MemoryUse
+from sdjax.errors import EngineAsleepError, EngineNotReadyError
+from sdjax.ops import memory
+
+logger = logging.getLogger(__name__)
+
+
+class Residency:
+    def __init__(self, runner: Runner) -> None:
+        self.asleep: set[str] = set()  # These are among PARTS.
+        self._runner = runner
+        self._models = runner.target, runner.drafter
+        self._devices = runner.compiler.placement.device_set
+
+    def check_ready(self) -> None:
+        if self.asleep:
+            raise EngineAsleepError(tuple(sorted(self.asleep)))
+        for weights, flag in zip(self._models, ("", ", draft=True"), strict=True):
+            if weights.missing:
+                raise EngineNotReadyError(
+                    f"{len(weights.missing)} tensors, such as {min(weights.missing)}, are missing after sleep(level=2) "
+                    f"or an interrupted update; call update_weights(...{flag}) or collective_rpc('reload_weights')"
+                )
+
+    def check_weights_awake(self) -> None:
+        if "weights" in self.asleep:
+            raise EngineNotReadyError("the weights are asleep; call wake_up(tags=['weights']) first")
+
+    def sleep(self, level: int) -> None:
+        self.asleep = set(PARTS)
+        freed = self._runner.state_bytes + sum(weights.nbytes for weights in self._models if weights.arrays)
+        self.free(keep_on_host=level == 1)
+        in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
+        logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
+
+    def free(self, keep_on_host: bool) -> None:
+        self._runner.free()
+        for weights in self._models:
+            if keep_on_host:
+                weights.offload()
+            else:
+                weights.drop()
+        memory.release(*self._devices)
+
+    def wake_up(self, parts: Collection[str]) -> None:
+        if "weights" in parts and "weights" in self.asleep:
+            for weights in self._models:
+                weights.restore()
+            self.asleep.remove("weights")
+        if "kv_cache" in parts and "kv_cache" in self.asleep:
+            self._runner.free()  # An earlier try may have run out of memory.
+            self._runner.wait()
+            self.asleep.remove("kv_cache")
+
+    def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
+        tensors = self._model(draft).checked(weights)
+        if tensors:
+            self.check_weights_awake()
+        return tensors
+
+    def update_weights(self, tensors: Mapping[str, Any], draft: bool) -> None:
+        self._model(draft).update(tensors)
+
+    def reload_weights(self) -> None:
+        self.asleep.add("weights")  # They stay so if a checkpoint cannot be read.
+        for weights in self._models:
+            weights.reload()
+        self.asleep.remove("weights")
+
+    def memory_use(self) -> MemoryUse:
+        return MemoryUse(self._runner.state_bytes, max(map(memory.peak_bytes, self._devices)))
+
+    def _model(self, draft: bool) -> Weights:
+        return self._runner.drafter if draft else self._runner.target

@@ -1,0 +1,152 @@
+"""All that passes between the front end and a core. It is plain data, which could cross to another process."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from sdjax.outputs import Logprob
+from sdjax.sampling_params import SamplingParams
+from sdjax.text.grammar_compiler import Source
+
+PARTS = ("weights", "kv_cache")  # These sleep together, and can be woken apart.
+
+TokenLogprobs = dict[int, Logprob]  # A core leaves `decoded_token` empty.
+
+
+class NewSequence(NamedTuple):
+    """One choice for one prompt."""
+
+    id: int
+    prompt: Sequence[int]
+    limit: int  # It ends at this length, the prompt included.
+    params: SamplingParams
+    seed: int
+    choice: int = 0
+    eos_ids: frozenset[int] = frozenset()
+    stop_ids: frozenset[int] = frozenset()  # These include the EOS ids, unless those are ignored.
+    bad_words: Sequence[Sequence[int]] = ()
+    salt: bytes | None = b""  # Sequences with the same salt share pages. None shares nothing.
+    grammar: Source | None = None
+    scores_prompt: bool = False
+    output: Sequence[int] = ()  # After a restart, it goes on from these tokens.
+
+
+class DraftRecord(NamedTuple):
+    """A sequence's draft as a step found it, and what the step made of it. The default is no draft."""
+
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()  # The root is -1.
+    probs: Sequence[float] = ()
+    odds: Sequence[Sequence[float]] = ()  # Each proposer gave each node these, or 0 if it did not draft it.
+    verified: int = 0  # The first so many nodes went through the target.
+    path: Sequence[int] = ()  # These nodes were accepted.
+
+
+class Start(NamedTuple):
+    """What became of a sequence's prompt."""
+
+    scheduled_time: float
+    cached_tokens: int
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+
+
+class Finish(NamedTuple):
+    reason: str  # It is "stop", "length" or "abort".
+    stop_reason: int | str | None = None
+    text: str | None = None  # After a stop string, this is the whole output, cut there.
+
+
+@dataclasses.dataclass(slots=True)
+class SequenceUpdate:
+    """What one step added to one sequence."""
+
+    id: int
+    tokens: list[int]
+    decoded: bool = True  # This is false for the step that ends a prompt.
+    nodes: int = 0  # This many draft nodes were verified.
+    accepted: int = 0
+    emitted: int = 1  # The step yielded this many tokens before a stop trimmed them.
+    start: Start | None = None  # The first update has it.
+    finish: Finish | None = None  # The last update has it.
+    logprobs: list[TokenLogprobs] | None = None
+    draft: DraftRecord | None = None  # A traced sequence gets it.
+
+
+class CoreInfo(NamedTuple):
+    """What a core has settled on."""
+
+    max_model_len: int
+    max_num_seqs: int
+    kv_cache_tokens: int = 0
+    block_size: int = 16
+    proposers: tuple[str, ...] = ()  # These are their classes' names.
+    draft_depth: int = 0
+    remembers: bool = False  # The drafter learns from earlier requests.
+    kernels: str = ""
+    weight_bytes: int = 0  # These are the target's and the drafter's.
+    step_bytes: int = 0  # A plain step reads this much of the weights.
+    kv_bytes_per_token: int = 0  # These are the target's.
+
+
+class CoreLoad(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+    preemptions: int = 0  # These are counted since the core was built, as are the programs.
+    programs: int = 0
+
+
+class MemoryUse(NamedTuple):
+    state_bytes: int  # The pools and rows take these.
+    peak_bytes: int
+
+
+class Core(Protocol):
+    """What the front end needs of a core. Only one thread calls it at a time."""
+
+    info: CoreInfo
+
+    def add(self, sequence: NewSequence) -> None: ...
+
+    def abort(self, ids: Collection[int]) -> None:
+        """No update follows for these sequences."""
+
+    def step(self, show_compiling: bool) -> list[SequenceUpdate]: ...
+
+    def restart(self) -> None:
+        """Drops every sequence, and whatever an interrupted call may have left half done."""
+
+    def load(self) -> CoreLoad: ...
+
+    def warmup(self, use_tqdm: bool) -> None: ...
+
+    def reset_prefix_cache(self, recompute_running: bool) -> None: ...
+
+    def reset_draft_history(self) -> None: ...
+
+    def sleep(self, level: int) -> None:
+        """Unfinished sequences keep their tokens, and are recomputed after waking."""
+
+    def wake_up(self, parts: Collection[str]) -> None: ...
+
+    def is_sleeping(self) -> bool: ...
+
+    def check_ready(self) -> None:
+        """Raises `EngineNotReadyError` unless a step can run."""
+
+    def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
+        """Returns what `update_weights` takes, or raises."""
+
+    def update_weights(self, tensors: Mapping[str, Any], draft: bool) -> None:
+        """Unfinished sequences keep their tokens, and are recomputed with the new weights."""
+
+    def reload_weights(self) -> None: ...
+
+    def use_drafter(self, used: bool) -> None:
+        """Without it, steps are those of a core that was built with none. There must be no sequences."""
+
+    def rehearse_largest_step(self) -> None: ...
+
+    def memory_use(self) -> MemoryUse: ...
+
+    def shutdown(self) -> None: ...

@@ -1,0 +1,60 @@
+"""What the scheduler works within."""
+
+import dataclasses
+import functools
+
+from sdjax.cache.allocator import pages_for
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DrafterLimits:
+    """What the host needs to know of the drafter. The default is no drafter."""
+
+    nodes: int = 0  # A draft has at most this many.
+    scratch: int = 0  # It writes this many slots past a sequence's length.
+    drafting_limit: int = 0  # A longer sequence gets no draft.
+    absorbing_limit: int = 2**30  # A longer sequence is not absorbed, though lookups may still draft for it.
+    rest_at: int | None = None  # Nothing is drafted while this many sequences run.
+    absorbs: bool = False  # It has to take in every committed token before it can draft.
+    reads_features: bool = False  # It can absorb a token only in the step that commits it.
+    observes: bool = False  # It learns from the target's logits.
+    planned_depth: int | None = None  # Under the planner, the drafter that absorbs goes at most this deep.
+
+    @functools.cached_property
+    def absorbs_below(self) -> int:
+        return min(self.drafting_limit, self.absorbing_limit) if self.absorbs else 0
+
+    def may_absorb(self, length: int) -> bool:
+        return length < self.absorbs_below
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    rows: int
+    tokens: int  # A step has at most this many.
+    num_pages: int
+    page_size: int
+    max_model_len: int
+    chunked: bool = True
+    decode_tokens: int | None = None  # Decoding sequences take at most this many of a step's tokens.
+    drafter: DrafterLimits = DrafterLimits()
+
+    @functools.cached_property
+    def max_new_pages(self) -> int:
+        """A sequence gains at most this many in a step: for the unread step's tokens, this one's, and a draft."""
+        return pages_for(2 * (1 + self.drafter.nodes) + self.drafter.scratch, self.page_size)
+
+    @functools.cached_property
+    def max_decode_tokens(self) -> int:
+        """Drafts count among them, and shrink to fit."""
+        return min(self.tokens, self.decode_tokens or self.tokens)
+
+    @functools.cached_property
+    def max_logits(self) -> int:
+        """A step needs one row of logits for each decoded token, and one at the end of each prompt."""
+        return min(self.tokens, self.rows * (1 + self.drafter.nodes), self.max_decode_tokens + self.rows)
+
+    @functools.cached_property
+    def absorb_tokens(self) -> int:
+        """Beside a step's tokens, a drafter takes in the one that is sampled after each prompt."""
+        return self.tokens + self.rows

@@ -1,0 +1,5 @@
+"""vLLM's import path."""
+
+from sdjax.async_llm import AsyncLLMEngine
+
+__all__ = ["AsyncLLMEngine"]

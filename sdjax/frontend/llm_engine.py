@@ -1,0 +1,363 @@
+"""`LLMEngine`: the one way to a model. `LLM`, `AsyncLLM`, the server and the commands are all built on it."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from sdjax import _vllm_compat as vllm
+from sdjax._checks import check_bool, check_float, check_switched_off
+from sdjax.config import Options
+from sdjax.core.build import build_core
+from sdjax.core.messages import PARTS, Core, CoreLoad, MemoryUse
+from sdjax.errors import EngineDeadError, EngineNotReadyError
+from sdjax.frontend.choice import Choice
+from sdjax.frontend.engine_args import EngineArgs
+from sdjax.frontend.forking import check_not_forked
+from sdjax.frontend.inputs import InputProcessor
+from sdjax.frontend.lock import YieldingLock
+from sdjax.frontend.model_files import ModelFiles
+from sdjax.frontend.outputs import Inbox, RequestState
+from sdjax.frontend.requests import RequestTable
+from sdjax.frontend.statistics import Statistics
+from sdjax.metrics import Metric
+from sdjax.outputs import RequestOutput, SpecStats
+from sdjax.sampling_params import RequestOutputKind, SamplingParams
+from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.grammar_compiler import GrammarCompiler
+from sdjax.text.prompts import PromptReader
+
+SHUT_DOWN = "this engine has been shut down; create a new one"
+_POLL = 0.01  # While requests are kept through a sleep, other threads look this often whether it has ended.
+
+
+class ModelConfig(NamedTuple):
+    model: str
+    max_model_len: int
+
+
+class LLMEngine:
+    """Takes requests, and runs one step at each call of `step`. Threads may share it.
+
+    engine = LLMEngine.from_engine_args(EngineArgs("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    engine.add_request("0", "The future of AI is", SamplingParams())
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            print(output.outputs[0].text)
+    """
+
+    def __init__(self, options: Options) -> None:
+        files = ModelFiles.read(options)
+        vocab_size = files.config.vocab_size
+        vocabulary = None if files.tokenizer is None else Vocabulary(files.tokenizer)
+        grammars = GrammarCompiler(files.tokenizer, vocab_size, files.eos_ids)
+        check_not_forked()
+        core: Core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
+        reader = PromptReader(files.tokenizer, vocab_size, core.info.max_model_len, files.chat_template)
+
+        self.options = options
+        self.info = core.info
+        self.model_config = ModelConfig(os.fspath(options.model), core.info.max_model_len)
+        self.inputs = InputProcessor(options, reader, vocabulary, grammars, files.eos_ids, files.sampling_defaults)
+        self._statistics = Statistics(core.info.draft_depth, log=not options.disable_log_stats)
+        self._stats_at_reset = SpecStats()
+        self._live: tuple[Core, RequestTable] | None = core, RequestTable(core, self._statistics)
+        self._lock = YieldingLock()  # It is held for one step at a time, so several threads' requests share steps.
+        self._inbox = Inbox()  # This one is for `add_request` and `step`.
+        self._by_id: dict[str, list[RequestState]] = {}
+        self._kept_by: int | None = None  # This thread has put the engine to sleep with its requests kept.
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        if not isinstance(engine_args, EngineArgs):
+            raise ValueError(f"engine_args must be sdjax.EngineArgs, not {type(engine_args).__name__}")
+        return cls(Options.parse(vars(engine_args)))
+
+    # Requests by id, as in vLLM.
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Any,
+        params: SamplingParams,
+        arrival_time: float | None = None,
+        **unsupported: Any,
+    ) -> str:
+        """Queues a request, and returns its id. `params.output_kind` says what each of its outputs holds."""
+        check_switched_off(unsupported, vllm.OFF_IN_ADD_REQUEST, "argument")
+        request = self.prepare(request_id, prompt, params, self._inbox)
+        if arrival_time is not None:
+            request.arrival_time = check_float("arrival_time", arrival_time, 0)
+        with self._lock:
+            self.submit([request])
+            self._by_id.setdefault(request_id, []).append(request)
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """Runs one step. Returns an output for each request of `add_request` that has news, which may be none."""
+        collected = self.collect(self._inbox)
+        for request, output in collected:
+            if output.finished:
+                self._forget_id(request)
+        return [output for _, output in collected]
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """No output follows for these requests. An id that is unknown or has finished is ignored."""
+        ids = check_request_ids(request_ids)
+        with self._lock:
+            requests = [request for one in ids for request in self._by_id.pop(one, [])]
+            self.abort(requests)
+            for request in requests:
+                self._inbox.changed.pop(request, None)
+
+    def get_num_unfinished_requests(self) -> int:
+        """Counts those of every caller. One of `add_request` counts until `step` has returned its last output."""
+        with self._lock:
+            return len(self._requests.unfinished) + sum(request.finished for request in self._inbox.changed)
+
+    def has_unfinished_requests(self) -> bool:
+        return self.get_num_unfinished_requests() > 0
+
+    # Requests by handle. Each caller that shares the engine with others has an inbox of its own.
+
+    def prepare(
+        self, request_id: str, prompt: Any, params: Any, inbox: Inbox, kind: RequestOutputKind | None = None
+    ) -> RequestState:
+        """Checks and tokenizes a request, without holding up any step. `kind` overrules `params.output_kind`."""
+        if not isinstance(request_id, str):
+            raise ValueError(f"request_id must be a string, not {request_id!r}")
+        resolved = self.inputs.resolve(params)
+        read = self.inputs.reader.read(prompt, resolved.params.truncate_prompt_tokens)
+        choices = [
+            Choice(sequence, self.inputs.vocabulary, self.info.proposers)
+            for sequence in self.inputs.sequences(read, resolved)
+        ]
+        kind = kind or resolved.params.output_kind
+        return RequestState(request_id, read, resolved, choices, inbox, kind, self.info.draft_depth)
+
+    def submit(self, requests: Iterable[RequestState]) -> None:
+        with self._lock:
+            self.check_ready()
+            for request in requests:
+                self._requests.add(request)
+
+    def collect(self, inbox: Inbox) -> list[tuple[RequestState, RequestOutput]]:
+        """Returns the inbox's news. If it has none, a step runs first."""
+        with self._lock:
+            if inbox.changed or not self._requests.unfinished:
+                return inbox.take()
+            # The thread that put the engine to sleep would wait for itself, so it gets an error.
+            if self._kept_by == threading.get_ident() or not self.is_keeping_requests():
+                self._step(inbox.shows_compiling)
+                return inbox.take()
+        time.sleep(_POLL)
+        return []
+
+    def take(self, inbox: Inbox) -> list[tuple[RequestState, RequestOutput]]:
+        """Returns the inbox's news, and runs no step."""
+        with self._lock:
+            return inbox.take()
+
+    def abort(self, requests: Iterable[RequestState]) -> None:
+        """Each that has not finished gets a last output, whose finish reason is "abort"."""
+        with self._lock:
+            if self._live:
+                self._requests.abort(requests)
+
+    # Sleep and weights.
+
+    def sleep(self, level: int | None = 1, mode: str = "abort") -> None:
+        """Frees the device. Level 1 keeps the weights in host memory, and level 2 drops them.
+
+        Unfinished requests are aborted, or with mode="wait" finished first, or with "keep" go on after waking.
+        """
+        if isinstance(level, bool) or level not in (None, 1, 2):
+            raise ValueError(f"sleep level must be 1 or 2, not {level!r}")
+        check_mode(mode)
+        with self._lock:
+            if mode == "abort":
+                self._requests.abort(self._requests.unfinished)
+            while mode == "wait" and self._requests.unfinished:
+                self._step(show_compiling=False)
+            self._kept_by = threading.get_ident() if mode == "keep" else None
+            with self._requests:
+                self._core.sleep(level or 1)
+
+    def sleep_if_idle(self) -> bool:
+        """Sleeps at level 1, unless it is asleep already or any caller has a request. Returns whether it did."""
+        with self._lock:
+            is_idle = not self.is_sleeping() and not self._requests.unfinished
+            if is_idle:
+                self.sleep()
+            return is_idle
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Wakes "weights", "kv_cache" or, by default, both."""
+        if tags is not None and (not isinstance(tags, list | tuple | set) or any(tag not in PARTS for tag in tags)):
+            raise ValueError(f"tags must be a list of {' and '.join(map(repr, PARTS))}, not {tags!r}")
+        with self._lock, self._requests:
+            self._core.wake_up(PARTS if tags is None else tags)
+
+    def is_sleeping(self) -> bool:
+        return self._core.is_sleeping()
+
+    def is_keeping_requests(self) -> bool:
+        """Whether requests wait for the engine to be ready again, after sleep(mode="keep")."""
+        if self._kept_by is not None:
+            with self._lock, contextlib.suppress(EngineNotReadyError):
+                self.check_ready()
+        return self._kept_by is not None
+
+    def check_ready(self) -> None:
+        """Raises `EngineNotReadyError` while it is asleep or lacks weights."""
+        with self._lock:
+            self._core.check_ready()
+            self._kept_by = None
+
+    def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]], draft: bool = False) -> None:
+        """Copies JAX or NumPy arrays, named and laid out as in Hugging Face's checkpoint, into target or drafter."""
+        with self._lock:
+            if tensors := self._core.check_weights(weights, draft):
+                with self._requests:
+                    self._core.update_weights(tensors, draft)
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        """Takes only "reload_weights", which reads target and drafter from their checkpoints again."""
+        if method != "reload_weights" or timeout is not None or args or kwargs:
+            raise ValueError(
+                f"collective_rpc({method!r}, ...) is not supported, only collective_rpc('reload_weights') with no "
+                "further arguments; to set weights, call update_weights"
+            )
+        with self._lock, self._requests:
+            self._core.reload_weights()
+        return [None]
+
+    # Caches, figures and the end.
+
+    def warmup(self, use_tqdm: bool = True) -> int:
+        """Compiles every program that later requests can need. Returns how many the engine then has."""
+        with self._lock:
+            self.check_ready()
+            with self._requests:
+                self._core.warmup(use_tqdm)
+            return self._core.load().programs
+
+    def reset_prefix_cache(self, reset_running_requests: bool | None = False, **unsupported: Any) -> bool:
+        """With `reset_running_requests`, those are recomputed too. They keep their tokens."""
+        check_switched_off(unsupported, vllm.OFF_IN_RESET, "argument")
+        recompute = check_bool("reset_running_requests", reset_running_requests or False)
+        with self._lock, self._requests:
+            self._core.reset_prefix_cache(recompute)
+        return True
+
+    def reset_draft_history(self) -> None:
+        """Empties what "auto", "suffix" and "recycle" have kept of earlier requests' text."""
+        with self._lock, self._requests:
+            self._core.reset_draft_history()
+
+    def get_tokenizer(self) -> Any:
+        return self.inputs.reader.tokenizer
+
+    def get_metrics(self) -> list[Metric]:
+        """Returns counters, gauges and histograms since construction, under vLLM's names."""
+        with self._lock:
+            return self._statistics.read(self._core.load(), self.model_config.model)
+
+    def spec_stats(self, reset: bool = False) -> SpecStats:
+        """Returns totals since construction or the last reset."""
+        with self._lock:
+            totals = dataclasses.replace(self._statistics.spec)
+            since_reset = totals - self._stats_at_reset
+            if reset:
+                self._stats_at_reset = totals
+            return since_reset
+
+    def load(self) -> CoreLoad:
+        with self._lock:
+            return self._core.load()
+
+    def memory_use(self) -> MemoryUse:
+        with self._lock:
+            return self._core.memory_use()
+
+    def rehearse_largest_step(self) -> None:
+        """Runs the step that needs the most memory, on no requests."""
+        with self._lock:
+            self.check_ready()
+            with self._requests:
+                self._core.rehearse_largest_step()
+
+    @contextlib.contextmanager
+    def without_drafter(self) -> Iterator[None]:
+        """Within the block, steps are those of an engine that has no drafter. It is the baseline for benchmarks."""
+        with self._lock:
+            self.check_ready()
+            if self._requests.unfinished:
+                raise RuntimeError("the drafter can be set aside only while the engine has no requests")
+            try:
+                with self._requests:
+                    self._core.use_drafter(False)
+                yield
+            finally:
+                self._requests.abort(self._requests.unfinished)
+                with self._requests:
+                    self._core.use_drafter(True)
+
+    def shutdown(self) -> None:
+        """Frees the weights, the caches and the compiled programs. So does dropping the last reference."""
+        with self._lock:
+            live, self._live = self._live, None
+            if live:
+                core, requests = live
+                requests.abort(requests.unfinished)
+                core.shutdown()
+
+    def is_shut_down(self) -> bool:
+        return self._live is None
+
+    @property
+    def _core(self) -> Core:
+        return self._parts()[0]
+
+    @property
+    def _requests(self) -> RequestTable:
+        return self._parts()[1]
+
+    def _parts(self) -> tuple[Core, RequestTable]:
+        check_not_forked()
+        if self._live is None:
+            raise EngineDeadError(SHUT_DOWN)
+        return self._live
+
+    def _forget_id(self, request: RequestState) -> None:
+        with self._lock:
+            if others := [other for other in self._by_id.pop(request.request_id, []) if other is not request]:
+                self._by_id[request.request_id] = others
+
+    def _step(self, show_compiling: bool) -> None:
+        core, requests = self._parts()
+        core.check_ready()
+        self._kept_by = None
+        requests.step(show_compiling)
+
+
+def check_mode(mode: Any) -> None:
+    if not isinstance(mode, str) or mode not in ("abort", "wait", "keep"):
+        raise ValueError(f"mode must be 'abort', 'wait' or 'keep', not {mode!r}")
+
+
+def check_request_ids(given: Any) -> list[str]:
+    ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for one in ids:
+        if not isinstance(one, str):
+            raise ValueError(f"a request id is a string, not {one!r}")
+    return ids

@@ -1,0 +1,62 @@
+"""Reads what the front end needs of a checkpoint: its tokenizer, its EOS ids and its sampling defaults."""
+
+from typing import Any, NamedTuple
+
+from sdjax._checks import note_no_effect
+from sdjax.config import Options
+from sdjax.models import Checkpoint, DecoderConfig
+from sdjax.sampling_params import SamplingParams
+from sdjax.text.conversations import read_template
+
+_SAMPLING_NAMES = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+class ModelFiles(NamedTuple):
+    checkpoint: Checkpoint
+    config: DecoderConfig
+    tokenizer: Any  # It is None with skip_tokenizer_init.
+    chat_template: str | None  # It replaces the tokenizer's.
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+    @classmethod
+    def read(cls, options: Options) -> "ModelFiles":
+        chat_template = read_template(options.chat_template)
+        checkpoint = Checkpoint.of(options)
+        config = checkpoint.config()
+        eos_ids, defaults = _read_generation_config(checkpoint, options)
+        tokenizer = None
+        if not options.skip_tokenizer_init:
+            revision = options.tokenizer_revision or (None if options.tokenizer else options.revision)
+            tokenizer = checkpoint.beside(options.tokenizer or options.model, revision).tokenizer()
+            eos_ids |= {tokenizer.eos_token_id} - {None}
+        return cls(checkpoint, config, tokenizer, chat_template, eos_ids, defaults)
+
+
+def _read_generation_config(checkpoint: Checkpoint, options: Options) -> tuple[frozenset[int], dict[str, Any]]:
+    """Returns the EOS ids and the default sampling values. "vllm" keeps only the former. A folder replaces both."""
+    is_own = options.generation_config in ("auto", "vllm")
+    chosen = checkpoint if is_own else checkpoint.beside(options.generation_config)
+    fields = chosen.generation_config(required=not is_own)
+    eos_ids = (checkpoint if fields["eos_token_id"] is None else chosen).eos_ids()
+    defaults = {} if options.generation_config == "vllm" else _sampling_values(fields)
+
+    overrides = dict(options.override_generation_config or {})
+    unused = {name: value for name, value in overrides.items() if name not in _SAMPLING_NAMES}
+    note_no_effect(unused, "in override_generation_config")
+    try:
+        SamplingParams(**_sampling_values(overrides))
+    except ValueError as error:
+        raise ValueError(f"in override_generation_config, {error}") from error
+    return eos_ids, defaults | _sampling_values(overrides)
+
+
+def _sampling_values(fields: dict[str, Any]) -> dict[str, Any]:
+    return {ours: fields[theirs] for theirs, ours in _SAMPLING_NAMES.items() if fields.get(theirs) is not None}

@@ -1,0 +1,95 @@
+"""The unfinished requests: what goes to the core for them, and what becomes of its updates."""
+
+import time
+from collections.abc import Iterable
+
+from sdjax.core.messages import Core, Finish
+from sdjax.frontend.choice import Choice
+from sdjax.frontend.outputs import RequestState
+from sdjax.frontend.statistics import Statistics
+
+
+class RequestTable:
+    """It holds all that is needed to start again, so an interrupt (Ctrl-C) anywhere in a step loses nothing.
+
+    The caller holds the engine's lock.
+    """
+
+    def __init__(self, core: Core, statistics: Statistics) -> None:
+        self.unfinished: dict[RequestState, None] = {}  # They stand in order of arrival.
+        self._core = core
+        self._statistics = statistics
+        self._choices: dict[int, Choice] = {}  # These two hold the unfinished sequences, by id.
+        self._owners: dict[int, RequestState] = {}
+        self._interrupted = False  # The core may be in any state.
+
+    def add(self, request: RequestState) -> None:
+        if not self.unfinished:
+            self._statistics.restart_log()
+        with self:
+            self.unfinished[request] = request.inbox.unfinished[request] = None
+            for choice in request.choices:
+                self._owners[choice.sequence.id] = request
+                self._choices[choice.sequence.id] = choice
+                self._core.add(choice.sequence)
+
+    def abort(self, requests: Iterable[RequestState]) -> None:
+        """A request that was never added ends too."""
+        now = time.time()
+        ids = []
+        for request in [request for request in requests if not request.finished]:
+            for choice in request.choices:
+                if not choice.finished_time:
+                    ids.append(choice.sequence.id)
+                    choice.finish = choice.finish or Finish("abort")
+                    self._retire(request, choice, now)
+        if ids:
+            with self:
+                self._core.abort(ids)
+
+    def step(self, show_compiling: bool) -> None:
+        with self:
+            updates = self._core.step(show_compiling)
+            now = time.time()
+            choices = [self._choices[update.id] for update in updates]
+            self._statistics.stepped(choices, updates, now)
+            for choice, update in zip(choices, updates, strict=True):
+                request = self._owners[update.id]
+                is_first = choice.start is None
+                choice.apply(update, now)
+                request.inbox.output_tokens += len(update.tokens)
+                if request.streams:
+                    request.inbox.changed[request] = None
+                if is_first:
+                    request.inbox.prompt_tokens += len(choice.sequence.prompt)
+                    self._statistics.started(choice, request.arrival_time)
+                if update.finish:
+                    self._retire(request, choice, now)
+        self._statistics.log_if_due(self._core.load)
+
+    def __enter__(self) -> None:
+        """Encloses every call that changes the core. If one does not return, the next starts the core again."""
+        if self._interrupted:
+            self._restart()
+        self._interrupted = True
+
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+        self._interrupted = error is not None
+
+    def _restart(self) -> None:
+        """Sampling depends only on the seed and the position, so tokens that were lost come out the same again."""
+        self._core.restart()
+        for choice in list(self._choices.values()):
+            if choice.finish:
+                self._retire(self._owners[choice.sequence.id], choice, time.time())
+            else:
+                self._core.add(choice.resumed())
+
+    def _retire(self, request: RequestState, choice: Choice, now: float) -> None:
+        choice.finished_time = now
+        request.note_finish(choice)
+        if request.finished:
+            self.unfinished.pop(request, None)
+        self._choices.pop(choice.sequence.id, None)
+        self._owners.pop(choice.sequence.id, None)
+        self._statistics.finished(choice, request.arrival_time)

@@ -1,0 +1,111 @@
+"""Whether the server takes a request now: its health, the room in its queue, and sleeping while idle."""
+
+import asyncio
+import logging
+import threading
+import time
+
+from sdjax.async_llm import AsyncLLM
+from sdjax.errors import EngineDeadError
+from sdjax.frontend.engine_thread import OutputStream
+from sdjax.serve.errors import Refusal
+from sdjax.serve.options import ServeOptions
+
+logger = logging.getLogger(__name__)
+
+_POLL = 0.5  # An idle server looks this often whether it is time to sleep.
+
+
+class Admission:
+    """Only the event loop changes it."""
+
+    def __init__(self, llm: AsyncLLM, options: ServeOptions) -> None:
+        self.ready = threading.Event()  # The warm-up has ended, well or not.
+        self.draining = False
+        self._llm = llm
+        self._options = options
+        self._own_failure: str | None = None  # The warm-up or a sleep has failed.
+        self._capacity = llm.llm_engine.info.max_num_seqs + options.max_queued_requests
+        self._choices: dict[OutputStream, int] = {}
+        self._load = 0  # This is the sum of those.
+        self._idle_since = time.monotonic()
+        self._slept_when_idle = False  # The next request wakes it.
+        self._sleep_lock = asyncio.Lock()  # It is held while the engine falls asleep or wakes.
+
+    async def run(self) -> None:
+        """Warms up, and then puts an idle engine to sleep until it is cancelled."""
+        try:
+            if self._options.warmup and not await self._llm.is_sleeping():
+                await self._llm.warmup(use_tqdm=False)
+            self._idle_since = time.monotonic()
+            self.ready.set()
+            while patience := self._options.sleep_after_idle:
+                await asyncio.sleep(min(_POLL, patience))
+                await self._sleep_if_idle_for(patience)
+        except Exception as error:
+            logger.exception("The engine has died")
+            self._own_failure = f"the engine has died ({type(error).__name__}); see the log"
+        finally:
+            self.ready.set()
+
+    @property
+    def failure(self) -> str | None:
+        return self._own_failure or self._llm.failure
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise EngineDeadError(self.failure)
+        if self.draining:
+            raise Refusal(503, "the server is shutting down")
+        if not self.ready.is_set():
+            raise Refusal(503, "the engine is warming up")
+
+    def check_room(self, choices: int = 1) -> None:
+        """Any thread may call it, to refuse a request before work is spent on it."""
+        self.check_health()
+        if choices > self._capacity:
+            raise Refusal(400, f"prompts times n is {choices}, but this server takes at most {self._capacity}", "n")
+        if self._load + choices > self._capacity:
+            raise Refusal(429, f"the queue is full, with {self._load} requests; try again later")
+
+    async def submit(self, stream: OutputStream) -> None:
+        """Whatever happens, `release` must follow."""
+        choices = sum(len(request.choices) for request in stream.requests)
+        self.check_room(choices)
+        self._choices[stream] = choices
+        self._load += choices
+        if self._options.sleep_after_idle:  # Once the load counts this request, no such sleep can begin.
+            async with self._sleep_lock:
+                if self._slept_when_idle:
+                    await self._wake(None)
+        await self._llm.submit(stream)
+
+    def release(self, stream: OutputStream) -> None:
+        if stream in self._choices:
+            self._load -= self._choices.pop(stream)
+            self._idle_since = time.monotonic()
+            self._llm.release(stream)
+
+    async def sleep(self, level: int, mode: str) -> None:
+        async with self._sleep_lock:
+            await self._llm.sleep(level, mode)
+            self._slept_when_idle = False
+
+    async def wake_up(self, tags: list[str] | None) -> None:
+        async with self._sleep_lock:
+            await self._wake(tags)
+
+    async def _wake(self, tags: list[str] | None) -> None:
+        """Another program may hold the memory for now, and waking can be tried again."""
+        try:
+            await self._llm.wake_up(tags)
+        except (RuntimeError, MemoryError, OSError) as error:
+            raise Refusal(503, f"the engine cannot wake up: {error}") from error
+        self._idle_since = time.monotonic()
+        if not await self._llm.is_sleeping():
+            self._slept_when_idle = False
+
+    async def _sleep_if_idle_for(self, seconds: float) -> None:
+        async with self._sleep_lock:
+            if not self._load and time.monotonic() - self._idle_since >= seconds and await self._llm.sleep_if_idle():
+                self._slept_when_idle = True

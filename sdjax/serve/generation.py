@@ -1,0 +1,174 @@
+"""What the two routes that generate have in common: checking a request, and numbering and counting its outputs."""
+
+import abc
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from sdjax.frontend.engine_thread import Placed
+from sdjax.frontend.inputs import InputProcessor
+from sdjax.outputs import CompletionOutput, Logprob, RequestOutput
+from sdjax.sampling_params import SamplingParams
+from sdjax.serve.errors import Refusal
+from sdjax.serve.protocol import GenerationRequest
+from sdjax.serve.replies import Choice, PromptLogprobs, PromptTokensDetails, Reply, Usage
+from sdjax.text.prompts import Prompt
+
+_NEVER = -9999.0  # JSON has no infinity.
+_MAX_LOGPROBS = 2**22  # One reply holds at most this many.
+_MANY_ENTRIES = 2**12  # To format more tokens and logprobs than this takes long enough to delay other clients.
+
+Entry = dict[int, Logprob]
+
+
+class Context(NamedTuple):
+    """What a route needs of the server."""
+
+    inputs: InputProcessor
+    model_name: str
+    chat_template: str | None
+    check_room: Callable[[int], None]
+
+
+class Generation(abc.ABC):
+    """One request to such a route. Making it can be slow, and leaves only its grammar to be compiled."""
+
+    ID_PREFIX: str
+    WHOLE: str  # These two are the `object` of a whole reply, and of a chunk.
+    CHUNK: str
+
+    def __init__(self, request: GenerationRequest, context: Context, given: list[Any], own: dict[str, Any]) -> None:
+        """`given` has an item for each prompt. `own` has the sampling values that the route reads in its own way."""
+        self.id = f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
+        self.streams = request.stream
+        self._common = request
+        self._context = context
+        self._vocabulary = context.inputs.vocabulary
+
+        values = context.inputs.sampling_defaults | request.sampling_values() | own | _constraint(request)
+        params = SamplingParams(**values)
+        context.check_room(params.n * len(given))
+        self.prompts = [self._read(one, params.truncate_prompt_tokens).salted(request.cache_salt) for one in given]
+        self.resolved = context.inputs.resolve_without_compiling(params)
+        self._params = self.resolved.params
+        self._prompt_tokens = sum(len(prompt.token_ids) for prompt in self.prompts)
+        if self._most_logprobs() > _MAX_LOGPROBS:
+            raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
+
+        self._created = int(time.time())
+        self._begun: set[int] = set()  # Something of these choices has been sent.
+        self._scores: dict[int, list[Entry | None]] = {}  # These two are by prompt.
+        self._cached: dict[int, int] = {}
+        self._completion_tokens = 0
+
+    def whole(self, outputs: Placed) -> Reply:
+        reply = self._reply(sorted(self._choices(outputs), key=lambda choice: choice.index))
+        reply.usage = self._usage()
+        return reply
+
+    def chunks(self, outputs: Placed) -> Iterator[Reply]:
+        options = self._common.stream_options
+        for choice in self._choices(outputs):
+            chunk = self._reply([choice])
+            if options.include_usage:
+                chunk.usage = self._usage() if options.continuous_usage_stats else None
+            yield chunk
+
+    def last_chunks(self) -> list[Reply]:
+        return [self.whole([])] if self._common.stream_options.include_usage else []
+
+    def is_heavy(self, outputs: Placed) -> bool:
+        """Whether formatting these outputs takes long."""
+        entries = 0
+        for place, result in outputs:
+            for output in result.outputs:
+                entries += 1 + len(output.token_ids) * (1 + (self._params.logprobs or 0))
+                if self._index(place, output) not in self._begun and self._shows_prompt():
+                    entries += len(result.prompt_token_ids) * (1 + (self._params.prompt_logprobs or 0))
+        return entries > _MANY_ENTRIES
+
+    @abc.abstractmethod
+    def _read(self, given: Any, keep_last: int | None) -> Prompt: ...
+
+    @abc.abstractmethod
+    def _choice(self, index: int, result: RequestOutput, output: CompletionOutput, is_first: bool) -> Choice:
+        """`is_first` says that nothing of this choice has been sent."""
+
+    def _shows_prompt(self) -> bool:
+        return self._common.return_token_ids or self._params.prompt_logprobs is not None
+
+    def _reply(self, choices: list[Choice]) -> Reply:
+        kind = self.CHUNK if self.streams else self.WHOLE
+        return Reply(id=self.id, object=kind, created=self._created, model=self._context.model_name, choices=choices)
+
+    def _choices(self, outputs: Placed) -> Iterator[Choice]:
+        for place, result in outputs:
+            self._cached[place] = result.num_cached_tokens
+            if result.prompt_logprobs:
+                self._scores[place] = result.prompt_logprobs
+            for output in result.outputs:
+                index = self._index(place, output)
+                is_first = index not in self._begun
+                self._begun.add(index)
+                self._completion_tokens += len(output.token_ids)
+                choice = self._choice(index, result, output, is_first)
+                choice.finish_reason = output.finish_reason
+                choice.stop_reason = output.stop_reason
+                if self._common.return_token_ids:
+                    choice.token_ids = output.token_ids
+                if is_first and self._common.return_token_ids:
+                    choice.prompt_token_ids = result.prompt_token_ids
+                if is_first and place in self._scores and self._common.prompt_logprobs is not None:
+                    choice.prompt_logprobs = _by_id(self._scores[place])
+                yield choice
+
+    def _index(self, place: int, output: CompletionOutput) -> int:
+        return place * self._params.n + output.index
+
+    def _usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._completion_tokens,
+            total_tokens=self._prompt_tokens + self._completion_tokens,
+            prompt_tokens_details=PromptTokensDetails(cached_tokens=sum(self._cached.values())),
+        )
+
+    def _spell(self, token: int) -> str:
+        if self._vocabulary and not self._common.return_tokens_as_token_ids:
+            return self._vocabulary.spell(token)
+        return f"token_id:{token}"
+
+    def _most_logprobs(self) -> int:
+        params = self._params
+        context = self._context.inputs.reader.max_model_len
+        output_tokens = len(self.prompts) * min(params.max_tokens or context, context)
+        sizes = (self._prompt_tokens, params.prompt_logprobs), (output_tokens, params.logprobs)
+        return params.n * sum(tokens * (1 + top) for tokens, top in sizes if top is not None)
+
+
+def likeliest_first(entry: Entry) -> list[int]:
+    return sorted(entry, key=lambda token: -finite(entry[token]))
+
+
+def finite(value: Logprob) -> float:
+    return value.logprob if math.isfinite(value.logprob) else _NEVER
+
+
+def _by_id(entries: list[Entry | None]) -> PromptLogprobs:
+    def described(value: Logprob) -> dict[str, Any]:
+        return {"logprob": finite(value), "rank": value.rank, "decoded_token": value.decoded_token}
+
+    return [{str(token): described(value) for token, value in entry.items()} if entry else None for entry in entries]
+
+
+def _constraint(request: GenerationRequest) -> dict[str, Any]:
+    wanted = request.response_format
+    if wanted.type == "text":
+        return {}
+    if request.structured_outputs is not None:
+        raise Refusal(400, "give response_format or structured_outputs, not both", "response_format")
+    if wanted.type == "json_object":
+        return {"structured_outputs": {"json_object": True}}
+    return {"structured_outputs": {"json": wanted.json_schema["schema"]}}

@@ -1,0 +1,70 @@
+"""The weights that a user passes beside a proposer of their own: any pytree of arrays."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdjax.models.named import NamedWeights
+from sdjax.spec.proposer import Proposer
+from sdjax.spec.proposers.checkpoint import Drafter
+from sdjax.spec.proposers.features import BoundHead
+
+
+@jax.tree_util.register_pytree_node_class
+class GivenWeights:
+    """Names each array by its path, as in "layers.0.kernel", so that `update_weights` can replace it."""
+
+    dtype = np.dtype(np.float32)  # New values have to be finite in this.
+
+    def __init__(self, tree: Any) -> None:
+        self.tree = tree
+
+    def tree_flatten(self) -> tuple[tuple[Any], None]:
+        return (self.tree,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Any]) -> "GivenWeights":
+        return cls(*children)
+
+    def own_name(self, name: str) -> str:
+        return name
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(self.tree)}
+
+    def assign(self, tensors: Mapping[str, Any]) -> Iterator[str]:
+        """Yields each name when its array has been replaced."""
+
+        def replaced(path: Any, old: jax.Array) -> jax.Array:
+            new = tensors.get(_name(path))
+            return old if new is None else jax.device_put(np.array(new, old.dtype), old.sharding)
+
+        self.tree = jax.tree.map_with_path(replaced, self.tree)
+        yield from tensors
+
+
+def with_weights(proposer: Proposer, weights: Any) -> Drafter:
+    """It keeps a copy on the host. That stands in for a checkpoint, and leaves the user's own arrays alone."""
+    if weights is None:
+        return Drafter(proposer)
+    for path, leaf in jax.tree.leaves_with_path(weights):
+        if not isinstance(leaf, jax.Array | np.ndarray):
+            raise ValueError(
+                f"speculative_config key 'weights' must hold only arrays, but {_name(path)} is a {type(leaf).__name__}"
+            )
+    if isinstance(weights, BoundHead):  # `load_drafter` bound it to another copy of the target.
+        weights = weights.own
+    on_host = jax.tree.map(np.array, weights if isinstance(weights, NamedWeights) else GivenWeights(weights))
+    return Drafter(proposer, lambda dtype, backend: jax.tree.map(jnp.array, on_host))
+
+
+def unwrapped(weights: Any) -> Any:
+    """Returns what a proposer's `bind` takes."""
+    return weights.tree if isinstance(weights, GivenWeights) else weights
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".") or "weights"
