@@ -47,5 +47,5 @@ def test_they_are_used_and_updated_and_outlast_sleep(keys):
 
 
 def test_weights_that_are_no_arrays_are_named():
-    with pytest.raises(ValueError, match="texts.0 is a str"):
+    with pytest.raises(ValueError, match=r"texts.0 is a str"):
         small_llm(tiny(), {"proposer": ByPosition(3), "weights": {"texts": ["a"]}})

@@ -169,9 +169,9 @@ async def test_bad_input_fails_only_its_own_call(llm):
 @in_a_loop
 async def test_a_failed_step_fails_every_request_and_later_call(llm):
     outputs, _ = await begun(llm)
-    with mock.patch.object(core_of(llm), "step", side_effect=MemoryError):
-        with pytest.raises(EngineDeadError, match="MemoryError"):
-            await ending(outputs)
+    failing = mock.patch.object(core_of(llm), "step", side_effect=MemoryError)
+    with failing, pytest.raises(EngineDeadError, match="MemoryError"):
+        await ending(outputs)
     assert llm.errored
     for call in (llm.check_health(), llm.get_metrics(), ending(llm.generate("a", SIX, "r"))):
         with pytest.raises(EngineDeadError):

@@ -143,7 +143,7 @@ class Scheduler:
 
     def _make_room(self, step_in_flight: bool, held: Collection[int]) -> list[Sequence] | None:
         """Returns the sequences that decode in this step, each with a slot for its last token."""
-        decoding = []
+        decoding: list[Sequence] = []
         for sequence in self.running:
             length = len(sequence.tokens)
             ends_in_flight = sequence.unread and length + 1 >= sequence.limit
