@@ -20,6 +20,8 @@ _PROMPT_COLUMNS = ("prompt", "text")
 _NO_DELIMITER = "\x1f"  # A table of one column has none, so its commas are text whether they are quoted or not.
 # An object with a key, or a list of objects or of quoted strings. A prompt such as "[INST] Hello" is neither.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*"(?:[^"\\]|\\.)*+"\s*(,|\]\s*$)')
+_EXCEL_HINT = re.compile(r"sep=.\s*$")
+_CELL_BORDER = re.compile(r"[,;|](?! )|\t")  # In a sentence, a space follows a comma.
 _SPACE = re.compile(r"\s*")
 _UNDECODED = "\udcff"  # no decoder gives a lone surrogate
 codecs.register_error("sdjax.mark", lambda error: (_UNDECODED, error.end))
@@ -44,8 +46,10 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
     lines = itertools.chain(first, unread)
     if not first:
         records: Iterator[Record] = iter(())
-    elif path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match("".join(line.text for line in first)):
+    elif path.suffix.lower() in _JSON_SUFFIXES or _starts_as_json("".join(line.text for line in first)):
         records = _json_lines(lines) if _is_whole_object(first[0].text) else _json_document(lines, path)
+    elif path.suffix.lower() in _TABLE_SUFFIXES and _is_sentence(first[0].text):
+        records = (Record(place, cells[0].strip(), {}) for place, cells in _rows(lines, _NO_DELIMITER))
     elif path.suffix.lower() in _TABLE_SUFFIXES or _is_header(first[0].text):
         records = _table(lines)
     else:
@@ -70,6 +74,18 @@ def _lines(path: Path) -> Iterator[_Line]:
                 yield _Line(place, line.lstrip("\ufeff") or "\n")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _starts_as_json(text: str) -> bool:
+    """A prompt may begin with a list and go on, as in '["b", "a"] sorted is'."""
+    if not _JSON_START.match(text):
+        return False
+    line = text.partition("\n")[0].strip()
+    try:
+        value, end = json.JSONDecoder().raw_decode(line)
+    except (ValueError, RecursionError):
+        return True
+    return isinstance(value, dict) or end == len(line)
 
 
 def _is_whole_object(line: str) -> bool:
@@ -148,12 +164,20 @@ def _header(line: str) -> tuple[list[str], str]:
 def _is_header(line: str) -> bool:
     """Without a suffix to go by, a sentence such as "Prompt, then answer" must stay a prompt."""
     names, _ = _header(line)
-    return line.startswith("sep=") or ("prompt" in names and not any(" " in name for name in names))
+    return bool(_EXCEL_HINT.match(line)) or ("prompt" in names and not any(" " in name for name in names))
+
+
+def _is_sentence(line: str) -> bool:
+    """Whether a table's first row is one prompt, and so neither a header nor several cells."""
+    line = line[:_MAX_HEADER].strip()
+    if _header(line)[0] or _CELL_BORDER.search(line):
+        return False
+    return any(len(part.split()) > 2 for part in re.split("[,;|]", line))
 
 
 def _table(lines: Iterator[_Line]) -> Iterator[Record]:
     place, line = next(lines)
-    if line.startswith("sep="):  # This is a hint for Excel.
+    if _EXCEL_HINT.match(line):
         place, line = next(lines, (place, ""))
     names, delimiter = _header(line)
     column = next((name for name in _PROMPT_COLUMNS if name in names), None)

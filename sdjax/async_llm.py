@@ -10,7 +10,7 @@ from sdjax._vllm_compat import OFF_IN_ADD_REQUEST
 from sdjax.errors import EngineDeadError
 from sdjax.frontend.engine_args import EngineArgs
 from sdjax.frontend.engine_thread import EngineThread, OutputStream
-from sdjax.frontend.llm_engine import SHUT_DOWN, LLMEngine, check_mode, check_request_ids
+from sdjax.frontend.llm_engine import SHUT_DOWN, LLMEngine, check_level, check_mode, check_request_ids
 from sdjax.frontend.outputs import RequestState
 from sdjax.metrics import Metric
 from sdjax.outputs import RequestOutput, SpecStats
@@ -116,7 +116,10 @@ class AsyncLLM:
     # The calls of `LLMEngine`, which run between steps.
 
     async def sleep(self, level: int | None = 1, mode: str = "abort") -> None:
-        await self._call(lambda: self.llm_engine.sleep(level, mode))
+        check_level(level)
+        check_mode(mode)
+        asleep = self._thread.send(lambda: self.llm_engine.sleep(level, mode), after_requests=mode == "wait")
+        await asyncio.wrap_future(asleep)
 
     async def sleep_if_idle(self) -> bool:
         return await self._call(self.llm_engine.sleep_if_idle)

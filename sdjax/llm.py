@@ -204,8 +204,8 @@ class LLM:
         with self._aborting_at_exit(inbox):
             while True:
                 room = 2 * self.llm_engine.info.max_num_seqs - len(running)
-                if self.llm_engine.is_keeping_requests() and running:
-                    room = 0
+                if inbox.changed or (running and self.llm_engine.is_keeping_requests()):
+                    room = 0  # The engine may be asleep, and what has finished is yielded first.
                 for index, (prompt, params) in itertools.islice(waiting, room):
                     request = self._prepare(prompt, params, inbox)
                     self.llm_engine.submit([request])

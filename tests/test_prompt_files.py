@@ -55,9 +55,10 @@ def test_a_tables_other_columns_are_kept_and_a_row_is_placed_where_it_starts(tmp
     assert [record.place.rpartition(" ")[2] for record in records] == ["2", "3", "4", "6"]
 
 
-@pytest.mark.parametrize(
-    "first", ["[INST] Hi [/INST]", "Prompt, then answer", "{braces} stay", '["Hi" she said]', "[1, 2]", "text", '"Hi"']
-)
+LOOKALIKES = ["[INST] Hi [/INST]", "Prompt, then answer", "{braces} stay", '["Hi" she said]', "[1, 2]", "text", '"Hi"']
+
+
+@pytest.mark.parametrize("first", [*LOOKALIKES, '["b", "a"] sorted is', 'sep=" " means'])
 def test_text_that_only_resembles_another_format_stays_text(first, tmp_path):
     assert [record.prompt for record in read(tmp_path, "p", f"{first}\n\nb, c\n")] == [first, "b, c"]
 
@@ -84,6 +85,14 @@ def test_text_that_only_resembles_another_format_stays_text(first, tmp_path):
 def test_what_is_ambiguous_or_broken_is_named(name, text, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, name, text)
+
+
+def test_a_column_of_sentences_needs_no_header(tmp_path):
+    text = 'Tell me a joke, please\r\n"Say ""yes"",\r\nor no"\r\nHi\r\n'
+    prompts = ["Tell me a joke, please", 'Say "yes",\nor no', "Hi"]
+    assert [record.prompt for record in read(tmp_path, "p.csv", text)] == prompts
+    with pytest.raises(ValueError, match="must name a column"):
+        read(tmp_path, "p.csv", "1,Tell me a joke\n2,Tell me another\n")
 
 
 def test_only_json_lines_may_be_of_any_size(tmp_path, monkeypatch):

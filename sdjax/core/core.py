@@ -127,11 +127,12 @@ class EngineCore:
 
     def load(self) -> CoreLoad:
         scheduler = self.scheduler
+        earlier_preemptions = self._set_aside[1].num_preemptions if self._set_aside else 0
         return CoreLoad(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_cache_usage=1 - scheduler.allocator.num_free / scheduler.allocator.num_pages,
-            preemptions=scheduler.num_preemptions,
+            preemptions=scheduler.num_preemptions + earlier_preemptions,
             programs=len(self.runner.compiler),
         )
 
@@ -144,7 +145,7 @@ class EngineCore:
         if recompute_running:
             self._in_flight = None
             self.scheduler.preempt_all()
-        self.scheduler.allocator.forget_all()
+        self.scheduler.forget_prefixes()
 
     def reset_draft_history(self) -> None:
         self.runner.forget()

@@ -3,11 +3,22 @@
 import collections
 import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from sdjax.core.messages import Finish, NewSequence, SequenceUpdate, Start, TokenLogprobs
 from sdjax.frontend.tracer import Tracer
 from sdjax.outputs import CompletionOutput
 from sdjax.text.detokenizer import Detokenizer, Vocabulary
+
+
+class _Extent(NamedTuple):
+    """How far an output reaches."""
+
+    tokens: int = 0
+    characters: int = 0
+    traced_steps: int = 0
+    cumulative_logprob: float = 0.0
+    finished: bool = False
 
 
 class Choice:
@@ -26,18 +37,14 @@ class Choice:
         self._params = sequence.params
         self._vocabulary = vocabulary if self._params.detokenize else None
         self._logprobs: list[TokenLogprobs] = []
-        self._cumulative_logprob = 0.0
         self._tracer = None
         if self._params.trace:
             self._tracer = Tracer(proposers, self._vocabulary, sequence.prompt, self._params)
         self._detokenizer: Detokenizer | None = None
         self._decoded_tokens = 0
-
-        # This much has been handed out.
-        self._given_tokens = 0
-        self._given_characters = 0
-        self._given_steps = 0
-        self._given_finish = False
+        self._final_text: str | None = None
+        self._given = _Extent()  # The caller has had this much.
+        self._made = self._given  # The last output that was made holds this much.
 
     def apply(self, update: SequenceUpdate, now: float) -> None:
         if self.start is None:
@@ -50,10 +57,17 @@ class Choice:
             self._logprobs[len(self.tokens) :] = update.logprobs
         if self._tracer and update.draft and update.tokens:
             self._tracer.record(update.draft, update.tokens, len(self.tokens), update.finish is not None)
+        if update.nodes:
+            self.accepted_depths[update.accepted] += 1
         self.last_token_time = now
         # No call stands between these two, so an interrupt cannot part a stopping token from its finish.
         self.tokens += update.tokens
         self.finish = update.finish
+
+    def retire(self, now: float) -> None:
+        """One that has not finished by itself has been aborted."""
+        self.finish = self.finish or Finish("abort")
+        self.finished_time = now
 
     def resumed(self) -> NewSequence:
         """Returns the sequence with which a core goes on from here."""
@@ -62,51 +76,67 @@ class Choice:
 
     @property
     def has_news(self) -> bool:
-        return len(self.tokens) > self._given_tokens or (self.finish is not None and not self._given_finish)
+        return len(self.tokens) > self._given.tokens or (self.finish is not None and not self._given.finished)
 
-    def take_output(self, only_new: bool) -> CompletionOutput:
+    def make_output(self, only_new: bool) -> CompletionOutput:
+        """Until `note_given`, what it holds still counts as new."""
+        given = self._given
         text = self._text()
-        first = self._given_tokens if only_new else 0
+        first = given.tokens if only_new else 0
         output = CompletionOutput(
-            self.sequence.choice, text[self._given_characters :] if only_new else text, self.tokens[first:]
+            self.sequence.choice, text[given.characters :] if only_new else text, self.tokens[first:]
         )
+        cumulative_logprob = given.cumulative_logprob
         if self._params.logprobs is not None:
-            for place in range(self._given_tokens, len(self.tokens)):
-                self._cumulative_logprob += self._logprobs[place][self.tokens[place]].logprob
+            for place in range(given.tokens, len(self.tokens)):
+                cumulative_logprob += self._logprobs[place][self.tokens[place]].logprob
             output.logprobs = self._logprobs[first : len(self.tokens)]
-            output.cumulative_logprob = self._cumulative_logprob
+            output.cumulative_logprob = cumulative_logprob
+        traced_steps = 0
         if self._tracer:
-            output.trace = self._tracer.since(self._given_steps if only_new else 0)
-            self._given_steps = len(self._tracer.steps)
+            output.trace = self._tracer.since(given.traced_steps if only_new else 0)
+            traced_steps = len(self._tracer.steps)
         if self.finish:
             output.finish_reason = self.finish.reason
             output.stop_reason = self.finish.stop_reason
-            self._given_finish = True
-        self._given_tokens = len(self.tokens)
-        self._given_characters = len(text)
+        self._made = _Extent(len(self.tokens), len(text), traced_steps, cumulative_logprob, self.finish is not None)
         return output
+
+    def note_given(self) -> None:
+        self._given = self._made
 
     def _text(self) -> str:
         """Returns all of it once the choice has finished. Until then, it returns the part that cannot change."""
         if self._vocabulary is None:
             return ""
-        if self.finish and self.finish.text is not None:
-            return self.finish.text
-        if self._detokenizer is None:
-            self._detokenizer = Detokenizer(self._vocabulary, self.sequence.prompt, self._params)
         shows_stops = self._params.include_stop_str_in_output
-        if not self._given_finish:
-            end = len(self.tokens)
-            if self.finish and self.finish.reason == "stop" and not shows_stops:
-                end -= 1
-            self._detokenizer.add(self.tokens[self._decoded_tokens : end], last=self.finish is not None)
-            self._decoded_tokens = end
+        if self.finish:
+            if self._final_text is None:
+                self._final_text = self.finish.text
+            if self._final_text is None:
+                hides_last = self.finish.reason == "stop" and not shows_stops
+                end = len(self.tokens) - 1 if hides_last else len(self.tokens)
+                self._final_text = self._decode(self._vocabulary, end)
+            return self._final_text
 
-        text = self._detokenizer.text
-        if self.finish or not self._params.stop or shows_stops:
+        text = self._decode(self._vocabulary, len(self.tokens))
+        if not self._params.stop or shows_stops:
             return text
         could_begin_a_stop = max(map(len, self._params.stop)) - 1
         return text[: max(0, len(text) - could_begin_a_stop)]
+
+    def _decode(self, vocabulary: Vocabulary, end: int) -> str:
+        """The detokenizer is taken out while it works, so after an interrupt a new one starts from the beginning."""
+        detokenizer = self._detokenizer
+        self._detokenizer = None
+        if detokenizer is None:
+            detokenizer = Detokenizer(vocabulary, self.sequence.prompt, self._params)
+            self._decoded_tokens = 0
+        detokenizer.add(self.tokens[self._decoded_tokens : end], last=self.finish is not None)
+        self._decoded_tokens = end
+        if not self.finish:
+            self._detokenizer = detokenizer
+        return detokenizer.text
 
     def _spell(self, entries: list[TokenLogprobs] | list[TokenLogprobs | None]) -> None:
         if self._vocabulary:

@@ -7,12 +7,14 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from sdjax.errors import EngineDeadError, EngineNotReadyError
-from sdjax.frontend.llm_engine import LLMEngine
+from sdjax.core.messages import PARTS
+from sdjax.errors import EngineAsleepError, EngineDeadError, EngineNotReadyError
+from sdjax.frontend.llm_engine import SHUT_DOWN, LLMEngine
 from sdjax.frontend.outputs import Inbox, RequestState
 from sdjax.outputs import RequestOutput
+from sdjax.sampling_params import RequestOutputKind
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class OutputStream:
         self.unfinished = len(requests)  # The consumer has not had the last output of this many.
         self.loop = asyncio.get_running_loop()
         self._outputs: Placed = []
+        self._cumulative: dict[int, int] = {}  # By place, this is where such a request's output stands in that list.
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -40,15 +43,26 @@ class OutputStream:
             raise self._failure
         self._changed.clear()
         outputs, self._outputs = self._outputs, []
+        self._cumulative.clear()
         self.unfinished -= sum(output.finished for _, output in outputs)
         return outputs
 
     def put(self, place: int, output: RequestOutput | Exception) -> None:
         if isinstance(output, Exception):
             self._failure = output
+        elif place in self._cumulative:  # It holds all that the unread one does.
+            self._outputs[self._cumulative[place]] = place, output
         else:
+            if self.requests[place].kind is RequestOutputKind.CUMULATIVE:
+                self._cumulative[place] = len(self._outputs)
             self._outputs.append((place, output))
         self._changed.set()
+
+
+class _Command(NamedTuple):
+    run: Callable[[], Any]
+    future: concurrent.futures.Future[Any]
+    after_requests: bool = False
 
 
 class EngineThread:
@@ -63,32 +77,36 @@ class EngineThread:
         self._streams: dict[RequestState, tuple[OutputStream, int]] = {}  # These requests have outputs to come.
         self._held: dict[RequestState, None] = {}  # These came during a pause, and are not in the engine yet.
         self._when_drained: list[concurrent.futures.Future[None]] = []
-        self._commands: queue.SimpleQueue[tuple[Callable[[], Any], concurrent.futures.Future[Any]]] = (
-            queue.SimpleQueue()
-        )
+        self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
+        self._after_requests: list[_Command] = []
         self._sending = threading.Lock()  # No command is queued after the thread has failed the last.
         self._thread = threading.Thread(target=self._run, name="sdjax-engine", daemon=True)
         self._thread.start()
 
-    def send(self, command: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-        """An exception from the command goes to the future. Only a failed step ends the thread."""
+    def send(self, command: Callable[[], Any], after_requests: bool = False) -> concurrent.futures.Future[Any]:
+        """An exception from the command goes to the future. Only a failed step ends the thread.
+
+        With `after_requests`, as for a sleep, it runs when the requests have ended. New ones are refused meanwhile.
+        """
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         with self._sending:
             if self.failure:
                 future.set_exception(EngineDeadError(self.failure))
             else:
-                self._commands.put((command, future))
+                self._commands.put(_Command(command, future, after_requests))
         return future
 
     def stop(self, wait: bool) -> None:
         """Any thread may call it. Unfinished requests are aborted."""
-        self._commands.put((self._stop, concurrent.futures.Future()))  # A finalizer must take no lock.
+        self._commands.put(_Command(self._stop, concurrent.futures.Future()))  # A finalizer must take no lock.
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def add(self, stream: OutputStream) -> None:
         if self.paused:
             self._held.update(dict.fromkeys(stream.requests))
+        elif self._after_requests:
+            raise EngineAsleepError(tuple(sorted(PARTS)))
         else:
             self._engine.submit(stream.requests)
         for place, request in enumerate(stream.requests):
@@ -124,7 +142,12 @@ class EngineThread:
         try:
             while not self.failure:
                 self._obey()
+                is_shut_down = self._engine.is_shut_down()
                 self._deliver(self._step() if self._can_step() else self._engine.take(self.inbox))
+                if is_shut_down:
+                    self.failure = self.failure or SHUT_DOWN
+                while self._after_requests and not self._can_step():
+                    self._execute(self._after_requests.pop(0))
                 if self._when_drained and (not self.paused or self._frozen or not self.inbox.unfinished):
                     _settle(self._when_drained, None)
         except BaseException as error:
@@ -143,14 +166,20 @@ class EngineThread:
                 commands = [self._commands.get(timeout=_POLL if self._streams else None)]
             except queue.Empty:
                 return
-        for command, future in commands:
-            if self.failure:
-                _settle([future], EngineDeadError(self.failure))
-            elif future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(command())
-                except Exception as error:
-                    future.set_exception(error)
+        for command in commands:
+            if command.after_requests:
+                self._after_requests.append(command)
+            else:
+                self._execute(command)
+
+    def _execute(self, command: _Command) -> None:
+        if self.failure:
+            _settle([command.future], EngineDeadError(self.failure))
+        elif command.future.set_running_or_notify_cancel():
+            try:
+                command.future.set_result(command.run())
+            except Exception as error:
+                command.future.set_exception(error)
 
     def _step(self) -> list[tuple[RequestState, RequestOutput | Exception]]:
         try:
@@ -181,8 +210,9 @@ class EngineThread:
         error = EngineDeadError(self.failure)
         self._deliver([(request, error) for request in self._streams])
         _settle(self._when_drained, error)
+        _settle([command.future for command in self._after_requests], error)
         with self._sending:
-            _settle([self._commands.get()[1] for _ in range(self._commands.qsize())], error)
+            _settle([self._commands.get().future for _ in range(self._commands.qsize())], error)
         self._engine.abort(self.inbox.unfinished)
 
 

@@ -68,7 +68,8 @@ class LLMEngine:
         self._lock = YieldingLock()  # It is held for one step at a time, so several threads' requests share steps.
         self._inbox = Inbox()  # This one is for `add_request` and `step`.
         self._by_id: dict[str, list[RequestState]] = {}
-        self._kept_by: int | None = None  # This thread has put the engine to sleep with its requests kept.
+        self._kept_by: threading.Thread | None = None  # It has put the engine to sleep with its requests kept.
+        self._drafter_is_aside = False
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -107,11 +108,13 @@ class LLMEngine:
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """No output follows for these requests. An id that is unknown or has finished is ignored."""
         ids = check_request_ids(request_ids)
-        with self._lock:
+
+        def abort() -> None:
             requests = [request for one in ids for request in self._by_id.pop(one, [])]
-            self.abort(requests)
-            for request in requests:
-                self._inbox.changed.pop(request, None)
+            self._abort(requests)
+            self._inbox.discard(requests)
+
+        self._lock.run_after_current_work(abort)
 
     def get_num_unfinished_requests(self) -> int:
         """Counts those of every caller. One of `add_request` counts until `step` has returned its last output."""
@@ -150,7 +153,7 @@ class LLMEngine:
             if inbox.changed or not self._requests.unfinished:
                 return inbox.take()
             # The thread that put the engine to sleep would wait for itself, so it gets an error.
-            if self._kept_by == threading.get_ident() or not self.is_keeping_requests():
+            if not self.is_keeping_requests() or self._kept_by is threading.current_thread():
                 self._step(inbox.shows_compiling)
                 return inbox.take()
         time.sleep(_POLL)
@@ -163,9 +166,7 @@ class LLMEngine:
 
     def abort(self, requests: Iterable[RequestState]) -> None:
         """Each that has not finished gets a last output, whose finish reason is "abort"."""
-        with self._lock:
-            if self._live:
-                self._requests.abort(requests)
+        self._lock.run_after_current_work(lambda: self._abort(requests))
 
     # Sleep and weights.
 
@@ -174,22 +175,23 @@ class LLMEngine:
 
         Unfinished requests are aborted, or with mode="wait" finished first, or with "keep" go on after waking.
         """
-        if isinstance(level, bool) or level not in (None, 1, 2):
-            raise ValueError(f"sleep level must be 1 or 2, not {level!r}")
+        check_level(level)
         check_mode(mode)
         with self._lock:
+            if self._drafter_is_aside:
+                raise RuntimeError("the engine cannot sleep within without_drafter()")
             if mode == "abort":
                 self._requests.abort(self._requests.unfinished)
             while mode == "wait" and self._requests.unfinished:
                 self._step(show_compiling=False)
-            self._kept_by = threading.get_ident() if mode == "keep" else None
-            with self._requests:
+            self._kept_by = threading.current_thread() if mode == "keep" else None
+            with self._requests.changing_core():
                 self._core.sleep(level or 1)
 
     def sleep_if_idle(self) -> bool:
         """Sleeps at level 1, unless it is asleep already or any caller has a request. Returns whether it did."""
         with self._lock:
-            is_idle = not self.is_sleeping() and not self._requests.unfinished
+            is_idle = not (self.is_sleeping() or self._requests.unfinished or self._drafter_is_aside)
             if is_idle:
                 self.sleep()
             return is_idle
@@ -198,7 +200,7 @@ class LLMEngine:
         """Wakes "weights", "kv_cache" or, by default, both."""
         if tags is not None and (not isinstance(tags, list | tuple | set) or any(tag not in PARTS for tag in tags)):
             raise ValueError(f"tags must be a list of {' and '.join(map(repr, PARTS))}, not {tags!r}")
-        with self._lock, self._requests:
+        with self._lock, self._requests.changing_core():
             self._core.wake_up(PARTS if tags is None else tags)
 
     def is_sleeping(self) -> bool:
@@ -221,7 +223,7 @@ class LLMEngine:
         """Copies JAX or NumPy arrays, named and laid out as in Hugging Face's checkpoint, into target or drafter."""
         with self._lock:
             if tensors := self._core.check_weights(weights, draft):
-                with self._requests:
+                with self._requests.changing_core():
                     self._core.update_weights(tensors, draft)
 
     def collective_rpc(
@@ -237,7 +239,7 @@ class LLMEngine:
                 f"collective_rpc({method!r}, ...) is not supported, only collective_rpc('reload_weights') with no "
                 "further arguments; to set weights, call update_weights"
             )
-        with self._lock, self._requests:
+        with self._lock, self._requests.changing_core():
             self._core.reload_weights()
         return [None]
 
@@ -247,7 +249,7 @@ class LLMEngine:
         """Compiles every program that later requests can need. Returns how many the engine then has."""
         with self._lock:
             self.check_ready()
-            with self._requests:
+            with self._requests.changing_core():
                 self._core.warmup(use_tqdm)
             return self._core.load().programs
 
@@ -255,13 +257,13 @@ class LLMEngine:
         """With `reset_running_requests`, those are recomputed too. They keep their tokens."""
         check_switched_off(unsupported, vllm.OFF_IN_RESET, "argument")
         recompute = check_bool("reset_running_requests", reset_running_requests or False)
-        with self._lock, self._requests:
+        with self._lock, self._requests.changing_core():
             self._core.reset_prefix_cache(recompute)
         return True
 
     def reset_draft_history(self) -> None:
         """Empties what "auto", "suffix" and "recycle" have kept of earlier requests' text."""
-        with self._lock, self._requests:
+        with self._lock, self._requests.changing_core():
             self._core.reset_draft_history()
 
     def get_tokenizer(self) -> Any:
@@ -293,23 +295,26 @@ class LLMEngine:
         """Runs the step that needs the most memory, on no requests."""
         with self._lock:
             self.check_ready()
-            with self._requests:
+            with self._requests.changing_core():
                 self._core.rehearse_largest_step()
 
     @contextlib.contextmanager
     def without_drafter(self) -> Iterator[None]:
-        """Within the block, steps are those of an engine that has no drafter. It is the baseline for benchmarks."""
+        """Within the block, every caller's steps are those of an engine that has no drafter, as a baseline."""
         with self._lock:
             self.check_ready()
-            if self._requests.unfinished:
-                raise RuntimeError("the drafter can be set aside only while the engine has no requests")
-            try:
-                with self._requests:
-                    self._core.use_drafter(False)
-                yield
-            finally:
+            if self._requests.unfinished or self._drafter_is_aside:
+                raise RuntimeError("the drafter can be set aside only once, and while the engine has no requests")
+            self._drafter_is_aside = True
+        try:
+            with self._lock, self._requests.changing_core():
+                self._core.use_drafter(False)
+            yield
+        finally:
+            with self._lock:
+                self._drafter_is_aside = False
                 self._requests.abort(self._requests.unfinished)
-                with self._requests:
+                with self._requests.changing_core():
                     self._core.use_drafter(True)
 
     def shutdown(self) -> None:
@@ -338,6 +343,10 @@ class LLMEngine:
             raise EngineDeadError(SHUT_DOWN)
         return self._live
 
+    def _abort(self, requests: Iterable[RequestState]) -> None:
+        if self._live:
+            self._requests.abort(requests)
+
     def _forget_id(self, request: RequestState) -> None:
         with self._lock:
             if others := [other for other in self._by_id.pop(request.request_id, []) if other is not request]:
@@ -348,6 +357,11 @@ class LLMEngine:
         core.check_ready()
         self._kept_by = None
         requests.step(show_compiling)
+
+
+def check_level(level: Any) -> None:
+    if isinstance(level, bool) or level not in (None, 1, 2):
+        raise ValueError(f"sleep level must be 1 or 2, not {level!r}")
 
 
 def check_mode(mode: Any) -> None:

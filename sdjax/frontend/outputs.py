@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Iterable
 
 from sdjax.core.messages import TokenLogprobs
 from sdjax.frontend.choice import Choice, acceptance_counts
@@ -22,13 +23,21 @@ class Inbox:
         self.output_tokens = 0
 
     def take(self) -> list[tuple["RequestState", RequestOutput]]:
-        changed, self.changed = self.changed, {}
-        return [(request, request.take_output()) for request in changed]
+        """Decoding takes time, so nothing counts as given until every output has been made."""
+        outputs = [(request, request.make_output()) for request in self.changed]
+        for request in self.changed:
+            request.note_given()
+        self.changed = {}
+        return outputs
+
+    def discard(self, requests: Iterable["RequestState"]) -> None:
+        for request in requests:
+            self.changed.pop(request, None)
 
 
 @dataclasses.dataclass(eq=False)
 class RequestState:
-    """Only `LLMEngine` changes it. To a caller it is a handle."""
+    """It changes only under the engine's lock. To a caller it is a handle."""
 
     request_id: str
     prompt: Prompt
@@ -55,15 +64,13 @@ class RequestState:
         if self.finished:
             self.inbox.unfinished.pop(self, None)
 
-    def take_output(self) -> RequestOutput:
+    def make_output(self) -> RequestOutput:
         only_new = self.kind is RequestOutputKind.DELTA
-        outputs = [choice.take_output(only_new) for choice in self.choices if choice.has_news or not only_new]
+        outputs = [choice.make_output(only_new) for choice in self.choices if choice.has_news or not only_new]
         first = self.choices[0]
         prompt_logprobs: list[TokenLogprobs | None] | None = None
-        is_due = first.sequence.scores_prompt and (first.start or first.finish)
-        if is_due and not (only_new and self._gave_prompt_logprobs):
+        if self._has_prompt_logprobs() and not (only_new and self._gave_prompt_logprobs):
             prompt_logprobs = first.start.prompt_logprobs if first.start else [None]
-            self._gave_prompt_logprobs = True
         return RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt.text,
@@ -74,6 +81,15 @@ class RequestState:
             metrics=self._metrics(),
             num_cached_tokens=first.start.cached_tokens if first.start else 0,
         )
+
+    def note_given(self) -> None:
+        self._gave_prompt_logprobs = self._has_prompt_logprobs()
+        for choice in self.choices:
+            choice.note_given()
+
+    def _has_prompt_logprobs(self) -> bool:
+        first = self.choices[0]
+        return first.sequence.scores_prompt and (first.start or first.finish) is not None
 
     def _metrics(self) -> RequestMetrics:
         """Joins the first choice's start, the last one's end, and the acceptance counts of all."""

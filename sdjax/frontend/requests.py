@@ -1,9 +1,10 @@
 """The unfinished requests: what goes to the core for them, and what becomes of its updates."""
 
+import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from sdjax.core.messages import Core, Finish
+from sdjax.core.messages import Core
 from sdjax.frontend.choice import Choice
 from sdjax.frontend.outputs import RequestState
 from sdjax.frontend.statistics import Statistics
@@ -26,7 +27,7 @@ class RequestTable:
     def add(self, request: RequestState) -> None:
         if not self.unfinished:
             self._statistics.restart_log()
-        with self:
+        with self.changing_core():
             self.unfinished[request] = request.inbox.unfinished[request] = None
             for choice in request.choices:
                 self._owners[choice.sequence.id] = request
@@ -35,20 +36,21 @@ class RequestTable:
 
     def abort(self, requests: Iterable[RequestState]) -> None:
         """A request that was never added ends too."""
-        now = time.time()
-        ids = []
-        for request in [request for request in requests if not request.finished]:
-            for choice in request.choices:
-                if not choice.finished_time:
-                    ids.append(choice.sequence.id)
-                    choice.finish = choice.finish or Finish("abort")
-                    self._retire(request, choice, now)
-        if ids:
-            with self:
-                self._core.abort(ids)
+        unfinished = [request for request in requests if not request.finished]
+        if not unfinished:
+            return
+        with self.changing_core():
+            now = time.time()
+            ids = []
+            for request in unfinished:
+                for choice in request.choices:
+                    if not choice.finished_time:
+                        ids.append(choice.sequence.id)
+                        self._retire(request, choice, now)
+            self._core.abort(ids)
 
     def step(self, show_compiling: bool) -> None:
-        with self:
+        with self.changing_core():
             updates = self._core.step(show_compiling)
             now = time.time()
             choices = [self._choices[update.id] for update in updates]
@@ -67,14 +69,14 @@ class RequestTable:
                     self._retire(request, choice, now)
         self._statistics.log_if_due(self._core.load)
 
-    def __enter__(self) -> None:
+    @contextlib.contextmanager
+    def changing_core(self) -> Iterator[None]:
         """Encloses every call that changes the core. If one does not return, the next starts the core again."""
         if self._interrupted:
             self._restart()
         self._interrupted = True
-
-    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        self._interrupted = error is not None
+        yield
+        self._interrupted = False
 
     def _restart(self) -> None:
         """Sampling depends only on the seed and the position, so tokens that were lost come out the same again."""
@@ -86,7 +88,7 @@ class RequestTable:
                 self._core.add(choice.resumed())
 
     def _retire(self, request: RequestState, choice: Choice, now: float) -> None:
-        choice.finished_time = now
+        choice.retire(now)
         request.note_finish(choice)
         if request.finished:
             self.unfinished.pop(request, None)

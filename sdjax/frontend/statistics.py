@@ -69,14 +69,13 @@ class Statistics:
         spec.num_steps += sum([update.decoded for update in updates])
         if not self._depth:
             return
-        for choice, update in zip(choices, updates, strict=True):
+        for update in updates:
             if update.nodes:
                 spec.num_drafts += 1
                 spec.num_draft_tokens += update.nodes
                 spec.num_accepted_tokens += update.accepted
                 spec.num_emitted_tokens += update.emitted
                 self._accepted_depths[update.accepted] += 1
-                choice.accepted_depths[update.accepted] += 1
 
     def started(self, choice: Choice, arrival_time: float) -> None:
         assert choice.start and choice.first_token_time

@@ -1,4 +1,7 @@
-"""The classic rejection sampler (Leviathan et al. 2023; Chen et al. 2023). It keeps the distribution, not the text."""
+"""The classic rejection sampler (Leviathan et al. 2023; Chen et al. 2023). It keeps the distribution, not the text.
+
+It is an option. The default rule, which keeps the text, is `accept` in `spec/step.py`.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -8,7 +8,7 @@ import time
 from sdjax.async_llm import AsyncLLM
 from sdjax.errors import EngineDeadError
 from sdjax.frontend.engine_thread import OutputStream
-from sdjax.serve.errors import Refusal
+from sdjax.serve.errors import REFUSED, Refusal
 from sdjax.serve.options import ServeOptions
 
 logger = logging.getLogger(__name__)
@@ -43,8 +43,7 @@ class Admission:
                 await asyncio.sleep(min(_POLL, patience))
                 await self._sleep_if_idle_for(patience)
         except Exception as error:
-            logger.exception("The engine has died")
-            self._own_failure = f"the engine has died ({type(error).__name__}); see the log"
+            self._die(error)
         finally:
             self.ready.set()
 
@@ -88,12 +87,22 @@ class Admission:
 
     async def sleep(self, level: int, mode: str) -> None:
         async with self._sleep_lock:
-            await self._llm.sleep(level, mode)
+            try:
+                await self._llm.sleep(level, mode)
+            except REFUSED:
+                raise
+            except Exception as error:
+                self._die(error)
+                raise EngineDeadError(self.failure) from error
             self._slept_when_idle = False
 
     async def wake_up(self, tags: list[str] | None) -> None:
         async with self._sleep_lock:
             await self._wake(tags)
+
+    def _die(self, error: Exception) -> None:
+        logger.error("The engine has died", exc_info=error)
+        self._own_failure = f"the engine has died ({type(error).__name__}); see the log"
 
     async def _wake(self, tags: list[str] | None) -> None:
         """Another program may hold the memory for now, and waking can be tried again."""

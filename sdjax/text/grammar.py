@@ -1,10 +1,13 @@
 """Structured outputs through llguidance: following a request's text and draft in a compiled constraint."""
 
+import logging
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+
+logger = logging.getLogger(__name__)
 
 _Path = tuple[int, ...]
 
@@ -71,7 +74,10 @@ class GrammarMatcher:
         for node, path in sorted(enumerate(self._paths[: len(masks)]), key=lambda pair: pair[1]):  # depth first
             if path and not self._goes_on(reached.get(path[:-1]), path[-1]):
                 continue
-            self._grammar.fill(masks[node], self._seek(output, path))
+            matcher = self._seek(output, path)
+            self._grammar.fill(masks[node], matcher)
+            if not path and matcher.is_error():  # The lines after the first quote the text.
+                logger.error("A constraint cannot be followed any further: %s", matcher.get_error().partition("\n")[0])
             reached[path] = masks[node]
 
     def _goes_on(self, mask: np.ndarray | None, token: int) -> bool:

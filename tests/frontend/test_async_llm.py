@@ -65,7 +65,43 @@ async def test_requests_run_together_and_each_gets_its_kind_of_output(llm):
         return [output.outputs[0].text async for output in outputs]
 
     results = await asyncio.gather(*map(texts, ["abc", "de", "f"], RequestOutputKind))
-    assert results == [["ab", "abca", "abcab"], ["de", "de", "d"], ["fffff"]]
+    assert results[0][-1] == "abcab" and set(results[0]) <= {"ab", "abca", "abcab"}
+    assert results[1:] == [["de", "de", "d"], ["fffff"]]
+
+
+@in_a_loop
+async def test_a_slow_consumer_gets_only_the_latest_cumulative_output(llm):
+    outputs, steps = await begun(llm)
+    steps.release(2)
+    await until(lambda: not llm._thread._streams)
+    await llm.get_metrics()
+    assert [output.outputs[0].text async for output in outputs] == ["abcabc"]
+
+
+@in_a_loop
+async def test_requests_stream_and_can_be_aborted_while_a_sleep_waits_for_them(llm):
+    outputs, steps = await begun(llm)
+    sleeping = asyncio.create_task(llm.sleep(mode="wait"))
+    await until(lambda: llm._thread._after_requests)
+    steps.release()
+    assert (await anext(outputs)).outputs[0].text == "abca"
+    with pytest.raises(EngineAsleepError):
+        await ending(llm.generate("de", SIX, "late"))
+    assert not await llm.is_sleeping()
+    await llm.abort("r")
+    assert await ending(outputs) == ("abca", "abort")
+    await sleeping
+    assert await llm.is_sleeping()
+
+
+@in_a_loop
+async def test_a_held_request_fails_when_the_engines_owner_shuts_it_down(llm):
+    await llm.pause_generation()
+    held = asyncio.create_task(ending(llm.generate("abc", SIX, "r")))
+    await until(lambda: llm._thread._held)
+    llm.llm_engine.shutdown()
+    with pytest.raises(EngineDeadError):
+        await held
 
 
 @pytest.mark.parametrize("how", ["cancel", "close"])

@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import importlib
+import itertools
 import threading
 from unittest import mock
 
@@ -11,6 +12,9 @@ import pytest
 import sdjax
 from sdjax import EngineArgs, LLMEngine, RequestOutputKind, SamplingParams
 from sdjax.errors import EngineAsleepError, EngineDeadError
+from sdjax.frontend.lock import YieldingLock
+from sdjax.frontend.statistics import Statistics
+from sdjax.text.detokenizer import Detokenizer
 from tests.fake_core import fake_cores, fake_folder, fake_llm
 from tests.helpers import core_of, joined
 from tests.serving import eventually
@@ -231,3 +235,84 @@ def test_engine_args_from_a_command_line():
 )
 def test_vllms_import_paths(path, name):
     assert getattr(importlib.import_module(f"sdjax.{path}"), name) is getattr(sdjax, name)
+
+
+def test_a_stream_that_is_collected_within_a_step_is_aborted_after_it(llm):
+    core = core_of(llm)
+    streams = [llm.stream("de", SamplingParams(max_tokens=100))]
+    next(streams[0])
+    step = core.step
+
+    def dropping_the_stream(show_compiling):
+        updates = step(show_compiling)
+        streams.clear()
+        return updates
+
+    with mock.patch.object(core, "step", dropping_the_stream), mock.patch.object(core, "restart") as restart:
+        assert texts(llm.generate("abc", SamplingParams(max_tokens=5), use_tqdm=False)) == ["abcab"]
+    assert not restart.called and not core.sequences
+
+
+@pytest.mark.parametrize("kind", [DELTA, FINAL_ONLY])
+def test_an_interrupt_while_decoding_loses_and_repeats_no_text(engine, kind):
+    add, calls = Detokenizer.add, itertools.count()
+
+    def interrupted_once(self, *args, **kwargs):
+        add(self, *args, **kwargs)
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+
+    for name in ("abc", "def"):
+        engine.add_request(name, name, SamplingParams(max_tokens=2, output_kind=kind))
+    with mock.patch.object(Detokenizer, "add", interrupted_once), pytest.raises(KeyboardInterrupt):
+        engine.step()
+    assert texts(drain(engine)) == ["ab", "de"]
+
+
+def test_an_interrupt_within_an_abort_harms_no_later_call(llm, engine):
+    engine.add_request("r", "de", SamplingParams(max_tokens=100))
+    with mock.patch.object(Statistics, "finished", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        engine.abort_request("r")
+    assert texts(llm.generate("abc", SamplingParams(max_tokens=5), use_tqdm=False)) == ["abcab"]
+
+
+def test_the_lock_waits_for_another_thread_only_when_it_is_really_freed():
+    lock = YieldingLock()
+    with mock.patch.object(lock, "_let_another_in") as let_in, lock:
+        lock._waiting.add(0)
+        with lock:
+            pass
+        assert not let_in.called
+    assert let_in.call_count == 1
+
+
+def test_a_sleep_keeps_requests_for_a_thread_that_starts_after_the_sleepers_end(llm):
+    stream = llm.stream("abc", SamplingParams(max_tokens=4))
+    next(stream)
+    sleeper = threading.Thread(target=llm.sleep, args=(1, "keep"))
+    sleeper.start()
+    sleeper.join()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        rest = pool.submit(list, stream)
+        assert not concurrent.futures.wait([rest], 0.05).done
+        llm.wake_up()
+        assert texts(rest.result(60)) == ["ca"]
+
+
+def test_as_completed_yields_what_a_sleep_has_finished_before_it_raises(llm):
+    results = llm.as_completed(["a"] * 20, [SamplingParams(max_tokens=2 + 2 * place) for place in range(20)])
+    assert next(results)[0] == 0
+    llm.sleep(mode="wait")
+    assert [next(results)[0] for _ in range(7)] == list(range(1, 8))
+    with pytest.raises(EngineAsleepError):
+        next(results)
+
+
+def test_while_the_drafter_is_aside_other_threads_run_and_sleep_is_refused(llm, engine):
+    core_of(llm).use_drafter = mock.Mock()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, engine.without_drafter():
+        assert texts(pool.submit(llm.generate, "abc", SamplingParams(max_tokens=2), False).result(60)) == ["ab"]
+        with pytest.raises(RuntimeError, match="without_drafter"):
+            llm.sleep()
+    llm.sleep()
+    assert core_of(llm).use_drafter.call_args_list == [mock.call(False), mock.call(True)]

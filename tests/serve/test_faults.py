@@ -184,6 +184,14 @@ def test_sleep_ends_streams_refuses_requests_and_forgets_prefixes(server):
     assert (after.choices[0].text, after.usage.prompt_tokens_details.cached_tokens) == (before.choices[0].text, 0)
 
 
+def test_a_failed_sleep_is_a_503_and_health_tells(serve):
+    server = serve()
+    with mock.patch.object(core_of(served_llm()), "sleep", side_effect=MemoryError):
+        status, body = ask(server, "/sleep")[:2]
+    assert status == 503 and "MemoryError" in body["error"]["message"]
+    assert ask(server, "/health", method="GET")[0] == 503
+
+
 def test_an_idle_server_sleeps_and_the_next_request_wakes_it(serve):
     server, body = serve(sleep_after_idle=0.1), {"prompt": "a", "temperature": 0}
     before = ask(server, "/v1/completions", body)[1]["choices"]

@@ -35,7 +35,7 @@ def feed(tokenizer, prompt, output, rng, **values):
             core.add(choice.resumed())
         core.stride = rng.randint(1, 6)
         choice.apply(*core.step(False), 1.0)
-        result = choice.take_output(only_new=False)
+        result = choice.make_output(only_new=False)
         texts.append(result.text)
     assert all(texts[-1].startswith(text) for text in texts)
     return result, texts

@@ -2,9 +2,11 @@ import subprocess
 import sys
 import weakref
 
+import numpy as np
 import pytest
 
 from sdjax import StructuredOutputsParams
+from sdjax.text.grammar import GrammarMatcher
 from sdjax.text.grammar_compiler import GrammarCompiler, Source
 from tests.tokenizer_kinds import KINDS, tokenizer_of
 
@@ -58,3 +60,12 @@ GrammarCompiler(tokenizer, len(tokenizer), [tokenizer.eos_token_id]).submit(Sour
 begun.wait()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_the_log_says_when_a_grammar_is_too_ambiguous_to_follow(compiled, caplog):
+    tokenizer = tokenizer_of(next(iter(KINDS)))
+    matcher = GrammarMatcher(compiled(grammar="start: e\ne: e e | e e e | /[a-z]/"))
+    masks = np.ones((1, -(-len(tokenizer) // 32)), np.uint32)
+    matcher.fill(masks, [tokenizer.convert_tokens_to_ids("a")] * 2000)
+    assert not masks.any()
+    assert "cannot be followed any further" in caplog.text and "aaa" not in caplog.text

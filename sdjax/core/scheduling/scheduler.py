@@ -61,6 +61,9 @@ class Scheduler:
         while self.running:
             self._preempt_latest()
 
+    def forget_prefixes(self) -> None:
+        self.allocator.forget_all()
+
     def schedule(self, step_in_flight: bool, held: Collection[int] = ()) -> Plan | None:
         """Returns None if there is nothing to do, or nothing until the step in flight has been read.
 
