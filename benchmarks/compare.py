@@ -19,7 +19,7 @@ from llama_cpp_peer import llama_server
 
 from sdjax import LLM, SamplingParams, bench, plot
 from sdjax.bench.machine import measure_machine
-from sdjax.bench.speed import step_bytes, tokenize
+from sdjax.bench.speed import tokenize
 from sdjax.ops.native import thread_count
 
 
@@ -99,7 +99,7 @@ def main() -> None:
             prompts = tokenize(first, bench.read_prompts(file, args.limit and -(-args.limit // size) * size))
             params = SamplingParams(temperature=temperature, max_tokens=args.max_tokens)
             report = bench.compare(own_contenders(engines, params, args.twice) | peers, prompts, size)
-            report.step_bytes, report.machine = step_bytes(first), machine
+            report.step_bytes, report.machine = first.llm_engine.info.step_bytes, machine
             print(f"\n{file or 'Own prompts'}, temperature {temperature:g}, batch size {size}\n\n{report}", flush=True)
             base, *others = (report.summary(name).tokens_per_second for name in report.timings)
             for name, speed in zip(list(report.timings)[1:], others, strict=True):

@@ -169,6 +169,8 @@ class Checkpoint:
             return True
         if not isinstance(error, errors.LocalEntryNotFoundError):
             return False
+        if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+            return True  # A mirror says so without the hub's own error code.
         if not isinstance(error.__cause__, errors.HfHubHTTPError | errors.FileMetadataError):
             return True
         # The hub answered with an error. It may have said on an earlier day that there is no such file.

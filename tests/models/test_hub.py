@@ -24,7 +24,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         body = json.dumps(FILES[name]).encode()
         self.send_response(status)
         headers = {"X-Repo-Commit": "a" * 40, "ETag": name.replace(".", ""), "Content-Length": len(body)}
-        for key, value in (headers | ({"X-Error-Code": "EntryNotFound"} if status == 404 else {})).items():
+        for key, value in (headers | (self.server.not_found if status == 404 else {})).items():
             self.send_header(key, value)
         self.end_headers()
         return body
@@ -39,6 +39,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.not_found = {"X-Error-Code": "EntryNotFound"}
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -63,6 +64,11 @@ def test_an_error_of_the_hub_does_not_cost_the_generation_config(hub, status):
 def test_a_file_that_the_hub_lacks_stays_absent_when_the_hub_fails(hub):
     for hub.status in (404, 503):
         assert Checkpoint("some/model").eos_ids() == {1}
+
+
+def test_a_mirrors_plain_404_means_absent(hub):
+    hub.status, hub.not_found = 404, {}
+    assert Checkpoint("some/model").eos_ids() == {1}
 
 
 def test_offline_the_cache_answers(hub, monkeypatch):
