@@ -10,7 +10,7 @@ from sdjax._checks import check_bool, check_fields, check_float, check_int, chec
 
 _LOOKUPS = ("ngram", "suffix", "recycle")
 # Named here, so that a mistyped one is refused before anything is fetched.
-_METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash")
+_METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "mtp")
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
 _MAX_DEVICES = 1024

@@ -31,11 +31,39 @@ sys.modules["torch"] = None
 psutil.virtual_memory = lambda memory=psutil.virtual_memory(): memory._replace(available=2**31)
 """
 
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 0.7}
+_GEMMA = {
+    **{"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24, "final_logit_softcapping": 4.0},
+    **{"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "tie_word_embeddings": False},
+}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 24},
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 32},
+    "qwen3_moe": {
+        **{"head_dim": 32, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+        **{"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
+    },
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40},
+    "gemma4": _GEMMA | {"model_type": "gemma4_text", "attention_k_eq_v": True, "hidden_size_per_layer_input": 0},
+    "gemma4_moe": _GEMMA
+    | {"model_type": "gemma4_text", "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40},
+    "gemma4_e": _GEMMA
+    | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 256}
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"layer_types": 2 * _GEMMA["layer_types"]},
+    "gemma4_unified": _GEMMA | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True},
+    "muse_glimmer": {"model_type": "muse_glimmer_text", "head_dim": 32, "sliding_window": 24, "output_multiplier": 0.8},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
+}
+# A test writes these as the text model of a wrapper, with this small a tower beside it.
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+WRAPPERS = {
+    "muse_glimmer": {"vision_config": _TOWER, "out_hidden_size": 16, "projector_hidden_size": 16},
+    "gemma4_e": {"model_type": "gemma4", "vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8}},
 }
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="sdjax-tests-")
@@ -52,15 +80,28 @@ def _tiny(family, seed, noise, overrides):
     sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 512}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     no_ids = {"bos_token_id": None, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **sizes | no_ids | FAMILIES[family] | json.loads(overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    fields = {"model_type": family} | sizes | no_ids | FAMILIES[family] | json.loads(overrides)
+    if family in WRAPPERS:
+        fields = {"model_type": family, "text_config": fields, **WRAPPERS[family]}
+        fields["tie_word_embeddings"] = fields["text_config"].get("tie_word_embeddings", False)
+    config = transformers.AutoConfig.for_model(**fields)
+    return saved_with_random_weights(_auto_class(config).from_config(config), seed, noise)
+
+
+def saved_with_random_weights(model, seed=0, noise=0.0):
     own, disturbance = np.random.default_rng(seed), np.random.default_rng(99)
-    for name, weight in model.named_parameters():
+    scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+    for name, weight in [*model.named_parameters(), *scalars]:
         values = 0.15 * (own.normal(size=weight.shape) + noise * disturbance.normal(size=weight.shape))
-        weight.data = torch.tensor(values + ("norm" in name), dtype=torch.float32)
+        weight.data = torch.tensor(values + ("norm" in name or "scal" in name), dtype=torch.float32)
     folder = tempfile.mkdtemp(dir=_FOLDER.name)
     model.save_pretrained(folder)
     return folder
+
+
+def _auto_class(config):
+    is_wrapper = hasattr(config, "text_config")
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
 
 
 def copy_of(folder, destination, **config_changes):
@@ -100,7 +141,8 @@ def shallow_smol():
 
 @functools.cache
 def reference_model(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+    auto = _auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
 
 
 def reference_logits(folder, tokens, dtype=torch.float32):
@@ -240,6 +282,7 @@ def assert_idle(llm):
     assert not scheduler.sequences
     assert not scheduler.running
     assert scheduler.allocator.num_free == scheduler.allocator.num_pages
+    assert not scheduler.windows or scheduler.windows.num_free == scheduler.windows.num_pages
 
 
 def quick_among(values, *chosen):

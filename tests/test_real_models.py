@@ -1,11 +1,14 @@
 """Faults that users have met in other engines, on real text. Each result is compared with plain decoding's."""
 
 import dataclasses
+import os
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
-from sdjax import SamplingParams
+from sdjax import LLM, SamplingParams
 from sdjax.bench import read_prompts
 from tests.helpers import (
     SMOL,
@@ -121,3 +124,24 @@ def test_in_16_bits_text_differs_only_from_a_near_tie_on(dtype):
                 assert entry[theirs].logprob - entry[ours].logprob < 0.15
                 break
     assert llm.spec_stats().draft_acceptance_rate > 0.9
+
+
+LARGE = pytest.mark.skipif(not os.environ.get("SDJAX_TEST_LARGE"), reason="needs 15 GB; set SDJAX_TEST_LARGE=1")
+
+
+@pytest.mark.parametrize(
+    "name", ["ibm-granite/granite-3.1-1b-a400m-instruct", pytest.param("HuggingFaceTB/SmolLM3-3B", marks=LARGE)]
+)
+def test_published_weights_in_16_bits_give_transformers_greedy_text_with_auto(name):
+    """transformers reads each text once, in float32. Every token must be its first choice, or nearly tie with that."""
+    chats = [[{"role": "user", "content": text}] for text in ("Why is the sky blue?", f"Repeat exactly: {COUNT}")]
+    with LLM(name, speculative_config="auto", max_model_len=512, max_num_seqs=1, max_num_batched_tokens=16) as llm:
+        results = llm.chat(chats, greedy(32), use_tqdm=False, chat_template_kwargs={"enable_thinking": False})
+        assert llm.spec_stats().num_accepted_tokens
+    model, shortfalls = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), []
+    for result in results:
+        tokens = result.outputs[0].token_ids
+        with torch.no_grad():
+            logits = model(torch.tensor([result.prompt_token_ids + tokens[:-1]])).logits[0, -len(tokens) :].numpy()
+        shortfalls += (logits.max(1) - logits[np.arange(len(tokens)), tokens]).tolist()
+    assert len(shortfalls) > 40 and max(shortfalls) < 0.15 and np.count_nonzero(shortfalls) <= 2

@@ -11,13 +11,14 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, SingleDevi
 
 from sdjax.bench.absent import AbsentEngine
 from sdjax.bench.shapes import folder_for
-from sdjax.cache.allocator import pages_for
 from sdjax.config import Options
 from sdjax.core.build import Blueprint
 from sdjax.core.device.sizing import Sizing, size_engine
 from sdjax.core.scheduling.buckets import Shape
 from sdjax.models import Checkpoint
+from sdjax.models.checkpoint import with_stated_target
 from sdjax.models.tensors import SHAPES_ONLY, check_load_format
+from sdjax.models.traffic import weights_read
 from sdjax.ops import allocator
 from sdjax.ops.backend import AXIS, WHOLE, Backend, choose_backend
 from sdjax.ops.cards import Card, absent_devices
@@ -71,9 +72,9 @@ class Estimate:
             "problem": sizing.problem,
             "weight_bytes": sizing.weight_bytes,
             "reserved_bytes": sizing.step_bytes,
-            "kv_cache_bytes": limits.num_pages * sizing.page_bytes,
+            "kv_cache_bytes": sizing.pool_bytes,
             "kv_cache_tokens": limits.num_pages * limits.page_size,
-            "request_bytes": pages_for(limits.max_model_len, limits.page_size) * sizing.page_bytes,
+            "request_bytes": sizing.request_bytes(limits.max_model_len),
             "max_model_len": limits.max_model_len,
             "max_num_seqs": limits.rows,
             "max_num_batched_tokens": limits.tokens,
@@ -111,14 +112,18 @@ class Estimate:
         """The target takes the longer of reading and arithmetic. A drafter reads its weights once for each level."""
         programs, card = self.sizing.programs, self.card
         target, absorber = programs.target, programs.proposer and programs.proposer.absorber
-        cached = requests * CONTEXT * self.sizing.page_bytes // self.sizing.limits.page_size
-        read = bytes_per_device((target.layers, target.head)) + cached
-        values = sum(leaf.size for leaf in jax.tree.leaves((target.layers, target.head))) // target.backend.shards
+        cached = requests * self.sizing.request_bytes(CONTEXT)
+        read = weights_read(target, tokens, bytes_per_device) + cached
+        values = weights_read(target, 1, _count_values) // target.backend.shards
         seconds = max(read / card.bytes_per_second, 2 * values * tokens / card.flops)
         if absorber and programs.drafter is not None:
-            passes = absorber.depth if absorber.scratch else 1
+            passes = absorber.depth if absorber.scratch or absorber.reads_cache else 1
             seconds += passes * bytes_per_device(programs.drafter) / card.bytes_per_second
         return seconds
+
+
+def _count_values(weights: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(weights))
 
 
 def _kernels(option: str, compiles: bool) -> str:
@@ -133,11 +138,12 @@ def _kernels(option: str, compiles: bool) -> str:
 
 def _size(options: Options, card: Card, backend: Backend) -> Sizing:
     with tempfile.TemporaryDirectory() as scratch:
+        options = with_stated_target(dataclasses.replace(options, model=folder_for(str(options.model), Path(scratch))))
         speculative = options.speculative_config
         if speculative and speculative.model:
             speculative = dataclasses.replace(speculative, model=folder_for(str(speculative.model), Path(scratch)))
         options = dataclasses.replace(options, load_format=SHAPES_ONLY, speculative_config=speculative)
-        checkpoint = Checkpoint.of(dataclasses.replace(options, model=folder_for(str(options.model), Path(scratch))))
+        checkpoint = Checkpoint.of(options)
         blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), backend)
         target, drafter = blueprint.load_target(), blueprint.load_drafter()
     share = options.gpu_memory_utilization

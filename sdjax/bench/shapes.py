@@ -4,7 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-_CONTEXTS = {"qwen2": 32768, "llama": 131072}
+_CONTEXTS = {"qwen2": 32768, "llama": 131072, "qwen3_moe": 40960, "gemma4_text": 262144, "muse_glimmer_text": 131072}
+_GEMMA = {
+    "sliding_window": 1024,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
 
 
 def _shape(
@@ -29,6 +35,18 @@ SHAPES = {
     "Qwen2.5-3B": _shape("qwen2", 36, 2048, 11008, 16, 2, 151936, tied=True),
     "Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128256, tied=True),
     "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tied=False),
+    "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, tied=False)
+    | {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "Gemma-4-31B": _shape("gemma4_text", 60, 5376, 21504, 32, 16, 262144, tied=True)
+    | _GEMMA
+    | {"num_global_key_value_heads": 4},
+    "Gemma-4-26B-A4B": _shape("gemma4_text", 30, 2816, 2112, 16, 8, 262144, tied=True)
+    | _GEMMA
+    | {"num_global_key_value_heads": 2, "enable_moe_block": True}
+    | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "Gemma-4-E4B": _shape("gemma4_text", 42, 2560, 10240, 8, 2, 262144, tied=True)
+    | {"max_position_embeddings": 131072, "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0},
+    "Muse-Glimmer-30B": _shape("muse_glimmer_text", 52, 6656, 19968, 32, 2, 202048, tied=False),
 }
 DRAFTER_SHAPES = {"EAGLE-3-8B": SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 1, "draft_vocab_size": 32000}}
 

@@ -58,13 +58,16 @@ _GPU_CASES = (
 )
 
 
+_DIFFERENT_TOKENS = 128  # Every vocabulary has this many.
+
+
 @dataclasses.dataclass(frozen=True)
 class _Filler(Proposer):
-    """Always proposes a full draft, of tokens that will not be accepted."""
+    """Always proposes a full draft, of tokens that will not be accepted. They differ, or they would share experts."""
 
     def propose(self, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:
-        tokens = jnp.zeros((requests.num_rows, self.depth), jnp.int32)
-        return Draft(tokens, tokens, jnp.full(requests.num_rows, self.depth)), state
+        tokens = jnp.arange(requests.num_rows * self.depth).reshape(-1, self.depth) % _DIFFERENT_TOKENS
+        return Draft(tokens, jnp.zeros(tokens.shape), jnp.full(requests.num_rows, self.depth)), state
 
 
 def cases_for(model: str | None) -> Sequence[Case]:
@@ -129,10 +132,9 @@ def _time_decode(engine: LLMEngine, case: Case, steps: int) -> float:
 
 def _time_prefill(llm: LLM, case: Case) -> float:
     times = []
-    for token in range(4):
+    for first in range(4):
+        prompt = [(first + place) % _DIFFERENT_TOKENS for place in range(case.tokens)]
         started = time.perf_counter()
-        llm.generate(
-            {"prompt_token_ids": [token] * case.tokens}, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False
-        )
+        llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
         times.append(time.perf_counter() - started)
     return min(times)

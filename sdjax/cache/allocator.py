@@ -3,7 +3,7 @@
 import array
 import collections
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 def pages_for(slots: int, page_size: int) -> int:
@@ -56,11 +56,15 @@ class PageAllocator:
             else:
                 self._blank.append(page)
 
-    def register(self, page: int, digest: bytes, drafted: bool) -> None:
-        """Of two pages with the same tokens the first is kept, unless only the second is drafted."""
+    def is_registered(self, page: int) -> bool:
+        return page in self._digests
+
+    def register(self, page: int, digest: bytes, drafted: bool, is_worn: Callable[[int], bool] | None = None) -> None:
+        """Of two pages with the same tokens the first is kept, unless only the second is drafted, or it `is_worn`."""
         known = self._pages.get(digest, page)
         if known != page:
-            if known in self._drafted or not drafted:
+            is_better = (drafted and known not in self._drafted) or (is_worn and is_worn(known))
+            if not is_better:
                 return
             self._forget(known)
         self._pages[digest], self._digests[page] = page, digest

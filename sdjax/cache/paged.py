@@ -4,13 +4,12 @@ import dataclasses
 import functools
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
 from sdjax.cache.batch import Runs
 from sdjax.ops.attention import KVPool
-from sdjax.ops.backend import COLUMNS, WHOLE, Backend
+from sdjax.ops.backend import COLUMNS, WHOLE
 
 NO_SLOT = 2**31 - 1  # past the end of any pool, so a write to it is dropped
 
@@ -22,24 +21,25 @@ class Paging:
     rows: int  # requests that can run at once
     num_pages: int
     page_size: int = 16
+    window_pages: int | None = None  # Sliding layers have this many pages. By default they keep every page.
 
 
 class KVCache(struct.PyTreeNode):
-    """A request's cache index i lies in slot table[i // page_size] * page_size + i % page_size of each layer's pool."""
+    """Each layer's state. Cache index i lies in slot table[i // page_size] * page_size + i % page_size of a pool.
 
-    layers: tuple[KVPool, ...]
+    Sliding layers may have smaller pools, of window pages. A page has such a twin only while it is within a window.
+    What the twin holds after that is never seen.
+    """
 
-    @classmethod
-    def empty(
-        cls, paging: Paging, layers: int, kv_heads: int, head_size: int, dtype: np.dtype, backend: Backend
-    ) -> "KVCache":
-        shape = (paging.num_pages * paging.page_size, backend.held_heads(kv_heads), 2, head_size)
-        storage = backend.storage_dtype(dtype)
-        return cls(tuple(KVPool(jnp.zeros(shape, storage), dtype, paging.page_size, backend) for _ in range(layers)))
+    layers: tuple[KVPool | None, ...]  # A layer that reads another's has None.
+    twins: Int[Array, " pages"] | None = None
 
     @property
     def page_size(self) -> int:
-        return self.layers[0].page_size
+        return next(pool.page_size for pool in self.layers if pool)
+
+    def table_for(self, pool: KVPool, table: Int[Array, "rows pages"]) -> Int[Array, "rows pages"]:
+        return self.twins.at[table].get(mode="clip") if pool.slides and self.twins is not None else table
 
     def slots(self, table: Int[Array, "rows pages"], row: Array, index: Array, live: Array) -> Array:
         pages = table.at[row, index // self.page_size].get(mode="clip")
@@ -54,20 +54,35 @@ class KVCache(struct.PyTreeNode):
         most: int,
     ) -> "KVCache":
         """Moves each row's entry root + path[d] to root + d, for d up to its depth. `most` bounds the depths' sum."""
-        if self.layers[0].backend.kernels == "triton":
-            return self._keep_paths_in_one_kernel(table, root, path, depth)
-        runs = Runs.of(depth, most)
+        alike: dict[tuple[object, ...], dict[int, KVPool]] = {}
+        for index, pool in enumerate(self.layers):
+            if pool:
+                alike.setdefault((pool.data.shape, pool.slides), {})[index] = pool
+        layers = list(self.layers)
+        for group in alike.values():
+            pools = list(group.values())
+            own_table = self.table_for(pools[0], table)
+            if pools[0].backend.kernels == "triton":
+                moved = _move_in_one_kernel(pools, own_table, root, path, depth)
+            else:
+                moved = self._move_each(pools, own_table, root, path, Runs.of(depth, most))
+            for index, pool in zip(group, moved, strict=True):
+                layers[index] = pool
+        return self.replace(layers=tuple(layers))
+
+    def _move_each(self, pools: list[KVPool], table: Array, root: Array, path: Array, runs: Runs) -> list[KVPool]:
         level = runs.index + 1
         node = path.at[runs.row, level].get(mode="clip")
         moves = runs.live & (node != level)
         source, destination = (self.slots(table, runs.row, root[runs.row] + offset, moves) for offset in (node, level))
-        return KVCache(tuple(pool.move(source, destination) for pool in self.layers))
+        return [pool.move(source, destination) for pool in pools]
 
-    def _keep_paths_in_one_kernel(self, table: Array, root: Array, path: Array, depth: Array) -> "KVCache":
-        from sdjax.ops.gpu_kernels.paths import keep_paths
 
-        backend = self.layers[0].backend
-        keep = functools.partial(keep_paths, page_size=self.page_size, backend=backend)
-        keep_on_each = backend.on_each_device(keep, (COLUMNS, WHOLE, WHOLE, WHOLE, WHOLE), COLUMNS)
-        moved = keep_on_each([pool.values for pool in self.layers], table, root, path, depth)
-        return KVCache(tuple(pool.replace(data=pool.stored(new)) for pool, new in zip(self.layers, moved, strict=True)))
+def _move_in_one_kernel(pools: list[KVPool], table: Array, root: Array, path: Array, depth: Array) -> list[KVPool]:
+    from sdjax.ops.gpu_kernels.paths import keep_paths
+
+    backend = pools[0].backend
+    keep = functools.partial(keep_paths, page_size=pools[0].page_size, backend=backend)
+    keep_on_each = backend.on_each_device(keep, (COLUMNS, WHOLE, WHOLE, WHOLE, WHOLE), COLUMNS)
+    moved = keep_on_each([pool.values for pool in pools], table, root, path, depth)
+    return [pool.replace(data=pool.stored(new)) for pool, new in zip(pools, moved, strict=True)]

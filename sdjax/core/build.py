@@ -18,6 +18,7 @@ from sdjax.core.messages import CoreInfo
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.loading import load_decoder
 from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.traffic import weights_read
 from sdjax.ops import allocator, memory
 from sdjax.ops.backend import Backend, choose_backend, default_device, make_mesh
 from sdjax.ops.sharded import bytes_per_device
@@ -85,6 +86,7 @@ def build_core(
     allocator.keep_freed_memory(*placement.device_set)
     target, drafter, sizing = _load_and_size(blueprint)
     _log_sizes(sizing, options.max_model_len or config.max_length)
+    _log_drafting_limit(blueprint, sizing.limits.max_model_len)
     if options.enable_sleep_mode:
         target.pin()
         drafter.pin()
@@ -98,8 +100,6 @@ def _describe(runner: Runner) -> CoreInfo:
     limits = runner.buckets.limits
     target = runner.programs.target
     proposer = runner.programs.proposer
-    # An embedding that is not also the head is only looked up.
-    unread = () if target.config.tied else jax.tree.leaves(target.embed_tokens)
     return CoreInfo(
         max_model_len=limits.max_model_len,
         max_num_seqs=limits.rows,
@@ -110,9 +110,13 @@ def _describe(runner: Runner) -> CoreInfo:
         remembers=limits.drafter.observes,
         kernels=target.backend.kernels,
         weight_bytes=runner.target.nbytes + runner.drafter.nbytes,
-        step_bytes=runner.target.nbytes - sum(leaf.size * leaf.dtype.itemsize for leaf in unread),
+        step_bytes=weights_read(target, 1, _bytes_of),
         kv_bytes_per_token=target.config.kv_bytes_per_token(target.dtype),
     )
+
+
+def _bytes_of(weights: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
 
 
 def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing]:
@@ -160,9 +164,22 @@ def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
         logger.warning(
             "max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_length, limits.max_model_len
         )
-    tokens, size = limits.num_pages * limits.page_size, limits.num_pages * sizing.page_bytes
-    logger.info("The KV cache holds %d tokens in %.2f GB", tokens, size / 1e9)
+    logger.info("The KV cache holds %d tokens in %.2f GB", limits.num_pages * limits.page_size, sizing.pool_bytes / 1e9)
+    if limits.window:
+        logger.info("%d of those can be within a sliding window", limits.window_pages * limits.page_size)
     logger.info("A step holds up to %d requests and %d tokens", limits.rows, limits.tokens)
+
+
+def _log_drafting_limit(blueprint: Blueprint, max_model_len: int) -> None:
+    speculative = blueprint.options.speculative_config
+    absorber = blueprint.proposer.absorber if blueprint.proposer else None
+    if not speculative or not speculative.model or speculative.max_model_len or not absorber:
+        return
+    if absorber.max_length and absorber.max_length < max_model_len:
+        remedy = "; the speculative_config key max_model_len raises that" if absorber.feature_layers else ""
+        logger.warning(
+            "%s drafts only up to its context of %d tokens%s", speculative.model, absorber.max_length, remedy
+        )
 
 
 def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None:

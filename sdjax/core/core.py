@@ -131,7 +131,7 @@ class EngineCore:
         return CoreLoad(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            kv_cache_usage=1 - scheduler.allocator.num_free / scheduler.allocator.num_pages,
+            kv_cache_usage=scheduler.cache_usage,
             preemptions=scheduler.num_preemptions + earlier_preemptions,
             programs=len(self.runner.compiler),
         )

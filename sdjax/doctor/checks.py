@@ -28,12 +28,12 @@ from sdjax.ops.linear import make_matrix
 
 Result = tuple[str, dict[str, Any]]
 
-_SMALL_LAYER = LayerShape(192, 6, 2, 64, True, True, jnp.dtype("bfloat16"))
+_SMALL_LAYER = LayerShape(192, 6, 2, 64, True, True, jnp.dtype("bfloat16"), 2.0, True, expert_size=48)
 _GPU_LAYERS = (
-    LayerShape(4096, 32, 8, 128, False, False, jnp.dtype("bfloat16")),
-    LayerShape(896, 14, 2, 64, True, False, jnp.dtype("float16")),
-    LayerShape(2560, 8, 4, 256, False, True, jnp.dtype("float32")),
-    LayerShape(2560, 8, 2, 512, False, True, jnp.dtype("bfloat16")),
+    LayerShape(4096, 32, 8, 128, False, False, jnp.dtype("bfloat16"), expert_size=768),
+    LayerShape(896, 14, 2, 64, True, False, jnp.dtype("float16"), expert_size=512),
+    LayerShape(2560, 8, 4, 256, False, True, jnp.dtype("float32"), expert_size=352),
+    LayerShape(2560, 8, 2, 512, False, True, jnp.dtype("bfloat16"), 512**0.5, True, expert_size=704),
 )
 # Each has the milliseconds that a bare JAX model took on an H100 80 GB, with no sampling and no engine around it.
 # The most telling come first, since there may not be time for all.
@@ -65,7 +65,8 @@ def checks_for(on_gpu: bool) -> list[Check]:
     if on_gpu:
         checks += [Check(f"kernel: {name}", partial(kernel, name, "triton", _GPU_LAYERS)) for name in KERNEL_CASES]
     else:
-        checks.append(Check("kernel: attention", partial(kernel, "attention", "auto", [_SMALL_LAYER])))
+        for name in ("attention", "experts"):
+            checks.append(Check(f"kernel: {name}", partial(kernel, name, "auto", [_SMALL_LAYER])))
     if not on_gpu and importlib.util.find_spec("triton"):
         for name in KERNEL_CASES:
             checks.append(Check(f"interpreted GPU kernel: {name}", partial(kernel, name, "triton", [_SMALL_LAYER])))
@@ -73,6 +74,7 @@ def checks_for(on_gpu: bool) -> list[Check]:
         Check("engine: no drafts", partial(engine, on_gpu, "bfloat16", None)),
         Check("engine: a draft model's trees", partial(engine, on_gpu, "float32", "trees")),
         Check('engine: "auto"', partial(engine, on_gpu, "bfloat16", "auto")),
+        Check("engine: experts and sliding windows", partial(engine, on_gpu, "float32", "auto", tiny.MIXED)),
         Check("sleep and wake", partial(sleep_and_wake, on_gpu), alone=on_gpu),
     ]
     if on_gpu:
@@ -130,9 +132,9 @@ def kernel(name: str, kernels: str, layers: Sequence[LayerShape]) -> Result:
     return f"within {max(errors.values()):.1g} of the reference", errors
 
 
-def engine(on_gpu: bool, dtype: str, drafts: str | None) -> Result:
+def engine(on_gpu: bool, dtype: str, drafts: str | None, fields: dict[str, Any] = tiny.LLAMA) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
-        target = tiny.write_checkpoint(Path(scratch, "target"))
+        target = tiny.write_checkpoint(Path(scratch, "target"), fields=fields)
         config: Any = drafts
         if drafts == "trees":
             drafter = tiny.write_checkpoint(Path(scratch, "drafter"), noise=0.1)

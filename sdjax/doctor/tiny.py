@@ -15,7 +15,7 @@ from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
 from sdjax.sampling_params import SamplingParams
 
-_CONFIG: dict[str, Any] = {
+LLAMA: dict[str, Any] = {
     "model_type": "llama",
     "num_hidden_layers": 2,
     "hidden_size": 256,
@@ -26,19 +26,31 @@ _CONFIG: dict[str, Any] = {
     "max_position_embeddings": 256,
     "tie_word_embeddings": False,
 }
+MIXED = LLAMA | {
+    "model_type": "gemma4_text",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 32,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+}
 _PROMPT_LENGTH, _NEW_TOKENS = 21, 96
 
 
-def write_checkpoint(folder: Path, noise: float = 0.0) -> str:
+def write_checkpoint(folder: Path, noise: float = 0.0, fields: dict[str, Any] = LLAMA) -> str:
     """With `noise` it is a disturbed copy, whose drafts are accepted only in part."""
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    (folder / "config.json").write_text(json.dumps(fields))
     checkpoint, backend = Checkpoint(folder), Backend("cpu", "reference")  # This does not start JAX.
     outline = load_decoder(checkpoint, checkpoint.config(), np.dtype(np.float32), backend, SHAPES_ONLY)
     own, disturbance, tensors = np.random.default_rng(0), np.random.default_rng(1), {}
     for name, shape in outline.tensor_shapes().items():
         values = 0.05 * (own.normal(size=shape) + noise * disturbance.normal(size=shape))
-        tensors[name] = (values + ("norm" in name)).astype(np.float32)
+        tensors[name] = (values + (len(shape) == 1)).astype(np.float32)
     save_file(tensors, folder / "model.safetensors")
     return str(folder)
 
@@ -54,7 +66,7 @@ def check_greedy(llm: LLM, folder: str, dtype: str) -> float:
 
     The prompts run twice, so that a lookup has something to find.
     """
-    prompts = np.random.default_rng(2).integers(_CONFIG["vocab_size"], size=(2, _PROMPT_LENGTH)).tolist()
+    prompts = np.random.default_rng(2).integers(LLAMA["vocab_size"], size=(2, _PROMPT_LENGTH)).tolist()
     params = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True)
     outputs = [*_generate(llm, prompts, params), *_generate(llm, prompts, params)]
     tokens = np.concatenate([2 * prompts, outputs], axis=1)

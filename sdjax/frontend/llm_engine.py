@@ -24,6 +24,7 @@ from sdjax.frontend.outputs import Inbox, RequestState
 from sdjax.frontend.requests import RequestTable
 from sdjax.frontend.statistics import Statistics
 from sdjax.metrics import Metric
+from sdjax.models.checkpoint import with_stated_target
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.text.detokenizer import Vocabulary
@@ -50,6 +51,8 @@ class LLMEngine:
     """
 
     def __init__(self, options: Options) -> None:
+        name = os.fspath(options.model)
+        options = with_stated_target(options)
         files = ModelFiles.read(options)
         vocab_size = files.config.vocab_size
         vocabulary = None if files.tokenizer is None else Vocabulary(files.tokenizer)
@@ -60,7 +63,7 @@ class LLMEngine:
 
         self.options = options
         self.info = core.info
-        self.model_config = ModelConfig(os.fspath(options.model), core.info.max_model_len)
+        self.model_config = ModelConfig(name, core.info.max_model_len)
         self.inputs = InputProcessor(options, reader, vocabulary, grammars, files.eos_ids, files.sampling_defaults)
         self._statistics = Statistics(core.info.draft_depth, log=not options.disable_log_stats)
         self._stats_at_reset = SpecStats()

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sdjax.config import Options
+from sdjax.config import Options, SpeculativeConfig
 from sdjax.models.config import DecoderConfig
 
 _INDEX = "model.safetensors.index.json"
@@ -64,7 +64,11 @@ class Checkpoint:
             raise ValueError(f"{self} has no generation_config.json")
         fields = fields or {}
         if fields.get("eos_token_id") is None:
-            fields["eos_token_id"] = (self._json("config.json") or {}).get("eos_token_id")
+            config = self._json("config.json") or {}
+            text = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+            fields["eos_token_id"] = (
+                text.get("eos_token_id") if config.get("eos_token_id") is None else config["eos_token_id"]
+            )
         return fields
 
     def eos_ids(self) -> frozenset[int]:
@@ -135,7 +139,7 @@ class Checkpoint:
             raise ValueError(f"{name} of {self} is not valid JSON: {error}") from error
         if not isinstance(fields, dict):
             raise ValueError(f"{name} of {self} must hold a JSON object")
-        return fields | dict(self.overrides or {}) if name == "config.json" else fields
+        return _overridden(fields, self.overrides or {}) if name == "config.json" else fields
 
     def _file(self, name: str) -> Path | None:
         if folder := self._folder:
@@ -176,3 +180,29 @@ class Checkpoint:
         # The hub answered with an error. It may have said on an earlier day that there is no such file.
         known = huggingface_hub.try_to_load_from_cache(str(self), name, self._hub_options["cache_dir"], self.revision)
         return known is not None and not isinstance(known, str)
+
+
+def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A wrapper's `text_config` is changed field by field."""
+    changed = fields | dict(overrides)
+    if isinstance(fields.get("text_config"), dict) and isinstance(overrides.get("text_config"), Mapping):
+        changed["text_config"] = fields["text_config"] | dict(overrides["text_config"])
+    return changed
+
+
+def with_stated_target(options: Options) -> Options:
+    """A `speculators` checkpoint names its target. Given as the model, it becomes that target's drafter."""
+    checkpoint = Checkpoint.of(options)
+    stated = checkpoint.fields().get("speculators_config")
+    if not isinstance(stated, dict):
+        return options
+    verifier = stated.get("verifier")
+    target = verifier.get("name_or_path") if isinstance(verifier, dict) else None
+    if not isinstance(target, str) or not target:
+        raise ValueError(f"{checkpoint} is a drafter that names no target; give it as speculative_config's model")
+    given = options.speculative_config
+    if given and (given.model or given.proposer or not given.is_auto):
+        raise ValueError(f"{checkpoint} is a drafter, so speculative_config can only be 'auto'; its target is {target}")
+    own: dict[str, Any] = {"model": options.model, "revision": options.revision}
+    speculative = dataclasses.replace(given, **own) if given else SpeculativeConfig(**own)
+    return dataclasses.replace(options, model=target, revision=None, speculative_config=speculative)

@@ -1,154 +1,31 @@
-"""One configurable decoder for Llama, Mistral, Qwen2 and Qwen3. Modules nest as Hugging Face's do."""
+"""A causal language model, built from the specs of its layers."""
 
-import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx, struct
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
+from sdjax.models.attention import Whole
+from sdjax.models.blocks import LayerContext, empty_cache, make_blocks, paged_contexts, run_layers
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.named import NamedWeights
-from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
-from sdjax.ops.backend import Backend, precision
-from sdjax.ops.control import once
-from sdjax.ops.heads import Heads
-from sdjax.ops.layout import MASKED, Layout
+from sdjax.ops.backend import Backend
 from sdjax.ops.linear import Matrix
-from sdjax.ops.norm import Residual
-
-
-class Attend(Protocol):
-    """How a layer attends: through its pool, or over whole sequences with none."""
-
-    def __call__(self, heads: Heads, pool: KVPool | None) -> tuple[Array, KVPool | None]: ...
-
-
-class _Paged(struct.PyTreeNode):
-    slots: Array
-    layout: Layout
-    tile: int = struct.field(pytree_node=False)
-
-    def __call__(self, heads: Heads, pool: KVPool | None) -> tuple[Array, KVPool | None]:
-        assert pool is not None
-        q, pool = pool.write(self.slots, heads)
-        return paged_attention(q, pool, self.layout, self.tile), pool
-
-
-class _Whole(struct.PyTreeNode):
-    length: int = struct.field(pytree_node=False)
-    window: int | None = struct.field(pytree_node=False)
-
-    def __call__(self, heads: Heads, pool: KVPool | None) -> tuple[Array, KVPool | None]:
-        q, k, v = heads.finished()
-        kv_heads, size = k.shape[1:]
-        k, v = (x.reshape(-1, self.length, kv_heads, size) for x in (k, v))
-        queries = q.reshape(len(k), self.length, kv_heads, -1, size)
-        product = functools.partial(jnp.einsum, precision=precision(q.dtype), preferred_element_type=jnp.float32)
-        behind = jnp.arange(self.length)[:, None] - jnp.arange(self.length)[None, :]
-        seen = (behind >= 0) & (behind < (self.window or self.length))
-        scores = jnp.where(seen[None, None, None], product("bthgd,bshd->bhgts", queries, k) * size**-0.5, MASKED)
-        out = product("bhgts,bshd->bthgd", jax.nn.softmax(scores).astype(v.dtype), v)
-        return out.reshape(q.shape).astype(q.dtype), None
-
-
-def paged_attends(config: DecoderConfig, backend: Backend, cache: KVCache, batch: TokenBatch) -> list[Attend]:
-    """For each layer: writes the batch into the layer's pool, and attends over that."""
-    group = config.heads // backend.held_heads(config.kv_heads)
-    tile = tile_tokens(backend, group, config.head_size, len(batch.tokens))
-    slots = cache.slots(batch.table, batch.runs.row, batch.indices, batch.runs.live)
-    attends = {window: _Paged(slots, batch.layout(tile, window), tile) for window in dict.fromkeys(config.windows)}
-    return [attends[window] for window in config.windows]
-
-
-def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging: Paging) -> KVCache:
-    return KVCache.empty(paging, config.num_layers, config.kv_heads, config.head_size, dtype, backend)
-
-
-class Attention(nnx.Module):
-    def __init__(self, config: DecoderConfig, source: Source, inputs: int | None = None) -> None:
-        config.check_shards(source.backend.shards)
-        self.config, size = config, config.head_size
-        heads = {"q_proj": config.heads, "k_proj": config.kv_heads, "v_proj": config.kv_heads}
-        parts = {name: count * size for name, count in heads.items()}
-        self.qkv_proj = Linear(source, inputs or config.hidden_size, parts, config.qkv_bias, heads=heads)
-        self.o_proj = Linear(
-            source, parts["q_proj"], {"o_proj": config.hidden_size}, config.output_bias, by_inputs=True
-        )
-        self.q_norm = RMSNorm(source, "q_norm", size, config.norm_eps) if config.qk_norm else None
-        self.k_norm = RMSNorm(source, "k_norm", size, config.norm_eps) if config.qk_norm else None
-
-    def __call__(
-        self, x: Array, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None, backend: Backend
-    ) -> tuple[Array, KVPool | None]:
-        """Returns an update of the residual stream, and the new pool."""
-        out, pool = attend(self.project(x, angles, live, backend), pool)
-        return self.o_proj.update(out.reshape(len(x), -1), live, backend), pool
-
-    def project(self, x: Array, angles: Array, live: Array | None, backend: Backend) -> Heads:
-        norms = tuple(norm.weight[...] for norm in (self.q_norm, self.k_norm) if norm is not None)
-        parts, biases = self.qkv_proj.products(x, live, backend), self.qkv_proj.biases()
-        return Heads(parts, biases, norms, angles, self.config.norm_eps, x.dtype)
-
-
-class MLP(nnx.Module):
-    def __init__(self, config: DecoderConfig, source: Source) -> None:
-        hidden, inner = config.hidden_size, config.intermediate_size
-        self.gate_up_proj = Linear(source, hidden, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias)
-        self.down_proj = Linear(source, inner, {"down_proj": hidden}, config.mlp_bias, by_inputs=True)
-
-    def __call__(self, x: Array, live: Array | None, backend: Backend) -> Array:
-        """Returns an update of the residual stream."""
-        gate, up = (part.astype(jnp.float32) for part in self.gate_up_proj.each(x, live))
-        return self.down_proj.update((jax.nn.silu(gate) * up).astype(x.dtype), live, backend)
-
-
-class Block(nnx.Module):
-    def __init__(self, config: DecoderConfig, source: Source, input_norm: bool = True) -> None:
-        size, eps = config.hidden_size, config.norm_eps
-        self.input_layernorm = RMSNorm(source, "input_layernorm", size, eps) if input_norm else None
-        self.self_attn = Attention(config, source / "self_attn")
-        self.post_attention_layernorm = RMSNorm(source, "post_attention_layernorm", size, eps)
-        self.mlp = MLP(config, source / "mlp")
-
-    @jax.jit  # so that a model's layers are traced once between them
-    def __call__(
-        self, stream: Residual, angles: Array, attend: Attend, pool: KVPool | None, live: Array | None
-    ) -> tuple[Residual, KVPool | None]:
-        x, normed = self.input_layernorm.after(stream) if self.input_layernorm else (stream.total(),) * 2
-        attended, pool = self.self_attn(normed, angles, attend, pool, live, stream.backend)
-        x, normed = self.post_attention_layernorm.after(Residual(x, attended, stream.backend))
-        return Residual(x, self.mlp(normed, live, stream.backend), stream.backend), pool
-
-
-def run_layers(
-    layers: Iterable[Any],
-    stream: Residual,
-    angles: Array,
-    attends: Sequence[Attend],
-    pools: Sequence[Any],
-    live: Array | None,
-) -> tuple[list[Residual], tuple[Any, ...]]:
-    """The input and each layer's output, and the pools as the layers leave them."""
-    streams, written = [stream], []
-    for layer, attend, pool in zip(layers, attends, pools, strict=True):
-        stream, pool = layer(stream, angles, attend, pool, live)
-        streams.append(stream)
-        written.append(pool)
-    return streams, tuple(written)
+from sdjax.ops.norm import Residual, rms_norm
+from sdjax.ops.unembedding import Unembedding
 
 
 class SharedWeights(NamedTuple):
     """The parts of a target that its drafter may borrow."""
 
-    embedding: Matrix
-    head: Matrix
+    embedding: Matrix  # It is as the checkpoint has it, before any scale or norm.
+    head: Matrix  # It gives the target's logits, with their scale and cap.
 
 
 class Decoder(NamedWeights):
@@ -159,18 +36,19 @@ class Decoder(NamedWeights):
         self.config = config
         body = source / "model"
         self.embed_tokens = Linear(body, config.hidden_size, {"embed_tokens": config.vocab_size})
-        self.layers = nnx.List([Block(config, body / f"layers.{i}") for i in range(config.num_layers)])
+        self.layers = nnx.List(make_blocks(config, body))
         self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps)
         self.lm_head = None if config.tied else Linear(source, config.hidden_size, {"lm_head": config.vocab_size})
 
     def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference"."""
         batch, length = tokens.shape
-        angles = self.config.rope.angles(jnp.tile(jnp.arange(length), batch))
-        stream = Residual.start(self._embed(tokens.reshape(-1)), self.backend.reference)
-        for layer, window in zip(self.layers, self.config.windows, strict=True):
-            stream, _ = layer(stream, angles, _Whole(length, window), None, None)
-        return self.logits(self.norm(stream.total())).reshape(batch, length, -1)
+        positions = jnp.tile(jnp.arange(length), batch)
+        mixers = [layer.mixer for layer in self.config.layers]
+        angles = {rope: rope.angles(positions) for rope in dict.fromkeys(mixer.rope for mixer in mixers)}
+        contexts = [LayerContext(angles[mixer.rope], Whole(length, mixer.window), None) for mixer in mixers]
+        streams, _ = self._run(tokens.reshape(-1), contexts, [None] * len(contexts), self.backend.reference)
+        return self.logits(self.norm(streams[-1].total())).reshape(batch, length, -1)
 
     def extend(
         self, cache: KVCache, batch: TokenBatch, feature_layers: Sequence[int] = ()
@@ -179,13 +57,11 @@ class Decoder(NamedWeights):
 
         The features are the inputs of `feature_layers`, joined; layer `num_layers` is the final hidden state.
         """
-        attends = paged_attends(self.config, self.backend, cache, batch)
-        angles, live = once(self.config.rope.angles, batch.positions), batch.runs.total
-        embedded = Residual.start(self._embed(batch.tokens), self.backend)
-        streams, pools = run_layers(self.layers, embedded, angles, attends, cache.layers, live)
+        contexts = paged_contexts(self.config, cache, batch)
+        streams, states = self._run(batch.tokens, contexts, cache.layers, self.backend)
         _, hidden = self.norm.after(streams[-1])
         features = [hidden if i == self.config.num_layers else streams[i].total() for i in feature_layers]
-        return hidden, jnp.concatenate([hidden[:, :0], *features], axis=1), KVCache(pools)
+        return hidden, jnp.concatenate([hidden[:, :0], *features], axis=1), cache.replace(layers=states)
 
     def logits(self, hidden: Float[Array, "rows hidden"], live: Array | None = None) -> Float[Array, "rows vocab"]:
         """In float32. Rows from `live` on are padding."""
@@ -193,7 +69,9 @@ class Decoder(NamedWeights):
 
     @property
     def head(self) -> Matrix:
-        return (self.lm_head or self.embed_tokens).matrix
+        """Sampling, logprobs and drafters all get their logits from it."""
+        matrix = (self.lm_head or self.embed_tokens).matrix
+        return Unembedding.of(matrix, self.config.logit_scale, self.config.logit_cap)
 
     @property
     def shared(self) -> SharedWeights:
@@ -202,11 +80,29 @@ class Decoder(NamedWeights):
     def make_cache(self, paging: Paging) -> KVCache:
         return empty_cache(self.config, self.dtype, self.backend, paging)
 
-    def own_name(self, name: str) -> str:
-        return "model.embed_tokens.weight" if name == "lm_head.weight" and self.config.tied else name
+    def layer_inputs(self, tokens: Array, embedded: Array, live: Array | None) -> list[Array | None]:
+        """A family's subclass may give each layer an input of its own."""
+        return [None] * self.config.num_layers
+
+    def rounded(self, scale: float) -> float:
+        """Models are trained with their embeddings' scale in the weights' type."""
+        return float(np.asarray(scale, self.dtype))
+
+    def own_name(self, name: str) -> str | None:
+        own = self.config.rename(name)
+        return "model.embed_tokens.weight" if own == "lm_head.weight" and self.config.tied else own
 
     def _prefix(self, path: tuple[object, ...]) -> str:
         return "" if path == ("lm_head",) else "model." + super()._prefix(path)
 
-    def _embed(self, tokens: Array) -> Array:
-        return self.embed_tokens.embed(tokens).astype(self.activation_dtype)
+    def _run(
+        self, tokens: Array, contexts: list[LayerContext], states: Sequence[object], backend: Backend
+    ) -> tuple[list[Residual], tuple]:
+        embedded = self.embed_tokens.embed(tokens).astype(self.activation_dtype)
+        if self.config.embedding_scale != 1:
+            embedded *= self.rounded(self.config.embedding_scale)
+        if self.config.embedding_norm:
+            embedded = rms_norm(embedded, None, self.config.norm_eps)
+        inputs = self.layer_inputs(tokens, embedded, contexts[0].live)
+        contexts = [context._replace(layer_input=own) for context, own in zip(contexts, inputs, strict=True)]
+        return run_layers(self.config, self.layers, Residual.start(embedded, backend), contexts, states)

@@ -9,17 +9,18 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import NO_SLOT, KVCache
 from sdjax.models.config import DecoderConfig
-from sdjax.models.decoder import Attention
 from sdjax.models.named import NamedWeights
+from sdjax.models.specs import LayerSpec
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend
+from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
+from sdjax.ops.linear import make_matrix
 from sdjax.ops.norm import Residual
 
 logger = logging.getLogger(__name__)
@@ -39,19 +40,34 @@ class LayerShape:
     qkv_bias: bool
     qk_norm: bool
     dtype: np.dtype
+    query_scale: float = 1.0
+    value_norm: bool = False
+    expert_size: int = 0
 
     @classmethod
-    def of(cls, config: DecoderConfig, dtype: np.dtype, backend: Backend) -> "LayerShape":
-        heads, kv_heads = config.heads // backend.shards, backend.held_heads(config.kv_heads) // backend.shards
-        return cls(config.hidden_size, heads, kv_heads, config.head_size, config.qkv_bias, config.qk_norm, dtype)
+    def of(cls, layer: LayerSpec, hidden_size: int, dtype: np.dtype, backend: Backend) -> "LayerShape":
+        mixer = layer.mixer
+        return cls(
+            hidden_size=hidden_size,
+            heads=mixer.heads // backend.shards,
+            kv_heads=backend.held_heads(mixer.kv_heads) // backend.shards,
+            head_size=mixer.head_size,
+            qkv_bias=mixer.qkv_bias,
+            qk_norm=mixer.qk_norm is not None,
+            dtype=dtype,
+            query_scale=mixer.query_scale,
+            value_norm=mixer.value_norm,
+            expert_size=layer.experts.size // backend.shards if layer.experts else 0,
+        )
 
 
 def with_checked_kernels(model: _Model) -> _Model:
     """The model, which from now on uses the reference if a Triton kernel failed."""
     backend = model.backend
-    if backend.kernels == "triton":
-        configs = {module.config for _, module in nnx.iter_modules(model) if isinstance(module, Attention)}
-        if not all(_all_pass(LayerShape.of(config, model.dtype, backend), backend.unsharded) for config in configs):
+    config = getattr(model, "config", None)  # A drafter may have no decoder layers.
+    if backend.kernels == "triton" and isinstance(config, DecoderConfig):
+        shapes = {LayerShape.of(layer, config.hidden_size, model.dtype, backend) for layer in config.layers}
+        if not all(_all_pass(shape, backend.unsharded) for shape in shapes):
             model.backend = backend.reference
     return model
 
@@ -59,6 +75,8 @@ def with_checked_kernels(model: _Model) -> _Model:
 @functools.cache
 def _all_pass(shape: LayerShape, backend: Backend) -> bool:
     for name in KERNEL_CASES:
+        if name == "experts" and not shape.expert_size:
+            continue
         try:
             check_kernel(name, shape, backend)
         except Exception as error:  # Triton, XLA and the driver each fail in ways of their own.
@@ -129,7 +147,8 @@ def _rotate_and_write(inputs: _Inputs) -> Any:
     parts: Any = tuple(inputs.wide(2, len(slots), width) for width in widths)
     biases: Any = tuple(inputs.activations(width) for width in widths if shape.qkv_bias)
     norms: Any = tuple(inputs.activations(shape.head_size) for _ in range(2 * shape.qk_norm))
-    heads = Heads(parts, biases, norms, jnp.asarray(np.stack([np.cos(angle), np.sin(angle)])), 1e-6, inputs.dtype)
+    angles = jnp.asarray(np.stack([np.cos(angle), np.sin(angle)]))
+    heads = Heads(parts, biases, norms, angles, 1e-6, inputs.dtype, shape.query_scale, shape.value_norm)
     q, pool = jax.jit(KVPool.write)(inputs.pool(), slots, heads)
     return q, np.asarray(pool.data).view(shape.dtype)
 
@@ -169,9 +188,28 @@ def _keep_paths(inputs: _Inputs) -> Any:
     return [np.asarray(pool.data).view(pool.dtype) for pool in cache.layers]
 
 
+def _experts(inputs: _Inputs) -> Any:
+    """The smallest tiles and the largest, each with an expert that nobody chooses, and with a token of padding."""
+    shape = inputs.shape
+    stacking = Stacking(4, shape.expert_size, shape.hidden_size, 1)
+    matrices = [
+        make_matrix([inputs.wide(*size) * size[1] ** -0.5], shape.dtype, inputs.backend)
+        for size in (stacking.gate_up_shape, stacking.down_shape)
+    ]
+    apply = jax.jit(functools.partial(apply_experts, stacking=stacking, activation="silu", backend=inputs.backend))
+    results = []
+    for tokens in (3, 70):
+        chosen = np.stack([np.full(tokens, 3), np.arange(tokens) % 2], axis=1).astype(np.int32)
+        chosen[-1] = NO_EXPERT
+        x = inputs.activations(tokens, shape.hidden_size)
+        results.append(np.asarray(apply(*matrices, x, chosen, inputs.wide(tokens, 2)))[:-1])
+    return results
+
+
 KERNEL_CASES: dict[str, Callable[[_Inputs], Any]] = {
     "add and norm": _add_and_norm,
     "rope and cache write": _rotate_and_write,
     "attention": _attention,
     "path move": _keep_paths,
+    "experts": _experts,
 }

@@ -1,5 +1,6 @@
 """The layers that own weights. Each reads its own from a Source, by their Hugging Face names."""
 
+import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -40,12 +41,30 @@ class Source:
             return outline_matrix(sizes, inputs, self.dtype, self.backend, self.quantized, by_inputs)
         return make_sharded(parts, self.dtype, self.backend, self.quantized, by_inputs)
 
+    def matrix_outline(self, shape: tuple[int, int], by_inputs: bool) -> Matrix:
+        return outline_matrix(shape[:1], shape[1], self.dtype, self.backend, self.quantized, by_inputs)
+
     def vector(self, parts: Sequence[np.ndarray]) -> Any:
         values = np.concatenate(parts).astype(self.dtype).astype(self.backend.activation_dtype(self.dtype))
         return jax.ShapeDtypeStruct(values.shape, values.dtype) if self.outline else memory.to_device(values)
 
 
-class Linear(nnx.Module):
+class TensorOwner(nnx.Module):
+    """Every weight of a model belongs to one of these. Names are relative to the module that holds it."""
+
+    @abc.abstractmethod
+    def tensors(self) -> dict[str, Array]:
+        """The weights in the checkpoint's layout."""
+
+    @abc.abstractmethod
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    @abc.abstractmethod
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        """Overwrites one tensor with values that are rounded to `dtype`."""
+
+
+class Linear(TensorOwner):
     """One or more projections of the same input, fused into one product. `parts` maps their names to output sizes.
 
     Over a mesh it is split by outputs, or `by_inputs`. `heads` says how many heads a part has, where a device needs
@@ -106,7 +125,6 @@ class Linear(nnx.Module):
         return self.matrix.take(tokens)
 
     def tensors(self) -> dict[str, Array]:
-        """The weights by name, relative to the module that holds this one."""
         fused = {"weight": self.matrix.dense()} | ({} if self.bias is None else {"bias": self.bias[...]})
         return {
             f"{self.parts[index][0]}.{kind}": self._single(index, part)
@@ -144,19 +162,47 @@ class Linear(nnx.Module):
         return rows.reshape(self.heads[part], self.copies[part], -1)[:, 0].reshape(-1, *rows.shape[1:])
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, source: Source, name: str, size: int, eps: float, bias: bool = False) -> None:
+class Vector(TensorOwner):
+    """A small tensor of a family's own, such as a scale."""
+
+    def __init__(self, source: Source, name: str, size: int) -> None:
+        self.name = name
+        self.size = size
+        self.values = nnx.Param(source.vector([source.tensor(name, size)]))
+
+    def __call__(self) -> Float[Array, " size"]:
+        return self.values[...]
+
+    def tensors(self) -> dict[str, Array]:
+        return {self.name: self.values[...]}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {self.name: (self.size,)}
+
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        self.values.set_value(overwrite(self.values.get_value(), 0, value, dtype))
+
+
+class RMSNorm(TensorOwner):
+    def __init__(
+        self, source: Source, name: str, size: int, eps: float, bias: bool = False, offset: float = 0.0
+    ) -> None:
         self.name, self.size, self.eps = name, size, eps
+        self.offset = offset
         self.weight = nnx.Param(source.vector([source.tensor(f"{name}.weight", size)]))
         self.bias = nnx.Param(source.vector([source.tensor(f"{name}.bias", size)])) if bias else None
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        return rms_norm(x, self.weight[...], self.eps, None if self.bias is None else self.bias[...])
+        return rms_norm(x, self.scales(), self.eps, None if self.bias is None else self.bias[...])
 
     def after(self, stream: Residual) -> tuple[Array, Array]:
         """The stream's total, and the norm of that."""
         assert self.bias is None
-        return stream.total_and_norm(self.weight[...], self.eps)
+        return stream.total_and_norm(self.scales(), self.eps)
+
+    def scales(self) -> Float[Array, " size"]:
+        """The offset is added here and not at loading, so that the weight stays the checkpoint's."""
+        return self.weight[...].astype(jnp.float32) + self.offset if self.offset else self.weight[...]
 
     def tensors(self) -> dict[str, Array]:
         return {name: param[...] for name, param in self._params().items()}

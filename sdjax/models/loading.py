@@ -42,13 +42,14 @@ def load_decoder(
     load_format: str,
     quantized: bool = False,
 ) -> Decoder:
-    tensors = open_tensors(checkpoint, load_format, other_files=() if load_format == "safetensors" else _PICKLES)
+    tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else _PICKLES)
     shape = (config.vocab_size, config.hidden_size)
     head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
     if head is not None and not np.array_equal(head, tensors.read("model.embed_tokens.weight", shape)):
         config = dataclasses.replace(config, tied=False)  # a head trained apart outranks the flag, as in transformers
     del head
     outline = load_format == SHAPES_ONLY
-    model = Decoder(config, Source(tensors.read, dtype, backend, quantized=quantized, outline=outline))
+    source = Source(tensors.read, dtype, backend, quantized=quantized, outline=outline)
+    model = (config.decoder or Decoder)(config, source)
     tensors.check_all_read()
     return model if outline else with_checked_kernels(model)

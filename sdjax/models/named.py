@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.layers import Source, TensorOwner
 
 
 class NamedWeights(nnx.Module):
@@ -28,6 +28,10 @@ class NamedWeights(nnx.Module):
             prefix + name: shape for prefix, layer in self._owners() for name, shape in layer.tensor_shapes().items()
         }
 
+    def integer_tensors(self) -> set[str]:
+        """Returns the names of those that take no floating-point values. Quantised weights do take them."""
+        return set()
+
     def own_name(self, name: str) -> str | None:
         """The name in `tensors` of one that a checkpoint may also use."""
         return name
@@ -44,6 +48,6 @@ class NamedWeights(nnx.Module):
         """How the names start in the layer at this path."""
         return "".join(f"{part}." for part in path[:-1])
 
-    def _owners(self) -> list[tuple[str, Linear | RMSNorm]]:
-        layers = ((path, module) for path, module in nnx.iter_modules(self) if isinstance(module, Linear | RMSNorm))
+    def _owners(self) -> list[tuple[str, TensorOwner]]:
+        layers = ((path, module) for path, module in nnx.iter_modules(self) if isinstance(module, TensorOwner))
         return [(self._prefix(path), layer) for path, layer in layers]

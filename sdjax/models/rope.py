@@ -17,6 +17,7 @@ class Rope:
     frequencies: tuple[float, ...]
     magnitude: float  # scales queries and keys alike
     max_length: int
+    fields: Settings = dataclasses.field(default_factory=dict, compare=False)  # These say it in a config.json.
 
     @classmethod
     def from_settings(cls, settings: Settings, head_size: int, max_positions: int) -> "Rope":
@@ -24,16 +25,26 @@ class Rope:
         kind = settings.get("rope_type", "default")
         if kind not in _SCALINGS:
             raise ValueError(f"rope type {kind!r} is not supported; the supported types are {', '.join(_SCALINGS)}")
-        if settings.get("partial_rotary_factor", 1.0) != 1.0:
+        if settings.get("partial_rotary_factor", 1.0) != 1.0 and kind != "proportional":
             raise ValueError(f"partial_rotary_factor={settings['partial_rotary_factor']} is not supported")
         plain = float(settings["rope_theta"]) ** (-np.arange(0, head_size, 2) / head_size)
         frequencies, magnitude, max_length = _SCALINGS[kind](plain, settings, max_positions)
         if not np.isfinite(frequencies).all():
             raise ValueError(f"the rope settings {dict(settings)} give frequencies that are not finite")
-        return cls(tuple(frequencies.tolist()), magnitude, int(max_length))
+        fields: dict[str, Any] = {"max_position_embeddings": max_positions, "rope_parameters": dict(settings)}
+        # Programs that are older than `rope_parameters` read these two.
+        fields["rope_theta"] = settings["rope_theta"]
+        if kind != "default":
+            fields["rope_scaling"] = dict(settings)
+        return cls(tuple(frequencies.tolist()), magnitude, int(max_length), fields)
+
+    def switched_off(self) -> "Rope":
+        """Returns the rope of a layer that has none. It turns nothing."""
+        settings = {"rope_type": "proportional", "rope_theta": 1.0, "partial_rotary_factor": 0.0}
+        return Rope.from_settings(settings, 2 * len(self.frequencies), self.max_length)
 
     def angles(self, positions: Int[Array, " tokens"]) -> Float[Array, "2 tokens 1 half"]:
-        """The cosines and sines, which every layer shares."""
+        """The cosines and sines, which all layers with this rope share."""
         angle = positions.astype(jnp.float32)[:, None, None] * np.array([[self.frequencies]], np.float32)
         return jnp.stack([jnp.cos(angle), jnp.sin(angle)]) * self.magnitude
 
@@ -47,6 +58,12 @@ def _default(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scal
 
 def _linear(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
     return plain / settings["factor"], 1.0, max_positions * settings["factor"]
+
+
+def _proportional(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
+    """Only the fastest pairs turn, each as it would if all did."""
+    turning = int(settings.get("partial_rotary_factor", 1.0) * len(plain))
+    return np.where(np.arange(len(plain)) < turning, plain, 0) / settings.get("factor", 1.0), 1.0, max_positions
 
 
 def _llama3(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
@@ -85,4 +102,5 @@ _SCALINGS: dict[str, Callable[[np.ndarray, Settings, int], _Scaled]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
 }

@@ -15,6 +15,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from sdjax.models.checkpoint import Checkpoint
+from sdjax.models.expert_names import pieces_of, stacked
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 SHAPES_ONLY = "(shapes only)"  # in place of a load format: the model is an outline, for which only config.json is read
@@ -78,6 +79,8 @@ class _Stored:
         self._unread = set(self._entries)
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in self._entries and not self._entries.keys().isdisjoint(pieces_of(name, shape)):
+            return stacked(name, shape, self.read)
         return self._take(name, shape, _FLOATS, "use an unquantised checkpoint")
 
     def read_ids(self, name: str, size: int) -> np.ndarray:
@@ -114,7 +117,7 @@ class _Random:
         self._noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name.endswith("norm.weight"):
+        if len(shape) == 1 and ("norm" in name or not name.endswith(("weight", "bias"))):  # It is a scale.
             return np.ones(shape, self._noise.dtype)
         return np.resize(np.roll(self._noise, zlib.crc32(name.encode())), shape)
 

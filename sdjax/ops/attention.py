@@ -23,6 +23,7 @@ class KVPool(struct.PyTreeNode):
     dtype: np.dtype = struct.field(pytree_node=False)
     page_size: int = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
+    slides: bool = struct.field(pytree_node=False, default=False)  # Its pages are window pages; see `KVCache`.
 
     def write(self, slots: Int[Array, " n"], heads: Heads) -> tuple[Float[Array, "n heads size"], "KVPool"]:
         """Finishes the heads, and stores their keys and values. Returns the queries and the new pool."""

@@ -13,28 +13,45 @@ from sdjax.ops.norm import rms_norm
 class Heads(struct.PyTreeNode):
     """The product as it comes, with all that is still to be applied to it, so that one kernel can do the rest."""
 
-    parts: tuple[Array, ...]  # Queries, keys and values, each as float32 terms: [terms, tokens, heads * size].
+    parts: tuple[Array, ...]  # Queries, and keys and values if it has any, as float32 [terms, tokens, heads * size].
     biases: tuple[Array, ...]  # There is one for each part, or none.
     norms: tuple[Array, ...]  # The weights of the queries' norm and the keys', or none.
     angles: Float[Array, "2 tokens 1 half"]
     eps: float = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)  # Finished heads have this type.
+    query_scale: float = struct.field(pytree_node=False, default=1.0)
+    value_norm: bool = struct.field(pytree_node=False, default=False)  # That norm has no weight.
+
+    @property
+    def has_keys(self) -> bool:
+        return len(self.parts) > 1
 
     def finished(self) -> tuple[Array, Array, Array]:
         """Queries, keys and values, each [tokens, heads, size]."""
-        parts, size = tuple(part.sum(0) for part in self.parts), 2 * self.angles.shape[-1]
-        if self.biases:
-            parts = tuple(part + bias[None, :] for part, bias in zip(parts, self.biases, strict=True))
-        q, k, v = (part.astype(self.dtype).reshape(len(part), -1, size) for part in parts)
-        if self.norms:
-            q, k = rms_norm(q, self.norms[0], self.eps), rms_norm(k, self.norms[1], self.eps)
-        return rotate(q, self.angles), rotate(k, self.angles), v
+        values = self._summed(2)
+        if self.value_norm:
+            values = rms_norm(values, None, self.eps)
+        return self.queries(), rotate(self._normed(1), self.angles), values
+
+    def queries(self) -> Array:
+        """Rope is linear, so its angles can carry the scale."""
+        return rotate(self._normed(0), self.angles if self.query_scale == 1 else self.angles * self.query_scale)
 
     def partitions(self) -> "Heads":
         """How each array lies on a mesh."""
         return self.replace(
             parts=PartitionSpec(None, None, AXIS), biases=PartitionSpec(AXIS), norms=WHOLE, angles=WHOLE
         )
+
+    def _summed(self, index: int) -> Array:
+        part = self.parts[index].sum(0)
+        if self.biases:
+            part += self.biases[index][None, :]
+        return part.astype(self.dtype).reshape(len(part), -1, 2 * self.angles.shape[-1])
+
+    def _normed(self, index: int) -> Array:
+        part = self._summed(index)
+        return rms_norm(part, self.norms[index], self.eps) if self.norms else part
 
 
 def rotate(x: Float[Array, "tokens heads size"], angles: Array) -> Float[Array, "tokens heads size"]:

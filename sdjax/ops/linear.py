@@ -14,7 +14,7 @@ from sdjax.ops import memory, native
 from sdjax.ops.backend import Backend, precision
 
 _PANEL = 16  # outputs to a panel, and
-_GROUP = 4  # panels to a group, as in kernels.cc
+_GROUP = 4  # panels to a group, as in linear.h
 _TILE = 128  # rows and outputs that one of a GPU's cores takes of a product
 _MOST_TERMS = 16
 _LEAST_INPUTS = 16  # to a term, as tensor cores want
@@ -94,7 +94,7 @@ class DenseMatrix(struct.PyTreeNode, Matrix):
 
 
 class PackedMatrix(struct.PyTreeNode, Matrix):
-    """Panels for the C++ kernel, which skips padding rows. kernels.cc describes the layout."""
+    """Panels for the C++ kernel, which skips padding rows. linear.h describes the layout."""
 
     panels: Array  # [panels, input pairs, 32], with 16-bit values as their bits
     shape: tuple[int, int] = struct.field(pytree_node=False)

@@ -70,7 +70,7 @@ def thread_count() -> int:
 
 @functools.cache
 def load(instruction_set: str) -> ctypes.CDLL | None:
-    """Makes the targets `sdjax_{linear,attention}_<instruction_set>` available, or says once why it cannot."""
+    """Makes the targets `sdjax_<operation>_<instruction_set>` available, or says once why it cannot."""
     try:
         library = ctypes.CDLL(str(_build(instruction_set)))
     except (OSError, subprocess.CalledProcessError) as error:
@@ -83,7 +83,7 @@ def load(instruction_set: str) -> ctypes.CDLL | None:
         )
         return None
     library.sdjax_start(thread_count())
-    for name in ("sdjax_linear", "sdjax_attention"):
+    for name in ("sdjax_linear", "sdjax_attention", "sdjax_experts"):
         jax.ffi.register_ffi_target(f"{name}_{instruction_set}", jax.ffi.pycapsule(library[name]), platform="cpu")
     return library
 
@@ -101,8 +101,8 @@ def _build(instruction_set: str) -> Path:
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
     command += [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
     digest = hashlib.sha256(repr((command, jax.__version__, platform.machine(), platform.libc_ver())).encode())
-    for name in ("kernels.cc", "simd.h", "thread_pool.h"):
-        digest.update((here / name).read_bytes())
+    for source in (here / "kernels.cc", *sorted(here.glob("*.h"))):
+        digest.update(source.read_bytes())
     name = f"{instruction_set}-{digest.hexdigest()[:16]}"
     command += ["-I", jax.ffi.include_dir(), str(here / "kernels.cc")]
     with contextlib.suppress(OSError):  # Storing the library meets the same error, and reports it.

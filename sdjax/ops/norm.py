@@ -9,11 +9,11 @@ from sdjax.ops.backend import WHOLE, Backend
 
 
 def rms_norm(
-    x: Float[Array, "*batch size"], weight: Array, eps: float, bias: Array | None = None
+    x: Float[Array, "*batch size"], weight: Array | None, eps: float, bias: Array | None = None
 ) -> Float[Array, "*batch size"]:
     wide = x.astype(jnp.float32)
     scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    y = wide * scale * jnp.broadcast_to(weight, x.shape)
+    y = wide * scale if weight is None else wide * scale * jnp.broadcast_to(weight, x.shape)
     return (y if bias is None else y + jnp.broadcast_to(bias, x.shape)).astype(x.dtype)
 
 

@@ -177,10 +177,19 @@ class _Rig:
         batch = make_batch(rows, _MOST + _FEW + 1, counts)
         logits, features, cache = score(target, cache, batch, self.proposer.feature_layers)
         accepted = accept(logits, batch.step, rows)
-        return *commit(cache, rows, accepted), accepted, features, logits
+        cache, rows = commit(cache, rows, accepted)
+        return cache, rows, accepted, features, logits, cache if self.proposer.reads_cache else None
 
     def _propose(
-        self, weights: Any, state: Any, rows: Requests, own: Array, accepted: Accepted, features: Array, logits: Array
+        self,
+        weights: Any,
+        state: Any,
+        rows: Requests,
+        own: Array,
+        accepted: Accepted,
+        features: Array,
+        logits: Array,
+        cache: KVCache | None,
     ) -> tuple[Requests, Any]:
         """Returns drafts for all requests, and the state as if only the followed request had been there.
 
@@ -190,7 +199,7 @@ class _Rig:
         allowance = jnp.where(own, step.known + step.nodes + step.samples, 0)
 
         def run(state: Any, assignment: Assignment) -> tuple[Requests, Any]:
-            return propose(self.proposer, weights, state, rows, accepted, features, logits, assignment)
+            return propose(self.proposer, weights, state, rows, accepted, features, logits, assignment, cache)
 
         _, state = run(state, Assignment(own, allowance, observes=True, absorbs=True))
         drafted, _ = run(state, Assignment(step.samples, allowance, max_drafts=rows.num_rows))

@@ -74,6 +74,11 @@ class Proposer(abc.ABC):
         return ()
 
     @property
+    def reads_cache(self) -> bool:
+        """Whether `propose` attends to the target's keys and values, which it then finds in `requests.cache`."""
+        return False
+
+    @property
     def distribution_size(self) -> int | None:
         """The target's vocabulary size, if its drafts have `distributions`."""
         return None

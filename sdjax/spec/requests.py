@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from sdjax.cache.paged import KVCache
 from sdjax.sampling import Context, Rules, Sampling
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
 from sdjax.spec.draft import Draft
@@ -41,6 +42,7 @@ class Requests(struct.PyTreeNode):
     draft: Draft  # what the next step verifies
     rules: Rules  # too large to copy, so `take` shares them whole
     budget: DraftBudget | None = None
+    cache: KVCache | None = None  # The target's is here while a proposer that `reads_cache` drafts.
 
     @property
     def num_rows(self) -> int:
@@ -69,11 +71,10 @@ class Requests(struct.PyTreeNode):
 
     def take(self, index: Int[Array, " n"]) -> "Requests":
         """Some of the rows. An index past the end gives a padding row, which is done."""
-        taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self.replace(rules=None, budget=None))
+        whole = {"rules": self.rules, "budget": self.budget, "cache": self.cache}
+        taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self.replace(**dict.fromkeys(whole)))
         real = index < self.num_rows
-        return taken.replace(
-            row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real, rules=self.rules, budget=self.budget
-        )
+        return taken.replace(row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real, **whole)
 
     def put(self, index: Int[Array, " n"], rows: "Requests") -> "Requests":
         return put_rows(self.replace(rules=None), index, rows.replace(rules=None)).replace(

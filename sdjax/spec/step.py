@@ -212,6 +212,7 @@ def propose(
     features: Array | None,
     logits: Array | None = None,
     assignment: Assignment | None = None,
+    cache: KVCache | None = None,
 ) -> tuple[Requests, ProposerState]:
     """Lets the proposer take in the step. The requests come back with the drafts that the next step verifies."""
     name = type(proposer).__name__
@@ -232,6 +233,9 @@ def propose(
         state = absorb(proposer, weights, state, requests, News(accepted, features, assignment.allowance))
 
     if assignment.max_drafts:
-        draft, state, index = draft_for(proposer, weights, state, requests, assignment.drafts, assignment.max_drafts)
+        if proposer.reads_cache and cache is None:
+            raise ValueError(f"{name} attends to the target's cache; pass that of `commit` as cache=")
+        lent = requests.replace(cache=cache) if proposer.reads_cache else requests
+        draft, state, index = draft_for(proposer, weights, state, lent, assignment.drafts, assignment.max_drafts)
         requests = requests.replace(draft=put_rows(requests.draft, index, draft))
     return requests, state

@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.ops.linear import Matrix
+from sdjax.ops.unembedding import capped
 from sdjax.train.corpus import Sequences
 from sdjax.train.students.base import Lesson, Params, Student, ahead, flat
 
@@ -90,7 +91,8 @@ class Learner:
         lesson = lesson._replace(positions=lesson.positions + _jumps(key, lesson.positions.shape))
         final = self.states_of(batch, [self.student.target.num_layers])
         # The student's logits are linear in its state, so the target's distribution enters only as its mean row.
-        wanted = (jax.nn.softmax(_logits(final, head)).astype(head.dtype) @ head).reshape(final.shape)
+        targets = jax.nn.softmax(capped(_logits(final, head), self.student.target.logit_cap))
+        wanted = (targets.astype(head.dtype) @ head).reshape(final.shape)
         total = jnp.float32(0)
         for depth, state in enumerate(self.student.predict(params, lesson, thin=True)):
             stride = final.shape[1] // state.shape[1]

@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 
 from sdjax.config import Name
 from sdjax.models import Checkpoint, Decoder
+from sdjax.models.feed_forward import MLP
 from sdjax.models.loading import load_decoder
 from sdjax.ops.backend import Backend, choose_backend
 from sdjax.train import checkpoint, files
@@ -232,7 +233,7 @@ class _Run:
             lambda matrix=matrix: np.asarray(matrix.dense()).astype(np.float32)
             for matrix in (frozen.embedding, self.model.head)
         )
-        borrowed = Borrowed(str(self.target), self.target.fields(), embedding, head, vocabulary, scales)
+        borrowed = Borrowed(str(self.target), embedding, head, vocabulary, scales)
         config, tensors = self.student.publish(params, borrowed)
         dtype = self.model.dtype
         stored = {name: value.astype(dtype) if value.dtype.kind == "f" else value for name, value in tensors.items()}
@@ -248,9 +249,14 @@ class _Run:
 def _fingerprint(model: Decoder) -> str:
     """Tells targets apart by a few of their weights, whatever their names."""
     rows = np.arange(min(8, model.config.vocab_size, model.config.hidden_size))
-    linears = [
-        one for layer in model.layers for one in (layer.self_attn.qkv_proj, layer.self_attn.o_proj, layer.mlp.down_proj)
-    ]
+    linears = []
+    for layer in model.layers:
+        mlp = getattr(layer, layer.mlp_name)
+        linears += [
+            layer.self_attn.qkv_proj,
+            layer.self_attn.o_proj,
+            mlp.down_proj if isinstance(mlp, MLP) else mlp.router,
+        ]
     matrices = [model.head, *(linear.matrix for linear in linears)]
     take = jax.jit(lambda matrices: [matrix.take(rows).astype(jnp.float32).reshape(-1) for matrix in matrices])
     return hashlib.sha256(np.concatenate(take(matrices)).tobytes()).hexdigest()[:12]

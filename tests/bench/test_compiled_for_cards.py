@@ -73,6 +73,48 @@ def test_a_decode_step_is_one_program_within_its_budget_of_kernels(card, name, r
     assert 20 < step.kernels <= budget
 
 
+def two_layers(name, **fields):
+    return SHAPES[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192, "vocab_size": 4096} | fields
+
+
+BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
+GRANITE = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 512}
+REAL_WIDTHS = {
+    "smollm3": two_layers(
+        "Qwen2.5-3B", model_type="smollm3", num_key_value_heads=4, no_rope_layer_interval=2, pad_token_id=None
+    ),
+    "granite": two_layers("Llama-3.1-8B", model_type="granite", attention_multiplier=1 / 128, residual_multiplier=0.22),
+    "granitemoe": two_layers(
+        "Llama-3.2-1B", model_type="granitemoe", num_local_experts=32, num_experts_per_tok=8, **GRANITE
+    ),
+    "qwen3_moe": two_layers("Qwen3-30B-A3B"),
+    "gemma4": two_layers("Gemma-4-31B", **BOTH_KINDS),
+    "gemma4_moe": two_layers("Gemma-4-26B-A4B", **BOTH_KINDS),
+    "gemma4_e": two_layers("Gemma-4-E4B", vocab_size_per_layer_input=4096, num_kv_shared_layers=2)
+    | {"num_hidden_layers": 4, "layer_types": 2 * BOTH_KINDS["layer_types"]},
+    "muse_glimmer": two_layers("Muse-Glimmer-30B"),
+}
+
+
+@pytest.mark.parametrize("card", ["h100", "rtx4090", "rtx3090"])
+@pytest.mark.parametrize("family", REAL_WIDTHS)
+def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_path):
+    """One card verifies a tree, one has int8 weights, and one takes the largest step."""
+    (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[family]))
+    options = {
+        "h100": {"speculative_config": {"method": "recycle", "num_speculative_tokens": 2, "num_tree_nodes": 7}},
+        "rtx4090": {"quantization": "int8"},
+        "rtx3090": {},
+    }[card]
+    estimate = Estimate.of(str(tmp_path), CARDS[card], compiles=True, max_num_seqs=8, **options)
+    sizing = estimate.sizing
+    step = estimate.engine.compile(sizing.buckets.largest_shape if card == "rtx3090" else estimate.decode_shape(1))
+    text = "".join(program.as_text() for program in step.programs)
+    assert not any(waits_for_device(kernel) for one in step.programs for kernel in kernels_of(one.as_text()))
+    assert "paged_attention" in text and ("multiply_members" in text) == family.endswith("moe")
+    assert step.temp_bytes <= temporary_bytes(sizing.limits, sizing.programs.target.config, sizing.programs.proposer)
+
+
 def test_the_largest_step_of_a_wide_model_stays_within_what_is_kept_free(tmp_path):
     """It has the widths of Llama-3.1-8B, and the sizes that this model gets on the card. Depth adds nothing."""
     card = CARDS["rtx4090"]

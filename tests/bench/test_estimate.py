@@ -15,6 +15,7 @@ from sdjax.core import build
 from sdjax.models import Checkpoint
 from sdjax.models.loading import load_decoder
 from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.traffic import weights_read
 from sdjax.ops import memory
 from sdjax.ops.backend import Backend, make_mesh
 from sdjax.ops.cards import CARDS
@@ -133,7 +134,7 @@ def test_the_engine_takes_the_sizes_that_were_estimated(on_a_card, caplog):
     card = mock.Mock(memory_bytes=360_000_000, chip=None)
     on_a_card(int(0.9 * card.memory_bytes))
     with caplog.at_level(logging.WARNING):
-        limits = core_of(small_llm(tiny(), "auto", **DEFAULTS)).limits
+        limits = core_of(small_llm(tiny(), "auto", **DEFAULTS)).scheduler.limits
     assert 'dtype="bfloat16"' in caplog.text
     assert Estimate.of(tiny(), card, speculative_config="auto").sizing.limits == limits
 
@@ -164,3 +165,21 @@ def test_a_target_that_fits_only_without_its_drafter_is_refused_before_its_weigh
         small_llm(tmp_path, draft(tiny()))
     assert refusal.traceback
     assert len(jax.live_arrays()) <= live
+
+
+@pytest.mark.quick
+def test_a_long_request_on_gemma_holds_only_its_windows():
+    report = Estimate.of("Gemma-4-31B", CARDS["h100"], max_model_len=32_000).summary()
+    global_bytes, sliding_bytes = 10 * 2 * 4 * 512 * 2, 50 * 2 * 16 * 256 * 2
+    assert report["fits"] and report["kv_cache_tokens"] >= 32_000
+    assert 32_000 * global_bytes + 1024 * sliding_bytes < report["request_bytes"] <= 4 * 2**30
+    assert (
+        report["weight_bytes"] + report["reserved_bytes"] + report["kv_cache_bytes"] <= 0.9 * CARDS["h100"].memory_bytes
+    )
+
+
+@pytest.mark.quick
+def test_a_step_reads_only_the_chosen_experts():
+    target = Estimate.of("Qwen3-30B-A3B", CARDS["h100"]).sizing.programs.target
+    assert weights_read(target, 1, bytes_per_device) == pytest.approx(2 * 3.04e9, rel=0.01)
+    assert weights_read(target, 2048, bytes_per_device) == pytest.approx(2 * 30.2e9, rel=0.01)

@@ -16,6 +16,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
+from tests.assistants import gemma_assistant
 from tests.heads import LAYOUTS, head
 from tests.helpers import (
     assert_idle,
@@ -53,6 +54,13 @@ ENGINES |= {
     "auto draft": lambda: ({"method": "auto", "model": tiny(noise=0.1, max_position_embeddings=64)}, SMALL),
     "auto head": lambda: (AUTO | {"model": head("eagle3", "speculators", tiny()).folder}, SMALL | {"like_gpu": True}),
     "adaptive self": lambda: ({"model": tiny()}, SMALL),
+}
+# These have a target of their own.
+FAMILY_OF = {"windows and experts": "gemma4_moe", "shared windows": "gemma4_e", "experts": "qwen3_moe"}
+ENGINES |= {
+    "windows and experts": lambda: (draft(tiny("gemma4_moe", noise=0.05), num_tree_nodes=7), SMALL | {"block_size": 4}),
+    "shared windows": lambda: (AUTO | {"model": gemma_assistant("gemma4_e")}, SMALL | {"like_gpu": True}),
+    "experts": lambda: (ngram(4), SMALL),
 }
 # The heads share the code that grows chains and trees, so they take turns. `test_heads.py` has each with both.
 for (method, layouts), nodes in zip(LAYOUTS.items(), itertools.cycle([None, 7])):
@@ -100,6 +108,8 @@ def tighten(core, built, slots, rng):
         dataclasses.replace(built.drafter, rest_at=rng.choice([None, None, 2, 4])),
     )
     limits = dataclasses.replace(built, tokens=tokens, num_pages=slots // built.page_size, drafter=drafter)
+    if limits.window:  # The least is what one request needs for its next token.
+        limits = dataclasses.replace(limits, window_pages=limits.window_pages_for(CONTEXT, rng.choice([1, 30, 80])))
     core.scheduler.limits = core.scheduler.policy.limits = limits
     core.run_ahead = rng.random() < 0.5
     core.restart()
@@ -129,8 +139,9 @@ def make_fickle(planner, depths, rng):
     planner.decide, planner.share = any_choice, any_share
 
 
-def same_weights():
-    return {"model.norm.weight": load_file(f"{tiny()}/model.safetensors")["model.norm.weight"]}
+def same_weights(llm):
+    tensors = load_file(f"{llm.llm_engine.model_config.model}/model.safetensors")
+    return {name: value for name, value in tensors.items() if name.endswith("model.norm.weight")}
 
 
 def drive_streams(llm, requests, rng, seen):
@@ -149,7 +160,7 @@ def drive_streams(llm, requests, rng, seen):
         elif event > 0.984:
             llm.reset_prefix_cache()
         elif event > 0.98:
-            llm.update_weights(same_weights())
+            llm.update_weights(same_weights(llm))
         elif chunk := next(streams[index := rng.choice(list(streams))], None):
             chunks[index].append(chunk)
         else:
@@ -181,7 +192,7 @@ def drive_engine(llm, requests, rng, seen):
         elif event > 0.98:
             engine.reset_prefix_cache(reset_running_requests=True)
         elif event > 0.97:
-            engine.update_weights(same_weights())
+            engine.update_weights(same_weights(llm))
         else:
             for chunk in engine.step():
                 assert chunk.request_id in running
@@ -239,7 +250,7 @@ DRIVERS = (drive_streams, drive_engine, drive_async)
 @pytest.mark.parametrize("name", quick_among(ENGINES, "eagle3 tree"))
 def test_every_request_equals_its_solo_plain_run(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
-    folder = with_tokenizer(tiny())
+    folder = with_tokenizer(tiny(FAMILY_OF.get(name, "llama")))
     llm = small_llm(
         folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options
     )

@@ -12,7 +12,6 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from sdjax import SamplingParams
 from tests.helpers import (
-    FAMILIES,
     SMOL,
     assert_idle,
     core_of,
@@ -40,10 +39,10 @@ def assert_partly_accepted(llm):
     assert 0 < llm.spec_stats().num_accepted_tokens < llm.spec_stats(reset=True).num_draft_tokens
 
 
-# Every method runs on one family. Every family runs as a target and as a drafter, in chunks and whole.
+# Every method runs on one family. `test_families.py` has each family.
 CASES = [pytest.param("llama", method, True, marks=pytest.mark.quick) for method in ("none", "ngram", "draft")]
 CASES += [("llama", method, False) for method in ("none", "ngram", "draft")]
-CASES += [(family, "draft", chunked) for family in FAMILIES if family != "llama" for chunked in (True, False)]
+CASES += [("mistral", "draft", chunked) for chunked in (True, False)]
 
 
 @pytest.mark.parametrize(("family", "method", "chunked"), CASES)

@@ -120,9 +120,10 @@ def test_a_head_drafts_what_it_drafts_on_one_device(method, size):
         llm = small_llm(tiny(), config | {"draft_tensor_parallel_size": draft_size}, tensor_parallel_size=target_size)
         stream = llm.stream({"prompt_token_ids": PROMPTS[0]}, greedy())
         assert [next(stream).outputs[0].token_ids[0] for _ in range(2)] == reference_greedy(tiny(), PROMPTS[0], 2)
-        drafts.append(core_of(llm).runner.read_drafts())
+        runner = core_of(llm).runner
+        drafts.append(jax.device_get(runner.state.rows).unpack(runner.programs.row_format).draft)
         stream.close()
-    assert drafts[0].counts == drafts[1].counts == [3, 0, 0, 0]
+    assert drafts[0].count.tolist() == drafts[1].count.tolist() == [3, 0, 0, 0]
     assert drafts[0].tokens[0].tolist() == drafts[1].tokens[0].tolist()
     np.testing.assert_allclose(drafts[0].probs[0], drafts[1].probs[0], atol=1e-4)
 

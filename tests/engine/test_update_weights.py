@@ -67,8 +67,8 @@ def test_a_running_request_goes_on_with_the_new_weights_alone():
     stream = llm.stream({"prompt_token_ids": PROMPT}, greedy(20))
     chunks = [next(stream) for _ in range(4)]
     llm.update_weights(tensors(tiny(seed=1)))
-    before = reference_greedy(tiny(), PROMPT, 5)  # one step was under way
-    assert joined([*chunks, *stream]).token_ids == before + reference_greedy(tiny(seed=1), PROMPT + before, 15)
+    before = reference_greedy(tiny(), PROMPT, 4)  # The step that was under way is dropped.
+    assert joined([*chunks, *stream]).token_ids == before + reference_greedy(tiny(seed=1), PROMPT + before, 16)
 
 
 def test_a_bad_update_changes_nothing():

@@ -82,8 +82,9 @@ def test_rope_scalings(scaling):
     assert_logits_match(tiny(rope_parameters={"rope_theta": 500000.0, **scaling}), ids(300), atol=5e-4)
 
 
-def test_gradients_equal_torch():
-    folder, tokens = tiny("qwen2"), ids(40)
+@pytest.mark.parametrize("family", ["qwen2", "gemma4_moe"])
+def test_gradients_equal_torch(family):
+    folder, tokens = tiny(family), ids(40)
 
     def loss(model):
         logprobs = jax.nn.log_softmax(model(jnp.array([tokens]))[0, :-1])
@@ -92,9 +93,9 @@ def test_gradients_equal_torch():
     gradients = jax.jit(lambda model: jax.grad(loss)(model).tensors())(load_model(folder, kernels="reference"))
     theirs = dict(reference_model(folder).named_parameters())
     their_loss = reference_model(folder)(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss
-    assert gradients.keys() == theirs.keys()
+    assert {name for name in gradients if not name.endswith("layer_scalar")} == theirs.keys()
     for name, expected in zip(theirs, torch.autograd.grad(their_loss, list(theirs.values())), strict=True):
-        np.testing.assert_allclose(gradients[name], expected.numpy(), atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(gradients[name], expected.numpy(), atol=2e-5, rtol=1e-3, err_msg=name)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

@@ -39,8 +39,8 @@ def written(method, folder, family, target, layer_fields, **fields):
     return model.eval()
 
 
-def check(folder, target, reference):
-    llm = small_llm(target.folder, draft(folder, 3, num_tree_nodes=7), max_model_len=64)
+def check(folder, target, reference, depth=3):
+    llm = small_llm(target.folder, draft(folder, depth, num_tree_nodes=7), max_model_len=64)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         run_checking_drafts(llm, reference, [ids(35, vocab=8), ids(3, vocab=8)], greedy(16))
     assert llm.spec_stats().num_drafts > 10  # each was compared with the reference
@@ -51,11 +51,26 @@ def padded_features(target, text, length):
     return torch.tensor(np.pad(features, ((0, length - len(features)), (0, 0))), dtype=torch.float32)[None]
 
 
-@pytest.mark.parametrize("flags", [[], ["norm_before_residual", "norm_before_fc"], ["fc_norm", "norm_output"]], ids=str)
-def test_eagle3(flags, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "layer_fields"),
+    [
+        ([], {}),
+        (["norm_before_residual", "norm_before_fc"], {}),
+        (["fc_norm", "norm_output"], {}),
+        ([], {"layer_types": ["sliding_attention"] * 2, "sliding_window": 9}),
+    ],
+    ids=str,
+)
+def test_eagle3(flags, layer_fields, tmp_path):
     target, logits = Target(tiny(vocab_size=8, num_hidden_layers=5)), []
     model = written(
-        "eagle3", tmp_path, "llama", target, {}, eagle_aux_hidden_state_layer_ids=LAYERS, **dict.fromkeys(flags, True)
+        "eagle3",
+        tmp_path,
+        "llama",
+        target,
+        layer_fields,
+        eagle_aux_hidden_state_layer_ids=LAYERS,
+        **dict.fromkeys(flags, True),
     )
     model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output))
 
@@ -64,7 +79,8 @@ def test_eagle3(flags, tmp_path):
         model(padded_features(target, text, tokens.shape[1]), tokens, torch.zeros_like(tokens), ttt_steps=len(path) + 1)
         return target.spread(logits[-1][0, len(text) - 2].numpy())
 
-    check(tmp_path, target, reference)
+    # In training, `speculators` leaves the window where it was at a draft's first token. sdjax moves it on.
+    check(tmp_path, target, reference, depth=1 if layer_fields else 3)
 
 
 def test_dflash(tmp_path):

@@ -210,3 +210,21 @@ def test_a_model_is_never_overwritten_and_a_folder_has_one_run(tmp_path):
         train(target(), tmp_path / "model", steps=1, **SMALL)
     with files.claimed(tmp_path / "busy/training"), pytest.raises(ValueError, match="another training run"):
         train(target(), tmp_path / "busy", steps=1, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("granitemoe", "eagle3"), ("gemma4_e", "eagle3"), ("muse_glimmer", "medusa")]
+)
+def test_a_drafter_learns_from_other_families_and_loads_as_it_was_trained(family, method, tmp_path):
+    """Their attention is weakened, as in `target`."""
+    folder = copy_of(with_tokenizer(tiny(family)), tmp_path / "target")
+    tensors = load_file(f"{folder}/model.safetensors")
+    last = "post_attention_layernorm" if family != "granitemoe" else "o_proj"
+    offset = -1 if family == "muse_glimmer" else 0
+    weakened = {name: value * 0.01 + offset for name, value in tensors.items() if last in name}
+    save_file(tensors | weakened, f"{folder}/model.safetensors", {"format": "pt"})
+    trained = train(folder, tmp_path / "drafter", steps=100, **SMALL | {"method": method, "temperature": 0})
+    llm = small_llm(folder, {"model": trained.folder, "num_speculative_tokens": 1}, max_model_len=LENGTH)
+    prompts = [ids(12, seed) for seed in range(4)]
+    assert generate(llm, prompts, greedy(30, ignore_eos=True)) == [reference_greedy(folder, p, 30) for p in prompts]
+    assert min(trained.acceptance[0], llm.spec_stats().draft_acceptance_rate) > 0.25

@@ -31,6 +31,7 @@ from sdjax.spec.step import Assignment, accept, commit, make_batch, propose, sco
 
 Leaves = tuple[Array, ...]
 MASK_BLOCK = 32  # This many masks go to the device together.
+TWIN_BLOCK = 256  # So do this many pages' twins.
 
 
 class Activations(NamedTuple):
@@ -93,11 +94,16 @@ class Programs:
         blocks = -(-limits.max_logits // MASK_BLOCK)
         bits = jnp.zeros((blocks * MASK_BLOCK, self.mask_words), jnp.uint32)
         masks = Masks(bits, jnp.full(limits.rows, -1, jnp.int32))
-        cache = self.target.make_cache(paging) if with_cache else KVCache(())
+        targets_paging = dataclasses.replace(paging, window_pages=limits.window_pages if limits.window else None)
+        cache = self.target.make_cache(targets_paging) if with_cache else KVCache(())
         return DeviceState(cache, rows, state, Activations(hidden, features), masks)
 
     def put_masks(self, bits: Array, block: Array, start: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(bits, block, start, 0)
+
+    def put_twins(self, twins: Array, pairs: Array) -> Array:
+        """Takes pages with their twins. The padding's pages are NO_ROW."""
+        return twins.at[pairs[:, 0]].set(pairs[:, 1], mode="drop")
 
     def admit(self, rows: Rows, state: ProposerState, new: Requests, absorbed: Array) -> tuple[Rows, ProposerState]:
         if self.proposer:
@@ -148,7 +154,8 @@ class Programs:
             weights = self._bind(drafter, model.shared)
             features = _first_features(new.features, shape.absorbed)
             requests = self._with_budget(requests, asked, shape.depth)
-            requests, state = propose(self.proposer, weights, state, requests, accepted, features, logits, assignment)
+            step_results = accepted, features, logits, assignment
+            requests, state = propose(self.proposer, weights, state, requests, *step_results, cache=cache)
             if max_drafts and shape.depth is not None:
                 forecast = self.proposer.planner_forecast(state)
 
@@ -233,6 +240,7 @@ class Programs:
         rows: Rows,
         report: Array,
         table: Array,
+        cache: KVCache | None,
         *,
         size: int,
         filtered: bool,
@@ -245,7 +253,7 @@ class Programs:
         weights = self._bind(drafter, shared)
         requests = self._with_budget(rows.unpack(self.row_format).with_filters(filtered), asked, depth)
         accepted = unpack_report(report)
-        requests, state = propose(self.proposer, weights, state, requests, accepted, None, None, assignment)
+        requests, state = propose(self.proposer, weights, state, requests, accepted, None, None, assignment, cache)
         return Rows.pack(requests), state, None if depth is None else self.proposer.planner_forecast(state)
 
     def forget(self, state: ProposerState) -> ProposerState:

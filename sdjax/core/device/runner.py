@@ -1,7 +1,7 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from sdjax.cache.paged import KVCache
 from sdjax.core.device.compiler import Compiler
-from sdjax.core.device.programs import MASK_BLOCK, DeviceState, Programs
+from sdjax.core.device.programs import MASK_BLOCK, TWIN_BLOCK, DeviceState, Programs
 from sdjax.core.device.step_io import DraftSnapshot, Launched, StepInput
 from sdjax.core.device.weights import Weights
 from sdjax.core.scheduling.buckets import Buckets, LogprobShape, Shape
@@ -67,6 +67,8 @@ class Runner:
     def launch(self, plan: Plan, make_masks: MakeMasks = dict) -> Launched:
         for admission in plan.admitted:
             self._admit(admission)
+        for start in range(0, len(plan.twins), TWIN_BLOCK):
+            self._put_twins(plan.twins[start : start + TWIN_BLOCK])
         drafts = self._snapshot() if any([work.sequence.traced for work in plan.work]) else None
         table = StepInput.pack(plan, self.buckets.limits)
         results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), table, make_masks)
@@ -88,6 +90,8 @@ class Runner:
         nobody = self._format.unused(1).replace(row=np.array([NO_ROW], np.int32))
         self._put_row(nobody, 0, self._format.no_rules(1))
         self._put_masks(np.zeros((MASK_BLOCK, self.programs.mask_words), np.uint32))
+        if self.buckets.limits.window:
+            self._put_twins([(NO_ROW, 0)])
         shapes = list(self.buckets.covering_shapes())
         steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
         for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
@@ -194,6 +198,13 @@ class Runner:
             args = masks.bits, bits[start : start + MASK_BLOCK], np.int32(start)
             self._update(masks=masks._replace(bits=self.compiler.call(self.programs.put_masks, *args, donate=(0,))))
 
+    def _put_twins(self, pairs: Sequence[tuple[int, int]]) -> None:
+        block = np.full((TWIN_BLOCK, 2), NO_ROW, np.int32)
+        block[: len(pairs)] = pairs
+        cache = self.state.cache
+        twins = self.compiler.call(self.programs.put_twins, cache.twins, block, donate=(0,))
+        self._update(cache=cache.replace(twins=twins))
+
     def _accept(self, shape: Shape, step: jax.Array, masks: Masks) -> tuple[jax.Array, jax.Array | None]:
         state = self.state
         moves_keys = self.programs.proposer and self.programs.proposer.branches
@@ -230,8 +241,9 @@ class Runner:
         if not shape.drafts:
             return None
         static = {"size": shape.drafts, "filtered": shape.drafts_filtered, "depth": shape.depth}
+        cache = self.state.cache if self.programs.proposer and self.programs.proposer.reads_cache else None
         rows, proposer, forecast = call(
-            self.programs.draft, *weights, self.state.proposer, *step, donate=(2, 3), **static
+            self.programs.draft, *weights, self.state.proposer, *step, cache, donate=(2, 3), **static
         )
         self._update(rows=rows, proposer=proposer)
         return forecast

@@ -16,6 +16,7 @@ from sdjax.core.device.programs import Programs
 from sdjax.core.scheduling.buckets import Buckets
 from sdjax.core.scheduling.limits import DrafterLimits, Limits
 from sdjax.models import Decoder, DecoderConfig
+from sdjax.models.specs import LayerSpec
 from sdjax.ops import memory
 from sdjax.ops.memory import Room
 from sdjax.ops.sharded import bytes_per_device
@@ -35,11 +36,19 @@ _CPU_TIER = _Tier(32, 256)
 _GPU_TIERS = (_Tier(256, 2048), _Tier(128, 2048), _Tier(64, 1024), _Tier(32, 512), _Tier(16, 256))
 _STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
 _LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a whole token.
+# Window pages get this share of what they would if every page had a twin. Short requests then lose little room, and
+# the rest of the memory goes a long way for long ones.
+_WINDOW_SHARE = 0.8
 _MARGIN = 2**28  # This covers fragmentation, and the constants of the programs.
 
 
 class DoesNotFit(ValueError):
     """There is too little memory for an engine with these options."""
+
+
+class PageBytes(NamedTuple):
+    page: int  # One page takes these in the pools of target and drafter together.
+    twin: int  # Where sliding layers free their pages, they take these for one that is within a window.
 
 
 class Sizing(NamedTuple):
@@ -49,13 +58,22 @@ class Sizing(NamedTuple):
     buckets: Buckets
     weight_bytes: int
     step_bytes: int  # These are kept free for the requests' rows, and for what programs need while they run.
-    page_bytes: int  # One page takes these in the pools of target and drafter together.
+    page_bytes: PageBytes
     fills_room: bool  # The KV cache would be larger if there were more memory.
     problem: str | None  # This says why the engine cannot start, and what would help.
 
     @property
     def limits(self) -> Limits:
         return self.programs.limits
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.limits.num_pages * self.page_bytes.page + self.limits.window_pages * self.page_bytes.twin
+
+    def request_bytes(self, length: int) -> int:
+        """The KV that a request of this length holds while it decodes."""
+        twins = self.limits.window_pages_for(length, 2 * (1 + self.limits.drafter.nodes))
+        return pages_for(length, self.limits.page_size) * self.page_bytes.page + twins * self.page_bytes.twin
 
 
 def check_lengths(options: Options, config: DecoderConfig) -> None:
@@ -97,12 +115,11 @@ class _Sizer:
         options, config = self.options, self.target.config
         length = options.max_model_len or config.max_length
         limits = self._limits(tier, length)
-        page_bytes = self._state_bytes(limits, pages=2) - self._state_bytes(limits, pages=1)
+        page_bytes = self._page_bytes(limits)
         if not options.max_model_len:
             length = self._longest_that_fits(tier, length, page_bytes) or length
 
-        limits = self._limits(tier, length)
-        limits = dataclasses.replace(limits, num_pages=self._pages(limits, page_bytes))
+        limits = self._with_pages(self._limits(tier, length), page_bytes)
         top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
         buckets = Buckets.choose(limits, top, self.target.backend.like_gpu)
         weight_bytes = bytes_per_device((self.target, self.drafter))
@@ -127,12 +144,12 @@ class _Sizer:
                 return _GPU_TIERS[index:]
         return _GPU_TIERS[-1:]
 
-    def _longest_that_fits(self, tier: _Tier, context: int, page_bytes: int) -> int:
+    def _longest_that_fits(self, tier: _Tier, context: int, page_bytes: PageBytes) -> int:
         """A longer context needs more pages. Without chunked prefill it also leaves less memory for them."""
         page_size = self.options.block_size
 
         def falls_short(pages: int) -> bool:
-            return self._pages(self._limits(tier, min(context, pages * page_size)), page_bytes) < pages
+            return self._with_pages(self._limits(tier, min(context, pages * page_size)), page_bytes).num_pages < pages
 
         most = pages_for(context, page_size)
         if not falls_short(most):
@@ -156,7 +173,15 @@ class _Sizer:
             max_model_len=length,
             chunked=options.enable_chunked_prefill,
             drafter=self._drafter_limits(length),
+            window=self._window(),
         )
+
+    def _window(self) -> int | None:
+        """It is None if no request is long enough for a page to leave every window."""
+        config = self.target.config
+        widest = max((window for window in config.windows if window), default=0)
+        length = self.options.max_model_len or config.max_length
+        return widest if 0 < widest < length - self.options.block_size else None
 
     def _drafter_limits(self, length: int) -> DrafterLimits:
         proposer = self.proposer
@@ -183,23 +208,40 @@ class _Sizer:
         processed = self.options.logprobs_mode != "raw_logprobs"
         return Programs(self.target, self.drafter, self.proposer, limits, bonus, processed)
 
-    def _pages(self, limits: Limits, page_bytes: int) -> int:
-        options = self.options
-        if options.num_gpu_blocks_override:
-            return options.num_gpu_blocks_override
-        budget = options.kv_cache_memory_bytes
+    def _with_pages(self, limits: Limits, page_bytes: PageBytes) -> Limits:
+        if pages := self.options.num_gpu_blocks_override:
+            return dataclasses.replace(limits, num_pages=pages, window_pages=pages if limits.window else 0)
+        budget = self.options.kv_cache_memory_bytes
         if not budget:
             assert self.room
             budget = memory.steady(self.room.bytes - self._step_bytes(limits))
-        return min(budget // page_bytes, self._useful_pages(limits))
+        twins = self._least_twins(limits, budget, page_bytes) if limits.window else 0
+        pages = min((budget - twins * page_bytes.twin) // page_bytes.page, self._useful_pages(limits))
+        if limits.window:  # They also get what the pages have no use for.
+            twins = min(pages, (budget - pages * page_bytes.page) // page_bytes.twin)
+        return dataclasses.replace(limits, num_pages=pages, window_pages=twins)
+
+    def _least_twins(self, limits: Limits, budget: int, page_bytes: PageBytes) -> int:
+        """They give way to a stated max_model_len, down to what one request needs to read its prompt."""
+        one_for_each = budget // (page_bytes.page + page_bytes.twin)
+        twins = int(_WINDOW_SHARE * one_for_each)
+        if self.options.max_model_len:
+            for_one_request = pages_for(limits.max_model_len, limits.page_size) * page_bytes.page
+            twins = min(twins, (budget - for_one_request) // page_bytes.twin)
+        return min(one_for_each, max(twins, limits.window_pages_for(limits.max_model_len, limits.tokens)))
 
     def _useful_pages(self, limits: Limits) -> int:
         """The rows cannot fill more, and a slot's index must fit 30 bits."""
         of_all_rows = limits.rows * table_width(limits.max_model_len, limits.page_size, self.proposer)
         return min(of_all_rows, 2**30 // limits.page_size)
 
-    def _state_bytes(self, limits: Limits, pages: int) -> int:
-        programs = self._programs(dataclasses.replace(limits, num_pages=pages))
+    def _page_bytes(self, limits: Limits) -> PageBytes:
+        least = self._state_bytes(limits)
+        twin = self._state_bytes(limits, twins=2) - least if limits.window else 0
+        return PageBytes(self._state_bytes(limits, pages=2) - least, twin)
+
+    def _state_bytes(self, limits: Limits, pages: int = 1, twins: int = 1) -> int:
+        programs = self._programs(dataclasses.replace(limits, num_pages=pages, window_pages=twins))
         return bytes_per_device(jax.eval_shape(programs.allocate))
 
     def _step_bytes(self, limits: Limits) -> int:
@@ -207,15 +249,16 @@ class _Sizer:
         if self.target.backend.on_cpu:
             return 0
         # While a program compiles, XLA times its products on copies of their operands.
-        largest_matrix = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((self.target, self.drafter)))
+        multiplied = self.target.layers, self.target.head, self.drafter
+        largest_matrix = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(multiplied))
         tuning = largest_matrix // self.target.backend.shards + 8 * limits.max_logits * self.target.config.vocab_size
         running = temporary_bytes(limits, self.target.config, self.proposer)
-        return self._state_bytes(limits, pages=1) + max(tuning, running) + _MARGIN
+        return self._state_bytes(limits) + max(tuning, running) + _MARGIN
 
     def _problem(self, sizing: Sizing) -> str | None:
         limits, room, on_cpu = sizing.limits, self.room, self.target.backend.on_cpu
         held = limits.num_pages * limits.page_size
-        request_bytes = pages_for(limits.max_model_len, limits.page_size) * sizing.page_bytes
+        request_bytes = sizing.request_bytes(limits.max_model_len)
         if held < limits.max_model_len and (self._pool_is_stated or on_cpu):
             return (
                 f"max_model_len={limits.max_model_len} needs {request_bytes / 1e9:.3g} GB of KV cache, but the pool "
@@ -228,7 +271,7 @@ class _Sizer:
             cache = f"a KV cache for max_model_len={limits.max_model_len} {request_bytes / 1e9:.3g} GB"
             return self._too_large(sizing, cache, f"{room.limit} allows", room.bytes)
         # As in vLLM, a stated pool is not held to gpu_memory_utilization, but JAX has to be able to allocate it.
-        pool_bytes = limits.num_pages * sizing.page_bytes
+        pool_bytes = sizing.pool_bytes
         if self._pool_is_stated and pool_bytes + sizing.step_bytes > room.at_most:
             return self._too_large(sizing, f"the KV cache {pool_bytes / 1e9:.3g} GB", "JAX can have", room.at_most)
         return None
@@ -261,5 +304,11 @@ def temporary_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | 
     drafted = limits.rows * (proposer.logits_per_request if proposer else 1)
     distributions = limits.rows * limits.drafter.nodes * (proposer.distribution_size or 0) if proposer else 0
     logits = max(limits.max_logits, drafted, min(256, limits.tokens)) * config.vocab_size
-    activations = limits.tokens * (config.intermediate_size + 2 * config.hidden_size)
+    activations = limits.tokens * max(_widest_activations(layer, config.hidden_size) for layer in config.layers)
     return 16 * max(logits, activations) + 8 * distributions + 8 * limits.rows * limits.max_model_len
+
+
+def _widest_activations(layer: LayerSpec, hidden_size: int) -> int:
+    dense = layer.mlp.size if layer.mlp else 0
+    sparse = layer.experts.chosen * (layer.experts.size + hidden_size // 2) if layer.experts else 0
+    return dense + sparse + 2 * hidden_size

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from sdjax._checks import did_you_mean
+from sdjax.models.expert_names import pieces_of, stack_name, stacked
 from sdjax.ops import memory
 
 
@@ -81,23 +82,32 @@ class Weights:
         if isinstance(tensors, str | bytes | jax.Array | np.ndarray) or not isinstance(tensors, Iterable):
             raise ValueError(f"weights must be a mapping or (name, array) pairs, not {type(tensors).__name__}")
         shapes = self.outline.tensor_shapes()
+        integers = self.outline.integer_tensors()
         found: dict[str, Any] = {}
         given_as: dict[str, str] = {}
+        pieces: dict[str, dict[str, tuple[int, ...]]] = {}  # These stacks of experts are given in pieces.
         for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
             if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
                 raise ValueError(f"each of the weights must be a (name, array) pair, not {reprlib.repr(pair)}")
             name = self.outline.own_name(pair[0])
             if name is None:  # a copy that checkpoints hold, and the model does not
                 continue
+            if (stack := stack_name(name)) and stack in shapes and stack not in pieces:
+                pieces[stack] = pieces_of(stack, shapes[stack])
+                shapes |= pieces[stack]
             if name not in shapes:
                 raise ValueError(f"the model has no tensor {name!r}{did_you_mean(name, shapes)}")
-            _check_tensor(pair[0], pair[1], shapes[name])
+            _check_tensor(pair[0], pair[1], shapes[name], name in integers)
             _check_finite(pair[0], pair[1], self.outline.dtype)
             if given_as.setdefault(name, pair[0]) != pair[0] and not _are_equal(found[name], pair[1]):
                 raise ValueError(
                     f"{given_as[name]} and {pair[0]} differ, but they are tied: the model has one tensor for both"
                 )
             found[name] = pair[1]
+        for stack, names in pieces.items():
+            if lacking := [name for name in names if name not in found]:
+                raise ValueError(f"{lacking[0]} is missing; give all the experts of a layer in one call")
+            found[stack] = stacked(stack, shapes[stack], lambda name, _: found.pop(name))
         return found
 
     def update(self, tensors: Mapping[str, Any]) -> None:
@@ -137,13 +147,14 @@ class Weights:
         self._on_device, self.arrays = len(self._stored), jax.block_until_ready(tuple(self._stored))
 
 
-def _check_tensor(name: str, value: Any, shape: tuple[int, ...]) -> None:
+def _check_tensor(name: str, value: Any, shape: tuple[int, ...], holds_integers: bool) -> None:
     if not isinstance(value, jax.Array | np.ndarray):
         raise ValueError(f"{name} must be a JAX or NumPy array, not {type(value).__name__}")
     if value.shape != shape:
         raise ValueError(f"{name} has shape {value.shape}, but the model's is {shape}, in Hugging Face's layout")
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        raise ValueError(f"{name} has dtype {value.dtype}; give floating-point values")
+    if jnp.issubdtype(value.dtype, jnp.floating) == holds_integers:
+        kind = "integer" if holds_integers else "floating-point"
+        raise ValueError(f"{name} has dtype {value.dtype}; give {kind} values")
     if isinstance(value, jax.Array) and value.is_deleted():
         raise ValueError(f"{name} has been deleted, perhaps by a donation; pass the array that replaced it")
 

@@ -134,6 +134,7 @@ class Buckets:
         drafting = {(_drafts_filtered(filtered, depth), depth) for filtered, depth in variants}
         counts = {
             "allocate, admit, admit_rules and put_masks": 4,
+            "put_twins": limits.window is not None,
             "snapshot": limits.drafter.nodes > 0,
             "forget": limits.drafter.observes,
             "score": len(self.tokens),

@@ -38,6 +38,14 @@ class Limits:
     chunked: bool = True
     decode_tokens: int | None = None  # Decoding sequences take at most this many of a step's tokens.
     drafter: DrafterLimits = DrafterLimits()
+    window: int | None = None  # If the sliding layers free their pages, this is their widest window.
+    window_pages: int = 0  # Their pools then have this many.
+
+    def window_pages_for(self, length: int, step_tokens: int) -> int:
+        """The most that a sequence of this length holds, if the steps in flight add so many tokens to it."""
+        if not self.window:
+            return 0
+        return min(pages_for(length, self.page_size), 1 + pages_for(self.window + step_tokens, self.page_size))
 
     @functools.cached_property
     def max_new_pages(self) -> int:

@@ -42,6 +42,7 @@ class Plan(NamedTuple):
     new_pages: abc.Sequence[tuple[int, list[int]]] = ()  # Each of these rows gains these pages.
     drafting: abc.Sequence[Drafting] = ()  # There is one for each entry of `work`, or none without a drafter.
     decision: DraftDecision = DraftDecision(lookups=False)
+    twins: abc.Sequence[tuple[int, int]] = ()  # Each of these pages gets this twin in the sliding layers' pools.
 
 
 class ScoredToken(NamedTuple):

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from sdjax.cache.allocator import PageAllocator, page_digest
 from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.scheduling.window_pages import WindowPages
 
 
 class PrefixCache:
     """It is part of the scheduler."""
 
-    def __init__(self, allocator: PageAllocator, page_size: int) -> None:
+    def __init__(self, allocator: PageAllocator, page_size: int, windows: WindowPages | None) -> None:
+        self._is_worn = windows.lacks_twin if windows else None
         self._allocator = allocator
         self._page_size = page_size
 
@@ -37,7 +39,7 @@ class PrefixCache:
         sequence.offered_pages = max(sequence.offered_pages, full)
         sequence.drafted_pages = max(sequence.drafted_pages, drafted)
         for index, digest in enumerate(self._digests(sequence, start, full), start):
-            self._allocator.register(sequence.pages[index], digest, index < sequence.drafted_pages)
+            self._allocator.register(sequence.pages[index], digest, index < sequence.drafted_pages, self._is_worn)
 
     def _digests(self, sequence: Sequence, start: int, end: int) -> Iterator[bytes]:
         digests = sequence.digests

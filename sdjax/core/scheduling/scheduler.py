@@ -14,6 +14,7 @@ from sdjax.core.scheduling.logprobs import logprobs_by_row
 from sdjax.core.scheduling.plan import Admission, Plan, StepOutput, Work
 from sdjax.core.scheduling.prefix_cache import PrefixCache
 from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.scheduling.window_pages import WindowPages
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +37,16 @@ class Scheduler:
         self.waiting: collections.OrderedDict[Sequence, None] = collections.OrderedDict()
         self.running: list[Sequence] = []
         self.allocator = PageAllocator(self.limits.num_pages)
-        self._prefixes = PrefixCache(self.allocator, self.limits.page_size)
+        self.windows = WindowPages(self.limits, self.allocator) if self.limits.window else None
+        self._prefixes = PrefixCache(self.allocator, self.limits.page_size, self.windows)
         self._free_rows = list(reversed(range(self.limits.rows)))
         self._new_pages: dict[int, list[int]] = {}  # The device's tables lack these, by row.
         self._short_of_pages = False  # The last sequence that was to be admitted found too few.
+
+    @property
+    def cache_usage(self) -> float:
+        """The share of the fuller pool that sequences hold."""
+        return max(1 - pool.num_free / pool.num_pages for pool in (self.allocator, self.windows) if pool)
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
@@ -98,7 +105,9 @@ class Scheduler:
         for one in work:
             one.sequence.unread += one.logits
         new_pages = [(one.row, self._new_pages.pop(one.row)) for one in work if one.row in self._new_pages]
-        return Plan(admitted, work, new_pages, self.policy.assign(work, len(self.running)), self.policy.decision)
+        drafting = self.policy.assign(work, len(self.running))
+        twins = self.windows.take_unsent() if self.windows else ()
+        return Plan(admitted, work, new_pages, drafting, self.policy.decision, twins)
 
     def update(self, plan: Plan, output: StepOutput) -> list[SequenceUpdate]:
         """Gives each sequence the tokens that the step sampled for it."""
@@ -146,6 +155,8 @@ class Scheduler:
 
     def _make_room(self, step_in_flight: bool, held: Collection[int]) -> list[Sequence] | None:
         """Returns the sequences that decode in this step, each with a slot for its last token."""
+        if self.windows and not self._make_room_in_windows(self.windows, step_in_flight):
+            return None
         decoding: list[Sequence] = []
         for sequence in self.running:
             length = len(sequence.tokens)
@@ -160,6 +171,19 @@ class Scheduler:
             decoding.append(sequence)
         return decoding
 
+    def _make_room_in_windows(self, windows: WindowPages, step_in_flight: bool) -> bool:
+        """Gives each sequence a window page for its next token. Returns False if that has to wait for a read."""
+        for sequence in self.running:
+            windows.slide(sequence, len(sequence.tokens) - max(1, sequence.prefill_left))
+        for sequence in self.running:
+            needed = len(sequence.tokens) - sequence.prefill_left + 1 if sequence.prefill_left else sequence.longest
+            while not self._reserve(sequence, needed) or windows.cover(sequence, needed) < needed:
+                if step_in_flight:
+                    return False
+                if self._preempt_latest() is sequence:
+                    return True
+        return True
+
     def _draft_sizes(self, decoding: list[Sequence], prefilling: list[Sequence]) -> list[int]:
         """Returns how many nodes each verifies. Drafts get the tokens and the pages that decoding leaves."""
         if not self.limits.drafter.nodes:
@@ -170,7 +194,11 @@ class Scheduler:
         self.policy.begin(self.running, joining)
         wanted = self.policy.nodes_to_verify(decoding, min(prompt_tokens, self.limits.tokens - len(decoding)))
         wanted = _shrink(wanted, self.limits.max_decode_tokens - len(decoding))
-        return list(map(self._fit_draft, decoding, wanted))
+        sizes = list(map(self._fit_draft, decoding, wanted))
+        if not self.windows:
+            return sizes
+        pairs = zip(decoding, sizes, strict=True)
+        return [self.windows.cover(one, one.longest + nodes) - one.longest for one, nodes in pairs]
 
     def _fit_draft(self, sequence: Sequence, nodes: int) -> int:
         """Reserves slots for the nodes and for drafting after them. If the pool is short, the draft shrinks."""
@@ -195,6 +223,9 @@ class Scheduler:
         shared, drafted = self._prefixes.find(sequence)
         if self.limits.drafter.reads_features and self.limits.drafter.may_absorb(length):
             del shared[drafted:]  # Its features exist only while the target computes a token.
+        if self.windows:
+            del shared[self.windows.usable_prefix(shared) :]
+            drafted = min(drafted, len(shared))
         cached = len(shared) * self.limits.page_size
         if length - cached > budget and not self.limits.chunked:
             return None
@@ -202,9 +233,10 @@ class Scheduler:
         self.allocator.share(shared)
         sequence.pages = list(shared)
         sequence.slots = cached
-        self._short_of_pages = not self._reserve(sequence, length)
+        has_room = self._reserve(sequence, length) and (not self.windows or self.windows.admit(sequence, cached))
+        self._short_of_pages = not has_room
         if self._short_of_pages:
-            self.allocator.release(shared)
+            self.allocator.release(sequence.pages)
             sequence.pages = []
             sequence.slots = 0
             return None
@@ -225,6 +257,9 @@ class Scheduler:
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Work:
         count = min(sequence.prefill_left, budget)
+        if self.windows:
+            start = len(sequence.tokens) - sequence.prefill_left
+            count = self.windows.cover(sequence, start + count) - start
         sequence.prefill_left -= count
         # Each layer writes before it attends, so a later sequence of this very step can share these pages.
         computed = len(sequence.tokens) - sequence.prefill_left
@@ -265,6 +300,8 @@ class Scheduler:
             self.running = [sequence for sequence in self.running if not sequence.finish]
 
     def _release(self, sequence: Sequence) -> None:
+        if self.windows:
+            self.windows.release(sequence)
         self.allocator.release(sequence.pages)
         self._free_rows.append(sequence.row)
         self._new_pages.pop(sequence.row, None)

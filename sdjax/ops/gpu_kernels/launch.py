@@ -18,7 +18,7 @@ from triton.compiler import ASTSource, make_backend
 from sdjax.ops.backend import Backend
 from sdjax.ops.gpu_kernels import interpreter
 
-_TYPES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32"}
+_TYPES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "int8": "*i8"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,6 +36,8 @@ def rotate_and_write(
         GROUP=triton.next_power_of_2(query_heads // kv_heads),
         PAIRS=triton.next_power_of_2(size // 2),
         EPS=heads.eps,
+        QUERY_SCALE=heads.query_scale,
+        VALUE_NORM=heads.value_norm,
         LARGEST=float(jnp.finfo(pool.dtype).max),
     )
     return q, pool
@@ -61,6 +63,8 @@ def rope_write(
     GROUP: tl.constexpr,
     PAIRS: tl.constexpr,
     EPS: tl.constexpr,
+    QUERY_SCALE: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     LARGEST: tl.constexpr,
 ):
     """One program takes one token's KV head and its query heads. Each head is held as its two halves, a and b."""
@@ -76,7 +80,7 @@ def rope_write(
     column = (kv_head * (HEADS // KV_HEADS) + member) * SIZE + pair
     live = inside & (member < HEADS // KV_HEADS)
     a, b = _load_halves(projected, bias_ptr, column, live, STRIDE, TERMS, SIZE)
-    a, b = _norm_and_rotate(a, b, q_norm_ptr, cos, sin, pair, SIZE, EPS)
+    a, b = _norm_and_rotate(a, b, q_norm_ptr, cos * QUERY_SCALE, sin * QUERY_SCALE, pair, SIZE, EPS)
     tl.store(q_ptr + token * HEADS * SIZE + column, a, live)
     tl.store(q_ptr + token * HEADS * SIZE + column + SIZE // 2, b, live)
 
@@ -84,6 +88,10 @@ def rope_write(
     key_a, key_b = _load_halves(projected, bias_ptr, key_column, inside, STRIDE, TERMS, SIZE)
     key_a, key_b = _norm_and_rotate(key_a, key_b, k_norm_ptr, cos, sin, pair, SIZE, EPS)
     value_a, value_b = _load_halves(projected, bias_ptr, key_column + KV_HEADS * SIZE, inside, STRIDE, TERMS, SIZE)
+    if VALUE_NORM:
+        scale = tl.rsqrt(tl.sum(value_a * value_a + value_b * value_b, 1) / SIZE + EPS)[:, None]
+        value_a *= scale
+        value_b *= scale
     slot = tl.load(slots_ptr + token).to(tl.int64)
     entry = pool_ptr + (slot * KV_HEADS + kv_head) * 2 * SIZE + pair
     written = inside & (slot < CAPACITY)

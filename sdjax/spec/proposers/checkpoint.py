@@ -50,11 +50,22 @@ class DrafterCheckpoint:
         """Of a drafter that is made of decoder layers. `speculators` and vLLM nest it."""
         nested = (self.fields.get(key) for key in ("transformer_layer_config", "model"))
         fields = next((inner for inner in nested if isinstance(inner, dict)), self.fields)
-        config = DecoderConfig.from_hugging_face(
-            {key: value for key, value in fields.items() if key != "architectures"}
-        )
+        fields = {key: value for key, value in fields.items() if key != "architectures"}
+        config = DecoderConfig.from_hugging_face(fields)
         self.expect("vocab_size", config.vocab_size, self.target.vocab_size)
-        return config
+        if any(layer.experts or layer.post_norm for layer in config.layers):
+            raise ValueError(f"its layers must be like Llama's or Qwen's, not those of {fields['model_type']!r}")
+        if fields["model_type"] != "llama" or not fields.get("layer_types"):
+            return config
+        # transformers' Llama has no windows, but `speculators` gives its layers some.
+        kinds = fields["layer_types"]
+        if not isinstance(kinds, list) or len(kinds) != config.num_layers:
+            raise ValueError(f"layer_types must name each of its {config.num_layers} layers, not {kinds!r}")
+        window = check_int("sliding_window", fields.get("sliding_window"), 1) if "sliding_attention" in kinds else None
+        windows = [window if kind == "sliding_attention" else None for kind in kinds]
+        return config.with_layers(
+            layer.with_mixer(window=one) for layer, one in zip(config.layers, windows, strict=True)
+        )
 
     def feature_layers(self, name: str, ids: Any, shift: int = 0) -> tuple[int, ...]:
         if not isinstance(ids, list | tuple) or not ids:
@@ -62,15 +73,13 @@ class DrafterCheckpoint:
         return tuple(check_int(f"each of {name}", one, -shift, self.target.num_layers - shift) + shift for one in ids)
 
     def proposer_settings(self, deepest: int | None = None, context: int | None = None) -> dict[str, Any]:
-        """The settings of an `AutoregressiveProposer`. An unstated depth is the checkpoint's own."""
+        """The settings of an `AutoregressiveProposer`. An unstated depth or context is the checkpoint's own."""
         options = self.options
         depth = options.num_speculative_tokens or self._suggested_depth() or deepest or _USUAL_DEPTH
         if not options.num_speculative_tokens:
             depth = min(depth, deepest or depth, options.num_tree_nodes or depth, self.deepest or depth)
         if deepest and depth > deepest:
             raise ValueError(f"it drafts at most {deepest} tokens, fewer than num_speculative_tokens={depth}")
-        if context and (options.max_model_len or 0) > context:
-            raise ValueError(f"the speculative max_model_len={options.max_model_len} exceeds its context of {context}")
         return {
             "depth": depth,
             "tree_nodes": options.num_tree_nodes,

@@ -4,19 +4,23 @@ Each layer's keys and values for the text so far come straight from the target's
 """
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 
-from sdjax._checks import check_int
+from sdjax._checks import check_float, check_int
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
-from sdjax.models.decoder import Block, empty_cache, paged_attends, run_layers
+from sdjax.models.blocks import empty_cache, make_blocks, paged_contexts, run_layers
+from sdjax.models.families import complete
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.control import once
 from sdjax.ops.norm import Residual
+from sdjax.ops.unembedding import Unembedding
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import News
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
@@ -24,13 +28,8 @@ from sdjax.spec.proposers.expansion import Network
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, FeatureProposer, Head
 from sdjax.spec.requests import Requests
 
-# Settings that would change its arithmetic, and the values that do not.
-_NEUTRAL = {
-    "input_embedding_scale": 1,
-    "output_multiplier": 1,
-    "final_logit_softcapping": 0,
-    "sample_from_anchor": False,
-}
+_MUSE = "muse_glimmer_assistant"
+_MUSE_NAMES = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}
 
 
 class DFlashLayers(Head):
@@ -48,7 +47,7 @@ class DFlashLayers(Head):
         self.config = config
         self.fc = Linear(source, features * size, {"fc": size})
         self.hidden_norm = RMSNorm(source, "hidden_norm", size, config.norm_eps)
-        self.layers = nnx.List([Block(config, source / f"layers.{i}") for i in range(config.num_layers)])
+        self.layers = nnx.List(make_blocks(config, source))
         self.norm = RMSNorm(source, "norm", size, config.norm_eps)
 
     def own_name(self, name: str) -> str | None:
@@ -62,6 +61,9 @@ class DFlash(FeatureProposer):
     block: int = 16
     mask_token: int = 0
     causal: tuple[bool, ...] = ()  # for each layer; otherwise the block's tokens all see each other
+    embedding_scale: float = 1.0  # These three are its own, whatever the target's are.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     @property
     def scratch(self) -> int:
@@ -76,7 +78,7 @@ class DFlash(FeatureProposer):
         slots = state.slots(requests.table, runs.row, position, runs.live)
         angles = once(own.config.rope.angles, jnp.where(runs.live, position, 0))
         heads = (layer.self_attn.project(context, angles, runs.total, own.backend) for layer in own.layers)
-        return KVCache(tuple(pool.write(slots, each)[1] for pool, each in zip(state.layers, heads, strict=True)))
+        return KVCache(tuple(pool and pool.write(slots, one)[1] for pool, one in zip(state.layers, heads, strict=True)))
 
     def propose(self, weights: BoundHead, state: KVCache, requests: Requests) -> tuple[Draft, KVCache]:
         own, rows, alive = weights.own, requests.num_rows, (~requests.done).astype(jnp.int32)
@@ -84,47 +86,91 @@ class DFlash(FeatureProposer):
         tokens = jnp.where(runs.index == 0, requests.tokens_at(last[:, None])[runs.row, 0], self.mask_token)
         batch = TokenBatch.causal(runs, requests.table, last, tokens)
         batches = {True: batch, False: batch.seeing_whole_runs()}
-        kinds = {causal: paged_attends(own.config, own.backend, state, batches[causal]) for causal in set(self.causal)}
-        attends = [kinds[causal][index] for index, causal in enumerate(self.causal)]
-        angles = once(own.config.rope.angles, batch.positions)
-        embedded = Residual.start(weights.embed(tokens), own.backend)
-        streams, pools = run_layers(own.layers, embedded, angles, attends, state.layers, runs.total)
+        kinds = {causal: paged_contexts(own.config, state, batches[causal]) for causal in set(self.causal)}
+        contexts = [kinds[causal][index] for index, causal in enumerate(self.causal)]
+        embedded = Residual.start(weights.embed(tokens) * self.embedding_scale, own.backend)
+        streams, pools = run_layers(own.config, own.layers, embedded, contexts, state.layers)
         states = streams[-1].total().reshape(rows, self.block, -1)
         drafted = states[:, 1 : 1 + self.depth].reshape(rows * self.depth, -1)
-        logits = weights.project(own.norm(drafted), alive.sum() * self.depth).reshape(rows, self.depth, -1)
+        head = Unembedding.of(own.lm_head.matrix if own.lm_head else weights.head, self.logit_scale, self.logit_cap)
+        logits = own.spread(head.apply(own.norm(drafted), alive.sum() * self.depth)).reshape(rows, self.depth, -1)
         return self.grow(requests, Network(None, lambda _, depth, __: logits[:, depth]))[0], KVCache(pools)
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
-    return "dflash_config" in checkpoint.fields or checkpoint.fields.get("speculators_model_type") == "dflash"
+    fields = checkpoint.fields
+    is_named = fields.get("speculators_model_type") == "dflash" or fields.get("model_type") == _MUSE
+    return is_named or "dflash_config" in fields
 
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+    if checkpoint.fields.get("model_type") == _MUSE:
+        checkpoint = dataclasses.replace(checkpoint, fields=_as_qwen3(checkpoint))
     config, target, nested = checkpoint.layer_config(), checkpoint.target, checkpoint.fields.get("dflash_config")
     fields = {**checkpoint.fields, **(nested if isinstance(nested, dict) else {})}
     checkpoint.expect("hidden_size", config.hidden_size, target.hidden_size)
     checkpoint.expect("number of target layers", fields.get("num_target_layers"), target.num_layers)
-    for name, neutral in _NEUTRAL.items():
-        if fields.get(name) not in (None, neutral):
-            raise ValueError(f"{name}={fields[name]!r} is not supported")
+    if fields.get("sample_from_anchor"):
+        raise ValueError(f"sample_from_anchor={fields['sample_from_anchor']!r} is not supported")
     if "speculators_model_type" in fields:
         layers = checkpoint.feature_layers("aux_hidden_state_layer_ids", fields.get("aux_hidden_state_layer_ids"))
     else:  # the authors count layers' outputs
         layers = checkpoint.feature_layers("target_layer_ids", fields.get("target_layer_ids"), shift=1)
-    block = check_int("block_size", fields.get("block_size", 8 if "speculators_model_type" in fields else 16), 2, 64)
-    mask_token = check_int("mask_token_id", fields.get("mask_token_id"), 0, target.vocab_size - 1)
-    stated = False if fields.get("sliding_window_non_causal") else fields.get("is_causal")
-    causal = tuple(window is not None if stated is None else bool(stated) for window in config.windows)
+    causal = _causal_layers(config, fields)
+    config = _with_stated_windows(config, fields)
 
     def build(tensors: Tensors, source: Source) -> DFlashLayers:
         outputs, vocabulary = checkpoint.vocabulary(tensors)
         embeds, projects = tensors.has("embed_tokens.weight", False), vocabulary or tensors.has("lm_head.weight", False)
-        return DFlashLayers(config, source, len(layers), embeds, outputs if projects else None, vocabulary)
+        # Some releases of `speculators` say "llama" for layers that have Qwen3's norms.
+        qk_norm = "weighted" if tensors.has("layers.0.self_attn.q_norm.weight", config.qk_norm) else None
+        own = config.with_layers(layer.with_mixer(qk_norm=qk_norm) for layer in config.layers)
+        return DFlashLayers(own, source, len(layers), embeds, outputs if projects else None, vocabulary)
 
-    shape = checkpoint.proposer_settings(block - 1, config.max_length)
-    proposer = DFlash(**shape, layers=layers, block=block, mask_token=mask_token, causal=causal)
+    block = check_int("block_size", fields.get("block_size", 8 if "speculators_model_type" in fields else 16), 2, 64)
+    proposer = DFlash(
+        **checkpoint.proposer_settings(block - 1, config.max_length),
+        layers=layers,
+        block=block,
+        mask_token=check_int("mask_token_id", fields.get("mask_token_id"), 0, target.vocab_size - 1),
+        causal=causal,
+        embedding_scale=check_float("input_embedding_scale", fields.get("input_embedding_scale") or 1, 0),
+        logit_scale=check_float("output_multiplier", fields.get("output_multiplier") or 1, 0),
+        logit_cap=check_float("final_logit_softcapping", fields.get("final_logit_softcapping") or 0, 0) or None,
+    )
     return Drafter(proposer, checkpoint.loader(build, _rename))
 
 
+def _causal_layers(config: DecoderConfig, fields: Mapping[str, Any]) -> tuple[bool, ...]:
+    """Unless the checkpoint says, those that `layer_types` gives a window are causal, as in vLLM."""
+    stated = fields.get("causal")
+    if stated is None:
+        stated = False if fields.get("sliding_window_non_causal") else fields.get("is_causal")
+    return tuple(window is not None if stated is None else bool(stated) for window in config.windows)
+
+
+def _with_stated_windows(config: DecoderConfig, fields: Mapping[str, Any]) -> DecoderConfig:
+    """`use_swa` gives every layer a window if none has one, and `swa_window_size` says how wide they are."""
+    all_slide = fields.get("use_swa") and not any(config.windows)
+    if not all_slide and fields.get("swa_window_size") is None:
+        return config
+    window = check_int("swa_window_size", fields.get("swa_window_size") or fields.get("sliding_window"), 1)
+    return config.with_layers(
+        layer.with_mixer(window=window) if all_slide or layer.mixer.window else layer for layer in config.layers
+    )
+
+
+def _as_qwen3(checkpoint: DrafterCheckpoint) -> dict[str, Any]:
+    """Muse Glimmer's has Qwen3's layers. Its block is not causal, and its window reaches both ways from a token."""
+    fields = complete(checkpoint.fields).to_dict()
+    return fields | {
+        "model_type": "qwen3",
+        "vocab_size": checkpoint.target.vocab_size,
+        "use_sliding_window": True,
+        "sliding_window": check_int("sliding_window", fields["sliding_window"], 1) + 1,
+        "causal": False,
+    }
+
+
 def _rename(name: str) -> str | None:
-    return None if name.startswith("verifier_") else name
+    return None if name.startswith("verifier_") else _MUSE_NAMES.get(name, name)

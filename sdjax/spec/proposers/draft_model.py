@@ -85,6 +85,8 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     config = checkpoint.files.config()
+    if (length := checkpoint.options.max_model_len or 0) > config.max_length:
+        raise ValueError(f"the speculative max_model_len={length} exceeds its context of {config.max_length}")
 
     def load(dtype: np.dtype, backend: Backend) -> Decoder:
         return load_decoder(

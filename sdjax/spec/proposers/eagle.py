@@ -15,11 +15,10 @@ from jaxtyping import Array, Float, Int
 from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
-from sdjax.models.decoder import Attend, Block, empty_cache, paged_attends, run_layers
+from sdjax.models.blocks import Block, LayerContext, empty_cache, make_blocks, paged_contexts, run_layers
 from sdjax.models.layers import Linear, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.attention import KVPool
-from sdjax.ops.control import once
 from sdjax.ops.norm import Residual
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import News
@@ -37,26 +36,19 @@ class EagleLayers(Head):
         super().__init__(source, size, vocab if embeds else None, vocab if projects else None)
         self.config, self.feature_size = config, size
         self.fc = Linear(source, 2 * size, {"fc": size}, bias)
-        self.layers = nnx.List(
-            [Block(config, source / f"layers.{i}", input_norm=i > 0) for i in range(config.num_layers)]
-        )
+        later = make_blocks(config, source, first=1)
+        self.layers = nnx.List([Block(config.layers[0], size, source / "layers.0", input_norm=False), *later])
 
     def fuse(self, features: Array, live: Array | None) -> Array:
         """The target's features as a state."""
         return features
 
     def __call__(
-        self,
-        embedded: Array,
-        state: Array,
-        angles: Array,
-        attends: Sequence[Attend],
-        pools: Sequence[Any],
-        live: Array | None,
+        self, embedded: Array, state: Array, contexts: Sequence[LayerContext], pools: Sequence[Any]
     ) -> tuple[Array, tuple[KVPool, ...]]:
         """The next state."""
-        x = self.fc(jnp.concatenate([embedded, state], axis=1), live)
-        streams, written = run_layers(self.layers, Residual.start(x, self.backend), angles, attends, pools, live)
+        x = self.fc(jnp.concatenate([embedded, state], axis=1), contexts[0].live)
+        streams, written = run_layers(self.config, self.layers, Residual.start(x, self.backend), contexts, pools)
         return streams[-1].total(), written
 
     def readout(self, state: Array) -> Array:
@@ -137,9 +129,8 @@ class Eagle(FeatureProposer):
 
 def _extend(weights: BoundHead, cache: KVCache, state: Array, batch: TokenBatch) -> tuple[KVCache, Array]:
     own = weights.own
-    attends = paged_attends(own.config, own.backend, cache, batch.replace(first_seen=1))
-    angles = once(own.config.rope.angles, batch.positions)
-    hidden, pools = own(weights.embed(batch.tokens), state, angles, attends, cache.layers, batch.runs.total)
+    contexts = paged_contexts(own.config, cache, batch.replace(first_seen=1))
+    hidden, pools = own(weights.embed(batch.tokens), state, contexts, cache.layers)
     return KVCache(pools), hidden
 
 

@@ -11,7 +11,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from sdjax.models import DecoderConfig
-from sdjax.models.decoder import MLP, Attend, Attention, Block, run_layers
+from sdjax.models.attention import Attention
+from sdjax.models.blocks import LayerContext, make_blocks, run_layers
+from sdjax.models.feed_forward import MLP
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
 from sdjax.ops.attention import KVPool
@@ -42,21 +44,21 @@ class _FirstLayer(nnx.Module):
     """Attention reads the token beside the state, and only the state goes on."""
 
     def __init__(self, config: Eagle3Config, source: Source) -> None:
-        layers, size, eps = config.layers, config.layers.hidden_size, config.layers.norm_eps
+        spec, size, eps = config.layers.layers[0], config.layers.hidden_size, config.layers.norm_eps
+        assert spec.mlp
         self.normed_residual = config.norm_before_residual
         self.input_layernorm = RMSNorm(source, "input_layernorm", size, eps)
         self.hidden_norm = RMSNorm(source, "hidden_norm", size, eps)
-        self.self_attn = Attention(layers, source / "self_attn", inputs=2 * size)
+        self.self_attn = Attention(spec.mixer, size, eps, source / "self_attn", inputs=2 * size)
         self.post_attention_layernorm = RMSNorm(source, "post_attention_layernorm", size, eps)
-        self.mlp = MLP(layers, source / "mlp")
+        self.mlp = MLP(spec.mlp, size, source / "mlp")
 
-    def __call__(
-        self, embedded: Array, stream: Residual, angles: Array, attend: Attend, pool: Any, live: Array | None
-    ) -> tuple[Residual, Any]:
+    def __call__(self, embedded: Array, stream: Residual, context: LayerContext, pool: Any) -> tuple[Residual, Any]:
+        live = context.live
         state, normed = self.hidden_norm.after(stream)
         _, token = self.input_layernorm.after(Residual.start(embedded, stream.backend))
         both = jnp.concatenate([token, normed], axis=1)
-        attended, pool = self.self_attn(both, angles, attend, pool, live, stream.backend)
+        attended, pool = self.self_attn(both, context.angles, context.attend, pool, live, stream.backend)
         kept = normed if self.normed_residual else state
         x, normed = self.post_attention_layernorm.after(Residual(kept, attended, stream.backend))
         return Residual(x, self.mlp(normed, live, stream.backend), stream.backend), pool
@@ -75,7 +77,7 @@ class Eagle3Layers(Head):
         each = range(config.features * config.fc_norm)
         self.fc_norm = nnx.List([RMSNorm(source / "fc_norm", str(i), config.target_size, eps) for i in each])
         self.fc = Linear(source, self.feature_size, {"fc": size})
-        later = [Block(layers, source / f"layers.{i}") for i in range(1, layers.num_layers)]
+        later = make_blocks(layers, source, first=1)
         self.layers = nnx.List([_FirstLayer(config, source / "layers.0"), *later])
         self.norm = RMSNorm(source, "norm", size, eps)
 
@@ -88,17 +90,11 @@ class Eagle3Layers(Head):
         return self.fc(features, live)
 
     def __call__(
-        self,
-        embedded: Array,
-        state: Array,
-        angles: Array,
-        attends: Sequence[Attend],
-        pools: Sequence[Any],
-        live: Array | None,
+        self, embedded: Array, state: Array, contexts: Sequence[LayerContext], pools: Sequence[Any]
     ) -> tuple[Array, tuple[KVPool, ...]]:
         first, *later = self.layers
         layers = [functools.partial(first, embedded), *later]
-        streams, written = run_layers(layers, Residual.start(state, self.backend), angles, attends, pools, live)
+        streams, written = run_layers(self.config, layers, Residual.start(state, self.backend), contexts, pools)
         return self.norm.after(streams[-1])[1] if self.norm_output else streams[-1].total(), written
 
     def readout(self, state: Array) -> Array:
@@ -110,6 +106,11 @@ class Eagle3Layers(Head):
 
 def default_layers(target: DecoderConfig) -> list[int]:
     return [2, target.num_layers // 2, target.num_layers - 3]
+
+
+def trained_layers(target: DecoderConfig) -> tuple[int, ...]:
+    """Returns those that `sdjax train` chooses."""
+    return tuple(min(max(layer, 0), target.num_layers - 1) for layer in default_layers(target))
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
@@ -130,9 +131,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     nested = fields["eagle_config"] if isinstance(fields.get("eagle_config"), dict) else {}
     if nested.get("use_aux_hidden_state") is False:
         raise ValueError("use_aux_hidden_state=false is not supported")
-    layers = checkpoint.feature_layers(
-        _LAYER_IDS, fields.get(_LAYER_IDS) or nested.get(_LAYER_IDS) or default_layers(target)
-    )
+    layers = _feature_layers(checkpoint, nested.get(_LAYER_IDS))
     flags = {name: bool(fields.get(name)) for name in _FLAGS}
 
     def build(tensors: Tensors, source: Source) -> Eagle3Layers:
@@ -146,6 +145,19 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         Eagle(**checkpoint.proposer_settings(context=config.max_length), layers=layers),
         checkpoint.loader(build, _rename),
     )
+
+
+def _feature_layers(checkpoint: DrafterCheckpoint, nested_ids: Any) -> tuple[int, ...]:
+    """SpecForge nests ids that count the layers' outputs, and that start at 1. All others count their inputs.
+
+    `sdjax train` has also nested its ids, which start at 1 on a target of two layers.
+    """
+    if ids := checkpoint.fields.get(_LAYER_IDS):
+        return checkpoint.feature_layers(_LAYER_IDS, ids)
+    layers = checkpoint.feature_layers(_LAYER_IDS, nested_ids or default_layers(checkpoint.target))
+    if nested_ids and layers[0] == 1 and layers != trained_layers(checkpoint.target):
+        return checkpoint.feature_layers(_LAYER_IDS, nested_ids, shift=1)
+    return layers
 
 
 def _rename(name: str) -> str | None:

@@ -32,6 +32,10 @@ class GivenWeights:
     def own_name(self, name: str) -> str:
         return name
 
+    def integer_tensors(self) -> set[str]:
+        leaves = jax.tree.leaves_with_path(self.tree)
+        return {_name(path) for path, leaf in leaves if not jnp.issubdtype(leaf.dtype, jnp.floating)}
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(self.tree)}
 

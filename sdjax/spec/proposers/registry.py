@@ -13,7 +13,7 @@ from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.ops.backend import Backend
 from sdjax.spec.draft import MAX_NODES
 from sdjax.spec.proposer import Proposer, check_settings
-from sdjax.spec.proposers import dflash, draft_model, eagle, eagle3, medusa, mlp_speculator
+from sdjax.spec.proposers import dflash, draft_model, eagle, eagle3, gemma_assistant, medusa, mlp_speculator
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.given import unwrapped, with_weights
 from sdjax.spec.proposers.merged import Merged
@@ -30,6 +30,7 @@ _WITH_CHECKPOINT = {
     "medusa": medusa,
     "mlp_speculator": mlp_speculator,
     "dflash": dflash,
+    "mtp": gemma_assistant,
     "eagle3": eagle3,
     "eagle": eagle,
     "draft_model": draft_model,

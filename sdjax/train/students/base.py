@@ -6,7 +6,7 @@ into logits, which takes far less data, and what it has learned is folded into t
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -36,7 +36,6 @@ class Borrowed(NamedTuple):
     """What a student needs of its target to be saved."""
 
     name: str
-    fields: Mapping[str, Any]  # its config.json
     embedding: Callable[[], np.ndarray]
     head: Callable[[], np.ndarray]
     vocabulary: np.ndarray  # the ids that were learned, in order

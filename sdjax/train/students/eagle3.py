@@ -4,7 +4,6 @@ It is trained as it drafts ("training-time test"): each further token is predict
 and attends to the text so far and to the drafter's own earlier steps.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -13,13 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sdjax.models import DecoderConfig
+from sdjax.models.blocks import LayerContext
 from sdjax.models.layers import Source
+from sdjax.models.rope import Rope
+from sdjax.models.specs import AttentionSpec, LayerSpec, MLPSpec, NormSpec
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED
-from sdjax.spec.proposers.eagle3 import Eagle3Config, Eagle3Layers, default_layers
+from sdjax.spec.proposers.eagle3 import Eagle3Config, Eagle3Layers, trained_layers
 from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat, thinned
-
-_ROPE = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 
 _Entries = list[tuple[Array, Array]]  # keys and values of each step so far
 
@@ -27,7 +28,7 @@ _Entries = list[tuple[Array, Array]]  # keys and values of each step so far
 class Eagle3Student(Student):
     @property
     def feature_layers(self) -> tuple[int, ...]:
-        return tuple(min(max(layer, 0), self.target.num_layers - 1) for layer in default_layers(self.target))
+        return trained_layers(self.target)
 
     def init(self, rng: np.random.Generator, hidden_scales: np.ndarray) -> Params:
         params = self.random(self._build, rng)
@@ -45,8 +46,8 @@ class Eagle3Student(Student):
             state, stride = thinned(state, len(index), step, thin)
             embedded, positions = ahead(lesson.embedded, step)[:, ::stride], lesson.positions[:, ::stride] + step
             attend: Any = functools.partial(_attend, seen[:, ::stride])
-            angles = self.target.rope.angles(flat(positions))
-            state, (entries,) = layers(flat(embedded), flat(state), angles, [attend], [entries], None)  # type: ignore[assignment]
+            context = LayerContext(layers.config.rope.angles(flat(positions)), attend, None)
+            state, (entries,) = layers(flat(embedded), flat(state), [context], [entries])  # type: ignore[assignment]
             readouts.append(layers.readout(state).reshape(batch, -1, state.shape[1]))
             state = state.reshape(readouts[-1].shape)
         return readouts
@@ -68,8 +69,9 @@ class Eagle3Student(Student):
             "vocab_size": target.vocab_size,
             "draft_vocab_size": len(ids),
             "tie_word_embeddings": False,
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": self.feature_layers, "use_aux_hidden_state": True},
-            **{name: borrowed.fields[name] for name in _ROPE if name in borrowed.fields},
+            "eagle_aux_hidden_state_layer_ids": self.feature_layers,
+            "eagle_config": {"use_aux_hidden_state": True},
+            **self._rope.fields,
         }
         return config, {name.replace("layers.0.", "midlayer."): value for name, value in params.items()} | {
             "fc.weight": params["fc.weight"] / borrowed.scales[None, :],
@@ -79,9 +81,24 @@ class Eagle3Student(Student):
         }
 
     def _build(self, source: Source) -> Eagle3Layers:
-        plain = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias", "qk_norm"), False)
-        layer = dataclasses.replace(self.target, windows=(None,), kv_heads=self.target.heads, **plain)  # type: ignore[arg-type]
-        return Eagle3Layers(Eagle3Config(layer, len(self.feature_layers), layer.hidden_size, outputs=None), source)
+        """Its layer is Llama's, whatever the target's are."""
+        target = self.target
+        mixer = AttentionSpec(heads=target.heads, kv_heads=target.heads, head_size=target.head_size, rope=self._rope)
+        config = DecoderConfig(
+            vocab_size=target.vocab_size,
+            hidden_size=target.hidden_size,
+            layers=(LayerSpec(mixer=mixer, mlp=MLPSpec(target.intermediate_size), norm=NormSpec(target.norm_eps)),),
+            max_length=target.max_length,
+            norm_eps=target.norm_eps,
+            tied=False,
+        )
+        return Eagle3Layers(Eagle3Config(config, len(self.feature_layers), target.hidden_size, outputs=None), source)
+
+    @property
+    def _rope(self) -> Rope:
+        """It is the target's, from the first layer that has one and whose heads are as large."""
+        ropes = [layer.mixer.rope for layer in self.target.layers if layer.mixer.head_size == self.target.head_size]
+        return next((rope for rope in ropes if any(rope.frequencies)), ropes[0])
 
 
 def _attend(seen: Array, heads: Heads, earlier: _Entries) -> tuple[Array, _Entries]:

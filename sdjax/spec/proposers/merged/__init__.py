@@ -69,6 +69,10 @@ class Merged(Proposer):
         return self.absorber.feature_layers if self.absorber else ()
 
     @property
+    def reads_cache(self) -> bool:
+        return any(source.reads_cache for source in self.sources)
+
+    @property
     def logits_per_request(self) -> int:
         return self.absorber.logits_per_request if self.absorber else 1
 

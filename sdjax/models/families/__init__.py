@@ -1,0 +1,77 @@
+"""The model families. Each file here has `FAMILIES`, and is found by itself."""
+
+import copy
+import dataclasses
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from sdjax.models.config import DTYPES, DecoderConfig
+from sdjax.models.family import Family
+
+
+def read_config(fields: Mapping[str, Any]) -> DecoderConfig:
+    """Takes a whole config.json. A multimodal wrapper is read as its text model."""
+    family = _family_of(fields)
+    if quantization := fields.get("quantization_config") or fields.get("quantization"):
+        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
+        raise ValueError(f"pre-quantised checkpoints ({method}) are not supported; use the unquantised model")
+    is_wrapped = fields["model_type"] == family.wrapper_type
+    hf = complete(text_fields(fields) | {"model_type": family.model_type} if is_wrapped else fields)
+    try:
+        config = family.read(hf)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"a field is missing or invalid: {error}") from error
+    stored_dtype = str(hf.dtype).removeprefix("torch.")
+    return dataclasses.replace(config, stored_dtype=stored_dtype if stored_dtype in DTYPES else "float32")
+
+
+def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a wrapper's `text_config`, with what the wrapper says for the whole model."""
+    text = fields.get("text_config")
+    if not isinstance(text, dict):
+        raise ValueError(f"text_config must be an object with the text model's fields, not {text!r}")
+    whole = ("dtype", "torch_dtype", "tie_word_embeddings")
+    return text | {name: fields[name] for name in whole if fields.get(name) is not None}
+
+
+def complete(fields: Mapping[str, Any]) -> Any:
+    """transformers fills in each family's defaults, and reads every era's rope fields."""
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.for_model(**copy.deepcopy(dict(fields)))
+    except ValueError:
+        raise
+    except Exception as error:  # Its validation errors share no base class.
+        raise ValueError(f"a field is missing or invalid: {error}") from error
+
+
+@functools.cache
+def known_families() -> tuple[Family, ...]:
+    modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+    return tuple(family for module in modules for family in module.FAMILIES)
+
+
+def _family_of(fields: Mapping[str, Any]) -> Family:
+    model_type, architectures = fields.get("model_type"), fields.get("architectures")
+    for family in known_families():
+        is_its_type = model_type is not None and model_type in (family.model_type, family.wrapper_type)
+        if is_its_type and _names_the_family(architectures, family):
+            return family
+    names = [name for family in known_families() for name in family.architectures]
+    raise ValueError(
+        f"architecture {architectures} (model_type {model_type!r}) is not supported; "
+        f"the supported ones are {', '.join(names)}"
+    )
+
+
+def _names_the_family(architectures: Any, family: Family) -> bool:
+    """Training tools save the name of their own wrapper, such as FSDPLlamaForCausalLM, or an old spelling."""
+    if not architectures:
+        return True
+    endings = (*map(str.lower, family.architectures), "automodelforcausallm")
+    names = architectures if isinstance(architectures, list) else [architectures]
+    return all(str(name).lower().endswith(endings) for name in names)

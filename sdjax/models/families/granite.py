@@ -1,0 +1,49 @@
+"""Granite is Llama with four multipliers. Its form with experts has them in every layer."""
+
+import dataclasses
+from typing import Any
+
+from sdjax.models.config import DecoderConfig
+from sdjax.models.family import Family, activation_of, attention_biases, decoder_config, llama_layer, size_of
+from sdjax.models.specs import ExpertsSpec
+
+# The published files and transformers' modules have different names for these.
+_EXPERT_TENSORS = {
+    "input_linear.weight": "experts.gate_up_proj",
+    "output_linear.weight": "experts.down_proj",
+    "router.layer.weight": "router.weight",
+}
+
+
+def _granite(hf: Any) -> DecoderConfig:
+    if not hf.logits_scaling > 0:
+        raise ValueError(f"logits_scaling must be positive, not {hf.logits_scaling}")
+    mlp_bias = getattr(hf, "mlp_bias", False)
+    layer = llama_layer(hf, mlp_bias, scale=float(hf.attention_multiplier), **attention_biases(hf))
+    layer = dataclasses.replace(layer, residual_scale=float(hf.residual_multiplier))
+    scales = {"embedding_scale": float(hf.embedding_multiplier), "logit_scale": 1 / hf.logits_scaling}
+    return decoder_config(hf, [layer] * size_of(hf, "num_hidden_layers"), **scales)
+
+
+def _granite_moe(hf: Any) -> DecoderConfig:
+    experts = ExpertsSpec(
+        count=size_of(hf, "num_local_experts"),
+        chosen=size_of(hf, "num_experts_per_tok"),
+        size=size_of(hf, "intermediate_size"),
+        activation=activation_of(hf, "hidden_act"),
+        module="block_sparse_moe",
+        router="router",
+    )
+    dense = dataclasses.replace(_granite(hf), rename=_rename)
+    return dense.with_layers(dataclasses.replace(layer, mlp=None, experts=experts) for layer in dense.layers)
+
+
+def _rename(name: str) -> str:
+    layer, module, tensor = name.partition("block_sparse_moe.")
+    return layer + module + _EXPERT_TENSORS.get(tensor, tensor)
+
+
+FAMILIES = (
+    Family("granite", ("GraniteForCausalLM",), _granite),
+    Family("granitemoe", ("GraniteMoeForCausalLM",), _granite_moe),
+)

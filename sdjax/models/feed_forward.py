@@ -1,0 +1,93 @@
+"""The feed-forward sublayers: a gated MLP, and a mixture of them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from sdjax.models.layers import Linear, Source, TensorOwner
+from sdjax.models.specs import ExpertsSpec, MLPSpec
+from sdjax.ops.activations import gated
+from sdjax.ops.backend import Backend
+from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
+
+
+class MLP(nnx.Module):
+    def __init__(self, spec: MLPSpec, hidden_size: int, source: Source) -> None:
+        self.activation = spec.activation
+        self.gate_up_proj = Linear(source, hidden_size, {"gate_proj": spec.size, "up_proj": spec.size}, spec.bias)
+        self.down_proj = Linear(source, spec.size, {"down_proj": hidden_size}, spec.bias, by_inputs=True)
+
+    def __call__(self, x: Array, live: Array | None, backend: Backend) -> Array:
+        """Returns an update of the residual stream."""
+        gate, up = self.gate_up_proj.each(x, live)
+        return self.down_proj.update(gated(self.activation, gate, up).astype(x.dtype), live, backend)
+
+
+class ExpertMLPs(TensorOwner):
+    """Its two tensors are stacked as in transformers: [experts, outputs, inputs], with each gate before its up."""
+
+    def __init__(self, spec: ExpertsSpec, hidden_size: int, source: Source) -> None:
+        self.spec = spec
+        self.stacking = Stacking(spec.count, spec.size, hidden_size, source.backend.shards)
+        gate_up, down = (source.tensor(name, *shape) for name, shape in self.tensor_shapes().items())
+        if source.outline:  # Rearranging them would fill them in.
+            self.gate_up = nnx.Param(source.matrix_outline(self.stacking.gate_up_shape, by_inputs=False))
+            self.down = nnx.Param(source.matrix_outline(self.stacking.down_shape, by_inputs=True))
+        else:
+            self.gate_up = nnx.Param(source.matrix([self.stacking.gate_up_rows(gate_up)], by_inputs=False))
+            self.down = nnx.Param(source.matrix([self.stacking.down_rows(down)], by_inputs=True))
+
+    def __call__(self, x: Array, chosen: Array, weights: Array, backend: Backend) -> Float[Array, "tokens hidden"]:
+        matrices = self.gate_up.get_value(), self.down.get_value()
+        return apply_experts(*matrices, x, chosen, weights, self.stacking, self.spec.activation, backend)
+
+    def tensors(self) -> dict[str, Array]:
+        return {
+            "experts.gate_up_proj": self.stacking.gate_up_tensor(self.gate_up.get_value().dense()),
+            "experts.down_proj": self.stacking.down_tensor(self.down.get_value().dense()),
+        }
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        count, size, hidden_size, _ = self.stacking
+        return {"experts.gate_up_proj": (count, 2 * size, hidden_size), "experts.down_proj": (count, hidden_size, size)}
+
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        if name == "experts.gate_up_proj":
+            self.gate_up.set_value(self.gate_up.get_value().with_rows(0, self.stacking.gate_up_rows(value)))
+        else:
+            self.down.set_value(self.down.get_value().with_rows(0, self.stacking.down_rows(value)))
+
+
+class MixtureOfExperts(nnx.Module):
+    """Every token gets all the experts that it chooses, so its result does not depend on the batch."""
+
+    def __init__(self, spec: ExpertsSpec, hidden_size: int, source: Source) -> None:
+        self.spec = spec
+        self.router = router_projection(source, spec.router, hidden_size, spec)
+        self.experts = ExpertMLPs(spec, hidden_size, source)
+
+    def __call__(self, x: Array, live: Array | None, backend: Backend) -> Array:
+        """Returns an update of the residual stream."""
+        chosen, weights = choose_experts(self.spec, self.router.matrix.apply(x, live), live)
+        return self.experts(x, chosen, weights, backend)[None]
+
+
+def router_projection(source: Source, name: str, hidden_size: int, spec: ExpertsSpec) -> Linear:
+    """It is small, and a near-tie in it changes much, so it is neither quantised nor split."""
+    whole = dataclasses.replace(source, quantized=False, backend=source.backend.unsharded)
+    return Linear(whole, hidden_size, {name: spec.count})
+
+
+def choose_experts(
+    spec: ExpertsSpec, logits: Float[Array, "tokens experts"], live: Array | None
+) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
+    """Returns each token's experts and their weights. Padding, from `live` on, chooses none."""
+    best, chosen = jax.lax.top_k(logits, spec.chosen)
+    weights = jnp.exp(best - jax.nn.logsumexp(best if spec.renormalizes else logits, axis=1, keepdims=True))
+    if live is not None:
+        chosen = jnp.where(jnp.arange(len(logits))[:, None] < live, chosen, NO_EXPERT)
+    return chosen, weights

@@ -1,0 +1,139 @@
+// Paged attention.
+//
+// The arguments are attention.py's Layout. A task is one tile and one KV head: it widens a block of keys
+// and values once, and updates the running softmax of every query row from it.
+#pragma once
+
+#include "handlers.h"
+
+namespace {
+
+constexpr int kBlock = 64;
+constexpr int kChunk = 4 * kLanes;  // head sizes are padded to this
+constexpr float kMasked = -1e30f;
+
+struct Attention {
+  const float* q;
+  const int32_t *table, *low, *base, *bits, *tiles;
+  float* out;
+  int64_t heads, kv_heads, size, width, pages, page_size;
+};
+
+struct Softmax {
+  float top = kMasked, total = 0;
+};
+
+// Folds `count` positions into one query row. Bit i of `seen` says whether it sees position i.
+void attend(const float* q, const float* keys, const float* values, int padded, uint64_t seen, Softmax& row, float* acc) {
+  const int count = 64 - __builtin_clzll(seen), vectors = ceil_div(count, kLanes);
+  Vec scores[kBlock / kLanes], top = Vec{} + row.top;
+  Bits visible[kBlock / kLanes];
+  for (int v = 0; v < vectors; v++) {
+    Vec dots[kLanes] = {};
+    for (int d = 0; d < padded; d += kLanes) {
+      const Vec part = load<Vec>(q + d);
+      UNROLL for (int p = 0; p < kLanes; p++) dots[p] += part * load<Vec>(keys + d * kBlock + (v * kLanes + p) * kLanes);
+    }
+    visible[v] = lane_mask(seen >> v * kLanes);
+    scores[v] = select(visible[v], sum_each(dots), Vec{} + kMasked);
+    top = maximum(top, scores[v]);
+  }
+  const float new_top = largest(top), decay = exp_negative(Vec{} + (row.top - new_top))[0];
+  float weights[kBlock];
+  Vec total = {};
+  for (int v = 0; v < vectors; v++) {
+    const Vec weight = select(visible[v], exp_negative(scores[v] - new_top), Vec{});
+    store(weights + v * kLanes, weight);
+    total += weight;
+  }
+  row = {new_top, row.total * decay + sum(total)};
+  for (int d = 0; d < padded; d += kChunk) {
+    Vec sums[4];
+    UNROLL for (int i = 0; i < 4; i++) sums[i] = load<Vec>(acc + d + i * kLanes) * decay;
+    for (int p = 0; p < count; p++)
+      UNROLL for (int i = 0; i < 4; i++) sums[i] += weights[p] * load<Vec>(values + p * padded + d + i * kLanes);
+    UNROLL for (int i = 0; i < 4; i++) store(acc + d + i * kLanes, sums[i]);
+  }
+}
+
+uint64_t bits_below(int64_t n) { return n <= 0 ? 0 : n >= 64 ? ~0ull : (1ull << n) - 1; }
+
+uint64_t seen_in_block(const Attention& a, int64_t token, int64_t start, int64_t end) {
+  const int64_t base = a.base[token] - start;
+  const uint64_t ancestors = uint32_t(a.bits[2 * token]) | uint64_t(uint32_t(a.bits[2 * token + 1])) << 32;
+  const uint64_t shifted = base >= 64 || base <= -64 ? 0 : base >= 0 ? ancestors << base : ancestors >> -base;
+  return (bits_below(base) | shifted) & ~bits_below(a.low[token] - start) & bits_below(end - start);
+}
+
+template <class T>
+void attend_tile(const Attention& a, const T* pool, int64_t tile, int64_t head) {
+  const int32_t* fields = a.tiles + 4 * tile;
+  const int64_t first = fields[1], count = fields[2], end = std::min<int64_t>(fields[3], a.width * a.page_size);
+  const int64_t group = a.heads / a.kv_heads, rows = count * group, padded = ceil_div(a.size, kChunk) * kChunk;
+  auto row_offset = [&](int64_t row) { return ((first + row / group) * a.heads + head * group + row % group) * a.size; };
+
+  static thread_local std::vector<Vec> scratch;
+  static thread_local std::vector<Softmax> softmax;
+  scratch.assign(2 * (rows + kBlock) * padded / kLanes, Vec{});
+  softmax.assign(rows, Softmax{});
+  float *q = reinterpret_cast<float*>(scratch.data()), *acc = q + rows * padded;
+  float *keys = acc + rows * padded, *values = keys + kBlock * padded;  // keys are [vector, position, lane]
+  const float scale = 1 / __builtin_sqrtf(a.size);
+  for (int64_t row = 0; row < rows; row++)
+    for (int64_t d = 0, from = row_offset(row); d < a.size; d++) q[row * padded + d] = a.q[from + d] * scale;
+
+  auto locate = [&](int64_t start, const T** entries) {
+    int64_t index = start / a.page_size, offset = start % a.page_size;
+    for (int p = 0; p < std::min<int64_t>(kBlock, end - start); p++) {
+      const int64_t page = std::clamp<int64_t>(a.table[fields[0] * a.width + index], 0, a.pages - 1);
+      entries[p] = pool + ((page * a.page_size + offset) * a.kv_heads + head) * 2 * a.size;
+      if (++offset == a.page_size) index++, offset = 0;
+    }
+  };
+  const int64_t low = std::max(0, *std::min_element(a.low + first, a.low + first + count));
+  const T* entries[kBlock + kBlock];
+  locate(low / kBlock * kBlock, entries + kBlock);
+  for (int64_t start = low / kBlock * kBlock; start < end; start += kBlock) {
+    std::copy_n(entries + kBlock, kBlock, entries);
+    locate(start + kBlock, entries + kBlock);
+    for (int p = 0; p < std::min<int64_t>(kBlock, end - start); p++) {
+      if (start + p + 16 < end)  // slots lie too far apart for the hardware to prefetch
+        for (int64_t i = 0; i < 2 * a.size; i += 64 / sizeof(T)) __builtin_prefetch(entries[p + 16] + i, 0, 2);
+      for (int64_t d = 0; d < a.size; d += kLanes) {
+        store(keys + d * kBlock + p * kLanes, widen_up_to(entries[p] + d, a.size - d));
+        store(values + p * padded + d, widen_up_to(entries[p] + a.size + d, a.size - d));
+      }
+    }
+    for (int64_t token = 0; token < count; token++)
+      if (const uint64_t seen = seen_in_block(a, first + token, start, end))
+        for (int64_t row = token * group; row < (token + 1) * group; row++)
+          attend(q + row * padded, keys, values, padded, seen, softmax[row], acc + row * padded);
+  }
+  for (int64_t row = 0; row < rows; row++) {
+    const float inverse = 1 / std::max(softmax[row].total, 1e-30f);
+    for (int64_t d = 0, to = row_offset(row); d < a.size; d++) a.out[to + d] = acc[row * padded + d] * inverse;
+  }
+}
+
+ffi::Error PagedAttention(Floats q, ffi::AnyBuffer kv, Ints table, Ints low, Ints base, Ints bits, Ints tiles,
+                          ffi::Result<Floats> out, int32_t storage, int32_t page_size) {
+  const Attention a{q.typed_data(), table.typed_data(), low.typed_data(), base.typed_data(), bits.typed_data(),
+                    tiles.typed_data(), out->typed_data(), q.dimensions()[1], kv.dimensions()[1], q.dimensions()[2],
+                    table.dimensions()[1], kv.dimensions()[0] / page_size, page_size};
+  std::vector<int64_t> live;
+  for (int64_t tile = 0; tile < tiles.dimensions()[0]; tile++) {
+    const int32_t* t = a.tiles + 4 * tile;
+    if (t[2] <= 0) continue;
+    if (t[0] < 0 || t[0] >= table.dimensions()[0] || t[1] < 0 || int64_t(t[1]) + t[2] > q.dimensions()[0])
+      return ffi::Error::InvalidArgument("attention: a tile lies outside the batch");
+    live.push_back(tile);
+  }
+  std::fill_n(a.out, q.element_count(), 0.f);
+  const int64_t count = live.size();
+  with_storage(storage, kv, [&](auto* data) {
+    pool().run(count * a.kv_heads, [&](int64_t task) { attend_tile(a, data, live[task % count], task / count); });
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace

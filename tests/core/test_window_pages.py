@@ -1,0 +1,119 @@
+"""The pages of sliding layers, against a make-believe device that checks every key that a step would read."""
+
+import itertools
+import random
+
+import pytest
+
+from sdjax import SamplingParams
+from sdjax.core.messages import NewSequence
+from sdjax.core.scheduling.draft_policy import DraftPolicy, FixedDrafts
+from sdjax.core.scheduling.limits import DrafterLimits, Limits
+from sdjax.core.scheduling.plan import StepOutput
+from sdjax.core.scheduling.scheduler import Scheduler
+from sdjax.core.scheduling.sequence import Sequence
+
+pytestmark = pytest.mark.quick
+
+PAGE = 4
+IDS = itertools.count()
+
+
+class Device:
+    """A slot holds the text up to its token. Every sampled token is 7, and a rejected node leaves None."""
+
+    def __init__(self, window, nodes=0, seed=0, **limits):
+        drafter = DrafterLimits(nodes=nodes, drafting_limit=10**6)
+        defaults = {"rows": 4, "tokens": 16, "num_pages": 1000, "max_model_len": 4000}
+        limits = Limits(**defaults | limits, page_size=PAGE, window=window, drafter=drafter)
+        self.scheduler = Scheduler(limits, FixedDrafts(limits) if nodes else DraftPolicy())
+        self.window, self.rng = window, random.Random(seed)
+        self.twins, self.slots, self.rows, self.in_flight = {}, {}, {}, None
+
+    def add(self, prompt, new):
+        sequence = Sequence(NewSequence(next(IDS), prompt, len(prompt) + new, SamplingParams(), 0, salt=b""))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self, run_ahead=False):
+        plan = self.scheduler.schedule(self.in_flight is not None)
+        due, self.in_flight = self.in_flight, plan and (plan, self._run(plan))
+        if not run_ahead:
+            due, self.in_flight = self.in_flight, None
+        if due:
+            self.scheduler.update(*due)
+
+    def finish(self):
+        while self.scheduler.sequences:
+            self.step()
+
+    def held(self):
+        return self.scheduler.windows.num_pages - self.scheduler.windows.num_free
+
+    def _run(self, plan):
+        self.twins.update(plan.twins)
+        for admission in plan.admitted:
+            self.rows[admission.sequence.row] = list(admission.sequence.tokens), admission.cached
+        steps = [(work, *self.rows[work.row]) for work in plan.work]
+        steps = [(work, text, start, len(text) < work.sequence.limit) for work, text, start in steps]
+        gains = [self.rng.randint(1, work.logits) if work.logits and runs else 0 for work, _, _, runs in steps]
+        for (work, text, start, runs), gain in zip(steps, gains, strict=True):
+            text += [7] * gain
+            for position in range(start, start + work.tokens * runs):
+                is_kept = position < len(text) - (gain > 0)
+                self.slots[self._slot(work, position)] = tuple(text[: position + 1]) if is_kept else None
+        for (work, text, start, runs), gain in zip(steps, gains, strict=True):
+            end = len(text) - 1 if gain else start + work.tokens * runs
+            for position in range(max(0, start - self.window), end) if runs else ():
+                assert self.slots[self._slot(work, position)] == tuple(text[: position + 1])
+            self.rows[work.row] = text, end
+        zeros = [0] * len(gains)
+        return StepOutput([[7] * gain for gain in gains], zeros, zeros, zeros)
+
+    def _slot(self, work, position):
+        return self.twins[work.sequence.pages[position // PAGE]], position % PAGE
+
+
+def test_a_request_holds_no_more_at_ten_times_the_window_than_at_two_times():
+    device = Device(window=32, nodes=3, window_pages=1000)
+    sequence, held = device.add([1] * 5, 400), {}
+    while not sequence.finish:
+        device.step()
+        windows = len(sequence.tokens) // 32
+        held[windows] = max(held.get(windows, 0), device.held())
+    assert 8 < held[10] <= held[2] <= device.scheduler.limits.window_pages_for(400, 4)
+    assert device.held() == 0
+
+
+def test_a_prefix_is_shared_while_its_last_window_is_left_and_is_renewed_when_not():
+    device, text = Device(window=8, window_pages=12), list(range(101))
+
+    def cached(prompt):
+        sequence = device.add(prompt, 1)
+        device.finish()
+        return sequence.cached_tokens
+
+    assert [cached(text), cached(text), cached(text[:81])] == [0, 100, 80]
+    assert [cached(text[:21]), cached(text[:21])] == [0, 20]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_step_finds_its_window_and_every_page_comes_back(seed):
+    rng = random.Random(seed)
+    window, run_ahead = rng.choice([1, 3, 8, 21]), seed % 2
+    twins = window // PAGE + rng.choice([3, 5, 30])
+    device = Device(window, rng.choice([0, 2, 9]), seed, window_pages=twins, num_pages=rng.choice([30, 200]))
+    stems = [rng.choices(range(3), k=70) for _ in range(2)]
+    sequences = []
+    for turn in range(20_000):
+        if len(sequences) < 40 and rng.random() < 0.2:
+            sequences.append(device.add(rng.choice(stems)[: rng.randint(1, 70)], rng.randint(1, 40)))
+        if turn % 50 == 49:
+            device.scheduler.abort([rng.choice(sequences).id])
+        device.step(run_ahead)
+        if len(sequences) == 40 and not device.scheduler.sequences:
+            break
+    assert all(sequence.finish for sequence in sequences)
+    assert any(sequence.cached_tokens for sequence in sequences)
+    assert device.held() == 0
+    assert device.scheduler.allocator.num_free == device.scheduler.allocator.num_pages

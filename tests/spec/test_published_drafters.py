@@ -1,0 +1,103 @@
+"""What published drafters' configs say, beyond the layouts of `heads.py`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from sdjax import spec
+from sdjax.models import load_model
+from tests.drafts import run_checking_drafts
+from tests.heads import head
+from tests.helpers import copy_of, draft, generate, greedy, ids, reference_greedy, small_llm, tiny
+
+IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+def target():
+    return tiny(vocab_size=8, num_hidden_layers=5)
+
+
+def changed(method, layout, folder, layer_fields=None, **fields):
+    made = head(method, layout, target())
+    config = json.loads(Path(made.folder, "config.json").read_text())
+    if layer_fields:
+        fields["transformer_layer_config"] = config["transformer_layer_config"] | layer_fields
+    if "dflash_config" in fields:
+        fields["dflash_config"] = config["dflash_config"] | fields["dflash_config"]
+    return copy_of(made.folder, folder, **fields)
+
+
+def loaded(folder, **keys):
+    return spec.load_drafter(load_model(target()), model=folder, **keys)
+
+
+def test_dflash_whose_layers_say_llama_has_the_norms_and_the_window_of_its_tensors_and_config(tmp_path):
+    folder = changed("dflash", "speculators", tmp_path, {"model_type": "llama"})
+    llm = small_llm(target(), draft(folder), max_model_len=64)
+    run_checking_drafts(llm, head("dflash", "speculators", target()).reference, [ids(20, vocab=8)], greedy(8))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("stated", "windows", "causal"),
+    [
+        ({}, (None, None), (False, False)),
+        ({"causal": True}, (None, None), (True, True)),
+        ({"use_swa": True, "swa_window_size": 6}, (6, 6), (False, False)),
+        ({"use_swa": True, "swa_window_size": 6, "causal": True}, (6, 6), (True, True)),
+    ],
+    ids=str,
+)
+def test_dflashs_own_settings_of_attention(stated, windows, causal, tmp_path):
+    proposer, weights = loaded(changed("dflash", "authors", tmp_path, dflash_config=stated))
+    assert (weights.own.config.windows, proposer.causal) == (windows, causal)
+
+
+@pytest.mark.quick
+def test_a_window_of_no_stated_size_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="swa_window_size"):
+        loaded(changed("dflash", "authors", tmp_path, dflash_config={"use_swa": True}))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("fields", "layers"),
+    [
+        ({"eagle_config": {IDS: [1, 2, 3]}}, (2, 3, 4)),
+        ({"eagle_config": {IDS: [2, 3, 4]}}, (2, 3, 4)),
+        ({IDS: [1, 2, 3]}, (1, 2, 3)),
+    ],
+    ids=str,
+)
+def test_only_nested_layer_ids_that_start_at_1_count_outputs(fields, layers, tmp_path):
+    assert loaded(changed("eagle3", "authors", tmp_path, **fields))[0].feature_layers == layers
+
+
+@pytest.mark.quick
+def test_the_nested_ids_of_a_drafter_trained_for_two_layers_keep_their_meaning(tmp_path):
+    folder = changed("eagle3", "authors", tmp_path, eagle_config={IDS: [1, 1, 0]})
+    assert spec.load_drafter(load_model(tiny(vocab_size=8)), model=folder)[0].feature_layers == (1, 1, 0)
+
+
+def test_a_short_context_is_logged_and_can_be_raised(tmp_path, caplog):
+    folder = changed("eagle3", "authors", tmp_path, max_position_embeddings=16)
+    small_llm(target(), draft(folder), max_model_len=64)
+    assert "drafts only up to its context of 16 tokens; the speculative_config key max_model_len" in caplog.text
+    caplog.clear()
+    llm = small_llm(target(), draft(folder, max_model_len=64), max_model_len=64)
+    run_checking_drafts(llm, head("eagle3", "authors", target()).reference, [ids(20, vocab=8)], greedy(8))
+    assert "drafts only" not in caplog.text
+
+
+def test_a_speculators_checkpoint_as_the_model_brings_its_target(tmp_path):
+    stated = {"verifier": {"name_or_path": target()}, "proposal_methods": [{"speculative_tokens": 2}]}
+    folder, prompt = changed("eagle3", "speculators", tmp_path, speculators_config=stated), ids(9, vocab=8)
+    llm = small_llm(folder, max_model_len=64)
+    assert generate(llm, [prompt], greedy(40)) == [reference_greedy(target(), prompt, 40)]
+    assert llm.spec_stats().num_accepted_tokens
+    assert llm.llm_engine.model_config.model == folder
+    with pytest.raises(ValueError, match="is a drafter, so speculative_config can only be 'auto'"):
+        small_llm(folder, draft(target()))
+    with pytest.raises(ValueError, match="names no target"):
+        small_llm(head("eagle3", "speculators", target()).folder)
