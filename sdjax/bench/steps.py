@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from sdjax.bench.machine import Machine, measure_machine
 from sdjax.bench.shapes import SHAPES, folder_for
-from sdjax.cache.allocator import pages_for
 from sdjax.core.device.sizing import DoesNotFit
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.llm import LLM
@@ -105,7 +104,7 @@ def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, A
     sizes: dict[str, Any] = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
     with LLM(model, **sizes | options | own) as llm:
         info = llm.llm_engine.info
-        if info.kv_cache_tokens // info.block_size < case.requests * pages_for(info.max_model_len, info.block_size):
+        if info.longest_requests_at_once < case.requests:
             raise DoesNotFit(f"{case}: the KV cache holds only {info.kv_cache_tokens} tokens")
         seconds = _time_decode(llm.llm_engine, case, steps) if case.context else _time_prefill(llm, case)
         cached = case.requests * case.context * info.kv_bytes_per_token

@@ -45,6 +45,10 @@ def _as_text(model: str, report: dict[str, Any]) -> str:
         f"max_num_seqs={report['max_num_seqs']}, max_num_batched_tokens={report['max_num_batched_tokens']}, "
         f"and at most {report['programs']} programs.",
     ]
+    if report["window_tokens"]:
+        lines.insert(
+            4, f"  In sliding layers it holds {report['window_tokens']:,} tokens, which are those within windows."
+        )
     if "steps" in report:
         lines += ["", "step      requests  tokens  launches  kernels  temporary MB  projected ms"]
         for name, step in [*(("decode", step) for step in report["steps"]), ("largest", report["largest_step"])]:

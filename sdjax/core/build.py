@@ -93,18 +93,18 @@ def build_core(
 
     runner = Runner(target, drafter, sizing.programs, sizing.buckets, Compiler(placement, backend.mimics_gpu))
     run_ahead = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
-    return EngineCore(runner, _describe(runner), run_ahead, vocabulary, grammars)
+    return EngineCore(runner, _describe(runner, sizing), run_ahead, vocabulary, grammars)
 
 
-def _describe(runner: Runner) -> CoreInfo:
+def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
     limits = runner.buckets.limits
     target = runner.programs.target
     proposer = runner.programs.proposer
     return CoreInfo(
         max_model_len=limits.max_model_len,
         max_num_seqs=limits.rows,
-        kv_cache_tokens=limits.num_pages * limits.page_size,
-        block_size=limits.page_size,
+        kv_cache_tokens=sizing.cache_tokens,
+        longest_requests_at_once=limits.longest_requests_at_once,
         proposers=tuple(type(source).__name__ for source in proposer.source_proposers) if proposer else (),
         draft_depth=proposer.depth if proposer else 0,
         remembers=limits.drafter.observes,
@@ -164,9 +164,12 @@ def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
         logger.warning(
             "max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_length, limits.max_model_len
         )
-    logger.info("The KV cache holds %d tokens in %.2f GB", limits.num_pages * limits.page_size, sizing.pool_bytes / 1e9)
+    logger.info("The KV cache holds %d tokens in %.2f GB", sizing.cache_tokens, sizing.pool_bytes / 1e9)
     if limits.window:
-        logger.info("%d of those can be within a sliding window", limits.window_pages * limits.page_size)
+        logger.info(
+            "Sliding layers hold %d tokens; a stated max_model_len may take room from them to fit",
+            limits.window_pages * limits.page_size,
+        )
     logger.info("A step holds up to %d requests and %d tokens", limits.rows, limits.tokens)
 
 

@@ -78,7 +78,7 @@ class CoreInfo(NamedTuple):
     max_model_len: int
     max_num_seqs: int
     kv_cache_tokens: int = 0
-    block_size: int = 16
+    longest_requests_at_once: int = 0  # The cache holds this many of max_model_len.
     proposers: tuple[str, ...] = ()  # These are their classes' names.
     draft_depth: int = 0
     remembers: bool = False  # The drafter learns from earlier requests.

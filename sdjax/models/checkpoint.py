@@ -183,11 +183,12 @@ class Checkpoint:
 
 
 def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A wrapper's `text_config` is changed field by field."""
-    changed = fields | dict(overrides)
-    if isinstance(fields.get("text_config"), dict) and isinstance(overrides.get("text_config"), Mapping):
-        changed["text_config"] = fields["text_config"] | dict(overrides["text_config"])
-    return changed
+    """A wrapper's `text_config` is changed field by field, also by those that the wrapper itself does not have."""
+    text, nested = fields.get("text_config"), overrides.get("text_config", {})
+    if not isinstance(text, dict) or not isinstance(nested, Mapping):
+        return fields | dict(overrides)
+    for_text = {name: value for name, value in overrides.items() if name not in fields}
+    return fields | dict(overrides) | {"text_config": text | for_text | dict(nested)}
 
 
 def with_stated_target(options: Options) -> Options:

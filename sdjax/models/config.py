@@ -24,6 +24,7 @@ class DecoderConfig:
     tied: bool
     stored_dtype: str = "float32"
     embedding_scale: float = 1.0
+    embedding_holds_scale: bool = False  # In transformers, whoever borrows the embedding gets that scale with it.
     embedding_norm: bool = False  # Embeddings go through an RMS norm with no weight.
     logit_scale: float = 1.0
     logit_cap: float | None = None  # The scaled logits become cap * tanh(logits / cap).

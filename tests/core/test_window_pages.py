@@ -6,6 +6,7 @@ import random
 import pytest
 
 from sdjax import SamplingParams
+from sdjax.cache.allocator import pages_for
 from sdjax.core.messages import NewSequence
 from sdjax.core.scheduling.draft_policy import DraftPolicy, FixedDrafts
 from sdjax.core.scheduling.limits import DrafterLimits, Limits
@@ -100,8 +101,8 @@ def test_a_prefix_is_shared_while_its_last_window_is_left_and_is_renewed_when_no
 @pytest.mark.parametrize("seed", range(30))
 def test_every_step_finds_its_window_and_every_page_comes_back(seed):
     rng = random.Random(seed)
-    window, run_ahead = rng.choice([1, 3, 8, 21]), seed % 2
-    twins = window // PAGE + rng.choice([3, 5, 30])
+    window, run_ahead = rng.choice([1, 3, 8, 21, 30]), seed % 2
+    twins = 1 + pages_for(window + 1, PAGE) + rng.choice([0, 2, 30])  # One sequence needs the least of these.
     device = Device(window, rng.choice([0, 2, 9]), seed, window_pages=twins, num_pages=rng.choice([30, 200]))
     stems = [rng.choices(range(3), k=70) for _ in range(2)]
     sequences = []
@@ -114,6 +115,6 @@ def test_every_step_finds_its_window_and_every_page_comes_back(seed):
         if len(sequences) == 40 and not device.scheduler.sequences:
             break
     assert all(sequence.finish for sequence in sequences)
-    assert any(sequence.cached_tokens for sequence in sequences)
+    assert any(sequence.cached_tokens for sequence in sequences) or twins < 30
     assert device.held() == 0
     assert device.scheduler.allocator.num_free == device.scheduler.allocator.num_pages

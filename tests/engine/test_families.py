@@ -122,7 +122,7 @@ def test_what_a_family_cannot_run_is_refused_by_name(family, fields, message, tm
 
 @pytest.mark.quick
 def test_a_wrapper_takes_overrides_and_eos_from_its_text_model_and_refuses_images():
-    overrides = {"text_config": {"sliding_window": 7, "eos_token_id": 5}}
+    overrides = {"sliding_window": 7, "text_config": {"eos_token_id": 5}}
     checkpoint = Checkpoint(tiny("gemma4_e"), overrides=overrides)
     assert (checkpoint.config().windows, checkpoint.eos_ids()) == ((7, None, 7, None), {5})
     llm = small_llm(with_tokenizer(tiny("gemma4_e")), **SIZES)
@@ -138,3 +138,20 @@ def test_int8_experts_stay_near_the_floats(family):
     logits = np.asarray(jax.jit(lambda model: model(tokens))(load_model(tiny(family), quantization="int8")))[0]
     exact = reference_logits(tiny(family), ids(60))
     assert 0 < np.median(np.abs(logits - exact)) < 0.1 * exact.std()
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma4"])
+@pytest.mark.parametrize("tokens", [100, 200])
+def test_a_pool_of_about_one_window_serves_every_length_that_the_engine_takes(family, tokens):
+    folder = tiny(family, sliding_window=128)
+    pool = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": tokens * 512}
+    llm = small_llm(folder, **pool)
+    length = llm.llm_engine.model_config.max_model_len
+    assert length >= 0.9 * tokens
+    for prompt in (ids(length)[: length // 2], ids(length)[:-2]):
+        assert generate(llm, [prompt], greedy(2)) == [reference_greedy(folder, prompt, 2)]
+    assert len(generate(llm, [ids(20)], greedy(length - 20))[0]) == length - 20
+    assert_idle(llm)
+    if tokens < 128:
+        with pytest.raises(ValueError, match="the pool holds"):
+            small_llm(folder, max_model_len=200, **pool)

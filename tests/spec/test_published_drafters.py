@@ -55,6 +55,14 @@ def test_dflashs_own_settings_of_attention(stated, windows, causal, tmp_path):
 
 
 @pytest.mark.quick
+def test_dflash_borrows_gemmas_embedding_with_its_scale_unless_it_states_one(tmp_path):
+    gemma = load_model(tiny("gemma4", vocab_size=8))
+    for stated, scale in (({}, 8), ({"input_embedding_scale": 3}, 3)):
+        folder = changed("dflash", "authors", tmp_path, dflash_config=stated)
+        assert spec.load_drafter(gemma, model=folder)[0].embedding_scale == scale
+
+
+@pytest.mark.quick
 def test_a_window_of_no_stated_size_is_refused(tmp_path):
     with pytest.raises(ValueError, match="swa_window_size"):
         loaded(changed("dflash", "authors", tmp_path, dflash_config={"use_swa": True}))

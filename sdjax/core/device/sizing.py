@@ -70,9 +70,16 @@ class Sizing(NamedTuple):
     def pool_bytes(self) -> int:
         return self.limits.num_pages * self.page_bytes.page + self.limits.window_pages * self.page_bytes.twin
 
+    @property
+    def cache_tokens(self) -> int:
+        """If every layer slides, only the tokens within windows take any room."""
+        limits = self.limits
+        all_slide = limits.window and all(self.programs.target.config.windows)
+        return (limits.window_pages if all_slide else limits.num_pages) * limits.page_size
+
     def request_bytes(self, length: int) -> int:
         """The KV that a request of this length holds while it decodes."""
-        twins = self.limits.window_pages_for(length, 2 * (1 + self.limits.drafter.nodes))
+        twins = self.limits.decoding_window_pages(length)
         return pages_for(length, self.limits.page_size) * self.page_bytes.page + twins * self.page_bytes.twin
 
 
@@ -149,7 +156,8 @@ class _Sizer:
         page_size = self.options.block_size
 
         def falls_short(pages: int) -> bool:
-            return self._with_pages(self._limits(tier, min(context, pages * page_size)), page_bytes).num_pages < pages
+            length = min(context, pages * page_size)
+            return self._with_pages(self._limits(tier, length), page_bytes).longest_held < length
 
         most = pages_for(context, page_size)
         if not falls_short(most):
@@ -257,7 +265,7 @@ class _Sizer:
 
     def _problem(self, sizing: Sizing) -> str | None:
         limits, room, on_cpu = sizing.limits, self.room, self.target.backend.on_cpu
-        held = limits.num_pages * limits.page_size
+        held = limits.longest_held
         request_bytes = sizing.request_bytes(limits.max_model_len)
         if held < limits.max_model_len and (self._pool_is_stated or on_cpu):
             return (
@@ -284,7 +292,7 @@ class _Sizer:
         )
 
     def _remedies(self, sizing: Sizing) -> list[str]:
-        options, held = self.options, sizing.limits.num_pages * sizing.limits.page_size
+        options, held = self.options, sizing.limits.longest_held
         stated = ("kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_seqs", "max_num_batched_tokens")
         remedies = {
             f"max_model_len={held} or less": 0 < held < sizing.limits.max_model_len,

@@ -47,6 +47,24 @@ class Limits:
             return 0
         return min(pages_for(length, self.page_size), 1 + pages_for(self.window + step_tokens, self.page_size))
 
+    @property
+    def longest_held(self) -> int:
+        """The pools can hold a sequence of this many tokens, if it is alone."""
+        length = self.num_pages * self.page_size
+        return length if self.window_pages >= self.window_pages_for(length, 1) else self.window_pages * self.page_size
+
+    @property
+    def longest_requests_at_once(self) -> int:
+        """The pools can hold this many sequences of max_model_len, while they decode."""
+        count = self.num_pages // pages_for(self.max_model_len, self.page_size)
+        if not self.window:
+            return count
+        return min(count, self.window_pages // self.decoding_window_pages(self.max_model_len))
+
+    def decoding_window_pages(self, length: int) -> int:
+        """Under run-ahead, two steps' drafts are in flight."""
+        return self.window_pages_for(length, 2 * (1 + self.drafter.nodes))
+
     @functools.cached_property
     def max_new_pages(self) -> int:
         """A sequence gains at most this many in a step: for the unread step's tokens, this one's, and a draft."""

@@ -56,13 +56,13 @@ class WindowPages:
         return usable
 
     def admit(self, sequence: Sequence, cached: int) -> bool:
-        """Takes a sequence that shares `cached` tokens, if there is room for its first window."""
+        """Takes a sequence that shares `cached` tokens, if there is room for one window and its next token."""
         start = self._first_needed(cached)
         end = cached // self._page_size
         self._spans[sequence] = _Span(start, end)
         for page in sequence.pages[start:end]:
             self._hold(page)
-        wanted = min(len(sequence.tokens), cached + self._window)
+        wanted = min(len(sequence.tokens), max(cached + 1, self._window))
         if self.cover(sequence, wanted, at_least=wanted) < wanted:
             self.release(sequence)
             return False

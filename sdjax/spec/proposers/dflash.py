@@ -61,8 +61,8 @@ class DFlash(FeatureProposer):
     block: int = 16
     mask_token: int = 0
     causal: tuple[bool, ...] = ()  # for each layer; otherwise the block's tokens all see each other
-    embedding_scale: float = 1.0  # These three are its own, whatever the target's are.
-    logit_scale: float = 1.0
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0  # These two are its own, whatever the target's are.
     logit_cap: float | None = None
 
     @property
@@ -128,13 +128,16 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         return DFlashLayers(own, source, len(layers), embeds, outputs if projects else None, vocabulary)
 
     block = check_int("block_size", fields.get("block_size", 8 if "speculators_model_type" in fields else 16), 2, 64)
+    # `speculators` trains on a copy of the embedding's weights, and the authors on the target's own module.
+    is_scaled = target.embedding_holds_scale and "speculators_model_type" not in fields
+    borrowed_scale = target.embedding_scale if is_scaled else 1
     proposer = DFlash(
         **checkpoint.proposer_settings(block - 1, config.max_length),
         layers=layers,
         block=block,
         mask_token=check_int("mask_token_id", fields.get("mask_token_id"), 0, target.vocab_size - 1),
         causal=causal,
-        embedding_scale=check_float("input_embedding_scale", fields.get("input_embedding_scale") or 1, 0),
+        embedding_scale=check_float("input_embedding_scale", fields.get("input_embedding_scale") or borrowed_scale, 0),
         logit_scale=check_float("output_multiplier", fields.get("output_multiplier") or 1, 0),
         logit_cap=check_float("final_logit_softcapping", fields.get("final_logit_softcapping") or 0, 0) or None,
     )
