@@ -10,7 +10,7 @@ from sdjax._checks import check_bool, check_fields, check_float, check_int, chec
 
 _LOOKUPS = ("ngram", "suffix", "recycle")
 # Named here, so that a mistyped one is refused before anything is fetched.
-_METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "mtp")
+_METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "dflash2", "mtp")
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
 _MAX_DEVICES = 1024
@@ -71,7 +71,7 @@ class SpeculativeConfig:
             self._refuse("without a 'proposer'", "weights")
         if self.method in _LOOKUPS:
             self._refuse(f"for the method {self.method!r}", "model")
-        elif self.method and not self.is_auto and self.model is None:
+        elif self.method not in (None, "auto", "mtp") and self.model is None:
             raise ValueError(f"speculative method {self.method!r} needs the key 'model'")
         if self.method != "ngram":
             self._refuse("unless the method is 'ngram'", "prompt_lookup_min", "prompt_lookup_max")
@@ -79,7 +79,9 @@ class SpeculativeConfig:
         if not remembers:
             self._refuse("unless the method is 'auto', 'suffix' or 'recycle'", "share_between_requests")
         if self.model is None:
-            self._refuse("without a 'model'", "revision", "quantization")
+            self._refuse("without a 'model'", "revision")
+        if self.model is None and self.method != "mtp":
+            self._refuse("without a 'model'", "quantization")
             if not remembers:
                 self._refuse("without a 'model'", "num_tree_nodes")
         if self.rejection_sample_method == "standard" and (self.adaptive or self.is_auto):

@@ -1,14 +1,17 @@
-"""Gemma 4's and Muse Glimmer's drafters as transformers writes them, and the logits that its classes give.
+"""Gemma 4's, Muse Glimmer's and Qwen3.5's own drafters, and the logits that transformers' classes give.
 
 As in `heads.py`, a reference takes the committed text and a path of draft tokens.
 """
 
+import copy
 import functools
+import tempfile
 
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
-from tests.helpers import FAMILIES, reference_model, saved_with_random_weights, tiny
+from tests.helpers import _FOLDER, FAMILIES, copy_of, reference_model, saved_with_random_weights, tiny
 
 
 @functools.cache
@@ -94,3 +97,66 @@ def small_vocabulary(family):
     per_layer = {"vocab_size_per_layer_input": 8} if family == "gemma4_e" else {}
     layers = {"num_hidden_layers": 3} if family == "muse_glimmer" else {}
     return tiny(family, vocab_size=8, **per_layer, **layers)
+
+
+class MTPHead(torch.nn.Module):
+    """transformers drops Qwen3.5's head at loading, so this one is put together from its layers."""
+
+    def __init__(self, target):
+        super().__init__()
+        body = _text_model(target)
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (copy.deepcopy(body.norm) for _ in range(3))
+        self.fc = torch.nn.Linear(128, 64, bias=False)
+        self.layers = torch.nn.ModuleList([copy.deepcopy(body.layers[1])])
+        generator = torch.Generator().manual_seed(0)
+        for weight in self.parameters():
+            weight.data = 0.15 * torch.randn(weight.shape, generator=generator)
+
+    def forward(self, body, tokens, states):
+        embedded = body.embed_tokens(tokens).detach()
+        x = self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(states)], -1))
+        length = x.shape[1]
+        angles = body.rotary_emb(x, torch.arange(length).expand(3, 1, length))
+        mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
+        return self.norm(self.layers[0](x, position_embeddings=angles, attention_mask=mask))
+
+    def tensors(self):
+        return {f"mtp.{name}": value.numpy() for name, value in self.state_dict().items()}
+
+
+def _text_model(target):
+    return getattr(target.model, "language_model", target.model)
+
+
+@functools.cache
+def with_mtp_head(family, vocab_size=8):
+    """Returns a checkpoint's folder and a reference."""
+    plain = tiny(family, vocab_size=vocab_size)
+    target = reference_model(plain)
+    body, head = _text_model(target), MTPHead(target)
+
+    @torch.no_grad()
+    def reference(text, path):
+        states = body(torch.tensor([text[:-1]])).last_hidden_state
+        for depth in range(len(path) + 1):
+            last = head(body, torch.tensor([text[1:] + path[:depth]]), states)[:, -1:]
+            states = torch.cat([states, last], 1)
+        return target.lm_head(last)[0, 0].double().numpy()
+
+    folder = copy_of(plain, tempfile.mkdtemp(dir=_FOLDER.name))
+    save_file(load_file(f"{plain}/model.safetensors") | head.tensors(), f"{folder}/model.safetensors", {"format": "pt"})
+    return folder, reference
+
+
+def trained_mtp_head(folder, texts):
+    target, tokens = reference_model(folder), torch.tensor(texts)
+    body, head = _text_model(target), MTPHead(target)
+    with torch.no_grad():
+        states = body(tokens[:, :-2]).last_hidden_state
+    optimizer = torch.optim.Adam(head.parameters(), 1e-2)
+    for _ in range(60):
+        logits = head(body, tokens[:, 1:-1], states) @ target.lm_head.weight.detach().T
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 2:].flatten()).backward()
+        optimizer.step()
+    return head.tensors()

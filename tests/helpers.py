@@ -32,6 +32,11 @@ psutil.virtual_memory = lambda memory=psutil.virtual_memory(): memory._replace(a
 """
 
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 0.7}
+_HYBRID = {
+    **{"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 20},
+    **{"head_dim": 32, "mtp_num_hidden_layers": 1},
+}
 _GEMMA = {
     **{"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24, "final_logit_softcapping": 4.0},
     **{"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "tie_word_embeddings": False},
@@ -57,11 +62,18 @@ FAMILIES = {
     | {"layer_types": 2 * _GEMMA["layer_types"]},
     "gemma4_unified": _GEMMA | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True},
     "muse_glimmer": {"model_type": "muse_glimmer_text", "head_dim": 32, "sliding_window": 24, "output_multiplier": 0.8},
+    "qwen3_5": _HYBRID | {"model_type": "qwen3_5_text", "attention_bias": True},
+    "qwen3_5_moe": _HYBRID
+    | {"model_type": "qwen3_5_moe_text", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+    | {"shared_expert_intermediate_size": 24},
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
 }
 # A test writes these as the text model of a wrapper, with this small a tower beside it.
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 WRAPPERS = {
+    "qwen3_5_moe": {
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+    },
     "muse_glimmer": {"vision_config": _TOWER, "out_hidden_size": 16, "projector_hidden_size": 16},
     "gemma4_e": {"model_type": "gemma4", "vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8}},
 }
@@ -93,7 +105,9 @@ def saved_with_random_weights(model, seed=0, noise=0.0):
     scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
     for name, weight in [*model.named_parameters(), *scalars]:
         values = 0.15 * (own.normal(size=weight.shape) + noise * disturbance.normal(size=weight.shape))
-        weight.data = torch.tensor(values + ("norm" in name or "scal" in name), dtype=torch.float32)
+        weight.data = torch.tensor(
+            values + ("norm" in name or "scal" in name) - 2 * ("A_log" in name), dtype=torch.float32
+        )
     folder = tempfile.mkdtemp(dir=_FOLDER.name)
     model.save_pretrained(folder)
     return folder

@@ -4,7 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-_CONTEXTS = {"qwen2": 32768, "llama": 131072, "qwen3_moe": 40960, "gemma4_text": 262144, "muse_glimmer_text": 131072}
+_CONTEXTS = {
+    "qwen2": 32768,
+    "llama": 131072,
+    "qwen3_moe": 40960,
+    "qwen3_5_text": 262144,
+    "gemma4_text": 262144,
+    "muse_glimmer_text": 131072,
+}
 _GEMMA = {
     "sliding_window": 1024,
     "attention_k_eq_v": True,
@@ -37,6 +44,8 @@ SHAPES = {
     "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tied=False),
     "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, tied=False)
     | {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "Qwen3.5-27B": _shape("qwen3_5_text", 64, 5120, 17408, 24, 4, 248320, tied=False)
+    | {"linear_num_value_heads": 48, "mtp_num_hidden_layers": 1},
     "Gemma-4-31B": _shape("gemma4_text", 60, 5376, 21504, 32, 16, 262144, tied=True)
     | _GEMMA
     | {"num_global_key_value_heads": 4},

@@ -28,6 +28,16 @@ class Runs(struct.PyTreeNode):
         return self.live.sum()
 
 
+class NodeRuns(struct.PyTreeNode):
+    """Which of a batch's tokens are draft nodes. A recurrent layer keeps those apart from its state."""
+
+    known: Int[Array, " rows"]  # A run starts with this many committed tokens, and its others are nodes.
+    earlier: Int[Array, " rows"]  # The row has this many nodes from earlier batches. Nodes are numbered from 0.
+    first: Int[Array, " rows"]  # The row's nodes lie from here on among the pending ones.
+    bits: Int[Array, "size 2"]  # Bit j says that node j is this token or an ancestor of it.
+    width: int = struct.field(pytree_node=False)  # No row has more nodes.
+
+
 class TokenBatch(struct.PyTreeNode):
     """Each row's run of tokens goes to consecutive cache indices, from `start` on."""
 
@@ -40,12 +50,25 @@ class TokenBatch(struct.PyTreeNode):
     bits: Int[Array, "size 2"]
     first_seen: int = struct.field(pytree_node=False, default=0)  # no token sees a cache index below this
     sees_ahead: bool = struct.field(pytree_node=False, default=False)
+    state_row: Int[Array, " rows"] | None = None  # Each run's recurrent state is in this row, by default its own.
+    nodes: NodeRuns | None = None  # By default, every token is committed.
 
     @classmethod
-    def causal(cls, runs: Runs, table: Array, start: Array, tokens: Array) -> "TokenBatch":
+    def causal(
+        cls, runs: Runs, table: Array, start: Array, tokens: Array, state_row: Array | None = None
+    ) -> "TokenBatch":
         """A batch in which each token sees itself and all before it."""
         positions = jnp.where(runs.live, start[runs.row] + runs.index, 0)
-        return cls(runs, table, start, tokens, positions, positions + 1, jnp.zeros((len(tokens), 2), jnp.int32))
+        return cls(
+            runs,
+            table,
+            start,
+            tokens,
+            positions,
+            positions + 1,
+            jnp.zeros((len(tokens), 2), jnp.int32),
+            state_row=state_row,
+        )
 
     def seeing_whole_runs(self) -> "TokenBatch":
         """Each token also sees the later ones of its run."""

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int
 
 from sdjax.cache.batch import Runs
+from sdjax.cache.recurrent import AcceptedNodes, RecurrentState
 from sdjax.ops.attention import KVPool
 from sdjax.ops.backend import COLUMNS, WHOLE
 
@@ -22,6 +24,11 @@ class Paging:
     num_pages: int
     page_size: int = 16
     window_pages: int | None = None  # Sliding layers have this many pages. By default they keep every page.
+    nodes: int | None = None  # Recurrent layers keep this many pending nodes. By default each row has a whole tree.
+    saved_states: int = 0  # They have this many rows more, for the prefix cache.
+
+
+LayerState = KVPool | RecurrentState | None  # A layer that reads another's has None.
 
 
 class KVCache(struct.PyTreeNode):
@@ -31,12 +38,23 @@ class KVCache(struct.PyTreeNode):
     What the twin holds after that is never seen.
     """
 
-    layers: tuple[KVPool | None, ...]  # A layer that reads another's has None.
+    layers: tuple[LayerState, ...]
     twins: Int[Array, " pages"] | None = None
 
     @property
     def page_size(self) -> int:
-        return next(pool.page_size for pool in self.layers if pool)
+        return next(pool.page_size for pool in self.layers if isinstance(pool, KVPool))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(state, RecurrentState) for state in self.layers)
+
+    def replay(self, accepted: AcceptedNodes) -> "KVCache":
+        return self._with_recurrent(lambda state: state.replay(accepted))
+
+    def copy_state(self, source: Int[Array, ""], destination: Int[Array, ""]) -> "KVCache":
+        """Copies one row of every recurrent layer."""
+        return self._with_recurrent(lambda state: state.copy_row(source, destination))
 
     def table_for(self, pool: KVPool, table: Int[Array, "rows pages"]) -> Int[Array, "rows pages"]:
         return self.twins.at[table].get(mode="clip") if pool.slides and self.twins is not None else table
@@ -56,7 +74,7 @@ class KVCache(struct.PyTreeNode):
         """Moves each row's entry root + path[d] to root + d, for d up to its depth. `most` bounds the depths' sum."""
         alike: dict[tuple[object, ...], dict[int, KVPool]] = {}
         for index, pool in enumerate(self.layers):
-            if pool:
+            if isinstance(pool, KVPool):
                 alike.setdefault((pool.data.shape, pool.slides), {})[index] = pool
         layers = list(self.layers)
         for group in alike.values():
@@ -68,6 +86,10 @@ class KVCache(struct.PyTreeNode):
                 moved = self._move_each(pools, own_table, root, path, Runs.of(depth, most))
             for index, pool in zip(group, moved, strict=True):
                 layers[index] = pool
+        return self.replace(layers=tuple(layers))
+
+    def _with_recurrent(self, change: Callable[[RecurrentState], RecurrentState]) -> "KVCache":
+        layers = (change(state) if isinstance(state, RecurrentState) else state for state in self.layers)
         return self.replace(layers=tuple(layers))
 
     def _move_each(self, pools: list[KVPool], table: Array, root: Array, path: Array, runs: Runs) -> list[KVPool]:

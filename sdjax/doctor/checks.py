@@ -22,15 +22,18 @@ from sdjax.core.device.sizing import DoesNotFit
 from sdjax.doctor import tiny
 from sdjax.llm import LLM
 from sdjax.models.kernel_check import KERNEL_CASES, LayerShape, check_kernel
+from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops import allocator, cuda
 from sdjax.ops.backend import choose_backend, default_device
 from sdjax.ops.linear import make_matrix
 
 Result = tuple[str, dict[str, Any]]
 
-_SMALL_LAYER = LayerShape(192, 6, 2, 64, True, True, jnp.dtype("bfloat16"), 2.0, True, expert_size=48)
+_RECURRENCE = DeltaNetSpec(key_heads=16, value_heads=48, key_size=128, value_size=128, taps=4)
+_SMALL_RECURRENCE = dataclasses.replace(_RECURRENCE, value_heads=16, key_size=24, value_size=72)
+_SMALL_LAYER = LayerShape(192, 6, 2, 64, True, True, jnp.dtype("bfloat16"), 2.0, True, 48, _SMALL_RECURRENCE)
 _GPU_LAYERS = (
-    LayerShape(4096, 32, 8, 128, False, False, jnp.dtype("bfloat16"), expert_size=768),
+    LayerShape(4096, 32, 8, 128, False, False, jnp.dtype("bfloat16"), expert_size=768, recurrence=_RECURRENCE),
     LayerShape(896, 14, 2, 64, True, False, jnp.dtype("float16"), expert_size=512),
     LayerShape(2560, 8, 4, 256, False, True, jnp.dtype("float32"), expert_size=352),
     LayerShape(2560, 8, 2, 512, False, True, jnp.dtype("bfloat16"), 512**0.5, True, expert_size=704),
@@ -65,7 +68,7 @@ def checks_for(on_gpu: bool) -> list[Check]:
     if on_gpu:
         checks += [Check(f"kernel: {name}", partial(kernel, name, "triton", _GPU_LAYERS)) for name in KERNEL_CASES]
     else:
-        for name in ("attention", "experts"):
+        for name in ("attention", "experts", "recurrence"):
             checks.append(Check(f"kernel: {name}", partial(kernel, name, "auto", [_SMALL_LAYER])))
     if not on_gpu and importlib.util.find_spec("triton"):
         for name in KERNEL_CASES:
@@ -75,6 +78,7 @@ def checks_for(on_gpu: bool) -> list[Check]:
         Check("engine: a draft model's trees", partial(engine, on_gpu, "float32", "trees")),
         Check('engine: "auto"', partial(engine, on_gpu, "bfloat16", "auto")),
         Check("engine: experts and sliding windows", partial(engine, on_gpu, "float32", "auto", tiny.MIXED)),
+        Check("engine: recurrent layers", partial(engine, on_gpu, "float32", "auto", tiny.HYBRID)),
         Check("sleep and wake", partial(sleep_and_wake, on_gpu), alone=on_gpu),
     ]
     if on_gpu:
@@ -123,7 +127,7 @@ def kernel(name: str, kernels: str, layers: Sequence[LayerShape]) -> Result:
         raise Skipped("the C++ kernels could not be built, so XLA's slower reference runs; install a C++ compiler")
     if backend.kernels == "reference":
         raise RuntimeError("the Triton kernels cannot be loaded; run `pip install 'sdjax[cuda]'`")
-    for layer in layers:
+    for layer in filter(lambda layer: layer.uses(name), layers):
         label = f"{layer.heads} heads of {layer.head_size} in {layer.dtype}"
         try:
             errors[label] = check_kernel(name, layer, backend)

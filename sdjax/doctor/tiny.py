@@ -38,6 +38,15 @@ MIXED = LLAMA | {
     "top_k_experts": 2,
     "moe_intermediate_size": 64,
 }
+HYBRID = LLAMA | {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+}
 _PROMPT_LENGTH, _NEW_TOKENS = 21, 96
 
 

@@ -57,11 +57,17 @@ class RequestState:
     def finished(self) -> bool:
         return len(self._finished_choices) == len(self.choices)
 
+    def note_progress(self) -> None:
+        """A stream begins with its first choice, which brings the prompt's logprobs. Another may be ahead of it."""
+        first = self.choices[0]
+        if self.streams and (first.start or first.finish):
+            self.inbox.changed[self] = None
+
     def note_finish(self, choice: Choice) -> None:
         self._finished_choices.add(choice)
-        if self.streams or self.finished:
-            self.inbox.changed[self] = None
+        self.note_progress()
         if self.finished:
+            self.inbox.changed[self] = None
             self.inbox.unfinished.pop(self, None)
 
     def make_output(self) -> RequestOutput:

@@ -61,7 +61,7 @@ class RequestTable:
                 choice.apply(update, now)
                 request.inbox.output_tokens += len(update.tokens)
                 if request.streams:
-                    request.inbox.changed[request] = None
+                    request.note_progress()
                 if is_first:
                     request.inbox.prompt_tokens += len(choice.sequence.prompt)
                     self._statistics.started(choice, request.arrival_time)

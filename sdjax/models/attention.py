@@ -1,7 +1,8 @@
 """The attention sublayer, and its two ways to attend: through the paged cache, or over whole sequences with none."""
 
+import dataclasses
 import functools
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.specs import AttentionSpec
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend, precision
+from sdjax.ops.control import once
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED, Layout
 
@@ -64,17 +66,16 @@ class Whole(struct.PyTreeNode):
         return out.reshape(q.shape).astype(q.dtype), state
 
 
-def empty_pool(spec: AttentionSpec, dtype: np.dtype, backend: Backend, paging: Paging) -> KVPool | None:
-    """A layer that reads another's keys and values has none."""
-    if spec.kv_from is not None:
-        return None
-    slides = spec.window is not None and paging.window_pages is not None
-    pages = paging.window_pages if slides and paging.window_pages else paging.num_pages
-    shape = (pages * paging.page_size, backend.held_heads(spec.kv_heads), 2, spec.head_size)
-    return KVPool(jnp.zeros(shape, backend.storage_dtype(dtype)), dtype, paging.page_size, backend, slides)
+class AttentionView(NamedTuple):
+    angles: Array
+    attend: Attend
 
 
 class Attention(nnx.Module):
+    """A `Mixer`. Its state is a `KVPool`."""
+
+    name = "self_attn"
+
     def __init__(
         self, spec: AttentionSpec, hidden_size: int, eps: float, source: Source, inputs: int | None = None
     ) -> None:
@@ -88,32 +89,85 @@ class Attention(nnx.Module):
             heads["v_proj"] = spec.kv_heads
         parts = {name: count * spec.head_size for name, count in heads.items()}
         width = parts["q_proj"]
+        if spec.gate == "q_proj":
+            parts["q_proj"] *= 2
         self.qkv_proj = Linear(source, inputs or hidden_size, parts, spec.qkv_bias, heads=heads)
-        self.gate_proj = Linear(source, hidden_size, {"gate_proj": width}) if spec.gated else None
+        self.gate_proj = Linear(source, hidden_size, {"gate_proj": width}) if spec.gate == "gate_proj" else None
         self.o_proj = Linear(source, width, {"o_proj": hidden_size}, spec.output_bias, by_inputs=True)
-        is_weighted = spec.qk_norm == "weighted"
-        self.q_norm = RMSNorm(source, "q_norm", spec.head_size, eps) if is_weighted else None
-        self.k_norm = RMSNorm(source, "k_norm", spec.head_size, eps) if is_weighted and has_keys else None
+        norm = functools.partial(RMSNorm, source, size=spec.head_size, eps=eps, offset=spec.norm_offset)
+        self.q_norm = norm("q_norm") if spec.qk_norm == "weighted" else None
+        self.k_norm = norm("k_norm") if spec.qk_norm == "weighted" and has_keys else None
+
+    @staticmethod
+    def traced_as(spec: AttentionSpec) -> AttentionSpec:
+        return dataclasses.replace(spec, window=None, rope=None)  # type: ignore[arg-type]
+
+    @staticmethod
+    def empty_state(spec: AttentionSpec, dtype: np.dtype, backend: Backend, paging: Paging) -> KVPool | None:
+        if spec.kv_from is not None:
+            return None
+        slides = spec.window is not None and paging.window_pages is not None
+        pages = paging.window_pages if slides and paging.window_pages else paging.num_pages
+        shape = (pages * paging.page_size, backend.held_heads(spec.kv_heads), 2, spec.head_size)
+        return KVPool(jnp.zeros(shape, backend.storage_dtype(dtype)), dtype, paging.page_size, backend, slides)
+
+    @staticmethod
+    def paged_view(spec: AttentionSpec, cache: KVCache, state: KVPool, batch: TokenBatch) -> AttentionView:
+        angles = once(functools.partial(spec.rope.angles, head_size=spec.head_size), batch.positions)
+        return AttentionView(angles, Paged.of(spec, cache, state, batch))
+
+    @staticmethod
+    def whole_view(spec: AttentionSpec, batch: int, length: int) -> AttentionView:
+        angles = spec.rope.angles(jnp.tile(jnp.arange(length), batch), spec.head_size)
+        return AttentionView(angles, Whole(length, spec.window))
 
     def __call__(
-        self, x: Array, angles: Array, attend: Attend, state: Any, live: Array | None, backend: Backend
+        self, x: Array, view: AttentionView, state: Any, live: Array | None, backend: Backend
     ) -> tuple[Array, Any]:
-        """Returns an update of the residual stream, and the new state."""
-        out, state = attend(self.project(x, angles, live, backend), state)
+        heads, gate = self.project(x, view.angles, live, backend)
+        out, state = view.attend(heads, state)
         out = out.reshape(len(x), -1)
-        if self.gate_proj:
-            (gate,) = self.gate_proj.each(x, live)
+        if gate is not None:
             out = (out * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.o_proj.update(out, live, backend), state
 
-    def project(self, x: Array, angles: Array, live: Array | None, backend: Backend) -> Heads:
+    def project(self, x: Array, angles: Array, live: Array | None, backend: Backend) -> tuple[Heads, Array | None]:
+        """Also returns the gate, if it has one."""
         spec = self.spec
-        parts = self.qkv_proj.products(x, live, backend)
-        biases = self.qkv_proj.biases()
+        parts = list(self.qkv_proj.products(x, live, backend))
+        biases = list(self.qkv_proj.biases())
         if spec.keys_as_values:
             parts += parts[1:]
             biases += biases[1:]
-        norms = tuple(norm.scales() for norm in (self.q_norm, self.k_norm) if norm is not None)
+        norms = [norm.scales() for norm in (self.q_norm, self.k_norm) if norm is not None]
         if spec.qk_norm == "plain":
-            norms = (jnp.ones(spec.head_size, x.dtype),) * 2
-        return Heads(parts, biases, norms, angles, self.eps, x.dtype, spec.query_scale, spec.value_norm)
+            norms = [jnp.ones(spec.head_size, x.dtype)] * 2
+
+        gate = self.gate_proj.each(x, live)[0] if self.gate_proj else None
+        if spec.gate == "q_proj":
+            parts[0], gate = _queries_and_gates(parts[0], spec.head_size)
+            gate = gate.sum(0)
+            if biases:
+                biases[0], gate_bias = _queries_and_gates(biases[0], spec.head_size)
+                gate += gate_bias[None, :]
+        if spec.rotary_size:
+            for arrays in (parts, biases, norms):
+                arrays[:2] = [_pairs_apart(array, spec.rotary_size, spec.head_size) for array in arrays[:2]]
+        settings = self.eps, x.dtype, spec.query_scale, spec.value_norm
+        return Heads(tuple(parts), tuple(biases), tuple(norms), angles, *settings), gate
+
+
+def _queries_and_gates(array: Array, head_size: int) -> list[Array]:
+    heads = array.reshape(*array.shape[:-1], -1, 2, head_size)
+    return [heads[..., half, :].reshape(*array.shape[:-1], -1) for half in range(2)]
+
+
+def _pairs_apart(array: Array, rotary_size: int, head_size: int) -> Array:
+    """The kernels pair dimension i of a head with i + head_size / 2, so this moves the turning pairs there.
+
+    Queries and keys get the same new order, which changes no score.
+    """
+    heads = array.reshape(*array.shape[:-1], -1, head_size)
+    cuts = [rotary_size // 2, rotary_size, (rotary_size + head_size) // 2]
+    first, second, still, also_still = jnp.split(heads, cuts, axis=-1)
+    return jnp.concatenate([first, still, second, also_still], axis=-1).reshape(array.shape)

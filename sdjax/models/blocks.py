@@ -1,6 +1,6 @@
 """A decoder layer, and running a stack of them. Modules nest as Hugging Face's do."""
 
-import functools
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,21 +12,20 @@ from jaxtyping import Array
 
 from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
-from sdjax.models.attention import Attend, Attention, Paged, empty_pool
 from sdjax.models.config import DecoderConfig
 from sdjax.models.feed_forward import MLP, MixtureOfExperts
 from sdjax.models.layers import RMSNorm, Source
+from sdjax.models.mixers import mixer_for
 from sdjax.models.specs import LayerSpec, NormSpec
+from sdjax.ops.attention import KVPool
 from sdjax.ops.backend import Backend
-from sdjax.ops.control import once
 from sdjax.ops.norm import Residual
 
 
 class LayerContext(NamedTuple):
     """What a layer is told of the batch's tokens, beside their states."""
 
-    angles: Array
-    attend: Attend
+    view: Any  # This is its mixer's.
     live: Array | None  # Tokens from this one on are padding.
     layer_input: Array | None = None  # A few families give each layer an embedding of its own.
 
@@ -38,10 +37,11 @@ class Block(nnx.Module):
         def norm(name: str, kind: NormSpec) -> RMSNorm:
             return RMSNorm(source, name, hidden_size, kind.eps, offset=kind.offset)
 
-        # Layers that differ only in what their context says then have one structure, and are traced once.
-        self.spec = spec.with_mixer(window=None, rope=None)
+        mixer = mixer_for(spec.mixer)
+        self.spec = dataclasses.replace(spec, mixer=mixer.traced_as(spec.mixer))
         self.input_layernorm = norm("input_layernorm", spec.norm) if input_norm else None
-        self.self_attn = Attention(self.spec.mixer, hidden_size, spec.norm.eps, source / "self_attn")
+        self.mixer_name = mixer.name
+        setattr(self, mixer.name, mixer(self.spec.mixer, hidden_size, spec.norm.eps, source / mixer.name))
 
         # With post-norms, the name post_attention_layernorm means what it says. Otherwise it comes before the MLP.
         post_norm = spec.post_norm
@@ -55,11 +55,15 @@ class Block(nnx.Module):
         elif spec.mlp:
             self.mlp = MLP(spec.mlp, hidden_size, source / "mlp")
 
+    @property
+    def mixer(self) -> Any:
+        return getattr(self, self.mixer_name)
+
     @jax.jit  # A model's layers are thus traced once between them.
     def __call__(self, stream: Residual, context: LayerContext, state: Any) -> tuple[Residual, Any]:
         backend, live = stream.backend, context.live
         x, normed = self.input_layernorm.after(stream) if self.input_layernorm else (stream.total(),) * 2
-        update, state = self.self_attn(normed, context.angles, context.attend, state, live, backend)
+        update, state = self.mixer(normed, context.view, state, live, backend)
         x, normed = self.before_mlp.after(Residual(x, self._adjusted(update, self.after_attention), backend))
         update = self.feed_forward(x, normed, live, backend)
         stream = Residual(x, self._adjusted(update, self.after_mlp), backend)
@@ -86,26 +90,27 @@ def make_blocks(config: DecoderConfig, source: Source, first: int = 0) -> list[B
 
 
 def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging: Paging) -> KVCache:
-    pools = tuple(empty_pool(layer.mixer, dtype, backend, paging) for layer in config.layers)
-    slides = any(pool and pool.slides for pool in pools)
-    return KVCache(pools, jnp.zeros(paging.num_pages, jnp.int32) if slides else None)
+    states = tuple(mixer_for(layer.mixer).empty_state(layer.mixer, dtype, backend, paging) for layer in config.layers)
+    slides = any(isinstance(state, KVPool) and state.slides for state in states)
+    return KVCache(states, jnp.zeros(paging.num_pages, jnp.int32) if slides else None)
 
 
 def paged_contexts(config: DecoderConfig, cache: KVCache, batch: TokenBatch) -> list[LayerContext]:
-    """Returns one for each layer. What several layers have in common is computed once."""
-    angles = functools.cache(lambda rope: once(rope.angles, batch.positions))
+    """Returns one for each layer."""
+    mixers = [layer.mixer for layer in config.layers]
+    states = {
+        mixer: cache.layers[index if mixer.kv_from is None else mixer.kv_from] for index, mixer in enumerate(mixers)
+    }
+    views = {mixer: mixer_for(mixer).paged_view(mixer, cache, state, batch) for mixer, state in states.items()}
     live = batch.runs.total
-    attends: dict[Any, Paged] = {}
-    contexts = []
-    for index, layer in enumerate(config.layers):
-        spec = layer.mixer
-        pool = cache.layers[index if spec.kv_from is None else spec.kv_from]
-        assert pool is not None
-        kind = (spec.heads, spec.kv_heads, spec.head_size, spec.window, pool.slides)
-        if kind not in attends:
-            attends[kind] = Paged.of(spec, cache, pool, batch)
-        contexts.append(LayerContext(angles(spec.rope), attends[kind], live))
-    return contexts
+    return [LayerContext(views[mixer], live) for mixer in mixers]
+
+
+def whole_contexts(config: DecoderConfig, batch: int, length: int) -> list[LayerContext]:
+    """Returns one for each layer, for whole sequences with no cache."""
+    mixers = [layer.mixer for layer in config.layers]
+    views = {mixer: mixer_for(mixer).whole_view(mixer, batch, length) for mixer in dict.fromkeys(mixers)}
+    return [LayerContext(views[mixer], None) for mixer in mixers]
 
 
 def run_layers(

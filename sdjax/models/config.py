@@ -8,10 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdjax.models.rope import Rope
-from sdjax.models.specs import LayerSpec
+from sdjax.models.specs import AttentionSpec, LayerSpec
 
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _same_name(name: str) -> str:
+    return name
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,13 +27,16 @@ class DecoderConfig:
     norm_eps: float
     tied: bool
     stored_dtype: str = "float32"
+    norm_offset: float = 0.0  # It is added to the weights of the final norm.
     embedding_scale: float = 1.0
     embedding_holds_scale: bool = False  # In transformers, whoever borrows the embedding gets that scale with it.
     embedding_norm: bool = False  # Embeddings go through an RMS norm with no weight.
     logit_scale: float = 1.0
     logit_cap: float | None = None  # The scaled logits become cap * tanh(logits / cap).
+    mtp_layer: LayerSpec | None = None  # The checkpoint may hold a head for multi-token prediction, with this layer.
     decoder: Any = None  # This is a family's own subclass of `Decoder`, where these fields cannot say it all.
-    rename: Callable[[str], str | None] = str  # It gives our name for a checkpoint's tensor, or None to leave it out.
+    # This gives our name for a checkpoint's tensor, or None to leave it out.
+    rename: Callable[[str], str | None] = _same_name
 
     @classmethod
     def from_hugging_face(cls, fields: Mapping[str, Any]) -> "DecoderConfig":
@@ -45,6 +52,15 @@ class DecoderConfig:
         return len(self.layers)
 
     @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any of its layers is."""
+        return len(self.attention_specs) < self.num_layers
+
+    @property
     def windows(self) -> tuple[int | None, ...]:
         return tuple(layer.mixer.window for layer in self.layers)
 
@@ -58,11 +74,10 @@ class DecoderConfig:
 
         for layer in self.layers:
             if not fits(layer, count):
-                mixer = layer.mixer
                 columns = " and ".join(map(str, layer.feed_forward_sizes))
-                usable = [one for one in range(1, mixer.heads + 1) if all(fits(each, one) for each in self.layers)]
+                usable = [one for one in range(1, self.heads + 1) if all(fits(each, one) for each in self.layers)]
                 raise ValueError(
-                    f"a tensor parallel size of {count} does not divide {mixer.heads} heads, {mixer.kv_heads} KV heads "
+                    f"a tensor parallel size of {count} does not divide {layer.mixer.describe_heads()} "
                     f"and {columns} MLP columns; use one of {usable}"
                 )
 
@@ -74,41 +89,41 @@ class DecoderConfig:
             raise ValueError(f"dtype must be one of auto, {', '.join(DTYPES)}, not {dtype!r}")
         return jnp.dtype(name)
 
-    # These describe the first layer, and so every layer of a model whose layers are alike.
+    # These describe the first attention and the first MLP, and so every layer of a model whose layers are alike.
 
     @property
     def heads(self) -> int:
-        return self.layers[0].mixer.heads
+        return self.attention_specs[0].heads
 
     @property
     def kv_heads(self) -> int:
-        return self.layers[0].mixer.kv_heads
+        return self.attention_specs[0].kv_heads
 
     @property
     def head_size(self) -> int:
-        return self.layers[0].mixer.head_size
+        return self.attention_specs[0].head_size
 
     @property
     def rope(self) -> Rope:
-        return self.layers[0].mixer.rope
+        return self.attention_specs[0].rope
 
     @property
     def qkv_bias(self) -> bool:
-        return self.layers[0].mixer.qkv_bias
+        return self.attention_specs[0].qkv_bias
 
     @property
     def output_bias(self) -> bool:
-        return self.layers[0].mixer.output_bias
+        return self.attention_specs[0].output_bias
 
     @property
     def qk_norm(self) -> bool:
-        return self.layers[0].mixer.qk_norm is not None
+        return self.attention_specs[0].qk_norm is not None
 
     @property
     def intermediate_size(self) -> int:
         """With experts, it counts the columns that one token goes through."""
         mlp, experts = self.layers[0].mlp, self.layers[0].experts
-        return (mlp.size if mlp else 0) + (experts.chosen * experts.size if experts else 0)
+        return (mlp.size if mlp else 0) + (experts.chosen * experts.size + experts.shared_size if experts else 0)
 
     @property
     def mlp_bias(self) -> bool:

@@ -10,8 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
-from sdjax.models.attention import Whole
-from sdjax.models.blocks import LayerContext, empty_cache, make_blocks, paged_contexts, run_layers
+from sdjax.models.blocks import LayerContext, empty_cache, make_blocks, paged_contexts, run_layers, whole_contexts
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.named import NamedWeights
@@ -37,16 +36,13 @@ class Decoder(NamedWeights):
         body = source / "model"
         self.embed_tokens = Linear(body, config.hidden_size, {"embed_tokens": config.vocab_size})
         self.layers = nnx.List(make_blocks(config, body))
-        self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps)
+        self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps, offset=config.norm_offset)
         self.lm_head = None if config.tied else Linear(source, config.hidden_size, {"lm_head": config.vocab_size})
 
     def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference"."""
         batch, length = tokens.shape
-        positions = jnp.tile(jnp.arange(length), batch)
-        mixers = [layer.mixer for layer in self.config.layers]
-        angles = {rope: rope.angles(positions) for rope in dict.fromkeys(mixer.rope for mixer in mixers)}
-        contexts = [LayerContext(angles[mixer.rope], Whole(length, mixer.window), None) for mixer in mixers]
+        contexts = whole_contexts(self.config, batch, length)
         streams, _ = self._run(tokens.reshape(-1), contexts, [None] * len(contexts), self.backend.reference)
         return self.logits(self.norm(streams[-1].total())).reshape(batch, length, -1)
 

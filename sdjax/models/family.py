@@ -26,11 +26,14 @@ def decoder_config(hf: Any, layers: Iterable[LayerSpec], **changes: Any) -> Deco
     specs = tuple(layers)
     if len(specs) != size_of(hf, "num_hidden_layers"):
         raise ValueError(f"num_hidden_layers={hf.num_hidden_layers}, but other fields describe {len(specs)} layers")
+    lengths = [layer.mixer.rope.max_length for layer in specs if isinstance(layer.mixer, AttentionSpec)]
+    if not lengths:
+        raise ValueError("a model needs at least one attention layer")
     return DecoderConfig(
         vocab_size=size_of(hf, "vocab_size"),
         hidden_size=size_of(hf, "hidden_size"),
         layers=specs,
-        max_length=min(layer.mixer.rope.max_length for layer in specs),
+        max_length=min(lengths),
         norm_eps=hf.rms_norm_eps,
         tied=hf.tie_word_embeddings,
         **changes,
@@ -49,7 +52,9 @@ def attention(hf: Any, rope_settings: Any, **changes: Any) -> AttentionSpec:
     head_size = getattr(hf, "head_dim", None) or size_of(hf, "hidden_size") // heads
     if head_size < 2 or head_size % 2:
         raise ValueError(f"head_dim must be even and positive, not {head_size}")
-    rope = Rope.from_settings(rope_settings, head_size, size_of(hf, "max_position_embeddings"))
+    rope = Rope.from_settings(
+        rope_settings, changes.get("rotary_size") or head_size, size_of(hf, "max_position_embeddings")
+    )
     kv_heads = size_of(hf, "num_key_value_heads")
     return AttentionSpec(heads=heads, kv_heads=kv_heads, head_size=head_size, rope=rope, **changes)
 

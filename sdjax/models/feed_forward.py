@@ -67,19 +67,26 @@ class MixtureOfExperts(nnx.Module):
 
     def __init__(self, spec: ExpertsSpec, hidden_size: int, source: Source) -> None:
         self.spec = spec
-        self.router = router_projection(source, spec.router, hidden_size, spec)
+        self.router = router_projection(source, spec.router, hidden_size, spec.count)
         self.experts = ExpertMLPs(spec, hidden_size, source)
+        if spec.shared_size:
+            self.shared_expert = MLP(MLPSpec(spec.shared_size, spec.activation), hidden_size, source / "shared_expert")
+            self.shared_expert_gate = router_projection(source, "shared_expert_gate", hidden_size, 1)
 
     def __call__(self, x: Array, live: Array | None, backend: Backend) -> Array:
         """Returns an update of the residual stream."""
         chosen, weights = choose_experts(self.spec, self.router.matrix.apply(x, live), live)
-        return self.experts(x, chosen, weights, backend)[None]
+        total = self.experts(x, chosen, weights, backend)
+        if self.spec.shared_size:
+            gate = jax.nn.sigmoid(self.shared_expert_gate.matrix.apply(x, live))
+            total += gate * self.shared_expert(x, live, backend).sum(0)
+        return total[None]
 
 
-def router_projection(source: Source, name: str, hidden_size: int, spec: ExpertsSpec) -> Linear:
+def router_projection(source: Source, name: str, hidden_size: int, outputs: int) -> Linear:
     """It is small, and a near-tie in it changes much, so it is neither quantised nor split."""
     whole = dataclasses.replace(source, quantized=False, backend=source.backend.unsharded)
-    return Linear(whole, hidden_size, {name: spec.count})
+    return Linear(whole, hidden_size, {name: outputs})
 
 
 def choose_experts(

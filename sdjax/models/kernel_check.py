@@ -15,13 +15,14 @@ from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import NO_SLOT, KVCache
 from sdjax.models.config import DecoderConfig
 from sdjax.models.named import NamedWeights
-from sdjax.models.specs import LayerSpec
+from sdjax.models.specs import AttentionSpec, DeltaNetSpec, LayerSpec
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
 from sdjax.ops.linear import make_matrix
 from sdjax.ops.norm import Residual
+from sdjax.ops.recurrence import DeltaInputs, States, advance, score_nodes
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +44,14 @@ class LayerShape:
     query_scale: float = 1.0
     value_norm: bool = False
     expert_size: int = 0
+    recurrence: DeltaNetSpec | None = None
 
     @classmethod
-    def of(cls, layer: LayerSpec, hidden_size: int, dtype: np.dtype, backend: Backend) -> "LayerShape":
-        mixer = layer.mixer
+    def of(cls, layer: LayerSpec, config: DecoderConfig, dtype: np.dtype, backend: Backend) -> "LayerShape":
+        """A recurrent layer is checked together with the model's first attention."""
+        mixer = layer.mixer if isinstance(layer.mixer, AttentionSpec) else config.attention_specs[0]
         return cls(
-            hidden_size=hidden_size,
+            hidden_size=config.hidden_size,
             heads=mixer.heads // backend.shards,
             kv_heads=backend.held_heads(mixer.kv_heads) // backend.shards,
             head_size=mixer.head_size,
@@ -58,7 +61,11 @@ class LayerShape:
             query_scale=mixer.query_scale,
             value_norm=mixer.value_norm,
             expert_size=layer.experts.size // backend.shards if layer.experts else 0,
+            recurrence=layer.mixer if isinstance(layer.mixer, DeltaNetSpec) else None,
         )
+
+    def uses(self, kernel: str) -> bool:
+        return bool({"experts": self.expert_size, "recurrence": self.recurrence}.get(kernel, True))
 
 
 def with_checked_kernels(model: _Model) -> _Model:
@@ -66,7 +73,7 @@ def with_checked_kernels(model: _Model) -> _Model:
     backend = model.backend
     config = getattr(model, "config", None)  # A drafter may have no decoder layers.
     if backend.kernels == "triton" and isinstance(config, DecoderConfig):
-        shapes = {LayerShape.of(layer, config.hidden_size, model.dtype, backend) for layer in config.layers}
+        shapes = {LayerShape.of(layer, config, model.dtype, backend) for layer in config.layers}
         if not all(_all_pass(shape, backend.unsharded) for shape in shapes):
             model.backend = backend.reference
     return model
@@ -75,7 +82,7 @@ def with_checked_kernels(model: _Model) -> _Model:
 @functools.cache
 def _all_pass(shape: LayerShape, backend: Backend) -> bool:
     for name in KERNEL_CASES:
-        if name == "experts" and not shape.expert_size:
+        if not shape.uses(name):
             continue
         try:
             check_kernel(name, shape, backend)
@@ -185,7 +192,8 @@ def _keep_paths(inputs: _Inputs) -> Any:
     cache = KVCache((inputs.pool(), inputs.pool()))
     root, path, depth = (np.array(values, np.int32) for values in ([14, 40], [[0, 2, 3, 5], [0, 1, 4, 0]], [3, 2]))
     cache = jax.jit(functools.partial(KVCache.keep_paths, most=8))(cache, inputs.table, root, path, depth)
-    return [np.asarray(pool.data).view(pool.dtype) for pool in cache.layers]
+    pools: Any = cache.layers
+    return [np.asarray(pool.data).view(pool.dtype) for pool in pools]
 
 
 def _experts(inputs: _Inputs) -> Any:
@@ -206,10 +214,32 @@ def _experts(inputs: _Inputs) -> Any:
     return results
 
 
+def _recurrence(inputs: _Inputs) -> Any:
+    """One state goes on and one starts anew. The first then has a tree, which needs both words of its bits."""
+    spec = inputs.shape.recurrence
+    assert spec
+    tokens, group = 40, spec.value_heads // spec.key_heads
+    q, k = inputs.wide(2, tokens, 1, spec.key_size) * spec.key_size**-0.5
+    g, beta = np.abs(inputs.wide(2, tokens, group)) / 4
+    v: Any = inputs.wide(tokens, group, spec.value_size)
+    given = DeltaInputs(q, k, v, -g, beta)
+    states = States(jnp.asarray(inputs.wide(3, group, spec.key_size, spec.value_size)), inputs.backend)
+    spans = np.array([[2, 0, 3, 0], [1, 3, 0, 0], [0, 3, 2, 1]], np.int32)
+    out, states = jax.jit(advance)(states, given, spans)
+    paths = [1]
+    for node in range(1, tokens - 1):
+        paths.append(paths[node // 2] | 1 << node)
+    bits = np.array([0, *paths], np.uint64).view(np.int32).reshape(tokens, 2)
+    score = jax.jit(score_nodes, static_argnames="width")
+    scored = score(states, given, bits, np.array([[2, 1, tokens - 1, 0]], np.int32), width=tokens)
+    return np.asarray(out)[:5], states.data, np.asarray(scored)[1:]
+
+
 KERNEL_CASES: dict[str, Callable[[_Inputs], Any]] = {
     "add and norm": _add_and_norm,
     "rope and cache write": _rotate_and_write,
     "attention": _attention,
     "path move": _keep_paths,
     "experts": _experts,
+    "recurrence": _recurrence,
 }

@@ -163,24 +163,28 @@ class Linear(TensorOwner):
 
 
 class Vector(TensorOwner):
-    """A small tensor of a family's own, such as a scale."""
+    """A small tensor of a family's own, such as a scale. A `wide` one stays in float32, whatever the model's type."""
 
-    def __init__(self, source: Source, name: str, size: int) -> None:
+    def __init__(self, source: Source, name: str, *shape: int, wide: bool = False) -> None:
         self.name = name
-        self.size = size
-        self.values = nnx.Param(source.vector([source.tensor(name, size)]))
+        self.shape = shape
+        self.wide = wide
+        if wide:
+            source = dataclasses.replace(source, dtype=np.dtype(np.float32))
+        self.values = nnx.Param(source.vector([source.tensor(name, *shape)]))
 
-    def __call__(self) -> Float[Array, " size"]:
+    def __call__(self) -> Array:
         return self.values[...]
 
     def tensors(self) -> dict[str, Array]:
         return {self.name: self.values[...]}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {self.name: (self.size,)}
+        return {self.name: self.shape}
 
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
-        self.values.set_value(overwrite(self.values.get_value(), 0, value, dtype))
+        old = self.values.get_value()
+        self.values.set_value(overwrite(old, 0, value, old.dtype if self.wide else dtype))
 
 
 class RMSNorm(TensorOwner):

@@ -43,10 +43,14 @@ class Rope:
         settings = {"rope_type": "proportional", "rope_theta": 1.0, "partial_rotary_factor": 0.0}
         return Rope.from_settings(settings, 2 * len(self.frequencies), self.max_length)
 
-    def angles(self, positions: Int[Array, " tokens"]) -> Float[Array, "2 tokens 1 half"]:
-        """The cosines and sines, which all layers with this rope share."""
+    def angles(self, positions: Int[Array, " tokens"], head_size: int | None = None) -> Float[Array, "2 tokens 1 half"]:
+        """The cosines and sines, which all layers with this rope share. A larger head's other pairs do not turn."""
         angle = positions.astype(jnp.float32)[:, None, None] * np.array([[self.frequencies]], np.float32)
-        return jnp.stack([jnp.cos(angle), jnp.sin(angle)]) * self.magnitude
+        cos, sin = jnp.cos(angle) * self.magnitude, jnp.sin(angle) * self.magnitude
+        if still := head_size // 2 - len(self.frequencies) if head_size else 0:
+            padding = ((0, 0), (0, 0), (0, still))
+            cos, sin = jnp.pad(cos, padding, constant_values=1), jnp.pad(sin, padding)
+        return jnp.stack([cos, sin])
 
 
 _Scaled = tuple[np.ndarray, float, float]  # frequencies, magnitude, context length

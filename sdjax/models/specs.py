@@ -1,7 +1,7 @@
 """What each layer of a decoder is. A family makes these from config.json, and the modules are built from them."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from sdjax.models.rope import Rope
 from sdjax.ops.activations import Activation
@@ -26,7 +26,10 @@ class AttentionSpec:
     qk_norm: Literal["weighted", "plain"] | None = None  # Each head of the queries and keys is normed before rope.
     value_norm: bool = False  # Each head of the values is normed, with no weight.
     keys_as_values: bool = False  # There is no v_proj. The values are the raw output of k_proj.
-    gated: bool = False  # The output is multiplied by the sigmoid of gate_proj.
+    # The output is multiplied by the sigmoid of gate_proj, or of a gate that follows each head's query in q_proj.
+    gate: Literal["gate_proj", "q_proj"] | None = None
+    rotary_size: int | None = None  # Rope turns only this many of a head's first dimensions.
+    norm_offset: float = 0.0  # It is added to the weights of the queries' and keys' norms.
     kv_from: int | None = None  # It has only queries, and reads the keys and values of this earlier layer.
 
     def __post_init__(self) -> None:
@@ -49,6 +52,41 @@ class AttentionSpec:
         """KV heads are repeated if there are fewer than devices."""
         return not self.heads % shards and not max(self.kv_heads, shards) % min(self.kv_heads, shards)
 
+    def describe_heads(self) -> str:
+        return f"{self.heads} heads, {self.kv_heads} KV heads"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """A recurrent layer: a causal convolution over `taps` tokens, and then the gated delta rule."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    window: ClassVar[None] = None
+    kv_from: ClassVar[None] = None
+    values_per_token: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads or self.taps < 2:
+            raise ValueError(
+                f"a recurrent layer cannot have {self.value_heads} value heads for {self.key_heads} key heads, "
+                f"and a convolution over {self.taps} tokens"
+            )
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    def splits_over(self, shards: int) -> bool:
+        return not self.key_heads % shards
+
+    def describe_heads(self) -> str:
+        return f"{self.key_heads} recurrent key heads"
+
 
 @dataclasses.dataclass(frozen=True)
 class MLPSpec:
@@ -64,6 +102,7 @@ class ExpertsSpec:
     size: int
     activation: Activation = "silu"
     renormalizes: bool = True  # The chosen experts' probabilities are divided by their sum.
+    shared_size: int = 0  # Every token also goes through an MLP of this size, under a gate of its own.
     module: str = "mlp"  # The checkpoint has the experts and their router under this name.
     router: str = "gate"
 
@@ -74,7 +113,7 @@ class ExpertsSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    mixer: AttentionSpec
+    mixer: AttentionSpec | DeltaNetSpec
     mlp: MLPSpec | None
     experts: ExpertsSpec | None = None
     norm: NormSpec
@@ -87,4 +126,11 @@ class LayerSpec:
 
     @property
     def feed_forward_sizes(self) -> tuple[int, ...]:
-        return tuple(part.size for part in (self.mlp, self.experts) if part)
+        shared = self.experts.shared_size if self.experts else 0
+        return (*(part.size for part in (self.mlp, self.experts) if part), *([shared] if shared else []))
+
+    @property
+    def attention(self) -> AttentionSpec:
+        """The mixer of a layer that is known not to be recurrent."""
+        assert isinstance(self.mixer, AttentionSpec)
+        return self.mixer

@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "recurrence.h"
 
 #pragma GCC visibility push(default)
 
@@ -27,5 +28,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_attention, PagedAttention,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_experts, Experts,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
                                   .Attr<int32_t>("storage"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_advance, Advance,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Arg<Floats>().Arg<Ints>().Ret<Floats>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_score_nodes, ScoreNodes,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Arg<Floats>().Arg<Ints>().Arg<Ints>().Ret<Floats>());
 
 #pragma GCC visibility pop

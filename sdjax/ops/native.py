@@ -83,7 +83,7 @@ def load(instruction_set: str) -> ctypes.CDLL | None:
         )
         return None
     library.sdjax_start(thread_count())
-    for name in ("sdjax_linear", "sdjax_attention", "sdjax_experts"):
+    for name in ("sdjax_linear", "sdjax_attention", "sdjax_experts", "sdjax_advance", "sdjax_score_nodes"):
         jax.ffi.register_ffi_target(f"{name}_{instruction_set}", jax.ffi.pycapsule(library[name]), platform="cpu")
     return library
 

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from sdjax.ops.attention import KVPool
 from sdjax.ops.backend import AXIS, COLUMNS, WHOLE, Backend
 from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, make_matrix, quantize
+from sdjax.ops.recurrence import States
 
 _STACKED = PartitionSpec(AXIS)
 
@@ -121,7 +122,7 @@ def placed(outline: Any, whole: Sharding) -> Any:
 
 
 def settle(results: Any, mesh: Mesh) -> Any:
-    """Pins a program's results, so that each lies as the next program expects: pools by head, and all else whole."""
+    """Pins a program's results, as the next expects them: pools and states by head, and all else whole."""
 
     def pin(value: Any) -> Any:
         return jax.lax.with_sharding_constraint(value, NamedSharding(mesh, COLUMNS if _is_split(value) else WHOLE))
@@ -140,11 +141,11 @@ def bytes_per_device(state: Any) -> int:
 def _shards(value: Any) -> int:
     if isinstance(value, ShardedMatrix):
         return value.mesh.size
-    return value.backend.shards if isinstance(value, KVPool) else 1
+    return value.backend.shards if isinstance(value, KVPool | States) else 1
 
 
 def _is_split(value: Any) -> bool:
-    return isinstance(value, KVPool) and value.backend.mesh is not None
+    return isinstance(value, KVPool | States) and value.backend.mesh is not None
 
 
 def _split(part: Any, count: int, by_inputs: bool) -> list[Any]:

@@ -25,6 +25,11 @@ class Step(struct.PyTreeNode):
         counts = self.known + self.nodes
         return jnp.cumsum(counts) - counts
 
+    @property
+    def first_node(self) -> Int[Array, " rows"]:
+        """Where each request's nodes start among all the step's."""
+        return jnp.cumsum(self.nodes) - self.nodes
+
     def scored(self, size: int) -> Int[Array, " size"]:
         """The batch's tokens that need logits: each root and then its nodes. Padding comes last."""
         runs = Runs.of(self.num_logits, size)

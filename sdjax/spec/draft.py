@@ -42,7 +42,7 @@ class Tree(struct.PyTreeNode):
         node = jnp.broadcast_to(jnp.arange(size), (rows, size))
         before = jnp.maximum(node - 1, 0)
         if draft.parents is None:
-            return cls(before, _pack(jnp.broadcast_to(jnp.tri(size, dtype=bool), (rows, size, size))))
+            return cls(before, pack_bits(jnp.broadcast_to(jnp.tri(size, dtype=bool), (rows, size, size))))
         parents = jnp.clip(jnp.pad(draft.parents + 1, ((0, 0), (1, 0))), 0, before)
 
         # Each round adds the ancestors of the farthest known ancestor, which doubles how far up a node's bits reach.
@@ -50,7 +50,7 @@ class Tree(struct.PyTreeNode):
             bits, far = reach
             return bits | _along_nodes(bits, far[..., None]), _along_nodes(far, far)
 
-        own = _pack(jnp.broadcast_to(jnp.eye(size, dtype=bool), (rows, size, size)))
+        own = pack_bits(jnp.broadcast_to(jnp.eye(size, dtype=bool), (rows, size, size)))
         bits, _ = short_loop(0, (size - 1).bit_length(), double_reach, (own, parents))
         return cls(parents, bits)
 
@@ -66,7 +66,7 @@ class Tree(struct.PyTreeNode):
 
     def holds_from_root(self, flags: Bool[Array, "rows tree"]) -> Bool[Array, "rows tree"]:
         """Whether a node and all its ancestors have their flag set."""
-        unflagged_on_path = self.bits & ~_pack(flags)[:, None]
+        unflagged_on_path = self.bits & ~pack_bits(flags)[:, None]
         return (unflagged_on_path == 0).all(-1)
 
     def paths(self, row: Int[Array, " n"], end: Int[Array, " n"]) -> Int[Array, "n tree"]:
@@ -82,7 +82,7 @@ def _along_nodes(values: Array, nodes: Array) -> Array:
     return jnp.take_along_axis(values, nodes, 1, mode="promise_in_bounds")
 
 
-def _pack(flags: Bool[Array, "*batch nodes"]) -> Int[Array, "*batch 2"]:
+def pack_bits(flags: Bool[Array, "*batch nodes"]) -> Int[Array, "*batch 2"]:
     padding = [(0, 0)] * (flags.ndim - 1) + [(0, MASK_BITS - flags.shape[-1])]
     words = jnp.pad(flags, padding).reshape(*flags.shape[:-1], 2, 32).astype(jnp.int32)
     return (words << jnp.broadcast_to(jnp.arange(32), words.shape)).sum(-1)

@@ -74,6 +74,11 @@ class Proposer(abc.ABC):
         return ()
 
     @property
+    def shares_prefixes(self) -> bool:
+        """Whether it can go on from pages that other requests have absorbed. Otherwise it absorbs whole prompts."""
+        return True
+
+    @property
     def reads_cache(self) -> bool:
         """Whether `propose` attends to the target's keys and values, which it then finds in `requests.cache`."""
         return False

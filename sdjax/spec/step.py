@@ -33,11 +33,13 @@ Plain decoding is the same step with empty drafts, and without `propose`. Every 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sdjax.cache.batch import Runs, TokenBatch
+from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
 from sdjax.cache.paged import KVCache
+from sdjax.cache.recurrent import AcceptedNodes
 from sdjax.models import Decoder
 from sdjax.ops.linear import Matrix
 from sdjax.sampling import rejection, sample
@@ -63,8 +65,10 @@ def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None
     runs = Runs.of(counts, size)
     row = runs.row
     slot = start[row] + runs.index
-    tokens = TokenBatch.causal(runs, requests.table, start, requests.tokens.at[row, slot].get(mode="clip"))
-    if not requests.draft.tokens.shape[1]:
+    ids = requests.tokens.at[row, slot].get(mode="clip")
+    tokens = TokenBatch.causal(runs, requests.table, start, ids, requests.row)
+    width = requests.draft.tokens.shape[1]
+    if not width:
         return Batch(step, tokens)
 
     # A node takes the next free slot. Its position comes from its depth, and it attends to its ancestors alone.
@@ -78,7 +82,14 @@ def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None
         base=jnp.where(is_node, root, tokens.base),
         bits=jnp.where(is_node[:, None], tree.bits[row, node], 0),
     )
-    return Batch(step, tokens)
+    nodes = NodeRuns(known, jnp.zeros_like(known), step.first_node, _without_root(tokens.bits), width)
+    return Batch(step, tokens.replace(nodes=nodes))
+
+
+def _without_root(bits: Int[Array, "size 2"]) -> Int[Array, "size 2"]:
+    """Shifts 64 bits down by one."""
+    shifted = jax.lax.shift_right_logical(bits, jnp.ones_like(bits))
+    return shifted.at[:, 0].add(bits[:, 1] << 31)
 
 
 def score(
@@ -163,8 +174,8 @@ def commit(
     `max_nodes` is a bound on the nodes that the step verified. It saves work on trees when few rows are in use.
     """
     step = accepted.step
+    most = max_nodes or requests.draft.tokens.size
     if requests.draft.parents is not None:  # A chain's accepted nodes already lie in consecutive slots.
-        most = max_nodes or requests.draft.parents.size
         cache = cache.keep_paths(requests.table, requests.length - 1, accepted.path, accepted.depth, most)
 
     offset = jnp.arange(accepted.tokens.shape[1])[None, :]
@@ -174,13 +185,21 @@ def commit(
     ends = (is_stop | is_last) & (offset < accepted.count[:, None])
     count = jnp.where(ends.any(1), jnp.argmax(ends, axis=1) + 1, accepted.count)
 
+    computed_nodes = jnp.maximum(count - 1, 0)  # The newest token is the next root.
+    if requests.draft.tokens.size and cache is not None and cache.is_recurrent:
+        # A recurrent state cannot be wound back, so it follows the path only now that the stops are known.
+        runs = Runs.of(computed_nodes, most)
+        node = accepted.path.at[runs.row, runs.index + 1].get(mode="clip")
+        place = step.first_node[runs.row] + node - 1
+        cache = cache.replay(AcceptedNodes(runs, requests.row, place, requests.length[runs.row] + runs.index))
+
     is_kept = offset < count[:, None]
     row = jnp.arange(requests.num_rows)[:, None]
     return cache, requests.replace(
         tokens=requests.tokens.at[row, jnp.where(is_kept, positions, NO_ROW)].set(accepted.tokens, mode="drop"),
         rules=requests.rules and requests.rules.count(requests.row, accepted.tokens, is_kept),
         length=requests.length + count,
-        computed=requests.computed + step.known + jnp.maximum(count - 1, 0),  # The newest token is the next root.
+        computed=requests.computed + step.known + computed_nodes,
         done=requests.done | ends.any(1) | accepted.broken,
         draft=requests.draft.replace(count=jnp.where(step.samples, 0, requests.draft.count)),
     )

@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 
 from sdjax.config import Name
 from sdjax.models import Checkpoint, Decoder
+from sdjax.models.attention import Attention
 from sdjax.models.feed_forward import MLP
 from sdjax.models.loading import load_decoder
 from sdjax.ops.backend import Backend, choose_backend
@@ -252,11 +253,9 @@ def _fingerprint(model: Decoder) -> str:
     linears = []
     for layer in model.layers:
         mlp = getattr(layer, layer.mlp_name)
-        linears += [
-            layer.self_attn.qkv_proj,
-            layer.self_attn.o_proj,
-            mlp.down_proj if isinstance(mlp, MLP) else mlp.router,
-        ]
+        mixer = layer.mixer
+        linears += [mixer.qkv_proj, mixer.o_proj] if isinstance(mixer, Attention) else [mixer.in_proj, mixer.out_proj]
+        linears.append(mlp.down_proj if isinstance(mlp, MLP) else mlp.router)
     matrices = [model.head, *(linear.matrix for linear in linears)]
     take = jax.jit(lambda matrices: [matrix.take(rows).astype(jnp.float32).reshape(-1) for matrix in matrices])
     return hashlib.sha256(np.concatenate(take(matrices)).tobytes()).hexdigest()[:12]

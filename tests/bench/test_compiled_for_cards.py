@@ -17,6 +17,7 @@ from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend
 from sdjax.ops.cards import CARDS, absent_devices
 from sdjax.ops.layout import Layout
+from sdjax.ops.sharded import bytes_per_device
 from tests.heads import LAYOUTS, head
 from tests.helpers import draft, tiny
 
@@ -88,6 +89,7 @@ REAL_WIDTHS = {
         "Llama-3.2-1B", model_type="granitemoe", num_local_experts=32, num_experts_per_tok=8, **GRANITE
     ),
     "qwen3_moe": two_layers("Qwen3-30B-A3B"),
+    "qwen3_5": two_layers("Qwen3.5-27B", layer_types=["linear_attention", "full_attention"]),
     "gemma4": two_layers("Gemma-4-31B", **BOTH_KINDS),
     "gemma4_moe": two_layers("Gemma-4-26B-A4B", **BOTH_KINDS),
     "gemma4_e": two_layers("Gemma-4-E4B", vocab_size_per_layer_input=4096, num_kv_shared_layers=2)
@@ -192,3 +194,15 @@ ENTRY %main (q: f32[2]) -> f32[2] {
 }
 """
     assert [kernel.split(" = ")[0] for kernel in kernels_of(text)] == ["%f", "%c"] * 3 + ["ROOT %r"]
+
+
+def test_a_tree_on_recurrent_layers_keeps_no_state_for_each_node():
+    """The engine's whole state is counted. What a step needs beside it does not grow with the layers."""
+    tree = {"method": "recycle", "num_speculative_tokens": 6, "num_tree_nodes": 63}
+    options = {"max_num_seqs": 1, "max_model_len": 1024, "num_gpu_blocks_override": 64}
+
+    def state_bytes(config):
+        programs = Estimate.of("Qwen3.5-27B", CARDS["h100"], speculative_config=config, **options).sizing.programs
+        return bytes_per_device(jax.eval_shape(programs.allocate).cache)
+
+    assert 100 * 2**20 < state_bytes(tree) - state_bytes(None) < 200 * 2**20

@@ -51,7 +51,7 @@ def test_text_and_logprobs_cold_and_cached_plain_and_with_a_tree(family):
     assert 0 < llm.spec_stats().num_accepted_tokens < llm.spec_stats().num_draft_tokens
 
 
-@pytest.mark.parametrize("family", ["gemma4_moe", "gemma4_e", "muse_glimmer"])
+@pytest.mark.parametrize("family", ["gemma4_moe", "gemma4_e", "muse_glimmer", "qwen3_5"])
 def test_the_gpus_kernels_and_flow(family):
     sizes = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16, "block_size": 4}
     config = {"method": "recycle", "num_speculative_tokens": 2, "num_tree_nodes": 3}
@@ -90,7 +90,7 @@ def test_updates_take_the_names_of_files_and_of_modules_after_a_level_2_sleep(fa
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize(
-    ("family", "size"), [("gemma4_moe", 4), ("granitemoe", 2), ("gemma4_e", 2), ("muse_glimmer", 2)]
+    ("family", "size"), [("gemma4_moe", 4), ("granitemoe", 2), ("gemma4_e", 2), ("muse_glimmer", 2), ("qwen3_5_moe", 2)]
 )
 def test_tensor_parallelism(family, size):
     config = {"method": "recycle", "num_speculative_tokens": 2, "num_tree_nodes": 3}

@@ -16,7 +16,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
-from tests.assistants import gemma_assistant
+from tests.assistants import gemma_assistant, with_mtp_head
 from tests.heads import LAYOUTS, head
 from tests.helpers import (
     assert_idle,
@@ -57,10 +57,14 @@ ENGINES |= {
 }
 # These have a target of their own.
 FAMILY_OF = {"windows and experts": "gemma4_moe", "shared windows": "gemma4_e", "experts": "qwen3_moe"}
+FAMILY_OF |= {"hybrid self": "qwen3_5", "hybrid tree": "qwen3_5_moe", "hybrid head": "qwen3_5"}
 ENGINES |= {
     "windows and experts": lambda: (draft(tiny("gemma4_moe", noise=0.05), num_tree_nodes=7), SMALL | {"block_size": 4}),
     "shared windows": lambda: (AUTO | {"model": gemma_assistant("gemma4_e")}, SMALL | {"like_gpu": True}),
     "experts": lambda: (ngram(4), SMALL),
+    "hybrid self": lambda: (draft(tiny("qwen3_5"), 4, disable_bonus_tokens=True), SMALL | {"block_size": 4}),
+    "hybrid tree": lambda: (draft(tiny("qwen3_5_moe", noise=0.05), num_tree_nodes=7), SMALL | {"like_gpu": True}),
+    "hybrid head": lambda: (AUTO, SMALL),
 }
 # The heads share the code that grows chains and trees, so they take turns. `test_heads.py` has each with both.
 for (method, layouts), nodes in zip(LAYOUTS.items(), itertools.cycle([None, 7])):
@@ -250,7 +254,8 @@ DRIVERS = (drive_streams, drive_engine, drive_async)
 @pytest.mark.parametrize("name", quick_among(ENGINES, "eagle3 tree"))
 def test_every_request_equals_its_solo_plain_run(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
-    folder = with_tokenizer(tiny(FAMILY_OF.get(name, "llama")))
+    family = FAMILY_OF.get(name, "llama")
+    folder = with_tokenizer(with_mtp_head(family, 256)[0] if name == "hybrid head" else tiny(family))
     llm = small_llm(
         folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options
     )

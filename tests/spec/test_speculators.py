@@ -43,6 +43,7 @@ def check(folder, target, reference, depth=3):
     llm = small_llm(target.folder, draft(folder, depth, num_tree_nodes=7), max_model_len=64)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         run_checking_drafts(llm, reference, [ids(35, vocab=8), ids(3, vocab=8)], greedy(16))
+        assert run_checking_drafts(llm, reference, [ids(35, vocab=8)], greedy(4))[0].num_cached_tokens == 32
     assert llm.spec_stats().num_drafts > 10  # each was compared with the reference
 
 
@@ -97,5 +98,25 @@ def test_dflash(tmp_path):
         )
         outputs = model._backbone_forward(features, tokens, anchor, features[..., :64], 0 * tokens, max_anchors=1)
         return target.spread(outputs[1][0, 1 + len(path)].numpy())
+
+    check(tmp_path, target, reference)
+
+
+def test_dflash2(tmp_path):
+    target, block = Target(tiny(vocab_size=8, num_hidden_layers=5)), 5
+    target.some_ids = np.arange(8)
+    fields = {"aux_hidden_state_layer_ids": LAYERS, "block_size": block, "mask_token_id": 3}
+    fields |= {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 12, "selector_top_k": 5}
+    model = written("dflash2", tmp_path, "qwen3", target, {}, **fields)
+    model.lm_head.weight.data = torch.tensor(target.head)  # With the whole vocabulary, it saves none of its own.
+
+    def reference(text, path):
+        tokens = torch.tensor([text + [0] * block])
+        features = padded_features(target, text, tokens.shape[1])
+        anchor = torch.arange(tokens.shape[1])[None] == len(text) - 1
+        outputs = model._backbone_forward(features, tokens, anchor, features[..., :64], 0 * tokens, max_anchors=1)
+        hidden, logits = (output[0, 1 + len(path)] for output in outputs[:2])
+        candidates, scores = model.candidate_selector.select(logits, hidden, torch.tensor((text + path)[-1]))
+        return torch.full((8,), -torch.inf).scatter(0, candidates, scores).numpy()
 
     check(tmp_path, target, reference)

@@ -1,6 +1,7 @@
 import functools
 import itertools
 import json
+import re
 import shutil
 import tempfile
 from unittest import mock
@@ -213,15 +214,16 @@ def test_a_model_is_never_overwritten_and_a_folder_has_one_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("granitemoe", "eagle3"), ("gemma4_e", "eagle3"), ("muse_glimmer", "medusa")]
+    ("family", "method"),
+    [("granitemoe", "eagle3"), ("gemma4_e", "eagle3"), ("muse_glimmer", "medusa"), ("qwen3_5", "eagle3")],
 )
 def test_a_drafter_learns_from_other_families_and_loads_as_it_was_trained(family, method, tmp_path):
     """Their attention is weakened, as in `target`."""
     folder = copy_of(with_tokenizer(tiny(family)), tmp_path / "target")
     tensors = load_file(f"{folder}/model.safetensors")
-    last = "post_attention_layernorm" if family != "granitemoe" else "o_proj"
+    last = "post_attention_layernorm" if family in ("gemma4_e", "muse_glimmer") else r"(o|out)_proj"
     offset = -1 if family == "muse_glimmer" else 0
-    weakened = {name: value * 0.01 + offset for name, value in tensors.items() if last in name}
+    weakened = {name: value * 0.01 + offset for name, value in tensors.items() if re.search(last, name)}
     save_file(tensors | weakened, f"{folder}/model.safetensors", {"format": "pt"})
     trained = train(folder, tmp_path / "drafter", steps=100, **SMALL | {"method": method, "temperature": 0})
     llm = small_llm(folder, {"model": trained.folder, "num_speculative_tokens": 1}, max_model_len=LENGTH)

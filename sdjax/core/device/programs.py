@@ -94,7 +94,12 @@ class Programs:
         blocks = -(-limits.max_logits // MASK_BLOCK)
         bits = jnp.zeros((blocks * MASK_BLOCK, self.mask_words), jnp.uint32)
         masks = Masks(bits, jnp.full(limits.rows, -1, jnp.int32))
-        targets_paging = dataclasses.replace(paging, window_pages=limits.window_pages if limits.window else None)
+        targets_paging = dataclasses.replace(
+            paging,
+            window_pages=limits.window_pages if limits.window else None,
+            nodes=min(limits.rows * limits.drafter.nodes, limits.max_decode_tokens),
+            saved_states=limits.saved_states,
+        )
         cache = self.target.make_cache(targets_paging) if with_cache else KVCache(())
         return DeviceState(cache, rows, state, Activations(hidden, features), masks)
 
@@ -104,6 +109,9 @@ class Programs:
     def put_twins(self, twins: Array, pairs: Array) -> Array:
         """Takes pages with their twins. The padding's pages are NO_ROW."""
         return twins.at[pairs[:, 0]].set(pairs[:, 1], mode="drop")
+
+    def copy_state(self, cache: KVCache, rows: Array) -> KVCache:
+        return cache.copy_state(rows[0], rows[1])
 
     def admit(self, rows: Rows, state: ProposerState, new: Requests, absorbed: Array) -> tuple[Rows, ProposerState]:
         if self.proposer:
@@ -190,7 +198,7 @@ class Programs:
         size: int,
         filtered: bool,
     ) -> tuple[KVCache | None, Rows, Array, Array | None]:
-        """Only trees need the cache, and only a proposer that observes gets the logits. Each array costs host time."""
+        """Each array costs host time, so it gets the cache, and returns the logits, only where they are needed."""
         requests = rows.unpack(self.row_format)
         scored = unpack_step(step)
         logits = step_logits(head, hidden, scored, size)

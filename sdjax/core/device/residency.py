@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from sdjax.core.device.runner import Runner
-from sdjax.core.device.weights import Weights
+from sdjax.core.device.weights import Weights, as_pairs
 from sdjax.core.messages import PARTS, MemoryUse
 from sdjax.errors import EngineAsleepError, EngineNotReadyError
 from sdjax.ops import memory
@@ -63,13 +63,18 @@ class Residency:
             self.asleep.remove("kv_cache")
 
     def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
-        tensors = self._model(draft).checked(weights)
+        pairs = as_pairs(weights)
+        tensors: dict[str, Any] = {}
+        for model, own in self._routes(pairs, draft):
+            tensors |= model.checked(own)
         if tensors:
             self.check_weights_awake()
         return tensors
 
     def update_weights(self, tensors: Mapping[str, Any], draft: bool) -> None:
-        self._model(draft).update(tensors)
+        for model, own in self._routes(list(tensors.items()), draft):
+            if own:
+                model.update(dict(own))
 
     def reload_weights(self) -> None:
         self.asleep.add("weights")  # They stay so if a checkpoint cannot be read.
@@ -80,5 +85,11 @@ class Residency:
     def memory_use(self) -> MemoryUse:
         return MemoryUse(self._runner.state_bytes, max(map(memory.peak_bytes, self._devices)))
 
-    def _model(self, draft: bool) -> Weights:
-        return self._runner.drafter if draft else self._runner.target
+    def _routes(self, pairs: list[tuple[str, Any]], draft: bool) -> list[tuple[Weights, list[tuple[str, Any]]]]:
+        """A drafter that lives in the target's checkpoint also gets its tensors from the target's updates."""
+        target, drafter = self._models
+        prefix = getattr(drafter.outline, "prefix_in_target", None)
+        if draft or prefix is None:
+            return [(drafter if draft else target, pairs)]
+        of_head = [pair for pair in pairs if pair[0].startswith(prefix)]
+        return [(target, [pair for pair in pairs if not pair[0].startswith(prefix)]), (drafter, of_head)]

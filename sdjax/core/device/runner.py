@@ -69,9 +69,11 @@ class Runner:
             self._admit(admission)
         for start in range(0, len(plan.twins), TWIN_BLOCK):
             self._put_twins(plan.twins[start : start + TWIN_BLOCK])
+        self._copy_states(plan.restores)
         drafts = self._snapshot() if any([work.sequence.traced for work in plan.work]) else None
         table = StepInput.pack(plan, self.buckets.limits)
         results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), table, make_masks)
+        self._copy_states(plan.saves)
         return Launched(plan, *results, drafts)
 
     def read_drafts(self) -> NewDrafts:
@@ -92,6 +94,8 @@ class Runner:
         self._put_masks(np.zeros((MASK_BLOCK, self.programs.mask_words), np.uint32))
         if self.buckets.limits.window:
             self._put_twins([(NO_ROW, 0)])
+        if self.buckets.limits.saved_states:
+            self._copy_states([(0, 0)])
         shapes = list(self.buckets.covering_shapes())
         steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
         for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
@@ -205,10 +209,16 @@ class Runner:
         twins = self.compiler.call(self.programs.put_twins, cache.twins, block, donate=(0,))
         self._update(cache=cache.replace(twins=twins))
 
+    def _copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for pair in pairs:
+            rows = np.array(pair, np.int32)
+            self._update(cache=self.compiler.call(self.programs.copy_state, self.state.cache, rows, donate=(0,)))
+
     def _accept(self, shape: Shape, step: jax.Array, masks: Masks) -> tuple[jax.Array, jax.Array | None]:
         state = self.state
-        moves_keys = self.programs.proposer and self.programs.proposer.branches
-        args = self._head(), state.cache if moves_keys else None, state.rows, step, state.activations.hidden, masks
+        proposer = self.programs.proposer
+        commits_nodes = proposer and (proposer.branches or self.buckets.limits.saved_states)
+        args = self._head(), state.cache if commits_nodes else None, state.rows, step, state.activations.hidden, masks
         cache, rows, report, logits = self.compiler.call(
             self.programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
         )

@@ -16,7 +16,7 @@ from sdjax.core.device.programs import Programs
 from sdjax.core.scheduling.buckets import Buckets
 from sdjax.core.scheduling.limits import DrafterLimits, Limits
 from sdjax.models import Decoder, DecoderConfig
-from sdjax.models.specs import LayerSpec
+from sdjax.models.specs import DeltaNetSpec, LayerSpec
 from sdjax.ops import memory
 from sdjax.ops.memory import Room
 from sdjax.ops.sharded import bytes_per_device
@@ -32,13 +32,14 @@ class _Tier(NamedTuple):
     tokens: int
 
 
-_CPU_TIER = _Tier(32, 256)
+_CPU_TIERS = (_Tier(32, 256), _Tier(8, 256), _Tier(2, 256))  # Only recurrent states make the rows large.
 _GPU_TIERS = (_Tier(256, 2048), _Tier(128, 2048), _Tier(64, 1024), _Tier(32, 512), _Tier(16, 256))
 _STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
 _LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a whole token.
 # Window pages get this share of what they would if every page had a twin. Short requests then lose little room, and
 # the rest of the memory goes a long way for long ones.
 _WINDOW_SHARE = 0.8
+_LEAST_SAVED_STATES = 4
 _MARGIN = 2**28  # This covers fragmentation, and the constants of the programs.
 
 
@@ -142,14 +143,16 @@ class _Sizer:
     def _tiers(self) -> Sequence[_Tier]:
         """Those that are worth trying, from the largest down."""
         if self.target.backend.on_cpu:
-            return [_CPU_TIER]
+            tiers: Sequence[_Tier] = _CPU_TIERS if self.target.config.is_recurrent else _CPU_TIERS[:1]
+        else:
+            tiers = _GPU_TIERS
         if self.room is None or self._pool_is_stated:
-            return _GPU_TIERS
-        for index, tier in enumerate(_GPU_TIERS):
+            return tiers
+        for index, tier in enumerate(tiers):
             # The context is left out of it, since it may still be lowered.
             if self._step_bytes(self._limits(tier, tier.tokens)) <= _STEPS_SHARE * self.room.bytes:
-                return _GPU_TIERS[index:]
-        return _GPU_TIERS[-1:]
+                return tiers[index:]
+        return tiers[-1:]
 
     def _longest_that_fits(self, tier: _Tier, context: int, page_bytes: PageBytes) -> int:
         """A longer context needs more pages. Without chunked prefill it also leaves less memory for them."""
@@ -182,7 +185,13 @@ class _Sizer:
             chunked=options.enable_chunked_prefill,
             drafter=self._drafter_limits(length),
             window=self._window(),
+            saved_states=self._saved_states(rows),
         )
+
+    def _saved_states(self, rows: int) -> int:
+        if not self.target.config.is_recurrent:
+            return 0
+        return max(_LEAST_SAVED_STATES, rows // 2) if self.options.enable_prefix_caching else 1
 
     def _window(self) -> int | None:
         """It is None if no request is long enough for a page to leave every window."""
@@ -206,6 +215,7 @@ class _Sizer:
             rest_at=speculative.disable_by_batch_size,
             absorbs=proposer.absorbs,
             reads_features=bool(proposer.feature_layers),
+            shares_prefixes=absorber is None or absorber.shares_prefixes,
             observes=proposer.observes,
             planned_depth=deepest if speculative.planned else None,
         )
@@ -253,9 +263,9 @@ class _Sizer:
         return bytes_per_device(jax.eval_shape(programs.allocate))
 
     def _step_bytes(self, limits: Limits) -> int:
-        """A CPU's pools get so small a share of its memory that nothing has to be kept free."""
+        """A CPU's pools get so small a share of its memory that only recurrent states count against it."""
         if self.target.backend.on_cpu:
-            return 0
+            return self._state_bytes(limits) if limits.saved_states else 0
         # While a program compiles, XLA times its products on copies of their operands.
         multiplied = self.target.layers, self.target.head, self.drafter
         largest_matrix = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(multiplied))
@@ -319,4 +329,5 @@ def temporary_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | 
 def _widest_activations(layer: LayerSpec, hidden_size: int) -> int:
     dense = layer.mlp.size if layer.mlp else 0
     sparse = layer.experts.chosen * (layer.experts.size + hidden_size // 2) if layer.experts else 0
-    return dense + sparse + 2 * hidden_size
+    recurrent = 2 * layer.mixer.channels if isinstance(layer.mixer, DeltaNetSpec) else 0
+    return max(dense + sparse, recurrent) + 2 * hidden_size

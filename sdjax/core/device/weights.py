@@ -75,20 +75,16 @@ class Weights:
             raise ValueError("the checkpoint's tensors have changed in number or shape; create a new LLM")
         self._hold(model)
 
-    def checked(self, tensors: Any) -> dict[str, Any]:
-        """What `update` takes, from a mapping or from pairs of a Hugging Face name and an array."""
+    def checked(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """What `update` takes, from pairs of a Hugging Face name and an array."""
         if self.outline is None:
             raise ValueError("draft=True needs a drafter that has weights")
-        if isinstance(tensors, str | bytes | jax.Array | np.ndarray) or not isinstance(tensors, Iterable):
-            raise ValueError(f"weights must be a mapping or (name, array) pairs, not {type(tensors).__name__}")
         shapes = self.outline.tensor_shapes()
         integers = self.outline.integer_tensors()
         found: dict[str, Any] = {}
         given_as: dict[str, str] = {}
         pieces: dict[str, dict[str, tuple[int, ...]]] = {}  # These stacks of experts are given in pieces.
-        for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
-            if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
-                raise ValueError(f"each of the weights must be a (name, array) pair, not {reprlib.repr(pair)}")
+        for pair in pairs:
             name = self.outline.own_name(pair[0])
             if name is None:  # a copy that checkpoints hold, and the model does not
                 continue
@@ -145,6 +141,16 @@ class Weights:
     def _hold(self, model: Any) -> None:
         self._stored = jax.tree.leaves(model)
         self._on_device, self.arrays = len(self._stored), jax.block_until_ready(tuple(self._stored))
+
+
+def as_pairs(tensors: Any) -> list[tuple[str, Any]]:
+    if isinstance(tensors, str | bytes | jax.Array | np.ndarray) or not isinstance(tensors, Iterable):
+        raise ValueError(f"weights must be a mapping or (name, array) pairs, not {type(tensors).__name__}")
+    pairs = list(tensors.items() if isinstance(tensors, Mapping) else tensors)
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+            raise ValueError(f"each of the weights must be a (name, array) pair, not {reprlib.repr(pair)}")
+    return pairs
 
 
 def _check_tensor(name: str, value: Any, shape: tuple[int, ...], holds_integers: bool) -> None:

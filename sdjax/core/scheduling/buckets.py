@@ -135,6 +135,7 @@ class Buckets:
         counts = {
             "allocate, admit, admit_rules and put_masks": 4,
             "put_twins": limits.window is not None,
+            "copy_state": limits.saved_states > 0,
             "snapshot": limits.drafter.nodes > 0,
             "forget": limits.drafter.observes,
             "score": len(self.tokens),

@@ -17,6 +17,7 @@ class DrafterLimits:
     rest_at: int | None = None  # Nothing is drafted while this many sequences run.
     absorbs: bool = False  # It has to take in every committed token before it can draft.
     reads_features: bool = False  # It can absorb a token only in the step that commits it.
+    shares_prefixes: bool = True  # Otherwise it absorbs every prompt from its start.
     observes: bool = False  # It learns from the target's logits.
     planned_depth: int | None = None  # Under the planner, the drafter that absorbs goes at most this deep.
 
@@ -40,6 +41,7 @@ class Limits:
     drafter: DrafterLimits = DrafterLimits()
     window: int | None = None  # If the sliding layers free their pages, this is their widest window.
     window_pages: int = 0  # Their pools then have this many.
+    saved_states: int = 0  # If the target has recurrent layers, the prefix cache has this many states of theirs.
 
     def window_pages_for(self, length: int, step_tokens: int) -> int:
         """The most that a sequence of this length holds, if the steps in flight add so many tokens to it."""

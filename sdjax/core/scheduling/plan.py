@@ -43,6 +43,8 @@ class Plan(NamedTuple):
     drafting: abc.Sequence[Drafting] = ()  # There is one for each entry of `work`, or none without a drafter.
     decision: DraftDecision = DraftDecision(lookups=False)
     twins: abc.Sequence[tuple[int, int]] = ()  # Each of these pages gets this twin in the sliding layers' pools.
+    restores: abc.Sequence[tuple[int, int]] = ()  # Recurrent states are copied from row to row, before the step
+    saves: abc.Sequence[tuple[int, int]] = ()  # and after it.
 
 
 class ScoredToken(NamedTuple):

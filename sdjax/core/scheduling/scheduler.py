@@ -13,6 +13,7 @@ from sdjax.core.scheduling.limits import Limits
 from sdjax.core.scheduling.logprobs import logprobs_by_row
 from sdjax.core.scheduling.plan import Admission, Plan, StepOutput, Work
 from sdjax.core.scheduling.prefix_cache import PrefixCache
+from sdjax.core.scheduling.saved_states import SavedStates
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.core.scheduling.window_pages import WindowPages
 
@@ -39,6 +40,7 @@ class Scheduler:
         self.allocator = PageAllocator(self.limits.num_pages)
         self.windows = WindowPages(self.limits, self.allocator) if self.limits.window else None
         self._prefixes = PrefixCache(self.allocator, self.limits.page_size, self.windows)
+        self._states = SavedStates(self.limits, self._prefixes) if self.limits.saved_states else None
         self._free_rows = list(reversed(range(self.limits.rows)))
         self._new_pages: dict[int, list[int]] = {}  # The device's tables lack these, by row.
         self._short_of_pages = False  # The last sequence that was to be admitted found too few.
@@ -70,6 +72,8 @@ class Scheduler:
 
     def forget_prefixes(self) -> None:
         self.allocator.forget_all()
+        if self._states:
+            self._states.forget_all()
 
     def schedule(self, step_in_flight: bool, held: Collection[int] = ()) -> Plan | None:
         """Returns None if there is nothing to do, or nothing until the step in flight has been read.
@@ -107,7 +111,8 @@ class Scheduler:
         new_pages = [(one.row, self._new_pages.pop(one.row)) for one in work if one.row in self._new_pages]
         drafting = self.policy.assign(work, len(self.running))
         twins = self.windows.take_unsent() if self.windows else ()
-        return Plan(admitted, work, new_pages, drafting, self.policy.decision, twins)
+        copies = self._states.take_copies() if self._states else ((), ())
+        return Plan(admitted, work, new_pages, drafting, self.policy.decision, twins, *copies)
 
     def update(self, plan: Plan, output: StepOutput) -> list[SequenceUpdate]:
         """Gives each sequence the tokens that the step sampled for it."""
@@ -219,13 +224,18 @@ class Scheduler:
         sequence = next((one for one in self.waiting if one.id not in held), None)
         if sequence is None or not self._free_rows:
             return None
+        if self._states and self._states.is_worth_a_wait(sequence):
+            return None
         length = len(sequence.tokens)
         shared, drafted = self._prefixes.find(sequence)
         if self.limits.drafter.reads_features and self.limits.drafter.may_absorb(length):
             del shared[drafted:]  # Its features exist only while the target computes a token.
+        matched = len(shared)
         if self.windows:
             del shared[self.windows.usable_prefix(shared) :]
-            drafted = min(drafted, len(shared))
+        if self._states:
+            del shared[self._states.usable_prefix(sequence, len(shared)) :]
+        drafted = min(drafted, len(shared)) if self.limits.drafter.shares_prefixes else 0
         cached = len(shared) * self.limits.page_size
         if length - cached > budget and not self.limits.chunked:
             return None
@@ -243,6 +253,8 @@ class Scheduler:
         self._fit_draft(sequence, 0)
 
         sequence.row = self._free_rows.pop()
+        if self._states:
+            self._states.admit(sequence, len(shared), matched)
         sequence.prefill_left = length - cached
         sequence.offered_pages = len(shared)
         sequence.drafted_pages = drafted
@@ -257,9 +269,11 @@ class Scheduler:
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Work:
         count = min(sequence.prefill_left, budget)
+        start = len(sequence.tokens) - sequence.prefill_left
         if self.windows:
-            start = len(sequence.tokens) - sequence.prefill_left
             count = self.windows.cover(sequence, start + count) - start
+        if self._states:
+            count = self._states.chunk_end(sequence, start + count) - start
         sequence.prefill_left -= count
         # Each layer writes before it attends, so a later sequence of this very step can share these pages.
         computed = len(sequence.tokens) - sequence.prefill_left
@@ -302,6 +316,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         if self.windows:
             self.windows.release(sequence)
+        if self._states:
+            self._states.release(sequence)
         self.allocator.release(sequence.pages)
         self._free_rows.append(sequence.row)
         self._new_pages.pop(sequence.row, None)

@@ -42,7 +42,7 @@ class _Router(nnx.Module):
     def __init__(self, spec: ExpertsSpec, hidden_size: int, eps: float, source: Source) -> None:
         self.spec = spec
         self.eps = eps
-        self.proj = router_projection(source, "proj", hidden_size, spec)
+        self.proj = router_projection(source, "proj", hidden_size, spec.count)
         self.scale = Vector(source, "scale", hidden_size)
         self.per_expert_scale = Vector(source, "per_expert_scale", spec.count)
 

@@ -17,7 +17,7 @@ from sdjax.models.specs import LayerSpec, MLPSpec, NormSpec
 
 
 def _muse_glimmer(hf: Any) -> DecoderConfig:
-    mixer = attention(hf, hf.rope_parameters, qk_norm="plain", gated=True, **attention_biases(hf))
+    mixer = attention(hf, hf.rope_parameters, qk_norm="plain", gate="gate_proj", **attention_biases(hf))
     layer = LayerSpec(
         mixer=mixer,
         mlp=MLPSpec(size_of(hf, "intermediate_size"), activation_of(hf, "hidden_activation")),

@@ -8,7 +8,7 @@ from sdjax.models.family import Family, attention_biases, decoder_config, llama_
 
 def _smollm3(hf: Any) -> DecoderConfig:
     layer = llama_layer(hf, hf.mlp_bias, **attention_biases(hf))
-    rope = layer.mixer.rope
+    rope = layer.attention.rope
     layers = [
         layer.with_mixer(window=window, rope=rope if has_rope else rope.switched_off())
         for window, has_rope in zip(windows_of(hf), hf.no_rope_layers, strict=False)

@@ -53,7 +53,7 @@ class DrafterCheckpoint:
         fields = {key: value for key, value in fields.items() if key != "architectures"}
         config = DecoderConfig.from_hugging_face(fields)
         self.expect("vocab_size", config.vocab_size, self.target.vocab_size)
-        if any(layer.experts or layer.post_norm for layer in config.layers):
+        if config.is_recurrent or any(layer.experts or layer.post_norm for layer in config.layers):
             raise ValueError(f"its layers must be like Llama's or Qwen's, not those of {fields['model_type']!r}")
         if fields["model_type"] != "llama" or not fields.get("layer_types"):
             return config

@@ -4,11 +4,12 @@ Each layer's keys and values for the text so far come straight from the target's
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from sdjax._checks import check_float, check_int
 from sdjax.cache.batch import Runs, TokenBatch
@@ -77,8 +78,9 @@ class DFlash(FeatureProposer):
         context = own.hidden_norm(own.fc(news.features_at(runs.row, position), runs.total))
         slots = state.slots(requests.table, runs.row, position, runs.live)
         angles = once(own.config.rope.angles, jnp.where(runs.live, position, 0))
-        heads = (layer.self_attn.project(context, angles, runs.total, own.backend) for layer in own.layers)
-        return KVCache(tuple(pool and pool.write(slots, one)[1] for pool, one in zip(state.layers, heads, strict=True)))
+        heads = (layer.mixer.project(context, angles, runs.total, own.backend)[0] for layer in own.layers)
+        pools: Any = state.layers
+        return KVCache(tuple(pool.write(slots, one)[1] for pool, one in zip(pools, heads, strict=True)))
 
     def propose(self, weights: BoundHead, state: KVCache, requests: Requests) -> tuple[Draft, KVCache]:
         own, rows, alive = weights.own, requests.num_rows, (~requests.done).astype(jnp.int32)
@@ -91,10 +93,15 @@ class DFlash(FeatureProposer):
         embedded = Residual.start(weights.embed(tokens) * self.embedding_scale, own.backend)
         streams, pools = run_layers(own.config, own.layers, embedded, contexts, state.layers)
         states = streams[-1].total().reshape(rows, self.block, -1)
-        drafted = states[:, 1 : 1 + self.depth].reshape(rows * self.depth, -1)
+        hidden = own.norm(states[:, 1 : 1 + self.depth])
         head = Unembedding.of(own.lm_head.matrix if own.lm_head else weights.head, self.logit_scale, self.logit_cap)
-        logits = own.spread(head.apply(own.norm(drafted), alive.sum() * self.depth)).reshape(rows, self.depth, -1)
-        return self.grow(requests, Network(None, lambda _, depth, __: logits[:, depth]))[0], KVCache(pools)
+        logits = own.spread(head.apply(hidden.reshape(rows * self.depth, -1), alive.sum() * self.depth))
+        network = self.network(own, requests, hidden, logits.reshape(rows, self.depth, -1))
+        return self.grow(requests, network)[0], KVCache(pools)
+
+    def network(self, own: Any, requests: Requests, hidden: Array, logits: Array) -> Network:
+        """Takes each request's states and logits by depth. A node's children do not depend on it."""
+        return Network(None, lambda _, depth, __: logits[:, depth])
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
@@ -103,11 +110,22 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
     return is_named or "dflash_config" in fields
 
 
-def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+def own_fields(checkpoint: DrafterCheckpoint) -> dict[str, Any]:
+    """The authors nest theirs."""
+    nested = checkpoint.fields.get("dflash_config")
+    return {**checkpoint.fields, **(nested if isinstance(nested, dict) else {})}
+
+
+def block_size(fields: Mapping[str, Any]) -> int:
+    return check_int("block_size", fields.get("block_size", 8 if "speculators_model_type" in fields else 16), 2, 64)
+
+
+def prepare(
+    checkpoint: DrafterCheckpoint, kind: type[DFlash] = DFlash, make_layers: Callable[..., DFlashLayers] = DFlashLayers
+) -> Drafter:
     if checkpoint.fields.get("model_type") == _MUSE:
         checkpoint = dataclasses.replace(checkpoint, fields=_as_qwen3(checkpoint))
-    config, target, nested = checkpoint.layer_config(), checkpoint.target, checkpoint.fields.get("dflash_config")
-    fields = {**checkpoint.fields, **(nested if isinstance(nested, dict) else {})}
+    config, target, fields = checkpoint.layer_config(), checkpoint.target, own_fields(checkpoint)
     checkpoint.expect("hidden_size", config.hidden_size, target.hidden_size)
     checkpoint.expect("number of target layers", fields.get("num_target_layers"), target.num_layers)
     if fields.get("sample_from_anchor"):
@@ -125,13 +143,13 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         # Some releases of `speculators` say "llama" for layers that have Qwen3's norms.
         qk_norm = "weighted" if tensors.has("layers.0.self_attn.q_norm.weight", config.qk_norm) else None
         own = config.with_layers(layer.with_mixer(qk_norm=qk_norm) for layer in config.layers)
-        return DFlashLayers(own, source, len(layers), embeds, outputs if projects else None, vocabulary)
+        return make_layers(own, source, len(layers), embeds, outputs if projects else None, vocabulary)
 
-    block = check_int("block_size", fields.get("block_size", 8 if "speculators_model_type" in fields else 16), 2, 64)
+    block = block_size(fields)
     # `speculators` trains on a copy of the embedding's weights, and the authors on the target's own module.
     is_scaled = target.embedding_holds_scale and "speculators_model_type" not in fields
     borrowed_scale = target.embedding_scale if is_scaled else 1
-    proposer = DFlash(
+    proposer = kind(
         **checkpoint.proposer_settings(block - 1, config.max_length),
         layers=layers,
         block=block,

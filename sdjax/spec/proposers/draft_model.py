@@ -30,13 +30,21 @@ class State(struct.PyTreeNode):
 class DraftModel(AutoregressiveProposer):
     """Its weights are a `Decoder`."""
 
+    is_recurrent: bool = False  # Its states then take in no guesses, and cannot start from a cached prefix.
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return not self.is_recurrent
+
     @property
     def scratch(self) -> int:
         return (self.depth - 1) * self.width  # the last level is never fed back
 
     def init(self, weights: Decoder, paging: Paging) -> State:
+        if weights.config.is_recurrent != self.is_recurrent:
+            raise ValueError(f"this draft model needs DraftModel(..., is_recurrent={weights.config.is_recurrent})")
         return State(
-            weights.make_cache(paging),
+            weights.make_cache(dataclasses.replace(paging, nodes=paging.rows * self.scratch)),
             jnp.zeros(paging.rows, jnp.int32),
             jnp.full((paging.rows, self.depth), -1, jnp.int32),
             jnp.zeros((paging.rows, weights.config.hidden_size), weights.activation_dtype),
@@ -55,7 +63,7 @@ class DraftModel(AutoregressiveProposer):
         runs = news.unabsorbed(requests, start)
 
         tokens = requests.tokens.at[runs.row, start[runs.row] + runs.index].get(mode="clip")
-        hidden, _, cache = weights.extend(state.cache, TokenBatch.causal(runs, requests.table, start, tokens))
+        hidden, _, cache = weights.extend(state.cache, TokenBatch.causal(runs, requests.table, start, tokens, row))
         row = jnp.where(runs.counts > 0, row, NO_ROW)
         return State(
             cache,
@@ -72,7 +80,7 @@ class DraftModel(AutoregressiveProposer):
         absorbed, root = (field.at[requests.row].get(mode="clip") for field in (state.absorbed, state.hidden))
         network = Network(root, lambda hidden, _, live: weights.logits(hidden, live), advance, state.cache)
         draft, cache = self.grow(requests, network, ready=absorbed == requests.length)
-        if not self.branches:
+        if not self.branches and not self.is_recurrent:
             row = jnp.where(draft.count > 0, requests.row, NO_ROW)
             fed_back = jnp.where(jnp.arange(self.depth)[None, :] < draft.count[:, None] - 1, draft.tokens, -1)
             state = state.replace(guessed=state.guessed.at[row].set(fed_back, mode="drop"))
@@ -93,4 +101,5 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
             checkpoint.files, config, dtype, backend, checkpoint.load_format, checkpoint.options.quantized
         )
 
-    return Drafter(DraftModel(**checkpoint.proposer_settings(context=config.max_length)), load)
+    settings = checkpoint.proposer_settings(context=config.max_length)
+    return Drafter(DraftModel(**settings, is_recurrent=config.is_recurrent), load)

@@ -49,7 +49,7 @@ class _FirstLayer(nnx.Module):
         self.normed_residual = config.norm_before_residual
         self.input_layernorm = RMSNorm(source, "input_layernorm", size, eps)
         self.hidden_norm = RMSNorm(source, "hidden_norm", size, eps)
-        self.self_attn = Attention(spec.mixer, size, eps, source / "self_attn", inputs=2 * size)
+        self.self_attn = Attention(spec.attention, size, eps, source / "self_attn", inputs=2 * size)
         self.post_attention_layernorm = RMSNorm(source, "post_attention_layernorm", size, eps)
         self.mlp = MLP(spec.mlp, size, source / "mlp")
 
@@ -58,7 +58,7 @@ class _FirstLayer(nnx.Module):
         state, normed = self.hidden_norm.after(stream)
         _, token = self.input_layernorm.after(Residual.start(embedded, stream.backend))
         both = jnp.concatenate([token, normed], axis=1)
-        attended, pool = self.self_attn(both, context.angles, context.attend, pool, live, stream.backend)
+        attended, pool = self.self_attn(both, context.view, pool, live, stream.backend)
         kept = normed if self.normed_residual else state
         x, normed = self.post_attention_layernorm.after(Residual(kept, attended, stream.backend))
         return Residual(x, self.mlp(normed, live, stream.backend), stream.backend), pool

@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sdjax.cache.batch import Runs, TokenBatch
+from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
 from sdjax.ops.control import loop_while, map_rows, short_loop, top_k
 from sdjax.ops.layout import MASK_BITS
 from sdjax.sampling import Context, perturb, process, rejection, sample
 from sdjax.sampling.sampler import given_noise
-from sdjax.spec.draft import Draft
+from sdjax.spec.draft import Draft, pack_bits
 from sdjax.spec.proposer import Proposer
 from sdjax.spec.requests import Requests
 
@@ -92,6 +92,14 @@ class AutoregressiveProposer(Proposer):
         return draft.replace(count=jnp.where(ready & ~requests.done, draft.count, 0)), carry
 
 
+def _level(proposer: AutoregressiveProposer, requests: Requests, depth: Any, batch: TokenBatch, bits: Array) -> Level:
+    """Marks the batch's tokens as nodes, which a recurrent layer must keep out of its state."""
+    most = max(1, (proposer.depth - 1) * proposer.width)
+    none = jnp.zeros(requests.num_rows, jnp.int32)
+    nodes = NodeRuns(none, none + (depth - 1) * proposer.width, jnp.arange(requests.num_rows) * most, bits, most)
+    return Level(depth, batch.replace(state_row=requests.row, nodes=nodes))
+
+
 def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, network: Network) -> tuple[Draft, Any]:
     runs = Runs.of((~requests.done).astype(jnp.int32), requests.num_rows)
 
@@ -112,7 +120,8 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, network: N
     def descend(depth: Any, loop: tuple[Any, Any, Draft]) -> tuple[Any, Any, Draft]:
         carry, state, draft = loop
         batch = TokenBatch.causal(runs, requests.table, requests.length + depth - 1, draft.tokens[:, depth - 1])
-        carry, state = network.advance(carry, state, Level(depth, batch))
+        on_path = pack_bits(jnp.broadcast_to(jnp.arange(proposer.depth) < depth, (requests.num_rows, proposer.depth)))
+        carry, state = network.advance(carry, state, _level(proposer, requests, depth, batch, on_path))
         return carry, state, add_token(draft, state, depth)
 
     def chances(depth: Array, loop: tuple[Any, Any, Draft]) -> Array:
@@ -177,7 +186,7 @@ def _grow_tree(proposer: AutoregressiveProposer, requests: Requests, network: Ne
         bits = nodes.bits | jnp.where(slot // 32 == jnp.arange(2)[None, :], 1 << slot % 32, 0)
         tokens = nodes.path[:, depth - 1]
         batch = TokenBatch(runs, requests.table, requests.length + first, tokens, length + depth - 1, length, bits)
-        carry, state = network.advance(carry, nodes.state, Level(depth, batch))
+        carry, state = network.advance(carry, nodes.state, _level(proposer, requests, depth, batch, bits))
         return carry, *branch(nodes._replace(bits=bits, state=state), seen, depth)
 
     ids, scores = (

@@ -19,6 +19,7 @@ from sdjax.models.families import complete
 from sdjax.models.families.gemma4 import gemma4_layer
 from sdjax.models.family import decoder_config, size_of
 from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.specs import AttentionSpec
 from sdjax.models.tensors import Tensors
 from sdjax.ops.control import map_rows
 from sdjax.ops.norm import Residual
@@ -116,8 +117,6 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
 
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
-    if not recognizes(checkpoint):
-        raise ValueError(f"the method 'mtp' takes a Gemma 4 assistant, whose model_type is {' or '.join(_TYPES)}")
     hf, target = complete(checkpoint.fields), checkpoint.target
     checkpoint.expect("backbone_hidden_size", hf.backbone_hidden_size, target.hidden_size)
     checkpoint.expect("vocab_size", hf.text_config.vocab_size, target.vocab_size)
@@ -144,13 +143,14 @@ def _layer(hf: Any, index: int, target: DecoderConfig) -> Any:
     mixers = {
         number: layer.mixer
         for number, layer in enumerate(target.layers)
-        if layer.mixer.kv_from is None and (layer.mixer.window is not None) == slides and layer.mixer.value_norm
+        if isinstance(layer.mixer, AttentionSpec) and layer.mixer.value_norm
+        if layer.mixer.kv_from is None and (layer.mixer.window is not None) == slides
     }
     if not mixers:
         raise ValueError(f"its {hf.layer_types[index]} layers need a Gemma 4 target that has such layers")
     layer, read = gemma4_layer(hf, index, max(mixers)), mixers[max(mixers)]
-    if layer.mixer.head_size != read.head_size:
-        raise ValueError(f"its layer {index} has heads of {layer.mixer.head_size}, and the target {read.head_size}")
+    if layer.attention.head_size != read.head_size:
+        raise ValueError(f"its layer {index} has heads of {layer.attention.head_size}, and the target {read.head_size}")
     # As in transformers, it sees one cached token more than the window. A window also counts the token's own place.
     window = min(layer.mixer.window, read.window) + 2 if layer.mixer.window and read.window else None
     return layer.with_mixer(kv_heads=read.kv_heads, window=window)

@@ -13,7 +13,7 @@ from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.ops.backend import Backend
 from sdjax.spec.draft import MAX_NODES
 from sdjax.spec.proposer import Proposer, check_settings
-from sdjax.spec.proposers import dflash, draft_model, eagle, eagle3, gemma_assistant, medusa, mlp_speculator
+from sdjax.spec.proposers import dflash, dflash2, draft_model, eagle, eagle3, medusa, mlp_speculator, mtp
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.given import unwrapped, with_weights
 from sdjax.spec.proposers.merged import Merged
@@ -29,8 +29,9 @@ _ENGINE_KEYS = ("adaptive", "disable_bonus_tokens", "disable_by_batch_size", "dr
 _WITH_CHECKPOINT = {
     "medusa": medusa,
     "mlp_speculator": mlp_speculator,
+    "dflash2": dflash2,
     "dflash": dflash,
-    "mtp": gemma_assistant,
+    "mtp": mtp,
     "eagle3": eagle3,
     "eagle": eagle,
     "draft_model": draft_model,
@@ -38,7 +39,7 @@ _WITH_CHECKPOINT = {
 
 
 def choose_drafter(
-    options: SpeculativeConfig, target: DecoderConfig, target_files: Checkpoint, load_format: str, on_cpu: bool
+    options: SpeculativeConfig, target: DecoderConfig, target_files: Checkpoint | None, load_format: str, on_cpu: bool
 ) -> Drafter:
     """Weights are fetched only where config.json does not say enough."""
     if options.proposer is not None and not isinstance(options.proposer, Proposer):
@@ -46,20 +47,19 @@ def choose_drafter(
     limit, nodes = options.max_model_len, options.num_tree_nodes
     if options.is_auto or (options.method in ("suffix", "recycle") and not options.num_speculative_tokens):
         nodes = nodes or max(_CPU_NODES if on_cpu else MAX_NODES, options.num_speculative_tokens or 0)
+    checkpoint = _find_checkpoint(options, target, target_files, load_format)
     if options.proposer is not None:
         check_settings(options.proposer, target)
         if options.proposer.depth > (options.num_speculative_tokens or MAX_NODES):
             note_no_effect({"num_speculative_tokens": options.num_speculative_tokens}, "on the depth of your proposer")
         own = dataclasses.replace(options.proposer, max_length=limit) if limit else options.proposer
         drafter = with_weights(own, options.weights)
-    elif options.model is not None:
-        files = target_files.beside(options.model, options.revision)
-        checkpoint = DrafterCheckpoint(options, files, files.fields(), target, load_format)
-        drafter = _from_checkpoint(checkpoint, target_files.name, on_cpu)
+    elif checkpoint:
+        drafter = _from_checkpoint(checkpoint, target_files.name if target_files else "model", on_cpu)
     else:
         drafter = Drafter(_lookup(options.method if not options.is_auto else "suffix", options, target, nodes))
     if options.is_auto:
-        given = [drafter.proposer] if options.model or options.proposer else []
+        given = [drafter.proposer] if checkpoint or options.proposer else []
         for one in given:
             _check(one, options, target)
         lookups = [_lookup(method, options, target, nodes) for method in ("suffix", "recycle")]
@@ -77,9 +77,28 @@ def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
     """For stepping by hand: the proposer and the weights that these keys of a `speculative_config` mean."""
     note_no_effect({name: keys.get(name) for name in _ENGINE_KEYS}, "outside the engine")
     options = SpeculativeConfig.parse(keys)
-    drafter = choose_drafter(options, target.config, Checkpoint("model"), "auto", target.backend.on_cpu)
+    drafter = choose_drafter(options, target.config, None, "auto", target.backend.on_cpu)
     weights = drafter.load(target.dtype, target.backend)
     return drafter.proposer, drafter.proposer.bind(unwrapped(weights), *target.shared)
+
+
+def _find_checkpoint(
+    options: SpeculativeConfig, target: DecoderConfig, target_files: Checkpoint | None, load_format: str
+) -> DrafterCheckpoint | None:
+    """With no model named, "mtp" and "auto" look for a head in the target's own files."""
+    if options.model is not None:
+        files = (
+            target_files.beside(options.model, options.revision)
+            if target_files
+            else Checkpoint(options.model, options.revision)
+        )
+        return DrafterCheckpoint(options, files, files.fields(), target, load_format)
+    if options.proposer is not None or options.method not in ("mtp", "auto"):
+        return None
+    if target_files is None and not options.is_auto:
+        raise ValueError("outside the engine, the method 'mtp' needs the target's checkpoint as its 'model'")
+    own = target_files and DrafterCheckpoint(options, target_files, {}, target, load_format)
+    return own if own and (not options.is_auto or mtp.has_head(own)) else None
 
 
 def _lookup(method: str | None, options: SpeculativeConfig, target: DecoderConfig, nodes: int | None) -> Proposer:
@@ -122,10 +141,14 @@ def _from_checkpoint(checkpoint: DrafterCheckpoint, target_name: Name, on_cpu: b
 
     with naming_both():
         kind = checkpoint.fields.get("speculators_model_type")
-        if kind not in (None, "eagle3", "dflash"):
-            raise ValueError(f"speculators_model_type {kind!r} is not supported; only eagle3 and dflash are")
-        found = next(name for name, one in _WITH_CHECKPOINT.items() if one.recognizes(checkpoint))
+        if kind not in (None, "eagle3", "dflash", "dflash2"):
+            raise ValueError(f"speculators_model_type {kind!r} is not supported; only eagle3, dflash and dflash2 are")
+        found = "mtp"
+        if checkpoint.options.model is not None:
+            found = next(name for name, one in _WITH_CHECKPOINT.items() if one.recognizes(checkpoint))
         stated = None if checkpoint.options.is_auto else checkpoint.options.method
+        if (stated, found) == ("dflash", "dflash2"):  # vLLM has one name for both.
+            stated = found
         if stated not in (None, found) and found != "draft_model":
             raise ValueError(f"its checkpoint is for the method {found!r}, not {stated!r}; leave the method out")
         drafter = _WITH_CHECKPOINT[stated or found].prepare(

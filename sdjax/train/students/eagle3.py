@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from sdjax.models import DecoderConfig
+from sdjax.models.attention import AttentionView
 from sdjax.models.blocks import LayerContext
 from sdjax.models.layers import Source
 from sdjax.models.rope import Rope
@@ -46,7 +47,7 @@ class Eagle3Student(Student):
             state, stride = thinned(state, len(index), step, thin)
             embedded, positions = ahead(lesson.embedded, step)[:, ::stride], lesson.positions[:, ::stride] + step
             attend: Any = functools.partial(_attend, seen[:, ::stride])
-            context = LayerContext(layers.config.rope.angles(flat(positions)), attend, None)
+            context = LayerContext(AttentionView(layers.config.rope.angles(flat(positions)), attend), None)
             state, (entries,) = layers(flat(embedded), flat(state), [context], [entries])  # type: ignore[assignment]
             readouts.append(layers.readout(state).reshape(batch, -1, state.shape[1]))
             state = state.reshape(readouts[-1].shape)
@@ -96,9 +97,11 @@ class Eagle3Student(Student):
 
     @property
     def _rope(self) -> Rope:
-        """It is the target's, from the first layer that has one and whose heads are as large."""
-        ropes = [layer.mixer.rope for layer in self.target.layers if layer.mixer.head_size == self.target.head_size]
-        return next((rope for rope in ropes if any(rope.frequencies)), ropes[0])
+        """It is the target's, from the first layer that has one and whose heads are as large. It turns whole heads."""
+        size = self.target.head_size
+        ropes = [mixer.rope for mixer in self.target.attention_specs if mixer.head_size == size]
+        fields = next((rope for rope in ropes if any(rope.frequencies)), ropes[0]).fields
+        return Rope.from_settings(fields["rope_parameters"], size, fields["max_position_embeddings"])
 
 
 def _attend(seen: Array, heads: Heads, earlier: _Entries) -> tuple[Array, _Entries]:

@@ -1,0 +1,92 @@
+"""The Gated DeltaNet sublayer, which is recurrent. `ops/recurrence.py` has its rule."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from sdjax.cache.batch import Runs, TokenBatch
+from sdjax.cache.paged import KVCache, Paging
+from sdjax.cache.recurrent import Pending, Places, RecurrentState
+from sdjax.models.layers import Linear, RMSNorm, Source, Vector
+from sdjax.models.specs import DeltaNetSpec
+from sdjax.ops.backend import Backend
+from sdjax.ops.layout import MASK_BITS
+from sdjax.ops.recurrence import DeltaInputs, States
+
+
+class DeltaNet(nnx.Module):
+    """A `Mixer`. Its state is a `RecurrentState`."""
+
+    name = "linear_attn"
+
+    def __init__(self, spec: DeltaNetSpec, hidden_size: int, eps: float, source: Source) -> None:
+        self.spec = spec
+        heads = spec.value_heads
+        width = heads * spec.value_size
+        parts = {"in_proj_qkv": spec.channels, "in_proj_z": width, "in_proj_b": heads, "in_proj_a": heads}
+        self.in_proj = Linear(source, hidden_size, parts)
+        self.conv1d = Vector(source, "conv1d.weight", spec.channels, 1, spec.taps)
+        self.log_rate = Vector(source, "A_log", heads, wide=True)
+        self.step_bias = Vector(source, "dt_bias", heads, wide=True)
+        self.norm = RMSNorm(source, "norm", spec.value_size, eps)
+        self.out_proj = Linear(source, width, {"out_proj": hidden_size}, by_inputs=True)
+
+    @staticmethod
+    def traced_as(spec: DeltaNetSpec) -> DeltaNetSpec:
+        return spec
+
+    @staticmethod
+    def empty_state(spec: DeltaNetSpec, dtype: np.dtype, backend: Backend, paging: Paging) -> RecurrentState:
+        rows = paging.rows + paging.saved_states
+        nodes = max(1, paging.rows * MASK_BITS if paging.nodes is None else paging.nodes)
+        narrow = backend.activation_dtype(dtype)
+        keys = (nodes, spec.key_heads, spec.key_size)
+        values = (nodes, spec.value_heads, spec.value_size)
+        inputs = DeltaInputs(*(jnp.zeros(shape, jnp.float32) for shape in (keys, keys, values, values[:2], values[:2])))
+        return RecurrentState(
+            States(jnp.zeros((rows, spec.value_heads, spec.key_size, spec.value_size), jnp.float32), backend),
+            jnp.zeros((rows * (spec.taps - 1), spec.channels), narrow),
+            Pending(jnp.zeros((nodes, spec.channels), narrow), inputs, jnp.zeros((nodes, 2), jnp.int32)),
+        )
+
+    @staticmethod
+    def paged_view(spec: DeltaNetSpec, cache: KVCache, state: RecurrentState, batch: TokenBatch) -> Places:
+        return Places.of(batch, spec.taps - 1)
+
+    @staticmethod
+    def whole_view(spec: DeltaNetSpec, batch: int, length: int) -> Places:
+        runs = Runs.of(jnp.full(batch, length), batch * length)
+        start = jnp.zeros(batch, jnp.int32)
+        return Places.of(TokenBatch.causal(runs, start[:, None], start, runs.index), spec.taps - 1)
+
+    def __call__(
+        self, x: Array, view: Places, state: RecurrentState | None, live: Array | None, backend: Backend
+    ) -> tuple[Array, RecurrentState]:
+        spec = self.spec
+        if state is None:
+            state = self.empty_state(spec, x.dtype, backend, Paging(len(view.spans), 0, nodes=0))
+        cuts = np.cumsum([size for _, size in self.in_proj.parts])[:-1]
+        raw, gate, b, a = jnp.split(self.in_proj.matrix.apply(x, live), cuts, axis=1)
+
+        def convolve(recent: list[Array]) -> DeltaInputs:
+            taps = self.conv1d()[:, 0, ::-1].astype(jnp.float32)
+            mixed = jax.nn.silu(sum(taps[None, :, age] * tokens for age, tokens in enumerate(recent)))
+            key_width = spec.key_heads * spec.key_size
+            q, k, v = jnp.split(mixed, [key_width, 2 * key_width], axis=1)
+            return DeltaInputs(
+                q=_unit(q.reshape(len(x), spec.key_heads, -1)) * spec.key_size**-0.5,
+                k=_unit(k.reshape(len(x), spec.key_heads, -1)),
+                v=v.reshape(len(x), spec.value_heads, -1),
+                g=-jnp.exp(self.log_rate())[None, :] * jax.nn.softplus(a + self.step_bias()[None, :]),
+                beta=jax.nn.sigmoid(b),
+            )
+
+        out, state = state.extend(view, raw.astype(state.raw.dtype), convolve)
+        gated = self.norm(out).reshape(len(x), -1) * jax.nn.silu(gate)
+        return self.out_proj.update(gated.astype(x.dtype), live, backend), state
+
+
+def _unit(x: Array) -> Array:
+    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)

@@ -1,0 +1,62 @@
+"""Qwen3.5 and its successors: three recurrent layers to each of gated attention, dense or with experts."""
+
+import dataclasses
+from typing import Any
+
+from sdjax.models.config import DecoderConfig
+from sdjax.models.family import Family, activation_of, attention, attention_biases, decoder_config, size_of, text_tensor
+from sdjax.models.specs import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, NormSpec
+
+
+def _qwen3_5(hf: Any) -> DecoderConfig:
+    gate = getattr(hf, "output_gate_type", None) or "silu"
+    if activation_of(hf, "hidden_act") != "silu" or gate not in ("silu", "swish"):
+        raise ValueError(f"hidden_act={hf.hidden_act!r} with output_gate_type={gate!r} is not supported; only silu is")
+    full = _attention_layer(hf)
+    recurrence = DeltaNetSpec(
+        key_heads=size_of(hf, "linear_num_key_heads"),
+        value_heads=size_of(hf, "linear_num_value_heads"),
+        key_size=size_of(hf, "linear_key_head_dim"),
+        value_size=size_of(hf, "linear_value_head_dim"),
+        taps=size_of(hf, "linear_conv_kernel_dim"),
+    )
+    by_type = {"full_attention": full, "linear_attention": dataclasses.replace(full, mixer=recurrence)}
+    for kind in set(hf.layer_types) - by_type.keys():
+        raise ValueError(f"the layer type {kind!r} is not supported")
+    mtp_layer = full if getattr(hf, "mtp_num_hidden_layers", 0) == 1 else None
+    layers = [by_type[kind] for kind in hf.layer_types]
+    return decoder_config(hf, layers, norm_offset=1.0, mtp_layer=mtp_layer, rename=_rename)
+
+
+def _attention_layer(hf: Any) -> LayerSpec:
+    """For text, the three positions of its multimodal rope are equal, so that is an ordinary rope."""
+    share = hf.rope_parameters.get("partial_rotary_factor", 1.0)
+    rotary_size = int(size_of(hf, "head_dim") * share)
+    if rotary_size % 2 or not 0 < rotary_size <= hf.head_dim:
+        raise ValueError(f"partial_rotary_factor={share} must leave an even part of head_dim={hf.head_dim}")
+    rope = {name: value for name, value in hf.rope_parameters.items() if not name.startswith(("partial", "mrope"))}
+    own = {"qk_norm": "weighted", "norm_offset": 1.0, "gate": "q_proj", "rotary_size": rotary_size}
+    mixer = attention(hf, rope, **own, **attention_biases(hf))
+    norm = NormSpec(hf.rms_norm_eps, offset=1.0)
+    if hf.model_type == "qwen3_5_text":
+        return LayerSpec(mixer=mixer, mlp=MLPSpec(size_of(hf, "intermediate_size")), norm=norm)
+    experts = ExpertsSpec(
+        count=size_of(hf, "num_experts"),
+        chosen=size_of(hf, "num_experts_per_tok"),
+        size=size_of(hf, "moe_intermediate_size"),
+        shared_size=size_of(hf, "shared_expert_intermediate_size"),
+    )
+    return LayerSpec(mixer=mixer, mlp=None, experts=experts, norm=norm)
+
+
+def _rename(name: str) -> str | None:
+    """The head for multi-token prediction is a drafter, and is loaded as one."""
+    return None if name.startswith("mtp.") else text_tensor(name)
+
+
+FAMILIES = (
+    Family("qwen3_5_text", ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"), _qwen3_5, "qwen3_5"),
+    Family(
+        "qwen3_5_moe_text", ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"), _qwen3_5, "qwen3_5_moe"
+    ),
+)

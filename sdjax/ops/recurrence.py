@@ -1,0 +1,141 @@
+"""The gated delta rule (Yang et al. 2024). Each value head has a state S of [key, value], and for each token:
+
+    S = exp(g) S;    u = beta (v - S'k);    S = S + k u';    o = S'q
+
+`advance` takes a state through committed tokens. `score_nodes` gives the outputs of a whole draft tree from the state
+at its root, and writes no state. Unrolling the rule along a path, with G the sum of g and D[i, j] = exp(G_i - G_j):
+
+    u_i = beta_i (v_i - exp(G_i) S'k_i - sum of D[i, j] (k_i . k_j) u_j over the ancestors j of i)
+    o_i = exp(G_i) S'q_i + sum of D[i, j] (q_i . k_j) u_j over i and its ancestors j
+
+Parents come before their children, so that is a triangular system. It is solved by substitution, which is stable.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from sdjax.ops.backend import COLUMNS, WHOLE, Backend
+
+_EXACT = jax.lax.Precision.HIGHEST
+
+
+class DeltaInputs(NamedTuple):
+    """All are in float32. Value head h uses key head h // (value_heads / key_heads)."""
+
+    q: Float[Array, "n key_heads key"]
+    k: Float[Array, "n key_heads key"]
+    v: Float[Array, "n value_heads value"]
+    g: Float[Array, "n value_heads"]
+    beta: Float[Array, "n value_heads"]
+
+
+class States(struct.PyTreeNode):
+    data: Array  # [rows, value heads, key, value], in float32
+    backend: Backend = struct.field(pytree_node=False)
+
+
+def make_spans(row: Array, first: Array, count: Array, is_new: Array | bool = False) -> Int[Array, "spans 4"]:
+    """A span is `count` consecutive inputs, for one row's state. If it `is_new`, that state counts as zero."""
+    return jnp.stack([row, first, count, jnp.broadcast_to(is_new, count.shape)], axis=1).astype(jnp.int32)
+
+
+def advance(
+    states: States, inputs: DeltaInputs, spans: Int[Array, "spans 4"]
+) -> tuple[Float[Array, "n value_heads value"], States]:
+    """Inputs that are in no span come back undefined."""
+    on_each = states.backend.on_each_device(_advance, (COLUMNS, COLUMNS, WHOLE), COLUMNS)
+    out, data = on_each(states, inputs, spans)
+    return out, states.replace(data=data)
+
+
+def score_nodes(
+    states: States, inputs: DeltaInputs, bits: Int[Array, "n 2"], spans: Int[Array, "spans 4"], width: int
+) -> Float[Array, "n value_heads value"]:
+    """A span has at most `width` nodes. A node's bit j says that the span's node j is itself or an ancestor."""
+
+    def score(states: States, inputs: DeltaInputs, bits: Array, spans: Array) -> Array:
+        backend = states.backend
+        if backend.is_native:
+            kernel = jax.ffi.ffi_call(f"sdjax_score_nodes_{backend.kernels}", _like(inputs.v))
+            return kernel(states.data, *inputs, spans, bits)
+        if backend.kernels == "triton":
+            from sdjax.ops.gpu_kernels import recurrence
+
+            return recurrence.score_nodes(states.data, inputs, bits, spans, width, backend)
+        return _reference_nodes(states.data, _for_each_value_head(inputs), bits, spans, width)
+
+    return states.backend.on_each_device(score, (COLUMNS, COLUMNS, WHOLE, WHOLE), COLUMNS)(states, inputs, bits, spans)
+
+
+def unpack_bits(bits: Int[Array, "*batch 2"], width: int) -> Array:
+    node = jnp.arange(width)
+    return (bits[..., node // 32] >> jnp.broadcast_to(node % 32, (*bits.shape[:-1], width))) & 1 == 1
+
+
+def _advance(states: States, inputs: DeltaInputs, spans: Array) -> tuple[Array, Array]:
+    backend = states.backend
+    if backend.is_native:
+        results = _like(inputs.v), _like(states.data)
+        kernel = jax.ffi.ffi_call(f"sdjax_advance_{backend.kernels}", results, input_output_aliases={0: 1})
+        out, data = kernel(states.data, *inputs, spans)
+        return out, data
+    if backend.kernels == "triton":
+        from sdjax.ops.gpu_kernels import recurrence
+
+        return recurrence.advance(states.data, inputs, spans, backend)
+    return _reference_advance(states.data, _for_each_value_head(inputs), spans)
+
+
+def _reference_advance(data: Array, inputs: DeltaInputs, spans: Array) -> tuple[Array, Array]:
+    """It takes one token at a time."""
+    row, first, count, is_new = spans.T
+    offset = jnp.arange(len(inputs.v))[:, None] - first[None, :]
+    is_within = (offset >= 0) & (offset < count[None, :])
+    span = is_within.argmax(1)
+    rows = jnp.where(is_within.any(1), row[span], len(data))
+    restarts = (is_new[span] > 0) & (jnp.arange(len(span)) == first[span])
+
+    def step(data: Array, token: tuple[DeltaInputs, Array, Array]) -> tuple[Array, Array]:
+        (q, k, v, g, beta), row, restart = token
+        state = jnp.where(restart, 0, data.at[row].get(mode="clip")) * jnp.exp(g)[:, None, None]
+        u = beta[:, None] * (v - (state * k[:, :, None]).sum(1))
+        state += k[:, :, None] * u[:, None, :]
+        return data.at[row].set(state, mode="drop"), (state * q[:, :, None]).sum(1)
+
+    data, out = jax.lax.scan(step, data, (inputs, rows, restarts))
+    return out, data
+
+
+def _reference_nodes(data: Array, inputs: DeltaInputs, bits: Array, spans: Array, width: int) -> Array:
+    def score_span(span: Array) -> tuple[Array, Array]:
+        row, first, count, _ = span
+        is_live = jnp.arange(width) < count
+        place = jnp.where(is_live, first + jnp.arange(width), len(bits))
+        q, k, v, g, beta = (x.at[place].get(mode="fill", fill_value=0).swapaxes(0, 1) for x in inputs)
+        on_path = unpack_bits(bits.at[place].get(mode="fill", fill_value=0), width)[None]
+        state = data.at[row].get(mode="clip")
+
+        total = jnp.where(on_path, g[:, None, :], 0).sum(2)
+        decay = jnp.exp(jnp.where(on_path, total[:, :, None] - total[:, None, :], -jnp.inf))
+        from_root = jnp.exp(total)[..., None]
+        system = beta[..., None] * decay * jnp.matmul(k, k.mT, precision=_EXACT)
+        wanted = beta[..., None] * (v - from_root * jnp.matmul(k, state, precision=_EXACT))
+        u = jax.lax.linalg.triangular_solve(system, wanted, left_side=True, lower=True, unit_diagonal=True)
+        among_nodes = jnp.matmul(decay * jnp.matmul(q, k.mT, precision=_EXACT), u, precision=_EXACT)
+        return place, (from_root * jnp.matmul(q, state, precision=_EXACT) + among_nodes).swapaxes(0, 1)
+
+    places, outputs = jax.lax.map(score_span, spans)
+    return jnp.zeros_like(inputs.v).at[places].set(outputs, mode="drop")
+
+
+def _for_each_value_head(inputs: DeltaInputs) -> DeltaInputs:
+    group = inputs.v.shape[1] // inputs.k.shape[1]
+    return inputs._replace(q=inputs.q.repeat(group, 1), k=inputs.k.repeat(group, 1))
+
+
+def _like(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)

@@ -1,0 +1,92 @@
+"""The head for multi-token prediction that Qwen3.5's checkpoints hold. It is EAGLE with four more norms.
+
+vLLM gives the name "mtp" to Gemma's assistants too, which have a file of their own.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from sdjax.models import DecoderConfig
+from sdjax.models.blocks import LayerContext, make_blocks, run_layers
+from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.ops.norm import Residual
+from sdjax.spec.proposers import gemma_assistant
+from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.eagle import Eagle
+from sdjax.spec.proposers.features import Head
+
+_PREFIX = "mtp."
+
+
+class MTPLayers(Head):
+    """It borrows the target's embedding and output projection."""
+
+    prefix_in_target = _PREFIX
+
+    def __init__(self, config: DecoderConfig, source: Source) -> None:
+        size = config.hidden_size
+        super().__init__(source, size)
+        self.config = config
+        self.feature_size = size
+        source = source / "mtp"
+
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(source, name, size, config.norm_eps, offset=config.norm_offset)
+
+        self.pre_fc_norm_embedding = norm("pre_fc_norm_embedding")
+        self.pre_fc_norm_hidden = norm("pre_fc_norm_hidden")
+        self.fc = Linear(source, 2 * size, {"fc": size})
+        self.layers = nnx.List(make_blocks(config, source))
+        self.norm = norm("norm")
+
+    def fuse(self, features: Array, live: Array | None) -> Array:
+        return features
+
+    def __call__(
+        self, embedded: Array, state: Array, contexts: Sequence[LayerContext], pools: Sequence[Any]
+    ) -> tuple[Array, tuple[Any, ...]]:
+        both = jnp.concatenate([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(state)], axis=1)
+        stream = Residual.start(self.fc(both, contexts[0].live), self.backend)
+        streams, written = run_layers(self.config, self.layers, stream, contexts, pools)
+        return self.norm.after(streams[-1])[1], written
+
+    def readout(self, state: Array) -> Array:
+        return state
+
+    def _prefix(self, path: tuple[object, ...]) -> str:
+        return _PREFIX + super()._prefix(path)
+
+
+@dataclasses.dataclass(frozen=True)
+class MTP(Eagle):
+    """Its weights are `MTPLayers`."""
+
+
+def recognizes(checkpoint: DrafterCheckpoint) -> bool:
+    """A model that holds a head may also be meant as a draft model, so there the method has to be stated."""
+    return gemma_assistant.recognizes(checkpoint)
+
+
+def has_head(checkpoint: DrafterCheckpoint) -> bool:
+    """Some exports leave it out, and do not say so in config.json."""
+    return checkpoint.target.mtp_layer is not None and checkpoint.tensors(_rename).has("mtp.fc.weight", True)
+
+
+def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
+    if gemma_assistant.recognizes(checkpoint):
+        return gemma_assistant.prepare(checkpoint)
+    target = checkpoint.target
+    if target.mtp_layer is None or not has_head(checkpoint):
+        raise ValueError("the method 'mtp' takes a Gemma 4 assistant, or a checkpoint with one layer of mtp.* tensors")
+    config = target.with_layers([target.mtp_layer])
+    proposer = MTP(**checkpoint.proposer_settings(), layers=(target.num_layers,))
+    return Drafter(proposer, checkpoint.loader(lambda tensors, source: MTPLayers(config, source), _rename))
+
+
+def _rename(name: str) -> str | None:
+    return name if name.startswith(_PREFIX) else None
