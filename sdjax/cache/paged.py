@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int
 
-from sdjax.cache.batch import Runs
-from sdjax.cache.recurrent import AcceptedNodes, RecurrentState
+from sdjax.cache.batch import Runs, TokenBatch
+from sdjax.cache.recurrent import Places, RecurrentState
 from sdjax.ops.attention import KVPool
 from sdjax.ops.backend import COLUMNS, WHOLE
 
@@ -25,6 +25,7 @@ class Paging:
     page_size: int = 16
     window_pages: int | None = None  # Sliding layers have this many pages. By default they keep every page.
     nodes: int | None = None  # Recurrent layers keep this many pending nodes. By default each row has a whole tree.
+    adds_levels: bool = False  # They get a tree's nodes over several batches, as a drafter's do.
     saved_states: int = 0  # They have this many rows more, for the prefix cache.
 
 
@@ -49,8 +50,10 @@ class KVCache(struct.PyTreeNode):
     def is_recurrent(self) -> bool:
         return any(isinstance(state, RecurrentState) for state in self.layers)
 
-    def replay(self, accepted: AcceptedNodes) -> "KVCache":
-        return self._with_recurrent(lambda state: state.replay(accepted))
+    def replay(self, batch: TokenBatch, accepted: Int[Array, " size"]) -> "KVCache":
+        """Takes the recurrent states through a batch of pending nodes, whose places among those are `accepted`."""
+        places = functools.cache(functools.partial(Places.of, batch))
+        return self._with_recurrent(lambda state: state.replay(places(state.history), accepted))
 
     def copy_state(self, source: Int[Array, ""], destination: Int[Array, ""]) -> "KVCache":
         """Copies one row of every recurrent layer."""

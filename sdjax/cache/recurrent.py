@@ -5,8 +5,7 @@ draft's nodes are scored from the state at their root, and their inputs are kept
 state along the accepted path, by the very arithmetic of plain decoding.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +13,35 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
+from sdjax.ops.control import after
 from sdjax.ops.recurrence import DeltaInputs, States, advance, make_spans, score_nodes, unpack_bits
 
 _NOWHERE = 2**30  # It is past the end of any array, so a write to it is dropped.
 
 
+class RawInputs(NamedTuple):
+    """What a layer's first product gives for each token."""
+
+    channels: Float[Array, "n channels"]  # The convolution makes the queries, keys and values from these.
+    g: Float[Array, "n heads"]
+    beta: Float[Array, "n heads"]
+
+
 class Pending(NamedTuple):
     """The draft nodes that have been scored since the last commit."""
 
-    raw: Float[Array, "nodes channels"]  # These are the convolution's inputs.
-    inputs: DeltaInputs
-    bits: Int[Array, "nodes 2"]
+    raw: RawInputs
+    taps: Float[Array, "channels taps"]  # These are the convolution's weights, which `commit` is not given.
+    # A drafter adds its nodes level by level, so it also keeps their finished inputs and their bits.
+    finished: tuple[DeltaInputs, Int[Array, "nodes 2"]] | None
 
 
 class _NodePlaces(struct.PyTreeNode):
     own: Int[Array, " size"]  # This is each token's place among the pending, or _NOWHERE.
     before: Int[Array, "size history"]  # These are its nearest ancestors', or _NOWHERE.
     bits: Int[Array, "size 2"]
-    spans: Int[Array, "rows 4"]
+    spans_in_batch: Int[Array, "rows 4"]
+    pending_spans: Int[Array, "rows 4"]
     width: int = struct.field(pytree_node=False)
 
 
@@ -57,22 +67,15 @@ class Places(struct.PyTreeNode):
         offset = before - start[runs.row, None]
         is_in_batch = (offset >= 0) & (offset < known[runs.row, None])
         is_in_history = (offset < 0) & (before >= 0) & runs.live[:, None]
+        left = known[runs.row] - runs.index
+        is_among_last = runs.live & (left > 0) & (left <= history)
         return cls(
             spans=make_spans(state_row, runs.first, known, start == 0),
             in_batch=jnp.where(is_in_batch, runs.first[runs.row, None] + offset, _NOWHERE),
             in_history=jnp.where(is_in_history, row[:, None] * history + before % history, _NOWHERE),
-            to_history=_history_slots(runs, known, row, batch.positions, history),
+            to_history=jnp.where(is_among_last, row * history + batch.positions % history, _NOWHERE),
             nodes=_node_places(runs, nodes, state_row, history) if nodes else None,
         )
-
-
-class AcceptedNodes(NamedTuple):
-    """The nodes that a step commits, as a run for each request."""
-
-    runs: Runs
-    state_row: Int[Array, " rows"]
-    place: Int[Array, " size"]  # Each lies here among the pending.
-    position: Int[Array, " size"]
 
 
 class RecurrentState(struct.PyTreeNode):
@@ -88,32 +91,33 @@ class RecurrentState(struct.PyTreeNode):
         return len(self.raw) // len(self.states.data)
 
     def extend(
-        self, places: Places, raw: Float[Array, "size channels"], convolve: Callable[[list[Array]], DeltaInputs]
+        self, places: Places, raw: RawInputs, taps: Float[Array, "channels taps"]
     ) -> tuple[Float[Array, "size heads value"], "RecurrentState"]:
-        """`convolve` takes each token's own raw input and then those before it."""
         nodes, pending = places.nodes, self.pending
+        before = _take(raw.channels, places.in_batch) + _take(self.raw, places.in_history)
         if nodes:
-            pending = pending._replace(raw=pending.raw.at[nodes.own].set(raw, mode="drop"))
-        before = _take(raw, places.in_batch) + _take(self.raw, places.in_history)
-        if nodes:
-            before += _take(pending.raw, nodes.before)
-        inputs = convolve([raw, *before.swapaxes(0, 1)])
+            pending = Pending(_put(pending.raw, nodes.own, raw), taps, pending.finished)
+            before += _take(pending.raw.channels, nodes.before)
+        inputs = self._convolve(raw, before, taps)
 
         out, states = advance(self.states, inputs, places.spans)
         if nodes:
-            old = pending.inputs, pending.bits
-            new = jax.tree.map(lambda old, new: old.at[nodes.own].set(new, mode="drop"), old, (inputs, nodes.bits))
-            pending = Pending(pending.raw, *new)
-            scored = score_nodes(states, pending.inputs, pending.bits, nodes.spans, nodes.width)
-            out = jnp.where(nodes.own[:, None, None] == _NOWHERE, out, _take(scored, nodes.own))
-        return out, RecurrentState(states, self.raw.at[places.to_history].set(raw, mode="drop"), pending)
+            if pending.finished is None:
+                scored = score_nodes(states, inputs, nodes.bits, nodes.spans_in_batch, nodes.width)
+            else:
+                finished = _put(pending.finished, nodes.own, (inputs, nodes.bits))
+                pending = pending._replace(finished=finished)
+                all_scored = score_nodes(states, finished[0], finished[1], nodes.pending_spans, nodes.width)
+                scored = _take(all_scored, nodes.own)
+            out = jnp.where(nodes.own[:, None, None] == _NOWHERE, out, scored)
+        # Unless the write waits for what was read of the history, XLA copies all of it first.
+        history = _put(self.raw, after(out, places.to_history), raw.channels)
+        return out, RecurrentState(states, history, pending)
 
-    def replay(self, accepted: AcceptedNodes) -> "RecurrentState":
-        runs = accepted.runs
-        raw, inputs = jax.tree.map(lambda field: _take(field, accepted.place), self.pending[:2])
-        _, states = advance(self.states, inputs, make_spans(accepted.state_row, runs.first, runs.counts))
-        slots = _history_slots(runs, runs.counts, accepted.state_row[runs.row], accepted.position, self.history)
-        return self.replace(states=states, raw=self.raw.at[slots].set(raw, mode="drop"))
+    def replay(self, places: Places, accepted: Int[Array, " size"]) -> "RecurrentState":
+        """Takes in these pending nodes as committed tokens."""
+        raw = RawInputs(*(_take(field, accepted) for field in self.pending.raw))
+        return self.extend(places, raw, self.pending.taps)[1]
 
     def copy_row(self, source: Int[Array, ""], destination: Int[Array, ""]) -> "RecurrentState":
         def copied(array: Array, size: int) -> Array:
@@ -124,15 +128,25 @@ class RecurrentState(struct.PyTreeNode):
             states=self.states.replace(data=copied(self.states.data, 1)), raw=copied(self.raw, self.history)
         )
 
+    def _convolve(self, raw: RawInputs, before: Float[Array, "size history channels"], taps: Array) -> DeltaInputs:
+        """The last tap meets the token itself. Queries and keys then get a length of 1, and queries their scale."""
+        _, heads, key_size, value_size = self.states.data.shape
+        by_age = taps[:, ::-1].astype(jnp.float32)
+        recent = [raw.channels, *before.swapaxes(0, 1)]
+        mixed = jax.nn.silu(sum(by_age[None, :, age] * tokens for age, tokens in enumerate(recent)))
+        size = len(mixed)
+        both = mixed[:, : -heads * value_size].reshape(size, 2, -1, key_size)
+        both *= jax.lax.rsqrt((both * both).sum(-1, keepdims=True) + 1e-6)
+        v = mixed[:, -heads * value_size :].reshape(size, heads, value_size)
+        return DeltaInputs(both[:, 0] * key_size**-0.5, both[:, 1], v, raw.g, raw.beta)
+
+
+def _put(arrays: Any, places: Array, values: Any) -> Any:
+    return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), arrays, values)
+
 
 def _take(array: Array, places: Array) -> Array:
     return array.at[places].get(mode="fill", fill_value=0)
-
-
-def _history_slots(runs: Runs, known: Array, row: Array, position: Array, history: int) -> Int[Array, " size"]:
-    """Only the last of a run's committed tokens are written."""
-    left = known[runs.row] - runs.index
-    return jnp.where(runs.live & (left > 0) & (left <= history), row * history + position % history, _NOWHERE)
 
 
 def _node_places(runs: Runs, nodes: NodeRuns, state_row: Array, history: int) -> _NodePlaces:
@@ -147,6 +161,7 @@ def _node_places(runs: Runs, nodes: NodeRuns, state_row: Array, history: int) ->
         own=jnp.where(is_node, first + number, _NOWHERE),
         before=jnp.where(is_that_far.any(2), first[:, None] + is_that_far.argmax(2), _NOWHERE),
         bits=nodes.bits,
-        spans=make_spans(state_row, nodes.first, jnp.where(new > 0, nodes.earlier + new, 0)),
+        spans_in_batch=make_spans(state_row, runs.first + nodes.known, new),
+        pending_spans=make_spans(state_row, nodes.first, jnp.where(new > 0, nodes.earlier + new, 0)),
         width=nodes.width,
     )

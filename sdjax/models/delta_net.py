@@ -1,5 +1,7 @@
 """The Gated DeltaNet sublayer, which is recurrent. `ops/recurrence.py` has its rule."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax import Array
 
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
-from sdjax.cache.recurrent import Pending, Places, RecurrentState
+from sdjax.cache.recurrent import Pending, Places, RawInputs, RecurrentState
 from sdjax.models.layers import Linear, RMSNorm, Source, Vector
 from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops.backend import Backend
@@ -42,13 +44,18 @@ class DeltaNet(nnx.Module):
         rows = paging.rows + paging.saved_states
         nodes = max(1, paging.rows * MASK_BITS if paging.nodes is None else paging.nodes)
         narrow = backend.activation_dtype(dtype)
+        wide = functools.partial(jnp.zeros, dtype=jnp.float32)
         keys = (nodes, spec.key_heads, spec.key_size)
-        values = (nodes, spec.value_heads, spec.value_size)
-        inputs = DeltaInputs(*(jnp.zeros(shape, jnp.float32) for shape in (keys, keys, values, values[:2], values[:2])))
+        heads = (nodes, spec.value_heads)
+        finished = None
+        if paging.adds_levels:
+            inputs = DeltaInputs(wide(keys), wide(keys), wide((*heads, spec.value_size)), wide(heads), wide(heads))
+            finished = inputs, jnp.zeros((nodes, 2), jnp.int32)
+        raw = RawInputs(jnp.zeros((nodes, spec.channels), narrow), wide(heads), wide(heads))
         return RecurrentState(
-            States(jnp.zeros((rows, spec.value_heads, spec.key_size, spec.value_size), jnp.float32), backend),
+            States(wide((rows, spec.value_heads, spec.key_size, spec.value_size)), backend),
             jnp.zeros((rows * (spec.taps - 1), spec.channels), narrow),
-            Pending(jnp.zeros((nodes, spec.channels), narrow), inputs, jnp.zeros((nodes, 2), jnp.int32)),
+            Pending(raw, jnp.zeros((spec.channels, spec.taps), narrow), finished),
         )
 
     @staticmethod
@@ -68,25 +75,9 @@ class DeltaNet(nnx.Module):
         if state is None:
             state = self.empty_state(spec, x.dtype, backend, Paging(len(view.spans), 0, nodes=0))
         cuts = np.cumsum([size for _, size in self.in_proj.parts])[:-1]
-        raw, gate, b, a = jnp.split(self.in_proj.matrix.apply(x, live), cuts, axis=1)
-
-        def convolve(recent: list[Array]) -> DeltaInputs:
-            taps = self.conv1d()[:, 0, ::-1].astype(jnp.float32)
-            mixed = jax.nn.silu(sum(taps[None, :, age] * tokens for age, tokens in enumerate(recent)))
-            key_width = spec.key_heads * spec.key_size
-            q, k, v = jnp.split(mixed, [key_width, 2 * key_width], axis=1)
-            return DeltaInputs(
-                q=_unit(q.reshape(len(x), spec.key_heads, -1)) * spec.key_size**-0.5,
-                k=_unit(k.reshape(len(x), spec.key_heads, -1)),
-                v=v.reshape(len(x), spec.value_heads, -1),
-                g=-jnp.exp(self.log_rate())[None, :] * jax.nn.softplus(a + self.step_bias()[None, :]),
-                beta=jax.nn.sigmoid(b),
-            )
-
-        out, state = state.extend(view, raw.astype(state.raw.dtype), convolve)
+        channels, gate, b, a = jnp.split(self.in_proj.matrix.apply(x, live), cuts, axis=1)
+        g = -jnp.exp(self.log_rate())[None, :] * jax.nn.softplus(a + self.step_bias()[None, :])
+        raw = RawInputs(channels.astype(state.raw.dtype), g, jax.nn.sigmoid(b))
+        out, state = state.extend(view, raw, self.conv1d()[:, 0].astype(state.raw.dtype))
         gated = self.norm(out).reshape(len(x), -1) * jax.nn.silu(gate)
         return self.out_proj.update(gated.astype(x.dtype), live, backend), state
-
-
-def _unit(x: Array) -> Array:
-    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)

@@ -79,6 +79,11 @@ def once(function: Callable[[Array], Array], indices: Int[Array, " n"]) -> Array
     return by_platform(indices, cpu=behind_branch, gpu=function)
 
 
+def after(result: Array, indices: Int[Array, " n"]) -> Int[Array, " n"]:
+    """The indices, which are not negative, as values that XLA cannot have before it has `result`."""
+    return jnp.where(jnp.isnan(result.reshape(-1)[0]), jnp.maximum(indices, 0), indices)
+
+
 def argmax(scores: Float[Array, "rows n"]) -> Int[Array, " rows"]:
     """The first largest of each row. XLA's CPU argmax is not vectorised but its max is, so it finds the block first."""
 

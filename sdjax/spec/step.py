@@ -39,7 +39,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
 from sdjax.cache.paged import KVCache
-from sdjax.cache.recurrent import AcceptedNodes
 from sdjax.models import Decoder
 from sdjax.ops.linear import Matrix
 from sdjax.sampling import rejection, sample
@@ -190,8 +189,8 @@ def commit(
         # A recurrent state cannot be wound back, so it follows the path only now that the stops are known.
         runs = Runs.of(computed_nodes, most)
         node = accepted.path.at[runs.row, runs.index + 1].get(mode="clip")
-        place = step.first_node[runs.row] + node - 1
-        cache = cache.replay(AcceptedNodes(runs, requests.row, place, requests.length[runs.row] + runs.index))
+        batch = TokenBatch.causal(runs, requests.table, requests.length, node, requests.row)
+        cache = cache.replay(batch, step.first_node[runs.row] + node - 1)
 
     is_kept = offset < count[:, None]
     row = jnp.arange(requests.num_rows)[:, None]

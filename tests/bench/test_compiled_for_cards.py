@@ -101,10 +101,11 @@ REAL_WIDTHS = {
 @pytest.mark.parametrize("card", ["h100", "rtx4090", "rtx3090"])
 @pytest.mark.parametrize("family", REAL_WIDTHS)
 def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_path):
-    """One card verifies a tree, one has int8 weights, and one takes the largest step."""
+    """One card verifies a tree where states have to follow it, one has int8 weights, and one takes the largest step."""
     (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[family]))
+    tree = {"method": "suffix", "num_speculative_tokens": 2, "num_tree_nodes": 7}
     options = {
-        "h100": {"speculative_config": {"method": "recycle", "num_speculative_tokens": 2, "num_tree_nodes": 7}},
+        "h100": {"speculative_config": tree if family in ("qwen3_5", "gemma4_moe") else None},
         "rtx4090": {"quantization": "int8"},
         "rtx3090": {},
     }[card]
@@ -205,4 +206,4 @@ def test_a_tree_on_recurrent_layers_keeps_no_state_for_each_node():
         programs = Estimate.of("Qwen3.5-27B", CARDS["h100"], speculative_config=config, **options).sizing.programs
         return bytes_per_device(jax.eval_shape(programs.allocate).cache)
 
-    assert 100 * 2**20 < state_bytes(tree) - state_bytes(None) < 200 * 2**20
+    assert 50 * 2**20 < state_bytes(tree) - state_bytes(None) < 70 * 2**20

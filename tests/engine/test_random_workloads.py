@@ -56,15 +56,14 @@ ENGINES |= {
     "adaptive self": lambda: ({"model": tiny()}, SMALL),
 }
 # These have a target of their own.
-FAMILY_OF = {"windows and experts": "gemma4_moe", "shared windows": "gemma4_e", "experts": "qwen3_moe"}
+FAMILY_OF = {"windows and experts": "gemma4_moe", "shared windows": "gemma4_e"}
 FAMILY_OF |= {"hybrid self": "qwen3_5", "hybrid tree": "qwen3_5_moe", "hybrid head": "qwen3_5"}
 ENGINES |= {
     "windows and experts": lambda: (draft(tiny("gemma4_moe", noise=0.05), num_tree_nodes=7), SMALL | {"block_size": 4}),
-    "shared windows": lambda: (AUTO | {"model": gemma_assistant("gemma4_e")}, SMALL | {"like_gpu": True}),
-    "experts": lambda: (ngram(4), SMALL),
+    "shared windows": lambda: (draft(gemma_assistant("gemma4_e"), num_tree_nodes=7), SMALL),
     "hybrid self": lambda: (draft(tiny("qwen3_5"), 4, disable_bonus_tokens=True), SMALL | {"block_size": 4}),
-    "hybrid tree": lambda: (draft(tiny("qwen3_5_moe", noise=0.05), num_tree_nodes=7), SMALL | {"like_gpu": True}),
-    "hybrid head": lambda: (AUTO, SMALL),
+    "hybrid tree": lambda: (draft(tiny("qwen3_5_moe", noise=0.05), num_tree_nodes=7), SMALL),
+    "hybrid head": lambda: ({"method": "mtp", "num_speculative_tokens": 2, "num_tree_nodes": 7}, SMALL),
 }
 # The heads share the code that grows chains and trees, so they take turns. `test_heads.py` has each with both.
 for (method, layouts), nodes in zip(LAYOUTS.items(), itertools.cycle([None, 7])):

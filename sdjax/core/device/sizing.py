@@ -35,6 +35,7 @@ class _Tier(NamedTuple):
 _CPU_TIERS = (_Tier(32, 256), _Tier(8, 256), _Tier(2, 256))  # Only recurrent states make the rows large.
 _GPU_TIERS = (_Tier(256, 2048), _Tier(128, 2048), _Tier(64, 1024), _Tier(32, 512), _Tier(16, 256))
 _STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
+_HYBRID_STEPS_SHARE = 0.7  # Recurrent states count among the steps, though they do the work of a cache.
 _LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a whole token.
 # Window pages get this share of what they would if every page had a twin. Short requests then lose little room, and
 # the rest of the memory goes a long way for long ones.
@@ -148,9 +149,10 @@ class _Sizer:
             tiers = _GPU_TIERS
         if self.room is None or self._pool_is_stated:
             return tiers
+        share = _HYBRID_STEPS_SHARE if self.target.config.is_recurrent else _STEPS_SHARE
         for index, tier in enumerate(tiers):
             # The context is left out of it, since it may still be lowered.
-            if self._step_bytes(self._limits(tier, tier.tokens)) <= _STEPS_SHARE * self.room.bytes:
+            if self._step_bytes(self._limits(tier, tier.tokens)) <= share * self.room.bytes:
                 return tiers[index:]
         return tiers[-1:]
 

@@ -44,7 +44,7 @@ class DraftModel(AutoregressiveProposer):
         if weights.config.is_recurrent != self.is_recurrent:
             raise ValueError(f"this draft model needs DraftModel(..., is_recurrent={weights.config.is_recurrent})")
         return State(
-            weights.make_cache(dataclasses.replace(paging, nodes=paging.rows * self.scratch)),
+            weights.make_cache(dataclasses.replace(paging, nodes=paging.rows * self.scratch, adds_levels=True)),
             jnp.zeros(paging.rows, jnp.int32),
             jnp.full((paging.rows, self.depth), -1, jnp.int32),
             jnp.zeros((paging.rows, weights.config.hidden_size), weights.activation_dtype),
