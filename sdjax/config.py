@@ -11,6 +11,7 @@ from sdjax._checks import check_bool, check_fields, check_float, check_int, chec
 _LOOKUPS = ("ngram", "suffix", "recycle")
 # Named here, so that a mistyped one is refused before anything is fetched.
 _METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "dflash2", "mtp")
+_MTP_NAMES = ("qwen3_next_mtp", "qwen3_5_mtp")  # vLLM also takes these for "mtp".
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
 _MAX_DEVICES = 1024
@@ -49,6 +50,8 @@ class SpeculativeConfig:
         keys = _effective(keys)
         if keys.get("model") in ("ngram", "[ngram]") and keys.setdefault("method", "ngram") == "ngram":
             del keys["model"]
+        if keys.get("method") in _MTP_NAMES:
+            keys["method"] = "mtp"
         return _build(cls, keys, vllm.OFF_IN_SPECULATION, "speculative_config key")
 
     def __post_init__(self) -> None:

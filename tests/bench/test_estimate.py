@@ -183,3 +183,13 @@ def test_a_step_reads_only_the_chosen_experts():
     target = Estimate.of("Qwen3-30B-A3B", CARDS["h100"]).sizing.programs.target
     assert weights_read(target, 1, bytes_per_device) == pytest.approx(2 * 3.04e9, rel=0.01)
     assert weights_read(target, 2048, bytes_per_device) == pytest.approx(2 * 30.2e9, rel=0.01)
+
+
+@pytest.mark.quick
+def test_recurrent_states_leave_a_small_card_room_for_a_context():
+    nine_billion = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 12288}
+    nine_billion |= {"num_attention_heads": 16, "linear_num_value_heads": 32}
+    report = Estimate.of(
+        "Qwen3.5-27B", CARDS["rtx4090"], hf_overrides=nine_billion, speculative_config="auto"
+    ).summary()
+    assert report["fits"] and report["max_num_seqs"] < 16 and report["max_model_len"] > 16_000

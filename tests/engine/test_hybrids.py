@@ -66,19 +66,39 @@ def test_later_turns_and_other_choices_share_a_saved_state_and_write_what_a_cold
         (result,), (expected,) = (run(engine, [history], params) for engine in (llm, plain_llm(hybrid())))
         for got, wanted in zip(result.outputs, expected.outputs, strict=True):
             assert_same_output(got, wanted)
-        assert result.num_cached_tokens == max(0, last_prompt - 1) // 8 * 8
+        assert result.num_cached_tokens == max(0, last_prompt - 6) // 8 * 8
         last_prompt = len(history)
         history = history + result.outputs[0].token_ids + ids(9, turn)
     assert llm.spec_stats().num_accepted_tokens
 
 
 def test_choices_read_their_prompt_once_and_prompts_save_a_state_where_they_part():
-    llm, stem = shared_llm(hybrid(), draft(hybrid(noise=0.05), num_tree_nodes=7), **SIZES), ids(43)
+    llm, stem = shared_llm(hybrid(), draft(hybrid(noise=0.05), num_tree_nodes=7), **SIZES), ids(46)
     assert [result.num_cached_tokens for result in run(llm, [stem] * 3, greedy(2))] == [0, 40, 40]
     prompts = [stem[:27] + ids(20, seed) for seed in range(3)]
-    results = [run(llm, [prompt], greedy(8))[0] for prompt in prompts]
+    results = run(llm, prompts, greedy(8))
     assert [result.num_cached_tokens for result in results] == [0, 24, 24]
     assert [one.outputs[0].token_ids for one in results] == [reference_greedy(hybrid(), one, 8) for one in prompts]
+
+
+def test_as_many_chats_as_states_take_turns_though_each_turn_rewrites_the_last_prompts_end():
+    llm = shared_llm(hybrid(), draft(hybrid(noise=0.05), num_tree_nodes=7), **SIZES)
+    chats = [ids(33, seed) for seed in range(4)]
+    for turn, cached in enumerate([0, 24, 48, 72]):
+        for index, chat in enumerate(chats):
+            (result,) = run(llm, [chat], greedy(12))
+            assert result.num_cached_tokens == cached
+            kept = chat[:-3] + ids(3) if index % 2 else chat
+            chats[index] = kept + result.outputs[0].token_ids + ids(12, turn)
+
+
+def test_a_cache_that_is_made_anew_while_the_drafter_is_aside_still_fits_the_drafter():
+    llm = small_llm(hybrid(), draft(hybrid(), 5), max_num_batched_tokens=13, **SIZES)
+    with llm.llm_engine.without_drafter():
+        core_of(llm).restart()
+        generate(llm, [ids(3)], greedy(2))
+    assert generate(llm, [ids(3)], greedy(25)) == [reference_greedy(hybrid(), ids(3), 25)]
+    assert llm.spec_stats().draft_acceptance_rate == 1
 
 
 @pytest.mark.quick
@@ -111,7 +131,7 @@ def one_step(model, cache, requests):
 def test_the_mtp_heads_drafts_equal_transformers_layers_after_rejections_and_a_prefix_hit(family, nodes, like_gpu):
     folder, reference = with_mtp_head(family)
     config = {"method": "mtp", "num_speculative_tokens": 3, "num_tree_nodes": nodes}
-    llm, prompts = small_llm(folder, config, like_gpu, **SIZES), [ids(43, vocab=8), ids(3, vocab=8)]
+    llm, prompts = small_llm(folder, config, like_gpu, **SIZES), [ids(46, vocab=8), ids(3, vocab=8)]
     for cached in (0, 40):
         results = run_checking_drafts(llm, reference, prompts, [greedy(10), SamplingParams(seed=1, max_tokens=20)])
         assert results[0].outputs[0].token_ids == reference_greedy(folder, prompts[0], 10)
@@ -147,4 +167,4 @@ def test_auto_finds_the_head_and_a_checkpoint_loads_with_it_or_without():
     assert small_llm(hybrid(vocab_size=8), "auto", **SIZES).llm_engine.info.proposers == ("Suffix", "Recycle")
     small_llm(folder, **SIZES).update_weights(load_file(f"{folder}/model.safetensors"))
     with pytest.raises(ValueError, match=r"one layer of mtp\.\* tensors"):
-        small_llm(hybrid(vocab_size=8), {"method": "mtp"})
+        small_llm(hybrid(vocab_size=8), {"method": "qwen3_next_mtp"})

@@ -64,6 +64,12 @@ class Programs:
     limits: Limits
     bonus: bool = True
     processed_logprobs: bool = False
+    lender: Limits | None = None  # Its cache is also used by an engine with these limits, and has to fit that.
+
+    @property
+    def pending_nodes(self) -> int:
+        limits = self.lender or self.limits
+        return min(limits.rows * limits.drafter.nodes, limits.max_decode_tokens)
 
     @property
     def row_format(self) -> RowFormat:
@@ -97,7 +103,7 @@ class Programs:
         targets_paging = dataclasses.replace(
             paging,
             window_pages=limits.window_pages if limits.window else None,
-            nodes=min(limits.rows * limits.drafter.nodes, limits.max_decode_tokens),
+            nodes=self.pending_nodes,
             saved_states=limits.saved_states,
         )
         cache = self.target.make_cache(targets_paging) if with_cache else KVCache(())

@@ -112,7 +112,9 @@ class Runner:
     def without_drafter(self) -> "Runner":
         """Returns the runner that these options would have without speculation. It shares the weights."""
         limits = dataclasses.replace(self.buckets.limits, drafter=DrafterLimits())
-        programs = dataclasses.replace(self.programs, drafter=None, proposer=None, limits=limits, bonus=True)
+        programs = dataclasses.replace(
+            self.programs, drafter=None, proposer=None, limits=limits, bonus=True, lender=self.buckets.limits
+        )
         buckets = Buckets.choose(limits, self.buckets.tops[-1], self.buckets.pays_for_padding)
         return Runner(self.target, self.drafter, programs, buckets, self.compiler.empty_copy())
 

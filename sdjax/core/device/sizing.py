@@ -32,8 +32,13 @@ class _Tier(NamedTuple):
     tokens: int
 
 
-_CPU_TIERS = (_Tier(32, 256), _Tier(8, 256), _Tier(2, 256))  # Only recurrent states make the rows large.
+_CPU_TIER = _Tier(32, 256)
 _GPU_TIERS = (_Tier(256, 2048), _Tier(128, 2048), _Tier(64, 1024), _Tier(32, 512), _Tier(16, 256))
+_HYBRID_TIERS = (
+    _Tier(8, 256),
+    _Tier(4, 256),
+    _Tier(2, 256),
+)  # Recurrent states make rows large.
 _STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
 _HYBRID_STEPS_SHARE = 0.7  # Recurrent states count among the steps, though they do the work of a cache.
 _LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a whole token.
@@ -143,10 +148,9 @@ class _Sizer:
 
     def _tiers(self) -> Sequence[_Tier]:
         """Those that are worth trying, from the largest down."""
-        if self.target.backend.on_cpu:
-            tiers: Sequence[_Tier] = _CPU_TIERS if self.target.config.is_recurrent else _CPU_TIERS[:1]
-        else:
-            tiers = _GPU_TIERS
+        tiers: tuple[_Tier, ...] = (_CPU_TIER,) if self.target.backend.on_cpu else _GPU_TIERS
+        if self.target.config.is_recurrent:
+            tiers += _HYBRID_TIERS
         if self.room is None or self._pool_is_stated:
             return tiers
         share = _HYBRID_STEPS_SHARE if self.target.config.is_recurrent else _STEPS_SHARE
@@ -279,6 +283,11 @@ class _Sizer:
         limits, room, on_cpu = sizing.limits, self.room, self.target.backend.on_cpu
         held = limits.longest_held
         request_bytes = sizing.request_bytes(limits.max_model_len)
+        if held < limits.max_model_len and on_cpu and sizing.step_bytes and not self._pool_is_stated:
+            return (
+                f"the recurrent states of max_num_seqs={limits.rows} take {sizing.step_bytes / 1e9:.3g} GB, and leave "
+                f"a KV cache of {held} tokens; lower max_num_seqs or max_model_len, or free some memory"
+            )
         if held < limits.max_model_len and (self._pool_is_stated or on_cpu):
             return (
                 f"max_model_len={limits.max_model_len} needs {request_bytes / 1e9:.3g} GB of KV cache, but the pool "
@@ -305,12 +314,14 @@ class _Sizer:
 
     def _remedies(self, sizing: Sizing) -> list[str]:
         options, held = self.options, sizing.limits.longest_held
+        has_own_head = hasattr(self.drafter, "prefix_in_target")
         stated = ("kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_seqs", "max_num_batched_tokens")
         remedies = {
             f"max_model_len={held} or less": 0 < held < sizing.limits.max_model_len,
             **{f"a lower {name}": bool(getattr(options, name)) for name in stated},
             "enable_chunked_prefill=True": not options.enable_chunked_prefill,
-            "a smaller drafter": self.drafter is not None,
+            "a smaller drafter": self.drafter is not None and not has_own_head,
+            'the method "suffix", which leaves its MTP head out': has_own_head,
             'dtype="bfloat16"': self.target.dtype.itemsize > 2,
             'quantization="int8"': not is_quantized(options.quantization),
             "a higher gpu_memory_utilization": options.gpu_memory_utilization < 0.95,

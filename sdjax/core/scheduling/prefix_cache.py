@@ -41,9 +41,9 @@ class PrefixCache:
         for index, digest in enumerate(self._digests(sequence, start, full), start):
             self._allocator.register(sequence.pages[index], digest, index < sequence.drafted_pages, self._is_worn)
 
-    def digest(self, sequence: Sequence, pages: int) -> bytes:
-        """Names its first so many pages."""
-        return next(self._digests(sequence, pages - 1, pages))
+    def path(self, sequence: Sequence, pages: int) -> list[bytes]:
+        """Returns the digests of its first so many pages."""
+        return list(self._digests(sequence, 0, pages))
 
     def _digests(self, sequence: Sequence, start: int, end: int) -> Iterator[bytes]:
         digests = sequence.digests
