@@ -1,10 +1,22 @@
 """The flat, padded batch in which every request's new tokens go through a model together."""
 
+from typing import TypeVar
+
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from sdjax.ops.layout import Layout
+
+NO_ROW = 2**30  # past the end of any array, so a write to it is dropped
+
+_Tree = TypeVar("_Tree")
+
+
+def put_rows(whole: _Tree, index: Int[Array, " n"], rows: _Tree) -> _Tree:
+    """Writes rows into each array of a pytree. An index past the end is dropped."""
+    return jax.tree.map(lambda old, new: old.at[index].set(new.astype(old.dtype), mode="drop"), whole, rows)
 
 
 class Runs(struct.PyTreeNode):

@@ -5,18 +5,17 @@ draft's nodes are scored from the state at their root, and their inputs are kept
 state along the accepted path, by the very arithmetic of plain decoding.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
+from sdjax.cache.batch import NO_ROW, NodeRuns, Runs, TokenBatch, put_rows
 from sdjax.ops.control import after
-from sdjax.ops.recurrence import DeltaInputs, States, advance, make_spans, score_nodes, unpack_bits
-
-_NOWHERE = 2**30  # It is past the end of any array, so a write to it is dropped.
+from sdjax.ops.layout import unpack_bits
+from sdjax.ops.recurrence import DeltaInputs, States, advance, make_spans, score_nodes
 
 
 class RawInputs(NamedTuple):
@@ -37,8 +36,8 @@ class Pending(NamedTuple):
 
 
 class _NodePlaces(struct.PyTreeNode):
-    own: Int[Array, " size"]  # This is each token's place among the pending, or _NOWHERE.
-    before: Int[Array, "size history"]  # These are its nearest ancestors', or _NOWHERE.
+    own: Int[Array, " size"]  # This is each token's place among the pending, or NO_ROW.
+    before: Int[Array, "size history"]  # These are its nearest ancestors', or NO_ROW.
     bits: Int[Array, "size 2"]
     spans_in_batch: Int[Array, "rows 4"]
     pending_spans: Int[Array, "rows 4"]
@@ -49,7 +48,7 @@ class Places(struct.PyTreeNode):
     """Where a batch's tokens read and write. All recurrent layers share it."""
 
     spans: Int[Array, "rows 4"]  # These are the committed tokens.
-    # The tokens before each one, the nearest first, lie in the batch or in the history. Elsewhere it says _NOWHERE.
+    # The tokens before each one, the nearest first, lie in the batch or in the history. Elsewhere it says NO_ROW.
     in_batch: Int[Array, "size history"]
     in_history: Int[Array, "size history"]
     to_history: Int[Array, " size"]
@@ -71,9 +70,9 @@ class Places(struct.PyTreeNode):
         is_among_last = runs.live & (left > 0) & (left <= history)
         return cls(
             spans=make_spans(state_row, runs.first, known, start == 0),
-            in_batch=jnp.where(is_in_batch, runs.first[runs.row, None] + offset, _NOWHERE),
-            in_history=jnp.where(is_in_history, row[:, None] * history + before % history, _NOWHERE),
-            to_history=jnp.where(is_among_last, row * history + batch.positions % history, _NOWHERE),
+            in_batch=jnp.where(is_in_batch, runs.first[runs.row, None] + offset, NO_ROW),
+            in_history=jnp.where(is_in_history, row[:, None] * history + before % history, NO_ROW),
+            to_history=jnp.where(is_among_last, row * history + batch.positions % history, NO_ROW),
             nodes=_node_places(runs, nodes, state_row, history) if nodes else None,
         )
 
@@ -96,7 +95,7 @@ class RecurrentState(struct.PyTreeNode):
         nodes, pending = places.nodes, self.pending
         before = _take(raw.channels, places.in_batch) + _take(self.raw, places.in_history)
         if nodes:
-            pending = Pending(_put(pending.raw, nodes.own, raw), taps, pending.finished)
+            pending = Pending(put_rows(pending.raw, nodes.own, raw), taps, pending.finished)
             before += _take(pending.raw.channels, nodes.before)
         inputs = self._convolve(raw, before, taps)
 
@@ -105,13 +104,13 @@ class RecurrentState(struct.PyTreeNode):
             if pending.finished is None:
                 scored = score_nodes(states, inputs, nodes.bits, nodes.spans_in_batch, nodes.width)
             else:
-                finished = _put(pending.finished, nodes.own, (inputs, nodes.bits))
+                finished = put_rows(pending.finished, nodes.own, (inputs, nodes.bits))
                 pending = pending._replace(finished=finished)
                 all_scored = score_nodes(states, finished[0], finished[1], nodes.pending_spans, nodes.width)
                 scored = _take(all_scored, nodes.own)
-            out = jnp.where(nodes.own[:, None, None] == _NOWHERE, out, scored)
+            out = jnp.where(nodes.own[:, None, None] == NO_ROW, out, scored)
         # Unless the write waits for what was read of the history, XLA copies all of it first.
-        history = _put(self.raw, after(out, places.to_history), raw.channels)
+        history = put_rows(self.raw, after(out, places.to_history), raw.channels)
         return out, RecurrentState(states, history, pending)
 
     def replay(self, places: Places, accepted: Int[Array, " size"]) -> "RecurrentState":
@@ -141,10 +140,6 @@ class RecurrentState(struct.PyTreeNode):
         return DeltaInputs(both[:, 0] * key_size**-0.5, both[:, 1], v, raw.g, raw.beta)
 
 
-def _put(arrays: Any, places: Array, values: Any) -> Any:
-    return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), arrays, values)
-
-
 def _take(array: Array, places: Array) -> Array:
     return array.at[places].get(mode="fill", fill_value=0)
 
@@ -158,8 +153,8 @@ def _node_places(runs: Runs, nodes: NodeRuns, state_row: Array, history: int) ->
     first = nodes.first[runs.row]
     new = runs.counts - nodes.known
     return _NodePlaces(
-        own=jnp.where(is_node, first + number, _NOWHERE),
-        before=jnp.where(is_that_far.any(2), first[:, None] + is_that_far.argmax(2), _NOWHERE),
+        own=jnp.where(is_node, first + number, NO_ROW),
+        before=jnp.where(is_that_far.any(2), first[:, None] + is_that_far.argmax(2), NO_ROW),
         bits=nodes.bits,
         spans_in_batch=make_spans(state_row, runs.first + nodes.known, new),
         pending_spans=make_spans(state_row, nodes.first, jnp.where(new > 0, nodes.earlier + new, 0)),

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from sdjax.config import Options, is_quantized
@@ -110,13 +109,9 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
         remembers=limits.drafter.observes,
         kernels=target.backend.kernels,
         weight_bytes=runner.target.nbytes + runner.drafter.nbytes,
-        step_bytes=weights_read(target, 1, _bytes_of),
+        step_bytes=weights_read(target, 1, memory.bytes_of),
         kv_bytes_per_token=target.config.kv_bytes_per_token(target.dtype),
     )
-
-
-def _bytes_of(weights: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
 
 
 def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing]:

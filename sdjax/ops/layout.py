@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
 MASK_BITS = 64
 MASKED = -1e30  # the score of an unseen position: finite, so that a row which sees nothing yields no NaN
@@ -20,3 +21,14 @@ class Layout(NamedTuple):
     base: Int[Array, " tokens"]
     bits: Int[Array, "tokens 2"]
     tiles: Int[Array, "tiles 4"]  # sequence, first token, token count, end of the indices to read
+
+
+def pack_bits(flags: Bool[Array, "*batch nodes"]) -> Int[Array, "*batch 2"]:
+    padding = [(0, 0)] * (flags.ndim - 1) + [(0, MASK_BITS - flags.shape[-1])]
+    words = jnp.pad(flags, padding).reshape(*flags.shape[:-1], 2, 32).astype(jnp.int32)
+    return (words << jnp.broadcast_to(jnp.arange(32), words.shape)).sum(-1)
+
+
+def unpack_bits(bits: Int[Array, "*batch 2"], width: int) -> Array:
+    node = jnp.arange(width)
+    return (bits[..., node // 32] >> jnp.broadcast_to(node % 32, (*bits.shape[:-1], width))) & 1 == 1

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -125,3 +125,8 @@ def _free_host_bytes() -> int:
     except (OSError, ValueError):
         return available
     return max(0, min(available, limit - psutil.Process().memory_info().rss))
+
+
+def bytes_of(tree: Any) -> int:
+    """Of a pytree of arrays, or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -19,6 +19,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from sdjax.ops.backend import COLUMNS, WHOLE, Backend
+from sdjax.ops.layout import unpack_bits
 
 _EXACT = jax.lax.Precision.HIGHEST
 
@@ -69,11 +70,6 @@ def score_nodes(
         return _reference_nodes(states.data, _for_each_value_head(inputs), bits, spans, width)
 
     return states.backend.on_each_device(score, (COLUMNS, COLUMNS, WHOLE, WHOLE), COLUMNS)(states, inputs, bits, spans)
-
-
-def unpack_bits(bits: Int[Array, "*batch 2"], width: int) -> Array:
-    node = jnp.arange(width)
-    return (bits[..., node // 32] >> jnp.broadcast_to(node % 32, (*bits.shape[:-1], width))) & 1 == 1
 
 
 def _advance(states: States, inputs: DeltaInputs, spans: Array) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from sdjax.ops.attention import KVPool
 from sdjax.ops.backend import AXIS, COLUMNS, WHOLE, Backend
 from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, make_matrix, quantize
+from sdjax.ops.memory import bytes_of
 from sdjax.ops.recurrence import States
 
 _STACKED = PartitionSpec(AXIS)
@@ -134,7 +135,7 @@ def bytes_per_device(state: Any) -> int:
     """Of arrays or their shapes: weights, and results that lie as `settle` leaves them."""
     total = 0
     for value in jax.tree.leaves(state, is_leaf=lambda value: _shards(value) > 1):
-        total += sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(value)) // _shards(value)
+        total += bytes_of(value) // _shards(value)
     return total
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.config import Name
 from sdjax.models import Decoder, load_model
@@ -24,7 +25,7 @@ from sdjax.spec.batch import Accepted
 from sdjax.spec.by_hand import first_rows
 from sdjax.spec.draft import MAX_NODES, Draft
 from sdjax.spec.proposer import Proposer, check_settings
-from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.requests import Requests
 from sdjax.spec.step import Assignment, accept, commit, make_batch, propose, score
 
 _ROWS = 6

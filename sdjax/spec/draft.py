@@ -6,7 +6,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.ops.control import short_loop
-from sdjax.ops.layout import MASK_BITS
+from sdjax.ops.layout import MASK_BITS, pack_bits, unpack_bits
 
 MAX_NODES = MASK_BITS - 1  # the root takes one bit of the attention mask
 
@@ -61,8 +61,7 @@ class Tree(struct.PyTreeNode):
     @property
     def ancestry(self) -> Bool[Array, "rows tree tree"]:
         """[r, i, j]: node j is node i or an ancestor of it."""
-        node = jnp.arange(self.parents.shape[1])
-        return ((self.bits[:, :, node // 32] >> (node % 32)[None, None, :]) & 1) == 1
+        return unpack_bits(self.bits, self.parents.shape[1])
 
     def holds_from_root(self, flags: Bool[Array, "rows tree"]) -> Bool[Array, "rows tree"]:
         """Whether a node and all its ancestors have their flag set."""
@@ -80,9 +79,3 @@ class Tree(struct.PyTreeNode):
 
 def _along_nodes(values: Array, nodes: Array) -> Array:
     return jnp.take_along_axis(values, nodes, 1, mode="promise_in_bounds")
-
-
-def pack_bits(flags: Bool[Array, "*batch nodes"]) -> Int[Array, "*batch 2"]:
-    padding = [(0, 0)] * (flags.ndim - 1) + [(0, MASK_BITS - flags.shape[-1])]
-    words = jnp.pad(flags, padding).reshape(*flags.shape[:-1], 2, 32).astype(jnp.int32)
-    return (words << jnp.broadcast_to(jnp.arange(32), words.shape)).sum(-1)

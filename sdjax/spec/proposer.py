@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sdjax._checks import check_int
-from sdjax.cache.batch import Runs
+from sdjax.cache.batch import NO_ROW, Runs
 from sdjax.cache.paged import Paging
 from sdjax.models import DecoderConfig
 from sdjax.ops.linear import Matrix
 from sdjax.spec.batch import Accepted
 from sdjax.spec.draft import MAX_NODES, Draft
-from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.requests import Requests
 
 ProposerState: TypeAlias = PyTree  # Its form is the proposer's own, and never changes.
 

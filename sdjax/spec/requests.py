@@ -1,20 +1,15 @@
 """The running requests as the device holds them: one fixed row each."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from sdjax.cache.batch import NO_ROW, put_rows
 from sdjax.cache.paged import KVCache
 from sdjax.sampling import Context, Rules, Sampling
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
 from sdjax.spec.draft import Draft
-
-NO_ROW = 2**30  # past the end of any array, so a write to it is dropped
-
-_Tree = TypeVar("_Tree")
 
 
 class DraftBudget(struct.PyTreeNode):
@@ -83,11 +78,6 @@ class Requests(struct.PyTreeNode):
 
     def with_filters(self, filtered: bool) -> "Requests":
         return self.replace(sampling=self.sampling.replace(filtered=filtered))
-
-
-def put_rows(whole: _Tree, index: Int[Array, " n"], rows: _Tree) -> _Tree:
-    """Writes rows into each array of a pytree. An index past the end is dropped."""
-    return jax.tree.map(lambda old, new: old.at[index].set(new.astype(old.dtype), mode="drop"), whole, rows)
 
 
 def within_budget(wanted: Int[Array, " rows"], budget: int | Array) -> Int[Array, " rows"]:

@@ -37,7 +37,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
+from sdjax.cache.batch import NO_ROW, NodeRuns, Runs, TokenBatch, put_rows
 from sdjax.cache.paged import KVCache
 from sdjax.models import Decoder
 from sdjax.ops.linear import Matrix
@@ -45,7 +45,7 @@ from sdjax.sampling import rejection, sample
 from sdjax.spec.batch import Accepted, Batch, Step
 from sdjax.spec.draft import Tree
 from sdjax.spec.proposer import News, Proposer, ProposerState, absorb, draft_for
-from sdjax.spec.requests import NO_ROW, Requests, put_rows, within_budget
+from sdjax.spec.requests import Requests, within_budget
 
 
 def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None = None) -> Batch:

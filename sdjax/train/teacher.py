@@ -98,7 +98,7 @@ class Teacher:
 
     def _sizes(self) -> tuple[int, int]:
         """Conversations at once, and tokens in a step."""
-        model, weights = self.model, sum(leaf.nbytes for leaf in jax.tree.leaves(self.model))
+        model, weights = self.model, memory.bytes_of(self.model)
         room = memory.room([default_device()], 0.8, weights)
         if room is None:
             raise ValueError(f"cannot tell how much memory {default_device()} has")

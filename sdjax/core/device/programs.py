@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sdjax.cache.batch import Runs
+from sdjax.cache.batch import NO_ROW, Runs, put_rows
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.core.device.rows import Rows
 from sdjax.core.device.step_io import DraftSnapshot, StepInput, pack_report, pack_step, unpack_report, unpack_step
@@ -25,7 +25,7 @@ from sdjax.spec.draft import Tree
 from sdjax.spec.logprobs import LogprobBlock, committed_logprobs
 from sdjax.spec.proposer import ProposerState
 from sdjax.spec.proposers.given import unwrapped
-from sdjax.spec.requests import NO_ROW, DraftBudget, put_rows
+from sdjax.spec.requests import DraftBudget
 from sdjax.spec.row_format import RowFormat
 from sdjax.spec.step import Assignment, accept, commit, make_batch, propose, score, step_logits
 

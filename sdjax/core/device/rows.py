@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from sdjax.cache.batch import NO_ROW, put_rows
 from sdjax.sampling import Rules
-from sdjax.spec.requests import NO_ROW, Requests, put_rows
+from sdjax.spec.requests import Requests
 from sdjax.spec.row_format import RowFormat
 
 

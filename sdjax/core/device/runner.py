@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import KVCache
 from sdjax.core.device.compiler import Compiler
 from sdjax.core.device.programs import MASK_BLOCK, TWIN_BLOCK, DeviceState, Programs
@@ -21,7 +22,6 @@ from sdjax.sampling import Rules
 from sdjax.sampling.masks import Masks
 from sdjax.spec import Requests
 from sdjax.spec.logprobs import LogprobBlock
-from sdjax.spec.requests import NO_ROW
 
 _Tree = TypeVar("_Tree")
 
@@ -54,7 +54,7 @@ class Runner:
 
     @property
     def state_bytes(self) -> int:
-        return sum(array.nbytes for array in jax.tree.leaves(self._state))
+        return memory.bytes_of(self._state)
 
     def wait(self) -> None:
         """Returns when the state exists and all that was launched has run."""

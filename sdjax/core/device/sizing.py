@@ -34,11 +34,7 @@ class _Tier(NamedTuple):
 
 _CPU_TIER = _Tier(32, 256)
 _GPU_TIERS = (_Tier(256, 2048), _Tier(128, 2048), _Tier(64, 1024), _Tier(32, 512), _Tier(16, 256))
-_HYBRID_TIERS = (
-    _Tier(8, 256),
-    _Tier(4, 256),
-    _Tier(2, 256),
-)  # Recurrent states make rows large.
+_HYBRID_TIERS = (_Tier(8, 256), _Tier(4, 256), _Tier(2, 256))  # Recurrent states make rows large.
 _STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
 _HYBRID_STEPS_SHARE = 0.7  # Recurrent states count among the steps, though they do the work of a cache.
 _LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a whole token.

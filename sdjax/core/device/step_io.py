@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sdjax.cache.batch import NO_ROW
 from sdjax.core.messages import DraftRecord
 from sdjax.core.scheduling.limits import Limits
 from sdjax.core.scheduling.plan import Plan, ScoredToken, StepOutput
 from sdjax.spec import Accepted, Step
 from sdjax.spec.logprobs import LogprobBlock
-from sdjax.spec.requests import NO_ROW
 
 _WHOLE = 2**16  # This stands for a probability of 1.
 

@@ -25,7 +25,7 @@ class Weights:
         model = self._read()
         self._shardings = [leaf.sharding for leaf in jax.tree.leaves(model)]
         self.outline: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
-        self.nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+        self.nbytes = memory.bytes_of(model)
         self.missing: set[str] = set()  # tensors that a level 2 sleep or an interrupted update has left without values
         self._updated = False
         self._hold(model)

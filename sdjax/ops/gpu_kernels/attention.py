@@ -16,10 +16,9 @@ from jaxtyping import Array, Float
 
 from sdjax.ops.backend import Backend
 from sdjax.ops.cards import Chip
-from sdjax.ops.gpu_kernels.launch import launch
+from sdjax.ops.gpu_kernels.launch import LEAST_TILE, launch, tile_size
 from sdjax.ops.layout import Layout
 
-_LEAST = 16  # A product on tensor cores has at least this many rows and columns.
 _MOST_ROWS = 64
 _MOST_ACCUMULATED = 8192  # More values than this no longer fit in a program's registers.
 _MOST_SPLITS = 16
@@ -35,10 +34,10 @@ class Tiling(NamedTuple):
     @classmethod
     def choose(cls, tile: int, group: int, size: int, dtype: np.dtype, chip: Chip) -> "Tiling":
         """The largest blocks that the chip's shared memory can hold."""
-        dims, group = _padded(size), min(triton.next_power_of_2(group), _most_rows(size))
-        rows = max(_LEAST, tile * group)
-        largest = min(64, max(_LEAST, 16384 // (dims * dtype.itemsize)))
-        for block, stages in [(largest, 2), (max(_LEAST, largest // 2), 2), (_LEAST, 1)]:
+        dims, group = tile_size(size), min(triton.next_power_of_2(group), _most_rows(size))
+        rows = max(LEAST_TILE, tile * group)
+        largest = min(64, max(LEAST_TILE, 16384 // (dims * dtype.itemsize)))
+        for block, stages in [(largest, 2), (max(LEAST_TILE, largest // 2), 2), (LEAST_TILE, 1)]:
             queries, entries, weights = rows * dims, stages * 2 * block * dims, rows * block
             if (queries + entries) * dtype.itemsize + 4 * (weights + rows) <= chip.shared_bytes:
                 return cls(rows, group, dims, block, stages)
@@ -48,7 +47,7 @@ class Tiling(NamedTuple):
 def tile_tokens(group: int, size: int, tokens: int) -> int:
     """How many tokens share a program. The smallest tile is a little faster, if it holds them all."""
     group = triton.next_power_of_2(group)
-    rows = _LEAST if tokens * group <= _LEAST else _most_rows(size)
+    rows = LEAST_TILE if tokens * group <= LEAST_TILE else _most_rows(size)
     return max(1, rows // group)
 
 
@@ -90,12 +89,8 @@ def attention(
     return launch(merge_splits, backend, grid, outputs, [whole], MOST_SPLITS=most, AT_ONCE=at_once, **sizes)[0]
 
 
-def _padded(size: int) -> int:
-    return max(_LEAST, triton.next_power_of_2(size))
-
-
 def _most_rows(size: int) -> int:
-    return max(_LEAST, min(_MOST_ROWS, _MOST_ACCUMULATED // _padded(size)))
+    return max(LEAST_TILE, min(_MOST_ROWS, _MOST_ACCUMULATED // tile_size(size)))
 
 
 @triton.jit

@@ -13,11 +13,10 @@ import triton.language as tl
 from jaxtyping import Array, Float, Int
 
 from sdjax.ops.backend import Backend
-from sdjax.ops.gpu_kernels.launch import launch
+from sdjax.ops.gpu_kernels.launch import launch, tile_size
 
 _OUTPUTS = 64  # A program computes this many.
 _STEP_BYTES = 256  # It takes this much of each input row at a time.
-_LEAST = 16  # A product on tensor cores has at least this many rows and columns.
 
 
 class Groups(NamedTuple):
@@ -52,9 +51,9 @@ def grouped_product(
         SHARING=choices // each,
         INPUTS=inputs,
         OUTPUTS=outputs,
-        ROWS=min(64, max(_LEAST, triton.next_power_of_2(2 * usual_members))),
+        ROWS=min(64, tile_size(2 * usual_members)),
         COLUMNS=_OUTPUTS,
-        STEP=min(_STEP_BYTES // x.dtype.itemsize, max(_LEAST, triton.next_power_of_2(inputs))),
+        STEP=min(_STEP_BYTES // x.dtype.itemsize, tile_size(inputs)),
     )[0]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -18,6 +19,7 @@ from triton.compiler import ASTSource, make_backend
 from sdjax.ops.backend import Backend
 from sdjax.ops.gpu_kernels import interpreter
 
+LEAST_TILE = 16  # A product on tensor cores has at least this many rows and columns.
 _TYPES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "int8": "*i8"}
 
 
@@ -26,6 +28,11 @@ class InPlace:
     """An output that starts as this array, and takes over its memory."""
 
     array: jax.Array
+
+
+def tile_size(size: int) -> int:
+    """Returns the least side of a tile that holds so many rows or columns."""
+    return max(LEAST_TILE, triton.next_power_of_2(size))
 
 
 def launch(

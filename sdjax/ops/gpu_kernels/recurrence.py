@@ -13,9 +13,8 @@ import triton.language as tl
 from jax import Array
 
 from sdjax.ops.backend import Backend
-from sdjax.ops.gpu_kernels.launch import InPlace, launch
+from sdjax.ops.gpu_kernels.launch import InPlace, launch, tile_size
 
-_LEAST = 16  # A product on tensor cores has at least this many rows and columns.
 _MOST_COLUMNS = 32
 
 
@@ -31,23 +30,19 @@ def score_nodes(
 ) -> Array:
     grid, sizes = _plan(states, inputs, spans)
     out = jax.ShapeDtypeStruct(inputs[2].shape, inputs[2].dtype)
-    return launch(solve_nodes, backend, grid, [states, *inputs, spans, bits], [out], 8, NODES=_padded(width), **sizes)[
-        0
-    ]
+    return launch(
+        solve_nodes, backend, grid, [states, *inputs, spans, bits], [out], 8, NODES=tile_size(width), **sizes
+    )[0]
 
 
 def _plan(states: Array, inputs: Sequence[Array], spans: Array) -> tuple[tuple[int, int, int], dict[str, Any]]:
     _, heads, key_size, value_size = states.shape
-    columns = min(_MOST_COLUMNS, _padded(value_size))
+    columns = min(_MOST_COLUMNS, tile_size(value_size))
     sizes = {"HEADS": heads, "KEY_HEADS": inputs[1].shape[1], "KEY": key_size, "VALUE": value_size}
     return (len(spans), heads, triton.cdiv(value_size, columns)), sizes | {
-        "DIMS": _padded(key_size),
+        "DIMS": tile_size(key_size),
         "COLUMNS": columns,
     }
-
-
-def _padded(size: int) -> int:
-    return max(_LEAST, triton.next_power_of_2(size))
 
 
 @triton.jit

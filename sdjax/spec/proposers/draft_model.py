@@ -7,7 +7,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from sdjax.cache.batch import TokenBatch
+from sdjax.cache.batch import NO_ROW, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
 from sdjax.models.loading import load_decoder
@@ -16,7 +16,7 @@ from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import News
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import AutoregressiveProposer, Level, Network
-from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.requests import Requests
 
 
 class State(struct.PyTreeNode):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx, struct
 from jaxtyping import Array, Float, Int
 
-from sdjax.cache.batch import TokenBatch
+from sdjax.cache.batch import NO_ROW, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
 from sdjax.models.blocks import Block, LayerContext, empty_cache, make_blocks, paged_contexts, run_layers
@@ -25,7 +25,7 @@ from sdjax.spec.proposer import News
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import Level, Network
 from sdjax.spec.proposers.features import BoundHead, FeatureProposer, Head
-from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.requests import Requests
 
 
 class EagleLayers(Head):

@@ -16,10 +16,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
 from sdjax.ops.control import loop_while, map_rows, short_loop, top_k
-from sdjax.ops.layout import MASK_BITS
+from sdjax.ops.layout import MASK_BITS, pack_bits
 from sdjax.sampling import Context, perturb, process, rejection, sample
 from sdjax.sampling.sampler import given_noise
-from sdjax.spec.draft import Draft, pack_bits
+from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import Proposer
 from sdjax.spec.requests import Requests
 

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import Paging
 from sdjax.models.layers import Linear, Source
 from sdjax.models.named import NamedWeights
 from sdjax.ops.linear import Matrix
 from sdjax.spec.proposer import News
 from sdjax.spec.proposers.expansion import AutoregressiveProposer
-from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.requests import Requests
 
 
 class DraftVocabulary:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int, UInt32
 
-from sdjax.cache.batch import Runs
+from sdjax.cache.batch import NO_ROW, Runs
 from sdjax.cache.paged import Paging
 from sdjax.ops.control import map_rows, top_k
 from sdjax.sampling.noise import mix
 from sdjax.spec.batch import Accepted
 from sdjax.spec.draft import Draft, Tree
 from sdjax.spec.proposers.expansion import AutoregressiveProposer, Candidates, Level, Network
-from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.requests import Requests
 
 _KEPT = 10  # candidates in a list
 _SLOTS = 2**16  # lists for each length of key

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int
 
+from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import Paging
 from sdjax.ops.control import map_rows, top_k
 from sdjax.sampling.sampler import given_noise
@@ -19,7 +20,7 @@ from sdjax.spec.batch import Accepted
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import Proposer
 from sdjax.spec.proposers.merged import trees
-from sdjax.spec.requests import NO_ROW, Requests
+from sdjax.spec.requests import Requests
 
 _SEGMENT = 192  # tokens
 _OVERLAP = 16  # that a segment repeats from the text before it

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
+from sdjax.cache.batch import put_rows
 from sdjax.cache.paged import Paging
 from sdjax.ops.linear import Matrix
 from sdjax.spec.batch import Accepted
@@ -16,7 +17,7 @@ from sdjax.spec.draft import MAX_NODES, Draft, Tree
 from sdjax.spec.proposer import News, Proposer, absorb, draft_for
 from sdjax.spec.proposers.merged import trees
 from sdjax.spec.proposers.merged.calibration import Calibration, Evidence
-from sdjax.spec.requests import Requests, put_rows
+from sdjax.spec.requests import Requests
 
 
 class State(struct.PyTreeNode):
