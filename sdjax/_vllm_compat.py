@@ -36,7 +36,6 @@ OFF_IN_OPTIONS: dict[str, Any] = {
     "enable_lora": False,
     "enable_prompt_adapter": False,
     "enable_prompt_embeds": False,
-    "kv_cache_dtype": "auto",
     "logits_processors": None,
     "pipeline_parallel_size": 1,
     "runner": "auto",

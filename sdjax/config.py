@@ -12,6 +12,11 @@ _LOOKUPS = ("ngram", "suffix", "recycle")
 # Named here, so that a mistyped one is refused before anything is fetched.
 _METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "dflash2", "mtp")
 _MTP_NAMES = ("qwen3_next_mtp", "qwen3_5_mtp")  # vLLM also takes these for "mtp".
+# vLLM takes these as `quantization`, for a checkpoint that is quantised so.
+PREQUANTIZED = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"),
+    *("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "gguf"),
+)
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
 _MAX_DEVICES = 1024
@@ -56,7 +61,7 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         _check_flags(self)
-        is_quantized(self.quantization)
+        rounding_of(self.quantization)
         _check_choice(self, "rejection_sample_method", "coupled", "standard")
         _check_names(self, "model", "revision")
         _check_sizes(self, max_model_len=2**24, disable_by_batch_size=2**24, num_speculative_tokens=_MAX_DEPTH)
@@ -106,7 +111,11 @@ class SpeculativeConfig:
 
     @property
     def quantized(self) -> bool:
-        return is_quantized(self.quantization)
+        return self.rounding is not None
+
+    @property
+    def rounding(self) -> str | None:
+        return rounding_of(self.quantization)
 
     def _refuse(self, where: str, *names: str) -> None:
         for name in names:
@@ -129,6 +138,7 @@ class Options:
     hf_overrides: Mapping[str, Any] | None = None
     dtype: Any = "auto"
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     load_format: str = "auto"
     kernels: str = "auto"
     seed: int | None = None
@@ -183,7 +193,9 @@ class Options:
         _check_sizes(self, max_model_len=2**24, max_num_seqs=2**14, max_num_batched_tokens=2**24, block_size=1024)
         _check_sizes(self, num_gpu_blocks_override=2**30 // self.block_size, kv_cache_memory_bytes=2**50)
         _check_flags(self)
-        is_quantized(self.quantization)
+        if self.quantization not in PREQUANTIZED:
+            rounding_of(self.quantization)
+        _check_choice(self, "kv_cache_dtype", "auto", "fp8", "fp8_e4m3")
         _check_sizes(self, tensor_parallel_size=_MAX_DEVICES)
         drafter = self.speculative_config.draft_tensor_parallel_size if self.speculative_config else 1
         if drafter not in (1, self.tensor_parallel_size):
@@ -205,15 +217,22 @@ class Options:
         if os.path.isdir(self.model):
             note_no_effect({"revision": self.revision}, "on a folder")
 
+    @property
+    def caches_in_fp8(self) -> bool:
+        return self.kv_cache_dtype != "auto"
+
 
 _Config = TypeVar("_Config", Options, SpeculativeConfig)
 
 
-def is_quantized(quantization: Any) -> bool:
-    """The value "none" turns off what "auto" does by default."""
-    if quantization not in (None, "none", "int8"):
-        raise ValueError(f"quantization={quantization!r} is not supported; use 'int8' or 'none'")
-    return quantization == "int8"
+def rounding_of(quantization: Any) -> str | None:
+    """Returns what weights are rounded to at load. The value "none" turns off what "auto" does by default."""
+    if quantization not in (None, "none", "int8", "int4"):
+        raise ValueError(
+            f"quantization={quantization!r} is not supported; use 'int8', 'int4' or 'none'. "
+            "A pre-quantised checkpoint is found from its files"
+        )
+    return None if quantization == "none" else quantization
 
 
 def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from tests.helpers import _FOLDER, FAMILIES, copy_of, reference_model, saved_with_random_weights, tiny
+from tests.helpers import FAMILIES, FOLDER, copy_of, reference_model, saved_with_random_weights, tiny
 
 
 @functools.cache
@@ -106,7 +106,7 @@ class MTPHead(torch.nn.Module):
         super().__init__()
         body = _text_model(target)
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (copy.deepcopy(body.norm) for _ in range(3))
-        self.fc = torch.nn.Linear(128, 64, bias=False)
+        self.fc = torch.nn.Linear(2 * body.config.hidden_size, body.config.hidden_size, bias=False)
         self.layers = torch.nn.ModuleList([copy.deepcopy(body.layers[1])])
         generator = torch.Generator().manual_seed(0)
         for weight in self.parameters():
@@ -143,7 +143,7 @@ def with_mtp_head(family, vocab_size=8):
             states = torch.cat([states, last], 1)
         return target.lm_head(last)[0, 0].double().numpy()
 
-    folder = copy_of(plain, tempfile.mkdtemp(dir=_FOLDER.name))
+    folder = copy_of(plain, tempfile.mkdtemp(dir=FOLDER.name))
     save_file(load_file(f"{plain}/model.safetensors") | head.tensors(), f"{folder}/model.safetensors", {"format": "pt"})
     return folder, reference
 

@@ -20,6 +20,7 @@ BREAKS = {
     "rope and cache write": ("rotary", lambda **constants: constants | {"CAPACITY": 64}),
     "attention": ("attention", lambda **constants: constants | ({"SPLITS": 1} if "AT_ONCE" in constants else {})),
     "path move": ("paths", refuse),
+    "quantised product": ("block_linear", lambda **constants: constants | {"ZERO": 1}),
 }
 
 
@@ -31,7 +32,7 @@ def broken(name):
     jax.clear_caches()
     with (
         mock.patch.object(module, "launch", lambda *args, **constants: launch(*args, **change(**constants))),
-        mock.patch.object(kernel_check, "_all_pass", kernel_check._all_pass.__wrapped__),
+        mock.patch.object(kernel_check, "_passes", kernel_check._passes.__wrapped__),
     ):
         yield
     jax.clear_caches()

@@ -16,7 +16,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from scipy.special import erf, softmax
 
-from tests.helpers import _FOLDER, reference_model
+from tests.helpers import FOLDER, reference_model
 
 H, HEADS, KV_HEADS, SIZE, INNER, THETA = 64, 4, 2, 16, 48, 500.0
 
@@ -274,7 +274,7 @@ LAYOUTS = {
 
 @functools.cache
 def head(method, layout, target):
-    weights, folder = Random(), Path(tempfile.mkdtemp(dir=_FOLDER.name))
+    weights, folder = Random(), Path(tempfile.mkdtemp(dir=FOLDER.name))
     reference, config, others, file = globals()[method](Target(target), weights, layout)
     for depth in range(3):
         reference([1, 2, 3], [4] * depth)

@@ -78,7 +78,7 @@ WRAPPERS = {
     "gemma4_e": {"model_type": "gemma4", "vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8}},
 }
 
-_FOLDER = tempfile.TemporaryDirectory(prefix="sdjax-tests-")
+FOLDER = tempfile.TemporaryDirectory(prefix="sdjax-tests-")
 transformers.logging.disable_progress_bar()
 
 
@@ -108,7 +108,7 @@ def saved_with_random_weights(model, seed=0, noise=0.0):
         weight.data = torch.tensor(
             values + ("norm" in name or "scal" in name) - 2 * ("A_log" in name), dtype=torch.float32
         )
-    folder = tempfile.mkdtemp(dir=_FOLDER.name)
+    folder = tempfile.mkdtemp(dir=FOLDER.name)
     model.save_pretrained(folder)
     return folder
 
@@ -139,7 +139,7 @@ def with_tokenizer(folder, reverse=False):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     tokenizer.chat_template = "<s>" + turns + "{% if add_generation_prompt %}bot:{% endif %}"
-    copy = copy_of(folder, tempfile.mkdtemp(dir=_FOLDER.name))
+    copy = copy_of(folder, tempfile.mkdtemp(dir=FOLDER.name))
     tokenizer.save_pretrained(copy)
     return copy
 
@@ -147,7 +147,7 @@ def with_tokenizer(folder, reverse=False):
 @functools.cache
 def shallow_smol():
     """SmolLM2-135M cut to five layers, for examples that need its tokenizer and widths but not its sense."""
-    folder = tempfile.mkdtemp(dir=_FOLDER.name)
+    folder = tempfile.mkdtemp(dir=FOLDER.name)
     transformers.AutoModelForCausalLM.from_pretrained(SMOL, num_hidden_layers=5).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     return folder

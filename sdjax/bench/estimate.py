@@ -1,6 +1,7 @@
 """Whether a model fits a card and what a step should cost there, with no GPU and no weights."""
 
 import dataclasses
+import math
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from sdjax.models.tensors import SHAPES_ONLY, check_load_format
 from sdjax.models.traffic import weights_read
 from sdjax.ops import allocator
 from sdjax.ops.backend import AXIS, WHOLE, Backend, choose_backend
+from sdjax.ops.block_weights import Blocks
 from sdjax.ops.cards import Card, absent_devices
 from sdjax.ops.memory import Room
 from sdjax.ops.sharded import bytes_per_device
@@ -124,7 +126,8 @@ class Estimate:
 
 
 def _count_values(weights: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(weights))
+    leaves = jax.tree.leaves(weights, is_leaf=lambda value: isinstance(value, Blocks))
+    return sum(math.prod(leaf.shape) for leaf in leaves)
 
 
 def _kernels(option: str, compiles: bool) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import platform
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ import numpy as np
 
 from sdjax.ops import native
 from sdjax.ops.backend import Backend, choose_backend, default_device
+from sdjax.ops.block_weights import Weight, each_array
+from sdjax.ops.joined import make_joined
 from sdjax.ops.linear import Matrix, make_matrix
 
 _WIDTH = 4096
@@ -47,6 +49,16 @@ def measure_machine() -> Machine:
         compute.append(2 * rows * part.size / _best_time(multiply, 3, matrices[:1], jnp.asarray(part[:rows])))
         del matrices
     return Machine(_name(best), max(stream), max(compute))
+
+
+def product_seconds(
+    weight: Weight, copies: int, dtype: np.dtype, backend: Backend, rows: Sequence[int]
+) -> dict[int, float]:
+    """Returns the time of one product for each count of rows. A pass goes over several copies of the weight."""
+    matrices = [make_joined([each_array(np.array, weight)], dtype, backend) for _ in range(copies)]
+    multiply = jax.jit(lambda matrices, x: [matrix.apply_unsummed(x, None, backend) for matrix in matrices])
+    inputs = {count: jnp.ones((count, weight.shape[1]), backend.activation_dtype(dtype)) for count in rows}
+    return {count: _best_time(multiply, 2, matrices, x) / copies for count, x in inputs.items()}
 
 
 def _best_time(function: Callable[..., Any], tries: int, *args: Any) -> float:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
@@ -27,6 +28,7 @@ class Paging:
     nodes: int | None = None  # Recurrent layers keep this many pending nodes. By default each row has a whole tree.
     adds_levels: bool = False  # They get a tree's nodes over several batches, as a drafter's do.
     saved_states: int = 0  # They have this many rows more, for the prefix cache.
+    kv_dtype: np.dtype | None = None  # By default, keys and values have the type of the weights.
 
 
 LayerState = KVPool | RecurrentState | None  # A layer that reads another's has None.
@@ -109,5 +111,5 @@ def _move_in_one_kernel(pools: list[KVPool], table: Array, root: Array, path: Ar
     backend = pools[0].backend
     keep = functools.partial(keep_paths, page_size=pools[0].page_size, backend=backend)
     keep_on_each = backend.on_each_device(keep, (COLUMNS, WHOLE, WHOLE, WHOLE, WHOLE), COLUMNS)
-    moved = keep_on_each([pool.values for pool in pools], table, root, path, depth)
+    moved = keep_on_each([pool.for_kernels for pool in pools], table, root, path, depth)
     return [pool.replace(data=pool.stored(new)) for pool, new in zip(pools, moved, strict=True)]

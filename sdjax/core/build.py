@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdjax.config import Options, is_quantized
+from sdjax.config import Options
 from sdjax.core.core import EngineCore
 from sdjax.core.device.compiler import Compiler, use_persistent_cache
 from sdjax.core.device.runner import Runner
@@ -15,7 +15,9 @@ from sdjax.core.device.sizing import DoesNotFit, Sizing, check_lengths, size_eng
 from sdjax.core.device.weights import Weights
 from sdjax.core.messages import CoreInfo
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
-from sdjax.models.loading import load_decoder
+from sdjax.models.kernel_check import with_checked_kernels
+from sdjax.models.loading import load_decoder, rounding_for
+from sdjax.models.named import NamedWeights
 from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.models.traffic import weights_read
 from sdjax.ops import allocator, memory
@@ -53,15 +55,24 @@ class Blueprint(NamedTuple):
         return cls(options, checkpoint, config, dtype, backend, drafter, proposer)
 
     def load_target(self, load_format: str | None = None) -> Decoder:
-        form = load_format or self.options.load_format, is_quantized(self.options.quantization)
-        return load_decoder(self.checkpoint, self.config, self.dtype, self.backend, *form)
+        load_format = load_format or self.options.load_format
+        rounding = rounding_for(self.options.quantization, self.checkpoint)
+        target = load_decoder(self.checkpoint, self.config, self.dtype, self.backend, load_format, rounding)
+        return self._with_checked_cache(target, load_format)
 
     def load_drafter(self) -> Any:
         speculative = self.options.speculative_config
         if self.drafter is None or speculative is None:
             return None
         split = speculative.draft_tensor_parallel_size > 1
-        return self.drafter.load(self.dtype, self.backend if split else self.backend.unsharded)
+        drafter = self.drafter.load(self.dtype, self.backend if split else self.backend.unsharded)
+        return self._with_checked_cache(drafter, self.options.load_format)
+
+    def _with_checked_cache(self, model: Any, load_format: str) -> Any:
+        """A model's kernels are checked as it loads, but only with a cache of its own type."""
+        if self.options.caches_in_fp8 and load_format != SHAPES_ONLY and isinstance(model, NamedWeights):
+            return with_checked_kernels(model, caches_in_fp8=True)
+        return model
 
 
 def build_core(
@@ -110,7 +121,7 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
         kernels=target.backend.kernels,
         weight_bytes=runner.target.nbytes + runner.drafter.nbytes,
         step_bytes=weights_read(target, 1, memory.bytes_of),
-        kv_bytes_per_token=target.config.kv_bytes_per_token(target.dtype),
+        kv_bytes_per_token=target.config.kv_bytes_per_token(runner.programs.kv_dtype or target.dtype),
     )
 
 

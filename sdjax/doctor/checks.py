@@ -14,17 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.bench.machine import measure_machine
+from sdjax.bench.machine import measure_machine, product_seconds
 from sdjax.bench.shapes import folder_for
 from sdjax.bench.steps import Case, step_costs
 from sdjax.config import Options
 from sdjax.core.device.sizing import DoesNotFit
 from sdjax.doctor import tiny
 from sdjax.llm import LLM
-from sdjax.models.kernel_check import KERNEL_CASES, LayerShape, check_kernel
+from sdjax.models.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape
+from sdjax.models.kernel_check import check_kernel
 from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops import allocator, cuda
-from sdjax.ops.backend import choose_backend, default_device
+from sdjax.ops.backend import Backend, choose_backend, default_device
+from sdjax.ops.block_forms import COMMON_FORMS
 from sdjax.ops.linear import make_matrix
 
 Result = tuple[str, dict[str, Any]]
@@ -37,7 +39,9 @@ _GPU_LAYERS = (
     LayerShape(896, 14, 2, 64, True, False, jnp.dtype("float16"), expert_size=512),
     LayerShape(2560, 8, 4, 256, False, True, jnp.dtype("float32"), expert_size=352),
     LayerShape(2560, 8, 2, 512, False, True, jnp.dtype("bfloat16"), 512**0.5, True, expert_size=704),
+    LayerShape(5120, 24, 4, 256, False, True, jnp.dtype("bfloat16"), caches_in_fp8=True),
 )
+_SMALL_LAYERS = (_SMALL_LAYER, dataclasses.replace(_SMALL_LAYER, caches_in_fp8=True))
 # Each has the milliseconds that a bare JAX model took on an H100 80 GB, with no sampling and no engine around it.
 # The most telling come first, since there may not be time for all.
 _GPU_STEPS = {
@@ -49,6 +53,8 @@ _GPU_STEPS = {
     Case("Qwen2.5-3B", 1, 1, 512): 3.04,
     Case("Llama-3.1-8B", 1, 2048, 0): 53.7,
 }
+_TIMED_FORMS = ("W4A16", "NVFP4", "FP8", "Q4_K", "Q6_K")
+_TIMED_ROWS = (1, 16, 64, 256)
 
 
 class Skipped(Exception):
@@ -69,18 +75,22 @@ def checks_for(on_gpu: bool) -> list[Check]:
         checks += [Check(f"kernel: {name}", partial(kernel, name, "triton", _GPU_LAYERS)) for name in KERNEL_CASES]
     else:
         for name in ("attention", "experts", "recurrence"):
-            checks.append(Check(f"kernel: {name}", partial(kernel, name, "auto", [_SMALL_LAYER])))
+            checks.append(Check(f"kernel: {name}", partial(kernel, name, "auto", _SMALL_LAYERS)))
+    checks.append(Check(f"kernel: {QUANTIZED}", partial(quantized_kernel, "triton" if on_gpu else "auto", 1056)))
     if not on_gpu and importlib.util.find_spec("triton"):
         for name in KERNEL_CASES:
             checks.append(Check(f"interpreted GPU kernel: {name}", partial(kernel, name, "triton", [_SMALL_LAYER])))
+        checks.append(Check(f"interpreted GPU kernel: {QUANTIZED}", partial(quantized_kernel, "triton", 96, ["Q4_K"])))
     checks += [
         Check("engine: no drafts", partial(engine, on_gpu, "bfloat16", None)),
         Check("engine: a draft model's trees", partial(engine, on_gpu, "float32", "trees")),
         Check('engine: "auto"', partial(engine, on_gpu, "bfloat16", "auto")),
         Check("engine: experts and sliding windows", partial(engine, on_gpu, "float32", "auto", tiny.MIXED)),
         Check("engine: recurrent layers", partial(engine, on_gpu, "float32", "auto", tiny.HYBRID)),
+        Check("engine: 4-bit weights and an fp8 cache", partial(quantized_engine, on_gpu)),
         Check("sleep and wake", partial(sleep_and_wake, on_gpu), alone=on_gpu),
     ]
+    checks.append(Check("speed: quantised products", partial(quantized_speed, on_gpu), is_timing=True))
     if on_gpu:
         checks.append(Check("memory", partial(largest_step, "Llama-3.1-8B", speculative_config="auto")))
         checks += [Check(f"step: {case}", partial(step_cost, case), is_timing=True) for case in _GPU_STEPS]
@@ -122,18 +132,71 @@ def matrix_product() -> Result:
 
 
 def kernel(name: str, kernels: str, layers: Sequence[LayerShape]) -> Result:
-    backend, errors = choose_backend(kernels), {}
-    if backend.kernels == "reference" and backend.on_cpu and kernels == "auto":
-        raise Skipped("the C++ kernels could not be built, so XLA's slower reference runs; install a C++ compiler")
-    if backend.kernels == "reference":
-        raise RuntimeError("the Triton kernels cannot be loaded; run `pip install 'sdjax[cuda]'`")
+    backend, errors = _backend_with(kernels), {}
     for layer in filter(lambda layer: layer.uses(name), layers):
         label = f"{layer.heads} heads of {layer.head_size} in {layer.dtype}"
+        label += " with an fp8 cache" if layer.caches_in_fp8 else ""
         try:
             errors[label] = check_kernel(name, layer, backend)
         except Exception as error:
             raise RuntimeError(f"with {label}, {error}") from error
     return f"within {max(errors.values()):.1g} of the reference", errors
+
+
+def quantized_kernel(kernels: str, inputs: int, forms: Sequence[str] = tuple(COMMON_FORMS)) -> Result:
+    backend, errors = _backend_with(kernels), {}
+    for name in forms:
+        shape = BlockShape(COMMON_FORMS[name], inputs, jnp.dtype("bfloat16"), has_experts=True)
+        try:
+            errors[name] = check_kernel(QUANTIZED, shape, backend)
+        except Exception as error:
+            raise RuntimeError(f"with {name} weights, {error}") from error
+    return f"within {max(errors.values()):.1g} of the reference, for {', '.join(forms)}", errors
+
+
+def _backend_with(kernels: str) -> Backend:
+    backend = choose_backend(kernels)
+    if backend.kernels == "reference" and backend.on_cpu and kernels == "auto":
+        raise Skipped("the C++ kernels could not be built, so XLA's slower reference runs; install a C++ compiler")
+    if backend.kernels == "reference":
+        raise RuntimeError("the Triton kernels cannot be loaded; run `pip install 'sdjax[cuda]'`")
+    return backend
+
+
+def quantized_speed(on_gpu: bool) -> Result:
+    """The matrices have an 8B model's width, and together they are too large for any cache."""
+    allocator.start_jax(Options(model="").gpu_memory_utilization, sleeps=False)
+    backend, dtype, copies = choose_backend(), jnp.dtype("bfloat16"), 32 if on_gpu else 8
+    weights = {name: COMMON_FORMS[name].random(8192, 4096) for name in _TIMED_FORMS}
+    speedups: dict[str, Any] = {}
+    plain = product_seconds(np.ones((8192, 4096), dtype), copies, dtype, backend, _TIMED_ROWS)
+    for name, weight in weights.items():
+        seconds = product_seconds(weight, copies, dtype, backend, _TIMED_ROWS)
+        speedups[name] = {rows: round(plain[rows] / seconds[rows], 2) for rows in _TIMED_ROWS}
+    figures = "; ".join(f"{name} {', '.join(map(str, own.values()))}" for name, own in speedups.items())
+    summary = f"times the speed of bfloat16 at {', '.join(map(str, _TIMED_ROWS))} rows: {figures}"
+    return summary, {"bfloat16_ms": {rows: 1e3 * one for rows, one in plain.items()}, "speedups": speedups}
+
+
+def quantized_engine(on_gpu: bool) -> Result:
+    """Drafts must not change the text. In float32, rounding is too small to do so."""
+    options = {"dtype": "float32", "quantization": "int4", "kv_cache_dtype": "fp8"}
+    with tempfile.TemporaryDirectory() as scratch:
+        target = tiny.write_checkpoint(Path(scratch))
+        config = {"model": target, "num_speculative_tokens": 3, "quantization": "int4"}
+        with tiny.start(target, on_gpu, speculative_config=config, **options) as llm:
+            _check_kernels_run(llm)
+            tiny.check_seed(llm)
+            stats = llm.spec_stats()
+    if stats.num_accepted_tokens < 0.8 * stats.num_draft_tokens or not stats.num_draft_tokens:
+        raise RuntimeError(f"the model accepted {stats.num_accepted_tokens} of its own {stats.num_draft_tokens} drafts")
+    details = {"drafted": stats.num_draft_tokens, "accepted": stats.num_accepted_tokens}
+    return "the same text with drafts as without", details
+
+
+def _check_kernels_run(llm: LLM) -> None:
+    if llm.llm_engine.info.kernels != choose_backend().kernels:
+        raise RuntimeError("a kernel failed its check at start-up, so the engine runs on the reference")
 
 
 def engine(on_gpu: bool, dtype: str, drafts: str | None, fields: dict[str, Any] = tiny.LLAMA) -> Result:
@@ -144,8 +207,7 @@ def engine(on_gpu: bool, dtype: str, drafts: str | None, fields: dict[str, Any] 
             drafter = tiny.write_checkpoint(Path(scratch, "drafter"), noise=0.1)
             config = {"model": drafter, "num_speculative_tokens": 3, "num_tree_nodes": 7}
         with tiny.start(target, on_gpu, dtype=dtype, speculative_config=config) as llm:
-            if llm.llm_engine.info.kernels != choose_backend().kernels:
-                raise RuntimeError("a kernel failed its check at start-up, so the engine runs on the reference")
+            _check_kernels_run(llm)
             shortfall = tiny.check_greedy(llm, target, dtype)
             if dtype == "float32":  # In 16 bits, rounding may change a token.
                 tiny.check_seed(llm)

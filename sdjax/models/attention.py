@@ -109,6 +109,7 @@ class Attention(nnx.Module):
         slides = spec.window is not None and paging.window_pages is not None
         pages = paging.window_pages if slides and paging.window_pages else paging.num_pages
         shape = (pages * paging.page_size, backend.held_heads(spec.kv_heads), 2, spec.head_size)
+        dtype = paging.kv_dtype or dtype
         return KVPool(jnp.zeros(shape, backend.storage_dtype(dtype)), dtype, paging.page_size, backend, slides)
 
     @staticmethod

@@ -1,25 +1,35 @@
 """Finds a checkpoint's files, in a folder or on the hub, and reads its JSON. No code from it is ever run."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sdjax.config import Options, SpeculativeConfig
 from sdjax.models.config import DecoderConfig
+from sdjax.models.formats import read_scheme
+from sdjax.models.formats.scheme import Scheme
+from sdjax.models.gguf.config import config_fields, generation_fields
+from sdjax.models.gguf.header import Header, read_header
+from sdjax.models.gguf.names import GgufName, all_parts
+from sdjax.models.gguf.tokenizer import has_tokenizer, read_tokenizer
 
 _INDEX = "model.safetensors.index.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """Files are fetched only when asked for, so a model can be refused before its weights are downloaded."""
 
-    name: str | os.PathLike[str]  # a folder or a hub id
+    name: str | os.PathLike[str]  # a folder, a hub id, a GGUF file or repo:QUANT
     revision: str | None = None
     _: dataclasses.KW_ONLY
     token: str | bool | None = dataclasses.field(default=None, repr=False)  # By default the hub's library finds it.
@@ -47,15 +57,46 @@ class Checkpoint:
     def fields(self) -> dict[str, Any]:
         fields = self._json("config.json")
         if fields is None:
-            raise ValueError(f"{self} has no config.json; give a hub id or the folder of a Hugging Face checkpoint")
+            raise ValueError(f"{self} has no config.json; give a Hugging Face checkpoint, a .gguf file or repo:QUANT")
         return fields
 
     def config(self) -> DecoderConfig:
         fields = self.fields()
-        try:
-            return DecoderConfig.from_hugging_face(fields)
-        except ValueError as error:
-            raise ValueError(f"config.json of {self}: {error}") from error
+        with self._naming_config():
+            config = DecoderConfig.from_hugging_face(fields)
+        _ = self.scheme  # A format that cannot be read is refused now.
+        return config
+
+    @property
+    def config_name(self) -> str:
+        return "metadata" if self.gguf else "config.json"
+
+    @functools.cached_property
+    def scheme(self) -> Scheme | None:
+        """How its safetensors are quantised, if they are."""
+        stated = self._quantization_config()
+        with self._naming_config():
+            return read_scheme(stated) if stated else None
+
+    @property
+    def is_prequantized(self) -> bool:
+        return bool(self.gguf or self.scheme)
+
+    @functools.cached_property
+    def gguf(self) -> Header | None:
+        """The header of its GGUF file, if its name means one."""
+        if not (name := GgufName.parse(self.name)):
+            return None
+        return read_header(self.beside(name.place, self.revision).gguf_files(name))
+
+    def gguf_files(self, name: GgufName) -> list[Path]:
+        """This checkpoint is the name's place."""
+        files = []
+        for part in all_parts(name.file or name.choose(self._list_files())):
+            if not (file := self._file(part)):
+                raise ValueError(f"{self} lacks {part}, which is a part of the model")
+            files.append(file)
+        return files
 
     def generation_config(self, required: bool = False) -> dict[str, Any]:
         """generation_config.json, with config.json's EOS ids if it names none."""
@@ -88,7 +129,7 @@ class Checkpoint:
         raise ValueError(f"{self} has neither {' nor '.join(names)}{advice}")
 
     def has_tokenizer(self) -> bool:
-        return any(self._file(name) for name in _TOKENIZER_FILES)
+        return has_tokenizer(self.gguf) if self.gguf else any(self._file(name) for name in _TOKENIZER_FILES)
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -96,6 +137,8 @@ class Checkpoint:
         if not self.has_tokenizer():
             raise ValueError(f"{self} has no tokenizer; name one with tokenizer=, or pass skip_tokenizer_init=True")
         try:
+            if self.gguf:
+                return read_tokenizer(self.gguf)
             return AutoTokenizer.from_pretrained(
                 self._folder or str(self), **self._hub_options, trust_remote_code=False, mistral_format=False
             )
@@ -117,6 +160,54 @@ class Checkpoint:
         """So that weights which are read again are the same ones, whatever has happened on the hub since."""
         return {}
 
+    @contextlib.contextmanager
+    def _naming_config(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self.config_name} of {self}: {error}") from error
+
+    def _quantization_config(self) -> Any:
+        """Older exports of ModelOpt and AutoGPTQ have it in files of their own."""
+        fields = self.fields()
+        text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else {}
+        for holder, key in itertools.product((fields, text), _QUANTIZATION_KEYS):
+            if holder.get(key):
+                return holder[key]
+        for name, method in _QUANTIZATION_FILES.items():
+            if own := self._json(name):
+                return {"quant_method": method} | own
+        return None
+
+    def _list_files(self) -> list[str]:
+        """Offline, the hub's cache answers with the files that it holds."""
+        import huggingface_hub
+
+        folder = self._folder
+        if folder is None:
+            try:
+                return huggingface_hub.list_repo_files(str(self), revision=self.revision, token=self.token)
+            except Exception as error:  # Its HTTP client has errors of its own.
+                try:
+                    folder = Path(
+                        huggingface_hub.snapshot_download(str(self), local_files_only=True, **self._hub_options)
+                    )
+                except (OSError, ValueError):
+                    raise ValueError(
+                        f"{str(self)!r} is no folder, and the hub cannot list its files: {error}"
+                    ) from error
+        return [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+
+    def _gguf_json(self, header: Header, name: str) -> dict[str, Any] | None:
+        """Returns what such a file beside the original checkpoint would hold."""
+        with self._naming_config():
+            try:
+                if name == "config.json":
+                    return _overridden(config_fields(header), self.overrides or {})
+                return generation_fields(header) if name == "generation_config.json" else None
+            except (ArithmeticError, LookupError, TypeError) as error:
+                raise ValueError(f"a key has an invalid value: {error}") from error
+
     def _shards(self, index: str) -> list[Path]:
         shards = (self._json(index) or {}).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
@@ -131,6 +222,8 @@ class Checkpoint:
         return files
 
     def _json(self, name: str) -> dict[str, Any] | None:
+        if self.gguf:
+            return self._gguf_json(self.gguf, name)
         if not (file := self._file(name)):
             return None
         try:

@@ -34,10 +34,11 @@ class Decoder(NamedWeights):
         super().__init__(source)
         self.config = config
         body = source / "model"
-        self.embed_tokens = Linear(body, config.hidden_size, {"embed_tokens": config.vocab_size})
+        self.embed_tokens = Linear(body.for_vocabulary(), config.hidden_size, {"embed_tokens": config.vocab_size})
         self.layers = nnx.List(make_blocks(config, body))
         self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps, offset=config.norm_offset)
-        self.lm_head = None if config.tied else Linear(source, config.hidden_size, {"lm_head": config.vocab_size})
+        head = {"lm_head": config.vocab_size}
+        self.lm_head = None if config.tied else Linear(source.for_vocabulary(), config.hidden_size, head)
 
     def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference"."""

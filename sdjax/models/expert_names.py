@@ -1,11 +1,13 @@
 """Some checkpoints hold each expert's matrices apart. A model holds them stacked, as transformers' modules do."""
 
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
+from sdjax.ops.block_weights import concatenate, decoded, form_of, reshaped
+
+logger = logging.getLogger(__name__)
 
 _PIECE = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -29,4 +31,12 @@ def pieces_of(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
 
 def stacked(name: str, shape: tuple[int, ...], read: Callable[[str, tuple[int, ...]], Any]) -> Any:
     pieces = [read(*piece) for piece in pieces_of(name, shape).items()]
-    return (np if isinstance(pieces[0], np.ndarray) else jnp).concatenate(pieces).reshape(shape)
+    return reshaped(concatenate(in_one_form(name, pieces)), *shape[:-1])
+
+
+def in_one_form(name: str, pieces: list[Any]) -> list[Any]:
+    """A kernel reads all the experts of a stack in one way."""
+    if len({form_of(piece) for piece in pieces}) == 1:
+        return pieces
+    logger.warning("The parts of %s are quantised in different ways, so it is held unquantised", name)
+    return [decoded(piece) for piece in pieces]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from sdjax.models.config import DecoderConfig
+from sdjax.models.gguf.header import Header
 from sdjax.models.rope import Rope
 from sdjax.models.specs import AttentionSpec, LayerSpec, MLPSpec, NormSpec
 from sdjax.ops.activations import Activation
@@ -15,11 +16,19 @@ _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_py
 _TEXT_PARTS = ("model.embed_tokens", "model.layers.", "model.norm.", "model.per_layer_", "lm_head.")
 
 
+class GgufForm(NamedTuple):
+    architecture: str
+    # This gives the fields of config.json that are the family's own, from a file and the fields that all share.
+    fields: Callable[[Header, dict[str, Any]], dict[str, Any]] = lambda header, common: {}
+    interleaves_rope: bool = False  # The file has the rows of queries and keys in llama.cpp's order.
+
+
 class Family(NamedTuple):
     model_type: str
     architectures: tuple[str, ...]
     read: Callable[[Any], DecoderConfig]  # It raises ValueError for whatever it does not implement.
     wrapper_type: str | None = None  # This is the model_type of a multimodal model that has it as `text_config`.
+    gguf: GgufForm | None = None
 
 
 def decoder_config(hf: Any, layers: Iterable[LayerSpec], **changes: Any) -> DecoderConfig:
@@ -68,6 +77,22 @@ def windows_of(hf: Any) -> list[int | None]:
     for kind in set(hf.layer_types) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"the layer type {kind!r} is not supported")
     return [hf.sliding_window if kind == "sliding_attention" else None for kind in hf.layer_types]
+
+
+def layer_types_in(header: Header) -> list[str]:
+    """A GGUF file says which layers slide, or how many layers there are to each that does not."""
+    pattern = header["attention.sliding_window_pattern"]
+    slides = pattern if isinstance(pattern, list) else [(i + 1) % pattern for i in range(header["block_count"])]
+    return ["sliding_attention" if one else "full_attention" for one in slides]
+
+
+def experts_in(header: Header) -> dict[str, Any]:
+    """Returns the fields that Qwen's mixtures share, from a GGUF file."""
+    return {
+        "num_experts": header["expert_count"],
+        "num_experts_per_tok": header["expert_used_count"],
+        "moe_intermediate_size": header["expert_feed_forward_length"],
+    }
 
 
 def size_of(hf: Any, name: str) -> int:

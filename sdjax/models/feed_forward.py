@@ -8,10 +8,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from sdjax.models.layers import Linear, Source, TensorOwner
+from sdjax.models.layers import Linear, Source, TensorOwner, as_held
 from sdjax.models.specs import ExpertsSpec, MLPSpec
 from sdjax.ops.activations import gated
 from sdjax.ops.backend import Backend
+from sdjax.ops.block_weights import Blocks, repeated_row
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 
 
@@ -33,13 +34,16 @@ class ExpertMLPs(TensorOwner):
     def __init__(self, spec: ExpertsSpec, hidden_size: int, source: Source) -> None:
         self.spec = spec
         self.stacking = Stacking(spec.count, spec.size, hidden_size, source.backend.shards)
-        gate_up, down = (source.tensor(name, *shape) for name, shape in self.tensor_shapes().items())
+        gate_up, down = (source.weight(name, *shape) for name, shape in self.tensor_shapes().items())
+        self.is_prequantized = isinstance(gate_up, Blocks) or isinstance(down, Blocks)
+        self.encoding = source.block_encoding
         if source.outline:  # Rearranging them would fill them in.
-            self.gate_up = nnx.Param(source.matrix_outline(self.stacking.gate_up_shape, by_inputs=False))
-            self.down = nnx.Param(source.matrix_outline(self.stacking.down_shape, by_inputs=True))
+            gate_up = repeated_row(gate_up, self.stacking.gate_up_shape[0])
+            down = repeated_row(down, self.stacking.down_shape[0])
         else:
-            self.gate_up = nnx.Param(source.matrix([self.stacking.gate_up_rows(gate_up)], by_inputs=False))
-            self.down = nnx.Param(source.matrix([self.stacking.down_rows(down)], by_inputs=True))
+            gate_up, down = self.stacking.gate_up_rows(gate_up), self.stacking.down_rows(down)
+        self.gate_up = nnx.Param(source.matrix({"experts.gate_up_proj": gate_up}, by_inputs=False))
+        self.down = nnx.Param(source.matrix({"experts.down_proj": down}, by_inputs=True))
 
     def __call__(self, x: Array, chosen: Array, weights: Array, backend: Backend) -> Float[Array, "tokens hidden"]:
         matrices = self.gate_up.get_value(), self.down.get_value()
@@ -57,9 +61,10 @@ class ExpertMLPs(TensorOwner):
 
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
         if name == "experts.gate_up_proj":
-            self.gate_up.set_value(self.gate_up.get_value().with_rows(0, self.stacking.gate_up_rows(value)))
+            param, rows = self.gate_up, self.stacking.gate_up_rows(value)
         else:
-            self.down.set_value(self.down.get_value().with_rows(0, self.stacking.down_rows(value)))
+            param, rows = self.down, self.stacking.down_rows(value)
+        param.set_value(param.get_value().with_rows(0, as_held(rows, self.encoding)))
 
 
 class MixtureOfExperts(nnx.Module):
@@ -85,7 +90,7 @@ class MixtureOfExperts(nnx.Module):
 
 def router_projection(source: Source, name: str, hidden_size: int, outputs: int) -> Linear:
     """It is small, and a near-tie in it changes much, so it is neither quantised nor split."""
-    whole = dataclasses.replace(source, quantized=False, backend=source.backend.unsharded)
+    whole = dataclasses.replace(source.unquantized(), backend=source.backend.unsharded)
     return Linear(whole, hidden_size, {name: outputs})
 
 

@@ -13,8 +13,10 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.ops import memory
 from sdjax.ops.backend import Backend
+from sdjax.ops.block_weights import Blocks, GroupIsCut, Weight, decoded
 from sdjax.ops.linear import Matrix, overwrite
 from sdjax.ops.norm import Residual, rms_norm
+from sdjax.ops.rounding import outline_of_rounded, round_to_blocks
 from sdjax.ops.sharded import make_sharded, outline_matrix
 
 
@@ -22,27 +24,50 @@ from sdjax.ops.sharded import make_sharded, outline_matrix
 class Source:
     """Where a module's tensors come from, and how they are to be held."""
 
-    read: Callable[[str, tuple[int, ...]], np.ndarray]  # by name and expected shape
+    read: Callable[[str, tuple[int, ...]], Weight]  # by name and expected shape
     dtype: np.dtype
     backend: Backend
     prefix: str = ""
-    quantized: bool = False
+    rounding: str | None = None  # Matrices of floats are rounded to this: "int8", or an encoding of `Blocks`.
     outline: bool = False  # each weight is only a shape and a type
 
     def __truediv__(self, name: str) -> "Source":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
+    def unquantized(self) -> "Source":
+        """Its matrices are held as floats, however they are stored."""
+        return dataclasses.replace(self, read=lambda name, shape: decoded(self.read(name, shape)), rounding=None)
+
+    def for_vocabulary(self) -> "Source":
+        """Four bits in an embedding or a head cost far more accuracy than they save memory."""
+        return dataclasses.replace(self, rounding="int6") if self.rounding == "int4" else self
+
     def tensor(self, name: str, *shape: int) -> np.ndarray:
+        return decoded(self.weight(name, *shape))
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        """It is quantised if the checkpoint has it so."""
         return self.read(self.prefix + name, shape)
 
-    def matrix(self, parts: Sequence[np.ndarray], by_inputs: bool) -> Matrix:
-        if self.outline:
-            sizes, inputs = [len(part) for part in parts], parts[0].shape[1]
-            return outline_matrix(sizes, inputs, self.dtype, self.backend, self.quantized, by_inputs)
-        return make_sharded(parts, self.dtype, self.backend, self.quantized, by_inputs)
+    @property
+    def block_encoding(self) -> str | None:
+        return None if self.rounding == "int8" else self.rounding
 
-    def matrix_outline(self, shape: tuple[int, int], by_inputs: bool) -> Matrix:
-        return outline_matrix(shape[:1], shape[1], self.dtype, self.backend, self.quantized, by_inputs)
+    def matrix(self, parts: Mapping[str, Weight], by_inputs: bool) -> Matrix:
+        """Stacks the rows of the named parts."""
+        weights = [self._rounded(part) for part in parts.values()]
+        to_int8 = self.rounding == "int8" and not any(isinstance(weight, Blocks) for weight in weights)
+        try:
+            make = outline_matrix if self.outline else make_sharded
+            return make(weights, self.dtype, self.backend, to_int8, by_inputs)
+        except GroupIsCut as error:
+            name = self.prefix + next(iter(parts))
+            raise ValueError(f"{name} cannot be split over {self.backend.shards} devices: {error}") from error
+
+    def _rounded(self, weight: Weight) -> Weight:
+        if isinstance(weight, Blocks) or not (encoding := self.block_encoding):
+            return weight
+        return outline_of_rounded(weight.shape, encoding) if self.outline else round_to_blocks(weight, encoding)
 
     def vector(self, parts: Sequence[np.ndarray]) -> Any:
         values = np.concatenate(parts).astype(self.dtype).astype(self.backend.activation_dtype(self.dtype))
@@ -51,6 +76,8 @@ class Source:
 
 class TensorOwner(nnx.Module):
     """Every weight of a model belongs to one of these. Names are relative to the module that holds it."""
+
+    is_prequantized = False  # The checkpoint had it quantised, so it takes no new values.
 
     @abc.abstractmethod
     def tensors(self) -> dict[str, Array]:
@@ -62,6 +89,11 @@ class TensorOwner(nnx.Module):
     @abc.abstractmethod
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
         """Overwrites one tensor with values that are rounded to `dtype`."""
+
+
+def as_held(rows: np.ndarray | Array, encoding: str | None) -> Any:
+    """Returns new rows for a matrix that was made under this `Source.block_encoding`."""
+    return round_to_blocks(rows, encoding) if encoding else rows
 
 
 class Linear(TensorOwner):
@@ -84,12 +116,15 @@ class Linear(TensorOwner):
         self.heads = tuple((heads or {}).get(name, backend.shards) for name in parts)
         self.copies = tuple(backend.held_heads(count) // count for count in self.heads)
 
-        def read(kind: str, *shape: int) -> list[np.ndarray]:
-            tensors = (source.tensor(f"{name}.{kind}", size, *shape) for name, size in self.parts)
-            return [self._copied(index, tensor) for index, tensor in enumerate(tensors)]
+        def read(kind: str, *shape: int) -> dict[str, Any]:
+            named = ((f"{name}.{kind}", size) for name, size in self.parts)
+            return {name: self._copied(i, source.weight(name, size, *shape)) for i, (name, size) in enumerate(named)}
 
-        self.weight = nnx.Param(source.matrix(read("weight", inputs), by_inputs))
-        self.bias = nnx.Param(source.vector(read("bias"))) if bias else None
+        weights = read("weight", inputs)
+        self.is_prequantized = any(isinstance(weight, Blocks) for weight in weights.values())
+        self.encoding = source.block_encoding
+        self.weight = nnx.Param(source.matrix(weights, by_inputs))
+        self.bias = nnx.Param(source.vector(list(read("bias").values()))) if bias else None
 
     def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
         y = self.matrix.apply(x, live)
@@ -143,7 +178,7 @@ class Linear(TensorOwner):
         index = [own for own, _ in self.parts].index(part)
         start, value = sum(self._widths[:index]), self._copied(index, value)
         if kind == "weight":
-            self.weight.set_value(self.matrix.with_rows(start, value))
+            self.weight.set_value(self.matrix.with_rows(start, as_held(value, self.encoding)))
         elif self.bias is not None:
             self.bias.set_value(overwrite(self.bias.get_value(), start, value, dtype))
 
@@ -154,7 +189,8 @@ class Linear(TensorOwner):
     def _copied(self, part: int, rows: Any) -> Any:
         if self.copies[part] == 1:
             return rows
-        return rows.reshape(self.heads[part], -1).repeat(self.copies[part], 0).reshape(-1, *rows.shape[1:])
+        by_head = np.arange(len(rows)).reshape(self.heads[part], -1)
+        return rows[by_head.repeat(self.copies[part], 0).ravel()]
 
     def _single(self, part: int, rows: Array) -> Array:
         if self.copies[part] == 1:

@@ -4,9 +4,10 @@ import dataclasses
 import os
 from typing import Any
 
+import jax
 import numpy as np
 
-from sdjax.config import is_quantized
+from sdjax.config import PREQUANTIZED, rounding_of
 from sdjax.models.checkpoint import Checkpoint
 from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
@@ -14,6 +15,7 @@ from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.layers import Source
 from sdjax.models.tensors import SHAPES_ONLY, open_tensors
 from sdjax.ops.backend import Backend, choose_backend
+from sdjax.ops.block_weights import Weight, each_array, form_of
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -27,11 +29,18 @@ def load_model(
     kernels: str = "auto",
     quantization: str | None = None,
 ) -> Decoder:
-    """Loads a hub id or a folder onto JAX's default device. For gradients on CPU, pass kernels="reference"."""
+    """Loads a checkpoint onto JAX's default device. For gradients on CPU, pass kernels="reference"."""
     checkpoint = Checkpoint(model, revision)
     config = checkpoint.config()
-    dtype, quantized = config.resolve_dtype(dtype), is_quantized(quantization)
-    return load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, quantized)
+    dtype, rounding = config.resolve_dtype(dtype), rounding_for(quantization, checkpoint)
+    return load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, rounding)
+
+
+def rounding_for(quantization: Any, checkpoint: Checkpoint) -> str | None:
+    """vLLM's users name the method of a pre-quantised checkpoint, which sdjax finds by itself."""
+    if quantization in PREQUANTIZED and checkpoint.is_prequantized:
+        return None
+    return rounding_of(quantization)
 
 
 def load_decoder(
@@ -40,16 +49,20 @@ def load_decoder(
     dtype: np.dtype,
     backend: Backend,
     load_format: str,
-    quantized: bool = False,
+    rounding: str | None = None,
 ) -> Decoder:
     tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else _PICKLES)
     shape = (config.vocab_size, config.hidden_size)
     head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
-    if head is not None and not np.array_equal(head, tensors.read("model.embed_tokens.weight", shape)):
+    if head is not None and not _are_equal(head, tensors.read("model.embed_tokens.weight", shape)):
         config = dataclasses.replace(config, tied=False)  # a head trained apart outranks the flag, as in transformers
     del head
     outline = load_format == SHAPES_ONLY
-    source = Source(tensors.read, dtype, backend, quantized=quantized, outline=outline)
+    source = Source(tensors.read, dtype, backend, rounding=rounding, outline=outline)
     model = (config.decoder or Decoder)(config, source)
     tensors.check_all_read()
     return model if outline else with_checked_kernels(model)
+
+
+def _are_equal(first: Weight, second: Weight) -> bool:
+    return form_of(first) == form_of(second) and jax.tree.all(each_array(np.array_equal, first, second))

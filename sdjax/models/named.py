@@ -32,6 +32,11 @@ class NamedWeights(nnx.Module):
         """Returns the names of those that take no floating-point values. Quantised weights do take them."""
         return set()
 
+    def prequantized_tensors(self) -> list[str]:
+        """Returns the names of the tensors in those layers that the checkpoint had quantised."""
+        layers = [(prefix, layer) for prefix, layer in self._owners() if layer.is_prequantized]
+        return [prefix + name for prefix, layer in layers for name in layer.tensor_shapes()]
+
     def own_name(self, name: str) -> str | None:
         """The name in `tensors` of one that a checkpoint may also use."""
         return name

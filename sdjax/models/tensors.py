@@ -1,41 +1,34 @@
 """Where a model's tensors come from: a checkpoint's files, one tensor at a time, or random numbers."""
 
-import contextlib
-import functools
-import importlib
-import json
-import zipfile
 import zlib
-from collections.abc import Callable, Container, Iterator, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from sdjax.models.checkpoint import Checkpoint
 from sdjax.models.expert_names import pieces_of, stacked
+from sdjax.models.formats.samples import sampler
+from sdjax.models.gguf.tensors import GgufTensors
+from sdjax.models.stored import FLOATS, INTEGERS, Entry, list_tensors
+from sdjax.ops.block_weights import Blocks, Weight, repeated_row
 
-LOAD_FORMATS = ("auto", "safetensors", "dummy")
+LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 SHAPES_ONLY = "(shapes only)"  # in place of a load format: the model is an outline, for which only config.json is read
 
-_FLOATS = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
-_INTEGERS = {
-    "I64": "<i8",
-    "I32": "<i4",
-    "I16": "<i2",
-    "U64": "<u8",
-    "U32": "<u4",
-    "U16": "<u2",
-    "U8": "u1",
-    "BOOL": "?",
-}
-_DTYPES: dict[str, Any] = _FLOATS | _INTEGERS
+_PACKED_NAMES = ("weight_packed", "qweight")  # A quantised module may have one of these in place of its `weight`.
+# Every format runs on its weights alone. These are for rounding activations or the KV cache.
+_NOT_FOR_WEIGHTS = tuple(
+    f".{what}_{kind}"
+    for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+    for kind in ("scale", "zero_point", "global_scale")
+)
 
 
 class Tensors(Protocol):
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray: ...
+    def read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """A matrix is `Blocks` if the checkpoint has it quantised."""
 
     def read_ids(self, name: str, size: int) -> np.ndarray: ...
 
@@ -55,10 +48,20 @@ def open_tensors(
     other_files: Sequence[str] = (),
 ) -> Tensors:
     """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
-    if load_format == SHAPES_ONLY:
-        return _Shapes()
-    check_load_format(load_format)
-    return _Random() if load_format == "dummy" else _Stored(checkpoint, checkpoint.weight_files(other_files), rename)
+    if load_format != SHAPES_ONLY:
+        check_load_format(load_format)
+    if load_format == "gguf" and not checkpoint.gguf:
+        raise ValueError(f"load_format='gguf' needs a .gguf file or repo:QUANT, not {checkpoint}")
+    in_gguf = GgufTensors(checkpoint.gguf, checkpoint.config()) if checkpoint.gguf else None
+    if load_format in (SHAPES_ONLY, "dummy"):
+        sample = (
+            (lambda name, _: in_gguf.first_row(name)) if in_gguf else sampler(checkpoint.scheme, checkpoint.fields())
+        )
+        return (_Shapes if load_format == SHAPES_ONLY else _Random)(sample)
+    if in_gguf:
+        return _Stored(checkpoint, in_gguf.entries().items(), rename, in_gguf.stored_names)
+    listed = (pair for file in checkpoint.weight_files(other_files) for pair in list_tensors(file).items())
+    return _Stored(checkpoint, listed, rename, {})
 
 
 def check_load_format(load_format: str) -> None:
@@ -67,58 +70,127 @@ def check_load_format(load_format: str) -> None:
 
 
 class _Stored:
-    def __init__(self, checkpoint: Checkpoint, files: Sequence[Path], rename: Callable[[str], str | None]) -> None:
-        self._checkpoint = checkpoint
-        self._entries: dict[str, tuple[tuple[int, ...], str, Callable[[], np.ndarray]]] = {}
-        for file in files:
-            for stored, entry in (_list_safetensors if file.suffix == ".safetensors" else _list_pickle)(file).items():
-                if (name := rename(stored)) in self._entries:
-                    raise ValueError(f"{checkpoint} has the tensor {name} twice, once as {stored}")
-                if name is not None:
-                    self._entries[name] = entry
-        self._unread = set(self._entries)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        listed: Iterable[tuple[str, Entry]],
+        rename: Callable[[str], str | None],
+        labels: Mapping[str, str],
+    ) -> None:
+        """`labels` are the names that errors use, where the file has others than Hugging Face's."""
+        self.checkpoint = checkpoint
+        self.entries: dict[str, Entry] = {}
+        self._stored_names: dict[str, str] = {}
+        self._labels = labels
+        for stored, entry in listed:
+            if (name := rename(stored)) in self.entries:
+                raise ValueError(f"{checkpoint} has the tensor {name} twice, once as {stored}")
+            if name is not None:
+                self.entries[name] = entry
+                self._stored_names[name] = stored
+        self._unread = set(self.entries)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in self._entries and not self._entries.keys().isdisjoint(pieces_of(name, shape)):
+    def read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if name not in self.entries and any(self.has(piece, False) for piece in pieces_of(name, shape)):
             return stacked(name, shape, self.read)
-        return self._take(name, shape, _FLOATS, "use an unquantised checkpoint")
+        if (codes := self._codes_name(name)) and len(shape) == 2 and (scheme := self.checkpoint.scheme):
+            reader = scheme.reader_for(self._stored_names[codes].rpartition(".")[0])
+            if reader is None:
+                raise ValueError(f"{codes} in {self.checkpoint} is quantised, but quantization_config does not say how")
+            return reader(_Module(self, name.removesuffix(".weight"), *shape))
+        is_stack = len(shape) == 3 and self.checkpoint.scheme
+        advice = (
+            "quantised experts must be stored apart" if is_stack else "no quantization_config says how to read that"
+        )
+        return self.take(name, shape, FLOATS, advice)
 
     def read_ids(self, name: str, size: int) -> np.ndarray:
-        return self._take(name, (size,), _INTEGERS, "it must hold integers").astype(np.int64)
+        return self.take(name, (size,), INTEGERS, "it must hold integers").astype(np.int64)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return self._entries[name][0] if name in self._entries else None
+        return self.entries[name].shape if name in self.entries else None
 
     def has(self, name: str, usually: bool) -> bool:
-        return name in self._entries
+        return name in self.entries or self._codes_name(name) is not None
 
     def check_all_read(self) -> None:
-        if unused := sorted(name for name in self._unread if not name.endswith("inv_freq")):
+        if unused := sorted(self._labels.get(name, name) for name in self._unread if not self._is_idle(name)):
+            config = self.checkpoint.config_name
             raise ValueError(
-                f"{self._checkpoint} has {len(unused)} tensors that its config.json has no use for: {unused[:3]}"
+                f"{self.checkpoint} has {len(unused)} tensors that its {config} has no use for: {unused[:3]}"
             )
 
-    def _take(self, name: str, shape: tuple[int, ...], kinds: Container[str], advice: str) -> np.ndarray:
-        if name not in self._entries:
-            raise ValueError(f"{self._checkpoint} lacks the tensor {name}, which its config.json calls for")
-        found, kind, load = self._entries[name]
+    def take(self, name: str, shape: tuple[int, ...], kinds: Container[str], advice: str) -> np.ndarray:
+        label, config = self._labels.get(name, name), self.checkpoint.config_name
+        if name not in self.entries:
+            raise ValueError(f"{self.checkpoint} lacks the tensor {label}, which its {config} calls for")
+        found, kind, load = self.entries[name]
         if kind not in kinds:
-            raise ValueError(f"{name} in {self._checkpoint} is stored as {kind}; {advice}")
+            raise ValueError(f"{label} in {self.checkpoint} is stored as {kind}; {advice}")
         if found != shape:
-            raise ValueError(f"{name} in {self._checkpoint} has shape {found}, but config.json implies {shape}")
+            raise ValueError(f"{label} in {self.checkpoint} has shape {found}, but {config} implies {shape}")
         self._unread.discard(name)
         return load()
+
+    def _codes_name(self, name: str) -> str | None:
+        """Returns the tensor that has this weight's codes, if it is quantised."""
+        module, _, last = name.rpartition(".")
+        if last != "weight":
+            return None
+        if name in self.entries:
+            return None if self.entries[name].kind in FLOATS else name
+        return next((one for part in _PACKED_NAMES if (one := f"{module}.{part}") in self.entries), None)
+
+    def _is_idle(self, name: str) -> bool:
+        if name.endswith("inv_freq"):
+            return True
+        if not self.checkpoint.scheme:
+            return False
+        # AutoGPTQ gives every layer a bias, of zeros if the model has none.
+        is_zero_bias = (
+            name.endswith(".bias") and self.entries[name].kind in FLOATS and not self.entries[name].load().any()
+        )
+        return is_zero_bias or name.endswith(_NOT_FOR_WEIGHTS)
+
+
+class _Module:
+    """A `Module` of a checkpoint."""
+
+    def __init__(self, tensors: _Stored, name: str, outputs: int, inputs: int) -> None:
+        self._tensors = tensors
+        self.name, self.outputs, self.inputs = name, outputs, inputs
+
+    def size(self, part: str) -> int:
+        shape = self._tensors.shape(f"{self.name}.{part}")
+        return 0 if shape is None else int(np.prod(shape))
+
+    def read(self, part: str, shape: tuple[int, ...], kinds: Sequence[str]) -> np.ndarray:
+        advice = f"quantization_config implies {' or '.join(kinds)}"
+        return self._tensors.take(f"{self.name}.{part}", shape, kinds, advice)
+
+    def scales(self, part: str, shape: tuple[int, ...]) -> np.ndarray:
+        found = self._tensors.shape(f"{self.name}.{part}")
+        if found is None or [size for size in found if size != 1] != [size for size in shape if size != 1]:
+            found = shape
+        values = self.read(part, found, ("BF16", "F16", "F32")).reshape(shape)
+        if not np.isfinite(values).all():
+            raise ValueError(f"{self.name}.{part} in {self._tensors.checkpoint} has values that are not finite")
+        return values
 
 
 class _Random:
     """Repeats one block of noise: as good for timing as fresh noise, and as quick as a copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, sample: Callable[[str, tuple[int, ...]], Blocks | None]) -> None:
+        """`sample` gives a few rows of each weight that the checkpoint has quantised."""
         self._noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
+        self._sample = sample
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def read(self, name: str, shape: tuple[int, ...]) -> Weight:
         if len(shape) == 1 and ("norm" in name or not name.endswith(("weight", "bias"))):  # It is a scale.
             return np.ones(shape, self._noise.dtype)
+        if rows := self._sample(name, shape):
+            return rows[np.resize(np.arange(len(rows)), shape[:-1])]
         return np.resize(np.roll(self._noise, zlib.crc32(name.encode())), shape)
 
     def read_ids(self, name: str, size: int) -> np.ndarray:
@@ -137,54 +209,7 @@ class _Random:
 class _Shapes(_Random):
     """Its tensors take no memory."""
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if rows := self._sample(name, shape):
+            return repeated_row(rows, *shape[:-1])
         return np.broadcast_to(self._noise[0], shape)
-
-
-def _list_safetensors(file: Path) -> dict[str, Any]:
-    """The library checks the file. Its reader would copy each tensor, which takes longer than all else in loading."""
-
-    def load(entry: dict[str, Any]) -> np.ndarray:
-        dtype, (start, end) = np.dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
-        with _reporting(file):  # dropping the array unmaps it, which keeps the peak low
-            data = np.memmap(file, np.uint8, "r", 8 + length + start, (end - start,))
-        return np.require(np.asarray(data).view(dtype).reshape(entry["shape"]), requirements="A")
-
-    with _reporting(file), safe_open(file, "np") as tensors, file.open("rb") as raw:
-        length = int.from_bytes(raw.read(8), "little")
-        header = json.loads(raw.read(length))
-        entries = {name: header[name] for name in tensors.keys()}  # noqa: SIM118 (not a dict)
-    return {name: (tuple(one["shape"]), one["dtype"], functools.partial(load, one)) for name, one in entries.items()}
-
-
-@contextlib.contextmanager
-def _reporting(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (SafetensorError, OSError, ValueError) as error:
-        raise ValueError(f"{file} is truncated or damaged ({error}); download it again") from error
-
-
-def _list_pickle(file: Path) -> dict[str, Any]:
-    """A pickle can run code, so only torch's reader for plain tensors is let near it."""
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError as error:
-        raise ValueError(
-            f"{file} is a pickle, which needs torch; install it, or convert the file to safetensors"
-        ) from error
-    try:
-        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except Exception as error:  # unpickling can raise anything
-        raise ValueError(f"{file} is damaged, or holds more than tensors: {str(error)[:200]}") from error
-    if not isinstance(tensors, dict) or not all(isinstance(n, str) and torch.is_tensor(t) for n, t in tensors.items()):
-        raise ValueError(f"{file} must hold a dict from names to tensors")
-    floats = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
-    def entry(tensor: Any) -> Any:
-        if tensor.dtype in floats:
-            return tuple(tensor.shape), "F32", lambda: tensor.detach().float().numpy()
-        plain = tensor.dtype in (torch.int64, torch.int32, torch.int16, torch.bool)
-        return tuple(tensor.shape), "I64" if plain else str(tensor.dtype), tensor.numpy
-
-    return {name: entry(tensor) for name, tensor in tensors.items()}

@@ -130,9 +130,11 @@ ffi::Error PagedAttention(Floats q, ffi::AnyBuffer kv, Ints table, Ints low, Int
   }
   std::fill_n(a.out, q.element_count(), 0.f);
   const int64_t count = live.size();
-  with_storage(storage, kv, [&](auto* data) {
+  auto attend_all = [&](auto* data) {
     pool().run(count * a.kv_heads, [&](int64_t task) { attend_tile(a, data, live[task % count], task / count); });
-  });
+  };
+  if (storage == kFloat8) attend_all(static_cast<const Float8*>(kv.untyped_data()));
+  else with_storage(storage, kv, attend_all);
   return ffi::Error::Success();
 }
 

@@ -13,6 +13,7 @@ from sdjax.ops.backend import COLUMNS, WHOLE, Backend, precision
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASK_BITS, MASKED, Layout
 
+FLOAT8 = jnp.dtype("float8_e4m3fn")
 _REFERENCE_BLOCK = 128
 
 
@@ -43,6 +44,11 @@ class KVPool(struct.PyTreeNode):
         """The data in its own type."""
         return jax.lax.bitcast_convert_type(self.data, self.dtype)
 
+    @property
+    def for_kernels(self) -> Array:
+        """Triton's kernels take float8 as its bits."""
+        return self.data if self.dtype == FLOAT8 else self.values
+
     def stored(self, values: Array) -> Array:
         """Values of the pool's own type in the backend's storage type."""
         return jax.lax.bitcast_convert_type(values, self.data.dtype)
@@ -51,13 +57,21 @@ class KVPool(struct.PyTreeNode):
         if self.backend.kernels == "triton":
             from sdjax.ops.gpu_kernels.rotary import rotate_and_write
 
-            q, written = rotate_and_write(heads, slots, self.values, self.backend)
+            q, written = rotate_and_write(heads, slots, self.for_kernels, self.backend)
             return q, self.stored(written)
         q, keys, values = heads.finished()
+        if self.dtype == FLOAT8:
+            keys, values = _within_float8(keys), _within_float8(values)
         # A weight of 0 does not hide a value that is not finite, but the mask hides any key: so the fault goes there.
         finite = jnp.abs(values) <= float(jnp.finfo(self.dtype).max)
         entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2).astype(self.dtype)
         return q, self.data.at[slots].set(self.stored(entries), mode="drop")
+
+
+def _within_float8(x: Array) -> Array:
+    """float8 would turn a large value into NaN. One that is not finite stays a fault."""
+    largest = float(jnp.finfo(FLOAT8).max)
+    return jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), jnp.nan)
 
 
 def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
@@ -86,7 +100,8 @@ def _on_one_device(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
     if backend.kernels == "triton":
         from sdjax.ops.gpu_kernels.attention import attention
 
-        return attention(q.astype(pool.dtype), pool.values, layout, tile, pool.page_size, backend).astype(q.dtype)
+        narrow = q if pool.dtype == FLOAT8 else q.astype(pool.dtype)
+        return attention(narrow, pool.for_kernels, layout, tile, pool.page_size, backend).astype(q.dtype)
     return _reference(q, pool, layout, tile)
 
 

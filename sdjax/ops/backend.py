@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
@@ -78,7 +79,12 @@ class Backend:
         return dtype if self.like_gpu else np.dtype(np.float32)
 
     def storage_dtype(self, dtype: np.dtype) -> np.dtype:
-        """On CPU, XLA copies a whole 16-bit float array to update a part of it, but not the same bits as integers."""
+        """On CPU, XLA copies a whole 16-bit float array to update a part of it, but not the same bits as integers.
+
+        float8 is held as its bits everywhere, since older cards have no such type.
+        """
+        if dtype == jnp.float8_e4m3fn:
+            return np.dtype(np.uint8)
         return np.dtype(np.uint16) if self.on_cpu and dtype.itemsize == 2 else dtype
 
 

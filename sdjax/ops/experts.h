@@ -7,6 +7,8 @@
 
 namespace {
 
+constexpr int64_t kWidth = kGroup * kPanel;  // A task has this many outputs.
+
 // A run of the sorted choices, which all name one expert.
 struct Members {
   int64_t expert, first, count;
@@ -17,7 +19,7 @@ struct Grouping {
   std::vector<Members> tiles;
   std::vector<int64_t> first_tiles;  // Each chosen expert has one entry, and the end of `tiles` follows.
 
-  Grouping(const int32_t* chosen, int64_t size, int64_t experts) {
+  Grouping(const int32_t* chosen, int64_t size, int64_t experts, int64_t tile_rows) {
     for (int64_t i = 0; i < size; i++)
       if (chosen[i] >= 0 && chosen[i] < experts) choices.push_back(i);
     std::stable_sort(choices.begin(), choices.end(), [&](int64_t a, int64_t b) { return chosen[a] < chosen[b]; });
@@ -25,7 +27,7 @@ struct Grouping {
       const int64_t expert = chosen[choices[first]];
       while (end < int64_t(choices.size()) && chosen[choices[end]] == expert) end++;
       first_tiles.push_back(tiles.size());
-      const int64_t rows = end - first, count = ceil_div(rows, kMaxRows);
+      const int64_t rows = end - first, count = ceil_div(rows, tile_rows);
       for (int64_t tile = 0; tile < count; tile++)
         tiles.push_back({expert, first + tile * rows / count, (tile + 1) * rows / count - tile * rows / count});
     }
@@ -50,7 +52,6 @@ void experts(const float* x, int64_t sharing, int64_t inputs, const T* w, int64_
   });
 
   // A task is one group of one expert's panels. Its later tiles find those weights in L2.
-  constexpr int64_t kWidth = kGroup * kPanel;
   const int64_t groups = panels / kGroup;
   pool().run((grouping.first_tiles.size() - 1) * groups, [&](int64_t task) {
     const int64_t panel = task % groups * kGroup;
@@ -74,7 +75,7 @@ ffi::Error Experts(Floats x, ffi::AnyBuffer w, Ints chosen, ffi::Result<Floats> 
   float* y = out->typed_data();
   for (int64_t i = 0; i < int64_t(chosen.element_count()); i++)
     if (choices[i] < 0 || choices[i] >= count) std::fill_n(y + i * outputs, outputs, 0.f);
-  const Grouping grouping(choices, chosen.element_count(), count);
+  const Grouping grouping(choices, chosen.element_count(), count, kMaxRows);
   auto product = [&](auto* data) { experts(x.typed_data(), sharing, inputs, data, panels, grouping, y); };
   if (storage == kInt8) product(static_cast<const int8_t*>(w.untyped_data()));
   else with_storage(storage, w, product);

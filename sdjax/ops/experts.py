@@ -1,7 +1,7 @@
 """A mixture's experts: each token goes through the gated MLPs that it has chosen.
 
-All the experts' weights of one kind are the rows of one ordinary `Matrix`, so packing, int8 and sharding are those of
-any other. The kernels read only the chosen experts' rows. The reference reads them all.
+All the experts' weights of one kind are the rows of one ordinary `Matrix`, so packing, quantisation and sharding are
+those of any other. The kernels read only the chosen experts' rows. The reference reads them all.
 """
 
 import functools
@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from sdjax.ops import native
 from sdjax.ops.activations import Activation, gated
 from sdjax.ops.backend import AXIS, WHOLE, Backend
+from sdjax.ops.block_matrix import BlockMatrix, PackedBlockMatrix
+from sdjax.ops.block_weights import each_array, reshaped, with_zero_rows
 from sdjax.ops.linear import DenseMatrix, Matrix, PackedMatrix, QuantizedMatrix
 from sdjax.ops.sharded import ShardedMatrix
 
@@ -45,8 +46,9 @@ class Stacking(NamedTuple):
 
     def gate_up_rows(self, tensor: Any) -> Any:
         """The order is by device, then by expert, then its gate before its up."""
-        by_device = tensor.reshape(self.experts, 2, self.shards, self.own_size, -1).transpose(2, 0, 1, 3, 4)
-        return _padded(by_device.reshape(self.shards * self.experts, 2 * self.own_size, -1)).reshape(self.gate_up_shape)
+        by_expert = reshaped(tensor, self.experts, 2, self.shards, self.own_size)
+        by_device = each_array(lambda array: array.transpose(2, 0, 1, 3, 4), by_expert)
+        return _padded_rows(reshaped(by_device, self.shards * self.experts, 2 * self.own_size))
 
     def gate_up_tensor(self, rows: Array) -> Array:
         own = rows.reshape(self.shards, self.experts, -1, self.hidden_size)[:, :, : 2 * self.own_size]
@@ -54,7 +56,7 @@ class Stacking(NamedTuple):
         return by_expert.reshape(self.experts, 2 * self.size, self.hidden_size)
 
     def down_rows(self, tensor: Any) -> Any:
-        return _padded(tensor).reshape(self.down_shape)
+        return _padded_rows(tensor)
 
     def down_tensor(self, rows: Array) -> Array:
         return rows.reshape(self.experts, -1, self.size)[:, : self.hidden_size]
@@ -105,33 +107,42 @@ def apply_experts(
 
 def _kernel_for(matrix: Matrix, chosen: Array, count: int, backend: Backend) -> Any:
     """It maps a matrix and [tokens, 1 or chosen, inputs] to [tokens, chosen, an expert's outputs], in float32."""
-    if isinstance(matrix, PackedMatrix):
+    if isinstance(matrix, PackedMatrix | PackedBlockMatrix):
         return functools.partial(_native, chosen, count)
     if backend.kernels == "triton":
-        from sdjax.ops.gpu_kernels.experts import group_by_expert, grouped_product
+        from sdjax.ops.gpu_kernels.experts import group_by_expert
 
-        groups = group_by_expert(chosen, count, backend)
-        return lambda matrix, x: grouped_product(matrix.array, x, groups, chosen.shape[1], backend)
+        return functools.partial(_triton, group_by_expert(chosen, count, backend), chosen.shape[1], backend)
     return functools.partial(_reference, chosen, count)
 
 
-def _native(chosen: Array, count: int, matrix: PackedMatrix, x: Array) -> Array:
+def _native(chosen: Array, count: int, matrix: PackedMatrix | PackedBlockMatrix, x: Array) -> Array:
     out = jax.ShapeDtypeStruct((*chosen.shape, matrix.shape[0] // count), jnp.float32)
+    if isinstance(matrix, PackedBlockMatrix):
+        return matrix.multiply("experts", x, chosen, out.shape)
     kernel = jax.ffi.ffi_call(f"sdjax_experts_{matrix.instruction_set}", out)
     return kernel(x.astype(jnp.float32), matrix.panels, chosen, storage=native.storage_code(matrix.dtype))
 
 
-def _reference(chosen: Array, count: int, matrix: DenseMatrix, x: Array) -> Array:
+def _triton(groups: Any, choices: int, backend: Backend, matrix: DenseMatrix | BlockMatrix, x: Array) -> Array:
+    from sdjax.ops.gpu_kernels import block_linear, experts
+
+    if isinstance(matrix, BlockMatrix):
+        return block_linear.grouped_product(matrix.blocks, x.astype(matrix.dtype), groups, choices, backend)
+    return experts.grouped_product(matrix.array, x, groups, choices, backend)
+
+
+def _reference(chosen: Array, count: int, matrix: DenseMatrix | BlockMatrix, x: Array) -> Array:
     """Each expert multiplies every token, and the result is kept where the token has chosen it."""
 
-    def add_expert(results: Array, expert: tuple[Array, Array]) -> tuple[Array, None]:
-        number, rows = expert
+    def add_expert(results: Array, expert: tuple[Array, Matrix]) -> tuple[Array, None]:
+        number, own = expert
         is_its = (chosen == number)[..., None]
-        product = matrix.replace(array=rows).apply(jnp.where(is_its, x, 0).sum(1))
+        product = own.apply(jnp.where(is_its, x, 0).sum(1))
         return jnp.where(is_its, product[:, None], results), None
 
-    stacked = matrix.array.reshape(count, -1, x.shape[2])
-    empty = jnp.zeros((*chosen.shape, stacked.shape[1]), jnp.float32)
+    stacked = reshaped(matrix, count, -1)
+    empty = jnp.zeros((*chosen.shape, jax.tree.leaves(stacked)[0].shape[1]), jnp.float32)
     return jax.lax.scan(add_expert, empty, (jnp.arange(count), stacked))[0]
 
 
@@ -139,8 +150,5 @@ def _padded_size(rows: int) -> int:
     return rows + -rows % _ROWS
 
 
-def _padded(tensor: Any) -> Any:
-    missing = -tensor.shape[1] % _ROWS
-    if not missing:
-        return tensor
-    return (np if isinstance(tensor, np.ndarray) else jnp).pad(tensor, ((0, 0), (0, missing), (0, 0)))
+def _padded_rows(tensor: Any) -> Any:
+    return reshaped(with_zero_rows(tensor, -tensor.shape[1] % _ROWS), -1)

@@ -10,11 +10,16 @@
 
 #pragma GCC visibility push(default)
 
-extern "C" void sdjax_start(int threads) { pool().start(threads); }
+extern "C" void* sdjax_start(int threads) {
+  if (!shared_pool) shared_pool = new ThreadPool;
+  pool().start(threads);
+  return shared_pool;
+}
 
-extern "C" void sdjax_transpose(const char* from, void* to, int64_t panels, int64_t units, int64_t unit_bytes) {
-  if (unit_bytes == 2) transpose(from, static_cast<uint16_t*>(to), panels, units);
-  else transpose(from, static_cast<uint32_t*>(to), panels, units);
+extern "C" void sdjax_transpose(const char* from, void* to, int64_t panels, int64_t units, int64_t unit_bytes, int64_t stride) {
+  if (unit_bytes == 1) transpose(from, static_cast<uint8_t*>(to), panels, units, stride);
+  if (unit_bytes == 2) transpose(from, static_cast<uint16_t*>(to), panels, units, stride);
+  if (unit_bytes == 4) transpose(from, static_cast<uint32_t*>(to), panels, units, stride);
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_linear, Linear,

@@ -13,7 +13,6 @@ constexpr int kGroup = 4;  // the panel count is a multiple of this
 constexpr int kMaxRows = kLanes == 16 ? 12 : 6;
 constexpr int kAhead = 32;       // lines between a prefetch and its use
 constexpr int kBlockPairs = 256;  // keeps a tile of inputs in L1, and a sum of 8-bit by 16-bit products in 32 bits
-constexpr int32_t kInt8 = 3;      // a storage code that only weights have
 
 // As many output vectors as leave the sums in registers. More panels at once are also more memory streams.
 constexpr int tile_vectors(int rows) { return kLanes == 16 ? (rows <= 6 ? 4 : 2) : kLanes == 8 ? (rows <= 2 ? 4 : 2) : 4; }
@@ -207,14 +206,15 @@ void linear(const float* x, int64_t rows, int64_t inputs, const T* w, int64_t pa
   });
 }
 
-// From [panels, 16, units] to [panels, units, 16]. Loading is mostly page faults, so the threads share those too.
+// From [panels, 16, units] to panels of [units, 16] that are `stride` bytes apart.
+// Loading is mostly page faults, so the threads share those too.
 template <class Unit>
-void transpose(const char* from, Unit* to, int64_t panels, int64_t units) {
+void transpose(const char* from, Unit* to, int64_t panels, int64_t units, int64_t stride) {
   pool().run(panels, [&](int64_t panel) {
     for (int64_t first = 0; first < units; first += 64)
       for (int lane = 0; lane < kPanel; lane++)
         for (int64_t k = first; k < std::min(first + 64, units); k++)
-          to[(panel * units + k) * kPanel + lane] = load<Unit>(from + ((panel * kPanel + lane) * units + k) * sizeof(Unit));
+          to[panel * stride / sizeof(Unit) + k * kPanel + lane] = load<Unit>(from + ((panel * kPanel + lane) * units + k) * sizeof(Unit));
   });
 }
 

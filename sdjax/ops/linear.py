@@ -3,6 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.ops import memory, native
 from sdjax.ops.backend import Backend, precision
 
-_PANEL = 16  # outputs to a panel, and
+PANEL = 16  # outputs to a panel, and
 _GROUP = 4  # panels to a group, as in linear.h
 _TILE = 128  # rows and outputs that one of a GPU's cores takes of a product
 _MOST_TERMS = 16
@@ -50,8 +51,11 @@ class Matrix(abc.ABC):
         """The matrix in Hugging Face's layout."""
 
     @abc.abstractmethod
-    def with_rows(self, start: int, values: np.ndarray | Array) -> "Matrix":
-        """The matrix with a copy of `values` from row `start` on. It may take over this one's memory."""
+    def with_rows(self, start: int, values: Any) -> "Matrix":
+        """The matrix with a copy of `values` from row `start` on. It may take over this one's memory.
+
+        A matrix that was made of `Blocks` takes those, in the same form.
+        """
 
 
 class DenseMatrix(struct.PyTreeNode, Matrix):
@@ -102,7 +106,7 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
     instruction_set: str = struct.field(pytree_node=False)
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
-        out = jax.ShapeDtypeStruct((x.shape[0], self.panels.shape[0] * _PANEL), jnp.float32)
+        out = jax.ShapeDtypeStruct((x.shape[0], self.panels.shape[0] * PANEL), jnp.float32)
         kernel = jax.ffi.ffi_call(f"sdjax_linear_{self.instruction_set}", out)
         count = jnp.asarray(x.shape[0] if live is None else live, jnp.int32)
         y = kernel(x.astype(jnp.float32), self.panels, count, storage=native.storage_code(self.dtype))
@@ -111,9 +115,9 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
     def take(self, rows: Array) -> Array:
         rows = jnp.clip(rows, 0, self.shape[0] - 1)[:, None]
         columns = jnp.arange(self.shape[1])[None, :]
-        lane, half = rows % _PANEL, columns % 2
-        within = 2 * lane + half if self.dtype in _PAIRED else half * _PANEL + lane
-        return jax.lax.bitcast_convert_type(self.panels[rows // _PANEL, columns // 2, within], self.dtype)
+        lane, half = rows % PANEL, columns % 2
+        within = 2 * lane + half if self.dtype in _PAIRED else half * PANEL + lane
+        return jax.lax.bitcast_convert_type(self.panels[rows // PANEL, columns // 2, within], self.dtype)
 
     def dense(self) -> Array:
         return self.take(jnp.arange(self.shape[0]))
@@ -164,12 +168,18 @@ def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, 
         return DenseMatrix(memory.to_device(np.concatenate(parts) if copies else parts[0]), backend.on_cpu)
     starts, inputs = np.cumsum([0, *map(len, parts)]).tolist(), parts[0].shape[1]
     outputs = starts.pop()
-    count = -(-outputs // (_PANEL * _GROUP)) * _GROUP
-    panels = memory.host_empty((count, -(-inputs // 2), 2 * _PANEL), backend.storage_dtype(dtype))
-    panels[outputs // _PANEL :] = 0
+    panels = empty_panels(outputs, (-(-inputs // 2), 2 * PANEL), backend.storage_dtype(dtype))
     for start, part in zip(starts, parts, strict=True):
         _pack(panels, start, part, backend.kernels)
     return PackedMatrix(memory.to_device(panels), (outputs, inputs), dtype, backend.kernels)
+
+
+def empty_panels(outputs: int, panel_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Those that hold padding are zero."""
+    count = -(-outputs // (PANEL * _GROUP)) * _GROUP
+    panels = memory.host_empty((count, *panel_shape), dtype)
+    panels[outputs // PANEL :] = 0
+    return panels
 
 
 def quantize(parts: Sequence[np.ndarray], make: Callable[[Sequence[np.ndarray]], Matrix]) -> Matrix:
@@ -210,9 +220,13 @@ def _pack(panels: np.ndarray, start: int, rows: np.ndarray, instruction_set: str
     unit = np.dtype(f"u{2 * rows.itemsize}") if rows.dtype in _PAIRED else panels.dtype
     bits = np.ascontiguousarray(rows).view(panels.dtype)
     source = (np.pad(bits, ((0, 0), (0, 1))) if bits.shape[1] % 2 else bits).view(unit)
-    lanes = panels.view(unit).reshape(len(panels), -1, _PANEL)
-    head = min(-start % _PANEL, len(source))  # rows before the first whole panel
-    first, whole = (start + head) // _PANEL, (len(source) - head) // _PANEL
-    native.transpose(instruction_set, source[head : head + whole * _PANEL], lanes[first : first + whole])
-    for row in (*range(head), *range(head + whole * _PANEL, len(source))):
-        lanes[(start + row) // _PANEL, :, (start + row) % _PANEL] = source[row]
+    write_lanes(panels.view(unit).reshape(len(panels), -1, PANEL), start, source, instruction_set)
+
+
+def write_lanes(lanes: np.ndarray, start: int, source: np.ndarray, instruction_set: str) -> None:
+    """Writes rows of [outputs, units] into [panels, units, 16], from output `start` on."""
+    head = min(-start % PANEL, len(source))  # rows before the first whole panel
+    first, whole = (start + head) // PANEL, (len(source) - head) // PANEL
+    native.transpose(instruction_set, source[head : head + whole * PANEL], lanes[first : first + whole])
+    for row in (*range(head), *range(head + whole * PANEL, len(source))):
+        lanes[(start + row) // PANEL, :, (start + row) % PANEL] = source[row]

@@ -13,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -32,7 +33,9 @@ INSTRUCTION_SETS = {
     "portable": (),
 }
 _NEWEST = "avx512_bf16"  # which older compilers cannot build
-_STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3}
+_STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_e4m3fn": 4}
+_OPERATIONS = ("linear", "attention", "experts", "advance", "score_nodes")
+_BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-w")
 
 
@@ -82,34 +85,57 @@ def load(instruction_set: str) -> ctypes.CDLL | None:
             error.stderr[-500:] if isinstance(error, subprocess.CalledProcessError) else error,
         )
         return None
+    library.sdjax_start.restype = ctypes.c_void_p
     library.sdjax_start(thread_count())
-    for name in ("sdjax_linear", "sdjax_attention", "sdjax_experts", "sdjax_advance", "sdjax_score_nodes"):
-        jax.ffi.register_ffi_target(f"{name}_{instruction_set}", jax.ffi.pycapsule(library[name]), platform="cpu")
+    _register(library, _OPERATIONS, instruction_set)
     return library
 
 
+@functools.cache
+def load_block_kernels(instruction_set: str) -> None:
+    """Adds the targets for quantised weights. VNNI changes no result, so they use it on any CPU that has it."""
+    first = load(instruction_set)
+    assert first
+    has_vnni = instruction_set == "avx512" and "avx512_vnni" in _read("/proc/cpuinfo")
+    try:
+        library = ctypes.CDLL(str(_build(instruction_set, "block_kernels", ["-mavx512vnni"] if has_vnni else [])))
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = error.stderr[-500:] if isinstance(error, subprocess.CalledProcessError) else error
+        raise RuntimeError(
+            "the CPU kernels for quantised weights could not be built; install g++ or clang++, "
+            f'or pass kernels="reference", which is far slower. Cause: {cause}'
+        ) from error
+    library.sdjax_share_pool(ctypes.c_void_p(first.sdjax_start(thread_count())))
+    _register(library, _BLOCK_OPERATIONS, instruction_set)
+
+
+def _register(library: ctypes.CDLL, operations: Sequence[str], instruction_set: str) -> None:
+    for name in (f"sdjax_{operation}" for operation in operations):
+        jax.ffi.register_ffi_target(f"{name}_{instruction_set}", jax.ffi.pycapsule(library[name]), platform="cpu")
+
+
 def transpose(instruction_set: str, source: np.ndarray, panels: np.ndarray) -> None:
-    """From contiguous [16 n, units] into contiguous [n, units, 16], for units of two or four bytes."""
+    """From contiguous [16 n, units] into [n, units, 16], of which each panel is contiguous."""
     library = load(instruction_set)
-    assert library and source.flags.c_contiguous and panels.flags.c_contiguous and source.nbytes == panels.nbytes
+    assert library and source.flags.c_contiguous and panels[:1].flags.c_contiguous and source.nbytes == panels.nbytes
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (source, panels))
-    library.sdjax_transpose(*pointers, *map(ctypes.c_int64, (*panels.shape[:2], panels.itemsize)))
+    library.sdjax_transpose(*pointers, *map(ctypes.c_int64, (*panels.shape[:2], panels.itemsize, panels.strides[0])))
 
 
-def _build(instruction_set: str) -> Path:
+def _build(instruction_set: str, unit: str = "kernels", flags: Sequence[str] = ()) -> Path:
     here = Path(__file__).parent
-    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *flags]
     command += [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
     digest = hashlib.sha256(repr((command, jax.__version__, platform.machine(), platform.libc_ver())).encode())
-    for source in (here / "kernels.cc", *sorted(here.glob("*.h"))):
+    for source in (here / f"{unit}.cc", *sorted(here.glob("*.h"))):
         digest.update(source.read_bytes())
     name = f"{instruction_set}-{digest.hexdigest()[:16]}"
-    command += ["-I", jax.ffi.include_dir(), str(here / "kernels.cc")]
+    command += ["-I", jax.ffi.include_dir(), str(here / f"{unit}.cc")]
     with contextlib.suppress(OSError):  # Storing the library meets the same error, and reports it.
         for library in cache_dir("kernels").glob(f"{name}-*.so"):
             if library.name == _name_for(name, library.read_bytes()):
                 return library
-    logger.info("Building the %s CPU kernels, once", instruction_set)
+    logger.info("Building the %s CPU %s, once", instruction_set, unit.replace("_", " "))
     scratch = Path(tempfile.mkdtemp(prefix="sdjax-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     built = scratch / f"{name}.so"

@@ -13,7 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from sdjax.ops.attention import KVPool
 from sdjax.ops.backend import AXIS, COLUMNS, WHOLE, Backend
-from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, make_matrix, quantize
+from sdjax.ops.block_matrix import BlockMatrix
+from sdjax.ops.block_weights import Blocks, each_array, repeated_row, with_zero_rows
+from sdjax.ops.joined import join, make_joined
+from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, quantize
 from sdjax.ops.memory import bytes_of
 from sdjax.ops.recurrence import States
 
@@ -64,7 +67,7 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
     def dense(self) -> Array:
         return self.take(jnp.arange(sum(self.parts)))
 
-    def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
+    def with_rows(self, start: int, values: Any) -> Matrix:
         """The values are one whole part."""
         first = start if self.by_inputs else _starts(self._widths)[_starts(self.parts).index(start)]
         owned = [jax.tree.map(lambda x, on=device: _shard(x, on), self.shards) for device in self.mesh.devices]
@@ -81,33 +84,43 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
         return jax.shard_map(function, mesh=self.mesh, check_vma=False, **specs)(self.shards, x, live)
 
 
-def make_sharded(
-    parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool
-) -> Matrix:
-    """As `make_matrix`, over the backend's mesh if it has one. No device ever gets more than its own slice."""
-    if (mesh := backend.mesh) is None:
-        return make_matrix(parts, dtype, backend, quantized)
+def make_sharded(parts: Sequence[Any], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool) -> Matrix:
+    """As `make_joined`, over the backend's mesh if it has one. No device ever gets more than its own slice.
+
+    With `quantized`, the parts must be floats, and are rounded to int8.
+    """
     if quantized:
         return quantize(parts, lambda integers: make_sharded(integers, integers[0].dtype, backend, False, by_inputs))
+    if (mesh := backend.mesh) is None:
+        return make_joined(parts, dtype, backend)
     owned, slices = [], zip(*(_split(part, mesh.size, by_inputs) for part in parts), strict=True)
     for device, own in zip(mesh.devices, slices, strict=True):
         with jax.default_device(device):
-            owned.append(make_matrix(own, dtype, backend.unsharded))
+            owned.append(make_joined(own, dtype, backend.unsharded))
     return ShardedMatrix(_stack(owned, mesh), tuple(map(len, parts)), by_inputs, mesh)
 
 
-def outline_matrix(
-    sizes: Sequence[int], inputs: int, dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool
-) -> Matrix:
-    """What `make_sharded` makes for a GPU from parts of these sizes, with a shape and a type in place of each array."""
+def outline_matrix(parts: Sequence[Any], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool) -> Matrix:
+    """What `make_sharded` makes for a GPU, with a shape and a type in place of each array."""
+    sizes, count = tuple(map(len, parts)), backend.shards
     if quantized:
         scales: Any = jax.ShapeDtypeStruct((sum(sizes),), np.float32)
-        return QuantizedMatrix(outline_matrix(sizes, inputs, np.dtype(np.int8), backend, False, by_inputs), scales)
-    count = backend.shards
-    own = (sum(sizes), inputs // count) if by_inputs else (sum(-(-size // count) for size in sizes), inputs)
-    array: Any = jax.ShapeDtypeStruct((count * own[0], own[1]), dtype)
-    matrix = DenseMatrix(array, backend.on_cpu)
-    return ShardedMatrix(matrix, tuple(sizes), by_inputs, backend.mesh) if backend.mesh else matrix
+        return QuantizedMatrix(outline_matrix(parts, np.dtype(np.int8), backend, False, by_inputs), scales)
+
+    def own_slice(part: Any) -> Any:
+        if by_inputs:
+            return repeated_row(_split(part[:1], count, by_inputs)[0], len(part))
+        return repeated_row(part, -(-len(part) // count))
+
+    def outline(run: list[Any]) -> Matrix:
+        rows = count * sum(map(len, run))
+        stacked = each_array(lambda array: jax.ShapeDtypeStruct((rows, array.shape[1]), array.dtype), run[0])
+        if isinstance(stacked, Blocks):
+            return BlockMatrix(stacked, dtype, backend.unsharded)
+        return DenseMatrix(stacked.update(dtype=dtype), backend.on_cpu)
+
+    matrix = join([own_slice(part) for part in parts], outline)
+    return ShardedMatrix(matrix, sizes, by_inputs, backend.mesh) if backend.mesh else matrix
 
 
 def placed(outline: Any, whole: Sharding) -> Any:
@@ -153,10 +166,12 @@ def _split(part: Any, count: int, by_inputs: bool) -> list[Any]:
     """Outputs that do not divide evenly are padded with zeros."""
     if by_inputs:
         width = part.shape[1] // count
+        if isinstance(part, Blocks):
+            return [part.columns(width, [i]) for i in range(count)]
         return [part[:, i * width : (i + 1) * width] for i in range(count)]
     width = -(-len(part) // count)
     if len(part) % count:
-        part = (np if isinstance(part, np.ndarray) else jnp).pad(part, ((0, width * count - len(part)), (0, 0)))
+        part = with_zero_rows(part, width * count - len(part))
     return [part[i * width : (i + 1) * width] for i in range(count)]
 
 

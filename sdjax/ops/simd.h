@@ -1,6 +1,7 @@
 // A float vector as wide as the instruction set being compiled for, and the few operations the kernels need.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -10,6 +11,7 @@
 #endif
 
 #define UNROLL _Pragma("GCC unroll 16")
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 
 namespace {
 
@@ -25,12 +27,15 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Whole __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 using Lanes = std::make_integer_sequence<uint32_t, kLanes>;
 
 constexpr float kRound = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
+struct Float8 { uint8_t bits; };  // This is e4m3.
 
 template <class V>
 inline V load(const void* from) {
@@ -70,6 +75,56 @@ inline Vec widen(const Float16* from) {
 #endif
 }
 
+inline Vec widen(const int8_t* from) {
+#if defined(__AVX512F__)
+  const Whole whole = (Whole)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__)
+  const Whole whole = (Whole)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#else
+  const Whole whole = __builtin_convertvector(load<LaneBytes>(from), Whole);
+#endif
+  return __builtin_convertvector(whole, Vec);
+}
+
+// Its exponent and mantissa, in the place of a float16's, give 1 / 256 of its value. This is wrong for NaN.
+inline Halves as_small_halves(const Float8* from) {
+#if defined(__AVX512F__)
+  const Halves bytes = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(__AVX2__)
+  const Halves bytes = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#else
+  const Halves bytes = __builtin_convertvector(load<LaneBytes>(from), Halves);
+#endif
+  return bytes << 7 & 0xBFFF;
+}
+
+inline Vec widen(Halves halves) { return widen(reinterpret_cast<const Float16*>(&halves)); }
+
+// All ones mean NaN, and only they carry into the top bit of the float16's exponent.
+inline Vec widen(const Float8* from) {
+  const Halves halves = as_small_halves(from);
+  return widen(halves | ((halves + 0x80) & 0x4000)) * 256.f;
+}
+
+inline void store_low_bytes(int8_t* to, Bits lanes) {
+  const LaneBytes bytes = __builtin_convertvector(lanes, LaneBytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+inline Bits look_up(const uint8_t* table, Bits bytes) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)bytes);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)bytes);
+#else
+  uint8_t entries[sizeof bytes];
+  std::memcpy(entries, &bytes, sizeof bytes);
+  for (uint8_t& entry : entries) entry = table[entry];
+  return load<Bits>(entries);
+#endif
+}
+
 // Each lane gets two bytes, as two 16-bit integers.
 inline Whole widen_pairs(const int8_t* from) {
 #if defined(__AVX512F__)
@@ -78,8 +133,7 @@ inline Whole widen_pairs(const int8_t* from) {
   return (Whole)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #else
   typedef int8_t Narrow __attribute__((vector_size(2 * kLanes)));
-  typedef int16_t Wide __attribute__((vector_size(4 * kLanes)));
-  return (Whole)__builtin_convertvector(load<Narrow>(from), Wide);
+  return (Whole)__builtin_convertvector(load<Narrow>(from), Shorts);
 #endif
 }
 
@@ -95,6 +149,53 @@ inline Whole add_pair_products(Whole sum, Whole a, Whole b) {
   return sum + (Whole)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
   return sum + ((Whole)((Bits)a << 16) >> 16) * ((Whole)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+#if defined(__AVX512F__)
+inline Shorts byte_pair_products(Bits a, Bits b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+#elif defined(__AVX2__)
+inline Shorts byte_pair_products(Bits a, Bits b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+#endif
+
+// Each lane of levels(i, v) has four unsigned bytes, of at most `Largest`, for the inputs from 4 i on.
+// This adds their dot product with each row of x, over `Count` values of i.
+template <int Largest, int Count, int Rows, int Vectors, class Levels, class Row>
+ALWAYS_INLINE void dot_bytes(const Levels& levels, const Row* x, Whole (&sums)[Rows][Vectors]) {
+  auto quad = [&](int r, int i) { return Bits{} + load<uint32_t>(x[r].values + 4 * i); };
+#if defined(__AVX512VNNI__)
+  UNROLL for (int i = 0; i < Count; i++)
+    UNROLL for (int r = 0; r < Rows; r++)
+      UNROLL for (int v = 0; v < Vectors; v++)
+        sums[r][v] = (Whole)_mm512_dpbusd_epi32((__m512i)sums[r][v], (__m512i)levels(i, v), (__m512i)quad(r, i));
+#elif defined(__AVX2__)
+  // The products are summed in 16 bits for as long as those hold them. Whole bytes are too large, and go as two nibbles.
+  constexpr int kDigits = Largest > 63 ? 2 : 1, kLargestDigit = kDigits == 2 ? 15 : Largest;
+  constexpr int kRun = kLargestDigit <= 15 ? Count : kLargestDigit <= 31 ? 4 : 2;
+  static_assert(kRun * 2 * 127 * kLargestDigit <= 32767 && Count % kRun == 0);
+  UNROLL for (int first = 0; first < Count; first += kRun) {
+    Shorts runs[Rows][Vectors][kDigits] = {};
+    UNROLL for (int i = first; i < first + kRun; i++)
+      UNROLL for (int r = 0; r < Rows; r++)
+        UNROLL for (int v = 0; v < Vectors; v++)
+          UNROLL for (int d = 0; d < kDigits; d++) {
+            runs[r][v][d] += byte_pair_products(kDigits == 1 ? levels(i, v) : levels(i, v) >> 4 * d & 0x0F0F0F0F, quad(r, i));
+            asm("" : "+v"(runs[r][v][d]));  // The compiler would finish one sum before it starts the next.
+          }
+    UNROLL for (int r = 0; r < Rows; r++)
+      UNROLL for (int v = 0; v < Vectors; v++)
+        UNROLL for (int d = 0; d < kDigits; d++)
+          sums[r][v] = add_pair_products(sums[r][v], (Whole)runs[r][v][d], Whole{} + (0x00010001 << 4 * d));
+  }
+#else
+  UNROLL for (int r = 0; r < Rows; r++)
+    UNROLL for (int i = 0; i < Count; i++) {
+      const Whole even = (Whole)((Shorts)(quad(r, i) << 8) >> 8), odd = (Whole)((Shorts)quad(r, i) >> 8);
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        sums[r][v] = add_pair_products(sums[r][v], (Whole)(levels(i, v) & 0x00FF00FF), even);
+        sums[r][v] = add_pair_products(sums[r][v], (Whole)(levels(i, v) >> 8 & 0x00FF00FF), odd);
+      }
+    }
 #endif
 }
 

@@ -128,9 +128,8 @@ class ThreadPool {
 };
 
 // Never destroyed: its threads outlive static destructors.
-ThreadPool& pool() {
-  static ThreadPool* instance = new ThreadPool;
-  return *instance;
-}
+ThreadPool* shared_pool = nullptr;
+
+ThreadPool& pool() { return *shared_pool; }
 
 }  // namespace

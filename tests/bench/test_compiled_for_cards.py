@@ -15,9 +15,11 @@ from sdjax.cli import main
 from sdjax.core.device.sizing import temporary_bytes
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend
+from sdjax.ops.block_forms import COMMON_FORMS
+from sdjax.ops.block_weights import repeated_row
 from sdjax.ops.cards import CARDS, absent_devices
 from sdjax.ops.layout import Layout
-from sdjax.ops.sharded import bytes_per_device
+from sdjax.ops.sharded import bytes_per_device, outline_matrix, placed
 from tests.heads import LAYOUTS, head
 from tests.helpers import draft, tiny
 
@@ -116,6 +118,32 @@ def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_pat
     assert not any(waits_for_device(kernel) for one in step.programs for kernel in kernels_of(one.as_text()))
     assert "paged_attention" in text and ("multiply_members" in text) == family.endswith("moe")
     assert step.temp_bytes <= temporary_bytes(sizing.limits, sizing.programs.target.config, sizing.programs.proposer)
+
+
+@pytest.mark.parametrize("card", ["h100", "rtx4090", "rtx3090"])
+@pytest.mark.parametrize("form", COMMON_FORMS)
+def test_a_quantised_product_fits_each_card_and_makes_no_copy_of_its_weight(form, card):
+    backend, dtype = Backend("gpu", "triton", chip=CARDS[card].chip), jnp.dtype("bfloat16")
+    whole = jax.sharding.SingleDeviceSharding(absent_devices(CARDS[card])[0])
+    weight = repeated_row(COMMON_FORMS[form].random(1, 5120), 17408)
+    matrix = placed(outline_matrix([weight], dtype, backend, quantized=False, by_inputs=False), whole)
+    inputs = [jax.ShapeDtypeStruct((rows, 5120), dtype, sharding=whole) for rows in (1, 64, 256)]
+    program = jax.jit(lambda matrix, inputs: [matrix.apply(x) for x in inputs]).lower(matrix, inputs).compile()
+    assert program.as_text().count("multiply_blocks") >= 3
+    assert program.memory_analysis().temp_size_in_bytes < bytes_per_device(matrix) / 4
+
+
+@pytest.mark.parametrize(("family", "card"), [("qwen3_5", "rtx4090"), ("qwen3_moe", "h100"), ("gemma4_moe", "rtx3090")])
+def test_a_step_in_four_bits_with_an_fp8_cache_unpacks_no_weight(family, card, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[family]))
+    tree = {"method": "suffix", "num_speculative_tokens": 2, "num_tree_nodes": 7}
+    options = {"quantization": "int4", "kv_cache_dtype": "fp8", "speculative_config": tree, "max_num_seqs": 8}
+    estimate = Estimate.of(str(tmp_path), CARDS[card], compiles=True, **options)
+    step = estimate.engine.compile(estimate.decode_shape(1))
+    text = "".join(program.as_text() for program in step.programs)
+    assert "multiply_blocks" in text and ("multiply_member_blocks" in text) == family.endswith("moe")
+    assert not any(map(waits_for_device, kernels_of(text)))
+    assert step.temp_bytes < 2 * REAL_WIDTHS[family]["hidden_size"] ** 2  # That is a small matrix in 16 bits.
 
 
 def test_the_largest_step_of_a_wide_model_stays_within_what_is_kept_free(tmp_path):

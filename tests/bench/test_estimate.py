@@ -104,13 +104,13 @@ def test_the_text_says_whether_it_fits_and_bad_input_is_named(capsys, tmp_path):
         assert named in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("quantized", "devices"), [(False, 1), (True, 1), (False, 4), (True, 2)])
-def test_an_outline_has_the_shapes_of_the_loaded_model(quantized, devices):
+@pytest.mark.parametrize(("rounding", "devices"), [(None, 1), ("int8", 1), (None, 4), ("int8", 2), ("int4", 2)])
+def test_an_outline_has_the_shapes_of_the_loaded_model(rounding, devices):
     if jax.local_device_count() < devices:
         pytest.skip(f"needs {devices} devices")
     checkpoint, backend = Checkpoint(tiny("qwen2", vocab_size=255)), Backend("gpu", "reference", make_mesh(devices))
     given = checkpoint, checkpoint.config(), jax.numpy.dtype("bfloat16"), backend
-    model, outline = (load_decoder(*given, form, quantized) for form in ("auto", SHAPES_ONLY))
+    model, outline = (load_decoder(*given, form, rounding) for form in ("auto", SHAPES_ONLY))
     shapes = [jax.tree.map(lambda x: (x.shape, x.dtype), jax.tree.leaves(one)) for one in (model, outline)]
     assert shapes[0] == shapes[1]
     assert bytes_per_device(outline) == sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))

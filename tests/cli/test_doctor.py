@@ -25,7 +25,9 @@ def test_doctor_passes_with_no_network(tmp_path, monkeypatch, capsys):
     status, report, found = doctor(tmp_path)
     assert (status, report["passed"]) == (0, True), capsys.readouterr().out
     assert {"jax", "triton", "python"} <= report["versions"].keys()
-    assert {check["status"] for name, check in found.items() if not name.startswith(("step", "memory"))} == {"passed"}
+    assert {check["status"] for name, check in found.items() if not name.startswith(("step", "memory", "speed"))} == {
+        "passed"
+    }
     assert found['engine: "auto"']["details"]["accepted"]
     assert "sleep and wake" in capsys.readouterr().out
 

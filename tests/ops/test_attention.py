@@ -23,6 +23,7 @@ MIXED = [(0, 37, False), (150, 1, False), (70, 6, True), (33, 64, True), (48, 19
         (4, 2, 96, "float16", None, 5),
         (4, 1, 256, "bfloat16", 70, 32),
         (2, 2, 10, "float32", 70, 1),
+        (4, 2, 72, "float8_e4m3fn", None, 16),
     ],
 )
 @pytest.mark.quick
@@ -46,7 +47,8 @@ def test_the_gpu_kernel_matches_float64_however_its_work_is_shared(heads, kv_hea
 
 def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
     dtype, rng = jnp.dtype(dtype), np.random.default_rng(0)
-    q = rng.normal(size=(130, heads, size)).astype(dtype)
+    query_dtype = jnp.dtype("float32") if dtype.itemsize == 1 else dtype
+    q = rng.normal(size=(130, heads, size)).astype(query_dtype)
     tile = tile_tokens(backend, heads // kv_heads, size, len(q))
     table = rng.permutation(len(MIXED) * 160 // page).reshape(len(MIXED), -1).astype(np.int32)
     data = np.full((table.size * page, kv_heads, 2, size), np.nan, dtype)  # what nobody owns must not be read
@@ -70,9 +72,11 @@ def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
     layout = Layout(table, fields[:, 0], fields[:, 1], fields[:, 2:], np.array([*tiles, (0, 0, 0, 0)], np.int32))
     pool = KVPool(data.view(backend.storage_dtype(dtype)), dtype, page, backend)
 
-    got = jax.jit(paged_attention, static_argnums=3)(q.astype(backend.activation_dtype(dtype)), pool, layout, tile)
+    got = jax.jit(paged_attention, static_argnums=3)(
+        q.astype(backend.activation_dtype(query_dtype)), pool, layout, tile
+    )
 
-    exact = dtype == np.float32 or (backend.on_cpu and backend.kernels != "triton")
+    exact = query_dtype == np.float32 or (backend.on_cpu and backend.kernels != "triton")
     np.testing.assert_allclose(np.asarray(got, np.float64)[: len(expected)], expected, atol=2e-5 if exact else 3e-2)
 
 

@@ -18,6 +18,7 @@ from sdjax.ops.gpu_kernels.launch import launch
 from sdjax.ops.heads import Heads
 from sdjax.ops.norm import Residual
 from tests.broken_kernels import BREAKS, broken
+from tests.exports import exported
 from tests.helpers import (
     backend_or_skip,
     core_of,
@@ -152,9 +153,10 @@ def warnings_of(caplog):
 
 @pytest.mark.parametrize("name", quick_among(BREAKS, "add and norm"))
 def test_a_broken_kernel_is_found_at_start_up_and_the_reference_runs(name, caplog):
+    folder, decoded = exported(tiny(), "W4A16") if name.startswith("quantised") else (tiny(), tiny())
     with broken(name), caplog.at_level(logging.WARNING):
-        llm = small_llm(tiny(), kernels="triton")
-        assert generate(llm, [ids(9)], greedy(6)) == [reference_greedy(tiny(), ids(9), 6)]
+        llm = small_llm(folder, kernels="triton")
+        assert generate(llm, [ids(9)], greedy(6)) == [reference_greedy(decoded, ids(9), 6)]
     assert core_of(llm).runner.target.outline.backend.kernels == "reference"
     (line,) = warnings_of(caplog)
     assert f"The {name} kernel failed its check" in line

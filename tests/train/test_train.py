@@ -22,7 +22,7 @@ from sdjax.train.students import STUDENTS
 from sdjax.train.students.base import Lesson
 from tests.drafts import run_checking_drafts
 from tests.heads import Target
-from tests.helpers import _FOLDER, copy_of, generate, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
+from tests.helpers import FOLDER, copy_of, generate, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
 
 LENGTH, CHECKPOINT = 64, "training/checkpoint.safetensors"
 SMALL = {"max_length": LENGTH, "batch_size": 8, "depth": 3, "draft_vocab_size": 240, "use_tqdm": False}
@@ -31,7 +31,7 @@ SMALL = {"max_length": LENGTH, "batch_size": 8, "depth": 3, "draft_vocab_size": 
 @functools.cache
 def target():
     """A random model with weak attention: its text depends on the context, but mostly on the last token."""
-    folder = copy_of(with_tokenizer(tiny()), tempfile.mkdtemp(dir=_FOLDER.name))
+    folder = copy_of(with_tokenizer(tiny()), tempfile.mkdtemp(dir=FOLDER.name))
     tensors = load_file(f"{folder}/model.safetensors")
     weakened = {name: value * 0.01 for name, value in tensors.items() if "o_proj" in name}
     save_file(tensors | weakened, f"{folder}/model.safetensors", {"format": "pt"})

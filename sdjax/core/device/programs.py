@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from sdjax.cache.batch import NO_ROW, Runs, put_rows
@@ -64,6 +65,7 @@ class Programs:
     limits: Limits
     bonus: bool = True
     processed_logprobs: bool = False
+    kv_dtype: np.dtype | None = None  # By default each model's cache has the type of its weights.
     lender: Limits | None = None  # Its cache is also used by an engine with these limits, and has to fit that.
 
     @property
@@ -81,7 +83,7 @@ class Programs:
 
     def allocate(self, *, with_cache: bool = True) -> DeviceState:
         limits = self.limits
-        paging = Paging(limits.rows, limits.num_pages, limits.page_size)
+        paging = Paging(limits.rows, limits.num_pages, limits.page_size, kv_dtype=self.kv_dtype)
         form = self.row_format
         rows = Rows.pack(form.unused(limits.rows, jnp).replace(rules=form.no_rules(limits.rows, jnp)))
 

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import jax
 
 from sdjax.cache.allocator import pages_for
-from sdjax.config import Options, is_quantized
+from sdjax.config import Options
 from sdjax.core.device.programs import Programs
 from sdjax.core.scheduling.buckets import Buckets
 from sdjax.core.scheduling.limits import DrafterLimits, Limits
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.models.specs import DeltaNetSpec, LayerSpec
 from sdjax.ops import memory
+from sdjax.ops.attention import FLOAT8
+from sdjax.ops.block_matrix import largest_operand
 from sdjax.ops.memory import Room
 from sdjax.ops.sharded import bytes_per_device
 from sdjax.spec import Proposer
@@ -226,7 +228,8 @@ class _Sizer:
         speculative = self.options.speculative_config
         bonus = not (speculative and speculative.disable_bonus_tokens)
         processed = self.options.logprobs_mode != "raw_logprobs"
-        return Programs(self.target, self.drafter, self.proposer, limits, bonus, processed)
+        kv_dtype = FLOAT8 if self.options.caches_in_fp8 else None
+        return Programs(self.target, self.drafter, self.proposer, limits, bonus, processed, kv_dtype)
 
     def _with_pages(self, limits: Limits, page_bytes: PageBytes) -> Limits:
         if pages := self.options.num_gpu_blocks_override:
@@ -269,8 +272,7 @@ class _Sizer:
         if self.target.backend.on_cpu:
             return self._state_bytes(limits) if limits.saved_states else 0
         # While a program compiles, XLA times its products on copies of their operands.
-        multiplied = self.target.layers, self.target.head, self.drafter
-        largest_matrix = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(multiplied))
+        largest_matrix = largest_operand((self.target.layers, self.target.head, self.drafter))
         tuning = largest_matrix // self.target.backend.shards + 8 * limits.max_logits * self.target.config.vocab_size
         running = temporary_bytes(limits, self.target.config, self.proposer)
         return self._state_bytes(limits) + max(tuning, running) + _MARGIN
@@ -319,7 +321,9 @@ class _Sizer:
             "a smaller drafter": self.drafter is not None and not has_own_head,
             'the method "suffix", which leaves its MTP head out': has_own_head,
             'dtype="bfloat16"': self.target.dtype.itemsize > 2,
-            'quantization="int8"': not is_quantized(options.quantization),
+            'quantization="int8"': options.quantization in (None, "none") and not self.target.prequantized_tensors(),
+            'quantization="int4"': options.quantization != "int4" and not self.target.prequantized_tensors(),
+            'kv_cache_dtype="fp8"': not options.caches_in_fp8 and held > 0,
             "a higher gpu_memory_utilization": options.gpu_memory_utilization < 0.95,
             "more GPUs with tensor_parallel_size": True,
         }

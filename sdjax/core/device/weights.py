@@ -79,6 +79,11 @@ class Weights:
         """What `update` takes, from pairs of a Hugging Face name and an array."""
         if self.outline is None:
             raise ValueError("draft=True needs a drafter that has weights")
+        if fixed := self.outline.prequantized_tensors():
+            raise ValueError(
+                f"update_weights cannot change a pre-quantised checkpoint, and {fixed[0]} is stored quantised; "
+                'load the unquantised model, with quantization="int4" or "int8" if it has to be small'
+            )
         shapes = self.outline.tensor_shapes()
         integers = self.outline.integer_tensors()
         found: dict[str, Any] = {}

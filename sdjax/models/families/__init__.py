@@ -15,9 +15,6 @@ from sdjax.models.family import Family
 def read_config(fields: Mapping[str, Any]) -> DecoderConfig:
     """Takes a whole config.json. A multimodal wrapper is read as its text model."""
     family = _family_of(fields)
-    if quantization := fields.get("quantization_config") or fields.get("quantization"):
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-        raise ValueError(f"pre-quantised checkpoints ({method}) are not supported; use the unquantised model")
     is_wrapped = fields["model_type"] == family.wrapper_type
     hf = complete(text_fields(fields) | {"model_type": family.model_type} if is_wrapped else fields)
     try:

@@ -17,15 +17,18 @@ from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
 from sdjax.models.family import (
     Family,
+    GgufForm,
     activation_of,
     attention,
     attention_biases,
     decoder_config,
+    layer_types_in,
     size_of,
     text_tensor,
     windows_of,
 )
 from sdjax.models.feed_forward import ExpertMLPs, choose_experts, router_projection
+from sdjax.models.gguf.header import Header
 from sdjax.models.layers import Linear, RMSNorm, Source, Vector
 from sdjax.models.specs import ExpertsSpec, LayerSpec, MLPSpec, NormSpec
 from sdjax.ops.activations import gated
@@ -178,8 +181,50 @@ def gemma4_layer(hf: Any, index: int, kv_from: int | None) -> LayerSpec:
     )
 
 
+def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    """Sizes that differ between layers are lists. Pairs that do not turn have their frequency divided by 1e30."""
+    kinds = layer_types_in(header)
+    sliding, full = kinds.index("sliding_attention"), kinds.index("full_attention")
+    sizes, kv_heads = (common[name] for name in ("intermediate_size", "num_key_value_heads"))
+    sizes, kv_heads = (one if isinstance(one, list) else [one] * len(kinds) for one in (sizes, kv_heads))
+    turning = {
+        "rope_type": "proportional",
+        "partial_rotary_factor": float((header.floats("rope_freqs.weight") == 1).mean()),
+    }
+    has_values = any(f"blk.{full}.{name}.weight" in header.tensors for name in ("attn_v", "attn_qkv"))
+    return {
+        "layer_types": kinds,
+        "sliding_window": header["attention.sliding_window"],
+        "intermediate_size": sizes[0],
+        "use_double_wide_mlp": sizes[-1] != sizes[0],
+        "head_dim": header["attention.key_length_swa"],
+        "global_head_dim": header["attention.key_length"],
+        "num_key_value_heads": kv_heads[sliding],
+        "num_global_key_value_heads": kv_heads[full],
+        "attention_k_eq_v": not has_values,
+        "num_kv_shared_layers": header.get("attention.shared_kv_layers", 0),
+        "hidden_size_per_layer_input": header.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": common["vocab_size"],
+        "final_logit_softcapping": header.get("final_logit_softcapping"),
+        "enable_moe_block": bool(header.get("expert_count")),
+        "num_experts": header.get("expert_count"),
+        "top_k_experts": header.get("expert_used_count"),
+        "moe_intermediate_size": header.get("expert_feed_forward_length"),
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": header.get("rope.freq_base_swa", 10000.0)},
+            "full_attention": common["rope_parameters"] | turning,
+        },
+    }
+
+
 FAMILIES = (
-    Family("gemma4_text", ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"), _gemma4, "gemma4"),
+    Family(
+        "gemma4_text",
+        ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"),
+        _gemma4,
+        "gemma4",
+        GgufForm("gemma4", _from_gguf),
+    ),
     Family(
         "gemma4_unified_text",
         ("Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedForCausalLM"),

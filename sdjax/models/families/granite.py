@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import Family, activation_of, attention_biases, decoder_config, llama_layer, size_of
+from sdjax.models.family import Family, GgufForm, activation_of, attention_biases, decoder_config, llama_layer, size_of
+from sdjax.models.gguf.header import Header
 from sdjax.models.specs import ExpertsSpec
 
 # The published files and transformers' modules have different names for these.
@@ -43,7 +44,26 @@ def _rename(name: str) -> str:
     return layer + module + _EXPERT_TENSORS.get(tensor, tensor)
 
 
+def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "attention_multiplier": header.get("attention.scale") or common["head_dim"] ** -0.5,
+        "embedding_multiplier": header.get("embedding_scale", 1.0),
+        "residual_multiplier": header.get("residual_scale", 1.0),
+        "logits_scaling": header.get("logit_scale", 1.0),
+    }
+
+
+def _moe_from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    experts = {"num_local_experts": header["expert_count"], "num_experts_per_tok": header["expert_used_count"]}
+    return _from_gguf(header, common) | experts
+
+
 FAMILIES = (
-    Family("granite", ("GraniteForCausalLM",), _granite),
-    Family("granitemoe", ("GraniteMoeForCausalLM",), _granite_moe),
+    Family("granite", ("GraniteForCausalLM",), _granite, gguf=GgufForm("granite", _from_gguf, interleaves_rope=True)),
+    Family(
+        "granitemoe",
+        ("GraniteMoeForCausalLM",),
+        _granite_moe,
+        gguf=GgufForm("granitemoe", _moe_from_gguf, interleaves_rope=True),
+    ),
 )

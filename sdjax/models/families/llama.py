@@ -3,7 +3,8 @@
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import Family, attention_biases, decoder_config, llama_layer, size_of
+from sdjax.models.family import Family, GgufForm, attention_biases, decoder_config, llama_layer, size_of
+from sdjax.models.gguf.header import Header
 
 
 def _llama(hf: Any) -> DecoderConfig:
@@ -16,7 +17,14 @@ def _mistral(hf: Any) -> DecoderConfig:
     return decoder_config(hf, [layer] * size_of(hf, "num_hidden_layers"))
 
 
+def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    """GGUF has Mistral as Llama, without its window."""
+    if header.get("expert_count"):
+        raise ValueError("a Llama with experts, such as Mixtral, is not supported")
+    return {}
+
+
 FAMILIES = (
-    Family("llama", ("LlamaForCausalLM",), _llama),
+    Family("llama", ("LlamaForCausalLM",), _llama, gguf=GgufForm("llama", _from_gguf, interleaves_rope=True)),
     Family("mistral", ("MistralForCausalLM",), _mistral),
 )

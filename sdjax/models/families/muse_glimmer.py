@@ -5,14 +5,17 @@ from typing import Any
 from sdjax.models.config import DecoderConfig
 from sdjax.models.family import (
     Family,
+    GgufForm,
     activation_of,
     attention,
     attention_biases,
     decoder_config,
+    layer_types_in,
     size_of,
     text_tensor,
     windows_of,
 )
+from sdjax.models.gguf.header import Header
 from sdjax.models.specs import LayerSpec, MLPSpec, NormSpec
 
 
@@ -39,4 +42,24 @@ def _muse_glimmer(hf: Any) -> DecoderConfig:
     )
 
 
-FAMILIES = (Family("muse_glimmer_text", ("MuseGlimmerForConditionalGeneration",), _muse_glimmer, "muse_glimmer"),)
+def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    kinds, theta = layer_types_in(header), common["rope_parameters"]["rope_theta"]
+    return {
+        "layer_types": kinds,
+        "layer_rope_theta": [theta if kind == "sliding_attention" else 0 for kind in kinds],
+        "sliding_window": header["attention.sliding_window"],
+        "qk_scale_factor": float(header.floats("blk.0.attn_q_norm.weight")[0]),
+        "output_multiplier": header["logit_scale"],
+        "final_logit_softcapping": header["final_logit_softcapping"],
+    }
+
+
+FAMILIES = (
+    Family(
+        "muse_glimmer_text",
+        ("MuseGlimmerForConditionalGeneration",),
+        _muse_glimmer,
+        "muse_glimmer",
+        GgufForm("muse-glimmer", _from_gguf, interleaves_rope=True),
+    ),
+)

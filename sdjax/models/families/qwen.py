@@ -6,13 +6,16 @@ from typing import Any
 from sdjax.models.config import DecoderConfig
 from sdjax.models.family import (
     Family,
+    GgufForm,
     activation_of,
     attention_biases,
     decoder_config,
+    experts_in,
     llama_layer,
     size_of,
     windows_of,
 )
+from sdjax.models.gguf.header import Header
 from sdjax.models.specs import ExpertsSpec
 
 
@@ -43,8 +46,13 @@ def _qwen3_moe(hf: Any) -> DecoderConfig:
     return decoder_config(hf, [sparse if is_sparse(index) else dense for index in range(hf.num_hidden_layers)])
 
 
+def _moe_from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    dense = [i for i in range(header["block_count"]) if f"blk.{i}.ffn_gate_inp.weight" not in header.tensors]
+    return experts_in(header) | {"norm_topk_prob": True, "mlp_only_layers": dense}
+
+
 FAMILIES = (
-    Family("qwen2", ("Qwen2ForCausalLM",), _qwen2),
-    Family("qwen3", ("Qwen3ForCausalLM",), _qwen3),
-    Family("qwen3_moe", ("Qwen3MoeForCausalLM",), _qwen3_moe),
+    Family("qwen2", ("Qwen2ForCausalLM",), _qwen2, gguf=GgufForm("qwen2")),
+    Family("qwen3", ("Qwen3ForCausalLM",), _qwen3, gguf=GgufForm("qwen3")),
+    Family("qwen3_moe", ("Qwen3MoeForCausalLM",), _qwen3_moe, gguf=GgufForm("qwen3moe", _moe_from_gguf)),
 )

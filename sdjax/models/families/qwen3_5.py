@@ -4,7 +4,18 @@ import dataclasses
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import Family, activation_of, attention, attention_biases, decoder_config, size_of, text_tensor
+from sdjax.models.family import (
+    Family,
+    GgufForm,
+    activation_of,
+    attention,
+    attention_biases,
+    decoder_config,
+    experts_in,
+    size_of,
+    text_tensor,
+)
+from sdjax.models.gguf.header import Header
 from sdjax.models.specs import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, NormSpec
 
 
@@ -54,9 +65,40 @@ def _rename(name: str) -> str | None:
     return None if name.startswith("mtp.") else text_tensor(name)
 
 
+def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    interval, layers = header.get("full_attention_interval", 4), range(common["num_hidden_layers"])
+    is_recurrent = header.get("attention.recurrent_layers") or [(index + 1) % interval for index in layers]
+    turning = {"partial_rotary_factor": header["rope.dimension_count"] / common["head_dim"]}
+    return {
+        "layer_types": ["linear_attention" if is_recurrent[index] else "full_attention" for index in layers],
+        "rope_parameters": common["rope_parameters"] | turning,
+        "linear_conv_kernel_dim": header["ssm.conv_kernel"],
+        "linear_num_key_heads": header["ssm.group_count"],
+        "linear_key_head_dim": header["ssm.state_size"],
+        "linear_num_value_heads": header["ssm.time_step_rank"],
+        "linear_value_head_dim": header["ssm.inner_size"] // header["ssm.time_step_rank"],
+        "mtp_num_hidden_layers": header.get("nextn_predict_layers", 0),
+    }
+
+
+def _moe_from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    shared = {"shared_expert_intermediate_size": header["expert_shared_feed_forward_length"]}
+    return _from_gguf(header, common) | experts_in(header) | shared
+
+
 FAMILIES = (
-    Family("qwen3_5_text", ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"), _qwen3_5, "qwen3_5"),
     Family(
-        "qwen3_5_moe_text", ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"), _qwen3_5, "qwen3_5_moe"
+        "qwen3_5_text",
+        ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
+        _qwen3_5,
+        "qwen3_5",
+        GgufForm("qwen35", _from_gguf),
+    ),
+    Family(
+        "qwen3_5_moe_text",
+        ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
+        _qwen3_5,
+        "qwen3_5_moe",
+        GgufForm("qwen35moe", _moe_from_gguf),
     ),
 )

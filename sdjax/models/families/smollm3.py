@@ -3,7 +3,8 @@
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import Family, attention_biases, decoder_config, llama_layer, windows_of
+from sdjax.models.family import Family, GgufForm, attention_biases, decoder_config, llama_layer, windows_of
+from sdjax.models.gguf.header import Header
 
 
 def _smollm3(hf: Any) -> DecoderConfig:
@@ -16,4 +17,11 @@ def _smollm3(hf: Any) -> DecoderConfig:
     return decoder_config(hf, layers)
 
 
-FAMILIES = (Family("smollm3", ("SmolLM3ForCausalLM",), _smollm3),)
+def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
+    has_rope = header.get("attention.rope_pattern")
+    return {"no_rope_layers": list(map(int, has_rope))} if has_rope else {}
+
+
+FAMILIES = (
+    Family("smollm3", ("SmolLM3ForCausalLM",), _smollm3, gguf=GgufForm("smollm3", _from_gguf, interleaves_rope=True)),
+)

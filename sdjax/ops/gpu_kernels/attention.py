@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from sdjax.ops.backend import Backend
 from sdjax.ops.cards import Chip
 from sdjax.ops.gpu_kernels.launch import LEAST_TILE, launch, tile_size
+from sdjax.ops.gpu_kernels.minifloats import from_float8
 from sdjax.ops.layout import Layout
 
 _MOST_ROWS = 64
@@ -54,10 +55,11 @@ def tile_tokens(group: int, size: int, tokens: int) -> int:
 def attention(
     q: Float[Array, "tokens heads size"], pool: Array, layout: Layout, tile: int, page_size: int, backend: Backend
 ) -> Float[Array, "tokens heads size"]:
+    """The pool has the type of the queries, or holds the bits of float8."""
     assert backend.chip
     tokens, heads, size = q.shape
     kv_heads, tiles = pool.shape[1], len(layout.tiles)
-    tiling = Tiling.choose(tile, heads // kv_heads, size, pool.dtype, backend.chip)
+    tiling = Tiling.choose(tile, heads // kv_heads, size, q.dtype, backend.chip)
     shares = triton.cdiv(heads // kv_heads, tiling.group)  # A group with more heads than a tile has rows is shared out.
     splits = max(1, min(_MOST_SPLITS, 2 * backend.chip.cores // (tiles * kv_heads * shares)))
 
@@ -143,7 +145,9 @@ def paged_attention(
         page = tl.load(table_ptr + sequence * TABLE_WIDTH + owned // PAGE)
         slot = page.to(tl.int64) * PAGE + owned % PAGE  # A pool can hold more than 2**31 values.
         entry = pool_ptr + (slot[:, None] * KV_HEADS + kv_head) * 2 * SIZE + dim
-        keys, values = tl.load(entry, dim < SIZE, 0.0), tl.load(entry + SIZE, dim < SIZE, 0.0)
+        keys, values = tl.load(entry, dim < SIZE, 0), tl.load(entry + SIZE, dim < SIZE, 0)
+        if keys.dtype == tl.uint8:
+            keys, values = from_float8(keys).to(q.dtype), from_float8(values).to(q.dtype)
 
         node = index[None, :] - base[:, None]
         ancestor = ((tl.where(node < 32, low_bits[:, None], high_bits[:, None]) >> (node & 31)) & 1) == 1

@@ -20,7 +20,7 @@ from sdjax.ops.backend import Backend
 from sdjax.ops.gpu_kernels import interpreter
 
 LEAST_TILE = 16  # A product on tensor cores has at least this many rows and columns.
-_TYPES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "int8": "*i8"}
+_TYPES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "int8": "*i8", "uint8": "*u8"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.ops.backend import Backend
 from sdjax.ops.gpu_kernels.launch import InPlace, launch
+from sdjax.ops.gpu_kernels.minifloats import to_float8
 from sdjax.ops.heads import Heads
 
 
@@ -38,7 +39,7 @@ def rotate_and_write(
         EPS=heads.eps,
         QUERY_SCALE=heads.query_scale,
         VALUE_NORM=heads.value_norm,
-        LARGEST=float(jnp.finfo(pool.dtype).max),
+        LARGEST=float(jnp.finfo(jnp.float32 if pool.dtype == jnp.uint8 else pool.dtype).max),
     )
     return q, pool
 
@@ -125,5 +126,8 @@ def _norm_and_rotate(a, b, weight_ptr, cos, sin, pair, SIZE: tl.constexpr, EPS: 
 def _store_entry(entry, key, value, written, SIZE: tl.constexpr, LARGEST: tl.constexpr):
     """A value that is not finite spoils its key instead, as in `KVPool.write`."""
     finite = tl.abs(value) <= LARGEST
-    tl.store(entry, tl.where(finite, key, float("nan")), written)
-    tl.store(entry + SIZE, tl.where(finite, value, 0.0), written)
+    key, value = tl.where(finite, key, float("nan")), tl.where(finite, value, 0.0)
+    if entry.dtype.element_ty == tl.uint8:
+        key, value = to_float8(key), to_float8(value)
+    tl.store(entry, key, written)
+    tl.store(entry + SIZE, value, written)

@@ -102,7 +102,7 @@ class DrafterCheckpoint:
         def load(dtype: np.dtype, backend: Backend) -> NamedWeights:
             tensors, outline = self.tensors(rename, other_files), self.load_format == SHAPES_ONLY
             model = build(
-                tensors, Source(tensors.read, dtype, backend, quantized=self.options.quantized, outline=outline)
+                tensors, Source(tensors.read, dtype, backend, rounding=self.options.rounding, outline=outline)
             )
             tensors.check_all_read()
             return model if outline else with_checked_kernels(model)

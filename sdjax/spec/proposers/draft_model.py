@@ -98,7 +98,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
 
     def load(dtype: np.dtype, backend: Backend) -> Decoder:
         return load_decoder(
-            checkpoint.files, config, dtype, backend, checkpoint.load_format, checkpoint.options.quantized
+            checkpoint.files, config, dtype, backend, checkpoint.load_format, checkpoint.options.rounding
         )
 
     settings = checkpoint.proposer_settings(context=config.max_length)

@@ -6,13 +6,13 @@ import re
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from sdjax._checks import check_float
 from sdjax.models.layers import Linear, Source
 from sdjax.models.tensors import Tensors
+from sdjax.ops.block_weights import Weight
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import Network
@@ -87,7 +87,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     def build(tensors: Tensors, source: Source) -> MedusaHeads:
         config = _read_config(checkpoint, tensors, shared)
 
-        def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        def read(name: str, shape: tuple[int, ...]) -> Weight:
             whole = (target.vocab_size, target.hidden_size)
             if config.vocabulary and name.startswith("lm_head") and tensors.shape(name) == whole != shape:
                 return tensors.read(name, whole)[config.vocabulary.ids]

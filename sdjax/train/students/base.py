@@ -6,7 +6,7 @@ into logits, which takes far less data, and what it has learned is folded into t
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -92,8 +92,8 @@ class Student(abc.ABC):
 class _Traced(Source):
     """Builds modules from arrays under `jax.grad`."""
 
-    def matrix(self, parts: Sequence[np.ndarray], by_inputs: bool) -> Matrix:
-        return DenseMatrix(self.vector(parts), self.backend.on_cpu)
+    def matrix(self, parts: Mapping[str, Any], by_inputs: bool) -> Matrix:
+        return DenseMatrix(self.vector(list(parts.values())), self.backend.on_cpu)
 
     def vector(self, parts: Sequence[np.ndarray]) -> Array:
         return jnp.concatenate(parts).astype(self.dtype)

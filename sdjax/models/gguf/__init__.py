@@ -1,0 +1,1 @@
+"""llama.cpp's files. One holds a whole checkpoint: its config, its tokenizer and its weights."""

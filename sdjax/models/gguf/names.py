@@ -1,0 +1,56 @@
+"""Which files a model's name means: a path to a GGUF file, `repo:QUANT` or `folder:QUANT`."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_NOT_THE_MODEL = re.compile(r"mmproj|^mtp-", re.IGNORECASE)  # These hold a vision tower, or a drafter alone.
+
+
+class GgufName(NamedTuple):
+    place: str  # This is a folder or a hub id.
+    file: str | None
+    quant: str | None
+
+    @classmethod
+    def parse(cls, name: str | os.PathLike[str]) -> "GgufName | None":
+        """Returns None for the name of any other checkpoint."""
+        path = Path(name).expanduser()
+        if os.path.isdir(path):
+            return None
+        if os.path.isfile(path):
+            return cls(str(path.absolute().parent), path.name, None) if _is_gguf(path) else None
+        if found := re.fullmatch(r"(.+):([\w-]+)", os.fspath(name)):
+            return cls(found[1], None, found[2])
+        # A hub id may end so too, but it has two parts.
+        if path.suffix.lower() == ".gguf" and (
+            len(path.parts) != 2 or path.is_absolute() or os.path.isdir(path.parent)
+        ):
+            raise ValueError(f"there is no file {name}; a GGUF file on the hub is named as repo:QUANT")
+        return None
+
+    def choose(self, files: Iterable[str]) -> str:
+        """Picks the one that ends in the quantisation's name, from those that the place has."""
+        models = [one for one in files if one.lower().endswith(".gguf")]
+        models = [one for one in models if not _NOT_THE_MODEL.search(PurePosixPath(one).name)]
+        ending = re.compile(rf"(^|[-._/]){re.escape(self.quant or '')}\.gguf$", re.IGNORECASE)
+        if found := [one for one in models if ending.search(_PART.sub("", one))]:
+            return min(found, key=lambda one: (len(one), one))
+        others = ", ".join(sorted({_PART.sub("", one) for one in models})) or "none"
+        raise ValueError(f"{self.place} has no GGUF file for {self.quant}; it has {others}")
+
+
+def all_parts(file: str) -> list[str]:
+    """A large model is split into numbered files."""
+    if not (found := _PART.search(file)):
+        return [file]
+    return [_PART.sub(f"-{index + 1:05}-of-{found[1]}", file) for index in range(max(1, int(found[1])))]
+
+
+def _is_gguf(file: Path) -> bool:
+    """Some programs keep their files under a checksum, with no suffix."""
+    with file.open("rb") as stream:
+        return file.suffix.lower() == ".gguf" or stream.read(4) == b"GGUF"

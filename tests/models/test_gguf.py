@@ -1,0 +1,199 @@
+"""GGUF files, against the gguf package's decoder and against files that llama.cpp's converter wrote."""
+
+import json
+import shutil
+
+import gguf
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import transformers
+
+from sdjax.models import Checkpoint, load_model
+from sdjax.models.families import known_families
+from sdjax.models.gguf.header import read_header
+from sdjax.models.gguf.quants import _QUANTIZED, read_tensor
+from sdjax.models.loading import load_decoder
+from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.ops.backend import Backend
+from tests.gguf_files import STORED, TOKENS, quantized, read, write
+from tests.helpers import SMOL, core_of, generate, greedy, quick_among, small_llm
+
+quick = pytest.mark.quick
+FAMILIES = sorted(file.stem for file in STORED.glob("*.gguf"))
+LLAMA = STORED / "llama.gguf"
+
+
+def logits_of(file):
+    model = load_model(file, dtype="float32")
+    return np.asarray(jax.jit(type(model).__call__)(model, np.array([TOKENS]))[0])
+
+
+@quick
+@pytest.mark.parametrize("kind", _QUANTIZED)
+def test_each_type_decodes_as_the_gguf_package_does(tmp_path, kind):
+    """The bytes are random. Rows whose factors are not finite, or nearly so, are left out."""
+    number = gguf.GGMLQuantizationType[kind]
+    size, block_bytes = gguf.GGML_QUANT_SIZES[number]
+    rows = np.random.default_rng(0).integers(0, 256, (200, 512 // size * block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(rows, number)
+    if kind == "MXFP4":  # Its smallest exponent is below the range of a normal float.
+        expected[(rows[:, ::block_bytes] == 0).any(1)] = np.nan
+    sound = np.isfinite(expected).all(1)
+    assert sound.sum() > 20
+    write(tmp_path / "one.gguf", {"general.architecture": "llama"}, {"weight": (rows[sound], kind)})
+    got = read_tensor(read_header([tmp_path / "one.gguf"]).tensor("weight")).decoded()
+    np.testing.assert_allclose(got, expected[sound], rtol=1e-6)
+
+
+@quick
+def test_every_family_that_gguf_has_is_stored():
+    stored = {Checkpoint(STORED / f"{family}.gguf").gguf.architecture for family in FAMILIES}
+    assert stored == {family.gguf.architecture for family in known_families() if family.gguf}
+
+
+@pytest.mark.parametrize("family", quick_among(FAMILIES, "llama"))
+def test_a_converted_model_has_the_logits_of_its_original(family):
+    expected = np.load(STORED / f"{family}.npz")["logits"]
+    np.testing.assert_allclose(logits_of(STORED / f"{family}.gguf"), expected, atol=3e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma4_e", "gemma4_moe", "qwen3_5_moe"])
+def test_mixed_types_give_the_logits_of_their_decoded_values_and_the_header_gives_their_shapes(family):
+    packed, decoded = quantized(family)
+    np.testing.assert_allclose(logits_of(packed), logits_of(decoded), atol=3e-4)
+    checkpoint = Checkpoint(packed)
+    given = checkpoint, checkpoint.config(), jnp.dtype("bfloat16"), Backend("gpu", "reference")
+    model, outline = (load_decoder(*given, form) for form in ("auto", SHAPES_ONLY))
+    shapes = [[(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(one)] for one in (model, outline)]
+    assert shapes[0] == shapes[1]
+    assert model.prequantized_tensors()
+
+
+def test_auto_finds_the_mtp_head_in_the_file():
+    llm = small_llm(str(STORED / "qwen3_5.gguf"), "auto")
+    weights = core_of(llm).runner.drafter
+    got = weights.part(weights.outline)().tensors()
+    expected = {name: values for name, values in np.load(STORED / "qwen3_5.npz").items() if name != "logits"}
+    assert got.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(got[name], values, atol=1e-6, err_msg=name)
+
+
+def edited(tmp_path, metadata=None, **tensors):
+    usual_metadata, usual = read(LLAMA)
+    changed = usual | {name.replace("__", "."): values for name, values in tensors.items()}
+    kept = {name: values for name, values in changed.items() if values is not None}
+    return write(tmp_path / "model.gguf", usual_metadata | (metadata or {}), kept)
+
+
+@quick
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"blk__1__attn_k__weight": None}, r"lacks the tensor blk\.1\.attn_k\.weight"),
+        ({"blk__1__attn_k__weight": np.ones((8, 32), np.float32)}, r"blk\.1\.attn_k\.weight .* has shape"),
+        ({"blk__2__attn_k__weight": np.ones((8, 32), np.float32)}, r"no use for.*blk\.2\.attn_k\.weight"),
+        ({"blk__0__ffn_up__weight": (np.full((32, 34), 255, np.uint8), "Q8_0")}, r"ffn_up\.weight .* not finite"),
+        ({"blk__0__ffn_up__weight": (np.ones((32, 66), np.uint8), "IQ2_XXS")}, r"ffn_up\.weight is stored as IQ2_XXS"),
+        ({"token_embd__weight": None}, r"token_embd\.weight is missing"),
+        ({"rope_freqs__weight": np.full(4, 3, np.float32)}, r"rope_freqs\.weight"),
+        ({"metadata": {"general.architecture": "mamba"}}, "'mamba' is not supported"),
+        ({"metadata": {"llama.block_count": None}}, r"llama\.block_count is missing"),
+        ({"metadata": {"llama.block_count": "two"}}, "invalid value"),
+        ({"metadata": {"llama.expert_count": 8}}, "Mixtral"),
+    ],
+)
+def test_an_inconsistent_file_names_the_tensor_or_the_key(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load_model(edited(tmp_path, **changes), kernels="reference")
+
+
+@quick
+@pytest.mark.parametrize(
+    ("keep", "message"), [(0, "not a GGUF file"), (300, "within its header"), (-100, r"before the tensor \S+\.weight")]
+)
+def test_a_cut_file_is_refused_before_any_weights_are_read(tmp_path, keep, message):
+    (tmp_path / "cut.gguf").write_bytes(LLAMA.read_bytes()[:keep])
+    with pytest.raises(ValueError, match=message):
+        Checkpoint(tmp_path / "cut.gguf").config()
+
+
+@quick
+def test_a_damaged_header_is_read_or_refused_and_never_a_crash(tmp_path):
+    whole, rng, refused = LLAMA.read_bytes(), np.random.default_rng(0), 0
+    end = min(tensor.start for tensor in read_header([LLAMA]).tensors.values())
+    for index in range(150):
+        damaged = bytearray(whole)
+        damaged[rng.integers(end)] = rng.integers(256)
+        (tmp_path / f"{index}.gguf").write_bytes(damaged)
+        try:
+            Checkpoint(tmp_path / f"{index}.gguf").config()
+        except ValueError as error:
+            refused += f"{index}.gguf" in str(error)
+    assert refused > 30
+
+
+@quick
+def test_a_name_picks_its_file_from_a_folder_or_a_repo_and_finds_all_its_parts(tmp_path, monkeypatch):
+    (tmp_path / "Q4_K_M").mkdir()
+    write(tmp_path / "Q4_K_M" / "tiny-Q4_K_M.gguf", *read(LLAMA), split_max_tensors=9)
+    for name in ("tiny-Q4_K.gguf", "mmproj-Q4_K_M.gguf", "tiny-BF16.gguf", "checksum"):
+        shutil.copy(STORED / "qwen2.gguf", tmp_path / name)
+    files = [file.relative_to(tmp_path).as_posix() for file in tmp_path.rglob("*.gguf")]
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, **options: files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name, **options: tmp_path / name)
+
+    first, second, _ = sorted((tmp_path / "Q4_K_M").iterdir())
+    for name in (f"{tmp_path}:Q4_K_M", "some/repo:q4_k_m", first, second):
+        assert Checkpoint(name).gguf.tensors.keys() == read_header([LLAMA]).tensors.keys()
+    assert Checkpoint(tmp_path / "checksum").gguf.architecture == "qwen2"
+    with pytest.raises(ValueError, match=r"no GGUF file for F16; it has .*tiny-BF16\.gguf"):
+        Checkpoint("some/repo:F16").config()
+    with pytest.raises(ValueError, match=r"there is no file .*gone\.gguf"):
+        Checkpoint(tmp_path / "gone.gguf").config()
+    second.unlink()
+    with pytest.raises(ValueError, match=f"lacks {second.name}"):
+        Checkpoint(first).config()
+
+
+def tokenizer_metadata(tokenizer, pre):
+    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    fields = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": [" ".join(pair) for pair in model["merges"]]}
+    fields["token_type"] = [3 if index in tokenizer.added_tokens_decoder else 1 for index in range(len(tokens))]
+    fields |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    named = {f"tokenizer.ggml.{name}": value for name, value in fields.items()}
+    return named | {"tokenizer.chat_template": tokenizer.chat_template}
+
+
+@pytest.mark.download
+def test_the_tokenizer_and_the_chat_template_are_the_originals(tmp_path):
+    """AutoTokenizer would drop the rule of tokenizer.json that sets digits apart, which llama.cpp keeps."""
+    original = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
+    checkpoint = Checkpoint(edited(tmp_path, tokenizer_metadata(original, "smollm")))
+    tokenizer = checkpoint.tokenizer()
+    for text in (
+        "In 2026,  1234.5 km\n\n\tof  road",
+        "naïve 日本語 🙂<|im_end|> it's",
+        "  def f(x):\n      return x  ",
+    ):
+        assert tokenizer.encode(text) == original.encode(text)
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+        messages = [{"role": "user", "content": text}]
+        assert tokenizer.apply_chat_template(messages) == original.apply_chat_template(messages)
+    assert (len(tokenizer), checkpoint.eos_ids()) == (len(original), {0, 2})
+    like_llama = Checkpoint(edited(tmp_path, tokenizer_metadata(original, "llama-bpe"))).tokenizer()
+    assert like_llama.encode("a") == [original.bos_token_id, *original.encode("a")]
+    with pytest.raises(ValueError, match=r"pre-tokenizer 'unheard-of'.*tokenizer="):
+        Checkpoint(edited(tmp_path, tokenizer_metadata(original, "unheard-of"))).tokenizer()
+
+
+def test_one_gguf_drafts_for_another():
+    packed, decoded = quantized("llama")
+    llm = small_llm(packed, {"model": quantized("llama", ("Q8_0",))[0], "num_speculative_tokens": 3})
+    assert generate(llm, [TOKENS], greedy()) == generate(small_llm(decoded), [TOKENS], greedy())
+    assert llm.spec_stats().num_accepted_tokens

@@ -1,0 +1,119 @@
+"""Products with quantised weights against float64, on every kind of kernel. test_formats.py checks the decoding."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from sdjax.ops import native
+from sdjax.ops.attention import FLOAT8, KVPool
+from sdjax.ops.block_forms import COMMON_FORMS, BlockForm
+from sdjax.ops.block_weights import Blocks, GroupIsCut, reshaped
+from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
+from sdjax.ops.heads import Heads
+from sdjax.ops.joined import make_joined
+from sdjax.ops.rounding import round_to_blocks
+from tests.helpers import backend_or_skip, quick_among
+from tests.ops.test_experts import in_float64
+
+FORMS = COMMON_FORMS | {
+    "a scale for each row": BlockForm("int8", 2**16, "float32", zero=128, zero_points="int8"),
+    "groups of 48": BlockForm("int4", 48, "bfloat16", zero=8),
+    "Q2_K": COMMON_FORMS["Q4_K"]._replace(group=16),
+}
+# Each build of the CPU kernels takes half a minute, so the quick tier has only the machine's own.
+KERNELS = quick_among(["reference", "triton", *native.INSTRUCTION_SETS], "reference", "triton", native.preferred()[0])
+apply = jax.jit(lambda matrix, x, live: matrix.apply(x, live))
+
+
+def relative_error(got, expected):
+    return np.abs(np.asarray(got) - expected).max() / np.abs(expected).max()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_the_product_matches_float64_where_no_size_is_a_whole_tile(kernels, form, dtype):
+    blocks, backend = FORMS[form].random(83, 300), backend_or_skip(kernels)
+    x = np.random.default_rng(1).normal(size=(20, 300)).astype(dtype).astype(np.float32)
+    matrix = make_joined([blocks[:3], blocks[3:]], jnp.dtype(dtype), backend)
+    expected = x.astype(np.float64) @ blocks.decoded().astype(np.float64).T
+    whole = np.asarray(apply(matrix, x, 20))
+    assert relative_error(whole, expected) < (1e-5 if dtype == "float32" else 2e-2)
+    assert relative_error(jax.jit(type(matrix).dense)(matrix), blocks.decoded()) < 1e-6
+    if backend.is_native:
+        for live in range(1, 20):
+            np.testing.assert_array_equal(np.asarray(apply(matrix, x, live))[:live], whole[:live])
+
+
+@pytest.mark.parametrize("group", [16, 32])
+@pytest.mark.parametrize(("encoding", "code"), [("int4", 15), ("int5", 31), ("int6", 63), ("int8", 255), ("iq4", 15)])
+@pytest.mark.parametrize("kernels", KERNELS[2:])
+def test_the_largest_sums_do_not_overflow_and_a_fault_stays_in_its_row(kernels, encoding, code, group):
+    scales = np.ones((16, 64 // group), np.float16)
+    blocks = Blocks.pack(encoding, np.full((16, 64), code, np.uint8), group=group, scales=scales)
+    x = np.array([1, -1, 0, 1, 1], np.float32)[:, None].repeat(64, 1)
+    x[3, 2], x[4, 40] = np.nan, np.inf
+    got = np.asarray(apply(make_joined([blocks], jnp.dtype("bfloat16"), backend_or_skip(kernels)), x, 5))
+    np.testing.assert_allclose(got[:3], x[:3] @ blocks.decoded().T, rtol=1e-6)
+    assert not np.isfinite(got[3:]).any()
+
+
+@pytest.mark.parametrize(("form", "dtype"), [("Q4_K", "bfloat16"), ("NVFP4", "float32"), ("FP8", "bfloat16")])
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_experts_match_float64_beside_padding_that_is_not_finite(kernels, form, dtype):
+    stacking, backend, rng = Stacking(3, 48, 80, 1), backend_or_skip(kernels), np.random.default_rng(0)
+    gate_up, down = reshaped(FORMS[form].random(3 * 96, 80), 3, 96), reshaped(FORMS[form].random(3 * 80, 48), 3, 80)
+    rows = stacking.gate_up_rows(gate_up), stacking.down_rows(down)
+    matrices = [make_joined([one], jnp.dtype(dtype), backend) for one in rows]
+    x, shares = rng.normal(size=(20, 80)).astype(dtype).astype(np.float32), rng.random((20, 2), np.float32)
+    chosen = np.array([[2, 0], [0, 2], [1, 2], [2, 0]] * 5, np.int32)
+    x[-1], chosen[-1] = np.nan, NO_EXPERT
+    run = jax.jit(functools.partial(apply_experts, stacking=stacking, activation="silu", backend=backend))
+    expected = in_float64(gate_up.decoded(), down.decoded(), x[:-1], chosen[:-1], shares[:-1])
+    assert relative_error(run(*matrices, x, chosen, shares)[:-1], expected) < (1e-5 if dtype == "float32" else 3e-2)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("width", [48, 64, 384])
+@pytest.mark.parametrize("form", FORMS)
+def test_pieces_of_the_inputs_keep_their_values(form, width):
+    blocks = FORMS[form].random(5, 768)
+    expected = blocks.decoded().reshape(5, -1, width)[:, [1, 0]].reshape(5, -1)
+    np.testing.assert_array_equal(blocks.columns(width, [1, 0]).decoded(), expected)
+
+
+@pytest.mark.quick
+def test_a_cut_that_leaves_groups_too_small_is_refused():
+    with pytest.raises(GroupIsCut, match="groups of 32 inputs cannot be cut into pieces of 24"):
+        FORMS["Q4_K"].random(5, 96).columns(24, [0])
+
+
+@pytest.mark.quick
+def test_rounding_to_four_bits_beats_the_range_of_each_group():
+    weight = np.random.default_rng(0).standard_t(5, size=(40, 600)).astype(np.float32)
+    weight[0], weight[1] = 0, -3
+    rounded = round_to_blocks(weight, "int4").decoded()
+    np.testing.assert_allclose(rounded[:2], weight[:2], rtol=1e-2)
+    groups = weight[2:, :576].reshape(-1, 32)
+    low, step = groups.min(1, keepdims=True), np.ptp(groups, axis=1, keepdims=True) / 15
+    plain = np.round((groups - low) / step) * step + low
+    assert np.square(rounded[2:, :576].reshape(-1, 32) - groups).mean() < np.square(plain - groups).mean()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_the_fp8_cache_rounds_to_the_nearest_and_saturates(kernels):
+    """The values are every float8, the ties between neighbours, and some that are too large."""
+    exact = np.arange(127, dtype=np.uint8).view(FLOAT8).astype(np.float32)
+    sizes = np.concatenate([exact, (exact[1:] + exact[:-1]) / 2, [470, 1e4, 1e30]]).astype(np.float32)
+    values = np.concatenate([sizes, -sizes]).reshape(1, 4, 128)
+    no_turn = np.stack([np.ones((4, 1, 64)), np.zeros((4, 1, 64))]).astype(np.float32)
+    heads = Heads((values,) * 3, (), (), no_turn, 1e-6, np.dtype(np.float32))
+    pool = KVPool(np.zeros((4, 1, 2, 128), np.uint8), FLOAT8, 4, backend_or_skip(kernels))
+    _, pool = jax.jit(KVPool.write)(pool, np.arange(4, dtype=np.int32), heads)
+    expected = np.clip(values[0], -448, 448).astype(FLOAT8).astype(np.float32)
+    for stored in np.asarray(pool.data).view(FLOAT8).astype(np.float32)[:, 0].swapaxes(0, 1):
+        np.testing.assert_array_equal(stored, expected)
