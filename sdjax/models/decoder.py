@@ -34,11 +34,12 @@ class Decoder(NamedWeights):
         super().__init__(source)
         self.config = config
         body = source / "model"
-        self.embed_tokens = Linear(body.for_vocabulary(), config.hidden_size, {"embed_tokens": config.vocab_size})
+        embedding = body.for_logits() if config.tied else body
+        self.embed_tokens = Linear(embedding, config.hidden_size, {"embed_tokens": config.vocab_size})
         self.layers = nnx.List(make_blocks(config, body))
         self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps, offset=config.norm_offset)
         head = {"lm_head": config.vocab_size}
-        self.lm_head = None if config.tied else Linear(source.for_vocabulary(), config.hidden_size, head)
+        self.lm_head = None if config.tied else Linear(source.for_logits(), config.hidden_size, head)
 
     def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference"."""

@@ -38,8 +38,8 @@ class Source:
         """Its matrices are held as floats, however they are stored."""
         return dataclasses.replace(self, read=lambda name, shape: decoded(self.read(name, shape)), rounding=None)
 
-    def for_vocabulary(self) -> "Source":
-        """Four bits in an embedding or a head cost far more accuracy than they save memory."""
+    def for_logits(self) -> "Source":
+        """Four bits in a head cost far more accuracy than they save memory."""
         return dataclasses.replace(self, rounding="int6") if self.rounding == "int4" else self
 
     def tensor(self, name: str, *shape: int) -> np.ndarray:
