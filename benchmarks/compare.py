@@ -83,9 +83,9 @@ def main() -> None:
         peers = transformers_peer.contenders(args.model, args.draft, args.max_tokens)
     machine = measure_machine()
     with contextlib.ExitStack() as stack:
-        sizes = {"max_model_len": args.max_model_len, "max_num_seqs": max(args.batch_size)}
+        common = {"model": args.model, "max_model_len": args.max_model_len, "max_num_seqs": max(args.batch_size)}
         engines = {
-            name: stack.enter_context(LLM(args.model, **sizes | options))
+            name: stack.enter_context(LLM(**common | options))
             for name, options in engine_options(args).items()
         }
         first, *_ = engines.values()
