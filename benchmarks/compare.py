@@ -84,10 +84,7 @@ def main() -> None:
     machine = measure_machine()
     with contextlib.ExitStack() as stack:
         common = {"model": args.model, "max_model_len": args.max_model_len, "max_num_seqs": max(args.batch_size)}
-        engines = {
-            name: stack.enter_context(LLM(**common | options))
-            for name, options in engine_options(args).items()
-        }
+        engines = {name: stack.enter_context(LLM(**common | options)) for name, options in engine_options(args).items()}
         first, *_ = engines.values()
         if max(args.batch_size) > 1:  # cheaper than repeating each batch that meets a new program
             for llm in engines.values():

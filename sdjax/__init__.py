@@ -5,7 +5,7 @@ from sdjax.frontend.engine_args import AsyncEngineArgs, EngineArgs
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.inputs import TextPrompt, TokensPrompt
 from sdjax.llm import LLM
-from sdjax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpecStats
+from sdjax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpecStats, ToolCall
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.structured import StructuredOutputsParams
 from sdjax.tracing import Trace
@@ -29,5 +29,6 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "ToolCall",
     "Trace",
 ]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 # The target's own tokens are warm and underlined, and drafted ones cool, so hue is not the only sign.
 ORIGINS = {
+    "draft": "background-color: rgba(0, 110, 130, 0.35)",  # A grammar or a prediction drafted it.
     "correction": "background-color: rgba(213, 94, 0, 0.35); text-decoration: underline",
     "bonus": "background-color: rgba(240, 210, 50, 0.45); text-decoration: underline dotted",
     "plain": "background-color: rgba(128, 128, 128, 0.1)",

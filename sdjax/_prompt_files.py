@@ -60,18 +60,46 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
     yield from records
 
 
+class JsonLine(NamedTuple):
+    number: int
+    value: Any = None
+    problem: str | None = None  # This says why it has no value.
+
+
+def read_json_lines(path: str | os.PathLike[str]) -> Iterator[JsonLine]:
+    """Yields each line that is not blank. A bad one does not keep the others from being read."""
+    for number, text, problem in _numbered_lines(Path(path)):
+        if problem:
+            yield JsonLine(number, problem=problem)
+        elif text.strip():
+            try:
+                yield JsonLine(number, json.loads(text))
+            except (ValueError, RecursionError) as error:
+                yield JsonLine(number, problem=_why_not_json(error))
+
+
 def _lines(path: Path) -> Iterator[_Line]:
+    for number, text, problem in _numbered_lines(path):
+        if problem:
+            raise ValueError(f"{path}, line {number}: {problem}")
+        yield _Line(f"{path}, line {number}", text)
+
+
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str, str | None]]:
+    """Each comes with what is wrong with it, if anything is."""
     try:
         with path.open("rb") as raw:
             encoding = json.detect_encoding(raw.peek(4)[:4])
             file = io.TextIOWrapper(raw, encoding, "sdjax.mark")
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                place = f"{path}, line {number}"
                 if len(line) > MAX_LINE:
-                    raise ValueError(f"{place}: longer than {MAX_LINE} characters; write one prompt on each line")
-                if _UNDECODED in line or "\0" in line:
-                    raise ValueError(f"{place}: not valid {encoding} text; save the file as UTF-8")
-                yield _Line(place, line.lstrip("\ufeff") or "\n")
+                    yield number, "", f"longer than {MAX_LINE} characters; write one prompt on each line"
+                    while line and not line.endswith("\n"):
+                        line = file.readline(MAX_LINE)
+                elif _UNDECODED in line or "\0" in line:
+                    yield number, "", f"not valid {encoding} text; save the file as UTF-8"
+                else:
+                    yield number, line.lstrip("\ufeff") or "\n", None
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
 
@@ -134,7 +162,11 @@ def _json_document(lines: Iterable[_Line], path: Path) -> Iterator[Record]:
 
 
 def _not_json(place: str, error: Exception) -> ValueError:
-    return ValueError(f"{place}: not JSON ({getattr(error, 'msg', error)}); write one object on each line")
+    return ValueError(f"{place}: {_why_not_json(error)}")
+
+
+def _why_not_json(error: Exception) -> str:
+    return f"not JSON ({getattr(error, 'msg', error)}); write one object on each line"
 
 
 def _record(value: Any, place: str) -> Record:

@@ -133,6 +133,8 @@ class Options:
     tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
     chat_template: Name | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
     download_dir: Name | None = None
     hf_overrides: Mapping[str, Any] | None = None

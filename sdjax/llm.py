@@ -2,12 +2,16 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from sdjax._checks import check_switched_off
 from sdjax._progress import Progress
 from sdjax._vllm_compat import OFF_IN_GENERATE
+from sdjax.chat.parser import Message
+from sdjax.chat.tools import ToolUse
+from sdjax.chat.turns import Wishes
 from sdjax.config import Name, Options
 from sdjax.frontend.inputs import ResolvedParams
 from sdjax.frontend.llm_engine import LLMEngine
@@ -16,6 +20,8 @@ from sdjax.metrics import Metric
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.text.prompts import Prompt
+
+logger = logging.getLogger(__name__)
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Bar = bool | Callable[..., Any]
@@ -58,12 +64,18 @@ class LLM:
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        tools: list[dict[str, Any]] | None = None,
+        tools: list[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template_content_format: str | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
-        """Replies to one conversation or a list of them, through the model's chat template."""
+        """Replies to one conversation or a list of them, through the model's chat template.
+
+        Beside its whole `text`, each output has `reasoning`, `content` and `tool_calls`.
+        """
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
         if chat_template_content_format not in (None, "auto", "string"):
             raise ValueError(
@@ -78,11 +90,21 @@ class LLM:
         }
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = messages if several else [messages]
+        inputs = self.llm_engine.inputs
+        use = _tool_use(template["tools"], tool_choice, parallel_tool_calls)
 
-        def read(conversation: Any, keep_last: int | None) -> Prompt:
-            return self.llm_engine.inputs.reader.read_chat(conversation, template, keep_last)
+        def read(conversation: Any, resolved: ResolvedParams) -> tuple[Prompt, ResolvedParams]:
+            has_budget = resolved.params.thinking_token_budget is not None
+            wishes = Wishes(use, reasoning_effort, has_budget, fits_template=tool_choice is not None)
+            turn = inputs.chats.turn(conversation, template, wishes)
+            prompt = inputs.reader.read_text(turn.text, False, resolved.params.truncate_prompt_tokens)
+            return prompt, inputs.resolve(resolved.in_turn(turn))
 
-        return self._run(self._check(conversations, sampling_params, read, "conversation"), use_tqdm)
+        checked = self._check(conversations, sampling_params, read, "conversation")
+        results = self._run(checked, use_tqdm)
+        for result, (_, resolved) in zip(results, checked, strict=True):
+            _split_replies(result, resolved)
+        return results
 
     def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None, **unsupported: Any
@@ -159,9 +181,13 @@ class LLM:
 
     def _check_prompts(self, prompts: Any, params: _Params) -> _Checked:
         several = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes)
-        return self._check(prompts if several else [prompts], params, self.llm_engine.inputs.reader.read, "prompt")
 
-    def _check(self, items: Sequence[Any], given: _Params, read: Callable[..., Prompt], noun: str) -> _Checked:
+        def read(prompt: Any, resolved: ResolvedParams) -> tuple[Prompt, ResolvedParams]:
+            return self.llm_engine.inputs.reader.read(prompt, resolved.params.truncate_prompt_tokens), resolved
+
+        return self._check(prompts if several else [prompts], params, read, "prompt")
+
+    def _check(self, items: Sequence[Any], given: _Params, read: Callable[..., Any], noun: str) -> _Checked:
         """Everything is checked before anything runs."""
         self.llm_engine.check_ready()
         resolve = self.llm_engine.inputs.resolve
@@ -173,9 +199,7 @@ class LLM:
             raise ValueError(
                 f"there are {len(items)} prompts but {len(given)} sampling_params; give one, or one per prompt"
             )
-        kept = [one.params.truncate_prompt_tokens for one in params]
-        prompts = _each(read, list(zip(items, kept, strict=True)), noun)
-        return list(zip(prompts, params, strict=True))
+        return _each(read, list(zip(items, params, strict=True)), noun)
 
     def _prepare(
         self, prompt: Any, params: Any, inbox: Inbox, kind: RequestOutputKind = RequestOutputKind.FINAL_ONLY
@@ -231,6 +255,25 @@ class LLM:
             yield
         finally:
             self.llm_engine.abort(inbox.unfinished)
+
+
+def _tool_use(tools: Any, choice: Any, parallel: Any) -> ToolUse:
+    """A chat template may take tools in a shape of its own. Those only go to it, unless a choice is stated."""
+    try:
+        return ToolUse.read(tools, choice, parallel)
+    except ValueError as error:
+        if choice is not None or parallel is not None:
+            raise
+        logger.warning("No tool calls will be parsed: %s", error)
+        return ToolUse()
+
+
+def _split_replies(result: RequestOutput, resolved: ResolvedParams) -> None:
+    assert resolved.turn
+    for output in result.outputs:
+        parser = resolved.turn.parser(result.prompt_token_ids, resolved.params)
+        message = Message.of(parser.add(output)) if parser else Message(None, output.text, [])
+        output.reasoning, output.content, output.tool_calls = message
 
 
 def _each(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], noun: str) -> list[Any]:

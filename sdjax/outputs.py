@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from typing import Any
 
 from sdjax import _html
 from sdjax.tracing import Trace
@@ -16,6 +17,24 @@ class Logprob:
     decoded_token: str | None = None
 
 
+class _Fields(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class ToolCall(_Fields):
+    """A dict in OpenAI's shape, so it can go back into a conversation. Its keys are also attributes.
+
+    It has `id`, `type` and `function`. That has `name`, and `arguments` as a JSON string.
+    """
+
+    @classmethod
+    def of(cls, call_id: str, name: str, arguments: str) -> "ToolCall":
+        return cls(id=call_id, type="function", function=_Fields(name=name, arguments=arguments))
+
+
 @dataclasses.dataclass
 class CompletionOutput:
     index: int
@@ -26,6 +45,13 @@ class CompletionOutput:
     finish_reason: str | None = None  # "stop", "length" or "abort"
     stop_reason: int | str | None = None  # the stop string or id; None for EOS
     trace: Trace | None = None  # with SamplingParams(trace=True)
+    # `LLM.chat` splits the text into these three.
+    reasoning: str | None = None
+    content: str | None = None
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    # So many tokens of SamplingParams.prediction have been verified so far, with each result.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
     def finished(self) -> bool:
         return self.finish_reason is not None

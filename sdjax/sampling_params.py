@@ -17,6 +17,7 @@ _MAX_CHOICES = 4096
 _MAX_STRINGS = 1024  # stop strings, and bad words
 _MAX_STRING_LENGTH = 1024
 _MAX_TOKEN_IDS = 2**19  # This is twice the largest vocabulary in use.
+_MAX_PREDICTION = 2**20  # characters
 _GREEDY_BELOW = 1e-5
 
 
@@ -61,6 +62,8 @@ class SamplingParams:
     trace: bool = False
     truncate_prompt_tokens: int | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    thinking_token_budget: int | None = None
+    prediction: str | None = None  # OpenAI's {"type": "content", "content": ...} is taken too.
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -75,6 +78,8 @@ class SamplingParams:
                 raise ValueError("ignore_eos cannot stand beside structured_outputs, which end with EOS")
         if not isinstance(self.output_kind, RequestOutputKind):
             raise ValueError(f"output_kind must be a RequestOutputKind, not {reprlib.repr(self.output_kind)}")
+        if self.prediction is not None:
+            self.prediction = _predicted_text(self.prediction)
         self._check_numbers()
         self._check_collections()
 
@@ -118,6 +123,8 @@ class SamplingParams:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_tokens is not None:
             check_int("max_tokens", self.max_tokens, 1)
+        if self.thinking_token_budget is not None:
+            check_int("thinking_token_budget", self.thinking_token_budget, 0)
         check_int("min_tokens", self.min_tokens, 0, min(self.max_tokens or 2**30, 2**30))
         for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):
             if getattr(self, name) is not None:
@@ -173,6 +180,17 @@ class SamplingParams:
 
 _TOKEN_ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 _COLLECTIONS = ("stop", "bad_words", *_TOKEN_ID_FIELDS)
+
+
+def _predicted_text(given: Any) -> str:
+    text = given.get("content") if isinstance(given, Mapping) and given.get("type") == "content" else given
+    if isinstance(text, list) and all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in text):
+        text = "".join(part["text"] for part in text)
+    if not isinstance(text, str):
+        raise ValueError(f"prediction must be text, or of the type 'content' with text, not {reprlib.repr(given)}")
+    if len(text) > _MAX_PREDICTION:
+        raise ValueError(f"prediction has {len(text)} characters; the limit is {_MAX_PREDICTION}")
+    return text
 
 
 def _clamped(bias: Any) -> float:

@@ -61,18 +61,22 @@ class StructuredOutputsParams:
 
     def schema(self) -> str:
         """The JSON schema, as text."""
-        text = '{"type": "object"}' if self.json_object else self.json
-        try:
-            text = text if isinstance(text, str) else json.dumps(text, allow_nan=False)
-            _check_text("the JSON schema", text)
-            _check_nesting(text)
-            if not isinstance(json.loads(text), dict | bool):
-                raise TypeError("it is no object")
-        except (TypeError, json.JSONDecodeError) as error:
-            raise ValueError(f"json must be a JSON schema, as a dict or as text: {error}") from error
-        except RecursionError as error:
-            raise ValueError(f"the JSON schema is nested more than {_MAX_NESTING} deep") from error
-        return text
+        return schema_text('{"type": "object"}' if self.json_object else self.json)
+
+
+def schema_text(schema: Any) -> str:
+    """Checks a JSON schema, which is a dict or text, against the limits."""
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+        _check_text("the JSON schema", text)
+        _check_nesting(text)
+        if not isinstance(json.loads(text), dict | bool):
+            raise TypeError("it is no object")
+    except (TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"json must be a JSON schema, as a dict or as text: {error}") from error
+    except RecursionError as error:
+        raise ValueError(f"the JSON schema is nested more than {_MAX_NESTING} deep") from error
+    return text
 
 
 def _check_text(name: str, text: Any) -> None:

@@ -5,11 +5,12 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from sdjax.cli import bench, bench_serve, chat, doctor, estimate, generate, serve, train
+from sdjax.cli import bench, bench_serve, chat, doctor, estimate, generate, run_batch, serve, train
 
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
+    "run-batch": run_batch,
     "serve": serve,
     "bench": bench,
     "bench serve": bench_serve,

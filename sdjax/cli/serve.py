@@ -1,4 +1,4 @@
-"""Serve a model over OpenAI's HTTP API."""
+"""Serve a model over OpenAI's and Anthropic's HTTP APIs."""
 
 import argparse
 import dataclasses
@@ -23,7 +23,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id or a folder")
     flags.add_group(parser, "server", _FIELDS)
-    flags.add_flags(parser, sampling=False, without=["chat_template"])
+    flags.add_flags(parser, sampling=False, without=["chat_template", "tool_call_parser", "reasoning_parser"])
 
 
 def run(args: argparse.Namespace) -> None:

@@ -122,6 +122,7 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
         weight_bytes=runner.target.nbytes + runner.drafter.nbytes,
         step_bytes=weights_read(target, 1, memory.bytes_of),
         kv_bytes_per_token=target.config.kv_bytes_per_token(runner.programs.kv_dtype or target.dtype),
+        takes_predictions=limits.drafter.takes_host_drafts,
     )
 
 

@@ -1,16 +1,19 @@
 """The core's loop: schedule a step, launch it, read a step."""
 
-import functools
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
+
+import numpy as np
 
 from sdjax.core.device.residency import Residency
 from sdjax.core.device.runner import Runner
 from sdjax.core.device.step_io import Launched
-from sdjax.core.grammars import Grammars
+from sdjax.core.grammars import Constraint, Grammars
+from sdjax.core.host_drafts import HostDrafts
 from sdjax.core.messages import CoreInfo, CoreLoad, MemoryUse, NewSequence, SequenceUpdate
 from sdjax.core.scheduling.draft_policy import policy_for
-from sdjax.core.scheduling.plan import Plan
+from sdjax.core.scheduling.plan import NewDrafts, Plan
 from sdjax.core.scheduling.scheduler import Scheduler
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.core.timer import StepTimer
@@ -35,6 +38,7 @@ class EngineCore:
         self._vocabulary = vocabulary
         self._grammar_compiler = compiler
         self._grammars = Grammars(runner.programs.mask_words)
+        self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
         self._timer = StepTimer()
         self._in_flight: Launched | None = None
         self._set_aside: tuple[Runner, Scheduler] | None = None  # `use_drafter` swaps these with those in use.
@@ -49,79 +53,135 @@ class EngineCore:
         grammar = self._grammar_compiler.submit(sequence.grammar).result() if sequence.grammar else None
         added = Sequence(sequence, stops, allows_drafts=grammar is None or grammar.allows_drafts)
         self.scheduler.add(added)
-        if grammar:
-            self._grammars.add(added, grammar)
+        self._host_drafts.add(added)
+        if added.constrained:
+            assert self._vocabulary
+            self._grammars.add(Constraint(added, grammar, self._vocabulary))
 
     def abort(self, ids: Collection[int]) -> None:
         self.scheduler.abort(ids)
         self._grammars.remove(ids)
+        self._host_drafts.remove(ids)
 
     def step(self, show_compiling: bool = False) -> list[SequenceUpdate]:
         """With run-ahead, step n + 1 is launched before step n is read, so the device never waits for the host.
 
-        That works because a plan holds only bounds, and the device knows each sequence's true length. A grammar needs
-        each step's tokens before the next, so while there is one, steps run one at a time.
+        That works because a plan holds only bounds, and the device knows each sequence's true length. A grammar's
+        masks need the tokens of step n, so that is read once the target has been launched for step n + 1.
         """
         self.runner.compiler.show_progress = show_compiling
         self._timer.enter(self._in_flight is not None, len(self.runner.compiler))
-        if self.run_ahead and not self._grammars and not self._timer.wants_lone_step:
-            due = self._in_flight
-            self._in_flight = self._launch()
-        else:
-            due = self._in_flight or self._launch()
-            self._in_flight = None
-        updates = self._read(due) if due else []
+        runs_ahead = self.run_ahead and not self._timer.wants_lone_step and not self._host_drafts_matter()
+        due, self._in_flight = self._in_flight, None
+        plan = self._schedule(due is not None) if runs_ahead or not due else None
+        updates: list[SequenceUpdate] = []
+
+        def make_masks(drafts: NewDrafts | None) -> dict[int, np.ndarray]:
+            nonlocal due
+            assert plan
+            if due:
+                updates.extend(self._read(due, plan))
+                due = None
+            return self._grammars.masks(plan, drafts)
+
+        launched = (
+            self.runner.launch(plan, make_masks if self._grammars.are_needed_for(plan) else None) if plan else None
+        )
+        if runs_ahead:
+            self._in_flight = launched
+        elif launched:
+            due = launched
+        if due:
+            updates.extend(self._read(due, plan if runs_ahead else None))
         self._timer.leave()
         return updates
 
-    def _launch(self) -> Launched | None:
+    def _host_drafts_matter(self) -> bool:
+        """The host can revise a draft only if steps run one at a time, which costs every sequence a little.
+
+        A prediction is always worth that. What grammars force is worth it when at least half the sequences have one.
+        """
+        if not (self._grammars or self._host_drafts) or not self.scheduler.limits.drafter.takes_host_drafts:
+            return False
+        running = self.scheduler.running
+        guided = sum(sequence.given.grammar is not None and sequence.speculates for sequence in running)
+        return 2 * guided >= max(1, len(running)) or any(map(self._host_drafts.predicts, running))
+
+    def _schedule(self, step_in_flight: bool) -> Plan | None:
         held: set[int] = set()
         if self._grammars:
+            ended = self._grammars.ended_ids()
+            self._grammars.remove(ended)
+            self.scheduler.unconstrain(ended)
             self.scheduler.stop_drafting(self._grammars.slow_ids())
             held = self._grammars.start_slow_masks()
-        plan = self.scheduler.schedule(self._in_flight is not None, held)
-        if plan:
-            return self.runner.launch(plan, functools.partial(self._grammars.masks, plan))
-        if held:
+        plan = self.scheduler.schedule(step_in_flight, held)
+        if held and not plan and not step_in_flight:
             self._grammars.wait_for_any(held, _MASK_WAIT)
-        return None
+        return plan
 
-    def _read(self, launched: Launched) -> list[SequenceUpdate]:
+    def _read(self, launched: Launched, next_plan: Plan | None) -> list[SequenceUpdate]:
+        """`next_plan` is that of a later step, if one has been launched."""
         plan = launched.plan
         waited = not launched.is_ready()
         output = launched.read()
         updates = self.scheduler.update(plan, output)
-        if self._grammars:
-            self._grammars.remove(update.id for update in updates if update.finish)
+        if self._grammars or self._host_drafts:
+            for update in updates:
+                self._host_drafts.note(update)
+            finished = [update.id for update in updates if update.finish]
+            self._grammars.remove(finished)
+            self._host_drafts.remove(finished)
         if self.runner.buckets.depths:  # Only the planner needs a step's time.
             seconds = self._timer.read(waited, len(self.runner.compiler))
             # The time includes launching the next step, so it says little if that one drafts in another way.
-            if self._in_flight and not self._in_flight.plan.decision.drafts_like(plan.decision):
+            if next_plan and not next_plan.decision.drafts_like(plan.decision):
                 seconds = None
-            self.scheduler.policy.learn(plan, output, seconds, stale=self._in_flight is not None)
-        if not self._in_flight:
+            self.scheduler.policy.learn(plan, output, seconds, stale=next_plan is not None)
+        if not next_plan:
             self._inspect_drafts(plan)
         return updates
 
     def _inspect_drafts(self, plan: Plan) -> None:
-        """No later step has been launched, so the new drafts can be read, and the next plan can be exact."""
+        """No later step has been launched, so the new drafts can be read and revised, and the next plan is exact."""
         policy = self.scheduler.policy
-        constrained = self._grammars.drafted(plan)
-        if not constrained and not (policy.needs_sizes and any(drafting.drafts for drafting in plan.drafting)):
+        guided = self._guided(plan)
+        if not guided and not (policy.needs_sizes and any(drafting.drafts for drafting in plan.drafting)):
             return
         drafts = self.runner.read_drafts()
         policy.note_sizes(plan, drafts.counts)
-        proposer = self.runner.programs.proposer
-        for sequence in constrained:
-            viable = self._grammars.viable_nodes(sequence, drafts)
-            if proposer and not proposer.distribution_size:  # Pruning would bias the standard rejection sampler.
-                size = max((node + 1 for node, is_viable in enumerate(viable) if is_viable), default=0)
-                policy.prune(sequence.row, size, viable)
+        changed = {}
+        for sequence in guided:
+            constraint = self._grammars.of(sequence)
+            draft = drafts.of(sequence.row)
+            with constraint.charged(masks=1) if constraint else contextlib.nullcontext():
+                revised = self._host_drafts.revised(sequence, draft, constraint)
+            policy.replace(sequence.row, revised.gains())
+            if revised != draft:
+                changed[sequence.row] = revised
+        if changed:
+            self.runner.put_drafts(changed)
+
+    def _guided(self, plan: Plan) -> list[Sequence]:
+        """Returns the sequences whose next draft the host revises."""
+        if not (self._grammars or self._host_drafts) or not self.scheduler.limits.drafter.takes_host_drafts:
+            return []
+        if self.scheduler.policy.rests(len(self.scheduler.running)):
+            return []
+        guided = []
+        for work in plan.work:
+            sequence = work.sequence
+            constraint = self._grammars.of(sequence)
+            is_guided = not constraint.is_slow if constraint else self._host_drafts.predicts(sequence)
+            if is_guided and work.logits and sequence.speculates:
+                guided.append(sequence)
+        return guided
 
     def restart(self) -> None:
         """An interrupt can fall between donating the device's state and getting it back."""
         self._in_flight = None
         self._grammars.clear()
+        self._host_drafts.clear()
         self.scheduler.clear()
         self.runner.free()
 
@@ -189,6 +249,7 @@ class EngineCore:
         self._set_aside = self.runner, self.scheduler
         self.runner = runner
         self.scheduler = scheduler
+        self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
 
     def rehearse_largest_step(self) -> None:
         self.runner.rehearse(self.runner.buckets.largest_shape)

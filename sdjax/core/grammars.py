@@ -1,4 +1,4 @@
-"""Follows the constrained sequences in their grammars, and makes their masks.
+"""Follows the constrained sequences in their grammars and thinking budgets, and makes their masks.
 
 A mask usually takes well under a millisecond, and is made while the target runs. An ambiguous grammar can take a
 thousand times as long. Such a sequence gets no more drafts, its masks are made on another thread, and it sits steps
@@ -6,47 +6,91 @@ out until each is ready. So its cost is its own.
 """
 
 import concurrent.futures
+import contextlib
+import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sdjax.core.scheduling.plan import NewDrafts, Plan
+from sdjax.core.scheduling.plan import HostDraft, NewDrafts, Plan
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.text.background import Background
-from sdjax.text.grammar import Grammar, GrammarMatcher
+from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.grammar import Grammar, GrammarMatcher, allow_only
+
+_Path = tuple[int, ...]
 
 _SLOW_MASK = 0.005  # Masks may take this many seconds each, on average.
 _GRACE = 0.03  # A sequence may overrun that by this many seconds. A grammar's first masks fill its caches.
 
 
-class _Followed:
-    def __init__(self, sequence: Sequence, grammar: Grammar) -> None:
+class Constraint:
+    """A sequence's grammar and thinking budget. Paths go on from `output`."""
+
+    def __init__(self, sequence: Sequence, grammar: Grammar | None, vocabulary: Vocabulary) -> None:
         self.sequence = sequence
-        self.matcher = GrammarMatcher(grammar)
-        self.overrun = max(0.0, grammar.first_mask_seconds - _GRACE)
+        self.output = sequence.output
+        self.overrun = max(0.0, grammar.first_mask_seconds - _GRACE) if grammar else 0.0
         self.mask: concurrent.futures.Future[np.ndarray] | None = None  # A slow one's next mask is made here.
+        self._matcher = GrammarMatcher(grammar) if grammar else None
+        self._budget = sequence.given.thinking_budget
+        self._vocabulary = vocabulary
 
     @property
     def is_slow(self) -> bool:
         return self.overrun > _GRACE
 
-    def charge(self, began: float, masks: int) -> None:
-        """The thread's own time is counted, so a busy machine makes no grammar slow."""
+    @property
+    def has_ended(self) -> bool:
+        """Whether all further tokens are free."""
+        return not self._matcher and (not self._budget or self._budget.is_settled(self.output, self._vocabulary))
+
+    @contextlib.contextmanager
+    def charged(self, masks: int) -> Iterator[None]:
+        """Brings it up to date for some work. The thread's own time counts, so a busy machine makes no grammar slow."""
+        began = time.thread_time()
+        self.output = self.sequence.output
+        yield
         self.overrun = max(0.0, self.overrun + time.thread_time() - began - masks * _SLOW_MASK)
+
+    def allows(self, path: _Path) -> bool:
+        return self._matcher.allows(self.output, path) if self._matcher else True
+
+    def forced_after(self, path: _Path) -> int | None:
+        closing = self._closing_after(path)
+        return self._matcher.forced_after(self.output, path) if closing is None and self._matcher else closing
+
+    def masks(self, paths: list[_Path], words: int) -> np.ndarray:
+        masks = np.full((len(paths), words), 2**32 - 1, np.uint32)
+        if self._matcher:
+            self._matcher.note_draft(paths)
+            self._matcher.fill(masks, self.output)
+        for mask, path in zip(masks, paths, strict=True):
+            if (closing := self._closing_after(path)) is not None:
+                allow_only(mask, closing)
+        return masks
+
+    def _closing_after(self, path: _Path) -> int | None:
+        if not self._budget or len(self.output) + len(path) < self._budget.tokens or min(path, default=0) < 0:
+            return None
+        return self._budget.forced_token([*self.output, *path], self._vocabulary)
 
 
 class Grammars:
     def __init__(self, mask_words: int) -> None:
         self._mask_words = mask_words
-        self._followed: dict[int, _Followed] = {}
+        self._followed: dict[int, Constraint] = {}
         self._background = Background()
 
     def __bool__(self) -> bool:
         return bool(self._followed)
 
-    def add(self, sequence: Sequence, grammar: Grammar) -> None:
-        self._followed[sequence.id] = _Followed(sequence, grammar)
+    def add(self, constraint: Constraint) -> None:
+        self._followed[constraint.sequence.id] = constraint
+
+    def of(self, sequence: Sequence) -> Constraint | None:
+        return self._followed.get(sequence.id)
 
     def remove(self, ids: Iterable[int]) -> None:
         for one in ids:
@@ -60,14 +104,18 @@ class Grammars:
     def slow_ids(self) -> list[int]:
         return [one for one, followed in self._followed.items() if followed.is_slow]
 
+    def ended_ids(self) -> list[int]:
+        return [one for one, followed in self._followed.items() if followed.has_ended]
+
     def start_slow_masks(self) -> set[int]:
         """Returns the ids of the sequences whose next mask is not ready."""
         unready = set()
         for one in self.slow_ids():
             followed = self._followed[one]
-            if followed.mask is None:
-                followed.mask = self._start_mask(followed)
-            if not followed.mask.done():
+            if followed.mask is None and not followed.sequence.unread:
+                followed.output = followed.sequence.output
+                followed.mask = self._background.submit(functools.partial(followed.masks, [()], self._mask_words))
+            if followed.mask is None or not followed.mask.done():
                 unready.add(one)
         return unready
 
@@ -75,45 +123,29 @@ class Grammars:
         masks = [mask for one in ids if (mask := self._followed[one].mask)]
         concurrent.futures.wait(masks, seconds, concurrent.futures.FIRST_COMPLETED)
 
-    def masks(self, plan: Plan) -> dict[int, np.ndarray]:
+    def are_needed_for(self, plan: Plan) -> bool:
+        return bool(self._followed) and any(work.logits and work.sequence.id in self._followed for work in plan.work)
+
+    def masks(self, plan: Plan, drafts: NewDrafts | None) -> dict[int, np.ndarray]:
         """Returns, by row, the masks of the root and of the nodes that the step verifies."""
         masks = {}
-        for work in plan.work if self._followed else ():
+        for work in plan.work:
             followed = self._followed.get(work.sequence.id)
             if followed is None or not work.logits:
                 continue
             if followed.mask:
                 masks[work.row] = followed.mask.result()
                 followed.mask = None
-            else:
-                began = time.thread_time()
-                masks[work.row] = self._fill(followed.matcher, work.sequence.output, work.logits)
-                followed.charge(began, work.logits)
+                continue
+            paths: list[_Path] = _paths(drafts.of(work.row))[: work.logits] if drafts else [()]
+            with followed.charged(len(paths)):
+                masks[work.row] = followed.masks(paths, self._mask_words)
         return masks
 
-    def drafted(self, plan: Plan) -> list[Sequence]:
-        """Returns the constrained sequences for which the step has drafted."""
-        pairs = zip(plan.work, plan.drafting, strict=False) if self._followed else ()
-        return [work.sequence for work, drafting in pairs if drafting.drafts and work.sequence.id in self._followed]
 
-    def viable_nodes(self, sequence: Sequence, drafts: NewDrafts) -> list[bool]:
-        """Takes note of the sequence's new draft, and tells which of its nodes the grammar can accept."""
-        followed = self._followed[sequence.id]
-        count = drafts.counts[sequence.row]
-        if followed.is_slow:
-            return [False] * count
-        tokens = drafts.tokens[sequence.row, :count].tolist()
-        parents = range(-1, count - 1) if drafts.parents is None else drafts.parents[sequence.row, :count].tolist()
-        began = time.thread_time()
-        viable = followed.matcher.viable(sequence.output, tokens, parents)
-        followed.charge(began, 0)
-        return viable
-
-    def _start_mask(self, followed: _Followed) -> concurrent.futures.Future[np.ndarray]:
-        output = followed.sequence.output
-        return self._background.submit(lambda: self._fill(followed.matcher, output, 1))
-
-    def _fill(self, matcher: GrammarMatcher, output: list[int], count: int) -> np.ndarray:
-        masks = np.empty((count, self._mask_words), np.uint32)
-        matcher.fill(masks, output)
-        return masks
+def _paths(draft: HostDraft) -> list[_Path]:
+    """They lead to the root and to each node."""
+    paths: list[_Path] = [()]
+    for token, parent in zip(draft.tokens, draft.parents, strict=True):
+        paths.append((*paths[parent + 1], token))
+    return paths

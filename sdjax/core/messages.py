@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from sdjax.outputs import Logprob
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.grammar_compiler import Source
+from sdjax.text.thinking import ThinkingBudget
 
 PARTS = ("weights", "kv_cache")  # These sleep together, and can be woken apart.
 
@@ -29,6 +30,8 @@ class NewSequence(NamedTuple):
     grammar: Source | None = None
     scores_prompt: bool = False
     output: Sequence[int] = ()  # After a restart, it goes on from these tokens.
+    thinking_budget: ThinkingBudget | None = None
+    prediction: Sequence[int] = ()
 
 
 class DraftRecord(NamedTuple):
@@ -70,6 +73,8 @@ class SequenceUpdate:
     finish: Finish | None = None  # The last update has it.
     logprobs: list[TokenLogprobs] | None = None
     draft: DraftRecord | None = None  # A traced sequence gets it.
+    accepted_predicted: int = 0  # These two count the verified nodes that came from its prediction.
+    rejected_predicted: int = 0
 
 
 class CoreInfo(NamedTuple):
@@ -86,6 +91,7 @@ class CoreInfo(NamedTuple):
     weight_bytes: int = 0  # These are the target's and the drafter's.
     step_bytes: int = 0  # A plain step reads this much of the weights.
     kv_bytes_per_token: int = 0  # These are the target's.
+    takes_predictions: bool = False
 
 
 class CoreLoad(NamedTuple):

@@ -34,6 +34,7 @@ class Choice:
         self.finished_time: float | None = None
         self.accepted_depths: dict[int, int] = collections.defaultdict(int)  # So many drafts were accepted so deep.
 
+        self._accepted_predicted = self._rejected_predicted = 0
         self._params = sequence.params
         self._vocabulary = vocabulary if self._params.detokenize else None
         self._logprobs: list[TokenLogprobs] = []
@@ -59,6 +60,8 @@ class Choice:
             self._tracer.record(update.draft, update.tokens, len(self.tokens), update.finish is not None)
         if update.nodes:
             self.accepted_depths[update.accepted] += 1
+        self._accepted_predicted += update.accepted_predicted
+        self._rejected_predicted += update.rejected_predicted
         self.last_token_time = now
         # No call stands between these two, so an interrupt cannot part a stopping token from its finish.
         self.tokens += update.tokens
@@ -86,6 +89,8 @@ class Choice:
         output = CompletionOutput(
             self.sequence.choice, text[given.characters :] if only_new else text, self.tokens[first:]
         )
+        output.accepted_prediction_tokens = self._accepted_predicted
+        output.rejected_prediction_tokens = self._rejected_predicted
         cumulative_logprob = given.cumulative_logprob
         if self._params.logprobs is not None:
             for place in range(given.tokens, len(self.tokens)):

@@ -9,14 +9,15 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from sdjax.chat.turns import Chats, Turn
 from sdjax.config import Options
 from sdjax.core.messages import NewSequence
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.sampling_params import SamplingParams
-from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar import Grammar
 from sdjax.text.grammar_compiler import GrammarCompiler, Source
-from sdjax.text.prompts import Prompt, PromptReader
+from sdjax.text.prompts import Prompt
+from sdjax.text.thinking import ThinkingBudget
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,15 @@ class ResolvedParams(NamedTuple):
     bad_words: list[tuple[int, ...]]
     source: Source | None
     grammar: Grammar | None = None  # It is compiled from `source`, and holding it keeps it so.
+    prediction: tuple[int, ...] = ()
+    turn: Turn | None = None
+
+    def in_turn(self, turn: Turn) -> "ResolvedParams":
+        """Returns those for the reply to a chat. Its grammar may still have to be compiled."""
+        source = turn.grammar(self.source)
+        if source and self.params.ignore_eos:
+            raise ValueError("ignore_eos cannot stand beside tools that a grammar enforces, since that ends with EOS")
+        return self._replace(source=source, grammar=self.grammar if source == self.source else None, turn=turn)
 
 
 class InputProcessor:
@@ -36,18 +46,20 @@ class InputProcessor:
     def __init__(
         self,
         options: Options,
-        reader: PromptReader,
-        vocabulary: Vocabulary | None,
+        chats: Chats,
         grammars: GrammarCompiler,
-        eos_ids: frozenset[int],
         sampling_defaults: Mapping[str, Any],
+        takes_predictions: bool,
     ) -> None:
-        self.reader = reader
-        self.vocabulary = vocabulary
+        self.chats = chats
+        self.reader = chats.reader
+        self.vocabulary = chats.vocabulary
         self.grammars = grammars
         self.sampling_defaults = dict(sampling_defaults)
         self._options = options
-        self._eos_ids = eos_ids
+        self._eos_ids = frozenset(chats.eos_ids)
+        self._takes_predictions = takes_predictions
+        self._has_warned_of_predictions = False
         self._ids = itertools.count()
         self._seeds = random.Random(None if options.seed is None else int(options.seed))
         if options.seed == -1:
@@ -80,6 +92,8 @@ class InputProcessor:
                 raise ValueError(f"{name}={getattr(params, name)} is more than max_logprobs={most}; raise that in LLM")
         if (params.stop or params.bad_words or params.structured_outputs) and self.vocabulary is None:
             raise ValueError("stop, bad_words and structured_outputs need a tokenizer, but skip_tokenizer_init=True")
+        if (params.prediction or params.thinking_token_budget is not None) and self.vocabulary is None:
+            raise ValueError("prediction and thinking_token_budget need a tokenizer, but skip_tokenizer_init=True")
 
         words = self._tokenize(params.bad_words or [])
         if params.allowed_token_ids:
@@ -89,7 +103,7 @@ class InputProcessor:
             if banned.issuperset(params.allowed_token_ids):
                 raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
         source = Source.of(params.structured_outputs) if params.structured_outputs else None
-        return ResolvedParams(params, words, source)
+        return ResolvedParams(params, words, source, prediction=self._prediction(params))
 
     def sequences(self, prompt: Prompt, resolved: ResolvedParams) -> list[NewSequence]:
         """Returns one for each choice. A request without a seed draws the engine's next."""
@@ -99,6 +113,7 @@ class InputProcessor:
             stop_ids |= self._eos_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = self._salt(prompt, params)
+        budget = self._thinking_budget(prompt, resolved)
         tokens = tuple(prompt.token_ids)  # Outputs hand the list to users, who may change it.
         return [
             NewSequence(
@@ -114,9 +129,32 @@ class InputProcessor:
                 salt=salt,
                 grammar=resolved.source,
                 scores_prompt=params.prompt_logprobs is not None and choice == 0,
+                thinking_budget=budget,
+                prediction=resolved.prediction,
             )
             for choice in range(params.n)
         ]
+
+    def _prediction(self, params: SamplingParams) -> tuple[int, ...]:
+        if not params.prediction:
+            return ()
+        if not self._takes_predictions:
+            if not self._has_warned_of_predictions:
+                logger.warning(
+                    "prediction has no effect, since this engine cannot draft from one; try speculative_config='auto'"
+                )
+            self._has_warned_of_predictions = True
+            return ()
+        tokens = self.reader.encode(params.prediction, "prediction", add_special_tokens=False)
+        return tuple(token for token in tokens if token < self.reader.vocab_size)
+
+    def _thinking_budget(self, prompt: Prompt, resolved: ResolvedParams) -> ThinkingBudget | None:
+        tokens = resolved.params.thinking_token_budget
+        if tokens is None:
+            return None
+        if resolved.turn:
+            return resolved.turn.budget(tokens)
+        return None if resolved.source else self.chats.budget_after(prompt.token_ids, tokens)
 
     def _salt(self, prompt: Prompt, params: SamplingParams) -> bytes | None:
         if not self._options.enable_prefix_caching:  # The choices still share their prompt among themselves.
@@ -140,14 +178,9 @@ class InputProcessor:
         return list(words)
 
     def _encode_within_text(self, text: str) -> tuple[int, ...]:
-        """SentencePiece puts a space before a text, so there the word is encoded after a line break."""
         assert self.vocabulary
-        encode = functools.partial(self.reader.encode, noun="a bad word", add_special_tokens=False)
-        alone = encode(text)
-        if b"".join(map(self.vocabulary.bytes_of, alone)) != b" " + text.encode():
-            return tuple(alone)
-        before, whole = encode("\n"), encode("\n" + text)
-        return tuple(whole[len(before) :] if whole[: len(before)] == before else alone)
+        self.reader.encode(text, "a bad word", add_special_tokens=False)  # This refuses invalid Unicode.
+        return tuple(self.vocabulary.encode_within_text(text))
 
 
 @functools.cache

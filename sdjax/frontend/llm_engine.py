@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from sdjax import _vllm_compat as vllm
 from sdjax._checks import check_bool, check_float, check_switched_off
+from sdjax.chat.turns import Chats
 from sdjax.config import Options
 from sdjax.core.build import build_core
 from sdjax.core.messages import PARTS, Core, CoreLoad, MemoryUse
@@ -60,11 +61,13 @@ class LLMEngine:
         check_not_forked()
         core: Core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
         reader = PromptReader(files.tokenizer, vocab_size, core.info.max_model_len, files.chat_template)
+        parsers = options.tool_call_parser, options.reasoning_parser
+        chats = Chats(reader, vocabulary, files.eos_ids, files.checkpoint.fields()["model_type"], *parsers)
 
         self.options = options
         self.info = core.info
         self.model_config = ModelConfig(name, core.info.max_model_len)
-        self.inputs = InputProcessor(options, reader, vocabulary, grammars, files.eos_ids, files.sampling_defaults)
+        self.inputs = InputProcessor(options, chats, grammars, files.sampling_defaults, core.info.takes_predictions)
         self._statistics = Statistics(core.info.draft_depth, log=not options.disable_log_stats)
         self._stats_at_reset = SpecStats()
         self._live: tuple[Core, RequestTable] | None = core, RequestTable(core, self._statistics)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from sdjax._checks import note_no_effect
+from sdjax.chat.dialect import check_parser_names
 from sdjax.config import Options
 from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.sampling_params import SamplingParams
@@ -28,6 +29,7 @@ class ModelFiles(NamedTuple):
 
     @classmethod
     def read(cls, options: Options) -> "ModelFiles":
+        check_parser_names(options.tool_call_parser, options.reasoning_parser)
         chat_template = read_template(options.chat_template)
         checkpoint = Checkpoint.of(options)
         config = checkpoint.config()

@@ -14,7 +14,7 @@ import sdjax
 from sdjax.async_llm import AsyncLLM
 from sdjax.frontend.engine_thread import OutputStream
 from sdjax.sampling_params import RequestOutputKind
-from sdjax.serve import prometheus, tokens
+from sdjax.serve import messages, prometheus, tokens
 from sdjax.serve.admission import Admission
 from sdjax.serve.chat import Chat
 from sdjax.serve.completions import Completion
@@ -24,7 +24,7 @@ from sdjax.serve.errors import REFUSED, Refusal
 from sdjax.serve.generation import Context, Generation
 from sdjax.serve.http import Answer, RequireKey, parse_body, while_connected
 from sdjax.serve.options import ServeOptions
-from sdjax.text.conversations import read_template
+from sdjax.serve.responses import Responses
 
 _Result = TypeVar("_Result")
 
@@ -48,10 +48,9 @@ def make_app(llm: AsyncLLM, admission: Admission, options: ServeOptions) -> Fast
             CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["*"], allow_headers=["*"]
         )
 
-    name = options.served_model_name or llm.model_config.model
-    context = Context(llm.llm_engine.inputs, name, read_template(options.chat_template), admission.check_room)
+    context = Context.of(llm.llm_engine, options, admission.check_room)
     _add_text_routes(app, llm, admission, options, context)
-    _add_status_routes(app, llm, admission, name)
+    _add_status_routes(app, llm, admission, context.model_name)
     if llm.llm_engine.options.enable_sleep_mode:
         _add_sleep_routes(app, llm, admission)
     return app
@@ -84,6 +83,18 @@ def _add_text_routes(
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return await generate(request, Chat)
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        return await generate(request, Responses)
+
+    @app.post("/v1/messages")
+    async def anthropic_messages(request: Request) -> Response:
+        return await generate(request, messages.Messages)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        return json_response(await read(request, messages.count_tokens))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

@@ -24,7 +24,7 @@ class Constraints:
         if not source.is_large:
             return await asyncio.wrap_future(self._compiler.submit(source))
         if source.kind == "json":
-            await asyncio.to_thread(_check_properties, source.text)
+            await asyncio.to_thread(check_properties, source.text)
         future = self._compiler.submit(source)
         is_full = source not in self._waiting and len(self._waiting) >= _MAX_LARGE_WAITING
         if is_full and future.cancel():
@@ -36,7 +36,7 @@ class Constraints:
             self._waiting -= collections.Counter([source])
 
 
-def _check_properties(schema: str) -> None:
+def check_properties(schema: str) -> None:
     count = 0
 
     def add(fields: dict[str, Any]) -> dict[str, Any]:

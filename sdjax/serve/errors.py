@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and on its route in Anthropic's."""
 
 import logging
 from typing import Any
@@ -13,6 +13,7 @@ from sdjax.serve.encoding import json_response
 logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
@@ -37,12 +38,17 @@ class Refusal(Exception):
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self)[:2000], "type": kind, "param": self.param, "code": self.status}}
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "api_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)[:2000]}}
+
     def response(self, scope: Scope) -> Response:
         """Also writes a log line. That lacks the message, which may quote the prompt."""
         if scope["path"] != "/health":
             field = f", because of the field {self.param!a}" if self.param else ""
             logger.warning("Refused a request to %a with status %d%s", scope["path"][:100], self.status, field)
-        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+        body = self.anthropic_body() if scope["path"].startswith("/v1/messages") else self.body()
+        return json_response(body, self.status, _HEADERS.get(self.status))
 
 
 REFUSED = (Refusal, ValueError, HTTPException, EngineNotReadyError, EngineDeadError)

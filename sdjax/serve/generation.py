@@ -1,4 +1,4 @@
-"""What the two routes that generate have in common: checking a request, and numbering and counting its outputs."""
+"""What the routes that generate have in common: checking a request, and numbering and counting its outputs."""
 
 import abc
 import math
@@ -7,13 +7,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from sdjax.chat.turns import Chats
 from sdjax.frontend.engine_thread import Placed
-from sdjax.frontend.inputs import InputProcessor
+from sdjax.frontend.inputs import InputProcessor, ResolvedParams
+from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.outputs import CompletionOutput, Logprob, RequestOutput
 from sdjax.sampling_params import SamplingParams
 from sdjax.serve.errors import Refusal
+from sdjax.serve.options import ServeOptions
 from sdjax.serve.protocol import GenerationRequest
-from sdjax.serve.replies import Choice, PromptLogprobs, PromptTokensDetails, Reply, Usage
+from sdjax.serve.replies import Choice, CompletionTokensDetails, PromptLogprobs, PromptTokensDetails, Reply, Usage
+from sdjax.text.conversations import read_template
 from sdjax.text.prompts import Prompt
 
 _NEVER = -9999.0  # JSON has no infinity.
@@ -30,6 +34,14 @@ class Context(NamedTuple):
     model_name: str
     chat_template: str | None
     check_room: Callable[[int], None]
+    chats: Chats
+    options: ServeOptions
+
+    @classmethod
+    def of(cls, engine: LLMEngine, options: ServeOptions, check_room: Callable[[int], None]) -> "Context":
+        name = options.served_model_name or engine.model_config.model
+        chats = engine.inputs.chats.with_parsers(options.tool_call_parser, options.reasoning_parser)
+        return cls(engine.inputs, name, read_template(options.chat_template), check_room, chats, options)
 
 
 class Generation(abc.ABC):
@@ -38,6 +50,7 @@ class Generation(abc.ABC):
     ID_PREFIX: str
     WHOLE: str  # These two are the `object` of a whole reply, and of a chunk.
     CHUNK: str
+    END = b"data: [DONE]\n\n"  # A stream ends with this.
 
     def __init__(self, request: GenerationRequest, context: Context, given: list[Any], own: dict[str, Any]) -> None:
         """`given` has an item for each prompt. `own` has the sampling values that the route reads in its own way."""
@@ -51,24 +64,24 @@ class Generation(abc.ABC):
         params = SamplingParams(**values)
         context.check_room(params.n * len(given))
         self.prompts = [self._read(one, params.truncate_prompt_tokens).salted(request.cache_salt) for one in given]
-        self.resolved = context.inputs.resolve_without_compiling(params)
+        self.resolved = self._resolve(params)
         self._params = self.resolved.params
         self._prompt_tokens = sum(len(prompt.token_ids) for prompt in self.prompts)
         if self._most_logprobs() > _MAX_LOGPROBS:
             raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
 
         self._created = int(time.time())
-        self._begun: set[int] = set()  # Something of these choices has been sent.
         self._scores: dict[int, list[Entry | None]] = {}  # These two are by prompt.
         self._cached: dict[int, int] = {}
         self._completion_tokens = 0
+        self._latest: dict[int, CompletionOutput] = {}  # This is the last that was sent of each choice.
 
-    def whole(self, outputs: Placed) -> Reply:
+    def whole(self, outputs: Placed) -> Any:
         reply = self._reply(sorted(self._choices(outputs), key=lambda choice: choice.index))
         reply.usage = self._usage()
         return reply
 
-    def chunks(self, outputs: Placed) -> Iterator[Reply]:
+    def chunks(self, outputs: Placed) -> Iterator[Any]:
         options = self._common.stream_options
         for choice in self._choices(outputs):
             chunk = self._reply([choice])
@@ -76,8 +89,15 @@ class Generation(abc.ABC):
                 chunk.usage = self._usage() if options.continuous_usage_stats else None
             yield chunk
 
-    def last_chunks(self) -> list[Reply]:
+    def last_chunks(self) -> list[Any]:
         return [self.whole([])] if self._common.stream_options.include_usage else []
+
+    def failure_chunks(self, refusal: Refusal) -> list[Any]:
+        return [refusal.body()]
+
+    def event(self, chunk: Any, encoded: bytes) -> bytes:
+        """Frames a chunk as a server-sent event."""
+        return b"data: %s\n\n" % encoded
 
     def is_heavy(self, outputs: Placed) -> bool:
         """Whether formatting these outputs takes long."""
@@ -85,7 +105,7 @@ class Generation(abc.ABC):
         for place, result in outputs:
             for output in result.outputs:
                 entries += 1 + len(output.token_ids) * (1 + (self._params.logprobs or 0))
-                if self._index(place, output) not in self._begun and self._shows_prompt():
+                if self._index(place, output) not in self._latest and self._shows_prompt():
                     entries += len(result.prompt_token_ids) * (1 + (self._params.prompt_logprobs or 0))
         return entries > _MANY_ENTRIES
 
@@ -96,6 +116,13 @@ class Generation(abc.ABC):
     def _choice(self, index: int, result: RequestOutput, output: CompletionOutput, is_first: bool) -> Choice:
         """`is_first` says that nothing of this choice has been sent."""
 
+    def _resolve(self, params: SamplingParams) -> ResolvedParams:
+        return self._context.inputs.resolve_without_compiling(params)
+
+    def _reasoning_tokens(self) -> int | None:
+        """Returns None if replies are not split."""
+        return None
+
     def _shows_prompt(self) -> bool:
         return self._common.return_token_ids or self._params.prompt_logprobs is not None
 
@@ -105,16 +132,13 @@ class Generation(abc.ABC):
 
     def _choices(self, outputs: Placed) -> Iterator[Choice]:
         for place, result in outputs:
-            self._cached[place] = result.num_cached_tokens
             if result.prompt_logprobs:
                 self._scores[place] = result.prompt_logprobs
             for output in result.outputs:
                 index = self._index(place, output)
-                is_first = index not in self._begun
-                self._begun.add(index)
-                self._completion_tokens += len(output.token_ids)
+                is_first = self._count(place, result, output)
                 choice = self._choice(index, result, output, is_first)
-                choice.finish_reason = output.finish_reason
+                choice.finish_reason = choice.finish_reason or output.finish_reason
                 choice.stop_reason = output.stop_reason
                 if self._common.return_token_ids:
                     choice.token_ids = output.token_ids
@@ -124,16 +148,33 @@ class Generation(abc.ABC):
                     choice.prompt_logprobs = _by_id(self._scores[place])
                 yield choice
 
+    def _count(self, place: int, result: RequestOutput, output: CompletionOutput) -> bool:
+        """Adds the output to the usage. Returns whether it is its choice's first."""
+        index = self._index(place, output)
+        is_first = index not in self._latest
+        self._latest[index] = output
+        self._cached[place] = result.num_cached_tokens
+        self._completion_tokens += len(output.token_ids)
+        return is_first
+
     def _index(self, place: int, output: CompletionOutput) -> int:
         return place * self._params.n + output.index
 
     def _usage(self) -> Usage:
-        return Usage(
+        usage = Usage(
             prompt_tokens=self._prompt_tokens,
             completion_tokens=self._completion_tokens,
             total_tokens=self._prompt_tokens + self._completion_tokens,
             prompt_tokens_details=PromptTokensDetails(cached_tokens=sum(self._cached.values())),
         )
+        reasoning_tokens = self._reasoning_tokens()
+        if reasoning_tokens is not None or self._params.prediction is not None:
+            usage.completion_tokens_details = CompletionTokensDetails(
+                reasoning_tokens=reasoning_tokens or 0,
+                accepted_prediction_tokens=sum(output.accepted_prediction_tokens for output in self._latest.values()),
+                rejected_prediction_tokens=sum(output.rejected_prediction_tokens for output in self._latest.values()),
+            )
+        return usage
 
     def _spell(self, token: int) -> str:
         if self._vocabulary and not self._common.return_tokens_as_token_ids:

@@ -18,10 +18,10 @@ from sdjax.serve.encoding import encode, encode_in_pieces
 from sdjax.serve.errors import REFUSED, Refusal
 from sdjax.serve.generation import Generation
 from sdjax.serve.options import ServeOptions
-from sdjax.serve.replies import Reply
 from sdjax.text.background import Background
 
 _Result = TypeVar("_Result")
+_Encoder = Callable[[Any], bytes]
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _LARGE_BODY = 2**20
@@ -39,8 +39,10 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self._key):
+            headers = Headers(scope=scope)
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+            if not any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in keys):
                 return await Refusal(401, "the API key is missing or wrong").response(scope)(scope, receive, send)
         await self._app(scope, receive, send)
 
@@ -113,37 +115,40 @@ class Answer(Response):
             self._admission.release(self._stream)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generation = self._generation
         outputs: Placed = []
         try:
             await self._admission.submit(self._stream)
-            while self._stream.unfinished and not self._generation.streams:
-                outputs += await self._stream.read()
+            if not generation.streams:
+                while self._stream.unfinished:
+                    outputs += await self._stream.read()
+                body = await self._format(outputs, lambda encoder: encoder(generation.whole(outputs)))
         except REFUSED as error:
             return await Refusal.of(error).response(scope)(scope, receive, send)
-        if self._generation.streams:
+        if generation.streams:
             return await self._send_events(send)
-        (body,) = await self._format(outputs, lambda: [self._generation.whole(outputs)])
         self._admission.release(self._stream)  # This comes before the client can know, and send its next request.
         await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _send_events(self, send: Send) -> None:
-        async def send_some(events: list[bytes], more: bool) -> None:
-            body = b"".join(b"data: %s\n\n" % event for event in events)
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+        generation = self._generation
+
+        def events(chunks: Iterable[Any], encoder: _Encoder) -> bytes:
+            return b"".join(generation.event(chunk, encoder(chunk)) for chunk in chunks)
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        last: list[Any]
         try:
             while self._stream.unfinished:
                 outputs = await self._stream.read()
-                await send_some(await self._format(outputs, functools.partial(self._generation.chunks, outputs)), True)
-            last = self._generation.last_chunks()
+                body = await self._format(outputs, functools.partial(events, generation.chunks(outputs)))
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            last = generation.last_chunks()
         except REFUSED as error:
-            last = [Refusal.of(error).body()]
+            last = generation.failure_chunks(Refusal.of(error))
         self._admission.release(self._stream)
-        await send_some([*map(encode, last), b"[DONE]"], False)
+        await send({"type": "http.response.body", "body": events(last, encode) + generation.END, "more_body": False})
 
-    async def _format(self, outputs: Placed, make_replies: Callable[[], Iterable[Reply]]) -> list[bytes]:
+    async def _format(self, outputs: Placed, write: Callable[[_Encoder], bytes]) -> bytes:
         if not self._generation.is_heavy(outputs):
-            return list(map(encode, make_replies()))
-        return await asyncio.wrap_future(_HEAVY_REPLIES.submit(lambda: list(map(encode_in_pieces, make_replies()))))
+            return write(encode)
+        return await asyncio.wrap_future(_HEAVY_REPLIES.submit(lambda: write(encode_in_pieces)))

@@ -3,6 +3,7 @@
 import dataclasses
 
 from sdjax._checks import check_bool, check_float, check_int, option
+from sdjax.chat.dialect import check_parser_names
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -12,6 +13,10 @@ class ServeOptions:
     api_key: str | None = option(None, "guards every route but /health; by default SDJAX_API_KEY, or else VLLM_API_KEY")
     served_model_name: str | None = option(None, "the name that clients use, if not the model's own")
     chat_template: str | None = option(None, "a file with a Jinja template to use in place of the tokenizer's")
+    tool_call_parser: str | None = option(None, "the format of tool calls, if the one that is found is wrong")
+    reasoning_parser: str | None = option(None, "the same for reasoning; with either, every chat's reply is split")
+    enable_auto_tool_choice: bool = option(False, "splits every chat's reply; tools work without it")
+    exclude_tools_when_tool_choice_none: bool = option(False, "the model is then not shown them")
     allowed_origins: list[str] | None = option(None, 'the web origins whose pages may call it, such as ["*"]')
     warmup: bool = option(True, "compile every program before /health turns green")
     sleep_after_idle: float | None = option(None, "seconds with no request, after which it sleeps until the next")
@@ -24,7 +29,9 @@ class ServeOptions:
         check_int("port", self.port, 0, 65535)
         check_int("max_queued_requests", self.max_queued_requests, 0)
         check_int("max_body_bytes", self.max_body_bytes, 1)
-        check_bool("warmup", self.warmup)
+        for name in ("warmup", "enable_auto_tool_choice", "exclude_tools_when_tool_choice_none"):
+            check_bool(name, getattr(self, name))
+        check_parser_names(self.tool_call_parser, self.reasoning_parser)
         check_float("client_timeout", self.client_timeout, 0, 10**6, open_below=True)
         check_float("drain_timeout", self.drain_timeout, 0, 10**6)
         if self.sleep_after_idle is not None:

@@ -13,10 +13,11 @@ from pydantic import Field
 from sdjax.serve.errors import Refusal
 
 MAX_TEXT = 2**20  # /tokenize and /detokenize take this many characters or tokens.
+MAX_ITEMS = 2**16  # A list of messages or parts has at most this many.
 _MAX_FIELDS = 256
 
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "request_id")  # They only label a request.
-# These values ask for nothing that sdjax lacks.
+# On a route that lacks the field, these values ask for nothing.
 _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
@@ -35,7 +36,7 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
 }
 
 
-class _Object(pydantic.BaseModel):
+class Object(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
 
     @pydantic.model_validator(mode="before")
@@ -48,34 +49,45 @@ class _Object(pydantic.BaseModel):
         return {
             name: value
             for name, value in fields.items()
-            if value is not None and name not in _LABELS and value not in _WITHOUT_EFFECT.get(name, ())
+            if value is not None and (name in cls.model_fields or not _is_without_effect(name, value))
         }
 
 
-class Body(_Object):
+class Item(Object):
+    """A part of a conversation. Clients send these back with ids, states and cache hints, which mean nothing here."""
+
+    model_config = pydantic.ConfigDict(extra="ignore")
+
+
+class Body(Object):
     model: str = ""
+
+    @classmethod
+    def of(cls, fields: Any) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except pydantic.ValidationError as error:
+            raise _refusal(error) from None
 
     @classmethod
     def parse(cls, body: bytes, served_name: str) -> Self:
         try:
-            parsed = cls.model_validate(json.loads(body))
+            parsed = cls.of(json.loads(body))
         except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"the body is not valid JSON: {error}") from error
-        except pydantic.ValidationError as error:
-            raise _refusal(error) from None
         if parsed.model not in ("", served_name):
             message = f"the model {reprlib.repr(parsed.model)} does not exist; this server has {served_name!r}"
             raise Refusal(404, message, "model")
         return parsed
 
 
-class StreamOptions(_Object):
+class StreamOptions(Object):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False  # Nothing is padded either way.
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[Any, Any] = {}
 
@@ -86,7 +98,7 @@ class ResponseFormat(_Object):
         return self
 
 
-class Sampling(_Object):
+class Sampling(Object):
     """These go to `SamplingParams` as they are."""
 
     n: Any = None
@@ -113,6 +125,11 @@ class Sampling(_Object):
     structured_outputs: Any = None
     speculate: Any = None
     truncate_prompt_tokens: Any = None
+    thinking_token_budget: Any = None
+    prediction: Any = None
+
+    def sampling_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Sampling.model_fields if name in self.model_fields_set}
 
 
 class GenerationRequest(Body, Sampling):
@@ -123,15 +140,17 @@ class GenerationRequest(Body, Sampling):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    def sampling_values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Sampling.model_fields if name in self.model_fields_set}
 
-
-class Conversation(_Object):
+class Conversation(Object):
     messages: Any = None
     add_generation_prompt: bool | None = None  # By default there is one, unless the last message is continued.
     continue_final_message: bool = False
     chat_template_kwargs: dict[Any, Any] = Field({}, max_length=_MAX_FIELDS)
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
 
 
 class CompletionRequest(GenerationRequest):
@@ -160,8 +179,14 @@ class DetokenizeRequest(Body):
     tokens: Any = None
 
 
+def _is_without_effect(name: str, value: Any) -> bool:
+    return name in _LABELS or value in _WITHOUT_EFFECT.get(name, ())
+
+
 def _refusal(error: pydantic.ValidationError) -> Refusal:
-    first = error.errors(include_url=False, include_input=False)[0]
+    # Of a union's errors, the deepest is about the member that was meant.
+    errors = error.errors(include_url=False, include_input=False)
+    first = max((one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]), key=lambda one: len(one["loc"]))
     name = ".".join(map(str, first["loc"]))[:100]
     if first["type"] == "extra_forbidden":
         return Refusal(400, f"the field {name!r} is not supported; leave it out", name)

@@ -30,7 +30,9 @@ class CompletionLogprobs(BaseModel):
 
 class Message(BaseModel):
     role: str | None = None
-    content: SkipValidation[str]
+    content: SkipValidation[str | None] = None
+    reasoning: SkipValidation[str | None] = None
+    tool_calls: SkipValidation[list[Any] | None] = None
 
 
 class Choice(BaseModel):
@@ -57,11 +59,18 @@ class PromptTokensDetails(BaseModel):
     cached_tokens: int
 
 
+class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
 class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
 class Reply(BaseModel):

@@ -1,7 +1,7 @@
 """POST /tokenize and /detokenize."""
 
 from sdjax._checks import check_int
-from sdjax.serve.chat import render
+from sdjax.serve.chat import turn_of
 from sdjax.serve.errors import Refusal
 from sdjax.serve.generation import Context
 from sdjax.serve.protocol import MAX_TEXT, DetokenizeRequest, TokenizeRequest
@@ -14,7 +14,7 @@ def tokenize(body: bytes, context: Context) -> Tokenized:
     is_chat = request.prompt is None
     if not is_chat and request.messages is not None:
         raise Refusal(400, "give prompt or messages, not both", "messages")
-    text = render(request, context) if is_chat else request.prompt
+    text = turn_of(request, context).text if is_chat else request.prompt
     if not isinstance(text, str) or len(text) > MAX_TEXT:
         raise Refusal(400, f"prompt must be a string of at most {MAX_TEXT} characters", "prompt")
     adds_special = not is_chat if request.add_special_tokens is None else request.add_special_tokens

@@ -15,16 +15,18 @@ logger = logging.getLogger(__name__)
 
 _Message = dict[str, Any]
 _Write = Callable[..., str]
+# It takes the messages and the parts that the template leaves out, and returns messages that have those as text.
+Complete = Callable[[list[_Message], list[str]], list[_Message]]
+
+PAST_CALLS, TOOLS = "past tool_calls", "tools"
 
 _MAX_ITEMS = 2**16
 _DEVELOPER = re.compile("[\"']developer[\"']")
 
 
-def render(tokenizer: Any, conversation: Any, **options: Any) -> str:
+def render(tokenizer: Any, conversation: Any, complete: Complete | None = None, /, **options: Any) -> str:
     """The options are those of the tokenizer's `apply_chat_template`."""
-    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
-        raise ValueError(f"a conversation is a list of at least one message, not {reprlib.repr(conversation)}")
-    _check_size(conversation)
+    check_conversation(conversation)
     messages = [_plain_message(message) for message in conversation]
     if not (options.get("chat_template") or tokenizer.chat_template):
         raise ValueError("the tokenizer has no chat template; pass chat_template=, or use generate()")
@@ -36,11 +38,23 @@ def render(tokenizer: Any, conversation: Any, **options: Any) -> str:
         if any(map(_calls, messages)) and _takes_parsed_arguments(write, messages):
             messages = [_with_functions(message, _parsed) for message in messages]
         text = write(messages)
+        left_out = list(_left_out(write, messages, bool(options.get("tools"))))
+        if complete and left_out:
+            text = write(complete(messages, left_out))
+            left_out = [part for part in left_out if part not in (PAST_CALLS, TOOLS, role_part("tool"))]
     except Exception as error:  # A template can raise anything.
         raise ValueError(f"the chat template refused the conversation: {error}") from error
-    for part in _left_out(write, messages, bool(options.get("tools"))):
+    for part in left_out:
         _warn_once(template, part)
     return text
+
+
+def content_of(message: Any) -> str:
+    return _plain_message(message)["content"]
+
+
+def role_part(role: str) -> str:
+    return f"a message with the role {reprlib.repr(role)}"
 
 
 def read_template(given: str | os.PathLike[str] | None) -> str | None:
@@ -53,7 +67,9 @@ def read_template(given: str | os.PathLike[str] | None) -> str | None:
         raise ValueError(f"cannot read the chat template {given}: {error}") from error
 
 
-def _check_size(conversation: Sequence[Any]) -> None:
+def check_conversation(conversation: Any) -> None:
+    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
+        raise ValueError(f"a conversation is a list of at least one message, not {reprlib.repr(conversation)}")
     count = len(conversation)
     for message in itertools.islice(conversation, _MAX_ITEMS):
         if isinstance(message, Mapping):
@@ -130,15 +146,15 @@ def _left_out(write: _Write, messages: list[_Message], has_tools: bool) -> Itera
     probe = []
     for place, message in enumerate(messages):
         if message["content"].strip():
-            parts[_marker(place)] = f"a message with the role {reprlib.repr(message['role'])}"
+            parts[_marker(place)] = role_part(message["role"])
             message = message | {"content": _marker(place)}
         if _calls(message):
-            parts[_marker("call")] = "past tool_calls"
+            parts[_marker("call")] = PAST_CALLS
             message = _with_functions(message, lambda function: {**function, "name": _marker("call")})
         probe.append(message)
     tools = {}
     if has_tools:
-        parts[_marker("tool")] = "tools"
+        parts[_marker("tool")] = TOOLS
         schema = {"type": "object", "properties": {}, "required": []}
         function = {"name": _marker("tool"), "description": "", "parameters": schema}
         tools["tools"] = [{"type": "function", "function": function}]

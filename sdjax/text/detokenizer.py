@@ -52,6 +52,20 @@ class Vocabulary:
             return spelling.encode()
         return bytes(_byte_level_alphabet()[character] for character in piece)
 
+    def encode_within_text(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so there it is encoded after a line break."""
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        alone = encode(text)
+        if b"".join(map(self.bytes_of, alone)) != b" " + text.encode():
+            return alone
+        before, whole = encode("\n"), encode("\n" + text)
+        return whole[len(before) :] if whole[: len(before)] == before else alone
+
+    @functools.cached_property
+    def markers(self) -> dict[str, int]:
+        """These are the added tokens that can be a format's markers. Others, such as runs of spaces, are text."""
+        return {text: token for token, text in self._added.items() if re.fullmatch(r"<.+>|\[.+\]", text)}
+
     def without_special(self, text: str) -> str:
         return self._special.sub("", text)
 

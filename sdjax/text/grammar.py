@@ -12,12 +12,18 @@ logger = logging.getLogger(__name__)
 _Path = tuple[int, ...]
 
 
+def allow_only(mask: np.ndarray, token: int) -> None:
+    mask[...] = 0
+    mask[token // 32] = 1 << token % 32
+
+
 class Grammar:
     """A compiled constraint, before any token. Requests share it, so each follows a copy of `start`."""
 
     def __init__(self, start: Any, tokenizer: Any, eos_ids: Collection[int]) -> None:
         self.start = start
         self.eos_ids = eos_ids
+        self.vocab_size = tokenizer.vocab_size
         self._tokenizer = tokenizer
         began = time.thread_time()
         self.allows_drafts = self._can_roll_back()
@@ -35,10 +41,17 @@ class Grammar:
             return
         word = int(mask.argmax())
         token = 32 * word + int(mask[word]).bit_length() - 1
-        if token in self.eos_ids or not matcher.validate_tokens([token]):
-            for token in self._tokenizer.greedy_tokenize(forced.decode(errors="ignore"))[:1]:
-                mask[...] = 0
-                mask[token // 32] = 1 << token % 32
+        allow_only(mask, self._as_text(token, forced, matcher))
+
+    def forced_token(self, matcher: Any) -> int | None:
+        """This is far quicker than a mask."""
+        tokens = matcher.compute_ff_tokens()
+        return self._as_text(tokens[0], matcher.compute_ff_bytes(), matcher) if tokens else None
+
+    def _as_text(self, token: int, forced: bytes, matcher: Any) -> int:
+        if token not in self.eos_ids and matcher.validate_tokens([token]):
+            return token
+        return next(iter(self._tokenizer.greedy_tokenize(forced.decode(errors="ignore"))), token)
 
     def _can_roll_back(self) -> bool:
         """llguidance cannot take tokens back in a Lark grammar whose lexemes have `stop` or `max_tokens`."""
@@ -57,15 +70,19 @@ class GrammarMatcher:
         self._matcher: Any = None
         self._settled = 0  # The matcher has taken this many tokens of the output.
         self._ahead: _Path = ()  # After those it has taken these, which it may have to take back.
-        self._paths: list[_Path] = [()]  # These lead to the root and to each node of the draft on the device.
+        self._paths: Sequence[_Path] = [()]  # These lead to the root and to each node of the draft on the device.
 
-    def viable(self, output: list[int], tokens: Sequence[int], parents: Sequence[int]) -> list[bool]:
-        """Takes note of a new draft, and tells which of its nodes the grammar can accept."""
-        self._paths = [()]
-        for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
-            self._paths.append((*self._paths[min(max(parent + 1, 0), node)], token))
-        matcher = self._seek(output, ())
-        return [min(path) >= 0 and matcher.validate_tokens(list(path)) == len(path) for path in self._paths[1:]]
+    def note_draft(self, paths: Sequence[_Path]) -> None:
+        self._paths = paths
+
+    def allows(self, output: list[int], path: _Path) -> bool:
+        """EOS is never worth a node, since no token follows it."""
+        is_token = 0 <= path[-1] < self._grammar.vocab_size and path[-1] not in self._grammar.eos_ids
+        return is_token and self._seek(output, path[:-1]).validate_tokens([path[-1]]) == 1
+
+    def forced_after(self, output: list[int], path: _Path) -> int | None:
+        """Returns the only token that can follow the path, if there is just one."""
+        return self._grammar.forced_token(self._seek(output, path))
 
     def fill(self, masks: np.ndarray, output: list[int]) -> None:
         """Writes the masks of the root and the first nodes. One that cannot be reached allows everything."""

@@ -18,6 +18,7 @@ from sdjax.structured import StructuredOutputsParams
 from sdjax.text.background import Background
 from sdjax.text.grammar import Grammar
 
+ANSWER = "@answer"
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"  # Unbounded, a small model may write nothing else.
 _LARGE_CHARACTERS = 2**13
 _KEPT_GRAMMARS = 32
@@ -26,9 +27,14 @@ _KEPT_GRAMMARS = 32
 class Source(NamedTuple):
     """All that decides a grammar."""
 
-    kind: str  # "json", "regex", "lark", or "grammar" for either Lark or GBNF
+    kind: str  # "json", "regex", "lark", "grammar" for either Lark or GBNF, or "none" if there is only a frame
     text: str
     whitespace: str | None = None  # A regex for what may stand between the parts of JSON.
+    frame: str = ""  # This is a Lark grammar for a whole reply, in which ANSWER stands for the constraint.
+
+    @classmethod
+    def framed(cls, frame: str, answer: "Source | None") -> "Source":
+        return (answer or cls("none", ""))._replace(frame=frame)
 
     @classmethod
     def of(cls, wanted: StructuredOutputsParams) -> "Source":
@@ -46,7 +52,7 @@ class Source(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        return len(self.text) + len(self.whitespace or "") > _LARGE_CHARACTERS
+        return len(self.text) + len(self.whitespace or "") + len(self.frame) > _LARGE_CHARACTERS
 
 
 class GrammarCompiler:
@@ -91,7 +97,9 @@ class GrammarCompiler:
         try:
             return importlib.import_module("llguidance")
         except ImportError as error:
-            raise ValueError("structured_outputs needs llguidance; install sdjax's `structured` extra") from error
+            raise ValueError(
+                "structured_outputs and tool_choice need llguidance; install sdjax's `structured` extra"
+            ) from error
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -106,16 +114,35 @@ class GrammarCompiler:
 
     def _compile(self, source: Source) -> Grammar:
         tokenizer = self._tokenizer
+        noun = (
+            "tools"
+            if source.kind == "none"
+            else "structured_outputs or tools"
+            if source.frame
+            else "structured_outputs"
+        )
         try:
             matcher = self._library.LLMatcher(tokenizer, self._translate(source), log_level=0)
             matcher.compute_bitmask()
         except ValueError as error:
-            raise ValueError(f"structured_outputs cannot be used: {str(error)[:500]}") from error
+            raise ValueError(f"{noun} cannot be used: {str(error)[:500]}") from error
         if matcher.is_error():
-            raise ValueError(f"structured_outputs cannot be used: {matcher.get_error()[:500].strip()}")
+            raise ValueError(f"{noun} cannot be used: {matcher.get_error()[:500].strip()}")
         return Grammar(matcher, tokenizer, self._eos_ids)
 
     def _translate(self, source: Source) -> str:
+        if source.kind == "none":
+            return source.frame
+        answer = self._translate_constraint(source)
+        if not source.frame:
+            return answer
+        first, *others = (
+            json.loads(answer)["grammars"] if answer.lstrip().startswith("{") else [{"lark_grammar": answer}]
+        )
+        grammars = [{"lark_grammar": source.frame}, first | {"name": ANSWER.removeprefix("@")}, *others]
+        return json.dumps({"grammars": grammars})
+
+    def _translate_constraint(self, source: Source) -> str:
         if source.kind == "lark":
             return source.text
         if source.kind != "json":

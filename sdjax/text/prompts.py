@@ -65,9 +65,19 @@ class PromptReader:
             return self.read(text)
         return self.read_chat([{"role": "user", "content": text}], {"add_generation_prompt": True})
 
-    def render(self, messages: Any, template_options: Mapping[str, Any]) -> str:
+    def render(
+        self, messages: Any, template_options: Mapping[str, Any], complete: conversations.Complete | None = None
+    ) -> str:
         template = template_options.get("chat_template") or self._chat_template
-        return conversations.render(self.tokenizer, messages, **{**template_options, "chat_template": template})
+        options = {**template_options, "chat_template": template}
+        return conversations.render(self.tokenizer, messages, complete, **options)
+
+    def chat_template(self, template_options: Mapping[str, Any]) -> str:
+        """Returns the text of the template that `render` would use, which is empty if there is none."""
+        given = template_options.get("chat_template") or self._chat_template
+        if not (given or self.tokenizer.chat_template):
+            return ""
+        return str(self.tokenizer.get_chat_template(given, template_options.get("tools")))
 
     @property
     def tokenizer(self) -> Any:

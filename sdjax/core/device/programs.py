@@ -14,7 +14,15 @@ from jax import Array
 from sdjax.cache.batch import NO_ROW, Runs, put_rows
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.core.device.rows import Rows
-from sdjax.core.device.step_io import DraftSnapshot, StepInput, pack_report, pack_step, unpack_report, unpack_step
+from sdjax.core.device.step_io import (
+    DraftSnapshot,
+    StepInput,
+    pack_report,
+    pack_step,
+    unpack_drafts,
+    unpack_report,
+    unpack_step,
+)
 from sdjax.core.scheduling.buckets import Shape
 from sdjax.core.scheduling.limits import Limits
 from sdjax.models.decoder import Decoder, SharedWeights
@@ -113,6 +121,12 @@ class Programs:
 
     def put_masks(self, bits: Array, block: Array, start: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(bits, block, start, 0)
+
+    def put_drafts(self, rows: Rows, table: Array) -> Rows:
+        requests = rows.unpack(self.row_format)
+        drafts = unpack_drafts(table, self.limits.drafter.branches)
+        index = jnp.where(drafts.count < 0, NO_ROW, requests.row)
+        return Rows.pack(requests.replace(draft=put_rows(requests.draft, index, drafts)))
 
     def put_twins(self, twins: Array, pairs: Array) -> Array:
         """Takes pages with their twins. The padding's pages are NO_ROW."""

@@ -1,7 +1,7 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,11 +12,11 @@ from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import KVCache
 from sdjax.core.device.compiler import Compiler
 from sdjax.core.device.programs import MASK_BLOCK, TWIN_BLOCK, DeviceState, Programs
-from sdjax.core.device.step_io import DraftSnapshot, Launched, StepInput
+from sdjax.core.device.step_io import DraftSnapshot, Launched, StepInput, pack_drafts
 from sdjax.core.device.weights import Weights
 from sdjax.core.scheduling.buckets import Buckets, LogprobShape, Shape
 from sdjax.core.scheduling.limits import DrafterLimits
-from sdjax.core.scheduling.plan import Admission, NewDrafts, Plan
+from sdjax.core.scheduling.plan import Admission, HostDraft, NewDrafts, Plan
 from sdjax.ops import memory
 from sdjax.sampling import Rules
 from sdjax.sampling.masks import Masks
@@ -25,8 +25,9 @@ from sdjax.spec.logprobs import LogprobBlock
 
 _Tree = TypeVar("_Tree")
 
-# It returns, for each constrained row, a mask for the root and for each node. It is called while the target runs.
-MakeMasks = Callable[[], dict[int, np.ndarray]]
+# It takes the step's drafts. It returns, for each constrained row, a mask for the root and for each node.
+# It is called while the target runs.
+MakeMasks = Callable[[NewDrafts | None], dict[int, np.ndarray]]
 
 
 class Runner:
@@ -64,15 +65,19 @@ class Runner:
         state, self._state = self._state, None
         memory.free(jax.tree.leaves(state))
 
-    def launch(self, plan: Plan, make_masks: MakeMasks = dict) -> Launched:
+    def launch(self, plan: Plan, make_masks: MakeMasks | None = None) -> Launched:
         for admission in plan.admitted:
             self._admit(admission)
         for start in range(0, len(plan.twins), TWIN_BLOCK):
             self._put_twins(plan.twins[start : start + TWIN_BLOCK])
         self._copy_states(plan.restores)
-        drafts = self._snapshot() if any([work.sequence.traced for work in plan.work]) else None
+        drafts = self._snapshot() if make_masks or any([work.sequence.traced for work in plan.work]) else None
+
+        def masks() -> dict[int, np.ndarray]:
+            return make_masks(drafts.read() if drafts else None) if make_masks else {}
+
         table = StepInput.pack(plan, self.buckets.limits)
-        results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), table, make_masks)
+        results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), table, masks)
         self._copy_states(plan.saves)
         return Launched(plan, *results, drafts)
 
@@ -80,7 +85,12 @@ class Runner:
         """Waits for the last launched step."""
         rows: Any = self.state.rows
         draft = rows._replace(columns=np.asarray(rows.columns), distributions=None).unpack(self._format).draft
-        return NewDrafts(draft.count.tolist(), draft.tokens, draft.parents)
+        return NewDrafts(draft.count.tolist(), draft.tokens, draft.parents, draft.probs)
+
+    def put_drafts(self, drafts: Mapping[int, HostDraft]) -> None:
+        """Replaces the drafts of these rows."""
+        table = pack_drafts(drafts, self.buckets.limits)
+        self._update(rows=self.compiler.call(self.programs.put_drafts, self.state.rows, table, donate=(0,)))
 
     def forget(self) -> None:
         """Empties what the drafter has kept of earlier text."""
@@ -96,6 +106,8 @@ class Runner:
             self._put_twins([(NO_ROW, 0)])
         if self.buckets.limits.saved_states:
             self._copy_states([(0, 0)])
+        if self.buckets.limits.drafter.takes_host_drafts:
+            self.put_drafts({})
         shapes = list(self.buckets.covering_shapes())
         steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
         for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
@@ -139,7 +151,11 @@ class Runner:
         return _send(self.compiler.call(self.programs.snapshot, self.state.proposer, self.state.rows))
 
     def _step(
-        self, shape: Shape, logprob_shape: LogprobShape | None, table: Any, make_masks: MakeMasks
+        self,
+        shape: Shape,
+        logprob_shape: LogprobShape | None,
+        table: Any,
+        make_masks: Callable[[], dict[int, np.ndarray]],
     ) -> tuple[jax.Array, list[LogprobBlock], jax.Array | None]:
         """Returns the report, the logprobs and the forecast."""
         if shape.joined:

@@ -213,6 +213,9 @@ class _Sizer:
         deepest = absorber.depth if absorber else 0
         return DrafterLimits(
             nodes=proposer.nodes,
+            depth=proposer.depth,
+            branches=proposer.branches,
+            takes_host_drafts=not proposer.distribution_size,
             scratch=proposer.scratch,
             drafting_limit=drafting_limit(proposer, length),
             absorbing_limit=drafting_limit(absorber, length) if absorber else 0,

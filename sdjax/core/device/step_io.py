@@ -1,6 +1,7 @@
 """What passes between host and device in a step. Input and report are one array each, since each costs time."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,8 +11,8 @@ from jax import Array
 from sdjax.cache.batch import NO_ROW
 from sdjax.core.messages import DraftRecord
 from sdjax.core.scheduling.limits import Limits
-from sdjax.core.scheduling.plan import Plan, ScoredToken, StepOutput
-from sdjax.spec import Accepted, Step
+from sdjax.core.scheduling.plan import HostDraft, NewDrafts, Plan, ScoredToken, StepOutput
+from sdjax.spec import Accepted, Draft, Step
 from sdjax.spec.logprobs import LogprobBlock
 
 _WHOLE = 2**16  # This stands for a probability of 1.
@@ -108,13 +109,32 @@ def _blank_input(rows: int, max_new_pages: int) -> np.ndarray:
 
 
 class DraftSnapshot(NamedTuple):
-    """The drafts by row, as a step finds them. Only a step with a traced sequence sends it."""
+    """The drafts by row, as a step finds them. Only a step with a traced or constrained sequence sends it."""
 
     size: Array
     tokens: Array
     parents: Array
     probs: Array
     odds: Array
+
+    def read(self) -> NewDrafts:
+        tokens, parents, probs = map(np.asarray, (self.tokens, self.parents, self.probs))
+        return NewDrafts(np.asarray(self.size).tolist(), tokens, parents, probs)
+
+
+def pack_drafts(drafts: Mapping[int, HostDraft], limits: Limits) -> np.ndarray:
+    """A row has its draft's size, or -1 to keep the one that it has. Tokens, parents and the bits of probs follow."""
+    counts = np.full(limits.rows, -1, np.int32)
+    fields = np.zeros((limits.rows, 3, limits.drafter.nodes), np.int32)
+    for row, draft in drafts.items():
+        counts[row] = len(draft.tokens)
+        fields[row, :, : counts[row]] = draft.tokens, draft.parents, np.array(draft.probs, np.float32).view(np.int32)
+    return np.column_stack([counts, fields.reshape(limits.rows, -1)])
+
+
+def unpack_drafts(table: Array, branches: bool) -> Draft:
+    tokens, parents, probs = jnp.split(table[:, 1:], 3, axis=1)
+    return Draft(tokens, probs.view(jnp.float32), table[:, 0], parents if branches else None)
 
 
 class Launched(NamedTuple):

@@ -137,6 +137,7 @@ class Buckets:
             "put_twins": limits.window is not None,
             "copy_state": limits.saved_states > 0,
             "snapshot": limits.drafter.nodes > 0,
+            "put_drafts": limits.drafter.takes_host_drafts,
             "forget": limits.drafter.observes,
             "score": len(self.tokens),
             "accept": len(self.logits) * len(self.filtered),

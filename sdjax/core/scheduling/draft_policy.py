@@ -54,8 +54,12 @@ class DraftPolicy:
     def note_sizes(self, plan: Plan, counts: list[int]) -> None:
         """Takes the true size of each row's new draft."""
 
-    def prune(self, row: int, size: int, viable: list[bool]) -> None:
-        """A grammar can accept only the viable nodes of this row's draft, which lie among the first `size`."""
+    def rests(self, num_sequences: int) -> bool:
+        """Whether the user wants no drafts under this load."""
+        return True
+
+    def replace(self, row: int, gains: list[float]) -> None:
+        """The host has given this row another draft, whose nodes have these chances."""
 
 
 class FixedDrafts(DraftPolicy):
@@ -76,7 +80,7 @@ class FixedDrafts(DraftPolicy):
 
     def absorbs_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
         length = len(sequence.tokens)
-        wanted = sequence.speculates and not self._rests(num_sequences)
+        wanted = sequence.speculates and not self.rests(num_sequences)
         return (
             self.limits.drafter.may_absorb(length) and self._absorbs(sequence, wanted) and not self.lags[sequence.row]
         )
@@ -85,7 +89,7 @@ class FixedDrafts(DraftPolicy):
         """The drafter absorbs what the step commits. Where it has rested, it catches up with the room that is left."""
         drafter = self.limits.drafter
         absorbs_below = drafter.absorbs_below
-        rests = self._rests(num_running)
+        rests = self.rests(num_running)
         # After a prompt, the sampled token is one more than the batch has.
         new_tokens = [one.tokens if one.decodes else one.tokens + one.logits for one in work]
         spare = self.limits.absorb_tokens - sum(new_tokens)
@@ -123,10 +127,10 @@ class FixedDrafts(DraftPolicy):
         for work in plan.work:
             self.sizes[work.row] = counts[work.row]
 
-    def prune(self, row: int, size: int, viable: list[bool]) -> None:
-        self.sizes[row] = size
+    def replace(self, row: int, gains: list[float]) -> None:
+        self.sizes[row] = len(gains)
 
-    def _rests(self, num_sequences: int) -> bool:
+    def rests(self, num_sequences: int) -> bool:
         rest_at = self.limits.drafter.rest_at
         return rest_at is not None and min(num_sequences, self.limits.rows) >= rest_at
 
@@ -204,10 +208,9 @@ class AdaptiveDrafts(FixedDrafts):
     def note_sizes(self, plan: Plan, counts: list[int]) -> None:
         """The gains already say which nodes there are."""
 
-    def prune(self, row: int, size: int, viable: list[bool]) -> None:
-        super().prune(row, size, viable)
-        if (gains := self._gains[row]) is not None:
-            self._gains[row] = np.where(np.pad(viable, (0, len(gains) - len(viable))), gains, 0)
+    def replace(self, row: int, gains: list[float]) -> None:
+        super().replace(row, gains)
+        self._gains[row] = np.pad(gains, (0, self.limits.drafter.nodes - len(gains)))
 
     def is_deep(self, sequence: Sequence) -> bool:
         """Whether the drafter that absorbs is to work for this sequence."""

@@ -11,6 +11,9 @@ class DrafterLimits:
     """What the host needs to know of the drafter. The default is no drafter."""
 
     nodes: int = 0  # A draft has at most this many.
+    depth: int = 0
+    branches: bool = False
+    takes_host_drafts: bool = False  # The standard rejection sampler can verify only what the drafter itself drew.
     scratch: int = 0  # It writes this many slots past a sequence's length.
     drafting_limit: int = 0  # A longer sequence gets no draft.
     absorbing_limit: int = 2**30  # A longer sequence is not absorbed, though lookups may still draft for it.

@@ -69,9 +69,33 @@ class StepOutput(NamedTuple):
     forecast: np.ndarray | None = None  # For the planner, this describes each row's new draft.
 
 
+class HostDraft(NamedTuple):
+    """One row's draft. Parents come before their children, and the root is -1."""
+
+    tokens: list[int]
+    parents: list[int]
+    probs: list[float]
+
+    def gains(self) -> list[float]:
+        """Returns each node's chance of being accepted."""
+        gains = [1.0]
+        for parent, prob in zip(self.parents, self.probs, strict=True):
+            gains.append(gains[parent + 1] * prob)
+        return gains[1:]
+
+
 class NewDrafts(NamedTuple):
     """The drafts that the next step verifies, by row."""
 
     counts: list[int]
     tokens: np.ndarray
     parents: np.ndarray | None  # Chains have none.
+    probs: np.ndarray
+
+    def of(self, row: int) -> HostDraft:
+        """A faulty proposer may have written anything. The device reads its parents in the same way."""
+        count = self.counts[row]
+        before = np.arange(-1, count - 1)
+        parents = before if self.parents is None else np.clip(self.parents[row, :count], -1, before)
+        probs = np.clip(np.nan_to_num(self.probs[row, :count]), 0, 1)
+        return HostDraft(self.tokens[row, :count].tolist(), parents.tolist(), probs.tolist())

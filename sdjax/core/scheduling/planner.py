@@ -182,7 +182,7 @@ class Planner:
             count += max(2, (requests + count) // 4)
         elif self._probes.current is Probe.FEWER_NODES:
             count //= 2
-        # A draft's first nodes are the ones verified, even if a grammar has ruled some of them out.
+        # A draft's first nodes are the ones verified.
         sizes = np.zeros(requests, int)
         request, node = np.divmod(best_first[:count], gains.shape[1])
         np.maximum.at(sizes, request, node + 1)

@@ -65,6 +65,10 @@ class Scheduler:
         for one in ids:
             self.sequences[one].speculates = False
 
+    def unconstrain(self, ids: Iterable[int]) -> None:
+        for one in ids:
+            self.sequences[one].constrained = False
+
     def preempt_all(self) -> None:
         """The step in flight, if there is one, must never be read."""
         while self.running:
@@ -340,8 +344,11 @@ def _why_no_token(sequence: Sequence) -> str:
     params = sequence.given.params
     if not sequence.constrained and not params.allowed_token_ids:
         return "the target's logits are not finite (float16 overflows easily; try bfloat16)"
-    names = ("structured_outputs", "allowed_token_ids", "bad_words", "min_tokens")
-    return f"no token is allowed here by its {' and '.join(name for name in names if getattr(params, name))}"
+    names = ("structured_outputs", "thinking_token_budget", "allowed_token_ids", "bad_words", "min_tokens")
+    causes = [name for name in names if getattr(params, name)]
+    if sequence.given.grammar and not params.structured_outputs:
+        causes.insert(0, "tools")
+    return f"no token is allowed here by its {' and '.join(causes)}"
 
 
 def _shrink(sizes: list[int], budget: int) -> list[int]:

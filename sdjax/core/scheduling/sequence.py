@@ -13,7 +13,7 @@ class Sequence:
         self.id = given.id
         self.limit = given.limit
         self.prompt_length = len(given.prompt)
-        self.constrained = given.grammar is not None
+        self.constrained = given.grammar is not None or given.thinking_budget is not None
         self.filtered = params.is_filtered or params.has_rules or self.constrained  # It needs the slower sampler.
         self.has_logprobs = params.logprobs is not None
         self.traced = params.trace

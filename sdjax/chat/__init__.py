@@ -1,0 +1,1 @@
+"""Tool calls and reasoning: how models write them, how they are parsed, and the grammars that enforce them."""

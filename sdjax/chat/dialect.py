@@ -1,0 +1,146 @@
+"""Which formats a model speaks, and the response template that parses them."""
+
+import copy
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from sdjax._checks import did_you_mean
+from sdjax.chat.arguments import written
+from sdjax.chat.formats import (
+    CALL_FORMATS,
+    HERMES,
+    NAME,
+    OWN_TEMPLATE_NAMES,
+    REASONING_FORMATS,
+    CallFormat,
+    Format,
+    ReasoningFormat,
+)
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Checkpoints use each of these names.
+CALLS_FIELD = "tool_calls"
+NO_ANCHOR: dict[str, Any] = {"start_anchor_pattern": "(?!)"}  # All of a parser's prefix then counts.
+
+_Format = TypeVar("_Format", bound=Format)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dialect:
+    tokenizer: Any
+    calls: CallFormat
+    reasoning: ReasoningFormat | None
+    template: dict[str, Any]  # This is a response template.
+    is_own: bool = False  # The template is the checkpoint's.
+    knows_calls: bool = True  # Otherwise the template parses calls of some format other than `calls`.
+
+    @classmethod
+    def of(
+        cls, tokenizer: Any, chat_template: str, model_type: str, call_parser: str | None, reasoning_parser: str | None
+    ) -> "Dialect":
+        """A stated parser comes first, then the checkpoint's response template, its chat template and its family."""
+        stated_calls = named(CALL_FORMATS, call_parser, "tool_call_parser")
+        stated_reasoning = named(REASONING_FORMATS, reasoning_parser, "reasoning_parser")
+        calls = _choose(stated_calls or CALL_FORMATS, chat_template, model_type) or (stated_calls or [HERMES])[0]
+        reasoning = stated_reasoning[0] if stated_reasoning else _choose(REASONING_FORMATS, chat_template, model_type)
+        ours = {CALLS_FIELD: calls.field} | ({REASONING_FIELDS[0]: reasoning.field} if reasoning else {})
+        own = getattr(tokenizer, "response_template", None)
+        if own is None:
+            return cls(tokenizer, calls, reasoning, NO_ANCHOR | {"fields": ours | {"content": calls.text_field}})
+
+        _check_template(own)
+        replaced = (*(REASONING_FIELDS if stated_reasoning else ()), *((CALLS_FIELD,) if stated_calls else ()))
+        fields = {name: field for name, field in own["fields"].items() if name not in replaced}
+        own_reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), None)
+        if own_reasoning is not None:
+            ours.pop(REASONING_FIELDS[0], None)
+            reasoning = _reasoning_of(own_reasoning, reasoning)
+        own_calls = _calls_of(fields[CALLS_FIELD], calls) if CALLS_FIELD in fields else calls
+        template = own | {"fields": ours | fields}
+        return cls(tokenizer, own_calls or calls, reasoning, template, is_own=True, knows_calls=own_calls is not None)
+
+    @functools.cached_property
+    def spelling(self) -> str:
+        """It holds every marker that the template looks for."""
+        return json.dumps(self.template, ensure_ascii=False).replace("\\", "")
+
+    @functools.cached_property
+    def parsing_tokenizer(self) -> Any:
+        """It tells `ResponseParser` that a marker which has a token counts only as that token, special or not."""
+        tokenizer = copy.copy(self.tokenizer)
+        added = [text for text in tokenizer.added_tokens_encoder if len(text.strip()) > 2 and text in self.spelling]
+        tokenizer.chat_control_tokens = [*(tokenizer.chat_control_tokens or ()), *added]
+        return tokenizer
+
+    def write_calls(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        return _write(self.calls, calls)
+
+
+def named(formats: Sequence[_Format], name: Any, option: str) -> list[_Format]:
+    """Returns the formats that a parser's name may mean. None leaves the choice open."""
+    if name is None or name in OWN_TEMPLATE_NAMES:
+        return []
+    if found := [one for one in formats if name in one.names]:
+        return found
+    known = sorted({OWN_TEMPLATE_NAMES[0], *(name for one in formats for name in one.names)})
+    raise ValueError(
+        f"{option}={name!r} is not supported; use one of {', '.join(known)}{did_you_mean(str(name), known)}"
+    )
+
+
+def check_parser_names(call_parser: Any, reasoning_parser: Any) -> None:
+    named(CALL_FORMATS, call_parser, "tool_call_parser")
+    named(REASONING_FORMATS, reasoning_parser, "reasoning_parser")
+
+
+def _choose(formats: Sequence[_Format], chat_template: str, model_type: str) -> _Format | None:
+    by_signs = (one for one in formats if all(sign in chat_template for sign in one.signs))
+    by_family = (one for one in formats if model_type.startswith(one.families))
+    return next(by_signs, None) or next(by_family, None)
+
+
+def _write(form: CallFormat, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+    each = [form.head.replace(NAME, name) + written(arguments, form) + form.tail for name, arguments in calls]
+    between = "\n" + form.marker if form.between is None else form.between
+    return form.marker + form.before + between.join(each) + form.after
+
+
+def _check_template(template: Any) -> None:
+    from transformers.utils.chat_parsing import ResponseParser
+
+    try:
+        ResponseParser(template, prefix="")
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"the tokenizer's response_template cannot be used: {error}") from error
+
+
+def _reasoning_of(field: dict[str, Any], usual: ReasoningFormat | None) -> ReasoningFormat | None:
+    """Returns the format of a checkpoint's own field."""
+    opening, closing = field.get("open"), field.get("close")
+    known = (one for one in (usual, *REASONING_FORMATS) if one and one.closing == closing)
+    if not isinstance(opening, str) or not isinstance(closing, str):
+        return usual
+    return next(known, None) or ReasoningFormat(names=(), signs=(), field=field, opening=opening, closing=closing)
+
+
+def _calls_of(field: dict[str, Any], usual: CallFormat) -> CallFormat | None:
+    """Returns a format whose calls a checkpoint's own field can parse."""
+    from transformers.utils.chat_parsing import parse_response
+
+    candidates = [usual, *CALL_FORMATS]
+    opening, closing = field.get("open"), field.get("close")
+    if isinstance(opening, str) and isinstance(closing, str):
+        like_hermes = {"marker": opening, "head": HERMES.head.lstrip(), "tail": "}" + closing, "between": opening}
+        candidates.append(dataclasses.replace(HERMES, **like_hermes))  # type: ignore[arg-type]
+    template = NO_ANCHOR | {"fields": {CALLS_FIELD: field}}
+    for form in candidates:
+        try:
+            message = parse_response(_write(form, [("probe", {"key": "value"})]), template, prefix="")
+        except (ValueError, LookupError):
+            continue
+        if re.search(r'"name": "probe".*\{"key": "value"\}', json.dumps(message)):
+            return form
+    return None

@@ -1,0 +1,76 @@
+"""Fits a conversation with tools and reasoning to a model's chat template."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sdjax.chat.dialect import REASONING_FIELDS, Dialect
+from sdjax.chat.tools import ToolUse
+from sdjax.text.conversations import PAST_CALLS, TOOLS, role_part
+
+_Message = dict[str, Any]
+
+
+def normalized(message: Any, dialect: Dialect) -> Any:
+    """Clients send a reply back with its empty fields, and templates differ in what they call its reasoning."""
+    if not isinstance(message, Mapping):
+        return message
+    message = {key: value for key, value in message.items() if value is not None and (value != [] or key == "content")}
+    if message.get("role") == "assistant":
+        message.setdefault("content", "")
+    if reasoning := next((message[name] for name in REASONING_FIELDS if message.get(name)), None):
+        message |= dict.fromkeys(REASONING_FIELDS, reasoning)
+    if length := dialect.calls.id_length:
+        if "tool_call_id" in message:
+            message["tool_call_id"] = _short_id(message["tool_call_id"], length)
+        if isinstance(calls := message.get("tool_calls"), list) and all(isinstance(call, Mapping) for call in calls):
+            message["tool_calls"] = [{**call, "id": _short_id(call.get("id"), length)} for call in calls]
+    return message
+
+
+def completed(messages: list[_Message], left_out: Collection[str], dialect: Dialect, use: ToolUse) -> list[_Message]:
+    """Writes into the messages' text what the template has no place for."""
+    if PAST_CALLS in left_out:
+        messages = [_with_calls_as_text(message, dialect) for message in messages]
+    if role_part("tool") in left_out:
+        messages = [_as_users(message) if message["role"] == "tool" else message for message in messages]
+    if TOOLS in left_out:
+        has_system = messages[0]["role"] == "system"
+        own = [messages[0]["content"]] if has_system else []
+        system = {"role": "system", "content": "\n\n".join([*own, _instructions(dialect, use)])}
+        messages = [system, *messages[has_system:]]
+    return messages
+
+
+def _short_id(given: Any, length: int) -> str:
+    text = str(given)
+    return text if len(text) == length and text.isalnum() else hashlib.sha256(ascii(text).encode()).hexdigest()[:length]
+
+
+def _with_calls_as_text(message: _Message, dialect: Dialect) -> _Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        function = call.get("function", call)
+        arguments = function.get("arguments") or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except ValueError:
+            arguments = {"arguments": arguments}
+        calls.append((function["name"], arguments))
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [message["content"], dialect.write_calls(calls)]))}
+
+
+def _as_users(message: _Message) -> _Message:
+    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+
+
+def _instructions(dialect: Dialect, use: ToolUse) -> str:
+    described = "\n".join(json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in use.tools)
+    example = dialect.write_calls([("tool_name", {"argument_name": "value"})])
+    return (
+        f"You can call these tools:\n{described}\n\nWrite a call in this form, and then wait for its result:\n{example}"
+    )

@@ -1,0 +1,91 @@
+"""Writes a grammar in llguidance's dialect of Lark.
+
+Its lexer is greedy and never goes back. So of the literals that can come next, none may begin with another.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+
+ANY_TEXT = "/(?s:.*)/"
+NOTHING = '""'
+
+
+class Lark:
+    """`markers` are the tokenizer's added tokens. A format that has one of them means the token, not its spelling."""
+
+    def __init__(self, markers: Mapping[str, int], eos_ids: Collection[int]) -> None:
+        self._markers = markers
+        self._eos_ids = eos_ids
+        self._lines: dict[str, str] = {}
+        self._names: dict[tuple[str, str], str] = {}
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines.values()])
+
+    def rule(self, expression: str) -> str:
+        return self._named("rule_{}", expression)
+
+    def terminal(self, expression: str) -> str:
+        return self._named("TERMINAL_{}", expression)
+
+    def reserve(self) -> str:
+        """Returns the name of a rule that may refer to itself. `define` has to follow."""
+        name = f"rule_{len(self._lines)}"
+        self._lines[name] = ""
+        return name
+
+    def define(self, name: str, expression: str) -> None:
+        self._lines[name] = f"{name}: {expression}"
+
+    def any_of(self, expressions: list[str]) -> str:
+        return self.rule(" | ".join(expressions))
+
+    def markup(self, text: str) -> str:
+        """Returns the expression for a piece of a format."""
+        pieces = self._pieces(text)
+        return (
+            " ".join(f"<[{self._markers[one]}]>" if one in self._markers else literal(one) for one in pieces) or NOTHING
+        )
+
+    def tokens_in(self, text: str) -> list[int]:
+        return [self._markers[piece] for piece in self._pieces(text) if piece in self._markers]
+
+    def is_token(self, text: str) -> bool:
+        return text in self._markers
+
+    def any_token_but(self, tokens: Collection[int]) -> str:
+        excluded = ",".join(map(str, sorted({*tokens, *self._eos_ids})))
+        return f"<[^{excluded}]>"
+
+    def through(self, marker: str) -> str:
+        """Returns the expression for anything at all, up to and with the first marker."""
+        if self.is_token(marker):
+            return f"{self.any_token_but(self.tokens_in(marker))}* {self.markup(marker)}"
+        return self._named("rule_{}", f"{ANY_TEXT} {literal(marker)}", "[lazy]")
+
+    def _pieces(self, text: str) -> list[str]:
+        found = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
+        pieces = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+        return [piece for piece in pieces if piece]
+
+    def _named(self, form: str, expression: str, options: str = "") -> str:
+        key = form + options, expression
+        if key not in self._names:
+            name = self._names[key] = form.format(len(self._lines))
+            self._lines[name] = f"{name}{options}: {expression}"
+        return self._names[key]
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def regex(pattern: str) -> str:
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+    return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
+
+
+def without(text: str) -> str:
+    """Returns the expression of a terminal for any text that lacks this one."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(text)} {ANY_TEXT})"

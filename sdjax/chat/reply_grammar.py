@@ -1,0 +1,102 @@
+"""The grammar of a whole reply: free reasoning, and then calls or text.
+
+The switch from one part to the next is a rule like any other, so it can fall anywhere, even inside a draft tree.
+"""
+
+import enum
+
+from sdjax.chat.arguments import arguments_rule
+from sdjax.chat.dialect import Dialect
+from sdjax.chat.formats import NAME, CallFormat, ReasoningFormat
+from sdjax.chat.lark import ANY_TEXT, NOTHING, Lark, literal, without
+from sdjax.chat.tools import ToolUse
+from sdjax.text.grammar_compiler import ANSWER
+
+_BREAK = r"/\n{1,2}/?"  # Templates put this after reasoning.
+
+
+class Thinking(enum.Enum):
+    """Where the prompt leaves the model."""
+
+    POSSIBLE = enum.auto()
+    OPEN = enum.auto()
+    OVER = enum.auto()
+
+
+def reply_grammar(dialect: Dialect, thinking: Thinking, use: ToolUse, has_answer: bool, lark: Lark) -> str:
+    """With `has_answer`, the text is that of the request's own constraint."""
+    form, reasoning = dialect.calls, dialect.reasoning
+    if use.tools and not dialect.knows_calls:
+        raise ValueError(
+            "the calls of this checkpoint's response_template cannot be enforced; use tool_choice='auto' "
+            "with no strict tools and parallel_tool_calls=true, or name a tool_call_parser"
+        )
+    calls = _Calls(form, use, lark)
+    if use.mode == "required":
+        body = calls.after(form.marker)
+    elif has_answer:
+        answer = f"{lark.markup(form.text_opening)} {ANSWER}"
+        body = lark.any_of([answer, calls.after(form.marker)]) if use.allowed else answer
+    else:
+        return lark.text(_free_reply(dialect, thinking, calls, lark))
+    return lark.text(f"{_reasoning(reasoning, thinking, lark, _BREAK)} {body}")
+
+
+class _Calls:
+    def __init__(self, form: CallFormat, use: ToolUse, lark: Lark) -> None:
+        self._form = form
+        self._lark = lark
+        self._is_single = not use.parallel or form.between is None
+        self.rules: dict[str, str] = {}  # These are each tool's arguments.
+        for tool in use.allowed:
+            is_enforced = tool.strict or use.mode == "required"
+            try:
+                self.rules[tool.name] = arguments_rule(tool.parameters if is_enforced else {}, form, lark)
+            except ValueError as error:
+                raise ValueError(f"in tools, {tool.name}: {error}") from error
+
+    def after(self, marker: str) -> str:
+        """Returns the expression for all the calls. The marker is empty if it has been written already."""
+        form = self._form
+        more = "" if self._is_single else f"{self._one(form.between or '')}*"
+        return f"{self._one(marker + form.before)} {more} {self._lark.markup(form.after)}"
+
+    def _one(self, lead: str) -> str:
+        lark, form = self._lark, self._form
+        heads = {name: lark.markup(lead + form.head.replace(NAME, name)) for name in self.rules}
+        return lark.any_of([f"{heads[name]} {rule} {lark.markup(form.tail)}" for name, rule in self.rules.items()])
+
+
+def _reasoning(form: ReasoningFormat | None, thinking: Thinking, lark: Lark, then: str = "") -> str:
+    if form is None or thinking is Thinking.OVER:
+        return NOTHING
+    rest = f"{lark.through(form.closing)} {lark.markup(form.after) if form.after else then}"
+    return rest if thinking is Thinking.OPEN else f"({lark.markup(form.opening)} {rest})?"
+
+
+def _free_reply(dialect: Dialect, thinking: Thinking, calls: _Calls, lark: Lark) -> str:
+    """The text is free until a call's marker, if a call is allowed."""
+    form, reasoning = dialect.calls, dialect.reasoning
+    if reasoning and thinking is Thinking.POSSIBLE and not (form.text_opening or lark.tokens_in(reasoning.opening)):
+        reasoning = None  # Its markers are ordinary text, so the free text covers it.
+    start = _reasoning(reasoning, thinking, lark)
+    if lark.is_token(form.marker):
+        openings = lark.tokens_in(reasoning.opening) if reasoning and thinking is Thinking.POSSIBLE else []
+        markers = lark.tokens_in(form.marker)
+        text = f"({lark.any_token_but(markers + openings)} {lark.any_token_but(markers)}*)?"
+        return f"{start} {text} ({calls.after(form.marker)})?" if calls.rules else f"{start} {text}"
+
+    if form.text_opening:
+        text = f"{lark.markup(form.text_opening)} {lark.any_token_but(lark.tokens_in(form.between or ''))}*"
+    elif form.follows_text:
+        text = lark.terminal(without(form.marker))
+    else:
+        text = lark.terminal(f"{ANY_TEXT} & ~(/\\s*/ {literal(form.marker)} {ANY_TEXT})")
+    if not calls.rules:
+        return f"{start} {text}"
+    if form.text_opening:
+        called = calls.after(form.marker)
+    else:
+        lead = lark.through(form.marker) if form.follows_text else lark.terminal(f"{_BREAK} {literal(form.marker)}")
+        called = f"{lead} {calls.after('')}"
+    return f"{start} {lark.any_of([text, called])}"

@@ -1,0 +1,67 @@
+"""Reads a tool's JSON schema, for the formats whose arguments are not JSON."""
+
+import urllib.parse
+from typing import Any
+
+JSON_TYPES = ("null", "integer", "number", "boolean", "object", "array", "string")  # Text is tried as each in turn.
+_PYTHON_TYPES = {type(None): "null", int: "integer", float: "number", bool: "boolean", dict: "object", list: "array"}
+
+
+def referred(reference: Any, root: dict[str, Any]) -> Any:
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        raise ValueError(f"the reference {reference!r} is not supported; only those within the schema are")
+    found: Any = root
+    for step in urllib.parse.unquote(reference).split("/")[1:]:
+        try:
+            found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"the reference {reference!r} leads nowhere") from None
+    return found
+
+
+def types_of(schema: Any, root: dict[str, Any], seen: set[str] | None = None) -> set[str]:
+    """Returns the types that a value may have. What cannot be understood allows all."""
+    seen = set() if seen is None else seen
+    if not isinstance(schema, dict):
+        return set(JSON_TYPES)
+    if stated := schema.get("type"):
+        types = {name for name in JSON_TYPES if name == stated or (isinstance(stated, list) and name in stated)}
+        return (types | {"integer"} if "number" in types else types) or set(JSON_TYPES)
+    if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
+        return {_PYTHON_TYPES.get(type(value), "string") for value in values}
+    if branches := _listed(schema, "anyOf") or _listed(schema, "oneOf") or _listed(schema, "allOf")[:1]:
+        return set().union(*(types_of(branch, root, seen) for branch in branches))
+    if isinstance(reference := schema.get("$ref"), str):
+        if reference in seen:  # Its types have been counted.
+            return set()
+        seen.add(reference)
+        try:
+            return types_of(referred(reference, root), root, seen)
+        except (ValueError, RecursionError):
+            pass
+    return set(JSON_TYPES)
+
+
+def argument_types(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Returns a schema that states each argument's types outright, which is all that `ResponseParser` reads."""
+    objects: list[Any] = [parameters]
+    properties: dict[str, set[str]] = {}
+    followed = set()
+    for one in objects:
+        if not isinstance(one, dict):
+            continue
+        objects += _listed(one, "anyOf") + _listed(one, "oneOf") + _listed(one, "allOf")
+        if isinstance(reference := one.get("$ref"), str) and reference not in followed:
+            followed.add(reference)
+            try:
+                objects.append(referred(reference, parameters))
+            except ValueError:
+                continue
+        for key, schema in one["properties"].items() if isinstance(one.get("properties"), dict) else ():
+            properties[key] = properties.get(key, set()) | types_of(schema, parameters)
+    ordered = {key: {"type": [name for name in JSON_TYPES if name in types]} for key, types in properties.items()}
+    return {"type": "object", "properties": ordered}
+
+
+def _listed(schema: dict[str, Any], keyword: str) -> list[Any]:
+    return schema[keyword] if isinstance(schema.get(keyword), list) else []

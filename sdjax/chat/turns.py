@@ -1,0 +1,188 @@
+"""One turn of a chat: its prompt, the grammar of its reply, and the parser for that."""
+
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from sdjax.chat import history
+from sdjax.chat.calls import CallReader
+from sdjax.chat.dialect import Dialect, check_parser_names
+from sdjax.chat.lark import Lark
+from sdjax.chat.parser import ReplyParser
+from sdjax.chat.reply_grammar import Thinking, reply_grammar
+from sdjax.chat.tools import ToolUse
+from sdjax.sampling_params import SamplingParams
+from sdjax.text import conversations
+from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.grammar_compiler import Source
+from sdjax.text.prompts import PromptReader
+from sdjax.text.thinking import ThinkingBudget
+
+logger = logging.getLogger(__name__)
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# Programs rely on these families' replies being left whole, unless the request or an option asks otherwise.
+_WHOLE_BY_DEFAULT = ("llama", "mistral", "qwen2", "qwen3")
+_PROMPT_END = 16  # This many tokens show whether a prompt has opened reasoning.
+
+
+class Wishes(NamedTuple):
+    """What a request says of tools and reasoning."""
+
+    use: ToolUse = ToolUse()
+    effort: str | None = None
+    asks_for_parts: bool = False  # It has a field about reasoning, or came by a route that always splits replies.
+    fits_template: bool = True  # What the template leaves out is written into the messages.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chats:
+    """Reads conversations for one model. Several threads may call it at once."""
+
+    reader: PromptReader
+    vocabulary: Vocabulary | None
+    eos_ids: Collection[int]
+    model_type: str
+    call_parser: str | None = None
+    reasoning_parser: str | None = None
+    _dialects: dict[str, Dialect] = dataclasses.field(default_factory=dict, init=False)  # It has the latest one.
+
+    def __post_init__(self) -> None:
+        check_parser_names(self.call_parser, self.reasoning_parser)
+
+    def with_parsers(self, call_parser: str | None, reasoning_parser: str | None) -> "Chats":
+        return dataclasses.replace(
+            self,
+            call_parser=call_parser or self.call_parser,
+            reasoning_parser=reasoning_parser or self.reasoning_parser,
+        )
+
+    def turn(self, messages: Any, template_options: Mapping[str, Any], wishes: Wishes) -> "Turn":
+        """The options are those of the tokenizer's `apply_chat_template`."""
+        is_asked = (
+            wishes.asks_for_parts or wishes.effort or wishes.use.tools or self.call_parser or self.reasoning_parser
+        )
+        if not is_asked and self.model_type in _WHOLE_BY_DEFAULT:
+            return Turn(self, self.reader.render(messages, template_options))
+
+        conversations.check_conversation(messages)
+        options = dict(template_options)
+        dialect = self._dialect(self.reader.chat_template(options))
+        if wishes.effort is not None:
+            options = _effort_variables(wishes.effort, dialect) | options
+        complete = None
+        if wishes.fits_template:
+            messages = [history.normalized(message, dialect) for message in messages]
+            complete = (
+                functools.partial(history.completed, dialect=dialect, use=wishes.use) if wishes.use.tools else None
+            )
+        text = self.reader.render(messages, options, complete)
+
+        # Users' text must not count as part of the reply, so what the template wrote of it is found by difference.
+        if options.get("continue_final_message"):
+            begun = conversations.content_of(messages[-1]) if messages[-1]["role"] == "assistant" else ""
+            thinking = _thinking_after(begun, dialect)
+            if begun.strip() and thinking is Thinking.POSSIBLE:
+                thinking = Thinking.OVER
+        else:
+            before = self.reader.render(messages, options | {"add_generation_prompt": False}, complete)
+            begun = text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (these are no paths)
+            thinking = _thinking_after(begun, dialect)
+        return Turn(self, text, dialect, wishes.use, thinking, begun)
+
+    def budget_after(self, prompt: list[int], tokens: int) -> ThinkingBudget | None:
+        """Returns the budget for a prompt that did not come as a conversation."""
+        assert self.vocabulary
+        dialect = self._dialect(self.reader.chat_template({}))
+        end = self.vocabulary.decode(prompt[-_PROMPT_END:]).rstrip()
+        is_open = dialect.reasoning is not None and end.endswith(dialect.reasoning.opening.strip())
+        return _budget(tokens, dialect, Thinking.OPEN if is_open else Thinking.POSSIBLE, self.vocabulary)
+
+    def _dialect(self, chat_template: str) -> Dialect:
+        if (dialect := self._dialects.get(chat_template)) is None:
+            parsers = self.call_parser, self.reasoning_parser
+            dialect = Dialect.of(self.reader.tokenizer, chat_template, self.model_type, *parsers)
+            self._dialects.clear()
+            self._dialects[chat_template] = dialect
+        return dialect
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Turn:
+    """With no `dialect`, its reply stays whole."""
+
+    chats: Chats
+    text: str  # This is the prompt.
+    dialect: Dialect | None = None
+    use: ToolUse = dataclasses.field(default_factory=ToolUse)
+    thinking: Thinking = Thinking.POSSIBLE
+    begun: str = ""  # The prompt has written this much of the reply.
+
+    def grammar(self, answer: Source | None) -> Source | None:
+        """Takes the request's own constraint, which then holds for the reply's content alone."""
+        dialect = self.dialect
+        if dialect is None or not (answer or self.use.needs_grammar):
+            return answer
+        has_frame = (dialect.reasoning and self.thinking is not Thinking.OVER) or dialect.calls.text_opening
+        if not self.use.needs_grammar and not self.use.allowed and not has_frame:
+            return answer
+        if self.use.mode == "required":
+            answer = None
+        lark = Lark(self._vocabulary.markers, self.chats.eos_ids)
+        frame = reply_grammar(dialect, self.thinking, self.use, answer is not None, lark)
+        return Source.framed(frame, answer)
+
+    def budget(self, tokens: int) -> ThinkingBudget | None:
+        assert self.dialect
+        return _budget(tokens, self.dialect, self.thinking, self._vocabulary)
+
+    def parser(self, prompt: list[int], params: SamplingParams) -> ReplyParser | None:
+        if self.dialect is None or not params.detokenize:
+            return None
+        reasoning = self.dialect.reasoning
+        prefix = reasoning.opening + "\n" if reasoning and self.thinking is Thinking.OPEN else ""
+        prefix = self.begun if self.dialect.is_own else prefix
+        return ReplyParser(self.dialect, self._calls, prefix, self._vocabulary, prompt, params)
+
+    @functools.cached_property
+    def _calls(self) -> CallReader | None:
+        return CallReader(self.dialect, self.use) if self.dialect and self.use.allowed else None
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        assert self.chats.vocabulary
+        return self.chats.vocabulary
+
+
+def _effort_variables(effort: str, dialect: Dialect) -> dict[str, Any]:
+    if effort not in EFFORTS:
+        raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {str(effort)[:80]!r}")
+    name = dialect.reasoning.effort_variable if dialect.reasoning else "reasoning_effort"
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort, name: effort}
+
+
+def _thinking_after(begun: str, dialect: Dialect) -> Thinking:
+    if dialect.reasoning is None:
+        return Thinking.OVER
+    opened, closed = begun.rfind(dialect.reasoning.opening.strip()), begun.rfind(dialect.reasoning.closing)
+    if opened > closed:
+        return Thinking.OPEN
+    return Thinking.POSSIBLE if closed < 0 else Thinking.OVER
+
+
+def _budget(tokens: int, dialect: Dialect, thinking: Thinking, vocabulary: Vocabulary) -> ThinkingBudget | None:
+    reasoning = dialect.reasoning
+    if reasoning is None:
+        _warn_of_no_reasoning()
+    if reasoning is None or thinking is Thinking.OVER:
+        return None
+    opening = b"" if thinking is Thinking.OPEN else reasoning.opening.strip().encode()
+    return ThinkingBudget(tokens, opening, tuple(vocabulary.encode_within_text(reasoning.closing)))
+
+
+@functools.cache
+def _warn_of_no_reasoning() -> None:
+    logger.warning("thinking_token_budget has no effect, since this model is not known to reason; see reasoning_parser")

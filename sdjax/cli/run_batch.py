@@ -1,0 +1,63 @@
+"""Run a file of requests in OpenAI's batch format."""
+
+import argparse
+import collections
+import dataclasses
+import os
+import sys
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from sdjax._prompt_files import read_json_lines
+from sdjax.cli import flags, results
+from sdjax.llm import LLM
+from sdjax.serve import ServeOptions
+
+_SERVER_NAMES = ("served_model_name", "enable_auto_tool_choice", "exclude_tools_when_tool_choice_none")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", help="a hub id or a folder; by default the one that the first request names"
+    )
+    parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)  # This is vLLM's way to name it.
+    parser.add_argument("-i", "--input-file", "--input", required=True, metavar="FILE", help="requests, in JSON Lines")
+    parser.add_argument("-o", "--output-file", "--output", required=True, metavar="FILE", help="a new file for results")
+    parser.add_argument("--resume", action="store_true", help=results.RESUME_HELP)
+    flags.add_group(
+        parser, "routes", [field for field in dataclasses.fields(ServeOptions) if field.name in _SERVER_NAMES]
+    )
+    flags.add_flags(parser, sampling=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    try:
+        from sdjax.serve import batch
+    except ImportError as error:
+        raise ValueError(f"batches need {error.name}; install sdjax's `serve` extra") from error
+    options = ServeOptions(**flags.given(args, list(_SERVER_NAMES)))
+    jobs = batch.read_jobs(read_json_lines(args.input_file))
+    if not any(job.problem is None for job in jobs):
+        first = next((f"; line {job.line}: {job.problem}" for job in jobs), "")
+        raise ValueError(f"{args.input_file} holds no request that could run{first}")
+    if os.path.exists(args.output_file) and os.path.samefile(args.input_file, args.output_file):
+        raise ValueError("the output file must not be the input file")
+    model = args.model or args.model_flag or next((job.model for job in jobs if job.model), None)
+    if model is None:
+        raise ValueError("name the model, as an argument or in the requests' bodies")
+    by_id = {job.id: job for job in jobs}
+
+    def take_result(result: Any) -> bool:
+        result_id = result.get("id") if isinstance(result, dict) else None
+        return isinstance(result_id, str) and by_id.pop(result_id, None) is not None
+
+    failed: collections.Counter[bool] = collections.Counter()
+    with results.opened(args.output_file, take_result if args.resume else None) as file:
+        if by_id:
+            with LLM(model, **flags.engine_options(args)) as llm:
+                records = batch.run(llm.llm_engine, options, by_id.values())
+                for record in tqdm(records, total=len(by_id), disable=not sys.stderr.isatty()):
+                    results.write(file, record)
+                    failed[record["error"] is not None] += 1
+    print(f"{failed[False]} succeeded, {failed[True]} failed, {len(jobs) - len(by_id)} were done", file=sys.stderr)

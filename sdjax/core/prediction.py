@@ -1,0 +1,114 @@
+"""Follows an output through the text that its caller expects, and guesses how it goes on. No JAX.
+
+The *anchor* is the place in the prediction up to which the output is known to have come. After an edit the output
+has strayed from there, and there are three guesses: its last tokens match somewhere, what it wrote was inserted at
+the anchor, or it replaced as many tokens. How often each kind of guess is right is learned within the request, so a
+useless prediction soon costs nothing.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_MEASURED = 32  # A match is measured up to this many tokens.
+_NEAR = 16  # A match at most this many tokens past the anchor is probably the right one.
+_NEAR_WORTH = 4  # That counts for as much as this many matching tokens.
+_TRUSTED = 6  # With this much evidence, the anchor moves to a match.
+_LONGEST_REPLACEMENT = 4
+
+# These are the chances of a match's next token before anything is learned, by the bit length of its evidence.
+_MATCH_PRIORS = (0.0, 0.3, 0.55, 0.8, 0.93, 0.97)
+_EDIT_PRIOR = 0.25
+_PRIOR_WEIGHT = 6  # A prior counts for this many tries.
+
+_Kind = tuple[str, int]
+
+
+class Guess(NamedTuple):
+    tokens: list[int]
+    probs: list[float]  # Each is the chance of a token, given those before it.
+
+
+class Prediction:
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = np.asarray(tokens)
+        self._recent: collections.deque[int] = collections.deque(maxlen=_MEASURED)
+        self._anchor = 0
+        self._strayed = 0  # This many tokens have been written since the anchor last moved.
+        self._cursor = 0  # The best match ends here.
+        self._evidence = 0
+        self._hits: collections.Counter[_Kind] = collections.Counter()
+        self._tries: collections.Counter[_Kind] = collections.Counter()
+        self._guessed: list[tuple[list[int], list[_Kind]]] = []
+
+    def add(self, tokens: Sequence[int]) -> None:
+        """Takes the output's next tokens."""
+        self._learn(tokens)
+        for token in tokens:
+            self._recent.append(token)
+            self._strayed += 1
+            goes_on = self._cursor < len(self._tokens) and self._tokens[self._cursor] == token
+            if goes_on and self._evidence >= _TRUSTED:
+                self._cursor += 1
+                self._evidence += 1
+            else:
+                self._cursor, self._evidence = self._find()
+            if self._evidence >= _TRUSTED:
+                self._anchor = self._cursor
+                self._strayed = 0
+
+    def guesses(self, depth: int) -> list[Guess]:
+        starts: dict[int, tuple[_Kind, int]] = {}  # Each has its kind, and the evidence that it starts with.
+        if self._strayed:
+            starts[self._anchor] = ("inserted", min(self._strayed, _LONGEST_REPLACEMENT)), _NEAR_WORTH
+        if 0 < self._strayed <= _LONGEST_REPLACEMENT:
+            starts[self._anchor + self._strayed] = ("replaced", self._strayed), _NEAR_WORTH
+        if self._evidence:
+            starts[self._cursor] = _match(self._evidence), self._evidence
+
+        self._guessed = []
+        for start, (kind, evidence) in starts.items():
+            if tokens := self._tokens[start : start + depth].tolist():
+                later_kinds = [_match(evidence + ahead) for ahead in range(1, len(tokens))]
+                self._guessed.append((tokens, [kind, *later_kinds]))
+        return [Guess(tokens, list(map(self._chance, kinds))) for tokens, kinds in self._guessed]
+
+    def _find(self) -> tuple[int, int]:
+        """Returns the end of the best match of the latest tokens, and the evidence for it."""
+        ends = np.flatnonzero(self._tokens == self._recent[-1]) + 1
+        if not len(ends):
+            return self._anchor, 0
+        ahead = ends - self._anchor
+        is_near = (ahead >= 0) & (ahead <= min(self._strayed + _LONGEST_REPLACEMENT, _NEAR))
+        evidence = _NEAR_WORTH * is_near
+        matching = np.arange(len(ends))
+        for back, token in enumerate(reversed(self._recent), 1):
+            places = ends[matching] - back
+            matching = matching[(places >= 0) & (self._tokens[np.maximum(places, 0)] == token)]
+            if not len(matching):
+                break
+            evidence[matching] += 1
+        # Of equal matches, the first one past the anchor wins.
+        best = np.lexsort((ahead % (len(self._tokens) + 1), -evidence))[0]
+        return int(ends[best]), int(evidence[best])
+
+    def _learn(self, written: Sequence[int]) -> None:
+        """A guess teaches whether or not it was verified."""
+        for tokens, kinds in self._guessed:
+            for guessed, kind, token in zip(tokens, kinds, written, strict=False):
+                self._tries[kind] += 1
+                if guessed != token:
+                    break
+                self._hits[kind] += 1
+        self._guessed = []
+
+    def _chance(self, kind: _Kind) -> float:
+        name, level = kind
+        prior = _MATCH_PRIORS[level] if name == "matched" else _EDIT_PRIOR
+        return (self._hits[kind] + _PRIOR_WEIGHT * prior) / (self._tries[kind] + _PRIOR_WEIGHT)
+
+
+def _match(evidence: int) -> _Kind:
+    return "matched", min(evidence.bit_length(), len(_MATCH_PRIORS) - 1)

@@ -1,0 +1,117 @@
+"""What /v1/responses and /v1/messages have in common. Each is a chat whose one reply is a list of blocks."""
+
+import abc
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from sdjax.chat.parser import Text
+from sdjax.frontend.engine_thread import Placed
+from sdjax.outputs import CompletionOutput, ToolCall
+from sdjax.serve.chat import Chat
+from sdjax.serve.errors import Refusal
+from sdjax.serve.generation import Context
+from sdjax.serve.protocol import ChatRequest, Sampling
+
+logger = logging.getLogger(__name__)
+
+Event = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Block:
+    index: int
+    kind: str  # It is "reasoning", "content" or "call".
+    text: str = ""  # A call's is its arguments.
+    call: ToolCall = dataclasses.field(default_factory=ToolCall)
+    is_cut: bool = False
+
+
+class BlockChat(Chat):
+    """A subclass translates its request into a chat's, and says how its reply and each change to that are written."""
+
+    END = b""
+
+    def __init__(self, body: bytes, context: Context) -> None:
+        super().__init__(body, context)
+        self._blocks: list[Block] = []
+
+    def whole(self, outputs: Placed) -> Event:
+        for _ in self._changes(outputs):
+            pass
+        return self._finished()
+
+    def chunks(self, outputs: Placed) -> Iterator[Event]:
+        return self._changes(outputs)
+
+    def event(self, chunk: Event, encoded: bytes) -> bytes:
+        return b"event: %s\ndata: %s\n\n" % (chunk["type"].encode(), encoded)
+
+    @property
+    def _last(self) -> CompletionOutput:
+        return self._latest[0]
+
+    def _changes(self, outputs: Placed) -> Iterator[Event]:
+        for result, output in [(found, one) for _, found in outputs for one in found.outputs]:
+            if self._count(0, result, output):
+                yield from self._began()
+            for part in self._parts(0, result, output):
+                kind, text = part if isinstance(part, Text) else ("call", part.function.arguments)
+                if not self._blocks or kind == "call" or kind != self._blocks[-1].kind:
+                    yield from self._close_last()
+                    self._blocks.append(
+                        Block(len(self._blocks), kind, call=ToolCall() if isinstance(part, Text) else part)
+                    )
+                    yield from self._opened(self._blocks[-1])
+                self._blocks[-1].text += text
+                yield self._grew(self._blocks[-1], text)
+            if output.finish_reason == "abort":
+                raise Refusal(503, "the request was aborted; the engine's log may say why")
+            if output.finished() and self._blocks:
+                self._blocks[-1].is_cut = output.finish_reason == "length" and self._blocks[-1].kind != "call"
+                yield from self._close_last()
+
+    def _close_last(self) -> Iterable[Event]:
+        return self._closed(self._blocks[-1]) if self._blocks else ()
+
+    @abc.abstractmethod
+    def _began(self) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def _opened(self, block: Block) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def _grew(self, block: Block, text: str) -> Event: ...
+
+    @abc.abstractmethod
+    def _closed(self, block: Block) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def _finished(self) -> Event:
+        """Returns the whole reply."""
+
+
+def chat_request(sampling: Sampling, messages: list[dict[str, Any]], **fields: Any) -> ChatRequest:
+    """Stating `include_reasoning` has the reply split on every family."""
+    if sampling.n not in (None, 1) or sampling.prompt_logprobs is not None:
+        raise Refusal(400, "this route has one reply and no logprobs, so it takes neither n nor prompt_logprobs")
+    stated = {name: value for name, value in fields.items() if value is not None}
+    return ChatRequest.of(
+        sampling.sampling_values() | stated | {"messages": _one_system(messages), "include_reasoning": True}
+    )
+
+
+def _one_system(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Agents send several system messages, also in mid-conversation, and many templates take only a first one."""
+    is_system = [message["role"] in ("system", "developer") for message in messages]
+    leading = is_system.index(False) if False in is_system else len(messages)
+    system = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])
+    rest = [message | {"role": "user"} if flag else message for message, flag in zip(messages, is_system, strict=True)]
+    return ([{"role": "system", "content": system}] if system else []) + rest[leading:]
+
+
+@functools.lru_cache(maxsize=64)
+def note_skipped_tool(kind: str) -> None:
+    logger.warning("Tools of the type %a are skipped; the model is shown only functions", kind[:80])

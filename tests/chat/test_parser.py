@@ -1,0 +1,234 @@
+"""Replies are split into reasoning, content and calls, and a damaged call never looks complete."""
+
+import json
+import logging
+
+import pytest
+
+from sdjax import CompletionOutput, SamplingParams
+from sdjax.chat.parser import Message
+from sdjax.chat.tools import ToolUse
+from sdjax.chat.turns import Wishes
+from tests.chats import CALLS, FORMATS, TEMPLATE, TOOLS, USER, expected_calls, pairs, scripted, thought
+
+pytestmark = pytest.mark.quick
+
+HERMES_CALLS = FORMATS["hermes"][1]
+
+
+def reply_to(llm, messages=USER, params=None, **keywords):
+    params = params or SamplingParams(max_tokens=900)
+    return llm.chat(messages, params, use_tqdm=False, **{"tools": TOOLS} | keywords)[0].outputs[0]
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("form", FORMATS)
+def test_each_format_gives_the_same_message_however_it_is_split(form, has_markers):
+    llm, script = scripted(form, has_markers)
+    script.reply = thought(form) + FORMATS[form][1]
+    whole = reply_to(llm)
+    expected = ("Let me see.", None, expected_calls(form))
+    assert (whole.reasoning, whole.content, pairs(whole.tool_calls)) == expected
+    assert len({call.id for call in whole.tool_calls}) == len(expected_calls(form))
+
+    turn = llm.llm_engine.inputs.chats.turn(USER, {"add_generation_prompt": True}, Wishes(ToolUse.read(TOOLS)))
+    for cut in range(0, len(whole.token_ids), 7):
+        parser = turn.parser([0], SamplingParams())
+        parts = parser.add(CompletionOutput(0, "", whole.token_ids[:cut]))
+        parts += parser.add(CompletionOutput(0, "", whole.token_ids[cut:], finish_reason="stop"))
+        reasoning, content, calls = Message.of(parts)
+        assert (reasoning, content, pairs(calls)) == expected
+
+
+@pytest.mark.parametrize("ending", ["length", "stop"])
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_call_that_is_cut_anywhere_is_text_and_no_call(form, ending):
+    llm, script = scripted(form, stride=999)
+    tokens = script.encode(FORMATS[form][1])
+    for count in range(1, len(tokens), 2):
+        script.reply = tokens if ending == "length" else tokens[:count]
+        got = reply_to(llm, params=SamplingParams(max_tokens=count if ending == "length" else 900))
+        assert pairs(got.tool_calls) == expected_calls(form)[: len(got.tool_calls)]
+        assert got.tool_calls or got.content.strip() == script.tokenizer.decode(tokens[:count]).strip()
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "edit", "arguments": {"a": 1,}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "edit", "arguments": [1]}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "edit", "arguments": {"a": NaN}}</tool_call>'),
+        ("hermes", '<tool_call>{"arguments": {}}</tool_call>'),
+        ("hermes", "<tool_call>3</tool_call>"),
+        ("hermes", "<tool_call></tool_call>"),
+        ("qwen3_xml", "<tool_call>\n<function=edit>\n<parameter=code>\nx\n</function>\n</tool_call>"),
+        ("qwen3_xml", "<tool_call>\n<function=edit>\njunk<parameter=line>\n1\n</parameter>\n</function>\n</tool_call>"),
+        ("gemma4", '<|tool_call>call:edit{code:<|"|>x}<tool_call|>'),
+    ],
+)
+def test_a_malformed_call_is_text_and_the_next_one_is_still_read(form, text):
+    llm, script = scripted(form)
+    script.reply = text + FORMATS[form][1]
+    got = reply_to(llm)
+    assert (got.content, pairs(got.tool_calls)) == (text, CALLS)
+
+
+def test_text_around_calls_is_kept_with_its_indentation():
+    llm, script = scripted()
+    script.reply = f"<think>a</think>\n\n  First.\n{HERMES_CALLS}\nThen<|other|>.\n"
+    got = reply_to(llm)
+    assert (got.reasoning, got.content, pairs(got.tool_calls)) == ("a", "  First.\nThen.\n", CALLS)
+    assert got.text.startswith("<think>a</think>")
+    assert json.loads(json.dumps(got.tool_calls))[0]["function"]["name"] == "edit"
+
+
+@pytest.mark.parametrize(
+    ("form", "text"), [("llama3_json", '{"name": "Ada", "age": 3}'), ("hermes", " a <think>b</think> \n")]
+)
+def test_an_answer_that_only_resembles_markup_is_the_whole_content(form, text):
+    llm, script = scripted(form)
+    script.reply = text
+    got = reply_to(llm)
+    assert (got.reasoning, got.content, got.tool_calls) == (None, text, [])
+
+
+def test_muses_answer_loses_its_header():
+    llm, script = scripted("muse_glimmer")
+    script.reply = thought("muse_glimmer") + " to=user<|message|>Hello"
+    assert reply_to(llm).content == "Hello"
+
+
+@pytest.mark.parametrize("form", ["hermes", "gemma4", "mistral", "granite"])
+def test_a_marker_that_is_spelled_in_ordinary_tokens_is_text(form):
+    llm, script = scripted(form)
+    script.reply = script.spelled(FORMATS[form][1])
+    got = reply_to(llm)
+    assert (got.content, got.tool_calls) == (FORMATS[form][1], [])
+
+
+def test_an_argument_may_spell_the_closing_marker():
+    llm, script = scripted()
+    body = script.spelled('{"name": "edit", "arguments": {"code": "</tool_call>"}}')
+    script.reply = [*script.encode("<tool_call>"), *body, *script.encode("</tool_call>")]
+    assert pairs(reply_to(llm).tool_calls) == [("edit", {"code": "</tool_call>"})]
+
+
+OWN = {
+    "start_anchor": "bot:",
+    "fields": {
+        "thinking": {"open": "<|channel>", "close": "<channel|>"},
+        "tool_calls": {"open": "<|other|>", "close": "</s>", "content": "json", "transform": {"function": "{content}"}},
+        "content": {},
+    },
+}
+
+
+@pytest.mark.parametrize("own", [None, OWN])
+@pytest.mark.parametrize("keywords", [{}, {"add_generation_prompt": False}])
+def test_markers_in_a_users_message_begin_nothing(own, keywords):
+    llm, script = scripted(response_template=own)
+    script.reply = '"arguments": {}}</tool_call>'
+    for text in (HERMES_CALLS, "bot:<think>", 'bot:<tool_call>{"name": "edit", ', 'bot:<|other|>{"name": "edit", '):
+        got = reply_to(llm, [{"role": "user", "content": text}], **keywords)
+        assert (got.reasoning, got.content, got.tool_calls) == (None, script.reply, [])
+
+
+def test_the_checkpoints_own_template_is_used_unless_a_parser_is_named():
+    llm, script = scripted(response_template=OWN)
+    script.reply = '<|channel>Hm<channel|>So<|other|>{"name": "get-time", "arguments": {}}'
+    got = reply_to(llm, tool_choice="required")
+    assert (got.reasoning, got.content, pairs(got.tool_calls)) == ("Hm", "So", [("get-time", {})])
+    assert f"<[{script.encode('<|other|>')[0]}]>" in script.sequence.grammar.frame
+
+    llm, script = scripted(response_template=OWN, options={"tool_call_parser": "hermes"})
+    script.reply = "<|channel>Hm<channel|>" + HERMES_CALLS
+    got = reply_to(llm)
+    assert (got.reasoning, pairs(got.tool_calls)) == ("Hm", CALLS)
+
+
+def test_reasoning_that_the_prompt_opened_is_split_off():
+    llm, script = scripted(TEMPLATE.replace("bot:", "bot:<think>\n"))
+    script.reply = "Hm\n</think>\n\nSo"
+    got = reply_to(llm)
+    assert (got.reasoning, got.content) == ("Hm", "So")
+
+
+@pytest.mark.parametrize("stride", [1, 4, 99])
+@pytest.mark.parametrize(("stop", "expected"), [("d é", ("ab", "c")), ("b</", ("a", None)), ("é!", ("ab", "cd "))])
+def test_a_stop_string_cuts_the_parts_too(stride, stop, expected):
+    llm, script = scripted(stride=stride)
+    script.reply = "<think>ab</think>cd é!" + HERMES_CALLS
+    got = reply_to(llm, params=SamplingParams(max_tokens=900, stop=[stop]))
+    assert (got.reasoning, got.content, got.tool_calls) == (*expected, [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "keywords", "is_split"),
+    [
+        ({"model_type": "qwen3"}, {}, False),
+        ({"model_type": "qwen3"}, {"reasoning_effort": "low"}, True),
+        ({"model_type": "qwen3"}, {"params": SamplingParams(max_tokens=99, thinking_token_budget=50)}, True),
+        ({"model_type": "qwen3", "options": {"reasoning_parser": "qwen3"}}, {}, True),
+        ({"model_type": "qwen3_moe"}, {}, True),
+    ],
+)
+def test_a_released_family_is_split_only_when_asked(settings, keywords, is_split):
+    llm, script = scripted(**settings)
+    script.reply = "<think>a</think>b"
+    got = reply_to(llm, tools=None, **keywords)
+    assert (got.text, got.content) == (script.reply, "b" if is_split else script.reply)
+
+
+def test_an_effort_of_none_turns_thinking_off():
+    llm, script = scripted()
+    reply_to(llm, reasoning_effort="none")
+    assert script.prompt.endswith("<think></think>")
+    reply_to(llm, reasoning_effort="none", chat_template_kwargs={"enable_thinking": True})
+    assert script.prompt.endswith("bot:")
+
+
+def test_what_a_template_has_no_place_for_is_written_into_the_messages(caplog):
+    llm, script = scripted("{% for m in messages if m.role != 'tool' %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    script.reply = HERMES_CALLS
+    calls = reply_to(llm, tool_choice="auto").tool_calls
+    messages = [*USER, {"role": "assistant", "content": None, "tool_calls": calls}, {"role": "tool", "content": "Done"}]
+    with caplog.at_level(logging.WARNING):
+        reply_to(llm, messages, tool_choice="auto")
+    assert not caplog.records
+    assert all(part in script.prompt for part in ('"name": "get-time", "desc', f"assistant: {HERMES_CALLS}", "Done"))
+    reply_to(llm, messages)
+    assert script.prompt == "user: Go\nassistant: \n"
+
+
+def test_mistral_gets_ids_of_nine_characters():
+    ids = "{# [TOOL_CALLS] #}{{ tools }}{% for m in messages %}{{ m.tool_call_id }}"
+    ids += "{% for c in m.tool_calls %} {{ c.id }} {{ c.function.name }}{% endfor %}{% endfor %}"
+    llm, script = scripted(ids)
+    script.reply = FORMATS["older mistral"][1]
+    call = {"id": "toolu_0123456789", "type": "function", "function": {"name": "edit", "arguments": "{}"}}
+    messages = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": ""},
+    ]
+    assert len(reply_to(llm, messages, tool_choice="auto").tool_calls[0].id) == 9
+    asked, answered = script.prompt.split()[-2:]
+    assert (len(asked), answered) == (9, "edit" + asked)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"tool_choice": "always"}, "tool_choice must be"),
+        ({"tool_choice": {"type": "function", "function": {"name": "edits"}}}, "did you mean 'edit'"),
+        ({"tool_choice": "required", "tools": None}, "needs tools"),
+        ({"tool_choice": "auto", "tools": [{"type": "web_search"}]}, r"tools\[0\]: the type 'web_search'"),
+        ({"tool_choice": "auto", "tools": [{"name": 'a"b'}]}, "name is 1 to 256"),
+        ({"tool_choice": "auto", "tools": TOOLS * 2}, "two that are named 'edit'"),
+        ({"tool_choice": "auto", "tools": [{"name": "a", "parameters": {"type": "string"}}]}, "schema of an object"),
+        ({"reasoning_effort": "some"}, "reasoning_effort must be"),
+        ({"tool_choice": "required", "params": SamplingParams(ignore_eos=True)}, "ignore_eos"),
+    ],
+)
+def test_bad_wishes_are_refused(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        reply_to(scripted()[0], **keywords)

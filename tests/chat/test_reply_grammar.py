@@ -1,0 +1,172 @@
+"""Whatever a reply's grammar lets through fits the tools, and it lets through what models write."""
+
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+
+from sdjax import SamplingParams
+from sdjax.text.grammar import GrammarMatcher
+from tests.chats import FORMATS, TOOLS, USER, VOCAB_SIZE, pairs, scripted, thought, tool
+
+pytestmark = pytest.mark.quick
+
+SHORT = {"type": "string", "maxLength": 4}
+NODE = {
+    "type": "object",
+    "properties": {"id": {"type": "integer"}, "next": {"$ref": "#/$defs/node"}},
+    "required": ["id"],
+}
+HARD = [
+    tool(
+        "search",
+        {
+            "a": {"type": "string", "minLength": 2, "maxLength": 5},
+            "ab": {"type": "integer", "minimum": -3, "maximum": 40},
+            "kind": {"enum": ["one", "one more", 3, None]},
+            "maybe": {"anyOf": [SHORT, {"type": "null"}]},
+            "a-b": {"type": "array", "items": {"type": ["boolean", "number"]}, "minItems": 1, "maxItems": 3},
+        },
+        required=["ab", "kind"],
+    ),
+    tool(
+        "search_more",
+        {
+            "tree": {"$ref": "#/$defs/node"},
+            "code": {"type": "string", "pattern": "^[a-c]{2}/\\d$"},
+            "mode": {"$ref": "#/$defs/mode"},
+        },
+        **{"$defs": {"node": NODE | {"additionalProperties": False}, "mode": {"type": "string", "enum": ["1", "up"]}}},
+    ),
+    tool(
+        "use", {"counts": {"type": "object", "additionalProperties": {"type": "integer"}}, "text": {"type": "string"}}
+    ),
+]
+SCHEMAS = {one["function"]["name"]: one["function"]["parameters"] for one in HARD}
+
+
+class Follower:
+    """It has the grammar that the engine would follow for such a request."""
+
+    def __init__(self, form, has_markers=True, structured_outputs=None, **keywords):
+        self.llm, self.script = scripted(form, has_markers, stride=999)
+        self.params = SamplingParams(max_tokens=3000, structured_outputs=structured_outputs)
+        self.keywords = keywords
+        self.read("")
+        self.grammar = self.llm.llm_engine.inputs.grammars.submit(self.script.sequence.grammar).result()
+
+    def read(self, reply):
+        self.script.reply = reply
+        return self.llm.chat(USER, self.params, use_tqdm=False, **self.keywords)[0].outputs[0]
+
+    def allowed(self, matcher, tokens):
+        masks = np.empty((1, VOCAB_SIZE // 32), np.uint32)
+        matcher.fill(masks, tokens)
+        return np.flatnonzero(np.unpackbits(masks.view(np.uint8), bitorder="little"))
+
+    def takes(self, text):
+        tokens, matcher = [*self.script.encode(text), 1], GrammarMatcher(self.grammar)
+        return all(token in self.allowed(matcher, tokens[:place]) for place, token in enumerate(tokens))
+
+    def walk(self, seed):
+        """Writes at random. Now and then it writes a closing mark, where it can, so that it comes to an end."""
+        rng, matcher, tokens = np.random.default_rng(seed), GrammarMatcher(self.grammar), []
+        texts = [
+            '"',
+            "}",
+            "]",
+            ":",
+            "</think>",
+            "<channel|>",
+            "<|eom|>",
+            '<|"|>',
+            "\n</parameter>",
+            "</atem:parameter>",
+        ]
+        closings, pending = [[1], *map(self.script.encode, texts)], []
+        while tokens[-1:] != [1]:
+            allowed = self.allowed(matcher, tokens)
+            if not pending and len(allowed) > 40 and rng.random() < 0.5:
+                pending = list(closings[rng.integers(len(closings))])
+            pending = pending if pending and pending[0] in allowed else [int(rng.choice(allowed))]
+            tokens.append(pending.pop(0))
+        return tokens[:-1]
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_reply_that_is_required_to_call_has_calls_that_fit(form, has_markers):
+    follower = Follower(form, has_markers, tools=HARD, tool_choice="required")
+    assert follower.grammar.allows_drafts
+    names = set()
+    for seed in range(16):
+        got = follower.read(follower.walk(seed))
+        assert got.tool_calls and not got.content, got.text
+        for name, arguments in pairs(got.tool_calls):
+            jsonschema.validate(arguments, SCHEMAS[name])
+            names.add(name)
+    assert names == set(SCHEMAS)
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("form", FORMATS)
+def test_each_choice_takes_what_it_should(form, has_markers):
+    calls, thinking = FORMATS[form][1], thought(form)
+    text = " to=user<|message|>Hi <t" if form == "muse_glimmer" else "Hi <t"
+    wrong = calls.replace("3", "true")
+    is_single = form == "llama3_json"
+    strict = [{**one, "function": one["function"] | {"strict": True}} for one in TOOLS]
+    named = {"type": "function", "function": {"name": "get-time"}}
+    for keywords, taken, refused in [
+        ({"tool_choice": "required"}, [calls, thinking + calls], [text, wrong, thinking, ""]),
+        ({"tools": strict}, [calls, thinking + calls, text, thinking + text], [wrong]),
+        ({"tool_choice": "none"}, [text, thinking + text], [calls]),
+        ({"tool_choice": named}, [], [calls, text]),
+        ({"parallel_tool_calls": False}, [text, *[wrong] * is_single], [calls] * (not is_single)),
+    ]:
+        follower = Follower(form, has_markers, **{"tools": TOOLS} | keywords)
+        for reply in taken + refused:
+            assert follower.takes(reply) == (reply in taken), (keywords, reply)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_call_that_is_not_strict_may_have_any_arguments(form):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}}
+    follower = Follower(form, tools=[*TOOLS, tool("other", {})], tool_choice=allowed)
+    assert follower.takes(FORMATS[form][1].replace("line", "row"))
+    assert not follower.takes(FORMATS[form][1].replace("edit", "other"))
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize(
+    ("constraint", "answer"),
+    [
+        ({"json": {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}}, json.dumps({"a": 1})),
+        ({"regex": "a/b+"}, "a/bb"),
+        ({"choice": ["yes", "no"]}, "no"),
+        ({"grammar": 'root ::= "a" [0-9]'}, "a7"),
+    ],
+)
+def test_a_requests_own_constraint_starts_after_reasoning(constraint, answer, has_markers):
+    follower = Follower("hermes", has_markers, constraint, tools=TOOLS)
+    thinking = thought("hermes")
+    assert all(map(follower.takes, [answer, thinking + answer, thinking + FORMATS["hermes"][1]]))
+    assert not any(map(follower.takes, ["Hi", thinking + "Hi", thinking]))
+    assert follower.read(thinking + answer).content == answer
+    assert not Follower("hermes", has_markers, constraint).takes(thinking + answer)
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen3_xml", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"not": {"const": 1}}, "not"),
+        ({"$ref": "other.json"}, "other.json"),
+        ({"type": "string", "maxLength": "3"}, "maxLength"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_by_name(form, schema, message):
+    with pytest.raises(ValueError, match=f"(?s)tools.*{message}"):
+        Follower(form, tools=[tool("a", {"x": schema})], tool_choice="required")

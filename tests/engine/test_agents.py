@@ -1,0 +1,133 @@
+"""Tool calls, thinking budgets and predictions, on models with random weights."""
+
+import logging
+
+import jsonschema
+import pytest
+
+from sdjax import SamplingParams
+from sdjax.core.prediction import Prediction
+from tests.chats import USER, VOCAB_SIZE, chat_model, pairs, tool
+from tests.helpers import assert_idle, core_of, draft, greedy, ids, ngram, shared_llm, tiny
+
+TOOLS = [
+    tool("count_things", {"number": {"type": "integer", "minimum": 0, "maximum": 99}}),
+    tool("name_a_thing", {"name": {"type": "string", "maxLength": 4}, "colour": {"enum": ["red", "green"]}}),
+]
+SCHEMAS = {one["function"]["name"]: one["function"]["parameters"] for one in TOOLS}
+OPEN = "{# <tool_call></think> #}{{ messages[0].content }}{{ '<think>' if add_generation_prompt }}"
+ENGINES = {
+    "plain": lambda: shared_llm(chat_model()),
+    "chain": lambda: shared_llm(chat_model(), ngram(4)),
+    "auto": lambda: shared_llm(chat_model(), "auto"),
+    "tree, running ahead": lambda: shared_llm(
+        chat_model(),
+        draft(tiny(noise=0.1, vocab_size=VOCAB_SIZE, max_position_embeddings=1024), num_tree_nodes=8),
+        True,
+    ),
+}
+DRAFTING = list(ENGINES)[1:]
+
+
+def calls_of(llm, **keywords):
+    params = [SamplingParams(seed=seed, max_tokens=400, thinking_token_budget=3 * seed) for seed in range(4)]
+    keywords = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False} | keywords
+    return [result.outputs[0] for result in llm.chat([USER] * 4, params, use_tqdm=False, **keywords)]
+
+
+@pytest.mark.parametrize("engine", DRAFTING)
+def test_required_calls_fit_and_are_those_of_plain_decoding(engine):
+    expected = calls_of(ENGINES["plain"]())
+    llm = ENGINES[engine]()
+    for got, plain in zip(calls_of(llm), expected, strict=True):
+        ((name, arguments),) = pairs(got.tool_calls)
+        jsonschema.validate(arguments, SCHEMAS[name])
+        assert (got.token_ids, got.reasoning, pairs(got.tool_calls)) == (
+            plain.token_ids,
+            plain.reasoning,
+            pairs(plain.tool_calls),
+        )
+    assert llm.spec_stats().num_accepted_tokens > 40
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("engine", ["chain", "tree, running ahead"])
+def test_text_that_a_grammar_forces_is_drafted(engine):
+    llm, text = ENGINES[engine](), "No drafter could guess this."
+    (output,) = llm.generate("Say:", greedy(60, structured_outputs={"choice": [text]}, trace=True), False)[0].outputs
+    assert output.text == text
+    stats = llm.spec_stats()
+    assert stats.num_accepted_tokens == stats.num_draft_tokens > 0.7 * len(text)
+    assert "draft: " in output.trace.html()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("constraint", [None, {"regex": "[a-f]{6}"}])
+def test_reasoning_ends_at_its_budget_and_a_grammar_starts_there(engine, constraint):
+    def replies(llm):
+        params = [greedy(24, thinking_token_budget=budget, structured_outputs=constraint) for budget in range(7)]
+        results = llm.chat([USER] * len(params), params, use_tqdm=False, chat_template=OPEN)
+        return [result.outputs[0] for result in results]
+
+    llm = ENGINES[engine]()
+    closing = llm.get_tokenizer().convert_tokens_to_ids("</think>")
+    for budget, (got, plain) in enumerate(zip(replies(llm), replies(ENGINES["plain"]()), strict=True)):
+        assert got.token_ids.index(closing) == budget
+        assert got.token_ids == plain.token_ids
+        assert not constraint or (len(got.content) == 6 and set(got.content) <= set("abcdef"))
+    assert engine == "plain" or llm.spec_stats().num_accepted_tokens > 3
+
+
+def test_others_still_run_ahead_beside_a_grammar():
+    params = [greedy(40, structured_outputs={"regex": "[a-f]{30}"}), *[greedy(99, ignore_eos=True)] * 3]
+    expected = [result.outputs[0].token_ids for result in ENGINES["plain"]().generate(list("abcd"), params, False)]
+    llm = ENGINES["tree, running ahead"]()
+    engine, outputs, ahead = llm.llm_engine, {}, []
+    for prompt, own in zip("abcd", params, strict=True):
+        engine.add_request(prompt, prompt, own)
+    while engine.has_unfinished_requests():
+        outputs |= {output.request_id: output for output in engine.step()}
+        if len(core_of(llm).scheduler.running) == 4:
+            ahead.append(core_of(llm)._in_flight is not None)
+    assert [outputs[prompt].outputs[0].token_ids for prompt in "abcd"] == expected
+    assert len(ahead) > 5 and all(ahead)
+    assert sum(outputs["a"].metrics.spec_token_acceptance_counts[1:]) > 0
+
+
+@pytest.mark.parametrize("engine", DRAFTING)
+def test_a_prediction_is_drafted_from_and_changes_nothing(engine):
+    letters = ENGINES["plain"]().get_tokenizer().convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))
+    values = {"seed": 1, "max_tokens": 120, "allowed_token_ids": letters, "temperature": 4}
+    text = ENGINES["plain"]().generate("Go", SamplingParams(**values), False)[0].outputs[0].text
+    edited = text[3:30] + "INSERTED" + text[30:60] + "X" + text[61:80] + text[95:]
+    params = [SamplingParams(prediction=prediction, **values) for prediction in (text, edited, "0123456789")]
+    same, near, useless = (result.outputs[0] for result in ENGINES[engine]().generate(["Go"] * 3, params, False))
+    assert same.text == near.text == useless.text == text
+    assert same.rejected_prediction_tokens <= 3 < 60 < same.accepted_prediction_tokens
+    assert near.accepted_prediction_tokens > 40 and near.rejected_prediction_tokens > 0
+    assert useless.accepted_prediction_tokens == 0
+
+
+def test_without_a_drafter_a_prediction_is_logged_once(caplog):
+    with caplog.at_level(logging.WARNING):
+        ENGINES["plain"]().generate(["a", "b"], [greedy(3, prediction="a"), greedy(3, prediction="b")], False)
+    assert caplog.text.count("prediction has no effect") == 1
+
+
+@pytest.mark.quick
+def test_a_prediction_is_found_again_at_the_right_one_of_equal_passages():
+    line, first, second = ids(12), ids(9, 1), ids(9, 2)
+    prediction = Prediction([*line, *first, *line, *second])
+    prediction.add([*line, *first, *line[:5], 0, 0, line[6]])
+    assert max(prediction.guesses(8), key=lambda guess: guess.probs[0]).tokens == [*line[7:], *second[:3]]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_the_second_turn_of_a_loop_hits_the_prefix_cache(family):
+    llm = shared_llm(chat_model(family))
+    keywords = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "none"}
+    (first,) = llm.chat(USER, greedy(200), False, **keywords)
+    (call,) = first.outputs[0].tool_calls
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call.id, "content": "3"}]
+    (second,) = llm.chat([*USER, *turns], greedy(200), False, **keywords)
+    assert second.num_cached_tokens >= len(first.prompt_token_ids) - 16 - 6 > 100
