@@ -82,12 +82,15 @@ class Checkpoint:
     def is_prequantized(self) -> bool:
         return bool(self.gguf or self.scheme)
 
-    @functools.cached_property
+    @property
     def gguf(self) -> Header | None:
-        """The header of its GGUF file, if its name means one."""
-        if not (name := GgufName.parse(self.name)):
-            return None
-        return read_header(self.beside(name.place, self.revision).gguf_files(name))
+        """The header of its GGUF file, if its name means one. It is read again if the file has changed."""
+        return read_header(self._gguf_parts) if self._gguf_parts else None
+
+    @functools.cached_property
+    def _gguf_parts(self) -> list[Path]:
+        name = GgufName.parse(self.name)
+        return self.beside(name.place, self.revision).gguf_files(name) if name else []
 
     def gguf_files(self, name: GgufName) -> list[Path]:
         """This checkpoint is the name's place."""
@@ -175,6 +178,10 @@ class Checkpoint:
             if holder.get(key):
                 return holder[key]
         for name, method in _QUANTIZATION_FILES.items():
+            try:
+                self._file(name)
+            except ValueError:  # The hub has failed. Few models have this file, and their tensors would be refused.
+                continue
             if own := self._json(name):
                 return {"quant_method": method} | own
         return None

@@ -1,6 +1,7 @@
 """Builds a Decoder from a checkpoint, one tensor at a time, or from random numbers."""
 
 import dataclasses
+import logging
 import os
 from typing import Any
 
@@ -16,6 +17,8 @@ from sdjax.models.layers import Source
 from sdjax.models.tensors import SHAPES_ONLY, open_tensors
 from sdjax.ops.backend import Backend, choose_backend
 from sdjax.ops.block_weights import Weight, each_array, form_of
+
+logger = logging.getLogger(__name__)
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -61,6 +64,8 @@ def load_decoder(
     source = Source(tensors.read, dtype, backend, rounding=rounding, outline=outline)
     model = (config.decoder or Decoder)(config, source)
     tensors.check_all_read()
+    if rounding and not outline and model.prequantized_tensors():
+        logger.warning("%s is quantised already, so only its other matrices are rounded to %s", checkpoint, rounding)
     return model if outline else with_checked_kernels(model)
 
 

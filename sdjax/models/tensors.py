@@ -52,6 +52,8 @@ def open_tensors(
         check_load_format(load_format)
     if load_format == "gguf" and not checkpoint.gguf:
         raise ValueError(f"load_format='gguf' needs a .gguf file or repo:QUANT, not {checkpoint}")
+    if load_format == "safetensors" and checkpoint.gguf:
+        raise ValueError(f"load_format='safetensors' cannot read the GGUF file {checkpoint}")
     in_gguf = GgufTensors(checkpoint.gguf, checkpoint.config()) if checkpoint.gguf else None
     if load_format in (SHAPES_ONLY, "dummy"):
         sample = (

@@ -105,6 +105,8 @@ def edited(tmp_path, metadata=None, **tensors):
         ({"metadata": {"llama.block_count": None}}, r"llama\.block_count is missing"),
         ({"metadata": {"llama.block_count": "two"}}, "invalid value"),
         ({"metadata": {"llama.expert_count": 8}}, "Mixtral"),
+        ({"metadata": {"llama.rope.scaling.attn_factor": 2.0}}, "attn_factor"),
+        ({"metadata": {"llama.rope.dimension_count": 2}}, "dimension_count"),
     ],
 )
 def test_an_inconsistent_file_names_the_tensor_or_the_key(tmp_path, changes, message):
@@ -155,9 +157,40 @@ def test_a_name_picks_its_file_from_a_folder_or_a_repo_and_finds_all_its_parts(t
         Checkpoint("some/repo:F16").config()
     with pytest.raises(ValueError, match=r"there is no file .*gone\.gguf"):
         Checkpoint(tmp_path / "gone.gguf").config()
+    files += ["tiny-UD-Q4_K.gguf", "v1.2-BF16.gguf"]
+    assert Checkpoint("some/repo:Q4_K").gguf.architecture == Checkpoint("some/repo:tiny-BF16.gguf").gguf.architecture
+    with pytest.raises(ValueError, match=r"several GGUF files for BF16: tiny-BF16\.gguf, v1\.2-BF16\.gguf"):
+        Checkpoint("some/repo:BF16").config()
     second.unlink()
     with pytest.raises(ValueError, match=f"lacks {second.name}"):
         Checkpoint(first).config()
+
+
+@quick
+@pytest.mark.parametrize("key", ["scale_linear", "scaling.factor"])
+def test_a_rope_factor_with_no_type_is_linear(tmp_path, key):
+    _, tensors = read(LLAMA)
+    file = edited(tmp_path, {f"llama.rope.{key}": 4.0}, **dict.fromkeys(tensors.keys() & {"rope_freqs.weight"}))
+    assert {"rope_type": "linear", "factor": 4.0}.items() <= Checkpoint(file).fields()["rope_parameters"].items()
+
+
+def test_a_file_that_changes_during_sleep_is_read_afresh(tmp_path):
+    llm = small_llm(edited(tmp_path))
+    expected = generate(llm, [TOKENS], greedy())
+    llm.sleep(2)
+    edited(tmp_path, {"general.description": "This moves every tensor. " * 9})
+    llm.wake_up()
+    assert generate(llm, [TOKENS], greedy()) == expected
+    llm.sleep(2)
+    (tmp_path / "model.gguf").unlink()
+    with pytest.raises(ValueError, match=r"cannot read .*model\.gguf"):
+        llm.wake_up()
+
+
+@quick
+def test_rounding_a_quantised_file_is_logged(caplog):
+    load_model(quantized("llama")[0], quantization="int4", kernels="reference")
+    assert "is quantised already" in caplog.text
 
 
 def tokenizer_metadata(tokenizer, pre):
@@ -186,6 +219,8 @@ def test_the_tokenizer_and_the_chat_template_are_the_originals(tmp_path):
         messages = [{"role": "user", "content": text}]
         assert tokenizer.apply_chat_template(messages) == original.apply_chat_template(messages)
     assert (len(tokenizer), checkpoint.eos_ids()) == (len(original), {0, 2})
+    for_tools = tokenizer_metadata(original, "smollm") | {"tokenizer.chat_template.tool_use": "tools"}
+    assert Checkpoint(edited(tmp_path, for_tools)).tokenizer().get_chat_template(tools=[{}]) == "tools"
     like_llama = Checkpoint(edited(tmp_path, tokenizer_metadata(original, "llama-bpe"))).tokenizer()
     assert like_llama.encode("a") == [original.bos_token_id, *original.encode("a")]
     with pytest.raises(ValueError, match=r"pre-tokenizer 'unheard-of'.*tokenizer="):

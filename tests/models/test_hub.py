@@ -21,7 +21,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         name = self.path.rpartition("/")[2]
         self.server.authorization = self.headers["Authorization"]
         status = 200 if name == "config.json" else self.server.status
-        body = json.dumps(FILES[name]).encode()
+        body = json.dumps(FILES.get(name)).encode()
         self.send_response(status)
         headers = {"X-Repo-Commit": "a" * 40, "ETag": name.replace(".", ""), "Content-Length": len(body)}
         for key, value in (headers | (self.server.not_found if status == 404 else {})).items():
@@ -64,6 +64,11 @@ def test_an_error_of_the_hub_does_not_cost_the_generation_config(hub, status):
 def test_a_file_that_the_hub_lacks_stays_absent_when_the_hub_fails(hub):
     for hub.status in (404, 503):
         assert Checkpoint("some/model").eos_ids() == {1}
+
+
+def test_an_error_of_the_hub_does_not_keep_a_plain_model_from_loading(hub):
+    hub.status = 503
+    assert not Checkpoint("some/model").is_prequantized
 
 
 def test_a_mirrors_plain_404_means_absent(hub):

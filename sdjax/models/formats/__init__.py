@@ -11,7 +11,9 @@ _FORMATS = (awq, compressed_tensors, fp8, gptq, modelopt)
 
 def read_scheme(config: Any) -> Scheme:
     """Takes a `quantization_config`, and refuses whatever it cannot read."""
-    method = config.get("quant_method", "unnamed") if isinstance(config, dict) else config
+    method = config
+    if isinstance(config, dict):
+        method = config.get("quant_method") or config.get("quant_library") or "unnamed"
     known = next((one for one in _FORMATS if str(method).lower() in one.METHODS), None)
     if known is None or not isinstance(config, dict):
         names = ", ".join(one.METHODS[0] for one in _FORMATS)

@@ -65,6 +65,9 @@ def config_fields(header: Header) -> dict[str, Any]:
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
     fields |= form.fields(header, fields)
+    turns_all = "partial_rotary_factor" not in str(fields["rope_parameters"])
+    if turns_all and header.get("rope.dimension_count", fields["head_dim"]) != fields["head_dim"]:
+        raise ValueError("a rope.dimension_count other than the size of a head is not supported for this architecture")
     if "rope_freqs.weight" in header.tensors and "rope_theta" in fields["rope_parameters"]:
         fields["rope_parameters"] = _llama3_rope(fields, header.floats("rope_freqs.weight"))
     return fields
@@ -85,10 +88,13 @@ def _dtype(header: Header) -> str:
 
 
 def _rope(header: Header) -> dict[str, Any]:
-    kind = header.get("rope.scaling.type", "none")
+    factor = header.get("rope.scaling.factor") or header.get("rope.scale_linear")  # Older files have the latter.
+    kind = header.get("rope.scaling.type", "linear" if factor else "none")
+    if header.get("rope.scaling.attn_factor", 1) != 1:
+        raise ValueError("rope.scaling.attn_factor is not supported")
     rope = {"rope_type": "default" if kind == "none" else kind, "rope_theta": header.get("rope.freq_base", 10000.0)}
     if kind in ("linear", "yarn"):
-        rope["factor"] = header["rope.scaling.factor"]
+        rope["factor"] = factor or header["rope.scaling.factor"]
     if kind == "yarn":
         rope["original_max_position_embeddings"] = header["rope.scaling.original_context_length"]
         stated = {ours: header.get(f"rope.scaling.yarn_{theirs}") for theirs, ours in _YARN.items()}

@@ -75,7 +75,10 @@ class Header:
 
 def read_header(files: Sequence[Path]) -> Header:
     """A model may be split over several files, of which the first has the metadata."""
-    parts = [_read_file(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    try:
+        parts = [_read_file(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    except OSError as error:
+        raise ValueError(f"cannot read {error.filename}: {error.strerror}") from error
     tensors: dict[str, TensorInfo] = {}
     for tensor in (tensor for _, own in parts for tensor in own):
         if tensors.setdefault(tensor.name, tensor) is not tensor:

@@ -23,8 +23,8 @@ class GgufName(NamedTuple):
             return None
         if os.path.isfile(path):
             return cls(str(path.absolute().parent), path.name, None) if _is_gguf(path) else None
-        if found := re.fullmatch(r"(.+):([\w-]+)", os.fspath(name)):
-            return cls(found[1], None, found[2])
+        if found := re.fullmatch(r"(.+):([\w.-]+)", os.fspath(name)):
+            return cls(found[1], None, found[2].removesuffix(".gguf"))
         # A hub id may end so too, but it has two parts.
         if path.suffix.lower() == ".gguf" and (
             len(path.parts) != 2 or path.is_absolute() or os.path.isdir(path.parent)
@@ -38,7 +38,17 @@ class GgufName(NamedTuple):
         models = [one for one in models if not _NOT_THE_MODEL.search(PurePosixPath(one).name)]
         ending = re.compile(rf"(^|[-._/]){re.escape(self.quant or '')}\.gguf$", re.IGNORECASE)
         if found := [one for one in models if ending.search(_PART.sub("", one))]:
-            return min(found, key=lambda one: (len(one), one))
+            names = {_PART.sub("", one) for one in found}
+            # A publisher's own variant of a type has a tag before its name, as in UD-Q4_K_M.
+            plain = min(names, key=len)
+            stem = PurePosixPath(ending.sub("", plain)).name
+            variant = re.compile(rf"{re.escape(stem)}[-._](UD|i1)", re.IGNORECASE)
+            if not all(variant.fullmatch(PurePosixPath(ending.sub("", one)).name) for one in names - {plain}):
+                raise ValueError(
+                    f"{self.place} has several GGUF files for {self.quant}: {', '.join(sorted(names))}; "
+                    "put more of the file's name after the colon"
+                )
+            return min(one for one in found if _PART.sub("", one) == plain)
         others = ", ".join(sorted({_PART.sub("", one) for one in models})) or "none"
         raise ValueError(f"{self.place} has no GGUF file for {self.quant}; it has {others}")
 

@@ -32,12 +32,20 @@ def read_tokenizer(header: Header) -> Any:
     adds_bos = field("ggml.add_bos_token", usually_adds_bos) and field("ggml.model") != "gemma4"
     return PreTrainedTokenizerFast(
         tokenizer_object=_backend(header),
-        chat_template=field("chat_template"),
+        chat_template=_chat_templates(header),
         add_bos_token=adds_bos and "bos_token" in special,
         add_eos_token=field("ggml.add_eos_token", False) and "eos_token" in special,
         clean_up_tokenization_spaces=False,
         **special,
     )
+
+
+def _chat_templates(header: Header) -> str | dict[str, str] | None:
+    """A model may have further ones by name, such as "tool_use"."""
+    key = "tokenizer.chat_template"
+    named = {name.removeprefix(f"{key}."): text for name, text in header.metadata.items() if name.startswith(f"{key}.")}
+    default = header.metadata.get(key)
+    return {"default": default} | named if named and default else default
 
 
 def _backend(header: Header) -> Any:

@@ -122,13 +122,21 @@ def _lookup(method: str | None, options: SpeculativeConfig, target: DecoderConfi
 def _under_auto(checkpoint: DrafterCheckpoint, method: str, on_cpu: bool) -> DrafterCheckpoint:
     """The depth and the nodes that the user gives are the merged tree's. A CPU affords the drafter only a chain."""
     options = checkpoint.options
+    is_rounded = method == "draft_model" and not _is_packed(checkpoint.files)
     own = dataclasses.replace(
         options,
         num_speculative_tokens=None,
         num_tree_nodes=options.num_tree_nodes or (None if on_cpu else 32),
-        quantization=options.quantization or ("int8" if method == "draft_model" else None),
+        quantization=options.quantization or ("int8" if is_rounded else None),
     )
     return dataclasses.replace(checkpoint, options=own, deepest=options.num_speculative_tokens)
+
+
+def _is_packed(files: Checkpoint) -> bool:
+    """A GGUF file may also hold plain floats."""
+    if header := files.gguf:
+        return any(tensor.kind not in ("F32", "F16", "BF16") for tensor in header.tensors.values())
+    return files.is_prequantized
 
 
 def _from_checkpoint(checkpoint: DrafterCheckpoint, target_name: Name, on_cpu: bool) -> Drafter:
