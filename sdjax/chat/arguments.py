@@ -16,6 +16,9 @@ from sdjax.chat.schemas import JSON_TYPES, referred, types_of
 
 # Chat templates write JSON with these separators, and fixing them lets the grammar force more tokens.
 _JSON_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_BARE_KEY = "[A-Za-z0-9_$.@-]+"
+# llguidance enforces these values of `format`, and refuses others. To a validator, those are only annotations.
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _OF_VALUES = (
     *_OF_NUMBERS,
@@ -41,7 +44,7 @@ def written(arguments: dict[str, Any], form: CallFormat) -> str:
 
 def arguments_rule(schema: dict[str, Any], form: CallFormat, lark: Lark) -> str:
     """An object gets no arguments beyond those that it lists, unless its schema asks for them."""
-    schema = {"type": "object"} | schema
+    schema = {"type": "object"} | _without_annotations(schema)
     try:
         if form.arguments == "json":
             return lark.rule(_json_expression(_closed(schema)))
@@ -49,6 +52,32 @@ def arguments_rule(schema: dict[str, Any], form: CallFormat, lark: Lark) -> str:
         return rules.value(schema, rules.bare if form.arguments == "bare" else rules.tagged_arguments)
     except (AttributeError, LookupError, TypeError, RecursionError) as error:
         raise ValueError(f"its schema is invalid: {error}") from error
+
+
+def as_json(arguments: str, quote: str) -> str:
+    """Mends bare arguments for transformers' parser, which takes neither keys such as -n nor Python's None."""
+    pieces = arguments.split(quote)
+    for index in range(0, len(pieces), 2):
+        keyed = re.sub(rf"(?<=[{{,])\s*({_BARE_KEY})\s*:", r'"\1":', pieces[index])
+        pieces[index] = re.sub(r"(?<=[:,\[])None\b", "null", keyed)
+    return quote.join(pieces)
+
+
+def _without_annotations(schema: Any) -> Any:
+    """Drops what pydantic and zod write, and what rules nothing out."""
+    if isinstance(schema, list):
+        return list(map(_without_annotations, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            kept[key] = {name: _without_annotations(one) for name, one in value.items()}
+        elif key in ("const", "enum"):
+            kept[key] = value
+        elif not (key == "format" and value not in _FORMATS) and (key, value) != ("propertyNames", {"type": "string"}):
+            kept[key] = _without_annotations(value)
+    return kept
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:
@@ -95,6 +124,8 @@ class _Rules:
             return lark.markup(_bare(schema["const"], self._form.quote))
         if kind == "string":
             return self._quoted(_string(schema))
+        if kind == "null":
+            return lark.any_of(['"null"', '"None"'])  # Gemma's template writes Python's.
         if kind == "array":
             return self._bare_array(schema)
         if kind == "object":
@@ -125,6 +156,9 @@ class _Rules:
     def _tagged_value(self, schema: Any) -> str:
         """Each expression ends with the closing tag."""
         types = types_of(schema, self._root)
+        if types == {"boolean"} and not any(keyword in schema for keyword in _COMBINING):
+            spellings = ("true", "false", "True", "False")  # Qwen's template writes Python's.
+            return self._lark.any_of([literal(one + self._form.tags[1]) for one in spellings])
         if "string" not in types:
             return self._tagged_json(schema)
         return self.value(schema, self._tagged_text)
@@ -170,11 +204,11 @@ class _Rules:
         lark = self._lark
         if (members := _members(schema)) is None:
             others = schema.get("additionalProperties", True)
-            member = others is not False and f"/[A-Za-z0-9_]+:/ {self._bare_value(others)}"
+            member = others is not False and f"/{_BARE_KEY}:/ {self._bare_value(others)}"
             return f'({member} ("," {member})*)?' if member else NOTHING
         # Gemma's template sorts the keys. `first` is what may follow the brace, and `later` what may follow a member.
         first = later = NOTHING
-        for key, value, is_required in sorted(members, key=lambda member: member[0], reverse=True):
+        for key, value, is_required in sorted(members, key=lambda member: member[0].lower(), reverse=True):
             rest = f"{lark.markup(_bare_key(key, self._form.quote) + ':')} {self._bare_value(value)} {later}"
             first = lark.rule(rest if is_required else f"{rest} | {first}")
             later = lark.rule(f'"," {first}' if is_required else f'"," {rest} | {later}')
@@ -254,4 +288,4 @@ def _bare(value: Any, quote: str) -> str:
 
 
 def _bare_key(key: str, quote: str) -> str:
-    return key if re.fullmatch(r"\w+", key) else quote + key + quote
+    return key if re.fullmatch(_BARE_KEY, key, re.ASCII) else quote + key + quote

@@ -10,6 +10,7 @@ import secrets
 import sys
 from typing import Any
 
+from sdjax.chat.arguments import as_json
 from sdjax.chat.dialect import CALLS_FIELD, NO_ANCHOR, Dialect
 from sdjax.chat.schemas import argument_types
 from sdjax.chat.tools import ToolUse
@@ -23,6 +24,7 @@ class CallReader:
     def __init__(self, dialect: Dialect, use: ToolUse) -> None:
         self._field = dialect.template["fields"][CALLS_FIELD]
         self._whole_body = dialect.calls.whole_body if dialect.knows_calls else None
+        self._quote = dialect.calls.quote if dialect.knows_calls else ""
         self._id_length = dialect.calls.id_length
         self._names = {tool.name for tool in use.tools}
         self._types = [{"name": tool.name, "parameters": argument_types(tool.parameters)} for tool in use.tools]
@@ -51,6 +53,7 @@ class CallReader:
             return []
         if self._whole_body and not re.fullmatch(self._whole_body, body, re.DOTALL):
             return []
+        body = as_json(body, self._quote) if self._quote else body
         field = {key: value for key, value in self._field.items() if key not in BORDERS} | {"repeats": True}
         field["open_pattern"] = _pattern(self._field, "open") or r"\A"
         if closing:  # The body may spell the marker, so only the last one counts.

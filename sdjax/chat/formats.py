@@ -43,7 +43,10 @@ class CallFormat(Format):
     follows_text: bool = True  # Otherwise a reply is either calls or text.
     text_opening: str = ""  # A reply that is text begins with this.
     text_field: dict[str, Any] = dataclasses.field(default_factory=dict)
-    id_length: int | None = None  # The chat template takes only ids of this many letters and digits.
+    # These say what its chat templates take.
+    id_length: int | None = None  # A call's id has this many letters and digits.
+    alternates: bool = False  # A user's message may not follow another, or a tool's.
+    text_beside_calls: bool = True  # Otherwise a past reply that has both would end the model's turn.
 
 
 def _tagged(opening: str, closing: str, padding: str, end: str) -> tuple[dict[str, Any], str]:
@@ -73,6 +76,22 @@ HERMES = CallFormat(
     head="\n" + _JSON_HEAD,
     tail="}\n</tool_call>",
     between="\n<tool_call>",
+)
+_MISTRAL = CallFormat(
+    names=("mistral",),
+    signs=("[TOOL_CALLS]", "[ARGS]"),
+    field={
+        "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\s\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
+        "close_pattern": r"(?=\[TOOL_CALLS\])",
+        "content": "json",
+        **_NAMED,
+    },
+    marker="[TOOL_CALLS]",
+    head=f"{NAME}[ARGS]",
+    tail="",
+    between="[TOOL_CALLS]",
+    id_length=9,
+    alternates=True,
 )
 
 # The first one whose signs a chat template has is taken. A model that matches none gets HERMES.
@@ -113,6 +132,7 @@ CALL_FORMATS = (
         between="<|tool_call>",
         arguments="bare",
         quote='<|"|>',
+        text_beside_calls=False,
     ),
     CallFormat(
         names=("muse_glimmer",),
@@ -136,21 +156,8 @@ CALL_FORMATS = (
         text_opening=" to=user<|message|>",
         text_field={"close_pattern": _MUSE_START + r"user<\|message\|>"},
     ),
-    CallFormat(
-        names=("mistral",),
-        signs=("[TOOL_CALLS]", "[ARGS]"),
-        field={
-            "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\s\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
-            "close_pattern": r"(?=\[TOOL_CALLS\])",
-            "content": "json",
-            **_NAMED,
-        },
-        marker="[TOOL_CALLS]",
-        head=f"{NAME}[ARGS]",
-        tail="",
-        between="[TOOL_CALLS]",
-        id_length=9,
-    ),
+    dataclasses.replace(_MISTRAL, signs=("[CALL_ID]", "[ARGS]"), head=f"{NAME}[CALL_ID]call00001[ARGS]"),
+    _MISTRAL,
     CallFormat(
         names=("mistral",),
         signs=("[TOOL_CALLS]",),
@@ -163,6 +170,7 @@ CALL_FORMATS = (
         between=", ",
         after="]",
         id_length=9,
+        alternates=True,
     ),
     CallFormat(
         names=("granite",),
@@ -179,7 +187,10 @@ CALL_FORMATS = (
     CallFormat(
         names=("llama3_json",),
         signs=("<|start_header_id|>",),
-        field={"open_pattern": r'(?:\A|(?<=</think>))\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"name"\s*:)', **_WHOLE},
+        field={
+            "open_pattern": r'(?:\A|(?<=</think>))\s{0,8}(?:<\|python_tag\|>\s{0,8})?(?=\{\s{0,16}"name"\s?:)',
+            **_WHOLE,
+        },
         marker='{"name":',
         head=f' "{NAME}", "parameters": ',
         tail="}",

@@ -2,24 +2,43 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sdjax.chat.dialect import REASONING_FIELDS, Dialect
 from sdjax.chat.tools import ToolUse
-from sdjax.text.conversations import PAST_CALLS, TOOLS, role_part
+from sdjax.text.conversations import PAST_CALLS, TOOLS, plain_message, role_part
 
 _Message = dict[str, Any]
 
 
-def normalized(message: Any, dialect: Dialect) -> Any:
+def normalized(conversation: Sequence[Any], dialect: Dialect) -> list[_Message]:
+    """Agents send several system messages, or several of the user's in a row, which many templates refuse."""
+    messages: list[_Message] = []
+    for given in conversation:
+        message = plain_message(_normalized(given, dialect))
+        roles = {one["role"] for one in (*messages[-1:], message)}
+        is_more_system = len(messages) == 1 and roles <= {"system", "developer"}
+        is_out_of_turn = bool(messages) and message["role"] == "user" and roles <= {"user", "tool"}
+        if is_more_system or (is_out_of_turn and dialect.calls.alternates):
+            messages[-1]["content"] += "\n\n" + message["content"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def _normalized(message: Any, dialect: Dialect) -> Any:
     """Clients send a reply back with its empty fields, and templates differ in what they call its reasoning."""
     if not isinstance(message, Mapping):
         return message
     message = {key: value for key, value in message.items() if value is not None and (value != [] or key == "content")}
     if message.get("role") == "assistant":
         message.setdefault("content", "")
-    if reasoning := next((message[name] for name in REASONING_FIELDS if message.get(name)), None):
+    reasoning = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
+    if message.get("tool_calls") and not dialect.calls.text_beside_calls:
+        reasoning = f"{reasoning or ''}\n{plain_message(message)['content']}".strip()
+        message["content"] = ""
+    if reasoning:
         message |= dict.fromkeys(REASONING_FIELDS, reasoning)
     if length := dialect.calls.id_length:
         if "tool_call_id" in message:
@@ -40,6 +59,10 @@ def completed(messages: list[_Message], left_out: Collection[str], dialect: Dial
         own = [messages[0]["content"]] if has_system else []
         system = {"role": "system", "content": "\n\n".join([*own, _instructions(dialect, use)])}
         messages = [system, *messages[has_system:]]
+    if role_part("system") in left_out and [message["role"] for message in messages[:2]] == ["system", "user"]:
+        system, first, *rest = messages
+        if all(message["role"] != "system" for message in rest):
+            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
     return messages
 
 

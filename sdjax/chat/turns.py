@@ -24,7 +24,7 @@ from sdjax.text.thinking import ThinkingBudget
 logger = logging.getLogger(__name__)
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# Programs rely on these families' replies being left whole, unless the request or an option asks otherwise.
+# Programs rely on these families' prompts and whole replies, unless the request or an option asks otherwise.
 _WHOLE_BY_DEFAULT = ("llama", "mistral", "qwen2", "qwen3")
 _PROMPT_END = 16  # This many tokens show whether a prompt has opened reasoning.
 
@@ -35,7 +35,7 @@ class Wishes(NamedTuple):
     use: ToolUse = ToolUse()
     effort: str | None = None
     asks_for_parts: bool = False  # It has a field about reasoning, or came by a route that always splits replies.
-    fits_template: bool = True  # What the template leaves out is written into the messages.
+    fits_template: bool = True  # Otherwise those families' templates get the messages as they are.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,8 +74,8 @@ class Chats:
         if wishes.effort is not None:
             options = _effort_variables(wishes.effort, dialect) | options
         complete = None
-        if wishes.fits_template:
-            messages = [history.normalized(message, dialect) for message in messages]
+        if wishes.fits_template or self.model_type not in _WHOLE_BY_DEFAULT:
+            messages = history.normalized(messages, dialect)
             complete = (
                 functools.partial(history.completed, dialect=dialect, use=wishes.use) if wishes.use.tools else None
             )
@@ -83,7 +83,7 @@ class Chats:
 
         # Users' text must not count as part of the reply, so what the template wrote of it is found by difference.
         if options.get("continue_final_message"):
-            begun = conversations.content_of(messages[-1]) if messages[-1]["role"] == "assistant" else ""
+            begun = conversations.plain_message(messages[-1])["content"] if messages[-1]["role"] == "assistant" else ""
             thinking = _thinking_after(begun, dialect)
             if begun.strip() and thinking is Thinking.POSSIBLE:
                 thinking = Thinking.OVER

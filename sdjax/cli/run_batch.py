@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_flags(parser, sampling=False)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     try:
         from sdjax.serve import batch
     except ImportError as error:
@@ -50,7 +50,10 @@ def run(args: argparse.Namespace) -> None:
 
     def take_result(result: Any) -> bool:
         result_id = result.get("id") if isinstance(result, dict) else None
-        return isinstance(result_id, str) and by_id.pop(result_id, None) is not None
+        if not isinstance(result_id, str) or not result_id.startswith(batch.ID_PREFIX):
+            return False
+        # The line of an error may have been mended since.
+        return by_id.pop(result_id, None) is not None or result.get("error") is not None
 
     failed: collections.Counter[bool] = collections.Counter()
     with results.opened(args.output_file, take_result if args.resume else None) as file:
@@ -61,3 +64,4 @@ def run(args: argparse.Namespace) -> None:
                     results.write(file, record)
                     failed[record["error"] is not None] += 1
     print(f"{failed[False]} succeeded, {failed[True]} failed, {len(jobs) - len(by_id)} were done", file=sys.stderr)
+    return int(failed[True] == len(jobs))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 _MEASURED = 32  # A match is measured up to this many tokens.
+_MOST_MATCHES = 1024  # Of a token that is very common, only this many places around the anchor are measured.
 _NEAR = 16  # A match at most this many tokens past the anchor is probably the right one.
 _NEAR_WORTH = 4  # That counts for as much as this many matching tokens.
 _TRUSTED = 6  # With this much evidence, the anchor moves to a match.
@@ -80,6 +81,8 @@ class Prediction:
         ends = np.flatnonzero(self._tokens == self._recent[-1]) + 1
         if not len(ends):
             return self._anchor, 0
+        first = max(0, int(np.searchsorted(ends, self._anchor)) - _MOST_MATCHES // 2)
+        ends = ends[first : first + _MOST_MATCHES]
         ahead = ends - self._anchor
         is_near = (ahead >= 0) & (ahead <= min(self._strayed + _LONGEST_REPLACEMENT, _NEAR))
         evidence = _NEAR_WORTH * is_near

@@ -1,12 +1,13 @@
 """Checks prompts and sampling parameters against the model, and makes a core's sequences of them."""
 
+import array
 import functools
 import hashlib
 import itertools
 import logging
 import random
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sdjax.chat.turns import Chats, Turn
@@ -29,7 +30,7 @@ class ResolvedParams(NamedTuple):
     bad_words: list[tuple[int, ...]]
     source: Source | None
     grammar: Grammar | None = None  # It is compiled from `source`, and holding it keeps it so.
-    prediction: tuple[int, ...] = ()
+    prediction: Sequence[int] = ()
     turn: Turn | None = None
 
     def in_turn(self, turn: Turn) -> "ResolvedParams":
@@ -135,7 +136,7 @@ class InputProcessor:
             for choice in range(params.n)
         ]
 
-    def _prediction(self, params: SamplingParams) -> tuple[int, ...]:
+    def _prediction(self, params: SamplingParams) -> Sequence[int]:
         if not params.prediction:
             return ()
         if not self._takes_predictions:
@@ -146,7 +147,10 @@ class InputProcessor:
             self._has_warned_of_predictions = True
             return ()
         tokens = self.reader.encode(params.prediction, "prediction", add_special_tokens=False)
-        return tuple(token for token in tokens if token < self.reader.vocab_size)
+        # No output is longer than this. A request's choices all read this one array.
+        return array.array(
+            "i", (token for token in tokens[: self.reader.max_model_len] if token < self.reader.vocab_size)
+        )
 
     def _thinking_budget(self, prompt: Prompt, resolved: ResolvedParams) -> ThinkingBudget | None:
         tokens = resolved.params.thinking_token_budget

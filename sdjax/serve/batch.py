@@ -18,6 +18,7 @@ from sdjax.serve.generation import Context, Generation
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.responses import Responses
 
+ID_PREFIX = "batch_req_"
 _ROUTES: dict[str, Any] = {"/v1/chat/completions": Chat, "/v1/completions": Completion, "/v1/responses": Responses}
 
 
@@ -48,7 +49,7 @@ def read_jobs(lines: Iterable[JsonLine]) -> list[Job]:
         if not problem and first_lines.setdefault(value["custom_id"], number) != number:
             problem = f"its custom_id is that of line {first_lines[value['custom_id']]}"
         digest = hashlib.sha256(json.dumps([value, number if problem else None], sort_keys=True).encode()).hexdigest()
-        job = Job(f"batch_req_{digest[:24]}", number, custom_id, problem=problem)
+        job = Job(ID_PREFIX + digest[:24], number, custom_id, problem=problem)
         if not problem:
             model = value["body"].get("model")
             job = job._replace(

@@ -99,17 +99,26 @@ def chat_request(sampling: Sampling, messages: list[dict[str, Any]], **fields: A
         raise Refusal(400, "this route has one reply and no logprobs, so it takes neither n nor prompt_logprobs")
     stated = {name: value for name, value in fields.items() if value is not None}
     return ChatRequest.of(
-        sampling.sampling_values() | stated | {"messages": _one_system(messages), "include_reasoning": True}
+        sampling.sampling_values() | stated | {"messages": _with_system_first(messages), "include_reasoning": True}
     )
 
 
-def _one_system(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Agents send several system messages, also in mid-conversation, and many templates take only a first one."""
-    is_system = [message["role"] in ("system", "developer") for message in messages]
-    leading = is_system.index(False) if False in is_system else len(messages)
-    system = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])
-    rest = [message | {"role": "user"} if flag else message for message, flag in zip(messages, is_system, strict=True)]
-    return ([{"role": "system", "content": system}] if system else []) + rest[leading:]
+def _with_system_first(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Agents also send system messages in mid-conversation, which many templates refuse."""
+    kept: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] not in ("system", "developer"):
+            kept.append(message)
+        elif message["content"]:
+            kept.append(message | {"role": "user" if kept and kept[-1]["role"] != "system" else "system"})
+    return kept
+
+
+@functools.lru_cache(maxsize=64)
+def left_out(kind: str) -> str:
+    """Returns what stands for a tool's image or file. To refuse it would fail every later turn of the conversation."""
+    logger.warning("Parts of the type %a in tools' results are left out; the model takes only text", kind[:80])
+    return f"[{kind[:80]} left out]"
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape, and on its route in Anthropic's."""
 
 import logging
+import re
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -40,7 +41,9 @@ class Refusal(Exception):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = "api_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)[:2000]}}
+        # Agents shorten the conversation when they see these words.
+        cause = "prompt is too long: " if re.match("the prompt.*max_model_len", str(self)) else ""
+        return {"type": "error", "error": {"type": kind, "message": cause + str(self)[:2000]}}
 
     def response(self, scope: Scope) -> Response:
         """Also writes a log line. That lacks the message, which may quote the prompt."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sdjax.chat.tools import MAX_TOOLS
-from sdjax.serve.blocks import chat_request, note_skipped_tool
+from sdjax.serve.blocks import chat_request, left_out, note_skipped_tool
 from sdjax.serve.errors import Refusal
 from sdjax.serve.protocol import MAX_ITEMS, Body, ChatRequest, Item, Object, Sampling
 
@@ -127,7 +127,7 @@ def _translated(message: _Message) -> list[dict[str, Any]]:
     texts: list[_Text] = []
     for block in message.content:
         if block.type == "tool_result":
-            text = f"Error: {_text(block.content)}" if block.is_error else _text(block.content)
+            text = ("Error: " if block.is_error else "") + _result_text(block.content)
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
         elif block.type == "tool_use":
             function = {"name": block.name, "arguments": block.input or {}}
@@ -140,6 +140,12 @@ def _translated(message: _Message) -> list[dict[str, Any]]:
         return results
     own = {"role": message.role, "content": _text(texts), "tool_calls": calls, "reasoning": "\n".join(thoughts) or None}
     return [*results, own]
+
+
+def _result_text(content: _Texts) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(block.text if block.type == "text" else left_out(block.type) for block in content)
 
 
 def _text(content: _Texts) -> str:

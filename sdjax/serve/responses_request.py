@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sdjax.chat.tools import MAX_TOOLS
-from sdjax.serve.blocks import chat_request, note_skipped_tool
+from sdjax.serve.blocks import chat_request, left_out, note_skipped_tool
 from sdjax.serve.errors import Refusal
 from sdjax.serve.protocol import MAX_ITEMS, Body, ChatRequest, Item, Object, Sampling
 
@@ -70,6 +70,8 @@ class ResponsesRequest(Body, Sampling):
     stream_options: Any = None
     prompt_cache_retention: Any = None
     client_metadata: Any = None
+    service_tier: Any = None
+    max_tool_calls: Any = None  # It counts only the tools that are skipped.
 
     def as_chat(self) -> ChatRequest:
         for name in self.model_fields_set & {"previous_response_id", "conversation"}:
@@ -113,7 +115,7 @@ class ResponsesRequest(Body, Sampling):
                 function = {"name": item.name, "arguments": item.arguments}
                 reply()["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
             elif item.type == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _result_text(item.output)})
             elif item.type != "message":
                 raise Refusal(400, f"input[{index}] has the type {item.type[:80]!r}, which is not supported", "input")
             elif item.role is None:
@@ -123,6 +125,12 @@ class ResponsesRequest(Body, Sampling):
             else:
                 messages.append({"role": item.role, "content": _text(item.content)})
         return messages
+
+
+def _result_text(content: _Content) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text if part.type in _TEXT_TYPES else left_out(part.type) for part in content)
 
 
 def _text(content: _Content) -> str:

@@ -27,7 +27,7 @@ _DEVELOPER = re.compile("[\"']developer[\"']")
 def render(tokenizer: Any, conversation: Any, complete: Complete | None = None, /, **options: Any) -> str:
     """The options are those of the tokenizer's `apply_chat_template`."""
     check_conversation(conversation)
-    messages = [_plain_message(message) for message in conversation]
+    messages = [plain_message(message) for message in conversation]
     if not (options.get("chat_template") or tokenizer.chat_template):
         raise ValueError("the tokenizer has no chat template; pass chat_template=, or use generate()")
     write = functools.partial(tokenizer.apply_chat_template, tokenize=False, **options)
@@ -40,17 +40,14 @@ def render(tokenizer: Any, conversation: Any, complete: Complete | None = None, 
         text = write(messages)
         left_out = list(_left_out(write, messages, bool(options.get("tools"))))
         if complete and left_out:
-            text = write(complete(messages, left_out))
-            left_out = [part for part in left_out if part not in (PAST_CALLS, TOOLS, role_part("tool"))]
+            messages = complete(messages, left_out)
+            text = write(messages)
+            left_out = list(_left_out(write, messages, has_tools=False))
     except Exception as error:  # A template can raise anything.
         raise ValueError(f"the chat template refused the conversation: {error}") from error
     for part in left_out:
         _warn_once(template, part)
     return text
-
-
-def content_of(message: Any) -> str:
-    return _plain_message(message)["content"]
 
 
 def role_part(role: str) -> str:
@@ -79,7 +76,7 @@ def check_conversation(conversation: Any) -> None:
         raise ValueError(f"the conversation has {count} messages, parts and tool calls; the limit is {_MAX_ITEMS}")
 
 
-def _plain_message(message: Any) -> _Message:
+def plain_message(message: Any) -> _Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message is a dict with a 'role' and a 'content', not {reprlib.repr(message)}")
     content = message.get("content")

@@ -7,6 +7,7 @@ have a thread of their own, where they delay only each other.
 import functools
 import importlib
 import json
+import re
 import threading
 import weakref
 from collections.abc import Collection
@@ -127,7 +128,7 @@ class GrammarCompiler:
         except ValueError as error:
             raise ValueError(f"{noun} cannot be used: {str(error)[:500]}") from error
         if matcher.is_error():
-            raise ValueError(f"{noun} cannot be used: {matcher.get_error()[:500].strip()}")
+            raise ValueError(f"{noun} cannot be used: {_cause(matcher.get_error(), source)}")
         return Grammar(matcher, tokenizer, self._eos_ids)
 
     def _translate(self, source: Source) -> str:
@@ -149,3 +150,10 @@ class GrammarCompiler:
             return self._library.grammar_from(source.kind, source.text)
         spacing = {"whitespace_pattern": source.whitespace} if source.whitespace else {"whitespace_flexible": False}
         return self._library.LLMatcher.grammar_from_json_schema(source.text, defaults=spacing)
+
+
+def _cause(error: str, source: Source) -> str:
+    """llguidance quotes the lines of a grammar, which say nothing to a user who did not write them."""
+    if source.kind == "none":
+        error = "\n".join(line for line in error.splitlines() if not re.match(r"\s*\d* *\|", line))
+    return error[:500].strip()

@@ -232,3 +232,26 @@ def test_mistral_gets_ids_of_nine_characters():
 def test_bad_wishes_are_refused(keywords, message):
     with pytest.raises(ValueError, match=message):
         reply_to(scripted()[0], **keywords)
+
+
+def test_gemmas_keys_may_have_dashes_and_its_null_may_be_pythons():
+    llm, script = scripted("gemma4")
+    script.reply = '<|tool_call>call:edit{-n:true,a-b:[None],code:<|"|>{-n:None<|"|>}<tool_call|>'
+    assert pairs(reply_to(llm).tool_calls) == [("edit", {"-n": True, "a-b": [None], "code": "{-n:None"})]
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("hermes", "system: a\n\nb\nuser: c\nuser: d\nassistant: eedit{}\ntool: f\nuser: g\nbot:"),
+        ("mistral", "system: a\n\nb\nuser: c\n\nd\nassistant: eedit{}\ntool: f\n\ng\nbot:"),
+        ("gemma4", "system: a\n\nb\nuser: c\nuser: d\nassistant: (e) edit{}\ntool: f\nuser: g\nbot:"),
+    ],
+)
+def test_an_agents_messages_are_joined_as_the_template_needs(form, expected):
+    llm, script = scripted(form)
+    roles = ["system", "developer", "user", "user", "assistant", "tool", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "abcdefg", strict=True)]
+    messages[4]["tool_calls"] = [{"id": "1", "function": {"name": "edit", "arguments": "{}"}}]
+    reply_to(llm, messages, tool_choice="auto")
+    assert script.prompt.endswith(expected)

@@ -25,6 +25,8 @@ HARD = [
             "a": {"type": "string", "minLength": 2, "maxLength": 5},
             "ab": {"type": "integer", "minimum": -3, "maximum": 40},
             "kind": {"enum": ["one", "one more", 3, None]},
+            "flag": {"type": "boolean"},
+            "format": SHORT | {"format": "path"},
             "maybe": {"anyOf": [SHORT, {"type": "null"}]},
             "a-b": {"type": "array", "items": {"type": ["boolean", "number"]}, "minItems": 1, "maxItems": 3},
         },

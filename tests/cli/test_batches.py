@@ -100,3 +100,13 @@ def test_a_file_of_another_job_is_left_alone(command, tmp_path, capsys, name):
         assert command(name, lines[2:], "--resume") == (2, 0)
         assert "no result of the given input" in capsys.readouterr().err
         assert (tmp_path / "out.jsonl").read_bytes() == contents
+
+
+def test_a_line_that_has_been_mended_runs_on_resuming(command, tmp_path):
+    assert command("run-batch", ["{bad", GOOD[0]]) == (0, 1)
+    assert command("run-batch", [GOOD[2], GOOD[0]], "--resume") == (0, 1)
+    assert [record["custom_id"] for record in results_in(tmp_path)] == [None, "tools", "response"]
+
+
+def test_it_fails_if_every_line_does(command):
+    assert command("run-batch", [request("a", messages=USER, model="other")]) == (1, 0)

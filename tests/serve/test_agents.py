@@ -170,6 +170,15 @@ def test_the_fields_of_messages_reach_the_engine(agent):
     assert script.prompt.endswith("assistant: It is")
 
 
+def test_an_image_in_a_tools_result_is_left_out_and_a_long_prompt_is_called_so(agent):
+    server, script = agent
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image", "source": {}}]}
+    claude(server).messages.create(model="m", max_tokens=1, messages=[{"role": "user", "content": [result]}])
+    assert script.prompt.endswith("tool: [image left out]\nbot:")
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        claude(server).messages.create(model="m", max_tokens=1, messages=[{"role": "user", "content": "a" * 5000}])
+
+
 def test_a_chat_with_no_tools_stays_whole_unless_the_server_has_a_flag(running, agent):
     server, _ = agent
     chat = "/v1/chat/completions"
