@@ -62,7 +62,8 @@ def main() -> None:
     if args.predictions:  # It has an engine of its own, since "auto" remembers what it wrote.
         other = LLM(args.model, speculative_config="auto", **sizes)
         contenders["prediction"] = contender(other, args.max_tokens, predicts=True)
-    report = bench.compare(contenders, [(turn["task"], turn) for turn in turns])
+    tasks = [f"edit {number}" if args.predictions else turn["task"] for number, turn in enumerate(turns, 1)]
+    report = bench.compare(contenders, list(zip(tasks, turns, strict=True)))
     print(report)
     for timing in report.timings["auto"] if args.show_text else ():
         print(*timing.texts)

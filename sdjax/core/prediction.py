@@ -3,7 +3,7 @@
 The *anchor* is the place in the prediction up to which the output is known to have come. After an edit the output
 has strayed from there, and there are three guesses: its last tokens match somewhere, what it wrote was inserted at
 the anchor, or it replaced as many tokens. How often each kind of guess is right is learned within the request, so a
-useless prediction soon costs nothing.
+useless prediction soon costs nothing. A replacement that was made once, as in renaming, is guessed to be made again.
 """
 
 import collections
@@ -22,6 +22,7 @@ _LONGEST_REPLACEMENT = 4
 # These are the chances of a match's next token before anything is learned, by the bit length of its evidence.
 _MATCH_PRIORS = (0.0, 0.3, 0.55, 0.8, 0.93, 0.97)
 _EDIT_PRIOR = 0.25
+_REPEAT_PRIOR = 0.75
 _PRIOR_WEIGHT = 6  # A prior counts for this many tries.
 
 _Kind = tuple[str, int]
@@ -32,6 +33,11 @@ class Guess(NamedTuple):
     probs: list[float]  # Each is the chance of a token, given those before it.
 
 
+class _Replacement(NamedTuple):
+    old: list[int]
+    new: list[int]
+
+
 class Prediction:
     def __init__(self, tokens: Sequence[int]) -> None:
         self._tokens = np.asarray(tokens)
@@ -40,6 +46,7 @@ class Prediction:
         self._strayed = 0  # This many tokens have been written since the anchor last moved.
         self._cursor = 0  # The best match ends here.
         self._evidence = 0
+        self._replacements: dict[int, _Replacement] = {}  # Each is under the first token that it replaces.
         self._hits: collections.Counter[_Kind] = collections.Counter()
         self._tries: collections.Counter[_Kind] = collections.Counter()
         self._guessed: list[tuple[list[int], list[_Kind]]] = []
@@ -57,6 +64,7 @@ class Prediction:
             else:
                 self._cursor, self._evidence = self._find()
             if self._evidence >= _TRUSTED:
+                self._note_replacement()
                 self._anchor = self._cursor
                 self._strayed = 0
 
@@ -71,10 +79,41 @@ class Prediction:
 
         self._guessed = []
         for start, (kind, evidence) in starts.items():
-            if tokens := self._tokens[start : start + depth].tolist():
-                later_kinds = [_match(evidence + ahead) for ahead in range(1, len(tokens))]
-                self._guessed.append((tokens, [kind, *later_kinds]))
+            tokens, repeats = self._edited(start, depth)
+            kinds = [kind, *(_match(evidence + ahead) for ahead in range(1, len(tokens)))]
+            for place in repeats:
+                kinds[place] = ("repeated", 0) if place or kind[0] == "matched" else kind
+            if tokens:
+                self._guessed.append((tokens, kinds))
         return [Guess(tokens, list(map(self._chance, kinds))) for tokens, kinds in self._guessed]
+
+    def _edited(self, start: int, depth: int) -> tuple[list[int], list[int]]:
+        """Returns the tokens from there with the known replacements made, and the places at which those begin."""
+        rest = self._tokens[start : start + depth + _LONGEST_REPLACEMENT].tolist()
+        tokens: list[int] = []
+        repeats = []
+        while rest and len(tokens) < depth:
+            old, new = self._replacements.get(rest[0], _Replacement([], []))
+            if old and rest[: len(old)] == old:
+                repeats.append(len(tokens))
+            else:
+                old = new = rest[:1]
+            tokens += new
+            del rest[: len(old)]
+        return tokens[:depth], repeats
+
+    def _note_replacement(self) -> None:
+        """The anchor is about to move to the cursor. What both spans end with was not edited."""
+        if not 0 < self._cursor - self._anchor <= _NEAR or self._strayed > _NEAR:
+            return
+        old = self._tokens[self._anchor : self._cursor].tolist()
+        new = list(self._recent)[-self._strayed :]
+        if old == new:  # A token that has stayed is not always replaced.
+            self._replacements.pop(old[0], None)
+        while old and new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        if 0 < len(old) <= _LONGEST_REPLACEMENT and 0 < len(new) <= _LONGEST_REPLACEMENT:
+            self._replacements[old[0]] = _Replacement(old, new)
 
     def _find(self) -> tuple[int, int]:
         """Returns the end of the best match of the latest tokens, and the evidence for it."""
@@ -109,7 +148,7 @@ class Prediction:
 
     def _chance(self, kind: _Kind) -> float:
         name, level = kind
-        prior = _MATCH_PRIORS[level] if name == "matched" else _EDIT_PRIOR
+        prior = {"matched": _MATCH_PRIORS[level], "repeated": _REPEAT_PRIOR}.get(name, _EDIT_PRIOR)
         return (self._hits[kind] + _PRIOR_WEIGHT * prior) / (self._tries[kind] + _PRIOR_WEIGHT)
 
 

@@ -122,6 +122,14 @@ def test_a_prediction_is_found_again_at_the_right_one_of_equal_passages():
     assert max(prediction.guesses(8), key=lambda guess: guess.probs[0]).tokens == [*line[7:], *second[:3]]
 
 
+@pytest.mark.quick
+def test_a_replacement_that_was_made_once_is_guessed_again():
+    first, second, third = list(range(10, 20)), list(range(20, 30)), list(range(30, 40))
+    prediction = Prediction([*first, 1, *second, 1, *third])
+    prediction.add([*first, 2, 3, *second[:7]])
+    assert [guess.tokens for guess in prediction.guesses(7)] == [[*second[7:], 2, 3, *third[:2]]]
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_the_second_turn_of_a_loop_hits_the_prefix_cache(family):
     llm = shared_llm(chat_model(family))
