@@ -130,7 +130,7 @@ class AsyncLLM:
     async def is_sleeping(self) -> bool:
         return self.llm_engine.is_sleeping()
 
-    async def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]], draft: bool = False) -> None:
+    async def update_weights(self, weights: Any, draft: bool = False) -> None:
         await self._call(lambda: self.llm_engine.update_weights(weights, draft))
 
     async def collective_rpc(

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
 
 from sdjax._checks import check_switched_off
@@ -133,8 +133,8 @@ class LLM:
     def is_sleeping(self) -> bool:
         return self.llm_engine.is_sleeping()
 
-    def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]], draft: bool = False) -> None:
-        """Copies JAX or NumPy arrays, named and laid out as in Hugging Face's checkpoint, into target or drafter."""
+    def update_weights(self, weights: Any, draft: bool = False) -> None:
+        """Copies a `Decoder`, or JAX, NumPy or torch tensors by their Hugging Face names, into target or drafter."""
         self.llm_engine.update_weights(weights, draft)
 
     def collective_rpc(

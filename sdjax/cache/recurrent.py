@@ -97,7 +97,7 @@ class RecurrentState(struct.PyTreeNode):
         if nodes:
             pending = Pending(put_rows(pending.raw, nodes.own, raw), taps, pending.finished)
             before += _take(pending.raw.channels, nodes.before)
-        inputs = self._convolve(raw, before, taps)
+        inputs = convolve(raw, before, taps, *self.states.data.shape[2:])
 
         out, states = advance(self.states, inputs, places.spans)
         if nodes:
@@ -127,17 +127,19 @@ class RecurrentState(struct.PyTreeNode):
             states=self.states.replace(data=copied(self.states.data, 1)), raw=copied(self.raw, self.history)
         )
 
-    def _convolve(self, raw: RawInputs, before: Float[Array, "size history channels"], taps: Array) -> DeltaInputs:
-        """The last tap meets the token itself. Queries and keys then get a length of 1, and queries their scale."""
-        _, heads, key_size, value_size = self.states.data.shape
-        by_age = taps[:, ::-1].astype(jnp.float32)
-        recent = [raw.channels, *before.swapaxes(0, 1)]
-        mixed = jax.nn.silu(sum(by_age[None, :, age] * tokens for age, tokens in enumerate(recent)))
-        size = len(mixed)
-        both = mixed[:, : -heads * value_size].reshape(size, 2, -1, key_size)
-        both *= jax.lax.rsqrt((both * both).sum(-1, keepdims=True) + 1e-6)
-        v = mixed[:, -heads * value_size :].reshape(size, heads, value_size)
-        return DeltaInputs(both[:, 0] * key_size**-0.5, both[:, 1], v, raw.g, raw.beta)
+
+def convolve(
+    raw: RawInputs, before: Float[Array, "size history channels"], taps: Array, key_size: int, value_size: int
+) -> DeltaInputs:
+    """The last tap meets the token itself. Queries and keys then get a length of 1, and queries their scale."""
+    size, heads = raw.g.shape
+    by_age = taps[:, ::-1].astype(jnp.float32)
+    recent = [raw.channels, *before.swapaxes(0, 1)]
+    mixed = jax.nn.silu(sum(by_age[None, :, age] * tokens for age, tokens in enumerate(recent)))
+    both = mixed[:, : -heads * value_size].reshape(size, 2, -1, key_size)
+    both *= jax.lax.rsqrt((both * both).sum(-1, keepdims=True) + 1e-6)
+    v = mixed[:, -heads * value_size :].reshape(size, heads, value_size)
+    return DeltaInputs(both[:, 0] * key_size**-0.5, both[:, 1], v, raw.g, raw.beta)
 
 
 def _take(array: Array, places: Array) -> Array:

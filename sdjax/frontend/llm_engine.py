@@ -225,8 +225,8 @@ class LLMEngine:
             self._core.check_ready()
             self._kept_by = None
 
-    def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]], draft: bool = False) -> None:
-        """Copies JAX or NumPy arrays, named and laid out as in Hugging Face's checkpoint, into target or drafter."""
+    def update_weights(self, weights: Any, draft: bool = False) -> None:
+        """Copies a `Decoder`, or JAX, NumPy or torch tensors by their Hugging Face names, into target or drafter."""
         with self._lock:
             if tensors := self._core.check_weights(weights, draft):
                 with self._requests.changing_core():

@@ -48,20 +48,21 @@ class Paged(struct.PyTreeNode):
 
 
 class Whole(struct.PyTreeNode):
-    """Attends within sequences of one length. The state that it leaves is their keys and values."""
+    """Attends within the sequences that whole rows hold. The state that it leaves is their keys and values."""
 
-    length: int = struct.field(pytree_node=False)
+    positions: Array  # These are by row, and count from the start of each token's own sequence.
     window: int | None = struct.field(pytree_node=False)
 
     def __call__(self, heads: Heads, state: Any) -> tuple[Array, Any]:
         q, *state = heads.finished() if heads.has_keys else (heads.queries(), *state)
         kv_heads, size = state[0].shape[1:]
-        k, v = (x.reshape(-1, self.length, kv_heads, size) for x in state)
-        queries = q.reshape(len(k), self.length, kv_heads, -1, size)
+        length = self.positions.shape[1]
+        k, v = (x.reshape(-1, length, kv_heads, size) for x in state)
+        queries = q.reshape(len(k), length, kv_heads, -1, size)
         product = functools.partial(jnp.einsum, precision=precision(q.dtype), preferred_element_type=jnp.float32)
-        behind = jnp.arange(self.length)[:, None] - jnp.arange(self.length)[None, :]
-        seen = (behind >= 0) & (behind < (self.window or self.length))
-        scores = jnp.where(seen[None, None, None], product("bthgd,bshd->bhgts", queries, k) * size**-0.5, MASKED)
+        behind = jnp.arange(length)[None, :, None] - jnp.arange(length)[None, None, :]
+        seen = (behind >= 0) & (behind <= self.positions[:, :, None]) & (behind < (self.window or length))
+        scores = jnp.where(seen[:, None, None], product("bthgd,bshd->bhgts", queries, k) * size**-0.5, MASKED)
         out = product("bhgts,bshd->bthgd", jax.nn.softmax(scores).astype(v.dtype), v)
         return out.reshape(q.shape).astype(q.dtype), state
 
@@ -118,9 +119,9 @@ class Attention(nnx.Module):
         return AttentionView(angles, Paged.of(spec, cache, state, batch))
 
     @staticmethod
-    def whole_view(spec: AttentionSpec, batch: int, length: int) -> AttentionView:
-        angles = spec.rope.angles(jnp.tile(jnp.arange(length), batch), spec.head_size)
-        return AttentionView(angles, Whole(length, spec.window))
+    def whole_view(spec: AttentionSpec, positions: Array) -> AttentionView:
+        angles = spec.rope.angles(positions.reshape(-1), spec.head_size)
+        return AttentionView(angles, Whole(positions, spec.window))
 
     def __call__(
         self, x: Array, view: AttentionView, state: Any, live: Array | None, backend: Backend

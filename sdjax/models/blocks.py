@@ -106,10 +106,10 @@ def paged_contexts(config: DecoderConfig, cache: KVCache, batch: TokenBatch) -> 
     return [LayerContext(views[mixer], live) for mixer in mixers]
 
 
-def whole_contexts(config: DecoderConfig, batch: int, length: int) -> list[LayerContext]:
+def whole_contexts(config: DecoderConfig, positions: Array) -> list[LayerContext]:
     """Returns one for each layer, for whole sequences with no cache."""
     mixers = [layer.mixer for layer in config.layers]
-    views = {mixer: mixer_for(mixer).whole_view(mixer, batch, length) for mixer in dict.fromkeys(mixers)}
+    views = {mixer: mixer_for(mixer).whole_view(mixer, positions) for mixer in dict.fromkeys(mixers)}
     return [LayerContext(views[mixer], None) for mixer in mixers]
 
 

@@ -19,7 +19,8 @@ from sdjax.models.gguf.header import Header, read_header
 from sdjax.models.gguf.names import GgufName, all_parts
 from sdjax.models.gguf.tokenizer import has_tokenizer, read_tokenizer
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
@@ -124,7 +125,7 @@ class Checkpoint:
 
     def weight_files(self, others: Sequence[str] = ()) -> list[Path]:
         """Its safetensors, or else the first of `others` that it has. An index stands for the files that it lists."""
-        names = ("model.safetensors", _INDEX, *others)
+        names = ("model.safetensors", INDEX, *others)
         for name in names:
             if file := self._file(name):
                 return self._shards(name) if name.endswith(".index.json") else [file]
@@ -221,7 +222,7 @@ class Checkpoint:
             raise ValueError(f"{index} of {self} has no weight_map from tensor names to files")
         files = []
         for name in sorted(set(shards.values())):
-            if index == _INDEX and not name.endswith(".safetensors"):
+            if index == INDEX and not name.endswith(".safetensors"):
                 raise ValueError(f"{index} of {self} lists {name}, which is no safetensors file")
             if Path(name).name != name or not (file := self._file(name)):
                 raise ValueError(f"{self} lacks {name}, which its {index} lists; download the checkpoint again")

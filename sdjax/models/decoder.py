@@ -1,8 +1,10 @@
 """A causal language model, built from the specs of its layers."""
 
+import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -14,10 +16,14 @@ from sdjax.models.blocks import LayerContext, empty_cache, make_blocks, paged_co
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.named import NamedWeights
+from sdjax.models.packing import Packing
+from sdjax.models.saving import Origin, save
 from sdjax.ops.backend import Backend
 from sdjax.ops.linear import Matrix
 from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.unembedding import Unembedding
+
+_LOGITS_AT_ONCE = 256  # `logprobs` holds the logits of this many tokens.
 
 
 class SharedWeights(NamedTuple):
@@ -33,6 +39,7 @@ class Decoder(NamedWeights):
     def __init__(self, config: DecoderConfig, source: Source) -> None:
         super().__init__(source)
         self.config = config
+        self.origin = Origin()
         body = source / "model"
         embedding = body.for_logits() if config.tied else body
         self.embed_tokens = Linear(embedding, config.hidden_size, {"embed_tokens": config.vocab_size})
@@ -41,12 +48,43 @@ class Decoder(NamedWeights):
         head = {"lm_head": config.vocab_size}
         self.lm_head = None if config.tied else Linear(source.for_logits(), config.hidden_size, head)
 
-    def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
-        """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference"."""
-        batch, length = tokens.shape
-        contexts = whole_contexts(self.config, batch, length)
-        streams, _ = self._run(tokens.reshape(-1), contexts, [None] * len(contexts), self.backend.reference)
-        return self.logits(self.norm(streams[-1].total())).reshape(batch, length, -1)
+    def __call__(
+        self, tokens: Int[Array, "batch length"], attention_mask: Any = None, segment_ids: Any = None
+    ) -> Float[Array, "batch length vocab"]:
+        """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference".
+
+        Tokens are padding where `attention_mask` is 0. A new sequence starts wherever `segment_ids` changes in a row.
+        """
+        packing = Packing.of(tokens, attention_mask, segment_ids, self.config.vocab_size)
+        hidden = packing.as_given(self._hidden(packing))
+        return self.logits(hidden.reshape(-1, hidden.shape[2])).reshape(*hidden.shape[:2], -1)
+
+    def logprobs(
+        self, tokens: Any, attention_mask: Any = None, segment_ids: Any = None, temperature: float | Array = 1.0
+    ) -> Float[Array, "batch length"]:
+        """Each token's logprob after those before it. It is 0 for padding, and for a sequence's first token.
+
+        Only a few tokens' logits exist at a time, in its gradient too.
+        """
+        packing = Packing.of(tokens, attention_mask, segment_ids, self.config.vocab_size)
+        before = jnp.roll(self._hidden(packing), 1, axis=1).reshape(-1, self.config.hidden_size)
+        count = len(before)
+        size = min(count, _LOGITS_AT_ONCE)
+
+        @jax.checkpoint
+        def score(chunk: tuple[Array, Array]) -> Array:
+            hidden, chosen = chunk
+            logits = self.logits(hidden) / temperature
+            return jnp.take_along_axis(logits, chosen[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+
+        hidden = jnp.pad(before, ((0, -count % size), (0, 0))).reshape(-1, size, before.shape[1])
+        chosen = jnp.pad(packing.tokens.reshape(-1), (0, -count % size)).reshape(-1, size)
+        scores = jax.lax.map(score, (hidden, chosen)).reshape(-1)[:count].reshape(packing.tokens.shape)
+        return packing.as_given(jnp.where(packing.positions > 0, scores, 0))
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint like the one that `load_model` read, with these weights."""
+        save(self, self.origin, folder)
 
     def extend(
         self, cache: KVCache, batch: TokenBatch, feature_layers: Sequence[int] = ()
@@ -92,6 +130,11 @@ class Decoder(NamedWeights):
 
     def _prefix(self, path: tuple[object, ...]) -> str:
         return "" if path == ("lm_head",) else "model." + super()._prefix(path)
+
+    def _hidden(self, packing: Packing) -> Float[Array, "batch length hidden"]:
+        contexts = whole_contexts(self.config, packing.positions)
+        streams, _ = self._run(packing.tokens.reshape(-1), contexts, [None] * len(contexts), self.backend.reference)
+        return self.norm(streams[-1].total()).reshape(*packing.tokens.shape, -1)
 
     def _run(
         self, tokens: Array, contexts: list[LayerContext], states: Sequence[object], backend: Backend

@@ -8,14 +8,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from sdjax.cache.batch import Runs, TokenBatch
+from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
-from sdjax.cache.recurrent import Pending, Places, RawInputs, RecurrentState
+from sdjax.cache.recurrent import Pending, Places, RawInputs, RecurrentState, convolve
 from sdjax.models.layers import Linear, RMSNorm, Source, Vector
 from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops.backend import Backend
 from sdjax.ops.layout import MASK_BITS
-from sdjax.ops.recurrence import DeltaInputs, States
+from sdjax.ops.recurrence import DeltaInputs, States, scan_sequences
 
 
 class DeltaNet(nnx.Module):
@@ -63,21 +63,28 @@ class DeltaNet(nnx.Module):
         return Places.of(batch, spec.taps - 1)
 
     @staticmethod
-    def whole_view(spec: DeltaNetSpec, batch: int, length: int) -> Places:
-        runs = Runs.of(jnp.full(batch, length), batch * length)
-        start = jnp.zeros(batch, jnp.int32)
-        return Places.of(TokenBatch.causal(runs, start[:, None], start, runs.index), spec.taps - 1)
+    def whole_view(spec: DeltaNetSpec, positions: Array) -> Array:
+        return positions
 
     def __call__(
-        self, x: Array, view: Places, state: RecurrentState | None, live: Array | None, backend: Backend
-    ) -> tuple[Array, RecurrentState]:
-        spec = self.spec
-        if state is None:
-            state = self.empty_state(spec, x.dtype, backend, Paging(len(view.spans), 0, nodes=0))
+        self, x: Array, view: Places | Array, state: RecurrentState | None, live: Array | None, backend: Backend
+    ) -> tuple[Array, RecurrentState | None]:
         cuts = np.cumsum([size for _, size in self.in_proj.parts])[:-1]
         channels, gate, b, a = jnp.split(self.in_proj.matrix.apply(x, live), cuts, axis=1)
         g = -jnp.exp(self.log_rate())[None, :] * jax.nn.softplus(a + self.step_bias()[None, :])
-        raw = RawInputs(channels.astype(state.raw.dtype), g, jax.nn.sigmoid(b))
-        out, state = state.extend(view, raw, self.conv1d()[:, 0].astype(state.raw.dtype))
+        dtype = x.dtype if state is None else state.raw.dtype
+        raw = RawInputs(channels.astype(dtype), g, jax.nn.sigmoid(b))
+        taps = self.conv1d()[:, 0].astype(dtype)
+        if isinstance(view, Places):
+            assert state is not None
+            out, state = state.extend(view, raw, taps)
+        else:
+            out = self._over_whole_rows(raw, taps, view)
         gated = self.norm(out).reshape(len(x), -1) * jax.nn.silu(gate)
         return self.out_proj.update(gated.astype(x.dtype), live, backend), state
+
+    def _over_whole_rows(self, raw: RawInputs, taps: Array, positions: Array) -> Array:
+        position = positions.reshape(-1, 1)
+        before = [jnp.where(position >= age, jnp.roll(raw.channels, age, 0), 0) for age in range(1, self.spec.taps)]
+        inputs = convolve(raw, jnp.stack(before, 1), taps, self.spec.key_size, self.spec.value_size)
+        return scan_sequences(inputs, positions == 0)

@@ -9,18 +9,17 @@ import jax
 import numpy as np
 
 from sdjax.config import PREQUANTIZED, rounding_of
-from sdjax.models.checkpoint import Checkpoint
+from sdjax.models.checkpoint import PICKLES, Checkpoint
 from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
 from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.layers import Source
+from sdjax.models.saving import Origin
 from sdjax.models.tensors import SHAPES_ONLY, open_tensors
 from sdjax.ops.backend import Backend, choose_backend
 from sdjax.ops.block_weights import Weight, each_array, form_of
 
 logger = logging.getLogger(__name__)
-
-_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def load_model(
@@ -36,7 +35,9 @@ def load_model(
     checkpoint = Checkpoint(model, revision)
     config = checkpoint.config()
     dtype, rounding = config.resolve_dtype(dtype), rounding_for(quantization, checkpoint)
-    return load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, rounding)
+    decoder = load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, rounding)
+    decoder.origin = Origin(checkpoint)
+    return decoder
 
 
 def rounding_for(quantization: Any, checkpoint: Checkpoint) -> str | None:
@@ -54,7 +55,7 @@ def load_decoder(
     load_format: str,
     rounding: str | None = None,
 ) -> Decoder:
-    tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else _PICKLES)
+    tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else PICKLES)
     shape = (config.vocab_size, config.hidden_size)
     head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
     if head is not None and not _are_equal(head, tensors.read("model.embed_tokens.weight", shape)):

@@ -32,8 +32,8 @@ class Mixer(Protocol):
     def paged_view(spec: Any, cache: KVCache, state: Any, batch: TokenBatch) -> Any: ...
 
     @staticmethod
-    def whole_view(spec: Any, batch: int, length: int) -> Any:
-        """This is for whole sequences, whose state starts as None."""
+    def whole_view(spec: Any, positions: Array) -> Any:
+        """This is for rows of whole sequences, each of which starts at a position of 0. The state starts as None."""
 
     def __call__(self, x: Array, view: Any, state: Any, live: Array | None, backend: Backend) -> tuple[Array, Any]:
         """Returns an update of the residual stream, and the new state."""

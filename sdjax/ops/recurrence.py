@@ -11,12 +11,13 @@ at its root, and writes no state. Unrolling the rule along a path, with G the su
 Parents come before their children, so that is a triangular system. It is solved by substitution, which is stable.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.ops.backend import COLUMNS, WHOLE, Backend
 from sdjax.ops.layout import unpack_bits
@@ -86,6 +87,39 @@ def _advance(states: States, inputs: DeltaInputs, spans: Array) -> tuple[Array, 
     return _reference_advance(states.data, _for_each_value_head(inputs), spans)
 
 
+def scan_sequences(inputs: DeltaInputs, starts: Bool[Array, "batch length"]) -> Float[Array, "n value_heads value"]:
+    """Takes whole rows from an empty state, which is emptied again at each of `starts`.
+
+    A gradient keeps one state for each chunk of tokens, and computes those within a chunk again.
+    """
+    batch, length = starts.shape
+    _, heads, value_size = inputs.v.shape
+    inputs = _for_each_value_head(inputs)
+    size = math.isqrt(length)
+
+    def in_chunks(array: Array) -> Array:
+        by_position = array.reshape(batch, length, *array.shape[1:]).swapaxes(0, 1)
+        padded = jnp.pad(by_position, [(0, -length % size)] + [(0, 0)] * array.ndim)
+        return padded.reshape(-1, size, *padded.shape[1:])
+
+    @jax.checkpoint
+    def scan_chunk(states: Array, chunk: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
+        return jax.lax.scan(jax.vmap(_rule), states, chunk)
+
+    empty = jnp.zeros((batch, heads, inputs.k.shape[2], value_size), jnp.float32)
+    _, out = jax.lax.scan(scan_chunk, empty, jax.tree.map(in_chunks, (inputs, starts.reshape(-1))))
+    return out.reshape(-1, batch, heads, value_size)[:length].swapaxes(0, 1).reshape(inputs.v.shape)
+
+
+def _rule(state: Array, token: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
+    """Takes one token, and whether its sequence starts with it. Returns the new state and the output."""
+    (q, k, v, g, beta), restart = token
+    state = jnp.where(restart, 0, state) * jnp.exp(g)[:, None, None]
+    u = beta[:, None] * (v - (state * k[:, :, None]).sum(1))
+    state += k[:, :, None] * u[:, None, :]
+    return state, (state * q[:, :, None]).sum(1)
+
+
 def _reference_advance(data: Array, inputs: DeltaInputs, spans: Array) -> tuple[Array, Array]:
     """It takes one token at a time."""
     row, first, count, is_new = spans.T
@@ -96,11 +130,9 @@ def _reference_advance(data: Array, inputs: DeltaInputs, spans: Array) -> tuple[
     restarts = (is_new[span] > 0) & (jnp.arange(len(span)) == first[span])
 
     def step(data: Array, token: tuple[DeltaInputs, Array, Array]) -> tuple[Array, Array]:
-        (q, k, v, g, beta), row, restart = token
-        state = jnp.where(restart, 0, data.at[row].get(mode="clip")) * jnp.exp(g)[:, None, None]
-        u = beta[:, None] * (v - (state * k[:, :, None]).sum(1))
-        state += k[:, :, None] * u[:, None, :]
-        return data.at[row].set(state, mode="drop"), (state * q[:, :, None]).sum(1)
+        own, row, restart = token
+        state, out = _rule(data.at[row].get(mode="clip"), (own, restart))
+        return data.at[row].set(state, mode="drop"), out
 
     data, out = jax.lax.scan(step, data, (inputs, rows, restarts))
     return out, data

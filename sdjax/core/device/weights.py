@@ -1,6 +1,7 @@
 """One model's weights as a flat tuple: on the device, asleep on the host, or dropped."""
 
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.sharding import Sharding
 
 from sdjax._checks import did_you_mean
 from sdjax.models.expert_names import pieces_of, stack_name, stacked
+from sdjax.models.named import NamedWeights
 from sdjax.ops import memory
 
 
@@ -149,18 +151,32 @@ class Weights:
 
 
 def as_pairs(tensors: Any) -> list[tuple[str, Any]]:
+    if isinstance(tensors, NamedWeights):
+        return list(tensors.tensors().items())
     if isinstance(tensors, str | bytes | jax.Array | np.ndarray) or not isinstance(tensors, Iterable):
-        raise ValueError(f"weights must be a mapping or (name, array) pairs, not {type(tensors).__name__}")
+        raise ValueError(f"weights must be a Decoder, a mapping or (name, array) pairs, not {type(tensors).__name__}")
     pairs = list(tensors.items() if isinstance(tensors, Mapping) else tensors)
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
             raise ValueError(f"each of the weights must be a (name, array) pair, not {reprlib.repr(pair)}")
-    return pairs
+    return [(name, _from_torch(name, value)) for name, value in pairs]
+
+
+def _from_torch(name: str, value: Any) -> Any:
+    """Only a caller who has imported torch can have its tensors. They pass through the host's memory."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    try:
+        tensor = value.detach().cpu()
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{name} cannot be read from torch: {error}") from error
 
 
 def _check_tensor(name: str, value: Any, shape: tuple[int, ...], holds_integers: bool) -> None:
     if not isinstance(value, jax.Array | np.ndarray):
-        raise ValueError(f"{name} must be a JAX or NumPy array, not {type(value).__name__}")
+        raise ValueError(f"{name} must be a JAX or NumPy array or a torch tensor, not {type(value).__name__}")
     if value.shape != shape:
         raise ValueError(f"{name} has shape {value.shape}, but the model's is {shape}, in Hugging Face's layout")
     if jnp.issubdtype(value.dtype, jnp.floating) == holds_integers:

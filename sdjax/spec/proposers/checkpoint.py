@@ -9,6 +9,7 @@ import numpy as np
 from sdjax._checks import check_int
 from sdjax.config import SpeculativeConfig
 from sdjax.models import Checkpoint, DecoderConfig
+from sdjax.models.checkpoint import PICKLES
 from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.layers import Source
 from sdjax.models.named import NamedWeights
@@ -18,7 +19,6 @@ from sdjax.spec.draft import MAX_NODES
 from sdjax.spec.proposer import Proposer
 from sdjax.spec.proposers.features import DraftVocabulary
 
-_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _USUAL_DEPTH = 5
 
 
@@ -89,7 +89,7 @@ class DrafterCheckpoint:
         }
 
     def tensors(self, rename: Callable[[str], str | None] = str, other_files: Sequence[str] = ()) -> Tensors:
-        return open_tensors(self.files, self.load_format, rename, (*other_files, *_PICKLES))
+        return open_tensors(self.files, self.load_format, rename, (*other_files, *PICKLES))
 
     def loader(
         self,
