@@ -52,6 +52,8 @@ class CompletionOutput:
     # So many tokens of SamplingParams.prediction have been verified so far, with each result.
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    # For each token, this is the engine's `weight_version` when it was sampled. Its logprobs are those weights' too.
+    weight_versions: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

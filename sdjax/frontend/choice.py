@@ -34,6 +34,7 @@ class Choice:
         self.finished_time: float | None = None
         self.accepted_depths: dict[int, int] = collections.defaultdict(int)  # So many drafts were accepted so deep.
 
+        self._weight_versions: list[int] = []
         self._accepted_predicted = self._rejected_predicted = 0
         self._params = sequence.params
         self._vocabulary = vocabulary if self._params.detokenize else None
@@ -47,7 +48,7 @@ class Choice:
         self._given = _Extent()  # The caller has had this much.
         self._made = self._given  # The last output that was made holds this much.
 
-    def apply(self, update: SequenceUpdate, now: float) -> None:
+    def apply(self, update: SequenceUpdate, now: float, weight_version: int) -> None:
         if self.start is None:
             assert update.start
             self._spell(update.start.prompt_logprobs or [])
@@ -60,6 +61,7 @@ class Choice:
             self._tracer.record(update.draft, update.tokens, len(self.tokens), update.finish is not None)
         if update.nodes:
             self.accepted_depths[update.accepted] += 1
+        self._weight_versions[len(self.tokens) :] = [weight_version] * len(update.tokens)
         self._accepted_predicted += update.accepted_predicted
         self._rejected_predicted += update.rejected_predicted
         self.last_token_time = now
@@ -89,6 +91,7 @@ class Choice:
         output = CompletionOutput(
             self.sequence.choice, text[given.characters :] if only_new else text, self.tokens[first:]
         )
+        output.weight_versions = self._weight_versions[first : len(self.tokens)]
         output.accepted_prediction_tokens = self._accepted_predicted
         output.rejected_prediction_tokens = self._rejected_predicted
         cumulative_logprob = given.cumulative_logprob

@@ -230,6 +230,7 @@ class LLMEngine:
         with self._lock:
             if tensors := self._core.check_weights(weights, draft):
                 with self._requests.changing_core():
+                    self._requests.weight_version += not draft
                     self._core.update_weights(tensors, draft)
 
     def collective_rpc(
@@ -246,8 +247,14 @@ class LLMEngine:
                 "further arguments; to set weights, call update_weights"
             )
         with self._lock, self._requests.changing_core():
+            self._requests.weight_version += 1  # Even a reload that fails gives up the old weights.
             self._core.reload_weights()
         return [None]
+
+    @property
+    def weight_version(self) -> int:
+        """It starts at 0, and counts the calls that have changed the target's weights."""
+        return self._requests.weight_version
 
     # Caches, figures and the end.
 

@@ -18,6 +18,7 @@ class RequestTable:
 
     def __init__(self, core: Core, statistics: Statistics) -> None:
         self.unfinished: dict[RequestState, None] = {}  # They stand in order of arrival.
+        self.weight_version = 0  # A core drops its step in flight when the weights change, so every update is of this.
         self._core = core
         self._statistics = statistics
         self._choices: dict[int, Choice] = {}  # These two hold the unfinished sequences, by id.
@@ -58,7 +59,7 @@ class RequestTable:
             for choice, update in zip(choices, updates, strict=True):
                 request = self._owners[update.id]
                 is_first = choice.start is None
-                choice.apply(update, now)
+                choice.apply(update, now, self.weight_version)
                 request.inbox.output_tokens += len(update.tokens)
                 if request.streams:
                     request.note_progress()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from sdjax import SamplingParams
 from sdjax.models import load_model
 from sdjax.ops import linear
 from tests.helpers import (
@@ -201,3 +202,26 @@ def test_training_and_generation_alternate_with_no_recompilation(kernels, compil
             compilations.clear()
     assert texts[0] != texts[-1] == ids(24, 5)
     assert compilations == []
+
+
+@pytest.mark.parametrize("like_gpu", [False, True])
+def test_a_paused_request_has_for_each_token_the_logprob_of_the_weights_that_made_it(like_gpu):
+    policies = [load_model(tiny(noise=noise), dtype="float32", kernels="reference") for noise in (0.0, 0.1, 0.2)]
+    llm, prompt = small_llm(tiny(), draft(tiny()), like_gpu), ids(20)
+    stream = llm.stream({"prompt_token_ids": prompt}, SamplingParams(seed=0, max_tokens=60, logprobs=0))
+    chunks = []
+    for policy in policies[1:]:
+        chunks += [next(stream) for _ in range(3)]
+        llm.sleep(mode="keep")
+        llm.wake_up(["weights"])
+        llm.update_weights(policy)
+        llm.wake_up()
+    chunks += stream
+    output = joined(chunks)
+    versions = [version for chunk in chunks for version in chunk.outputs[0].weight_versions]
+    assert versions == sorted(versions) and set(versions) == {0, 1, llm.llm_engine.weight_version}
+    by_version = np.array([policy.logprobs(np.array([prompt + output.token_ids]))[0, 20:] for policy in policies])
+    got = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
+    np.testing.assert_allclose(got, by_version[versions, range(60)], atol=2e-4)
+    assert np.abs(got - by_version[0]).max() > 0.05
+    assert llm.spec_stats().num_accepted_tokens

@@ -34,7 +34,7 @@ def feed(tokenizer, prompt, output, rng, **values):
         if rng.random() < 0.1:  # This is what follows an interrupt.
             core.add(choice.resumed())
         core.stride = rng.randint(1, 6)
-        choice.apply(*core.step(False), 1.0)
+        choice.apply(*core.step(False), 1.0, 0)
         result = choice.make_output(only_new=False)
         texts.append(result.text)
     assert all(texts[-1].startswith(text) for text in texts)
