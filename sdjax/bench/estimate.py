@@ -51,7 +51,6 @@ class Estimate:
     def of(cls, model: str, card: Card, compiles: bool = False, **keywords: Any) -> "Estimate":
         """`keywords` are those of `LLM`. The model, and a drafter's, may also be the name of a built-in shape."""
         options = Options.parse({"model": model, **keywords})
-        check_load_format(options.load_format)
         count = options.tensor_parallel_size
         devices = absent_devices(card, count) if compiles else None
         mesh: Any = None
@@ -146,8 +145,9 @@ def _size(options: Options, card: Card, backend: Backend) -> Sizing:
         speculative = options.speculative_config
         if speculative and speculative.model:
             speculative = dataclasses.replace(speculative, model=folder_for(str(speculative.model), Path(scratch)))
-        options = dataclasses.replace(options, load_format=SHAPES_ONLY, speculative_config=speculative)
         checkpoint = Checkpoint.of(options)
+        check_load_format(options.load_format, checkpoint)
+        options = dataclasses.replace(options, load_format=SHAPES_ONLY, speculative_config=speculative)
         blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), backend)
         target, drafter = blueprint.load_target(), blueprint.load_drafter()
     share = options.gpu_memory_utilization

@@ -49,11 +49,7 @@ def open_tensors(
 ) -> Tensors:
     """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
     if load_format != SHAPES_ONLY:
-        check_load_format(load_format)
-    if load_format == "gguf" and not checkpoint.gguf:
-        raise ValueError(f"load_format='gguf' needs a .gguf file or repo:QUANT, not {checkpoint}")
-    if load_format == "safetensors" and checkpoint.gguf:
-        raise ValueError(f"load_format='safetensors' cannot read the GGUF file {checkpoint}")
+        check_load_format(load_format, checkpoint)
     in_gguf = GgufTensors(checkpoint.gguf, checkpoint.config()) if checkpoint.gguf else None
     if load_format in (SHAPES_ONLY, "dummy"):
         sample = (
@@ -66,9 +62,13 @@ def open_tensors(
     return _Stored(checkpoint, listed, rename, {})
 
 
-def check_load_format(load_format: str) -> None:
+def check_load_format(load_format: str, checkpoint: Checkpoint) -> None:
     if load_format not in LOAD_FORMATS:
         raise ValueError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, not {load_format!r}")
+    if load_format == "gguf" and not checkpoint.gguf:
+        raise ValueError(f"load_format='gguf' needs a .gguf file or repo:QUANT, not {checkpoint}")
+    if load_format == "safetensors" and checkpoint.gguf:
+        raise ValueError(f"load_format='safetensors' cannot read the GGUF file {checkpoint}")
 
 
 class _Stored:

@@ -71,14 +71,14 @@ def test_an_int4_model_takes_new_weights_and_keeps_them_over_sleep(tmp_path):
 
 @pytest.mark.parametrize("method", [*LAYOUTS, "mtp"])
 def test_every_drafter_runs_in_four_bits_beside_an_fp8_cache(method):
-    """The vocabulary is so small that a random head is sometimes right."""
+    """The vocabulary is so small, and the shared noise so strong, that a random head is sometimes right."""
     if method == "mtp":
         target, config = with_mtp_head("qwen3_5")[0], {"method": "mtp", "num_speculative_tokens": 3}
     else:
         target = tiny(vocab_size=8, num_hidden_layers=4)
         config = draft(head(method, LAYOUTS[method][0], target).folder)
     llm = small_llm(target, config | {"quantization": "int4"}, quantization="int4", kv_cache_dtype="fp8")
-    params = [SamplingParams(seed=0, max_tokens=48, speculate=on) for on in (True, False)]
+    params = [SamplingParams(seed=0, temperature=8, max_tokens=48, speculate=on) for on in (True, False)]
     drafted, plain = generate(llm, [ids(20, vocab=8)] * 2, params)
     assert drafted == plain
     assert llm.spec_stats().num_accepted_tokens

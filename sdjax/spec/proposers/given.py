@@ -32,6 +32,9 @@ class GivenWeights:
     def own_name(self, name: str) -> str:
         return name
 
+    def prequantized_tensors(self) -> list[str]:
+        return []
+
     def integer_tensors(self) -> set[str]:
         leaves = jax.tree.leaves_with_path(self.tree)
         return {_name(path) for path, leaf in leaves if not jnp.issubdtype(leaf.dtype, jnp.floating)}
