@@ -21,6 +21,7 @@ _JSON_FIELDS = {
 def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     add_group(parser, "engine (the keywords of LLM)", [field for field in _ENGINE if field.name not in without])
     parser.add_argument("-tp", dest="tensor_parallel_size", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("-dp", dest="data_parallel_size", type=int, help=argparse.SUPPRESS)
     for name, is_switch in VLLM_KEYWORDS.items():
         kind: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _json_or_text}
         parser.add_argument(_flag(name), help=argparse.SUPPRESS, **kind)
@@ -37,6 +38,8 @@ def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[data
             meaning += f" (default: {field.default})"
         if field.name in _JSON_FIELDS or list[str] in kinds:
             group.add_argument(flag, type=_json, metavar="JSON", help=_JSON_FIELDS.get(field.name, meaning))
+        elif field.name == "lora_modules":
+            group.add_argument(flag, nargs="+", action="extend", metavar="NAME=FOLDER", help=meaning)
         elif field.name == "max_model_len":
             group.add_argument(flag, type=_json, metavar="INT", help=meaning)
         elif bool in kinds and str not in kinds:

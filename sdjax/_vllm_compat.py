@@ -20,7 +20,6 @@ NO_EFFECT = (
     "compilation_config",
     "distributed_executor_backend",
     "limit_mm_per_prompt",
-    "max_lora_rank",
     "model_impl",
     "swap_space",
     "tokenizer_mode",
@@ -30,10 +29,8 @@ OFF_IN_OPTIONS: dict[str, Any] = {
     "calculate_kv_scales": False,
     "convert": "auto",
     "cpu_offload_gb": 0,
-    "data_parallel_size": 1,
     "device": "auto",
     "enable_expert_parallel": False,
-    "enable_lora": False,
     "enable_prompt_adapter": False,
     "enable_prompt_embeds": False,
     "logits_processors": None,
@@ -62,11 +59,9 @@ VLLM_KEYWORDS = {
 }
 
 OFF_IN_GENERATE = {"chat_template_content_format": "auto"} | dict.fromkeys(
-    ("guided_options_request", "lora_request", "mm_processor_kwargs", "priority", "tokenization_kwargs")
+    ("guided_options_request", "mm_processor_kwargs", "priority", "tokenization_kwargs")
 )
-OFF_IN_ADD_REQUEST = {"priority": 0, "data_parallel_rank": 0} | dict.fromkeys(
-    ("lora_request", "tokenization_kwargs", "trace_headers")
-)
+OFF_IN_ADD_REQUEST = {"priority": 0, "data_parallel_rank": 0} | dict.fromkeys(("tokenization_kwargs", "trace_headers"))
 OFF_IN_RESET = {"reset_connector": False}
 OFF_IN_SAMPLING = {"flat_logprobs": False, "use_beam_search": False} | dict.fromkeys(
     ("extra_args", "guided_decoding", "logits_processors")

@@ -12,6 +12,7 @@ from sdjax.frontend.engine_args import EngineArgs
 from sdjax.frontend.engine_thread import EngineThread, OutputStream
 from sdjax.frontend.llm_engine import SHUT_DOWN, LLMEngine, check_level, check_mode, check_request_ids
 from sdjax.frontend.outputs import RequestState
+from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
@@ -41,14 +42,22 @@ class AsyncLLM:
         return cls(LLMEngine.from_engine_args(engine_args))
 
     async def generate(
-        self, prompt: Any, sampling_params: SamplingParams, request_id: str, **unsupported: Any
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        **unsupported: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs of `sampling_params.output_kind`. Cancelling or closing it aborts the request."""
         check_switched_off(unsupported, OFF_IN_ADD_REQUEST, "argument")
         call = object()
         self._preparing[call] = request_id
         try:
-            request = await asyncio.to_thread(self.prepare, request_id, prompt, sampling_params)
+            request = await asyncio.to_thread(
+                lambda: self.prepare(request_id, prompt, self.llm_engine.resolve(sampling_params, lora_request))
+            )
         finally:
             was_aborted = self._preparing.pop(call, None) is None
         stream = OutputStream([request])
@@ -141,6 +150,15 @@ class AsyncLLM:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[None]:
         return await self._call(lambda: self.llm_engine.collective_rpc(method, timeout, args, kwargs))
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        return await asyncio.to_thread(self.llm_engine.add_lora, lora_request)
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return await asyncio.to_thread(self.llm_engine.remove_lora, lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return await asyncio.to_thread(self.llm_engine.list_loras)
 
     async def warmup(self, use_tqdm: bool = True) -> int:
         return await self._call(lambda: self.llm_engine.warmup(use_tqdm))

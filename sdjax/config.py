@@ -20,6 +20,7 @@ PREQUANTIZED = (
 _MAX_DEPTH = 63
 _MAX_NGRAM = 64
 _MAX_DEVICES = 1024
+_LORA_LIMITS = {"max_loras": 256, "max_lora_rank": 512, "max_cpu_loras": 2**16}
 
 Name = str | os.PathLike[str]
 
@@ -156,6 +157,12 @@ class Options:
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    data_parallel_backend: str = "mp"
+    enable_lora: bool = False
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
+    max_cpu_loras: int | None = None
     async_scheduling: bool | None = None
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
@@ -198,7 +205,12 @@ class Options:
         if self.quantization not in PREQUANTIZED:
             rounding_of(self.quantization)
         _check_choice(self, "kv_cache_dtype", "auto", "fp8", "fp8_e4m3")
-        _check_sizes(self, tensor_parallel_size=_MAX_DEVICES)
+        _check_sizes(self, tensor_parallel_size=_MAX_DEVICES, data_parallel_size=_MAX_DEVICES)
+        _check_choice(self, "data_parallel_backend", "mp", "ray")
+        if self.enable_lora:
+            _check_sizes(self, **_LORA_LIMITS)
+        else:
+            note_no_effect({name: getattr(self, name) for name in _LORA_LIMITS}, "without enable_lora=True")
         drafter = self.speculative_config.draft_tensor_parallel_size if self.speculative_config else 1
         if drafter not in (1, self.tensor_parallel_size):
             raise ValueError(
@@ -222,6 +234,19 @@ class Options:
     @property
     def caches_in_fp8(self) -> bool:
         return self.kv_cache_dtype != "auto"
+
+    @property
+    def lora_slots(self) -> int:
+        return (self.max_loras or 1) if self.enable_lora else 0
+
+    @property
+    def lora_rank(self) -> int:
+        return (self.max_lora_rank or 16) if self.enable_lora else 0
+
+    @property
+    def has_replicas(self) -> bool:
+        """Ray may place even a single one on another machine."""
+        return self.data_parallel_size > 1 or self.data_parallel_backend == "ray"
 
 
 _Config = TypeVar("_Config", Options, SpeculativeConfig)

@@ -16,6 +16,7 @@ from sdjax.config import Name, Options
 from sdjax.frontend.inputs import ResolvedParams
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.frontend.outputs import Inbox, RequestState
+from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
@@ -24,6 +25,7 @@ from sdjax.text.prompts import Prompt
 logger = logging.getLogger(__name__)
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_Loras = LoRARequest | Sequence[LoRARequest | None] | None
 _Bar = bool | Callable[..., Any]
 _Checked = list[tuple[Prompt, ResolvedParams]]
 
@@ -43,17 +45,23 @@ class LLM:
         self._request_ids = map(str, itertools.count())
 
     def generate(
-        self, prompts: Any, sampling_params: _Params = None, use_tqdm: _Bar = True, **unsupported: Any
+        self,
+        prompts: Any,
+        sampling_params: _Params = None,
+        use_tqdm: _Bar = True,
+        *,
+        lora_request: _Loras = None,
+        **unsupported: Any,
     ) -> list[RequestOutput]:
         """Completes one prompt or a list: each a string, {"prompt": ...} or {"prompt_token_ids": [...]}."""
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
-        return self._run(self._check_prompts(prompts, sampling_params), use_tqdm)
+        return self._run(self._check_prompts(prompts, sampling_params, lora_request), use_tqdm)
 
     def as_completed(
-        self, prompts: Any, sampling_params: _Params = None
+        self, prompts: Any, sampling_params: _Params = None, *, lora_request: _Loras = None
     ) -> Generator[tuple[int, RequestOutput], None, None]:
         """Yields each prompt's index and output as it finishes. Closing the generator aborts the rest."""
-        return self._as_completed(self._check_prompts(prompts, sampling_params))
+        return self._as_completed(self._check_prompts(prompts, sampling_params, lora_request))
 
     def chat(
         self,
@@ -61,6 +69,7 @@ class LLM:
         sampling_params: _Params = None,
         use_tqdm: _Bar = True,
         *,
+        lora_request: _Loras = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -100,19 +109,25 @@ class LLM:
             prompt = inputs.reader.read_text(turn.text, False, resolved.params.truncate_prompt_tokens)
             return prompt, inputs.resolve(resolved.in_turn(turn))
 
-        checked = self._check(conversations, sampling_params, read, "conversation")
+        checked = self._check(conversations, sampling_params, lora_request, read, "conversation")
         results = self._run(checked, use_tqdm)
         for result, (_, resolved) in zip(results, checked, strict=True):
             _split_replies(result, resolved)
         return results
 
     def stream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None, **unsupported: Any
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        **unsupported: Any,
     ) -> Generator[RequestOutput, None, None]:
         """Yields outputs that hold only what is new. Closing the generator aborts the request."""
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
         self.llm_engine.check_ready()
-        request = self._prepare(prompt, sampling_params, Inbox(), RequestOutputKind.DELTA)
+        params = self.llm_engine.resolve(sampling_params, lora_request)
+        request = self._prepare(prompt, params, Inbox(), RequestOutputKind.DELTA)
         return self._stream(request)
 
     def warmup(self, use_tqdm: bool = True) -> int:
@@ -179,26 +194,23 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _check_prompts(self, prompts: Any, params: _Params) -> _Checked:
+    def _check_prompts(self, prompts: Any, params: _Params, loras: _Loras) -> _Checked:
         several = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes)
 
         def read(prompt: Any, resolved: ResolvedParams) -> tuple[Prompt, ResolvedParams]:
             return self.llm_engine.inputs.reader.read(prompt, resolved.params.truncate_prompt_tokens), resolved
 
-        return self._check(prompts if several else [prompts], params, read, "prompt")
+        return self._check(prompts if several else [prompts], params, loras, read, "prompt")
 
-    def _check(self, items: Sequence[Any], given: _Params, read: Callable[..., Any], noun: str) -> _Checked:
+    def _check(
+        self, items: Sequence[Any], given: _Params, loras: _Loras, read: Callable[..., Any], noun: str
+    ) -> _Checked:
         """Everything is checked before anything runs."""
-        self.llm_engine.check_ready()
-        resolve = self.llm_engine.inputs.resolve
-        if not isinstance(given, list | tuple):
-            params = [resolve(given)] * len(items)
-        elif len(given) == len(items):
-            params = _each(resolve, [(one,) for one in given], "sampling_params")
-        else:
-            raise ValueError(
-                f"there are {len(items)} prompts but {len(given)} sampling_params; give one, or one per prompt"
-            )
+        engine = self.llm_engine
+        engine.check_ready()
+        params = _for_each_prompt(engine.inputs.resolve, given, len(items), "sampling_params")
+        adapters = _for_each_prompt(engine.adapters.resolver(), loras, len(items), "lora_request")
+        params = [one._replace(lora=lora) for one, lora in zip(params, adapters, strict=True)]
         return _each(read, list(zip(items, params, strict=True)), noun)
 
     def _prepare(
@@ -274,6 +286,14 @@ def _split_replies(result: RequestOutput, resolved: ResolvedParams) -> None:
         parser = resolved.turn.parser(result.prompt_token_ids, resolved.params)
         message = Message.of(parser.add(output)) if parser else Message(None, output.text, [])
         output.reasoning, output.content, output.tool_calls = message
+
+
+def _for_each_prompt(resolve: Callable[[Any], Any], given: Any, count: int, name: str) -> list[Any]:
+    if not isinstance(given, list | tuple):
+        return [resolve(given)] * count
+    if len(given) != count:
+        raise ValueError(f"there are {count} prompts but {len(given)} {name}; give one, or one per prompt")
+    return _each(resolve, [(one,) for one in given], name)
 
 
 def _each(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], noun: str) -> list[Any]:

@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from sdjax import _html
+from sdjax.lora.request import LoRARequest
 from sdjax.tracing import Trace
 
 _PROMPT_SHOWN = 400  # characters, in a notebook
@@ -86,6 +87,7 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int = 0
+    lora_request: LoRARequest | None = None
 
     def _repr_html_(self) -> str | None:
         traces = [output.trace.html() for output in self.outputs if output.trace]
@@ -130,6 +132,9 @@ class SpecStats:
             self.num_draft_tokens += nodes
             self.num_accepted_tokens += accepted
             self.num_emitted_tokens += emitted
+
+    def __add__(self, other: "SpecStats") -> "SpecStats":
+        return SpecStats(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
 
     def __sub__(self, earlier: "SpecStats") -> "SpecStats":
         return SpecStats(*map(operator.sub, dataclasses.astuple(self), dataclasses.astuple(earlier)))

@@ -67,6 +67,9 @@ class FakeCore:
             del self.sequences[sequence.id]
         return update
 
+    def take_lost(self):
+        return []
+
     def restart(self):
         self.sequences.clear()
 

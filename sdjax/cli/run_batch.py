@@ -14,7 +14,7 @@ from sdjax.cli import flags, results
 from sdjax.llm import LLM
 from sdjax.serve import ServeOptions
 
-_SERVER_NAMES = ("served_model_name", "enable_auto_tool_choice", "exclude_tools_when_tool_choice_none")
+_SERVER_NAMES = ("served_model_name", "lora_modules", "enable_auto_tool_choice", "exclude_tools_when_tool_choice_none")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +43,13 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{args.input_file} holds no request that could run{first}")
     if os.path.exists(args.output_file) and os.path.samefile(args.input_file, args.output_file):
         raise ValueError("the output file must not be the input file")
-    model = args.model or args.model_flag or next((job.model for job in jobs if job.model), None)
+    adapters = [request.lora_name for request in options.lora_requests()]
+    named = (job.model for job in jobs if job.model and job.model not in adapters)
+    model = args.model or args.model_flag or next(named, None)
     if model is None:
         raise ValueError("name the model, as an argument or in the requests' bodies")
+    engine_options = flags.engine_options(args)
+    engine_options.setdefault("enable_lora", bool(adapters))
     by_id = {job.id: job for job in jobs}
 
     def take_result(result: Any) -> bool:
@@ -58,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     failed: collections.Counter[bool] = collections.Counter()
     with results.opened(args.output_file, take_result if args.resume else None) as file:
         if by_id:
-            with LLM(model, **flags.engine_options(args)) as llm:
+            with LLM(model, **engine_options) as llm:
                 records = batch.run(llm.llm_engine, options, by_id.values())
                 for record in tqdm(records, total=len(by_id), disable=not sys.stderr.isatty()):
                     results.write(file, record)

@@ -37,9 +37,12 @@ def run(args: argparse.Namespace) -> None:
     server.listen(options).close()  # so that these two fail before the model is loaded
     read_template(options.chat_template)
     engine_options = flags.engine_options(args) | {"chat_template": None}  # The server applies it.
+    if options.lora_modules:
+        engine_options.setdefault("enable_lora", True)
     if options.sleep_after_idle:
-        share = Options.parse({"model": args.model, **engine_options}).gpu_memory_utilization
-        allocator.start_jax(share, sleeps=True)
+        parsed = Options.parse({"model": args.model, **engine_options})
+        if not parsed.has_replicas:  # Their front end must leave the GPUs alone.
+            allocator.start_jax(parsed.gpu_memory_utilization, sleeps=True)
     with LLM(args.model, **engine_options) as llm:
         caught = _catch_once()
         running = server.Server(llm, **keywords)

@@ -15,6 +15,7 @@ from sdjax.core.device.sizing import DoesNotFit, Sizing, check_lengths, size_eng
 from sdjax.core.device.weights import Weights
 from sdjax.core.messages import CoreInfo
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
+from sdjax.models.adapters import adaptable_modules
 from sdjax.models.kernel_check import with_checked_kernels
 from sdjax.models.loading import load_decoder, rounding_for
 from sdjax.models.named import NamedWeights
@@ -123,6 +124,7 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
         step_bytes=weights_read(target, 1, memory.bytes_of),
         kv_bytes_per_token=target.config.kv_bytes_per_token(runner.programs.kv_dtype or target.dtype),
         takes_predictions=limits.drafter.takes_host_drafts,
+        adaptable_modules=adaptable_modules(target) if limits.adapter_slots else {},
     )
 
 
@@ -139,6 +141,8 @@ def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing]:
         undo.callback(target.drop)
         held = bytes_per_device((target.outline, drafter.outline))
         room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
+        if room and blueprint.backend.on_cpu:  # Replicas may share the machine.
+            room = room._replace(bytes=room.bytes // options.data_parallel_size)
         sizing = _refuse_problem(size_engine(options, target.outline, drafter.outline, blueprint.proposer, room))
         undo.pop_all()
     if room and room.limit == allocator.limit_name() and sizing.fills_room:

@@ -1,7 +1,8 @@
 """The core's loop: schedule a step, launch it, read a step."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from sdjax.core.scheduling.scheduler import Scheduler
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.core.timer import StepTimer
 from sdjax.text.detokenizer import Vocabulary
-from sdjax.text.grammar_compiler import GrammarCompiler
+from sdjax.text.grammar_compiler import GrammarCompiler, Source
 from sdjax.text.stops import StopFinder
 
 _MASK_WAIT = 0.005  # With nothing to run but slow grammars, a step waits this many seconds for a mask.
@@ -50,13 +51,16 @@ class EngineCore:
         stops = None
         if sequence.params.stop and self._vocabulary:
             stops = StopFinder(self._vocabulary, sequence.prompt, sequence.params)
-        grammar = self._grammar_compiler.submit(sequence.grammar).result() if sequence.grammar else None
+        grammar = self.compile_grammar(sequence.grammar).result() if sequence.grammar else None
         added = Sequence(sequence, stops, allows_drafts=grammar is None or grammar.allows_drafts)
         self.scheduler.add(added)
         self._host_drafts.add(added)
         if added.constrained:
             assert self._vocabulary
             self._grammars.add(Constraint(added, grammar, self._vocabulary))
+
+    def compile_grammar(self, source: Source) -> Future[Any]:
+        return self._grammar_compiler.submit(source)
 
     def abort(self, ids: Collection[int]) -> None:
         self.scheduler.abort(ids)
@@ -177,6 +181,9 @@ class EngineCore:
                 guided.append(sequence)
         return guided
 
+    def take_lost(self) -> list[int]:
+        return []
+
     def restart(self) -> None:
         """An interrupt can fall between donating the device's state and getting it back."""
         self._in_flight = None
@@ -235,6 +242,11 @@ class EngineCore:
         self.reset_prefix_cache(recompute_running=True)
         self._residency.reload_weights()
 
+    def lend_models(self, borrower: Callable[..., Any]) -> Any:
+        self.reset_prefix_cache(recompute_running=True)
+        self.runner.free()
+        return borrower(self.runner.target.model(), self.runner.drafter.model(), self.runner.programs.proposer)
+
     def use_drafter(self, used: bool) -> None:
         if not self.info.proposers or used == (self.runner.programs.proposer is not None):
             return
@@ -260,7 +272,7 @@ class EngineCore:
 
     def shutdown(self) -> None:
         self.restart()
-        self._residency.free(keep_on_host=False)
+        self._residency.free()
 
 
 def _scheduler_for(runner: Runner) -> Scheduler:

@@ -1,8 +1,11 @@
 """All that passes between the front end and a core. It is plain data, which could cross to another process."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from sdjax.outputs import Logprob
 from sdjax.sampling_params import SamplingParams
@@ -12,6 +15,13 @@ from sdjax.text.thinking import ThinkingBudget
 PARTS = ("weights", "kv_cache")  # These sleep together, and can be woken apart.
 
 TokenLogprobs = dict[int, Logprob]  # A core leaves `decoded_token` empty.
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter that fits the target."""
+
+    digest: bytes  # It is of the values, so each version of an adapter has its own.
+    factors: Mapping[str, tuple[np.ndarray, np.ndarray]]  # Each module has its A, and its B times the scale.
 
 
 class NewSequence(NamedTuple):
@@ -32,6 +42,7 @@ class NewSequence(NamedTuple):
     output: Sequence[int] = ()  # After a restart, it goes on from these tokens.
     thinking_budget: ThinkingBudget | None = None
     prediction: Sequence[int] = ()
+    adapter: Adapter | None = None  # The salt includes its digest.
 
 
 class DraftRecord(NamedTuple):
@@ -75,6 +86,7 @@ class SequenceUpdate:
     draft: DraftRecord | None = None  # A traced sequence gets it.
     accepted_predicted: int = 0  # These two count the verified nodes that came from its prediction.
     rejected_predicted: int = 0
+    replica: int = 0
 
 
 class CoreInfo(NamedTuple):
@@ -92,6 +104,7 @@ class CoreInfo(NamedTuple):
     step_bytes: int = 0  # A plain step reads this much of the weights.
     kv_bytes_per_token: int = 0  # These are the target's.
     takes_predictions: bool = False
+    adaptable_modules: Mapping[str, tuple[int, int]] = {}  # Each has its outputs and inputs.
 
 
 class CoreLoad(NamedTuple):
@@ -100,6 +113,8 @@ class CoreLoad(NamedTuple):
     kv_cache_usage: float = 0.0
     preemptions: int = 0  # These are counted since the core was built, as are the programs.
     programs: int = 0
+    is_alive: bool = True
+    replicas: tuple["CoreLoad", ...] = ()  # Where there are several, these are each one's own.
 
 
 class MemoryUse(NamedTuple):
@@ -118,6 +133,9 @@ class Core(Protocol):
         """No update follows for these sequences."""
 
     def step(self, show_compiling: bool) -> list[SequenceUpdate]: ...
+
+    def take_lost(self) -> list[int]:
+        """Returns the sequences that it has dropped since the last call. Each is to be added again, with its output."""
 
     def restart(self) -> None:
         """Drops every sequence, and whatever an interrupted call may have left half done."""
@@ -148,6 +166,9 @@ class Core(Protocol):
 
     def reload_weights(self) -> None: ...
 
+    def lend_models(self, borrower: Callable[..., Any]) -> Any:
+        """Returns `borrower(target, drafter, proposer)`, for which it frees its caches. Sequences are recomputed."""
+
     def use_drafter(self, used: bool) -> None:
         """Without it, steps are those of a core that was built with none. There must be no sequences."""
 
@@ -156,3 +177,10 @@ class Core(Protocol):
     def memory_use(self) -> MemoryUse: ...
 
     def shutdown(self) -> None: ...
+
+
+class LocalCore(Core, Protocol):
+    """A core that runs in the caller's own process."""
+
+    def compile_grammar(self, source: Source) -> Future[Any]:
+        """While the result is held, `add` does not wait for this grammar."""

@@ -29,6 +29,7 @@ class Choice:
         self.tokens: list[int] = []
         self.start: Start | None = None
         self.finish: Finish | None = None
+        self.replica = 0  # Its latest tokens came from this one.
         self.first_token_time: float | None = None
         self.last_token_time: float | None = None
         self.finished_time: float | None = None
@@ -65,6 +66,7 @@ class Choice:
         self._accepted_predicted += update.accepted_predicted
         self._rejected_predicted += update.rejected_predicted
         self.last_token_time = now
+        self.replica = update.replica
         # No call stands between these two, so an interrupt cannot part a stopping token from its finish.
         self.tokens += update.tokens
         self.finish = update.finish

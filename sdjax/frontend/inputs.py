@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from sdjax.chat.turns import Chats, Turn
 from sdjax.config import Options
 from sdjax.core.messages import NewSequence
+from sdjax.frontend.adapters import Lora
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.grammar import Grammar
@@ -32,6 +33,7 @@ class ResolvedParams(NamedTuple):
     grammar: Grammar | None = None  # It is compiled from `source`, and holding it keeps it so.
     prediction: Sequence[int] = ()
     turn: Turn | None = None
+    lora: Lora | None = None
 
     def in_turn(self, turn: Turn) -> "ResolvedParams":
         """Returns those for the reply to a chat. Its grammar may still have to be compiled."""
@@ -113,7 +115,10 @@ class InputProcessor:
         if not params.ignore_eos:
             stop_ids |= self._eos_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        adapter = resolved.lora.adapter if resolved.lora else None
         salt = self._salt(prompt, params)
+        if adapter and salt is not None:
+            salt = hashlib.sha256(b"adapter" + adapter.digest + salt).digest()
         budget = self._thinking_budget(prompt, resolved)
         tokens = tuple(prompt.token_ids)  # Outputs hand the list to users, who may change it.
         return [
@@ -132,6 +137,7 @@ class InputProcessor:
                 scores_prompt=params.prompt_logprobs is not None and choice == 0,
                 thinking_budget=budget,
                 prediction=resolved.prediction,
+                adapter=adapter,
             )
             for choice in range(params.n)
         ]

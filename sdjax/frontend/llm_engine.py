@@ -1,11 +1,11 @@
 """`LLMEngine`: the one way to a model. `LLM`, `AsyncLLM`, the server and the commands are all built on it."""
 
 import contextlib
-import dataclasses
+import functools
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from sdjax import _vllm_compat as vllm
@@ -13,20 +13,23 @@ from sdjax._checks import check_bool, check_float, check_switched_off
 from sdjax.chat.turns import Chats
 from sdjax.config import Options
 from sdjax.core.build import build_core
-from sdjax.core.messages import PARTS, Core, CoreLoad, MemoryUse
+from sdjax.core.messages import PARTS, Core, CoreLoad, LocalCore, MemoryUse
 from sdjax.errors import EngineDeadError, EngineNotReadyError
+from sdjax.frontend.adapters import Adapters
 from sdjax.frontend.choice import Choice
 from sdjax.frontend.engine_args import EngineArgs
 from sdjax.frontend.forking import check_not_forked
-from sdjax.frontend.inputs import InputProcessor
+from sdjax.frontend.inputs import InputProcessor, ResolvedParams
 from sdjax.frontend.lock import YieldingLock
 from sdjax.frontend.model_files import ModelFiles
 from sdjax.frontend.outputs import Inbox, RequestState
 from sdjax.frontend.requests import RequestTable
 from sdjax.frontend.statistics import Statistics
+from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
 from sdjax.models.checkpoint import with_stated_target
 from sdjax.outputs import RequestOutput, SpecStats
+from sdjax.replicas import start_replicas
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarCompiler
@@ -56,10 +59,13 @@ class LLMEngine:
         options = with_stated_target(options)
         files = ModelFiles.read(options)
         vocab_size = files.config.vocab_size
-        vocabulary = None if files.tokenizer is None else Vocabulary(files.tokenizer)
-        grammars = GrammarCompiler(files.tokenizer, vocab_size, files.eos_ids)
+        vocabulary, grammars = _text_tools(files)
         check_not_forked()
-        core: Core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
+        core: Core
+        if options.has_replicas:
+            core = start_replicas(options, functools.partial(_build_replica, options))
+        else:
+            core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
         reader = PromptReader(files.tokenizer, vocab_size, core.info.max_model_len, files.chat_template)
         parsers = options.tool_call_parser, options.reasoning_parser
         chats = Chats(reader, vocabulary, files.eos_ids, files.checkpoint.fields()["model_type"], *parsers)
@@ -68,7 +74,11 @@ class LLMEngine:
         self.info = core.info
         self.model_config = ModelConfig(name, core.info.max_model_len)
         self.inputs = InputProcessor(options, chats, grammars, files.sampling_defaults, core.info.takes_predictions)
-        self._statistics = Statistics(core.info.draft_depth, log=not options.disable_log_stats)
+        self.adapters = Adapters(options, files, core.info.adaptable_modules)
+        self._statistics = [
+            Statistics(core.info.draft_depth, not options.disable_log_stats, replica)
+            for replica in range(options.data_parallel_size)
+        ]
         self._stats_at_reset = SpecStats()
         self._live: tuple[Core, RequestTable] | None = core, RequestTable(core, self._statistics)
         self._lock = YieldingLock()  # It is held for one step at a time, so several threads' requests share steps.
@@ -91,11 +101,12 @@ class LLMEngine:
         prompt: Any,
         params: SamplingParams,
         arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
         **unsupported: Any,
     ) -> str:
         """Queues a request, and returns its id. `params.output_kind` says what each of its outputs holds."""
         check_switched_off(unsupported, vllm.OFF_IN_ADD_REQUEST, "argument")
-        request = self.prepare(request_id, prompt, params, self._inbox)
+        request = self.prepare(request_id, prompt, self.resolve(params, lora_request), self._inbox)
         if arrival_time is not None:
             request.arrival_time = check_float("arrival_time", arrival_time, 0)
         with self._lock:
@@ -131,6 +142,10 @@ class LLMEngine:
         return self.get_num_unfinished_requests() > 0
 
     # Requests by handle. Each caller that shares the engine with others has an inbox of its own.
+
+    def resolve(self, params: Any, lora_request: Any) -> ResolvedParams:
+        """Returns what `prepare` takes as its `params`, for a request that may have an adapter."""
+        return self.inputs.resolve(params)._replace(lora=self.adapters.resolve(lora_request))
 
     def prepare(
         self, request_id: str, prompt: Any, params: Any, inbox: Inbox, kind: RequestOutputKind | None = None
@@ -248,13 +263,38 @@ class LLMEngine:
             )
         with self._lock, self._requests.changing_core():
             self._requests.weight_version += 1  # Even a reload that fails gives up the old weights.
-            self._core.reload_weights()
+            try:
+                self._core.reload_weights()
+            except EngineNotReadyError:  # It was refused before it began.
+                self._requests.weight_version -= 1
+                raise
         return [None]
 
     @property
     def weight_version(self) -> int:
         """It starts at 0, and counts the calls that have changed the target's weights."""
         return self._requests.weight_version
+
+    def lend_models(self, borrower: Callable[..., Any]) -> Any:
+        """Returns `borrower(target, drafter, proposer)`, which runs where the weights are, in the cache's memory."""
+        with self._lock:
+            self.check_ready()
+            if self._drafter_is_aside:
+                raise RuntimeError("the engine has no drafter within without_drafter()")
+            with self._requests.changing_core():
+                return self._core.lend_models(borrower)
+
+    # Adapters. A request loads its own, so these only check one early, or free host memory.
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        return self.adapters.resolve(lora_request) is not None
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Requests that use it go on."""
+        return self.adapters.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.adapters.ids()
 
     # Caches, figures and the end.
 
@@ -285,12 +325,13 @@ class LLMEngine:
     def get_metrics(self) -> list[Metric]:
         """Returns counters, gauges and histograms since construction, under vLLM's names."""
         with self._lock:
-            return self._statistics.read(self._core.load(), self.model_config.model)
+            load = self._core.load()
+            return [metric for one in self._statistics for metric in one.read(load, self.model_config.model)]
 
     def spec_stats(self, reset: bool = False) -> SpecStats:
         """Returns totals since construction or the last reset."""
         with self._lock:
-            totals = dataclasses.replace(self._statistics.spec)
+            totals = sum((one.spec for one in self._statistics), SpecStats())
             since_reset = totals - self._stats_at_reset
             if reset:
                 self._stats_at_reset = totals
@@ -370,6 +411,17 @@ class LLMEngine:
         core.check_ready()
         self._kept_by = None
         requests.step(show_compiling)
+
+
+def _text_tools(files: ModelFiles) -> tuple[Vocabulary | None, GrammarCompiler]:
+    vocabulary = None if files.tokenizer is None else Vocabulary(files.tokenizer)
+    return vocabulary, GrammarCompiler(files.tokenizer, files.config.vocab_size, files.eos_ids)
+
+
+def _build_replica(options: Options) -> LocalCore:
+    """It runs in the replica's process, which may be on another machine, so it finds the files again."""
+    files = ModelFiles.read(options)
+    return build_core(options, files.checkpoint, files.config, *_text_tools(files))
 
 
 def check_level(level: Any) -> None:

@@ -86,6 +86,7 @@ class RequestState:
             finished=self.finished,
             metrics=self._metrics(),
             num_cached_tokens=first.start.cached_tokens if first.start else 0,
+            lora_request=self.resolved.lora.request if self.resolved.lora else None,
         )
 
     def note_given(self) -> None:

@@ -1,10 +1,12 @@
 """The unfinished requests: what goes to the core for them, and what becomes of its updates."""
 
 import contextlib
+import itertools
+import operator
 import time
 from collections.abc import Iterable, Iterator
 
-from sdjax.core.messages import Core
+from sdjax.core.messages import Core, SequenceUpdate
 from sdjax.frontend.choice import Choice
 from sdjax.frontend.outputs import RequestState
 from sdjax.frontend.statistics import Statistics
@@ -16,18 +18,19 @@ class RequestTable:
     The caller holds the engine's lock.
     """
 
-    def __init__(self, core: Core, statistics: Statistics) -> None:
+    def __init__(self, core: Core, statistics: list[Statistics]) -> None:
         self.unfinished: dict[RequestState, None] = {}  # They stand in order of arrival.
         self.weight_version = 0  # A core drops its step in flight when the weights change, so every update is of this.
         self._core = core
-        self._statistics = statistics
+        self._statistics = statistics  # Each replica has its own.
         self._choices: dict[int, Choice] = {}  # These two hold the unfinished sequences, by id.
         self._owners: dict[int, RequestState] = {}
         self._interrupted = False  # The core may be in any state.
 
     def add(self, request: RequestState) -> None:
         if not self.unfinished:
-            self._statistics.restart_log()
+            for statistics in self._statistics:
+                statistics.restart_log()
         with self.changing_core():
             self.unfinished[request] = request.inbox.unfinished[request] = None
             for choice in request.choices:
@@ -52,23 +55,30 @@ class RequestTable:
 
     def step(self, show_compiling: bool) -> None:
         with self.changing_core():
+            for lost in self._core.take_lost():
+                self._core.add(self._choices[lost].resumed())
             updates = self._core.step(show_compiling)
-            now = time.time()
-            choices = [self._choices[update.id] for update in updates]
-            self._statistics.stepped(choices, updates, now)
-            for choice, update in zip(choices, updates, strict=True):
-                request = self._owners[update.id]
-                is_first = choice.start is None
-                choice.apply(update, now, self.weight_version)
-                request.inbox.output_tokens += len(update.tokens)
-                if request.streams:
-                    request.note_progress()
-                if is_first:
-                    request.inbox.prompt_tokens += len(choice.sequence.prompt)
-                    self._statistics.started(choice, request.arrival_time)
-                if update.finish:
-                    self._retire(request, choice, now)
-        self._statistics.log_if_due(self._core.load)
+            for replica, own in itertools.groupby(updates, operator.attrgetter("replica")):
+                self._apply(list(own), self._statistics[replica])
+        for statistics in self._statistics:
+            statistics.log_if_due(self._core.load)
+
+    def _apply(self, updates: list[SequenceUpdate], statistics: Statistics) -> None:
+        now = time.time()
+        choices = [self._choices[update.id] for update in updates]
+        statistics.stepped(choices, updates, now)
+        for choice, update in zip(choices, updates, strict=True):
+            request = self._owners[update.id]
+            is_first = choice.start is None
+            choice.apply(update, now, self.weight_version)
+            request.inbox.output_tokens += len(update.tokens)
+            if request.streams:
+                request.note_progress()
+            if is_first:
+                request.inbox.prompt_tokens += len(choice.sequence.prompt)
+                statistics.started(choice, request.arrival_time)
+            if update.finish:
+                self._retire(request, choice, now)
 
     @contextlib.contextmanager
     def changing_core(self) -> Iterator[None]:
@@ -95,4 +105,4 @@ class RequestTable:
             self.unfinished.pop(request, None)
         self._choices.pop(choice.sequence.id, None)
         self._owners.pop(choice.sequence.id, None)
-        self._statistics.finished(choice, request.arrival_time)
+        self._statistics[choice.replica].finished(choice, request.arrival_time)

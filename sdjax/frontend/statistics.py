@@ -36,10 +36,11 @@ class _Histogram:
 
 
 class Statistics:
-    """Counters only grow."""
+    """Those of one replica. Counters only grow."""
 
-    def __init__(self, depth: int, log: bool) -> None:
+    def __init__(self, depth: int, log: bool, replica: int = 0) -> None:
         self.spec = SpecStats()
+        self._replica = replica
         self._depth = depth
         self._accepted_depths: dict[int, int] = collections.defaultdict(int)  # It counts drafts, as a choice's does.
         self._prompt_tokens = 0
@@ -95,10 +96,11 @@ class Statistics:
         if len(choice.tokens) > 1 and choice.first_token_time and choice.last_token_time:
             self._per_token.add((choice.last_token_time - choice.first_token_time) / (len(choice.tokens) - 1))
 
-    def read(self, load: CoreLoad, model_name: str) -> list[metrics.Metric]:
+    def read(self, whole: CoreLoad, model_name: str) -> list[metrics.Metric]:
         def labels(**more: str) -> dict[str, str]:
-            return {"engine": "0", "model_name": model_name, **more}
+            return {"engine": str(self._replica), "model_name": model_name, **more}
 
+        load = whole.replicas[self._replica] if whole.replicas else whole
         gauges = {
             "num_requests_running": load.running,
             "num_requests_waiting": load.waiting,
@@ -121,6 +123,8 @@ class Statistics:
             "request_generation_tokens": self._output_lengths,
         }
         found: list[metrics.Metric] = [metrics.Gauge(f"vllm:{name}", labels(), value) for name, value in gauges.items()]
+        if whole.replicas:
+            found.append(metrics.Gauge("sdjax:replica_alive", labels(), int(load.is_alive)))
         if self._depth:
             names = ("num_drafts", "num_draft_tokens", "num_accepted_tokens")
             counters |= {f"spec_decode_{name}": getattr(self.spec, name) for name in names}
@@ -145,7 +149,11 @@ class Statistics:
         if not self._log or (seconds := time.monotonic() - then) < _LOG_SECONDS:
             return
         load = read_load()
-        line = (
+        line = ""
+        if load.replicas:
+            load = load.replicas[self._replica]
+            line = f"Replica {self._replica}: "
+        line += (
             f"Prompt: {(self._prompt_tokens - prompt_tokens) / seconds:.1f} tokens/s, "
             f"generation: {(self._output_tokens - output_tokens) / seconds:.1f} tokens/s, "
             f"running: {load.running}, waiting: {load.waiting}, KV cache: {load.kv_cache_usage:.1%}"

@@ -132,6 +132,15 @@ class Checkpoint:
         advice = "" if others else "; only safetensors weights are read"
         raise ValueError(f"{self} has neither {' nor '.join(names)}{advice}")
 
+    def adapter_files(self) -> tuple[dict[str, Any], Path, Path]:
+        """Returns a PEFT adapter's config, the file of that, and the file of its tensors."""
+        names = "adapter_config.json", "adapter_model.safetensors"
+        config, tensors = map(self._file, names)
+        if not config or not tensors:
+            place = "" if self._folder else "is no folder, and on the hub it "
+            raise ValueError(f"{self} {place}has no {names[bool(config)]}; give a folder that PEFT has saved")
+        return self._json(names[0]) or {}, config, tensors
+
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.gguf) if self.gguf else any(self._file(name) for name in _TOKENIZER_FILES)
 

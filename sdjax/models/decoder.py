@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models.blocks import LayerContext, empty_cache, make_blocks, paged_contexts, run_layers, whole_contexts
+from sdjax.models.checkpoint import Checkpoint
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.named import NamedWeights
@@ -82,9 +83,12 @@ class Decoder(NamedWeights):
         scores = jax.lax.map(score, (hidden, chosen)).reshape(-1)[:count].reshape(packing.tokens.shape)
         return packing.as_given(jnp.where(packing.positions > 0, scores, 0))
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint like the one that `load_model` read, with these weights."""
-        save(self, self.origin, folder)
+    def save_pretrained(self, folder: str | os.PathLike[str], like: str | os.PathLike[str] | None = None) -> None:
+        """Writes a checkpoint with these weights, and all else from `like`, by default the one that it was read from.
+
+        A jitted function that has had models of one architecture from several checkpoints returns the first's origin.
+        """
+        save(self, self.origin if like is None else Origin(Checkpoint(like)), folder)
 
     def extend(
         self, cache: KVCache, batch: TokenBatch, feature_layers: Sequence[int] = ()

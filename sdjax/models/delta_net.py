@@ -70,7 +70,7 @@ class DeltaNet(nnx.Module):
         self, x: Array, view: Places | Array, state: RecurrentState | None, live: Array | None, backend: Backend
     ) -> tuple[Array, RecurrentState | None]:
         cuts = np.cumsum([size for _, size in self.in_proj.parts])[:-1]
-        channels, gate, b, a = jnp.split(self.in_proj.matrix.apply(x, live), cuts, axis=1)
+        channels, gate, b, a = jnp.split(self.in_proj.in_float32(x, live), cuts, axis=1)
         g = -jnp.exp(self.log_rate())[None, :] * jax.nn.softplus(a + self.step_bias()[None, :])
         dtype = x.dtype if state is None else state.raw.dtype
         raw = RawInputs(channels.astype(dtype), g, jax.nn.sigmoid(b))

@@ -80,10 +80,10 @@ class MixtureOfExperts(nnx.Module):
 
     def __call__(self, x: Array, live: Array | None, backend: Backend) -> Array:
         """Returns an update of the residual stream."""
-        chosen, weights = choose_experts(self.spec, self.router.matrix.apply(x, live), live)
+        chosen, weights = choose_experts(self.spec, self.router.in_float32(x, live), live)
         total = self.experts(x, chosen, weights, backend)
         if self.spec.shared_size:
-            gate = jax.nn.sigmoid(self.shared_expert_gate.matrix.apply(x, live))
+            gate = jax.nn.sigmoid(self.shared_expert_gate.in_float32(x, live))
             total += gate * self.shared_expert(x, live, backend).sum(0)
         return total[None]
 

@@ -15,6 +15,7 @@ from sdjax.ops import memory
 from sdjax.ops.backend import Backend
 from sdjax.ops.block_weights import Blocks, GroupIsCut, Weight, decoded
 from sdjax.ops.linear import Matrix, overwrite
+from sdjax.ops.low_rank import LowRank
 from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.rounding import outline_of_rounded, round_to_blocks
 from sdjax.ops.sharded import make_sharded, outline_matrix
@@ -103,6 +104,8 @@ class Linear(TensorOwner):
     whole ones: if there are fewer than devices, it holds copies.
     """
 
+    adapters: LowRank | None = None  # An engine attaches these for the length of a step.
+
     def __init__(
         self,
         source: Source,
@@ -118,7 +121,10 @@ class Linear(TensorOwner):
 
         def read(kind: str, *shape: int) -> dict[str, Any]:
             named = ((f"{name}.{kind}", size) for name, size in self.parts)
-            return {name: self._copied(i, source.weight(name, size, *shape)) for i, (name, size) in enumerate(named)}
+            return {
+                name: self.with_head_copies(i, source.weight(name, size, *shape))
+                for i, (name, size) in enumerate(named)
+            }
 
         weights = read("weight", inputs)
         self.is_prequantized = any(isinstance(weight, Blocks) for weight in weights.values())
@@ -127,30 +133,35 @@ class Linear(TensorOwner):
         self.bias = nnx.Param(source.vector(list(read("bias").values()))) if bias else None
 
     def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
+        return self.in_float32(x, live).astype(x.dtype)
+
+    def in_float32(self, x: Float[Array, "rows inputs"], live: Array | None) -> Float[Array, "rows outputs"]:
         y = self.matrix.apply(x, live)
-        return (y if self.bias is None else y + self.bias[...][None, :]).astype(x.dtype)
+        if self.adapters:
+            y += jnp.concatenate(self.adapters.terms(x, self.widths), axis=1)
+        return y if self.bias is None else y + self.bias[...][None, :]
 
     def update(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> Array:
         """The result as an update of the residual stream."""
-        if self.bias is None:
+        if self.bias is None and not self.adapters:
             return self.matrix.apply_unsummed(x, live, backend)
-        return (self.matrix.apply(x, live) + self.bias[...][None, :])[None]
+        return self.in_float32(x, live)[None]
 
     def each(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> list[Array]:
         """The parts' results apart. Over a mesh, they stay split."""
-        parts = self.matrix.apply_parts(x, self._widths, live)
+        parts = self._unbiased_parts(x, live)
         if self.bias is not None:
             parts = [y + bias[None, :] for y, bias in zip(parts, self.biases(), strict=True)]
         return [y.astype(x.dtype) for y in parts]
 
     def products(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> tuple[Array, ...]:
         """As `each`, but without the `biases`, and as terms in float32 that are still to be summed."""
-        if backend.mesh:
-            return tuple(part[None] for part in self.matrix.apply_parts(x, self._widths, live))
-        return tuple(self.matrix.cut(self.matrix.apply_unsummed(x, live, backend), self._widths))
+        if backend.mesh or self.adapters:
+            return tuple(part[None] for part in self._unbiased_parts(x, live))
+        return tuple(self.matrix.cut(self.matrix.apply_unsummed(x, live, backend), self.widths))
 
     def biases(self) -> tuple[Array, ...]:
-        return () if self.bias is None else tuple(self.matrix.cut(self.bias[...], self._widths))
+        return () if self.bias is None else tuple(self.matrix.cut(self.bias[...], self.widths))
 
     @property
     def matrix(self) -> Matrix:
@@ -164,7 +175,7 @@ class Linear(TensorOwner):
         return {
             f"{self.parts[index][0]}.{kind}": self._single(index, part)
             for kind, whole in fused.items()
-            for index, part in enumerate(jnp.split(whole, np.cumsum(self._widths)[:-1]))
+            for index, part in enumerate(jnp.split(whole, np.cumsum(self.widths)[:-1]))
         }
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -176,21 +187,28 @@ class Linear(TensorOwner):
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
         part, kind = name.rsplit(".", 1)
         index = [own for own, _ in self.parts].index(part)
-        start, value = sum(self._widths[:index]), self._copied(index, value)
+        start, value = sum(self.widths[:index]), self.with_head_copies(index, value)
         if kind == "weight":
             self.weight.set_value(self.matrix.with_rows(start, as_held(value, self.encoding)))
         elif self.bias is not None:
             self.bias.set_value(overwrite(self.bias.get_value(), start, value, dtype))
 
     @property
-    def _widths(self) -> list[int]:
+    def widths(self) -> list[int]:
+        """Each part has this many outputs, its copies included."""
         return [size * copies for (_, size), copies in zip(self.parts, self.copies, strict=True)]
 
-    def _copied(self, part: int, rows: Any) -> Any:
+    def with_head_copies(self, part: int, rows: Any) -> Any:
         if self.copies[part] == 1:
             return rows
         by_head = np.arange(len(rows)).reshape(self.heads[part], -1)
         return rows[by_head.repeat(self.copies[part], 0).ravel()]
+
+    def _unbiased_parts(self, x: Array, live: Array | None) -> list[Array]:
+        parts = self.matrix.apply_parts(x, self.widths, live)
+        if not self.adapters:
+            return parts
+        return [y + term for y, term in zip(parts, self.adapters.terms(x, self.widths), strict=True)]
 
     def _single(self, part: int, rows: Array) -> Array:
         if self.copies[part] == 1:

@@ -21,11 +21,11 @@ class NamedWeights(nnx.Module):
 
     def tensors(self) -> dict[str, Array]:
         """The weights in the checkpoint's layout. On a gradient of the model, their gradients."""
-        return {prefix + name: value for prefix, layer in self._owners() for name, value in layer.tensors().items()}
+        return {prefix + name: value for prefix, layer in self.owners() for name, value in layer.tensors().items()}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {
-            prefix + name: shape for prefix, layer in self._owners() for name, shape in layer.tensor_shapes().items()
+            prefix + name: shape for prefix, layer in self.owners() for name, shape in layer.tensor_shapes().items()
         }
 
     def integer_tensors(self) -> set[str]:
@@ -34,7 +34,7 @@ class NamedWeights(nnx.Module):
 
     def prequantized_tensors(self) -> list[str]:
         """Returns the names of the tensors in those layers that the checkpoint had quantised."""
-        layers = [(prefix, layer) for prefix, layer in self._owners() if layer.is_prequantized]
+        layers = [(prefix, layer) for prefix, layer in self.owners() if layer.is_prequantized]
         return [prefix + name for prefix, layer in layers for name in layer.tensor_shapes()]
 
     def own_name(self, name: str) -> str | None:
@@ -43,7 +43,7 @@ class NamedWeights(nnx.Module):
 
     def assign(self, tensors: Mapping[str, np.ndarray | Array]) -> Iterator[str]:
         """Overwrites some of the weights, and yields each name when that is done. The old arrays are given up."""
-        for prefix, layer in self._owners():
+        for prefix, layer in self.owners():
             for name in layer.tensor_shapes():
                 if prefix + name in tensors:
                     layer.assign(name, tensors[prefix + name], self.dtype)
@@ -53,6 +53,7 @@ class NamedWeights(nnx.Module):
         """How the names start in the layer at this path."""
         return "".join(f"{part}." for part in path[:-1])
 
-    def _owners(self) -> list[tuple[str, TensorOwner]]:
+    def owners(self) -> list[tuple[str, TensorOwner]]:
+        """Returns each layer that has weights, with the start of their names."""
         layers = ((path, module) for path, module in nnx.iter_modules(self) if isinstance(module, TensorOwner))
         return [(self._prefix(path), layer) for path, layer in layers]

@@ -19,14 +19,18 @@ class Memory(NamedTuple):
 
 
 def has_gpu() -> bool:
-    """Whether the driver sees one, whatever JAX does."""
+    return gpu_count() > 0
+
+
+def gpu_count() -> int:
+    """The driver sees this many, whatever JAX does."""
     count = ctypes.c_int()
     try:
         _call("cuInit", 0)
         _call("cuDeviceGetCount", ctypes.byref(count))
     except OSError:
-        return False
-    return count.value > 0
+        return 0
+    return count.value
 
 
 def memory(ordinal: int) -> Memory | None:

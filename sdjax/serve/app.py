@@ -50,7 +50,7 @@ def make_app(llm: AsyncLLM, admission: Admission, options: ServeOptions) -> Fast
 
     context = Context.of(llm.llm_engine, options, admission.check_room)
     _add_text_routes(app, llm, admission, options, context)
-    _add_status_routes(app, llm, admission, context.model_name)
+    _add_status_routes(app, llm, admission, context)
     if llm.llm_engine.options.enable_sleep_mode:
         _add_sleep_routes(app, llm, admission)
     return app
@@ -105,9 +105,11 @@ def _add_text_routes(
         return json_response(await read(request, tokens.detokenize))
 
 
-def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: Admission, name: str) -> None:
+def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: Admission, context: Context) -> None:
+    name = context.model_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sdjax"}
     card["max_model_len"] = llm.model_config.max_model_len
+    cards = {own: card | {"id": own, "parent": name} if lora else card for own, lora in context.models.items()}
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -120,13 +122,13 @@ def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: Admission, name: 
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": list(cards.values())})
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> Response:
-        if model != name:
-            raise Refusal(404, f"there is no such model; this server has {name!r}", "model")
-        return json_response(card)
+        if model not in cards:
+            raise Refusal(404, f"there is no such model; this server has {', '.join(map(repr, cards))}", "model")
+        return json_response(cards[model])
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -13,7 +13,7 @@ from sdjax.outputs import CompletionOutput, ToolCall
 from sdjax.serve.chat import Chat
 from sdjax.serve.errors import Refusal
 from sdjax.serve.generation import Context
-from sdjax.serve.protocol import ChatRequest, Sampling
+from sdjax.serve.protocol import ChatRequest
 
 logger = logging.getLogger(__name__)
 
@@ -93,11 +93,11 @@ class BlockChat(Chat):
         """Returns the whole reply."""
 
 
-def chat_request(sampling: Sampling, messages: list[dict[str, Any]], **fields: Any) -> ChatRequest:
+def chat_request(sampling: Any, messages: list[dict[str, Any]], **fields: Any) -> ChatRequest:
     """Stating `include_reasoning` has the reply split on every family."""
     if sampling.n not in (None, 1) or sampling.prompt_logprobs is not None:
         raise Refusal(400, "this route has one reply and no logprobs, so it takes neither n nor prompt_logprobs")
-    stated = {name: value for name, value in fields.items() if value is not None}
+    stated = {name: value for name, value in fields.items() if value is not None} | {"model": sampling.model}
     return ChatRequest.of(
         sampling.sampling_values() | stated | {"messages": _with_system_first(messages), "include_reasoning": True}
     )

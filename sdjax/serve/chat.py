@@ -47,7 +47,7 @@ class Chat(Generation):
         return (self._turn.dialect is not None and max(tokens, unparsed) > _MANY_TOKENS) or super().is_heavy(outputs)
 
     def _parse(self, body: bytes, context: Context) -> ChatRequest:
-        return ChatRequest.parse(body, context.model_name)
+        return ChatRequest.parse(body, context.models)
 
     def _read(self, given: Any, keep_last: int | None) -> Prompt:
         self._turn = turn_of(given, self._context)

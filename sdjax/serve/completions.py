@@ -29,7 +29,7 @@ class Completion(Generation):
     WHOLE = CHUNK = "text_completion"
 
     def __init__(self, body: bytes, context: Context) -> None:
-        self._request = request = CompletionRequest.parse(body, context.model_name)
+        self._request = request = CompletionRequest.parse(body, context.models)
         self._written: dict[int, _Written] = {}
         prompt = request.prompt
         if not isinstance(prompt, str | list):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from sdjax.chat.turns import Chats
+from sdjax.frontend.adapters import Lora
 from sdjax.frontend.engine_thread import Placed
 from sdjax.frontend.inputs import InputProcessor, ResolvedParams
 from sdjax.frontend.llm_engine import LLMEngine
@@ -32,6 +33,7 @@ class Context(NamedTuple):
 
     inputs: InputProcessor
     model_name: str
+    models: dict[str, Lora | None]  # These are the base and each adapter, by the name that clients use.
     chat_template: str | None
     check_room: Callable[[int], None]
     chats: Chats
@@ -41,7 +43,12 @@ class Context(NamedTuple):
     def of(cls, engine: LLMEngine, options: ServeOptions, check_room: Callable[[int], None]) -> "Context":
         name = options.served_model_name or engine.model_config.model
         chats = engine.inputs.chats.with_parsers(options.tool_call_parser, options.reasoning_parser)
-        return cls(engine.inputs, name, read_template(options.chat_template), check_room, chats, options)
+        models: dict[str, Lora | None] = {name: None}
+        for request in options.lora_requests():
+            if request.lora_name in models:
+                raise ValueError(f"lora_modules would give two models the name {request.lora_name!r}")
+            models[request.lora_name] = engine.adapters.resolve(request)
+        return cls(engine.inputs, name, models, read_template(options.chat_template), check_room, chats, options)
 
 
 class Generation(abc.ABC):
@@ -58,13 +65,14 @@ class Generation(abc.ABC):
         self.streams = request.stream
         self._common = request
         self._context = context
+        self._model_name = request.model or context.model_name
         self._vocabulary = context.inputs.vocabulary
 
         values = context.inputs.sampling_defaults | request.sampling_values() | own | _constraint(request)
         params = SamplingParams(**values)
         context.check_room(params.n * len(given))
         self.prompts = [self._read(one, params.truncate_prompt_tokens).salted(request.cache_salt) for one in given]
-        self.resolved = self._resolve(params)
+        self.resolved = self._resolve(params)._replace(lora=context.models[self._model_name])
         self._params = self.resolved.params
         self._prompt_tokens = sum(len(prompt.token_ids) for prompt in self.prompts)
         if self._most_logprobs() > _MAX_LOGPROBS:
@@ -128,7 +136,7 @@ class Generation(abc.ABC):
 
     def _reply(self, choices: list[Choice]) -> Reply:
         kind = self.CHUNK if self.streams else self.WHOLE
-        return Reply(id=self.id, object=kind, created=self._created, model=self._context.model_name, choices=choices)
+        return Reply(id=self.id, object=kind, created=self._created, model=self._model_name, choices=choices)
 
     def _choices(self, outputs: Placed) -> Iterator[Choice]:
         for place, result in outputs:

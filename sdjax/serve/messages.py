@@ -24,7 +24,7 @@ class Messages(BlockChat):
     ID_PREFIX = "msg"
 
     def _parse(self, body: bytes, context: Context) -> ChatRequest:
-        return MessagesRequest.parse(body, context.model_name).as_chat()
+        return MessagesRequest.parse(body, context.models).as_chat()
 
     def chunks(self, outputs: Placed) -> Iterator[Event]:
         """A call is sent whole, so pings keep the connection alive while a long one is written."""
@@ -63,7 +63,7 @@ class Messages(BlockChat):
             "id": self.id,
             "type": "message",
             "role": "assistant",
-            "model": self._context.model_name,
+            "model": self._model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -93,7 +93,7 @@ class Messages(BlockChat):
 
 def count_tokens(body: bytes, context: Context) -> dict[str, int]:
     """The conversation may be longer than the model takes, since that is what a client wants to find out."""
-    text = turn_of(MessagesRequest.parse(body, context.model_name).as_chat(), context).text
+    text = turn_of(MessagesRequest.parse(body, context.models).as_chat(), context).text
     longest = max(MAX_TEXT, 8 * context.inputs.reader.max_model_len)
     if len(text) > longest:
         raise Refusal(400, f"the conversation has {len(text)} characters; the limit is {longest}", "messages")

@@ -1,9 +1,12 @@
 """The server's own options. Each is also a flag."""
 
 import dataclasses
+import json
+from typing import Any
 
 from sdjax._checks import check_bool, check_float, check_int, option
 from sdjax.chat.dialect import check_parser_names
+from sdjax.lora.request import LoRARequest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -12,6 +15,7 @@ class ServeOptions:
     port: int = option(8000, "0 takes a free one")
     api_key: str | None = option(None, "guards every route but /health; by default SDJAX_API_KEY, or else VLLM_API_KEY")
     served_model_name: str | None = option(None, "the name that clients use, if not the model's own")
+    lora_modules: tuple[Any, ...] | None = option(None, "adapters to serve beside the base, each as NAME=FOLDER")
     chat_template: str | None = option(None, "a file with a Jinja template to use in place of the tokenizer's")
     tool_call_parser: str | None = option(None, "the format of tool calls, if the one that is found is wrong")
     reasoning_parser: str | None = option(None, "the same for reasoning; with either, every chat's reply is split")
@@ -36,6 +40,7 @@ class ServeOptions:
         check_float("drain_timeout", self.drain_timeout, 0, 10**6)
         if self.sleep_after_idle is not None:
             check_float("sleep_after_idle", self.sleep_after_idle, 0, 10**9, open_below=True)
+        self.lora_requests()
         origins = [] if self.allowed_origins is None else self.allowed_origins
         if not isinstance(origins, list | tuple) or not all(isinstance(origin, str) for origin in origins):
             raise ValueError(f'allowed_origins must be a list such as ["https://example.com"], not {origins!r}')
@@ -43,3 +48,24 @@ class ServeOptions:
             value = getattr(self, name)
             if (value is not None or name == "host") and (not isinstance(value, str) or not value):
                 raise ValueError(f"{name} must be a string that is not empty")
+
+    def lora_requests(self) -> list[LoRARequest]:
+        if not isinstance(self.lora_modules, list | tuple | None):
+            raise ValueError(f'lora_modules must be a list such as ["sql=my-adapter"], not {self.lora_modules!r}')
+        return [_lora_request(one, number) for number, one in enumerate(self.lora_modules or (), 1)]
+
+
+def _lora_request(given: Any, number: int) -> LoRARequest:
+    """Takes a `LoRARequest`, or either of vLLM's forms: NAME=FOLDER, or JSON with name, path and base_model_name."""
+    if isinstance(given, LoRARequest):
+        return given
+    try:
+        if not given.lstrip().startswith("{"):
+            name, path = given.split("=", 1)
+            return LoRARequest(name, number, path)
+        fields = json.loads(given)
+        return LoRARequest(fields.pop("name"), number, fields.pop("path"), **fields)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"each of lora_modules must be NAME=FOLDER, or JSON with a name and a path, not {given!r}"
+        ) from error

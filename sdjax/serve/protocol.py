@@ -5,6 +5,7 @@ A field of the type `Any` is checked by the library, which looks at a list's len
 
 import json
 import reprlib
+from collections.abc import Collection
 from typing import Any, Literal, Self
 
 import pydantic
@@ -70,13 +71,14 @@ class Body(Object):
             raise _refusal(error) from None
 
     @classmethod
-    def parse(cls, body: bytes, served_name: str) -> Self:
+    def parse(cls, body: bytes, served_names: Collection[str]) -> Self:
         try:
             parsed = cls.of(json.loads(body))
         except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"the body is not valid JSON: {error}") from error
-        if parsed.model not in ("", served_name):
-            message = f"the model {reprlib.repr(parsed.model)} does not exist; this server has {served_name!r}"
+        if parsed.model and parsed.model not in served_names:
+            served = ", ".join(map(repr, served_names))
+            message = f"the model {reprlib.repr(parsed.model)} does not exist; this server has {served}"
             raise Refusal(404, message, "model")
         return parsed
 

@@ -18,7 +18,7 @@ class Responses(BlockChat):
     ID_PREFIX = "resp"
 
     def _parse(self, body: bytes, context: Context) -> ChatRequest:
-        self._given = ResponsesRequest.parse(body, context.model_name)
+        self._given = ResponsesRequest.parse(body, context.models)
         self._sequence_numbers = itertools.count()
         return self._given.as_chat()
 
@@ -79,7 +79,7 @@ class Responses(BlockChat):
             "id": self.id,
             "object": "response",
             "created_at": self._created,
-            "model": self._context.model_name,
+            "model": self._model_name,
             "status": status,
             "error": None,
             "incomplete_details": None,

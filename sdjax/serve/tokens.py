@@ -9,7 +9,7 @@ from sdjax.serve.replies import Detokenized, Tokenized
 
 
 def tokenize(body: bytes, context: Context) -> Tokenized:
-    request = TokenizeRequest.parse(body, context.model_name)
+    request = TokenizeRequest.parse(body, context.models)
     reader = context.inputs.reader
     is_chat = request.prompt is None
     if not is_chat and request.messages is not None:
@@ -24,7 +24,7 @@ def tokenize(body: bytes, context: Context) -> Tokenized:
 
 
 def detokenize(body: bytes, context: Context) -> Detokenized:
-    tokens = DetokenizeRequest.parse(body, context.model_name).tokens
+    tokens = DetokenizeRequest.parse(body, context.models).tokens
     reader = context.inputs.reader
     if not isinstance(tokens, list) or len(tokens) > MAX_TEXT:
         raise Refusal(400, f"tokens must be a list of at most {MAX_TEXT} token ids", "tokens")

@@ -38,6 +38,7 @@ class Requests(struct.PyTreeNode):
     rules: Rules  # too large to copy, so `take` shares them whole
     budget: DraftBudget | None = None
     cache: KVCache | None = None  # The target's is here while a proposer that `reads_cache` drafts.
+    adapter: Int[Array, " rows"] | None = None  # In an engine with LoRA, this is each request's slot, or -1.
 
     @property
     def num_rows(self) -> int:

@@ -26,6 +26,7 @@ class RowFormat:
     page_size: int
     vocab_size: int
     proposer: Proposer | None
+    has_adapters: bool = False
 
     @property
     def table_width(self) -> int:
@@ -66,6 +67,7 @@ class RowFormat:
                 distributions=full(nodes, size, dtype=real) if size else None,
             ),
             rules=None,  # type: ignore[arg-type]
+            adapter=full(value=-1) if self.has_adapters else None,
         )
 
     def no_rules(self, rows: int, xp: Any = np) -> Rules:

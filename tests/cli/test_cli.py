@@ -150,8 +150,8 @@ def test_vllms_own_flags_are_taken_as_its_keywords_are(caplog, capsys):
     assert main([*argv, *older, "--no-enable-lora", "--pipeline-parallel-size", "1", "--ignore-eos"]) == 0
     assert "These options have no effect in sdjax: enforce_eager, swap_space" in caplog.messages
     assert "num_accepted_tokens=4" in capsys.readouterr().err
-    assert main([*argv, "--enable-lora"]) == 2
-    assert "enable_lora=True is not supported" in capsys.readouterr().err
+    assert main([*argv, "--enable-prompt-adapter"]) == 2
+    assert "enable_prompt_adapter=True is not supported" in capsys.readouterr().err
 
 
 def test_colouring_leaves_out_a_stopping_token_as_the_text_does():

@@ -93,7 +93,7 @@ def test_every_slot_written_is_owned_and_every_request_ends(seed):
     device, in_flight = {}, None  # For each sequence, the device has its computed tokens, its length and its pages.
     for _ in range(2000):
         plan, gains = scheduler.schedule(in_flight is not None), []
-        for new, _, _ in plan.admitted if plan else ():
+        for new, *_ in plan.admitted if plan else ():
             device[new] = [0, len(new.tokens), list(new.pages)]
         for work in plan.work if plan else ():
             computed, length, pages = state = device[work.sequence]

@@ -118,16 +118,14 @@ def test_tokens_texts_add_up_to_the_text_and_a_stream_has_each_step_once():
     assert "".join(token.text for token in stopped.trace.tokens).startswith(stopped.text + stop)
 
 
-@pytest.mark.parametrize("sampler", ["coupled", "standard"])
-def test_nodes_that_a_grammar_rules_out_are_dropped_or_shown_as_not_verified(sampler):
-    """The host revises a draft only under the default sampler."""
-    llm = shared_llm(with_tokenizer(tiny()), draft(tiny(noise=0.1), rejection_sample_method=sampler))
+def test_nodes_that_a_grammar_rules_out_are_dropped_from_the_draft():
+    llm = shared_llm(with_tokenizer(tiny()), draft(tiny(noise=0.1)))
     params = greedy(20, trace=True, structured_outputs=StructuredOutputsParams(regex="[a-z]{30}"))
     (result,) = llm.generate("a", params, use_tqdm=False)
     assert_adds_up(result)
     nodes = [node for step in result.outputs[0].trace.steps for node in step.draft]
-    assert {node.verified for node in nodes} == {True, sampler == "coupled"}
-    assert all(node.text.isascii() and node.text.islower() for node in nodes if node.verified)
+    assert 0 < len(nodes) < 3 * (len(result.outputs[0].trace.steps) - 2)
+    assert all(node.text.isascii() and node.text.islower() for node in nodes)
 
 
 def test_without_a_drafter_every_token_is_plain():

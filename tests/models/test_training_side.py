@@ -118,6 +118,13 @@ def test_shards_and_the_tokenizer_are_saved_even_over_the_original(tmp_path):
 
 
 @pytest.mark.quick
+def test_the_checkpoint_to_copy_can_be_named(tmp_path):
+    load_model(tiny(seed=1), kernels="reference").save_pretrained(tmp_path, like=with_tokenizer(tiny()))
+    assert Checkpoint(tmp_path).has_tokenizer()
+    np.testing.assert_array_equal(*(reference_logits(folder, ids(9)) for folder in (str(tmp_path), tiny(seed=1))))
+
+
+@pytest.mark.quick
 def test_a_gguf_model_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="not quantised"):
         load_model(STORED / "llama.gguf", kernels="reference").save_pretrained(tmp_path)

@@ -25,6 +25,7 @@ from sdjax.core.device.step_io import (
 )
 from sdjax.core.scheduling.buckets import Shape
 from sdjax.core.scheduling.limits import Limits
+from sdjax.models.adapters import Bank, attach, empty_bank, fill_slot
 from sdjax.models.decoder import Decoder, SharedWeights
 from sdjax.ops.linear import Matrix
 from sdjax.sampling import Rules
@@ -58,6 +59,7 @@ class DeviceState(NamedTuple):
     proposer: ProposerState
     activations: Activations
     masks: Masks  # Their `first` says that no request has any. A step with grammars replaces it.
+    adapters: Bank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +85,8 @@ class Programs:
 
     @property
     def row_format(self) -> RowFormat:
-        return RowFormat(self.limits.max_model_len, self.limits.page_size, self.target.config.vocab_size, self.proposer)
+        limits, vocab_size = self.limits, self.target.config.vocab_size
+        return RowFormat(limits.max_model_len, limits.page_size, vocab_size, self.proposer, limits.adapter_slots > 0)
 
     @property
     def mask_words(self) -> int:
@@ -117,7 +120,11 @@ class Programs:
             saved_states=limits.saved_states,
         )
         cache = self.target.make_cache(targets_paging) if with_cache else KVCache(())
-        return DeviceState(cache, rows, state, Activations(hidden, features), masks)
+        adapters = empty_bank(self.target, limits.adapter_slots, limits.adapter_rank) if limits.adapter_slots else ()
+        return DeviceState(cache, rows, state, Activations(hidden, features), masks, adapters)
+
+    def put_adapter(self, adapters: Bank, slot: Array, single: Bank) -> Bank:
+        return fill_slot(adapters, slot, single)
 
     def put_masks(self, bits: Array, block: Array, start: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(bits, block, start, 0)
@@ -152,6 +159,7 @@ class Programs:
         state: ProposerState,
         hidden: Array,
         table: Array,
+        adapters: Bank,
         *,
         shape: Shape,
     ) -> tuple[KVCache, Rows, ProposerState, Array, Array, Array | None]:
@@ -170,7 +178,7 @@ class Programs:
             requests = requests.replace(draft=Draft.empty(shape.drafts, 0, branches=False))
 
         requests = self._add_pages(requests, asked.new_pages)
-        logits, new, cache, step = self._score(model, cache, requests, asked, shape.tokens, shape.logits)
+        logits, new, cache, step = self._score(model, adapters, cache, requests, asked, shape.tokens, shape.logits)
         accepted = accept(logits, step, requests, self.bonus)
         cache, requests = commit(cache, requests, accepted, shape.logits)
 
@@ -196,7 +204,15 @@ class Programs:
         return cache, rows.put(index, requests), state, hidden.at[: shape.tokens].set(new.hidden), report, forecast
 
     def score(
-        self, target: Leaves, cache: KVCache, rows: Rows, activations: Activations, table: Array, *, size: int
+        self,
+        target: Leaves,
+        cache: KVCache,
+        rows: Rows,
+        activations: Activations,
+        table: Array,
+        adapters: Bank,
+        *,
+        size: int,
     ) -> tuple[KVCache, Rows, Activations, Array, Array]:
         """Also returns the step, and the table, which is now on the device.
 
@@ -204,7 +220,7 @@ class Programs:
         """
         asked = StepInput.unpack(table)
         requests = self._add_pages(rows.unpack(self.row_format), asked.new_pages)
-        _, new, cache, step = self._score(_filled(self.target, target), cache, requests, asked, size, 1)
+        _, new, cache, step = self._score(_filled(self.target, target), adapters, cache, requests, asked, size, 1)
         activations = jax.tree.map(lambda whole, part: whole.at[:size].set(part), activations, new)
         return cache, Rows.pack(requests), activations, pack_step(step), table
 
@@ -327,10 +343,19 @@ class Programs:
         return self.proposer.bind(unwrapped(_filled(self.drafter, drafter)), *shared)
 
     def _score(
-        self, model: Decoder, cache: KVCache, requests: Requests, asked: StepInput, size: int, max_logits: int
+        self,
+        model: Decoder,
+        adapters: Bank,
+        cache: KVCache,
+        requests: Requests,
+        asked: StepInput,
+        size: int,
+        max_logits: int,
     ) -> tuple[Array, Activations, KVCache, Step]:
         """Asks for the final hidden states as one more feature, after the proposer's."""
         batch = make_batch(requests, size, asked.tokens)
+        if requests.adapter is not None:
+            attach(model, adapters, requests.adapter[batch.tokens.runs.row])
         layers = (*self._feature_layers, model.config.num_layers)
         logits, features, cache = score(model, cache, batch, layers, max_logits)
         width = model.config.hidden_size

@@ -39,14 +39,16 @@ class Residency:
     def sleep(self, level: int) -> None:
         self.asleep = set(PARTS)
         freed = self._runner.state_bytes + sum(weights.nbytes for weights in self._models if weights.arrays)
-        self.free(keep_on_host=level == 1)
+        drafter = self._runner.drafter
+        # A drafter that has been tuned exists nowhere else, and no trainer will bring it back.
+        self.free(kept_on_host=self._models if level == 1 else [drafter] * drafter.is_updated)
         in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
         logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
 
-    def free(self, keep_on_host: bool) -> None:
+    def free(self, kept_on_host: Collection[Weights] = ()) -> None:
         self._runner.free()
         for weights in self._models:
-            if keep_on_host:
+            if weights in kept_on_host:
                 weights.offload()
             else:
                 weights.drop()

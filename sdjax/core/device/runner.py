@@ -17,6 +17,7 @@ from sdjax.core.device.weights import Weights
 from sdjax.core.scheduling.buckets import Buckets, LogprobShape, Shape
 from sdjax.core.scheduling.limits import DrafterLimits
 from sdjax.core.scheduling.plan import Admission, HostDraft, NewDrafts, Plan
+from sdjax.models.adapters import bank_of
 from sdjax.ops import memory
 from sdjax.sampling import Rules
 from sdjax.sampling.masks import Masks
@@ -106,6 +107,8 @@ class Runner:
             self._put_twins([(NO_ROW, 0)])
         if self.buckets.limits.saved_states:
             self._copy_states([(0, 0)])
+        if self.buckets.limits.adapter_slots:
+            self._put_adapter(NO_ROW, {})
         if self.buckets.limits.drafter.takes_host_drafts:
             self.put_drafts({})
         shapes = list(self.buckets.covering_shapes())
@@ -181,6 +184,7 @@ class Runner:
             state.proposer if uses_drafter else None,
             state.activations.hidden,
             table,
+            state.adapters,
             donate=(2, 3, 4, 5),
             shape=shape,
         )
@@ -190,16 +194,17 @@ class Runner:
             proposer if uses_drafter else state.proposer,
             state.activations._replace(hidden=hidden),
             state.masks,
+            state.adapters,
         )
         return report, forecast
 
     def _score(self, shape: Shape, table: np.ndarray) -> tuple[jax.Array, jax.Array]:
         state = self.state
-        args = self.target.arrays, state.cache, state.rows, state.activations, table
+        args = self.target.arrays, state.cache, state.rows, state.activations, table, state.adapters
         cache, rows, activations, step, table_on_device = self.compiler.call(
             self.programs.score, *args, donate=(1, 2, 3), size=shape.tokens
         )
-        self._state = DeviceState(cache, rows, state.proposer, activations, state.masks)
+        self._state = DeviceState(cache, rows, state.proposer, activations, state.masks, state.adapters)
         return step, table_on_device
 
     def _upload_masks(self, by_row: dict[int, np.ndarray]) -> Masks:
@@ -227,6 +232,11 @@ class Runner:
         twins = self.compiler.call(self.programs.put_twins, cache.twins, block, donate=(0,))
         self._update(cache=cache.replace(twins=twins))
 
+    def _put_adapter(self, slot: int, factors: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> None:
+        single = bank_of(self.programs.target, factors, self.buckets.limits.adapter_rank)
+        args = self.state.adapters, np.int32(slot), single
+        self._update(adapters=self.compiler.call(self.programs.put_adapter, *args, donate=(0,)))
+
     def _copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
         for pair in pairs:
             rows = np.array(pair, np.int32)
@@ -240,7 +250,9 @@ class Runner:
         cache, rows, report, logits = self.compiler.call(
             self.programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
         )
-        self._state = DeviceState(cache or state.cache, rows, state.proposer, state.activations, state.masks)
+        self._state = DeviceState(
+            cache or state.cache, rows, state.proposer, state.activations, state.masks, state.adapters
+        )
         return report, logits
 
     def _logprobs(self, shape: LogprobShape | None, report: jax.Array, table: Any, masks: Masks) -> list[LogprobBlock]:
@@ -285,6 +297,10 @@ class Runner:
         row.computed[0] = admission.cached
         row.capacity[0] = sequence.slots
         row.table[0, : len(sequence.pages)] = sequence.pages
+        if given.adapter:
+            row.adapter[0] = sequence.adapter_slot
+            if admission.loads_adapter:
+                self._put_adapter(sequence.adapter_slot, given.adapter.factors)
         rules = None
         if given.params.has_rules:  # As in vLLM, min_tokens masks even an ignored EOS.
             rules = self._format.rules(*text, given.params, given.stop_ids | given.eos_ids, given.bad_words)

@@ -190,6 +190,8 @@ class _Sizer:
             drafter=self._drafter_limits(length),
             window=self._window(),
             saved_states=self._saved_states(rows),
+            adapter_slots=options.lora_slots,
+            adapter_rank=options.lora_rank,
         )
 
     def _saved_states(self, rows: int) -> int:
@@ -316,7 +318,13 @@ class _Sizer:
     def _remedies(self, sizing: Sizing) -> list[str]:
         options, held = self.options, sizing.limits.longest_held
         has_own_head = hasattr(self.drafter, "prefix_in_target")
-        stated = ("kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_seqs", "max_num_batched_tokens")
+        stated: tuple[str, ...] = (
+            "kv_cache_memory_bytes",
+            "num_gpu_blocks_override",
+            "max_num_seqs",
+            "max_num_batched_tokens",
+        )
+        stated += ("max_loras", "max_lora_rank") if options.enable_lora else ()
         remedies = {
             f"max_model_len={held} or less": 0 < held < sizing.limits.max_model_len,
             **{f"a lower {name}": bool(getattr(options, name)) for name in stated},

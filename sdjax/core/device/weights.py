@@ -29,7 +29,7 @@ class Weights:
         self.outline: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
         self.nbytes = memory.bytes_of(model)
         self.missing: set[str] = set()  # tensors that a level 2 sleep or an interrupted update has left without values
-        self._updated = False
+        self.is_updated = False
         self._hold(model)
 
     def part(self, outline: Any) -> Callable[[], Any]:
@@ -37,6 +37,9 @@ class Weights:
         places = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(self.outline))}
         indices, structure = [places[id(leaf)] for leaf in jax.tree.leaves(outline)], jax.tree.structure(outline)
         return lambda: jax.tree.unflatten(structure, [self.arrays[index] for index in indices])
+
+    def model(self) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self.outline), self.arrays)
 
     def offload(self) -> None:
         """One array at a time, so that on CPU the weights are never held twice."""
@@ -56,7 +59,7 @@ class Weights:
 
     def restore(self) -> None:
         """Dropped weights come from the checkpoint, unless they had been updated: then they wait for `update`."""
-        if not self._stored and not self._updated:
+        if not self._stored and not self.is_updated:
             return self.reload()
         if not self._stored:
             self.missing = set(self.outline.tensor_shapes())
@@ -70,7 +73,7 @@ class Weights:
     def reload(self) -> None:
         """If that fails the weights stay dropped, and `restore` tries again."""
         self.drop()
-        self._updated, self.missing = False, set()
+        self.is_updated, self.missing = False, set()
         model = self._read()
         shapes = [[(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)] for tree in (model, self.outline)]
         if shapes[0] != shapes[1]:
@@ -114,9 +117,9 @@ class Weights:
         return found
 
     def update(self, tensors: Mapping[str, Any]) -> None:
-        model = jax.tree.unflatten(jax.tree.structure(self.outline), self.arrays)
+        model = self.model()
         try:
-            self._updated, self.missing = True, self.missing | tensors.keys()
+            self.is_updated, self.missing = True, self.missing | tensors.keys()
             self.arrays, self._stored, self._on_device = (), [], 0  # so that each is freed as it is replaced
             for name in model.assign(tensors):
                 self.missing.discard(name)
@@ -152,18 +155,20 @@ class Weights:
 
 def as_pairs(tensors: Any) -> list[tuple[str, Any]]:
     if isinstance(tensors, NamedWeights):
-        return list(tensors.tensors().items())
+        tensors = tensors.tensors()
     if isinstance(tensors, str | bytes | jax.Array | np.ndarray) or not isinstance(tensors, Iterable):
         raise ValueError(f"weights must be a Decoder, a mapping or (name, array) pairs, not {type(tensors).__name__}")
     pairs = list(tensors.items() if isinstance(tensors, Mapping) else tensors)
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
             raise ValueError(f"each of the weights must be a (name, array) pair, not {reprlib.repr(pair)}")
-    return [(name, _from_torch(name, value)) for name, value in pairs]
+    return [(name, _readable(name, value)) for name, value in pairs]
 
 
-def _from_torch(name: str, value: Any) -> Any:
+def _readable(name: str, value: Any) -> Any:
     """Only a caller who has imported torch can have its tensors. They pass through the host's memory."""
+    if isinstance(value, jax.Array) and value.is_deleted():
+        raise ValueError(f"{name} has been deleted, perhaps by a donation; pass the array that replaced it")
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return value
@@ -182,8 +187,6 @@ def _check_tensor(name: str, value: Any, shape: tuple[int, ...], holds_integers:
     if jnp.issubdtype(value.dtype, jnp.floating) == holds_integers:
         kind = "integer" if holds_integers else "floating-point"
         raise ValueError(f"{name} has dtype {value.dtype}; give {kind} values")
-    if isinstance(value, jax.Array) and value.is_deleted():
-        raise ValueError(f"{name} has been deleted, perhaps by a donation; pass the array that replaced it")
 
 
 def _check_finite(name: str, value: Any, dtype: np.dtype) -> None:

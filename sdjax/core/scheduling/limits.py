@@ -45,6 +45,8 @@ class Limits:
     window: int | None = None  # If the sliding layers free their pages, this is their widest window.
     window_pages: int = 0  # Their pools then have this many.
     saved_states: int = 0  # If the target has recurrent layers, the prefix cache has this many states of theirs.
+    adapter_slots: int = 0  # This many LoRA adapters can run at once.
+    adapter_rank: int = 0
 
     def window_pages_for(self, length: int, step_tokens: int) -> int:
         """The most that a sequence of this length holds, if the steps in flight add so many tokens to it."""

@@ -14,6 +14,7 @@ class Admission(NamedTuple):
     sequence: Sequence
     cached: int  # It shares the pages of this many tokens.
     absorbed: int  # This many of those are in the drafter's pool too.
+    loads_adapter: bool = False  # Its adapter's slot holds another one so far.
 
 
 class Work(NamedTuple):

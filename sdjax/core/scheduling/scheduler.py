@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 
 from sdjax.cache.allocator import PageAllocator, pages_for
 from sdjax.core.messages import Finish, SequenceUpdate, Start, TokenLogprobs
+from sdjax.core.scheduling.adapter_slots import AdapterSlots
 from sdjax.core.scheduling.draft_policy import DraftPolicy
 from sdjax.core.scheduling.limits import Limits
 from sdjax.core.scheduling.logprobs import logprobs_by_row
@@ -41,6 +42,7 @@ class Scheduler:
         self.windows = WindowPages(self.limits, self.allocator) if self.limits.window else None
         self._prefixes = PrefixCache(self.allocator, self.limits.page_size, self.windows)
         self._states = SavedStates(self.limits, self._prefixes) if self.limits.saved_states else None
+        self._adapters = AdapterSlots(self.limits.adapter_slots, patience=self.limits.rows)
         self._free_rows = list(reversed(range(self.limits.rows)))
         self._new_pages: dict[int, list[int]] = {}  # The device's tables lack these, by row.
         self._short_of_pages = False  # The last sequence that was to be admitted found too few.
@@ -70,9 +72,10 @@ class Scheduler:
             self.sequences[one].constrained = False
 
     def preempt_all(self) -> None:
-        """The step in flight, if there is one, must never be read."""
+        """The step in flight, if there is one, must never be read. The device may then lose its state."""
         while self.running:
             self._preempt_latest()
+        self._adapters.forget_all()
 
     def forget_prefixes(self) -> None:
         self.allocator.forget_all()
@@ -198,7 +201,7 @@ class Scheduler:
         if not self.limits.drafter.nodes:
             return [0] * len(decoding)
         room = 0 if self._short_of_pages and self.running else len(self._free_rows)
-        joining = list(itertools.islice(self.waiting, room))
+        joining = list(itertools.islice(self._admissible(), room))
         prompt_tokens = sum(len(one.tokens) for one in joining[:1]) + sum(one.prefill_left for one in prefilling)
         self.policy.begin(self.running, joining)
         wanted = self.policy.nodes_to_verify(decoding, min(prompt_tokens, self.limits.tokens - len(decoding)))
@@ -223,10 +226,13 @@ class Scheduler:
             return nodes
         return min(nodes, sequence.slots - longest)
 
+    def _admissible(self) -> Iterable[Sequence]:
+        return self._adapters.admissible(self.waiting) if self.limits.adapter_slots else self.waiting
+
     def _admit(self, budget: int, held: Collection[int]) -> Admission | None:
         """Gives the first waiting sequence a row and pages, if there are enough."""
-        sequence = next((one for one in self.waiting if one.id not in held), None)
-        if sequence is None or not self._free_rows:
+        sequence = next((one for one in self._admissible() if one.id not in held), None) if self._free_rows else None
+        if sequence is None:
             return None
         if self._states and self._states.is_worth_a_wait(sequence):
             return None
@@ -265,9 +271,10 @@ class Scheduler:
         if sequence.scheduled_time is None:
             sequence.scheduled_time = time.time()
             sequence.cached_tokens = cached
+        loads_adapter = self._adapters.acquire(sequence, next(iter(self.waiting)))
         del self.waiting[sequence]
         self.running.append(sequence)
-        admission = Admission(sequence, cached, drafted * self.limits.page_size)
+        admission = Admission(sequence, cached, drafted * self.limits.page_size, loads_adapter)
         self.policy.admit(admission)
         return admission
 
@@ -322,6 +329,7 @@ class Scheduler:
             self.windows.release(sequence)
         if self._states:
             self._states.release(sequence)
+        self._adapters.release(sequence)
         self.allocator.release(sequence.pages)
         self._free_rows.append(sequence.row)
         self._new_pages.pop(sequence.row, None)

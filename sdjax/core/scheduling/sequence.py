@@ -33,6 +33,7 @@ class Sequence:
 
         # These hold while it has a row.
         self.row = -1
+        self.adapter_slot = -1
         self.pages: list[int] = []
         self.slots = 0  # Those pages hold this many tokens.
         self.prefill_left = 0  # No launched step has taken these tokens yet.

@@ -51,7 +51,7 @@ class _Router(nnx.Module):
 
     def __call__(self, x: Array, live: Array | None) -> tuple[Array, Array]:
         normed = rms_norm(x, self.scale() * x.shape[1] ** -0.5, self.eps)
-        chosen, weights = choose_experts(self.spec, self.proj.matrix.apply(normed, live), live)
+        chosen, weights = choose_experts(self.spec, self.proj.in_float32(normed, live), live)
         return chosen, weights * self.per_expert_scale()[chosen]
 
 

@@ -73,6 +73,7 @@ class Eagle3Layers(Head):
             config.features * config.target_size,
             config.norm_output,
         )
+        self.settings = config
         self.input_norm = RMSNorm(source, "input_norm", self.feature_size, eps) if config.norm_before_fc else None
         each = range(config.features * config.fc_norm)
         self.fc_norm = nnx.List([RMSNorm(source / "fc_norm", str(i), config.target_size, eps) for i in each])

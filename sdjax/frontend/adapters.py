@@ -1,0 +1,107 @@
+"""The adapters that the front end has read."""
+
+import collections
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sdjax.config import Options
+from sdjax.core.messages import Adapter
+from sdjax.frontend.model_files import ModelFiles
+from sdjax.frontend.peft import PeftReader
+from sdjax.lora.request import LoRARequest
+
+_USUALLY_KEPT = 8
+
+
+class Lora(NamedTuple):
+    """A `LoRARequest` with the values that it stood for when it was read."""
+
+    request: LoRARequest
+    adapter: Adapter
+
+
+class _Kept(NamedTuple):
+    lora: Lora
+    stamps: dict[Path, tuple[int, int] | None]  # Its files looked like this.
+
+    def serves(self, request: LoRARequest) -> bool:
+        earlier = self.lora.request
+        if isinstance(request.lora_path, Mapping) or isinstance(earlier.lora_path, Mapping):
+            return request is earlier
+        if request.load_inplace or request.lora_path != earlier.lora_path:
+            return False
+        return all(_stamp(file) in (stamp, None) for file, stamp in self.stamps.items())
+
+
+class Adapters:
+    """It keeps the latest few, by id. A request holds on to its own. Several threads may call it at once."""
+
+    def __init__(self, options: Options, files: ModelFiles, modules: Mapping[str, tuple[int, int]]) -> None:
+        self._is_enabled = options.enable_lora
+        self._most = options.max_cpu_loras or max(options.lora_slots, _USUALLY_KEPT)
+        self._checkpoint = files.checkpoint
+        self._reader = PeftReader(str(files.checkpoint), modules, files.config.rename, options.lora_rank)
+        self._kept: collections.OrderedDict[int, _Kept] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def resolve(self, request: Any) -> Lora | None:
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            raise ValueError(f"lora_request must be sdjax.lora.request.LoRARequest, not {type(request).__name__}")
+        if not self._is_enabled:
+            raise ValueError(f"the adapter {request.lora_name!r} needs an engine with enable_lora=True")
+        with self._lock:
+            kept = self._kept.get(request.lora_int_id)
+            if kept is None or not kept.serves(request):
+                try:
+                    kept = self._read(request)
+                except ValueError as error:
+                    raise ValueError(f"the adapter {request.lora_name!r} is refused: {error}") from error
+            self._kept[request.lora_int_id] = kept
+            self._kept.move_to_end(request.lora_int_id)
+            if len(self._kept) > self._most:
+                self._kept.popitem(last=False)
+        return Lora(request, kept.lora.adapter)
+
+    def resolver(self) -> Callable[[Any], Lora | None]:
+        """Returns a `resolve` for the many requests of one call. It reads each adapter once, however few are kept."""
+        seen: dict[Any, Lora | None] = {}
+
+        def resolve(request: Any) -> Lora | None:
+            if not isinstance(request, LoRARequest):
+                return self.resolve(request)
+            has_arrays = isinstance(request.lora_path, Mapping)
+            key = id(request) if has_arrays else (request.lora_int_id, request.lora_path, request.base_model_name)
+            lora = seen[key] = seen.get(key) or self.resolve(request)
+            return lora and lora._replace(request=request)
+
+        return resolve
+
+    def remove(self, lora_id: int) -> bool:
+        with self._lock:
+            return self._kept.pop(lora_id, None) is not None
+
+    def ids(self) -> set[int]:
+        with self._lock:
+            return set(self._kept)
+
+    def _read(self, request: LoRARequest) -> _Kept:
+        overrides = {"base_model_name_or_path": request.base_model_name} if request.base_model_name else {}
+        if isinstance(request.lora_path, Mapping):
+            adapter = self._reader.read_arrays({**(request.peft_config or {}), **overrides}, request.lora_path)
+            return _Kept(Lora(request, adapter), {})
+        config, config_file, tensor_file = self._checkpoint.beside(request.lora_path).adapter_files()
+        stamps = {file: _stamp(file) for file in (config_file, tensor_file)}
+        return _Kept(Lora(request, self._reader.read_file(config | overrides, tensor_file)), stamps)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    """A file that has gone has none, and what was read of it stays valid."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

@@ -1,0 +1,148 @@
+"""Checks a LoRA adapter in PEFT's layout against the target, and makes a core's `Adapter` of it."""
+
+import dataclasses
+import hashlib
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sdjax._checks import check_float, check_int
+from sdjax.core.messages import Adapter
+from sdjax.models.stored import FLOATS, Entry, list_tensors
+
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(?:\.default)?\.weight")
+_HUB_ID = re.compile(r"\w[\w.-]*/(?P<name>[\w.-]+)(?::\w+)?")
+# With any of these, PEFT computes something else than the base's product plus a scaled B A x.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "target_parameters"),
+    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "arrow_config"),
+)
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # Others, such as PiSSA, rewrite the base.
+_LARGEST = float(np.finfo(np.float16).max)  # One infinite factor would spoil the requests of every adapter.
+
+
+@dataclasses.dataclass(frozen=True)
+class PeftReader:
+    """Its errors speak of "it", and the caller names the adapter."""
+
+    base: str
+    modules: Mapping[str, tuple[int, int]]  # These can be adapted. Each has its outputs and inputs.
+    rename: Callable[[str], str | None]
+    max_rank: int
+
+    def read_file(self, config: Mapping[str, Any], file: Path) -> Adapter:
+        return self._read(config, list_tensors(file))
+
+    def read_arrays(self, config: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Adapter:
+        return self._read(config, {name: Entry(array.shape, "F32", array.view) for name, array in arrays.items()})
+
+    def _read(self, config: Mapping[str, Any], entries: Mapping[str, Entry]) -> Adapter:
+        _check_is_plain(config)
+        stated = config.get("base_model_name_or_path")
+        self._check_base(stated)
+        halves: dict[str, dict[str, Entry]] = {}
+        for name, entry in entries.items():
+            found = _FACTOR.fullmatch(name)
+            if not found:
+                raise ValueError(f"its tensor {name} is no lora_A or lora_B of a linear layer")
+            if entry.kind not in FLOATS or len(entry.shape) != 2:
+                raise ValueError(f"its tensor {name} must be a matrix of floats, not {entry.kind} {entry.shape}")
+            halves.setdefault(found["module"], {})[found["half"]] = entry
+
+        origin = f"; it was made for {stated}" if stated and stated != self.base else ""
+        factors = {}
+        for module, pair in sorted(halves.items()):
+            if own := self.rename(f"{module}.weight"):  # Otherwise it is of a part that never runs, such as a tower.
+                own = own.removesuffix(".weight")
+                self._check_shapes(module, own, pair, origin)
+                factors[own] = _scaled(module, pair, config)
+        if not factors:
+            raise ValueError(f"it adapts no layer of the language model {self.base}{origin}")
+        if lacking := [module for module in self._promised(config) if module not in factors]:
+            raise ValueError(f"it lacks {lacking[0]}, which its target_modules call for in {self.base}{origin}")
+
+        digest = hashlib.sha256()
+        for module, (down, up) in factors.items():
+            for part in (f"{module} {len(down)}".encode(), down.data, up.data):
+                digest.update(part)
+        return Adapter(digest.digest(), factors)
+
+    def _check_base(self, stated: Any) -> None:
+        """Unrelated models can have the same shapes. A folder's name says nothing, and an export's name is longer."""
+        names = []
+        for name in (stated, self.base):
+            found = _HUB_ID.fullmatch(name) if isinstance(name, str) and not os.path.exists(name) else None
+            if not found:
+                return
+            names.append(re.sub("[^a-z0-9]", "", found["name"].lower()))
+        shorter, longer = sorted(names, key=len)
+        if shorter not in longer:
+            raise ValueError(
+                f"it was made for the base {stated}, not {self.base}; "
+                f"if those are one model, give base_model_name={self.base!r}"
+            )
+
+    def _check_shapes(self, module: str, own: str, pair: Mapping[str, Entry], origin: str) -> None:
+        if own not in self.modules:
+            raise ValueError(
+                f"its target {module} is no layer of {self.base} that can be adapted, "
+                f"as embeddings, lm_head and experts cannot{origin}"
+            )
+        if len(pair) < 2:
+            raise ValueError(f"its {module} has lora_{min(pair)} alone")
+        (rank, inputs), (outputs, other_rank) = pair["A"].shape, pair["B"].shape
+        if rank != other_rank or not rank:
+            raise ValueError(f"its {module} has rank {rank} in lora_A and {other_rank} in lora_B")
+        if (outputs, inputs) != self.modules[own]:
+            raise ValueError(f"its {module} is {(outputs, inputs)}, but {self.modules[own]} in {self.base}{origin}")
+        if rank > self.max_rank:
+            raise ValueError(f"its {module} has rank {rank}, more than max_lora_rank={self.max_rank}; raise that")
+
+    def _promised(self, config: Mapping[str, Any]) -> list[str]:
+        """An adapter for a shallower model would fit in every other way."""
+        endings = config.get("target_modules")
+        if not isinstance(endings, list) or config.get("exclude_modules"):
+            return []
+        if config.get("layers_to_transform") is not None:
+            return []
+        return [module for module in self.modules if module.endswith(tuple(f".{ending}" for ending in endings))]
+
+
+def _check_is_plain(config: Mapping[str, Any]) -> None:
+    if config.get("peft_type", "LORA") != "LORA":
+        raise ValueError(f"its peft_type is {config['peft_type']!r}, and only 'LORA' is supported")
+    for name in _VARIANTS:
+        if config.get(name):
+            raise ValueError(f"its {name} is not supported; merge the adapter into its base")
+    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+        raise ValueError(
+            f"its init_lora_weights={start!r} may have changed the base; have PEFT convert it to a plain LoRA"
+        )
+
+
+def _scaled(module: str, pair: Mapping[str, Entry], config: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    rank = pair["A"].shape[0]
+    stated_rank = check_int("its r", _setting(config, module, "rank_pattern", config.get("r", rank)))
+    if stated_rank != rank:
+        raise ValueError(f"its {module} has rank {rank}, but its config says r={stated_rank}")
+    alpha = _setting(config, module, "alpha_pattern", config.get("lora_alpha", rank))
+    scale = check_float("its lora_alpha", alpha, -math.inf) / (rank**0.5 if config.get("use_rslora") else rank)
+    down, up = (np.array(pair[half].load(), np.float32, order="C") for half in "AB")
+    up *= scale
+    if not all(np.abs(factor).max() <= _LARGEST for factor in (down, up)):
+        raise ValueError(f"its {module} has values that are not finite, or beyond {_LARGEST:.0f}")
+    return down, up
+
+
+def _setting(config: Mapping[str, Any], module: str, name: str, default: Any) -> Any:
+    """Each key of such a setting is a regular expression for the end of a module's name."""
+    patterns = config.get(name) or {}
+    try:
+        return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+    except (AttributeError, re.error) as error:
+        raise ValueError(f"its {name} must map regular expressions to numbers: {error}") from error

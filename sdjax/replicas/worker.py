@@ -1,0 +1,129 @@
+"""A replica's own side: a core, and the calls that it answers."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+from sdjax.core.messages import Adapter, CoreInfo, CoreLoad, LocalCore, NewSequence, SequenceUpdate
+from sdjax.errors import EngineNotReadyError
+
+logger = logging.getLogger(__name__)
+
+_GRAMMAR_WAIT = 0.002  # With nothing to run until a grammar is compiled, a step takes this many seconds.
+
+
+class Status(NamedTuple):
+    """Every reply has it, so the front end never has to ask."""
+
+    load: CoreLoad = CoreLoad()
+    is_sleeping: bool = False
+    not_ready: EngineNotReadyError | None = None
+
+
+class Reply(NamedTuple):
+    value: Any
+    error: Exception | None
+    status: Status
+
+
+class Link(Protocol):
+    """The way to one `Worker`. It answers calls in order."""
+
+    def call(self, method: str, *arguments: Any) -> Future[Reply]:
+        """It does not wait. The future fails only if the process has ended."""
+
+    def close(self) -> None:
+        """Ends the process."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._core: LocalCore | None = None
+        self._number = 0
+        self._adapters: dict[bytes, Adapter] = {}
+        self._compiling: dict[int, tuple[NewSequence, Future[Any]]] = {}  # These wait for their grammars.
+        self._staged: dict[str, Any] = {}  # These are the weights of the next update.
+
+    def answer(self, method: str, *arguments: Any) -> Reply:
+        """The method is one of its own, or else the core's."""
+        value = None
+        failure: Exception | None = None
+        try:
+            value = (getattr(self, method, None) or getattr(self._core, method))(*arguments)
+        except (ValueError, EngineNotReadyError) as error:
+            failure = error
+        except Exception as error:  # JAX's own errors cannot be pickled.
+            logger.exception("A call of %s has failed", method)
+            failure = RuntimeError(f"replica {self._number} has failed with {type(error).__name__}: {error}")
+        return Reply(value, failure, self._status())
+
+    def build(self, build: Callable[[], LocalCore], number: int, log_level: int) -> CoreInfo:
+        logging.basicConfig(format=f"Replica {number}: %(message)s")
+        logging.getLogger("sdjax").setLevel(log_level)
+        self._number = number
+        self._core = build()
+        return self._core.info
+
+    def advance(self, added: list[NewSequence], kept_adapters: Collection[bytes]) -> list[SequenceUpdate]:
+        """Runs a step. An adapter comes whole once, and after that as its digest, for as long as it is kept."""
+        assert self._core
+        for sequence in added:
+            if sequence.adapter:
+                if sequence.adapter.factors:
+                    self._adapters[sequence.adapter.digest] = sequence.adapter
+                sequence = sequence._replace(adapter=self._adapters[sequence.adapter.digest])
+            if sequence.grammar:
+                self._compiling[sequence.id] = sequence, self._core.compile_grammar(sequence.grammar)
+            else:
+                self._core.add(sequence)
+        self._adapters = {digest: self._adapters[digest] for digest in kept_adapters}
+        for sequence, grammar in list(self._compiling.values()):
+            if grammar.done():
+                self._core.add(sequence)
+                del self._compiling[sequence.id]
+        if self._compiling and not self._core.load().running:
+            time.sleep(_GRAMMAR_WAIT)
+        updates = self._core.step(False)
+        for update in updates:
+            update.replica = self._number
+        return updates
+
+    def abort(self, ids: Collection[int]) -> None:
+        assert self._core
+        for one in ids:
+            self._compiling.pop(one, None)
+        self._core.abort(ids)
+
+    def restart(self) -> None:
+        assert self._core
+        self._compiling = {}
+        self._core.restart()
+
+    def stage(self, name: str, tensor: Any) -> None:
+        self._staged[name] = tensor
+
+    def drop_staged(self) -> None:
+        self._staged = {}
+
+    def check_staged(self, draft: bool) -> list[str]:
+        assert self._core
+        staged, self._staged = self._staged, {}
+        self._staged = dict(self._core.check_weights(staged, draft))
+        return list(self._staged)
+
+    def update_from_staged(self, draft: bool) -> None:
+        assert self._core
+        staged, self._staged = self._staged, {}
+        self._core.update_weights(staged, draft)
+
+    def _status(self) -> Status:
+        if self._core is None:
+            return Status()
+        not_ready = None
+        try:
+            self._core.check_ready()
+        except EngineNotReadyError as error:
+            not_ready = error
+        return Status(self._core.load(), self._core.is_sleeping(), not_ready)
