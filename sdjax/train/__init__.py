@@ -7,6 +7,7 @@ llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", speculative_config={"model": "m
 """
 
 from sdjax.train.options import TrainOptions
+from sdjax.train.refreshing import RefreshResult, refresh
 from sdjax.train.run import TrainResult, train
 
-__all__ = ["TrainOptions", "TrainResult", "train"]
+__all__ = ["RefreshResult", "TrainOptions", "TrainResult", "refresh", "train"]

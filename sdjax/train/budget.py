@@ -8,7 +8,7 @@ from sdjax.train.options import TrainOptions
 
 _WARMUP = 0.02  # shares of the learning
 _DECAY = 0.7
-_WRITING = 0.5  # the most of the remaining time that the target writes for
+_WRITING = 0.3  # the most of the remaining time that the target writes for
 
 
 class Budget:

@@ -28,6 +28,26 @@ class Sequences(NamedTuple):
     def join(cls, parts: Sequence["Sequences"]) -> "Sequences":
         return cls(*(np.concatenate(fields) for fields in zip(*parts, strict=True)))
 
+    @classmethod
+    def flat(cls, one: Conversation, first: int) -> "Sequences":
+        """Its fields lack the first axis, until `cut`. Tokens are learned from `first` on."""
+        positions = np.arange(len(one.tokens), dtype=np.int32)
+        return cls(one.tokens, positions, positions >= max(first, 1), one.states.astype(jnp.bfloat16, copy=False))
+
+    @classmethod
+    def cut(cls, parts: Sequence["Sequences"], length: int, pad: bool) -> tuple["Sequences", "Sequences"]:
+        """Takes flat ones. Returns whole sequences, and what is left over."""
+        flat = cls.join(parts)
+        if pad:
+            missing = -len(flat.tokens) % length
+            flat = cls.join([flat, cls(*(np.zeros((missing, *f.shape[1:]), f.dtype) for f in flat))])
+        end = len(flat.tokens) // length * length
+        whole = cls(*(field[:end].reshape(-1, length, *field.shape[1:]) for field in flat))
+        return whole, cls(*(field[end:].copy() for field in flat))
+
+    def take(self, index: np.ndarray) -> "Sequences":
+        return Sequences(*(field[index] for field in self))
+
 
 class Corpus:
     """`origin` says what wrote it. A folder that holds something else's is refused."""
@@ -37,6 +57,7 @@ class Corpus:
         self._origin, self._max_bytes = origin, max_bytes
         self.written, self.next_opening = 0, 0  # sequences, with those that have been deleted
         self._shards: dict[Path, int] = {}  # and their sequences, oldest first
+        self._counts: np.ndarray | None = None
         shards = sorted(path for path in folder.iterdir() if re.fullmatch(r"shard-\d{10}\.safetensors", path.name))
         for path in [folder / _HELD_OUT] * self.has_held_out + shards:
             with reading(path) as (file, notes):
@@ -62,24 +83,24 @@ class Corpus:
             row = next((row for row in rows if _size(row) + len(one.tokens) <= self.length), None)
             if row is None:
                 rows.append(row := [])
-            row.append(_flat(one, one.answer))
+            row.append(Sequences.flat(one, one.answer))
         self.next_opening = next_opening
-        self._save(_HELD_OUT, Sequences.join([self._cut(row, pad=True)[0] for row in rows]))
+        self._save(_HELD_OUT, Sequences.join([Sequences.cut(row, self.length, pad=True)[0] for row in rows]))
 
     def extend(self, conversations: Iterable[tuple[Conversation, int]]) -> None:
         """Each comes with the number of the first opening that has not been used."""
         pending: list[Sequences] = []
         try:
             for one, self.next_opening in conversations:
-                pending.append(_flat(one, one.boilerplate))
+                pending.append(Sequences.flat(one, one.boilerplate))
                 enough = min(_SHARD_BYTES, self._max_bytes / 4) / one.states[0].nbytes
                 if _size(pending) >= max(enough, self.length):
-                    whole, rest = self._cut(pending, pad=False)
+                    whole, rest = Sequences.cut(pending, self.length, pad=False)
                     pending = [rest]
                     self._add(whole)
         finally:
             if _size(pending):
-                self._add(self._cut(pending, pad=True)[0])
+                self._add(Sequences.cut(pending, self.length, pad=True)[0])
 
     def batch(self, step: int, size: int, seed: int) -> Sequences:
         """Each pass takes every sequence once, in an order of its own."""
@@ -97,11 +118,13 @@ class Corpus:
         return (_read(self.folder / _HELD_OUT, index) for index in range(count))
 
     def token_counts(self, vocab_size: int) -> np.ndarray:
-        counts = np.zeros(vocab_size, np.int64)
-        for path in self._shards:
-            with reading(path) as (file, _):
-                counts += np.bincount(file.get_tensor("tokens").reshape(-1), minlength=vocab_size)
-        return counts
+        if self._counts is None:
+            counts = np.zeros(vocab_size, np.int64)
+            for path in self._shards:
+                with reading(path) as (file, _):
+                    counts += np.bincount(file.get_tensor("tokens").reshape(-1), minlength=vocab_size)
+            self._counts = counts
+        return self._counts
 
     def _adopt(self, notes: dict[str, Any], needed: tuple[int, ...]) -> None:
         for name, ours in self._origin.items():
@@ -115,6 +138,7 @@ class Corpus:
         self.layers, self.written, self.next_opening = tuple(notes["layers"]), notes["written"], notes["next_opening"]
 
     def _add(self, sequences: Sequences) -> None:
+        self._counts = None
         self.written += len(sequences.tokens)
         self._shards[self._save(f"shard-{self.written:010}.safetensors", sequences)] = len(sequences.tokens)
         capacity = self.capacity(sequences.states.shape[2] // len(self.layers))
@@ -127,21 +151,6 @@ class Corpus:
         notes = {**self._origin, "layers": self.layers, "written": self.written, "next_opening": self.next_opening}
         write_tensors(self.folder / name, sequences._asdict(), notes)
         return self.folder / name
-
-    def _cut(self, parts: Sequence[Sequences], pad: bool) -> tuple[Sequences, Sequences]:
-        """Whole sequences, and what is left over."""
-        flat = Sequences.join(parts)
-        if pad:
-            missing = -len(flat.tokens) % self.length
-            flat = Sequences.join([flat, Sequences(*(np.zeros((missing, *f.shape[1:]), f.dtype) for f in flat))])
-        end = len(flat.tokens) // self.length * self.length
-        whole = Sequences(*(field[:end].reshape(-1, self.length, *field.shape[1:]) for field in flat))
-        return whole, Sequences(*(field[end:].copy() for field in flat))
-
-
-def _flat(one: Conversation, first: int) -> Sequences:
-    positions = np.arange(len(one.tokens), dtype=np.int32)
-    return Sequences(one.tokens, positions, positions >= max(first, 1), one.states.astype(jnp.bfloat16, copy=False))
 
 
 def _size(parts: Sequence[Sequences]) -> int:

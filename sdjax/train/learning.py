@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.ops.linear import Matrix
 from sdjax.ops.unembedding import capped
 from sdjax.train.corpus import Sequences
-from sdjax.train.students.base import Lesson, Params, Student, ahead, flat
+from sdjax.train.students.base import Lesson, Params, Predictor, ahead, flat
 
 _DEPTH_WEIGHT = 0.7  # of each depth's loss against the one before
 _WEIGHT_DECAY = 0.05
 _VECTOR_RATE = 0.25  # Adam's, against Muon's
 _LONGEST_JUMP = 2048
+_COMMON_TOKENS = 3072
 
 
 class Frozen(NamedTuple):
@@ -25,6 +28,18 @@ class Frozen(NamedTuple):
     vocabulary: Int[Array, " draft_vocab"]
     head: Float[Array, "draft_vocab hidden"]  # the target's rows for it
     scales: Float[Array, " features"]
+    own_head: Array | None = None  # The drafter has these rows in place of the target's.
+    constants: Mapping[str, Any] = {}  # These tensors of the drafter are not trained.
+
+    @property
+    def drafters_head(self) -> Array:
+        return self.head if self.own_head is None else self.own_head
+
+
+def usual_sizes(states: np.ndarray) -> np.ndarray:
+    """Returns that of each feature. A few tokens have states thousands of times the usual, which a quantile ignores."""
+    sizes = np.abs(states.astype(np.float32))
+    return np.maximum(np.quantile(sizes, 0.68, axis=0), 1e-2 * np.median(sizes) + 1e-12).astype(np.float32)
 
 
 def _optimizer() -> optax.GradientTransformation:
@@ -68,14 +83,14 @@ def moments_of(state: Any) -> dict[str, Params]:
 
 @dataclasses.dataclass(frozen=True)
 class Learner:
-    student: Student
+    student: Predictor
     layers: tuple[int, ...]  # whose states the sequences hold
 
     @functools.partial(jax.jit, static_argnums=0)
     def update(
-        self, params: Params, state: Any, frozen: Frozen, batch: Sequences, rate: Array, key: Array
+        self, params: Params, state: Any, frozen: Frozen, batch: Sequences, rate: Array, key: Array, columns: Array
     ) -> tuple[Params, Any, Array]:
-        loss, gradients = jax.value_and_grad(self.loss)(params, frozen, batch, key)
+        loss, gradients = jax.value_and_grad(self.loss)(params, frozen, batch, key, columns)
         directions, state = _optimizer().update(gradients, state, params)
 
         def moved(value: Array, direction: Array) -> Array:
@@ -85,16 +100,17 @@ class Learner:
 
         return jax.tree.map(moved, params, directions), state, loss + 0 * optax.tree.norm(gradients)  # NaN if they are
 
-    def loss(self, params: Params, frozen: Frozen, batch: Sequences, key: Array) -> Array:
-        """The cross-entropy with the target's distribution over the draft vocabulary, summed over depths."""
-        lesson, head = self._lesson(frozen, batch), frozen.head
+    @functools.partial(jax.jit, static_argnums=0)
+    def loss(self, params: Params, frozen: Frozen, batch: Sequences, key: Array, columns: Array) -> Array:
+        """The cross-entropy with the target's distribution over some of the draft vocabulary, summed over depths."""
+        lesson, head = self._lesson(frozen, batch), frozen.drafters_head[columns]
         lesson = lesson._replace(positions=lesson.positions + _jumps(key, lesson.positions.shape))
         final = self.states_of(batch, [self.student.target.num_layers])
         # The student's logits are linear in its state, so the target's distribution enters only as its mean row.
-        targets = jax.nn.softmax(capped(_logits(final, head), self.student.target.logit_cap))
-        wanted = (targets.astype(head.dtype) @ head).reshape(final.shape)
+        targets = jax.nn.softmax(capped(_logits(final, frozen.head[columns]), self.student.target.logit_cap))
+        wanted = (targets.astype(head.dtype) @ head).reshape(*final.shape[:2], -1)
         total = jnp.float32(0)
-        for depth, state in enumerate(self.student.predict(params, lesson, thin=True)):
+        for depth, state in enumerate(self.student.predict({**params, **frozen.constants}, lesson, thin=True)):
             stride = final.shape[1] // state.shape[1]
             counts, mean_row = (flat(x[:, ::stride]) for x in (_counted(lesson, batch, depth), ahead(wanted, depth)))
             losses = jax.nn.logsumexp(_logits(state, head), 1) - (flat(state) * mean_row).sum(1, dtype=jnp.float32)
@@ -107,8 +123,8 @@ class Learner:
         lesson = self._lesson(frozen, batch)
         right = _counted(lesson, batch, self.student.depth)
         counts = [right.sum()]
-        for depth, state in enumerate(self.student.predict(params, lesson, thin=False)):
-            drafted = frozen.vocabulary[_logits(state, frozen.head).argmax(1)].reshape(right.shape)
+        for depth, state in enumerate(self.student.predict({**params, **frozen.constants}, lesson, thin=False)):
+            drafted = frozen.vocabulary[_logits(state, frozen.drafters_head).argmax(1)].reshape(right.shape)
             right &= drafted == ahead(batch.tokens, depth + 1)
             counts.append(right.sum())
         return jnp.stack(counts)
@@ -123,6 +139,18 @@ class Learner:
         features = ahead(self.states_of(batch, self.student.feature_layers), -1) / frozen.scales[None, None, :]
         embedded = frozen.embedding.take(flat(batch.tokens)).reshape(*batch.tokens.shape, -1).astype(dtype)
         return Lesson(features.astype(dtype), embedded, batch.positions, jnp.where(first, -1, first.cumsum(1)))
+
+
+def columns_for(batch: Sequences, vocabulary: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Chooses the part of the draft vocabulary that a step's loss covers, since all of it would cost most of the step.
+
+    It has the batch's own tokens, those with the highest `counts`, and random others.
+    """
+    common = max(_COMMON_TOKENS, len(counts) // 16)
+    priority = rng.random(len(vocabulary))
+    priority[np.argsort(-counts[vocabulary], kind="stable")[:common]] = 1
+    priority[np.isin(vocabulary, batch.tokens)] = 1
+    return np.sort(np.argsort(-priority)[: common + batch.tokens.size]).astype(np.int32)
 
 
 def _logits(states: Float[Array, "batch n hidden"], head: Array) -> Float[Array, "rows draft_vocab"]:

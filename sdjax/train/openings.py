@@ -14,6 +14,7 @@ import numpy as np
 from sdjax._prompt_files import Record, read_records
 from sdjax.config import Name
 from sdjax.text.prompts import PromptReader
+from sdjax.train.tasks import random_task
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Opening(NamedTuple):
     tokens: list[int]
     boilerplate: int  # how many of them are the template's, and not worth learning
     handover: list[int] | None = None  # if the target writes the user's turn first: what ends it and opens the answer
+    turn_lengths: tuple[int, int] | None = None  # The conversation is at least and at most this long at the handover.
 
 
 class Openings:
@@ -46,9 +48,20 @@ class Openings:
         return itertools.starmap(self._opening, enumerate(self._records(self._file, number), number))
 
     def _empty_turn(self, number: int) -> Opening:
-        """Left to itself a model asks much the same every time, so most turns begin with a random word."""
+        """Left to itself a model asks much the same every time, so most turns begin with a random word.
+
+        Every other turn is a task that comes with a text, if there is room for one.
+        """
         words, rng = self._first_words, np.random.default_rng(number)
         first = [words[int(len(words) * rng.random() ** 2)]] if words and number % 4 else []  # low ids are common
+        if self._after and first and number % 2:
+            task = random_task(rng, self._reader.tokenizer.decode(first).strip())
+            tokens = self._before + self._reader.encode(task.lead, "a task", False)
+            handover = self._reader.encode(task.tail, "a task", False) + self._after
+            room = self._room - len(handover)
+            if len(tokens) < room:
+                lengths = min(len(tokens) + task.least_tokens, room), min(len(tokens) + task.most_tokens, room)
+                return Opening(number, tokens, len(self._before), handover, lengths)
         return Opening(number, self._before + first, len(self._before), self._after)
 
     @functools.cached_property

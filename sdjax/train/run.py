@@ -23,14 +23,15 @@ from sdjax.models.attention import Attention
 from sdjax.models.feed_forward import MLP
 from sdjax.models.loading import load_decoder
 from sdjax.ops.backend import Backend, choose_backend
+from sdjax.ops.linear import Matrix
 from sdjax.train import checkpoint, files
 from sdjax.train.budget import Budget
 from sdjax.train.corpus import Corpus
-from sdjax.train.learning import Frozen, Learner, moments_of, optimizer_state
+from sdjax.train.learning import Frozen, Learner, columns_for, moments_of, optimizer_state, usual_sizes
 from sdjax.train.openings import Opening, Openings
 from sdjax.train.options import TrainOptions
 from sdjax.train.students import STUDENTS
-from sdjax.train.students.base import Borrowed
+from sdjax.train.students.base import Borrowed, Sample
 from sdjax.train.teacher import Teacher
 
 logger = logging.getLogger(__name__)
@@ -103,14 +104,17 @@ class _Run:
         self.folder, self.bar, config = folder, bar, model.config
         self.student = STUDENTS[options.method](config, options.depth, Backend(model.backend.platform, "reference"))
         self.batch_size = options.batch_size or (2 if model.backend.on_cpu else 16)
-        self.vocab_size = options.draft_vocab_size or min(config.vocab_size, max(4096, config.vocab_size // 6))
         origin = {"target": _fingerprint(model), "prompts": openings.source, "max_length": options.max_length}
-        own = {"method": options.method, "depth": options.depth, "draft_vocab_size": self.vocab_size}
+        own: dict[str, Any] = {"method": options.method, "depth": options.depth}
+        if options.draft_vocab_size:
+            own["draft_vocab_size"] = options.draft_vocab_size
         self.progress, stored = checkpoint.load(folder / _CHECKPOINT, origin | own)
+        # A resumed run keeps the size that it began with, whatever the default is now.
+        self.vocab_size = self.progress.settings.setdefault("draft_vocab_size", self.student.usual_vocab_size)
         self.budget = Budget(options, self.progress, started)
         layers = tuple(sorted({*self.student.feature_layers, config.num_layers}))
         self.corpus = Corpus(data, origin, layers, options.max_data_gb * 1e9)
-        self.teacher = Teacher(model, self.corpus.layers, eos_ids, options.max_length, options.seed)
+        self.teacher = Teacher(_writer(target, model), self.corpus.layers, eos_ids, options.max_length, options.seed)
         self.learner = Learner(self.student, self.corpus.layers)
         self.saved_at = self.budget.tick()
         self.learned: tuple[Any, Any] | None = None  # the parameters and the optimiser's state
@@ -180,13 +184,18 @@ class _Run:
     def _begin(self) -> None:
         config, layers = self.model.config, (*self.student.feature_layers, self.model.config.num_layers)
         vocabulary = np.sort(np.argsort(-self.corpus.token_counts(config.vocab_size), kind="stable")[: self.vocab_size])
-        sample = self.corpus.batch(0, min(len(self.corpus), 8), self.options.seed)
-        sizes = np.abs(np.asarray(self.learner.states_of(sample, layers), np.float32)[sample.learned])
-        # A few tokens have states thousands of times the usual, which a quantile ignores.
-        scales = np.maximum(np.quantile(sizes, 0.68, axis=0), 1e-2 * np.median(sizes) + 1e-12).astype(np.float32)
-        of_features, of_final = np.split(scales, [-config.hidden_size])
-        params = self.student.init(np.random.default_rng(self.options.seed), of_final)
-        self._adopt(params, None, vocabulary, self.student.input_scales(of_features))
+        text = self.corpus.batch(0, min(len(self.corpus), 16), self.options.seed)
+        states = np.asarray(self.learner.states_of(text, layers), np.float32)[text.learned]
+        of_features, of_final = np.split(usual_sizes(states), [-config.hidden_size])
+        scales = self.student.input_scales(of_features)
+
+        def rows(matrix: Matrix, ids: np.ndarray) -> np.ndarray:
+            return np.asarray(matrix.take(jnp.asarray(ids)), np.float32)
+
+        embedding, head = self.model.shared
+        features, embedded = states[:, : len(scales)] / scales, rows(embedding, text.tokens[text.learned])
+        sample = Sample(of_final, features, embedded, rows(embedding, vocabulary), rows(head, vocabulary))
+        self._adopt(self.student.init(np.random.default_rng(self.options.seed), sample), None, vocabulary, scales)
         self.progress.seconds_before_learning = self.budget.tick()
 
     def _adopt(self, params: Any, moments: Any, vocabulary: np.ndarray, scales: np.ndarray) -> None:
@@ -200,7 +209,9 @@ class _Run:
         step, seed = self.progress.step, self.options.seed
         batch, key = self.corpus.batch(step, self.batch_size, seed), np.array([seed % 2**32, step], np.uint32)
         rate = np.float32(self.options.learning_rate * self.budget.rate())
-        params, state, loss = self.learner.update(*self.learned, self.frozen, batch, rate, key)
+        counts = self.corpus.token_counts(self.model.config.vocab_size)
+        columns = columns_for(batch, np.asarray(self.frozen.vocabulary), counts, np.random.default_rng(key))
+        params, state, loss = self.learner.update(*self.learned, self.frozen, batch, rate, key, columns)
         if not math.isfinite(loss):
             if self.before:  # the step before did the damage, and may have been saved
                 self.learned, self.progress.step = self.before, step - 1
@@ -245,6 +256,13 @@ class _Run:
         self.bar.set_description_str(activity, refresh=self.bar.disable is False and activity != self.bar.desc)
         self.bar.set_postfix(figures, refresh=False)
         self.bar.update(self.budget.spent() - self.bar.n)
+
+
+def _writer(target: Checkpoint, model: Decoder) -> Decoder:
+    """On a CPU a 16-bit target writes far faster in int8, whose rounding is small beside what a drafter gets wrong."""
+    if not model.backend.is_native or model.dtype.itemsize > 2 or target.is_prequantized:
+        return model
+    return load_decoder(target, model.config, model.dtype, model.backend, "auto", "int8")
 
 
 def _fingerprint(model: Decoder) -> str:

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
+from sdjax.models.adapters import Bank, attach
 from sdjax.ops import memory
 from sdjax.ops.backend import default_device
 from sdjax.sampling_params import SamplingParams
@@ -20,6 +22,7 @@ from sdjax.spec.row_format import RowFormat
 from sdjax.train.openings import Opening
 
 _PAGE = 16
+_READ_AT_ONCE = 256
 _ASKING = SamplingParams(temperature=1, min_p=0.01)  # prompts should vary more than answers
 
 
@@ -54,8 +57,12 @@ class Teacher:
         cache = model.make_cache(Paging(rows, rows * form.table_width, _PAGE))
         requests = form.unused(rows, jnp).replace(rules=form.no_rules(1, jnp))
         running: dict[int, _Writing] = {}
+        eos_ids = tuple(sorted(token for token in self.eos_ids if token < model.config.vocab_size))
+        shortest = np.zeros(rows, np.int32)  # No row ends before it is this long.
 
         def put(requests: Requests, row: int, tokens: list[int], computed: int) -> Requests:
+            lengths = running[row].opening.turn_lengths
+            shortest[row] = lengths[0] if lengths and running[row].answer is None else 0
             return _put(requests, self._row(form, row, running[row], tokens, computed, temperature))
 
         stopping, width = False, len(self.layers) * model.config.hidden_size
@@ -66,7 +73,7 @@ class Teacher:
                 requests = put(requests, row, opening.tokens, 0)
             if not running:
                 return
-            cache, requests, report = _step(model, cache, requests, size, self.layers)
+            cache, requests, report = _step(model, cache, requests, shortest.copy(), size, self.layers, eos_ids)
             states, first, start, known, done, broken = jax.device_get(report)
             if broken.any():
                 raise ValueError("the target's logits are not finite; try dtype='bfloat16'")
@@ -90,7 +97,8 @@ class Teacher:
     ) -> Requests:
         asking = writing.answer is None
         params = _ASKING if asking else SamplingParams(temperature=temperature)
-        limit = max(self.max_length // 2, len(tokens) + 1) if asking else self.max_length + 1
+        longest_turn = writing.opening.turn_lengths[1] if writing.opening.turn_lengths else self.max_length // 2
+        limit = max(longest_turn, len(tokens) + 1) if asking else self.max_length + 1
         new: Any = form.row(tokens, len(tokens), limit, params, (self.seed, writing.opening.number), self.eos_ids)
         new.row[0], new.computed[0], new.capacity[0] = row, computed, form.table_width * _PAGE
         new.table[0] = row * form.table_width + np.arange(form.table_width)
@@ -114,14 +122,47 @@ def _put(requests: Requests, new: Requests) -> Requests:
     return requests.put(new.row, new)
 
 
-@functools.partial(jax.jit, donate_argnums=(1, 2), static_argnums=(3, 4))
+@functools.partial(jax.jit, donate_argnums=(1, 2), static_argnums=(4, 5, 6))
 def _step(
-    model: Decoder, cache: KVCache, requests: Requests, size: int, layers: tuple[int, ...]
+    model: Decoder,
+    cache: KVCache,
+    requests: Requests,
+    shortest: Array,
+    size: int,
+    layers: tuple[int, ...],
+    eos_ids: tuple[int, ...],
 ) -> tuple[KVCache, Requests, tuple[Array, ...]]:
     batch = make_batch(requests, size)
     step = batch.step
     logits, states, cache = score(model, cache, batch, layers, max_logits=requests.num_rows)
+    goes_on = (requests.length < shortest)[Runs.of(step.num_logits, len(logits)).row]
+    logits = logits.at[:, np.array(eos_ids, np.int32)].add(jnp.where(goes_on, -jnp.inf, 0)[:, None])
     accepted = accept(logits, step, requests)
     cache, requests = commit(cache, requests, accepted)
     report = states.astype(jnp.bfloat16), step.first, step.start, step.known, requests.done, accepted.broken
     return cache, requests, report
+
+
+def read_states(model: Decoder, tokens: np.ndarray, layers: tuple[int, ...], adapter: Bank, longest: int) -> np.ndarray:
+    """Returns a `Conversation`'s states for a text that is there already. Its shapes depend only on `longest`."""
+    pages = max(_READ_AT_ONCE, 1 << (longest - 1).bit_length()) // _PAGE
+    cache = model.make_cache(Paging(1, pages, _PAGE))
+    table = np.arange(pages, dtype=np.int32)[None]
+    states = []
+    for start in range(0, len(tokens), _READ_AT_ONCE):
+        chunk = tokens[start : start + _READ_AT_ONCE]
+        padded = np.pad(chunk, (0, _READ_AT_ONCE - len(chunk)))
+        cache, new = _read(model, cache, adapter, table, padded, np.array([start, len(chunk)], np.int32), layers)
+        states.append(np.asarray(new)[: len(chunk)])
+    return np.concatenate(states)
+
+
+@functools.partial(jax.jit, donate_argnums=1, static_argnums=6)
+def _read(
+    model: Decoder, cache: KVCache, adapter: Bank, table: Array, tokens: Array, span: Array, layers: tuple[int, ...]
+) -> tuple[KVCache, Array]:
+    if adapter:
+        attach(model, adapter, jnp.zeros_like(tokens))
+    start, count = jnp.split(span, 2)
+    _, states, cache = model.extend(cache, TokenBatch.causal(Runs.of(count, len(tokens)), table, start, tokens), layers)
+    return cache, states.astype(jnp.bfloat16)

@@ -13,13 +13,14 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from sdjax.cli import main
-from sdjax.models import Checkpoint
+from sdjax.models import Checkpoint, load_model
 from sdjax.ops.backend import Backend
 from sdjax.train import files, run, train
 from sdjax.train.openings import Openings
 from sdjax.train.options import METHODS
 from sdjax.train.students import STUDENTS
-from sdjax.train.students.base import Lesson
+from sdjax.train.students.base import Lesson, Sample
+from sdjax.train.teacher import Teacher
 from tests.drafts import run_checking_drafts
 from tests.heads import Target
 from tests.helpers import FOLDER, copy_of, generate, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
@@ -230,3 +231,32 @@ def test_a_drafter_learns_from_other_families_and_loads_as_it_was_trained(family
     prompts = [ids(12, seed) for seed in range(4)]
     assert generate(llm, prompts, greedy(30, ignore_eos=True)) == [reference_greedy(folder, p, 30) for p in prompts]
     assert min(trained.acceptance[0], llm.spec_stats().draft_acceptance_rate) > 0.25
+
+
+def test_eagle3_starts_out_copying_what_followed_a_token_before():
+    """The features here are those of a target that only embeds its tokens, and its head is not tied."""
+    rng, config = np.random.default_rng(0), Checkpoint(tiny(hidden_size=384, num_attention_heads=6)).config()
+    embedding, head = rng.normal(size=(2, 256, 384)).astype(np.float32)
+    student = STUDENTS["eagle3"](config, 1, Backend("cpu", "reference"))
+    seen = embedding[rng.integers(256, size=2000)]
+    params = student.init(rng, Sample(np.ones(384, np.float32), np.tile(seen, 3), seen, embedding, head))
+
+    text = np.tile(rng.permutation(256)[:32], 2)
+    features, place = np.tile(embedding[np.roll(text, 1)], 3), np.arange(64)
+    lesson = Lesson(features[None], embedding[text][None], place[None], np.minimum(place - 1, 0)[None])
+    guesses = (student.predict(params, lesson, thin=False)[0][0] @ head.T).argmax(1)
+    assert np.mean(guesses[:31] == text[1:32]) < 0.1 < 0.7 < np.mean(guesses[32:63] == text[33:])
+
+
+def test_the_target_is_also_given_tasks_that_come_with_a_text():
+    tokenizer = Checkpoint(target()).tokenizer()
+    source = Openings(tokenizer, 256, {1}, None, 384)
+    tasks = [one for one in itertools.islice(source.starting_at(0), 60) if one.turn_lengths]
+    leads = " ".join(tokenizer.decode(one.tokens) for one in tasks)
+    assert len(tasks) == 30
+    assert all(word in leads for word in ("English", "summary", "to answer"))
+    teacher = Teacher(load_model(target()), (2,), range(128), 512, 0)  # Half of all tokens would end a turn.
+    written = list(teacher.write(iter(tasks[:4]), 1, lambda _: False))
+    turns = sorted(one.answer for one in written)
+    least = sorted(one.turn_lengths[0] + len(one.handover) for one in tasks[:4])
+    assert all(-1 <= got - wanted < 30 for got, wanted in zip(turns, least, strict=True))

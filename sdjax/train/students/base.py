@@ -32,6 +32,16 @@ class Lesson(NamedTuple):
     conversation: Int[Array, "batch length"]  # -1 for a first token, which has no features
 
 
+class Sample(NamedTuple):
+    """A little of the data and of the target, from which a student chooses its first parameters."""
+
+    hidden_scales: np.ndarray  # This is the usual size of each value of the target's final hidden state.
+    features: np.ndarray  # These are of some tokens of the text, and scaled as in a `Lesson`.
+    embedded: np.ndarray  # These are the same tokens' embeddings.
+    embedding: np.ndarray  # These two are the target's rows for the draft vocabulary.
+    head: np.ndarray
+
+
 class Borrowed(NamedTuple):
     """What a student needs of its target to be saved."""
 
@@ -43,7 +53,9 @@ class Borrowed(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Student(abc.ABC):
+class Predictor(abc.ABC):
+    """All that the loss needs of a drafter."""
+
     target: DecoderConfig
     depth: int
     backend: Backend
@@ -57,24 +69,29 @@ class Student(abc.ABC):
         """Of the arithmetic. The parameters are float32."""
         return jnp.dtype("float32" if self.backend.on_cpu else "bfloat16")
 
+    @abc.abstractmethod
+    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Float[Array, "batch n hidden"]]:
+        """For each depth, states for the target's projection. With `thin` they may be of every 2nd, 4th... token."""
+
+    def source(self, params: Params) -> Source:
+        return _Traced(lambda name, shape: params[name], self.dtype, self.backend)
+
+
+class Student(Predictor):
+    @property
+    def usual_vocab_size(self) -> int:
+        return min(self.target.vocab_size, max(4096, self.target.vocab_size // 6))
+
     def input_scales(self, usual: np.ndarray) -> np.ndarray:
         """What each feature is divided by, given its usual size. `publish` has to fold that in."""
         return usual
 
     @abc.abstractmethod
-    def init(self, rng: np.random.Generator, hidden_scales: np.ndarray) -> Params:
-        """`hidden_scales` is the usual size of each value of the target's final hidden state."""
-
-    @abc.abstractmethod
-    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Float[Array, "batch n hidden"]]:
-        """For each depth, states for the target's projection. With `thin` they may be of every 2nd, 4th... token."""
+    def init(self, rng: np.random.Generator, sample: Sample) -> Params: ...
 
     @abc.abstractmethod
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """config.json and the tensors."""
-
-    def source(self, params: Params) -> Source:
-        return _Traced(lambda name, shape: params[name], self.dtype, self.backend)
 
     def random(self, build: Callable[[Source], Any], rng: np.random.Generator) -> Params:
         """Whatever `build` reads: matrices that keep their input's scale, norms of one and biases of zero."""

@@ -1,29 +1,18 @@
-"""EAGLE-3, saved in the authors' layout.
+"""EAGLE-3, saved in the authors' layout."""
 
-It is trained as it drafts ("training-time test"): each further token is predicted from the drafter's own last state,
-and attends to the text so far and to the drafter's own earlier steps.
-"""
-
-import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sdjax.models import DecoderConfig
-from sdjax.models.attention import AttentionView
-from sdjax.models.blocks import LayerContext
 from sdjax.models.layers import Source
 from sdjax.models.rope import Rope
 from sdjax.models.specs import AttentionSpec, LayerSpec, MLPSpec, NormSpec
-from sdjax.ops.heads import Heads
-from sdjax.ops.layout import MASKED
 from sdjax.spec.proposers.eagle3 import Eagle3Config, Eagle3Layers, trained_layers
-from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat, thinned
-
-_Entries = list[tuple[Array, Array]]  # keys and values of each step so far
+from sdjax.train.students.base import Borrowed, Lesson, Params, Sample, Student
+from sdjax.train.students.copying import with_copying_heads
+from sdjax.train.students.unrolling import unroll
 
 
 class Eagle3Student(Student):
@@ -31,27 +20,21 @@ class Eagle3Student(Student):
     def feature_layers(self) -> tuple[int, ...]:
         return trained_layers(self.target)
 
-    def init(self, rng: np.random.Generator, hidden_scales: np.ndarray) -> Params:
+    @property
+    def usual_vocab_size(self) -> int:
+        """It attends to the text, so it can copy rare tokens from there."""
+        return min(self.target.vocab_size, 2**15)
+
+    def init(self, rng: np.random.Generator, sample: Sample) -> Params:
         params = self.random(self._build, rng)
         # The token reaches the state only through attention, so each slot starts out attending to itself.
         params["layers.0.self_attn.k_proj.weight"] = params["layers.0.self_attn.q_proj.weight"].copy()
-        return params | {"norm.weight": hidden_scales / 4}
+        params["norm.weight"] = sample.hidden_scales / 4
+        copying = self.target.heads // 3
+        return with_copying_heads(params, sample, copying, self.target.head_size, rng) if copying else params
 
     def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
-        layers, batch = self._build(self.source(params)), len(lesson.positions)
-        state = layers.fuse(flat(lesson.features), None).reshape(lesson.embedded.shape)
-        index = jnp.arange(lesson.positions.shape[1])
-        same = lesson.conversation[:, :, None] == lesson.conversation[:, None, :]
-        seen, readouts, entries = same & (index[:, None] >= index[None, :])[None], [], []  # type: ignore[var-annotated]
-        for step in range(self.depth):
-            state, stride = thinned(state, len(index), step, thin)
-            embedded, positions = ahead(lesson.embedded, step)[:, ::stride], lesson.positions[:, ::stride] + step
-            attend: Any = functools.partial(_attend, seen[:, ::stride])
-            context = LayerContext(AttentionView(layers.config.rope.angles(flat(positions)), attend), None)
-            state, (entries,) = layers(flat(embedded), flat(state), [context], [entries])  # type: ignore[assignment]
-            readouts.append(layers.readout(state).reshape(batch, -1, state.shape[1]))
-            state = state.reshape(readouts[-1].shape)
-        return readouts
+        return unroll(self._build(self.source(params)), lesson, self.depth, thin)
 
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         target, ids = self.target, borrowed.vocabulary
@@ -102,21 +85,3 @@ class Eagle3Student(Student):
         ropes = [mixer.rope for mixer in self.target.attention_specs if mixer.head_size == size]
         fields = next((rope for rope in ropes if any(rope.frequencies)), ropes[0]).fields
         return Rope.from_settings(fields["rope_parameters"], size, fields["max_position_embeddings"])
-
-
-def _attend(seen: Array, heads: Heads, earlier: _Entries) -> tuple[Array, _Entries]:
-    """Over the first step's entries of the text so far, and the later steps' entries of the query's own slot."""
-    batch, count, _ = seen.shape
-    q, k, v = heads.finished()
-    queries, k, v = (x.reshape(batch, count, *x.shape[1:]).swapaxes(1, 2) for x in (q, k, v))
-    (keys, values), *later = entries = [*earlier, (k, v)]
-    own = [tuple(x[:, :, :: x.shape[2] // count] for x in entry) for entry in later]
-    queries *= q.shape[-1] ** -0.5
-    text = jnp.where(seen[:, None], jnp.einsum("bhtd,bhsd->bhts", queries, keys).astype(jnp.float32), MASKED)
-    scores = [text, *((queries * key).sum(-1, keepdims=True).astype(jnp.float32) for key, _ in own)]
-    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (part.max(-1, keepdims=True) for part in scores)))
-    weights = [jnp.exp(part - top) for part in scores]
-    out = jnp.einsum("bhts,bhsd->bhtd", weights[0].astype(v.dtype), values)
-    out += sum(weight * value for weight, (_, value) in zip(weights[1:], own, strict=True))
-    out /= sum(weight.sum(-1, keepdims=True) for weight in weights)
-    return out.swapaxes(1, 2).reshape(q.shape).astype(q.dtype), entries

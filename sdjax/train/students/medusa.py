@@ -8,14 +8,14 @@ from jax import Array
 from sdjax.models.layers import Source
 from sdjax.spec.proposers.features import BoundHead
 from sdjax.spec.proposers.medusa import MedusaConfig, MedusaHeads, head_logits
-from sdjax.train.students.base import Borrowed, Lesson, Params, Student, flat
+from sdjax.train.students.base import Borrowed, Lesson, Params, Sample, Student, flat
 
 
 class MedusaStudent(Student):
     def input_scales(self, usual: np.ndarray) -> np.ndarray:
         return np.ones_like(usual)  # no scaling can be folded into the residual path
 
-    def init(self, rng: np.random.Generator, hidden_scales: np.ndarray) -> Params:
+    def init(self, rng: np.random.Generator, sample: Sample) -> Params:
         params = self.random(self._build, rng)
         return {name: 0.1 * value if name.startswith("lm_heads") else value for name, value in params.items()}
 

@@ -7,13 +7,13 @@ from jax import Array
 
 from sdjax.models.layers import Source
 from sdjax.spec.proposers.mlp_speculator import MLPConfig, MLPStages
-from sdjax.train.students.base import Borrowed, Lesson, Params, Student, ahead, flat, thinned
+from sdjax.train.students.base import Borrowed, Lesson, Params, Sample, Student, ahead, flat, thinned
 
 _EMBEDDING, _HEAD = "emb.0.weight", "head.0.weight"
 
 
 class MLPStudent(Student):
-    def init(self, rng: np.random.Generator, hidden_scales: np.ndarray) -> Params:
+    def init(self, rng: np.random.Generator, sample: Sample) -> Params:
         return self.random(self._build, rng)
 
     def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
