@@ -1,11 +1,13 @@
 """Each notebook runs at small settings, which follow its cell tagged "parameters"."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+import scipy.special
 
-from tests.helpers import MODEST_MACHINE, shallow_smol
+from tests.helpers import MODEST_MACHINE, reference_logits, shallow_smol
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
@@ -56,8 +58,14 @@ def test_training_a_drafter(tmp_path):
 
 
 def test_rollouts(tmp_path):
-    text, _, pictures = execute("rollouts", tmp_path, ROUNDS=2, MAX_TOKENS=24)
-    assert max(map(float, re.findall(r"(\S+) a step", text))) > 1
+    """So shallow a model earns no reward. `test_update_weights.py` has a loop that learns."""
+    text, _, pictures = execute("rollouts", tmp_path, MODEL=shallow_smol(), ROUNDS=3, QUESTIONS=1)
+    first, *later = map(int, re.findall(r"(\d+) programs compiled", text))
+    assert first > 0
+    assert later == [0, 0]
     engine, trainer = map(float, re.search(r"(\S+) by the engine, (\S+) by the trainer", text).groups())
-    assert engine == pytest.approx(trainer, abs=0.02)
+    tokens = json.loads(text.rpartition("Tokens:")[2])
+    logprobs = scipy.special.log_softmax(reference_logits(str(tmp_path / "adder"), tokens), axis=1)
+    saved = sum(logprobs[place - 1, tokens[place]] for place in range(-10, 0))
+    assert [engine, trainer] == pytest.approx([saved, saved], abs=0.005)
     assert pictures == 1
