@@ -234,10 +234,10 @@ def _shared_llm(folder, arguments):
     return small_llm(folder, speculative_config, **options)
 
 
-def plain_llm(folder):
+def plain_llm(folder, **options):
     """With no speculation, prefix caching or chunking."""
     sizes = {"max_model_len": 256, "max_num_batched_tokens": 256}
-    return shared_llm(folder, enable_prefix_caching=False, enable_chunked_prefill=False, **sizes)
+    return shared_llm(folder, enable_prefix_caching=False, enable_chunked_prefill=False, **sizes, **options)
 
 
 def speculation(method, family="llama"):
@@ -285,6 +285,11 @@ def run(llm, prompts, params):
 
 def generate(llm, prompts, params):
     return [result.outputs[0].token_ids for result in run(llm, prompts, params)]
+
+
+def promises_same_bits(llm):
+    target = core_of(llm).runner.programs.target
+    return target.backend.fixes_order and not target.config.is_recurrent
 
 
 def core_of(llm):

@@ -18,6 +18,7 @@ from tests.helpers import (
     greedy,
     joined,
     ngram,
+    promises_same_bits,
     small_llm,
 )
 
@@ -112,18 +113,19 @@ def test_level_2_sleep_keeps_text_and_acceptance(larger):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_in_16_bits_text_differs_only_from_a_near_tie_on(dtype):
-    llm, prompts = small_llm(SMOL, draft(SMOL, 3), dtype=dtype, **SIZES), [one.text[:60] for one in read_prompts()]
-    cold = [SamplingParams(temperature=10.0**-power, max_tokens=20, logprobs=2) for power in (3, 4, 5, 7)]
-    params = [*cold, SamplingParams(top_p=1e-4, max_tokens=20, logprobs=2), greedy(20, logprobs=2)]
-    plain = outputs(llm, prompts, greedy(20, logprobs=2, speculate=False))
-    for got, expected in zip(outputs(llm, prompts, params), plain, strict=True):
+def test_in_16_bits_a_request_in_a_batch_with_drafts_has_the_bits_that_it_has_alone_and_plain(dtype):
+    config = {"method": "auto", "model": SMOL, "num_tree_nodes": 7, "adaptive": False}
+    llm, prompts = small_llm(SMOL, config, dtype=dtype, **SIZES), [one.text[:60] for one in read_prompts()]
+    if not promises_same_bits(llm):
+        pytest.skip("only the CPU kernels promise the same bits")
+    settings = [{"temperature": value} for value in (0, 1e-7, 1e-3, 0.8, 1)] + [{"top_p": 0.5}]
+    params = [SamplingParams(seed=0, max_tokens=20, logprobs=2, **values) for values in settings]
+    together = outputs(llm, prompts, params)
+    assert llm.spec_stats().tokens_per_step > 2
+    llm.reset_prefix_cache()
+    for prompt, own, got in zip(prompts, params, together, strict=True):
         assert np.isfinite([one.logprob for entry in got.logprobs for one in entry.values()]).all()
-        for ours, theirs, entry in zip(got.token_ids, expected.token_ids, expected.logprobs, strict=False):
-            if ours != theirs:
-                assert entry[theirs].logprob - entry[ours].logprob < 0.15
-                break
-    assert llm.spec_stats().draft_acceptance_rate > 0.9
+        assert [got] == outputs(llm, prompt, dataclasses.replace(own, speculate=False))
 
 
 LARGE = pytest.mark.skipif(not os.environ.get("SDJAX_TEST_LARGE"), reason="needs 15 GB; set SDJAX_TEST_LARGE=1")

@@ -70,7 +70,7 @@ def attach(model: Decoder, bank: Bank, slot: Int[Array, " tokens"]) -> None:
     """The model then runs these tokens under their adapters. It must be the copy that a traced function has."""
     for stack, group in zip(bank, _groups(model), strict=True):
         for place, (_, linear) in enumerate(group):
-            linear.adapters = nnx.data(LowRank(stack.down[place], stack.up[place], slot))
+            linear.adapters = nnx.data(LowRank(stack.down[place], stack.up[place], slot, model.backend))
 
 
 def _groups(model: Decoder) -> list[list[tuple[str, Linear]]]:

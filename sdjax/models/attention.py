@@ -43,7 +43,7 @@ class Paged(struct.PyTreeNode):
         return cls(slots, batch.layout(tile, spec.window), tile)
 
     def __call__(self, heads: Heads, state: KVPool) -> tuple[Array, KVPool]:
-        q, pool = state.write(self.slots, heads) if heads.has_keys else (heads.queries(), state)
+        q, pool = state.write(self.slots, heads) if heads.has_keys else (state.queries(heads), state)
         return paged_attention(q, pool, self.layout, self.tile), pool
 
 

@@ -64,9 +64,9 @@ class Block(nnx.Module):
         backend, live = stream.backend, context.live
         x, normed = self.input_layernorm.after(stream) if self.input_layernorm else (stream.total(),) * 2
         update, state = self.mixer(normed, context.view, state, live, backend)
-        x, normed = self.before_mlp.after(Residual(x, self._adjusted(update, self.after_attention), backend))
+        x, normed = self.before_mlp.after(Residual(x, self._adjusted(update, self.after_attention, backend), backend))
         update = self.feed_forward(x, normed, live, backend)
-        stream = Residual(x, self._adjusted(update, self.after_mlp), backend)
+        stream = Residual(x, self._adjusted(update, self.after_mlp, backend), backend)
         return self.finish(stream, context.layer_input, live), state if self.spec.mixer.kv_from is None else None
 
     def feed_forward(self, x: Array, normed: Array, live: Array | None, backend: Backend) -> Array:
@@ -76,9 +76,9 @@ class Block(nnx.Module):
     def finish(self, stream: Residual, layer_input: Array | None, live: Array | None) -> Residual:
         return stream
 
-    def _adjusted(self, update: Array, norm: RMSNorm | None) -> Array:
+    def _adjusted(self, update: Array, norm: RMSNorm | None, backend: Backend) -> Array:
         if norm:
-            update = norm(update.sum(0))[None]
+            update = norm(update.sum(0), backend)[None]
         return update if self.spec.residual_scale == 1 else update * self.spec.residual_scale
 
 

@@ -120,7 +120,7 @@ class Decoder(NamedWeights):
     def make_cache(self, paging: Paging) -> KVCache:
         return empty_cache(self.config, self.dtype, self.backend, paging)
 
-    def layer_inputs(self, tokens: Array, embedded: Array, live: Array | None) -> list[Array | None]:
+    def layer_inputs(self, tokens: Array, embedded: Array, live: Array | None, backend: Backend) -> list[Array | None]:
         """A family's subclass may give each layer an input of its own."""
         return [None] * self.config.num_layers
 
@@ -147,7 +147,7 @@ class Decoder(NamedWeights):
         if self.config.embedding_scale != 1:
             embedded *= self.rounded(self.config.embedding_scale)
         if self.config.embedding_norm:
-            embedded = rms_norm(embedded, None, self.config.norm_eps)
-        inputs = self.layer_inputs(tokens, embedded, contexts[0].live)
+            embedded = rms_norm(embedded, None, self.config.norm_eps, backend)
+        inputs = self.layer_inputs(tokens, embedded, contexts[0].live, backend)
         contexts = [context._replace(layer_input=own) for context, own in zip(contexts, inputs, strict=True)]
         return run_layers(self.config, self.layers, Residual.start(embedded, backend), contexts, states)

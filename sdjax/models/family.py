@@ -10,7 +10,7 @@ from sdjax.models.config import DecoderConfig
 from sdjax.models.gguf.header import Header
 from sdjax.models.rope import Rope
 from sdjax.models.specs import AttentionSpec, LayerSpec, MLPSpec, NormSpec
-from sdjax.ops.activations import Activation
+from sdjax.ops.tokenwise import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 _TEXT_PARTS = ("model.embed_tokens", "model.layers.", "model.norm.", "model.per_layer_", "lm_head.")

@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.models.layers import Linear, Source, TensorOwner, as_held
 from sdjax.models.specs import ExpertsSpec, MLPSpec
-from sdjax.ops.activations import gated
 from sdjax.ops.backend import Backend
 from sdjax.ops.block_weights import Blocks, repeated_row
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
+from sdjax.ops.tokenwise import gated, softmax
 
 
 class MLP(nnx.Module):
@@ -25,7 +25,7 @@ class MLP(nnx.Module):
     def __call__(self, x: Array, live: Array | None, backend: Backend) -> Array:
         """Returns an update of the residual stream."""
         gate, up = self.gate_up_proj.each(x, live)
-        return self.down_proj.update(gated(self.activation, gate, up).astype(x.dtype), live, backend)
+        return self.down_proj.update(gated(self.activation, gate, up, backend).astype(x.dtype), live, backend)
 
 
 class ExpertMLPs(TensorOwner):
@@ -80,7 +80,7 @@ class MixtureOfExperts(nnx.Module):
 
     def __call__(self, x: Array, live: Array | None, backend: Backend) -> Array:
         """Returns an update of the residual stream."""
-        chosen, weights = choose_experts(self.spec, self.router.in_float32(x, live), live)
+        chosen, weights = choose_experts(self.spec, self.router.in_float32(x, live), live, backend)
         total = self.experts(x, chosen, weights, backend)
         if self.spec.shared_size:
             gate = jax.nn.sigmoid(self.shared_expert_gate.in_float32(x, live))
@@ -95,11 +95,11 @@ def router_projection(source: Source, name: str, hidden_size: int, outputs: int)
 
 
 def choose_experts(
-    spec: ExpertsSpec, logits: Float[Array, "tokens experts"], live: Array | None
+    spec: ExpertsSpec, logits: Float[Array, "tokens experts"], live: Array | None, backend: Backend
 ) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
     """Returns each token's experts and their weights. Padding, from `live` on, chooses none."""
     best, chosen = jax.lax.top_k(logits, spec.chosen)
-    weights = jnp.exp(best - jax.nn.logsumexp(best if spec.renormalizes else logits, axis=1, keepdims=True))
+    weights = softmax(best, backend) if spec.renormalizes else jnp.take_along_axis(softmax(logits, backend), chosen, 1)
     if live is not None:
         chosen = jnp.where(jnp.arange(len(logits))[:, None] < live, chosen, NO_EXPERT)
     return chosen, weights

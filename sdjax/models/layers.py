@@ -250,8 +250,8 @@ class RMSNorm(TensorOwner):
         self.weight = nnx.Param(source.vector([source.tensor(f"{name}.weight", size)]))
         self.bias = nnx.Param(source.vector([source.tensor(f"{name}.bias", size)])) if bias else None
 
-    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        return rms_norm(x, self.scales(), self.eps, None if self.bias is None else self.bias[...])
+    def __call__(self, x: Float[Array, "... size"], backend: Backend | None = None) -> Float[Array, "... size"]:
+        return rms_norm(x, self.scales(), self.eps, backend, None if self.bias is None else self.bias[...])
 
     def after(self, stream: Residual) -> tuple[Array, Array]:
         """The stream's total, and the norm of that."""

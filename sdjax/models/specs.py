@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, ClassVar, Literal
 
 from sdjax.models.rope import Rope
-from sdjax.ops.activations import Activation
+from sdjax.ops.tokenwise import Activation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,12 +58,28 @@ void attend(const float* q, const float* keys, const float* values, int padded, 
 
 uint64_t bits_below(int64_t n) { return n <= 0 ? 0 : n >= 64 ? ~0ull : (1ull << n) - 1; }
 
-uint64_t seen_in_block(const Attention& a, int64_t token, int64_t start, int64_t end) {
-  const int64_t base = a.base[token] - start;
-  const uint64_t ancestors = uint32_t(a.bits[2 * token]) | uint64_t(uint32_t(a.bits[2 * token + 1])) << 32;
-  const uint64_t shifted = base >= 64 || base <= -64 ? 0 : base >= 0 ? ancestors << base : ancestors >> -base;
-  return (bits_below(base) | shifted) & ~bits_below(a.low[token] - start) & bits_below(end - start);
-}
+// What a token sees, by position. A node's ancestors lie scattered among its tree's slots, but they are summed at the
+// positions that they will have once they are accepted. So a node gets the very bits that plain decoding would.
+struct View {
+  int64_t low, base;
+  uint64_t ancestors;
+
+  View(const Attention& a, int64_t token, int64_t end) : low(a.low[token]), base(std::min<int64_t>(a.base[token], end)) {
+    const uint64_t bits = uint32_t(a.bits[2 * token]) | uint64_t(uint32_t(a.bits[2 * token + 1])) << 32;
+    ancestors = bits & bits_below(end - base) & ~bits_below(low - base);
+    low = std::min(low, base);
+  }
+
+  int64_t end() const { return base + __builtin_popcountll(ancestors); }
+  uint64_t seen_in_block(int64_t start) const { return bits_below(end() - start) & ~bits_below(low - start); }
+
+  // Calls f(position, cache index) for each ancestor.
+  template <class F>
+  void for_each_ancestor(const F& f) const {
+    int64_t position = base;
+    for (uint64_t left = ancestors; left; left &= left - 1) f(position++, base + __builtin_ctzll(left));
+  }
+};
 
 template <class T>
 void attend_tile(const Attention& a, const T* pool, int64_t tile, int64_t head) {
@@ -82,12 +98,21 @@ void attend_tile(const Attention& a, const T* pool, int64_t tile, int64_t head) 
   for (int64_t row = 0; row < rows; row++)
     for (int64_t d = 0, from = row_offset(row); d < a.size; d++) q[row * padded + d] = a.q[from + d] * scale;
 
+  auto entry_at = [&](int64_t column, int64_t offset) {
+    const int64_t page = std::clamp<int64_t>(a.table[fields[0] * a.width + column], 0, a.pages - 1);
+    return pool + ((page * a.page_size + offset) * a.kv_heads + head) * 2 * a.size;
+  };
   auto locate = [&](int64_t start, const T** entries) {
-    int64_t index = start / a.page_size, offset = start % a.page_size;
+    int64_t column = start / a.page_size, offset = start % a.page_size;
     for (int p = 0; p < std::min<int64_t>(kBlock, end - start); p++) {
-      const int64_t page = std::clamp<int64_t>(a.table[fields[0] * a.width + index], 0, a.pages - 1);
-      entries[p] = pool + ((page * a.page_size + offset) * a.kv_heads + head) * 2 * a.size;
-      if (++offset == a.page_size) index++, offset = 0;
+      entries[p] = entry_at(column, offset);
+      if (++offset == a.page_size) column++, offset = 0;
+    }
+  };
+  auto widen_entry = [&](int64_t p, const T* entry) {
+    for (int64_t d = 0; d < a.size; d += kLanes) {
+      store(keys + d * kBlock + p * kLanes, widen_up_to(entry + d, a.size - d));
+      store(values + p * padded + d, widen_up_to(entry + a.size + d, a.size - d));
     }
   };
   const int64_t low = std::max(0, *std::min_element(a.low + first, a.low + first + count));
@@ -99,15 +124,22 @@ void attend_tile(const Attention& a, const T* pool, int64_t tile, int64_t head) 
     for (int p = 0; p < std::min<int64_t>(kBlock, end - start); p++) {
       if (start + p + 16 < end)  // slots lie too far apart for the hardware to prefetch
         for (int64_t i = 0; i < 2 * a.size; i += 64 / sizeof(T)) __builtin_prefetch(entries[p + 16] + i, 0, 2);
-      for (int64_t d = 0; d < a.size; d += kLanes) {
-        store(keys + d * kBlock + p * kLanes, widen_up_to(entries[p] + d, a.size - d));
-        store(values + p * padded + d, widen_up_to(entries[p] + a.size + d, a.size - d));
-      }
+      widen_entry(p, entries[p]);
     }
-    for (int64_t token = 0; token < count; token++)
-      if (const uint64_t seen = seen_in_block(a, first + token, start, end))
-        for (int64_t row = token * group; row < (token + 1) * group; row++)
-          attend(q + row * padded, keys, values, padded, seen, softmax[row], acc + row * padded);
+    for (int64_t token = 0; token < count; token++) {
+      const View view(a, first + token, end);
+      const uint64_t seen = view.seen_in_block(start);
+      if (!seen) continue;
+      uint64_t moved = 0;
+      view.for_each_ancestor([&](int64_t position, int64_t index) {
+        if (position == index || position < start || position >= start + kBlock) return;
+        widen_entry(position - start, entry_at(index / a.page_size, index % a.page_size));
+        moved |= 1ull << (position - start);
+      });
+      for (int64_t row = token * group; row < (token + 1) * group; row++)
+        attend(q + row * padded, keys, values, padded, seen, softmax[row], acc + row * padded);
+      for (; moved; moved &= moved - 1) widen_entry(__builtin_ctzll(moved), entries[__builtin_ctzll(moved)]);
+    }
   }
   for (int64_t row = 0; row < rows; row++) {
     const float inverse = 1 / std::max(softmax[row].total, 1e-30f);
@@ -130,11 +162,9 @@ ffi::Error PagedAttention(Floats q, ffi::AnyBuffer kv, Ints table, Ints low, Int
   }
   std::fill_n(a.out, q.element_count(), 0.f);
   const int64_t count = live.size();
-  auto attend_all = [&](auto* data) {
+  with_cache_storage(storage, kv, [&](auto* data) {
     pool().run(count * a.kv_heads, [&](int64_t task) { attend_tile(a, data, live[task % count], task / count); });
-  };
-  if (storage == kFloat8) attend_all(static_cast<const Float8*>(kv.untyped_data()));
-  else with_storage(storage, kv, attend_all);
+  });
   return ffi::Error::Success();
 }
 

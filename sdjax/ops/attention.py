@@ -32,6 +32,13 @@ class KVPool(struct.PyTreeNode):
         q, data = self.backend.on_each_device(KVPool._write, *specs)(self, slots, heads)
         return q, self.replace(data=data)
 
+    def queries(self, heads: Heads) -> Float[Array, "n heads size"]:
+        """Finishes the heads of a layer that reads this pool, and has no keys of its own."""
+        if not self.backend.fixes_order:
+            return heads.queries()
+        no_heads = self.replace(data=self.data[:0, :0])
+        return _rotate_and_write(no_heads, jnp.zeros(heads.angles.shape[1], jnp.int32), heads)[0]
+
     def move(self, source: Int[Array, " n"], destination: Int[Array, " n"]) -> "KVPool":
         def move(data: Array, source: Array, destination: Array) -> Array:
             return data.at[destination].set(data.at[source].get(mode="clip"), mode="drop")
@@ -54,6 +61,8 @@ class KVPool(struct.PyTreeNode):
         return jax.lax.bitcast_convert_type(values, self.data.dtype)
 
     def _write(self, slots: Array, heads: Heads) -> tuple[Array, Array]:
+        if self.backend.fixes_order:
+            return _rotate_and_write(self, slots, heads)
         if self.backend.kernels == "triton":
             from sdjax.ops.gpu_kernels.rotary import rotate_and_write
 
@@ -66,6 +75,24 @@ class KVPool(struct.PyTreeNode):
         finite = jnp.abs(values) <= float(jnp.finfo(self.dtype).max)
         entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2).astype(self.dtype)
         return q, self.data.at[slots].set(self.stored(entries), mode="drop")
+
+
+def _rotate_and_write(pool: KVPool, slots: Array, heads: Heads) -> tuple[Array, Array]:
+    """The CPU's kernel. Where the parts were cut from one product, XLA copies nothing to join them."""
+    size = pool.data.shape[-1]
+    parts = jnp.concatenate(heads.parts, axis=2).sum(0)
+    biases, norms = (jnp.concatenate(arrays) if arrays else jnp.zeros(0) for arrays in (heads.biases, heads.norms))
+    queries = jax.ShapeDtypeStruct((len(parts), heads.parts[0].shape[2] // size, size), jnp.float32)
+    results = queries, jax.ShapeDtypeStruct(pool.data.shape, pool.data.dtype)
+    kernel = jax.ffi.ffi_call(f"sdjax_rotate_and_write_{pool.backend.kernels}", results, input_output_aliases={5: 1})
+    q, data = kernel(
+        *(parts, biases, norms, heads.angles, slots, pool.data),
+        storage=native.storage_code(pool.dtype),
+        eps=np.float32(heads.eps),
+        query_scale=np.float32(heads.query_scale),
+        value_norm=heads.value_norm,
+    )
+    return q, data
 
 
 def _within_float8(x: Array) -> Array:
@@ -94,7 +121,7 @@ def paged_attention(
 def _on_one_device(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
     backend = pool.backend
     if backend.is_native:
-        kernel = jax.ffi.ffi_call(f"sdjax_attention_{backend.kernels}", jax.ShapeDtypeStruct(q.shape, jnp.float32))
+        kernel = native.kernel("attention", backend.kernels, q.shape)
         storage, page_size = native.storage_code(pool.dtype), np.int32(pool.page_size)
         return kernel(q.astype(jnp.float32), pool.data, *layout, storage=storage, page_size=page_size).astype(q.dtype)
     if backend.kernels == "triton":

@@ -74,6 +74,11 @@ class Backend:
     def is_native(self) -> bool:
         return self.kernels in native.INSTRUCTION_SETS
 
+    @property
+    def fixes_order(self) -> bool:
+        """Whether every sum of a layer is in a CPU kernel, so that a token's result has the same bits in any batch."""
+        return self.is_native and not self.mimics_gpu and self.mesh is None
+
     def activation_dtype(self, dtype: np.dtype) -> np.dtype:
         """A CPU computes in float32 whatever it stores, so narrower activations would only add conversions."""
         return dtype if self.like_gpu else np.dtype(np.float32)

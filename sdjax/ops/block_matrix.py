@@ -82,8 +82,7 @@ class PackedBlockMatrix(struct.PyTreeNode, Matrix):
         return self.replace(panels=memory.to_device(panels, self.panels.sharding))
 
     def _call(self, operation: str, shape: tuple[int, ...], *operands: Array, **settings: Any) -> Any:
-        out = jax.ShapeDtypeStruct(shape, jnp.float32)
-        kernel = jax.ffi.ffi_call(f"sdjax_block_{operation}_{self.instruction_set}", out)
+        kernel = native.kernel(f"block_{operation}", self.instruction_set, shape)
         return kernel(*operands, format=np.array(self.format, np.int64), **settings)
 
 

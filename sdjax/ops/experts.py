@@ -13,12 +13,12 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from sdjax.ops import native
-from sdjax.ops.activations import Activation, gated
 from sdjax.ops.backend import AXIS, WHOLE, Backend
 from sdjax.ops.block_matrix import BlockMatrix, PackedBlockMatrix
 from sdjax.ops.block_weights import each_array, reshaped, with_zero_rows
 from sdjax.ops.linear import DenseMatrix, Matrix, PackedMatrix, QuantizedMatrix
 from sdjax.ops.sharded import ShardedMatrix
+from sdjax.ops.tokenwise import Activation, gated, weighted_sum
 
 NO_EXPERT = -1
 _ROWS = 64  # Each expert's rows are padded to a multiple of this, which is what the kernels take at a time.
@@ -95,8 +95,8 @@ def apply_experts(
 
         size = stacking.own_size
         both = product(gate_up, x[:, None])
-        inner = gated(activation, both[..., :size], both[..., size : 2 * size]).astype(x.dtype)
-        total = (product(down, inner)[..., : stacking.hidden_size] * weights[..., None]).sum(1)
+        inner = gated(activation, both[..., :size], both[..., size : 2 * size], backend).astype(x.dtype)
+        total = weighted_sum(product(down, inner)[..., : stacking.hidden_size], weights, backend)
         return jax.lax.psum(total, AXIS) if backend.mesh else total
 
     split: Any = PartitionSpec(AXIS)
@@ -117,10 +117,10 @@ def _kernel_for(matrix: Matrix, chosen: Array, count: int, backend: Backend) -> 
 
 
 def _native(chosen: Array, count: int, matrix: PackedMatrix | PackedBlockMatrix, x: Array) -> Array:
-    out = jax.ShapeDtypeStruct((*chosen.shape, matrix.shape[0] // count), jnp.float32)
+    shape = (*chosen.shape, matrix.shape[0] // count)
     if isinstance(matrix, PackedBlockMatrix):
-        return matrix.multiply("experts", x, chosen, out.shape)
-    kernel = jax.ffi.ffi_call(f"sdjax_experts_{matrix.instruction_set}", out)
+        return matrix.multiply("experts", x, chosen, shape)
+    kernel = native.kernel("experts", matrix.instruction_set, shape)
     return kernel(x.astype(jnp.float32), matrix.panels, chosen, storage=native.storage_code(matrix.dtype))
 
 

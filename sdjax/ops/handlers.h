@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -24,10 +26,17 @@ constexpr int32_t kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kInt8 = 3, kFloat8 
 // Calls f with a typed pointer to a buffer of 16-bit or 32-bit floats.
 template <class F>
 void with_storage(int32_t code, const ffi::AnyBuffer& buffer, F f) {
-  const void* data = buffer.untyped_data();
-  if (code == kFloat32) f(static_cast<const float*>(data));
-  if (code == kBFloat16) f(static_cast<const BFloat16*>(data));
-  if (code == kFloat16) f(static_cast<const Float16*>(data));
+  void* data = buffer.untyped_data();
+  if (code == kFloat32) f(static_cast<float*>(data));
+  if (code == kBFloat16) f(static_cast<BFloat16*>(data));
+  if (code == kFloat16) f(static_cast<Float16*>(data));
+}
+
+// A KV pool may also hold float8.
+template <class F>
+void with_cache_storage(int32_t code, const ffi::AnyBuffer& buffer, F f) {
+  if (code == kFloat8) f(static_cast<Float8*>(buffer.untyped_data()));
+  else with_storage(code, buffer, f);
 }
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

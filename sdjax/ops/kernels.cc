@@ -6,7 +6,10 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "recurrence.h"
+#include "rotary.h"
+#include "tokenwise.h"
 
 #pragma GCC visibility push(default)
 
@@ -41,5 +44,26 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_advance, Advance,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_score_nodes, ScoreNodes,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                                   .Arg<Floats>().Arg<Ints>().Arg<Ints>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_norm, Norm, ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_add_and_norm, AddAndNorm,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>()
+                                  .Attr<float>("eps"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_gate, Gate, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Attr<bool>("is_gelu"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_softmax, SoftmaxOfRows, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_weighted_sum, WeightedSum, ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_low_rank, LowRank,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<ffi::Span<const int64_t>>("widths"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_rotate_and_write, RotateAndWrite,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
+                                  .Arg<ffi::AnyBuffer>().Ret<Floats>().Ret<ffi::AnyBuffer>().Attr<int32_t>("storage")
+                                  .Attr<float>("eps").Attr<float>("query_scale").Attr<bool>("value_norm"));
 
 #pragma GCC visibility pop

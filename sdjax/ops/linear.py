@@ -106,8 +106,7 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
     instruction_set: str = struct.field(pytree_node=False)
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
-        out = jax.ShapeDtypeStruct((x.shape[0], self.panels.shape[0] * PANEL), jnp.float32)
-        kernel = jax.ffi.ffi_call(f"sdjax_linear_{self.instruction_set}", out)
+        kernel = native.kernel("linear", self.instruction_set, (x.shape[0], self.panels.shape[0] * PANEL))
         count = jnp.asarray(x.shape[0] if live is None else live, jnp.int32)
         y = kernel(x.astype(jnp.float32), self.panels, count, storage=native.storage_code(self.dtype))
         return y[:, : self.shape[0]]

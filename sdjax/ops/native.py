@@ -13,8 +13,9 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,13 +35,23 @@ INSTRUCTION_SETS = {
 }
 _NEWEST = "avx512_bf16"  # which older compilers cannot build
 _STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_e4m3fn": 4}
-_OPERATIONS = ("linear", "attention", "experts", "advance", "score_nodes")
+_OPERATIONS = (
+    *("linear", "attention", "experts", "advance", "score_nodes", "rotate_and_write", "low_rank"),
+    *("norm", "add_and_norm", "gate", "softmax", "weighted_sum"),
+)
 _BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-w")
 
 
 def storage_code(dtype: np.dtype) -> np.int32:
     return np.int32(_STORAGE_CODES[dtype.name])
+
+
+def kernel(operation: str, instruction_set: str, *shapes: tuple[int, ...]) -> Callable[..., Any]:
+    """Returns a function of arrays, and of attributes by keyword, whose results are float32 and have these shapes."""
+    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    name = f"sdjax_{operation}_{instruction_set}"
+    return jax.ffi.ffi_call(name, results) if len(results) > 1 else jax.ffi.ffi_call(name, results[0])
 
 
 def supported() -> list[str]:

@@ -2,18 +2,29 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float
 
+from sdjax.ops import native
 from sdjax.ops.backend import WHOLE, Backend
 
 
 def rms_norm(
-    x: Float[Array, "*batch size"], weight: Array | None, eps: float, bias: Array | None = None
+    x: Float[Array, "*batch size"],
+    weight: Array | None,
+    eps: float,
+    backend: Backend | None = None,
+    bias: Array | None = None,
 ) -> Float[Array, "*batch size"]:
+    """A target's layers give their backend. Without one, the rounding may depend on the batch."""
     wide = x.astype(jnp.float32)
-    scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    y = wide * scale if weight is None else wide * scale * jnp.broadcast_to(weight, x.shape)
+    if backend and backend.fixes_order:
+        factors = jnp.zeros(0) if weight is None else weight
+        y = native.kernel("norm", backend.kernels, x.shape)(wide, factors, eps=np.float32(eps))
+    else:
+        y = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+        y = y if weight is None else y * jnp.broadcast_to(weight, x.shape)
     return (y if bias is None else y + jnp.broadcast_to(bias, x.shape)).astype(x.dtype)
 
 
@@ -32,6 +43,10 @@ class Residual(struct.PyTreeNode):
         return self.x + self.update.sum(0).astype(self.x.dtype)
 
     def total_and_norm(self, weight: Array, eps: float) -> tuple[Array, Array]:
+        if self.backend.fixes_order:
+            kernel = native.kernel("add_and_norm", self.backend.kernels, self.x.shape, self.x.shape)
+            total, normed = kernel(self.x, self.update.sum(0), weight, eps=np.float32(eps))
+            return total, normed
         if self.backend.kernels != "triton":
             total = self.total()
             return total, rms_norm(total, weight, eps)

@@ -43,12 +43,6 @@ inline void read_state(const Delta& d, const float* state, const float* k, const
     }
 }
 
-inline float dot(const float* a, const float* b, int64_t size) {
-  Vec total = {};
-  for (int64_t i = 0; i < size; i += kLanes) total += widen_up_to(a + i, size - i) * widen_up_to(b + i, size - i);
-  return sum(total);
-}
-
 void advance_head(const Delta& d, const Span& span, int64_t head, float* state, float* out) {
   if (span.is_new) std::fill_n(state, d.key_size * d.value_size, 0.f);
   for (int64_t token = span.first; token < span.first + span.count; token++) {

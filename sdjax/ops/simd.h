@@ -208,6 +208,14 @@ inline Vec widen_up_to(const T* from, int64_t count) {
   return widen(part);
 }
 
+// Writes at most `count` lanes.
+template <class T, class V>
+inline void store_up_to(T* to, V lanes, int64_t count) {
+  static_assert(sizeof lanes == kLanes * sizeof(T));
+  if (count >= kLanes) std::memcpy(to, &lanes, sizeof lanes);
+  else std::memcpy(to, &lanes, count * sizeof(T));
+}
+
 template <uint32_t... I>
 inline Bits lane_bits(std::integer_sequence<uint32_t, I...>) { return Bits{(1u << I)...}; }
 
@@ -243,6 +251,12 @@ inline float reduce(Vec v, F combine) {
 
 inline float sum(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
 inline float largest(Vec v) { return reduce(v, [](Vec a, Vec b) { return maximum(a, b); }); }
+
+inline float dot(const float* a, const float* b, int64_t size) {
+  Vec total = {};
+  for (int64_t i = 0; i < size; i += kLanes) total += widen_up_to(a + i, size - i) * widen_up_to(b + i, size - i);
+  return sum(total);
+}
 
 // e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. NaN stays NaN.
 inline Vec exp_negative(Vec x) {

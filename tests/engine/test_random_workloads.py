@@ -1,6 +1,6 @@
 """Random requests, arrivals, aborts, limits, pauses and sleeps, through `LLM`, `LLMEngine` and `AsyncLLM` in turn.
 
-SDJAX_TEST_REQUESTS sets how many requests each engine gets.
+SDJAX_TEST_REQUESTS sets how many requests each engine gets, and adds an engine for each family and each format.
 """
 
 import asyncio
@@ -16,9 +16,13 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
+from sdjax.lora.request import LoRARequest
+from tests.adapters import adapter
 from tests.assistants import gemma_assistant, with_mtp_head
+from tests.exports import FORMATS, exported
 from tests.heads import LAYOUTS, head
 from tests.helpers import (
+    FAMILIES,
     assert_idle,
     assert_same_logprobs,
     assert_same_output,
@@ -28,8 +32,8 @@ from tests.helpers import (
     metric,
     ngram,
     plain_llm,
+    promises_same_bits,
     quick_among,
-    run,
     small_llm,
     tiny,
     with_tokenizer,
@@ -71,9 +75,31 @@ for (method, layouts), nodes in zip(LAYOUTS.items(), itertools.cycle([None, 7]))
         draft(head(method, layout, tiny()).folder, num_tree_nodes=nodes),
         SMALL,
     )
+# Each of these shares its options with its plain engine. In the others the weights are float32.
+BFLOAT16 = {"dtype": "bfloat16"}
+LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+MODEL_OPTIONS = {
+    "draft tree": BFLOAT16 | LORA,
+    "suffix": BFLOAT16 | {"quantization": "int4", "kv_cache_dtype": "fp8"},
+    "recycle": {"dtype": "float16", "quantization": "int8"},
+    "windows and experts": BFLOAT16,
+    "shared windows": BFLOAT16,
+}
+FORMAT_OF = {}
+if "SDJAX_TEST_REQUESTS" in os.environ:
+    for family in FAMILIES:
+        FAMILY_OF[family] = family
+        ENGINES[family] = lambda family=family: (draft(tiny(family, noise=0.05), num_tree_nodes=7), SMALL)
+        MODEL_OPTIONS[family] = {} if family.startswith("qwen3_5") else BFLOAT16 | ({} if "moe" in family else LORA)
+    for form, family in zip(FORMATS, itertools.cycle(["llama", "qwen2"])):
+        FORMAT_OF[form], FAMILY_OF[form], MODEL_OPTIONS[form] = form, family, BFLOAT16
+        ENGINES[form] = ENGINES[family]
+    FAMILY_OF["int4 experts"], MODEL_OPTIONS["int4 experts"] = "qwen3_moe", MODEL_OPTIONS["suffix"]
+    FAMILY_OF["int8 experts"], MODEL_OPTIONS["int8 experts"] = "granitemoe", MODEL_OPTIONS["recycle"]
+    ENGINES |= {"int4 experts": ENGINES["qwen3_moe"], "int8 experts": ENGINES["granitemoe"]}
 
 
-def random_request(rng, stems):
+def random_request(rng, stems, loras):
     stem = rng.choice(stems)
     prompt = stem[: rng.randint(1, len(stem))] + rng.choices(range(2, 256), k=rng.choice([0, 0, 3, 20]))
     prompt, tokens = prompt[: CONTEXT - 1], lambda count: rng.sample(range(256), count)
@@ -101,7 +127,8 @@ def random_request(rng, stems):
     values.setdefault("temperature", rng.choice([0, 1]))
     most = min(rng.randint(1, 40), CONTEXT - len(prompt))
     least = rng.randint(0, most) * (rng.random() < 0.2)
-    return prompt, SamplingParams(seed=rng.getrandbits(32), max_tokens=most, min_tokens=least, **values)
+    params = SamplingParams(seed=rng.getrandbits(32), max_tokens=most, min_tokens=least, **values)
+    return {"prompt_token_ids": prompt}, params, rng.choice([None, *loras]) if loras else None
 
 
 def tighten(core, built, slots, rng):
@@ -142,9 +169,13 @@ def make_fickle(planner, depths, rng):
     planner.decide, planner.share = any_choice, any_share
 
 
-def same_weights(llm):
+def update_to_same_weights(llm):
+    """A pre-quantised checkpoint takes no update, so its requests are only recomputed."""
+    if core_of(llm).runner.programs.target.prequantized_tensors():
+        llm.llm_engine.reset_prefix_cache(reset_running_requests=True)
+        return
     tensors = load_file(f"{llm.llm_engine.model_config.model}/model.safetensors")
-    return {name: value for name, value in tensors.items() if name.endswith("model.norm.weight")}
+    llm.update_weights({name: value for name, value in tensors.items() if name.endswith("model.norm.weight")})
 
 
 def drive_streams(llm, requests, rng, seen):
@@ -153,8 +184,8 @@ def drive_streams(llm, requests, rng, seen):
     while waiting or streams:
         event = rng.random()
         if waiting and (not streams or event < 0.2):
-            index, (prompt, params) = waiting.popleft()
-            streams[index] = llm.stream({"prompt_token_ids": prompt}, params)
+            index, (prompt, params, lora) = waiting.popleft()
+            streams[index] = llm.stream(prompt, params, lora_request=lora)
         elif event > 0.99:
             streams.pop(rng.choice(list(streams))).close()
         elif event > 0.988:
@@ -163,7 +194,7 @@ def drive_streams(llm, requests, rng, seen):
         elif event > 0.984:
             llm.reset_prefix_cache()
         elif event > 0.98:
-            llm.update_weights(same_weights(llm))
+            update_to_same_weights(llm)
         elif chunk := next(streams[index := rng.choice(list(streams))], None):
             chunks[index].append(chunk)
         else:
@@ -184,8 +215,8 @@ def drive_engine(llm, requests, rng, seen):
             return chunks
         event = rng.random()
         if waiting and (not running or event < 0.3):
-            index, (prompt, params) = waiting.popleft()
-            running.append(engine.add_request(str(index), {"prompt_token_ids": prompt}, as_deltas(params)))
+            index, (prompt, params, lora) = waiting.popleft()
+            running.append(engine.add_request(str(index), prompt, as_deltas(params), lora_request=lora))
         elif turn % 40 == 0:
             engine.abort_request(running.pop(rng.randrange(len(running))))
             seen["LLMEngine aborted"] += 1
@@ -195,7 +226,7 @@ def drive_engine(llm, requests, rng, seen):
         elif event > 0.98:
             engine.reset_prefix_cache(reset_running_requests=True)
         elif event > 0.97:
-            engine.update_weights(same_weights(llm))
+            update_to_same_weights(llm)
         else:
             for chunk in engine.step():
                 assert chunk.request_id in running
@@ -222,8 +253,8 @@ def drive_async(llm, requests, rng, seen):
         seen["AsyncLLM paused"] += 1
 
     async def consume(index, deed):
-        prompt, params = requests[index]
-        outputs = engine.generate({"prompt_token_ids": prompt}, as_deltas(params), str(index))
+        prompt, params, lora = requests[index]
+        outputs = engine.generate(prompt, as_deltas(params), str(index), lora_request=lora)
         async with room, contextlib.aclosing(outputs):
             chunks[index].append(await anext(outputs))
             if deed == "leave":
@@ -254,25 +285,32 @@ DRIVERS = (drive_streams, drive_engine, drive_async)
 def test_every_request_equals_its_solo_plain_run(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
     family = FAMILY_OF.get(name, "llama")
-    folder = with_tokenizer(with_mtp_head(family, 256)[0] if name == "hybrid head" else tiny(family))
+    base = with_mtp_head(family, 256)[0] if name == "hybrid head" else tiny(family)
+    folder = with_tokenizer(exported(base, FORMAT_OF[name])[0] if name in FORMAT_OF else base)
+    shared = MODEL_OPTIONS.get(name, {})
+    loras = [LoRARequest(str(n), n, adapter(base, n)) for n in (1, 2, 3) if "enable_lora" in shared]
     llm = small_llm(
-        folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options
+        folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options | shared
     )
-    plain, built = plain_llm(folder), core_of(llm).scheduler.limits
+    plain, built = plain_llm(folder, **shared), core_of(llm).scheduler.limits
     if depths := core_of(llm).runner.buckets.depths:
         make_fickle(core_of(llm).scheduler.policy.planner, depths, random.Random(0))
     for turn in range(REQUESTS // 20):
         tighten(core_of(llm), built, (CONTEXT, 160, CONTEXT, 400)[turn % 4], rng)  # the smallest pool forces preemption
         stems = [rng.choices(range(2, rng.choice([6, 256])), k=rng.randint(10, 75)) for _ in range(3)]
-        requests = [random_request(rng, stems) for _ in range(20)]
+        requests = [random_request(rng, stems, loras) for _ in range(20)]
         drive = DRIVERS[turn % 3]
-        for (prompt, params), chunks in zip(requests, drive(llm, requests, rng, seen), strict=True):
-            (expected,) = run(plain, [prompt], params)
+        for (prompt, params, lora), chunks in zip(requests, drive(llm, requests, rng, seen), strict=True):
+            (expected,) = plain.generate(prompt, params, use_tqdm=False, lora_request=lora)
             parts = [output for chunk in chunks for output in chunk.outputs]
             if chunks and chunks[-1].finished and all(part.finish_reason != "abort" for part in parts):
                 for output in expected.outputs:
                     assert_same_output(joined(chunks, output.index), output)
                 assert_same_logprobs(chunks[0].prompt_logprobs, expected.prompt_logprobs)
+                if promises_same_bits(llm):
+                    assert [joined(chunks, output.index) for output in expected.outputs] == expected.outputs
+                    assert chunks[0].prompt_logprobs == expected.prompt_logprobs
+                    seen["had the same bits"] += 1
                 seen["finished"] += 1
                 seen[drive.__name__] += 1
                 seen["hit the prefix cache"] += chunks[0].num_cached_tokens > 0

@@ -86,3 +86,29 @@ def test_the_cpu_kernel_refuses_a_tile_outside_the_batch():
     layout = Layout(zeros[:1, None], zeros, zeros, np.zeros((2, 2), np.int32), np.array([[0, 1, 2, 2]], np.int32))
     with pytest.raises(Exception, match="outside the batch"):
         np.asarray(paged_attention(jnp.zeros((2, 1, 8)), pool, layout, 2))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kernels", native.INSTRUCTION_SETS)
+@pytest.mark.parametrize(("cached", "window"), [(5, 999), (61, 999), (100, 50)])
+def test_a_node_gets_the_bits_that_its_path_gets_in_consecutive_slots(kernels, cached, window):
+    backend, rng = backend_or_skip(kernels), np.random.default_rng(0)
+    q, data = rng.normal(size=(64, 4, 24)).astype(np.float32), rng.normal(size=(176, 2, 2, 24)).astype(np.float32)
+    paths = [[0]]
+    for node in range(1, 64):
+        paths.append([*paths[rng.integers(max(0, node - 6), node)], node])
+    low = np.array([max(0, cached + len(path) - window) for path in paths], np.int32)
+
+    @jax.jit
+    def attend(q, data, low, base, bits, end):
+        tiles = jnp.array([[0, 0, len(q), end]])
+        layout = Layout(jnp.arange(11)[None], low, jnp.full(len(q), base), bits, tiles)
+        return paged_attention(q, KVPool(data, data.dtype, 16, backend), layout, len(q))
+
+    bits = np.array([sum(1 << node for node in path) for path in paths], np.uint64).view(np.int32).reshape(64, 2)
+    in_tree = np.asarray(attend(q, data, low, cached, bits, cached + 64))
+    for node, path in enumerate(paths):
+        end, moved = cached + len(path), data.copy()
+        moved[cached:end] = data[cached + np.array(path)]
+        alone = attend(q[node : node + 1], moved, low[node : node + 1], end, 0 * bits[:1], end)
+        np.testing.assert_array_equal(alone[0], in_tree[node])

@@ -31,9 +31,9 @@ from sdjax.models.feed_forward import ExpertMLPs, choose_experts, router_project
 from sdjax.models.gguf.header import Header
 from sdjax.models.layers import Linear, RMSNorm, Source, Vector
 from sdjax.models.specs import ExpertsSpec, LayerSpec, MLPSpec, NormSpec
-from sdjax.ops.activations import gated
 from sdjax.ops.backend import Backend
 from sdjax.ops.norm import Residual, rms_norm
+from sdjax.ops.tokenwise import gated
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,9 +49,9 @@ class _Router(nnx.Module):
         self.scale = Vector(source, "scale", hidden_size)
         self.per_expert_scale = Vector(source, "per_expert_scale", spec.count)
 
-    def __call__(self, x: Array, live: Array | None) -> tuple[Array, Array]:
-        normed = rms_norm(x, self.scale() * x.shape[1] ** -0.5, self.eps)
-        chosen, weights = choose_experts(self.spec, self.proj.in_float32(normed, live), live)
+    def __call__(self, x: Array, live: Array | None, backend: Backend) -> tuple[Array, Array]:
+        normed = rms_norm(x, self.scale() * x.shape[1] ** -0.5, self.eps, backend)
+        chosen, weights = choose_experts(self.spec, self.proj.in_float32(normed, live), live, backend)
         return chosen, weights * self.per_expert_scale()[chosen]
 
 
@@ -76,16 +76,17 @@ class _Block(Block):
         dense = super().feed_forward(x, normed, live, backend)
         if not self.has_experts:
             return dense
-        sparse = self.experts(self.pre_feedforward_layernorm_2(x), *self.router(x, live), backend)
-        return (self.post_feedforward_layernorm_1(dense.sum(0)) + self.post_feedforward_layernorm_2(sparse))[None]
+        sparse = self.experts(self.pre_feedforward_layernorm_2(x, backend), *self.router(x, live, backend), backend)
+        dense = self.post_feedforward_layernorm_1(dense.sum(0), backend)
+        return (dense + self.post_feedforward_layernorm_2(sparse, backend))[None]
 
     def finish(self, stream: Residual, layer_input: Array | None, live: Array | None) -> Residual:
         update = stream.update.sum(0)
         if layer_input is not None:
             assert self.spec.mlp
             gate = self.per_layer_input_gate(stream.total(), live)
-            mixed = gated(self.spec.mlp.activation, gate, layer_input).astype(stream.x.dtype)
-            update += self.post_per_layer_input_norm(self.per_layer_projection(mixed, live))
+            mixed = gated(self.spec.mlp.activation, gate, layer_input, stream.backend).astype(stream.x.dtype)
+            update += self.post_per_layer_input_norm(self.per_layer_projection(mixed, live), stream.backend)
         scalar = self.layer_scalar()[0].astype(jnp.float32)
         return Residual.start(((stream.x + update) * scalar).astype(stream.x.dtype), stream.backend)
 
@@ -103,11 +104,13 @@ class _WithLayerInputs(Decoder):
         self.per_layer_model_projection = Linear(body, config.hidden_size, {"per_layer_model_projection": width})
         self.per_layer_projection_norm = RMSNorm(body, "per_layer_projection_norm", first.input_size, config.norm_eps)
 
-    def layer_inputs(self, tokens: Array, embedded: Array, live: Array | None) -> list[Array | None]:
+    def layer_inputs(self, tokens: Array, embedded: Array, live: Array | None, backend: Backend) -> list[Array | None]:
         shape = (len(tokens), self.config.num_layers, -1)
         projected = self.per_layer_model_projection(embedded, live).reshape(shape) * self.config.hidden_size**-0.5
         own = self.embed_tokens_per_layer.embed(tokens).astype(embedded.dtype).reshape(shape)
-        inputs = (self.per_layer_projection_norm(projected) + own * self.rounded(own.shape[2] ** 0.5)) * 2**-0.5
+        inputs = (
+            self.per_layer_projection_norm(projected, backend) + own * self.rounded(own.shape[2] ** 0.5)
+        ) * 2**-0.5
         return list(inputs.swapaxes(0, 1))
 
 
