@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.recurrent import Places, RecurrentState
-from sdjax.ops.attention import KVPool
+from sdjax.ops.attention import KVPool, move_slots
 from sdjax.ops.backend import COLUMNS, WHOLE
 
 NO_SLOT = 2**31 - 1  # past the end of any pool, so a write to it is dropped
@@ -102,7 +102,7 @@ class KVCache(struct.PyTreeNode):
         node = path.at[runs.row, level].get(mode="clip")
         moves = runs.live & (node != level)
         source, destination = (self.slots(table, runs.row, root[runs.row] + offset, moves) for offset in (node, level))
-        return [pool.move(source, destination) for pool in pools]
+        return move_slots(pools, source, destination)
 
 
 def _move_in_one_kernel(pools: list[KVPool], table: Array, root: Array, path: Array, depth: Array) -> list[KVPool]:

@@ -19,6 +19,7 @@ from sdjax.ops.backend import Backend, precision
 from sdjax.ops.control import once
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED, Layout
+from sdjax.ops.memory import untouched_zeros
 
 
 class Attend(Protocol):
@@ -111,7 +112,8 @@ class Attention(nnx.Module):
         pages = paging.window_pages if slides and paging.window_pages else paging.num_pages
         shape = (pages * paging.page_size, backend.held_heads(spec.kv_heads), 2, spec.head_size)
         dtype = paging.kv_dtype or dtype
-        return KVPool(jnp.zeros(shape, backend.storage_dtype(dtype)), dtype, paging.page_size, backend, slides)
+        data = untouched_zeros(shape, backend.storage_dtype(dtype), backend)
+        return KVPool(data, dtype, paging.page_size, backend, slides)
 
     @staticmethod
     def paged_view(spec: AttentionSpec, cache: KVCache, state: KVPool, batch: TokenBatch) -> AttentionView:

@@ -77,6 +77,18 @@ class KVPool(struct.PyTreeNode):
         return q, self.data.at[slots].set(self.stored(entries), mode="drop")
 
 
+def move_slots(pools: list[KVPool], source: Int[Array, " n"], destination: Int[Array, " n"]) -> list[KVPool]:
+    """`KVPool.move` in each of these pools. No move may overwrite a slot that a later one reads."""
+    backend = pools[0].backend
+    if not backend.is_native or backend.mesh:
+        return [pool.move(source, destination) for pool in pools]
+    results = [jax.ShapeDtypeStruct(pool.data.shape, pool.data.dtype) for pool in pools]
+    aliases = {2 + index: index for index in range(len(pools))}
+    kernel = jax.ffi.ffi_call(f"sdjax_move_slots_{backend.kernels}", results, input_output_aliases=aliases)
+    moved = kernel(source, destination, *(pool.data for pool in pools))
+    return [pool.replace(data=data) for pool, data in zip(pools, moved, strict=True)]
+
+
 def _rotate_and_write(pool: KVPool, slots: Array, heads: Heads) -> tuple[Array, Array]:
     """The CPU's kernel. Where the parts were cut from one product, XLA copies nothing to join them."""
     size = pool.data.shape[-1]

@@ -15,10 +15,14 @@ _BLOCK = 256
 
 # Under `with gpu_branches(True)` a CPU traces what a GPU would, so that tests can run it. jit's caches know of it.
 gpu_branches = jax.make_user_context(default_value=False)
+# Under `with only_for_cpu(True)` the program is known to be for a CPU, which saves tracing the GPU's branches too.
+only_for_cpu = jax.make_user_context(default_value=False)
 
 
 def by_platform(*args: Any, cpu: Callable[..., _T], gpu: Callable[..., _T]) -> _T:
-    return gpu(*args) if gpu_branches.value else jax.lax.platform_dependent(*args, cpu=cpu, default=gpu)
+    if gpu_branches.value:
+        return gpu(*args)
+    return cpu(*args) if only_for_cpu.value else jax.lax.platform_dependent(*args, cpu=cpu, default=gpu)
 
 
 def only_if(needed: Bool[Array, ""], change: Callable[[_T], _T], value: _T) -> _T:

@@ -7,9 +7,11 @@
 #include "experts.h"
 #include "linear.h"
 #include "low_rank.h"
+#include "paths.h"
 #include "recurrence.h"
 #include "rotary.h"
 #include "tokenwise.h"
+#include "zeros.h"
 
 #pragma GCC visibility push(default)
 
@@ -65,5 +67,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_rotate_and_write, RotateAndWrite,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
                                   .Arg<ffi::AnyBuffer>().Ret<Floats>().Ret<ffi::AnyBuffer>().Attr<int32_t>("storage")
                                   .Attr<float>("eps").Attr<float>("query_scale").Attr<bool>("value_norm"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_move_slots, MoveSlots, ffi::Ffi::Bind().Arg<Ints>().Arg<Ints>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_zeros, Zeros, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 
 #pragma GCC visibility pop

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax.sharding import Sharding, SingleDeviceSharding
 
 from sdjax.ops import allocator, cuda
-from sdjax.ops.backend import default_device
+from sdjax.ops.backend import Backend, default_device
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,13 @@ def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype, backend: Backend) -> jax.Array:
+    """With the CPU kernels they take memory, and time, only as they are written."""
+    if not backend.is_native or backend.mesh:
+        return jnp.zeros(shape, dtype)
+    return jax.ffi.ffi_call(f"sdjax_zeros_{backend.kernels}", jax.ShapeDtypeStruct(shape, dtype))()
 
 
 def to_device(array: np.ndarray | jax.Array, sharding: Sharding | None = None) -> jax.Array:

@@ -37,7 +37,7 @@ _NEWEST = "avx512_bf16"  # which older compilers cannot build
 _STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_e4m3fn": 4}
 _OPERATIONS = (
     *("linear", "attention", "experts", "advance", "score_nodes", "rotate_and_write", "low_rank"),
-    *("norm", "add_and_norm", "gate", "softmax", "weighted_sum"),
+    *("norm", "add_and_norm", "gate", "softmax", "weighted_sum", "move_slots", "zeros"),
 )
 _BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-w")

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, Sharding
 from tqdm.auto import tqdm
 
 from sdjax._cache_dir import cache_dir
-from sdjax.ops.control import gpu_branches
+from sdjax.ops.control import gpu_branches, only_for_cpu
 from sdjax.ops.sharded import settle
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Compiler:
         bound.__name__ = name
         with tqdm(bar_format=f"Compiling the {name} program", leave=False, disable=not self.show_progress):
             program = jax.jit(bound, donate_argnums=donate, out_shardings=None if mesh else self.placement)
-            with gpu_branches(self._mimics_gpu):
+            with gpu_branches(self._mimics_gpu), only_for_cpu(device.platform == "cpu"):
                 compiled = program.lower(*args).compile(_GPU_OPTIONS if device.platform == "gpu" else None)
         seconds = time.perf_counter() - started
         logger.debug("Compiled %s %s in %.1f s", name, static, seconds)
