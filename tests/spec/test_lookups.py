@@ -1,6 +1,7 @@
 """The drafters that need no weights, alone and under "auto"."""
 
 import dataclasses
+import itertools
 from unittest import mock
 
 import jax
@@ -84,15 +85,20 @@ def test_recycling_keeps_the_targets_candidates_after_every_node_rejected_ones_t
         return spec.propose(proposer, None, state, requests, accepted, features, logits)[1][0]
 
     table, look_up = step(model, cache, requests.replace(draft=tree), state), jax.jit(recycle._look_up)
-    for path in [(), *paths_of(tree, 0)]:
-        text, trust = [*prompt, *path], 0
-        probs = softmax(reference_logits(tiny(), text)[-1] / 0.6)
-        for known, doubt in enumerate(recycle._DOUBT, 1):  # the more of the key fits, the more the list counts
-            recent, trust = (text[::-1][:known] + [0] * 3)[:3], trust + (1 - trust) / (1 + doubt)
+    paths = [(), *paths_of(tree, 0)]
+    after = {path: softmax(reference_logits(tiny(), [*prompt, *path])[-1] / 0.6) for path in paths}
+    for path in paths:
+        for known in itertools.product([True, False], repeat=3):  # The more of the key fits, the more its list counts.
+            recent = [token * fits for token, fits in zip([*prompt, *path][::-1], known, strict=False)]
+            expected = np.zeros(256)
+            for key in recycle._KEYS:
+                # Of the nodes that have this key, the first has written the list.
+                same = (one for one in paths if all([*prompt, *one][-1 - i] == recent[i] for i in key.places))
+                if (first := next(same, None)) is not None:
+                    best = np.where(after[first] >= np.sort(after[first])[-10], after[first], 0)
+                    expected += (best - expected) / (1 + key.doubt)
             tokens, chances = (np.asarray(x[0]) for x in look_up(table, np.array([recent]), np.zeros(1, np.uint32)))
-            assert dict(zip(tokens[chances > 0].tolist(), chances[chances > 0], strict=True)) == pytest.approx(
-                {token: trust * probs[token] for token in np.argsort(-probs)[:10].tolist()}, rel=1e-3
-            )
+            np.testing.assert_allclose(np.bincount(tokens, chances, 256), expected, rtol=1e-3, atol=1e-7)
 
 
 def test_top_k_by_blocks_equals_a_sort():

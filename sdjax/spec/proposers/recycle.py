@@ -2,13 +2,17 @@
 
 The paper keeps the latest list for each token. Here a list is a running mean of probabilities, there is one for the
 last one, two and three tokens, and a longer key counts for more the more often it has been seen.
+
+Two more lists serve a token of which little is known. One leaves the last token out of its key: when the target
+corrects a draft, what would have followed the wrong token often follows the right one. The other has no key at all.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int, UInt32
 
@@ -22,14 +26,31 @@ from sdjax.spec.proposers.expansion import AutoregressiveProposer, Candidates, L
 from sdjax.spec.requests import Requests
 
 _KEPT = 10  # candidates in a list
-_SLOTS = 2**16  # lists for each length of key
-_DOUBT = (1.0, 1.2, 0.8)  # a list that has been seen this often counts half
-_MEMORY = 8  # about how many rows a mean is of
+_SLOTS = 2**16  # lists for each kind of key
+_RECENT = 3  # A key is made from this many of the last tokens.
 _COLDEST = 0.6  # under greedy decoding, a runner-up here may win in the next context
 
 
+class _Key(NamedTuple):
+    places: tuple[int, ...]  # It has these of the last tokens, where 0 is the latest.
+    doubt: float  # A list that has been seen this often counts half.
+    memory: int = 8  # A list is the mean of about this many rows.
+
+
+# A later one outranks an earlier one.
+_KEYS = (
+    _Key((), 2.0, memory=64),
+    _Key((1, 2), 2.0),
+    _Key((0,), 1.0),
+    _Key((0, 1), 1.2),
+    _Key((0, 1, 2), 0.8),
+)
+_DOUBT = np.array([[key.doubt for key in _KEYS]], np.float32)
+_MEMORY = np.array([[key.memory for key in _KEYS]], np.float32)
+
+
 class Table(struct.PyTreeNode):
-    """A hash table for each length of key, end to end. A new key takes the slot of an old one."""
+    """A hash table for each kind of key, end to end. A new key takes the slot of an old one."""
 
     keys: UInt32[Array, " slots"]
     seen: Float[Array, " slots"]
@@ -48,7 +69,7 @@ class Recycle(AutoregressiveProposer):
         return min(max(2, -(-self.nodes // 4)), _KEPT) if self.branches else 1  # no attention mask bounds it
 
     def init(self, weights: Any, paging: Paging) -> tuple[Table, Array]:
-        slots = len(_DOUBT) * _SLOTS
+        slots = len(_KEYS) * _SLOTS
         lists = jnp.zeros((slots, _KEPT), jnp.int32), jnp.zeros((slots, _KEPT))
         return Table(jnp.zeros(slots, jnp.uint32), jnp.zeros(slots), *lists), jnp.zeros(paging.rows, jnp.uint32)
 
@@ -86,7 +107,7 @@ class Recycle(AutoregressiveProposer):
         def advance(carry: None, parent: tuple[Array, Array], level: Level) -> tuple[None, tuple[Array, Array]]:
             return None, (jnp.column_stack([level.batch.tokens, parent[0][:, :-1]]), parent[1])
 
-        recent = requests.tokens_at(jnp.maximum(requests.length[:, None] - 1 - jnp.arange(len(_DOUBT))[None, :], 0))
+        recent = requests.tokens_at(jnp.maximum(requests.length[:, None] - 1 - jnp.arange(_RECENT)[None, :], 0))
         root = recent, self._owners(state[1], requests)
         draft, _ = self.grow(requests, Network(root, lambda node, *_: _look_up(state[0], *node), advance))
         known = (draft.probs > 0).cumprod(1).sum(1)
@@ -104,7 +125,7 @@ def _best_of(logits: Array, temperature: Array) -> Candidates:
     return Candidates(jnp.pad(tokens, padding), jnp.pad(jnp.nan_to_num(weights / total.sum(1, keepdims=True)), padding))
 
 
-def _recent(requests: Requests, accepted: Accepted, runs: Runs) -> Int[Array, "size keys"]:
+def _recent(requests: Requests, accepted: Accepted, runs: Runs) -> Int[Array, "size recent"]:
     """Each scored node's token and those before it, latest first."""
     parents, row, node = Tree.of(requests.draft).parents, runs.row, runs.index
     drafted, position = (
@@ -112,27 +133,28 @@ def _recent(requests: Requests, accepted: Accepted, runs: Runs) -> Int[Array, "s
         (accepted.step.start + accepted.step.known - 1)[row],
     )
     recent = []
-    for _ in _DOUBT:
+    for _ in range(_RECENT):
         committed = requests.tokens.at[row, jnp.maximum(position, 0)].get(mode="clip")
         recent.append(jnp.where(node > 0, drafted.at[row, node].get(mode="clip"), committed))
         position, node = position - (node == 0), parents.at[row, node].get(mode="clip")
     return jnp.column_stack(recent)
 
 
-def _locate(recent: Int[Array, "n keys"], owner: Array) -> tuple[UInt32[Array, "n keys"], Int[Array, "n keys"]]:
+def _locate(recent: Int[Array, "n recent"], owner: Array) -> tuple[UInt32[Array, "n keys"], Int[Array, "n keys"]]:
     """Keys and slots come from separate hashes, so that all of a key's bits tell it from another's in its slot."""
-    hashes = [jnp.stack([mix(owner + 1), mix(~owner)])]
-    for token in recent.T:
-        hashes.append(mix(hashes[-1] + token.astype(jnp.uint32)[None, :]))
-    keys, places = jnp.stack(hashes[1:], 2)
-    return keys, (places % _SLOTS).astype(jnp.int32) + _SLOTS * jnp.arange(len(_DOUBT))[None, :]
+    hashes = jnp.stack([mix(owner + 1), mix(~owner)])[:, :, None]
+    for place in range(_RECENT):
+        is_in_key = np.array([[place in key.places for key in _KEYS]])
+        hashes = mix(hashes + jnp.where(is_in_key, recent[:, place, None], 0).astype(jnp.uint32)[None])
+    keys, places = hashes
+    return keys, (places % _SLOTS).astype(jnp.int32) + _SLOTS * jnp.arange(len(_KEYS))[None, :]
 
 
 def _look_up(table: Table, recent: Array, owner: Array) -> Candidates:
     keys, slots = _locate(recent, owner)
     seen = jnp.where(table.keys[slots] == keys, jnp.minimum(table.seen[slots], _MEMORY), 0)
-    trust = seen / (seen + jnp.array([_DOUBT]))
-    left = jnp.column_stack([(1 - trust[:, longer:]).prod(1) for longer in range(1, len(_DOUBT) + 1)])
+    trust = seen / (seen + _DOUBT)
+    left = jnp.column_stack([(1 - trust[:, longer:]).prod(1) for longer in range(1, len(_KEYS) + 1)])
     tokens, probs = table.tokens[slots].reshape(len(slots), -1), (trust * left)[:, :, None] * table.probs[slots]
     return Candidates(tokens, _added_up(tokens, probs.reshape(tokens.shape)))
 
