@@ -103,6 +103,16 @@ def test_a_draft_model_that_does_not_pay_rests_and_costs_little(machine, request
     assert with_model < 0.15
 
 
+@pytest.mark.parametrize(("machine", "requests", "is_tried"), [(CPU, 1, True), (CPU, 16, False), (H100, 16, True)])
+def test_a_draft_model_is_tried_only_where_verifying_more_tokens_is_cheap(machine, requests, is_tried):
+    planner = Planner(machine.depths, True, True, 256)
+    for _ in range(10):
+        assert (planner.decide(requests, 0, 100).depth > 0) <= (requests == 1)
+        planner.record(Load(256, requests), machine.seconds(Load(256, requests)), 250, 0)
+    simulate(machine, requests, 0.7, steps=100, planner=planner)
+    assert bool(planner._deep_drafts) == is_tried
+
+
 def test_under_load_the_budget_goes_to_the_likeliest_nodes():
     planner = Planner((), True, True, 256)
     simulate(CPU, 8, planner=planner)

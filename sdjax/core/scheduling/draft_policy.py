@@ -13,6 +13,7 @@ from sdjax.core.scheduling.planner import DraftDecision, Forecast, Planner
 from sdjax.core.scheduling.sequence import Sequence
 
 _USUAL_OUTPUT = 128  # A sequence is expected to write this many more tokens, or as many again as it has written.
+_SCOUTING_REACH = 16  # A trial absorbs at most this many of a sequence's tokens for each that it may still write.
 _STALE_WEIGHT = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
 
 
@@ -217,12 +218,13 @@ class AdaptiveDrafts(FixedDrafts):
         self._scout = self._scout or sequence
         if not self.decision.depth:
             return False
-        if self.decision.scouting:
-            return sequence is self._scout
         length = len(sequence.tokens)
+        behind = self._behind.get(sequence, length)
+        if self.decision.scouting:
+            return sequence is self._scout and behind <= _SCOUTING_REACH * (sequence.limit - length)
         expected = max(_USUAL_OUTPUT, length - sequence.prompt_length)
         left = max(1, min(sequence.limit - length, expected))
-        return self._behind.get(sequence, length) <= self.decision.reach * left
+        return behind <= self.decision.reach * left
 
     def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
         return self.limits.drafter.reads_features or (wanted and self.is_deep(sequence))

@@ -12,8 +12,9 @@ or a head. Every few steps a review replays recent drafts at today's costs, and 
     resting   It does not draft. It earns credit, which is a small share of the time that passes.
     on trial  Its credit pays for some steps, after which a review sends it to work or back to rest.
 
-The network starts on trial, and the lookups start working. Apart from all that, a `Probe` departs from the best plan
-now and then, or the costs of the other plans would stay a guess.
+The network starts on trial, and the lookups start working. In a batch, a trial waits until decode steps have been timed
+and show that good drafts could pay, since a draft model has to read a prompt before it can be tried. Apart from all
+that, a `Probe` departs from the best plan now and then, or the costs of the other plans would stay a guess.
 """
 
 import collections
@@ -34,6 +35,11 @@ _HOPELESS = 0.7  # A network that falls this far short loses the second half of 
 _OUTDATED = 1.5  # A resting network is tried at once if it was this much faster than the lookups are now.
 _COLD = 256  # The lookups learn as they go, so they are not judged before this many drafts.
 _MARGIN = 1.03  # A resting network has to win by this much.
+_FEW = 2  # With at most this many requests, the network is tried before anything is known.
+_TIMED = 3  # A cost is known once this many steps with no prompt in them have shown it.
+_NEVER_IDLE = 100  # If every step has a prompt in it, this many steps have to do.
+_GOOD = 0.8  # A good network's token is accepted this often.
+_PROMISING = 1.15  # Its drafts must give this speed-up if they are free, or there is no trial.
 
 
 class DraftDecision(NamedTuple):
@@ -127,12 +133,15 @@ class Planner:
         self._drafts: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)
         self._deep_drafts: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)  # These had full depth.
         self._num_drafts = 0
+        self._decode_steps = 0  # This many steps with no prompt in them have been timed,
+        self._network_steps = 0  # and the network ran in this many of those.
         self._prompt_tokens = 0.0  # These two fade, so their ratio is that of recent traffic.
         self._new_tokens = 100.0
 
         # What the last review settled, and when.
         self._settled = DraftDecision(has_lookups, floor=0.2)
         self._speedup = 1.0
+        self._is_promising = False
         self._step = 0
         self._review_step = 0
         self._reviewed_requests = 0
@@ -155,12 +164,13 @@ class Planner:
         if self._has_lookups and not decision.lookups and self._lookups_are_on_trial(requests):
             decision = decision._replace(lookups=True)
 
+        on_trial = self._network_trial.steps_left > 0 and (requests <= _FEW or self._is_promising)
         self._probes.advance(self._step, self.probe_steps)
         if self._probes.current is Probe.OTHER_DRAFTERS:
             # The step goes without the dearest drafter that runs. If none does, it goes with the lookups.
-            network_runs = decision.depth > 0 or self._network_trial.steps_left > 0
+            network_runs = decision.depth > 0 or on_trial
             return DraftDecision(self._has_lookups and (network_runs or not decision.lookups))
-        if self._network_trial.steps_left:
+        if on_trial:
             return decision._replace(depth=deepest, scouting=not decision.depth)
         return decision
 
@@ -203,6 +213,11 @@ class Planner:
         """Takes a step's time, which is None if it says nothing of other steps'."""
         if seconds is not None:
             self.costs.record(load, seconds)
+            if not prompt_tokens:
+                self._decode_steps += 1
+                self._network_steps += load.passes > 0
+                if self._decode_steps == _TIMED:
+                    self._review_step = self._step
             if not self._network_trial.steps_left:
                 self._network_trial.credit += _TRIAL_SHARE * seconds
             if not self._settled.lookups:
@@ -223,7 +238,9 @@ class Planner:
         if self._has_lookups and self._num_drafts >= _COLD and rate < 0.99 * plain_rate:
             best = DraftDecision(lookups=False)
             rate = plain_rate
-        if len(self._deep_drafts) >= 3 and (working := self._review_network(requests, context, plain_rate)):
+        if self._depths:
+            self._is_promising = self._good_drafts_would_pay(requests, context, plain_rate)
+        if self._can_judge_network(requests) and (working := self._review_network(requests, context, plain_rate)):
             best, rate = working
 
         # A further level costs a pass of the network and one more node for each request.
@@ -232,6 +249,18 @@ class Planner:
         floor = float(np.clip(max(rate, plain_rate) * level_seconds / requests, 0.02, 0.9))
         self._settled = best._replace(floor=floor)
         self._speedup = max(1.0, rate / plain_rate)
+
+    def _good_drafts_would_pay(self, requests: int, context: int, plain_rate: float) -> bool:
+        if self._decode_steps < _TIMED and self.costs.steps < _NEVER_IDLE:
+            return False
+        depth = self._depths[-1]
+        good = Forecast(_GOOD ** np.arange(1, depth + 1), np.zeros(depth), levels=0)
+        return bool(self._rate([good], 0, requests, context) > _PROMISING * plain_rate)
+
+    def _can_judge_network(self, requests: int) -> bool:
+        """To put it to work in a batch makes it read every prompt, so a trial first has to show what it costs."""
+        is_untimed = self._network_steps < _TIMED and self._network_trial.steps_left > 0
+        return len(self._deep_drafts) >= 3 and (requests <= _FEW or not is_untimed)
 
     def _review_network(self, requests: int, context: int, plain_rate: float) -> tuple[DraftDecision, float] | None:
         """Returns its best setting with that setting's rate, or None if it is to rest."""
