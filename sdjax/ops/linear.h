@@ -24,7 +24,15 @@ inline Vec load_weights(const T* line, int input, int output) {
 
 inline Vec load_weights(const BFloat16* line, int input, int output) {
   Bits both = load<Bits>(line + 2 * output);
-  return (Vec)(input == 0 ? both << 16 : both & 0xFFFF0000u);
+  if (input == 0) return (Vec)(both << 16);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The mask is read from memory. In one of the sixteen registers it would make a full tile spill its sums.
+  static const Bits high_halves = Bits{} + 0xFFFF0000u;
+  asm("vpand %1, %0, %0" : "+x"(both) : "m"(high_halves));
+  return (Vec)both;
+#else
+  return (Vec)(both & 0xFFFF0000u);
+#endif
 }
 
 template <class T>
