@@ -68,7 +68,8 @@ ffi::Error RotateAndWrite(Floats parts, Floats biases, Floats norms, Floats angl
                           float query_scale, bool value_norm) {
   const int64_t tokens = q->dimensions()[0], heads = q->dimensions()[1], size = q->dimensions()[2], half = size / 2;
   const int64_t kv_heads = kv->dimensions()[1], width = parts.dimensions()[1];
-  if (width != (heads + 2 * kv_heads) * size) return ffi::Error::InvalidArgument("rotary: the heads do not fit the pool");
+  if (width != (heads + 2 * kv_heads) * size || int64_t(angles.element_count()) != tokens * size)
+    return ffi::Error::InvalidArgument("rotary: the heads do not fit the pool or the angles");
 
   auto finish = [&](auto* entries, int64_t token) {
     static thread_local std::vector<float> scratch;

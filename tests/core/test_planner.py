@@ -113,6 +113,28 @@ def test_a_draft_model_is_tried_only_where_verifying_more_tokens_is_cheap(machin
     assert bool(planner._deep_drafts) == is_tried
 
 
+@pytest.mark.parametrize("catches_up", [True, False], ids=["draft model", "head"])
+def test_a_network_is_tried_if_only_plain_steps_have_been_timed(catches_up):
+    planner, depths = Planner(H100.depths, False, catches_up, 512, lambda _, tokens: np.maximum(tokens, 128)), []
+    for _ in range(6):
+        depths.append(planner.decide(8, 0, 100).depth)
+        planner.record(Load(16, 8), H100.seconds(Load(16, 8)), 0, 8)
+    assert any(depths)
+    assert bool(depths[0]) != catches_up
+
+
+@pytest.mark.parametrize(("written", "left", "is_scouted"), [(0, 16, True), (90, 200, True), (90, 4, False)])
+def test_a_trial_reads_a_long_prompt_unless_its_answer_is_about_to_end(written, left, is_scouted):
+    drafter = DrafterLimits(nodes=15, drafting_limit=8000, absorbs=True, planned_depth=5)
+    limits = Limits(rows=4, tokens=256, num_pages=999, page_size=16, max_model_len=8192, drafter=drafter)
+    policy = AdaptiveDrafts(Buckets.choose(limits, 20, False), True)
+    sequence = Sequence(NewSequence(0, [0] * 4000, 4000 + written + left, SamplingParams(), 0))
+    sequence.tokens += [0] * written
+    sequence.row, policy.lags[0] = 0, 4000 + written
+    policy.begin([sequence], [])
+    assert policy.is_deep(sequence) == is_scouted
+
+
 def test_under_load_the_budget_goes_to_the_likeliest_nodes():
     planner = Planner((), True, True, 256)
     simulate(CPU, 8, planner=planner)

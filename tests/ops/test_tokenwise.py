@@ -1,14 +1,18 @@
 """The CPU kernels between a layer's products, against float64 and NumPy's own rounding."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 
 from sdjax.ops import native
 from sdjax.ops.attention import KVPool
 from sdjax.ops.heads import Heads
 from sdjax.ops.low_rank import LowRank
+from sdjax.ops.memory import untouched_zeros
 from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.tokenwise import gated, softmax, weighted_sum
 from tests.helpers import backend_or_skip
@@ -115,3 +119,13 @@ def test_a_narrow_pool_rounds_to_the_nearest_and_marks_faults_in_the_key(backend
     assert np.isnan(keys[:4]).all()
     assert values.tolist() == [0, 0, 1, 1, {"bfloat16": 999424, "float16": 0, "float8_e4m3fn": 448}[name]]
     assert np.isnan(keys[4]) == (name == "float16")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the zeros are written")
+def test_pools_are_zeros_that_take_memory_only_as_they_are_written(backend):
+    make = jax.jit(lambda: [untouched_zeros((2**26 + 3,), np.dtype(np.uint8), backend) for _ in range(4)])
+    make = make.lower().compile()
+    before = psutil.Process().memory_info().rss
+    pools = jax.block_until_ready(make())
+    assert psutil.Process().memory_info().rss - before < 2**25
+    assert not any(np.asarray(pool).any() for pool in pools)

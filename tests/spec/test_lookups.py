@@ -111,7 +111,7 @@ def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     llm = shared_llm(tiny(), {"method": "auto", "model": tiny(noise=0.02)})
     assert isinstance(core_of(llm).runner.drafter.outline.head, QuantizedMatrix)
     prompts, planner = [ids(5 + i, i) for i in range(4)], core_of(llm).scheduler.policy.planner
-    params = [SamplingParams(seed=i, temperature=i / 3, max_tokens=60) for i in range(4)]
+    params = [SamplingParams(seed=i, temperature=i / 3, max_tokens=120) for i in range(4)]
     record = planner.record
 
     def as_on_a_large_model(load, seconds, *counts):

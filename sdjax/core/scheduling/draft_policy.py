@@ -13,7 +13,7 @@ from sdjax.core.scheduling.planner import DraftDecision, Forecast, Planner
 from sdjax.core.scheduling.sequence import Sequence
 
 _USUAL_OUTPUT = 128  # A sequence is expected to write this many more tokens, or as many again as it has written.
-_SCOUTING_REACH = 16  # A trial absorbs at most this many of a sequence's tokens for each that it may still write.
+_NEAR_THE_END = 24  # This many tokens are too few for a trial, which first has to absorb the sequence.
 _STALE_WEIGHT = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
 
 
@@ -167,7 +167,7 @@ class AdaptiveDrafts(FixedDrafts):
             for sequence in running
             if sequence.speculates and self.limits.drafter.may_absorb(len(sequence.tokens))
         }
-        self._scout = min(self._behind, key=self._behind.__getitem__, default=None)
+        self._scout = min(filter(self._can_scout, self._behind), key=self._behind.__getitem__, default=None)
         least_lag = 0
         if self._scout:
             least_lag = self._behind[self._scout]
@@ -215,16 +215,16 @@ class AdaptiveDrafts(FixedDrafts):
 
     def is_deep(self, sequence: Sequence) -> bool:
         """Whether the drafter that absorbs is to work for this sequence."""
-        self._scout = self._scout or sequence
+        if self._scout is None and self._can_scout(sequence):
+            self._scout = sequence
         if not self.decision.depth:
             return False
-        length = len(sequence.tokens)
-        behind = self._behind.get(sequence, length)
         if self.decision.scouting:
-            return sequence is self._scout and behind <= _SCOUTING_REACH * (sequence.limit - length)
+            return sequence is self._scout
+        length = len(sequence.tokens)
         expected = max(_USUAL_OUTPUT, length - sequence.prompt_length)
         left = max(1, min(sequence.limit - length, expected))
-        return behind <= self.decision.reach * left
+        return self._behind.get(sequence, length) <= self.decision.reach * left
 
     def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
         return self.limits.drafter.reads_features or (wanted and self.is_deep(sequence))
@@ -232,6 +232,12 @@ class AdaptiveDrafts(FixedDrafts):
     def _who_drafts(self, sequence: Sequence, may_absorb: bool, is_level: bool) -> tuple[bool, bool]:
         deep = is_level and self.is_deep(sequence)
         return deep or self.decision.lookups, deep
+
+    def _can_scout(self, sequence: Sequence) -> bool:
+        """A sequence that has only just begun always can, or short answers would never get a trial."""
+        length = len(sequence.tokens)
+        is_ending = sequence.limit - length < min(_NEAR_THE_END, length - sequence.prompt_length)
+        return not is_ending or self._behind.get(sequence, 0) < _NEAR_THE_END
 
     def _gains_of(self, row: int) -> np.ndarray:
         gains = self._gains[row]

@@ -12,8 +12,8 @@ or a head. Every few steps a review replays recent drafts at today's costs, and 
     resting   It does not draft. It earns credit, which is a small share of the time that passes.
     on trial  Its credit pays for some steps, after which a review sends it to work or back to rest.
 
-The network starts on trial, and the lookups start working. In a batch, a trial waits until decode steps have been timed
-and show that good drafts could pay, since a draft model has to read a prompt before it can be tried. Apart from all
+The network starts on trial, and the lookups start working. A draft model has to read a prompt before it can be tried,
+so in a batch its trial waits until decode steps have been timed and show that good drafts could pay. Apart from all
 that, a `Probe` departs from the best plan now and then, or the costs of the other plans would stay a guess.
 """
 
@@ -135,13 +135,14 @@ class Planner:
         self._num_drafts = 0
         self._decode_steps = 0  # This many steps with no prompt in them have been timed,
         self._network_steps = 0  # and the network ran in this many of those.
+        self._largest_step = 0  # No step that has been timed had more tokens.
         self._prompt_tokens = 0.0  # These two fade, so their ratio is that of recent traffic.
         self._new_tokens = 100.0
 
         # What the last review settled, and when.
         self._settled = DraftDecision(has_lookups, floor=0.2)
         self._speedup = 1.0
-        self._is_promising = False
+        self._is_promising = not catches_up  # A head reads every prompt anyway.
         self._step = 0
         self._review_step = 0
         self._reviewed_requests = 0
@@ -213,6 +214,7 @@ class Planner:
         """Takes a step's time, which is None if it says nothing of other steps'."""
         if seconds is not None:
             self.costs.record(load, seconds)
+            self._largest_step = max(self._largest_step, load.tokens)
             if not prompt_tokens:
                 self._decode_steps += 1
                 self._network_steps += load.passes > 0
@@ -238,7 +240,7 @@ class Planner:
         if self._has_lookups and self._num_drafts >= _COLD and rate < 0.99 * plain_rate:
             best = DraftDecision(lookups=False)
             rate = plain_rate
-        if self._depths:
+        if self._depths and self._catches_up:
             self._is_promising = self._good_drafts_would_pay(requests, context, plain_rate)
         if self._can_judge_network(requests) and (working := self._review_network(requests, context, plain_rate)):
             best, rate = working
@@ -253,6 +255,8 @@ class Planner:
     def _good_drafts_would_pay(self, requests: int, context: int, plain_rate: float) -> bool:
         if self._decode_steps < _TIMED and self.costs.steps < _NEVER_IDLE:
             return False
+        if self._largest_step < self._charged(requests, min(2 * requests, self._most_tokens)):
+            return True  # Only a trial can show what verifying costs.
         depth = self._depths[-1]
         good = Forecast(_GOOD ** np.arange(1, depth + 1), np.zeros(depth), levels=0)
         return bool(self._rate([good], 0, requests, context) > _PROMISING * plain_rate)

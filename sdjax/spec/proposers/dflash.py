@@ -4,6 +4,7 @@ Each layer's keys and values for the text so far come straight from the target's
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -77,7 +78,8 @@ class DFlash(FeatureProposer):
         own, (runs, position) = weights.own, news.committed(requests)
         context = own.hidden_norm(own.fc(news.features_at(runs.row, position), runs.total))
         slots = state.slots(requests.table, runs.row, position, runs.live)
-        angles = once(own.config.rope.angles, jnp.where(runs.live, position, 0))
+        angles_at = functools.partial(own.config.rope.angles, head_size=own.config.head_size)
+        angles = once(angles_at, jnp.where(runs.live, position, 0))
         heads = (layer.mixer.project(context, angles, runs.total, own.backend)[0] for layer in own.layers)
         pools: Any = state.layers
         return KVCache(tuple(pool.write(slots, one)[1] for pool, one in zip(pools, heads, strict=True)))
