@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import shlex
+import statistics
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need the GPU too
@@ -34,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         "--engine", nargs=2, action="append", default=[], metavar=("NAME", "JSON"), help="an LLM with these keywords"
     )
     parser.add_argument("--twice", action="store_true", help="time the baseline twice, to show the noise")
+    parser.add_argument("--turns", type=int, default=1, help="repeat each pass with new seeds, and take the median")
     parser.add_argument("--plot", metavar="FILE", help="draw speed-up against batch size")
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--max-model-len", type=int, default=2048)
@@ -94,13 +96,19 @@ def main() -> None:
             peers[name] = stack.enter_context(llama_server(args.llama_server, gguf, flags, args.max_tokens))
         for file, temperature, size in itertools.product(args.prompts, args.temperature, args.batch_size):
             prompts = tokenize(first, bench.read_prompts(file, args.limit and -(-args.limit // size) * size))
-            params = SamplingParams(temperature=temperature, max_tokens=args.max_tokens)
-            report = bench.compare(own_contenders(engines, params, args.twice) | peers, prompts, size)
-            report.step_bytes, report.machine = first.llm_engine.info.step_bytes, machine
-            print(f"\n{file or 'Own prompts'}, temperature {temperature:g}, batch size {size}\n\n{report}", flush=True)
-            base, *others = (report.summary(name).tokens_per_second for name in report.timings)
-            for name, speed in zip(list(report.timings)[1:], others, strict=True):
-                speedups[f"{name}, temperature {temperature:g}"][size] = speed / base
+            ratios = collections.defaultdict(list)
+            for turn in range(args.turns):
+                params = SamplingParams(temperature=temperature, max_tokens=args.max_tokens, seed=turn)
+                report = bench.compare(own_contenders(engines, params, args.twice) | peers, prompts, size)
+                report.step_bytes, report.machine = first.llm_engine.info.step_bytes, machine
+                title = f"{file or 'Own prompts'}, temperature {temperature:g}, batch size {size}"
+                print(f"\n{title}\n\n{report}", flush=True)
+                base, *others = (report.summary(name).tokens_per_second for name in report.timings)
+                for name, speed in zip(list(report.timings)[1:], others, strict=True):
+                    ratios[name].append(speed / base)
+            for name, own in ratios.items():
+                speedups[f"{name}, temperature {temperature:g}"][size] = statistics.median(own)
+                print(f"{name}: median speed-up {statistics.median(own):.3f}, from {min(own):.2f} to {max(own):.2f}")
     if args.plot:
         plot.speedups(speedups, "Batch size").savefig(args.plot)
 

@@ -255,8 +255,9 @@ def test_the_target_is_also_given_tasks_that_come_with_a_text():
     leads = " ".join(tokenizer.decode(one.tokens) for one in tasks)
     assert len(tasks) == 30
     assert all(word in leads for word in ("English", "summary", "to answer"))
-    teacher = Teacher(load_model(target()), (2,), range(128), 512, 0)  # Half of all tokens would end a turn.
+    teacher = Teacher(load_model(target()), (2,), range(128), 512, 0)  # Many tokens would end a turn.
     written = list(teacher.write(iter(tasks[:4]), 1, lambda _: False))
-    turns = sorted(one.answer for one in written)
-    least = sorted(one.turn_lengths[0] + len(one.handover) for one in tasks[:4])
-    assert all(-1 <= got - wanted < 30 for got, wanted in zip(turns, least, strict=True))
+    for task in tasks[:4]:
+        (own,) = (one for one in written if one.tokens[: len(task.tokens)].tolist() == task.tokens)
+        least, most = task.turn_lengths
+        assert least - 1 <= own.answer - len(task.handover) <= most

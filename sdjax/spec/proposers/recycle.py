@@ -142,11 +142,10 @@ def _recent(requests: Requests, accepted: Accepted, runs: Runs) -> Int[Array, "s
 
 def _locate(recent: Int[Array, "n recent"], owner: Array) -> tuple[UInt32[Array, "n keys"], Int[Array, "n keys"]]:
     """Keys and slots come from separate hashes, so that all of a key's bits tell it from another's in its slot."""
-    hashes = jnp.stack([mix(owner + 1), mix(~owner)])[:, :, None]
-    for place in range(_RECENT):
-        is_in_key = np.array([[place in key.places for key in _KEYS]])
-        hashes = mix(hashes + jnp.where(is_in_key, recent[:, place, None], 0).astype(jnp.uint32)[None])
-    keys, places = hashes
+    keys, places = mix(owner + 1)[:, None], mix(~owner)[:, None]
+    for place, token in enumerate(jnp.split(recent.astype(jnp.uint32), _RECENT, axis=1)):
+        part = token * np.array([[place in key.places for key in _KEYS]], np.uint32)
+        keys, places = mix(keys + part), mix(places + part)
     return keys, (places % _SLOTS).astype(jnp.int32) + _SLOTS * jnp.arange(len(_KEYS))[None, :]
 
 
@@ -154,7 +153,8 @@ def _look_up(table: Table, recent: Array, owner: Array) -> Candidates:
     keys, slots = _locate(recent, owner)
     seen = jnp.where(table.keys[slots] == keys, jnp.minimum(table.seen[slots], _MEMORY), 0)
     trust = seen / (seen + _DOUBT)
-    left = jnp.column_stack([(1 - trust[:, longer:]).prod(1) for longer in range(1, len(_KEYS) + 1)])
+    outranks = np.triu(np.ones((1, len(_KEYS), len(_KEYS)), bool), k=1)
+    left = jnp.where(outranks, 1 - trust[:, None, :], 1).prod(2)
     tokens, probs = table.tokens[slots].reshape(len(slots), -1), (trust * left)[:, :, None] * table.probs[slots]
     return Candidates(tokens, _added_up(tokens, probs.reshape(tokens.shape)))
 
