@@ -128,6 +128,21 @@ def test_in_16_bits_a_request_in_a_batch_with_drafts_has_the_bits_that_it_has_al
         assert [got] == outputs(llm, prompt, dataclasses.replace(own, speculate=False))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_on_any_kernels_a_16_bit_model_accepts_its_own_drafts_and_parts_from_plain_only_at_a_near_tie(dtype):
+    llm, prompts = small_llm(SMOL, draft(SMOL, 3), dtype=dtype, **SIZES), [one.text[:60] for one in read_prompts()]
+    cold = [SamplingParams(temperature=10.0**-power, max_tokens=20, logprobs=2) for power in (3, 4, 5, 7)]
+    params = [*cold, SamplingParams(top_p=1e-4, max_tokens=20, logprobs=2), greedy(20, logprobs=2)]
+    plain = outputs(llm, prompts, greedy(20, logprobs=2, speculate=False))
+    for got, expected in zip(outputs(llm, prompts, params), plain, strict=True):
+        assert np.isfinite([one.logprob for entry in got.logprobs for one in entry.values()]).all()
+        for ours, theirs, entry in zip(got.token_ids, expected.token_ids, expected.logprobs, strict=False):
+            if ours != theirs:
+                assert entry[theirs].logprob - entry[ours].logprob < 0.15
+                break
+    assert llm.spec_stats().draft_acceptance_rate > 0.9
+
+
 LARGE = pytest.mark.skipif(not os.environ.get("SDJAX_TEST_LARGE"), reason="needs 15 GB; set SDJAX_TEST_LARGE=1")
 
 

@@ -27,7 +27,7 @@ from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops import allocator, cuda
 from sdjax.ops.backend import Backend, choose_backend, default_device
 from sdjax.ops.block_forms import COMMON_FORMS
-from sdjax.ops.linear import make_matrix
+from sdjax.ops.sharded import make_sharded
 
 Result = tuple[str, dict[str, Any]]
 
@@ -119,7 +119,7 @@ def matrix_product() -> Result:
     for kind, allowed in {"float32": 1e-4, "bfloat16": 2e-2, "int8": 4e-2}.items():
         dtype = jnp.dtype("bfloat16" if kind == "int8" else kind)
         weight = rng.normal(size=(384, 1024)).astype(dtype)
-        matrix = make_matrix([weight], dtype, backend, quantized=kind == "int8")
+        matrix = make_sharded([weight], dtype, backend, quantized=kind == "int8", by_inputs=False)
         multiply = jax.jit(lambda matrix, x: matrix.apply_unsummed(x, None, backend).sum(0))
         for rows in (1, 20):
             x = rng.normal(size=(rows, 1024)).astype(backend.activation_dtype(dtype))

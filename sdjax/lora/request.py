@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sdjax._checks import check_bool, check_int
+from sdjax._torch import from_torch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,5 +68,4 @@ def _copy(name: Any, value: Any) -> np.ndarray:
     """A trainer may donate its arrays, or change them in place, while requests still run."""
     if not isinstance(name, str) or not hasattr(value, "shape"):
         raise ValueError(f"an adapter maps names to arrays, but {name!r} has a {type(value).__name__}")
-    is_from_torch = hasattr(value, "detach")
-    return np.array(value.detach().float().cpu().numpy() if is_from_torch else value, np.float32)
+    return np.array(from_torch(name, value), np.float32)

@@ -16,7 +16,6 @@ from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.specs import AttentionSpec
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend, precision
-from sdjax.ops.control import once
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED, Layout
 from sdjax.ops.memory import untouched_zeros
@@ -117,7 +116,7 @@ class Attention(nnx.Module):
 
     @staticmethod
     def paged_view(spec: AttentionSpec, cache: KVCache, state: KVPool, batch: TokenBatch) -> AttentionView:
-        angles = once(functools.partial(spec.rope.angles, head_size=spec.head_size), batch.positions)
+        angles = spec.rope.shared_angles(batch.positions, spec.head_size)
         return AttentionView(angles, Paged.of(spec, cache, state, batch))
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Rotary position embeddings, with the scalings that stretch a model's context."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+
+from sdjax.ops.control import once
 
 Settings = Mapping[str, Any]
 
@@ -51,6 +54,10 @@ class Rope:
             padding = ((0, 0), (0, 0), (0, still))
             cos, sin = jnp.pad(cos, padding, constant_values=1), jnp.pad(sin, padding)
         return jnp.stack([cos, sin])
+
+    def shared_angles(self, positions: Int[Array, " tokens"], head_size: int) -> Float[Array, "2 tokens 1 half"]:
+        """As `angles`, in a form that XLA cannot compute again in each layer."""
+        return once(functools.partial(self.angles, head_size=head_size), positions)
 
 
 _Scaled = tuple[np.ndarray, float, float]  # frequencies, magnitude, context length

@@ -82,10 +82,10 @@ def move_slots(pools: list[KVPool], source: Int[Array, " n"], destination: Int[A
     backend = pools[0].backend
     if not backend.is_native or backend.mesh:
         return [pool.move(source, destination) for pool in pools]
-    results = [jax.ShapeDtypeStruct(pool.data.shape, pool.data.dtype) for pool in pools]
+    arrays = [pool.data for pool in pools]
     aliases = {2 + index: index for index in range(len(pools))}
-    kernel = jax.ffi.ffi_call(f"sdjax_move_slots_{backend.kernels}", results, input_output_aliases=aliases)
-    moved = kernel(source, destination, *(pool.data for pool in pools))
+    kernel = native.kernel("move_slots", backend.kernels, *arrays, aliases=aliases)
+    moved = jax.tree.leaves(kernel(source, destination, *arrays))
     return [pool.replace(data=data) for pool, data in zip(pools, moved, strict=True)]
 
 
@@ -94,9 +94,8 @@ def _rotate_and_write(pool: KVPool, slots: Array, heads: Heads) -> tuple[Array, 
     size = pool.data.shape[-1]
     parts = jnp.concatenate(heads.parts, axis=2).sum(0)
     biases, norms = (jnp.concatenate(arrays) if arrays else jnp.zeros(0) for arrays in (heads.biases, heads.norms))
-    queries = jax.ShapeDtypeStruct((len(parts), heads.parts[0].shape[2] // size, size), jnp.float32)
-    results = queries, jax.ShapeDtypeStruct(pool.data.shape, pool.data.dtype)
-    kernel = jax.ffi.ffi_call(f"sdjax_rotate_and_write_{pool.backend.kernels}", results, input_output_aliases={5: 1})
+    query_shape = (len(parts), heads.parts[0].shape[2] // size, size)
+    kernel = native.kernel("rotate_and_write", pool.backend.kernels, query_shape, pool.data, aliases={5: 1})
     q, data = kernel(
         *(parts, biases, norms, heads.angles, slots, pool.data),
         storage=native.storage_code(pool.dtype),

@@ -157,10 +157,8 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
         )
 
 
-def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend, quantized: bool = False) -> Matrix:
+def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend) -> Matrix:
     """Stacks the parts' rows into one matrix on the default device."""
-    if quantized:
-        return quantize(parts, lambda integers: make_matrix(integers, integers[0].dtype, backend))
     parts = [part.astype(dtype, copy=False) for part in parts]
     if not backend.is_native:
         copies = len(parts) > 1 or backend.on_cpu  # the CPU device would adopt a part, which may be a mapped file

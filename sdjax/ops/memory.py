@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from jax.sharding import Sharding, SingleDeviceSharding
 
-from sdjax.ops import allocator, cuda
+from sdjax.ops import allocator, cuda, native
 from sdjax.ops.backend import Backend, default_device
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype, backend: Backend) -
     """With the CPU kernels they take memory, and time, only as they are written."""
     if not backend.is_native or backend.mesh:
         return jnp.zeros(shape, dtype)
-    return jax.ffi.ffi_call(f"sdjax_zeros_{backend.kernels}", jax.ShapeDtypeStruct(shape, dtype))()
+    return native.kernel("zeros", backend.kernels, jax.ShapeDtypeStruct(shape, dtype))()
 
 
 def to_device(array: np.ndarray | jax.Array, sharding: Sharding | None = None) -> jax.Array:

@@ -47,11 +47,27 @@ def storage_code(dtype: np.dtype) -> np.int32:
     return np.int32(_STORAGE_CODES[dtype.name])
 
 
-def kernel(operation: str, instruction_set: str, *shapes: tuple[int, ...]) -> Callable[..., Any]:
-    """Returns a function of arrays, and of attributes by keyword, whose results are float32 and have these shapes."""
-    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+def kernel(
+    operation: str,
+    instruction_set: str,
+    *results: tuple[int, ...] | jax.Array | jax.ShapeDtypeStruct,
+    aliases: dict[int, int] | None = None,
+) -> Callable[..., Any]:
+    """Returns a function of arrays, and of attributes by keyword, which returns one array or a tuple of several.
+
+    A result is described by an array that it is like, or by its shape if it is float32. `aliases` maps the place of an
+    argument that is updated in place to the place of its result.
+    """
+    types = [
+        jax.ShapeDtypeStruct(result, np.float32)
+        if isinstance(result, tuple)
+        else jax.ShapeDtypeStruct(result.shape, result.dtype)
+        for result in results
+    ]
     name = f"sdjax_{operation}_{instruction_set}"
-    return jax.ffi.ffi_call(name, results) if len(results) > 1 else jax.ffi.ffi_call(name, results[0])
+    if len(types) == 1:
+        return jax.ffi.ffi_call(name, types[0], input_output_aliases=aliases)
+    return jax.ffi.ffi_call(name, types, input_output_aliases=aliases)
 
 
 def supported() -> list[str]:

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from sdjax.ops import native
 from sdjax.ops.backend import COLUMNS, WHOLE, Backend
 from sdjax.ops.layout import unpack_bits
 
@@ -62,7 +63,7 @@ def score_nodes(
     def score(states: States, inputs: DeltaInputs, bits: Array, spans: Array) -> Array:
         backend = states.backend
         if backend.is_native:
-            kernel = jax.ffi.ffi_call(f"sdjax_score_nodes_{backend.kernels}", _like(inputs.v))
+            kernel = native.kernel("score_nodes", backend.kernels, inputs.v)
             return kernel(states.data, *inputs, spans, bits)
         if backend.kernels == "triton":
             from sdjax.ops.gpu_kernels import recurrence
@@ -76,8 +77,7 @@ def score_nodes(
 def _advance(states: States, inputs: DeltaInputs, spans: Array) -> tuple[Array, Array]:
     backend = states.backend
     if backend.is_native:
-        results = _like(inputs.v), _like(states.data)
-        kernel = jax.ffi.ffi_call(f"sdjax_advance_{backend.kernels}", results, input_output_aliases={0: 1})
+        kernel = native.kernel("advance", backend.kernels, inputs.v, states.data, aliases={0: 1})
         out, data = kernel(states.data, *inputs, spans)
         return out, data
     if backend.kernels == "triton":
@@ -163,7 +163,3 @@ def _reference_nodes(data: Array, inputs: DeltaInputs, bits: Array, spans: Array
 def _for_each_value_head(inputs: DeltaInputs) -> DeltaInputs:
     group = inputs.v.shape[1] // inputs.k.shape[1]
     return inputs._replace(q=inputs.q.repeat(group, 1), k=inputs.k.repeat(group, 1))
-
-
-def _like(array: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from sdjax.ops import native
-from sdjax.ops.linear import make_matrix
+from sdjax.ops.sharded import make_sharded
 from tests.helpers import (
     backend_or_skip,
     copy_of,
@@ -33,7 +33,8 @@ def test_the_product_matches_float64_on_the_rounded_weights(kernels, outputs, in
     rng = np.random.default_rng(0)
     weight, x = rng.normal(size=(outputs, inputs)).astype(np.float32), rng.normal(size=(40, inputs)).astype(np.float32)
     weight[0], weight[1], x[0], x[1], x[2, 1] = 1, 0, 1, 0, 100  # the largest sum, zeros, and an outlier
-    matrix = make_matrix([weight[:3], weight[3:]], jnp.dtype("float32"), backend_or_skip(kernels), quantized=True)
+    parts = [weight[:3], weight[3:]]
+    matrix = make_sharded(parts, jnp.dtype("float32"), backend_or_skip(kernels), quantized=True, by_inputs=False)
     dense = np.asarray(jax.jit(type(matrix).dense)(matrix))
     assert (np.abs(dense - weight).max(1) <= np.abs(weight).max(1) / 253.9).all()
     expected, whole = x.astype(np.float64) @ dense.astype(np.float64).T, np.asarray(apply(matrix, x, 40))

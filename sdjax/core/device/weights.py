@@ -1,7 +1,6 @@
 """One model's weights as a flat tuple: on the device, asleep on the host, or dropped."""
 
 import reprlib
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from sdjax._checks import did_you_mean
+from sdjax._torch import from_torch
 from sdjax.models.expert_names import pieces_of, stack_name, stacked
 from sdjax.models.named import NamedWeights
 from sdjax.ops import memory
@@ -166,17 +166,9 @@ def as_pairs(tensors: Any) -> list[tuple[str, Any]]:
 
 
 def _readable(name: str, value: Any) -> Any:
-    """Only a caller who has imported torch can have its tensors. They pass through the host's memory."""
     if isinstance(value, jax.Array) and value.is_deleted():
         raise ValueError(f"{name} has been deleted, perhaps by a donation; pass the array that replaced it")
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
-        return value
-    try:
-        tensor = value.detach().cpu()
-        return tensor.view(torch.int16).numpy().view(jnp.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"{name} cannot be read from torch: {error}") from error
+    return from_torch(name, value)
 
 
 def _check_tensor(name: str, value: Any, shape: tuple[int, ...], holds_integers: bool) -> None:

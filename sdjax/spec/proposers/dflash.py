@@ -4,7 +4,6 @@ Each layer's keys and values for the text so far come straight from the target's
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +19,6 @@ from sdjax.models.blocks import empty_cache, make_blocks, paged_contexts, run_la
 from sdjax.models.families import complete
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.tensors import Tensors
-from sdjax.ops.control import once
 from sdjax.ops.norm import Residual
 from sdjax.ops.unembedding import Unembedding
 from sdjax.spec.draft import Draft
@@ -78,8 +76,7 @@ class DFlash(FeatureProposer):
         own, (runs, position) = weights.own, news.committed(requests)
         context = own.hidden_norm(own.fc(news.features_at(runs.row, position), runs.total))
         slots = state.slots(requests.table, runs.row, position, runs.live)
-        angles_at = functools.partial(own.config.rope.angles, head_size=own.config.head_size)
-        angles = once(angles_at, jnp.where(runs.live, position, 0))
+        angles = own.config.rope.shared_angles(jnp.where(runs.live, position, 0), own.config.head_size)
         heads = (layer.mixer.project(context, angles, runs.total, own.backend)[0] for layer in own.layers)
         pools: Any = state.layers
         return KVCache(tuple(pool.write(slots, one)[1] for pool, one in zip(pools, heads, strict=True)))
