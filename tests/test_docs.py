@@ -21,6 +21,11 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
 
 
+def commands():
+    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
+    return [shlex.split(line)[1:] for line in lines if line.startswith("sdjax ") and " [--" not in line]
+
+
 @pytest.mark.download
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python") and name not in AFTER.values()])
 def test_a_pages_examples_run_in_order(name, tmp_path):
@@ -35,13 +40,19 @@ def test_a_pages_examples_run_in_order(name, tmp_path):
 
 @pytest.mark.quick
 def test_the_commands_have_only_flags_that_exist():
-    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("sdjax ") and " [--" not in line]
-    assert len(commands) > 5
-    for command in commands:
+    assert len(commands()) > 5
+    for command in commands():
         with mock.patch.object(cli._COMMANDS[command[0]], "run", return_value=None) as run:
             assert cli.main(command) == 0
         run.assert_called_once()
+
+
+def test_the_models_that_are_estimated_fit_their_cards(capsys):
+    estimates = [command for command in commands() if command[0] == "estimate"]
+    assert estimates
+    for command in estimates:
+        assert cli.main(command) == 0
+        assert " fits " in capsys.readouterr().out, command
 
 
 @pytest.mark.parametrize("page", [*PAGES.values(), *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name)
