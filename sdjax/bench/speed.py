@@ -55,6 +55,8 @@ class Report:
     peak_bytes: int = 0
 
     def summary(self, contender: str, task: str = ALL_TASKS) -> Summary:
+        if task not in (*self.tasks, ALL_TASKS):
+            raise ValueError(f"there is no task {task!r}; the tasks are {', '.join(dict.fromkeys(self.tasks))}")
         chosen = [
             one for name, one in zip(self.tasks, self.timings[contender], strict=True) if task in (name, ALL_TASKS)
         ]
@@ -192,7 +194,7 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
         arrival = min(result.metrics.arrival_time for result in results)
         first = min(result.metrics.first_token_time or arrival for result in results)
         last = max(result.metrics.last_token_time or arrival for result in results)
-        outputs = [result.outputs[0] for result in results]
+        outputs = [output for result in results for output in result.outputs]
         steps = llm.spec_stats().num_steps - steps
         ids, texts = [output.token_ids for output in outputs], [output.text for output in outputs]
         return Timing(sum(map(len, prompts)), first - arrival, last - first, ids, steps, texts)

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 
 from sdjax.bench.machine import Machine, measure_machine
 from sdjax.bench.shapes import SHAPES, folder_for
+from sdjax.config import Options
 from sdjax.core.device.sizing import DoesNotFit
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.llm import LLM
+from sdjax.ops import allocator
 from sdjax.ops.backend import default_device
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.spec import Draft, Proposer, Requests
@@ -78,10 +80,17 @@ def cases_for(model: str | None) -> Sequence[Case]:
     return [*(Case(model, 1, tokens, 256) for tokens in (1, 6, 32)), Case(model, 8, 1, 256), Case(model, 1, 256, 0)]
 
 
+def start_jax_for(options: dict[str, Any]) -> None:
+    """Measuring the machine would start JAX with a share of memory that ignores these `LLM` options."""
+    parsed = Options.parse({"model": "dummy"} | options)
+    allocator.start_jax(parsed.gpu_memory_utilization, parsed.enable_sleep_mode)
+
+
 def step_costs(
     cases: Sequence[Case] | None = None, machine: Machine | None = None, **options: Any
 ) -> Iterator[StepCost]:
     """Times each case on an engine of its own, made with these `LLM` options, with steps queued back to back."""
+    start_jax_for(options)
     machine = machine or measure_machine()
     for case in cases or cases_for(None):
         with tempfile.TemporaryDirectory() as scratch:
@@ -107,7 +116,7 @@ def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, A
         if info.longest_requests_at_once < case.requests:
             raise DoesNotFit(f"{case}: the KV cache holds only {info.kv_cache_tokens} tokens")
         seconds = _time_decode(llm.llm_engine, case, steps) if case.context else _time_prefill(llm, case)
-        cached = case.requests * case.context * info.kv_bytes_per_token
+        cached = case.requests * info.kv_bytes_read(case.context)
         return StepCost(case, seconds, (info.step_bytes + cached) / machine.bytes_per_second)
 
 

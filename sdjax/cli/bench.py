@@ -10,9 +10,7 @@ from sdjax.bench.machine import measure_machine
 from sdjax.bench.shapes import SHAPES
 from sdjax.bench.speed import DEFAULT_SAMPLING
 from sdjax.cli import flags
-from sdjax.config import Options
 from sdjax.llm import LLM
-from sdjax.ops import allocator
 from sdjax.sampling_params import SamplingParams
 
 
@@ -54,8 +52,7 @@ def _report_steps(args: argparse.Namespace) -> None:
     if unused := [f"--{name.replace('_', '-')}" for name in names if getattr(args, name) not in (None, False)]:
         raise ValueError(f"with dummy weights the cases are fixed, so remove {', '.join(unused)}")
     logging.getLogger("sdjax").setLevel(logging.WARNING)
-    options = Options.parse({"model": args.model or "dummy", **flags.engine_options(args)})
-    allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode)  # Measuring would start it.
+    steps.start_jax_for(flags.engine_options(args))
     machine = measure_machine()
     flags.show(str(machine))
     for cost in bench.step_costs(steps.cases_for(args.model), machine, **flags.engine_options(args)):

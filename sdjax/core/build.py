@@ -111,6 +111,8 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
     limits = runner.buckets.limits
     target = runner.programs.target
     proposer = runner.programs.proposer
+    mixers = [layer.mixer for layer in target.config.layers]
+    value_bytes = (runner.programs.kv_dtype or target.dtype).itemsize
     return CoreInfo(
         max_model_len=limits.max_model_len,
         max_num_seqs=limits.rows,
@@ -121,8 +123,11 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
         remembers=limits.drafter.observes,
         kernels=target.backend.kernels,
         weight_bytes=runner.target.nbytes + runner.drafter.nbytes,
-        step_bytes=weights_read(target, 1, memory.bytes_of),
-        kv_bytes_per_token=target.config.kv_bytes_per_token(runner.programs.kv_dtype or target.dtype),
+        step_bytes=weights_read(target, 1, bytes_per_device),
+        kv_layers=tuple(
+            (mixer.values_per_token * value_bytes // target.backend.shards, mixer.window) for mixer in mixers
+        ),
+        drafter_network=type(runner.drafter.outline).__name__,
         takes_predictions=limits.drafter.takes_host_drafts,
         adaptable_modules=adaptable_modules(target) if limits.adapter_slots else {},
     )

@@ -101,10 +101,15 @@ class CoreInfo(NamedTuple):
     remembers: bool = False  # The drafter learns from earlier requests.
     kernels: str = ""
     weight_bytes: int = 0  # These are the target's and the drafter's.
-    step_bytes: int = 0  # A plain step reads this much of the weights.
-    kv_bytes_per_token: int = 0  # These are the target's.
+    step_bytes: int = 0  # On each device, a plain step reads this much of the weights.
+    kv_layers: tuple[tuple[int, int | None], ...] = ()  # Each layer's bytes for a token on a device, and its window.
+    drafter_network: str = ""  # This is the name of its weights' class.
     takes_predictions: bool = False
     adaptable_modules: Mapping[str, tuple[int, int]] = {}  # Each has its outputs and inputs.
+
+    def kv_bytes_read(self, context: int) -> int:
+        """On each device, a plain step reads this much of the cache for a request of this length."""
+        return sum(size * min(context, window or context) for size, window in self.kv_layers)
 
 
 class CoreLoad(NamedTuple):

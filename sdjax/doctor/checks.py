@@ -16,7 +16,7 @@ import numpy as np
 
 from sdjax.bench.machine import measure_machine, product_seconds
 from sdjax.bench.shapes import folder_for
-from sdjax.bench.steps import Case, step_costs
+from sdjax.bench.steps import Case, start_jax_for, step_costs
 from sdjax.config import Options
 from sdjax.core.device.sizing import DoesNotFit
 from sdjax.doctor import tiny
@@ -71,12 +71,9 @@ class Check(NamedTuple):
 def checks_for(on_gpu: bool) -> list[Check]:
     partial = functools.partial
     checks = [Check("kernel: matrix product", matrix_product)]
-    if on_gpu:
-        checks += [Check(f"kernel: {name}", partial(kernel, name, "triton", _GPU_LAYERS)) for name in KERNEL_CASES]
-    else:
-        for name in ("attention", "experts", "recurrence"):
-            checks.append(Check(f"kernel: {name}", partial(kernel, name, "auto", _SMALL_LAYERS)))
-    checks.append(Check(f"kernel: {QUANTIZED}", partial(quantized_kernel, "triton" if on_gpu else "auto", 1056)))
+    kernels, layers = ("triton", _GPU_LAYERS) if on_gpu else ("auto", _SMALL_LAYERS)
+    checks += [Check(f"kernel: {name}", partial(kernel, name, kernels, layers)) for name in KERNEL_CASES]
+    checks.append(Check(f"kernel: {QUANTIZED}", partial(quantized_kernel, kernels, 1056)))
     if not on_gpu and importlib.util.find_spec("triton"):
         for name in KERNEL_CASES:
             checks.append(Check(f"interpreted GPU kernel: {name}", partial(kernel, name, "triton", [_SMALL_LAYER])))
@@ -258,7 +255,7 @@ def largest_step(model: str, **options: Any) -> Result:
 
 
 def step_cost(case: Case) -> Result:
-    allocator.start_jax(Options(model=case.model).gpu_memory_utilization, sleeps=False)  # Measuring would start it.
+    start_jax_for({})
     machine = _machine()
     try:
         (cost,) = step_costs([case], machine)

@@ -37,7 +37,9 @@ class ModelFiles(NamedTuple):
         tokenizer = None
         if not options.skip_tokenizer_init:
             revision = options.tokenizer_revision or (None if options.tokenizer else options.revision)
-            tokenizer = checkpoint.beside(options.tokenizer or options.model, revision).tokenizer()
+            is_own = not options.tokenizer and revision == options.revision
+            source = checkpoint if is_own else checkpoint.beside(options.tokenizer or options.model, revision)
+            tokenizer = source.tokenizer()
             eos_ids |= {tokenizer.eos_token_id} - {None}
         return cls(checkpoint, config, tokenizer, chat_template, eos_ids, defaults)
 

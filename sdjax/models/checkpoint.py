@@ -132,6 +132,15 @@ class Checkpoint:
         advice = "" if others else "; only safetensors weights are read"
         raise ValueError(f"{self} has neither {' nor '.join(names)}{advice}")
 
+    def weight_map(self, index: str = INDEX) -> dict[str, str] | None:
+        """Returns the name of each tensor's file, or None if there is no such index. No weights are fetched."""
+        if (fields := self._json(index)) is None:
+            return None
+        shards = fields.get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise ValueError(f"{index} of {self} has no weight_map from tensor names to files")
+        return shards
+
     def adapter_files(self) -> tuple[dict[str, Any], Path, Path]:
         """Returns a PEFT adapter's config, the file of that, and the file of its tensors."""
         names = "adapter_config.json", "adapter_model.safetensors"
@@ -161,7 +170,13 @@ class Checkpoint:
     @property
     def _hub_options(self) -> dict[str, Any]:
         cache_dir = os.path.expanduser(self.download_dir) if self.download_dir else None
-        return {"revision": self.revision, "token": self.token, "cache_dir": cache_dir}
+        return {"revision": self._commit or self.revision, "token": self.token, "cache_dir": cache_dir}
+
+    @property
+    def _commit(self) -> str | None:
+        """Later files come from the commit of config.json, so the hub is not asked for those that are cached."""
+        config = self._fetched.get("config.json")
+        return config.parent.name if config else None
 
     @functools.cached_property
     def _folder(self) -> Path | None:
@@ -226,11 +241,8 @@ class Checkpoint:
                 raise ValueError(f"a key has an invalid value: {error}") from error
 
     def _shards(self, index: str) -> list[Path]:
-        shards = (self._json(index) or {}).get("weight_map")
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise ValueError(f"{index} of {self} has no weight_map from tensor names to files")
         files = []
-        for name in sorted(set(shards.values())):
+        for name in sorted(set((self.weight_map(index) or {}).values())):
             if index == INDEX and not name.endswith(".safetensors"):
                 raise ValueError(f"{index} of {self} lists {name}, which is no safetensors file")
             if Path(name).name != name or not (file := self._file(name)):
@@ -288,7 +300,8 @@ class Checkpoint:
         if not isinstance(error.__cause__, errors.HfHubHTTPError | errors.FileMetadataError):
             return True
         # The hub answered with an error. It may have said on an earlier day that there is no such file.
-        known = huggingface_hub.try_to_load_from_cache(str(self), name, self._hub_options["cache_dir"], self.revision)
+        options = self._hub_options
+        known = huggingface_hub.try_to_load_from_cache(str(self), name, options["cache_dir"], options["revision"])
         return known is not None and not isinstance(known, str)
 
 

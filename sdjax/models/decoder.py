@@ -65,12 +65,14 @@ class Decoder(NamedWeights):
     ) -> Float[Array, "batch length"]:
         """Each token's logprob after those before it. It is 0 for padding, and for a sequence's first token.
 
-        Only a few tokens' logits exist at a time, in its gradient too.
+        Only a few tokens' logits exist at a time, in its gradient too. A temperature of 0 counts as 1, as it does in
+        the logprobs of a greedy request.
         """
         packing = Packing.of(tokens, attention_mask, segment_ids, self.config.vocab_size)
         before = jnp.roll(self._hidden(packing), 1, axis=1).reshape(-1, self.config.hidden_size)
         count = len(before)
         size = min(count, _LOGITS_AT_ONCE)
+        temperature = jnp.where(temperature == 0, 1, temperature)
 
         @jax.checkpoint
         def score(chunk: tuple[Array, Array]) -> Array:
@@ -88,7 +90,10 @@ class Decoder(NamedWeights):
 
         A jitted function that has had models of one architecture from several checkpoints returns the first's origin.
         """
-        save(self, self.origin if like is None else Origin(Checkpoint(like)), folder)
+        origin = self.origin if like is None else Origin(Checkpoint(like))
+        if origin.checkpoint and (layers := origin.checkpoint.config().num_layers) != self.config.num_layers:
+            raise ValueError(f"{origin.checkpoint} has {layers} layers, but the model has {self.config.num_layers}")
+        save(self, origin, folder)
 
     def extend(
         self, cache: KVCache, batch: TokenBatch, feature_layers: Sequence[int] = ()

@@ -38,29 +38,39 @@ def save(model: NamedWeights, origin: Origin, folder: str | os.PathLike[str]) ->
     folder = Path(folder).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as name:
-            scratch = Path(name)
-            _write_weights(model, checkpoint.weight_files(PICKLES), scratch)
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            scratch = Path(temporary)
+            _write_weights(model, checkpoint, scratch)
             _write_settings(checkpoint, model.dtype.name, scratch)
-            # An earlier save's other form would hide this one.
-            (folder / (_WHOLE if (scratch / INDEX).exists() else INDEX)).unlink(missing_ok=True)
+            outdated = [name for name in _earlier_weights(folder) if not (scratch / name).exists()]
             for file in [path for path in scratch.rglob("*") if path.is_file()]:
                 target = folder / file.relative_to(scratch)
                 target.parent.mkdir(exist_ok=True)
                 file.replace(target)
+            for name in outdated:
+                (folder / name).unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"cannot save the model in {folder}: {error}") from error
 
 
-def _write_weights(model: NamedWeights, files: list[Path], folder: Path) -> None:
-    tensors = model.tensors()
+def _earlier_weights(folder: Path) -> set[str]:
+    """Returns the names of an earlier save's files, which would hide the new weights or be read beside them."""
+    shards = (Checkpoint(folder).weight_map() or {}).values()
+    return {_WHOLE, INDEX, *(name for name in shards if Path(name).name == name and name.endswith(".safetensors"))}
+
+
+def _write_weights(model: NamedWeights, checkpoint: Checkpoint, folder: Path) -> None:
+    tensors, files = model.tensors(), checkpoint.weight_files(PICKLES)
+    unwritten = set(tensors)
 
     def new_values(stored: str) -> np.ndarray | None:
         name = model.own_name(stored) or ""
         if name in tensors:
+            unwritten.discard(name)
             return _narrowed(np.asarray(tensors[name]), model.dtype)
         if (stack := stack_name(name)) is None or stack not in tensors:
             return None
+        unwritten.discard(stack)
         pieces = pieces_of(stack, tensors[stack].shape)
         by_piece = np.asarray(tensors[stack]).reshape(len(pieces), *pieces[name])
         return by_piece[list(pieces).index(name)].astype(model.dtype)
@@ -72,10 +82,14 @@ def _write_weights(model: NamedWeights, files: list[Path], folder: Path) -> None
         shard = {}
         for stored, entry in list_tensors(file).items():
             values = new_values(stored)
+            if values is not None and values.shape != entry.shape:
+                raise ValueError(f"{stored} has shape {entry.shape} in {checkpoint}, but the model's is {values.shape}")
             shard[stored] = np.array(entry.load() if values is None else values, order="C", copy=None)
         safetensors.numpy.save_file(shard, folder / name, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, name)
         total += sum(values.nbytes for values in shard.values())
+    if unwritten:
+        raise ValueError(f"{checkpoint} has no place for the model's {min(unwritten)}; name one of the same shape")
     if len(files) > 1:
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 

@@ -11,7 +11,7 @@ from sdjax._checks import check_prompt, note_no_effect
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.sampling_params import SamplingParams
-from sdjax.spec.proposer import Proposer
+from sdjax.spec.proposer import Proposer, check_settings
 from sdjax.spec.requests import Requests
 from sdjax.spec.row_format import STOP_IDS, RowFormat
 
@@ -28,6 +28,8 @@ def start(
 
     A request ends at `params.max_tokens` or one of `params.stop_token_ids`; put the EOS id there.
     """
+    if proposer:
+        check_settings(proposer, model.config)
     requests = first_rows(model.config, prompts, params, proposer, page_size)
     paging = Paging(requests.num_rows, requests.table.size, page_size)
     return model.make_cache(paging), requests, proposer.init(weights, paging) if proposer else ()
@@ -47,10 +49,13 @@ def first_rows(
     if not prompts or len(stop_ids) > STOP_IDS:
         raise ValueError(f"start takes at least one prompt and at most {STOP_IDS} stop_token_ids")
     on_host = params.n > 1 or params.stop or params.bad_words or params.structured_outputs or params.trace
-    if on_host or (params.logprobs, params.prompt_logprobs) != (None, None):
+    if on_host or (params.logprobs, params.prompt_logprobs, params.thinking_token_budget) != (None, None, None):
         raise ValueError(
-            "n, stop, bad_words, structured_outputs, logprobs and trace are the engine's work; use LLM for them"
+            "n, stop, bad_words, structured_outputs, thinking_token_budget, logprobs and trace are the engine's work; "
+            "use LLM for them"
         )
+    unused = {"prediction": params.prediction, "truncate_prompt_tokens": params.truncate_prompt_tokens}
+    note_no_effect(unused, "outside the engine")
     if proposer and not params.speculate:
         note_no_effect({"speculate": False}, "outside the engine")
     limits = [params.length_limit(len(prompt), context) for prompt in prompts]

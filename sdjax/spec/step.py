@@ -246,6 +246,8 @@ def propose(
         state = proposer.observe(state, requests, observed, logits)
 
     if assignment.absorbs:
+        if proposer.absorbs and not len(features):
+            raise ValueError(f"{name} absorbs at most a token for each row of the features; pass those of `score`")
         if proposer.feature_layers and not features.shape[1]:
             raise ValueError(f"{name} reads the target's features; pass its feature_layers to `score`")
         state = absorb(proposer, weights, state, requests, News(accepted, features, assignment.allowance))

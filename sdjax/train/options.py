@@ -24,7 +24,9 @@ class TrainOptions:
     max_length: int = option(512, "tokens in a conversation, and in a training sequence")
     temperature: float = option(0.6, "of the target's answers")
     depth: int = option(4, "how many tokens ahead the drafter learns")
-    draft_vocab_size: int | None = option(None, "how many frequent tokens it learns (a sixth of all, at least 4096)")
+    draft_vocab_size: int | None = option(
+        None, "how many frequent tokens it learns (EAGLE-3: 32768; others: a sixth of all)"
+    )
     batch_size: int | None = option(None, "sequences in a step (2 on CPU, 16 on GPU)")
     learning_rate: float = option(0.02, "the peak rate of the Muon optimiser")
     checkpoint_minutes: float = option(5.0, "the time between checkpoints")

@@ -18,8 +18,8 @@ from sdjax.llm import LLM
 from sdjax.models import Decoder
 from sdjax.models.adapters import bank_of
 from sdjax.outputs import RequestOutput
-from sdjax.spec.proposers.eagle import Eagle
-from sdjax.spec.proposers.mtp import MTP
+from sdjax.spec.proposers.eagle3 import Eagle3Layers
+from sdjax.spec.proposers.mtp import MTPLayers
 from sdjax.train.corpus import Sequences
 from sdjax.train.learning import Frozen, Learner, columns_for, optimizer_state, usual_sizes
 from sdjax.train.students.base import Params
@@ -71,7 +71,8 @@ def refresh(
     engine = llm.llm_engine if isinstance(llm, LLM | AsyncLLM) else llm
     if not isinstance(engine, LLMEngine):
         raise ValueError(f"refresh takes an LLM, an AsyncLLM or an LLMEngine, not {type(llm).__name__}")
-    if not {Eagle.__name__, MTP.__name__} & set(engine.info.proposers):  # Lending the models would cost the caches.
+    # Lending the models would cost the caches.
+    if engine.info.drafter_network not in (Eagle3Layers.__name__, MTPLayers.__name__):
         raise ValueError(WRONG_DRAFTER)
     settings = _Settings(
         check_int("steps", steps, 1),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sdjax.cache.allocator import pages_for
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
@@ -54,7 +55,7 @@ class Teacher:
         """`stop` is told each step's tokens; once it is true, those begun are cut short."""
         model, form = self.model, RowFormat(self.max_length, _PAGE, self.model.config.vocab_size, None)
         rows, size = self._sizes()
-        cache = model.make_cache(Paging(rows, rows * form.table_width, _PAGE))
+        cache = model.make_cache(self._paging(rows))
         requests = form.unused(rows, jnp).replace(rules=form.no_rules(1, jnp))
         running: dict[int, _Writing] = {}
         eos_ids = tuple(sorted(token for token in self.eos_ids if token < model.config.vocab_size))
@@ -104,6 +105,10 @@ class Teacher:
         new.table[0] = row * form.table_width + np.arange(form.table_width)
         return new
 
+    def _paging(self, rows: int) -> Paging:
+        """The teacher never drafts, so recurrent layers need no room for pending nodes."""
+        return Paging(rows, rows * pages_for(self.max_length, _PAGE), _PAGE, nodes=0)
+
     def _sizes(self) -> tuple[int, int]:
         """Conversations at once, and tokens in a step."""
         model, weights = self.model, memory.bytes_of(self.model)
@@ -111,7 +116,7 @@ class Teacher:
         if room is None:
             raise ValueError(f"cannot tell how much memory {default_device()} has")
         budget = room.bytes if model.backend.on_cpu else memory.steady(room.bytes - 2**31)
-        affordable = budget // (self.max_length * model.config.kv_bytes_per_token(model.dtype))
+        affordable = budget // memory.bytes_of(jax.eval_shape(lambda: model.make_cache(self._paging(1))))
         most, prompt_tokens = (64, 8) if model.backend.on_cpu else (256, 256)
         rows = max(1, min(most, affordable))
         return rows, max(most, rows) + prompt_tokens

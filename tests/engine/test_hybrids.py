@@ -1,12 +1,18 @@
 """Models with recurrent layers. `test_families.py` has their text, plain and with a tree."""
 
+import json
+import shutil
+
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from sdjax import SamplingParams, spec
-from sdjax.models import load_model
+from sdjax.config import Options
+from sdjax.core.build import Blueprint
+from sdjax.models import Checkpoint, load_model
+from sdjax.ops.backend import choose_backend
 from tests.assistants import trained_mtp_head, with_mtp_head
 from tests.drafts import run_checking_drafts
 from tests.helpers import (
@@ -156,6 +162,15 @@ def test_a_trained_mtp_head_is_accepted_far_more_often_than_an_untrained_one():
     llm.update_weights(trained_mtp_head(folder, texts))
     generate(llm, prompts, greedy(24))
     assert untrained < 0.1 < 0.8 < llm.spec_stats().draft_acceptance_rate
+
+
+@pytest.mark.parametrize(("name", "last"), [("mtp.fc.weight", "MTP"), ("lm_head.weight", "Recycle")])
+def test_auto_learns_of_the_head_from_the_index_before_any_shard_is_there(name, last, tmp_path):
+    shutil.copy(f"{with_mtp_head('qwen3_5')[0]}/config.json", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {name: "later.safetensors"}}))
+    options, checkpoint = Options.parse({"model": tmp_path, "speculative_config": "auto"}), Checkpoint(tmp_path)
+    blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), choose_backend())
+    assert type(blueprint.proposer.source_proposers[-1]).__name__ == last
 
 
 def test_auto_finds_the_head_and_a_checkpoint_loads_with_it_or_without():

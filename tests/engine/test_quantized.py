@@ -89,7 +89,7 @@ def test_the_fp8_cache_holds_twice_the_tokens_and_stays_close(family):
     sizes = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 2**17, "max_model_len": 64, "dtype": "bfloat16"}
     llms = [small_llm(tiny(family), kv_cache_dtype=kind, max_num_seqs=32, **sizes) for kind in ("auto", "fp8")]
     usual, halved = (llm.llm_engine.info for llm in llms)
-    assert usual.kv_bytes_per_token == 2 * halved.kv_bytes_per_token
+    assert usual.kv_bytes_read(50) == 2 * halved.kv_bytes_read(50)
     assert halved.kv_cache_tokens >= 1.9 * usual.kv_cache_tokens
 
     (result,) = run(llms[1], [repetitive(50)], greedy(1, prompt_logprobs=0))

@@ -20,6 +20,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         name = self.path.rpartition("/")[2]
         self.server.authorization = self.headers["Authorization"]
+        self.server.paths.append(self.path)
         status = 200 if name == "config.json" else self.server.status
         body = json.dumps(FILES.get(name)).encode()
         self.send_response(status)
@@ -39,6 +40,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.paths = []
         server.not_found = {"X-Error-Code": "EntryNotFound"}
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -74,6 +76,15 @@ def test_an_error_of_the_hub_does_not_keep_a_plain_model_from_loading(hub):
 def test_a_mirrors_plain_404_means_absent(hub):
     hub.status, hub.not_found = 404, {}
     assert Checkpoint("some/model").eos_ids() == {1}
+
+
+def test_later_files_come_from_the_commit_of_the_config_and_cached_ones_are_not_asked_for(hub):
+    hub.status = 200
+    for asked in ({"main/config.json", "a" * 40 + "/generation_config.json"}, {"main/config.json"}):
+        hub.paths.clear()
+        checkpoint = Checkpoint("some/model")
+        assert checkpoint.fields() and checkpoint.eos_ids() == {1, 2}
+        assert {path.partition("/resolve/")[2] for path in hub.paths if "/resolve/" in path} == asked
 
 
 def test_offline_the_cache_answers(hub, monkeypatch):

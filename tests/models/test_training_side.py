@@ -124,6 +124,32 @@ def test_the_checkpoint_to_copy_can_be_named(tmp_path):
     np.testing.assert_array_equal(*(reference_logits(folder, ids(9)) for folder in (str(tmp_path), tiny(seed=1))))
 
 
+@pytest.mark.parametrize(
+    ("own", "like", "cause"),
+    [
+        ({"tie_word_embeddings": False}, {"tie_word_embeddings": True}, "no place for the model's lm_head.weight"),
+        ({"num_hidden_layers": 2}, {"num_hidden_layers": 3}, "has 3 layers, but the model has 2"),
+        ({"intermediate_size": 32}, {"intermediate_size": 64}, "has shape"),
+    ],
+)
+def test_a_checkpoint_of_another_shape_is_not_copied(own, like, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        load_model(tiny(**own), kernels="reference").save_pretrained(tmp_path, like=tiny(**like))
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_earlier_saves_shards_go_and_other_files_stay(tmp_path):
+    reference_model(tiny()).save_pretrained(tmp_path, max_shard_size="100KB")
+    (tmp_path / "notes.safetensors").touch()
+    load_model(tiny(seed=1), kernels="reference").save_pretrained(tmp_path)
+    assert {file.name for file in tmp_path.glob("*.safetensors*")} == {"model.safetensors", "notes.safetensors"}
+
+
+def test_a_greedy_rollouts_temperature_gives_the_plain_logprobs():
+    model, tokens = load_model(tiny(), kernels="reference"), np.array([ids(9)])
+    np.testing.assert_array_equal(model.logprobs(tokens, temperature=0), model.logprobs(tokens))
+
+
 @pytest.mark.quick
 def test_a_gguf_model_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="not quantised"):

@@ -66,3 +66,24 @@ def test_ngram_drafts_what_followed_the_longest_latest_match(shortest, longest):
         expected.append((text[max(matches)[1] :] * 4)[:4] if matches else [])
     assert [tokens[:count].tolist() for tokens, count in zip(draft.tokens, draft.count, strict=True)] == expected
     assert 0 < expected.count([]) < 50
+
+
+def test_what_would_be_inexact_or_ignored_is_refused():
+    model = load_model(tiny())
+    with pytest.raises(ValueError, match="sliding window"):
+        spec.start(load_model(tiny("mistral", sliding_window=2)), [ids(5)], greedy(), spec.DraftModel(4, tree_nodes=6))
+    with pytest.raises(ValueError, match="nodes <= 63"):
+        spec.start(model, [ids(5)], greedy(), spec.Ngram(64))
+    with pytest.raises(ValueError, match="thinking_token_budget"):
+        spec.start(model, [ids(5)], greedy(thinking_token_budget=0))
+
+    proposer = spec.DraftModel(3)
+    cache, requests, state = spec.start(model, [ids(5)], greedy(), proposer, model)
+
+    def step_without_features():
+        batch = spec.make_batch(requests, 8)
+        accepted = spec.accept(spec.score(model, cache, batch)[0], batch.step, requests)
+        return spec.propose(proposer, model, state, requests, accepted, None)
+
+    with pytest.raises(ValueError, match="pass those of `score`"):
+        jax.eval_shape(step_without_features)

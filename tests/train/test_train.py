@@ -14,9 +14,10 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax.cli import main
 from sdjax.models import Checkpoint, load_model
+from sdjax.ops import memory
 from sdjax.ops.backend import Backend
 from sdjax.train import files, run, train
-from sdjax.train.openings import Openings
+from sdjax.train.openings import Opening, Openings
 from sdjax.train.options import METHODS
 from sdjax.train.students import STUDENTS
 from sdjax.train.students.base import Lesson, Sample
@@ -261,3 +262,13 @@ def test_the_target_is_also_given_tasks_that_come_with_a_text():
         (own,) = (one for one in written if one.tokens[: len(task.tokens)].tolist() == task.tokens)
         least, most = task.turn_lengths
         assert least - 1 <= own.answer - len(task.handover) <= most
+
+
+def test_a_recurrent_teacher_counts_its_states_in_the_memory_and_writes_the_targets_text():
+    folder = tiny("qwen3_5")
+    teacher, room = Teacher(load_model(folder), (2,), (), 32, 0), mock.Mock(bytes=200_000)
+    with mock.patch.object(memory, "room", return_value=room):
+        rows, _ = teacher._sizes()
+        (written,) = teacher.write(iter([Opening(0, ids(9), 0)]), 0, lambda _: False)
+    assert room.bytes / 2 < memory.bytes_of(teacher.model.make_cache(teacher._paging(rows))) <= room.bytes
+    assert written.tokens[9:29].tolist() == reference_greedy(folder, ids(9), 20)

@@ -135,6 +135,7 @@ class Buckets:
         counts = {
             "allocate, admit, admit_rules and put_masks": 4,
             "put_twins": limits.window is not None,
+            "put_adapter": limits.adapter_slots > 0,
             "copy_state": limits.saved_states > 0,
             "snapshot": limits.drafter.nodes > 0,
             "put_drafts": limits.drafter.takes_host_drafts,

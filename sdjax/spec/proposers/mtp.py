@@ -14,6 +14,7 @@ from jax import Array
 from sdjax.models import DecoderConfig
 from sdjax.models.blocks import LayerContext, make_blocks, run_layers
 from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.ops.norm import Residual
 from sdjax.spec.proposers import gemma_assistant
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
@@ -73,8 +74,13 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
 
 
 def has_head(checkpoint: DrafterCheckpoint) -> bool:
-    """Some exports leave it out, and do not say so in config.json."""
-    return checkpoint.target.mtp_layer is not None and checkpoint.tensors(_rename).has("mtp.fc.weight", True)
+    """Some exports leave it out, and do not say so in config.json. An index can tell before any shard is fetched."""
+    if checkpoint.target.mtp_layer is None:
+        return False
+    reads_files = checkpoint.load_format not in ("dummy", SHAPES_ONLY)
+    if reads_files and (names := checkpoint.files.weight_map()):
+        return any(name.startswith("mtp.fc.") for name in names)
+    return checkpoint.tensors(_rename).has("mtp.fc.weight", True)
 
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
