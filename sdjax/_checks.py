@@ -19,9 +19,9 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 80
 
 
-def option(default: Any, meaning: str) -> Any:
+def option(default: Any, meaning: str, is_secret: bool = False) -> Any:
     """A dataclass field that is also a flag."""
-    return dataclasses.field(default=default, metadata={"help": meaning})
+    return dataclasses.field(default=default, repr=not is_secret, metadata={"help": meaning})
 
 
 def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:

@@ -19,6 +19,8 @@ _JSON_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ",
 _BARE_KEY = "[A-Za-z0-9_$.@-]+"
 # llguidance enforces these values of `format`, and refuses others. To a validator, those are only annotations.
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # It is an escape, a class or one character.
+_ASCII_CLASSES = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
 _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _OF_VALUES = (
     *_OF_NUMBERS,
@@ -259,12 +261,30 @@ def _string(schema: dict[str, Any]) -> str:
         most = check_int("maxLength", schema["maxLength"], least) if "maxLength" in schema else ""
         parts.append(regex(f"(?s:.{{{least},{most}}})"))
     if pattern := schema.get("pattern"):
-        # A schema's pattern may match anywhere, and a terminal's has to match all.
-        is_anchored = pattern.endswith("$") and not pattern.endswith(r"\$")
-        core = pattern.removeprefix("^").removesuffix("$" if is_anchored else "")
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        parts.append(regex(f"{before}(?:{core}){'' if is_anchored else '(?s:.*)'}"))
+        parts.append(regex(_whole_text_pattern(pattern)))
     return " & ".join(parts)
+
+
+def _whole_text_pattern(pattern: str) -> str:
+    """A schema's pattern may match anywhere, and a terminal's has to match all. Its classes are also only ASCII."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PATTERN_PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(piece)
+
+    def whole(pieces: list[str]) -> str:
+        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+        inner = pieces[starts : len(pieces) - ends]
+        if "^" in inner or "$" in inner:
+            raise ValueError(f"the pattern {pattern!r} cannot be enforced in this format, since a group holds ^ or $")
+        core = re.sub(r"\\.", lambda found: _ASCII_CLASSES.get(found[0], found[0]), "".join(inner))
+        return f"{'' if starts else '(?s:.*)'}(?:{core}){'' if ends else '(?s:.*)'}"
+
+    return "|".join(map(whole, branches))
 
 
 def _json_expression(schema: dict[str, Any]) -> str:

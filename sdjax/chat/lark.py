@@ -87,5 +87,13 @@ def regex(pattern: str) -> str:
 
 
 def without(text: str) -> str:
-    """Returns the expression of a terminal for any text that lacks this one."""
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(text)} {ANY_TEXT})"
+    """Returns the expression of a terminal for any text that lacks this one, whose first character must not recur.
+
+    A complement would be shorter. But beside a bound on the length, the lexer would give up on proving it empty.
+    """
+    first, *rest = (f"\\x{{{ord(character):x}}}" for character in text)
+    assert first not in rest
+    astray = ""  # This may follow the first character: text that ends, or turns away, before it has spelled the rest.
+    for character in reversed(rest):
+        astray = f"(?:[^{first}{character}][^{first}]*{f'|{character}{astray}' if astray else ''})?"
+    return f"/[^{first}]*(?:{first}{astray})*/"

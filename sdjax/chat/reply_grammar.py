@@ -8,7 +8,7 @@ import enum
 from sdjax.chat.arguments import arguments_rule
 from sdjax.chat.dialect import Dialect
 from sdjax.chat.formats import NAME, CallFormat, ReasoningFormat
-from sdjax.chat.lark import ANY_TEXT, NOTHING, Lark, literal, without
+from sdjax.chat.lark import ANY_TEXT, NOTHING, Lark, literal
 from sdjax.chat.tools import ToolUse
 from sdjax.text.grammar_compiler import ANSWER
 
@@ -88,10 +88,9 @@ def _free_reply(dialect: Dialect, thinking: Thinking, calls: _Calls, lark: Lark)
 
     if form.text_opening:
         text = f"{lark.markup(form.text_opening)} {lark.any_token_but(lark.tokens_in(form.between or ''))}*"
-    elif form.follows_text:
-        text = lark.terminal(without(form.marker))
     else:
-        text = lark.terminal(f"{ANY_TEXT} & ~(/\\s*/ {literal(form.marker)} {ANY_TEXT})")
+        before_call = ANY_TEXT if form.follows_text else r"/\s*/"
+        text = lark.terminal(f"{ANY_TEXT} & ~({before_call} {literal(form.marker)} {ANY_TEXT})")
     if not calls.rules:
         return f"{start} {text}"
     if form.text_opening:

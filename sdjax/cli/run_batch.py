@@ -56,8 +56,12 @@ def run(args: argparse.Namespace) -> int:
         result_id = result.get("id") if isinstance(result, dict) else None
         if not isinstance(result_id, str) or not result_id.startswith(batch.ID_PREFIX):
             return False
-        # The line of an error may have been mended since.
-        return by_id.pop(result_id, None) is not None or result.get("error") is not None
+        if result.get("error") is None:
+            return by_id.pop(result_id, None) is not None
+        # A request that failed runs again, since a flag may have mended it. A line that is no request would fail alike.
+        if result_id in by_id and by_id[result_id].problem:
+            del by_id[result_id]
+        return True
 
     failed: collections.Counter[bool] = collections.Counter()
     with results.opened(args.output_file, take_result if args.resume else None) as file:
@@ -68,4 +72,5 @@ def run(args: argparse.Namespace) -> int:
                     results.write(file, record)
                     failed[record["error"] is not None] += 1
     print(f"{failed[False]} succeeded, {failed[True]} failed, {len(jobs) - len(by_id)} were done", file=sys.stderr)
-    return int(failed[True] == len(jobs))
+    has_result = failed[False] or any(job.id not in by_id and not job.problem for job in jobs)
+    return 0 if has_result else 1

@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sdjax._checks import note_no_effect
 from sdjax.chat.turns import Chats, Turn
 from sdjax.config import Options
 from sdjax.core.messages import NewSequence
@@ -34,6 +35,7 @@ class ResolvedParams(NamedTuple):
     prediction: Sequence[int] = ()
     turn: Turn | None = None
     lora: Lora | None = None
+    chats: Chats | None = None  # A server may have other parsers than its engine.
 
     def in_turn(self, turn: Turn) -> "ResolvedParams":
         """Returns those for the reply to a chat. Its grammar may still have to be compiled."""
@@ -72,7 +74,7 @@ class InputProcessor:
         try:
             return SamplingParams(**self.sampling_defaults)
         except ValueError as error:
-            raise ValueError(f"in the model's generation config, {error}, by passing sampling_params") from error
+            raise ValueError(f"in the model's generation config, {error}; see override_generation_config") from error
 
     def resolve(self, params: Any) -> ResolvedParams:
         """Waits for the grammar, if there is one to compile."""
@@ -164,7 +166,10 @@ class InputProcessor:
             return None
         if resolved.turn:
             return resolved.turn.budget(tokens)
-        return None if resolved.source else self.chats.budget_after(prompt.token_ids, tokens)
+        if resolved.source:
+            note_no_effect({"thinking_token_budget": tokens}, "beside structured_outputs, unless in a chat")
+            return None
+        return (resolved.chats or self.chats).budget_after(prompt.token_ids, tokens)
 
     def _salt(self, prompt: Prompt, params: SamplingParams) -> bytes | None:
         if not self._options.enable_prefix_caching:  # The choices still share their prompt among themselves.

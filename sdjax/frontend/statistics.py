@@ -66,16 +66,9 @@ class Statistics:
         for earlier, alike in itertools.groupby([choice.last_token_time for choice in choices]):
             if earlier is not None:
                 self._between_tokens.add(now - earlier, len(list(alike)))
-        spec = self.spec
-        spec.num_steps += sum([update.decoded for update in updates])
-        if not self._depth:
-            return
         for update in updates:
+            self.spec.count_step(update.decoded, update.nodes, update.accepted, update.emitted)
             if update.nodes:
-                spec.num_drafts += 1
-                spec.num_draft_tokens += update.nodes
-                spec.num_accepted_tokens += update.accepted
-                spec.num_emitted_tokens += update.emitted
                 self._accepted_depths[update.accepted] += 1
 
     def started(self, choice: Choice, arrival_time: float) -> None:

@@ -23,8 +23,6 @@ class Constraints:
     async def compile(self, source: Source) -> Grammar:
         if not source.is_large:
             return await asyncio.wrap_future(self._compiler.submit(source))
-        if source.kind == "json":
-            await asyncio.to_thread(check_properties, source.text)
         future = self._compiler.submit(source)
         is_full = source not in self._waiting and len(self._waiting) >= _MAX_LARGE_WAITING
         if is_full and future.cancel():

@@ -14,6 +14,7 @@ from sdjax.frontend.inputs import InputProcessor, ResolvedParams
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.outputs import CompletionOutput, Logprob, RequestOutput
 from sdjax.sampling_params import SamplingParams
+from sdjax.serve.constraints import check_properties
 from sdjax.serve.errors import Refusal
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.protocol import GenerationRequest
@@ -72,7 +73,7 @@ class Generation(abc.ABC):
         params = SamplingParams(**values)
         context.check_room(params.n * len(given))
         self.prompts = [self._read(one, params.truncate_prompt_tokens).salted(request.cache_salt) for one in given]
-        self.resolved = self._resolve(params)._replace(lora=context.models[self._model_name])
+        self.resolved = self._resolve(params)._replace(lora=context.models[self._model_name], chats=context.chats)
         self._params = self.resolved.params
         self._prompt_tokens = sum(len(prompt.token_ids) for prompt in self.prompts)
         if self._most_logprobs() > _MAX_LOGPROBS:
@@ -125,7 +126,10 @@ class Generation(abc.ABC):
         """`is_first` says that nothing of this choice has been sent."""
 
     def _resolve(self, params: SamplingParams) -> ResolvedParams:
-        return self._context.inputs.resolve_without_compiling(params)
+        resolved = self._context.inputs.resolve_without_compiling(params)
+        if resolved.source and resolved.source.is_large and resolved.source.kind == "json":
+            check_properties(resolved.source.text)
+        return resolved
 
     def _reasoning_tokens(self) -> int | None:
         """Returns None if replies are not split."""

@@ -70,7 +70,7 @@ class MessagesRequest(Body, Sampling):
     messages: list[_Message] = Field(min_length=1, max_length=MAX_ITEMS)
     system: _Texts = ""
     max_tokens: int | None = None
-    stop_sequences: Any = None
+    stop_sequences: list[str] | str | None = None
     stream: bool = False
     tools: list[_Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
@@ -90,7 +90,7 @@ class MessagesRequest(Body, Sampling):
         thinks = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         wanted = self.output_config.format or self.output_format
         choice = self.tool_choice
-        last = messages[-1]
+        last = next((one for one in reversed(messages) if one["role"] != "system" or one["content"]), messages[0])
         return chat_request(
             self,
             messages,

@@ -13,7 +13,9 @@ from sdjax.lora.request import LoRARequest
 class ServeOptions:
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "0 takes a free one")
-    api_key: str | None = option(None, "guards every route but /health; by default SDJAX_API_KEY, or else VLLM_API_KEY")
+    api_key: str | None = option(
+        None, "guards every route but /health; by default SDJAX_API_KEY, or else VLLM_API_KEY", is_secret=True
+    )
     served_model_name: str | None = option(None, "the name that clients use, if not the model's own")
     lora_modules: tuple[Any, ...] | None = option(None, "adapters to serve beside the base, each as NAME=FOLDER")
     chat_template: str | None = option(None, "a file with a Jinja template to use in place of the tokenizer's")
@@ -48,6 +50,8 @@ class ServeOptions:
             value = getattr(self, name)
             if (value is not None or name == "host") and (not isinstance(value, str) or not value):
                 raise ValueError(f"{name} must be a string that is not empty")
+        if self.api_key and self.api_key.isspace():
+            raise ValueError("api_key must hold more than white space")
 
     def lora_requests(self) -> list[LoRARequest]:
         if not isinstance(self.lora_modules, list | tuple | None):

@@ -189,7 +189,9 @@ def _refusal(error: pydantic.ValidationError) -> Refusal:
     # Of a union's errors, the deepest is about the member that was meant.
     errors = error.errors(include_url=False, include_input=False)
     first = max((one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]), key=lambda one: len(one["loc"]))
-    name = ".".join(map(str, first["loc"]))[:100]
+    # Within a union, the path also names the member's type.
+    path = [str(part) for part in first["loc"]]
+    name = ".".join(part for part in path if not part.startswith("list["))[:100]
     if first["type"] == "extra_forbidden":
         return Refusal(400, f"the field {name!r} is not supported; leave it out", name)
     cause = first.get("ctx", {}).get("error") or first["msg"]

@@ -54,7 +54,7 @@ class ResponsesRequest(Body, Sampling):
     tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool = True
-    max_output_tokens: int | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
     reasoning: _Reasoning = _Reasoning()
     text: _TextOptions = _TextOptions()
     stream: bool = False
@@ -110,7 +110,8 @@ class ResponsesRequest(Body, Sampling):
 
         for index, item in enumerate(items):
             if item.type == "reasoning":
-                reply()["reasoning"] = _text(item.content) or _text(item.summary)
+                thoughts = [reply().get("reasoning"), _text(item.content) or _text(item.summary)]
+                reply()["reasoning"] = "\n".join(filter(None, thoughts))
             elif item.type == "function_call":
                 function = {"name": item.name, "arguments": item.arguments}
                 reply()["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})

@@ -90,7 +90,9 @@ def plain_message(message: Any) -> _Message:
             content = "\n".join(texts)  # type: ignore[arg-type]
     if not isinstance(content, str):
         raise ValueError(f"a message's content is a string or a list of text parts, not {reprlib.repr(content)}")
-    return {**message, "content": content}
+    # Llama's template takes any message with the key "tool_calls" for a call.
+    fields = {name: value for name, value in message.items() if name != "tool_calls" or value}
+    return fields | {"content": content}
 
 
 def _without_developer(message: _Message) -> _Message:

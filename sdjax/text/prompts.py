@@ -6,8 +6,6 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from sdjax._checks import check_prompt
 from sdjax.text import conversations
 
@@ -106,7 +104,8 @@ class PromptReader:
 
     def _checked(self, text: str | None, ids: Any, keep_last: int | None) -> Prompt:
         count = self.max_model_len if keep_last == -1 else keep_last
-        if count and isinstance(ids, list | tuple | np.ndarray) and len(ids) > count:
+        is_sequence = isinstance(ids, list | tuple) or getattr(ids, "ndim", 0) > 0
+        if count and is_sequence and len(ids) > count:
             text, ids = None, ids[-count:]  # The text is no longer that of the tokens.
         return Prompt(text, check_prompt(ids, self.vocab_size, self.max_model_len))
 

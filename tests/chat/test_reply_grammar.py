@@ -1,12 +1,15 @@
 """Whatever a reply's grammar lets through fits the tools, and it lets through what models write."""
 
+import itertools
 import json
+import re
 
 import jsonschema
 import numpy as np
 import pytest
 
 from sdjax import SamplingParams
+from sdjax.chat.lark import without
 from sdjax.text.grammar import GrammarMatcher
 from tests.chats import FORMATS, TOOLS, USER, VOCAB_SIZE, pairs, scripted, thought, tool
 
@@ -45,6 +48,15 @@ HARD = [
         "use", {"counts": {"type": "object", "additionalProperties": {"type": "integer"}}, "text": {"type": "string"}}
     ),
 ]
+CALL_WITH_TEXT = {
+    "hermes": '<tool_call>\n{"name": "a", "arguments": {"x": "%s"}}\n</tool_call>',
+    "qwen3_xml": "<tool_call>\n<function=a>\n<parameter=x>\n%s\n</parameter>\n</function>\n</tool_call>",
+    "gemma4": '<|tool_call>call:a{x:<|"|>%s<|"|>}<tool_call|>',
+    "muse_glimmer": (
+        ' to=a<|message|><atem:function_calls>\n<atem:invoke name="a">\n'
+        '<atem:parameter name="x">%s</atem:parameter>\n</atem:invoke>\n</atem:function_calls>'
+    ),
+}
 SCHEMAS = {one["function"]["name"]: one["function"]["parameters"] for one in HARD}
 
 
@@ -172,3 +184,30 @@ def test_a_requests_own_constraint_starts_after_reasoning(constraint, answer, ha
 def test_a_schema_that_cannot_be_enforced_is_refused_by_name(form, schema, message):
     with pytest.raises(ValueError, match=f"(?s)tools.*{message}"):
         Follower(form, tools=[tool("a", {"x": schema})], tool_choice="required")
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("form", ["hermes", "qwen3_xml", "gemma4", "muse_glimmer"])
+def test_long_bounds_and_patterns_mean_the_same_in_every_format(form, has_markers):
+    for schema, taken, refused in [
+        ({"maxLength": 100}, ["a", "a < b </p <", "é" * 100], ["a" * 101]),
+        ({"maxLength": 10_000}, ["<<a"], []),
+        ({"pattern": r"^[\d-]\w$"}, ["1a", "-_"], ["\u0661a", "1é"]),
+        ({"pattern": r"^a$|b[$|]"}, ["a", "cb$c"], ["ac", "ca", "b"]),
+    ]:
+        follower = Follower(
+            form, has_markers, tools=[tool("a", {"x": {"type": "string"} | schema})], tool_choice="required"
+        )
+        for value in taken + refused:
+            assert follower.takes(CALL_WITH_TEXT[form] % value) == (value in taken), (schema, value)
+
+
+def test_an_anchor_in_a_group_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"a group holds \^ or \$"):
+        Follower("qwen3_xml", tools=[tool("a", {"x": {"type": "string", "pattern": "(^a)"}})], tool_choice="required")
+
+
+def test_text_without_a_marker_is_any_that_lacks_it():
+    lacks = re.compile(re.sub(r"x\{(..)\}", r"x\1", without("<ab").strip("/")))
+    for text in map("".join, itertools.product("<ab\n", repeat=6)):
+        assert bool(lacks.fullmatch(text)) == ("<ab" not in text)

@@ -108,5 +108,9 @@ def test_a_line_that_has_been_mended_runs_on_resuming(command, tmp_path):
     assert [record["custom_id"] for record in results_in(tmp_path)] == [None, "tools", "response"]
 
 
-def test_it_fails_if_every_line_does(command):
-    assert command("run-batch", [request("a", messages=USER, model="other")]) == (1, 0)
+def test_it_fails_if_every_line_does_until_a_flag_mends_one(command):
+    lines = [request("a", messages=USER, model="other"), "{bad"]
+    assert command("run-batch", lines) == (1, 0)
+    assert command("run-batch", lines, "--resume") == (1, 0)
+    assert command("run-batch", lines, "--resume", "--served-model-name", "other") == (0, 1)
+    assert command("run-batch", lines, "--resume") == (0, 0)

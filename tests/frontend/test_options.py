@@ -1,5 +1,6 @@
 """Options that act before the core sees a request."""
 
+import jax.numpy as jnp
 import pytest
 
 from sdjax import SamplingParams
@@ -55,7 +56,9 @@ def test_a_truncated_prompt_keeps_its_last_tokens(length, keep, kept):
     text = ("abcdefghij" * length)[:length]
     tokens = llm.get_tokenizer().encode(text[-5000:])
     params = SamplingParams(truncate_prompt_tokens=keep, max_tokens=1)
-    for result in llm.generate([text, {"prompt_token_ids": tokens}], params, use_tqdm=False):
+    for result in llm.generate(
+        [text, {"prompt_token_ids": tokens}, {"prompt_token_ids": jnp.array(tokens)}], params, use_tqdm=False
+    ):
         assert result.prompt_token_ids == tokens[-kept:]
         assert result.prompt in (None, text if length < kept else None)
 

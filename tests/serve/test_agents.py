@@ -1,5 +1,6 @@
 """The official clients go through a whole tool loop, on a model that follows a script."""
 
+import functools
 import json
 
 import anthropic
@@ -190,6 +191,42 @@ def test_a_chat_with_no_tools_stays_whole_unless_the_server_has_a_flag(running, 
     assert (choice["message"]["reasoning"], choice["message"]["content"][:6]) == (None, "On it.")
     with Server(running[2], port=0, reasoning_parser="qwen3") as flagged:
         assert ask(flagged, chat, {"messages": USER})[1]["choices"][0]["message"]["reasoning"] == "Let me see."
+
+
+def test_empty_items_change_nothing(agent):
+    server, script = agent
+    begun = [*USER, {"role": "assistant", "content": "It is"}, {"role": "system", "content": ""}]
+    claude(server).messages.create(model="m", max_tokens=9, messages=begun)
+    assert script.prompt.endswith("assistant: It is")
+
+    thoughts = [{"type": "reasoning", "summary": [{"type": "summary_text", "text": text}]} for text in ("One.", "")]
+    client(server, "key").responses.create(model="m", input=[*USER, *thoughts, *USER])
+    assert "assistant: (One.)" in script.prompt
+
+    llm, script = scripted()
+    template = "{% for m in messages %}{{ 'tool_calls' in m }} {% endfor %}"
+    llm.chat([*USER, {"role": "assistant", "content": "Hi", "tool_calls": []}], chat_template=template, use_tqdm=False)
+    assert script.prompt == "False False "
+
+
+def test_errors_name_the_clients_own_fields(agent):
+    server, _ = agent
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\.0\.content\.0\.type: Field required"):
+        claude(server).messages.create(model="m", max_tokens=9, messages=[{"role": "user", "content": [{"text": "a"}]}])
+    with pytest.raises(anthropic.BadRequestError, match="stop_sequences"):
+        claude(server).messages.create(model="m", max_tokens=9, messages=USER, stop_sequences=5)
+    with pytest.raises(openai.BadRequestError, match="max_output_tokens"):
+        client(server, "key").responses.create(model="m", input="Go", max_output_tokens=0)
+
+
+def test_a_completions_thinking_budget_follows_the_servers_parser_and_is_never_dropped_silently(caplog):
+    llm, script = scripted("llama3_json")
+    with Server(llm, port=0, served_model_name="m", reasoning_parser="qwen3") as server:
+        create = functools.partial(client(server).completions.create, model="m", prompt="a<think>")
+        create(extra_body={"thinking_token_budget": 3})
+        assert script.sequence.thinking_budget.tokens == 3
+        create(extra_body={"thinking_token_budget": 3, "structured_outputs": {"regex": "a+"}})
+        assert "no effect beside structured_outputs" in caplog.text
 
 
 def test_each_route_has_its_own_errors(agent):

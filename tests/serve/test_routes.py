@@ -176,7 +176,7 @@ def test_no_value_of_any_field_gets_a_500(server):
 
 
 def test_a_key_guards_every_route_but_health(serve):
-    server = serve(api_key="kéy")
+    server = serve(api_key="kéy\n")
     for path in ("/v1/completions", "/v1/models", "/metrics", "/version", "/sleep", "/tokenize", "/health/", "/x"):
         assert [ask(server, path, method=method, Authorization="Bearer no")[0] for method in ("GET", "POST")] == [
             401
