@@ -135,10 +135,28 @@ def test_a_trial_reads_a_long_prompt_unless_its_answer_is_about_to_end(written, 
     assert policy.is_deep(sequence) == is_scouted
 
 
+def test_one_slow_step_does_not_leave_a_cold_batch_verifying_too_much():
+    for seed in range(8):
+        planner = Planner((), True, True, 256)
+        planner.record(Load(256, 8), CPU.seconds(Load(256, 8)), 248, 8)
+        planner.record(Load(16, 16), 4 * CPU.seconds(Load(16, 16)), 0, 8)
+        assert simulate(CPU, 8, planner=planner, steps=60, seed=seed)[0] > 0.9
+
+
+def test_while_only_prompts_have_been_timed_unlikely_nodes_do_not_displace_them():
+    gains = np.tile([0.25, 0.1, 0.05], (8, 1))
+    gains[0, 0] = 0.9
+    for seed in range(20):
+        planner, rng = Planner((), True, True, 256), np.random.default_rng(seed)
+        for requests in range(1, 9):
+            planner.record(Load(256, requests), rng.lognormal(0, 0.1), 256 - requests, requests)
+        assert planner.share(gains, 0, 248).tolist() == [1, 0, 0, 0, 0, 0, 0, 0]
+
+
 def test_under_load_the_budget_goes_to_the_likeliest_nodes():
     planner = Planner((), True, True, 256)
-    simulate(CPU, 8, planner=planner)
-    gains = np.tile(0.2 ** np.arange(1, 16), (8, 1))
+    simulate(CPU, 6, planner=planner)  # From eight on, even a sure node barely pays.
+    gains = np.tile(0.2 ** np.arange(1, 16), (6, 1))
     gains[3] = 0.99 ** np.arange(1, 16)
     planner._probes.current = None
     counts = planner.share(gains, 0, 0)

@@ -19,6 +19,7 @@ that, a `Probe` departs from the best plan now and then, or the costs of the oth
 
 import collections
 import enum
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -72,6 +73,13 @@ class Probe(enum.Enum):
     MORE_NODES = enum.auto()
     OTHER_DRAFTERS = enum.auto()
     FEWER_NODES = enum.auto()
+    NO_NODES = enum.auto()
+
+
+_PROBE_ORDER = (
+    *(Probe.OTHER_DRAFTERS, Probe.NO_NODES, Probe.MORE_NODES),
+    *(Probe.OTHER_DRAFTERS, Probe.FEWER_NODES, Probe.MORE_NODES),
+)
 
 
 class _Trial:
@@ -91,7 +99,7 @@ class _Probes:
 
     def __init__(self) -> None:
         self.current: Probe | None = None
-        self._count = 0
+        self._turns = itertools.cycle(_PROBE_ORDER)
         self._next_step = 3
         self._end_step = 0
 
@@ -100,8 +108,7 @@ class _Probes:
             return
         self.current = None
         if step >= self._next_step:
-            self._count += 1
-            self.current = list(Probe)[self._count % len(Probe)]
+            self.current = next(self._turns)
             self._end_step = step + length
             self._next_step = step + length * min(3 + step // 6, 48)
 
@@ -181,7 +188,7 @@ class Planner:
         flat = gains.reshape(-1)
         candidates = np.flatnonzero(flat > 1e-3)
         best_first = candidates[np.argsort(-flat[candidates], kind="stable")][: self._most_tokens - requests]
-        if self.costs.steps:
+        if self._knows_decode_costs or (self.costs.steps and not prompt_tokens):
             rate = self._speedup * requests / self._plain_seconds(requests, context)
             gained = np.concatenate([[0], flat[best_first].cumsum()])
             seconds = self._target_seconds(requests, np.arange(len(gained)), context, prompt_tokens)
@@ -189,9 +196,14 @@ class Planner:
         else:
             count = min(2 * requests, int((flat > 0.3).sum()))
 
-        if self._probes.current is Probe.MORE_NODES:
+        # Every plan is compared with a plain step. If one slow step made that look dear, a batch would go on verifying
+        # too much, and never find out. So a batch times some plain steps first, and another now and then.
+        is_untimed = not prompt_tokens and not self._knows_decode_costs
+        if requests > _FEW and (is_untimed or self._probes.current is Probe.NO_NODES):
+            count = 0
+        elif self._probes.current is Probe.MORE_NODES:
             count += max(2, (requests + count) // 4)
-        elif self._probes.current is Probe.FEWER_NODES:
+        elif self._probes.current in (Probe.FEWER_NODES, Probe.NO_NODES):
             count //= 2
         # A draft's first nodes are the ones verified.
         sizes = np.zeros(requests, int)
@@ -228,6 +240,11 @@ class Planner:
         self._prompt_tokens = fade * self._prompt_tokens + prompt_tokens
         self._new_tokens = fade * self._new_tokens + new_tokens
 
+    @property
+    def _knows_decode_costs(self) -> bool:
+        """Steps that are full of prompts do not show how much of their time is due to their size."""
+        return self._decode_steps >= _TIMED or self.costs.steps >= _NEVER_IDLE
+
     def _review(self, requests: int, context: int) -> None:
         """Replays recent drafts at today's costs and load, with each setting in turn."""
         self._review_step = self._step + _REVIEW
@@ -253,7 +270,7 @@ class Planner:
         self._speedup = max(1.0, rate / plain_rate)
 
     def _good_drafts_would_pay(self, requests: int, context: int, plain_rate: float) -> bool:
-        if self._decode_steps < _TIMED and self.costs.steps < _NEVER_IDLE:
+        if not self._knows_decode_costs:
             return False
         if self._largest_step < self._charged(requests, min(2 * requests, self._most_tokens)):
             return True  # Only a trial can show what verifying costs.
