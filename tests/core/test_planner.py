@@ -49,7 +49,8 @@ def forecast(rng, machine, quality, depth, floor):
     bush = 0.95 ** np.arange(1, 13) if rng.random() < 0.05 else 0.3 * rng.random() / np.arange(1, 64) ** 0.9
     gains = np.concatenate([chain, bush * (1 - chain[:1].sum()), np.zeros(63)])
     order = np.argsort(-gains, kind="stable")[: machine.nodes]
-    return Forecast(gains[order], np.where(order < len(chain), order + 1, 0), len(chain))
+    claims = np.concatenate([0 * chain, bush, np.zeros(63)])
+    return Forecast(gains[order], np.where(order < len(chain), order + 1, 0), len(chain), claims[order])
 
 
 def simulate(machine, requests, quality=None, steps=300, planner=None, fixed=None, seed=0):
@@ -176,7 +177,7 @@ def test_a_resting_drafter_is_tried_again_and_comes_back_when_it_pays(machine):
 
 def test_a_drafter_that_was_judged_on_text_which_the_lookups_copied_is_soon_tried_again():
     def copied(rng, machine, quality, depth, floor):
-        return Forecast(0.95 ** np.arange(1, 16), np.zeros(15), depth)
+        return Forecast(0.95 ** np.arange(1, 16), np.zeros(15), depth, 0.95 ** np.arange(1, 16))
 
     planner = Planner(CPU.depths, True, True, 256)
     with mock.patch.dict(globals(), forecast=copied):
@@ -185,13 +186,25 @@ def test_a_drafter_that_was_judged_on_text_which_the_lookups_copied_is_soon_trie
     assert simulate(CPU, 1, 0.8, 100, planner)[2] > 0.4
 
 
+def test_a_network_works_if_it_only_tells_which_of_the_lookups_guesses_are_right():
+    def picked(rng, machine, quality, depth, floor):
+        """The lookups have 15 guesses with equal claims. The network knows which three are likely."""
+        gains = np.array([0.8, 0.6, 0.4, *[0.01] * 12]) if depth else np.full(15, 0.128)
+        return Forecast(gains, np.zeros(15), min(depth, 3), np.full(15, 0.128))
+
+    with mock.patch.dict(globals(), forecast=picked):
+        speedup, _, with_model = simulate(CPU, 1, 0.8, 200)
+    assert speedup > 1.6
+    assert with_model > 0.85
+
+
 def test_a_trial_is_not_cut_short_before_steps_have_been_timed():
     planner, depths = Planner(CPU.depths, True, True, 256), []
     planner.record(Load(1, 1, 0, 1, 5, 5), 1.0, 0, 1)
     for _ in range(20):
         choice = planner.decide(1, 0, 0)
         depths.append(choice.depth)
-        planner.note([Forecast(np.zeros(15), np.ones(15), choice.depth)], choice)
+        planner.note([Forecast(np.zeros(15), np.ones(15), choice.depth, np.zeros(15))], choice)
         planner.record(Load(1, 1), None, 0, 1)
     assert depths.count(5) == 12
 
@@ -199,7 +212,7 @@ def test_a_trial_is_not_cut_short_before_steps_have_been_timed():
 def test_the_newest_drafts_decide_at_any_batch_size():
     planner = Planner((), True, True, 256)
     simulate(CPU, 20, planner=planner, steps=30)
-    dull, sure = (Forecast(np.full(15, gain), np.zeros(15), 0) for gain in (0.0, 0.99))
+    dull, sure = (Forecast(np.full(15, gain), np.zeros(15), 0, np.zeros(15)) for gain in (0.0, 0.99))
     # Four steps of 20 requests use 80 of the 96 forecasts, so the 16 oldest must not count.
     usual = planner._rate([dull] * 96, 0, 20, 0)
     assert planner._rate([dull] * 80 + [sure] * 16, 0, 20, 0) > usual
@@ -211,7 +224,7 @@ def test_lookups_are_not_judged_cold_and_get_runs_of_steps_while_they_rest():
     for _ in range(3000):
         choice = planner.decide(1, 0, 0)
         runs.append("x" if choice.lookups else " ")
-        planner.note([Forecast(np.zeros(15), np.zeros(15), 0)] * choice.lookups, choice)
+        planner.note([Forecast(np.zeros(15), np.zeros(15), 0, np.zeros(15))] * choice.lookups, choice)
         planner.record(Load(1, 1, 0, choice.lookups), 1 + 0.05 * choice.lookups, 0, 1)
     assert runs[:200].count("x") > 180
     assert runs[500:].count("x") < 0.2 * 2500

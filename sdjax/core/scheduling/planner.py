@@ -41,6 +41,7 @@ _TIMED = 3  # A cost is known once this many steps with no prompt in them have s
 _NEVER_IDLE = 100  # If every step has a prompt in it, this many steps have to do.
 _GOOD = 0.8  # A good network's token is accepted this often.
 _PROMISING = 1.15  # Its drafts must give this speed-up if they are free, or there is no trial.
+_CLAIM_BINS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 
 class DraftDecision(NamedTuple):
@@ -62,11 +63,25 @@ class Forecast(NamedTuple):
     gains: np.ndarray
     needs: np.ndarray  # Each node would be missing if the network had drafted fewer levels than this.
     levels: int  # The network drafted this many.
+    claims: np.ndarray  # The lookups alone give each node this chance.
 
     @classmethod
     def unpack(cls, row: np.ndarray) -> "Forecast":
-        nodes = len(row) // 2
-        return cls(row[:nodes], row[nodes:-1], int(row[-1]))
+        gains, needs, claims = row[:-1].reshape(3, -1)
+        return cls(gains, needs, int(row[-1]), claims)
+
+
+def _gains_at(depth: int, drafts: Sequence[Forecast]) -> np.ndarray:
+    """Returns what each node of these drafts would have been worth if the network had stopped at this depth."""
+    exists = np.stack([draft.needs for draft in drafts]) <= depth
+    gains = np.where(exists, np.stack([draft.gains for draft in drafts]), 0)
+    if depth == 0:
+        # The lookups often hold the right token among many, but only the network has told which. Without it, nodes
+        # of which they claim about as much look alike, and are worth their mean.
+        informed = exists & np.array([[draft.levels > 0] for draft in drafts]) & (gains > 0)
+        alike = np.digitize(np.stack([draft.claims for draft in drafts])[informed], _CLAIM_BINS)
+        gains[informed] = np.bincount(alike, gains[informed])[alike] / np.bincount(alike)[alike]
+    return gains
 
 
 class Probe(enum.Enum):
@@ -275,7 +290,8 @@ class Planner:
         if self._largest_step < self._charged(requests, min(2 * requests, self._most_tokens)):
             return True  # Only a trial can show what verifying costs.
         depth = self._depths[-1]
-        good = Forecast(_GOOD ** np.arange(1, depth + 1), np.zeros(depth), levels=0)
+        gains = _GOOD ** np.arange(1, depth + 1)
+        good = Forecast(gains, needs=np.zeros(depth), levels=0, claims=gains)
         return bool(self._rate([good], 0, requests, context) > _PROMISING * plain_rate)
 
     def _can_judge_network(self, requests: int) -> bool:
@@ -308,8 +324,7 @@ class Planner:
         """Returns the tokens a second if steps of this many requests had these drafts, and verified the best nodes."""
         steps = max(1, len(samples) // requests)
         chosen = [samples[-1 - i % len(samples)] for i in range(steps * requests)]
-        exists = np.stack([draft.needs for draft in chosen]) <= depth
-        gains = np.where(exists, np.stack([draft.gains for draft in chosen]), 0).reshape(steps, -1)
+        gains = _gains_at(depth, chosen).reshape(steps, -1)
         best_first = -np.sort(-gains)[:, : max(0, self._most_tokens - requests)]
 
         # These two are indexed by the number of nodes that a step verifies.

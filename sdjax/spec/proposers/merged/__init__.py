@@ -24,8 +24,8 @@ class State(struct.PyTreeNode):
     sources: tuple[Any, ...]
     calibration: Calibration
     evidence: Evidence
-    # A row holds the three fields of the planner's `Forecast` side by side, so that the host reads one array.
-    forecast: Float[Array, "rows 2*nodes+1"]
+    # A row holds the four fields of the planner's `Forecast` side by side, so that the host reads one array.
+    forecast: Float[Array, "rows 3*nodes+1"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Merged(Proposer):
                 jnp.zeros(shape, jnp.uint32),
                 jnp.zeros((*shape, count)),
             ),
-            jnp.zeros((paging.rows, 2 * self.nodes + 1)),
+            jnp.zeros((paging.rows, 3 * self.nodes + 1)),
         )
 
     def reset(self, state: State, row: Array, cached: Array) -> State:
@@ -143,7 +143,11 @@ class Merged(Proposer):
         levels = sum(
             (_depth(one) for one, source in zip(drafts, self.sources, strict=True) if source.absorbs), 0 * draft.count
         )
-        new = evidence, jnp.column_stack([chances, needs, levels])
+        claims = chances
+        if self.absorbs and len(self.sources) > 1:
+            claimed = trees.path_logprobs(nodes, trees.normalize(free, nodes.parent))
+            claims = jnp.exp(jnp.take_along_axis(claimed, place, 1))
+        new = evidence, jnp.column_stack([chances, needs, claims, levels])
         evidence, forecast = put_rows((state.evidence, state.forecast), requests.row, new)
         draft = draft if self.branches else draft.replace(parents=None)
         return draft, State(states, state.calibration, evidence, forecast)

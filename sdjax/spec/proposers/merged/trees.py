@@ -48,11 +48,16 @@ def normalize(odds: Float[Array, "rows n"], parent: Array) -> Float[Array, "rows
     return odds / (1 + _with_siblings(odds, parent))
 
 
+def path_logprobs(nodes: Pool, probs: Float[Array, "rows n"]) -> Float[Array, "rows n"]:
+    """Takes each node's chance given its parent, and returns the log of its chance given only the root."""
+    logprobs = jnp.take_along_axis(jnp.log(jnp.clip(probs, _LEAST, _SURE)), nodes.first, 1)
+    return jnp.where(nodes.ancestry, logprobs[:, None, :], 0).sum(2)
+
+
 def best(nodes: Pool, odds: Float[Array, "rows n"], size: int) -> tuple[Draft, Float[Array, "rows size"], Array]:
     """The `size` likeliest nodes, each one's chance of being accepted, and its place in the pool."""
     probs = normalize(odds, nodes.parent)
-    logprobs = jnp.take_along_axis(jnp.log(jnp.clip(probs, _LEAST, _SURE)), nodes.first, 1)
-    scores = jnp.where(odds > 0, jnp.where(nodes.ancestry, logprobs[:, None, :], 0).sum(2), -jnp.inf)
+    scores = jnp.where(odds > 0, path_logprobs(nodes, probs), -jnp.inf)
     scores = jnp.pad(scores, ((0, 0), (0, max(0, size - scores.shape[1]))), constant_values=-jnp.inf)
     score, place = jax.lax.top_k(scores, size)
     tokens, path, parent, probs = (
