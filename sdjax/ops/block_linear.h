@@ -36,7 +36,8 @@ struct Rounded {
 // A tile's rows share the unpacking of each code, in registers. Later tiles find the panel in the cache.
 template <Encoding E, int Step>
 struct IntegerProduct {
-  static constexpr int kTileRows = kLanes == 16 ? 8 : 6;
+  // With four lanes, more rows would not fit the registers, and each size of tile takes long to build.
+  static constexpr int kTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 2;
   using Packed = Rounded<Step>;
   const Format& format;
   const int64_t blocks = ceil_div(format.inputs, kBlockInputs);
