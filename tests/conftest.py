@@ -1,8 +1,10 @@
+import gc
 import importlib.metadata
 import logging
 import os
 import shutil
 
+gc.set_threshold(10_000)  # Most of what importing and tracing allocate lives on, and a full collection takes seconds.
 # The suite's time goes into compiling small programs, which is several times quicker unoptimised.
 flags = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped
@@ -29,6 +31,11 @@ shapes.install()
 from sdjax.core.device import compiler
 
 compiler._PATIENCE = float("inf")  # Whether the warning about compiling came would depend on the machine.
+
+
+def pytest_collection_finish():
+    """The modules and the collected tests last for the whole run, so the garbage collector can pass over them."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
