@@ -205,6 +205,7 @@ def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False
     The suite's time goes into compiling, so without `all_buckets` each kind of program has only its largest size.
     """
     defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}
+    defaults["seed"] = 0  # Otherwise a request with no seed of its own would get other tokens in each run.
     defaults["skip_tokenizer_init"] = not (Path(folder) / "tokenizer.json").exists() and folder not in (SMOL, SMOL_360M)
     choose = Buckets.choose if all_buckets else _largest_buckets
     with gpu_branches(like_gpu), mock.patch.object(sizing, "Buckets", mock.Mock(choose=choose)):

@@ -96,9 +96,10 @@ def test_a_smaller_draft_keeps_logprobs_seeds_and_greedy_text(larger):
     story = SamplingParams(seed=42, max_tokens=32)
     found = as_plain(larger, [COUNT, chat, "Once upon a time"], [greedy(24, logprobs=3), greedy(24), story])
     assert larger.spec_stats().draft_acceptance_rate < 1
-    amid = outputs(larger, ["Once upon a time"] * 4, [story, *[SamplingParams(max_tokens=8)] * 3])
+    others = [SamplingParams(seed=seed, max_tokens=8) for seed in range(3)]
+    amid = outputs(larger, ["Once upon a time"] * 4, [story, *others])
     assert amid[0] == found[2]
-    assert len({output.text for output in amid}) == 4
+    assert any(not amid[0].text.startswith(other.text) for other in amid[1:])
 
 
 def test_level_2_sleep_keeps_text_and_acceptance(larger):
