@@ -120,7 +120,8 @@ class Recycle(AutoregressiveProposer):
 
 def _best_of(logits: Array, temperature: Array) -> Candidates:
     best, tokens = top_k(logits, min(_KEPT, logits.shape[1]))
-    weights, total = (jnp.exp((x - best[:, :1]) / temperature[:, None]) for x in (best, logits))
+    highest = best.max(1, keepdims=True)
+    weights, total = (jnp.exp((x - highest) / temperature[:, None]) for x in (best, logits))
     padding = ((0, 0), (0, _KEPT - best.shape[1]))
     return Candidates(jnp.pad(tokens, padding), jnp.pad(jnp.nan_to_num(weights / total.sum(1, keepdims=True)), padding))
 
