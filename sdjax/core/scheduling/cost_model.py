@@ -72,7 +72,7 @@ def _prior(first: Load, seconds: float) -> np.ndarray:
     """In units of the first step, which may have been all reading of weights, or all arithmetic."""
     token, octaves = seconds / first.tokens, np.log2(_KNOTS[:-1])
     lone = np.sqrt(seconds * token)  # between the least and the most that a step of one token can take
-    deviations = [seconds, *[token] * len(octaves), token / 5, lone / 20, lone / 30, token / 10, seconds / 4, token / 2]
+    deviations = [seconds, *[token] * len(octaves), token / 5, lone / 20, lone / 10, token / 3, seconds / 4, token / 2]
     correlation = np.eye(len(deviations))
     correlation[_SLOPES, _SLOPES] = np.exp(-np.abs(octaves[:, None] - octaves[None, :]) / 8)
     return correlation * np.outer(deviations, deviations)

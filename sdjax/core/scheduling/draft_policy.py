@@ -3,6 +3,8 @@
 `DraftPolicy` never drafts. `FixedDrafts` drafts as much as it can. `AdaptiveDrafts` follows the planner. No JAX.
 """
 
+import statistics
+
 import numpy as np
 
 from sdjax.core.scheduling.buckets import Buckets
@@ -11,8 +13,8 @@ from sdjax.core.scheduling.limits import Limits
 from sdjax.core.scheduling.plan import Admission, Drafting, Plan, StepOutput, Work
 from sdjax.core.scheduling.planner import DraftDecision, Forecast, Planner
 from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.scheduling.stragglers import tokens_to_a_stop, worth_by_id
 
-_USUAL_OUTPUT = 128  # A sequence is expected to write this many more tokens, or as many again as it has written.
 _NEAR_THE_END = 24  # This many tokens are too few for a trial, which first has to absorb the sequence.
 _STALE_WEIGHT = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
 
@@ -29,8 +31,11 @@ class DraftPolicy:
     decision = DraftDecision(lookups=False)
     needs_sizes = False  # It plans better if it is told the new drafts' sizes.
 
-    def begin(self, running: list[Sequence], joining: list[Sequence]) -> None:
-        """Settles `decision`, which is what the step drafts."""
+    def begin(self, running: list[Sequence], joining: list[Sequence], is_closed: bool = False) -> None:
+        """Settles `decision`, which is what the step drafts.
+
+        `is_closed` says that the sequences came together and all have room, so their caller waits for the last.
+        """
 
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         return [0] * len(decoding)
@@ -160,8 +165,9 @@ class AdaptiveDrafts(FixedDrafts):
         self._behind: dict[Sequence, int] = {}  # The drafter had this many tokens to absorb when the step began.
         self._gains: list[np.ndarray | None] = [None] * limits.rows  # These are the chances of each row's nodes.
         self._usual_gains = np.zeros(limits.drafter.nodes)
+        self._worth: dict[int, float] = {}  # In a closed batch, each sequence's tokens count this much, by id.
 
-    def begin(self, running: list[Sequence], joining: list[Sequence]) -> None:
+    def begin(self, running: list[Sequence], joining: list[Sequence], is_closed: bool = False) -> None:
         self._behind = {
             sequence: self.lags[sequence.row] + sequence.prefill_left
             for sequence in running
@@ -175,11 +181,19 @@ class AdaptiveDrafts(FixedDrafts):
             least_lag = len(joining[0].tokens)
         self.decision = self.planner.decide(len(running) + len(joining), _context(running), least_lag)
 
+        batch = running + joining
+        if not is_closed or len(batch) == 1:
+            self._worth = {}
+        elif self.decision.lookups or self.decision.depth:
+            shared = self.planner.shared_part(len(batch), _context(running))
+            self._worth = worth_by_id(batch, shared, self.planner.speedup)
+
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         sizes = super().nodes_to_verify(decoding, prompt_tokens)
         if not any(sizes):
             return sizes
         gains = np.stack([self._gains_of(sequence.row) for sequence in decoding])
+        gains = gains * np.array([[self._worth.get(sequence.id, 1)] for sequence in decoding])
         exists = np.arange(gains.shape[1])[None, :] < np.array(sizes)[:, None]
         return self.planner.share(np.where(exists, gains, 0), _context(decoding), prompt_tokens).tolist()
 
@@ -193,7 +207,10 @@ class AdaptiveDrafts(FixedDrafts):
         for work, drafting in zip(plan.work, plan.drafting, strict=True):
             if output.forecast is None or not drafting.drafts or work.sequence.finish:
                 continue
-            draft = Forecast.unpack(output.forecast[work.row])
+            worth = self._worth.get(work.sequence.id, 1)
+            if self._worth and plan.decision.scouting and drafting.deep:  # The scout stands for them all.
+                worth = statistics.fmean(self._worth.values())
+            draft = Forecast.unpack(output.forecast[work.row], worth)
             drafts.append(draft)
             before = self._gains_of(work.row)
             self._gains[work.row] = before + _STALE_WEIGHT * (draft.gains - before) if stale else draft.gains
@@ -222,8 +239,7 @@ class AdaptiveDrafts(FixedDrafts):
         if self.decision.scouting:
             return sequence is self._scout
         length = len(sequence.tokens)
-        expected = max(_USUAL_OUTPUT, length - sequence.prompt_length)
-        left = max(1, min(sequence.limit - length, expected))
+        left = max(1, min(sequence.limit - length, tokens_to_a_stop(sequence)))
         return self._behind.get(sequence, length) <= self.decision.reach * left
 
     def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:

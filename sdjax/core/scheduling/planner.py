@@ -3,7 +3,7 @@
 The objective is tokens a second: the tokens that a step is expected to yield, over the time that it takes. A node's
 gain is its chance of being accepted, so a step yields one token for each request plus the gains of the nodes that it
 verifies. `CostModel` gives the time. A node is worth verifying if its gain exceeds what the engine writes, at its
-present rate, in the time that the node adds.
+present rate, in the time that the node adds. In a closed batch, `stragglers` weighs each request's gains.
 
 There are two kinds of drafter. Lookups cost next to nothing. The network is the drafter that absorbs: a draft model
 or a head. Every few steps a review replays recent drafts at today's costs, and settles each in one of these states:
@@ -32,15 +32,17 @@ _SAMPLES = 96  # A drafter is judged by this many recent drafts.
 _TRIAL = 12  # A trial lasts this many steps.
 _TRIAL_SHARE = 0.005  # This share of the time goes into trying again what did not pay.
 _REVIEW = 8  # This many steps pass between reviews, unless the load changes.
+_SPARSE = 4  # Updating the costs takes 1% of a small step, so in a long run of plain steps, one in this many does.
 _HOPELESS = 0.7  # A network that falls this far short loses the second half of its trial.
 _OUTDATED = 1.5  # A resting network is tried at once if it was this much faster than the lookups are now.
 _COLD = 256  # The lookups learn as they go, so they are not judged before this many drafts.
-_MARGIN = 1.03  # A resting network has to win by this much.
+_MARGIN = 1.03  # A resting network has to win by this much, and so do the lookups in a batch.
 _FEW = 2  # With at most this many requests, the network is tried before anything is known.
 _TIMED = 3  # A cost is known once this many steps with no prompt in them have shown it.
 _NEVER_IDLE = 100  # If every step has a prompt in it, this many steps have to do.
 _GOOD = 0.8  # A good network's token is accepted this often.
 _PROMISING = 1.15  # Its drafts must give this speed-up if they are free, or there is no trial.
+_MOST_SHARED = 0.95  # At most this much of a step is common to its requests, so every request's tokens count.
 _CLAIM_BINS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 
@@ -64,11 +66,12 @@ class Forecast(NamedTuple):
     needs: np.ndarray  # Each node would be missing if the network had drafted fewer levels than this.
     levels: int  # The network drafted this many.
     claims: np.ndarray  # The lookups alone give each node this chance.
+    worth: float = 1.0  # Its request's tokens count this much.
 
     @classmethod
-    def unpack(cls, row: np.ndarray) -> "Forecast":
+    def unpack(cls, row: np.ndarray, worth: float) -> "Forecast":
         gains, needs, claims = row[:-1].reshape(3, -1)
-        return cls(gains, needs, int(row[-1]), claims)
+        return cls(gains, needs, int(row[-1]), claims, worth)
 
 
 def _gains_at(depth: int, drafts: Sequence[Forecast]) -> np.ndarray:
@@ -157,13 +160,14 @@ class Planner:
         self._num_drafts = 0
         self._decode_steps = 0  # This many steps with no prompt in them have been timed,
         self._network_steps = 0  # and the network ran in this many of those.
+        self._plain_steps = 0  # This many in a row have neither drafted nor read a prompt.
         self._largest_step = 0  # No step that has been timed had more tokens.
         self._prompt_tokens = 0.0  # These two fade, so their ratio is that of recent traffic.
         self._new_tokens = 100.0
 
         # What the last review settled, and when.
         self._settled = DraftDecision(has_lookups, floor=0.2)
-        self._speedup = 1.0
+        self.speedup = 1.0
         self._is_promising = not catches_up  # A head reads every prompt anyway.
         self._step = 0
         self._review_step = 0
@@ -197,6 +201,11 @@ class Planner:
             return decision._replace(depth=deepest, scouting=not decision.depth)
         return decision
 
+    def shared_part(self, requests: int, context: int) -> float:
+        """Returns the share of a plain step's time that does not grow with its requests, of which it has several."""
+        alone = self._plain_seconds(1, context // requests) / self._plain_seconds(requests, context)
+        return min(max(0.0, (requests * alone - 1) / (requests - 1)), _MOST_SHARED)
+
     def share(self, gains: np.ndarray, context: int, prompt_tokens: int) -> np.ndarray:
         """Returns how many nodes of each decoding request's draft to verify, beside this many tokens of prompts."""
         requests = len(gains)
@@ -204,7 +213,7 @@ class Planner:
         candidates = np.flatnonzero(flat > 1e-3)
         best_first = candidates[np.argsort(-flat[candidates], kind="stable")][: self._most_tokens - requests]
         if self._knows_decode_costs or (self.costs.steps and not prompt_tokens):
-            rate = self._speedup * requests / self._plain_seconds(requests, context)
+            rate = self.speedup * requests / self._plain_seconds(requests, context)
             gained = np.concatenate([[0], flat[best_first].cumsum()])
             seconds = self._target_seconds(requests, np.arange(len(gained)), context, prompt_tokens)
             count = int(np.argmax(gained - rate * seconds))
@@ -240,7 +249,10 @@ class Planner:
     def record(self, load: Load, seconds: float | None, prompt_tokens: int, new_tokens: int) -> None:
         """Takes a step's time, which is None if it says nothing of other steps'."""
         if seconds is not None:
-            self.costs.record(load, seconds)
+            is_plain = not (prompt_tokens or load.drafts or load.passes)
+            self._plain_steps = self._plain_steps + 1 if is_plain else 0
+            if self._plain_steps <= _REVIEW or self._plain_steps % _SPARSE == 0:
+                self.costs.record(load, seconds)
             self._largest_step = max(self._largest_step, load.tokens)
             if not prompt_tokens:
                 self._decode_steps += 1
@@ -268,8 +280,10 @@ class Planner:
 
         best = DraftDecision(self._has_lookups)
         rate = self._rate(self._drafts, 0, requests, context) if self._has_lookups and self._drafts else plain_rate
-        # Resting also ends the lookups' learning, so a draw keeps them working.
-        if self._has_lookups and self._num_drafts >= _COLD and rate < 0.99 * plain_rate:
+        # Resting also ends the lookups' learning, so a draw keeps them working. In a batch, a step chooses among many
+        # nodes and so picks those that are overrated, and a draw is really a loss.
+        needed = 0.99 if requests <= _FEW else _MARGIN
+        if self._has_lookups and self._num_drafts >= _COLD and rate < needed * plain_rate:
             best = DraftDecision(lookups=False)
             rate = plain_rate
         if self._depths and self._catches_up:
@@ -282,7 +296,7 @@ class Planner:
         level_seconds = self._drafting_seconds(0, 1, requests) + three_nodes - two_nodes
         floor = float(np.clip(max(rate, plain_rate) * level_seconds / requests, 0.02, 0.9))
         self._settled = best._replace(floor=floor)
-        self._speedup = max(1.0, rate / plain_rate)
+        self.speedup = max(1.0, rate / plain_rate)
 
     def _good_drafts_would_pay(self, requests: int, context: int, plain_rate: float) -> bool:
         if not self._knows_decode_costs:
@@ -324,7 +338,8 @@ class Planner:
         """Returns the tokens a second if steps of this many requests had these drafts, and verified the best nodes."""
         steps = max(1, len(samples) // requests)
         chosen = [samples[-1 - i % len(samples)] for i in range(steps * requests)]
-        gains = _gains_at(depth, chosen).reshape(steps, -1)
+        worth = np.array([[draft.worth] for draft in chosen]) if requests > 1 else 1
+        gains = (worth * _gains_at(depth, chosen)).reshape(steps, -1)
         best_first = -np.sort(-gains)[:, : max(0, self._most_tokens - requests)]
 
         # These two are indexed by the number of nodes that a step verifies.
