@@ -221,6 +221,8 @@ class LLM:
     def _run(self, checked: _Checked, use_tqdm: _Bar) -> list[RequestOutput]:
         inbox = Inbox(shows_compiling=bool(use_tqdm))
         requests = [self._prepare(prompt, params, inbox) for prompt, params in checked]
+        for request in requests:
+            request.finish_with(requests[0])
         outputs: dict[RequestState, RequestOutput] = {}
         progress = Progress(sum(len(request.choices) for request in requests), use_tqdm)
         with contextlib.closing(progress), self._aborting_at_exit(inbox):

@@ -235,6 +235,17 @@ def _shared_llm(folder, arguments):
     return small_llm(folder, speculative_config, **options)
 
 
+def timed_as_a_large_model(llm):
+    """Its planner no longer follows the clock, by which a tiny model's drafts may or may not pay."""
+    planner = core_of(llm).scheduler.policy.planner
+
+    def record(load, seconds, *counts):
+        type(planner).record(planner, load, 1 + 0.002 * load.tokens + 0.01 * load.passes, *counts)
+
+    planner.record = record
+    return llm
+
+
 def plain_llm(folder, **options):
     """With no speculation, prefix caching or chunking."""
     sizes = {"max_model_len": 256, "max_num_batched_tokens": 256}

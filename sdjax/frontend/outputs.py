@@ -57,6 +57,11 @@ class RequestState:
     def finished(self) -> bool:
         return len(self._finished_choices) == len(self.choices)
 
+    def finish_with(self, other: "RequestState") -> None:
+        """Says, before it is submitted, that its caller needs it only once the other has finished too."""
+        for choice in self.choices:
+            choice.sequence = choice.sequence._replace(call=other.choices[0].sequence.id)
+
     def note_progress(self) -> None:
         """A stream begins with its first choice, which brings the prompt's logprobs. Another may be ahead of it."""
         first = self.choices[0]

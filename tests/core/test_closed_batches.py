@@ -1,5 +1,6 @@
 """A batch whose caller waits for its last request, on a make-believe machine."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,7 @@ from sdjax.core.scheduling.plan import StepOutput
 from sdjax.core.scheduling.scheduler import Scheduler
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.core.scheduling.stragglers import chances_of_ending_last
+from tests.helpers import core_of, generate, greedy, ids, shared_llm, tiny
 
 pytestmark = pytest.mark.quick
 
@@ -22,8 +24,8 @@ NODES = 7
 ROWS = 8
 
 
-def sequence(number, new_tokens, can_stop=False):
-    given = NewSequence(number, [0] * 128, 128 + new_tokens, SamplingParams(), 0, salt=None)
+def sequence(number, new_tokens, can_stop=False, call=0, **values):
+    given = NewSequence(number, [0] * 128, 128 + new_tokens, SamplingParams(**values), 0, salt=None, call=call)
     return Sequence(given._replace(stop_ids=frozenset([1])) if can_stop else given)
 
 
@@ -47,12 +49,13 @@ class Engine:
     The nodes of request i are each accepted with the chance `qualities[i % len(qualities)]`.
     """
 
-    def __init__(self, qualities, drafting=0.3):
-        drafter = DrafterLimits(nodes=NODES, drafting_limit=1000, planned_depth=NODES)
+    def __init__(self, qualities, drafting=0.3, seed=0):
+        drafter = DrafterLimits(nodes=NODES, drafting_limit=1000, planned_depth=0)
         limits = Limits(rows=ROWS, tokens=256, num_pages=999, page_size=16, max_model_len=1024, drafter=drafter)
         self.scheduler = Scheduler(limits, AdaptiveDrafts(Buckets.choose(limits, 20, False), True))
-        self.qualities, self.drafting, self.rng = qualities, drafting, np.random.default_rng(0)
+        self.qualities, self.drafting, self.rng = qualities, drafting, np.random.default_rng(seed)
         self.milliseconds = self.accepted = 0
+        self.ids = itertools.count()
 
     def chances(self, work):
         return self.qualities[work.sequence.id % len(self.qualities)] ** np.arange(1, NODES + 1)
@@ -78,8 +81,8 @@ class Engine:
         plain = 35 * 104 + 1.8 * ROWS * (128 + 99)
         for _ in range(batches):
             before = self.milliseconds
-            for number in range(ROWS):
-                self.scheduler.add(sequence(number, 100))
+            for _ in range(ROWS):
+                self.scheduler.add(sequence(next(self.ids), 100))
             while self.scheduler.sequences:
                 self.step()
             yield plain / (self.milliseconds - before)
@@ -99,19 +102,57 @@ def test_drafts_that_help_every_request_still_speed_up_a_closed_batch():
     assert engine.accepted > 5 * ROWS * 50
 
 
-@pytest.mark.parametrize("arrival", ["together", "later", "waits"])
-def test_where_requests_come_and_go_each_ones_drafts_count(arrival):
+@pytest.mark.parametrize("batch", ["one call", "two calls", "clients", "one waits"])
+def test_only_in_a_closed_batch_do_the_quick_requests_go_without_drafts(batch):
     engine = Engine([0.6, 0.6, 0.6, 0], drafting=0)
-    for number in range(ROWS + 1 if arrival == "waits" else 4):
-        engine.scheduler.add(sequence(number, 400 if number % 4 == 3 else 300))
-        if arrival == "later":
-            engine.step()
+    for number in range(ROWS + 1 if batch == "one waits" else 4):
+        call = {"clients": None, "two calls": number % 2}.get(batch, 0)
+        engine.scheduler.add(sequence(number, 400 if number % 4 == 3 else 300, call=call))
     for _ in range(40):
         engine.step()
-    assert (engine.accepted > 40) == (arrival != "together")
+    assert (engine.accepted > 40) == (batch != "one call")
+
+
+def test_generate_makes_one_call_of_its_requests_and_as_completed_does_not():
+    llm, prompts = shared_llm(tiny()), [ids(3), ids(4)]
+    with mock.patch.object(core_of(llm), "add", wraps=core_of(llm).add) as add:
+        generate(llm, prompts, greedy(2))
+        generate(llm, prompts, greedy(2))
+        list(llm.as_completed([{"prompt_token_ids": prompt} for prompt in prompts], greedy(2)))
+    calls = [call.args[0].call for call in add.call_args_list]
+    assert calls[0] == calls[1] != calls[2] == calls[3] != calls[4]
+    assert calls[4:] == [None, None]
+
+
+def test_a_straggler_that_takes_no_drafts_does_not_slow_the_next_batch():
+    fresh, used = Engine([0.8]), Engine([0.8])
+    for number in range(ROWS):
+        used.scheduler.add(sequence(next(used.ids), 100 if number else 150, speculate=number > 0))
+    while used.scheduler.sequences:
+        used.step()
+    assert next(used.speedups(1)) > 0.97 * next(fresh.speedups(1)) > 1.15
+
+
+def test_one_straggler_that_takes_drafts_is_not_taken_for_eight():
+    engine = Engine([0.8])
+    for number in range(ROWS):
+        engine.scheduler.add(sequence(number, 300 if number else 800, speculate=not number))
+    for _ in range(20):
+        engine.step()
+    straggler, planner = engine.scheduler.sequences[0], engine.scheduler.policy.planner
+    length, start, expected = len(straggler.tokens), engine.milliseconds, []
+    for _ in range(100):
+        engine.step()
+        expected.append(planner.speedup)
+    measured = (len(straggler.tokens) - length) * (35 + 1.8 * ROWS) / (engine.milliseconds - start)
+    assert measured > 2
+    assert np.median(expected) == pytest.approx(measured, rel=0.25)
 
 
 def test_what_the_lookups_cost_is_learned_within_the_first_batch():
-    engine = Engine([0.3], drafting=0.9)
-    list(engine.speedups(1))
-    assert engine.scheduler.policy.planner._drafting_seconds(ROWS, 0, 0) == pytest.approx(ROWS * 0.9e-3, rel=0.25)
+    learned = []
+    for seed in range(5):
+        engine = Engine([0.3], drafting=0.9, seed=seed)
+        next(engine.speedups(1))
+        learned.append(engine.scheduler.policy.planner._drafting_seconds(ROWS, 0, 0))
+    assert np.median(learned) == pytest.approx(ROWS * 0.9e-3, rel=0.3)

@@ -249,3 +249,20 @@ def test_a_draft_model_catches_up_only_on_requests_that_have_enough_left_to_writ
     with mock.patch.object(policy.planner, "decide", return_value=choice._replace(reach=10, scouting=False)):
         policy.begin(running, [])
     assert list(map(policy.is_deep, running)) == [False, True, True]
+
+
+@pytest.mark.parametrize(("requests", "works"), [(1, True), (8, False)])
+def test_lookups_that_barely_pay_keep_working_for_one_request_and_rest_in_a_batch(requests, works):
+    planner, draft = Planner((), True, True, 256), Forecast(np.array([0.015]), np.zeros(1), 0, np.zeros(1))
+    planner.note([draft] * 300, planner.decide(requests, 0, 0))
+    planner.record(Load(1, 1), 1.0, 0, 1)
+    with mock.patch.object(planner.costs, "seconds", lambda load: 1.0 + 0 * load.tokens):
+        assert planner.decide(requests, 0, 0).lookups == works
+
+
+def test_a_long_run_of_plain_steps_is_only_sampled_yet_followed():
+    planner = Planner((), True, True, 256)
+    for step in range(400):
+        planner.record(Load(8, 8), 1.0 if step < 200 else 1.3, 0, 8)
+    assert planner.costs.steps < 120
+    assert planner.costs.seconds(Load(8, 8)) == pytest.approx(1.3, rel=0.02)

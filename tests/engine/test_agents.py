@@ -8,7 +8,7 @@ import pytest
 from sdjax import SamplingParams
 from sdjax.core.prediction import Prediction
 from tests.chats import USER, VOCAB_SIZE, chat_model, pairs, tool
-from tests.helpers import assert_idle, core_of, draft, greedy, ids, ngram, shared_llm, tiny
+from tests.helpers import assert_idle, core_of, draft, greedy, ids, ngram, shared_llm, timed_as_a_large_model, tiny
 
 TOOLS = [
     tool("count_things", {"number": {"type": "integer", "minimum": 0, "maximum": 99}}),
@@ -19,7 +19,7 @@ OPEN = "{# <tool_call></think> #}{{ messages[0].content }}{{ '<think>' if add_ge
 ENGINES = {
     "plain": lambda: shared_llm(chat_model()),
     "chain": lambda: shared_llm(chat_model(), ngram(4)),
-    "auto": lambda: shared_llm(chat_model(), "auto"),
+    "auto": lambda: timed_as_a_large_model(shared_llm(chat_model(), "auto")),
     "tree, running ahead": lambda: shared_llm(
         chat_model(),
         draft(tiny(noise=0.1, vocab_size=VOCAB_SIZE, max_position_embeddings=1024), num_tree_nodes=8),

@@ -22,6 +22,7 @@ from tests.helpers import (
     reference_logits,
     repetitive,
     small_llm,
+    timed_as_a_large_model,
     tiny,
 )
 
@@ -74,6 +75,8 @@ def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
     config["auto"] = {"method": "auto", "num_speculative_tokens": 3, "num_tree_nodes": 7}
     sizes = {"max_num_seqs": 64, "max_num_batched_tokens": 192, "num_gpu_blocks_override": 400, "max_model_len": 64}
     llm = small_llm(tiny(), config[method], like_gpu=True, **sizes)
+    if method == "auto":
+        timed_as_a_large_model(llm)
     for requests in (1, 8, 64):
         steps = launches_of_decode_steps(llm, [ids(2, seed) for seed in range(requests)], 40)
         assert {tuple(names) for _, _, names in steps} == {("joined",)}

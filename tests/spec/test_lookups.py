@@ -16,7 +16,18 @@ from sdjax.ops.control import top_k
 from sdjax.ops.linear import QuantizedMatrix
 from sdjax.spec.proposers import recycle
 from tests.drafts import paths_of
-from tests.helpers import core_of, generate, greedy, ids, plain_llm, reference_logits, shared_llm, small_llm, tiny
+from tests.helpers import (
+    core_of,
+    generate,
+    greedy,
+    ids,
+    plain_llm,
+    reference_logits,
+    shared_llm,
+    small_llm,
+    timed_as_a_large_model,
+    tiny,
+)
 
 
 def longest_match(text):
@@ -112,13 +123,7 @@ def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     assert isinstance(core_of(llm).runner.drafter.outline.head, QuantizedMatrix)
     prompts, planner = [ids(5 + i, i) for i in range(4)], core_of(llm).scheduler.policy.planner
     params = [SamplingParams(seed=i, temperature=i / 3, max_tokens=120) for i in range(4)]
-    record = planner.record
-
-    def as_on_a_large_model(load, seconds, *counts):
-        record(load, 1 + 0.002 * load.tokens + 0.01 * load.passes, *counts)
-
-    with mock.patch.object(planner, "record", as_on_a_large_model):
-        assert generate(llm, prompts, params) == generate(plain_llm(tiny()), prompts, params)
+    assert generate(timed_as_a_large_model(llm), prompts, params) == generate(plain_llm(tiny()), prompts, params)
     assert llm.spec_stats().tokens_per_step > 2
     assert planner.decide(4, 0, 0).depth
 

@@ -3,8 +3,6 @@
 `DraftPolicy` never drafts. `FixedDrafts` drafts as much as it can. `AdaptiveDrafts` follows the planner. No JAX.
 """
 
-import statistics
-
 import numpy as np
 
 from sdjax.core.scheduling.buckets import Buckets
@@ -13,7 +11,7 @@ from sdjax.core.scheduling.limits import Limits
 from sdjax.core.scheduling.plan import Admission, Drafting, Plan, StepOutput, Work
 from sdjax.core.scheduling.planner import DraftDecision, Forecast, Planner
 from sdjax.core.scheduling.sequence import Sequence
-from sdjax.core.scheduling.stragglers import tokens_to_a_stop, worth_by_id
+from sdjax.core.scheduling.stragglers import is_one_call, tokens_to_a_stop, worth_by_id
 
 _NEAR_THE_END = 24  # This many tokens are too few for a trial, which first has to absorb the sequence.
 _STALE_WEIGHT = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
@@ -31,11 +29,8 @@ class DraftPolicy:
     decision = DraftDecision(lookups=False)
     needs_sizes = False  # It plans better if it is told the new drafts' sizes.
 
-    def begin(self, running: list[Sequence], joining: list[Sequence], is_closed: bool = False) -> None:
-        """Settles `decision`, which is what the step drafts.
-
-        `is_closed` says that the sequences came together and all have room, so their caller waits for the last.
-        """
+    def begin(self, running: list[Sequence], joining: list[Sequence], others_wait: bool = False) -> None:
+        """Settles `decision`, which is what the step drafts."""
 
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         return [0] * len(decoding)
@@ -158,16 +153,17 @@ class AdaptiveDrafts(FixedDrafts):
         super().__init__(buckets.limits)
         limits = buckets.limits
         catches_up = limits.drafter.absorbs and not limits.drafter.reads_features
-        self.planner = Planner(buckets.depths[1:], has_lookups, catches_up, limits.max_decode_tokens, buckets.charged)
+        self.planner = Planner(
+            buckets.depths[1:], has_lookups, catches_up, limits.max_decode_tokens, buckets.charged, limits.rows
+        )
         self.decision = DraftDecision(has_lookups)
         self._buckets = buckets
         self._scout: Sequence | None = None  # During a trial, the drafter that absorbs works for this one alone.
         self._behind: dict[Sequence, int] = {}  # The drafter had this many tokens to absorb when the step began.
         self._gains: list[np.ndarray | None] = [None] * limits.rows  # These are the chances of each row's nodes.
         self._usual_gains = np.zeros(limits.drafter.nodes)
-        self._worth: dict[int, float] = {}  # In a closed batch, each sequence's tokens count this much, by id.
 
-    def begin(self, running: list[Sequence], joining: list[Sequence], is_closed: bool = False) -> None:
+    def begin(self, running: list[Sequence], joining: list[Sequence], others_wait: bool = False) -> None:
         self._behind = {
             sequence: self.lags[sequence.row] + sequence.prefill_left
             for sequence in running
@@ -179,21 +175,21 @@ class AdaptiveDrafts(FixedDrafts):
             least_lag = self._behind[self._scout]
         elif joining:
             least_lag = len(joining[0].tokens)
-        self.decision = self.planner.decide(len(running) + len(joining), _context(running), least_lag)
 
         batch = running + joining
-        if not is_closed or len(batch) == 1:
-            self._worth = {}
-        elif self.decision.lookups or self.decision.depth:
-            shared = self.planner.shared_part(len(batch), _context(running))
-            self._worth = worth_by_id(batch, shared, self.planner.speedup)
+        context = _context(running)
+        if others_wait or len(batch) < 2 or not is_one_call(batch):
+            self.planner.worth = {}
+        elif any(self.sizes[sequence.row] for sequence in running) or self.planner.review_is_due(len(batch)):
+            self.planner.worth = worth_by_id(batch, self.planner.shared_part(len(batch), context), self.planner.speedup)
+        self.decision = self.planner.decide(len(batch), context, least_lag)
 
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         sizes = super().nodes_to_verify(decoding, prompt_tokens)
         if not any(sizes):
             return sizes
         gains = np.stack([self._gains_of(sequence.row) for sequence in decoding])
-        gains = gains * np.array([[self._worth.get(sequence.id, 1)] for sequence in decoding])
+        gains = gains * np.array([[self.planner.worth.get(sequence.id, 1)] for sequence in decoding])
         exists = np.arange(gains.shape[1])[None, :] < np.array(sizes)[:, None]
         return self.planner.share(np.where(exists, gains, 0), _context(decoding), prompt_tokens).tolist()
 
@@ -207,10 +203,7 @@ class AdaptiveDrafts(FixedDrafts):
         for work, drafting in zip(plan.work, plan.drafting, strict=True):
             if output.forecast is None or not drafting.drafts or work.sequence.finish:
                 continue
-            worth = self._worth.get(work.sequence.id, 1)
-            if self._worth and plan.decision.scouting and drafting.deep:  # The scout stands for them all.
-                worth = statistics.fmean(self._worth.values())
-            draft = Forecast.unpack(output.forecast[work.row], worth)
+            draft = Forecast.unpack(output.forecast[work.row], work.sequence.id)
             drafts.append(draft)
             before = self._gains_of(work.row)
             self._gains[work.row] = before + _STALE_WEIGHT * (draft.gains - before) if stale else draft.gains

@@ -28,7 +28,7 @@ import numpy as np
 
 from sdjax.core.scheduling.cost_model import CostModel, Load
 
-_SAMPLES = 96  # A drafter is judged by this many recent drafts.
+_SAMPLES = 96  # A drafter is judged by this many recent drafts, or by a whole step's if those are more.
 _TRIAL = 12  # A trial lasts this many steps.
 _TRIAL_SHARE = 0.005  # This share of the time goes into trying again what did not pay.
 _REVIEW = 8  # This many steps pass between reviews, unless the load changes.
@@ -66,12 +66,12 @@ class Forecast(NamedTuple):
     needs: np.ndarray  # Each node would be missing if the network had drafted fewer levels than this.
     levels: int  # The network drafted this many.
     claims: np.ndarray  # The lookups alone give each node this chance.
-    worth: float = 1.0  # Its request's tokens count this much.
+    request: int = -1  # This is the id of the sequence that it is for.
 
     @classmethod
-    def unpack(cls, row: np.ndarray, worth: float) -> "Forecast":
+    def unpack(cls, row: np.ndarray, request: int) -> "Forecast":
         gains, needs, claims = row[:-1].reshape(3, -1)
-        return cls(gains, needs, int(row[-1]), claims, worth)
+        return cls(gains, needs, int(row[-1]), claims, request)
 
 
 def _gains_at(depth: int, drafts: Sequence[Forecast]) -> np.ndarray:
@@ -145,9 +145,11 @@ class Planner:
         catches_up: bool,
         most_tokens: int,
         charged: Callable[[int, Any], Any] = lambda requests, tokens: tokens,
+        rows: int = 1,
     ) -> None:
         self.costs = CostModel()
         self.probe_steps = 1  # Under run-ahead a step's time depends on its neighbours, so a probe needs several.
+        self.worth: dict[int, float] = {}  # In a closed batch, the tokens of each that takes drafts count this much.
         self._depths = depths
         self._has_lookups = has_lookups
         self._catches_up = catches_up
@@ -155,8 +157,9 @@ class Planner:
         self._charged = charged
 
         # The evidence.
-        self._drafts: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)
-        self._deep_drafts: collections.deque[Forecast] = collections.deque(maxlen=_SAMPLES)  # These had full depth.
+        samples = max(_SAMPLES, rows)
+        self._drafts: collections.deque[Forecast] = collections.deque(maxlen=samples)
+        self._deep_drafts: collections.deque[Forecast] = collections.deque(maxlen=samples)  # These had full depth.
         self._num_drafts = 0
         self._decode_steps = 0  # This many steps with no prompt in them have been timed,
         self._network_steps = 0  # and the network ran in this many of those.
@@ -177,11 +180,16 @@ class Planner:
         self._lookup_trial = _Trial()
         self._probes = _Probes()
 
+    def review_is_due(self, requests: int) -> bool:
+        """Whether the next call of `decide` reviews the drafters."""
+        load_is_alike = self._reviewed_requests / 1.5 < requests < self._reviewed_requests * 1.5
+        return self.costs.steps > 0 and (self._step + 1 >= self._review_step or not load_is_alike)
+
     def decide(self, requests: int, context: int, lag: int) -> DraftDecision:
         """Begins a step. `lag` is how many tokens the network is behind on the request where that is least."""
+        reviews = self.review_is_due(requests)
         self._step += 1
-        load_is_alike = self._reviewed_requests / 1.5 < requests < self._reviewed_requests * 1.5
-        if self.costs.steps and (self._step >= self._review_step or not load_is_alike):
+        if reviews:
             self._review(requests, context)
 
         decision = self._settled
@@ -336,23 +344,31 @@ class Planner:
 
     def _rate(self, samples: Sequence[Forecast], depth: int, requests: int, context: int) -> float:
         """Returns the tokens a second if steps of this many requests had these drafts, and verified the best nodes."""
-        steps = max(1, len(samples) // requests)
-        chosen = [samples[-1 - i % len(samples)] for i in range(steps * requests)]
-        worth = np.array([[draft.worth] for draft in chosen]) if requests > 1 else 1
-        gains = (worth * _gains_at(depth, chosen)).reshape(steps, -1)
+        drafts = len(self.worth) or requests
+        steps = max(1, len(samples) // drafts)
+        chosen = [samples[-1 - i % len(samples)] for i in range(steps * drafts)]
+        gains = (self._worth_of(chosen)[:, None] * _gains_at(depth, chosen)).reshape(steps, -1)
         best_first = -np.sort(-gains)[:, : max(0, self._most_tokens - requests)]
 
         # These two are indexed by the number of nodes that a step verifies.
         tokens = requests + np.pad(best_first.cumsum(1), ((0, 0), (1, 0)))
         levels = float(np.mean([min(draft.levels, depth) for draft in chosen]))
         seconds = self._target_seconds(requests, np.arange(tokens.shape[1]), context)
-        seconds = seconds + self._drafting_seconds(requests, levels, requests * levels)
+        seconds = seconds + self._drafting_seconds(drafts, levels, drafts * levels)
 
         rate = 0.0
         for _ in range(4):  # This is Dinkelbach's iteration for the best ratio.
             counts = (tokens - rate * seconds[None, :]).argmax(1)
             rate = tokens[np.arange(steps), counts].sum() / seconds[counts].sum()
         return rate
+
+    def _worth_of(self, drafts: Sequence[Forecast]) -> np.ndarray:
+        """These drafts stand for the whole batch, so their mean worth is the batch's, whoever they were made for."""
+        if not self.worth:
+            return np.ones(len(drafts))
+        mean = sum(self.worth.values()) / len(self.worth)
+        worth = np.array([self.worth.get(draft.request, mean) for draft in drafts])
+        return worth * mean / worth.mean()
 
     def _latest_rate(self, requests: int, context: int) -> float:
         """Returns the rate with the lookups alone, on the text of the last few steps."""

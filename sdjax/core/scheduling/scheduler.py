@@ -46,7 +46,6 @@ class Scheduler:
         self._free_rows = list(reversed(range(self.limits.rows)))
         self._new_pages: dict[int, list[int]] = {}  # The device's tables lack these, by row.
         self._short_of_pages = False  # The last sequence that was to be admitted found too few.
-        self._came_together = True  # No sequence has arrived while others ran, since there last were none.
 
     @property
     def cache_usage(self) -> float:
@@ -54,7 +53,6 @@ class Scheduler:
         return max(1 - pool.num_free / pool.num_pages for pool in (self.allocator, self.windows) if pool)
 
     def add(self, sequence: Sequence) -> None:
-        self._came_together = not self.sequences or (self._came_together and not self.running)
         self.sequences[sequence.id] = sequence
         self.waiting[sequence] = None
 
@@ -205,8 +203,7 @@ class Scheduler:
         room = 0 if self._short_of_pages and self.running else len(self._free_rows)
         joining = list(itertools.islice(self._admissible(), room))
         prompt_tokens = sum(len(one.tokens) for one in joining[:1]) + sum(one.prefill_left for one in prefilling)
-        is_closed = self._came_together and len(joining) == len(self.waiting)
-        self.policy.begin(self.running, joining, is_closed)
+        self.policy.begin(self.running, joining, others_wait=len(self.waiting) > len(joining))
         wanted = self.policy.nodes_to_verify(decoding, min(prompt_tokens, self.limits.tokens - len(decoding)))
         wanted = _shrink(wanted, self.limits.max_decode_tokens - len(decoding))
         sizes = list(map(self._fit_draft, decoding, wanted))

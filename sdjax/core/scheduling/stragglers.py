@@ -1,7 +1,7 @@
 """What each sequence's accepted tokens are worth in a closed batch. No JAX.
 
-A batch is closed if its sequences came together and all have room. It needs as many steps as its slowest sequence does,
-so drafts for the others cost time and save no step.
+A batch is closed if all of it comes from one call that waits for the whole, and nothing is queued. It needs as many
+steps as its slowest sequence does, so drafts for the others cost time and save no step.
 """
 
 import numpy as np
@@ -20,15 +20,26 @@ def tokens_to_a_stop(sequence: Sequence) -> int:
     return max(_USUAL_OUTPUT, len(sequence.tokens) - sequence.prompt_length)
 
 
+def is_one_call(sequences: list[Sequence]) -> bool:
+    call = sequences[0].given.call
+    return call is not None and all(sequence.given.call == call for sequence in sequences)
+
+
 def worth_by_id(sequences: list[Sequence], shared: float, speedup: float) -> dict[int, float]:
-    """Returns how much each one's tokens count, where in an open batch they count 1.
+    """Returns how much the tokens of each that takes drafts count. In an open batch they count 1.
 
     A token saves its sequence's own part of a step. It saves the `shared` part only if that sequence ends last.
     """
     last = chances_of_ending_last(sequences, speedup)
     saves_a_step = last * (1 - _OVERSHOOT * (1 - last))
     worth = 1 - shared + shared * len(sequences) * saves_a_step
-    return dict(zip([sequence.id for sequence in sequences], worth.tolist(), strict=True))
+    pairs = zip(sequences, worth.tolist(), strict=True)
+    return {one.id: max(own, 1) if _is_guided(one) else own for one, own in pairs if one.speculates}
+
+
+def _is_guided(sequence: Sequence) -> bool:
+    """A prediction's tokens and those that a grammar forces are so sure that verifying them costs what it saves."""
+    return bool(sequence.given.prediction) or sequence.given.grammar is not None
 
 
 def chances_of_ending_last(sequences: list[Sequence], speedup: float) -> np.ndarray:
