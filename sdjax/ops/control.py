@@ -104,7 +104,7 @@ def argmax(scores: Float[Array, "rows n"]) -> Int[Array, " rows"]:
 def top_k(scores: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
     """`jax.lax.top_k`. The k largest lie in the k blocks with the largest maxima, so a CPU searches only those.
 
-    Take the largest of the values with `max`. If they are sliced, XLA's CPU compiler sorts everything instead.
+    If the values are then sliced, XLA's CPU compiler sorts those blocks whole, which is slow for a large k.
     """
     size = _BLOCK // 4
 

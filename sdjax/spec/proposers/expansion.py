@@ -209,8 +209,7 @@ def _children(logits: Array, context: Context, requests: Requests, live: Array, 
     def rank(logits: Array, context: Context) -> tuple[Array, Array]:
         scores = perturb(process(logits, context, requests.rules), context)
         best, token = top_k(scores, min(count, scores.shape[1]))
-        highest = best.max(1, keepdims=True)
-        logprob = jnp.minimum(best - highest - jnp.log(jnp.exp(scores - highest).sum(1, keepdims=True)), 0)
+        logprob = jnp.minimum(best - best[:, :1] - jnp.log(jnp.exp(scores - best[:, :1]).sum(1, keepdims=True)), 0)
         padding = ((0, 0), (0, count - token.shape[1]))
         logprob = jnp.where(jnp.isnan(logprob), -jnp.inf, logprob)
         return jnp.pad(token, padding), jnp.pad(logprob, padding, constant_values=-jnp.inf)

@@ -120,7 +120,7 @@ class Recycle(AutoregressiveProposer):
 
 def _best_of(logits: Array, temperature: Array) -> Candidates:
     best, tokens = top_k(logits, min(_KEPT, logits.shape[1]))
-    highest = best.max(1, keepdims=True)
+    highest = best.max(1, keepdims=True)  # `top_k` says why this is not a slice.
     weights, total = (jnp.exp((x - highest) / temperature[:, None]) for x in (best, logits))
     padding = ((0, 0), (0, _KEPT - best.shape[1]))
     return Candidates(jnp.pad(tokens, padding), jnp.pad(jnp.nan_to_num(weights / total.sum(1, keepdims=True)), padding))
