@@ -9,14 +9,17 @@ TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-quick lint
+.PHONY: demo test test-exhaustive test-quick lint
 
 demo: .venv/installed
 	$(BIN)/sdjax bench $(TARGET) --speculative-config '{"model": "$(DRAFT)", "num_speculative_tokens": 4}' \
 		--limit 3 --max-tokens 64 --max-model-len 2048 --max-num-seqs 1 --show-text
 
 test: .venv/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not exhaustive'
+
+test-exhaustive: .venv/installed-test
+	$(BIN)/pytest -q -n 2 --dist worksteal -m exhaustive
 
 test-quick: .venv/installed-test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'quick and not download'

@@ -25,12 +25,19 @@ import jax
 import pytest
 
 from tests import shapes
+from tests.exhaustive import is_exhaustive
 
 shapes.install()
 
 from sdjax.core.device import compiler
 
 compiler._PATIENCE = float("inf")  # Whether the warning about compiling came would depend on the machine.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in filter(is_exhaustive, items):
+        item.add_marker("exhaustive")
 
 
 def pytest_collection_finish():
