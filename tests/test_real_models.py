@@ -99,7 +99,7 @@ def test_a_smaller_draft_keeps_logprobs_seeds_and_greedy_text(larger):
     others = [SamplingParams(seed=seed, max_tokens=8) for seed in range(3)]
     amid = outputs(larger, ["Once upon a time"] * 4, [story, *others])
     assert amid[0] == found[2]
-    assert any(not amid[0].text.startswith(other.text) for other in amid[1:])
+    assert len({output.text for output in amid}) == 4
 
 
 def test_level_2_sleep_keeps_text_and_acceptance(larger):
