@@ -95,7 +95,7 @@ struct PerOutput {
 template <Encoding E>
 class Factors {
  public:
-  PerOutput scale, offset;
+  PerOutput scale = {}, offset = {};
 
   Factors(const Format& format, const uint8_t* panel, int step) : format_(format), panel_(panel), step_(step) {
     UNROLL for (int v = 0; v < kPanelVectors; v++) super_scale_.of[v] = super_min_.of[v] = Vec{} + 1.f;

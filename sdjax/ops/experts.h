@@ -66,7 +66,7 @@ void experts(const float* x, int64_t sharing, int64_t inputs, const T* w, int64_
   });
 }
 
-ffi::Error Experts(Floats x, ffi::AnyBuffer w, Ints chosen, ffi::Result<Floats> out, int32_t storage) {
+inline ffi::Error Experts(Floats x, ffi::AnyBuffer w, Ints chosen, ffi::Result<Floats> out, int32_t storage) {
   const int64_t inputs = x.dimensions()[2], outputs = out->dimensions()[2], panels = outputs / kPanel;
   if (w.dimensions()[1] != ceil_div(inputs, 2) || outputs % (kGroup * kPanel) || w.dimensions()[0] % panels)
     return ffi::Error::InvalidArgument("experts: the input does not fit the packed weight");

@@ -226,7 +226,7 @@ void transpose(const char* from, Unit* to, int64_t panels, int64_t units, int64_
   });
 }
 
-ffi::Error Linear(Floats x, ffi::AnyBuffer w, Ints live, ffi::Result<Floats> out, int32_t storage) {
+inline ffi::Error Linear(Floats x, ffi::AnyBuffer w, Ints live, ffi::Result<Floats> out, int32_t storage) {
   const int64_t total = x.dimensions()[0], inputs = x.dimensions()[1], panels = w.dimensions()[0];
   if (w.dimensions()[1] != ceil_div(inputs, 2) || panels % kGroup)
     return ffi::Error::InvalidArgument("linear: the input does not fit the packed weight");

@@ -7,7 +7,14 @@
 #include <utility>
 
 #if defined(__SSE2__)
+// GCC 12 warns about the vectors that its own intrinsics leave undefined on purpose.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #define UNROLL _Pragma("GCC unroll 16")
