@@ -1,5 +1,6 @@
 """Speculative decoding for language models, in JAX."""
 
+from sdjax import _versions  # noqa: F401  It has to be the first to import flax.
 from sdjax.async_llm import AsyncLLM, AsyncLLMEngine
 from sdjax.frontend.engine_args import AsyncEngineArgs, EngineArgs
 from sdjax.frontend.llm_engine import LLMEngine
@@ -10,7 +11,7 @@ from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.structured import StructuredOutputsParams
 from sdjax.tracing import Trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LLM",

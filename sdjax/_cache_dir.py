@@ -1,4 +1,4 @@
-"""Where compiled programs and kernels are kept between runs."""
+"""Where compiled programs are kept between runs."""
 
 import os
 from pathlib import Path

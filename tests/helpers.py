@@ -326,8 +326,8 @@ def backend_or_skip(kernels):
     if kernels in native.INSTRUCTION_SETS:
         if jax.default_backend() != "cpu" or kernels not in native.supported():
             pytest.skip(f"this machine cannot run the {kernels} kernels")
-        if not shutil.which("c++"):
-            pytest.skip("no C++ compiler")
+        if kernels not in native.installed():
+            pytest.skip(f"sdjax was installed without the {kernels} kernels")
     backend = choose_backend(kernels)
     assert kernels in ("auto", backend.kernels)
     return backend

@@ -24,7 +24,7 @@ from sdjax.llm import LLM
 from sdjax.models.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape
 from sdjax.models.kernel_check import check_kernel
 from sdjax.models.specs import DeltaNetSpec
-from sdjax.ops import allocator, cuda
+from sdjax.ops import allocator, cuda, native
 from sdjax.ops.backend import Backend, choose_backend, default_device
 from sdjax.ops.block_forms import COMMON_FORMS
 from sdjax.ops.sharded import make_sharded
@@ -70,7 +70,8 @@ class Check(NamedTuple):
 
 def checks_for(on_gpu: bool) -> list[Check]:
     partial = functools.partial
-    checks = [Check("kernel: matrix product", matrix_product)]
+    checks = [] if on_gpu else [Check("CPU kernels", cpu_kernels)]
+    checks.append(Check("kernel: matrix product", matrix_product))
     kernels, layers = ("triton", _GPU_LAYERS) if on_gpu else ("auto", _SMALL_LAYERS)
     checks += [Check(f"kernel: {name}", partial(kernel, name, kernels, layers)) for name in KERNEL_CASES]
     checks.append(Check(f"kernel: {QUANTIZED}", partial(quantized_kernel, kernels, 1056)))
@@ -108,6 +109,17 @@ def device() -> Result:
 
 
 DEVICE = Check("device", device)
+
+
+def cpu_kernels() -> Result:
+    """Says which builds are installed, and fails if the best that suits this CPU does not load."""
+    installed, running = native.installed(), choose_backend().kernels
+    if not installed:
+        raise Skipped(native.NOT_INSTALLED)
+    best = next(name for name in native.preferred() if name in installed)
+    if running != best:
+        raise RuntimeError(f"the {best} kernels cannot be loaded; install sdjax again")
+    return f"built for {', '.join(installed)}; this CPU runs {running}", {"installed": installed}
 
 
 def matrix_product() -> Result:
@@ -154,7 +166,7 @@ def quantized_kernel(kernels: str, inputs: int, forms: Sequence[str] = tuple(COM
 def _backend_with(kernels: str) -> Backend:
     backend = choose_backend(kernels)
     if backend.kernels == "reference" and backend.on_cpu and kernels == "auto":
-        raise Skipped("the C++ kernels could not be built, so XLA's slower reference runs; install a C++ compiler")
+        raise Skipped("there are no CPU kernels to check")
     if backend.kernels == "reference":
         raise RuntimeError("the Triton kernels cannot be loaded; run `pip install 'sdjax[cuda]'`")
     return backend

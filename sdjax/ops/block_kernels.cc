@@ -1,4 +1,4 @@
-// The CPU kernels for quantised weights. They take long to build, so only a model that needs them does that.
+// The CPU kernels for quantised weights. Only a model that needs them loads them.
 
 #include "block_linear.h"
 

@@ -1,6 +1,6 @@
 // The CPU kernels: each operation has a header, and is exported here as an XLA FFI handler.
 //
-// Written on the compiler's vector extensions and built once per instruction set (native.py).
+// Written on the compiler's vector extensions and built once per instruction set (CMakeLists.txt).
 // A row's result never depends on the other rows or on the thread count: each sum is taken in one fixed order.
 
 #include "attention.h"

@@ -1,18 +1,12 @@
-"""Builds the C++ kernels for this CPU on first use, and registers them with XLA."""
+"""Loads the C++ kernels that were built at installation, and registers them with XLA."""
 
-import atexit
-import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import logging
 import math
 import os
-import platform
-import shlex
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,11 +15,9 @@ import jax
 import numpy as np
 import psutil
 
-from sdjax._cache_dir import cache_dir
-
 logger = logging.getLogger(__name__)
 
-# The CPU features that each build needs, best first. Without its underscores, each is also a compiler flag.
+# The CPU features that each build needs, best first. CMakeLists.txt has the flags that match.
 _AVX512 = ("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx2", "fma", "f16c")
 INSTRUCTION_SETS = {
     "avx512_bf16": (*_AVX512, "avx512_bf16", "avx512_vnni"),
@@ -33,14 +25,19 @@ INSTRUCTION_SETS = {
     "avx2": ("avx2", "fma", "f16c"),
     "portable": (),
 }
-_NEWEST = "avx512_bf16"  # which older compilers cannot build
 _STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_e4m3fn": 4}
 _OPERATIONS = (
     *("linear", "attention", "experts", "advance", "score_nodes", "rotate_and_write", "low_rank"),
     *("norm", "add_and_norm", "gate", "softmax", "weighted_sum", "move_slots", "zeros"),
 )
 _BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
-_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-w")
+_SOURCES = Path(__file__).parent
+
+NOT_INSTALLED = (
+    "sdjax was installed without its CPU kernels, so it runs on XLA's own operations, several times slower. "
+    "Install g++ or clang++ and then sdjax again (`pip install --force-reinstall --no-deps --no-cache-dir`), "
+    "or install a wheel that has them."
+)
 
 
 def storage_code(dtype: np.dtype) -> np.int32:
@@ -78,10 +75,13 @@ def supported() -> list[str]:
 
 def preferred() -> list[str]:
     """The builds to try in turn. The BF16 instructions have been measured to pay only on AMD's processors."""
-    names = supported()
-    if names[0] != _NEWEST:
-        return names[:1]
-    return names[:2] if "AuthenticAMD" in _read("/proc/cpuinfo") else names[1:2]
+    is_amd = "AuthenticAMD" in _read("/proc/cpuinfo")
+    return [name for name in supported() if is_amd or name != "avx512_bf16"]
+
+
+def installed() -> list[str]:
+    """The instruction sets that this installation has kernels for, best first."""
+    return [name for name in INSTRUCTION_SETS if _library("kernels", name)]
 
 
 def thread_count() -> int:
@@ -100,17 +100,17 @@ def thread_count() -> int:
 
 @functools.cache
 def load(instruction_set: str) -> ctypes.CDLL | None:
-    """Makes the targets `sdjax_<operation>_<instruction_set>` available, or says once why it cannot."""
+    """Makes the targets `sdjax_<operation>_<instruction_set>` available, or returns None if it cannot."""
+    path = _library("kernels", instruction_set)
+    if path is None:
+        if instruction_set == "portable":  # It is tried last, and any compiler builds it.
+            logger.warning(NOT_INSTALLED)
+        return None
+    _check_sources(path.parent)
     try:
-        library = ctypes.CDLL(str(_build(instruction_set)))
-    except (OSError, subprocess.CalledProcessError) as error:
-        logger.log(
-            logging.DEBUG if instruction_set == _NEWEST else logging.WARNING,
-            "The %s CPU kernels could not be built, so sdjax runs on XLA's own operations, several times slower. "
-            "Install g++ or clang++, or name a compiler in CXX. Cause: %s",
-            instruction_set,
-            error.stderr[-500:] if isinstance(error, subprocess.CalledProcessError) else error,
-        )
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        logger.warning("The %s CPU kernels cannot be loaded, so slower ones run: %s", instruction_set, error)
         return None
     library.sdjax_start.restype = ctypes.c_void_p
     library.sdjax_start(thread_count())
@@ -123,15 +123,12 @@ def load_block_kernels(instruction_set: str) -> None:
     """Adds the targets for quantised weights. VNNI changes no result, so they use it on any CPU that has it."""
     first = load(instruction_set)
     assert first
-    has_vnni = instruction_set == "avx512" and "avx512_vnni" in _read("/proc/cpuinfo")
-    try:
-        library = ctypes.CDLL(str(_build(instruction_set, "block_kernels", ["-mavx512vnni"] if has_vnni else [])))
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = error.stderr[-500:] if isinstance(error, subprocess.CalledProcessError) else error
-        raise RuntimeError(
-            "the CPU kernels for quantised weights could not be built; install g++ or clang++, "
-            f'or pass kernels="reference", which is far slower. Cause: {cause}'
-        ) from error
+    path = _library("block_kernels", instruction_set)
+    if instruction_set.startswith("avx512") and "avx512_vnni" in _read("/proc/cpuinfo"):
+        path = _library("block_kernels", "avx512_vnni") or path
+    if path is None:
+        raise RuntimeError(f"the {instruction_set} CPU kernels for quantised weights are missing; install sdjax again")
+    library = ctypes.CDLL(str(path))
     library.sdjax_share_pool(ctypes.c_void_p(first.sdjax_start(thread_count())))
     _register(library, _BLOCK_OPERATIONS, instruction_set)
 
@@ -149,42 +146,27 @@ def transpose(instruction_set: str, source: np.ndarray, panels: np.ndarray) -> N
     library.sdjax_transpose(*pointers, *map(ctypes.c_int64, (*panels.shape[:2], panels.itemsize, panels.strides[0])))
 
 
-def _build(instruction_set: str, unit: str = "kernels", flags: Sequence[str] = ()) -> Path:
-    here = Path(__file__).parent
-    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *flags]
-    command += [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
-    digest = hashlib.sha256(repr((command, jax.__version__, platform.machine(), platform.libc_ver())).encode())
-    for source in (here / f"{unit}.cc", *sorted(here.glob("*.h"))):
-        digest.update(source.read_bytes())
-    name = f"{instruction_set}-{digest.hexdigest()[:16]}"
-    command += ["-I", jax.ffi.include_dir(), str(here / f"{unit}.cc")]
-    with contextlib.suppress(OSError):  # Storing the library meets the same error, and reports it.
-        for library in cache_dir("kernels").glob(f"{name}-*.so"):
-            if library.name == _name_for(name, library.read_bytes()):
-                return library
-    logger.info("Building the %s CPU %s, once", instruction_set, unit.replace("_", " "))
-    scratch = Path(tempfile.mkdtemp(prefix="sdjax-"))
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    built = scratch / f"{name}.so"
-    subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True, errors="replace")
-    try:
-        return _store(name, built.read_bytes())
-    except OSError as error:
-        logger.warning("The CPU kernels cannot be kept between runs: %s", error)
-        return built
+def _folder() -> Path | None:
+    """The libraries lie outside the package, so that an editable install's checkout finds them as a wheel does."""
+    spec = importlib.util.find_spec("sdjax_kernels")
+    return Path(next(iter(spec.submodule_search_locations))) if spec and spec.submodule_search_locations else None
 
 
-def _store(name: str, contents: bytes) -> Path:
-    library = cache_dir("kernels") / _name_for(name, contents)
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        whole = Path(scratch) / library.name
-        whole.write_bytes(contents)
-        return whole.replace(library)
+def _library(unit: str, instruction_set: str) -> Path | None:
+    folder = _folder()
+    path = folder and folder / f"{unit}_{instruction_set}.so"
+    return path if path and path.is_file() else None
 
 
-def _name_for(name: str, contents: bytes) -> str:
-    """Loading a truncated library kills the process, so its name holds its checksum."""
-    return f"{name}-{hashlib.sha256(contents).hexdigest()[:16]}.so"
+def _check_sources(folder: Path) -> None:
+    """Refuses libraries that were built from other sources than those beside this file, as after a `git pull`."""
+    for line in (folder / "sources.sha256").read_text().splitlines():
+        digest, name = line.split(maxsplit=1)
+        source = _SOURCES / name
+        if not source.is_file() or hashlib.sha256(source.read_bytes()).hexdigest() != digest:
+            raise RuntimeError(
+                f"{source} has changed since the CPU kernels were built; run `make install`, or install sdjax again"
+            )
 
 
 def _read(path: str) -> list[str]:

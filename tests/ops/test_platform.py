@@ -1,5 +1,5 @@
-import errno
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -31,51 +31,62 @@ def test_importing_starts_no_back_end_and_loads_no_torch():
     assert python(code).stdout.split() == ["False", "False"]
 
 
-def test_without_a_compiler_or_torch_the_reference_runs_and_says_so_once():
+def test_without_kernels_or_torch_the_reference_runs_and_says_so_once():
     code = f"""
 import sys
-sys.modules["torch"] = None
+sys.modules["torch"] = sys.modules["sdjax_kernels"] = None
 from sdjax import LLM, SamplingParams
 for _ in range(2):
     llm = LLM({tiny()!r}, skip_tokenizer_init=True)
 (result,) = llm.generate({{"prompt_token_ids": {ids(9)}}}, SamplingParams(temperature=0, max_tokens=8))
 print(result.outputs[0].token_ids)
 """
-    done = python(code, CXX="no-such-compiler", JAX_PLATFORMS="cpu")
+    done = python(code, JAX_PLATFORMS="cpu")
     assert done.stdout.strip() == str(reference_greedy(tiny(), ids(9), 8))
-    assert done.stderr.count("could not be built") == 1
+    assert done.stderr.count("without its CPU kernels") == 1
 
 
 def test_the_cpu_kernels_pass_their_tests_on_several_threads():
     """The suite's own processes have one thread, and the count is fixed when the kernels load."""
     files = [str(Path(__file__).with_name(name)) for name in ("test_linear.py", "test_attention.py")]
-    chosen = backend_or_skip(native.preferred()[-1]).kernels
+    chosen = backend_or_skip(native.preferred()[0]).kernels
     code = f"import pytest; raise SystemExit(pytest.main(['-q', '-k', {chosen!r}, *{files}]))"
     assert " passed" in python(code, SDJAX_NUM_THREADS="3").stdout
 
 
-@pytest.fixture
-def builds(tmp_path, monkeypatch):
-    """Stands in for the compiler, with an empty cache folder."""
-    monkeypatch.setenv("SDJAX_CACHE_DIR", str(tmp_path))
-    with mock.patch.object(native, "subprocess") as fake:
-        fake.run.side_effect = lambda command, **options: Path(command[-1]).write_bytes(b"a whole library")
-        yield fake.run
+@pytest.mark.parametrize("name", ["simd.h", "block_kernels.cc"])
+def test_kernels_are_refused_once_a_source_has_changed(name, tmp_path, monkeypatch):
+    backend_or_skip("portable")
+    monkeypatch.setattr(native, "_SOURCES", shutil.copytree(native._SOURCES, tmp_path / "ops"))
+    native._check_sources(native._folder())
+    with (tmp_path / "ops" / name).open("a") as source:
+        source.write("// an edit\n")
+    with pytest.raises(RuntimeError, match=f"{name} has changed .* `make install`"):
+        native.load.__wrapped__("portable")
 
 
-def test_a_truncated_kernel_library_is_built_again(builds):
-    library = native._build("portable")
-    assert (native._build("portable"), builds.call_count) == (library, 1)
-    library.write_bytes(b"a whole")
-    assert (native._build("portable").read_bytes(), builds.call_count) == (b"a whole library", 2)
+def test_a_library_that_does_not_load_is_named_and_passed_over(tmp_path, monkeypatch, caplog):
+    (tmp_path / "sources.sha256").touch()
+    (tmp_path / "kernels_avx2.so").write_text("not a library")
+    monkeypatch.setattr(native, "_folder", lambda: tmp_path)
+    assert native.installed() == ["avx2"]
+    assert native.load.__wrapped__("avx512") is None and not caplog.text  # An older compiler leaves it out.
+    assert native.load.__wrapped__("avx2") is None
+    assert "avx2 CPU kernels cannot be loaded" in caplog.text
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-def test_a_full_or_read_only_cache_folder_does_not_cost_the_kernels(builds, code, tmp_path, caplog):
-    with mock.patch.object(native.tempfile, "TemporaryDirectory", side_effect=OSError(code, os.strerror(code))):
-        assert native._build("portable").read_bytes() == b"a whole library"
-    assert os.strerror(code) in caplog.text
-    assert not list((tmp_path / "kernels").iterdir())
+@pytest.mark.parametrize(
+    ("vendor", "features", "expected"),
+    [
+        ("AuthenticAMD", "avx512_bf16", ["avx512_bf16", "avx512", "avx2", "portable"]),
+        ("GenuineIntel", "avx512_bf16", ["avx512", "avx2", "portable"]),
+        ("AuthenticAMD", "avx2", ["avx2", "portable"]),
+        ("", "portable", ["portable"]),
+    ],
+)
+def test_a_cpu_is_offered_only_the_builds_that_it_can_run(vendor, features, expected, monkeypatch):
+    monkeypatch.setattr(native, "_read", lambda path: [vendor, *native.INSTRUCTION_SETS[features]])
+    assert native.preferred() == expected
 
 
 def test_a_cache_folder_is_private_or_refused(tmp_path, monkeypatch):
