@@ -1,28 +1,39 @@
-# Each target makes the virtual environment that it needs. PYTHON must be 3.11 or newer.
+# Each target installs what it needs into .venv, at the versions in constraints.txt. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
-# A release of jax for the tests, such as 0.11. By default it is the newest that this Python can have.
-JAX ?=
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python -c constraints.txt
+# The editable install and the wheel share this folder, so that each kernel is compiled once.
+BUILD_DIR := -C build-dir=build/kernels
+KERNEL_SOURCES := CMakeLists.txt sdjax/ops/CMakeLists.txt $(wildcard sdjax/ops/*.cc sdjax/ops/*.h)
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 # With no GPU, the tests still compile for one. They use CUDA 13, whose libraries come with torch.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-exhaustive test-quick lint
+.PHONY: demo install test test-full test-all test-quick test-newest lint wheel lock
+.NOTPARALLEL:
 
-demo: .venv/installed
+demo: install
 	$(BIN)/sdjax bench $(TARGET) --speculative-config '{"model": "$(DRAFT)", "num_speculative_tokens": 4}' \
 		--limit 3 --max-tokens 64 --max-model-len 2048 --max-num-seqs 1 --show-text
 
-test: .venv/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not exhaustive'
+install: .venv/installed .venv/installed-sdjax
 
-test-exhaustive: .venv/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal -m exhaustive
+test: .venv/installed-test install
+	$(PYTEST) -m 'not full'
 
-test-quick: .venv/installed-test
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'quick and not download'
+test-full: .venv/installed-test install
+	SDJAX_TEST_XLA_DEFAULTS=1 $(PYTEST) -m full
+
+test-all: test test-full
+
+test-quick: .venv/installed-test install
+	$(PYTEST) -m 'quick and not download'
+
+test-newest: wheel
+	.ci/newest dist/sdjax-*.whl 3.12 3.13
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
@@ -30,18 +41,37 @@ lint: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+wheel: | $(BIN)/uv
+	rm -f dist/sdjax-*.whl
+	$(BIN)/uv build -q --wheel --python $(BIN)/python $(BUILD_DIR)
+
+# Versions that still fit pyproject.toml stay. UPGRADE=--upgrade, or UPGRADE='-P name', moves them.
+lock: | $(BIN)/uv
+	$(BIN)/uv pip compile -q pyproject.toml --all-extras --universal --python $(BIN)/python --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make lock' -o constraints.txt $(UPGRADE)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e '.$(if $(CUDA),[cuda])'
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt uv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --compile-bytecode -r pyproject.toml $(if $(CUDA),--extra cuda)
 	touch $@
 
+.venv/installed-sdjax: pyproject.toml sdjax/__init__.py $(KERNEL_SOURCES) | $(BIN)/uv
+	@echo "Building the CPU kernels. The first time, it takes about two minutes on two cores."
+	$(INSTALL) --no-deps --reinstall-package sdjax -e . $(BUILD_DIR)
+	touch $@
+
+# torch comes through pip, whose settings may name a build without CUDA. uv then keeps it.
 # The speculators package pins other releases of what sdjax needs, so it comes without its dependencies.
-.venv/installed-test: .venv/installed
-	$(BIN)/pip install -q -e '.[test]' $(if $(TEST_CUDA),-e '.[$(TEST_CUDA)]') $(if $(JAX),'jax==$(JAX).*')
-	$(BIN)/pip install -q --no-deps speculators==0.9.0 hs-connectors==0.9.0
+.venv/installed-test: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/pip install -q --no-deps --no-compile -c constraints.txt torch
+	$(INSTALL) --no-deps speculators==0.9.0 hs-connectors==0.9.0
+	$(INSTALL) --compile-bytecode -r pyproject.toml --extra test $(if $(TEST_CUDA),--extra $(TEST_CUDA))
 ifeq ($(TEST_CUDA),cuda13) # JAX's plugin would print a traceback at every start, since it finds no driver.
 	echo 'import os; os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")' > "$$(echo .venv/lib/*/site-packages)/no-gpu.pth"
 endif
-	touch $@
+	touch .venv/installed $@

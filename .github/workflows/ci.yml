@@ -19,17 +19,17 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - { python: "3.11", jax: "0.10" }
-          - { python: "3.12", jax: "0.11" }
-          - { python: "3.12", jax: "0.12" }
+        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version: | # `make test-newest` needs 3.12 and 3.13.
+            3.11
+            3.12
+            3.13
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface
@@ -37,8 +37,25 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/sdjax
-          key: programs-${{ matrix.jax }}-${{ hashFiles('sdjax/**') }}
-          restore-keys: programs-${{ matrix.jax }}-
+          key: programs-${{ matrix.python }}-${{ hashFiles('sdjax/**', 'constraints.txt') }}
+          restore-keys: programs-${{ matrix.python }}-
       - run: .ci/run
         env:
-          JAX: ${{ matrix.jax }}
+          PYTHON: python${{ matrix.python }}
+
+  wheels:
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: pipx run --spec 'cibuildwheel>=3,<4' cibuildwheel
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}
+          path: wheelhouse/*.whl
