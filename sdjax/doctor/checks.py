@@ -17,14 +17,13 @@ import numpy as np
 from sdjax.bench.machine import measure_machine, product_seconds
 from sdjax.bench.shapes import folder_for
 from sdjax.bench.steps import Case, start_jax_for, step_costs
-from sdjax.config import Options
 from sdjax.core.device.sizing import DoesNotFit
 from sdjax.doctor import tiny
 from sdjax.llm import LLM
 from sdjax.models.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape
 from sdjax.models.kernel_check import check_kernel
 from sdjax.models.specs import DeltaNetSpec
-from sdjax.ops import allocator, cuda, native
+from sdjax.ops import cuda, native
 from sdjax.ops.backend import Backend, choose_backend, default_device
 from sdjax.ops.block_forms import COMMON_FORMS
 from sdjax.ops.sharded import make_sharded
@@ -174,7 +173,7 @@ def _backend_with(kernels: str) -> Backend:
 
 def quantized_speed(on_gpu: bool) -> Result:
     """The matrices have an 8B model's width, and together they are too large for any cache."""
-    allocator.start_jax(Options(model="").gpu_memory_utilization, sleeps=False)
+    start_jax_for({})
     backend, dtype, copies = choose_backend(), jnp.dtype("bfloat16"), 32 if on_gpu else 8
     weights = {name: COMMON_FORMS[name].random(8192, 4096) for name in _TIMED_FORMS}
     speedups: dict[str, Any] = {}
