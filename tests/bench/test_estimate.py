@@ -1,5 +1,6 @@
 """`sdjax estimate`, and through it the engine's sizing on cards that are not here."""
 
+import dataclasses
 import json
 import logging
 import shutil
@@ -90,6 +91,21 @@ def test_a_drafter_takes_its_weights_and_its_own_cache(capsys):
     report = estimate(capsys, LLAMA, "a100", "--speculative-config", '{"model": "Llama-3.2-1B"}')
     assert report["weight_bytes"] == WEIGHTS + 2 * 1_235_814_400
     assert report["request_bytes"] == 131072 * (TOKEN + 2 * 16 * 8 * 64 * 2)
+
+
+@quick
+def test_a_projection_is_the_longer_of_reading_and_arithmetic_and_then_the_kernels():
+    """Worked out by hand for Llama-3.1-8B on an H100, which reads 3,352 GB and does 989 TFLOP in a second.
+
+    A step reads 15.01 GB of weights and 0.067 GB for each request: 4.50, 4.64 and 5.76 ms for 1, 8 and 64 requests.
+    The arithmetic of 2,048 tokens is 30.7 TFLOP, or 31.08 ms. 500 kernels add 1 ms.
+    """
+    engine = mock.Mock()
+    engine.compile.return_value = mock.Mock(programs=[None], kernels=500)
+    estimate = dataclasses.replace(Estimate.of(LLAMA, CARDS["h100"]), engine=engine)
+    steps = [*estimate.decode_steps(), estimate.largest_step()]
+    assert [step.tokens for step in steps] == [1, 8, 64, 2048]
+    assert [step.projected_ms for step in steps] == pytest.approx([5.50, 5.64, 6.76, 32.08], abs=0.011)
 
 
 @quick

@@ -3,7 +3,9 @@
 A failure here is a break for users: mend the code, and leave this folder as it is.
 """
 
+import dataclasses
 import importlib.metadata
+import importlib.util
 import json
 
 import jax
@@ -13,11 +15,18 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from sdjax import LLM, SamplingParams, StructuredOutputsParams
+from sdjax import LLM, SamplingParams, StructuredOutputsParams, spec
 from sdjax.cli import main
-from sdjax.models import load_model
+from sdjax.config import Options
+from sdjax.core.build import Blueprint
+from sdjax.core.device.sizing import size_engine
+from sdjax.frontend.model_files import ModelFiles
+from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.ops import backend
+from sdjax.ops.linear import QuantizedMatrix
 from tests.compatibility import programs, surface
 from tests.compatibility.programs import METHODS, MODEL, SMALL, STORED, STORED_STEPS
+from tests.helpers import copy_of, timed_as_a_large_model
 
 NAMES, FLAGS, RESULTS = (json.loads((STORED / f"{name}.json").read_text()) for name in ("names", "flags", "results"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -86,26 +95,88 @@ def test_the_extras_and_the_version_exist():
     assert sdjax.__version__
 
 
-OPTIONS = {
-    "dtype": ["auto", "half", "float", "float16", "bfloat16", np.float32, jnp.bfloat16, torch.float16],
-    "quantization": ["int8", "none"],
-    "load_format": ["auto", "safetensors", "dummy"],
-    "kernels": ["auto", "reference", "pallas"],
-    "generation_config": ["auto", "vllm", MODEL],
-    "logprobs_mode": ["raw_logprobs", "processed_logprobs"],
-    "max_model_len": [-1, None],
-    "max_logprobs": [-1, 0],
-    "speculative_config": [
-        "auto",
-        *({"method": method} for method in ("ngram", "suffix", "recycle")),
-        *({"method": method, "model": STORED / method} for method in METHODS),
-        {"model": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2, "disable_by_batch_size": 2},
-        {"method": "auto", "share_between_requests": False, "adaptive": False, "num_tree_nodes": 3},
-        {"method": "draft_model", "model": MODEL, "quantization": "int8", "max_model_len": 32},
-        {"model": MODEL, "rejection_sample_method": "standard", "disable_bonus_tokens": True},
-        {"model": MODEL, "rejection_sample_method": "coupled", "draft_tensor_parallel_size": 1},
-    ],
-}
+def parsed(**keywords):
+    return Options.parse(
+        {"model": MODEL, "skip_tokenizer_init": True, "num_gpu_blocks_override": 64} | SMALL | keywords
+    )
+
+
+def blueprint_of(options):
+    files = ModelFiles.read(options)
+    return Blueprint.of(options, files.checkpoint, files.config, backend.choose_backend(options.kernels))
+
+
+def effects(**keywords):
+    """Describes the engine that these keywords give. It is sized from outlines, so nothing is loaded or compiled."""
+    options = dataclasses.replace(parsed(**keywords), load_format=SHAPES_ONLY)
+    blueprint = blueprint_of(options)
+    target, drafter, proposer = blueprint.load_target(), blueprint.load_drafter(), blueprint.proposer
+    sizing = size_engine(options, target, drafter, proposer, None)
+    assert not sizing.problem
+    limits = sizing.limits.drafter
+    return {
+        "dtype": target.dtype.name,
+        "int8": isinstance(target.head, QuantizedMatrix),
+        "kernels": target.backend.kernels,
+        "processed logprobs": sizing.programs.processed_logprobs,
+        "most logprobs": sizing.buckets.tops[-1],
+        "context": sizing.limits.max_model_len,
+        "limits": sizing.limits,
+        "sources": proposer.source_proposers if proposer else (),
+        "proposers": [type(source).__name__ for source in proposer.source_proposers] if proposer else [],
+        "network": type(drafter).__name__,
+        "int8 drafter": isinstance(getattr(drafter, "head", None), QuantizedMatrix),
+        "planned": limits.planned_depth is not None,
+        "depth": limits.depth,
+        "nodes": limits.nodes,
+        "rests at": limits.rest_at,
+        "draft context": proposer.absorber.max_length if limits.absorbs else None,
+        "bonus": sizing.programs.bonus,
+        "standard sampler": bool(proposer and proposer.distribution_size),
+    }
+
+
+def speculation(**keys):
+    return {"speculative_config": keys}
+
+
+# Each has keywords, and some of their effects.
+OPTIONS = [
+    *(({"dtype": name}, {"dtype": "bfloat16"}) for name in ("auto", "bfloat16", jnp.bfloat16)),
+    *(({"dtype": name}, {"dtype": "float16"}) for name in ("half", "float16", torch.float16)),
+    *(({"dtype": name}, {"dtype": "float32"}) for name in ("float", np.float32)),
+    ({"quantization": "int8"}, {"int8": True}),
+    ({"quantization": "none"}, {"int8": False}),
+    ({"kernels": "reference"}, {"kernels": "reference"}),
+    ({"kernels": "pallas"}, {"kernels": "triton" if importlib.util.find_spec("triton") else "reference"}),
+    ({"logprobs_mode": "raw_logprobs"}, {"processed logprobs": False}),
+    ({"logprobs_mode": "processed_logprobs"}, {"processed logprobs": True}),
+    *(({"max_model_len": length}, {"context": 512}) for length in (-1, None)),
+    ({"max_logprobs": -1}, {"most logprobs": 256}),
+    ({"max_logprobs": 0}, {"most logprobs": 0}),
+    ({"speculative_config": "auto"}, {"proposers": ["Suffix", "Recycle"], "planned": True}),
+    *((speculation(method=name), {"proposers": [name.title()]}) for name in ("ngram", "suffix", "recycle")),
+    (speculation(method="eagle3", model=STORED / "eagle3"), {"network": "Eagle3Layers"}),
+    (speculation(method="medusa", model=STORED / "medusa"), {"proposers": ["Medusa"]}),
+    (speculation(method="mlp_speculator", model=STORED / "mlp_speculator"), {"proposers": ["MLPSpeculator"]}),
+    (
+        speculation(model="ngram", prompt_lookup_min=1, prompt_lookup_max=2, disable_by_batch_size=2),
+        {"sources": (spec.Ngram(8, 1, 2),), "rests at": 2},
+    ),
+    (speculation(method="auto", adaptive=False, num_tree_nodes=3), {"planned": False, "nodes": 3}),
+    (
+        speculation(method="draft_model", model=MODEL, quantization="int8", max_model_len=32),
+        {"proposers": ["DraftModel"], "int8 drafter": True, "draft context": 32},
+    ),
+    (
+        speculation(model=MODEL, rejection_sample_method="standard", disable_bonus_tokens=True),
+        {"standard sampler": True, "bonus": False},
+    ),
+    (
+        speculation(model=MODEL, rejection_sample_method="coupled", draft_tensor_parallel_size=1),
+        {"standard sampler": False, "bonus": True, "int8 drafter": False},
+    ),
+]
 NO_EFFECT = dict.fromkeys(
     [
         *("disable_chunked_mm_input", "disable_custom_all_reduce", "disable_logprobs", "enforce_eager"),
@@ -134,32 +205,75 @@ SWITCHED_OFF = dict.fromkeys(
     "runner": "auto",
     "task": "generate",
 }
-OLDER = [
-    {"speculative_model": "[ngram]", "ngram_prompt_lookup_min": 1, "ngram_prompt_lookup_max": 2},
-    {
-        "speculative_model": MODEL,
-        "num_speculative_tokens": 2,
-        "speculative_disable_by_batch_size": 4,
-        "speculative_draft_tensor_parallel_size": 1,
-        "speculative_max_model_len": 32,
-        "speculative_model_quantization": "int8",
-    },
+OLDER_DRAFT = {
+    "speculative_model": MODEL,
+    "num_speculative_tokens": 2,
+    "speculative_disable_by_batch_size": 4,
+    "speculative_draft_tensor_parallel_size": 1,
+    "speculative_max_model_len": 32,
+    "speculative_model_quantization": "int8",
+}
+OPTIONS += [
+    (OLDER_DRAFT, {"proposers": ["DraftModel"], "depth": 2, "rests at": 4, "draft context": 32, "int8 drafter": True}),
+    (
+        {"speculative_model": "[ngram]", "ngram_prompt_lookup_min": 1, "ngram_prompt_lookup_max": 2},
+        {"sources": (spec.Ngram(8, 1, 2),)},
+    ),
 ]
-KEYWORDS = [{name: value} for name, values in OPTIONS.items() for value in values] + [NO_EFFECT, SWITCHED_OFF, *OLDER]
 
 
-@pytest.mark.parametrize("keywords", KEYWORDS, ids=lambda keywords: next(iter(keywords)))
-def test_an_options_value_is_accepted(keywords):
-    with LLM(MODEL, skip_tokenizer_init=True, **SMALL | keywords) as llm:
-        assert not llm.is_sleeping()
+@pytest.mark.parametrize(("keywords", "expected"), OPTIONS, ids=[next(iter(keywords)) for keywords, _ in OPTIONS])
+def test_an_options_value_keeps_its_effect(keywords, expected):
+    found = effects(**keywords)
+    assert {name: found[name] for name in expected} == expected
+
+
+def test_idle_options_change_nothing():
+    assert effects(**NO_EFFECT, **SWITCHED_OFF, kernels="auto") == effects()
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_lookups_share_between_requests_only_if_they_may(shares):
+    options = parsed(**speculation(method="auto", share_between_requests=shares))
+    suffix, recycle = blueprint_of(options).proposer.source_proposers
+    assert (suffix.store_tokens > 0, recycle.shared) == (shares, shares)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "safetensors", "dummy"])
+def test_every_load_format_but_dummy_reads_the_stored_weights(load_format):
+    loaded = blueprint_of(parsed(load_format=load_format, kernels="reference")).load_target().tensors()
+    stored = load_file(f"{MODEL}/model.safetensors")["lm_head.weight"].astype(np.float32)
+    assert np.array_equal(loaded["lm_head.weight"], stored) == (load_format != "dummy")
+
+
+def test_generation_config_chooses_whose_sampling_defaults_count(tmp_path):
+    def defaults(model, choice):
+        return ModelFiles.read(parsed(model=model, generation_config=choice)).sampling_defaults
+
+    cool = copy_of(MODEL, tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": 0.5}))
+    assert defaults(cool, "auto") == defaults(MODEL, cool) == {"temperature": 0.5}
+    assert defaults(cool, "vllm") == defaults(cool, MODEL) == {}
+
+
+def test_an_engine_with_vllms_idle_and_older_keywords_drafts_and_keeps_its_text():
+    with LLM(MODEL, **SMALL, **NO_EFFECT, **SWITCHED_OFF, **OLDER_DRAFT) as llm:
+        (result,) = llm.generate(programs.PROMPT, SamplingParams(temperature=0, max_tokens=20), use_tqdm=False)
+        assert result.outputs[0].token_ids == RESULTS["texts"][0][0][0]
+        assert llm.spec_stats().num_accepted_tokens
 
 
 @quick
 @pytest.mark.parametrize("kernels", ["avx512_bf16", "avx512", "avx2", "portable"])
-def test_a_cpu_build_keeps_its_name(kernels):
-    """Whether one can run depends on the machine, so only the list of names is checked."""
+def test_a_cpu_build_is_chosen_by_its_name_where_it_can_run(kernels, monkeypatch):
+    with jax.default_device(jax.devices("cpu")[0]):
+        monkeypatch.setattr(backend, "_is_built", lambda name: True)
+        assert blueprint_of(parsed(kernels=kernels)).backend.kernels == kernels
+        monkeypatch.setattr(backend, "_is_built", lambda name: name != kernels)
+        with pytest.raises(ValueError, match=f"kernels='{kernels}' cannot run on this machine"):
+            blueprint_of(parsed(kernels=kernels))
     with pytest.raises(ValueError, match=rf"\b{kernels}\b"):
-        load_model(MODEL, kernels="none of them")
+        LLM(MODEL, skip_tokenizer_init=True, kernels="none of them")
 
 
 @quick
@@ -178,7 +292,9 @@ def test_a_seed_keeps_its_text():
 
 
 @pytest.mark.parametrize("config", ["auto", {"model": MODEL, "num_speculative_tokens": 2}], ids=["auto", "draft"])
-def test_a_seed_keeps_its_text_under_speculation(config):
+def test_a_seed_keeps_its_text_under_speculation(config, monkeypatch):
+    if config == "auto":
+        monkeypatch.setattr(programs, "LLM", lambda model, **keywords: timed_as_a_large_model(LLM(model, **keywords)))
     texts, accepted = programs.texts(config)
     assert texts == RESULTS["texts"]
     assert accepted
