@@ -243,6 +243,7 @@ def timed_as_a_large_model(llm):
         type(planner).record(planner, load, 1 + 0.002 * load.tokens + 0.01 * load.passes, *counts)
 
     planner.record = record
+    core_of(llm)._timer.read = lambda *_: None  # Otherwise the clock would decide which steps run ahead.
     return llm
 
 
@@ -289,6 +290,18 @@ def assert_same_output(got, expected):
     assert got.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)
     exact = {"logprobs": None, "cumulative_logprob": None}
     assert dataclasses.replace(got, **exact) == dataclasses.replace(expected, **exact)
+
+
+def assert_same_up_to_a_near_tie(folder, prompt, got, plain, gap):
+    """Checks that two greedy texts part only where transformers, in float32, puts both tokens within `gap` of its best.
+
+    The texts cannot be compared after that, so every token of each is held to the same bound.
+    """
+    assert len(got) == len(plain)
+    for tokens in {tuple(got), tuple(plain)}:
+        logits = reference_logits(folder, [*prompt, *tokens[:-1]])[len(prompt) - 1 :]
+        shortfalls = logits.max(1) - logits[np.arange(len(tokens)), list(tokens)]
+        assert shortfalls.max() < gap, (got, plain, shortfalls)
 
 
 def run(llm, prompts, params):

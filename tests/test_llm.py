@@ -78,6 +78,19 @@ def test_a_stop_anywhere_in_an_accepted_run(llm):
     assert llm.spec_stats().num_accepted_tokens
 
 
+def test_the_earliest_stop_in_an_accepted_run_wins_and_outranks_max_tokens(llm):
+    letters = llm.get_tokenizer().convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))
+    rules = {"allowed_token_ids": letters, "presence_penalty": 2}
+    (whole,) = run(llm, [ids(8)], greedy(5, **rules))[0].outputs
+    assert len(set(whole.text)) == 5
+    stops = {"stop": [whole.text[2]], "stop_token_ids": [whole.token_ids[4]]}
+    llm.spec_stats(reset=True)
+    for result in run(llm, [ids(8)] * 2, [greedy(count, **rules, **stops) for count in (40, 3)]):
+        (output,) = result.outputs
+        assert (output.text, output.finish_reason, output.stop_reason) == (whole.text[:2], "stop", whole.text[2])
+    assert llm.spec_stats().num_accepted_tokens
+
+
 def test_max_tokens_is_exact_whatever_the_run(llm):
     text = reference_greedy(tiny(), ids(8), 24)
     assert generate(llm, [ids(8)] * 14, [greedy(count) for count in range(1, 15)]) == [text[:n] for n in range(1, 15)]

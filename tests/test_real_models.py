@@ -14,9 +14,9 @@ from tests.helpers import (
     SMOL,
     SMOL_360M,
     assert_same_output,
+    assert_same_up_to_a_near_tie,
     draft,
     greedy,
-    joined,
     ngram,
     promises_same_bits,
     small_llm,
@@ -26,12 +26,6 @@ pytestmark = pytest.mark.download
 
 COUNT = "one two three four five six seven eight. " * 4 + "one two"
 SIZES = {"max_num_batched_tokens": 16, "max_model_len": 256}
-
-
-@pytest.fixture(scope="module", params=["ngram", "self"])
-def llm(request):
-    with small_llm(SMOL, ngram(7) if request.param == "ngram" else draft(SMOL, 7), **SIZES) as engine:
-        yield engine
 
 
 @pytest.fixture(scope="module")
@@ -53,40 +47,6 @@ def as_plain(llm, prompts, params):
     for got, expected in zip(found, plain, strict=True):
         assert_same_output(got, expected)
     return found
-
-
-def test_stop_strings_inside_an_accepted_run(llm):
-    params = [greedy(40, stop=[stop], logprobs=2) for stop in ("five", "ur fi", ".")]
-    found = as_plain(llm, [COUNT] * 3, params)
-    assert [output.text for output in found] == [" three four ", " three fo", " three four five six seven eight"]
-    for own, output in zip(params, found, strict=True):
-        assert_same_output(joined(list(llm.stream(COUNT, own))), output)
-
-
-def test_the_earliest_stop_wins(llm):
-    stops = {"stop": ["four"], "stop_token_ids": llm.get_tokenizer().encode(" six")}
-    for output in as_plain(llm, [COUNT] * 2, [greedy(40, **stops), greedy(2, **stops)]):
-        assert (output.text, output.finish_reason, output.stop_reason) == (" three ", "stop", "four")
-
-
-def test_max_tokens_cuts_tokens_and_logprobs_alike(llm):
-    found = as_plain(llm, [COUNT] * 14, [greedy(count, ignore_eos=True, logprobs=0) for count in range(1, 15)])
-    assert [(len(one.token_ids), len(one.logprobs), one.finish_reason) for one in found] == [
-        (count, count, "length") for count in range(1, 15)
-    ]
-
-
-def test_penalties_and_seeds_in_one_batch(llm):
-    settings = [
-        {"frequency_penalty": 2},
-        {"frequency_penalty": -2},
-        {"presence_penalty": 2},
-        {"repetition_penalty": 1.5},
-    ]
-    params = [greedy(24, **values) for values in [*settings, {}]] + [SamplingParams(seed=seed) for seed in (0, 1)]
-    found = as_plain(llm, [COUNT] * 6 + ["How do I make pizza?"], params)
-    assert len({output.text for output in found[:5]}) > 1
-    assert outputs(llm, COUNT, greedy(24)) == found[4:5]
 
 
 def test_a_smaller_draft_keeps_logprobs_seeds_and_greedy_text(larger):
@@ -142,6 +102,20 @@ def test_on_any_kernels_a_16_bit_model_accepts_its_own_drafts_and_parts_from_pla
                 assert entry[theirs].logprob - entry[ours].logprob < 0.15
                 break
     assert llm.spec_stats().draft_acceptance_rate > 0.9
+
+
+@pytest.mark.parametrize("options", [{"kernels": "reference"}, {"like_gpu": True}], ids=["reference", "like_gpu"])
+def test_off_the_cpu_kernels_bfloat16_parts_from_plain_only_where_transformers_nearly_ties(options):
+    llm = small_llm(SMOL, ngram(7), dtype="bfloat16", **SIZES, **options)
+    assert not promises_same_bits(llm)
+    prompts = [COUNT, *(one.text[:60] for one in read_prompts()[:3])]
+    together = llm.generate(prompts, greedy(20, ignore_eos=True), use_tqdm=False)
+    assert llm.spec_stats().num_accepted_tokens > 10
+    for prompt, result in zip(prompts, together, strict=True):
+        llm.reset_prefix_cache()
+        (plain,) = outputs(llm, prompt, greedy(20, ignore_eos=True, speculate=False))
+        got = result.outputs[0].token_ids
+        assert_same_up_to_a_near_tie(SMOL, result.prompt_token_ids, got, plain.token_ids, gap=0.15)
 
 
 LARGE = pytest.mark.skipif(not os.environ.get("SDJAX_TEST_LARGE"), reason="needs 15 GB; set SDJAX_TEST_LARGE=1")

@@ -14,12 +14,15 @@ from sdjax import SamplingParams
 from tests.helpers import (
     SMOL,
     assert_idle,
+    assert_same_up_to_a_near_tie,
     core_of,
     draft,
     generate,
     greedy,
     ids,
     ngram,
+    plain_llm,
+    promises_same_bits,
     reference_greedy,
     reference_logits,
     reference_model,
@@ -80,6 +83,17 @@ def test_other_kernels_and_control_flows_give_the_same_tokens(method, options):
         assert_partly_accepted(llm)
     if options.get("like_gpu"):
         assert "joined" in {key[0] for key in core_of(llm).runner.compiler._executables}
+
+
+@pytest.mark.parametrize("options", [{"kernels": "reference"}, {"like_gpu": True}], ids=["reference", "like_gpu"])
+def test_off_the_cpu_kernels_bfloat16_parts_from_plain_only_where_transformers_nearly_ties(options):
+    llm = small_llm(tiny(), draft(tiny(noise=0.1), num_tree_nodes=7), dtype="bfloat16", **options)
+    plain = plain_llm(tiny(), dtype="bfloat16", **options)
+    assert not promises_same_bits(llm)
+    for prompt, got in zip(PROMPTS, generate(llm, PROMPTS, greedy(40)), strict=True):
+        (alone,) = generate(plain, [prompt], greedy(40))
+        assert_same_up_to_a_near_tie(tiny(), prompt, got, alone, gap=0.15)
+    assert_partly_accepted(llm)
 
 
 @pytest.mark.download
@@ -205,10 +219,10 @@ def test_requests_that_reach_the_end_of_the_context(method, like_gpu):
     assert llm.spec_stats().num_drafts
 
 
-@pytest.mark.parametrize("like_gpu", [False, True])
-@pytest.mark.parametrize("method", ["none", "ngram", "draft"])
-def test_a_tight_pool_preempts_and_changes_nothing(method, like_gpu):
-    llm = small_llm(tiny(), speculation(method), like_gpu, max_model_len=96, num_gpu_blocks_override=8)
+@pytest.mark.parametrize("method", ["none", "ngram"])
+def test_a_tight_pool_preempts_and_changes_nothing_on_the_gpus_path(method):
+    """`test_random_workloads.py` preempts on the CPU's path, and with a draft model on both."""
+    llm = small_llm(tiny(), speculation(method), like_gpu=True, max_model_len=96, num_gpu_blocks_override=8)
     prompts = [repetitive(20, seed) for seed in range(6)]
     assert generate(llm, prompts, greedy(60)) == [reference_greedy(tiny(), prompt, 60) for prompt in prompts]
     assert core_of(llm).scheduler.num_preemptions
