@@ -29,6 +29,7 @@ from tests.helpers import (
     run,
     shared_llm,
     small_llm,
+    timed_as_a_large_model,
     tiny,
 )
 
@@ -175,7 +176,7 @@ def test_auto_learns_of_the_head_from_the_index_before_any_shard_is_there(name, 
 
 def test_auto_finds_the_head_and_a_checkpoint_loads_with_it_or_without():
     folder, prompt = with_mtp_head("qwen3_5")[0], ids(9, vocab=8)
-    llm = small_llm(folder, "auto", **SIZES)
+    llm = timed_as_a_large_model(small_llm(folder, "auto", **SIZES))
     assert llm.llm_engine.info.proposers == ("Suffix", "Recycle", "MTP")
     assert generate(llm, [prompt], greedy(40)) == [reference_greedy(folder, prompt, 40)]
     assert llm.spec_stats().num_accepted_tokens

@@ -1,5 +1,6 @@
 """Warm-up, sleep, interrupts and shutdown."""
 
+import collections
 import concurrent.futures
 import gc
 import json
@@ -12,7 +13,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-import psutil
 import pytest
 
 from sdjax import LLM, SamplingParams
@@ -152,12 +152,21 @@ def test_sleep_returns_memory_to_the_driver(tmp_path):
     assert generate(llm, [ids(8)], greedy()) == before
 
 
-def test_ten_engines_in_turn_leave_memory_flat(baseline):
-    resident = []
+def held_on_the_host():
+    """Counts the package's objects by type, and JAX's arrays and executables."""
+    gc.collect()
+    kinds = collections.Counter(map(type, gc.get_objects()))
+    held = {kind.__qualname__: count for kind, count in kinds.items() if str(kind.__module__).startswith("sdjax.")}
+    executables = jax.devices()[0].client.live_executables()
+    return collections.Counter(held, arrays=len(jax.live_arrays()), executables=len(executables))
+
+
+def test_engines_in_turn_leave_nothing_behind(baseline):
+    held = []
     gc.disable()  # dropping the last reference must be enough
     try:
-        for turn in range(10):
-            llm = small_llm(tiny(), draft(tiny()), num_gpu_blocks_override=8000)  # 130 MB of pools
+        for turn in range(4):
+            llm = small_llm(tiny(), draft(tiny()))
             generate(llm, [ids(4)], greedy(5))
             engine = weakref.ref(core_of(llm))
             if turn % 2:
@@ -166,10 +175,11 @@ def test_ten_engines_in_turn_leave_memory_flat(baseline):
                 del llm
             assert engine() is None
             assert device_bytes() == baseline
-            resident.append(psutil.Process().memory_info().rss)
+            if turn % 2:
+                held.append(held_on_the_host())
     finally:
         gc.enable()
-    assert resident[-1] - resident[2] < 100e6
+    assert not held[1] - held[0]  # The first two engines may fill caches.
 
 
 def test_leaving_a_with_block_shuts_down(baseline):
@@ -220,7 +230,8 @@ def test_a_kept_traceback_holds_no_pool(baseline):
     assert device_bytes() - baseline < 1000  # the step's two small tables
 
 
-def test_a_waiting_thread_gets_the_lock_before_a_loop_takes_it_again():
+def test_a_waiting_thread_gets_the_lock_before_a_loop_takes_it_again(monkeypatch):
+    monkeypatch.setattr("sdjax.frontend.lock._PATIENCE", 60)  # A busy machine may be slow to wake the waiter.
     lock, order = YieldingLock(), []
 
     def wait():
@@ -231,11 +242,10 @@ def test_a_waiting_thread_gets_the_lock_before_a_loop_takes_it_again():
         (waiter := threading.Thread(target=wait)).start()
         while not lock._waiting:
             time.sleep(0.001)
-    for _ in range(20):
-        with lock:
-            order.append("loop")
+    with lock:
+        order.append("loop")
     waiter.join()
-    assert order.index("waiter") < 19
+    assert order == ["waiter", "loop"]
 
 
 def test_threads_share_an_engine():

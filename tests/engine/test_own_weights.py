@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sdjax import spec
-from tests.helpers import generate, greedy, ids, reference_greedy, small_llm, tiny
+from tests.helpers import generate, greedy, ids, reference_greedy, small_llm, timed_as_a_large_model, tiny
 
 PROMPT = ids(10)
 
@@ -33,6 +33,8 @@ def test_they_are_used_and_updated_and_outlast_sleep(keys):
     text = np.array(PROMPT + reference_greedy(tiny(), PROMPT, 30), np.int32)
     given = jnp.array(text)
     llm = small_llm(tiny(), {"proposer": ByPosition(3), "weights": {"texts": [given]}, **keys})
+    if keys.get("adaptive"):
+        timed_as_a_large_model(llm)
     assert acceptance(llm) == 1
     for level in (1, 2):
         llm.sleep(level)

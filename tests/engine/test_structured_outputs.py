@@ -18,6 +18,7 @@ from tests.helpers import (
     plain_llm,
     reference_logits,
     shared_llm,
+    timed_as_a_large_model,
     tiny,
     with_tokenizer,
 )
@@ -79,6 +80,8 @@ def test_it_is_the_best_allowed_token_of_transformers_logits():
 )
 def test_speculation_writes_the_text_of_plain_constrained_decoding(config, options):
     llm, params = shared_llm(folder(), config(), max_model_len=256, **options), mixed_params()
+    if config().get("adaptive"):
+        timed_as_a_large_model(llm)
     expected = plain_llm(folder()).generate(["Say:"] * len(params), params, use_tqdm=False)
     before = metric(llm, "generation_tokens")
     running = llm.stream("Say:", params[0])  # so that a step is in flight when the first constraint arrives

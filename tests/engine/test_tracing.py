@@ -22,6 +22,7 @@ from tests.helpers import (
     run,
     shared_llm,
     small_llm,
+    timed_as_a_large_model,
     tiny,
     with_tokenizer,
 )
@@ -76,7 +77,7 @@ class Sevens(spec.Proposer):
 @pytest.mark.parametrize("like_gpu", [False, True])
 def test_each_node_of_a_merged_tree_names_those_that_drafted_it(like_gpu):
     target, prompt = tiny(vocab_size=8), ids(12, vocab=8)
-    llm = small_llm(target, {"method": "auto", "proposer": Sevens(2)}, like_gpu)
+    llm = timed_as_a_large_model(small_llm(target, {"method": "auto", "proposer": Sevens(2)}, like_gpu))
     params = SamplingParams(temperature=0.7, seed=1, max_tokens=60, n=2)
     (result,) = run(llm, [prompt], dataclasses.replace(params, trace=True))
     assert result.outputs[0].token_ids == generate(plain_llm(target), [prompt], params)[0]

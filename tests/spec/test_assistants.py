@@ -8,7 +8,17 @@ from sdjax import SamplingParams, spec
 from sdjax.models import load_model
 from tests.assistants import gemma_assistant, gemma_reference, muse_assistant, muse_reference, small_vocabulary
 from tests.drafts import run_checking_drafts
-from tests.helpers import assert_idle, draft, generate, greedy, ids, reference_greedy, small_llm, tiny
+from tests.helpers import (
+    assert_idle,
+    draft,
+    generate,
+    greedy,
+    ids,
+    reference_greedy,
+    small_llm,
+    timed_as_a_large_model,
+    tiny,
+)
 
 SIZES = {"block_size": 4, "max_model_len": 96}
 
@@ -67,7 +77,7 @@ def test_gemmas_assistant_conforms_and_serves_auto():
     model = load_model(target)
     proposer, weights = spec.load_drafter(model, **draft(folder, 2, num_tree_nodes=4))
     assert spec.check_proposer(proposer, model, [ids(7, vocab=8) * 4], weights, max_tokens=10).num_accepted_tokens
-    llm = small_llm(target, {"method": "auto", "model": folder}, **SIZES)
+    llm = timed_as_a_large_model(small_llm(target, {"method": "auto", "model": folder}, **SIZES))
     assert generate(llm, [ids(30, vocab=8)], greedy(40)) == [reference_greedy(target, ids(30, vocab=8), 40)]
     assert "GemmaAssistant" in llm.llm_engine.info.proposers and llm.spec_stats().num_accepted_tokens
 

@@ -16,7 +16,7 @@ from sdjax.cli import main
 from sdjax.models import Checkpoint, load_model
 from sdjax.ops import memory
 from sdjax.ops.backend import Backend
-from sdjax.train import files, run, train
+from sdjax.train import budget, files, run, train
 from sdjax.train.openings import Opening, Openings
 from sdjax.train.options import METHODS
 from sdjax.train.students import STUDENTS
@@ -140,11 +140,17 @@ def test_the_data_on_disk_stay_within_their_limit_while_more_is_written(tmp_path
     assert 1e5 < kept < 4.1e5 < result.tokens_written * 128 / 4
 
 
-def test_the_command_trains_on_a_file_within_its_time(tmp_path, capsys):
+def test_the_command_trains_on_a_file_within_its_time(tmp_path, capsys, caplog, monkeypatch):
+    """The run's clock gains 5 ms whenever it is read, so the machine's speed decides nothing."""
+    readings = itertools.count(step=0.005)
+    for module in (run, budget):
+        monkeypatch.setattr(module, "time", mock.Mock(monotonic=lambda: next(readings)))
     (tmp_path / "p.txt").write_text("".join(f"Question {i}?\r\n\r\n" for i in range(20)), "utf-16")
     flags = "--method medusa --max-length 64 --batch-size 8 --depth 3 --draft-vocab-size 240 --steps 200000"
     arguments = ["train", target(), str(tmp_path / "out"), "--prompts", str(tmp_path / "p.txt"), *flags.split()]
     assert main([*arguments, "--minutes", "0.03"]) == 0
+    assert 1.8 <= next(readings) < 1.9
+    assert "untrained" not in caplog.text
     assert "held-out acceptance by depth" in capsys.readouterr().out
     tokenizer = Checkpoint(target()).tokenizer()
     held_out, learned = (
