@@ -33,7 +33,7 @@ def contender(llm: LLM, max_tokens: int, drafts: bool = True, predicts: bool = F
             llm.spec_stats(reset=True)
             programs = engine.load().programs
             (result,) = llm.chat(turn["messages"], params, use_tqdm=False, **keywords)
-            has_compiled = engine.load().programs > programs
+            has_compiled = engine.finish_compiling() > programs
         if has_compiled:
             return run(turns)
         (output,), times = result.outputs, result.metrics

@@ -12,7 +12,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-import psutil
 
 from sdjax import LLM, RequestOutputKind, SamplingParams
 from sdjax.bench.machine import measure_machine
@@ -26,19 +25,6 @@ def warmup(args: argparse.Namespace) -> None:
     loaded = time.perf_counter()
     programs = llm.warmup(use_tqdm=False)
     print(f"loaded in {loaded - started:.1f} s; {programs} programs in {time.perf_counter() - loaded:.1f} s")
-
-
-def start(args: argparse.Namespace) -> None:
-    """Seconds from the start of this process to its first token. Run it twice with one SDJAX_CACHE_DIR."""
-    began = psutil.Process().create_time()
-    imported = time.time()
-    llm = LLM(args.model, speculative_config=args.speculative_config)
-    loaded = time.time()
-    next(llm.stream("The future of AI is", SamplingParams(temperature=0)))
-    parts = (
-        f"{imported - began:.1f} s importing, {loaded - imported:.1f} s loading, {time.time() - loaded:.1f} s the step"
-    )
-    print(f"first token after {time.time() - began:.1f} s: {parts}")
 
 
 def bandwidth(args: argparse.Namespace) -> None:
@@ -113,6 +99,7 @@ def _host_seconds(llm: LLM, requests: int) -> tuple[float, float]:
         with mock.patch.object(compiler, "call", launch):
             for _ in range(6):
                 engine.step()
+                engine.finish_compiling()
             waits.clear()
             gc.collect()  # of what compiling left behind
             started = time.perf_counter()
@@ -126,13 +113,15 @@ def _host_seconds(llm: LLM, requests: int) -> tuple[float, float]:
 
 def _generate(llm: LLM, tokens: list[int], count: int) -> Any:
     params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-    return llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)[0]
+    (result,) = llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
+    llm.llm_engine.finish_compiling()  # or that would slow the next run
+    return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for measure in (start, warmup, bandwidth, pool, prefix, host):
+    for measure in (warmup, bandwidth, pool, prefix, host):
         command = commands.add_parser(measure.__name__, help=measure.__doc__)
         command.add_argument("model", help="for `host`, only its tokenizer is used")
         if measure not in (bandwidth, host):

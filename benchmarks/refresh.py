@@ -76,6 +76,7 @@ def main() -> None:
     llm.update_weights(moved_policy(llm, args.model, args.policy_steps))
     texts = measure(llm, "Stale")
     rollouts = replies(llm, SUBJECTS[8:], 1)
+    llm.llm_engine.finish_compiling()
     started = time.perf_counter()
     print(refresh(llm, rollouts), f"in {time.perf_counter() - started:.0f} s")
     print("Same texts:", measure(llm, "Refreshed") == texts)

@@ -74,6 +74,7 @@ def scaling(model: str, backend: str, turns: int) -> None:
                 started = time.perf_counter()
                 llm.generate(prompts(32, 16, turn), params, use_tqdm=False)
                 speeds.append(32 * 64 / (time.perf_counter() - started))
+                llm.llm_engine.finish_compiling()
             if turn:  # The first one compiles.
                 ratios.append(speeds[1] / speeds[0])
                 print(f"One engine: {speeds[0]:.0f} tokens/s, two replicas: {speeds[1]:.0f}", flush=True)

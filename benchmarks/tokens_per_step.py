@@ -15,6 +15,7 @@ def main() -> None:
     args = parser.parse_args()
     config = args.speculative_config | {"adaptive": False}
     llm = LLM(args.model, speculative_config=config, max_model_len=2048, max_num_seqs=1, max_num_batched_tokens=64)
+    llm.warmup()
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens)
     for count, prompt in enumerate(bench.read_prompts(args.prompts), 1):
         llm.chat([{"role": "user", "content": prompt.text}], params, use_tqdm=False)

@@ -1,3 +1,3 @@
-from sdjax.cli import main
+from sdjax.cli import run
 
-raise SystemExit(main())
+run()

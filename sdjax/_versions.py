@@ -3,7 +3,8 @@
 import importlib
 import importlib.metadata
 import sys
-from pathlib import Path
+
+from sdjax._command import is_command
 
 # The newest releases that pyproject.toml allows.
 NEWEST_PAIR = ("jax==0.12.1", "flax==0.12.12") if sys.version_info >= (3, 12) else ("jax==0.10.2", "flax==0.12.8")
@@ -16,13 +17,6 @@ def _version(package: str) -> str:
         return "(not installed)"
 
 
-def _is_command() -> bool:
-    """Whether this process is `sdjax` or `python -m sdjax`, both of which import the package before `main` runs."""
-    if sys.argv[0] == "-m":  # So it is while Python looks for the module, whose name precedes the arguments.
-        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "sdjax"
-    return Path(sys.argv[0]).name in ("sdjax", "sdjax.exe")
-
-
 try:
     importlib.import_module("flax.nnx")  # sdjax needs it anyway, so a good pair costs nothing.
 except (ImportError, AttributeError, RuntimeError, TypeError) as error:
@@ -31,6 +25,6 @@ except (ImportError, AttributeError, RuntimeError, TypeError) as error:
         f"jax {_version('jax')} and flax {_version('flax')} cannot be imported together; "
         f"run `pip install {' '.join(NEWEST_PAIR)}`. Cause: {cause}"
     )
-    if _is_command():
+    if is_command():
         raise SystemExit(f"sdjax: {advice}") from None
     raise ImportError(advice) from error

@@ -8,9 +8,10 @@ import jax
 from jax.sharding import Sharding
 
 from sdjax.core.device.compiler import Compiler
+from sdjax.core.device.executables import Program, outlined
+from sdjax.core.device.rehearsals import OutlinedWeights
 from sdjax.core.device.runner import Runner
 from sdjax.core.device.sizing import Sizing
-from sdjax.core.device.weights import Weights
 from sdjax.core.scheduling.buckets import Shape
 from sdjax.ops.sharded import placed
 
@@ -39,7 +40,7 @@ class AbsentEngine:
     def __init__(self, sizing: Sizing, placement: Sharding) -> None:
         programs = sizing.programs
         self._compiler = _Recorder(placement)
-        weights = _Outlined(programs.target, placement), _Outlined(programs.drafter, placement)
+        weights = _outlined_weights(programs.target, placement), _outlined_weights(programs.drafter, placement)
         self._runner = Runner(*weights, programs, sizing.buckets, self._compiler)
 
     def compile(self, shape: Shape) -> CompiledStep:
@@ -81,20 +82,24 @@ def waits_for_device(kernel: str) -> bool:
     return found is not None and found[1] in ("while", "conditional")
 
 
-class _Outlined(Weights):
-    def __init__(self, outline: Any, placement: Sharding) -> None:
-        self.outline, self.arrays = outline, tuple(jax.tree.leaves(placed(outline, placement)))
+def _outlined_weights(outline: Any, placement: Sharding) -> OutlinedWeights:
+    return OutlinedWeights(outline, tuple(jax.tree.leaves(placed(outline, placement))))
 
 
 class _Recorder(Compiler):
     """Compiles each program that is called, and returns the shapes of its results."""
 
     def __init__(self, placement: Sharding) -> None:
-        super().__init__(placement)
+        self.placement = placement
         self.launched: list[jax.stages.Compiled] = []
+        self._executables = {}
 
     def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
         if not args:  # Making the empty pools is no part of a step.
             return placed(jax.eval_shape(function), self.placement)
-        self.launched.append(self.prepare(function, *args, donate=donate, **static))
+        name = (function.__name__, *static.values())
+        if name not in self._executables:
+            program = Program(function, outlined(args, self.placement), donate, static, self.placement)
+            self._executables[name] = program.compile(program.lower())
+        self.launched.append(self._executables[name])
         return placed(self.launched[-1].out_info, self.placement)

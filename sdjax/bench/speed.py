@@ -188,7 +188,7 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
             programs = engine.load().programs
             steps = llm.spec_stats().num_steps
             results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
-            has_compiled = engine.load().programs > programs
+            has_compiled = engine.finish_compiling() > programs
         if has_compiled:
             return run(prompts)
         arrival = min(result.metrics.arrival_time for result in results)

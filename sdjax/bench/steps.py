@@ -106,7 +106,7 @@ def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, A
     elif case.context and case.tokens > 1:
         speculative = {"proposer": _Filler(case.tokens - 1)}
     # Room for the steps before all have joined, and for a dummy draft model that is always right.
-    room = (steps + case.requests * (1 + case.context // 128) + 8) * (
+    room = (steps + case.requests * (1 + case.context // 128) + 9) * (
         case.tokens if case.draft else 1
     ) + 2 * case.tokens
     own: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": speculative}
@@ -129,6 +129,8 @@ def _time_decode(engine: LLMEngine, case: Case, steps: int) -> float:
         for output in engine.step():
             written[output.request_id] += len(output.outputs[0].token_ids)
     engine.step()
+    engine.finish_compiling()
+    engine.step()
     started = time.perf_counter()
     for _ in range(steps):
         engine.step()
@@ -145,4 +147,5 @@ def _time_prefill(llm: LLM, case: Case) -> float:
         started = time.perf_counter()
         llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
         times.append(time.perf_counter() - started)
+        llm.llm_engine.finish_compiling()
     return min(times)

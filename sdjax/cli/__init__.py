@@ -2,9 +2,12 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from sdjax import __version__, _command
 from sdjax.cli import bench, bench_serve, chat, doctor, estimate, generate, run_batch, serve, train
 
 _COMMANDS = {
@@ -20,11 +23,27 @@ _COMMANDS = {
 }
 
 
+def run() -> NoReturn:
+    """Runs the command as a process of its own."""
+    # Otherwise transformers says at every start that it has found no torch, which sdjax does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        _command.raise_on_ctrl_c()
+        status = main()
+        _command.exit_on_ctrl_c()
+    except KeyboardInterrupt:
+        status = _command.INTERRUPTED
+    if status == _command.INTERRUPTED:
+        _command.exit_interrupted()
+    sys.exit(status)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:2] == ["bench", "serve"]:
         argv[:2] = ["bench serve"]
     parser = argparse.ArgumentParser(prog="sdjax", description="Speculative decoding for language models, in JAX.")
+    parser.add_argument("--version", action="version", version=f"sdjax {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name, module in _COMMANDS.items():
         module.add_arguments(
@@ -40,4 +59,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"sdjax {name}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
+        return _command.INTERRUPTED

@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> None:
             except ValueError as error:
                 print(f"{error}. /reset starts again.", file=sys.stderr)
                 continue
-            messages = [*asked, {"role": "assistant", "content": _reply(llm, prompt.token_ids, params)}]
+            reply = _reply(llm, prompt.token_ids, params, is_first=messages is opening)
+            messages = [*asked, {"role": "assistant", "content": reply}]
 
 
 def _lines() -> Iterator[str]:
@@ -52,16 +53,18 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _reply(llm: LLM, prompt: list[int], params: SamplingParams) -> str:
+def _reply(llm: LLM, prompt: list[int], params: SamplingParams, is_first: bool) -> str:
+    """Ctrl-C keeps what has come. Before the first reply has begun there is nothing to keep, and it ends the chat."""
     parts = []
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        contextlib.closing(llm.stream({"prompt_token_ids": prompt}, params)) as chunks,
-    ):
-        for chunk in chunks:
-            (output,) = chunk.outputs
-            print(_colored(output), end="", flush=True)
-            parts.append(output.text)
+    try:
+        with contextlib.closing(llm.stream({"prompt_token_ids": prompt}, params)) as chunks:
+            for chunk in chunks:
+                (output,) = chunk.outputs
+                parts.append(output.text)
+                print(_colored(output), end="", flush=True)
+    except KeyboardInterrupt:
+        if is_first and not parts:
+            raise
     print(flush=True)
     return "".join(parts)
 

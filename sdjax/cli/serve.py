@@ -7,6 +7,7 @@ import os
 import signal
 import time
 
+from sdjax import _command
 from sdjax.cli import flags
 from sdjax.config import Options
 from sdjax.llm import LLM
@@ -44,14 +45,15 @@ def run(args: argparse.Namespace) -> None:
         if not parsed.has_replicas:  # Their front end must leave the GPUs alone.
             allocator.start_jax(parsed.gpu_memory_utilization, sleeps=True)
     with LLM(args.model, **engine_options) as llm:
-        caught = _catch_once()
         running = server.Server(llm, **keywords)
         try:
             logger.info("Listening on %s%s", running.url, "; warming up" if options.warmup else "")
-            while not caught and not running.wait_until_ready(0.1):
+            if _command.is_command():  # No request is running yet, and closing would wait for the whole warm-up.
+                _command.exit_on_ctrl_c()
+            while not running.wait_until_ready(0.1):
                 pass
-            if not caught:
-                logger.info("Ready")
+            caught = _catch_once()
+            logger.info("Ready")
             while not caught:
                 time.sleep(0.1)
             logger.info("Draining; a second signal ends the server at once")

@@ -9,7 +9,8 @@ import numpy as np
 
 from sdjax.config import Options
 from sdjax.core.core import EngineCore
-from sdjax.core.device.compiler import Compiler, use_persistent_cache
+from sdjax.core.device.compiler import Compiler
+from sdjax.core.device.program_store import keep_jitted_functions, open_store
 from sdjax.core.device.runner import Runner
 from sdjax.core.device.sizing import DoesNotFit, Sizing, check_lengths, size_engine
 from sdjax.core.device.weights import Weights
@@ -84,12 +85,15 @@ def build_core(
     grammars: GrammarCompiler,
 ) -> EngineCore:
     allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode)
-    use_persistent_cache()
+    store = open_store()
+    keep_jitted_functions(store)
     backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
     blueprint = Blueprint.of(options, checkpoint, config, backend)
     speculative = options.speculative_config
     if speculative and speculative.model and vocabulary:
-        _check_same_tokens(vocabulary.tokenizer, checkpoint, checkpoint.beside(speculative.model, speculative.revision))
+        draft = checkpoint.beside(speculative.model, speculative.revision)
+        if options.tokenizer or options.tokenizer_revision or not draft.has_tokenizer_file_of(checkpoint):
+            _check_same_tokens(vocabulary.tokenizer, checkpoint, draft)
     placement = backend.placement()
     if not backend.on_cpu and blueprint.dtype == np.float32 and options.dtype == "auto":
         logger.warning('The checkpoint is in float32. On a GPU, dtype="bfloat16" takes half the memory and is faster.')
@@ -102,7 +106,8 @@ def build_core(
         target.pin()
         drafter.pin()
 
-    runner = Runner(target, drafter, sizing.programs, sizing.buckets, Compiler(placement, backend.mimics_gpu))
+    compiler = Compiler(sizing.programs.description, placement, backend.mimics_gpu, store)
+    runner = Runner(target, drafter, sizing.programs, sizing.buckets, compiler)
     run_ahead = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
     return EngineCore(runner, _describe(runner, sizing), run_ahead, vocabulary, grammars)
 

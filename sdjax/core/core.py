@@ -10,6 +10,7 @@ import numpy as np
 from sdjax.core.device.residency import Residency
 from sdjax.core.device.runner import Runner
 from sdjax.core.device.step_io import Launched
+from sdjax.core.device.supply import Supply
 from sdjax.core.grammars import Constraint, Grammars
 from sdjax.core.host_drafts import HostDrafts
 from sdjax.core.messages import CoreInfo, CoreLoad, MemoryUse, NewSequence, SequenceUpdate
@@ -35,6 +36,7 @@ class EngineCore:
         self.run_ahead = run_ahead
         self.runner = runner
         self.scheduler = _scheduler_for(runner)
+        self.supply = Supply(runner)
         self._residency = Residency(runner)
         self._vocabulary = vocabulary
         self._grammar_compiler = compiler
@@ -42,7 +44,7 @@ class EngineCore:
         self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
         self._timer = StepTimer()
         self._in_flight: Launched | None = None
-        self._set_aside: tuple[Runner, Scheduler] | None = None  # `use_drafter` swaps these with those in use.
+        self._set_aside: tuple[Runner, Scheduler, Supply] | None = None  # `use_drafter` swaps these in.
         runner.wait()
 
     def add(self, sequence: NewSequence) -> None:
@@ -54,6 +56,7 @@ class EngineCore:
         grammar = self.compile_grammar(sequence.grammar).result() if sequence.grammar else None
         added = Sequence(sequence, stops, allows_drafts=grammar is None or grammar.allows_drafts)
         self.scheduler.add(added)
+        self.supply.add(added)
         self._host_drafts.add(added)
         if added.constrained:
             assert self._vocabulary
@@ -88,9 +91,12 @@ class EngineCore:
                 due = None
             return self._grammars.masks(plan, drafts)
 
-        launched = (
-            self.runner.launch(plan, make_masks if self._grammars.are_needed_for(plan) else None) if plan else None
-        )
+        launched = None
+        if plan:
+            shapes = self.supply.shapes_for(plan)
+            launched = self.runner.launch(plan, *shapes, make_masks if self._grammars.are_needed_for(plan) else None)
+        if self.supply.is_compiling:
+            self._timer.discard()
         if runs_ahead:
             self._in_flight = launched
         elif launched:
@@ -119,7 +125,9 @@ class EngineCore:
             self.scheduler.unconstrain(ended)
             self.scheduler.stop_drafting(self._grammars.slow_ids())
             held = self._grammars.start_slow_masks()
-        plan = self.scheduler.schedule(step_in_flight, held)
+        arriving = self.supply.hold_arrivals(self.scheduler.running, self.scheduler.waiting)
+        self.scheduler.policy.paused = not self.supply.can_draft()
+        plan = self.scheduler.schedule(step_in_flight, held | arriving)
         if held and not plan and not step_in_flight:
             self._grammars.wait_for_any(held, _MASK_WAIT)
         return plan
@@ -190,6 +198,7 @@ class EngineCore:
         self._grammars.clear()
         self._host_drafts.clear()
         self.scheduler.clear()
+        self.supply.clear()
         self.runner.free()
 
     def load(self) -> CoreLoad:
@@ -204,9 +213,11 @@ class EngineCore:
         )
 
     def warmup(self, use_tqdm: bool) -> None:
-        self.runner.compiler.show_progress = False
-        self.runner.compiler.warns &= not use_tqdm
-        self.runner.warmup(use_tqdm)
+        self.runner.compiler.show_progress = use_tqdm
+        self.supply.warmup()
+
+    def finish_compiling(self) -> None:
+        self.supply.finish()
 
     def reset_prefix_cache(self, recompute_running: bool) -> None:
         if recompute_running:
@@ -252,15 +263,16 @@ class EngineCore:
             return
         if self._set_aside is None:
             plain = self.runner.without_drafter()
-            self._set_aside = plain, _scheduler_for(plain)
+            self._set_aside = plain, _scheduler_for(plain), Supply(plain)
         self.reset_prefix_cache(recompute_running=True)
-        runner, scheduler = self._set_aside
+        runner, scheduler, supply = self._set_aside
         runner.take_cache(self.runner.give_cache())
         if used:
             self.runner.free()
-        self._set_aside = self.runner, self.scheduler
+        self._set_aside = self.runner, self.scheduler, self.supply
         self.runner = runner
         self.scheduler = scheduler
+        self.supply = supply
         self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
 
     def rehearse_largest_step(self) -> None:

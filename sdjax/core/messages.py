@@ -150,6 +150,9 @@ class Core(Protocol):
 
     def warmup(self, use_tqdm: bool) -> None: ...
 
+    def finish_compiling(self) -> None:
+        """Returns when the programs that earlier steps lacked are ready."""
+
     def reset_prefix_cache(self, recompute_running: bool) -> None: ...
 
     def reset_draft_history(self) -> None: ...

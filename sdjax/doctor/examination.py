@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 
 import sdjax
+from sdjax.core.device.compile_threads import SPARE
 from sdjax.doctor import checks
 from sdjax.doctor.checks import Check, Skipped
 
@@ -58,6 +59,13 @@ def examine() -> Generator[Finding, None, None]:
         worker.stop()
 
 
+def _run_to_the_end(check: Check) -> checks.Result:
+    """A program that is still compiling would slow the next check."""
+    result = check.run()
+    SPARE.wait_for_task()
+    return result
+
+
 class _Worker:
     def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
@@ -69,8 +77,11 @@ class _Worker:
         started = time.monotonic()
         details: dict[str, Any] = {}
         try:
-            summary, details = self._started().submit(check.run).result(allowed_seconds)
+            summary, details = self._started().submit(_run_to_the_end, check).result(allowed_seconds)
             status = "passed"
+        except KeyboardInterrupt:
+            self.stop(patience=0)
+            raise
         except Skipped as reason:
             status, summary = "skipped", str(reason)
         except TimeoutError:
@@ -84,10 +95,10 @@ class _Worker:
             self.stop()
         return Finding(check.name, status, round(time.monotonic() - started, 1), summary, details)
 
-    def stop(self) -> None:
-        """A process that hangs is killed."""
+    def stop(self, patience: float | None = None) -> None:
+        """A process that has not ended after that many seconds is killed."""
         if self._pool and self._process:
-            killer = threading.Timer(_EXIT_SECONDS, self._process.kill)
+            killer = threading.Timer(_EXIT_SECONDS if patience is None else patience, self._process.kill)
             killer.start()
             self._pool.shutdown(cancel_futures=True)
             killer.cancel()

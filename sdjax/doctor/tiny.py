@@ -73,12 +73,16 @@ def start(folder: str, on_gpu: bool, **options: Any) -> LLM:
 def check_greedy(llm: LLM, folder: str, dtype: str) -> float:
     """How far the logit of a greedy token falls short of the best, by a plain pass in float32 with no cache.
 
-    The prompts run twice, so that a lookup has something to find.
+    The prompts run three times: on stand-ins, with drafts, and on each step's own programs with a lookup that has
+    something to find.
     """
     prompts = np.random.default_rng(2).integers(LLAMA["vocab_size"], size=(2, _PROMPT_LENGTH)).tolist()
     params = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True)
-    outputs = [*_generate(llm, prompts, params), *_generate(llm, prompts, params)]
-    tokens = np.concatenate([2 * prompts, outputs], axis=1)
+    outputs = _generate(llm, prompts, params)
+    for _ in range(2):
+        llm.llm_engine.finish_compiling()
+        outputs += _generate(llm, prompts, params)
+    tokens = np.concatenate([3 * prompts, outputs], axis=1)
     model = load_model(folder, dtype="float32", kernels="reference")
     logits = np.asarray(jax.jit(type(model).__call__)(model, tokens))[:, _PROMPT_LENGTH - 1 : -1]
     chosen = np.take_along_axis(logits, np.array(outputs)[..., None], 2)[..., 0]

@@ -306,6 +306,12 @@ class LLMEngine:
                 self._core.warmup(use_tqdm)
             return self._core.load().programs
 
+    def finish_compiling(self) -> int:
+        """Waits for the programs that are compiling in the background. Returns how many the engine then has."""
+        with self._lock:
+            self._core.finish_compiling()
+            return self._core.load().programs
+
     def reset_prefix_cache(self, reset_running_requests: bool | None = False, **unsupported: Any) -> bool:
         """With `reset_running_requests`, those are recomputed too. They keep their tokens."""
         check_switched_off(unsupported, vllm.OFF_IN_RESET, "argument")
@@ -372,7 +378,7 @@ class LLMEngine:
                     self._core.use_drafter(True)
 
     def shutdown(self) -> None:
-        """Frees the weights, the caches and the compiled programs. So does dropping the last reference."""
+        """Frees the weights, the caches and its own programs. So does dropping the last reference."""
         with self._lock:
             live, self._live = self._live, None
             if live:

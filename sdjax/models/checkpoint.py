@@ -153,6 +153,11 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.gguf) if self.gguf else any(self._file(name) for name in _TOKENIZER_FILES)
 
+    def has_tokenizer_file_of(self, other: "Checkpoint") -> bool:
+        """Whether both have the very same tokenizer.json, which is quicker to tell than to load either."""
+        ours, theirs = (None if one.gguf else one._file("tokenizer.json") for one in (self, other))  # noqa: SLF001
+        return bool(ours and theirs and ours.read_bytes() == theirs.read_bytes())
+
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 

@@ -98,6 +98,9 @@ class Router:
     def warmup(self, use_tqdm: bool) -> None:
         self._gather({one: one.link.call("warmup", use_tqdm and not one.number) for one in self._live()})
 
+    def finish_compiling(self) -> None:
+        self._gather({one: one.link.call("finish_compiling") for one in self._live()})
+
     def reset_prefix_cache(self, recompute_running: bool) -> None:
         for replica in self._replicas:
             replica.forget_prefixes()

@@ -1,91 +1,132 @@
-"""Compiles an engine's programs on first use, through JAX's persistent cache, and owns the executables."""
+"""Owns an engine's executables, gets each on first use, and shows progress while a caller waits for them."""
 
+import collections
+import concurrent.futures
+import contextlib
+import hashlib
 import logging
+import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Sharding
+from jax.stages import Compiled
 from tqdm.auto import tqdm
 
-from sdjax._cache_dir import cache_dir
-from sdjax.ops.control import gpu_branches, only_for_cpu
-from sdjax.ops.sharded import settle
+from sdjax.core.device import executables, program_keys
+from sdjax.core.device.compile_threads import SPARE, URGENT, check_not_exiting
+from sdjax.core.device.executables import Program, outlined
+from sdjax.core.device.program_store import ProgramStore
 
 logger = logging.getLogger(__name__)
 
-# XLA counts pools that a kernel updates in place twice. It would then recompute whole products to save memory.
-_GPU_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+Name = tuple[Any, ...]  # A program's name is its function's, and then the values of its static arguments.
+
 _PATIENCE = 5.0  # After this many seconds of compiling in silence, a log line says so.
+_POLL = 0.1  # A caller that waits looks this often at how far compiling has come.
 
 
 class Compiler:
-    """Compiles ahead of time, so an argument whose shape or type changed is an error and never a silent recompile."""
+    """Compiles ahead of time, so an argument whose shape or type changed is an error and never a silent recompile.
 
-    def __init__(self, placement: Sharding, mimics_gpu: bool = False) -> None:
+    `description` holds all that the engine's functions depend on, beside their static arguments.
+    """
+
+    def __init__(self, description: Any, placement: Sharding, mimics_gpu: bool, store: ProgramStore) -> None:
         self.show_progress = False
-        self.warns = True
         self.placement = placement
         self._mimics_gpu = mimics_gpu
-        self._silent_seconds = 0.0  # It has compiled for this long with no progress bar.
-        self._executables: dict[Hashable, jax.stages.Compiled] = {}
+        self._store = store
+        self._key = program_keys.engine_key((description, mimics_gpu), placement)
+        self._executables: dict[Name, Compiled] = {}
+        self._locks: dict[Name, threading.Lock] = collections.defaultdict(threading.Lock)
+        self._building: set[Name] = set()
+        self._silent_seconds = 0.0  # Callers have waited this long for compiling, with no progress line.
 
     def __len__(self) -> int:
         return len(self._executables)
 
-    def empty_copy(self) -> "Compiler":
-        return Compiler(self.placement, self._mimics_gpu)
+    def for_other(self, description: Any) -> "Compiler":
+        return Compiler(description, self.placement, self._mimics_gpu, self._store)
+
+    def is_ready(self, name: Name) -> bool:
+        """Whether the program can run without being traced."""
+        if name in self._executables:
+            return True
+        key = self._key_of(name)
+        return key is not None and executables.exists(key, self._store)
 
     def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
         return self.prepare(function, *args, donate=donate, **static)(*args)
 
-    def prepare(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
-        identity = (function.__name__, *static.values())
-        if identity not in self._executables:
-            self._executables[identity] = self._compile(function, args, donate, static)
-        return self._executables[identity]
+    def prepare(
+        self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any
+    ) -> Compiled:
+        name = (function.__name__, *static.values())
+        if name in self._executables:
+            return self._executables[name]
+        program = Program(function, outlined(args, self.placement), donate, static, self.placement, self._mimics_gpu)
+        key = self._key_of(name)
+        if key and (found := executables.find(key, program, self._store)):
+            self._executables.setdefault(name, found)
+        elif URGENT.is_current or SPARE.is_current:
+            self._build(name, program)
+        else:
+            self.wait([URGENT.submit(lambda: self._build(name, program))], [name])
+        return self._executables[name]
 
-    def _compile(
-        self, function: Callable[..., Any], args: tuple[Any, ...], donate: tuple[int, ...], static: dict[str, Any]
-    ) -> jax.stages.Compiled:
-        name, started = function.__name__, time.perf_counter()
-        mesh: Any = self.placement.mesh if isinstance(self.placement, NamedSharding) else None
-        device: Any = next(iter(self.placement.device_set))
+    def wait(self, tasks: Collection[Future[Any]], names: Collection[Name]) -> None:
+        """Waits for the tasks that make these programs, and raises their errors. Only compiling is shown."""
+        missing = [name for name in set(names) if not self.is_ready(name)]
+        line = None
+        with contextlib.ExitStack() as stack:
+            for task in tasks:
+                stack.callback(task.cancel)
+            for task in tasks:
+                while not task.done():
+                    started = time.perf_counter()
+                    concurrent.futures.wait([task], _POLL)
+                    if self._building and not self.show_progress:
+                        self._warn_once_if_slow(time.perf_counter() - started)
+                    elif self._building and missing and line is None:
+                        line = stack.enter_context(_progress_line(len(missing)))
+                    if line is not None:
+                        line.update(sum(map(self.is_ready, missing)) - line.n)
+                task.result()
 
-        def bound(*args: Any) -> Any:
-            results = function(*args, **static)
-            return settle(results, mesh) if mesh else results
+    def _build(self, name: Name, program: Program) -> None:
+        with self._locks[name]:
+            if name in self._executables:
+                return
+            check_not_exiting()
+            key = self._key_of(name)
+            self._building.add(name)
+            try:
+                with jax.default_device(program.devices[0]):
+                    executable, code_key = executables.build(program, self._store)
+            finally:
+                self._building.discard(name)
+            # The caller goes on meanwhile, and may have changed a setting or reloaded a module.
+            if key and key == self._key_of(name) and not program_keys.sources_have_changed():
+                executables.keep(key, executable, code_key, self._store)
+            self._executables[name] = executable
 
-        bound.__name__ = name
-        with tqdm(bar_format=f"Compiling the {name} program", leave=False, disable=not self.show_progress):
-            program = jax.jit(bound, donate_argnums=donate, out_shardings=None if mesh else self.placement)
-            with gpu_branches(self._mimics_gpu), only_for_cpu(device.platform == "cpu"):
-                compiled = program.lower(*args).compile(_GPU_OPTIONS if device.platform == "gpu" else None)
-        seconds = time.perf_counter() - started
-        logger.debug("Compiled %s %s in %.1f s", name, static, seconds)
-        if not self.show_progress and self.warns:
-            self._warn_once_if_slow(seconds)
-        return compiled
+    def _key_of(self, name: Name) -> str | None:
+        if self._key is None:
+            return None
+        parts = self._key, program_keys.jax_settings(), name
+        return f"{name[0]}-{hashlib.sha256(repr(parts).encode()).hexdigest()}"
 
     def _warn_once_if_slow(self, seconds: float) -> None:
-        """Programs from the persistent cache load too quickly to need a word."""
-        self._silent_seconds += seconds
-        if self._silent_seconds > _PATIENCE:
-            self.warns = False
+        before, self._silent_seconds = self._silent_seconds, self._silent_seconds + seconds
+        if before <= _PATIENCE < self._silent_seconds:
             logger.warning("Compiling programs for this model, which can take minutes. Later runs reuse them.")
 
 
-def use_persistent_cache() -> None:
-    """The setting is JAX's and so the whole process's: a folder that the user has chosen is left alone."""
-    config: Any = jax.config
-    if config.jax_compilation_cache_dir is not None or not config.jax_enable_compilation_cache:
-        return
-    try:
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir("programs")))
-    except OSError as error:
-        logger.warning("Compiled programs will not be kept between runs: %s", error)
-        return
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    compilation_cache.reset_cache()  # JAX decides once whether there is a cache, perhaps before now
+def _progress_line(programs: int) -> tqdm:
+    """Programs differ too much in size for an estimate of the time that is left."""
+    text = "Compiling: {n} of {total} programs, {elapsed}"
+    return tqdm(total=programs, bar_format=text, leave=False, miniters=0, mininterval=1)

@@ -79,6 +79,12 @@ class Programs:
     lender: Limits | None = None  # Its cache is also used by an engine with these limits, and has to fit that.
 
     @property
+    def description(self) -> Any:
+        """All that the programs depend on, with each model as its structure and the shapes of its weights."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"target": jax.tree.flatten(self.target), "drafter": jax.tree.flatten(self.drafter)}
+
+    @property
     def pending_nodes(self) -> int:
         limits = self.lender or self.limits
         return min(limits.rows * limits.drafter.nodes, limits.max_decode_tokens)

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import KVCache
@@ -35,7 +34,13 @@ class Runner:
     """Results go straight into `state`, so that `free` finds them after an interrupt whose traceback lives on."""
 
     def __init__(
-        self, target: Weights, drafter: Weights, programs: Programs, buckets: Buckets, compiler: Compiler
+        self,
+        target: Weights,
+        drafter: Weights,
+        programs: Programs,
+        buckets: Buckets,
+        compiler: Compiler,
+        state: DeviceState | None = None,
     ) -> None:
         self.target = target
         self.drafter = drafter
@@ -45,7 +50,7 @@ class Runner:
         self._format = programs.row_format
         self._head = target.part(target.outline.head)
         self._shared = target.part(target.outline.shared)
-        self._state: DeviceState | None = None
+        self._state = state
 
     @property
     def state(self) -> DeviceState:
@@ -66,7 +71,9 @@ class Runner:
         state, self._state = self._state, None
         memory.free(jax.tree.leaves(state))
 
-    def launch(self, plan: Plan, make_masks: MakeMasks | None = None) -> Launched:
+    def launch(
+        self, plan: Plan, shape: Shape, logprob_shape: LogprobShape | None, make_masks: MakeMasks | None = None
+    ) -> Launched:
         for admission in plan.admitted:
             self._admit(admission)
         for start in range(0, len(plan.twins), TWIN_BLOCK):
@@ -78,7 +85,7 @@ class Runner:
             return make_masks(drafts.read() if drafts else None) if make_masks else {}
 
         table = StepInput.pack(plan, self.buckets.limits)
-        results = self._step(self.buckets.shape_for(plan), self.buckets.logprob_shape_for(plan), table, masks)
+        results = self._step(shape, logprob_shape, table, masks)
         self._copy_states(plan.saves)
         return Launched(plan, *results, drafts)
 
@@ -98,27 +105,21 @@ class Runner:
         if self.buckets.limits.drafter.observes and self._state:
             self._update(proposer=self.compiler.call(self.programs.forget, self._state.proposer, donate=(0,)))
 
-    def warmup(self, use_tqdm: bool) -> None:
-        """Compiles every program."""
-        nobody = self._format.unused(1).replace(row=np.array([NO_ROW], np.int32))
-        self._put_row(nobody, 0, self._format.no_rules(1))
-        self._put_masks(np.zeros((MASK_BLOCK, self.programs.mask_words), np.uint32))
-        if self.buckets.limits.window:
-            self._put_twins([(NO_ROW, 0)])
-        if self.buckets.limits.saved_states:
-            self._copy_states([(0, 0)])
-        if self.buckets.limits.adapter_slots:
-            self._put_adapter(NO_ROW, {})
-        if self.buckets.limits.drafter.takes_host_drafts:
-            self.put_drafts({})
-        shapes = list(self.buckets.covering_shapes())
-        steps = [(shape, None) for shape in shapes] + [(shapes[0], shape) for shape in self.buckets.logprob_shapes()]
-        for shape, logprob_shape in tqdm(steps, desc="Compiling", disable=not use_tqdm):
-            self.rehearse(shape, logprob_shape)
-        if self.buckets.limits.drafter.observes:
-            self.compiler.prepare(self.programs.forget, self.state.proposer, donate=(0,))
-        self._snapshot()
-        self.wait()
+    def rehearse_chore(self, name: str) -> None:
+        """Launches one of `Limits.chores`. Only an understudy may: some would overwrite what sequences need."""
+        nobody = self._format.unused(1)
+        chores: dict[str, Callable[[], Any]] = {
+            "admit": lambda: self._put_row(nobody, 0),
+            "admit_rules": lambda: self._put_rules(nobody, self._format.no_rules(1)),
+            "put_masks": lambda: self._put_masks(np.zeros((MASK_BLOCK, self.programs.mask_words), np.uint32)),
+            "put_twins": lambda: self._put_twins([(NO_ROW, 0)]),
+            "copy_state": lambda: self._copy_states([(0, 0)]),
+            "put_adapter": lambda: self._put_adapter(NO_ROW, {}),
+            "put_drafts": lambda: self.put_drafts({}),
+            "snapshot": self._snapshot,
+            "forget": self.forget,
+        }
+        chores[name]()
 
     def rehearse(self, shape: Shape, logprob_shape: LogprobShape | None = None) -> None:
         """Launches a step that schedules nothing, which changes no sequence."""
@@ -131,7 +132,7 @@ class Runner:
             self.programs, drafter=None, proposer=None, limits=limits, bonus=True, lender=self.buckets.limits
         )
         buckets = Buckets.choose(limits, self.buckets.tops[-1], self.buckets.pays_for_padding)
-        return Runner(self.target, self.drafter, programs, buckets, self.compiler.empty_copy())
+        return Runner(self.target, self.drafter, programs, buckets, self.compiler.for_other(programs.description))
 
     def give_cache(self) -> KVCache:
         """Gives up the target's pool, of which a device has room for only one."""
@@ -301,17 +302,18 @@ class Runner:
             row.adapter[0] = sequence.adapter_slot
             if admission.loads_adapter:
                 self._put_adapter(sequence.adapter_slot, given.adapter.factors)
-        rules = None
+        self._put_row(row, admission.absorbed)
         if given.params.has_rules:  # As in vLLM, min_tokens masks even an ignored EOS.
             rules = self._format.rules(*text, given.params, given.stop_ids | given.eos_ids, given.bad_words)
-        self._put_row(row, admission.absorbed, rules)
+            self._put_rules(row, rules)
 
-    def _put_row(self, row: Requests, absorbed: int, rules: Rules | None) -> None:
+    def _put_row(self, row: Requests, absorbed: int) -> None:
         args = self.state.rows, self.state.proposer, row, np.array([absorbed], np.int32)
         rows, proposer = self.compiler.call(self.programs.admit, *args, donate=(0, 1))
         self._update(rows=rows, proposer=proposer)
-        if rules is not None:
-            self._update(rows=self.compiler.call(self.programs.admit_rules, rows, row.row, rules, donate=(0,)))
+
+    def _put_rules(self, row: Requests, rules: Rules) -> None:
+        self._update(rows=self.compiler.call(self.programs.admit_rules, self.state.rows, row.row, rules, donate=(0,)))
 
 
 def _send(tree: _Tree) -> _Tree:

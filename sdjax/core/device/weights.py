@@ -32,6 +32,12 @@ class Weights:
         self.is_updated = False
         self._hold(model)
 
+    @property
+    def placed_outline(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """The shape, the type and the place of each of `arrays`, even while they are asleep."""
+        pairs = zip(jax.tree.leaves(self.outline), self._shardings, strict=True)
+        return tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) for leaf, sharding in pairs)
+
     def part(self, outline: Any) -> Callable[[], Any]:
         """A quick way to get the present weights of a part of `outline`."""
         places = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(self.outline))}

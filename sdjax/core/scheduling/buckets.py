@@ -15,6 +15,7 @@ from sdjax.core.scheduling.plan import Plan
 MAX_PROGRAMS = 60
 MAX_JOINED_REQUESTS = 64  # With more, a step outlasts its launches.
 _USUAL_TOP = 20  # a larger `max_logprobs` gets a program of its own
+_LEAST_COVER = 256  # A stand-in has room for this many tokens, so that one serves most prompts.
 _POWERS = [2**n for n in range(25)]
 # Under the planner, the requests and tokens of joined steps. A GPU verifies 128 tokens in little more time than one.
 _PLANNED_RUNGS = ((1, 64), (2, 128), (4, 128), (8, 128), (16, 128), (16, 256), (32, 256), (64, 256), (64, 512))
@@ -133,13 +134,8 @@ class Buckets:
         limits, variants = self.limits, self._variants()
         drafting = {(_drafts_filtered(filtered, depth), depth) for filtered, depth in variants}
         counts = {
-            "allocate, admit, admit_rules and put_masks": 4,
-            "put_twins": limits.window is not None,
-            "put_adapter": limits.adapter_slots > 0,
-            "copy_state": limits.saved_states > 0,
-            "snapshot": limits.drafter.nodes > 0,
-            "put_drafts": limits.drafter.takes_host_drafts,
-            "forget": limits.drafter.observes,
+            "allocate": 1,
+            "chores": len(limits.chores),
             "score": len(self.tokens),
             "accept": len(self.logits) * len(self.filtered),
             "logprobs": len(self.logprob_sizes) * len(self.tops),
@@ -160,7 +156,21 @@ class Buckets:
             limits.tokens, limits.max_logits, absorbed, drafts, filtered=True, depth=limits.drafter.planned_depth
         )
 
-    def shape_for(self, plan: Plan) -> Shape:
+    def cover_for(self, prompt_tokens: int) -> Shape:
+        """Returns a shape that can take any step with at most this many tokens of prompts.
+
+        That is the largest one, unless the budget of tokens is so large that padding up to it would take seconds.
+        """
+        largest = self.largest_shape
+        tokens = _fit(self.tokens, max(_LEAST_COVER, prompt_tokens + largest.logits))
+        absorbed = largest.absorbed and _fit(self.absorbed, tokens + self.limits.rows)
+        return largest._replace(tokens=tokens, absorbed=absorbed)
+
+    def logprob_cover_for(self, top: int) -> LogprobShape:
+        """Returns a shape that can take any step of a request that asks for this many logprobs."""
+        return LogprobShape(self.logprob_sizes[-1], _fit(self.tops, top))
+
+    def shape_for(self, plan: Plan, may_join: bool = True) -> Shape:
         sequences, _, counts, logit_counts, decodes, _ = zip(*plan.work, strict=True)
         tokens = sum(counts)
         logits = sum(logit_counts)
@@ -175,7 +185,7 @@ class Buckets:
                 depth = plan.decision.depth if any(deep) else 0
 
         # A grammar's masks are made while the target runs, so its steps are never joined.
-        if self.joined and all(decodes) and not any(sequence.constrained for sequence in sequences):
+        if may_join and self.joined and all(decodes) and not any(sequence.constrained for sequence in sequences):
             shape = self.joined_shape_for(len(plan.work), tokens, drafts > 0, filtered, depth)
             if shape and absorbed <= shape.absorbed:
                 return shape

@@ -27,6 +27,7 @@ class DraftPolicy:
     """The methods stand in the order in which a step calls them."""
 
     decision = DraftDecision(lookups=False)
+    paused = False  # Nothing is drafted, since the drafter's programs are not ready.
     needs_sizes = False  # It plans better if it is told the new drafts' sizes.
 
     def begin(self, running: list[Sequence], joining: list[Sequence], others_wait: bool = False) -> None:
@@ -56,7 +57,7 @@ class DraftPolicy:
         """Takes the true size of each row's new draft."""
 
     def rests(self, num_sequences: int) -> bool:
-        """Whether the user wants no drafts under this load."""
+        """Whether there are to be no drafts under this load."""
         return True
 
     def replace(self, row: int, gains: list[float]) -> None:
@@ -133,7 +134,7 @@ class FixedDrafts(DraftPolicy):
 
     def rests(self, num_sequences: int) -> bool:
         rest_at = self.limits.drafter.rest_at
-        return rest_at is not None and min(num_sequences, self.limits.rows) >= rest_at
+        return self.paused or (rest_at is not None and min(num_sequences, self.limits.rows) >= rest_at)
 
     def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
         """A draft model can skip steps and catch up later. A drafter that reads hidden states cannot."""

@@ -73,6 +73,22 @@ class Limits:
         return self.window_pages_for(length, 2 * (1 + self.drafter.nodes))
 
     @functools.cached_property
+    def chores(self) -> tuple[str, ...]:
+        """The names of the small programs that such an engine may run between steps."""
+        is_used = {
+            "admit": True,
+            "admit_rules": True,
+            "put_masks": True,
+            "put_twins": self.window is not None,
+            "put_adapter": self.adapter_slots > 0,
+            "copy_state": self.saved_states > 0,
+            "snapshot": self.drafter.nodes > 0,
+            "put_drafts": self.drafter.takes_host_drafts,
+            "forget": self.drafter.observes,
+        }
+        return tuple(name for name in is_used if is_used[name])
+
+    @functools.cached_property
     def max_new_pages(self) -> int:
         """A sequence gains at most this many in a step: for the unread step's tokens, this one's, and a draft."""
         return pages_for(2 * (1 + self.drafter.nodes) + self.drafter.scratch, self.page_size)

@@ -1,0 +1,51 @@
+"""How the `sdjax` command's own process takes Ctrl-C. It is imported before anything that takes time."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn
+
+INTERRUPTED = 130  # This is the exit status after Ctrl-C.
+
+
+def is_command() -> bool:
+    """Whether this process is `sdjax` or `python -m sdjax`, both of which import the package before `main` runs."""
+    if sys.argv[0] == "-m":  # So it is while Python looks for the module, whose name precedes the arguments.
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "sdjax"
+    return Path(sys.argv[0]).name in ("sdjax", "sdjax.exe")
+
+
+def exit_interrupted(*_: Any) -> NoReturn:
+    """Ends the process now. An ordinary exit would wait for the program that is being compiled."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # It may be closed, or in the middle of a write.
+            stream.flush()
+    os._exit(INTERRUPTED)
+
+
+def exit_on_ctrl_c() -> None:
+    """For the times when there is nothing to save: while the package is imported, and after the command's work."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, exit_interrupted)
+
+
+def raise_on_ctrl_c() -> None:
+    """For the command's work, which closes its files and saves its checkpoint as the exception passes."""
+    if signal.getsignal(signal.SIGINT) is exit_interrupted:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.unraisablehook = _raise_again_later
+
+
+def _raise_again_later(unraisable: Any) -> None:
+    """Python drops an exception in a callback of the garbage collector, and JAX has one."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
+if is_command():
+    exit_on_ctrl_c()
