@@ -12,7 +12,7 @@ TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo install test test-full test-all test-quick test-newest lint wheel lock
+.PHONY: demo install test test-all test-quick test-newest lint wheel lock
 .NOTPARALLEL:
 
 demo: install
@@ -22,15 +22,14 @@ demo: install
 install: .venv/installed .venv/installed-sdjax
 
 test: .venv/installed-test install
-	$(PYTEST) -m 'not full'
+	$(PYTEST) -m 'not full and not matrix'
 
-test-full: .venv/installed-test install
+test-all: .venv/installed-test install
+	$(PYTEST) -m 'not full'
 	SDJAX_TEST_XLA_DEFAULTS=1 $(PYTEST) -m full
 
-test-all: test test-full
-
 test-quick: .venv/installed-test install
-	$(PYTEST) -m 'quick and not download'
+	$(PYTEST) -m 'quick and not download and not matrix'
 
 test-newest: wheel
 	.ci/newest dist/sdjax-*.whl 3.12 3.13

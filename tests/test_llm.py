@@ -10,7 +10,7 @@ import pytest
 from sdjax import LLM, SamplingParams, StructuredOutputsParams
 from sdjax.config import Options
 from sdjax.frontend import inputs
-from tests.helpers import (
+from tests.support.helpers import (
     assert_idle,
     copy_of,
     draft,

@@ -11,8 +11,8 @@ from sdjax.bench.steps import Case
 from sdjax.core.device.compiler import Compiler
 from sdjax.core.device.runner import Runner
 from sdjax.spec import Ngram
-from tests.heads import head
-from tests.helpers import draft, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
+from tests.support.heads import head
+from tests.support.helpers import draft, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
 
 RECORDS = [
     {"task": "qa", "prompt": "Wie spät\u2028ist es?"},
@@ -67,6 +67,7 @@ def test_measure_times_the_engine_with_and_without_its_drafter():
     assert "Bandwidth floor" in str(report)
 
 
+@pytest.mark.matrix
 def test_the_plain_baseline_runs_no_part_of_a_drafter_that_reads_features():
     llm = small_llm(tiny(), draft(head("eagle3", "speculators", tiny()).folder))
     expected = reference_greedy(tiny(), ids(20), 12)
@@ -82,15 +83,16 @@ def test_the_plain_baseline_runs_no_part_of_a_drafter_that_reads_features():
         assert programs(speculate=True) >= {"absorb", "draft"}
 
 
+@pytest.mark.matrix
 def test_step_costs_of_each_kind_of_case():
     cases = [Case(tiny(), 2, 4, 20), Case(tiny(), 1, 3, 20, tiny()), Case(tiny(), 1, 32, 0)]
     cases.append(Case(tiny(), 1, 8, 20, head("eagle3", "speculators", tiny()).folder, depth=3))
     clock, launch = mock.Mock(now=0.0), Runner.launch
     clock.perf_counter = lambda: clock.now
 
-    def a_millisecond_a_token(runner, plan, make_masks):
+    def a_millisecond_a_token(runner, plan, *more):
         clock.now += 1e-3 * sum(work.tokens for work in plan.work)
-        return launch(runner, plan, make_masks)
+        return launch(runner, plan, *more)
 
     with mock.patch.object(steps, "time", clock), mock.patch.object(Runner, "launch", a_millisecond_a_token):
         costs = list(bench.step_costs(cases, Machine("any", 1e9, 1e9), max_num_batched_tokens=32))
@@ -117,11 +119,13 @@ def steps_as_seconds(monkeypatch):
     return batches
 
 
+@pytest.mark.matrix
 def test_speedup_by_draft_length(steps_as_seconds):
     args = with_tokenizer(tiny()), {"model": tiny()}, [1, 3], ["hi"], greedy(13, ignore_eos=True)
     assert bench.speedup_by_draft_length(*args, use_tqdm=False) == {1: 2, 3: 4}
 
 
+@pytest.mark.matrix
 def test_speedup_by_batch_size_runs_whole_batches(steps_as_seconds):
     args = with_tokenizer(tiny()), draft(tiny(), 2), [1, 2], ["a", "b", "c"], greedy(13, ignore_eos=True)
     assert bench.speedup_by_batch_size(*args, use_tqdm=False) == {1: 3, 2: 3}

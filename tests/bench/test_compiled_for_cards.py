@@ -20,10 +20,13 @@ from sdjax.ops.block_weights import repeated_row
 from sdjax.ops.cards import CARDS, absent_devices
 from sdjax.ops.layout import Layout
 from sdjax.ops.sharded import bytes_per_device, outline_matrix, placed
-from tests.heads import LAYOUTS, head
-from tests.helpers import draft, tiny
+from tests.support.heads import LAYOUTS, head
+from tests.support.helpers import draft, tiny
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs the cuda extra")
+pytestmark = [
+    pytest.mark.apart,
+    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs the cuda extra"),
+]
 
 PAGES = 2**15
 SMALL = {"head_dim": 64, "tie_word_embeddings": False}
@@ -66,6 +69,7 @@ def assert_sound(step):
     ],
     ids=str,
 )
+@pytest.mark.matrix_except("h100-plain-*")
 def test_a_decode_step_is_one_program_within_its_budget_of_kernels(card, name, requests, options, budget):
     keywords = OPTIONS | options | {"speculative_config": speculation(name)}
     estimate = Estimate.of(tiny("qwen2", **SMALL), CARDS[card], compiles=True, **keywords)
@@ -102,6 +106,7 @@ REAL_WIDTHS = {
 
 @pytest.mark.parametrize("card", ["h100", "rtx4090", "rtx3090"])
 @pytest.mark.parametrize("family", REAL_WIDTHS)
+@pytest.mark.matrix_except("qwen3_moe-rtx4090")
 def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_path):
     """One card verifies a tree where states have to follow it, one has int8 weights, and one takes the largest step."""
     (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[family]))
@@ -122,6 +127,7 @@ def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_pat
 
 @pytest.mark.parametrize("card", ["h100", "rtx4090", "rtx3090"])
 @pytest.mark.parametrize("form", COMMON_FORMS)
+@pytest.mark.matrix_except("Q4_K-rtx4090")
 def test_a_quantised_product_fits_each_card_and_makes_no_copy_of_its_weight(form, card):
     backend, dtype = Backend("gpu", "triton", chip=CARDS[card].chip), jnp.dtype("bfloat16")
     whole = jax.sharding.SingleDeviceSharding(absent_devices(CARDS[card])[0])
@@ -134,6 +140,7 @@ def test_a_quantised_product_fits_each_card_and_makes_no_copy_of_its_weight(form
 
 
 @pytest.mark.parametrize(("family", "card"), [("qwen3_5", "rtx4090"), ("qwen3_moe", "h100"), ("gemma4_moe", "rtx3090")])
+@pytest.mark.matrix
 def test_a_step_in_four_bits_with_an_fp8_cache_unpacks_no_weight(family, card, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[family]))
     tree = {"method": "suffix", "num_speculative_tokens": 2, "num_tree_nodes": 7}
@@ -146,6 +153,7 @@ def test_a_step_in_four_bits_with_an_fp8_cache_unpacks_no_weight(family, card, t
     assert step.temp_bytes < 2 * REAL_WIDTHS[family]["hidden_size"] ** 2  # That is a small matrix in 16 bits.
 
 
+@pytest.mark.matrix
 def test_the_largest_step_of_a_wide_model_stays_within_what_is_kept_free(tmp_path):
     """It has the widths of Llama-3.1-8B, and the sizes that this model gets on the card. Depth adds nothing."""
     card = CARDS["rtx4090"]
@@ -158,6 +166,7 @@ def test_the_largest_step_of_a_wide_model_stays_within_what_is_kept_free(tmp_pat
     assert 0.4 < step.temp_bytes / temporary_bytes(programs.limits, programs.target.config, programs.proposer) <= 1
 
 
+@pytest.mark.matrix
 def test_the_command_reports_the_launches_of_1_8_and_64_requests(capsys):
     flags = ["--card=a100", "--compile", "--json", "--max-num-seqs=64", "--max-num-batched-tokens=128"]
     config = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
@@ -187,6 +196,7 @@ def compile_attention(card, kernels, group, size, dtype, tokens):
 @pytest.mark.parametrize("size", [64, 80, 128, 256, 512])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("card", ["rtx4090", "h100"])
+@pytest.mark.matrix_except("rtx4090-bfloat16-128")
 def test_attentions_tiles_fit_in_shared_memory(card, dtype, size):
     assert "paged_attention" in compile_attention(card, "triton", 4, size, dtype, 64).as_text()
 

@@ -21,7 +21,7 @@ from sdjax.ops import memory
 from sdjax.ops.backend import Backend, make_mesh
 from sdjax.ops.cards import CARDS
 from sdjax.ops.sharded import bytes_per_device
-from tests.helpers import core_of, draft, small_llm, tiny
+from tests.support.helpers import core_of, draft, small_llm, tiny
 
 quick = pytest.mark.quick
 LLAMA, WEIGHTS, TOKEN = "Llama-3.1-8B", 2 * 8_030_261_248, 2 * 32 * 8 * 128 * 2  # Meta's count, and a token's KV bytes

@@ -9,7 +9,7 @@ from sdjax import CompletionOutput, SamplingParams
 from sdjax.chat.parser import Message
 from sdjax.chat.tools import ToolUse
 from sdjax.chat.turns import Wishes
-from tests.chats import CALLS, FORMATS, TEMPLATE, TOOLS, USER, expected_calls, pairs, scripted, thought
+from tests.support.chats import CALLS, FORMATS, TEMPLATE, TOOLS, USER, expected_calls, pairs, scripted, thought
 
 pytestmark = pytest.mark.quick
 

@@ -11,7 +11,7 @@ import pytest
 from sdjax import SamplingParams
 from sdjax.chat.lark import without
 from sdjax.text.grammar import GrammarMatcher
-from tests.chats import FORMATS, TOOLS, USER, VOCAB_SIZE, pairs, scripted, thought, tool
+from tests.support.chats import FORMATS, TOOLS, USER, VOCAB_SIZE, pairs, scripted, thought, tool
 
 pytestmark = pytest.mark.quick
 

@@ -6,8 +6,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from sdjax.cli import main
-from tests.chats import CALLS, FORMATS, TOOLS, USER, Script, pairs, scripted_folder
-from tests.fake_core import fake_cores
+from tests.support.chats import CALLS, FORMATS, TOOLS, USER, Script, pairs, scripted_folder
+from tests.support.fake_core import fake_cores
 
 pytestmark = pytest.mark.quick
 

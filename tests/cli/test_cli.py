@@ -1,3 +1,4 @@
+import importlib.metadata
 import io
 import json
 import os
@@ -12,8 +13,8 @@ import pytest
 from sdjax import CompletionOutput
 from sdjax.cli import chat, flags, main
 from sdjax.tracing import Trace, TracedStep, TracedToken
-from tests.fake_core import fake_cores, fake_folder
-from tests.helpers import draft, greedy, shared_llm, small_llm, tiny, with_tokenizer
+from tests.support.fake_core import fake_cores, fake_folder
+from tests.support.helpers import draft, greedy, shared_llm, small_llm, tiny, with_tokenizer
 
 SMALL = ["--max-num-seqs", "4", "--max-num-batched-tokens", "32", "--num-gpu-blocks-override", "64"]
 
@@ -32,6 +33,7 @@ def test_generate_prints_what_the_library_writes(capsys):
     assert "draft_acceptance_rate=1.000" in printed.err
 
 
+@pytest.mark.matrix
 def test_bench_reports_by_task(capsys):
     folder = with_tokenizer(tiny())
     assert (
@@ -77,11 +79,15 @@ def test_model_text_cannot_drive_a_terminal(capsys):
     assert capsys.readouterr().out == "a\\x1b[2J\n\tb\n"
 
 
-def test_it_runs_as_a_module():
-    assert (
-        "generate"
-        in subprocess.run([sys.executable, "-m", "sdjax", "--help"], capture_output=True, text=True, check=True).stdout
-    )
+def test_it_runs_as_a_module_and_tells_the_installed_version():
+    printed = subprocess.check_output([sys.executable, "-m", "sdjax", "--version"], text=True)
+    assert printed == f"sdjax {importlib.metadata.version('sdjax')}\n"
+
+
+def test_the_help_lists_the_commands(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    assert "generate" in capsys.readouterr().out
 
 
 @pytest.fixture

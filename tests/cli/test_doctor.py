@@ -9,8 +9,8 @@ from sdjax.bench.steps import Case
 from sdjax.cli import main
 from sdjax.doctor import checks, examination
 from sdjax.doctor.checks import Check
-from tests.broken_kernels import crash, run_broken
-from tests.helpers import ngram, tiny
+from tests.support.broken_kernels import crash, run_broken
+from tests.support.helpers import ngram, tiny
 
 
 def doctor(tmp_path):
@@ -19,6 +19,7 @@ def doctor(tmp_path):
     return status, report, {check["name"]: check for check in report["checks"]}
 
 
+@pytest.mark.matrix
 def test_doctor_passes_with_no_network(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(examination, "_TIMING_SECONDS", 0)
@@ -62,6 +63,7 @@ def test_a_check_that_hangs_fails_and_its_process_ends(monkeypatch):
         os.kill(pid, 0)
 
 
+@pytest.mark.matrix
 def test_a_step_is_timed_and_one_that_does_not_fit_is_skipped(monkeypatch):
     _, details = checks.step_cost(Case(tiny(), 1, 3, 16))
     assert details["ms"] > details["floor_ms"] > 0

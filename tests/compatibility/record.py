@@ -13,7 +13,7 @@ import torch
 from sdjax.train import train
 from tests.compatibility import programs, surface
 from tests.compatibility.programs import MODEL, STORED
-from tests.helpers import copy_of, reference_model, tiny, with_tokenizer
+from tests.support.helpers import copy_of, reference_model, tiny, with_tokenizer
 
 
 def write_model():

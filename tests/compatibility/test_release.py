@@ -26,7 +26,7 @@ from sdjax.ops import backend
 from sdjax.ops.linear import QuantizedMatrix
 from tests.compatibility import programs, surface
 from tests.compatibility.programs import METHODS, MODEL, SMALL, STORED, STORED_STEPS
-from tests.helpers import copy_of, timed_as_a_large_model
+from tests.support.helpers import copy_of, timed_as_a_large_model
 
 NAMES, FLAGS, RESULTS = (json.loads((STORED / f"{name}.json").read_text()) for name in ("names", "flags", "results"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -292,6 +292,7 @@ def test_a_seed_keeps_its_text():
 
 
 @pytest.mark.parametrize("config", ["auto", {"model": MODEL, "num_speculative_tokens": 2}], ids=["auto", "draft"])
+@pytest.mark.matrix_except("draft")
 def test_a_seed_keeps_its_text_under_speculation(config, monkeypatch):
     if config == "auto":
         monkeypatch.setattr(programs, "LLM", lambda model, **keywords: timed_as_a_large_model(LLM(model, **keywords)))
@@ -304,6 +305,7 @@ def test_a_proposer_of_ones_own_is_given_the_same():
     assert programs.own_proposer() == RESULTS["own proposer"]
 
 
+@pytest.mark.matrix
 def test_stepping_by_hand_gives_the_same_steps():
     assert programs.by_hand() == RESULTS["by hand"]
 
@@ -338,6 +340,7 @@ def test_the_command_line_keeps_its_results_and_its_status_for_bad_input(tmp_pat
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.matrix_except("eagle3")
 def test_a_stored_drafter_drafts_what_it_did(method):
     drafts, released = programs.stored_drafter(method), RESULTS["drafts"][method]
     assert drafts["tokens"] == released["tokens"]
@@ -345,6 +348,7 @@ def test_a_stored_drafter_drafts_what_it_did(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.matrix_except("medusa")
 def test_a_stored_run_of_format_1_opens_whole_and_resumes(method, tmp_path):
     def tensors(root, file):
         return jax.tree.map(lambda value: value.astype(np.float64), load_file(root / method / file))

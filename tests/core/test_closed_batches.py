@@ -16,7 +16,7 @@ from sdjax.core.scheduling.plan import StepOutput
 from sdjax.core.scheduling.scheduler import Scheduler
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.core.scheduling.stragglers import chances_of_ending_last
-from tests.helpers import core_of, generate, greedy, ids, shared_llm, tiny
+from tests.support.helpers import core_of, generate, greedy, ids, shared_llm, tiny
 
 pytestmark = pytest.mark.quick
 

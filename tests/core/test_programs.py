@@ -1,15 +1,12 @@
 """What can be checked of the compiled step without timing it, and without a GPU."""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from sdjax.core.device import compiler
-from tests.helpers import core_of, draft, generate, greedy, ids, small_llm, tiny
+from tests.support.helpers import core_of, draft, generate, greedy, ids, small_llm, tiny
 
 
 @pytest.mark.parametrize("options", [{}, {"kernels": "reference"}, {"like_gpu": True}], ids=str)
+@pytest.mark.matrix_except("{}")
 def test_no_program_copies_a_pool_or_the_rules(options):
     """That is what would make a step's time grow with the pool, or with the rows that are not in use."""
     folder, sizes = tiny(vocab_size=32768), {"num_gpu_blocks_override": 20_000, "max_num_seqs": 256}
@@ -22,14 +19,3 @@ def test_no_program_copies_a_pool_or_the_rules(options):
         usage = program.memory_analysis()
         fresh = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
         assert (fresh > smallest / 2) == (name == "allocate"), name
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize("shows_progress", [False, True])
-def test_long_compiling_with_no_progress_bar_is_logged_once(shows_progress, caplog, monkeypatch):
-    monkeypatch.setattr(compiler, "_PATIENCE", 0)
-    programs = compiler.Compiler(jax.sharding.SingleDeviceSharding(jax.devices()[0]))
-    programs.show_progress = shows_progress
-    for function in (jnp.sin, jnp.cos):
-        programs.call(function, np.float32(1))
-    assert [message.split()[0] for message in caplog.messages] == ([] if shows_progress else ["Compiling"])

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from sdjax.core import timer
-from tests.helpers import core_of, greedy, ids, shared_llm, tiny
+from tests.support.helpers import core_of, greedy, ids, shared_llm, tiny
 
 
 def timed(step_seconds, caller_seconds):
@@ -41,6 +41,7 @@ def test_a_reported_time_is_the_steps_own_and_some_are_reported(callers, least):
     assert times == pytest.approx([0.006] * len(times), rel=0.12)
 
 
+@pytest.mark.matrix
 def test_a_slow_reader_of_a_stream_does_not_reach_the_planner():
     """The reader's hour passes on the timer's clock alone, so the machine's speed decides nothing."""
     llm, clock = shared_llm(tiny(), "auto", like_gpu=True), mock.Mock(skipped=0)

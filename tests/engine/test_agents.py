@@ -7,8 +7,18 @@ import pytest
 
 from sdjax import SamplingParams
 from sdjax.core.prediction import Prediction
-from tests.chats import USER, VOCAB_SIZE, chat_model, pairs, tool
-from tests.helpers import assert_idle, core_of, draft, greedy, ids, ngram, shared_llm, timed_as_a_large_model, tiny
+from tests.support.chats import USER, VOCAB_SIZE, chat_model, pairs, tool
+from tests.support.helpers import (
+    assert_idle,
+    core_of,
+    draft,
+    greedy,
+    ids,
+    ngram,
+    shared_llm,
+    timed_as_a_large_model,
+    tiny,
+)
 
 TOOLS = [
     tool("count_things", {"number": {"type": "integer", "minimum": 0, "maximum": 99}}),
@@ -36,6 +46,7 @@ def calls_of(llm, **keywords):
 
 
 @pytest.mark.parametrize("engine", DRAFTING)
+@pytest.mark.matrix_except("chain", "auto")
 def test_required_calls_fit_and_are_those_of_plain_decoding(engine):
     expected = calls_of(ENGINES["plain"]())
     llm = ENGINES[engine]()
@@ -52,6 +63,7 @@ def test_required_calls_fit_and_are_those_of_plain_decoding(engine):
 
 
 @pytest.mark.parametrize("engine", ["chain", "tree, running ahead"])
+@pytest.mark.matrix_except("chain")
 def test_text_that_a_grammar_forces_is_drafted(engine):
     llm, text = ENGINES[engine](), "No drafter could guess this."
     (output,) = llm.generate("Say:", greedy(60, structured_outputs={"choice": [text]}, trace=True), False)[0].outputs
@@ -63,6 +75,7 @@ def test_text_that_a_grammar_forces_is_drafted(engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("constraint", [None, {"regex": "[a-f]{6}"}])
+@pytest.mark.matrix_except("*-plain", "*-chain", "*-auto")
 def test_reasoning_ends_at_its_budget_and_a_grammar_starts_there(engine, constraint):
     def replies(llm):
         params = [greedy(24, thinking_token_budget=budget, structured_outputs=constraint) for budget in range(7)]
@@ -95,6 +108,7 @@ def test_others_still_run_ahead_beside_a_grammar():
 
 
 @pytest.mark.parametrize("engine", DRAFTING)
+@pytest.mark.matrix_except("chain", "auto")
 def test_a_prediction_is_drafted_from_and_changes_nothing(engine):
     letters = ENGINES["plain"]().get_tokenizer().convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))
     values = {"seed": 1, "max_tokens": 120, "allowed_token_ids": letters, "temperature": 4}

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdjax.models import Checkpoint, load_model
-from tests.helpers import (
+from tests.support.helpers import (
     FAMILIES,
     assert_idle,
     copy_of,
@@ -36,6 +36,7 @@ def assert_writes_as_transformers(llm, folder, params):
 
 
 @pytest.mark.parametrize("family", quick_among(FAMILIES, "gemma4_moe"))
+@pytest.mark.matrix_except("gemma4_moe", "qwen3_5")
 def test_text_and_logprobs_cold_and_cached_plain_and_with_a_tree(family):
     folder = tiny(family)
     llm = small_llm(folder, draft(tiny(family, noise=0.05), num_tree_nodes=7), **SIZES)
@@ -52,6 +53,7 @@ def test_text_and_logprobs_cold_and_cached_plain_and_with_a_tree(family):
 
 
 @pytest.mark.parametrize("family", ["gemma4_moe", "gemma4_e", "muse_glimmer", "qwen3_5"])
+@pytest.mark.matrix
 def test_the_gpus_kernels_and_flow(family):
     sizes = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16, "block_size": 4}
     config = {"method": "recycle", "num_speculative_tokens": 2, "num_tree_nodes": 3}
@@ -74,6 +76,7 @@ def test_every_weight_has_transformers_name(family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gemma4_e"])
+@pytest.mark.matrix_except("qwen3_moe")
 def test_updates_take_the_names_of_files_and_of_modules_after_a_level_2_sleep(family):
     """Qwen's files hold each expert apart, Granite's have older names, and Gemma's have a wrapper's."""
     llm, other = small_llm(tiny(family), **SIZES), tiny(family, seed=1)
@@ -92,6 +95,7 @@ def test_updates_take_the_names_of_files_and_of_modules_after_a_level_2_sleep(fa
 @pytest.mark.parametrize(
     ("family", "size"), [("gemma4_moe", 4), ("granitemoe", 2), ("gemma4_e", 2), ("muse_glimmer", 2), ("qwen3_5_moe", 2)]
 )
+@pytest.mark.matrix
 def test_tensor_parallelism(family, size):
     config = {"method": "recycle", "num_speculative_tokens": 2, "num_tree_nodes": 3}
     llm = small_llm(tiny(family, seed=1), config, tensor_parallel_size=size, **SIZES)

@@ -10,8 +10,8 @@ import pytest
 
 from sdjax.ops import control
 from sdjax.spec import Ngram
-from tests.heads import LAYOUTS, head
-from tests.helpers import (
+from tests.support.heads import LAYOUTS, head
+from tests.support.helpers import (
     core_of,
     draft,
     generate,
@@ -50,16 +50,16 @@ def test_the_gpus_branch_of_each_helper_gives_the_cpus_result(name):
 
 
 def launches_of_decode_steps(llm, prompts, tokens):
-    """For each step that only decodes: its requests, its tokens, and the programs that it launched."""
+    """For each step that only decodes: its requests, its tokens, the programs that it launched, and their shape."""
     runner, steps = core_of(llm).runner, []
     launch = runner.launch
 
-    def counting(plan, make_masks):
+    def counting(plan, shape, *more):
         with mock.patch.object(runner.compiler, "call", wraps=runner.compiler.call) as call:
-            launched = launch(plan, make_masks)
+            launched = launch(plan, shape, *more)
         if all(work.decodes for work in plan.work):
             names = [one.args[0].__name__ for one in call.call_args_list]
-            steps.append((len(plan.work), sum(work.tokens for work in plan.work), names))
+            steps.append((len(plan.work), sum(work.tokens for work in plan.work), names, shape))
         return launched
 
     with mock.patch.object(runner, "launch", counting):
@@ -69,19 +69,22 @@ def launches_of_decode_steps(llm, prompts, tokens):
 
 
 @pytest.mark.parametrize("method", quick_among(["none", "draft model", "head with a tree", "auto"], "draft model"))
+@pytest.mark.matrix_except("draft model")
 def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
     eagle3 = head("eagle3", LAYOUTS["eagle3"][1], tiny()).folder
     config = {"none": None, "draft model": draft(tiny(noise=0.1)), "head with a tree": draft(eagle3, num_tree_nodes=7)}
     config["auto"] = {"method": "auto", "num_speculative_tokens": 3, "num_tree_nodes": 7}
     sizes = {"max_num_seqs": 64, "max_num_batched_tokens": 192, "num_gpu_blocks_override": 400, "max_model_len": 64}
-    llm = small_llm(tiny(), config[method], like_gpu=True, **sizes)
+    llm = small_llm(tiny(), config[method], like_gpu=True, joined_rows=(1, 8), **sizes)
     if method == "auto":
         timed_as_a_large_model(llm)
     for requests in (1, 8, 64):
         steps = launches_of_decode_steps(llm, [ids(2, seed) for seed in range(requests)], 40)
-        assert {tuple(names) for _, _, names in steps} == {("joined",)}
-        assert any(count == requests and (tokens > count or method in ("none", "auto")) for count, tokens, _ in steps)
-        assert max(tokens for _, tokens, _ in steps) <= 192
+        assert {tuple(names) for _, _, names, _ in steps} == {("joined",)}
+        whole = [(tokens, shape) for count, tokens, _, shape in steps if count == requests]
+        assert any(tokens > requests or method in ("none", "auto") for tokens, _ in whole)
+        assert {shape.drafts for _, shape in whole if not shape.rests} == {requests}
+        assert all(tokens <= shape.tokens <= 192 for _, tokens, _, shape in steps)
     assert bool(llm.spec_stats().num_accepted_tokens) == (method != "none")
 
 
@@ -99,6 +102,7 @@ def test_a_proposer_may_read_the_rules_in_a_step_that_is_not_given_them():
 
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("bfloat16", "reference"), ("float16", "triton")])
+@pytest.mark.matrix
 def test_16_bit_activations_choose_the_tokens_of_transformers_up_to_rounding(dtype, kernels):
     config, prompts = draft(tiny(noise=0.1), num_tree_nodes=4), [ids(11), ids(3)]
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 10, "block_size": 4}

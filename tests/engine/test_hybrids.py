@@ -13,9 +13,9 @@ from sdjax.config import Options
 from sdjax.core.build import Blueprint
 from sdjax.models import Checkpoint, load_model
 from sdjax.ops.backend import choose_backend
-from tests.assistants import trained_mtp_head, with_mtp_head
-from tests.drafts import run_checking_drafts
-from tests.helpers import (
+from tests.support.assistants import trained_mtp_head, with_mtp_head
+from tests.support.drafts import run_checking_drafts
+from tests.support.helpers import (
     assert_idle,
     assert_same_output,
     core_of,
@@ -41,6 +41,7 @@ def hybrid(**changes):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.matrix
 def test_with_itself_as_the_draft_a_chain_is_always_accepted_wherever_chunks_end(family):
     llm = small_llm(tiny(family), draft(tiny(family), 5), max_num_batched_tokens=13, **SIZES)
     prompts = [ids(length) for length in (1, 2, 3, 14, 41)]
@@ -50,12 +51,14 @@ def test_with_itself_as_the_draft_a_chain_is_always_accepted_wherever_chunks_end
     assert_idle(llm)
 
 
+@pytest.mark.matrix
 def test_a_hybrid_draft_models_wide_trees_are_those_of_transformers():
     target, folder = tiny(vocab_size=8), hybrid(vocab_size=8)
     llm = small_llm(target, draft(folder, 5, num_tree_nodes=40), max_num_batched_tokens=64, **SIZES)
     run_checking_drafts(llm, lambda text, path: reference_logits(folder, text + path)[-1], [ids(9, vocab=8)], greedy(6))
 
 
+@pytest.mark.matrix
 def test_a_tree_of_63_nodes_on_a_hybrid_target():
     config = draft(hybrid(noise=0.1), 6, num_tree_nodes=63)
     llm = small_llm(hybrid(), config, max_num_seqs=2, max_num_batched_tokens=128, **SIZES)
@@ -135,6 +138,7 @@ def one_step(model, cache, requests):
 
 
 @pytest.mark.parametrize(("family", "nodes", "like_gpu"), [("qwen3_5", 7, True), ("qwen3_5_moe", None, False)])
+@pytest.mark.matrix_except("qwen3_5_moe-*")
 def test_the_mtp_heads_drafts_equal_transformers_layers_after_rejections_and_a_prefix_hit(family, nodes, like_gpu):
     folder, reference = with_mtp_head(family)
     config = {"method": "mtp", "num_speculative_tokens": 3, "num_tree_nodes": nodes}
@@ -153,6 +157,7 @@ def test_the_mtp_heads_drafts_equal_transformers_layers_after_rejections_and_a_p
     run_checking_drafts(llm, reference, prompts[1:], greedy(5))
 
 
+@pytest.mark.matrix
 def test_a_trained_mtp_head_is_accepted_far_more_often_than_an_untrained_one():
     """The head learns in torch, from the text that the target writes."""
     folder, _ = with_mtp_head("qwen3_5", 256)
@@ -174,6 +179,7 @@ def test_auto_learns_of_the_head_from_the_index_before_any_shard_is_there(name, 
     assert type(blueprint.proposer.source_proposers[-1]).__name__ == last
 
 
+@pytest.mark.matrix
 def test_auto_finds_the_head_and_a_checkpoint_loads_with_it_or_without():
     folder, prompt = with_mtp_head("qwen3_5")[0], ids(9, vocab=8)
     llm = timed_as_a_large_model(small_llm(folder, "auto", **SIZES))

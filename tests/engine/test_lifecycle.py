@@ -17,10 +17,10 @@ import pytest
 
 from sdjax import LLM, SamplingParams
 from sdjax.bench.shapes import SHAPES
+from sdjax.core.device.rehearsals import every_rehearsal
 from sdjax.frontend.lock import YieldingLock
 from sdjax.ops import cuda
-from tests.heads import head
-from tests.helpers import (
+from tests.support.helpers import (
     assert_idle,
     core_of,
     draft,
@@ -48,10 +48,16 @@ def baseline():
 
 
 @pytest.mark.parametrize("like_gpu", [False, True])
+@pytest.mark.matrix_except("False")
 def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations):
     llm = small_llm(tiny(), draft(tiny(noise=0.1)), like_gpu, all_buckets=True, enable_sleep_mode=True)
     rng = np.random.default_rng(0)
-    assert llm.warmup(use_tqdm=False) == len(compilations) == core_of(llm).runner.buckets.num_programs
+    runner = core_of(llm).runner
+    assert llm.warmup(use_tqdm=False) == runner.buckets.num_programs
+    named = {
+        name for rehearsal in every_rehearsal(runner.buckets) for name in rehearsal.programs(runner.buckets.limits)
+    }
+    assert set(runner.compiler._executables) == named | {("allocate",)}
     compilations.clear()
     for batch in (1, 2, 3, 7, 20, 1, 5):
         settings = {
@@ -72,26 +78,8 @@ def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations)
         llm.sleep(level=1 + batch % 2)
         llm.wake_up()
     assert compilations == []
+    assert len(runner.compiler) == runner.buckets.num_programs
     assert llm.spec_stats().num_accepted_tokens
-
-
-@pytest.mark.parametrize("like_gpu", [False, True])
-@pytest.mark.parametrize("method", ["none", "auto", "auto with a draft model", "auto with a head"])
-def test_a_warmup_asks_for_as_many_programs_as_the_buckets_count(method, like_gpu, monkeypatch):
-    """The programs are named and not run, at a GPU's usual sizes."""
-    models = {"auto with a draft model": tiny(), "auto with a head": head("eagle3", "speculators", tiny()).folder}
-    config = None if method == "none" else {"method": "auto", "model": models.get(method)}
-    llm = small_llm(tiny(), config, like_gpu, all_buckets=True, max_num_seqs=256, max_num_batched_tokens=2048)
-    runner = core_of(llm).runner
-    # Each program returns as many results as the runner unpacks.
-    results = {"joined": 6, "score": 5, "accept": 4, "draft": 3, "admit": 2}
-
-    def named_only(function, *_):
-        result = mock.MagicMock()
-        return lambda *_: [result] * results[function.__name__] if function.__name__ in results else result
-
-    monkeypatch.setattr(runner.compiler, "_compile", named_only)
-    assert llm.warmup(use_tqdm=False) == runner.buckets.num_programs <= 60
 
 
 @pytest.mark.quick

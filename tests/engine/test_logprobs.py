@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from sdjax import Logprob, SamplingParams
-from tests.helpers import (
+from tests.support.helpers import (
     assert_same_logprobs,
     core_of,
     draft,
@@ -77,6 +77,7 @@ def test_a_prefix_hit_skips_no_logprobs(length):
 
 
 @pytest.mark.parametrize("like_gpu", [False, True])
+@pytest.mark.matrix
 def test_preemption_loses_and_repeats_no_logprobs(like_gpu):
     llm = small_llm(tiny(), speculation("draft"), like_gpu, max_model_len=96, num_gpu_blocks_override=8)
     params = greedy(60, logprobs=1, prompt_logprobs=0)

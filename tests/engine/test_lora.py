@@ -12,8 +12,19 @@ from sdjax import SamplingParams
 from sdjax.frontend import peft
 from sdjax.lora.request import LoRARequest
 from sdjax.models import load_model
-from tests.adapters import adapter, peft_logprobs
-from tests.helpers import assert_idle, copy_of, draft, greedy, ids, ngram, quick_among, shared_llm, small_llm, tiny
+from tests.support.adapters import adapter, peft_logprobs
+from tests.support.helpers import (
+    assert_idle,
+    copy_of,
+    draft,
+    greedy,
+    ids,
+    ngram,
+    quick_among,
+    shared_llm,
+    small_llm,
+    tiny,
+)
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
 SCORED = greedy(10, logprobs=0, prompt_logprobs=0)
@@ -47,6 +58,7 @@ def assert_equal_to_peft(llm, base, folders, tolerance=2e-4):
 
 
 @pytest.mark.parametrize("family", quick_among(["llama", "qwen3_5", "gemma4_e", "muse_glimmer", "qwen2"], "llama"))
+@pytest.mark.matrix_except("llama")
 def test_adapters_equal_pefts_alone_and_in_a_batch_with_the_base_and_more_adapters_than_slots(family):
     base = tiny(family)
     llm = shared_llm(base, **LORA)
@@ -57,12 +69,14 @@ def test_adapters_equal_pefts_alone_and_in_a_batch_with_the_base_and_more_adapte
     assert_idle(llm)
 
 
+@pytest.mark.matrix
 def test_adapters_work_on_a_sharded_base_with_copied_heads_in_a_gpus_steps():
     base = tiny(num_attention_heads=8)
     llm = small_llm(base, ngram(), like_gpu=True, tensor_parallel_size=4, **LORA)
     assert_equal_to_peft(llm, base, [adapter(base), None, adapter(base, 1)])
 
 
+@pytest.mark.matrix
 def test_adapters_work_on_a_quantised_base(tmp_path):
     rounded = copy_of(tiny(), tmp_path)
     tensors = load_model(tiny(), quantization="int4").tensors()
@@ -70,6 +84,7 @@ def test_adapters_work_on_a_quantised_base(tmp_path):
     assert_equal_to_peft(small_llm(tiny(), quantization="int4", **LORA), rounded, [adapter(rounded), None])
 
 
+@pytest.mark.matrix
 def test_a_seed_gives_the_same_text_with_a_drafter_through_preemption_and_sleep():
     loras = [request(adapter(tiny(), seed, lora_alpha=1), seed + 1) for seed in range(3)] + [None]
     prompts, params = [ids(20)] * 4, SamplingParams(seed=3, max_tokens=40)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sdjax import spec
-from tests.helpers import generate, greedy, ids, reference_greedy, small_llm, timed_as_a_large_model, tiny
+from tests.support.helpers import generate, greedy, ids, reference_greedy, small_llm, timed_as_a_large_model, tiny
 
 PROMPT = ids(10)
 

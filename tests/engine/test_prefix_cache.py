@@ -3,7 +3,7 @@
 import pytest
 
 from sdjax import SamplingParams
-from tests.helpers import (
+from tests.support.helpers import (
     assert_idle,
     draft,
     generate,

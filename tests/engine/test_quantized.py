@@ -7,10 +7,10 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax import SamplingParams
 from sdjax.models import load_model
-from tests.assistants import with_mtp_head
-from tests.exports import exported
-from tests.heads import LAYOUTS, head
-from tests.helpers import (
+from tests.support.assistants import with_mtp_head
+from tests.support.exports import exported
+from tests.support.heads import LAYOUTS, head
+from tests.support.helpers import (
     copy_of,
     draft,
     generate,
@@ -35,6 +35,7 @@ from tests.helpers import (
         ("FP8_DYNAMIC", "qwen3_5_moe", {"tensor_parallel_size": 2}),
     ],
 )
+@pytest.mark.matrix_except("mixed-*")
 def test_an_export_writes_what_transformers_does_with_drafts_and_after_sleep(name, family, options):
     if jax.local_device_count() < options.get("tensor_parallel_size", 1):
         pytest.skip("needs more devices")
@@ -70,6 +71,7 @@ def test_an_int4_model_takes_new_weights_and_keeps_them_over_sleep(tmp_path):
 
 
 @pytest.mark.parametrize("method", [*LAYOUTS, "mtp"])
+@pytest.mark.matrix
 def test_every_drafter_runs_in_four_bits_beside_an_fp8_cache(method):
     """The vocabulary is so small, and the shared noise so strong, that a random head is sometimes right."""
     if method == "mtp":
@@ -85,6 +87,7 @@ def test_every_drafter_runs_in_four_bits_beside_an_fp8_cache(method):
 
 
 @pytest.mark.parametrize("family", quick_among(["llama", "gemma4_e"], "llama"))
+@pytest.mark.matrix_except("llama")
 def test_the_fp8_cache_holds_twice_the_tokens_and_stays_close(family):
     sizes = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 2**17, "max_model_len": 64, "dtype": "bfloat16"}
     llms = [small_llm(tiny(family), kv_cache_dtype=kind, max_num_seqs=32, **sizes) for kind in ("auto", "fp8")]
@@ -98,6 +101,7 @@ def test_the_fp8_cache_holds_twice_the_tokens_and_stays_close(family):
     assert np.abs(np.array(got) - expected).mean() < 0.15
 
 
+@pytest.mark.matrix
 def test_the_gpu_kernels_run_an_export_with_an_fp8_cache_and_a_tree():
     folder = exported(tiny(num_hidden_layers=1), "W4A16")[0]
     config = {"method": "recycle", "num_speculative_tokens": 2, "num_tree_nodes": 4}

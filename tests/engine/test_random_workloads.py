@@ -17,11 +17,11 @@ from safetensors.numpy import load_file
 
 from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
 from sdjax.lora.request import LoRARequest
-from tests.adapters import adapter
-from tests.assistants import gemma_assistant, with_mtp_head
-from tests.exports import FORMATS, exported
-from tests.heads import LAYOUTS, head
-from tests.helpers import (
+from tests.support.adapters import adapter
+from tests.support.assistants import gemma_assistant, with_mtp_head
+from tests.support.exports import FORMATS, exported
+from tests.support.heads import LAYOUTS, head
+from tests.support.helpers import (
     FAMILIES,
     assert_idle,
     assert_same_logprobs,
@@ -38,7 +38,7 @@ from tests.helpers import (
     tiny,
     with_tokenizer,
 )
-from tests.proposers import Bushy
+from tests.support.proposers import Bushy
 
 REQUESTS = int(os.environ.get("SDJAX_TEST_REQUESTS", 100))
 CONTEXT = 96
@@ -281,8 +281,20 @@ def as_deltas(params):
 DRIVERS = (drive_streams, drive_engine, drive_async)
 
 
-@pytest.mark.parametrize("name", quick_among(ENGINES, "eagle3 tree"))
+@pytest.mark.parametrize("name", quick_among(ENGINES, "draft tree"))
+@pytest.mark.matrix_except("ngram", "draft tree")
+@pytest.mark.apart
 def test_every_request_equals_its_solo_plain_run(name):
+    check_random_workloads(name)
+
+
+@pytest.mark.full
+def test_the_bits_are_the_same_in_programs_that_xla_has_optimised():
+    """`make test-all` runs this under XLA's default flags, which users have."""
+    check_random_workloads("draft tree")
+
+
+def check_random_workloads(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
     family = FAMILY_OF.get(name, "llama")
     base = with_mtp_head(family, 256)[0] if name == "hybrid head" else tiny(family)
@@ -295,6 +307,8 @@ def test_every_request_equals_its_solo_plain_run(name):
     plain, built = plain_llm(folder, **shared), core_of(llm).scheduler.limits
     if depths := core_of(llm).runner.buckets.depths:
         make_fickle(core_of(llm).scheduler.policy.planner, depths, random.Random(0))
+        pauses = random.Random(0)  # Drafting pauses while the drafter's programs compile.
+        core_of(llm).supply.can_draft = lambda: pauses.random() < 0.9
     for turn in range(REQUESTS // 20):
         tighten(core_of(llm), built, (CONTEXT, 160, CONTEXT, 400)[turn % 4], rng)  # the smallest pool forces preemption
         stems = [rng.choices(range(2, rng.choice([6, 256])), k=rng.randint(10, 75)) for _ in range(3)]

@@ -17,9 +17,20 @@ from sdjax.frontend import llm_engine
 from sdjax.lora.request import LoRARequest
 from sdjax.models import load_model
 from sdjax.replicas import processes
-from tests.adapters import adapter
-from tests.fake_core import FakeCore
-from tests.helpers import core_of, generate, greedy, ids, ngram, reference_greedy, run, shared_llm, tiny, with_tokenizer
+from tests.support.adapters import adapter
+from tests.support.fake_core import FakeCore
+from tests.support.helpers import (
+    core_of,
+    generate,
+    greedy,
+    ids,
+    ngram,
+    reference_greedy,
+    run,
+    shared_llm,
+    tiny,
+    with_tokenizer,
+)
 
 SIZES = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 64, "max_model_len": 256}
 SEEDED = [SamplingParams(seed=seed, temperature=0.3, max_tokens=60, ignore_eos=True) for seed in range(7)]
@@ -77,6 +88,7 @@ def process_of(llm, number):
 
 
 @pytest.mark.parametrize("backend", ["mp", "ray"])
+@pytest.mark.matrix
 def test_replicas_give_one_engines_texts_survive_a_kill_and_leave_no_process(backend):
     expected = [result.outputs[0] for result in run(shared_llm(folder()), PROMPTS, SEEDED)]
     before = descendants()
@@ -215,6 +227,7 @@ def test_an_interrupt_and_an_abort_leave_the_replicas_usable(shared, monkeypatch
     assert shared.llm_engine.load()[:2] == (0, 0)
 
 
+@pytest.mark.matrix
 def test_a_refusal_at_the_start_and_a_dropped_engine_leave_no_process():
     before = descendants()
     with pytest.raises(ValueError, match="exceeds the model's context"):
@@ -229,6 +242,7 @@ def test_a_refusal_at_the_start_and_a_dropped_engine_leave_no_process():
     assert is_gone(second)
 
 
+@pytest.mark.matrix
 def test_replicas_end_with_a_parent_that_is_killed_and_need_no_main_guard():
     script = f"import sdjax; llm = sdjax.LLM({folder()!r}, data_parallel_size=2, **{SIZES}); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from sdjax import SamplingParams
-from tests.helpers import (
+from tests.support.helpers import (
     draft,
     generate,
     greedy,
@@ -24,7 +24,7 @@ from tests.helpers import (
     tiny,
     with_tokenizer,
 )
-from tests.proposers import Bushy
+from tests.support.proposers import Bushy
 
 pytestmark = pytest.mark.quick
 
@@ -82,6 +82,7 @@ def cases():
 @pytest.mark.parametrize(
     ("method", "like_gpu"), [("none", False), ("ngram", False), ("draft", False), ("self", False), ("draft", True)]
 )
+@pytest.mark.matrix_except("*-False")
 def test_each_request_of_a_batch_follows_its_own_rules(cases, method, like_gpu):
     llm = shared_llm(with_tokenizer(tiny()), speculation(method), like_gpu=like_gpu)
     cases = [*cases, (greedy(40), reference(greedy(40)))] * 2  # so that rows are reused, with rules and without

@@ -11,7 +11,7 @@ from scipy import stats
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from sdjax import SamplingParams
-from tests.helpers import (
+from tests.support.helpers import (
     SMOL,
     assert_idle,
     assert_same_up_to_a_near_tie,
@@ -49,6 +49,7 @@ CASES += [("mistral", "draft", chunked) for chunked in (True, False)]
 
 
 @pytest.mark.parametrize(("family", "method", "chunked"), CASES)
+@pytest.mark.matrix_except("llama-*-True", "llama-draft-False")
 def test_greedy_text_equals_transformers(family, method, chunked):
     expected = [reference_greedy(tiny(family), prompt, count) for prompt, count in zip(PROMPTS, LENGTHS, strict=True)]
     options = {"enable_chunked_prefill": chunked, "max_num_batched_tokens": 32 if chunked else 128}
@@ -72,6 +73,7 @@ def test_greedy_text_equals_transformers(family, method, chunked):
     ],
     ids=str,
 )
+@pytest.mark.matrix_except("none-*")
 def test_other_kernels_and_control_flows_give_the_same_tokens(method, options):
     llm = small_llm(tiny("qwen2"), speculation(method, "qwen2"), max_model_len=128, **options)
     prompts, lengths = PROMPTS, LENGTHS
@@ -86,6 +88,7 @@ def test_other_kernels_and_control_flows_give_the_same_tokens(method, options):
 
 
 @pytest.mark.parametrize("options", [{"kernels": "reference"}, {"like_gpu": True}], ids=["reference", "like_gpu"])
+@pytest.mark.matrix_except("like_gpu")
 def test_off_the_cpu_kernels_bfloat16_parts_from_plain_only_where_transformers_nearly_ties(options):
     llm = small_llm(tiny(), draft(tiny(noise=0.1), num_tree_nodes=7), dtype="bfloat16", **options)
     plain = plain_llm(tiny(), dtype="bfloat16", **options)
@@ -98,6 +101,7 @@ def test_off_the_cpu_kernels_bfloat16_parts_from_plain_only_where_transformers_n
 
 @pytest.mark.download
 @pytest.mark.parametrize(("method", "chunked"), [("none", True), ("ngram", False), ("draft", True)])
+@pytest.mark.full
 def test_real_model_text_equals_transformers(method, chunked):
     from transformers import AutoTokenizer
 
@@ -145,6 +149,7 @@ def test_unseeded_requests_differ_but_follow_the_engine_seed():
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft", "standard"])
+@pytest.mark.matrix_except("standard")
 def test_sampled_tokens_fit_the_exact_distribution(method):
     folder, prompt, seeds = tiny(vocab_size=8), [1, 2, 3, 4, 5, 6, 7, 0] * 2, 5000
 
@@ -166,6 +171,7 @@ def test_sampled_tokens_fit_the_exact_distribution(method):
     assert_partly_accepted(llm)
 
 
+@pytest.mark.matrix
 def test_the_standard_sampler_accepts_at_the_best_possible_rate_and_keeps_greedy_text():
     target, drafter, prompt = tiny(), tiny(noise=0.1), ids(8)
     llm = small_llm(target, draft(drafter, 1, rejection_sample_method="standard"), max_num_seqs=16, max_model_len=64)
@@ -193,6 +199,7 @@ def test_choices_differ_repeat_with_their_seed_and_do_not_depend_on_n():
 
 
 @pytest.mark.parametrize(("target_vocab", "draft_vocab"), [(320, 256), (256, 320)])
+@pytest.mark.matrix
 def test_padded_vocabularies(target_vocab, draft_vocab, tmp_path):
     big = tiny(vocab_size=320)
     model = copy.deepcopy(reference_model(big))
@@ -209,6 +216,7 @@ def test_padded_vocabularies(target_vocab, draft_vocab, tmp_path):
 
 @pytest.mark.parametrize("like_gpu", [False, True])
 @pytest.mark.parametrize("method", ["ngram", "draft"])
+@pytest.mark.matrix_except("draft-False")
 def test_requests_that_reach_the_end_of_the_context(method, like_gpu):
     llm = small_llm(tiny(), speculation(method), like_gpu, max_model_len=64)
     prompts = [repetitive(length) for length in (8, *range(56, 65))]
@@ -220,6 +228,7 @@ def test_requests_that_reach_the_end_of_the_context(method, like_gpu):
 
 
 @pytest.mark.parametrize("method", ["none", "ngram"])
+@pytest.mark.matrix
 def test_a_tight_pool_preempts_and_changes_nothing_on_the_gpus_path(method):
     """`test_random_workloads.py` preempts on the CPU's path, and with a draft model on both."""
     llm = small_llm(tiny(), speculation(method), like_gpu=True, max_model_len=96, num_gpu_blocks_override=8)

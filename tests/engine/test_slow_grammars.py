@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from sdjax.text.grammar import GrammarMatcher
-from tests.helpers import assert_idle, draft, greedy, plain_llm, shared_llm, tiny, with_tokenizer
+from tests.support.helpers import assert_idle, draft, greedy, plain_llm, shared_llm, tiny, with_tokenizer
 
 pytestmark = pytest.mark.quick
 

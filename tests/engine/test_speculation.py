@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from sdjax import SamplingParams, SpecStats
 from sdjax.bench.steps import _Filler
 from sdjax.core import build
-from tests.helpers import (
+from tests.support.helpers import (
     copy_of,
     core_of,
     draft,
@@ -37,6 +37,7 @@ from tests.helpers import (
     ],
     ids=str,
 )
+@pytest.mark.matrix_except("*-{}", "*async_scheduling*")
 def test_the_target_as_its_own_draft_is_always_accepted(bonus, efficiency, options):
     llm = small_llm(tiny(), draft(tiny(), 3, disable_bonus_tokens=not bonus), **options)
     prompts = [ids(length) for length in (32, 70, 1, 33, 100, 16, 64, 5, 47)]
@@ -107,7 +108,8 @@ def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
         assert core_of(small_llm(tiny(), draft(tiny()))).runner.drafter.nbytes == runner.target.nbytes
         assert choose.call_count == 1
     assert traced == {
-        f"jit({name})" for name in ("allocate", "admit", "admit_rules", "put_masks", "score", "accept", "logprobs")
+        f"jit(sdjax_{name})"
+        for name in ("allocate", "admit", "admit_rules", "put_masks", "score", "accept", "logprobs")
     }
     assert result.metrics.spec_token_acceptance_counts is None
     assert llm.spec_stats() == SpecStats(num_steps=23)
@@ -128,6 +130,7 @@ def overflowing(destination):
     return str(destination)
 
 
+@pytest.mark.matrix
 def test_nan_in_the_draft_model_does_no_harm(tmp_path):
     llm, plain = (small_llm(tiny(), config, dtype="float16") for config in (draft(overflowing(tmp_path)), None))
     for params in (greedy(12), SamplingParams(seed=0, max_tokens=12)):
@@ -143,6 +146,7 @@ def test_nan_in_the_target_is_reported_and_not_emitted(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference", "triton"])
+@pytest.mark.matrix_except("auto", "reference")
 def test_a_token_that_overflows_spoils_none_before_it(kernels, tmp_path):
     """Neither as a rejected draft, nor through a page that its request leaves in the prefix cache."""
     tensors = load_file(f"{tiny()}/model.safetensors")

@@ -5,7 +5,7 @@ import pytest
 
 from sdjax.frontend import statistics
 from sdjax.v1.metrics.reader import Counter, Gauge, Histogram, Vector
-from tests.helpers import draft, generate, greedy, ids, shared_llm, small_llm, tiny
+from tests.support.helpers import draft, generate, greedy, ids, shared_llm, small_llm, tiny
 
 pytestmark = pytest.mark.quick
 

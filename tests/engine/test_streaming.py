@@ -1,7 +1,7 @@
 import pytest
 
 from sdjax import SamplingParams
-from tests.helpers import (
+from tests.support.helpers import (
     assert_idle,
     assert_same_logprobs,
     assert_same_output,

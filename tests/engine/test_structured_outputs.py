@@ -8,7 +8,7 @@ import pytest
 
 from sdjax import SamplingParams
 from sdjax.sampling_params import StructuredOutputsParams
-from tests.helpers import (
+from tests.support.helpers import (
     assert_idle,
     assert_same_output,
     draft,
@@ -78,6 +78,7 @@ def test_it_is_the_best_allowed_token_of_transformers_logits():
     ],
     ids=["tree with run-ahead", "auto"],
 )
+@pytest.mark.matrix_except("auto")
 def test_speculation_writes_the_text_of_plain_constrained_decoding(config, options):
     llm, params = shared_llm(folder(), config(), max_model_len=256, **options), mixed_params()
     if config().get("adaptive"):

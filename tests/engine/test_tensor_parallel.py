@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 from sdjax import LLM, SamplingParams
 from sdjax.ops.backend import Backend, choose_backend, make_mesh
 from sdjax.ops.sharded import make_sharded
-from tests.heads import LAYOUTS, head
-from tests.helpers import (
+from tests.support.heads import LAYOUTS, head
+from tests.support.helpers import (
     assert_same_logprobs,
     assert_same_output,
     core_of,
@@ -60,6 +60,7 @@ def test_a_sharded_matrix_is_the_matrix(quantized, by_inputs):
 @pytest.mark.parametrize(
     ("family", "size", "options"), [("qwen2", 4, {}), ("qwen3", 2, {"like_gpu": True, "kernels": "reference"})]
 )
+@pytest.mark.matrix_except("qwen2-*")
 def test_it_writes_what_one_device_writes_and_moves_no_weights(family, size, options):
     folder = tiny(family, vocab_size=259)
     config = draft(tiny(family, noise=0.1, vocab_size=259), num_tree_nodes=6, draft_tensor_parallel_size=size)
@@ -91,6 +92,7 @@ def test_a_device_holds_its_share():
         assert bytes_by_device(part(split)) == pytest.approx([whole / 4] * 4, rel=0.02)
 
 
+@pytest.mark.matrix
 def test_int8_sleep_and_updates_work_with_a_drafter_on_every_device(compilations):
     folder, other, options = tiny("qwen2"), tiny("qwen2", seed=1), {"quantization": "int8"}
     llm = small_llm(folder, {"method": "auto", "model": folder, "adaptive": False}, tensor_parallel_size=4, **options)
@@ -114,6 +116,7 @@ def test_int8_sleep_and_updates_work_with_a_drafter_on_every_device(compilations
 
 
 @pytest.mark.parametrize(("method", "size"), list(zip(LAYOUTS, [4, 1, 1, 4, 4], strict=True)))
+@pytest.mark.matrix
 def test_a_head_drafts_what_it_drafts_on_one_device(method, size):
     config, drafts = draft(head(method, LAYOUTS[method][1], tiny()).folder), []
     for target_size, draft_size in ((1, 1), (4, size)):

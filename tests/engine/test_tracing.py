@@ -8,7 +8,7 @@ from sdjax.core.messages import DraftRecord
 from sdjax.frontend.tracer import Tracer
 from sdjax.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from sdjax.tracing import Trace, TracedStep, TracedToken
-from tests.helpers import (
+from tests.support.helpers import (
     core_of,
     draft,
     generate,
@@ -46,6 +46,7 @@ def assert_adds_up(result):
 
 
 @pytest.mark.parametrize("like_gpu", [False, True])
+@pytest.mark.matrix_except("False")
 def test_a_trace_holds_the_draft_models_own_continuations_through_preemption(like_gpu):
     drafter, prompts = tiny(noise=0.1), [ids(21), ids(5), ids(40)]
     llm = small_llm(tiny(), draft(drafter), like_gpu, block_size=4, num_gpu_blocks_override=24, max_model_len=80)
@@ -75,6 +76,7 @@ class Sevens(spec.Proposer):
 
 
 @pytest.mark.parametrize("like_gpu", [False, True])
+@pytest.mark.matrix
 def test_each_node_of_a_merged_tree_names_those_that_drafted_it(like_gpu):
     target, prompt = tiny(vocab_size=8), ids(12, vocab=8)
     llm = timed_as_a_large_model(small_llm(target, {"method": "auto", "proposer": Sevens(2)}, like_gpu))

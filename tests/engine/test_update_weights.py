@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from sdjax import SamplingParams
 from sdjax.models import load_model
 from sdjax.ops import linear
-from tests.helpers import (
+from tests.support.helpers import (
     copy_of,
     core_of,
     draft,

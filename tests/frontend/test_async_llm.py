@@ -11,9 +11,9 @@ import pytest
 
 from sdjax import AsyncEngineArgs, AsyncLLM, RequestOutputKind, SamplingParams
 from sdjax.errors import EngineAsleepError, EngineDeadError
-from tests.fake_core import fake_cores, fake_folder
-from tests.helpers import core_of
-from tests.serving import eventually
+from tests.support.fake_core import fake_cores, fake_folder
+from tests.support.helpers import core_of
+from tests.support.serving import eventually
 
 pytestmark = pytest.mark.quick
 

@@ -15,9 +15,9 @@ from sdjax.errors import EngineAsleepError, EngineDeadError
 from sdjax.frontend.lock import YieldingLock
 from sdjax.frontend.statistics import Statistics
 from sdjax.text.detokenizer import Detokenizer
-from tests.fake_core import fake_cores, fake_folder, fake_llm
-from tests.helpers import core_of, joined
-from tests.serving import eventually
+from tests.support.fake_core import fake_cores, fake_folder, fake_llm
+from tests.support.helpers import core_of, joined
+from tests.support.serving import eventually
 
 pytestmark = pytest.mark.quick
 

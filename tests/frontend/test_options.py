@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 from sdjax import SamplingParams
-from tests.fake_core import fake_llm
+from tests.support.fake_core import fake_llm
 
 pytestmark = pytest.mark.quick
 

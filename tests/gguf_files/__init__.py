@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.helpers import FOLDER
+from tests.support.helpers import FOLDER
 
 STORED = Path(__file__).parent / "stored"
 TOKENS = [*range(1, 32), 7, 3, 7]  # Beside each stored file are transformers' logits for these.

@@ -15,9 +15,9 @@ import torch
 from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
 from safetensors.torch import load_file, save_file
 
-from tests import helpers
-from tests.assistants import MTPHead
 from tests.gguf_files import STORED, TOKENS
+from tests.support import helpers
+from tests.support.assistants import MTPHead
 
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

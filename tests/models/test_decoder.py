@@ -6,7 +6,7 @@ import torch
 
 from sdjax import spec
 from sdjax.models import load_model
-from tests.helpers import FAMILIES, SMOL, greedy, ids, reference_logits, reference_model, tiny
+from tests.support.helpers import FAMILIES, SMOL, greedy, ids, reference_logits, reference_model, tiny
 
 pytestmark = pytest.mark.quick
 
@@ -83,6 +83,7 @@ def test_rope_scalings(scaling):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma4_moe", "qwen3_5"])
+@pytest.mark.matrix_except("qwen2")
 def test_gradients_equal_torch(family):
     folder, tokens = tiny(family), ids(40)
 
@@ -109,6 +110,7 @@ def test_16_bit_logits_are_as_close_as_transformers_own(dtype, kernels):
 
 
 @pytest.mark.download
+@pytest.mark.full
 def test_real_model_logits_in_float32_and_bfloat16():
     from transformers import AutoTokenizer
 

@@ -16,8 +16,8 @@ from sdjax.models.loading import load_decoder
 from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
 from sdjax.ops.memory import bytes_of
-from tests.exports import FORMATS, exported
-from tests.helpers import copy_of, ids, quick_among, reference_logits, tiny
+from tests.support.exports import FORMATS, exported
+from tests.support.helpers import copy_of, ids, quick_among, reference_logits, tiny
 
 Q = "model.layers.0.self_attn.q_proj"
 
@@ -51,6 +51,7 @@ def test_weights_and_logits_are_those_of_an_independent_decoder_and_the_weights_
         ("gemma4_e", "W4A16", {}),
     ],
 )
+@pytest.mark.matrix_except("qwen3_moe-*")
 def test_biases_experts_recurrent_layers_and_wrappers(family, name, sizes):
     assert assert_same_model(*exported(tiny(family, **sizes), name)).prequantized_tensors()
 

@@ -19,7 +19,7 @@ from sdjax.models.loading import load_decoder
 from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
 from tests.gguf_files import STORED, TOKENS, quantized, read, write
-from tests.helpers import SMOL, core_of, generate, greedy, quick_among, small_llm
+from tests.support.helpers import SMOL, core_of, generate, greedy, quick_among, small_llm
 
 quick = pytest.mark.quick
 FAMILIES = sorted(file.stem for file in STORED.glob("*.gguf"))
@@ -204,6 +204,7 @@ def tokenizer_metadata(tokenizer, pre):
 
 
 @pytest.mark.download
+@pytest.mark.full
 def test_the_tokenizer_and_the_chat_template_are_the_originals(tmp_path):
     """AutoTokenizer would drop the rule of tokenizer.json that sets digits apart, which llama.cpp keeps."""
     original = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
@@ -227,6 +228,7 @@ def test_the_tokenizer_and_the_chat_template_are_the_originals(tmp_path):
         Checkpoint(edited(tmp_path, tokenizer_metadata(original, "unheard-of"))).tokenizer()
 
 
+@pytest.mark.matrix
 def test_one_gguf_drafts_for_another():
     packed, decoded = quantized("llama")
     llm = small_llm(packed, {"model": quantized("llama", ("Q8_0",))[0], "num_speculative_tokens": 3})

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax import LLM
 from sdjax.models import Checkpoint, load_model
-from tests.helpers import copy_of, generate, greedy, ids, reference_model, small_llm, tiny, with_tokenizer
+from tests.support.helpers import copy_of, generate, greedy, ids, reference_model, small_llm, tiny, with_tokenizer
 
 pytestmark = pytest.mark.quick
 

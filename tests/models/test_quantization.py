@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax.ops import native
 from sdjax.ops.sharded import make_sharded
-from tests.helpers import (
+from tests.support.helpers import (
     backend_or_skip,
     copy_of,
     core_of,

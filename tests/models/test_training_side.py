@@ -8,7 +8,7 @@ import torch
 
 from sdjax.models import Checkpoint, load_model
 from tests.gguf_files import STORED
-from tests.helpers import (
+from tests.support.helpers import (
     FAMILIES,
     copy_of,
     generate,
@@ -36,6 +36,7 @@ def batch():
 
 
 @pytest.mark.parametrize("family", quick_among(["llama", "mistral", "granitemoe", "gemma4_e", "qwen3_5"], "llama"))
+@pytest.mark.matrix_except("llama")
 def test_each_sequence_of_a_batch_gets_its_own_logprobs_and_gradients(family):
     reference, expected = reference_model(tiny(family)), []
     reference.zero_grad()

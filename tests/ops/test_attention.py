@@ -8,7 +8,7 @@ import pytest
 from sdjax.ops import native
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.layout import Layout
-from tests.helpers import backend_or_skip
+from tests.support.helpers import backend_or_skip
 
 # For each sequence: tokens already cached, new tokens, whether those form a random tree.
 MIXED = [(0, 37, False), (150, 1, False), (70, 6, True), (33, 64, True), (48, 19, False)]
@@ -39,6 +39,7 @@ def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window
         pytest.param(18, 1, 512, "float32", 40, 1, id="more heads than a tile has rows"),
     ],
 )
+@pytest.mark.matrix_except("three splits")
 def test_the_gpu_kernel_matches_float64_however_its_work_is_shared(heads, kv_heads, size, dtype, window, cores):
     backend = backend_or_skip("triton")
     backend = dataclasses.replace(backend, chip=dataclasses.replace(backend.chip, cores=cores))

@@ -15,15 +15,14 @@ from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
 from sdjax.ops.joined import make_joined
 from sdjax.ops.rounding import round_to_blocks
-from tests.helpers import backend_or_skip, quick_among
 from tests.ops.test_experts import in_float64
+from tests.support.helpers import backend_or_skip, quick_among
 
 FORMS = COMMON_FORMS | {
     "a scale for each row": BlockForm("int8", 2**16, "float32", zero=128, zero_points="int8"),
     "groups of 48": BlockForm("int4", 48, "bfloat16", zero=8),
     "Q2_K": COMMON_FORMS["Q4_K"]._replace(group=16),
 }
-# Each build of the CPU kernels takes half a minute, so the quick tier has only the machine's own.
 KERNELS = quick_among(["reference", "triton", *native.INSTRUCTION_SETS], "reference", "triton", native.preferred()[0])
 apply = jax.jit(lambda matrix, x, live: matrix.apply(x, live))
 
@@ -35,6 +34,7 @@ def relative_error(got, expected):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.matrix_except("*-bfloat16")
 def test_the_product_matches_float64_where_no_size_is_a_whole_tile(kernels, form, dtype):
     blocks, backend = FORMS[form].random(83, 300), backend_or_skip(kernels)
     x = np.random.default_rng(1).normal(size=(20, 300)).astype(dtype).astype(np.float32)

@@ -10,7 +10,7 @@ from sdjax.ops import native
 from sdjax.ops.backend import make_mesh
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.sharded import make_sharded
-from tests.helpers import backend_or_skip
+from tests.support.helpers import backend_or_skip
 
 pytestmark = pytest.mark.quick
 

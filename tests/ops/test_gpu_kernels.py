@@ -17,9 +17,9 @@ from sdjax.ops.attention import KVPool
 from sdjax.ops.gpu_kernels.launch import launch
 from sdjax.ops.heads import Heads
 from sdjax.ops.norm import Residual
-from tests.broken_kernels import BREAKS, broken
-from tests.exports import exported
-from tests.helpers import (
+from tests.support.broken_kernels import BREAKS, broken
+from tests.support.exports import exported
+from tests.support.helpers import (
     backend_or_skip,
     core_of,
     generate,
@@ -152,6 +152,7 @@ def warnings_of(caplog):
 
 
 @pytest.mark.parametrize("name", quick_among(BREAKS, "add and norm"))
+@pytest.mark.matrix_except("attention")
 def test_a_broken_kernel_is_found_at_start_up_and_the_reference_runs(name, caplog):
     folder, decoded = exported(tiny(), "W4A16") if name.startswith("quantised") else (tiny(), tiny())
     with broken(name), caplog.at_level(logging.WARNING):

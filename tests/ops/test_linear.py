@@ -5,7 +5,7 @@ import pytest
 
 from sdjax.ops import native
 from sdjax.ops.linear import make_matrix
-from tests.helpers import backend_or_skip
+from tests.support.helpers import backend_or_skip
 
 pytestmark = pytest.mark.quick
 

@@ -15,7 +15,7 @@ from jax.sharding import SingleDeviceSharding
 from sdjax._cache_dir import cache_dir
 from sdjax.core.device.weights import Weights
 from sdjax.ops import allocator, cuda, memory, native
-from tests.helpers import backend_or_skip, ids, reference_greedy, tiny
+from tests.support.helpers import backend_or_skip, ids, reference_greedy, tiny
 
 
 def python(code, **environment):
@@ -28,9 +28,10 @@ def test_importing_starts_no_back_end_and_loads_no_torch():
     code = (
         "import sys, sdjax.cli, jax._src.xla_bridge as b; print(b.backends_are_initialized(), 'torch' in sys.modules)"
     )
-    assert python(code).stdout.split() == ["False", "False"]
+    assert python(code, PYTHONPATH="").stdout.split() == ["False", "False"]
 
 
+@pytest.mark.matrix
 def test_without_kernels_or_torch_the_reference_runs_and_says_so_once():
     code = f"""
 import sys
@@ -46,12 +47,13 @@ print(result.outputs[0].token_ids)
     assert done.stderr.count("without its CPU kernels") == 1
 
 
+@pytest.mark.matrix
 def test_the_cpu_kernels_pass_their_tests_on_several_threads():
     """The suite's own processes have one thread, and the count is fixed when the kernels load."""
     files = [str(Path(__file__).with_name(name)) for name in ("test_linear.py", "test_attention.py")]
     chosen = backend_or_skip(native.preferred()[0]).kernels
     code = f"import pytest; raise SystemExit(pytest.main(['-q', '-k', {chosen!r}, *{files}]))"
-    assert " passed" in python(code, SDJAX_NUM_THREADS="3").stdout
+    assert " passed" in python(code, SDJAX_NUM_THREADS="3", PYTHONPATH="").stdout
 
 
 @pytest.mark.parametrize("name", ["simd.h", "block_kernels.cc"])

@@ -7,7 +7,7 @@ import pytest
 
 from sdjax.ops import native
 from sdjax.ops.recurrence import DeltaInputs, States, advance, score_nodes
-from tests.helpers import backend_or_skip
+from tests.support.helpers import backend_or_skip
 
 pytestmark = pytest.mark.quick
 

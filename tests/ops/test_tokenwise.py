@@ -15,7 +15,7 @@ from sdjax.ops.low_rank import LowRank
 from sdjax.ops.memory import untouched_zeros
 from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.tokenwise import gated, softmax, weighted_sum
-from tests.helpers import backend_or_skip
+from tests.support.helpers import backend_or_skip
 
 pytestmark = pytest.mark.quick
 FLOAT32 = np.dtype(np.float32)

@@ -1,7 +1,7 @@
 import pytest
 
 from sdjax.serve import Server
-from tests.serving import served_llm
+from tests.support.serving import served_llm
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import pytest
 from sdjax.cli import main
 from sdjax.lora.request import LoRARequest
 from sdjax.serve import Server
-from tests.adapters import adapter
-from tests.helpers import greedy, shared_llm, tiny, with_tokenizer
-from tests.serving import client
+from tests.support.adapters import adapter
+from tests.support.helpers import greedy, shared_llm, tiny, with_tokenizer
+from tests.support.serving import client
 
 USER = [{"role": "user", "content": "Hello"}]
 
@@ -58,6 +58,7 @@ def test_bad_modules_are_refused_at_the_start(modules, message):
         Server(engine(), port=0, served_model_name="base", lora_modules=modules)
 
 
+@pytest.mark.matrix
 def test_a_batch_file_runs_under_an_adapter_on_two_replicas(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     body = {"model": "one", "messages": USER, "temperature": 0, "max_tokens": 16}

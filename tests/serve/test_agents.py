@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from sdjax.serve import Server
-from tests.chats import CALLS, FORMATS, TOOLS, USER, pairs, scripted, thought
-from tests.helpers import core_of
-from tests.serving import ask, client
+from tests.support.chats import CALLS, FORMATS, TOOLS, USER, pairs, scripted, thought
+from tests.support.helpers import core_of
+from tests.support.serving import ask, client
 
 pytestmark = pytest.mark.quick
 

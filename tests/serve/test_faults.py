@@ -21,8 +21,8 @@ from sdjax.bench import serving
 from sdjax.cli import main
 from sdjax.serve import Server
 from sdjax.text.grammar_compiler import GrammarCompiler
-from tests.helpers import assert_idle, core_of, ids
-from tests.serving import ENDLESS, address, ask, client, eventually, folder, sample, send_raw, served_llm
+from tests.support.helpers import assert_idle, core_of, ids
+from tests.support.serving import ENDLESS, address, ask, client, eventually, folder, sample, send_raw, served_llm
 
 
 def endless_stream(server):

@@ -12,8 +12,8 @@ import pytest
 from sdjax import SamplingParams
 from sdjax.serve import Server, protocol
 from sdjax.serve.completions import Completion
-from tests.fake_core import fake_llm
-from tests.serving import address, ask, client
+from tests.support.fake_core import fake_llm
+from tests.support.serving import address, ask, client
 
 pytestmark = pytest.mark.quick
 

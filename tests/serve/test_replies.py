@@ -5,10 +5,10 @@ import json
 import pytest
 
 from sdjax.serve import Server
-from tests.fake_core import fake_llm
-from tests.helpers import core_of
-from tests.serving import ask
-from tests.tokenizer_kinds import KINDS
+from tests.support.fake_core import fake_llm
+from tests.support.helpers import core_of
+from tests.support.serving import ask
+from tests.support.tokenizer_kinds import KINDS
 
 pytestmark = pytest.mark.quick
 

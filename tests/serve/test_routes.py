@@ -11,8 +11,8 @@ from scipy.special import log_softmax
 
 import sdjax
 from sdjax import SamplingParams
-from tests.helpers import greedy, ids, plain_llm, reference_logits
-from tests.serving import ask, client, folder, sample
+from tests.support.helpers import greedy, ids, plain_llm, reference_logits
+from tests.support.serving import ask, client, folder, sample
 
 pytestmark = pytest.mark.quick
 

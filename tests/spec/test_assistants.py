@@ -6,9 +6,9 @@ from safetensors.numpy import load_file
 
 from sdjax import SamplingParams, spec
 from sdjax.models import load_model
-from tests.assistants import gemma_assistant, gemma_reference, muse_assistant, muse_reference, small_vocabulary
-from tests.drafts import run_checking_drafts
-from tests.helpers import (
+from tests.support.assistants import gemma_assistant, gemma_reference, muse_assistant, muse_reference, small_vocabulary
+from tests.support.drafts import run_checking_drafts
+from tests.support.helpers import (
     assert_idle,
     draft,
     generate,
@@ -47,6 +47,7 @@ def drafter_for(family):
     ],
     ids=str,
 )
+@pytest.mark.matrix_except("gemma4-7-*")
 def test_drafts_equal_those_of_transformers_beyond_the_window_and_after_a_prefix_hit(family, nodes, options):
     target, folder, reference = drafter_for(family)
     llm = small_llm(target, draft(folder, 3, num_tree_nodes=nodes), **SIZES, **options)
@@ -60,6 +61,7 @@ def test_drafts_equal_those_of_transformers_beyond_the_window_and_after_a_prefix
     assert_idle(llm)
 
 
+@pytest.mark.matrix
 def test_gemmas_assistant_on_the_gpus_kernels_after_its_weights_have_been_replaced():
     target, folder, reference = drafter_for("gemma4_e")
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
@@ -72,6 +74,7 @@ def test_gemmas_assistant_on_the_gpus_kernels_after_its_weights_have_been_replac
     run_checking_drafts(llm, reference, [ids(29, vocab=8)], greedy(3))
 
 
+@pytest.mark.matrix
 def test_gemmas_assistant_conforms_and_serves_auto():
     target, folder, _ = drafter_for("gemma4")
     model = load_model(target)

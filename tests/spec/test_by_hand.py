@@ -5,7 +5,7 @@ import torch
 
 from sdjax import spec
 from sdjax.models import load_model
-from tests.helpers import greedy, ids, reference_greedy, reference_logits, reference_model, tiny
+from tests.support.helpers import greedy, ids, reference_greedy, reference_logits, reference_model, tiny
 
 pytestmark = pytest.mark.quick
 

@@ -10,9 +10,9 @@ import pytest
 from sdjax import SamplingParams, spec
 from sdjax.models import load_model
 from sdjax.spec import conformance
-from tests.heads import head
-from tests.helpers import draft, generate, ids, ngram, plain_llm, small_llm, tiny
-from tests.proposers import Bushy
+from tests.support.heads import head
+from tests.support.helpers import draft, generate, ids, ngram, plain_llm, small_llm, tiny
+from tests.support.proposers import Bushy
 
 
 def folder():
@@ -37,6 +37,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.matrix_except("ngram")
 def test_the_proposers_that_ship_conform(name):
     proposer, weights = spec.load_drafter(target(), **CONFIGS[name]())
     stats = spec.check_proposer(proposer, target(), [ids(7, vocab=8) * 3], weights, max_tokens=14)
@@ -44,6 +45,7 @@ def test_the_proposers_that_ship_conform(name):
     assert stats.num_emitted_tokens == stats.num_accepted_tokens + stats.num_drafts
 
 
+@pytest.mark.matrix
 def test_it_loads_a_folder_and_takes_prompts_of_any_length():
     stats = spec.check_proposer(Bushy(2), folder(), [[3], [1, 2, 3] * 30], max_tokens=12)
     assert stats.tokens_per_step > 1
@@ -111,6 +113,7 @@ class Tally(spec.Proposer):
         return spec.Draft(tokens, probs, jnp.full(rows, self.nodes * (fault != "silent")), parents), state
 
 
+@pytest.mark.matrix
 def test_a_proposer_with_state_conforms():
     assert spec.check_proposer(Tally(2), target(), max_tokens=12).num_accepted_tokens
 
@@ -134,6 +137,7 @@ class Unusual(spec.Proposer):
         return spec.Draft(tokens, jnp.ones(tokens.shape), jnp.full(requests.num_rows, self.depth)), state
 
 
+@pytest.mark.matrix
 def test_what_the_check_passes_the_engine_runs():
     assert spec.check_proposer(Unusual(2), target(), max_tokens=8).num_drafts
     llm, prompt = small_llm(folder(), {"proposer": Unusual(2)}), ids(9, vocab=8)

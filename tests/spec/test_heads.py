@@ -13,9 +13,9 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax import SamplingParams, spec
 from sdjax.models import load_model
-from tests.drafts import expected_draft, paths_of, run_checking_drafts
-from tests.heads import LAYOUTS, head
-from tests.helpers import (
+from tests.support.drafts import expected_draft, paths_of, run_checking_drafts
+from tests.support.heads import LAYOUTS, head
+from tests.support.helpers import (
     assert_idle,
     assert_same_logprobs,
     copy_of,
@@ -56,6 +56,7 @@ CASES.append(("draft_model", None, 10, False))
 
 
 @pytest.mark.parametrize(("method", "layout", "nodes", "like_gpu"), CASES)
+@pytest.mark.matrix_except("*-authors-*", "mlp_speculator-untied-*")
 def test_drafts_equal_the_references_through_chunks_hits_rest_and_preemption(method, layout, nodes, like_gpu):
     folder, reference = reference_for(method, layout)
     config = draft(folder, 3, num_tree_nodes=nodes, disable_by_batch_size=4)
@@ -84,6 +85,7 @@ def test_drafts_equal_the_references_through_chunks_hits_rest_and_preemption(met
 
 @pytest.mark.parametrize("kernels", ["triton", "reference"])
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
+@pytest.mark.matrix
 def test_the_other_attention_kernels_draft_the_same(method, kernels):
     made = head(method, "speculators", target())
     sizes = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 8, "block_size": 4}
@@ -92,6 +94,7 @@ def test_the_other_attention_kernels_draft_the_same(method, kernels):
 
 
 @pytest.mark.parametrize("method", LAYOUTS)
+@pytest.mark.matrix_except("eagle3")
 def test_sleep_and_weight_updates_reach_the_drafter_and_what_it_borrows(method):
     layout, other = LAYOUTS[method][0], target(seed=1)
     old, new = head(method, layout, target()), head(method, layout, other)
@@ -108,6 +111,7 @@ def test_sleep_and_weight_updates_reach_the_drafter_and_what_it_borrows(method):
     run_checking_drafts(llm, new.reference, [prompt(9)], greedy(6))
 
 
+@pytest.mark.matrix
 def test_a_tree_follows_the_shared_noise_and_holds_the_chain():
     params = [SamplingParams(seed=seed, max_tokens=40, top_k=40) for seed in range(8)]
     texts, lengths = [], []
@@ -119,6 +123,7 @@ def test_a_tree_follows_the_shared_noise_and_holds_the_chain():
     assert lengths[1] > lengths[0] + 0.5 > 1.8
 
 
+@pytest.mark.matrix
 def test_a_head_with_no_context_length_drafts_on_long_prompts():
     folder = target(max_position_embeddings=4096)
     config = {"model": head("mlp_speculator", "tied", folder).folder, "adaptive": False}
@@ -132,6 +137,7 @@ def test_a_head_with_no_context_length_drafts_on_long_prompts():
         assert result.metrics.spec_token_acceptance_counts[0]
 
 
+@pytest.mark.matrix
 def test_heads_keep_prompt_logprobs_at_chunk_edges_and_leak_no_pages():
     config = draft(head("eagle", "vllm", target()).folder, 5)
     llm, params = small_llm(target(), config, num_gpu_blocks_override=12), greedy(1, prompt_logprobs=1)

@@ -15,8 +15,8 @@ from sdjax.models import load_model
 from sdjax.ops.control import top_k
 from sdjax.ops.linear import QuantizedMatrix
 from sdjax.spec.proposers import recycle
-from tests.drafts import paths_of
-from tests.helpers import (
+from tests.support.drafts import paths_of
+from tests.support.helpers import (
     core_of,
     generate,
     greedy,
@@ -56,6 +56,7 @@ def test_a_suffix_draft_follows_the_longest_match_and_grows_with_it():
 
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("method", ["suffix", "recycle"])
+@pytest.mark.matrix_except("suffix-*", "recycle-True")
 def test_earlier_outputs_help_later_requests_unless_sharing_is_off(method, shared):
     llm = small_llm(tiny(), {"method": method, "num_speculative_tokens": 4, "share_between_requests": shared})
 
@@ -118,6 +119,7 @@ def test_top_k_by_blocks_equals_a_sort():
     np.testing.assert_array_equal(jax.jit(top_k, static_argnums=1)(scores, 10)[1], np.argsort(-scores)[:, :10])
 
 
+@pytest.mark.matrix
 def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     llm = shared_llm(tiny(), {"method": "auto", "model": tiny(noise=0.02)})
     assert isinstance(core_of(llm).runner.drafter.outline.head, QuantizedMatrix)

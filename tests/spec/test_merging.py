@@ -9,7 +9,7 @@ import pytest
 from sdjax.spec import Draft
 from sdjax.spec.proposers.merged import trees
 from sdjax.spec.proposers.merged.calibration import Calibration, Evidence
-from tests.drafts import paths_of
+from tests.support.drafts import paths_of
 
 pytestmark = pytest.mark.quick
 

@@ -7,9 +7,9 @@ import pytest
 
 from sdjax import spec
 from sdjax.models import load_model
-from tests.drafts import run_checking_drafts
-from tests.heads import head
-from tests.helpers import copy_of, draft, generate, greedy, ids, reference_greedy, small_llm, tiny
+from tests.support.drafts import run_checking_drafts
+from tests.support.heads import head
+from tests.support.helpers import copy_of, draft, generate, greedy, ids, reference_greedy, small_llm, tiny
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -98,6 +98,7 @@ def test_a_short_context_is_logged_and_can_be_raised(tmp_path, caplog):
     assert "drafts only" not in caplog.text
 
 
+@pytest.mark.matrix
 def test_a_speculators_checkpoint_as_the_model_brings_its_target(tmp_path):
     stated = {"verifier": {"name_or_path": target()}, "proposal_methods": [{"speculative_tokens": 2}]}
     folder, prompt = changed("eagle3", "speculators", tmp_path, speculators_config=stated), ids(9, vocab=8)

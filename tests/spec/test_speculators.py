@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from tests.drafts import run_checking_drafts
-from tests.heads import Target
-from tests.helpers import draft, greedy, ids, small_llm, tiny
+from tests.support.drafts import run_checking_drafts
+from tests.support.heads import Target
+from tests.support.helpers import draft, greedy, ids, small_llm, tiny
 
 speculators = pytest.importorskip("speculators")
 
@@ -62,6 +62,7 @@ def padded_features(target, text, length):
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_eagle3(flags, layer_fields, tmp_path):
     target, logits = Target(tiny(vocab_size=8, num_hidden_layers=5)), []
     model = written(
@@ -84,6 +85,7 @@ def test_eagle3(flags, layer_fields, tmp_path):
     check(tmp_path, target, reference, depth=1 if layer_fields else 3)
 
 
+@pytest.mark.matrix
 def test_dflash(tmp_path):
     """With full attention: in training, `speculators` starts a window at the block, and sdjax at each token."""
     target, block = Target(tiny(vocab_size=8, num_hidden_layers=5)), 5

@@ -9,7 +9,7 @@ import pytest
 from sdjax import SamplingParams
 from sdjax.spec import Draft, Proposer
 from sdjax.spec.draft import Tree
-from tests.helpers import assert_idle, generate, greedy, ids, reference_greedy, run, small_llm, tiny
+from tests.support.helpers import assert_idle, generate, greedy, ids, reference_greedy, run, small_llm, tiny
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Hiding(Proposer):
         ("llama", 8, 3, {"kernels": "triton", "block_size": 4}),
     ],
 )
+@pytest.mark.matrix_except("llama-63-*")
 def test_a_hidden_branch_is_accepted_to_its_full_depth(family, width, steps, options):
     folder, prompts, length = tiny(family), [ids(9), ids(30), ids(17)], 1 + 5 * steps
     expected = [reference_greedy(folder, prompt, 46) for prompt in prompts]

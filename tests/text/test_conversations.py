@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 from sdjax.text import conversations
-from tests.helpers import SMOL
-from tests.tokenizer_kinds import tokenizer_of
+from tests.support.helpers import SMOL
+from tests.support.tokenizer_kinds import tokenizer_of
 
 pytestmark = pytest.mark.quick
 

@@ -8,8 +8,8 @@ from sdjax import SamplingParams
 from sdjax.core.messages import NewSequence
 from sdjax.frontend.choice import Choice
 from sdjax.text.detokenizer import Detokenizer, Vocabulary
-from tests.fake_core import FakeCore
-from tests.tokenizer_kinds import KINDS, tokenizer_of
+from tests.support.fake_core import FakeCore
+from tests.support.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick
 

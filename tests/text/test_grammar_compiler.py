@@ -8,7 +8,7 @@ import pytest
 from sdjax import StructuredOutputsParams
 from sdjax.text.grammar import GrammarMatcher
 from sdjax.text.grammar_compiler import GrammarCompiler, Source
-from tests.tokenizer_kinds import KINDS, tokenizer_of
+from tests.support.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick
 
@@ -51,7 +51,7 @@ def test_the_process_ends_while_a_constraint_compiles():
     script = """
 import threading
 from sdjax.text.grammar_compiler import GrammarCompiler, Source
-from tests.tokenizer_kinds import KINDS, tokenizer_of
+from tests.support.tokenizer_kinds import KINDS, tokenizer_of
 
 begun = threading.Event()
 GrammarCompiler._compile = lambda self, source: (begun.set(), threading.Event().wait())
@@ -62,6 +62,7 @@ begun.wait()
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
+@pytest.mark.matrix
 def test_the_log_says_when_a_grammar_is_too_ambiguous_to_follow(compiled, caplog):
     tokenizer = tokenizer_of(next(iter(KINDS)))
     matcher = GrammarMatcher(compiled(grammar="start: e\ne: e e | e e e | /[a-z]/"))

@@ -9,9 +9,9 @@ import pytest
 
 from sdjax import SamplingParams, StructuredOutputsParams
 from sdjax.text.grammar import GrammarMatcher
-from tests.fake_core import fake_llm
-from tests.helpers import core_of, run
-from tests.tokenizer_kinds import KINDS
+from tests.support.fake_core import fake_llm
+from tests.support.helpers import core_of, run
+from tests.support.tokenizer_kinds import KINDS
 
 pytestmark = pytest.mark.quick
 

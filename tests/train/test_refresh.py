@@ -4,9 +4,9 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax.lora.request import LoRARequest
 from sdjax.train import refresh, train
-from tests.adapters import adapter
-from tests.assistants import with_mtp_head
-from tests.helpers import copy_of, greedy, ids, ngram, reference_greedy, run, shared_llm, small_llm, tiny
+from tests.support.adapters import adapter
+from tests.support.assistants import with_mtp_head
+from tests.support.helpers import copy_of, greedy, ids, ngram, reference_greedy, run, shared_llm, small_llm, tiny
 from tests.train.test_train import LENGTH, SMALL, target
 
 PARAMS = greedy(40, ignore_eos=True)
@@ -58,6 +58,7 @@ def test_a_refresh_wins_back_what_a_moved_policy_has_cost_and_survives_sleep(dra
     assert compilations == []
 
 
+@pytest.mark.matrix
 def test_it_follows_a_policy_that_is_an_adapter_on_every_replica(drafter, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     lora = LoRARequest("policy", 1, adapter(target(), target_modules=["up_proj", "down_proj"], lora_alpha=2))
@@ -73,6 +74,7 @@ def test_it_follows_a_policy_that_is_an_adapter_on_every_replica(drafter, monkey
 
 
 @pytest.mark.parametrize(("family", "shards"), [("qwen3_5", 2), ("qwen3_5_moe", 1)])
+@pytest.mark.matrix
 def test_an_mtp_head_learns_the_texts_that_it_is_shown(family, shards):
     folder, _ = with_mtp_head(family, 256)
     config = {"method": "mtp", "num_speculative_tokens": 1}

@@ -22,9 +22,19 @@ from sdjax.train.options import METHODS
 from sdjax.train.students import STUDENTS
 from sdjax.train.students.base import Lesson, Sample
 from sdjax.train.teacher import Teacher
-from tests.drafts import run_checking_drafts
-from tests.heads import Target
-from tests.helpers import FOLDER, copy_of, generate, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
+from tests.support.drafts import run_checking_drafts
+from tests.support.heads import Target
+from tests.support.helpers import (
+    FOLDER,
+    copy_of,
+    generate,
+    greedy,
+    ids,
+    reference_greedy,
+    small_llm,
+    tiny,
+    with_tokenizer,
+)
 
 LENGTH, CHECKPOINT = 64, "training/checkpoint.safetensors"
 SMALL = {"max_length": LENGTH, "batch_size": 8, "depth": 3, "draft_vocab_size": 240, "use_tqdm": False}
@@ -59,6 +69,7 @@ def students_own_logits(method, folder):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.matrix_except("medusa")
 def test_training_lifts_acceptance_and_the_saved_drafter_drafts_as_it_was_trained(method, tmp_path):
     options = SMALL | {"method": method, "temperature": 0, "data": tmp_path / "data"}
     trained = train(target(), tmp_path / "trained", steps=120, **options)
@@ -225,6 +236,7 @@ def test_a_model_is_never_overwritten_and_a_folder_has_one_run(tmp_path):
     ("family", "method"),
     [("granitemoe", "eagle3"), ("gemma4_e", "eagle3"), ("muse_glimmer", "medusa"), ("qwen3_5", "eagle3")],
 )
+@pytest.mark.matrix
 def test_a_drafter_learns_from_other_families_and_loads_as_it_was_trained(family, method, tmp_path):
     """Their attention is weakened, as in `target`."""
     folder = copy_of(with_tokenizer(tiny(family)), tmp_path / "target")
@@ -270,6 +282,7 @@ def test_the_target_is_also_given_tasks_that_come_with_a_text():
         assert least - 1 <= own.answer - len(task.handover) <= most
 
 
+@pytest.mark.matrix
 def test_a_recurrent_teacher_counts_its_states_in_the_memory_and_writes_the_targets_text():
     folder = tiny("qwen3_5")
     teacher, room = Teacher(load_model(folder), (2,), (), 32, 0), mock.Mock(bytes=200_000)

@@ -20,6 +20,7 @@ from sdjax.core.scheduling.buckets import Buckets
 from sdjax.ops import native
 from sdjax.ops.backend import choose_backend
 from sdjax.ops.control import gpu_branches
+from tests.support.tokenizer_kinds import byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -127,20 +128,9 @@ def copy_of(folder, destination, **config_changes):
 
 @functools.cache
 def with_tokenizer(folder, reverse=False):
-    """A copy with one token for each byte, so that characters split over tokens. Ids 0 and 1 are <s> and </s>."""
-    import tokenizers
-
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
-    vocab = {token: i for i, token in enumerate(["<s>", "</s>", *(c for c in alphabet if c not in "þÿ")])}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-    tokenizer.chat_template = "<s>" + turns + "{% if add_generation_prompt %}bot:{% endif %}"
+    """A copy with a tokenizer that has one token for each byte."""
     copy = copy_of(folder, tempfile.mkdtemp(dir=FOLDER.name))
-    tokenizer.save_pretrained(copy)
+    byte_tokenizer(reverse).save_pretrained(copy)
     return copy
 
 
@@ -199,23 +189,25 @@ def ngram(k=3, **keys):
     return {"method": "ngram", "num_speculative_tokens": k, "prompt_lookup_min": 1, "prompt_lookup_max": 4, **keys}
 
 
-def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False, **options):
+def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False, joined_rows=(), **options):
     """`like_gpu` runs what a GPU would on any platform: its buckets, joined programs, run-ahead, branches and types.
 
     The suite's time goes into compiling, so without `all_buckets` each kind of program has only its largest size.
+    Joined steps also have those for `joined_rows` requests.
     """
     defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}
     defaults["seed"] = 0  # Otherwise a request with no seed of its own would get other tokens in each run.
     defaults["skip_tokenizer_init"] = not (Path(folder) / "tokenizer.json").exists() and folder not in (SMOL, SMOL_360M)
-    choose = Buckets.choose if all_buckets else _largest_buckets
+    choose = Buckets.choose if all_buckets else functools.partial(_largest_buckets, joined_rows)
     with gpu_branches(like_gpu), mock.patch.object(sizing, "Buckets", mock.Mock(choose=choose)):
         return LLM(folder, speculative_config=speculative_config, **defaults | options)
 
 
-def _largest_buckets(*arguments):
+def _largest_buckets(joined_rows, *arguments):
     buckets = Buckets.choose(*arguments)
     kinds = ("tokens", "logits", "absorbed", "drafts", "joined", "resting", "logprob_sizes", "tops")
     sizes = {kind: getattr(buckets, kind)[-1:] for kind in kinds}
+    sizes["joined"] = (*(rung for rung in buckets.joined[:-1] if rung.requests in joined_rows), *sizes["joined"])
     if buckets.tokens[-1] >= 256:  # To pad every decode step so far would cost more than a second program does.
         sizes["tokens"] = (buckets.tokens[2], buckets.tokens[-1])
     return dataclasses.replace(buckets, **sizes)

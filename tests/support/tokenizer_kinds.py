@@ -5,18 +5,26 @@ import functools
 import tokenizers
 import transformers
 
-from tests.helpers import tiny, with_tokenizer
-
 KINDS = ["bytes", "sentencepiece", "added"]
 
 
 @functools.cache
 def tokenizer_of(kind):
-    return {"bytes": _byte_level, "sentencepiece": _sentencepiece, "added": _with_added_tokens}[kind]()
+    return {"bytes": byte_tokenizer, "sentencepiece": _sentencepiece, "added": _with_added_tokens}[kind]()
 
 
-def _byte_level():
-    return transformers.AutoTokenizer.from_pretrained(with_tokenizer(tiny()))
+def byte_tokenizer(reverse=False):
+    """It has one token for each byte, so that characters split over tokens."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    vocab = {token: i for i, token in enumerate(["<s>", "</s>", *(c for c in alphabet if c not in "þÿ")])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    tokenizer.chat_template = "<s>" + turns + "{% if add_generation_prompt %}bot:{% endif %}"
+    return tokenizer
 
 
 def _sentencepiece():
@@ -33,7 +41,7 @@ def _sentencepiece():
 
 def _with_added_tokens():
     """As Qwen's: some added tokens are special and some are text. As GPT-2's: spans leave out leading spaces."""
-    tokenizer = _byte_level()
+    tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<think>", "ab"])
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_end|>"]})
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.ByteLevel(trim_offsets=True)

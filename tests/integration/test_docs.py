@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 
 from sdjax import cli
-from tests.helpers import MODEST_MACHINE, SMOL, shallow_smol
+from tests.support.helpers import MODEST_MACHINE, SMOL, shallow_smol
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 AFTER = {"drafters.md": "training.md"}  # it loads the drafter which that page trains
 
@@ -28,6 +28,8 @@ def commands():
 
 @pytest.mark.download
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python") and name not in AFTER.values()])
+@pytest.mark.full
+@pytest.mark.apart
 def test_a_pages_examples_run_in_order(name, tmp_path):
     model = SMOL if name == "README.md" else shallow_smol()
     for page in filter(None, (AFTER.get(name), name)):
@@ -47,6 +49,7 @@ def test_the_commands_have_only_flags_that_exist():
         run.assert_called_once()
 
 
+@pytest.mark.full
 def test_the_models_that_are_estimated_fit_their_cards(capsys):
     estimates = [command for command in commands() if command[0] == "estimate"]
     assert estimates

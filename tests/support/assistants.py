@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from tests.helpers import FAMILIES, FOLDER, copy_of, reference_model, saved_with_random_weights, tiny
+from tests.support.helpers import FAMILIES, FOLDER, copy_of, reference_model, saved_with_random_weights, tiny
 
 
 @functools.cache

@@ -8,8 +8,8 @@ from pathlib import Path
 import transformers
 
 from sdjax import LLM
-from tests.fake_core import fake_cores
-from tests.helpers import FOLDER, copy_of, tiny, with_tokenizer
+from tests.support.fake_core import fake_cores
+from tests.support.helpers import FOLDER, copy_of, tiny, with_tokenizer
 
 ORDINARY = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # Qwen's and SmolLM3's are added, but not special.
 SPECIAL = [

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import scipy.special
 
-from tests.helpers import MODEST_MACHINE, reference_logits, shallow_smol
+from tests.support.helpers import MODEST_MACHINE, reference_logits, shallow_smol
 
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.full, pytest.mark.download, pytest.mark.apart]
 
 
 def execute(name, folder, **settings):

@@ -16,7 +16,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from scipy.special import erf, softmax
 
-from tests.helpers import FOLDER, reference_model
+from tests.support.helpers import FOLDER, reference_model
 
 H, HEADS, KV_HEADS, SIZE, INNER, THETA = 64, 4, 2, 16, 48, 500.0
 

@@ -8,7 +8,7 @@ import tempfile
 import peft
 import torch
 
-from tests.helpers import FOLDER, reference_model
+from tests.support.helpers import FOLDER, reference_model
 
 
 def adapter(base, seed=0, **config):

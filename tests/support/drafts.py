@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 from sdjax.sampling import noise
-from tests.helpers import core_of, run
+from tests.support.helpers import core_of, run
 
 GUMBEL = jax.jit(noise.gumbel)
 

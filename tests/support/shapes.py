@@ -20,7 +20,7 @@ def install():
         return lambda target: jaxtyped(target, typechecker=typechecker) if _is_checked(target) else target
 
     jaxtyping.jaxtyped = only_with_shapes
-    jaxtyping.install_import_hook(MODULES, "tests.shapes.check")
+    jaxtyping.install_import_hook(MODULES, "tests.support.shapes.check")
 
 
 def _is_checked(target):

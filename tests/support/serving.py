@@ -9,7 +9,7 @@ import urllib.parse
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.helpers import draft, shared_llm, tiny, with_tokenizer
+from tests.support.helpers import draft, shared_llm, tiny, with_tokenizer
 
 ENDLESS = {"prompt": "Go", "max_tokens": 4000, "ignore_eos": True}
 

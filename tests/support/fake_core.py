@@ -14,7 +14,7 @@ from sdjax.core.scheduling.sequence import Sequence
 from sdjax.errors import EngineAsleepError
 from sdjax.frontend import llm_engine
 from sdjax.text.stops import StopFinder
-from tests.tokenizer_kinds import tokenizer_of
+from tests.support.tokenizer_kinds import tokenizer_of
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="sdjax-fake-")
 
@@ -92,6 +92,9 @@ class FakeCore:
 
     def warmup(self, use_tqdm):
         self.calls.append("warmup")
+
+    def finish_compiling(self):
+        self.calls.append("finish_compiling")
 
     def reset_prefix_cache(self, recompute_running):
         self.calls.append("reset_prefix_cache")

@@ -13,7 +13,7 @@ from compressed_tensors.quantization import QuantizationConfig, preset_name_to_s
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
-from tests.helpers import FOLDER, copy_of
+from tests.support.helpers import FOLDER, copy_of
 
 # Each has a preset of compressed-tensors, its format, and changes that suit a tiny model.
 SCHEMES = {

@@ -11,11 +11,11 @@ import pytest
 
 import sdjax
 from sdjax.ops import native
-from tests.helpers import backend_or_skip, reference_greedy, repetitive, tiny
+from tests.support.helpers import backend_or_skip, reference_greedy, repetitive, tiny
 
-pytestmark = [pytest.mark.full, pytest.mark.download, pytest.mark.xdist_group("packaging")]
+pytestmark = [pytest.mark.full, pytest.mark.download]
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 UV = sys.executable, "-m", "uv"
 PROMPT = repetitive(12)
 

@@ -10,7 +10,7 @@ import transformers
 
 from sdjax import LLM, SamplingParams
 from sdjax.bench import read_prompts
-from tests.helpers import (
+from tests.support.helpers import (
     SMOL,
     SMOL_360M,
     assert_same_output,
@@ -22,7 +22,7 @@ from tests.helpers import (
     small_llm,
 )
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.full, pytest.mark.download]
 
 COUNT = "one two three four five six seven eight. " * 4 + "one two"
 SIZES = {"max_num_batched_tokens": 16, "max_model_len": 256}
