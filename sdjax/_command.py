@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 INTERRUPTED = 130  # This is the exit status after Ctrl-C.
 
 
-def is_command() -> bool:
+def _is_command() -> bool:
     """Whether this process is `sdjax` or `python -m sdjax`, both of which import the package before `main` runs."""
     if sys.argv[0] == "-m":  # So it is while Python looks for the module, whose name precedes the arguments.
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "sdjax"
@@ -47,5 +47,6 @@ def _raise_again_later(unraisable: Any) -> None:
         sys.__unraisablehook__(unraisable)
 
 
-if is_command():
+IS_COMMAND = _is_command()  # Python changes sys.argv once it has found the module.
+if IS_COMMAND:
     exit_on_ctrl_c()

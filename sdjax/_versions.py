@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import sys
 
-from sdjax._command import is_command
+from sdjax._command import IS_COMMAND
 
 # The newest releases that pyproject.toml allows.
 NEWEST_PAIR = ("jax==0.12.1", "flax==0.12.12") if sys.version_info >= (3, 12) else ("jax==0.10.2", "flax==0.12.8")
@@ -25,6 +25,6 @@ except (ImportError, AttributeError, RuntimeError, TypeError) as error:
         f"jax {_version('jax')} and flax {_version('flax')} cannot be imported together; "
         f"run `pip install {' '.join(NEWEST_PAIR)}`. Cause: {cause}"
     )
-    if is_command():
+    if IS_COMMAND:
         raise SystemExit(f"sdjax: {advice}") from None
     raise ImportError(advice) from error

@@ -45,11 +45,11 @@ def run(args: argparse.Namespace) -> None:
         if not parsed.has_replicas:  # Their front end must leave the GPUs alone.
             allocator.start_jax(parsed.gpu_memory_utilization, sleeps=True)
     with LLM(args.model, **engine_options) as llm:
+        if _command.IS_COMMAND:  # Until it is ready no request runs, and closing would wait for the whole warm-up.
+            _command.exit_on_ctrl_c()
         running = server.Server(llm, **keywords)
         try:
             logger.info("Listening on %s%s", running.url, "; warming up" if options.warmup else "")
-            if _command.is_command():  # No request is running yet, and closing would wait for the whole warm-up.
-                _command.exit_on_ctrl_c()
             while not running.wait_until_ready(0.1):
                 pass
             caught = _catch_once()

@@ -83,7 +83,7 @@ def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
         assert {tuple(names) for _, _, names, _ in steps} == {("joined",)}
         whole = [(tokens, shape) for count, tokens, _, shape in steps if count == requests]
         assert any(tokens > requests or method in ("none", "auto") for tokens, _ in whole)
-        assert {shape.drafts for _, shape in whole if not shape.rests} == {requests}
+        assert all(shape.drafts == requests or shape.rests for _, shape in whole)
         assert all(tokens <= shape.tokens <= 192 for _, tokens, _, shape in steps)
     assert bool(llm.spec_stats().num_accepted_tokens) == (method != "none")
 

@@ -123,7 +123,7 @@ def _key_of_code(program: Program, lowered: Lowered) -> str | None:
     used_args = sorted(details.compile_args["kept_var_idx"])  # The code does not say which were dropped.
     code = hashlib.sha256(text.encode()).hexdigest()
     environment = program_keys.environment(program.placement), program_keys.jax_settings()
-    args = [(arg.dtype, arg.shape, arg.donated) for arg in jax.tree.leaves(lowered.args_info)]
+    args = [(str(arg.dtype), arg.shape, arg.donated) for arg in jax.tree.leaves(lowered.args_info)]
     return "code-" + program_keys.digest((environment, code, args, used_args, _GPU_OPTIONS))
 
 

@@ -148,7 +148,7 @@ class _Digests:
             case np.ndarray() | np.generic() if value.dtype != object:
                 return value.dtype, value.shape, value.tobytes().hex()
             case jax.ShapeDtypeStruct():
-                return value.dtype, value.shape
+                return str(value.dtype), value.shape
             case jax.Device():
                 return value.platform, value.device_kind, value.id
             case Mesh():
