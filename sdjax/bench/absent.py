@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Sharding
 
-from sdjax.core.device.compiler import Compiler
+from sdjax.core.device.compiler import Compiler, name_of
 from sdjax.core.device.executables import Program, outlined
 from sdjax.core.device.rehearsals import OutlinedWeights
 from sdjax.core.device.runner import Runner
@@ -97,7 +97,7 @@ class _Recorder(Compiler):
     def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
         if not args:  # Making the empty pools is no part of a step.
             return placed(jax.eval_shape(function), self.placement)
-        name = (function.__name__, *static.values())
+        name = name_of(function, static)
         if name not in self._executables:
             program = Program(function, outlined(args, self.placement), donate, static, self.placement)
             self._executables[name] = program.compile(program.lower())

@@ -50,8 +50,7 @@ def run(args: argparse.Namespace) -> None:
         running = server.Server(llm, **keywords)
         try:
             logger.info("Listening on %s%s", running.url, "; warming up" if options.warmup else "")
-            while not running.wait_until_ready(0.1):
-                pass
+            running.wait_until_ready()
             caught = _catch_once()
             logger.info("Ready")
             while not caught:

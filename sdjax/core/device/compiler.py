@@ -29,6 +29,10 @@ _PATIENCE = 5.0  # After this many seconds of compiling in silence, a log line s
 _POLL = 0.1  # A caller that waits looks this often at how far compiling has come.
 
 
+def name_of(function: Callable[..., Any], static: dict[str, Any]) -> Name:
+    return (function.__name__, *static.values())
+
+
 class Compiler:
     """Compiles ahead of time, so an argument whose shape or type changed is an error and never a silent recompile.
 
@@ -65,7 +69,7 @@ class Compiler:
     def prepare(
         self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any
     ) -> Compiled:
-        name = (function.__name__, *static.values())
+        name = name_of(function, static)
         if name in self._executables:
             return self._executables[name]
         program = Program(function, outlined(args, self.placement), donate, static, self.placement, self._mimics_gpu)

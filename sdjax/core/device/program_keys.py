@@ -26,9 +26,8 @@ _FLAG_PREFIXES = ("XLA_FLAGS", "TRITON_")
 _IDLE_WORDS = {"cache", "log", "logging", "dump", "traceback", "platforms", "device"}
 # Importing more of JAX adds settings, for parts that no program uses.
 _SETTINGS = sorted(name for name in jax.config.values if _IDLE_WORDS.isdisjoint(name.split("_")))
-_MADE_AT_RUN_TIME = (
-    1 << 9
-)  # A class has this flag unless it is written in C. Under `exec`, its module is "builtins" too.
+# A class has this flag unless it is written in C. Its module would not tell: under `exec`, that is "builtins" too.
+_MADE_AT_RUN_TIME = 1 << 9
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
 
@@ -98,7 +97,7 @@ def _devices(placement: Sharding) -> tuple[Any, ...]:
 
 
 def _read_sources() -> str:
-    digests = [(file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in _source_times()]
+    digests = [(file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in _TIMES_AT_IMPORT]
     return hashlib.sha256(repr(digests).encode()).hexdigest()
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jax.sharding import Sharding
-
 from sdjax.core.device.compiler import Compiler, Name
 from sdjax.core.device.executables import outlined
 from sdjax.core.device.runner import Runner
@@ -89,7 +87,6 @@ class _Outliner(Compiler):
     """Has a compiler get each program that is called, and returns the shapes of its results."""
 
     def __init__(self, compiler: Compiler) -> None:
-        self.placement: Sharding = compiler.placement
         self._compiler = compiler
 
     def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:

@@ -32,8 +32,7 @@ class Supply:
         self._buckets = runner.buckets
         self._limits = runner.buckets.limits
         self._arrivals: list[Sequence] = []  # Their programs may still be missing.
-        self._drafting = Rehearsal(self._buckets.cover_for(0))  # It grows with the prompts that a drafter absorbs.
-        self._most_prompt_tokens = 0
+        self._largest_cover = self._buckets.cover_for(0)  # It grows with the prompts that a drafter absorbs.
         self._ready: set[Rehearsal] = set()  # These are known to have their very own programs.
         self._covered: set[Rehearsal] = set()  # These are known to have at least stand-ins.
         self._urgent: _Tasks = {}
@@ -58,9 +57,8 @@ class Supply:
         prompt_tokens = sum(sequence.prefill_left for sequence in running)
         prompt_tokens += sum(len(sequence.tokens) for sequence in itertools.islice(waiting, self._limits.tokens))
         cover = self._buckets.cover_for(prompt_tokens)
-        if prompt_tokens > self._most_prompt_tokens:
-            self._most_prompt_tokens = prompt_tokens
-            self._drafting = Rehearsal(cover)
+        if cover.tokens > self._largest_cover.tokens:
+            self._largest_cover = cover
         needs = dict.fromkeys(need for sequence in self._arrivals for need in self._needs(sequence, cover))
         missing = [need for need in needs if not self._is_covered(need)]
         if missing and running:
@@ -73,7 +71,7 @@ class Supply:
 
     def can_draft(self) -> bool:
         """Whether the drafter's programs are ready, or else would have been waited for."""
-        return not self._buckets.depths or self._is_covered(self._drafting)
+        return not self._buckets.depths or self._is_covered(Rehearsal(self._largest_cover))
 
     def shapes_for(self, plan: Plan) -> tuple[Shape, LogprobShape | None]:
         """Returns the step's own shapes if their programs are ready, and otherwise larger ones."""
@@ -88,7 +86,7 @@ class Supply:
                 self._wait_for([own])
         # The drafter's programs come after those of a plain decode step, which are quick to compile and gain more.
         if plan.work[0].decodes and not self.can_draft():
-            self._request(self._drafting, SPARE, self._spare)
+            self._request(Rehearsal(self._largest_cover), SPARE, self._spare)
         return shape, logprobs
 
     def warmup(self) -> None:
