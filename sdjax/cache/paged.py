@@ -29,6 +29,7 @@ class Paging:
     adds_levels: bool = False  # They get a tree's nodes over several batches, as a drafter's do.
     saved_states: int = 0  # They have this many rows more, for the prefix cache.
     kv_dtype: np.dtype | None = None  # By default, keys and values have the type of the weights.
+    scopes: int = 1  # Every `Requests.scope` is less than this.
 
 
 LayerState = KVPool | RecurrentState | None  # A layer that reads another's has None.
@@ -112,4 +113,8 @@ def _move_in_one_kernel(pools: list[KVPool], table: Array, root: Array, path: Ar
     keep = functools.partial(keep_paths, page_size=pools[0].page_size, backend=backend)
     keep_on_each = backend.on_each_device(keep, (COLUMNS, WHOLE, WHOLE, WHOLE, WHOLE), COLUMNS)
     moved = keep_on_each([pool.for_kernels for pool in pools], table, root, path, depth)
-    return [pool.replace(data=pool.stored(new)) for pool, new in zip(pools, moved, strict=True)]
+    pools = [pool.replace(data=pool.stored(new)) for pool, new in zip(pools, moved, strict=True)]
+    if pools[0].exponents is None:
+        return pools
+    moved = keep_on_each([pool.exponents for pool in pools], table, root, path, depth)
+    return [pool.replace(exponents=new) for pool, new in zip(pools, moved, strict=True)]

@@ -14,7 +14,7 @@ from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models.layers import Linear, RMSNorm, Source
 from sdjax.models.specs import AttentionSpec
-from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
+from sdjax.ops.attention import FLOAT8, KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend, precision
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED, Layout
@@ -112,7 +112,8 @@ class Attention(nnx.Module):
         shape = (pages * paging.page_size, backend.held_heads(spec.kv_heads), 2, spec.head_size)
         dtype = paging.kv_dtype or dtype
         data = untouched_zeros(shape, backend.storage_dtype(dtype), backend)
-        return KVPool(data, dtype, paging.page_size, backend, slides)
+        exponents = untouched_zeros(shape[:-1], np.dtype(np.uint8), backend) if dtype == FLOAT8 else None
+        return KVPool(data, dtype, paging.page_size, backend, slides, exponents)
 
     @staticmethod
     def paged_view(spec: AttentionSpec, cache: KVCache, state: KVPool, batch: TokenBatch) -> AttentionView:

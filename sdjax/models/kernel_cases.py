@@ -96,7 +96,16 @@ class Inputs:
         dtype = FLOAT8 if shape.caches_in_fp8 else shape.dtype
         values = self.wide(self.table.size * _PAGE, shape.kv_heads, 2, shape.head_size).astype(dtype)
         data: Any = values.view(self.backend.storage_dtype(dtype))
-        return KVPool(data, dtype, _PAGE, self.backend)
+        exponents: Any = self._rng.integers(125, 128, data.shape[:-1], np.uint8) if shape.caches_in_fp8 else None
+        return KVPool(data, dtype, _PAGE, self.backend, exponents=exponents)
+
+
+def _contents(pool: KVPool) -> np.ndarray:
+    """Its type tells how much rounding to allow. So float8 is scaled, and rounded to float8 again."""
+    if pool.exponents is None:
+        return np.asarray(pool.data).view(pool.dtype)
+    values = np.asarray(pool.data).view(FLOAT8).astype(np.float32)
+    return np.ldexp(values, np.asarray(pool.exponents, np.int32)[..., None] - 127).astype(FLOAT8)
 
 
 def _add_and_norm(inputs: Inputs) -> Any:
@@ -116,7 +125,7 @@ def _rotate_and_write(inputs: Inputs) -> Any:
     angles = jnp.asarray(np.stack([np.cos(angle), np.sin(angle)]))
     heads = Heads(parts, biases, norms, angles, 1e-6, inputs.dtype, shape.query_scale, shape.value_norm)
     q, pool = jax.jit(KVPool.write)(inputs.pool(), slots, heads)
-    return q, np.asarray(pool.data).view(pool.dtype)
+    return q, _contents(pool)
 
 
 def _attention(inputs: Inputs) -> Any:
@@ -152,7 +161,7 @@ def _keep_paths(inputs: Inputs) -> Any:
     root, path, depth = (np.array(values, np.int32) for values in ([14, 40], [[0, 2, 3, 5], [0, 1, 4, 0]], [3, 2]))
     cache = jax.jit(functools.partial(KVCache.keep_paths, most=8))(cache, inputs.table, root, path, depth)
     pools: Any = cache.layers
-    return [np.asarray(pool.data).view(pool.dtype) for pool in pools]
+    return list(map(_contents, pools))
 
 
 def _experts(inputs: Inputs) -> Any:

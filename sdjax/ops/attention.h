@@ -15,6 +15,7 @@ constexpr float kMasked = -1e30f;
 struct Attention {
   const float* q;
   const int32_t *table, *low, *base, *bits, *tiles;
+  const uint8_t* exponents;  // In float8, these give the scale of each key and each value.
   float* out;
   int64_t heads, kv_heads, size, width, pages, page_size;
 };
@@ -110,9 +111,15 @@ void attend_tile(const Attention& a, const T* pool, int64_t tile, int64_t head) 
     }
   };
   auto widen_entry = [&](int64_t p, const T* entry) {
+    float key_scale = 1, value_scale = 1;
+    if constexpr (std::is_same_v<T, Float8>) {
+      const uint8_t* exponents = a.exponents + (entry - pool) / a.size;
+      key_scale = power_of_two(exponents[0]);
+      value_scale = power_of_two(exponents[1]);
+    }
     for (int64_t d = 0; d < a.size; d += kLanes) {
-      store(keys + d * kBlock + p * kLanes, widen_up_to(entry + d, a.size - d));
-      store(values + p * padded + d, widen_up_to(entry + a.size + d, a.size - d));
+      store(keys + d * kBlock + p * kLanes, widen_up_to(entry + d, a.size - d) * key_scale);
+      store(values + p * padded + d, widen_up_to(entry + a.size + d, a.size - d) * value_scale);
     }
   };
   const int64_t low = std::max(0, *std::min_element(a.low + first, a.low + first + count));
@@ -147,11 +154,15 @@ void attend_tile(const Attention& a, const T* pool, int64_t tile, int64_t head) 
   }
 }
 
-ffi::Error PagedAttention(Floats q, ffi::AnyBuffer kv, Ints table, Ints low, Ints base, Ints bits, Ints tiles,
+// The last arguments are the pool's data and, in float8, its exponents.
+ffi::Error PagedAttention(Floats q, Ints table, Ints low, Ints base, Ints bits, Ints tiles, ffi::RemainingArgs arrays,
                           ffi::Result<Floats> out, int32_t storage, int32_t page_size) {
+  if (arrays.size() != 1u + (storage == kFloat8)) return ffi::Error::InvalidArgument("attention: only float8 has exponents");
+  const ffi::AnyBuffer kv = arrays.get<ffi::AnyBuffer>(0).value();
+  const uint8_t* exponents = storage == kFloat8 ? arrays.get<Bytes>(1).value().typed_data() : nullptr;
   const Attention a{q.typed_data(), table.typed_data(), low.typed_data(), base.typed_data(), bits.typed_data(),
-                    tiles.typed_data(), out->typed_data(), q.dimensions()[1], kv.dimensions()[1], q.dimensions()[2],
-                    table.dimensions()[1], kv.dimensions()[0] / page_size, page_size};
+                    tiles.typed_data(), exponents, out->typed_data(), q.dimensions()[1], kv.dimensions()[1],
+                    q.dimensions()[2], table.dimensions()[1], kv.dimensions()[0] / page_size, page_size};
   std::vector<int64_t> live;
   for (int64_t tile = 0; tile < tiles.dimensions()[0]; tile++) {
     const int32_t* t = a.tiles + 4 * tile;

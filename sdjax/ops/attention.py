@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
 from sdjax.ops import native
 from sdjax.ops.backend import COLUMNS, WHOLE, Backend, precision
@@ -15,6 +15,7 @@ from sdjax.ops.layout import MASK_BITS, MASKED, Layout
 
 FLOAT8 = jnp.dtype("float8_e4m3fn")
 _REFERENCE_BLOCK = 128
+_FLOAT8_BINADES = 7  # A head is scaled so that its largest number is 2 ** 7 or more, and less than twice that.
 
 
 class KVPool(struct.PyTreeNode):
@@ -25,31 +26,33 @@ class KVPool(struct.PyTreeNode):
     page_size: int = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
     slides: bool = struct.field(pytree_node=False, default=False)  # Its pages are window pages; see `KVCache`.
+    # In float8, each key and each value has a power of two as its scale. These are a float32's bits of its exponent.
+    exponents: UInt8[Array, "slots kv_heads 2"] | None = None
 
     def write(self, slots: Int[Array, " n"], heads: Heads) -> tuple[Float[Array, "n heads size"], "KVPool"]:
         """Finishes the heads, and stores their keys and values. Returns the queries and the new pool."""
         specs = (COLUMNS, WHOLE, heads.partitions()), COLUMNS
-        q, data = self.backend.on_each_device(KVPool._write, *specs)(self, slots, heads)
-        return q, self.replace(data=data)
+        return self.backend.on_each_device(KVPool._write, *specs)(self, slots, heads)
 
     def queries(self, heads: Heads) -> Float[Array, "n heads size"]:
         """Finishes the heads of a layer that reads this pool, and has no keys of its own."""
         if not self.backend.fixes_order:
             return heads.queries()
-        no_heads = self.replace(data=self.data[:0, :0])
+        no_heads = jax.tree.map(lambda array: array[:0, :0], self)
         return _rotate_and_write(no_heads, jnp.zeros(heads.angles.shape[1], jnp.int32), heads)[0]
 
     def move(self, source: Int[Array, " n"], destination: Int[Array, " n"]) -> "KVPool":
         def move(data: Array, source: Array, destination: Array) -> Array:
             return data.at[destination].set(data.at[source].get(mode="clip"), mode="drop")
 
-        moved = self.backend.on_each_device(move, (COLUMNS, WHOLE, WHOLE), COLUMNS)(self.data, source, destination)
-        return self.replace(data=moved)
+        move_on_each = self.backend.on_each_device(move, (COLUMNS, WHOLE, WHOLE), COLUMNS)
+        return jax.tree.map(lambda array: move_on_each(array, source, destination), self)
 
     @property
     def values(self) -> Array:
-        """The data in its own type."""
-        return jax.lax.bitcast_convert_type(self.data, self.dtype)
+        """The data in its own type. float8 is scaled, to float32."""
+        values = jax.lax.bitcast_convert_type(self.data, self.dtype)
+        return values if self.exponents is None else values.astype(jnp.float32) * _powers_of_two(self.exponents)
 
     @property
     def for_kernels(self) -> Array:
@@ -60,21 +63,27 @@ class KVPool(struct.PyTreeNode):
         """Values of the pool's own type in the backend's storage type."""
         return jax.lax.bitcast_convert_type(values, self.data.dtype)
 
-    def _write(self, slots: Array, heads: Heads) -> tuple[Array, Array]:
+    def _write(self, slots: Array, heads: Heads) -> tuple[Array, "KVPool"]:
         if self.backend.fixes_order:
             return _rotate_and_write(self, slots, heads)
+        # In float8, a value must still fit the type of the queries when it has been rounded up.
+        largest = (
+            float(jnp.finfo(self.dtype).max) if self.exponents is None else 0.9375 * float(jnp.finfo(heads.dtype).max)
+        )
         if self.backend.kernels == "triton":
             from sdjax.ops.gpu_kernels.rotary import rotate_and_write
 
-            q, written = rotate_and_write(heads, slots, self.for_kernels, self.backend)
-            return q, self.stored(written)
+            q, data, exponents = rotate_and_write(heads, slots, self.for_kernels, self.exponents, largest, self.backend)
+            return q, self.replace(data=self.stored(data), exponents=exponents)
         q, keys, values = heads.finished()
-        if self.dtype == FLOAT8:
-            keys, values = _within_float8(keys), _within_float8(values)
         # A weight of 0 does not hide a value that is not finite, but the mask hides any key: so the fault goes there.
-        finite = jnp.abs(values) <= float(jnp.finfo(self.dtype).max)
-        entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2).astype(self.dtype)
-        return q, self.data.at[slots].set(self.stored(entries), mode="drop")
+        finite = jnp.abs(values) <= largest
+        entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
+        exponents = None
+        if self.exponents is not None:
+            entries, exponents = _scaled_for_float8(entries.astype(jnp.float32))
+        new = self.replace(data=self.stored(entries.astype(self.dtype)), exponents=exponents)
+        return q, jax.tree.map(lambda old, part: old.at[slots].set(part, mode="drop"), self, new)
 
 
 def move_slots(pools: list[KVPool], source: Int[Array, " n"], destination: Int[Array, " n"]) -> list[KVPool]:
@@ -82,34 +91,40 @@ def move_slots(pools: list[KVPool], source: Int[Array, " n"], destination: Int[A
     backend = pools[0].backend
     if not backend.is_native or backend.mesh:
         return [pool.move(source, destination) for pool in pools]
-    arrays = [pool.data for pool in pools]
-    aliases = {2 + index: index for index in range(len(pools))}
+    arrays, structure = jax.tree.flatten(pools)
+    aliases = {2 + index: index for index in range(len(arrays))}
     kernel = native.kernel("move_slots", backend.kernels, *arrays, aliases=aliases)
-    moved = jax.tree.leaves(kernel(source, destination, *arrays))
-    return [pool.replace(data=data) for pool, data in zip(pools, moved, strict=True)]
+    return jax.tree.unflatten(structure, jax.tree.leaves(kernel(source, destination, *arrays)))
 
 
-def _rotate_and_write(pool: KVPool, slots: Array, heads: Heads) -> tuple[Array, Array]:
+def _rotate_and_write(pool: KVPool, slots: Array, heads: Heads) -> tuple[Array, KVPool]:
     """The CPU's kernel. Where the parts were cut from one product, XLA copies nothing to join them."""
     size = pool.data.shape[-1]
     parts = jnp.concatenate(heads.parts, axis=2).sum(0)
     biases, norms = (jnp.concatenate(arrays) if arrays else jnp.zeros(0) for arrays in (heads.biases, heads.norms))
     query_shape = (len(parts), heads.parts[0].shape[2] // size, size)
-    kernel = native.kernel("rotate_and_write", pool.backend.kernels, query_shape, pool.data, aliases={5: 1})
-    q, data = kernel(
-        *(parts, biases, norms, heads.angles, slots, pool.data),
+    arrays, structure = jax.tree.flatten(pool)
+    aliases = {5 + index: 1 + index for index in range(len(arrays))}
+    kernel = native.kernel("rotate_and_write", pool.backend.kernels, query_shape, *arrays, aliases=aliases)
+    q, *written = kernel(
+        *(parts, biases, norms, heads.angles, slots, *arrays),
         storage=native.storage_code(pool.dtype),
         eps=np.float32(heads.eps),
         query_scale=np.float32(heads.query_scale),
         value_norm=heads.value_norm,
     )
-    return q, data
+    return q, jax.tree.unflatten(structure, written)
 
 
-def _within_float8(x: Array) -> Array:
-    """float8 would turn a large value into NaN. One that is not finite stays a fault."""
-    largest = float(jnp.finfo(FLOAT8).max)
-    return jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), jnp.nan)
+def _scaled_for_float8(entries: Float[Array, "n heads 2 size"]) -> tuple[Array, UInt8[Array, "n heads 2"]]:
+    """Also returns the scales' exponents. To divide by a power of two is exact, so only float8 itself rounds."""
+    largest = (jax.lax.bitcast_convert_type(entries, jnp.int32) >> 23 & 0xFF).max(-1)
+    exponents = jnp.clip(largest, _FLOAT8_BINADES + 1, 254) - _FLOAT8_BINADES
+    return entries * _powers_of_two(254 - exponents), exponents.astype(jnp.uint8)
+
+
+def _powers_of_two(exponents: Array) -> Array:
+    return jax.lax.bitcast_convert_type(exponents.astype(jnp.int32) << 23, jnp.float32)[..., None]
 
 
 def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
@@ -134,12 +149,15 @@ def _on_one_device(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
     if backend.is_native:
         kernel = native.kernel("attention", backend.kernels, q.shape)
         storage, page_size = native.storage_code(pool.dtype), np.int32(pool.page_size)
-        return kernel(q.astype(jnp.float32), pool.data, *layout, storage=storage, page_size=page_size).astype(q.dtype)
+        arguments = q.astype(jnp.float32), *layout, *jax.tree.leaves(pool)
+        return kernel(*arguments, storage=storage, page_size=page_size).astype(q.dtype)
     if backend.kernels == "triton":
         from sdjax.ops.gpu_kernels.attention import attention
 
         narrow = q if pool.dtype == FLOAT8 else q.astype(pool.dtype)
-        return attention(narrow, pool.for_kernels, layout, tile, pool.page_size, backend).astype(q.dtype)
+        return attention(narrow, pool.for_kernels, pool.exponents, layout, tile, pool.page_size, backend).astype(
+            q.dtype
+        )
     return _reference(q, pool, layout, tile)
 
 
@@ -163,7 +181,7 @@ def _reference(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
         index = block * _REFERENCE_BLOCK + jnp.arange(_REFERENCE_BLOCK)[None, :]
         owned = jnp.clip(index, 0, jnp.maximum(end - 1, 0))  # another request's slots may hold NaN
         slots = layout.table[sequence, owned // pool.page_size] * pool.page_size + owned % pool.page_size
-        entries = jax.lax.bitcast_convert_type(pool.data[slots], pool.dtype).astype(q.dtype)
+        entries = jax.tree.map(lambda array: array[slots], pool).values.astype(q.dtype)
         node = index[:, None, :] - base
         ancestor = (jnp.where(node < 32, low_bits, high_bits) >> (node & 31)) & 1 == 1
         seen = ((index[:, None, :] >= low) & ((node < 0) | ((node < MASK_BITS) & ancestor)))[:, :, None, None, :]

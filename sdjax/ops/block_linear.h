@@ -158,7 +158,6 @@ void multiply_members(const Product& product, const Operands& o) {
   });
 }
 
-using Bytes = ffi::Buffer<ffi::U8>;
 using Numbers = ffi::Span<const int64_t>;
 
 bool fits(Numbers numbers, const Bytes& w, int64_t inputs) {

@@ -19,6 +19,7 @@ namespace {
 
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
+using Bytes = ffi::Buffer<ffi::U8>;
 
 // These are native.py's storage codes.
 constexpr int32_t kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kInt8 = 3, kFloat8 = 4;
@@ -37,6 +38,12 @@ template <class F>
 void with_cache_storage(int32_t code, const ffi::AnyBuffer& buffer, F f) {
   if (code == kFloat8) f(static_cast<Float8*>(buffer.untyped_data()));
   else with_storage(code, buffer, f);
+}
+
+// It takes a float32's bits of the exponent.
+inline float power_of_two(uint32_t exponent) {
+  const uint32_t bits = exponent << 23;
+  return load<float>(&bits);
 }
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -32,8 +32,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_linear, Linear,
                                   .Attr<int32_t>("storage"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_attention, PagedAttention,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                                  .Arg<Ints>().Arg<Ints>().Ret<Floats>().Attr<int32_t>("storage").Attr<int32_t>("page_size"));
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                                  .RemainingArgs().Ret<Floats>().Attr<int32_t>("storage").Attr<int32_t>("page_size"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_experts, Experts,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
@@ -65,7 +65,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_low_rank, LowRank,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_rotate_and_write, RotateAndWrite,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
-                                  .Arg<ffi::AnyBuffer>().Ret<Floats>().Ret<ffi::AnyBuffer>().Attr<int32_t>("storage")
+                                  .RemainingArgs().Ret<Floats>().RemainingRets().Attr<int32_t>("storage")
                                   .Attr<float>("eps").Attr<float>("query_scale").Attr<bool>("value_norm"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_move_slots, MoveSlots, ffi::Ffi::Bind().Arg<Ints>().Arg<Ints>().RemainingArgs().RemainingRets());

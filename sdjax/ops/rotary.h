@@ -37,21 +37,39 @@ inline void store_as(Float16* to, Vec x, int64_t count) {
   store_up_to(to, __builtin_convertvector(rounded_to(kAsFloat16, x), Halves), count);
 }
 
-// A large value saturates. One that is not finite stays a fault.
 inline void store_as(Float8* to, Vec x, int64_t count) {
-  const Vec limit = Vec{} + kAsFloat8.largest, within = -maximum(-maximum(x, -limit), -limit);
-  store_up_to(to, __builtin_convertvector(rounded_to(kAsFloat8, select((Bits)(x - x == 0.f), within, x)), LaneBytes), count);
+  store_up_to(to, __builtin_convertvector(rounded_to(kAsFloat8, x), LaneBytes), count);
+}
+
+// Scales a head so that its largest number is 128 or more, and less than 256. Returns the scale's exponent.
+inline uint8_t scale_for_float8(float* head, int64_t size) {
+  uint32_t largest = 0;
+  for (int64_t d = 0; d < size; d++) largest = std::max(largest, load<uint32_t>(head + d) >> 23 & 0xFF);
+  const uint8_t exponent = std::clamp<uint32_t>(largest, 8, 254) - 7;
+  const float inverse = power_of_two(254 - exponent);
+  map_vectors(size, head, [&](Vec x) { return x * inverse; }, head);
+  return exponent;
 }
 
 // A weight of 0 does not hide a value that is not finite, but the mask hides any key: so the fault goes there.
+// It overwrites the key and the value. Only float8 has exponents.
 template <class T>
-void store_entry(const float* key, const float* value, int64_t size, T* entry) {
-  const float largest = std::is_same_v<T, Float16> ? kAsFloat16.largest : kAsBFloat16.largest;
+void store_entry(float* key, float* value, int64_t size, T* entry, uint8_t* exponents) {
+  constexpr bool is_scaled = std::is_same_v<T, Float8>;
+  const float largest = is_scaled ? 0x1.Ep127f : std::is_same_v<T, Float16> ? kAsFloat16.largest : kAsBFloat16.largest;
   for (int64_t d = 0; d < size; d += kLanes) {
     const Vec values = widen_up_to(value + d, size - d);
     const Bits is_finite = (Bits)(maximum(values, -values) <= largest);
-    store_as(entry + d, select(is_finite, widen_up_to(key + d, size - d), Vec{} + __builtin_nanf("")), size - d);
-    store_as(entry + size + d, select(is_finite, values, Vec{}), size - d);
+    store_as(key + d, select(is_finite, widen_up_to(key + d, size - d), Vec{} + __builtin_nanf("")), size - d);
+    store_as(value + d, select(is_finite, values, Vec{}), size - d);
+  }
+  if constexpr (is_scaled) {
+    exponents[0] = scale_for_float8(key, size);
+    exponents[1] = scale_for_float8(value, size);
+  }
+  for (int64_t d = 0; d < size; d += kLanes) {
+    store_as(entry + d, widen_up_to(key + d, size - d), size - d);
+    store_as(entry + size + d, widen_up_to(value + d, size - d), size - d);
   }
 }
 
@@ -62,10 +80,14 @@ void rotate(const float* x, const float* cos, const float* sin, int64_t half, fl
 }
 
 // A row of `parts` has the queries, the keys and the values. The biases and the norms may be empty.
-// The new pool is the old one's memory. If it has no heads, the rows have only queries.
-ffi::Error RotateAndWrite(Floats parts, Floats biases, Floats norms, Floats angles, Ints slots, ffi::AnyBuffer,
-                          ffi::Result<Floats> q, ffi::Result<ffi::AnyBuffer> kv, int32_t storage, float eps,
+// The pool is its data and, in float8, its exponents. The new one is the old one's memory.
+// If it has no heads, the rows have only queries.
+ffi::Error RotateAndWrite(Floats parts, Floats biases, Floats norms, Floats angles, Ints slots, ffi::RemainingArgs,
+                          ffi::Result<Floats> q, ffi::RemainingRets arrays, int32_t storage, float eps,
                           float query_scale, bool value_norm) {
+  if (arrays.size() != 1u + (storage == kFloat8)) return ffi::Error::InvalidArgument("rotary: only float8 has exponents");
+  ffi::Result<ffi::AnyBuffer> kv = arrays.get<ffi::AnyBuffer>(0).value();
+  uint8_t* exponents = storage == kFloat8 ? arrays.get<Bytes>(1).value()->typed_data() : nullptr;
   const int64_t tokens = q->dimensions()[0], heads = q->dimensions()[1], size = q->dimensions()[2], half = size / 2;
   const int64_t kv_heads = kv->dimensions()[1], width = parts.dimensions()[1];
   if (width != (heads + 2 * kv_heads) * size || int64_t(angles.element_count()) != tokens * size)
@@ -91,7 +113,8 @@ ffi::Error RotateAndWrite(Floats parts, Floats biases, Floats norms, Floats angl
       float* value = row + (heads + kv_heads + head) * size;
       if (value_norm) rms_norm(value, nullptr, size, eps, value);
       rotate(row + (heads + head) * size, cos, sin, half, key);
-      store_entry(key, value, size, entries + (slot * kv_heads + head) * 2 * size);
+      const int64_t place = (slot * kv_heads + head) * 2;
+      store_entry(key, value, size, entries + place * size, exponents ? exponents + place : nullptr);
     }
   };
   with_cache_storage(storage, *kv, [&](auto* entries) {

@@ -93,12 +93,28 @@ def test_the_fp8_cache_holds_twice_the_tokens_and_stays_close(family):
     llms = [small_llm(tiny(family), kv_cache_dtype=kind, max_num_seqs=32, **sizes) for kind in ("auto", "fp8")]
     usual, halved = (llm.llm_engine.info for llm in llms)
     assert usual.kv_bytes_read(50) == 2 * halved.kv_bytes_read(50)
-    assert halved.kv_cache_tokens >= 1.9 * usual.kv_cache_tokens
+    assert halved.kv_cache_tokens >= 32 / 17 * usual.kv_cache_tokens - 16  # A head of 16 has one byte for its scale.
 
     (result,) = run(llms[1], [repetitive(50)], greedy(1, prompt_logprobs=0))
     got = [entry[token].logprob for entry, token in zip(result.prompt_logprobs[1:], repetitive(50)[1:], strict=True)]
     expected = jax.nn.log_softmax(reference_logits(tiny(family), repetitive(50)))[np.arange(49), repetitive(50)[1:]]
     assert np.abs(np.array(got) - expected).mean() < 0.15
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_the_fp8_caches_error_does_not_depend_on_the_size_of_keys_or_values(kernels):
+    """Each scale changes nothing of the model: the next matrix undoes it."""
+    llm, prompt = small_llm(tiny(), kv_cache_dtype="fp8", kernels=kernels), ids(200)
+    expected = jax.nn.log_softmax(reference_logits(tiny(), prompt))[np.arange(199), prompt[1:]]
+    tensors, errors = load_file(f"{tiny()}/model.safetensors"), []
+    for scale in (1, 1 / 1024, 1 / 100, 3, 700, 4096):
+        factors = {"k_proj": scale, "q_proj": 1 / scale, "v_proj": scale, "o_proj": 1 / scale}
+        llm.update_weights({name: one * factors.get(name.split(".")[-2], 1) for name, one in tensors.items()})
+        (result,) = run(llm, [prompt], greedy(1, prompt_logprobs=0))
+        got = [entry[token].logprob for entry, token in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
+        errors.append(np.abs(np.array(got) - expected).mean())
+    print(errors)
+    assert max(errors) < min(1.5 * min(errors), 0.15)
 
 
 @pytest.mark.matrix

@@ -36,10 +36,11 @@ def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window
     [
         pytest.param(3, 1, 64, "bfloat16", None, 17, id="three splits", marks=pytest.mark.quick),
         pytest.param(2, 2, 80, "float32", 70, 50, id="more splits than blocks"),
+        pytest.param(4, 2, 64, "float8_e4m3fn", None, 1, id="fp8"),
         pytest.param(18, 1, 512, "float32", 40, 1, id="more heads than a tile has rows"),
     ],
 )
-@pytest.mark.matrix_except("three splits")
+@pytest.mark.matrix_except("three splits", "fp8")
 def test_the_gpu_kernel_matches_float64_however_its_work_is_shared(heads, kv_heads, size, dtype, window, cores):
     backend = backend_or_skip("triton")
     backend = dataclasses.replace(backend, chip=dataclasses.replace(backend.chip, cores=cores))
@@ -53,6 +54,8 @@ def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
     tile = tile_tokens(backend, heads // kv_heads, size, len(q))
     table = rng.permutation(len(MIXED) * 160 // page).reshape(len(MIXED), -1).astype(np.int32)
     data = np.full((table.size * page, kv_heads, 2, size), np.nan, dtype)  # what nobody owns must not be read
+    exponents = rng.integers(124, 129, data.shape[:-1], np.uint8) if dtype.itemsize == 1 else None
+    scales = np.ones(data.shape[:-1]) if exponents is None else 2.0 ** (exponents - 127.0)
     fields, tiles, expected = [], [], []
     for sequence, (cached, new, is_tree) in enumerate(MIXED):
         slots = (table[sequence, :, None] * page + np.arange(page)).ravel()[: cached + new]
@@ -64,14 +67,15 @@ def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
         for i in range(new):
             paths.append([*paths[rng.integers(i) if is_tree else i - 1], i] if i else [0])
             seen = [*range(cached), *(cached + node for node in paths[i])][-(window or 999) :]
-            k, v = np.repeat(data[slots[seen]].astype(np.float64), heads // kv_heads, 1).transpose(2, 1, 0, 3)
+            entries = data[slots[seen]].astype(np.float64) * scales[slots[seen], ..., None]
+            k, v = np.repeat(entries, heads // kv_heads, 1).transpose(2, 1, 0, 3)
             weights = np.exp(np.einsum("hd,hsd->hs", q[len(fields)].astype(np.float64), k) / np.sqrt(size))
             expected.append(np.einsum("hs,hsd->hd", weights / weights.sum(1, keepdims=True), v))
             bits = sum(1 << node for node in paths[i]) if is_tree else 0
             fields.append((seen[0], cached if is_tree else cached + i + 1, bits % 2**32, bits >> 32))
     fields = np.array(fields + [(0, 0, 0, 0)] * (len(q) - len(fields)), np.uint32).view(np.int32)
     layout = Layout(table, fields[:, 0], fields[:, 1], fields[:, 2:], np.array([*tiles, (0, 0, 0, 0)], np.int32))
-    pool = KVPool(data.view(backend.storage_dtype(dtype)), dtype, page, backend)
+    pool = KVPool(data.view(backend.storage_dtype(dtype)), dtype, page, backend, exponents=exponents)
 
     got = jax.jit(paged_attention, static_argnums=3)(
         q.astype(backend.activation_dtype(query_dtype)), pool, layout, tile

@@ -103,17 +103,36 @@ def test_rounding_to_four_bits_beats_the_range_of_each_group():
     assert np.square(rounded[2:, :576].reshape(-1, 32) - groups).mean() < np.square(plain - groups).mean()
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("kernels", ["reference", "triton"])
-def test_the_fp8_cache_rounds_to_the_nearest_and_saturates(kernels):
-    """The values are every float8, the ties between neighbours, and some that are too large."""
-    exact = np.arange(127, dtype=np.uint8).view(FLOAT8).astype(np.float32)
-    sizes = np.concatenate([exact, (exact[1:] + exact[:-1]) / 2, [470, 1e4, 1e30]]).astype(np.float32)
-    values = np.concatenate([sizes, -sizes]).reshape(1, 4, 128)
+def in_an_fp8_pool(kernels, keys, values):
+    """Returns the keys and values of four heads of size 128, as the pool holds them."""
     no_turn = np.stack([np.ones((4, 1, 64)), np.zeros((4, 1, 64))]).astype(np.float32)
-    heads = Heads((values,) * 3, (), (), no_turn, 1e-6, np.dtype(np.float32))
-    pool = KVPool(np.zeros((4, 1, 2, 128), np.uint8), FLOAT8, 4, backend_or_skip(kernels))
+    heads = Heads((keys[None], keys[None], values[None]), (), (), no_turn, 1e-6, np.dtype(np.float32))
+    data, exponents = np.zeros((4, 1, 2, 128), np.uint8), np.zeros((4, 1, 2), np.uint8)
+    pool = KVPool(data, FLOAT8, 4, backend_or_skip(kernels), exponents=exponents)
     _, pool = jax.jit(KVPool.write)(pool, np.arange(4, dtype=np.int32), heads)
-    expected = np.clip(values[0], -448, 448).astype(FLOAT8).astype(np.float32)
-    for stored in np.asarray(pool.data).view(FLOAT8).astype(np.float32)[:, 0].swapaxes(0, 1):
+    return np.asarray(pool.values)[:, 0].swapaxes(0, 1)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+def test_the_fp8_cache_marks_faults_in_the_key_and_holds_zeros(kernels):
+    keys, values = np.ones((2, 4, 128), np.float32)
+    values[0, 3], values[1, 70], keys[2, 5], keys[3], values[3] = np.nan, -np.inf, np.inf, 0, 0
+    got_keys, got_values = in_an_fp8_pool(kernels, keys, values)
+    assert np.isnan(got_keys).any(1).tolist() == [True, True, True, False]
+    np.testing.assert_array_equal(got_values, np.where(np.isfinite(values), values, 0))
+    assert not got_keys[3].any()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+def test_the_fp8_cache_rounds_to_the_nearest_at_any_scale(kernels):
+    """The values are every float8 that a head uses, and the ties between neighbours. Each head has its own scale."""
+    exact = np.arange(121, dtype=np.uint8).view(FLOAT8).astype(np.float32)
+    sizes = np.concatenate([exact[:-1], (exact[1:] + exact[:-1]) / 2, np.full(16, 255.9)]).astype(np.float32)
+    values = np.concatenate([sizes, -sizes]).reshape(128, 4).T
+    scales = np.float32([[2.0**-40], [1], [2.0**12], [2.0**90]])
+    expected = values.astype(FLOAT8).astype(np.float32)
+    keys, values = in_an_fp8_pool(kernels, values * scales, values * scales[::-1])
+    for stored in (keys / scales, values / scales[::-1]):
         np.testing.assert_array_equal(stored, expected)

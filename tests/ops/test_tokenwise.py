@@ -102,7 +102,7 @@ def stored(backend, dtype, keys, values):
     return np.asarray(pool.data).view(dtype).astype(np.float32)[:, 0, :, 0].T
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float16", "float8_e4m3fn"])
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
 def test_a_narrow_pool_rounds_to_the_nearest_and_marks_faults_in_the_key(backend, name):
     dtype = jnp.dtype(name)
     every = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(np.float32)
@@ -117,7 +117,7 @@ def test_a_narrow_pool_rounds_to_the_nearest_and_marks_faults_in_the_key(backend
         backend, dtype, np.float32([1, 1, np.nan, np.inf, 1]), np.float32([np.nan, -np.inf, 1, 1, 1e6])
     )
     assert np.isnan(keys[:4]).all()
-    assert values.tolist() == [0, 0, 1, 1, {"bfloat16": 999424, "float16": 0, "float8_e4m3fn": 448}[name]]
+    assert values.tolist() == [0, 0, 1, 1, {"bfloat16": 999424, "float16": 0}[name]]
     assert np.isnan(keys[4]) == (name == "float16")
 
 

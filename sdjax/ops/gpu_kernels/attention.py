@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from sdjax.ops.backend import Backend
 from sdjax.ops.cards import Chip
 from sdjax.ops.gpu_kernels.launch import LEAST_TILE, launch, tile_size
-from sdjax.ops.gpu_kernels.minifloats import from_float8
+from sdjax.ops.gpu_kernels.minifloats import from_float8, power_of_two
 from sdjax.ops.layout import Layout
 
 _MOST_ROWS = 64
@@ -53,9 +53,15 @@ def tile_tokens(group: int, size: int, tokens: int) -> int:
 
 
 def attention(
-    q: Float[Array, "tokens heads size"], pool: Array, layout: Layout, tile: int, page_size: int, backend: Backend
+    q: Float[Array, "tokens heads size"],
+    pool: Array,
+    exponents: Array | None,
+    layout: Layout,
+    tile: int,
+    page_size: int,
+    backend: Backend,
 ) -> Float[Array, "tokens heads size"]:
-    """The pool has the type of the queries, or holds the bits of float8."""
+    """The pool has the type of the queries, or holds the bits of float8 and has `exponents`."""
     assert backend.chip
     tokens, heads, size = q.shape
     kv_heads, tiles = pool.shape[1], len(layout.tiles)
@@ -71,7 +77,7 @@ def attention(
         paged_attention,
         backend,
         (tiles, kv_heads * shares, splits),
-        [q, pool, *layout],
+        [q, pool, exponents, *layout],
         [whole, None] if splits == 1 else [parts, log_sums],
         stages=tiling.stages,
         KV_HEADS=kv_heads,
@@ -99,6 +105,7 @@ def _most_rows(size: int) -> int:
 def paged_attention(
     q_ptr,
     pool_ptr,
+    exponents_ptr,
     table_ptr,
     low_ptr,
     base_ptr,
@@ -146,8 +153,10 @@ def paged_attention(
         slot = page.to(tl.int64) * PAGE + owned % PAGE  # A pool can hold more than 2**31 values.
         entry = pool_ptr + (slot[:, None] * KV_HEADS + kv_head) * 2 * SIZE + dim
         keys, values = tl.load(entry, dim < SIZE, 0), tl.load(entry + SIZE, dim < SIZE, 0)
-        if keys.dtype == tl.uint8:
-            keys, values = from_float8(keys).to(q.dtype), from_float8(values).to(q.dtype)
+        if exponents_ptr is not None:
+            exponents = exponents_ptr + (slot * KV_HEADS + kv_head) * 2
+            keys = (from_float8(keys) * power_of_two(tl.load(exponents))[:, None]).to(q.dtype)
+            values = (from_float8(values) * power_of_two(tl.load(exponents + 1))[:, None]).to(q.dtype)
 
         node = index[None, :] - base[:, None]
         ancestor = ((tl.where(node < 32, low_bits[:, None], high_bits[:, None]) >> (node & 31)) & 1) == 1

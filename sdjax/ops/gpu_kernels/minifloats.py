@@ -14,6 +14,12 @@ def from_float8(bits):
 
 
 @triton.jit
+def power_of_two(exponent):
+    """It takes a float32's bits of the exponent."""
+    return (exponent.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def from_float4(bits):
     wide = bits.to(tl.uint16)
     return ((wide & 7) << 9 | (wide & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 16384

@@ -8,25 +8,32 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.ops.backend import Backend
 from sdjax.ops.gpu_kernels.launch import InPlace, launch
-from sdjax.ops.gpu_kernels.minifloats import to_float8
+from sdjax.ops.gpu_kernels.minifloats import power_of_two, to_float8
 from sdjax.ops.heads import Heads
 
 
 def rotate_and_write(
-    heads: Heads, slots: Int[Array, " tokens"], pool: Array, backend: Backend
-) -> tuple[Float[Array, "tokens heads size"], Array]:
-    """The finished queries, and the pool with the finished keys and values in it."""
+    heads: Heads, slots: Int[Array, " tokens"], pool: Array, exponents: Array | None, largest: float, backend: Backend
+) -> tuple[Float[Array, "tokens heads size"], Array, Array | None]:
+    """The finished queries, and the pool and its exponents with the finished keys and values in them.
+
+    A value above `largest` is a fault.
+    """
     tokens, (capacity, kv_heads, _, size) = len(slots), pool.shape
     query_heads = heads.parts[0].shape[2] // size
     # The parts are slices of one product, so XLA joins them again at no cost.
     projected = jnp.concatenate(heads.parts, axis=2)
     bias = jnp.concatenate(heads.biases) if heads.biases else None
-    q, pool = launch(
+    return launch(
         rope_write,
         backend,
         (tokens, kv_heads, 1),
-        [projected, bias, *(heads.norms or (None, None)), heads.angles, slots, pool],
-        [jax.ShapeDtypeStruct((tokens, query_heads, size), heads.dtype), InPlace(pool)],
+        [projected, bias, *(heads.norms or (None, None)), heads.angles, slots, pool, exponents],
+        [
+            jax.ShapeDtypeStruct((tokens, query_heads, size), heads.dtype),
+            InPlace(pool),
+            None if exponents is None else InPlace(exponents),
+        ],
         warps=2,
         TERMS=len(projected),
         TOKENS=tokens,
@@ -39,9 +46,8 @@ def rotate_and_write(
         EPS=heads.eps,
         QUERY_SCALE=heads.query_scale,
         VALUE_NORM=heads.value_norm,
-        LARGEST=float(jnp.finfo(jnp.float32 if pool.dtype == jnp.uint8 else pool.dtype).max),
+        LARGEST=largest,
     )
-    return q, pool
 
 
 @triton.jit
@@ -53,8 +59,10 @@ def rope_write(
     angles_ptr,
     slots_ptr,
     old_pool_ptr,
+    old_exponents_ptr,
     q_ptr,
     pool_ptr,
+    exponents_ptr,
     TERMS: tl.constexpr,
     TOKENS: tl.constexpr,
     CAPACITY: tl.constexpr,
@@ -96,8 +104,16 @@ def rope_write(
     slot = tl.load(slots_ptr + token).to(tl.int64)
     entry = pool_ptr + (slot * KV_HEADS + kv_head) * 2 * SIZE + pair
     written = inside & (slot < CAPACITY)
-    _store_entry(entry, key_a, value_a, written, SIZE, LARGEST)
-    _store_entry(entry + SIZE // 2, key_b, value_b, written, SIZE, LARGEST)
+    key_a, value_a = _with_faults_in_key(key_a, value_a, LARGEST)
+    key_b, value_b = _with_faults_in_key(key_b, value_b, LARGEST)
+    if exponents_ptr is not None:
+        exponents = exponents_ptr + (slot * KV_HEADS + kv_head) * 2 + tl.arange(0, 1)
+        key_a, key_b = _in_float8(key_a, key_b, exponents, slot < CAPACITY)
+        value_a, value_b = _in_float8(value_a, value_b, exponents + 1, slot < CAPACITY)
+    tl.store(entry, key_a, written)
+    tl.store(entry + SIZE // 2, key_b, written)
+    tl.store(entry + SIZE, value_a, written)
+    tl.store(entry + SIZE + SIZE // 2, value_b, written)
 
 
 @triton.jit
@@ -123,11 +139,17 @@ def _norm_and_rotate(a, b, weight_ptr, cos, sin, pair, SIZE: tl.constexpr, EPS: 
 
 
 @triton.jit
-def _store_entry(entry, key, value, written, SIZE: tl.constexpr, LARGEST: tl.constexpr):
+def _with_faults_in_key(key, value, LARGEST: tl.constexpr):
     """A value that is not finite spoils its key instead, as in `KVPool.write`."""
     finite = tl.abs(value) <= LARGEST
-    key, value = tl.where(finite, key, float("nan")), tl.where(finite, value, 0.0)
-    if entry.dtype.element_ty == tl.uint8:
-        key, value = to_float8(key), to_float8(value)
-    tl.store(entry, key, written)
-    tl.store(entry + SIZE, value, written)
+    return tl.where(finite, key, float("nan")), tl.where(finite, value, 0.0)
+
+
+@triton.jit
+def _in_float8(a, b, exponent_ptr, is_written):
+    """Stores the exponent of a head's scale, which is that of `KVPool.write`, and returns its halves' bits."""
+    exponents = tl.maximum(a.to(tl.int32, bitcast=True) >> 23 & 0xFF, b.to(tl.int32, bitcast=True) >> 23 & 0xFF)
+    exponent = tl.minimum(tl.maximum(tl.max(exponents, 1), 8), 254) - 7
+    tl.store(exponent_ptr, exponent.to(tl.uint8), is_written)
+    inverse = power_of_two(254 - exponent)[:, None]
+    return to_float8(a * inverse), to_float8(b * inverse)
