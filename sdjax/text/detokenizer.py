@@ -108,6 +108,8 @@ class Detokenizer:
                 self.text += ready[len(self._seen) :]
                 self._seen = ready
             if not last:
+                if len(self._window) > 4 * _CONTEXT:
+                    self._shorten_unfinished_window(whole)
                 return
         # What was seen can have changed. Either the prompt ended inside a character, which is now whole and counts as
         # new, or a bad byte has spoilt characters that were handed out, and they stand.
@@ -116,6 +118,27 @@ class Detokenizer:
             same -= 1
         self.text += whole[same + len(self._seen[same:].rstrip(_INCOMPLETE).encode()) :]
         self._seen = self._shorten_window() if len(self._window) > 2 * _CONTEXT else whole
+
+    def _shorten_unfinished_window(self, whole: str) -> None:
+        """A stream may never end on a character. Without this, each token would be decoded with all before it."""
+        held = whole[len(self._seen) :]
+        if len(held) <= _CONTEXT and whole.startswith(self._seen):  # Its characters come, but tokens straddle them.
+            window = self._window[-3 * _CONTEXT :]
+            text = self._decode(window)
+            if text.endswith(whole[-len(held) - 2 :]):
+                self._window, self._seen = window, text[: len(text) - len(held)]
+            return
+        # These are invalid bytes. Some from the middle are given out, if the rest is then as invalid as it was.
+        window = self._window[: -2 * _CONTEXT] + self._window[-_CONTEXT:]
+        ends = range(len(window) - _MAX_INCOMPLETE, len(window) + 1)
+        texts = [self._decode(window[:end]) for end in ends]
+        valid = whole.rstrip(_INCOMPLETE)
+        if all(
+            text.rstrip(_INCOMPLETE) == valid and len(text) > max(len(valid), len(self._seen.encode()))
+            for text in texts
+        ):
+            self.text += _INCOMPLETE * (len(whole) - len(texts[-1]))
+            self._window = window
 
     def _shorten_window(self) -> str:
         """Cuts the window so that it starts on a character. Returns its text."""

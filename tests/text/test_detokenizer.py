@@ -1,6 +1,7 @@
 """Text as it arrives, against the tokenizer's decoding of the whole. No model runs."""
 
 import random
+from unittest import mock
 
 import pytest
 
@@ -61,6 +62,41 @@ def test_bytes_that_are_no_text_are_shown_as_the_tokenizer_shows_them():
     for low in [2, 130] * 100:
         output = rng.choices(range(low, 256), k=100)
         assert feed(tokenizer, [0, 70], output, rng)[1][-1] == tokenizer.decode(output)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize("stream", ["invalid", "one bad byte", "unfinished", "mixed"])
+def test_a_stream_that_never_ends_on_a_character_takes_linear_time(kind, stream):
+    tokenizer, rng = tokenizer_of(kind), random.Random(0)
+    vocabulary = Vocabulary(tokenizer)
+    by_byte = {vocabulary.bytes_of(token): token for token in range(len(tokenizer))}
+    data = {
+        "invalid": b"\x80" * 3000,
+        "one bad byte": b"\x80" + "漢".encode() * 1000,
+        "unfinished": b"\xe6\xbc" * 1500,
+        "mixed": b"\x80" + bytes(rng.choices(b"\x80\xbc\xe6\xf0\x9f", k=3000)),
+    }[stream]
+    output, decode, decoded = [by_byte[bytes([byte])] for byte in data], vocabulary.decode, []
+    vocabulary.decode = lambda tokens, *spaces: decoded.append(len(tokens)) or decode(tokens, *spaces)
+    detokenizer = Detokenizer(vocabulary, vocabulary.anchor, SamplingParams())
+    for place, token in enumerate(output, 1):
+        detokenizer.add([token], last=place == len(output))
+    assert detokenizer.text == tokenizer.decode(output)
+    assert max(decoded) < 100
+
+
+def test_tokens_that_all_end_inside_a_character_take_linear_time():
+    pieces = {0: b"a", 1: b"\xe6", 2: b"\xbc\xa2\xe6", 3: b"\xbc\xa2"}
+    decoded = []
+
+    def decode(tokens, spaces):
+        decoded.append(len(tokens))
+        return b"".join(map(pieces.get, tokens)).decode(errors="replace")
+
+    detokenizer = Detokenizer(mock.Mock(decode=decode, special_ids=()), [0], SamplingParams())
+    for token in [1, *[2] * 1000, 3]:
+        detokenizer.add([token], last=token == 3)
+    assert (detokenizer.text, max(decoded) < 100) == ("漢" * 1001, True)
 
 
 def test_a_character_that_the_prompt_began_belongs_to_the_output(tokenizer):
