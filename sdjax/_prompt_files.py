@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 MAX_LINE = 2**24  # characters
 
 _MAX_HEADER = 2**14
+_MAX_PREAMBLE = 256  # A header is looked for in this many lines.
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _PROMPT_COLUMNS = ("prompt", "text")
@@ -42,11 +43,11 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
     """The suffix tells the format. If it does not, as on a pipe, the first lines do."""
     path = Path(path)
     unread = itertools.dropwhile(lambda line: line.text.isspace(), _lines(path))
-    first = list(itertools.islice(unread, 4))
+    first = _without_preamble(list(itertools.islice(unread, _MAX_PREAMBLE)), path.suffix.lower() in _TABLE_SUFFIXES)
     lines = itertools.chain(first, unread)
     if not first:
         records: Iterator[Record] = iter(())
-    elif path.suffix.lower() in _JSON_SUFFIXES or _starts_as_json("".join(line.text for line in first)):
+    elif path.suffix.lower() in _JSON_SUFFIXES or _starts_as_json("".join(line.text for line in first[:4])):
         records = _json_lines(lines) if _is_whole_object(first[0].text) else _json_document(lines, path)
     elif path.suffix.lower() in _TABLE_SUFFIXES and _is_sentence(first[0].text):
         records = (Record(place, cells[0].strip(), {}) for place, cells in _rows(lines, _NO_DELIMITER))
@@ -58,6 +59,32 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
         raise ValueError(f"{path} holds no prompts")
     yield record
     yield from records
+
+
+def _without_preamble(lines: list[_Line], is_table: bool) -> list[_Line]:
+    """Drops the comments above a table's header or the first JSON. Other text above a header is refused."""
+
+    def begins_data(line: _Line) -> bool:
+        text = line.text
+        return _is_header(text) or _is_whole_object(text) or (is_table and _is_plain_header(text))
+
+    def is_comment(line: _Line) -> bool:
+        return line.text.isspace() or line.text.lstrip('" ').startswith("#")
+
+    rest = list(itertools.dropwhile(is_comment, lines))
+    if rest and begins_data(rest[0]):
+        return rest
+    if is_table and lines and _is_sentence(lines[0].text) and (header := next(filter(begins_data, rest), None)):
+        raise ValueError(
+            f"{header.place}: this looks like a header, but text stands above it; begin those lines with #"
+        )
+    return lines
+
+
+def _is_plain_header(line: str) -> bool:
+    """Whether it names the prompts' column, and is no sentence that has such a word between two commas."""
+    names, _ = _header(line)
+    return bool(names) and (bool(_CELL_BORDER.search(line[:_MAX_HEADER])) or not any(" " in name for name in names))
 
 
 class JsonLine(NamedTuple):

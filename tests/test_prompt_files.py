@@ -32,6 +32,9 @@ FORMS = {
     "semicolons.csv": "sep=;\n" + table(delimiter=";"),
     "quoted.csv": table((" Prompt", "ID "), quoting=csv.QUOTE_ALL),
     "column.csv": table(["prompt"], delimiter=";"),
+    "comment.csv": "# Exported: 2022-03-23\n" + table(),
+    "comments.csv": '"# Exported by a tool, with text, on Monday",\n\n#rows=4\n' + table(delimiter=";"),
+    "comment.jsonl": "# Exported: 2022-03-23\n" + "\n".join(map(json.dumps, RECORDS)),
     "tabs.tsv": table(delimiter="\t"),
 }
 
@@ -56,6 +59,7 @@ def test_a_tables_other_columns_are_kept_and_a_row_is_placed_where_it_starts(tmp
 
 
 LOOKALIKES = ["[INST] Hi [/INST]", "Prompt, then answer", "{braces} stay", '["Hi" she said]', "[1, 2]", "text", '"Hi"']
+LOOKALIKES += ["# Write a function"]
 
 
 @pytest.mark.parametrize("first", [*LOOKALIKES, '["b", "a"] sorted is', 'sep=" " means'])
@@ -72,6 +76,11 @@ def test_text_that_only_resembles_another_format_stays_text(first, tmp_path):
         ("p.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a quoted cell does not end"),
         ("p.tsv", 'id\tprompt\n1\t"Hi" she said\n', "line 2: a quoted cell does not end"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns are named 'prompt'"),
+        (
+            "p.csv",
+            "Report of the first week\nid,prompt\n1,a\n",
+            "line 2: this looks like a header, but text stands above",
+        ),
         ("p.csv", "id,prompt\n", "holds no prompts"),
         ("p.json", "[]", "holds no prompts"),
         ("p.txt", '\n[\n  {"prompt": "a"},\n  {"prompt": "b"\n]', "line 5: not JSON"),
