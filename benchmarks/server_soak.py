@@ -64,10 +64,14 @@ class _Soak:
             text = reply.read().decode()
         if reply.status == 503 and "asleep" in text:
             return None, []
+        if reply.status == 503 and "was aborted" in text:
+            return "abort", []
         assert reply.status == 200, text
         assert not stream or text.endswith("data: [DONE]\n\n"), text
         events = re.findall(r"^data: (\{.*)$", text, re.MULTILINE) if stream else [text]
-        choices = [json.loads(event)["choices"][0] for event in events]
+        chunks = list(map(json.loads, events))
+        choices = [chunk["choices"][0] for chunk in chunks if "error" not in chunk]
+        assert ("error" in chunks[-1]) == (choices[-1]["finish_reason"] == "abort"), text
         assert choices[-1]["finish_reason"], text
         return choices[-1]["finish_reason"], [token for choice in choices for token in choice["token_ids"]]
 

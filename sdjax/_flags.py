@@ -40,6 +40,8 @@ def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[data
             group.add_argument(flag, type=_json, metavar="JSON", help=_JSON_FIELDS.get(field.name, meaning))
         elif field.name == "lora_modules":
             group.add_argument(flag, nargs="+", action="extend", metavar="NAME=FOLDER", help=meaning)
+        elif field.name == "api_key":
+            group.add_argument(flag, nargs="+", action="extend", metavar="KEY", help=meaning)
         elif field.name == "max_model_len":
             group.add_argument(flag, type=_json, metavar="INT", help=meaning)
         elif bool in kinds and str not in kinds:

@@ -1,16 +1,17 @@
 """`AsyncLLM`: vLLM's interface for asyncio."""
 
 import asyncio
+import contextlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from sdjax._checks import check_bool, check_switched_off
 from sdjax._vllm_compat import OFF_IN_ADD_REQUEST
-from sdjax.errors import EngineDeadError
+from sdjax.errors import EngineDeadError, EngineNotReadyError
 from sdjax.frontend.engine_args import EngineArgs
 from sdjax.frontend.engine_thread import EngineThread, OutputStream
-from sdjax.frontend.llm_engine import SHUT_DOWN, LLMEngine, check_level, check_mode, check_request_ids
+from sdjax.frontend.llm_engine import LLMEngine, check_level, check_mode, check_request_ids
 from sdjax.frontend.outputs import RequestState
 from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
@@ -181,16 +182,22 @@ class AsyncLLM:
     @property
     def failure(self) -> str | None:
         """Why it serves no more, if it does not."""
-        return self._thread.failure or (SHUT_DOWN if self.llm_engine.is_shut_down() else None)
+        try:
+            with contextlib.suppress(EngineNotReadyError):
+                self.llm_engine.check_health()
+        except EngineDeadError as error:
+            return self._thread.failure or str(error)
+        return self._thread.failure
 
     @property
     def errored(self) -> bool:
         return self.failure is not None
 
     async def check_health(self) -> None:
-        """Raises `EngineDeadError` if a step has failed, or after `shutdown`."""
+        """Raises `EngineDeadError` if a step has failed, or after `shutdown`, and otherwise what the engine's does."""
         if self.failure:
             raise EngineDeadError(self.failure)
+        self.llm_engine.check_health()
 
     def close(self) -> None:
         """Aborts its requests and ends its thread. The `LLMEngine` stays usable."""

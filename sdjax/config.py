@@ -85,8 +85,8 @@ class SpeculativeConfig:
         if self.method != "ngram":
             self._refuse("unless the method is 'ngram'", "prompt_lookup_min", "prompt_lookup_max")
         remembers = self.method in ("auto", "suffix", "recycle")
-        if not remembers:
-            self._refuse("unless the method is 'auto', 'suffix' or 'recycle'", "share_between_requests")
+        if not remembers and self.proposer is None:
+            self._refuse("except for 'auto', 'suffix', 'recycle' or a 'proposer'", "share_between_requests")
         if self.model is None:
             self._refuse("without a 'model'", "revision")
         if self.model is None and self.method != "mtp":
@@ -159,6 +159,7 @@ class Options:
     tensor_parallel_size: int = 1
     data_parallel_size: int = 1
     data_parallel_backend: str = "mp"
+    data_parallel_timeout: float = 30.0
     enable_lora: bool = False
     max_loras: int | None = None
     max_lora_rank: int | None = None
@@ -207,6 +208,7 @@ class Options:
         _check_choice(self, "kv_cache_dtype", "auto", "fp8", "fp8_e4m3")
         _check_sizes(self, tensor_parallel_size=_MAX_DEVICES, data_parallel_size=_MAX_DEVICES)
         _check_choice(self, "data_parallel_backend", "mp", "ray")
+        check_float("data_parallel_timeout", self.data_parallel_timeout, 1, 10**6)
         if self.enable_lora:
             _check_sizes(self, **_LORA_LIMITS)
         else:

@@ -55,6 +55,7 @@ class CompletionOutput:
     rejected_prediction_tokens: int = 0
     # For each token, this is the engine's `weight_version` when it was sampled. Its logprobs are those weights' too.
     weight_versions: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
+    error: str | None = None  # If the engine has aborted it, and no caller, this says why.
 
     def finished(self) -> bool:
         return self.finish_reason is not None

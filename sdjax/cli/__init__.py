@@ -35,6 +35,11 @@ def run() -> NoReturn:
         status = _command.INTERRUPTED
     if status == _command.INTERRUPTED:
         _command.exit_interrupted()
+    try:
+        sys.stdout.flush()
+    except OSError:  # That has been reported, and Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = status or 2
     sys.exit(status)
 
 
@@ -55,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("sdjax").setLevel(logging.INFO)
     try:
         return _COMMANDS[name].run(args) or 0
-    except ValueError as error:
+    except (ValueError, OSError) as error:  # The latter is a full disk or a closed pipe, as a rule.
         print(f"sdjax {name}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -6,8 +6,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from sdjax._files import replacing
 from sdjax.cli import flags
 from sdjax.doctor import examination
+
+_LARGEST_REPORT = 2**24  # bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     report: dict[str, Any] = {"versions": examination.versions(), "settings": examination.settings(), "checks": []}
+    _check_replaceable(args.json)
     _save(report, args.json)
     flags.show(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
     with contextlib.closing(examination.examine()) as findings:
@@ -29,9 +33,22 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def _check_replaceable(path: Path | None) -> None:
+    if path is None or not path.is_file() or not path.stat().st_size:
+        return
+    with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+        match json.loads(file.read(_LARGEST_REPORT)):
+            case {"versions": {"sdjax": _}, "checks": list()}:
+                return
+    raise ValueError(f"{path} exists, and is no earlier report of this command; name another file for --json")
+
+
 def _save(report: dict[str, Any], path: Path | None) -> None:
+    if path is None:
+        return
     try:
-        if path:
-            path.write_text(json.dumps(report, indent=2) + "\n")
+        is_device = path.exists() and not path.is_file()  # Such as /dev/stdout.
+        with contextlib.nullcontext(path) if is_device else replacing(path) as file:
+            file.write_text(json.dumps(report, indent=2) + "\n")
     except OSError as error:
         raise ValueError(f"{path} cannot be written: {error.strerror}") from error

@@ -5,12 +5,14 @@ import contextlib
 import dataclasses
 import json
 import sys
-from typing import Any, TextIO
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from sdjax._prompt_files import Record, read_records
 from sdjax.cli import flags, results
+from sdjax.cli.results import Verdict
+from sdjax.cli.runs import Run, describe_run
 from sdjax.llm import LLM
 from sdjax.outputs import RequestOutput
 from sdjax.sampling_params import SamplingParams
@@ -29,30 +31,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_flags(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     if args.resume and not args.output:
         raise ValueError("--resume needs the --output file to go on with")
     values = flags.sampling_values(args, max_tokens=_MAX_TOKENS)
     records = dict(enumerate(_records(args)))
 
-    def take_result(result: Any) -> bool:
-        index = result.get("index") if isinstance(result, dict) else None
-        record = records.pop(index, None) if type(index) is int else None
-        return record is not None and json.dumps(result.get("input")) == json.dumps(_input(record))
+    engine_options = flags.engine_options(args)
 
-    with results.opened(args.output, take_result if args.resume else None) as file:
+    def judge(result: Any) -> Verdict:
+        index = result.get("index") if isinstance(result, dict) else None
+        record = records.get(index) if type(index) is int else None
+        if record is None or json.dumps(result.get("input")) != json.dumps(_input(record)):
+            return Verdict.FOREIGN
+        if result.get("finish_reason") == "abort":
+            return Verdict.ABORTED
+        del records[result["index"]]
+        return Verdict.DONE
+
+    def described() -> Run:
+        return describe_run(args.model, engine_options, values | {"chat": args.chat})
+
+    with results.opened(args.output, described, judge if args.resume else None) as write:
         if not records:
-            return
-        with LLM(args.model, **flags.engine_options(args)) as llm:
+            return 0
+        with LLM(args.model, **engine_options) as llm:
             params = dataclasses.replace(llm.get_default_sampling_params(), **values)
             prompts = [_read(llm, record, args.chat) for record in records.values()]  # All are checked before any runs.
             if args.input or args.output:
-                _write_as_finished(llm, list(records.items()), prompts, params, file)
+                shows_progress = results.shows_progress(args.output)
+                failures = _write_as_finished(llm, list(records.items()), prompts, params, write, shows_progress)
             else:
-                outputs = llm.generate(prompts, params, sys.stderr.isatty())
-                flags.show("\n\n".join(output.text for result in outputs for output in result.outputs))
+                outputs = [result.outputs[0] for result in llm.generate(prompts, params, sys.stderr.isatty())]
+                flags.show("\n\n".join(output.text for output in outputs))
+                failures = sum(output.finish_reason == "abort" for output in outputs)
             if llm.llm_engine.info.proposers:
                 print(llm.spec_stats(), file=sys.stderr)
+    if failures:
+        advice = "; --resume runs them again" if args.output else ""
+        print(f"{failures} of {len(prompts)} prompts failed, for the reasons above{advice}", file=sys.stderr)
+    return 1 if failures else 0
 
 
 def _records(args: argparse.Namespace) -> list[Record]:
@@ -76,12 +94,21 @@ def _read(llm: LLM, record: Record, chat: bool) -> Prompt:
 
 
 def _write_as_finished(
-    llm: LLM, records: list[tuple[int, Record]], prompts: list[Prompt], params: SamplingParams, file: TextIO
-) -> None:
+    llm: LLM,
+    records: list[tuple[int, Record]],
+    prompts: list[Prompt],
+    params: SamplingParams,
+    write: results.Write,
+    shows_progress: bool,
+) -> int:
+    """Returns how many were aborted."""
+    failures = 0
     with contextlib.closing(llm.as_completed(prompts, params)) as finished:
-        for place, result in tqdm(finished, total=len(prompts), disable=not sys.stderr.isatty() or file.isatty()):
+        for place, result in tqdm(finished, total=len(prompts), disable=not shows_progress):
             index, record = records[place]
-            results.write(file, _described(index, record, result))
+            write(_described(index, record, result))
+            failures += result.outputs[0].finish_reason == "abort"
+    return failures
 
 
 def _input(record: Record) -> dict[str, Any]:
@@ -97,4 +124,5 @@ def _described(index: int, record: Record, result: RequestOutput) -> dict[str, A
         "finish_reason": output.finish_reason,
         "prompt_tokens": len(result.prompt_token_ids),
         "completion_tokens": len(output.token_ids),
+        **({"error": output.error} if output.error else {}),
     }

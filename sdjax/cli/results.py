@@ -1,72 +1,138 @@
-"""A file of results in JSON Lines. Each is written whole as it comes, so that a killed run can go on."""
+"""A file of results in JSON Lines. Each is written whole as it comes, so that a killed run can go on.
+
+The file belongs to one run. That holds a lock on it, and each result names the model and settings that made it.
+"""
 
 import contextlib
+import enum
+import fcntl
+import functools
+import io
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
 
+from sdjax._files import replacing
 from sdjax._prompt_files import read_json_lines
+from sdjax.cli.runs import Run, check_same_run
 
 RESUME_HELP = "keep the results that the output file has, and run only the rest"
 
 
+class Verdict(enum.Enum):
+    """What a line of an earlier run is."""
+
+    DONE = enum.auto()
+    FAILED = enum.auto()  # It stays in the file, and binds no later run to its settings.
+    ABORTED = enum.auto()  # It could be taken for a result, so it is removed.
+    FOREIGN = enum.auto()
+
+
+Write = Callable[[dict[str, Any]], None]
+
+
 @contextlib.contextmanager
-def opened(path: str | None, take_result: Callable[[Any], bool] | None = None) -> Iterator[TextIO]:
-    """To resume, give `take_result`. It gets each result that the file has, and says whether that is this job's.
+def opened(path: str | None, run: Callable[[], Run], judge: Callable[[Any], Verdict] | None = None) -> Iterator[Write]:
+    """Yields the function that writes a result. To resume, give a `judge` for the lines that the file has.
 
     Otherwise only an empty file is taken over, so that a run which failed early can be repeated.
     """
     if path is None:
-        yield sys.stdout
+        yield lambda result: print(_line(result), end="", flush=True)
         return
-    try:
-        if take_result and os.path.isfile(path):
-            _resume(path, take_result)
-        file = open(path, "a", encoding="utf-8", newline="\n")  # noqa: SIM115 (only opening is reported this way)
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from error
-    with file:
-        if not take_result and file.seekable() and file.tell():
-            raise ValueError(f"{path} is not empty; pass --resume, name another --output, or delete it")
+    run = functools.cache(run)
+    with contextlib.ExitStack() as files:
+        try:
+            file = files.enter_context(_locked(path))
+            if os.path.isfile(path) and os.path.getsize(path):
+                if judge is None:
+                    raise ValueError(f"{path} is not empty; pass --resume, name another --output, or delete it")
+                if unwanted := _unwanted_lines(path, run, judge):
+                    with replacing(Path(path)) as partial:
+                        file = files.enter_context(_locked(partial))
+                        _copy_without(path, unwanted, file)
+                _end_last_line(path, file)
+        except OSError as error:
+            raise ValueError(f"cannot write {path}: {error.strerror}") from error
+        run()  # The model's files may change while it runs.
+        yield lambda result: _append(path, file, _line(result | {"run": run()}).encode())
+
+
+@contextlib.contextmanager
+def _locked(path: str | Path) -> Iterator[io.FileIO]:
+    """The lock ends with the process, however that ends. Nothing is buffered, so closing cannot fail."""
+    with io.FileIO(path, "a") as file:
+        if os.path.isfile(path):
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another run is writing {path}; wait for it, or name another --output") from None
         yield file
 
 
-def write(file: TextIO, result: Any) -> None:
+def _line(result: Any) -> str:
     line = json.dumps(result, ensure_ascii=False)
     # These would drive a terminal, end a line for some readers, or fail to encode.
-    line = re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", line)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
+
+
+def _append(path: str, file: io.FileIO, data: bytes) -> None:
     try:
-        print(line, file=file, flush=True)
+        while data:
+            data = data[file.write(data) :]
     except OSError as error:
-        raise ValueError(f"cannot write {file.name}: {error.strerror}; --resume goes on from here") from error
+        raise ValueError(f"cannot write {path}: {error.strerror}; --resume goes on from here") from error
 
 
-def _resume(path: str, take_result: Callable[[Any], bool]) -> None:
-    """A kill can leave the last line cut. That is dropped, but only once the rest has proved to be this job's."""
-    with open(path, "rb+") as file:
+def _unwanted_lines(path: str, run: Callable[[], Run], judge: Callable[[Any], Verdict]) -> set[int]:
+    """A kill can leave the last line cut. That is dropped, but only once the rest has proved to be this run's."""
+    with open(path, "rb") as file:
         if json.detect_encoding(file.peek(4)[:4]) not in ("utf-8", "utf-8-sig"):
             raise ValueError(f"{path} is not in UTF-8, so results cannot be added to it")
-        count, whole_bytes, rest = 0, 0, b""
+        whole_lines, rest = 0, b""
         for raw in file:
             if raw.endswith(b"\n"):
-                count += 1
-                whole_bytes += len(raw)
+                whole_lines += 1
             else:
                 rest = raw
-        is_cut = False
-        for line in read_json_lines(path):
-            # A crash of the machine can leave zeros in place of the last bytes.
-            if line.problem and line.number > count and rest.startswith((b"{", b"\0")):
-                is_cut = True
-            elif line.problem or not take_result(line.value):
-                raise ValueError(
-                    f"{path}, line {line.number}: this is no result of the given input, or it stands twice; "
-                    "--resume needs the input that the file was written for"
-                )
-        if is_cut:
-            file.truncate(whole_bytes)
-        elif rest:
-            file.write(b"\n")
+    unwanted = set()
+    for line in read_json_lines(path):
+        place = f"{path}, line {line.number}"
+        # A crash of the machine can leave zeros in place of the last bytes.
+        if line.problem and line.number > whole_lines and rest.startswith((b"{", b"\0")):
+            unwanted.add(line.number)
+            continue
+        verdict = Verdict.FOREIGN if line.problem else judge(line.value)
+        if verdict is Verdict.FOREIGN:
+            raise ValueError(
+                f"{place}: this is no result of the given input, or it stands twice; "
+                "--resume needs the input that the file was written for"
+            )
+        if verdict is Verdict.ABORTED:
+            unwanted.add(line.number)
+        elif verdict is Verdict.DONE and "run" in line.value:  # Version 0.1 wrote none.
+            check_same_run(place, line.value["run"], run())
+    return unwanted
+
+
+def _copy_without(path: str, unwanted: Collection[int], copy: io.FileIO) -> None:
+    with open(path, encoding="utf-8", errors="surrogateescape", newline="") as lines:
+        for number, line in enumerate(lines, 1):
+            if number not in unwanted:
+                _append(path, copy, line.encode(errors="surrogateescape"))
+
+
+def _end_last_line(path: str, file: io.FileIO) -> None:
+    with open(path, "rb") as reader:
+        reader.seek(max(0, os.path.getsize(path) - 1))
+        if reader.read() not in (b"", b"\n"):
+            _append(path, file, b"\n")
+
+
+def shows_progress(path: str | None) -> bool:
+    """A bar would get between results that go to the same terminal."""
+    return sys.stderr.isatty() and (path is not None or not sys.stdout.isatty())

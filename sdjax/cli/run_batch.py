@@ -11,6 +11,8 @@ from tqdm.auto import tqdm
 
 from sdjax._prompt_files import read_json_lines
 from sdjax.cli import flags, results
+from sdjax.cli.results import Verdict
+from sdjax.cli.runs import Run, describe_run
 from sdjax.llm import LLM
 from sdjax.serve import ServeOptions
 
@@ -52,24 +54,33 @@ def run(args: argparse.Namespace) -> int:
     engine_options.setdefault("enable_lora", bool(adapters))
     by_id = {job.id: job for job in jobs}
 
-    def take_result(result: Any) -> bool:
+    def judge(result: Any) -> Verdict:
         result_id = result.get("id") if isinstance(result, dict) else None
         if not isinstance(result_id, str) or not result_id.startswith(batch.ID_PREFIX):
-            return False
+            return Verdict.FOREIGN
+        if result.get("error") is None and batch.has_aborted_choice(result):
+            return Verdict.ABORTED
         if result.get("error") is None:
-            return by_id.pop(result_id, None) is not None
+            return Verdict.DONE if by_id.pop(result_id, None) else Verdict.FOREIGN
         # A request that failed runs again, since a flag may have mended it. A line that is no request would fail alike.
         if result_id in by_id and by_id[result_id].problem:
             del by_id[result_id]
-        return True
+        return Verdict.FAILED
+
+    def described() -> Run:
+        own = {
+            name: getattr(options, name) for name in ("enable_auto_tool_choice", "exclude_tools_when_tool_choice_none")
+        }
+        folders = {request.lora_name: request.lora_path for request in options.lora_requests()}
+        return describe_run(model, engine_options, own, folders)
 
     failed: collections.Counter[bool] = collections.Counter()
-    with results.opened(args.output_file, take_result if args.resume else None) as file:
+    with results.opened(args.output_file, described, judge if args.resume else None) as write:
         if by_id:
             with LLM(model, **engine_options) as llm:
                 records = batch.run(llm.llm_engine, options, by_id.values())
                 for record in tqdm(records, total=len(by_id), disable=not sys.stderr.isatty()):
-                    results.write(file, record)
+                    write(record)
                     failed[record["error"] is not None] += 1
     print(f"{failed[False]} succeeded, {failed[True]} failed, {len(jobs) - len(by_id)} were done", file=sys.stderr)
     has_result = failed[False] or any(job.id not in by_id and not job.problem for job in jobs)

@@ -11,6 +11,7 @@ from sdjax.config import Options
 from sdjax.core.core import EngineCore
 from sdjax.core.device.compiler import Compiler
 from sdjax.core.device.program_store import keep_jitted_functions, open_store
+from sdjax.core.device.residency import Residency
 from sdjax.core.device.runner import Runner
 from sdjax.core.device.sizing import DoesNotFit, Sizing, check_lengths, size_engine
 from sdjax.core.device.weights import Weights
@@ -22,7 +23,7 @@ from sdjax.models.loading import load_decoder, rounding_for
 from sdjax.models.named import NamedWeights
 from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.models.traffic import weights_read
-from sdjax.ops import allocator, memory
+from sdjax.ops import allocator, claims, memory
 from sdjax.ops.backend import Backend, choose_backend, default_device, make_mesh
 from sdjax.ops.sharded import bytes_per_device
 from sdjax.spec import Proposer
@@ -99,7 +100,7 @@ def build_core(
         logger.warning('The checkpoint is in float32. On a GPU, dtype="bfloat16" takes half the memory and is faster.')
 
     allocator.keep_freed_memory(*placement.device_set)
-    target, drafter, sizing = _load_and_size(blueprint)
+    target, drafter, sizing, claim = _load_and_size(blueprint)
     _log_sizes(sizing, options.max_model_len or config.max_length)
     _log_drafting_limit(blueprint, sizing.limits.max_model_len)
     if options.enable_sleep_mode:
@@ -109,7 +110,7 @@ def build_core(
     compiler = Compiler(sizing.programs.description, placement, backend.mimics_gpu, store)
     runner = Runner(target, drafter, sizing.programs, sizing.buckets, compiler)
     run_ahead = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
-    return EngineCore(runner, _describe(runner, sizing), run_ahead, vocabulary, grammars)
+    return EngineCore(runner, Residency(runner, claim), _describe(runner, sizing), run_ahead, vocabulary, grammars)
 
 
 def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
@@ -138,7 +139,7 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
     )
 
 
-def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing]:
+def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing, claims.Claim | None]:
     """A refusal frees what was loaded, since a notebook keeps the traceback while the user tries other options."""
     options, device, placement = blueprint.options, default_device(), blueprint.backend.placement()
     with contextlib.ExitStack() as undo:
@@ -150,15 +151,18 @@ def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing]:
         target = Weights(blueprint.load_target, device, placement)
         undo.callback(target.drop)
         held = bytes_per_device((target.outline, drafter.outline))
-        room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
-        if room and blueprint.backend.on_cpu:  # Replicas may share the machine.
-            room = room._replace(bytes=room.bytes // options.data_parallel_size)
-        sizing = _refuse_problem(size_engine(options, target.outline, drafter.outline, blueprint.proposer, room))
+        on_cpu = blueprint.backend.on_cpu
+        with claims.taking_turns() if on_cpu else contextlib.nullcontext():
+            room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
+            if room and on_cpu:  # Replicas may share the machine.
+                room = room._replace(bytes=room.bytes // options.data_parallel_size)
+            sizing = _refuse_problem(size_engine(options, target.outline, drafter.outline, blueprint.proposer, room))
+            claim = claims.Claim(sizing.pool_bytes * len(placement.device_set)) if on_cpu else None
         undo.pop_all()
     if room and room.limit == allocator.limit_name() and sizing.fills_room:
         share = options.gpu_memory_utilization
         logger.warning("The engine gets less memory than gpu_memory_utilization=%s, because of %s", share, room.limit)
-    return target, drafter, sizing
+    return target, drafter, sizing, claim
 
 
 def _check_target_fits(blueprint: Blueprint, loaded_drafter: Any) -> None:

@@ -30,14 +30,20 @@ class EngineCore:
     """The `Core` that runs a model. `messages.py` says what its methods do."""
 
     def __init__(
-        self, runner: Runner, info: CoreInfo, run_ahead: bool, vocabulary: Vocabulary | None, compiler: GrammarCompiler
+        self,
+        runner: Runner,
+        residency: Residency,
+        info: CoreInfo,
+        run_ahead: bool,
+        vocabulary: Vocabulary | None,
+        compiler: GrammarCompiler,
     ) -> None:
         self.info = info
         self.run_ahead = run_ahead
         self.runner = runner
         self.scheduler = _scheduler_for(runner)
         self.supply = Supply(runner)
-        self._residency = Residency(runner)
+        self._residency = residency
         self._vocabulary = vocabulary
         self._grammar_compiler = compiler
         self._grammars = Grammars(runner.programs.mask_words)
@@ -241,6 +247,17 @@ class EngineCore:
     def check_ready(self) -> None:
         self._residency.check_ready()
 
+    def check_health(self) -> None:
+        """It lives as long as its process does."""
+
+    @property
+    def target_is_updated(self) -> bool:
+        return self.runner.target.is_updated
+
+    @target_is_updated.setter
+    def target_is_updated(self, is_updated: bool) -> None:
+        self.runner.target.is_updated = is_updated
+
     def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
         return self._residency.check_weights(weights, draft)
 
@@ -284,7 +301,7 @@ class EngineCore:
 
     def shutdown(self) -> None:
         self.restart()
-        self._residency.free()
+        self._residency.close()
 
 
 def _scheduler_for(runner: Runner) -> Scheduler:

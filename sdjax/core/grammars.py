@@ -1,4 +1,4 @@
-"""Follows the constrained sequences in their grammars and thinking budgets, and makes their masks.
+"""Follows the constrained sequences in their grammars, thinking budgets and bad words, and makes their masks.
 
 A mask usually takes well under a millisecond, and is made while the target runs. An ambiguous grammar can take a
 thousand times as long. Such a sequence gets no more drafts, its masks are made on another thread, and it sits steps
@@ -16,6 +16,7 @@ import numpy as np
 from sdjax.core.scheduling.plan import HostDraft, NewDrafts, Plan
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.text.background import Background
+from sdjax.text.bad_words import WordFilter
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar import Grammar, GrammarMatcher, allow_only
 
@@ -23,10 +24,11 @@ _Path = tuple[int, ...]
 
 _SLOW_MASK = 0.005  # Masks may take this many seconds each, on average.
 _GRACE = 0.03  # A sequence may overrun that by this many seconds. A grammar's first masks fill its caches.
+_FEW_CHOICES = 256  # Where a grammar allows at most this many tokens, it is asked what each commits the text to.
 
 
 class Constraint:
-    """A sequence's grammar and thinking budget. Paths go on from `output`."""
+    """A sequence's grammar, thinking budget and bad words. Paths go on from `output`."""
 
     def __init__(self, sequence: Sequence, grammar: Grammar | None, vocabulary: Vocabulary) -> None:
         self.sequence = sequence
@@ -35,6 +37,7 @@ class Constraint:
         self.mask: concurrent.futures.Future[np.ndarray] | None = None  # A slow one's next mask is made here.
         self._matcher = GrammarMatcher(grammar) if grammar else None
         self._budget = sequence.given.thinking_budget
+        self._words = WordFilter(sequence.given.bad_words, vocabulary) if sequence.given.bad_words else None
         self._vocabulary = vocabulary
 
     @property
@@ -44,7 +47,9 @@ class Constraint:
     @property
     def has_ended(self) -> bool:
         """Whether all further tokens are free."""
-        return not self._matcher and (not self._budget or self._budget.is_settled(self.output, self._vocabulary))
+        if self._matcher or self._words:
+            return False
+        return not self._budget or self._budget.is_settled(self.output, self._vocabulary)
 
     @contextlib.contextmanager
     def charged(self, masks: int) -> Iterator[None]:
@@ -55,6 +60,9 @@ class Constraint:
         self.overrun = max(0.0, self.overrun + time.thread_time() - began - masks * _SLOW_MASK)
 
     def allows(self, path: _Path) -> bool:
+        words = self._words
+        if words and words.is_spoiled(words.tail(self.output, path[:-1]) + words.spelling(path[-1])):
+            return False
         return self._matcher.allows(self.output, path) if self._matcher else True
 
     def forced_after(self, path: _Path) -> int | None:
@@ -69,7 +77,20 @@ class Constraint:
         for mask, path in zip(masks, paths, strict=True):
             if (closing := self._closing_after(path)) is not None:
                 allow_only(mask, closing)
+            elif self._words:
+                self._ban_words(self._words, mask, path)
         return masks
+
+    def _ban_words(self, words: WordFilter, mask: np.ndarray, path: _Path) -> None:
+        """Also bans a token after which the grammar would force a bad word, as among a few choices."""
+        tail = words.tail(self.output, path)
+        allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
+        allowed &= words.allowed_after(tail, len(allowed))
+        if self._matcher and self._matcher.reaches(path) and np.count_nonzero(allowed) <= _FEW_CHOICES:
+            for token in np.flatnonzero(allowed).tolist():
+                forced = self._matcher.forced_bytes(self.output, (*path, token))
+                allowed[token] = not words.is_spoiled(tail + words.spelling(token) + forced)
+        mask[...] = np.packbits(allowed, bitorder="little").view(np.uint32)
 
     def _closing_after(self, path: _Path) -> int | None:
         if not self._budget or len(self.output) + len(path) < self._budget.tokens or min(path, default=0) < 0:

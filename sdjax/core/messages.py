@@ -9,12 +9,14 @@ import numpy as np
 
 from sdjax.outputs import Logprob
 from sdjax.sampling_params import SamplingParams
+from sdjax.text.bad_words import BadWords
 from sdjax.text.grammar_compiler import Source
 from sdjax.text.thinking import ThinkingBudget
 
 PARTS = ("weights", "kv_cache")  # These sleep together, and can be woken apart.
 
 TokenLogprobs = dict[int, Logprob]  # A core leaves `decoded_token` empty.
+Scope = bytes | int  # Sequences with equal ones learn from each other's text. A number stands for a single request.
 
 
 class Adapter(NamedTuple):
@@ -35,8 +37,10 @@ class NewSequence(NamedTuple):
     choice: int = 0
     eos_ids: frozenset[int] = frozenset()
     stop_ids: frozenset[int] = frozenset()  # These include the EOS ids, unless those are ignored.
-    bad_words: Sequence[Sequence[int]] = ()
+    bad_words: BadWords | None = None  # The host keeps these out of the text.
+    bad_tokens: Sequence[Sequence[int]] = ()  # These are their usual tokens, which the device bans in drafts too.
     salt: bytes | None = b""  # Sequences with the same salt share pages. None shares nothing.
+    scope: Scope = b""
     grammar: Source | None = None
     scores_prompt: bool = False
     output: Sequence[int] = ()  # After a restart, it goes on from these tokens.
@@ -69,6 +73,7 @@ class Finish(NamedTuple):
     reason: str  # It is "stop", "length" or "abort".
     stop_reason: int | str | None = None
     text: str | None = None  # After a stop string, this is the whole output, cut there.
+    error: str | None = None  # If the engine itself has aborted it, this says why.
 
 
 @dataclasses.dataclass(slots=True)
@@ -120,6 +125,7 @@ class CoreLoad(NamedTuple):
     preemptions: int = 0  # These are counted since the core was built, as are the programs.
     programs: int = 0
     is_alive: bool = True
+    restarts: int = 0
     replicas: tuple["CoreLoad", ...] = ()  # Where there are several, these are each one's own.
 
 
@@ -167,6 +173,9 @@ class Core(Protocol):
     def check_ready(self) -> None:
         """Raises `EngineNotReadyError` unless a step can run."""
 
+    def check_health(self) -> None:
+        """Raises if it has nothing to run steps on, for now or for good. Any thread may call it: it never waits."""
+
     def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
         """Returns what `update_weights` takes, or raises."""
 
@@ -190,6 +199,8 @@ class Core(Protocol):
 
 class LocalCore(Core, Protocol):
     """A core that runs in the caller's own process."""
+
+    target_is_updated: bool  # Its weights are not the checkpoint's.
 
     def compile_grammar(self, source: Source) -> Future[Any]:
         """While the result is held, `add` does not wait for this grammar."""

@@ -109,6 +109,7 @@ class Choice:
         if self.finish:
             output.finish_reason = self.finish.reason
             output.stop_reason = self.finish.stop_reason
+            output.error = self.finish.error
         self._made = _Extent(len(self.tokens), len(text), traced_steps, cumulative_logprob, self.finish is not None)
         return output
 

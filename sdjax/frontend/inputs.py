@@ -2,11 +2,9 @@
 
 import array
 import functools
-import hashlib
 import itertools
 import logging
 import random
-import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +13,10 @@ from sdjax.chat.turns import Chats, Turn
 from sdjax.config import Options
 from sdjax.core.messages import NewSequence
 from sdjax.frontend.adapters import Lora
+from sdjax.frontend.sharing import draft_scope, page_salt
 from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.sampling_params import SamplingParams
+from sdjax.text.bad_words import BadWords
 from sdjax.text.grammar import Grammar
 from sdjax.text.grammar_compiler import GrammarCompiler, Source
 from sdjax.text.prompts import Prompt
@@ -29,8 +29,9 @@ class ResolvedParams(NamedTuple):
     """Sampling parameters that have been checked. Any number of requests can use them."""
 
     params: SamplingParams  # This is a private copy.
-    bad_words: list[tuple[int, ...]]
+    bad_tokens: list[tuple[int, ...]]
     source: Source | None
+    bad_words: BadWords | None = None
     grammar: Grammar | None = None  # It is compiled from `source`, and holding it keeps it so.
     prediction: Sequence[int] = ()
     turn: Turn | None = None
@@ -66,6 +67,7 @@ class InputProcessor:
         self._takes_predictions = takes_predictions
         self._has_warned_of_predictions = False
         self._ids = itertools.count()
+        self._request_numbers = itertools.count()
         self._seeds = random.Random(None if options.seed is None else int(options.seed))
         if options.seed == -1:
             _warn_of_minus_one()
@@ -101,14 +103,15 @@ class InputProcessor:
             raise ValueError("prediction and thinking_token_budget need a tokenizer, but skip_tokenizer_init=True")
 
         words = self._tokenize(params.bad_words or [])
+        bad_words = self._bad_words(params)
         if params.allowed_token_ids:
-            banned = {word[0] for word in words if len(word) == 1}
+            banned = {word[0] for word in words if len(word) == 1}.union(bad_words.holders if bad_words else ())
             if params.min_tokens:
                 banned |= self._eos_ids.union(params.stop_token_ids or ())
             if banned.issuperset(params.allowed_token_ids):
                 raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
         source = Source.of(params.structured_outputs) if params.structured_outputs else None
-        return ResolvedParams(params, words, source, prediction=self._prediction(params))
+        return ResolvedParams(params, words, source, bad_words, prediction=self._prediction(params))
 
     def sequences(self, prompt: Prompt, resolved: ResolvedParams) -> list[NewSequence]:
         """Returns one for each choice. A request without a seed draws the engine's next."""
@@ -118,9 +121,8 @@ class InputProcessor:
             stop_ids |= self._eos_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         adapter = resolved.lora.adapter if resolved.lora else None
-        salt = self._salt(prompt, params)
-        if adapter and salt is not None:
-            salt = hashlib.sha256(b"adapter" + adapter.digest + salt).digest()
+        salt = page_salt(self._options, prompt, adapter, params.n)
+        scope = draft_scope(self._options, prompt, next(self._request_numbers))
         budget = self._thinking_budget(prompt, resolved)
         tokens = tuple(prompt.token_ids)  # Outputs hand the list to users, who may change it.
         return [
@@ -134,7 +136,9 @@ class InputProcessor:
                 eos_ids=self._eos_ids,
                 stop_ids=stop_ids,
                 bad_words=resolved.bad_words,
+                bad_tokens=resolved.bad_tokens,
                 salt=salt,
+                scope=scope,
                 grammar=resolved.source,
                 scores_prompt=params.prompt_logprobs is not None and choice == 0,
                 thinking_budget=budget,
@@ -171,12 +175,14 @@ class InputProcessor:
             return None
         return (resolved.chats or self.chats).budget_after(prompt.token_ids, tokens)
 
-    def _salt(self, prompt: Prompt, params: SamplingParams) -> bytes | None:
-        if not self._options.enable_prefix_caching:  # The choices still share their prompt among themselves.
-            return secrets.token_bytes(20) if params.n > 1 else None
-        if prompt.cache_salt is None:
-            return b""
-        return hashlib.sha256(b"cache_salt" + prompt.cache_salt.encode(errors="surrogatepass")).digest()
+    def _bad_words(self, params: SamplingParams) -> BadWords | None:
+        if not params.bad_words:
+            return None
+        assert self.vocabulary
+        unseen = set(self.vocabulary.special_ids) if params.skip_special_tokens else set()
+        if not params.include_stop_str_in_output:
+            unseen.update(params.stop_token_ids or (), () if params.ignore_eos else self._eos_ids)
+        return BadWords.of(params.bad_words, self.vocabulary, unseen)
 
     def _tokenize(self, bad_words: list[str]) -> list[tuple[int, ...]]:
         """Returns each word as it starts a text, and as it follows a space."""

@@ -1,7 +1,6 @@
 """`LLMEngine`: the one way to a model. `LLM`, `AsyncLLM`, the server and the commands are all built on it."""
 
 import contextlib
-import functools
 import os
 import threading
 import time
@@ -63,7 +62,7 @@ class LLMEngine:
         check_not_forked()
         core: Core
         if options.has_replicas:
-            core = start_replicas(options, functools.partial(_build_replica, options))
+            core = start_replicas(options, _build_replica)
         else:
             core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
         reader = PromptReader(files.tokenizer, vocab_size, core.info.max_model_len, files.chat_template)
@@ -239,6 +238,10 @@ class LLMEngine:
         with self._lock:
             self._core.check_ready()
             self._kept_by = None
+
+    def check_health(self) -> None:
+        """Raises `EngineNotReadyError` while no replica is up, and `EngineDeadError` if none will be again."""
+        self._core.check_health()
 
     def update_weights(self, weights: Any, draft: bool = False) -> None:
         """Copies a `Decoder`, or JAX, NumPy or torch tensors by their Hugging Face names, into target or drafter."""

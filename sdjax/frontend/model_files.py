@@ -1,5 +1,6 @@
 """Reads what the front end needs of a checkpoint: its tokenizer, its EOS ids and its sampling defaults."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 from sdjax._checks import note_no_effect
@@ -33,7 +34,11 @@ class ModelFiles(NamedTuple):
         chat_template = read_template(options.chat_template)
         checkpoint = Checkpoint.of(options)
         config = checkpoint.config()
-        eos_ids, defaults = _read_generation_config(checkpoint, options)
+        is_own = options.generation_config in ("auto", "vllm")
+        chosen = checkpoint if is_own else checkpoint.beside(options.generation_config)
+        eos_ids, defaults = _read_generation_config(checkpoint, chosen, options)
+        suppressed = chosen.suppressed_tokens(config.vocab_size) or checkpoint.suppressed_tokens(config.vocab_size)
+        config = dataclasses.replace(config, suppressed_tokens=suppressed)
         tokenizer = None
         if not options.skip_tokenizer_init:
             revision = options.tokenizer_revision or (None if options.tokenizer else options.revision)
@@ -44,11 +49,11 @@ class ModelFiles(NamedTuple):
         return cls(checkpoint, config, tokenizer, chat_template, eos_ids, defaults)
 
 
-def _read_generation_config(checkpoint: Checkpoint, options: Options) -> tuple[frozenset[int], dict[str, Any]]:
+def _read_generation_config(
+    checkpoint: Checkpoint, chosen: Checkpoint, options: Options
+) -> tuple[frozenset[int], dict[str, Any]]:
     """Returns the EOS ids and the default sampling values. "vllm" keeps only the former. A folder replaces both."""
-    is_own = options.generation_config in ("auto", "vllm")
-    chosen = checkpoint if is_own else checkpoint.beside(options.generation_config)
-    fields = chosen.generation_config(required=not is_own)
+    fields = chosen.generation_config(required=chosen is not checkpoint)
     eos_ids = (checkpoint if fields["eos_token_id"] is None else chosen).eos_ids()
     defaults = {} if options.generation_config == "vllm" else _sampling_values(fields)
 

@@ -118,6 +118,7 @@ class Statistics:
         found: list[metrics.Metric] = [metrics.Gauge(f"vllm:{name}", labels(), value) for name, value in gauges.items()]
         if whole.replicas:
             found.append(metrics.Gauge("sdjax:replica_alive", labels(), int(load.is_alive)))
+            found.append(metrics.Counter("sdjax:replica_restarts", labels(), load.restarts))
         if self._depth:
             names = ("num_drafts", "num_draft_tokens", "num_accepted_tokens")
             counters |= {f"spec_decode_{name}": getattr(self.spec, name) for name in names}

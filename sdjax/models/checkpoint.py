@@ -6,12 +6,14 @@ import functools
 import itertools
 import json
 import os
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sdjax.config import Options, SpeculativeConfig
 from sdjax.models.config import DecoderConfig
+from sdjax.models.fingerprints import fingerprint, model_files_in
 from sdjax.models.formats import read_scheme
 from sdjax.models.formats.scheme import Scheme
 from sdjax.models.gguf.config import config_fields, generation_fields
@@ -123,12 +125,20 @@ class Checkpoint:
             raise ValueError(f"eos_token_id={eos!r} in the generation config must be a token id or a list of them")
         return frozenset(ids)
 
+    def suppressed_tokens(self, vocab_size: int) -> tuple[int, ...]:
+        """As in transformers, an id past the vocabulary is passed over."""
+        ids = self.generation_config().get("suppress_tokens") or []
+        if not isinstance(ids, list) or not all(type(token) is int and token >= 0 for token in ids):
+            raise ValueError(
+                f"suppress_tokens={reprlib.repr(ids)} in the generation config must be a list of token ids"
+            )
+        return tuple(sorted({token for token in ids if token < vocab_size}))
+
     def weight_files(self, others: Sequence[str] = ()) -> list[Path]:
         """Its safetensors, or else the first of `others` that it has. An index stands for the files that it lists."""
         names = ("model.safetensors", INDEX, *others)
-        for name in names:
-            if file := self._file(name):
-                return self._shards(name) if name.endswith(".index.json") else [file]
+        if name := self._first_of(names):
+            return self._shards(name) if name.endswith(".index.json") else [*filter(None, [self._file(name)])]
         advice = "" if others else "; only safetensors weights are read"
         raise ValueError(f"{self} has neither {' nor '.join(names)}{advice}")
 
@@ -151,12 +161,27 @@ class Checkpoint:
         return self._json(names[0]) or {}, config, tensors
 
     def has_tokenizer(self) -> bool:
-        return has_tokenizer(self.gguf) if self.gguf else any(self._file(name) for name in _TOKENIZER_FILES)
+        return has_tokenizer(self.gguf) if self.gguf else bool(self._first_of(_TOKENIZER_FILES))
 
     def has_tokenizer_file_of(self, other: "Checkpoint") -> bool:
         """Whether both have the very same tokenizer.json, which is quicker to tell than to load either."""
         ours, theirs = (None if one.gguf else one._file("tokenizer.json") for one in (self, other))  # noqa: SLF001
         return bool(ours and theirs and ours.read_bytes() == theirs.read_bytes())
+
+    def commit(self) -> str | None:
+        """Returns the commit from which its files come, or None if they are not on the hub."""
+        gguf = GgufName.parse(self.name)
+        if self.beside(gguf.place if gguf else self.name)._folder:  # noqa: SLF001
+            return None
+        file = self._gguf_parts[0] if gguf else self._file("config.json")
+        assert file
+        return next(folder.name for folder in file.parents if folder.parent.name == "snapshots")
+
+    def fingerprint(self) -> str:
+        """Returns a short text that changes when the model does. A folder keeps it when it is moved or copied."""
+        if commit := self.commit():
+            return f"{self}@{commit}"
+        return f"files:{fingerprint(self._gguf_parts or model_files_in(Path(self.name).expanduser()))}"
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -268,6 +293,19 @@ class Checkpoint:
             raise ValueError(f"{name} of {self} must hold a JSON object")
         return _overridden(fields, self.overrides or {}) if name == "config.json" else fields
 
+    def _first_of(self, names: Sequence[str]) -> str | None:
+        """Any of these files would do, so a hub that fails on one is no obstacle if a later one is cached."""
+        failures = []
+        for name in names:
+            try:
+                if self._file(name):
+                    return name
+            except ValueError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        return None
+
     def _file(self, name: str) -> Path | None:
         if folder := self._folder:
             return folder / name if (folder / name).is_file() else None
@@ -287,12 +325,15 @@ class Checkpoint:
             if name != "config.json" and self._is_absent(name, error):
                 return None
             cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+            advice = (
+                "" if name == "config.json" else " With HF_HUB_OFFLINE=1, a file that is not cached counts as absent."
+            )
             raise ValueError(
-                f"{str(self)!r} is no folder, and its {name} cannot be had from the hub: {cause}"
+                f"{str(self)!r} is no folder, and its {name} cannot be had from the hub: {cause}{advice}"
             ) from error
 
     def _is_absent(self, name: str, error: Exception) -> bool:
-        """Offline, the hub's cache answers for the files that it holds, and config.json says that it has the model."""
+        """A connection that fails says nothing about the file. Only in offline mode does the cache answer for it."""
         import huggingface_hub
         from huggingface_hub import errors
 
@@ -302,9 +343,9 @@ class Checkpoint:
             return False
         if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
             return True  # A mirror says so without the hub's own error code.
-        if not isinstance(error.__cause__, errors.HfHubHTTPError | errors.FileMetadataError):
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
             return True
-        # The hub answered with an error. It may have said on an earlier day that there is no such file.
+        # The hub may have said on an earlier day that there is no such file.
         options = self._hub_options
         known = huggingface_hub.try_to_load_from_cache(str(self), name, options["cache_dir"], options["revision"])
         return known is not None and not isinstance(known, str)

@@ -33,6 +33,7 @@ class DecoderConfig:
     embedding_norm: bool = False  # Embeddings go through an RMS norm with no weight.
     logit_scale: float = 1.0
     logit_cap: float | None = None  # The scaled logits become cap * tanh(logits / cap).
+    suppressed_tokens: tuple[int, ...] = ()  # The generation config says that these are never to be sampled.
     mtp_layer: LayerSpec | None = None  # The checkpoint may hold a head for multi-token prediction, with this layer.
     decoder: Any = None  # This is a family's own subclass of `Decoder`, where these fields cannot say it all.
     # This gives our name for a checkpoint's tensor, or None to leave it out.

@@ -34,6 +34,7 @@ def load_model(
     """Loads a checkpoint onto JAX's default device. For gradients on CPU, pass kernels="reference"."""
     checkpoint = Checkpoint(model, revision)
     config = checkpoint.config()
+    config = dataclasses.replace(config, suppressed_tokens=checkpoint.suppressed_tokens(config.vocab_size))
     dtype, rounding = config.resolve_dtype(dtype), rounding_for(quantization, checkpoint)
     decoder = load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, rounding)
     decoder.origin = Origin(checkpoint)

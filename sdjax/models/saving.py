@@ -4,10 +4,15 @@ So the names and the layout are those that transformers and sdjax already read, 
 such as a vision tower, is kept.
 """
 
+import contextlib
 import dataclasses
+import fcntl
+import itertools
 import json
 import os
-import tempfile
+import re
+import shutil
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +20,15 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from sdjax._files import flush_to_disk
 from sdjax.models.checkpoint import INDEX, PICKLES, Checkpoint
 from sdjax.models.expert_names import pieces_of, stack_name
 from sdjax.models.named import NamedWeights
 from sdjax.models.stored import list_tensors
 
 _WHOLE = "model.safetensors"
+_SHARD = re.compile(r"model(-v\d+)?-\d{5}-of-\d{5}\.safetensors")
+_SCRATCH = ".saving"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,30 +44,80 @@ def save(model: NamedWeights, origin: Origin, folder: str | os.PathLike[str]) ->
     if checkpoint is None or checkpoint.is_prequantized:
         raise ValueError("save_pretrained needs a model that load_model read from a checkpoint that is not quantised")
     folder = Path(folder).expanduser()
+    scratch = folder / _SCRATCH
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as temporary:
-            scratch = Path(temporary)
-            _write_weights(model, checkpoint, scratch)
-            _write_settings(checkpoint, model.dtype.name, scratch)
-            outdated = [name for name in _earlier_weights(folder) if not (scratch / name).exists()]
-            for file in [path for path in scratch.rglob("*") if path.is_file()]:
-                target = folder / file.relative_to(scratch)
-                target.parent.mkdir(exist_ok=True)
-                file.replace(target)
-            for name in outdated:
-                (folder / name).unlink(missing_ok=True)
+        with _held(folder):
+            shutil.rmtree(scratch, ignore_errors=True)  # A save that was killed has left it.
+            scratch.mkdir()
+            try:
+                _write_weights(model, checkpoint, scratch, taken=_weight_files_in(folder))
+                _write_settings(checkpoint, model.dtype.name, scratch)
+                is_origin = os.path.isdir(checkpoint.name) and folder.samefile(checkpoint.name)
+                _move_in(scratch, folder, is_origin)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"cannot save the model in {folder}: {error}") from error
 
 
-def _earlier_weights(folder: Path) -> set[str]:
-    """Returns the names of an earlier save's files, which would hide the new weights or be read beside them."""
-    shards = (Checkpoint(folder).weight_map() or {}).values()
-    return {_WHOLE, INDEX, *(name for name in shards if Path(name).name == name and name.endswith(".safetensors"))}
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[None]:
+    """Two saves into one folder take turns."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # NFS locks no folders.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
-def _write_weights(model: NamedWeights, checkpoint: Checkpoint, folder: Path) -> None:
+def _move_in(scratch: Path, folder: Path, is_origin: bool) -> None:
+    """At every moment the folder is the old checkpoint or the new one, to transformers too.
+
+    New shards have names of their own, so a single rename switches the weights: that of the index or the whole file.
+    Another model's weights and settings cannot be switched together. Then config.json is absent in between.
+    """
+    names = [path.relative_to(scratch).as_posix() for path in scratch.rglob("*") if path.is_file()]
+    for name in names:
+        flush_to_disk(scratch / name)
+    settings = [name for name in names if name != INDEX and not name.endswith(".safetensors")]
+    is_same_model = is_origin or all(_says_the_same(scratch / name, folder / name) for name in settings)
+    outdated = _weight_files_in(folder).difference(names)
+
+    def move(*moved: str) -> None:
+        for name in moved:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (scratch / name).replace(folder / name)
+
+    move(*(name for name in names if name.endswith(".safetensors") and name != _WHOLE))
+    if not is_same_model:
+        (folder / "config.json").unlink(missing_ok=True)
+    move(_WHOLE if _WHOLE in names else INDEX)
+    if _WHOLE in outdated:  # It outranks an index.
+        (folder / _WHOLE).unlink()
+    move(*sorted(settings, key=lambda name: name == "config.json"))
+    for name in outdated:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _says_the_same(new: Path, old: Path) -> bool:
+    """The type that a config names only says how the weights are loaded."""
+    if not old.is_file():
+        return False
+    ours, theirs = (re.sub(rb'"dtype": "\w+"', b"", file.read_bytes()) for file in (new, old))
+    return ours == theirs
+
+
+def _weight_files_in(folder: Path) -> set[str]:
+    """Returns the names of earlier saves' files, which would hide the new weights or be read beside them."""
+    listed = (Checkpoint(folder).weight_map() or {}).values()
+    names = {_WHOLE, INDEX, *(name for name in listed if name.endswith(".safetensors"))}
+    return {file.name for file in folder.iterdir() if file.name in names or _SHARD.fullmatch(file.name)}
+
+
+def _write_weights(model: NamedWeights, checkpoint: Checkpoint, folder: Path, taken: Collection[str]) -> None:
     tensors, files = model.tensors(), checkpoint.weight_files(PICKLES)
     unwritten = set(tensors)
 
@@ -77,8 +135,7 @@ def _write_weights(model: NamedWeights, checkpoint: Checkpoint, folder: Path) ->
 
     weight_map: dict[str, str] = {}
     total = 0
-    for number, file in enumerate(files, 1):
-        name = _WHOLE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+    for name, file in zip(_file_names(len(files), taken), files, strict=True):
         shard = {}
         for stored, entry in list_tensors(file).items():
             values = new_values(stored)
@@ -92,6 +149,14 @@ def _write_weights(model: NamedWeights, checkpoint: Checkpoint, folder: Path) ->
         raise ValueError(f"{checkpoint} has no place for the model's {min(unwritten)}; name one of the same shape")
     if len(files) > 1:
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _file_names(count: int, taken: Collection[str]) -> list[str]:
+    if count == 1:
+        return [_WHOLE]
+    stems = ("model" if version == 1 else f"model-v{version}" for version in itertools.count(1))
+    choices = ([f"{stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)] for stem in stems)
+    return next(names for names in choices if set(names).isdisjoint(taken))
 
 
 def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -5,16 +5,14 @@ import logging
 import math
 import sys
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import Sharding, SingleDeviceSharding
 
-from sdjax.ops import allocator, cuda, native
+from sdjax.ops import allocator, claims, cuda, host_limits, native
 from sdjax.ops.backend import Backend, default_device
 
 logger = logging.getLogger(__name__)
@@ -75,8 +73,7 @@ def free(arrays: Iterable[jax.Array]) -> None:
 def room(devices: Collection[jax.Device], utilization: float, weight_bytes: int) -> Room | None:
     """That of the device which has the least, once the weights are loaded. It is None if a device does not tell."""
     if all(device.platform == "cpu" for device in devices):
-        share = _leading_bits(_free_host_bytes() // 4, 2) // len(devices)  # Host devices share one memory.
-        return Room(share, "a quarter of the free memory", share)
+        return _host_room(len(devices))
     rooms = [_gpu_room(device, utilization, weight_bytes) for device in devices]
     return min(filter(None, rooms)) if all(rooms) else None
 
@@ -126,13 +123,11 @@ def _leading_bits(value: int, count: int) -> int:
     return value >> shift << shift
 
 
-def _free_host_bytes() -> int:
-    available = psutil.virtual_memory().available
-    try:  # a container's limit does not show in the machine's figures
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
-        return available
-    return max(0, min(available, limit - psutil.Process().memory_info().rss))
+def _host_room(devices: int) -> Room:
+    """Other engines' pools count though they are still empty. Up to three engines are sized as if each were alone."""
+    size = min(host_limits.free_bytes() // 4, host_limits.free_bytes(claims.promised()) // 2)
+    share = _leading_bits(size, 2) // devices  # Host devices share one memory.
+    return Room(share, "a quarter of the free memory", share)
 
 
 def bytes_of(tree: Any) -> int:

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.util
 import logging
-import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
+
+from sdjax.ops import host_limits
 
 logger = logging.getLogger(__name__)
 
@@ -90,12 +90,7 @@ def thread_count() -> int:
         if not stated.isdecimal() or not 1 <= int(stated) <= 1024:
             raise ValueError(f"SDJAX_NUM_THREADS must be a whole number from 1 to 1024, not {stated!r}")
         return int(stated)
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    if (quota := _read("/sys/fs/cgroup/cpu.max")) and quota[0] != "max":
-        limits.append(math.ceil(int(quota[0]) / int(quota[1])))
-    return min(limits)
+    return host_limits.cores()
 
 
 @functools.cache

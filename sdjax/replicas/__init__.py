@@ -1,15 +1,53 @@
 """Data parallelism: several cores, each in a process of its own, behind one front end."""
 
+import contextlib
+import dataclasses
+import functools
+import logging
 from collections.abc import Callable
 
 from sdjax.config import Options
 from sdjax.core.messages import Core, LocalCore
-from sdjax.replicas.actors import start_actors
-from sdjax.replicas.processes import start_processes
+from sdjax.models import Checkpoint
+from sdjax.replicas.actors import actor_starters
+from sdjax.replicas.history import History
+from sdjax.replicas.keeper import Keeper
+from sdjax.replicas.processes import process_starters
 from sdjax.replicas.router import Router
+from sdjax.replicas.worker import Recipe
 
 
-def start_replicas(options: Options, build: Callable[[], LocalCore]) -> Core:
+def start_replicas(options: Options, build: Callable[[Options], LocalCore]) -> Core:
     """Each replica's process calls `build`."""
-    start = start_actors if options.data_parallel_backend == "ray" else start_processes
-    return Router(start(options.data_parallel_size, options.tensor_parallel_size), build, options.block_size)
+    options = _pinned(options)
+    level = logging.getLogger("sdjax").getEffectiveLevel()
+    recipe = Recipe(functools.partial(build, options), functools.partial(_fingerprint, options), level)
+    history = History()
+    starters = actor_starters if options.data_parallel_backend == "ray" else process_starters
+    with contextlib.ExitStack() as stack:
+        keepers = []
+        for number, start in enumerate(
+            stack.enter_context(starters(options.data_parallel_size, options.tensor_parallel_size))
+        ):
+            keepers.append(Keeper(number, start, recipe, history, options.data_parallel_timeout))
+            stack.callback(keepers[-1].close)
+        return Router(keepers, recipe, history, options.block_size, stack.pop_all().close)
+
+
+def _pinned(options: Options) -> Options:
+    """Whenever and wherever a replica starts, it reads the hub's present commits with this process's token."""
+    import huggingface_hub
+
+    target, speculative = Checkpoint.of(options), options.speculative_config
+    if speculative and speculative.model:
+        commit = target.beside(speculative.model, speculative.revision).commit()
+        speculative = dataclasses.replace(speculative, revision=commit or speculative.revision)
+    token = huggingface_hub.get_token() if options.hf_token in (None, True) else options.hf_token
+    revision = target.commit() or options.revision
+    return dataclasses.replace(options, revision=revision, speculative_config=speculative, hf_token=token)
+
+
+def _fingerprint(options: Options) -> str:
+    target, speculative = Checkpoint.of(options), options.speculative_config
+    drafters = [target.beside(speculative.model, speculative.revision)] if speculative and speculative.model else []
+    return " and ".join(checkpoint.fingerprint() for checkpoint in (target, *drafters))

@@ -1,36 +1,53 @@
-"""Replicas as Ray actors, on any machines of a cluster."""
+"""Replicas as Ray actors, on any machines of a cluster. Ray places them, and ends them."""
 
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sdjax.replicas.worker import Link, Reply, Worker
 
-_PATIENCE = 30.0  # An actor that has been killed gets this many seconds to be gone.
+logger = logging.getLogger(__name__)
 
-# If sdjax has connected to Ray, these are its live actors. The last to go disconnects, which ends a local instance.
-_keeping_ray: set["_Actor"] = set()
+_PATIENCE = 5.0  # An actor that has been killed gets this many seconds to be gone.
+_SECRETS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")  # Ray's dashboard shows an actor's variables. The token goes by call.
+
+# If sdjax has connected to Ray, these stand for the engines that use it. The last disconnects, which ends a local Ray.
+_keeping_ray: set[object] = set()
 
 
-def start_actors(count: int, gpus_each: int) -> list[Link]:
+@contextlib.contextmanager
+def actor_starters(count: int, gpus_each: int) -> Iterator[list[Callable[[], Link]]]:
+    """Yields a function for each replica, which starts it as often as it is called."""
     try:
         import ray
     except ImportError as error:
         raise ValueError("data_parallel_backend='ray' needs Ray; install sdjax's `ray` extra") from error
-    connects = not ray.is_initialized()
-    with contextlib.ExitStack() as undo:
-        if connects:
-            undo.callback(ray.shutdown)
-            _connect(ray)
-        # They reserve no CPUs, so that neither they nor the user's own tasks can be left waiting for any.
-        remote = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", **_needs(ray, count, gpus_each))(Worker)
-        actors = [_Actor(ray, remote.remote()) for _ in range(count)]
-        undo.pop_all()
+    user, connects = object(), not ray.is_initialized()
     if connects or _keeping_ray:
-        _keeping_ray.update(actors)
-    return list(actors)
+        _keeping_ray.add(user)
+    try:
+        if connects:
+            _connect(ray)
+        gpus, variables = _needs(ray, count, gpus_each)
+        hub = {name: value for name, value in os.environ.items() if name.startswith("HF_") and name not in _SECRETS}
+        settings: dict[str, Any] = {
+            "num_cpus": 0,  # So neither they nor the user's own tasks can be left waiting for any.
+            "num_gpus": gpus,
+            "scheduling_strategy": "SPREAD",
+            "runtime_env": {"env_vars": hub | variables},
+            "concurrency_groups": {"pulse": 1},
+        }
+        remote = ray.remote(**settings)(Worker)
+        yield [functools.partial(_Actor, ray, remote)] * count
+    finally:
+        if _keeping_ray == {user}:
+            ray.shutdown()
+        _keeping_ray.discard(user)
 
 
 def _connect(ray: Any) -> None:
@@ -44,40 +61,50 @@ def _connect(ray: Any) -> None:
         ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
 
 
-def _needs(ray: Any, count: int, gpus_each: int) -> dict[str, Any]:
-    """Returns each actor's options. Ray would wait for ever for GPUs that the cluster does not have."""
+def _needs(ray: Any, count: int, gpus_each: int) -> tuple[int, dict[str, str]]:
+    """Returns each actor's GPUs and variables. Unless told to, it does not wait for GPUs that the cluster lacks."""
+    platforms = os.environ.get("JAX_PLATFORMS", "")
+    on_gpus = gpus_each, {"JAX_PLATFORMS": "cuda,cpu"}  # JAX then fails where it would have fallen back to the CPU.
+    if {"cuda", "gpu"} & set(platforms.split(",")):
+        return on_gpus
+    waiting = "set JAX_PLATFORMS=cuda to wait for GPUs, as on a cluster that scales itself"
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or not any(machine.get("GPU") for machine in machines):
-        fewest_cpus = min((int(machine["CPU"]) for machine in machines if machine.get("CPU")), default=1)
-        on_each_machine = -(-count // len(machines))
-        threads = os.environ.get("SDJAX_NUM_THREADS") or str(max(1, fewest_cpus // on_each_machine))
-        return {"runtime_env": {"env_vars": {"JAX_PLATFORMS": "cpu", "SDJAX_NUM_THREADS": threads}}}
-    room = sum(int(machine.get("GPU", 0)) // gpus_each for machine in machines)
-    if count > room:
-        raise ValueError(
-            f"the Ray cluster's GPUs hold {room} replicas of tensor_parallel_size={gpus_each}, "
-            f"fewer than data_parallel_size={count}"
-        )
-    return {"num_gpus": gpus_each}
+    if platforms != "cpu" and any(machine.get("GPU") for machine in machines):
+        room = sum(int(machine.get("GPU", 0)) // gpus_each for machine in machines)
+        if count > room:
+            raise ValueError(
+                f"the Ray cluster's GPUs hold {room} replicas of tensor_parallel_size={gpus_each}, "
+                f"fewer than data_parallel_size={count}; lower those, or {waiting}"
+            )
+        return on_gpus
+    if platforms != "cpu":
+        logger.warning("The Ray cluster has no GPU now, so the replicas run on CPUs; %s", waiting)
+    fewest_cpus = min((int(machine["CPU"]) for machine in machines if machine.get("CPU")), default=1)
+    on_each_machine = -(-count // len(machines))
+    threads = os.environ.get("SDJAX_NUM_THREADS") or str(max(1, fewest_cpus // on_each_machine))
+    return 0, {"JAX_PLATFORMS": "cpu", "SDJAX_NUM_THREADS": threads}
 
 
 class _Actor:
-    """A `Link`."""
+    """A `Link`. Ray's own restart would bring it back empty, and answer calls from there, so a new one replaces it."""
 
-    def __init__(self, ray: Any, handle: Any) -> None:
+    waits_for_a_machine = True
+
+    def __init__(self, ray: Any, remote: Any) -> None:
         self._ray = ray
-        self._handle = handle
+        self._handle = remote.remote()
+        self._is_closed = False
+        self._closing = threading.Lock()
 
     def call(self, method: str, *arguments: Any) -> concurrent.futures.Future[Reply]:
         return self._handle.answer.remote(method, *arguments).future()
 
+    def pulse(self) -> concurrent.futures.Future[float]:
+        return self._handle.busy_seconds.options(concurrency_group="pulse").remote().future()
+
     def close(self) -> None:
-        if self._handle is None or not self._ray.is_initialized():
-            return
-        self._ray.kill(self._handle)
-        concurrent.futures.wait([self.call("drop_staged")], _PATIENCE)  # This fails once the actor is gone.
-        self._handle = None
-        if self in _keeping_ray:
-            _keeping_ray.remove(self)
-            if not _keeping_ray:
-                self._ray.shutdown()
+        with self._closing:
+            if not self._is_closed and self._ray.is_initialized():
+                self._ray.kill(self._handle)
+                concurrent.futures.wait([self.call("drop_staged")], _PATIENCE)  # This fails once the actor is gone.
+            self._is_closed = True

@@ -5,6 +5,7 @@ They are new interpreters, which never import the user's script, so that needs n
 
 import collections
 import contextlib
+import functools
 import os
 import pickle
 import queue
@@ -13,7 +14,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
@@ -23,13 +24,16 @@ import cloudpickle
 from sdjax.ops import cuda, native
 from sdjax.replicas.worker import Link, Reply, Worker
 
-_CHILD = "import sys; from sdjax.replicas.processes import serve; serve(int(sys.argv[1]))"
+_PATIENCE = 10.0  # A process that has been killed gets this many seconds to be gone.
+_CHILD = "import sys; from sdjax.replicas.processes import serve; serve(*map(int, sys.argv[1:]))"
 
 
-def start_processes(count: int, gpus_each: int) -> list[Link]:
+@contextlib.contextmanager
+def process_starters(count: int, gpus_each: int) -> Iterator[list[Callable[[], Link]]]:
+    """Yields a function for each replica, which starts it as often as it is called."""
     threads = os.environ.get("SDJAX_NUM_THREADS") or str(max(1, native.thread_count() // count))
-    common = {"SDJAX_NUM_THREADS": threads, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    return [_Process(common | own) for own in _gpu_shares(count, gpus_each)]
+    common = {**os.environ, "SDJAX_NUM_THREADS": threads, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    yield [functools.partial(_Process, common | own, os.getcwd()) for own in _gpu_shares(count, gpus_each)]
 
 
 def _gpu_shares(count: int, each: int) -> list[dict[str, str]]:
@@ -48,37 +52,61 @@ def _gpu_shares(count: int, each: int) -> list[dict[str, str]]:
 
 
 class _Process:
-    """A `Link`. Threads do its reading and writing, so an interrupt cannot cut a message in two."""
+    """A `Link`. Its pulse has a channel of its own, on which no large tensor is ever in the way."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
+    waits_for_a_machine = False
+
+    def __init__(self, environment: Mapping[str, str], folder: str) -> None:
+        (calls, their_calls), (pulses, their_pulses) = socket.socketpair(), socket.socketpair()
+        with their_calls, their_pulses:
+            descriptors = their_calls.fileno(), their_pulses.fileno()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _CHILD, str(theirs.fileno())],
-                env={**os.environ, **environment},
+                [sys.executable, "-P", "-c", _CHILD, *map(str, descriptors)],
+                env=environment,
+                cwd=folder,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C is for the front end alone.
             )
         self._owner = os.getpid()
+        self._calls = _Channel(calls)
+        self._pulses = _Channel(pulses)
+
+    def call(self, method: str, *arguments: Any) -> Future[Reply]:
+        return self._calls.ask(cloudpickle.dumps((method, *arguments)))
+
+    def pulse(self) -> Future[float]:
+        return self._pulses.ask(b"")
+
+    def close(self) -> None:
+        """A replica has nothing to save. Its group may hold a compiler that it has started."""
+        if os.getpid() == self._owner and self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # One that hangs in a driver cannot be killed.
+                self._process.wait(_PATIENCE)
+        self._calls.close()
+        self._pulses.close()
+
+
+class _Channel:
+    """Messages that are answered in order. Threads read and write them, so an interrupt cannot cut one in two."""
+
+    def __init__(self, ours: socket.socket) -> None:
         self._connection = Connection(ours.detach())
-        self._calls: queue.SimpleQueue[tuple[bytes, Future[Reply]] | None] = queue.SimpleQueue()
-        self._unanswered: collections.deque[Future[Reply]] = collections.deque()
+        self._calls: queue.SimpleQueue[tuple[bytes, Future[Any]] | None] = queue.SimpleQueue()
+        self._unanswered: collections.deque[Future[Any]] = collections.deque()
         self._has_ended = False
         self._ending = threading.Lock()
         for target in (self._send, self._receive):
             threading.Thread(target=target, name="sdjax-replica", daemon=True).start()
 
-    def call(self, method: str, *arguments: Any) -> Future[Reply]:
-        future: Future[Reply] = Future()
-        self._calls.put((cloudpickle.dumps((method, *arguments)), future))
+    def ask(self, message: bytes) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put((message, future))
         return future
 
     def close(self) -> None:
-        """A replica has nothing to save. Its group may hold a compiler that it has started."""
-        if os.getpid() == self._owner and self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
         self._calls.put(None)
 
     def _send(self) -> None:
@@ -108,19 +136,22 @@ class _Process:
             self._unanswered.popleft().set_exception(ConnectionError("its process has ended"))
 
 
-def serve(descriptor: int) -> None:
+def serve(calls_descriptor: int, pulses_descriptor: int) -> None:
     """This is all that a child does. It ends as soon as its parent does, even in the middle of a call."""
-    connection = Connection(descriptor)
-    os.set_inheritable(descriptor, False)
-    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    calls, pulses = Connection(calls_descriptor), Connection(pulses_descriptor)
+    for connection in (calls, pulses):
+        os.set_inheritable(connection.fileno(), False)
+    worker = Worker()
 
-    def listen() -> None:
+    def answer_pulses() -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                calls.put(connection.recv_bytes())
+                pulses.recv_bytes()
+                pulses.send_bytes(pickle.dumps(worker.busy_seconds()))
         os._exit(0)
 
-    threading.Thread(target=listen, daemon=True).start()
-    worker = Worker()
-    while True:
-        connection.send_bytes(pickle.dumps(worker.answer(*pickle.loads(calls.get()))))
+    threading.Thread(target=answer_pulses, daemon=True).start()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            calls.send_bytes(pickle.dumps(worker.answer(*pickle.loads(calls.recv_bytes()))))
+    os._exit(0)

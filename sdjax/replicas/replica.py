@@ -5,7 +5,8 @@ import itertools
 from concurrent.futures import Future
 
 from sdjax.core.messages import CoreLoad, NewSequence
-from sdjax.replicas.worker import Link, Reply, Status
+from sdjax.replicas.keeper import Keeper, Offer
+from sdjax.replicas.worker import Reply, Status
 
 _STEPS_AHEAD = 2  # While the front end reads one step, the replica runs the next.
 _KEPT_ADAPTERS = 16
@@ -21,9 +22,10 @@ def prefix_keys(sequence: NewSequence, page_size: int) -> list[int]:
 
 
 class Replica:
-    def __init__(self, number: int, link: Link) -> None:
+    def __init__(self, number: int, keeper: Keeper) -> None:
         self.number = number
-        self.link = link
+        self.keeper = keeper
+        self.link = keeper.link
         self.is_alive = True
         self.status = Status()
         self.ids: dict[int, None] = {}  # Its unfinished sequences stand in order of arrival.
@@ -33,6 +35,25 @@ class Replica:
         self._unsent: list[NewSequence] = []
         self._adapters: collections.OrderedDict[bytes, None] = collections.OrderedDict()  # It has had these.
         self._prefixes: collections.OrderedDict[int, None] = collections.OrderedDict()  # It probably has these pages.
+        self._restarts = 0
+        self._earlier_preemptions = 0  # These were in its earlier lives.
+
+    def take(self, offer: Offer, page_size: int) -> None:
+        """Goes on with a new process."""
+        self._earlier_preemptions += self.status.load.preemptions
+        self._restarts += 1
+        self.forget_prefixes()
+        self.cache_pages = offer.info.kv_cache_tokens // page_size
+        self.awaited = None
+        self.status = offer.status
+        self.link = self.keeper.taken = offer.link
+        self.is_alive = True
+
+    @property
+    def responds(self) -> bool:
+        """Whether it, or a new process that is ready to take its place, gives signs of life. Any thread may ask."""
+        offer = self.keeper.offer
+        return self.link.responds or (offer is not None and offer.link.responds)
 
     def cached_pages(self, keys: list[int]) -> int:
         return sum(1 for _ in itertools.takewhile(self._prefixes.__contains__, keys))
@@ -68,19 +89,14 @@ class Replica:
     def forget_prefixes(self) -> None:
         self._prefixes.clear()
 
-    def is_sleeping(self) -> bool:
-        """Any thread may ask, so it never waits."""
-        awaited = self.awaited
-        has_news = awaited and awaited.done() and not awaited.exception()
-        return (awaited.result().status if awaited and has_news else self.status).is_sleeping
-
     def load(self) -> CoreLoad:
         """Its last word may be older than an abort, or than sequences that it has yet to be sent."""
         load = self.status.load
         running = min(load.running, len(self.ids))
         usage = load.kv_cache_usage if running else 0.0
         waiting = len(self.ids) - running
-        return load._replace(running=running, waiting=waiting, kv_cache_usage=usage, is_alive=self.is_alive)
+        preemptions = self._earlier_preemptions + load.preemptions
+        return CoreLoad(running, waiting, usage, preemptions, load.programs, self.responds, self._restarts)
 
     def _without_known_adapter(self, sequence: NewSequence) -> NewSequence:
         if sequence.adapter is None:

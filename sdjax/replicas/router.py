@@ -1,7 +1,11 @@
 """A `Core` that is several: it shares sequences out among the replicas, and tells them all the rest."""
 
+import collections
 import concurrent.futures
+import functools
 import logging
+import pickle
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -10,38 +14,49 @@ import jax
 import numpy as np
 
 from sdjax.core.device.weights import as_pairs
-from sdjax.core.messages import CoreInfo, CoreLoad, LocalCore, MemoryUse, NewSequence, SequenceUpdate
-from sdjax.errors import EngineDeadError
+from sdjax.core.messages import CoreInfo, CoreLoad, Finish, MemoryUse, NewSequence, SequenceUpdate, Start
+from sdjax.errors import EngineAsleepError, EngineDeadError, EngineNotReadyError
+from sdjax.replicas.history import History
+from sdjax.replicas.keeper import Keeper
 from sdjax.replicas.replica import Replica, prefix_keys
-from sdjax.replicas.worker import Link, Reply
+from sdjax.replicas.worker import Recipe, Reply
 
 logger = logging.getLogger(__name__)
 
 _TOKENS_PER_SEQUENCE = 64  # To share a replica with one more sequence is taken to cost as much as these prompt tokens.
 _WAIT = 0.1  # A step gives the front end's other callers their turn after this many seconds with no news.
+_QUIET = 1.0  # A replica that has been silent for this many seconds gets new sequences only if all have.
+_MOST_DEATHS = (
+    3  # A sequence under which this many replicas have died, with no token in between, is taken to kill them.
+)
 
 
 class Router:
     """`messages.py` says what its methods do.
 
     Replicas step at their own pace, and `step` returns what has come. Sampling depends only on the seed and the
-    position, so a sequence can go on at another replica with the same text.
+    position, so a sequence can go on at another replica with the same text. Each replica's `Keeper` replaces it when
+    it dies, and the new one joins between two calls.
     """
 
-    def __init__(self, links: list[Link], build: Callable[[], LocalCore], page_size: int) -> None:
-        self._close = weakref.finalize(self, _close_all, links)
-        self._replicas = [Replica(number, link) for number, link in enumerate(links)]
+    def __init__(
+        self, keepers: list[Keeper], recipe: Recipe, history: History, page_size: int, close: Callable[[], None]
+    ) -> None:
+        self._close = weakref.finalize(self, close)
+        self._replicas = [Replica(number, keeper) for number, keeper in enumerate(keepers)]
+        self._history = history
         self._page_size = page_size
         self._waiting: dict[int, NewSequence] = {}  # No replica has room for these yet.
         self._lost: dict[int, None] = {}
         self._suspects: set[int] = set()  # These were at the replica whose step failed last.
+        self._deaths: collections.Counter[int] = collections.Counter()  # Each sequence has seen these since a token.
+        self._receipts: dict[int, concurrent.futures.Future[Reply]] = {}  # Each shows that its new replica still lived.
+        self._staged: dict[str, bytes] = {}
         try:
-            infos = self._build(build)
+            infos = self._build(recipe)
         except BaseException:
             self._close()
             raise
-        for replica, info in zip(self._replicas, infos, strict=True):
-            replica.cache_pages = info.kv_cache_tokens // page_size
         self._rows = min(info.max_num_seqs for info in infos)
         self.info = infos[0]._replace(
             max_model_len=min(info.max_model_len for info in infos),
@@ -49,6 +64,10 @@ class Router:
             kv_cache_tokens=sum(info.kv_cache_tokens for info in infos),
             longest_requests_at_once=sum(info.longest_requests_at_once for info in infos),
         )
+        self._note_files()
+        for replica, info in zip(self._replicas, infos, strict=True):
+            replica.cache_pages = info.kv_cache_tokens // page_size
+            replica.keeper.keep(self.info.max_model_len)
 
     def add(self, sequence: NewSequence) -> None:
         self._waiting[sequence.id] = sequence
@@ -57,14 +76,19 @@ class Router:
         for one in ids:
             self._waiting.pop(one, None)
             self._lost.pop(one, None)
+            self._acquit(one)
         for replica in self._replicas:
             replica.abort(set(ids))
 
     def step(self, show_compiling: bool) -> list[SequenceUpdate]:
+        self._muster()
+        updates = self._end_killers()
         self._feed()
-        oldest = [replica.steps[0] for replica in self._replicas if replica.steps]
-        concurrent.futures.wait(oldest, _WAIT, concurrent.futures.FIRST_COMPLETED)
-        updates = [update for replica in self._live() for update in self._read_step(replica)]
+        if oldest := [replica.steps[0] for replica in self._replicas if replica.steps]:
+            concurrent.futures.wait(oldest, _WAIT, concurrent.futures.FIRST_COMPLETED)
+        elif self._waiting:
+            time.sleep(_WAIT)
+        updates += [update for replica in self._live() for update in self._read_step(replica)]
         self._feed()
         return updates
 
@@ -78,11 +102,10 @@ class Router:
             replica.forget_prefixes()
         self._waiting = {}
         self._lost = {}
-        self._gather({one: one.link.call("restart") for one in self._replicas if one.is_alive})
+        self._tell_all("restart")
 
     def load(self) -> CoreLoad:
-        # Nothing else would tell that an idle one has died.
-        self._gather({one: one.link.call("is_sleeping") for one in self._replicas if one.is_alive and not one.steps})
+        self._muster()
         loads = [replica.load() for replica in self._replicas]
         unplaced = len(self._waiting) + len(self._lost)
         loads[0] = loads[0]._replace(waiting=loads[0].waiting + unplaced)  # The metrics then add up.
@@ -96,50 +119,74 @@ class Router:
         )
 
     def warmup(self, use_tqdm: bool) -> None:
+        self._history.change(is_warm=True)
         self._gather({one: one.link.call("warmup", use_tqdm and not one.number) for one in self._live()})
 
     def finish_compiling(self) -> None:
-        self._gather({one: one.link.call("finish_compiling") for one in self._live()})
+        self._tell_all("finish_compiling")
 
     def reset_prefix_cache(self, recompute_running: bool) -> None:
-        for replica in self._replicas:
+        """Calls are answered in order, so no caller has to wait for this, nor for a replica that hangs."""
+        for replica in self._live():
             replica.forget_prefixes()
-        self._tell_all("reset_prefix_cache", recompute_running)
+            replica.link.call("reset_prefix_cache", recompute_running)
 
     def reset_draft_history(self) -> None:
-        self._tell_all("reset_draft_history")
+        for replica in self._live():
+            replica.link.call("reset_draft_history")
 
     def sleep(self, level: int) -> None:
-        self._recall_sequences()
-        self._tell_all("sleep", level)
+        self._muster()
+        was_updated = any(replica.status.target_is_updated for replica in self._live() or self._replicas)
+        self._change(functools.partial(self._history.sleep, level, was_updated), "sleep", level)
 
     def wake_up(self, parts: Collection[str]) -> None:
-        self._tell_all("wake_up", parts)
+        self._muster()
+        self._change(functools.partial(self._history.wake_up, parts), "wake_up", parts)
 
     def is_sleeping(self) -> bool:
-        return any(replica.is_sleeping() for replica in self._replicas if replica.is_alive)
+        return bool(self._history.state.asleep)
 
     def check_ready(self) -> None:
+        """While every replica is being started again, requests are taken, and wait."""
+        self._muster()
+        self._check_not_given_up()
         self._gather({replica: replica.awaited for replica in self._live() if replica.awaited})
+        if asleep := self._history.state.asleep:
+            raise EngineAsleepError(tuple(sorted(asleep)))
         for replica in self._live():
             if error := replica.status.not_ready:
                 raise error.with_traceback(None)
 
+    def check_health(self) -> None:
+        self._check_not_given_up()
+        if not any(replica.responds for replica in self._replicas):
+            raise EngineNotReadyError("no replica is up; they are being started again, and requests wait for them")
+
     def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
         """The replicas get the tensors one at a time, and hold them until the update."""
         pairs = as_pairs(weights)
+        self._wait_for_one()
+        self._staged = {}
         self._tell_all("drop_staged")
+        staged = {}
         for name, tensor in pairs:
-            self._tell_all("stage", name, np.asarray(tensor) if isinstance(tensor, jax.Array) else tensor)
-        return dict.fromkeys(self._tell_all("check_staged", draft)[0])
+            staged[name] = pickle.dumps(np.asarray(tensor) if isinstance(tensor, jax.Array) else tensor)
+            self._tell_all("stage", name, staged[name])
+        names = self._ask_all("check_staged", draft)[0]
+        self._staged = staged
+        return dict.fromkeys(names)
 
     def update_weights(self, tensors: Mapping[str, Any], draft: bool) -> None:
-        self._change_weights("update_from_staged", draft)
+        staged, self._staged = self._staged, {}
+        self._change(functools.partial(self._history.update, staged, draft), "update_from_staged", draft)
 
     def reload_weights(self) -> None:
-        self._change_weights("reload_weights")
+        self._wait_for_one()
+        self._change(self._history.reload, "reload_weights")
 
     def lend_models(self, borrower: Callable[..., Any]) -> Any:
+        self._wait_for_one()
         replica = self._live()[0]
         replica.forget_prefixes()
         results = self._gather({replica: replica.link.call("lend_models", borrower)})
@@ -148,45 +195,70 @@ class Router:
         return results[0]
 
     def use_drafter(self, used: bool) -> None:
-        self._recall_sequences()
-        self._tell_all("use_drafter", used)
+        self._muster()
+        self._change(functools.partial(self._history.change, uses_drafter=used), "use_drafter", used)
 
     def rehearse_largest_step(self) -> None:
-        self._tell_all("rehearse_largest_step")
+        self._wait_for_one()
+        self._ask_all("rehearse_largest_step")
 
     def memory_use(self) -> MemoryUse:
-        return MemoryUse(*map(max, zip(*self._tell_all("memory_use"), strict=True)))
+        self._wait_for_one()
+        return MemoryUse(*map(max, zip(*self._ask_all("memory_use"), strict=True)))
 
     def shutdown(self) -> None:
         self._close()
 
-    def _build(self, build: Callable[[], LocalCore]) -> list[CoreInfo]:
-        level = logging.getLogger("sdjax").getEffectiveLevel()
-        infos = self._gather({one: one.link.call("build", build, one.number, level) for one in self._replicas})
-        if len(infos) < len(self._replicas):
-            raise RuntimeError("a replica has died while it started, perhaps for lack of memory; see the log")
+    def _build(self, recipe: Recipe) -> list[CoreInfo]:
+        infos = self._gather({one: one.link.call("build", recipe, one.number) for one in self._replicas})
+        for replica in self._replicas:
+            if not replica.is_alive:
+                cause = replica.link.cause
+                raise RuntimeError(
+                    f"replica {replica.number} has died as it started, perhaps for lack of memory: {cause}"
+                )
         return infos
 
     def _live(self) -> list[Replica]:
-        live = [replica for replica in self._replicas if replica.is_alive]
-        if not live:
-            raise EngineDeadError("every replica has died; see the log")
-        return live
+        return [replica for replica in self._replicas if replica.is_alive]
+
+    def _muster(self) -> None:
+        """Takes leave of replicas that have ended, and takes in new ones that have caught up. It never waits."""
+        for replica in self._replicas:
+            if replica.is_alive and replica.link.cause:
+                self._bury(replica)
+            offer = replica.keeper.offer
+            if not replica.is_alive and offer and not offer.link.cause and offer.serial == self._history.state.serial:
+                replica.take(offer, self._page_size)
+
+    def _wait_for_one(self) -> None:
+        self._muster()
+        while not self._live():
+            self._check_not_given_up()
+            if "weights" in self._history.state.asleep:
+                raise EngineAsleepError(tuple(sorted(self._history.state.asleep)))
+            time.sleep(_WAIT)
+            self._muster()
+
+    def _check_not_given_up(self) -> None:
+        if all(replica.keeper.has_given_up for replica in self._replicas):
+            raise EngineDeadError("every replica has died too often, and has been given up; see the log")
 
     def _feed(self) -> None:
         """A replica holds at most twice what it can run, so that none is left with a long queue at the end."""
-        live = self._live()
+        ready = [replica for replica in self._live() if not replica.status.not_ready]
+        takers = [replica for replica in ready if replica.link.silence < _QUIET] or ready
         placed = []
         for sequence in self._waiting.values():
-            with_a_row = [replica for replica in live if len(replica.ids) < self._rows]
-            candidates = with_a_row or [replica for replica in live if len(replica.ids) < 2 * self._rows]
+            with_a_row = [replica for replica in takers if len(replica.ids) < self._rows]
+            candidates = with_a_row or [replica for replica in takers if len(replica.ids) < 2 * self._rows]
             if not candidates:
                 break
             self._place(sequence, candidates)
             placed.append(sequence.id)
         for one in placed:
             del self._waiting[one]
-        for replica in live:
+        for replica in ready:
             replica.keep_busy()
 
     def _place(self, sequence: NewSequence, candidates: list[Replica]) -> None:
@@ -195,7 +267,25 @@ class Router:
         def cost(replica: Replica) -> int:
             return _TOKENS_PER_SEQUENCE * len(replica.ids) - self._page_size * replica.cached_pages(keys)
 
-        min(candidates, key=cost).add(sequence, keys)
+        replica = min(candidates, key=cost)
+        if sequence.id in self._deaths:
+            self._receipts[sequence.id] = replica.link.call("abort", ())
+        replica.add(sequence, keys)
+
+    def _end_killers(self) -> list[SequenceUpdate]:
+        """A request that crashes its process would otherwise take one replica after another with it."""
+        killers = [one for one, count in self._deaths.items() if count >= _MOST_DEATHS and one in self._waiting]
+        self.abort(killers)
+        finish = Finish("abort", error=f"{_MOST_DEATHS} replicas in a row have died while they ran it")
+        for _ in killers:
+            logger.error("A request was aborted: %s", finish.error)
+        return [
+            SequenceUpdate(one, [], False, emitted=0, start=Start(time.time(), 0), finish=finish) for one in killers
+        ]
+
+    def _acquit(self, sequence_id: int) -> None:
+        self._deaths.pop(sequence_id, None)
+        self._receipts.pop(sequence_id, None)
 
     def _read_step(self, replica: Replica) -> list[SequenceUpdate]:
         """Returns the updates of its oldest step, if that has come."""
@@ -207,24 +297,46 @@ class Router:
             if not self._suspects.isdisjoint(replica.ids) or len(self._live()) == 1:
                 raise reply.error
             self._suspects = set(replica.ids)
-            self._bury(replica, reply.error)
+            replica.link.end(str(reply.error))
+            self._bury(replica)
         if not reply or reply.error:
             return []
         updates = [update for update in reply.value if update.id in replica.ids]
         for update in updates:
+            if self._deaths:
+                self._acquit(update.id)
             if update.finish:
                 del replica.ids[update.id]
         return updates
 
-    def _change_weights(self, method: str, *arguments: Any) -> None:
-        """An interrupt must not leave some replicas with the old weights. To be told twice does no harm."""
+    def _change(self, note: Callable[[], None], method: str, *arguments: Any) -> None:
+        """Tells the replicas that are up. `note` writes it into the history, from which the others get it.
+
+        An interrupt must not leave some replicas as they were. To be told twice does no harm.
+        """
         try:
-            self._recall_sequences()
+            if method != "wake_up":
+                self._recall_sequences()
             self._tell_all(method, *arguments)
         except KeyboardInterrupt:
             for replica in self._live():
                 replica.awaited = replica.link.call(method, *arguments)
+            note()
             raise
+        except EngineNotReadyError:  # It was refused before it began.
+            raise
+        except Exception:
+            note()
+            errors = [replica.status.not_ready for replica in self._live()]
+            parts = [part for error in errors if isinstance(error, EngineAsleepError) for part in error.parts]
+            self._history.change(asleep=frozenset(parts))
+            raise
+        note()
+        self._note_files()
+
+    def _note_files(self) -> None:
+        for replica in self._live()[:1]:
+            self._history.change(files=replica.status.files)
 
     def _recall_sequences(self) -> None:
         """Steps that have not been read are dropped, so no token of older weights arrives after a change."""
@@ -240,9 +352,12 @@ class Router:
         self._waiting = {}
 
     def _tell_all(self, method: str, *arguments: Any) -> list[Any]:
-        results = self._gather({replica: replica.link.call(method, *arguments) for replica in self._live()})
-        self._live()
-        return results
+        return self._gather({replica: replica.link.call(method, *arguments) for replica in self._live()})
+
+    def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        if results := self._tell_all(method, *arguments):
+            return results
+        raise EngineNotReadyError("every replica has died in this call, which has changed nothing; call it again")
 
     def _gather(self, calls: Mapping[Replica, concurrent.futures.Future[Reply]]) -> list[Any]:
         """Returns the results of those that live to answer. An error is raised only when all have answered."""
@@ -257,20 +372,18 @@ class Router:
         return [reply.value for reply in replies]
 
     def _read(self, replica: Replica, future: concurrent.futures.Future[Reply]) -> Reply | None:
-        if error := future.exception():
-            self._bury(replica, error)
+        if future.exception():
+            self._bury(replica)
             return None
         reply = future.result()
         replica.status = reply.status
         return reply
 
-    def _bury(self, replica: Replica, cause: BaseException) -> None:
-        logger.error("Replica %d has died, and the others take its requests: %s", replica.number, cause)
+    def _bury(self, replica: Replica) -> None:
+        """The others take its sequences. Its keeper says so in the log, and starts it again."""
         replica.is_alive = False
-        self._lose(replica.give_up())
-        replica.link.close()
-
-
-def _close_all(links: list[Link]) -> None:
-    for link in links:
-        link.close()
+        ids = replica.give_up()
+        for one in ids:
+            receipt = self._receipts.pop(one, None)
+            self._deaths[one] += receipt is None or (receipt.done() and not receipt.exception())
+        self._lose(ids)

@@ -1,25 +1,44 @@
 """A replica's own side: a core, and the calls that it answers."""
 
 import logging
+import pickle
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
+from sdjax.core.device.compile_threads import SPARE, URGENT
 from sdjax.core.messages import Adapter, CoreInfo, CoreLoad, LocalCore, NewSequence, SequenceUpdate
 from sdjax.errors import EngineNotReadyError
 
 logger = logging.getLogger(__name__)
 
 _GRAMMAR_WAIT = 0.002  # With nothing to run until a grammar is compiled, a step takes this many seconds.
+_OPEN_ENDED = (
+    "build",
+    "warmup",
+    "finish_compiling",
+    "reload_weights",
+    "wake_up",
+    "lend_models",
+)  # They may take hours.
+
+
+class Recipe(NamedTuple):
+    """How a replica is made. Both functions run in its process."""
+
+    build: Callable[[], LocalCore]
+    fingerprint: Callable[[], str]  # It tells whether the checkpoints' files have changed.
+    log_level: int
 
 
 class Status(NamedTuple):
     """Every reply has it, so the front end never has to ask."""
 
     load: CoreLoad = CoreLoad()
-    is_sleeping: bool = False
     not_ready: EngineNotReadyError | None = None
+    target_is_updated: bool = False
+    files: str | None = None  # The checkpoints had this fingerprint when it last read them.
 
 
 class Reply(NamedTuple):
@@ -31,11 +50,16 @@ class Reply(NamedTuple):
 class Link(Protocol):
     """The way to one `Worker`. It answers calls in order."""
 
+    waits_for_a_machine: bool  # Its start may then take any time.
+
     def call(self, method: str, *arguments: Any) -> Future[Reply]:
         """It does not wait. The future fails only if the process has ended."""
 
+    def pulse(self) -> Future[float]:
+        """Asks for `busy_seconds`, which another thread of the process answers at once."""
+
     def close(self) -> None:
-        """Ends the process."""
+        """Ends the process. Several threads may call it, and more than once."""
 
 
 class Worker:
@@ -45,11 +69,24 @@ class Worker:
         self._adapters: dict[bytes, Adapter] = {}
         self._compiling: dict[int, tuple[NewSequence, Future[Any]]] = {}  # These wait for their grammars.
         self._staged: dict[str, Any] = {}  # These are the weights of the next update.
+        self._fingerprint: Callable[[], str] = str
+        self._files: str | None = None
+        self._rereads_files = False  # It has dropped its weights, and waking reads the checkpoints.
+        self._busy_since: float | None = None
+        self._last_compiled = 0.0
+
+    def busy_seconds(self) -> float:
+        """Returns how long the present call has run since anything was compiling, if that call should be short."""
+        if URGENT.is_busy or SPARE.is_busy:
+            self._last_compiled = time.monotonic()
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - max(since, self._last_compiled)
 
     def answer(self, method: str, *arguments: Any) -> Reply:
         """The method is one of its own, or else the core's."""
         value = None
         failure: Exception | None = None
+        self._busy_since = None if method in _OPEN_ENDED else time.monotonic()
         try:
             value = (getattr(self, method, None) or getattr(self._core, method))(*arguments)
         except (ValueError, EngineNotReadyError) as error:
@@ -57,13 +94,16 @@ class Worker:
         except Exception as error:  # JAX's own errors cannot be pickled.
             logger.exception("A call of %s has failed", method)
             failure = RuntimeError(f"replica {self._number} has failed with {type(error).__name__}: {error}")
+        self._busy_since = None
         return Reply(value, failure, self._status())
 
-    def build(self, build: Callable[[], LocalCore], number: int, log_level: int) -> CoreInfo:
+    def build(self, recipe: Recipe, number: int) -> CoreInfo:
         logging.basicConfig(format=f"Replica {number}: %(message)s")
-        logging.getLogger("sdjax").setLevel(log_level)
+        logging.getLogger("sdjax").setLevel(recipe.log_level)
         self._number = number
-        self._core = build()
+        self._fingerprint = recipe.fingerprint
+        self._core = recipe.build()
+        self._files = self._fingerprint()
         return self._core.info
 
     def advance(self, added: list[NewSequence], kept_adapters: Collection[bytes]) -> list[SequenceUpdate]:
@@ -101,8 +141,31 @@ class Worker:
         self._compiling = {}
         self._core.restart()
 
-    def stage(self, name: str, tensor: Any) -> None:
-        self._staged[name] = tensor
+    def sleep(self, level: int) -> None:
+        assert self._core
+        self._rereads_files |= level == 2 and not self._core.target_is_updated
+        self._core.sleep(level)
+
+    def drop_weights(self, were_updated: bool) -> None:
+        """Repeats a sleep at level 2 of the others'. After one, weights that had been updated are missing."""
+        assert self._core
+        self._core.target_is_updated |= were_updated
+        self.sleep(2)
+
+    def wake_up(self, parts: Collection[str]) -> None:
+        assert self._core
+        self._core.wake_up(parts)
+        if self._rereads_files and "weights" in parts:
+            self._files = self._fingerprint()
+            self._rereads_files = False
+
+    def reload_weights(self) -> None:
+        assert self._core
+        self._core.reload_weights()
+        self._files = self._fingerprint()
+
+    def stage(self, name: str, tensor: bytes) -> None:
+        self._staged[name] = pickle.loads(tensor)
 
     def drop_staged(self) -> None:
         self._staged = {}
@@ -126,4 +189,4 @@ class Worker:
             self._core.check_ready()
         except EngineNotReadyError as error:
             not_ready = error
-        return Status(self._core.load(), self._core.is_sleeping(), not_ready)
+        return Status(self._core.load(), not_ready, self._core.target_is_updated, self._files)

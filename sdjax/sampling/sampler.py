@@ -23,9 +23,15 @@ class Sampling(struct.PyTreeNode):
     min_p: Float[Array, " rows"]
     has_rules: Bool[Array, " rows"]
     filtered: bool = struct.field(pytree_node=False, default=True)  # False leaves rules and filters out of the program
+    suppressed: tuple[int, ...] = struct.field(pytree_node=False, default=())  # The model may never write these.
 
     def take(self, rows: Int[Array, " n"]) -> "Sampling":
         return jax.tree.map(lambda values: values[rows], self)
+
+    def without_suppressed(self, logits: Float[Array, "n vocab"]) -> Float[Array, "n vocab"]:
+        """A drafter's vocabulary may end before some of them."""
+        ids = [token for token in self.suppressed if token < logits.shape[1]]
+        return logits.at[:, jnp.array(ids)].set(-jnp.inf) if ids else logits
 
 
 class Context(struct.PyTreeNode):
@@ -45,6 +51,7 @@ class Context(struct.PyTreeNode):
 def process(logits: Float[Array, "n vocab"], context: Context, rules: Rules) -> Float[Array, "n vocab"]:
     """The logits of the distribution that is sampled from, with the largest at 0. Greedy rows keep their scale."""
     sampling = context.sampling
+    logits = sampling.without_suppressed(logits)
 
     def ruled(logits: Array) -> Array:
         changed = apply_rules(logits, rules, context.row, context.position, context.history)
@@ -76,6 +83,8 @@ def given_noise(
     tokens: Int[Array, "n k"], probs: Float[Array, "n k"], sampling: Sampling, position: Int[Array, " n"]
 ) -> Float[Array, "n k"]:
     """For a drafter with no logits: its chances for a few tokens, once it knows the noise that the target will add."""
+    if sampling.suppressed:
+        probs = jnp.where(jnp.isin(tokens, jnp.array(sampling.suppressed)), 0, probs)
     raised = probs * jnp.exp(noise.gumbel(sampling.key, position, tokens))
     others = 2 * jnp.maximum(1 - probs.sum(1, keepdims=True), 0)  # the noise raises the best of them about twofold
     return jnp.where(sampling.temperature[:, None] > 0, raised / (raised.sum(1, keepdims=True) + others), probs)

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 import sdjax
@@ -15,6 +14,7 @@ from sdjax.async_llm import AsyncLLM
 from sdjax.frontend.engine_thread import OutputStream
 from sdjax.sampling_params import RequestOutputKind
 from sdjax.serve import messages, prometheus, tokens
+from sdjax.serve.access import client_of, guard
 from sdjax.serve.admission import Admission
 from sdjax.serve.chat import Chat
 from sdjax.serve.completions import Completion
@@ -22,7 +22,7 @@ from sdjax.serve.constraints import Constraints
 from sdjax.serve.encoding import json_response
 from sdjax.serve.errors import REFUSED, Refusal
 from sdjax.serve.generation import Context, Generation
-from sdjax.serve.http import Answer, RequireKey, parse_body, while_connected
+from sdjax.serve.http import Answer, parse_body, while_connected
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.responses import Responses
 
@@ -41,12 +41,7 @@ def make_app(llm: AsyncLLM, admission: Admission, options: ServeOptions) -> Fast
     for kind in REFUSED:
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(ClientDisconnect, _say_nothing)
-    if options.api_key:
-        app.add_middleware(RequireKey, key=options.api_key)
-    if options.allowed_origins:  # It is added last and so runs first, since a preflight has no key.
-        app.add_middleware(
-            CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["*"], allow_headers=["*"]
-        )
+    guard(app, options)
 
     context = Context.of(llm.llm_engine, options, admission.check_room)
     _add_text_routes(app, llm, admission, options, context)
@@ -62,7 +57,8 @@ def _add_text_routes(
     constraints = Constraints(context.inputs.grammars)
 
     async def read(request: Request, route: Callable[[bytes, Context], _Result]) -> _Result:
-        return await parse_body(request, options, lambda body: route(body, context))
+        own = context._replace(client=client_of(request.scope))
+        return await parse_body(request, options, lambda body: route(body, own))
 
     async def generate(request: Request, route: Callable[[bytes, Context], Generation]) -> Response:
         admission.check_room()
@@ -114,6 +110,7 @@ def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: Admission, contex
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         admission.check_health()
+        await llm.check_health()
         return Response()
 
     @app.get("/version")

@@ -14,11 +14,12 @@ from sdjax.serve.chat import Chat
 from sdjax.serve.completions import Completion
 from sdjax.serve.encoding import encode
 from sdjax.serve.errors import Refusal
-from sdjax.serve.generation import Context, Generation
+from sdjax.serve.generation import Context, Generation, check_not_aborted
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.responses import Responses
 
 ID_PREFIX = "batch_req_"
+_MAX_CHOICES = 2**14  # One line asks for at most this many.
 _ROUTES: dict[str, Any] = {"/v1/chat/completions": Chat, "/v1/completions": Completion, "/v1/responses": Responses}
 
 
@@ -61,25 +62,41 @@ def read_jobs(lines: Iterable[JsonLine]) -> list[Job]:
 
 def run(engine: LLMEngine, options: ServeOptions, jobs: Iterable[Job]) -> Iterator[dict[str, Any]]:
     """Yields a record for each job as it finishes. The engine holds only a few more requests than can run."""
-    context = Context.of(engine, options, check_room=lambda choices: None)
+    context = Context.of(engine, options, _check_choices)
     inbox = Inbox()
     running: dict[RequestState, tuple[int, _Running]] = {}
+    choices = 0  # The running requests have this many.
     waiting = iter(jobs)
     while True:
-        while len(running) < 2 * engine.info.max_num_seqs and (job := next(waiting, None)):
+        while choices < 2 * engine.info.max_num_seqs and (job := next(waiting, None)):
             try:
                 started, requests = _start(job, engine, context, inbox)
             except (Refusal, ValueError) as error:
                 yield _failure(job, Refusal.of(error))
             else:
                 running |= {request: (place, started) for place, request in enumerate(requests)}
+                choices += sum(len(request.choices) for request in requests)
         if not running:
             return
         for request, output in engine.collect(inbox):
             place, owner = running.pop(request)
+            choices -= len(request.choices)
             owner.outputs.append((place, output))
             if len(owner.outputs) == len(owner.generation.prompts):
                 yield _result(owner)
+
+
+def has_aborted_choice(record: dict[str, Any]) -> bool:
+    """Version 0.1 wrote such a reply as a success."""
+    match record:
+        case {"response": {"body": {"choices": list(choices)}}}:
+            return any(isinstance(choice, dict) and choice.get("finish_reason") == "abort" for choice in choices)
+    return False
+
+
+def _check_choices(choices: int) -> None:
+    if choices > _MAX_CHOICES:
+        raise Refusal(400, f"prompts times n is {choices}, but a line may ask for at most {_MAX_CHOICES}", "n")
 
 
 def _problem(value: Any) -> str | None:
@@ -109,6 +126,7 @@ def _start(job: Job, engine: LLMEngine, context: Context, inbox: Inbox) -> tuple
 
 def _result(finished: _Running) -> dict[str, Any]:
     try:
+        check_not_aborted(finished.outputs)
         body = json.loads(encode(finished.generation.whole(finished.outputs)))
     except Refusal as refusal:
         return _failure(finished.job, refusal)

@@ -67,9 +67,7 @@ class BlockChat(Chat):
                     yield from self._opened(self._blocks[-1])
                 self._blocks[-1].text += text
                 yield self._grew(self._blocks[-1], text)
-            if output.finish_reason == "abort":
-                raise Refusal(503, "the request was aborted; the engine's log may say why")
-            if output.finished() and self._blocks:
+            if output.finish_reason in ("stop", "length") and self._blocks:
                 self._blocks[-1].is_cut = output.finish_reason == "length" and self._blocks[-1].kind != "call"
                 yield from self._close_last()
 
@@ -98,9 +96,8 @@ def chat_request(sampling: Any, messages: list[dict[str, Any]], **fields: Any) -
     if sampling.n not in (None, 1) or sampling.prompt_logprobs is not None:
         raise Refusal(400, "this route has one reply and no logprobs, so it takes neither n nor prompt_logprobs")
     stated = {name: value for name, value in fields.items() if value is not None} | {"model": sampling.model}
-    return ChatRequest.of(
-        sampling.sampling_values() | stated | {"messages": _with_system_first(messages), "include_reasoning": True}
-    )
+    common = sampling.sampling_values() | sampling.sender_values()
+    return ChatRequest.of(common | stated | {"messages": _with_system_first(messages), "include_reasoning": True})
 
 
 def _with_system_first(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -107,4 +107,4 @@ class Completion(Generation):
 
 def _without_tokens(output: CompletionOutput) -> CompletionOutput:
     reason = "abort" if output.finish_reason == "abort" else "length"
-    return CompletionOutput(output.index, "", [], logprobs=[], finish_reason=reason)
+    return CompletionOutput(output.index, "", [], logprobs=[], finish_reason=reason, error=output.error)

@@ -1,6 +1,7 @@
 """What the routes that generate have in common: checking a request, and numbering and counting its outputs."""
 
 import abc
+import dataclasses
 import math
 import secrets
 import time
@@ -20,7 +21,7 @@ from sdjax.serve.options import ServeOptions
 from sdjax.serve.protocol import GenerationRequest
 from sdjax.serve.replies import Choice, CompletionTokensDetails, PromptLogprobs, PromptTokensDetails, Reply, Usage
 from sdjax.text.conversations import read_template
-from sdjax.text.prompts import Prompt
+from sdjax.text.prompts import Client, Prompt
 
 _NEVER = -9999.0  # JSON has no infinity.
 _MAX_LOGPROBS = 2**22  # One reply holds at most this many.
@@ -39,6 +40,7 @@ class Context(NamedTuple):
     check_room: Callable[[int], None]
     chats: Chats
     options: ServeOptions
+    client: Client | None = None  # A batch file has none, since it is the owner's.
 
     @classmethod
     def of(cls, engine: LLMEngine, options: ServeOptions, check_room: Callable[[int], None]) -> "Context":
@@ -72,7 +74,9 @@ class Generation(abc.ABC):
         values = context.inputs.sampling_defaults | request.sampling_values() | own | _constraint(request)
         params = SamplingParams(**values)
         context.check_room(params.n * len(given))
-        self.prompts = [self._read(one, params.truncate_prompt_tokens).salted(request.cache_salt) for one in given]
+        client = context.client._replace(user=request.stated_user) if context.client else None
+        prompts = (self._read(one, params.truncate_prompt_tokens).salted(request.cache_salt) for one in given)
+        self.prompts = [dataclasses.replace(prompt, client=client) for prompt in prompts]
         self.resolved = self._resolve(params)._replace(lora=context.models[self._model_name], chats=context.chats)
         self._params = self.resolved.params
         self._prompt_tokens = sum(len(prompt.token_ids) for prompt in self.prompts)
@@ -199,6 +203,13 @@ class Generation(abc.ABC):
         output_tokens = len(self.prompts) * min(params.max_tokens or context, context)
         sizes = (self._prompt_tokens, params.prompt_logprobs), (output_tokens, params.logprobs)
         return params.n * sum(tokens * (1 + top) for tokens, top in sizes if top is not None)
+
+
+def check_not_aborted(outputs: Placed) -> None:
+    """A text that was cut off is no result. Without an error of the engine's, sleep or a shutdown has ended it."""
+    for output in (output for _, result in outputs for output in result.outputs if output.finish_reason == "abort"):
+        cause = output.error or "the server has gone to sleep, or is shutting down"
+        raise Refusal(500 if output.error else 503, f"the request was aborted: {cause}")
 
 
 def likeliest_first(entry: Entry) -> list[int]:

@@ -3,20 +3,18 @@
 import asyncio
 import contextlib
 import functools
-import hmac
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from sdjax.frontend.engine_thread import OutputStream, Placed
 from sdjax.serve.admission import Admission
 from sdjax.serve.encoding import encode, encode_in_pieces
 from sdjax.serve.errors import REFUSED, Refusal
-from sdjax.serve.generation import Generation
+from sdjax.serve.generation import Generation, check_not_aborted
 from sdjax.serve.options import ServeOptions
 from sdjax.text.background import Background
 
@@ -28,23 +26,6 @@ _LARGE_BODY = 2**20
 # Large bodies and heavy replies each have one thread, so they delay only their like.
 _LARGE_BODIES = Background()
 _HEAVY_REPLIES = Background()
-
-
-class RequireKey:
-    """Middleware, so that no route can be forgotten."""
-
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
-        self._key = key.strip().encode()  # A key from a file often ends in a newline, which no header can hold.
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] != "/health":
-            headers = Headers(scope=scope)
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            keys = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-            if not any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in keys):
-                return await Refusal(401, "the API key is missing or wrong").response(scope)(scope, receive, send)
-        await self._app(scope, receive, send)
 
 
 async def parse_body(request: Request, options: ServeOptions, parse: Callable[[bytes], _Result]) -> _Result:
@@ -122,6 +103,7 @@ class Answer(Response):
             if not generation.streams:
                 while self._stream.unfinished:
                     outputs += await self._stream.read()
+                check_not_aborted(outputs)
                 body = await self._format(outputs, lambda encoder: encoder(generation.whole(outputs)))
         except REFUSED as error:
             return await Refusal.of(error).response(scope)(scope, receive, send)
@@ -142,6 +124,7 @@ class Answer(Response):
                 outputs = await self._stream.read()
                 body = await self._format(outputs, functools.partial(events, generation.chunks(outputs)))
                 await send({"type": "http.response.body", "body": body, "more_body": True})
+                check_not_aborted(outputs)
             last = generation.last_chunks()
         except REFUSED as error:
             last = generation.failure_chunks(Refusal.of(error))

@@ -7,7 +7,7 @@ from pydantic import Field
 from sdjax.chat.tools import MAX_TOOLS
 from sdjax.serve.blocks import chat_request, left_out, note_skipped_tool
 from sdjax.serve.errors import Refusal
-from sdjax.serve.protocol import MAX_ITEMS, Body, ChatRequest, Item, Object, Sampling
+from sdjax.serve.protocol import MAX_ITEMS, Body, ChatRequest, Item, Object, Sampling, Sender
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code begins its system prompt with such a block. It keeps changing, which would defeat the prefix cache.
@@ -66,7 +66,7 @@ class _OutputConfig(Object):
     format: _Format | None = None
 
 
-class MessagesRequest(Body, Sampling):
+class MessagesRequest(Body, Sampling, Sender):
     messages: list[_Message] = Field(min_length=1, max_length=MAX_ITEMS)
     system: _Texts = ""
     max_tokens: int | None = None
@@ -77,7 +77,6 @@ class MessagesRequest(Body, Sampling):
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
-    cache_salt: Any = None
     chat_template_kwargs: dict[str, Any] = Field({})
     # These are only hints.
     cache_control: Any = None
@@ -104,7 +103,6 @@ class MessagesRequest(Body, Sampling):
             thinking_token_budget=self.thinking and self.thinking.budget_tokens,
             response_format=wanted and {"type": "json_schema", "json_schema": {"schema": wanted.json_schema}},
             stream=self.stream,
-            cache_salt=self.cache_salt,
             chat_template_kwargs=thinks | self.chat_template_kwargs,
         )
 

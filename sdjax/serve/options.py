@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from sdjax._checks import check_bool, check_float, check_int, option
@@ -13,8 +14,8 @@ from sdjax.lora.request import LoRARequest
 class ServeOptions:
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "0 takes a free one")
-    api_key: str | None = option(
-        None, "guards every route but /health; by default SDJAX_API_KEY, or else VLLM_API_KEY", is_secret=True
+    api_key: str | Sequence[str] | None = option(
+        None, "one or more, which guard every route but /health; else SDJAX_API_KEY or VLLM_API_KEY", is_secret=True
     )
     served_model_name: str | None = option(None, "the name that clients use, if not the model's own")
     lora_modules: tuple[Any, ...] | None = option(None, "adapters to serve beside the base, each as NAME=FOLDER")
@@ -24,6 +25,7 @@ class ServeOptions:
     enable_auto_tool_choice: bool = option(False, "splits every chat's reply; tools work without it")
     exclude_tools_when_tool_choice_none: bool = option(False, "the model is then not shown them")
     allowed_origins: list[str] | None = option(None, 'the web origins whose pages may call it, such as ["*"]')
+    allowed_hosts: list[str] | None = option(None, 'other names under which it is reached, such as ["llm.example.com"]')
     warmup: bool = option(True, "compile every program before /health turns green")
     sleep_after_idle: float | None = option(None, "seconds with no request, after which it sleeps until the next")
     max_queued_requests: int = option(1024, "choices that may wait beside those that run")
@@ -43,15 +45,24 @@ class ServeOptions:
         if self.sleep_after_idle is not None:
             check_float("sleep_after_idle", self.sleep_after_idle, 0, 10**9, open_below=True)
         self.lora_requests()
-        origins = [] if self.allowed_origins is None else self.allowed_origins
-        if not isinstance(origins, list | tuple) or not all(isinstance(origin, str) for origin in origins):
-            raise ValueError(f'allowed_origins must be a list such as ["https://example.com"], not {origins!r}')
-        for name in ("host", "api_key", "served_model_name", "chat_template"):
+        for name, example in (("allowed_origins", "https://example.com"), ("allowed_hosts", "example.com")):
+            value = [] if getattr(self, name) is None else getattr(self, name)
+            if not isinstance(value, list | tuple) or not all(isinstance(one, str) for one in value):
+                raise ValueError(f'{name} must be a list such as ["{example}"], not {value!r}')
+        for name in ("host", "served_model_name", "chat_template"):
             value = getattr(self, name)
             if (value is not None or name == "host") and (not isinstance(value, str) or not value):
                 raise ValueError(f"{name} must be a string that is not empty")
-        if self.api_key and self.api_key.isspace():
-            raise ValueError("api_key must hold more than white space")
+        self.api_keys()
+
+    def api_keys(self) -> list[str]:
+        """A key from a file often ends in a newline, which no header can hold."""
+        if self.api_key is None:
+            return []
+        keys: Sequence[Any] = self.api_key if isinstance(self.api_key, list | tuple) else [self.api_key]
+        if not keys or not all(isinstance(key, str) and key.strip() for key in keys):
+            raise ValueError("api_key must be a string that is not empty and more than white space, or a list of such")
+        return [key.strip() for key in keys]
 
     def lora_requests(self) -> list[LoRARequest]:
         if not isinstance(self.lora_modules, list | tuple | None):

@@ -134,11 +134,28 @@ class Sampling(Object):
         return {name: getattr(self, name) for name in Sampling.model_fields if name in self.model_fields_set}
 
 
-class GenerationRequest(Body, Sampling):
+class Sender(Object):
+    """Who a request is from, as far as it says. Each API has a field of its own for the user."""
+
+    cache_salt: Any = None
+    user: Any = None
+    safety_identifier: Any = None
+    metadata: Any = None
+
+    def sender_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Sender.model_fields}
+
+    @property
+    def stated_user(self) -> str:
+        in_metadata = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        stated = (self.user, self.safety_identifier, in_metadata)
+        return "\n".join(sorted({json.dumps(one) for one in stated if one is not None}))
+
+
+class GenerationRequest(Body, Sampling, Sender):
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: Any = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from sdjax.chat.tools import MAX_TOOLS
 from sdjax.serve.blocks import chat_request, left_out, note_skipped_tool
 from sdjax.serve.errors import Refusal
-from sdjax.serve.protocol import MAX_ITEMS, Body, ChatRequest, Item, Object, Sampling
+from sdjax.serve.protocol import MAX_ITEMS, Body, ChatRequest, Item, Object, Sampling, Sender
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
@@ -48,7 +48,7 @@ class _TextOptions(Object):
     verbosity: str = "medium"  # No chat template reads it.
 
 
-class ResponsesRequest(Body, Sampling):
+class ResponsesRequest(Body, Sampling, Sender):
     input: str | Annotated[list[_Input], Field(max_length=MAX_ITEMS)]
     instructions: str | None = None
     tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS)
@@ -58,7 +58,6 @@ class ResponsesRequest(Body, Sampling):
     reasoning: _Reasoning = _Reasoning()
     text: _TextOptions = _TextOptions()
     stream: bool = False
-    cache_salt: Any = None
     chat_template_kwargs: Any = None
     previous_response_id: Any = None
     conversation: Any = None
@@ -94,7 +93,6 @@ class ResponsesRequest(Body, Sampling):
             reasoning_effort=self.reasoning.effort,
             response_format={"type": wanted.type, "json_schema": {"schema": wanted.json_schema}},
             stream=self.stream,
-            cache_salt=self.cache_salt,
             chat_template_kwargs=self.chat_template_kwargs,
         )
 

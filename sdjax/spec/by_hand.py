@@ -59,7 +59,8 @@ def first_rows(
     if proposer and not params.speculate:
         note_no_effect({"speculate": False}, "outside the engine")
     limits = [params.length_limit(len(prompt), context) for prompt in prompts]
-    form = RowFormat(min(context, max(limits) + (proposer.depth if proposer else 0)), page_size, vocab_size, proposer)
+    longest = min(context, max(limits) + (proposer.depth if proposer else 0))
+    form = RowFormat(longest, page_size, vocab_size, proposer, suppressed=config.suppressed_tokens)
 
     def row(prompt: Sequence[int], limit: int) -> Requests:
         seed = secrets.randbits(64) if params.seed is None else params.seed

@@ -6,6 +6,7 @@ Each request is decoded alone, and again in circumstances that must not change i
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -90,6 +91,7 @@ class _Rig:
         self.weights = self._call("bind", jax.jit(proposer.bind), None, *target.shared) if weights is None else weights
         self.longest = max([[0] * _FEW, *prompts], key=np.size)
         self.verify, self.propose, self.reset = jax.jit(self._verify), jax.jit(self._propose), jax.jit(proposer.reset)
+        self.begin_scope = jax.jit(proposer.begin_scope)
         # Which of the state's arrays have a row for each request.
         few, many = (jax.eval_shape(functools.partial(self._init, Paging(rows, 1))) for rows in (_ROWS, _ROWS + 1))
         self.by_row = jax.tree.map(lambda a, b: (a.shape[:1], b.shape[:1]) == ((_ROWS,), (_ROWS + 1,)), few, many)
@@ -100,11 +102,14 @@ class _Rig:
         # A padding row is a copy of the last row, and row 1 makes every run's arrays equally wide.
         alone = self._rows([prompt, other] + [prompt] * (_ROWS - 2), params)
         crowded = self._rows([other, other, other[:_FEW], prompt, other, other], params)
-        paging = Paging(_ROWS, 2 * alone.table.shape[1])
+        paging = Paging(_ROWS, 2 * alone.table.shape[1], scopes=2)
         cache, fresh = self.target.make_cache(paging), self._init(paging)
         self._check_other_sizes(cache, alone, fresh)
         expected = self._decode(cache, alone, fresh, [0])
-        for fault, run in self._variations(cache, alone, crowded, fresh, random):
+        variations = self._variations(cache, alone, crowded, fresh, random)
+        if self.proposer.observes and not temperature:
+            variations = itertools.chain(variations, self._in_other_scopes(cache, alone, fresh, expected.state))
+        for fault, run in variations:
             for length in sorted(expected.drafts.keys() | run.drafts.keys()):
                 if not _same(usual := expected.drafts.get(length), changed := run.drafts.get(length)):
                     before, after = ([] if one is None else one.tokens.tolist() for one in (usual, changed))
@@ -130,6 +135,15 @@ class _Rig:
         used = self._decode(cache, crowded, fresh, [0]).state
         used = jax.tree.map(lambda by_row, old, new: old if by_row else new, self.by_row, used, fresh)
         yield "the request that had the row before; clear it in `reset`", self._decode(cache, alone, used, [0])
+
+    def _in_other_scopes(self, cache: KVCache, alone: Requests, fresh: Any, used: Any) -> Iterator[tuple[str, _Run]]:
+        """The `used` state has learned this very request's text, in scope 0."""
+        renewed = self._call("begin_scope", self.begin_scope, used, fresh, jnp.int32(0))
+        self._check_kept("begin_scope", used, renewed)
+        yield "its scope's last holder; clear that in `begin_scope`", self._decode(cache, alone, renewed, [0])
+        if self.proposer.keeps_scopes_apart:
+            fault = "the text of another scope; keep what is learned by `requests.scope`"
+            yield fault, self._decode(cache, alone.replace(scope=alone.scope + 1), used, [0])
 
     def _rows(self, prompts: list[Sequence[int]], params: SamplingParams) -> Requests:
         """Only the neighbour runs beside another request, so all other rows can have the pages of the first."""

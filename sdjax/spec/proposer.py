@@ -4,12 +4,13 @@ import abc
 import dataclasses
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sdjax._checks import check_int
 from sdjax.cache.batch import NO_ROW, Runs
-from sdjax.cache.paged import Paging
+from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
 from sdjax.ops.linear import Matrix
 from sdjax.spec.batch import Accepted
@@ -97,6 +98,12 @@ class Proposer(abc.ABC):
         return type(self).observe is not Proposer.observe
 
     @property
+    def keeps_scopes_apart(self) -> bool:
+        """Whether nothing can pass from one scope to another through its state. If it can, it gets one at a time."""
+        own = type(self)
+        return own.begin_scope is not Proposer.begin_scope or own.init.__module__.startswith("sdjax.")
+
+    @property
     def absorber(self) -> "Proposer | None":
         """Itself, or the part of it that has to take in every committed token before it can draft."""
         return self if self.absorbs else None
@@ -131,6 +138,22 @@ class Proposer(abc.ABC):
         """New requests take these rows. The pages of their first `cached` tokens were absorbed by other requests."""
         return state
 
+    def begin_scope(self, state: Any, initial: Any, scope: Int[Array, ""]) -> Any:
+        """Drops what was learned under this scope, which now stands for other requests. It may lie past the end.
+
+        `initial` is what `init` returns. A proposer that overrides this promises to keep scopes apart.
+        """
+        if self.keeps_scopes_apart:
+            return state
+
+        def is_cache(part: Any) -> bool:
+            return isinstance(part, KVCache)  # The prefix cache decides who shares its pages.
+
+        def renewed(old: Any, new: Any) -> Any:
+            return old if is_cache(old) else jnp.where(scope == 0, new, old)
+
+        return jax.tree.map(renewed, state, initial, is_leaf=is_cache)
+
     def absorb(self, weights: Any, state: Any, requests: Requests, news: News) -> Any:
         """Takes in what has been committed: prompt chunks, accepted drafts and the target's own tokens."""
         return state
@@ -152,9 +175,15 @@ class Proposer(abc.ABC):
         """A draft for each of the requests. Padding rows are marked done, and come last."""
 
 
+def observe(proposer: Proposer, state: Any, requests: Requests, accepted: Accepted, logits: Array) -> Any:
+    """Calls `proposer.observe` for the requests that it serves."""
+    count = jnp.where(_in_its_scope(proposer, requests), accepted.count, 0)
+    return proposer.observe(state, requests, accepted.replace(count=count), logits)
+
+
 def absorb(proposer: Proposer, weights: Any, state: Any, requests: Requests, news: News) -> Any:
     """Calls `proposer.absorb` for the requests that were in the step and are short enough to be drafted for."""
-    active = _within_limit(proposer, requests) & (news.accepted.step.known > 0)
+    active = _serves(proposer, requests) & (news.accepted.step.known > 0)
     return proposer.absorb(weights, state, requests, news._replace(allowance=jnp.where(active, news.allowance, 0)))
 
 
@@ -163,7 +192,7 @@ def draft_for(
 ) -> tuple[Draft, Any, Int[Array, " size"]]:
     """Calls `proposer.propose` for at most `size` requests. Returns the drafts, the state, and each draft's place."""
     has_room = requests.length + proposer.scratch <= requests.capacity
-    wanted &= ~requests.done & has_room & _within_limit(proposer, requests)
+    wanted &= ~requests.done & has_room & _serves(proposer, requests)
     (index,) = jnp.nonzero(wanted, size=size, fill_value=NO_ROW)
     draft, state = proposer.propose(weights, state, requests.take(index))
     if draft.tokens.shape != (size, proposer.nodes) or (draft.parents is not None) != proposer.branches:
@@ -194,5 +223,10 @@ def drafting_limit(proposer: Proposer, max_model_len: int) -> int:
     return min(max_model_len, proposer.max_length or max_model_len) - proposer.depth
 
 
-def _within_limit(proposer: Proposer, requests: Requests) -> Bool[Array, " rows"]:
-    return requests.length <= drafting_limit(proposer, requests.tokens.shape[1] - 1)
+def _serves(proposer: Proposer, requests: Requests) -> Bool[Array, " rows"]:
+    is_short_enough = requests.length <= drafting_limit(proposer, requests.tokens.shape[1] - 1)
+    return is_short_enough & _in_its_scope(proposer, requests)
+
+
+def _in_its_scope(proposer: Proposer, requests: Requests) -> Bool[Array, " rows"]:
+    return jnp.ones(requests.num_rows, bool) if proposer.keeps_scopes_apart else requests.scope == 0

@@ -24,6 +24,7 @@ class Requests(struct.PyTreeNode):
     """computed < length always holds: the last token has not been through the target, and is its draft's root."""
 
     row: Int[Array, " rows"]  # each request's place in the rules and in a proposer's state, which `take` preserves
+    scope: Int[Array, " rows"]  # Requests may learn from each other's text only if theirs are equal.
     tokens: Int[Array, "rows width"]  # the prompt, then the output; max_model_len + 1 wide
     length: Int[Array, " rows"]  # how many tokens there are
     prompt_length: Int[Array, " rows"]

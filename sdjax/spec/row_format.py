@@ -27,6 +27,7 @@ class RowFormat:
     vocab_size: int
     proposer: Proposer | None
     has_adapters: bool = False
+    suppressed: tuple[int, ...] = ()
 
     @property
     def table_width(self) -> int:
@@ -42,6 +43,7 @@ class RowFormat:
         nodes, size = (proposer.nodes, proposer.distribution_size) if proposer else (0, None)
         return Requests(
             row=xp.arange(rows, dtype=np.int32),
+            scope=full(),
             tokens=full(self.max_model_len + 1),
             length=full(value=1),
             prompt_length=full(),
@@ -56,6 +58,7 @@ class RowFormat:
                 top_p=full(value=1, dtype=real),
                 min_p=full(dtype=real),
                 has_rules=full(dtype=bool),
+                suppressed=self.suppressed,
             ),
             table=full(self.table_width),
             capacity=full(),

@@ -44,7 +44,7 @@ from sdjax.ops.linear import Matrix
 from sdjax.sampling import rejection, sample
 from sdjax.spec.batch import Accepted, Batch, Step
 from sdjax.spec.draft import Tree
-from sdjax.spec.proposer import News, Proposer, ProposerState, absorb, draft_for
+from sdjax.spec.proposer import News, Proposer, ProposerState, absorb, draft_for, observe
 from sdjax.spec.requests import Requests, within_budget
 
 
@@ -243,7 +243,7 @@ def propose(
         if logits is None:
             raise ValueError(f"{name} learns from the target's logits; pass those of `score`")
         observed = accepted.replace(count=jnp.where(assignment.drafts, accepted.count, 0))
-        state = proposer.observe(state, requests, observed, logits)
+        state = observe(proposer, state, requests, observed, logits)
 
     if assignment.absorbs:
         if proposer.absorbs and not len(features):

@@ -71,6 +71,7 @@ class GrammarMatcher:
         self._settled = 0  # The matcher has taken this many tokens of the output.
         self._ahead: _Path = ()  # After those it has taken these, which it may have to take back.
         self._paths: Sequence[_Path] = [()]  # These lead to the root and to each node of the draft on the device.
+        self._reached: Collection[_Path] = ()  # The grammar allows these of them.
 
     def note_draft(self, paths: Sequence[_Path]) -> None:
         self._paths = paths
@@ -84,6 +85,16 @@ class GrammarMatcher:
         """Returns the only token that can follow the path, if there is just one."""
         return self._grammar.forced_token(self._seek(output, path))
 
+    def forced_bytes(self, output: list[int], path: _Path) -> bytes:
+        """Returns the only text that can follow a path which the grammar allows. It may be empty."""
+        if path[-1] in self._grammar.eos_ids or not self._grammar.allows_drafts:
+            return b""
+        return bytes(self._seek(output, path).compute_ff_bytes())
+
+    def reaches(self, path: _Path) -> bool:
+        """Whether the last `fill` made a mask of the grammar's for this path."""
+        return path in self._reached
+
     def fill(self, masks: np.ndarray, output: list[int]) -> None:
         """Writes the masks of the root and the first nodes. One that cannot be reached allows everything."""
         masks[...] = 2**32 - 1
@@ -96,6 +107,7 @@ class GrammarMatcher:
             if not path and matcher.is_error():  # The lines after the first quote the text.
                 logger.error("A constraint cannot be followed any further: %s", matcher.get_error().partition("\n")[0])
             reached[path] = masks[node]
+        self._reached = set(reached)
 
     def _goes_on(self, mask: np.ndarray | None, token: int) -> bool:
         if mask is None or not 0 <= token < 32 * len(mask) or token in self._grammar.eos_ids:

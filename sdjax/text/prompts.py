@@ -4,12 +4,19 @@ import dataclasses
 import functools
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdjax._checks import check_prompt
 from sdjax.text import conversations
 
 _MAX_SALT = 1024  # characters
+
+
+class Client(NamedTuple):
+    """Who has sent a prompt to a server."""
+
+    key: str = ""  # This is a digest of the API key that it came with, if the server has keys.
+    user: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Prompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str | None = None  # Prompts share cached pages only if theirs are equal.
+    client: Client | None = None  # It is None for the engine's owner.
 
     def salted(self, salt: Any) -> "Prompt":
         if salt is not None and (not isinstance(salt, str) or not 0 < len(salt) <= _MAX_SALT):

@@ -1,9 +1,7 @@
-"""Files that are whole or absent, whenever the process is killed."""
+"""A training run's files. Each is whole or absent, whenever the process is killed."""
 
 import contextlib
 import json
-import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,8 @@ import filelock
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
+
+from sdjax._files import replacing
 
 FORMAT = 1  # of checkpoints and of the target's outputs. docs/training.md describes it.
 
@@ -60,17 +60,8 @@ def reading(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    partial = path.parent / ".partial" / path.name  # safetensors makes a temporary file of its own beside it
     try:
-        partial.parent.mkdir(exist_ok=True)
-        partial.touch()
-        mode = partial.stat().st_mode  # and that file is private, whatever the umask
-        yield partial
-        partial.chmod(mode)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path) as partial:
+            yield partial
     except (SafetensorError, OSError) as error:
         raise ValueError(f"cannot write {path}: {error}; mend that, and run the same command to resume") from error
-    finally:
-        shutil.rmtree(partial.parent, ignore_errors=True)

@@ -15,7 +15,7 @@ from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
 from sdjax.models.adapters import Bank, attach
-from sdjax.ops import memory
+from sdjax.ops import claims, memory
 from sdjax.ops.backend import default_device
 from sdjax.sampling_params import SamplingParams
 from sdjax.spec import Requests, accept, commit, make_batch, score
@@ -53,7 +53,10 @@ class Teacher:
         self, openings: Iterator[Opening], temperature: float, stop: Callable[[int], bool]
     ) -> Generator[Conversation, None, None]:
         """`stop` is told each step's tokens; once it is true, those begun are cut short."""
-        model, form = self.model, RowFormat(self.max_length, _PAGE, self.model.config.vocab_size, None)
+        model = self.model
+        form = RowFormat(
+            self.max_length, _PAGE, model.config.vocab_size, None, suppressed=model.config.suppressed_tokens
+        )
         rows, size = self._sizes()
         cache = model.make_cache(self._paging(rows))
         requests = form.unused(rows, jnp).replace(rules=form.no_rules(1, jnp))
@@ -112,7 +115,8 @@ class Teacher:
     def _sizes(self) -> tuple[int, int]:
         """Conversations at once, and tokens in a step."""
         model, weights = self.model, memory.bytes_of(self.model)
-        room = memory.room([default_device()], 0.8, weights)
+        with claims.taking_turns():
+            room = memory.room([default_device()], 0.8, weights)
         if room is None:
             raise ValueError(f"cannot tell how much memory {default_device()} has")
         budget = room.bytes if model.backend.on_cpu else memory.steady(room.bytes - 2**31)

@@ -1,13 +1,20 @@
 """`sdjax run-batch` and `sdjax generate --output` go on after a kill, and lose or repeat nothing."""
 
 import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from openai.types.chat import ChatCompletion
 
-from sdjax.cli import main
+from sdjax.cli import main, results
 from tests.support.chats import CALLS, FORMATS, TOOLS, USER, Script, pairs, scripted_folder
 from tests.support.fake_core import fake_cores
+from tests.support.helpers import within_memory
 
 pytestmark = pytest.mark.quick
 
@@ -38,12 +45,12 @@ def command(tmp_path):
     folder, ran = scripted_folder(), []
     script = Script(lambda prompt: ran.append(prompt) or FORMATS["hermes"][1])
 
-    def run(name, lines, *flags, encoding="utf-8"):
+    def run(name, lines, *flags, encoding="utf-8", model=folder, **core):
         ran.clear()
         (tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode(encoding, "surrogateescape"))
         files = ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")]
-        with fake_cores(script=script, stride=50):
-            return main([name, folder, *files, *flags]), len(ran)
+        with fake_cores(script=script, stride=50, **core):
+            return main([name, str(model), *files, *flags]), len(ran)
 
     return run
 
@@ -114,3 +121,107 @@ def test_it_fails_if_every_line_does_until_a_flag_mends_one(command):
     assert command("run-batch", lines, "--resume") == (1, 0)
     assert command("run-batch", lines, "--resume", "--served-model-name", "other") == (0, 1)
     assert command("run-batch", lines, "--resume") == (0, 0)
+
+
+def is_a_result(record):
+    return not record.get("error") and "abort" not in json.dumps(record)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_aborted_request_is_a_failure_and_runs_again(command, tmp_path, capsys, name):
+    lines = [line for line in CASES[name][0] if line != "{bad"]
+    assert command(name, lines, "--dtype", "float16", fails=lambda sequence: True) == (1, len(lines))
+    assert all("overflowed" in json.dumps(record["error"]) for record in results_in(tmp_path))
+    assert "failed" in capsys.readouterr().err
+    assert command(name, lines, "--dtype", "float32", "--resume") == (0, len(lines))
+    assert sum(map(is_a_result, results_in(tmp_path))) == len(lines)
+    assert command(name, lines, "--resume") == (0, 0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_file_of_version_0_1_resumes_and_loses_its_aborted_successes(command, tmp_path, name):
+    lines = [line for line in CASES[name][0] if line != "{bad"][1:]
+    command(name, lines)
+    kept, *aborted = [{key: value for key, value in one.items() if key != "run"} for one in results_in(tmp_path)]
+    text = "".join(re.sub('"(stop|length)"', '"abort"', json.dumps(one)) + "\n" for one in aborted)
+    (tmp_path / "out.jsonl").write_text(text + json.dumps(kept))
+    assert command(name, lines, "--resume") == (0, len(aborted))
+    assert results_in(tmp_path)[0] == kept
+    assert list(map(is_a_result, results_in(tmp_path))) == [True] * len(lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "named"),
+    [
+        ("generate", ["--temperature", "0.5"], "temperature=None, not 0.5"),
+        ("generate", ["--max-tokens", "5"], "max_tokens=128, not 5"),
+        ("generate", ["--seed", "0"], "seed=None, not 0"),
+        ("generate", ["--chat"], "chat=None, not True"),
+        ("run-batch", ["--quantization", "int4"], "quantization=None, not 'int4'"),
+        ("run-batch", ["--chat-template", "{{ messages }}"], "chat_template=None"),
+        ("run-batch", ["--override-generation-config", '{"top_k": 2}'], "override_generation_config=None"),
+    ],
+)
+def test_other_settings_cannot_go_on_with_a_file(command, tmp_path, capsys, name, flags, named):
+    lines, _ = CASES[name]
+    command(name, lines[:1])
+    written = (tmp_path / "out.jsonl").read_bytes()
+    assert command(name, lines, "--resume", *flags) == (2, 0)
+    assert f"line 1: this result was made with {named}" in capsys.readouterr().err
+    assert (tmp_path / "out.jsonl").read_bytes() == written
+    assert command(name, lines, "--resume", "--max-num-seqs", "2", "--speculative-config", "auto")[0] == 0
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_model_may_move_but_not_change(command, tmp_path, capsys, name):
+    lines, _ = CASES[name]
+    first = Path(shutil.copytree(scripted_folder(), tmp_path / "first"))
+    (first / "model.safetensors").write_bytes(b"weights")
+    command(name, lines[:1], model=first)
+    moved = first.rename(tmp_path / "moved")
+    assert command(name, lines[:3], "--resume", model=moved)[0] == 0
+    (moved / "model.safetensors").write_bytes(b"trained")
+    assert command(name, lines, "--resume", model=moved) == (2, 0)
+    assert "was made with model='files:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("flags", [[], ["--resume"]], ids=str)
+def test_a_second_run_on_one_file_is_refused(command, tmp_path, capsys, name, flags):
+    with results.opened(str(tmp_path / "out.jsonl"), dict):
+        assert command(name, CASES[name][0], *flags) == (2, 0)
+    assert "another run is writing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_full_disk_is_one_line_and_the_run_goes_on_later(command, tmp_path, capsys, name, monkeypatch):
+    class SmallDisk(results.io.FileIO):
+        def write(self, data):
+            if (room := 400 - os.path.getsize(self.name)) <= 0:
+                raise OSError(28, os.strerror(28))
+            return super().write(data[:room])
+
+    lines, key = CASES[name]
+    with monkeypatch.context() as patch:
+        patch.setattr(results.io, "FileIO", SmallDisk)
+        assert command(name, lines)[0] == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("No space left on device; --resume goes on from here")
+    assert command(name, lines, "--resume")[0] == 0
+    assert len({record[key] for record in results_in(tmp_path)}) == len(results_in(tmp_path)) == len(lines)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_behind_standard_output_is_one_line():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([sys.executable, "-m", "sdjax", "doctor"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (2, "sdjax doctor: [Errno 28] No space left on device\n")
+
+
+def test_a_line_with_too_many_choices_is_refused_with_no_memory_spent(command, tmp_path):
+    command("run-batch", [GOOD[0]])
+    with within_memory(2**23):
+        assert command(
+            "run-batch", [GOOD[0], request("many", "/v1/completions", prompt=["a"] * 50, n=4096)], "--resume"
+        ) == (0, 0)
+    assert "is 204800, but a line may ask for at most 16384" in results_in(tmp_path)[1]["error"]["message"]

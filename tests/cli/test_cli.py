@@ -176,7 +176,7 @@ def test_colouring_leaves_out_a_stopping_token_as_the_text_does():
         ({"VLLM_API_KEY": "theirs"}, [], "theirs"),
         ({"VLLM_API_KEY": ""}, [], None),
         ({"VLLM_API_KEY": "theirs", "SDJAX_API_KEY": "ours"}, [], "ours"),
-        ({"VLLM_API_KEY": "theirs"}, ["--api-key", "flag"], "flag"),
+        ({"VLLM_API_KEY": "theirs"}, ["--api-key", "flag", "another"], ["flag", "another"]),
     ],
 )
 def test_the_server_takes_vllms_key_unless_one_of_ours_is_given(variables, given, key):

@@ -83,3 +83,14 @@ def test_the_largest_step_is_run_beside_the_pool():
 def test_a_report_that_cannot_be_written_is_refused_before_any_check(tmp_path, capsys):
     assert main(["doctor", "--json", str(tmp_path / "missing" / "report.json")]) == 2
     assert "report.json cannot be written" in capsys.readouterr().err
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("text", ["My notes", '{"checks": []}', "[1]"])
+def test_only_an_earlier_report_is_replaced(tmp_path, monkeypatch, capsys, text):
+    monkeypatch.setattr(examination, "examine", lambda: (finding for finding in ()))
+    report, own = tmp_path / "report.json", tmp_path / "own.json"
+    own.write_text(text)
+    assert [main(["doctor", "--json", str(path)]) for path in (report, report, own)] == [0, 0, 2]
+    assert own.read_text() == text
+    assert "is no earlier report" in capsys.readouterr().err

@@ -21,9 +21,11 @@ from sdjax.config import Options
 from sdjax.core.build import Blueprint
 from sdjax.core.device.sizing import size_engine
 from sdjax.frontend.model_files import ModelFiles
+from sdjax.frontend.sharing import draft_scope
 from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.ops import backend
 from sdjax.ops.linear import QuantizedMatrix
+from sdjax.text.prompts import Prompt
 from tests.compatibility import programs, surface
 from tests.compatibility.programs import METHODS, MODEL, SMALL, STORED, STORED_STEPS
 from tests.support.helpers import copy_of, timed_as_a_large_model
@@ -235,8 +237,8 @@ def test_idle_options_change_nothing():
 @pytest.mark.parametrize("shares", [False, True])
 def test_lookups_share_between_requests_only_if_they_may(shares):
     options = parsed(**speculation(method="auto", share_between_requests=shares))
-    suffix, recycle = blueprint_of(options).proposer.source_proposers
-    assert (suffix.store_tokens > 0, recycle.shared) == (shares, shares)
+    first, second = (draft_scope(options, Prompt(None, [1]), number) for number in range(2))
+    assert (first == second) == shares
 
 
 @pytest.mark.parametrize("load_format", ["auto", "safetensors", "dummy"])

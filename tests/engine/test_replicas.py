@@ -1,10 +1,7 @@
 import asyncio
 import gc
-import os
-import signal
 import subprocess
 import sys
-import time
 from unittest import mock
 
 import psutil
@@ -12,14 +9,15 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdjax import LLM, AsyncLLM, RequestOutputKind, SamplingParams, StructuredOutputsParams
-from sdjax.errors import EngineAsleepError, EngineDeadError
+from sdjax.errors import EngineAsleepError
 from sdjax.frontend import llm_engine
 from sdjax.lora.request import LoRARequest
 from sdjax.models import load_model
-from sdjax.replicas import processes
+from sdjax.replicas import keeper, processes
 from tests.support.adapters import adapter
 from tests.support.fake_core import FakeCore
 from tests.support.helpers import (
+    copy_of,
     core_of,
     generate,
     greedy,
@@ -31,6 +29,8 @@ from tests.support.helpers import (
     tiny,
     with_tokenizer,
 )
+from tests.support.replicas import assert_ends, by_replica, is_gone, process_of
+from tests.support.serving import eventually
 
 SIZES = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 64, "max_model_len": 256}
 SEEDED = [SamplingParams(seed=seed, temperature=0.3, max_tokens=60, ignore_eos=True) for seed in range(7)]
@@ -60,31 +60,8 @@ def shared():
         yield llm
 
 
-def by_replica(llm, name):
-    return [metric.value for metric in llm.get_metrics() if metric.name == name]
-
-
 def descendants():
     return set(psutil.Process().children(recursive=True))
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def assert_ends(started):
-    deadline = time.monotonic() + 20
-    while not all(map(is_gone, started)):
-        assert time.monotonic() < deadline, [one for one in started if not is_gone(one)]
-        time.sleep(0.05)
-
-
-def process_of(llm, number):
-    link = core_of(llm)._replicas[number].link
-    return link.call("lend_models", lambda *models: os.getpid()).result().value
 
 
 @pytest.mark.parametrize("backend", ["mp", "ray"])
@@ -112,14 +89,14 @@ def test_replicas_give_one_engines_texts_survive_a_kill_and_leave_no_process(bac
                 texts[int(result.request_id)] += result.outputs[0].text
                 tokens[int(result.request_id)] += result.outputs[0].token_ids
             if victim and len(tokens[0]) > 10:
-                os.kill(victim, signal.SIGKILL)
+                victim.kill()
                 victim = None
         assert (texts, tokens) == ([one.text for one in expected], [one.token_ids for one in expected])
-        assert by_replica(llm, "sdjax:replica_alive") == [0, 1]
-        if backend == "mp":
-            os.kill(process_of(llm, 1), signal.SIGKILL)
-            with pytest.raises(EngineDeadError, match="every replica has died"):
-                generate(llm, PROMPTS, SEEDED)
+        eventually(lambda: by_replica(llm, "sdjax:replica_restarts") == [1, 0], 120)
+        earlier = by_replica(llm, "vllm:generation_tokens")
+        assert generate(llm, PROMPTS, SEEDED) == [output.token_ids for output in expected]
+        assert by_replica(llm, "vllm:generation_tokens")[0] > earlier[0]
+        started |= descendants() - before
     assert len(started) >= 2
     assert_ends(started)
 
@@ -197,6 +174,43 @@ def test_sleep_and_weights_reach_every_replica_and_paused_requests_go_on(shared)
     ]
 
 
+def test_a_new_replica_has_the_present_weights_adapters_and_sleep(shared):
+    new, lora = tiny(seed=1), LoRARequest("one", 1, adapter(tiny(), 0))
+    prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+    tensors = {name: array.copy() for name, array in load_file(f"{new}/model.safetensors").items()}
+    shared.update_weights(load_model(tiny(seed=2)))
+    shared.sleep(level=2)
+    shared.wake_up()
+    shared.update_weights(tensors)
+    for array in tensors.values():
+        array[...] = 0  # The trainer goes on with its own.
+    expected = shared.generate(prompts, SEEDED, False, lora_request=lora)
+    victims = [process_of(shared, number) for number in range(2)]
+    shared.sleep()
+    for process in victims:
+        process.kill()
+    eventually(lambda: by_replica(shared, "sdjax:replica_restarts") == [1, 1], 120)
+    assert all(isinstance(replica.status.not_ready, EngineAsleepError) for replica in core_of(shared)._replicas)
+    shared.wake_up()
+    results = shared.generate(prompts, SEEDED, False, lora_request=lora)
+    assert [result.outputs for result in results] == [result.outputs for result in expected]
+    assert generate(shared, PROMPTS[:2], greedy(8, ignore_eos=True)) == [
+        reference_greedy(new, one, 8) for one in PROMPTS[:2]
+    ]
+    shared.collective_rpc("reload_weights")
+
+
+@pytest.mark.matrix
+def test_a_checkpoint_that_has_changed_is_not_mixed_in(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(keeper, "_MOST_DEATHS", 2)
+    with LLM(copy_of(folder(), tmp_path), dtype="float32", data_parallel_size=2, **SIZES) as llm:
+        copy_of(tiny(seed=1), tmp_path)
+        process_of(llm, 0).kill()
+        eventually(lambda: "given up" in caplog.text, 120)
+        assert "no longer those that the other replicas have read" in caplog.text
+        assert generate(llm, PROMPTS, SEEDED) == generate(shared_llm(folder()), PROMPTS, SEEDED)
+
+
 def test_an_interrupt_and_an_abort_leave_the_replicas_usable(shared, monkeypatch):
     expected = generate(shared_llm(folder()), PROMPTS, SEEDED)
     router, calls = core_of(shared), iter(range(10**6))
@@ -236,10 +250,11 @@ def test_a_refusal_at_the_start_and_a_dropped_engine_leave_no_process():
     llm = replicas()
     first, second = descendants() - before
     first.kill()
-    assert sorted(by_replica(llm, "sdjax:replica_alive")) == [0, 1]
+    eventually(lambda: descendants() - before - {first, second})
+    (replacement,) = descendants() - before - {first, second}
     del llm
     gc.collect()
-    assert is_gone(second)
+    assert is_gone(second) and is_gone(replacement)
 
 
 @pytest.mark.matrix
@@ -264,7 +279,7 @@ def test_a_request_that_fails_every_step_costs_only_one_replica():
         with pytest.raises(RuntimeError, match="has failed with ZeroDivisionError"):
             generate(llm, [[0]], greedy(2))
         assert generate(llm, [[5]] * 3, greedy(2)) == [[0, 0]] * 3
-        assert by_replica(llm, "sdjax:replica_alive") == [0, 1, 1]
+        eventually(lambda: by_replica(llm, "sdjax:replica_restarts") == [1, 0, 0])
 
 
 def test_each_replica_gets_its_own_gpus(monkeypatch):

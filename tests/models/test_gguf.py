@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 
 import gguf
 import huggingface_hub
@@ -19,7 +20,7 @@ from sdjax.models.loading import load_decoder
 from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
 from tests.gguf_files import STORED, TOKENS, quantized, read, write
-from tests.support.helpers import SMOL, core_of, generate, greedy, quick_among, small_llm
+from tests.support.helpers import SMOL, core_of, generate, greedy, quick_among, small_llm, within_memory
 
 quick = pytest.mark.quick
 FAMILIES = sorted(file.stem for file in STORED.glob("*.gguf"))
@@ -234,3 +235,26 @@ def test_one_gguf_drafts_for_another():
     llm = small_llm(packed, {"model": quantized("llama", ("Q8_0",))[0], "num_speculative_tokens": 3})
     assert generate(llm, [TOKENS], greedy()) == generate(small_llm(decoded), [TOKENS], greedy())
     assert llm.spec_stats().num_accepted_tokens
+
+
+@quick
+@pytest.mark.parametrize("kind", ["keys", "tensors", "numbers", "texts", "text"])
+def test_a_wrong_count_in_a_large_file_is_refused_with_no_memory_spent(tmp_path, kind):
+    count, key = 190_000_000, struct.pack("<Q", 1) + b"k"
+    header = {
+        "keys": struct.pack("<QQ", 0, count),
+        "tensors": struct.pack("<QQ", count, 0),
+        "numbers": struct.pack("<QQ", 0, 1) + key + struct.pack("<IIQ", 9, 0, count),
+        "texts": struct.pack("<QQ", 0, 1) + key + struct.pack("<IIQ", 9, 8, count),
+        "text": struct.pack("<QQ", 0, 1) + key + struct.pack("<IQ", 8, count),
+    }[kind]
+    with (tmp_path / "large.gguf").open("wb") as file:
+        file.write(b"GGUF" + struct.pack("<I", 3) + header)
+        file.truncate(200_000_000)
+    with within_memory(2**20), pytest.raises(ValueError, match=f"a count of {count} is past the limit"):
+        Checkpoint(tmp_path / "large.gguf").config()
+
+
+@quick
+def test_the_file_says_which_tokens_are_suppressed(tmp_path):
+    assert Checkpoint(edited(tmp_path, {"tokenizer.ggml.suppress_tokens": [7, 5]})).suppressed_tokens(256) == (5, 7)

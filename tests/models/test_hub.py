@@ -1,7 +1,8 @@
-"""A file counts as absent only if the hub says so, or cannot be reached. The hub here is a server on loopback."""
+"""A file counts as absent only if the hub says so, or in offline mode. The hub here is a server on loopback."""
 
 import http.server
 import json
+import shutil
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from huggingface_hub.utils import _http
 
 from sdjax.config import Options
 from sdjax.models import Checkpoint
+from sdjax.replicas import _pinned
 
 pytestmark = pytest.mark.quick
 
@@ -21,6 +23,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         name = self.path.rpartition("/")[2]
         self.server.authorization = self.headers["Authorization"]
         self.server.paths.append(self.path)
+        if name != "config.json" and self.server.status is None:
+            raise ConnectionAbortedError
         status = 200 if name == "config.json" else self.server.status
         body = json.dumps(FILES.get(name)).encode()
         self.send_response(status)
@@ -41,6 +45,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         server.paths = []
+        server.handle_error = lambda *_: None
         server.not_found = {"X-Error-Code": "EntryNotFound"}
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -102,3 +107,26 @@ def test_the_token_and_the_folder_serve_the_drafter_too_and_overrides_do_not(hub
         assert hub.authorization == "Bearer mine"
     assert [path.name for path in tmp_path.iterdir()] == ["chosen"]
     assert len(list((tmp_path / "chosen").glob("models--some--*"))) == 2
+
+
+def test_a_connection_that_fails_does_not_cost_the_generation_config(hub):
+    hub.status = None
+    with pytest.raises(ValueError, match=r"(?s)generation_config\.json cannot be had.*HF_HUB_OFFLINE"):
+        Checkpoint("some/model").eos_ids()
+
+
+def test_a_cached_index_is_found_though_the_hub_cannot_be_asked_for_a_whole_file(hub, tmp_path):
+    hub.status = None
+    checkpoint = Checkpoint("some/model")
+    checkpoint.fields()
+    (snapshot,) = tmp_path.glob("models--*/snapshots/*")
+    (snapshot / "model.safetensors.index.json").write_text('{"weight_map": {"a": "one.safetensors"}}')
+    shutil.copy(snapshot / "config.json", snapshot / "one.safetensors")
+    assert checkpoint.weight_files() == [snapshot / "one.safetensors"]
+
+
+def test_replicas_get_the_commit_and_the_token_of_the_front_end(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "mine")
+    options = _pinned(Options.parse({"model": "some/model", "speculative_config": {"model": "some/drafter"}}))
+    assert (options.revision, options.speculative_config.revision, options.hf_token) == ("a" * 40, "a" * 40, "mine")
+    assert Checkpoint("some/model").fingerprint() == "some/model@" + "a" * 40

@@ -1,10 +1,13 @@
 """What a trainer needs of a `Decoder`: padded and packed batches, logprobs, and saving."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from sdjax.models import Checkpoint, load_model
 from tests.gguf_files import STORED
@@ -144,6 +147,41 @@ def test_an_earlier_saves_shards_go_and_other_files_stay(tmp_path):
     (tmp_path / "notes.safetensors").touch()
     load_model(tiny(seed=1), kernels="reference").save_pretrained(tmp_path)
     assert {file.name for file in tmp_path.glob("*.safetensors*")} == {"model.safetensors", "notes.safetensors"}
+
+
+def saved_in(folder, seed, is_sharded, **fields):
+    reference_model(tiny(seed=seed, **fields)).save_pretrained(folder, max_shard_size="100KB" if is_sharded else "1GB")
+    return load_model(folder, kernels="reference")
+
+
+def fingerprint_of(folder):
+    """Returns the config's epsilon and a sum over each tensor, as any reader finds them, or None for no checkpoint."""
+    if not (folder / "config.json").exists():
+        return None
+    tensors = {name: one.sum() for file in Checkpoint(folder).weight_files() for name, one in load_file(file).items()}
+    return Checkpoint(folder).config().norm_eps, tensors
+
+
+@pytest.mark.parametrize("shards", [(True, True), (True, False), (False, True), (False, False)], ids=str)
+@pytest.mark.parametrize("is_another_model", [False, True])
+def test_a_save_that_is_killed_at_any_moment_leaves_no_mixture(tmp_path, monkeypatch, shards, is_another_model):
+    """The folder is looked at before every rename and every removal, which is where a kill could leave it."""
+    folder, seen = tmp_path / "saved", []
+    saved_in(tmp_path / "old", 0, shards[0]).save_pretrained(folder)
+    model = saved_in(tmp_path / "new", 1, shards[1], **({"rms_norm_eps": 0.1} if is_another_model else {}))
+    old = fingerprint_of(folder)
+    for name in ("replace", "unlink"):
+        real = getattr(Path, name)
+        monkeypatch.setattr(
+            Path, name, lambda *args, real=real, **keys: seen.append(fingerprint_of(folder)) or real(*args, **keys)
+        )
+    model.save_pretrained(folder)
+    monkeypatch.undo()
+    new = fingerprint_of(tmp_path / "new")
+    assert seen[0] == old != new == fingerprint_of(folder)
+    assert all(one in (old, new) or (one is None and is_another_model) for one in seen)
+    assert len(list(folder.iterdir())) == len(list((tmp_path / "new").iterdir()))
+    np.testing.assert_array_equal(*(reference_logits(str(one), ids(9)) for one in (folder, tmp_path / "new")))
 
 
 def test_a_greedy_rollouts_temperature_gives_the_plain_logprobs():

@@ -195,6 +195,6 @@ def test_the_pools_size_does_not_follow_small_changes_in_free_memory():
     """Or no program would ever be found in the compilation cache."""
     budgets = set()
     for free in (20.1e9, 20.9e9, 21.7e9):
-        with mock.patch.object(memory, "_free_host_bytes", return_value=int(free)):
+        with mock.patch.object(memory.host_limits, "free_bytes", return_value=int(free)):
             budgets.add(memory.room(jax.devices("cpu")[:1], 0.9, 0).bytes)
     assert budgets == {2**32}

@@ -32,6 +32,13 @@ def endless_stream(server):
     return stream, [next(stream) for _ in range(3)]
 
 
+def assert_ends_as_aborted(stream):
+    reasons = []
+    with pytest.raises(openai.APIError, match="was aborted"):
+        reasons.extend(chunk.choices[0].finish_reason for chunk in stream)
+    assert reasons[-1] == "abort"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_pages(serve, stream):
     server, key = serve(api_key="k"), {"Authorization": "Bearer k"}
@@ -174,7 +181,7 @@ def test_sleep_ends_streams_refuses_requests_and_forgets_prefixes(server):
 
     before, (stream, _) = complete(), endless_stream(server)
     assert ask(server, "/sleep?level=1")[0] == 200
-    assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "abort"
+    assert_ends_as_aborted(stream)
     for tag in ("weights", "kv_cache"):
         assert ask(server, "/is_sleeping", method="GET")[1] == {"is_sleeping": True}
         with pytest.raises(openai.InternalServerError, match=r"503.*asleep"):
@@ -234,7 +241,7 @@ def test_a_dead_engine_fails_its_requests(server):
 def test_what_outlasts_the_drain_is_aborted():
     with Server(served_llm(), port=0, served_model_name="tiny", drain_timeout=0) as server:
         stream, _ = endless_stream(server)
-    assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "abort"
+    assert_ends_as_aborted(stream)
     assert_idle(served_llm())
 
 

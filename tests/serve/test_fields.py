@@ -85,7 +85,7 @@ def test_only_the_named_origins_may_call_it_from_a_page(server):
     with Server(fake_llm(), port=0, allowed_origins=[ORIGIN], api_key="k") as open_to_one:
         assert allowed_origin(open_to_one, "OPTIONS", "/v1/completions", Origin=ORIGIN, **preflight) == (200, ORIGIN)
         assert allowed_origin(open_to_one, "GET", "/v1/models", Origin=ORIGIN) == (401, ORIGIN)
-        assert allowed_origin(open_to_one, "GET", "/health", Origin="https://example.org") == (200, None)
+        assert allowed_origin(open_to_one, "GET", "/health", Origin="https://example.org") == (403, None)
 
 
 @pytest.mark.parametrize("stream", [False, True])

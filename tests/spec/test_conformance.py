@@ -12,7 +12,7 @@ from sdjax.models import load_model
 from sdjax.spec import conformance
 from tests.support.heads import head
 from tests.support.helpers import draft, generate, ids, ngram, plain_llm, small_llm, tiny
-from tests.support.proposers import Bushy
+from tests.support.proposers import Bigram, Bushy
 
 
 def folder():
@@ -28,7 +28,6 @@ SMALL_TREE = {"num_speculative_tokens": 3, "num_tree_nodes": 12}
 CONFIGS = {
     "ngram": lambda: ngram(prompt_lookup_max=3),
     "auto": lambda: {"method": "auto", "model": tiny(vocab_size=8, num_hidden_layers=5, noise=0.3), **SMALL_TREE},
-    "private": lambda: {"method": "recycle", "share_between_requests": False, **SMALL_TREE},
     "standard": lambda: draft(folder(), rejection_sample_method="standard"),
     "eagle3": lambda: draft(head("eagle3", "speculators", folder()).folder, num_tree_nodes=7),
     "dflash": lambda: draft(head("dflash", "speculators", folder()).folder),
@@ -182,3 +181,17 @@ def test_each_fault_is_named(fault):
 def test_bad_settings_are_named(proposer, message):
     with pytest.raises(spec.ConformanceError, match=message):
         spec.check_proposer(proposer, target())
+
+
+@pytest.mark.parametrize(
+    ("begin_scope", "message"),
+    [
+        (lambda self, state, initial, scope: state, "its scope's last holder"),
+        (lambda self, state, initial, scope: initial, "the text of another scope"),
+    ],
+    ids=["forgets nothing", "one table for all"],
+)
+def test_a_false_promise_to_keep_scopes_apart_is_named(begin_scope, message):
+    promising = type("Promising", (Bigram,), {"begin_scope": begin_scope})
+    with pytest.raises(spec.ConformanceError, match=message):
+        spec.check_proposer(promising(2, 8), target(), max_tokens=8)

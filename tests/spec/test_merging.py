@@ -60,10 +60,10 @@ def test_drafts_become_one_tree_of_the_likeliest_paths(size):
 
 def test_calibration_learns_whom_to_believe_for_greedy_and_sampled_requests_apart():
     """Two sources each claim 0.4 for a token of their own. The first is right far more often, but only when greedy."""
-    random, truth = jnp.arange(8) >= 4, np.array([[0.8, 0.05, 0.15], [0.2, 0.5, 0.3]])
+    random, truth = jnp.arange(8) // 4, np.array([[0.8, 0.05, 0.15], [0.2, 0.5, 0.3]])
     nodes = trees.pool([Draft(jnp.full((8, 1), token), jnp.full((8, 1), 0.4), jnp.ones(8, int)) for token in (0, 1)])
     evidence, rng = Evidence(jnp.zeros(8, int), nodes.path, nodes.parent, nodes.odds), np.random.default_rng(0)
-    calibration, learn, late = Calibration.neutral(2), jax.jit(Calibration.learn), []
+    calibration, learn, late = Calibration.neutral(2, 2), jax.jit(Calibration.learn), []
     for _ in range(300):
         sampled = np.array([[rng.choice(3, p=truth[row // 4])] for row in range(8)])
         calibration = learn(calibration, evidence, random, sampled, jnp.ones(8, int))

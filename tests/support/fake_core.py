@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from sdjax import LLM, Logprob
-from sdjax.core.messages import PARTS, CoreInfo, CoreLoad, SequenceUpdate, Start
+from sdjax.core.messages import PARTS, CoreInfo, CoreLoad, Finish, SequenceUpdate, Start
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.errors import EngineAsleepError
 from sdjax.frontend import llm_engine
@@ -28,10 +28,12 @@ def repeats_prompt(sequence):
 class FakeCore:
     """`script` gives a sequence's whole output, which comes `stride` tokens at a time."""
 
-    def __init__(self, vocabulary, script=repeats_prompt, stride=2, rows=4, seconds=0):
+    def __init__(self, vocabulary, script=repeats_prompt, stride=2, rows=4, seconds=0, fails=lambda sequence: False):
         self.info = CoreInfo(max_model_len=4096, max_num_seqs=rows)
         self.vocabulary, self.script, self.stride, self.seconds = vocabulary, script, stride, seconds
         self.sequences, self.asleep, self.calls, self.steps = {}, set(), [], 0
+        self.target_is_updated = False
+        self.fails = fails
         self.allowed_steps = None  # A test may set a semaphore here.
 
     def add(self, new):
@@ -62,6 +64,8 @@ class FakeCore:
             update.start = Start(time.time(), 0, scores)
         if sequence.has_logprobs:
             update.logprobs = _logprobs(update.tokens)
+        if self.fails(sequence):
+            sequence.finish = Finish("abort", error="it has overflowed")
         if sequence.finish:
             update.finish = sequence.finish
             del self.sequences[sequence.id]
@@ -89,6 +93,15 @@ class FakeCore:
     def check_ready(self):
         if self.asleep:
             raise EngineAsleepError(tuple(sorted(self.asleep)))
+
+    def check_health(self):
+        pass
+
+    def lend_models(self, borrower):
+        return borrower(None, None, None)
+
+    def use_drafter(self, used):
+        self.calls.append("use_drafter")
 
     def warmup(self, use_tqdm):
         self.calls.append("warmup")

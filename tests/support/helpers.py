@@ -1,10 +1,12 @@
 """Tiny random checkpoints that transformers writes, its answers on them, and small engines."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import shutil
 import tempfile
+import tracemalloc
 from pathlib import Path
 from unittest import mock
 
@@ -27,7 +29,8 @@ SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # This runs ahead of an example. Users need no torch, and a default KV pool on CPU takes a quarter of the free memory.
 MODEST_MACHINE = """
-import sys, psutil
+import os, sys, tempfile, psutil
+tempfile.tempdir = os.getcwd()  # The other tests' engines have claims on the real memory.
 sys.modules["torch"] = None
 psutil.virtual_memory = lambda memory=psutil.virtual_memory(): memory._replace(available=2**31)
 """
@@ -235,6 +238,7 @@ def timed_as_a_large_model(llm):
         type(planner).record(planner, load, 1 + 0.002 * load.tokens + 0.01 * load.passes, *counts)
 
     planner.record = record
+    planner.clock = int
     core_of(llm)._timer.read = lambda *_: None  # Otherwise the clock would decide which steps run ahead.
     return llm
 
@@ -319,6 +323,17 @@ def assert_idle(llm):
     assert not scheduler.running
     assert scheduler.allocator.num_free == scheduler.allocator.num_pages
     assert not scheduler.windows or scheduler.windows.num_free == scheduler.windows.num_pages
+
+
+@contextlib.contextmanager
+def within_memory(most):
+    """Fails if Python and NumPy ever hold more new bytes than this within the block."""
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < most
+    finally:
+        tracemalloc.stop()
 
 
 def quick_among(values, *chosen):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 
-from sdjax.spec import Draft, Ngram
+from sdjax.spec import Draft, Ngram, Proposer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,3 +25,27 @@ class Bushy(Ngram):
         tokens = jnp.stack([siblings, chain.tokens], 2).reshape(-1, self.nodes)
         parents = jnp.broadcast_to(jnp.arange(self.nodes) // 2 * 2 - 1, tokens.shape)
         return Draft(tokens, jnp.ones(tokens.shape), 2 * chain.count, parents), state
+
+
+@dataclasses.dataclass(frozen=True)
+class Bigram(Proposer):
+    """A user's own, as in the manual. It learns from every request that it is shown, and knows nothing of scopes."""
+
+    vocab_size: int
+
+    def init(self, weights, paging):
+        return jnp.full(self.vocab_size, -1)
+
+    def observe(self, table, requests, accepted, logits):
+        last = accepted.step.start + accepted.step.known - 1
+        offset = jnp.arange(accepted.tokens.shape[1])[None, :]
+        before = requests.tokens_at(last[:, None] + offset)
+        is_new = (offset < accepted.count[:, None]) & (last[:, None] + offset + 1 < requests.length[:, None])
+        return table.at[jnp.where(is_new, before, self.vocab_size)].set(accepted.tokens, mode="drop")
+
+    def propose(self, weights, table, requests):
+        chain = [requests.tokens_at(requests.length[:, None] - 1)]
+        for _ in range(self.depth):
+            chain.append(table[chain[-1]])
+        tokens = jnp.hstack(chain[1:])
+        return Draft(tokens, jnp.full(tokens.shape, 0.5), count=(tokens >= 0).cumprod(1).sum(1)), table

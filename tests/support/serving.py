@@ -50,7 +50,7 @@ def send_raw(server, body, headers="", length=None):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.settimeout(60)
     connection.connect(address(server))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {length or len(data)}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {length or len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
 

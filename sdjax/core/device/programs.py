@@ -91,8 +91,9 @@ class Programs:
 
     @property
     def row_format(self) -> RowFormat:
-        limits, vocab_size = self.limits, self.target.config.vocab_size
-        return RowFormat(limits.max_model_len, limits.page_size, vocab_size, self.proposer, limits.adapter_slots > 0)
+        limits, config = self.limits, self.target.config
+        sizes = limits.max_model_len, limits.page_size, config.vocab_size
+        return RowFormat(*sizes, self.proposer, limits.adapter_slots > 0, config.suppressed_tokens)
 
     @property
     def mask_words(self) -> int:
@@ -100,15 +101,8 @@ class Programs:
 
     def allocate(self, *, with_cache: bool = True) -> DeviceState:
         limits = self.limits
-        paging = Paging(limits.rows, limits.num_pages, limits.page_size, kv_dtype=self.kv_dtype)
         form = self.row_format
         rows = Rows.pack(form.unused(limits.rows, jnp).replace(rules=form.no_rules(limits.rows, jnp)))
-
-        state = ()
-        if self.proposer:
-            state = self.proposer.init(
-                jax.eval_shape(self.proposer.bind, unwrapped(self.drafter), *self.target.shared), paging
-            )
 
         width = self.target.config.hidden_size
         hidden = jnp.zeros((limits.tokens, width), self.target.activation_dtype)
@@ -120,14 +114,14 @@ class Programs:
         bits = jnp.zeros((blocks * MASK_BLOCK, self.mask_words), jnp.uint32)
         masks = Masks(bits, jnp.full(limits.rows, -1, jnp.int32))
         targets_paging = dataclasses.replace(
-            paging,
+            self._paging,
             window_pages=limits.window_pages if limits.window else None,
             nodes=self.pending_nodes,
             saved_states=limits.saved_states,
         )
         cache = self.target.make_cache(targets_paging) if with_cache else KVCache(())
         adapters = empty_bank(self.target, limits.adapter_slots, limits.adapter_rank) if limits.adapter_slots else ()
-        return DeviceState(cache, rows, state, Activations(hidden, features), masks, adapters)
+        return DeviceState(cache, rows, self._initial_state(), Activations(hidden, features), masks, adapters)
 
     def put_adapter(self, adapters: Bank, slot: Array, single: Bank) -> Bank:
         return fill_slot(adapters, slot, single)
@@ -148,8 +142,12 @@ class Programs:
     def copy_state(self, cache: KVCache, rows: Array) -> KVCache:
         return cache.copy_state(rows[0], rows[1])
 
-    def admit(self, rows: Rows, state: ProposerState, new: Requests, absorbed: Array) -> tuple[Rows, ProposerState]:
+    def admit(
+        self, rows: Rows, state: ProposerState, new: Requests, absorbed: Array, new_scope: Array
+    ) -> tuple[Rows, ProposerState]:
+        """`new_scope` is NO_ROW if the request joins a scope that the drafter knows."""
         if self.proposer:
+            state = self.proposer.begin_scope(state, self._initial_state(), new_scope)
             state = self.proposer.reset(state, new.row, absorbed)
         return rows.put(new.row, new), state
 
@@ -343,6 +341,17 @@ class Programs:
     @property
     def _feature_layers(self) -> tuple[int, ...]:
         return self.proposer.feature_layers if self.proposer else ()
+
+    @property
+    def _paging(self) -> Paging:
+        limits = self.limits
+        return Paging(limits.rows, limits.num_pages, limits.page_size, kv_dtype=self.kv_dtype, scopes=limits.scopes)
+
+    def _initial_state(self) -> ProposerState:
+        if self.proposer is None:
+            return ()
+        weights = jax.eval_shape(self.proposer.bind, unwrapped(self.drafter), *self.target.shared)
+        return self.proposer.init(weights, self._paging)
 
     def _bind(self, drafter: Leaves, shared: SharedWeights) -> Any:
         assert self.proposer

@@ -11,14 +11,16 @@ from sdjax.core.device.weights import Weights, as_pairs
 from sdjax.core.messages import PARTS, MemoryUse
 from sdjax.errors import EngineAsleepError, EngineNotReadyError
 from sdjax.ops import memory
+from sdjax.ops.claims import Claim
 
 logger = logging.getLogger(__name__)
 
 
 class Residency:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, claim: Claim | None) -> None:
         self.asleep: set[str] = set()  # These are among PARTS.
         self._runner = runner
+        self._claim = claim  # On CPU, other engines leave its pool this memory.
         self._models = runner.target, runner.drafter
         self._devices = runner.compiler.placement.device_set
 
@@ -53,6 +55,11 @@ class Residency:
             else:
                 weights.drop()
         memory.release(*self._devices)
+
+    def close(self) -> None:
+        self.free()
+        if self._claim:
+            self._claim.release()
 
     def wake_up(self, parts: Collection[str]) -> None:
         if "weights" in parts and "weights" in self.asleep:

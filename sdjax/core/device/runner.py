@@ -109,7 +109,7 @@ class Runner:
         """Launches one of `Limits.chores`. Only an understudy may: some would overwrite what sequences need."""
         nobody = self._format.unused(1)
         chores: dict[str, Callable[[], Any]] = {
-            "admit": lambda: self._put_row(nobody, 0),
+            "admit": lambda: self._put_row(nobody, 0, NO_ROW),
             "admit_rules": lambda: self._put_rules(nobody, self._format.no_rules(1)),
             "put_masks": lambda: self._put_masks(np.zeros((MASK_BLOCK, self.programs.mask_words), np.uint32)),
             "put_twins": lambda: self._put_twins([(NO_ROW, 0)]),
@@ -295,6 +295,7 @@ class Runner:
         text = sequence.tokens, sequence.prompt_length
         row: Any = self._format.row(*text, given.limit, given.params, (given.seed, given.choice), given.stop_ids)
         row.row[0] = sequence.row
+        row.scope[0] = sequence.scope_index
         row.computed[0] = admission.cached
         row.capacity[0] = sequence.slots
         row.table[0, : len(sequence.pages)] = sequence.pages
@@ -302,13 +303,13 @@ class Runner:
             row.adapter[0] = sequence.adapter_slot
             if admission.loads_adapter:
                 self._put_adapter(sequence.adapter_slot, given.adapter.factors)
-        self._put_row(row, admission.absorbed)
+        self._put_row(row, admission.absorbed, sequence.scope_index if admission.begins_scope else NO_ROW)
         if given.params.has_rules:  # As in vLLM, min_tokens masks even an ignored EOS.
-            rules = self._format.rules(*text, given.params, given.stop_ids | given.eos_ids, given.bad_words)
+            rules = self._format.rules(*text, given.params, given.stop_ids | given.eos_ids, given.bad_tokens)
             self._put_rules(row, rules)
 
-    def _put_row(self, row: Requests, absorbed: int) -> None:
-        args = self.state.rows, self.state.proposer, row, np.array([absorbed], np.int32)
+    def _put_row(self, row: Requests, absorbed: int, new_scope: int) -> None:
+        args = self.state.rows, self.state.proposer, row, np.array([absorbed], np.int32), np.int32(new_scope)
         rows, proposer = self.compiler.call(self.programs.admit, *args, donate=(0, 1))
         self._update(rows=rows, proposer=proposer)
 

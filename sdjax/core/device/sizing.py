@@ -226,6 +226,7 @@ class _Sizer:
             reads_features=bool(proposer.feature_layers),
             shares_prefixes=absorber is None or absorber.shares_prefixes,
             observes=proposer.observes,
+            serves_one_scope=not all(source.keeps_scopes_apart for source in proposer.source_proposers),
             planned_depth=deepest if speculative.planned else None,
         )
 

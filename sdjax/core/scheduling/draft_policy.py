@@ -5,6 +5,7 @@
 
 import numpy as np
 
+from sdjax.core.messages import Scope
 from sdjax.core.scheduling.buckets import Buckets
 from sdjax.core.scheduling.cost_model import Load
 from sdjax.core.scheduling.limits import Limits
@@ -81,16 +82,12 @@ class FixedDrafts(DraftPolicy):
         self.lags[row] = admission.cached - admission.absorbed if self.limits.drafter.absorbs else 0
 
     def absorbs_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
-        length = len(sequence.tokens)
         wanted = sequence.speculates and not self.rests(num_sequences)
-        return (
-            self.limits.drafter.may_absorb(length) and self._absorbs(sequence, wanted) and not self.lags[sequence.row]
-        )
+        return self._may_absorb(sequence) and self._absorbs(sequence, wanted) and not self.lags[sequence.row]
 
     def assign(self, work: list[Work], num_running: int) -> list[Drafting]:
         """The drafter absorbs what the step commits. Where it has rested, it catches up with the room that is left."""
         drafter = self.limits.drafter
-        absorbs_below = drafter.absorbs_below
         rests = self.rests(num_running)
         # After a prompt, the sampled token is one more than the batch has.
         new_tokens = [one.tokens if one.decodes else one.tokens + one.logits for one in work]
@@ -99,7 +96,7 @@ class FixedDrafts(DraftPolicy):
         for (sequence, row, _, logits, _, _), new in zip(work, new_tokens, strict=True):
             length = len(sequence.tokens)
             wanted = sequence.speculates and not rests and length <= drafter.drafting_limit
-            may_absorb = length < absorbs_below
+            may_absorb = self._may_absorb(sequence)
             allowance = 0
             lag = self.lags[row]
             if may_absorb and self._absorbs(sequence, wanted):
@@ -136,6 +133,10 @@ class FixedDrafts(DraftPolicy):
         rest_at = self.limits.drafter.rest_at
         return self.paused or (rest_at is not None and min(num_sequences, self.limits.rows) >= rest_at)
 
+    def _may_absorb(self, sequence: Sequence) -> bool:
+        drafter = self.limits.drafter
+        return drafter.may_absorb(len(sequence.tokens)) and not (drafter.serves_one_scope and sequence.scope_index)
+
     def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
         """A draft model can skip steps and catch up later. A drafter that reads hidden states cannot."""
         return wanted or self.limits.drafter.reads_features
@@ -163,12 +164,13 @@ class AdaptiveDrafts(FixedDrafts):
         self._behind: dict[Sequence, int] = {}  # The drafter had this many tokens to absorb when the step began.
         self._gains: list[np.ndarray | None] = [None] * limits.rows  # These are the chances of each row's nodes.
         self._usual_gains = np.zeros(limits.drafter.nodes)
+        self._scopes: set[Scope] = set()  # The last step's sequences had these.
 
     def begin(self, running: list[Sequence], joining: list[Sequence], others_wait: bool = False) -> None:
         self._behind = {
             sequence: self.lags[sequence.row] + sequence.prefill_left
             for sequence in running
-            if sequence.speculates and self.limits.drafter.may_absorb(len(sequence.tokens))
+            if sequence.speculates and self._may_absorb(sequence)
         }
         self._scout = min(filter(self._can_scout, self._behind), key=self._behind.__getitem__, default=None)
         least_lag = 0
@@ -179,6 +181,7 @@ class AdaptiveDrafts(FixedDrafts):
 
         batch = running + joining
         context = _context(running)
+        self._follow_scopes(batch, least_lag)
         if others_wait or len(batch) < 2 or not is_one_call(batch):
             self.planner.worth = {}
         elif any(self.sizes[sequence.row] for sequence in running) or self.planner.review_is_due(len(batch)):
@@ -204,7 +207,7 @@ class AdaptiveDrafts(FixedDrafts):
         for work, drafting in zip(plan.work, plan.drafting, strict=True):
             if output.forecast is None or not drafting.drafts or work.sequence.finish:
                 continue
-            draft = Forecast.unpack(output.forecast[work.row], work.sequence.id)
+            draft = Forecast.unpack(output.forecast[work.row], work.sequence.id, work.sequence.given.scope)
             drafts.append(draft)
             before = self._gains_of(work.row)
             self._gains[work.row] = before + _STALE_WEIGHT * (draft.gains - before) if stale else draft.gains
@@ -235,6 +238,16 @@ class AdaptiveDrafts(FixedDrafts):
         length = len(sequence.tokens)
         left = max(1, min(sequence.limit - length, tokens_to_a_stop(sequence)))
         return self._behind.get(sequence, length) <= self.decision.reach * left
+
+    def _follow_scopes(self, batch: list[Sequence], lag: int) -> None:
+        """How well a scope's text could be drafted must not show in the steps of those that come after it."""
+        scopes = {sequence.given.scope for sequence in batch}
+        if self._scopes and self._scopes.isdisjoint(scopes):
+            self.planner.start_afresh(lag)
+            self._usual_gains = np.zeros_like(self._usual_gains)
+        elif not self._scopes <= scopes:
+            self.planner.keep_drafts_of(scopes)
+        self._scopes = scopes
 
     def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
         return self.limits.drafter.reads_features or (wanted and self.is_deep(sequence))

@@ -5,6 +5,8 @@ import functools
 
 from sdjax.cache.allocator import pages_for
 
+_IDLE_SCOPES = 64  # Beside those that run, this many scopes keep what the drafter has learned for them.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DrafterLimits:
@@ -22,6 +24,7 @@ class DrafterLimits:
     reads_features: bool = False  # It can absorb a token only in the step that commits it.
     shares_prefixes: bool = True  # Otherwise it absorbs every prompt from its start.
     observes: bool = False  # It learns from the target's logits.
+    serves_one_scope: bool = False  # A part of it cannot keep scopes apart, and works only for that at index 0.
     planned_depth: int | None = None  # Under the planner, the drafter that absorbs goes at most this deep.
 
     @functools.cached_property
@@ -53,6 +56,10 @@ class Limits:
         if not self.window:
             return 0
         return min(pages_for(length, self.page_size), 1 + pages_for(self.window + step_tokens, self.page_size))
+
+    @property
+    def scopes(self) -> int:
+        return self.rows + _IDLE_SCOPES
 
     @property
     def longest_held(self) -> int:

@@ -15,6 +15,7 @@ class Admission(NamedTuple):
     cached: int  # It shares the pages of this many tokens.
     absorbed: int  # This many of those are in the drafter's pool too.
     loads_adapter: bool = False  # Its adapter's slot holds another one so far.
+    begins_scope: bool = False  # What the drafter has learned at its scope's index is another's.
 
 
 class Work(NamedTuple):

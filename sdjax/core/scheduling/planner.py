@@ -15,13 +15,15 @@ or a head. Every few steps a review replays recent drafts at today's costs, and 
 The network starts on trial, and the lookups start working. A draft model has to read a prompt before it can be tried,
 so in a batch its trial waits until decode steps have been timed and show that good drafts could pay. Apart from all
 that, a `Probe` departs from the best plan now and then, or the costs of the other plans would stay a guess.
+
+What it knows of the machine lasts. What it has learned from text lasts only while that text's scope has requests.
 """
 
 import collections
 import enum
-import itertools
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +31,7 @@ import numpy as np
 from sdjax.core.scheduling.cost_model import CostModel, Load
 
 _SAMPLES = 96  # A drafter is judged by this many recent drafts, or by a whole step's if those are more.
+_JUDGED = 3  # The network is not judged by fewer drafts than this.
 _TRIAL = 12  # A trial lasts this many steps.
 _TRIAL_SHARE = 0.005  # This share of the time goes into trying again what did not pay.
 _REVIEW = 8  # This many steps pass between reviews, unless the load changes.
@@ -42,6 +45,7 @@ _TIMED = 3  # A cost is known once this many steps with no prompt in them have s
 _NEVER_IDLE = 100  # If every step has a prompt in it, this many steps have to do.
 _GOOD = 0.8  # A good network's token is accepted this often.
 _PROMISING = 1.15  # Its drafts must give this speed-up if they are free, or there is no trial.
+_USUAL_REPLY = 256  # A new scope's prompt is expected to be followed by this many tokens.
 _MOST_SHARED = 0.95  # At most this much of a step is common to its requests, so every request's tokens count.
 _CLAIM_BINS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8)
 
@@ -67,11 +71,12 @@ class Forecast(NamedTuple):
     levels: int  # The network drafted this many.
     claims: np.ndarray  # The lookups alone give each node this chance.
     request: int = -1  # This is the id of the sequence that it is for.
+    scope: Hashable = None
 
     @classmethod
-    def unpack(cls, row: np.ndarray, request: int) -> "Forecast":
+    def unpack(cls, row: np.ndarray, request: int, scope: Hashable) -> "Forecast":
         gains, needs, claims = row[:-1].reshape(3, -1)
-        return cls(gains, needs, int(row[-1]), claims, request)
+        return cls(gains, needs, int(row[-1]), claims, request, scope)
 
 
 def _gains_at(depth: int, drafts: Sequence[Forecast]) -> np.ndarray:
@@ -117,7 +122,7 @@ class _Probes:
 
     def __init__(self) -> None:
         self.current: Probe | None = None
-        self._turns = itertools.cycle(_PROBE_ORDER)
+        self._turn = 0
         self._next_step = 3
         self._end_step = 0
 
@@ -126,9 +131,20 @@ class _Probes:
             return
         self.current = None
         if step >= self._next_step:
-            self.current = next(self._turns)
+            self.current = _PROBE_ORDER[self._turn % len(_PROBE_ORDER)]
+            self._turn += 1
             self._end_step = step + length
-            self._next_step = step + length * min(3 + step // 6, 48)
+            self._next_step = step + length * self._period(step)
+
+    def shuffle(self, step: int, length: int, chance: int) -> None:
+        """Goes on from a random place of the cycle, which says nothing of the steps before."""
+        self._turn, wait = divmod(chance, length * self._period(step))
+        self._next_step = step + 1 + wait
+        self._end_step = 0
+
+    @staticmethod
+    def _period(step: int) -> int:
+        return min(3 + step // 6, 48)
 
 
 class Planner:
@@ -148,6 +164,7 @@ class Planner:
         rows: int = 1,
     ) -> None:
         self.costs = CostModel()
+        self.clock: Callable[[], int] = time.perf_counter_ns  # Its last digits serve as chance.
         self.probe_steps = 1  # Under run-ahead a step's time depends on its neighbours, so a probe needs several.
         self.worth: dict[int, float] = {}  # In a closed batch, the tokens of each that takes drafts count this much.
         self._depths = depths
@@ -156,29 +173,50 @@ class Planner:
         self._most_tokens = most_tokens
         self._charged = charged
 
-        # The evidence.
-        samples = max(_SAMPLES, rows)
-        self._drafts: collections.deque[Forecast] = collections.deque(maxlen=samples)
-        self._deep_drafts: collections.deque[Forecast] = collections.deque(maxlen=samples)  # These had full depth.
-        self._num_drafts = 0
+        # What it knows of the machine, beside the costs.
+        self._step = 0
         self._decode_steps = 0  # This many steps with no prompt in them have been timed,
         self._network_steps = 0  # and the network ran in this many of those.
         self._plain_steps = 0  # This many in a row have neither drafted nor read a prompt.
         self._largest_step = 0  # No step that has been timed had more tokens.
+        self._probes = _Probes()
+
+        self._samples = max(_SAMPLES, rows)
+        self._forget_text()
+
+    def _forget_text(self) -> None:
+        # The evidence.
+        self._drafts: collections.deque[Forecast] = collections.deque(maxlen=self._samples)
+        self._deep_drafts: collections.deque[Forecast] = collections.deque(maxlen=self._samples)  # of full depth
+        self._num_drafts = 0
         self._prompt_tokens = 0.0  # These two fade, so their ratio is that of recent traffic.
         self._new_tokens = 100.0
 
         # What the last review settled, and when.
-        self._settled = DraftDecision(has_lookups, floor=0.2)
+        self._settled = DraftDecision(self._has_lookups, floor=0.2)
         self.speedup = 1.0
-        self._is_promising = not catches_up  # A head reads every prompt anyway.
-        self._step = 0
+        self._is_promising = not self._catches_up  # A head reads every prompt anyway.
         self._review_step = 0
         self._reviewed_requests = 0
 
-        self._network_trial = _Trial(_TRIAL if depths else 0)
+        self._network_trial = _Trial(_TRIAL if self._depths else 0)
         self._lookup_trial = _Trial()
-        self._probes = _Probes()
+
+    def start_afresh(self, lag: int) -> None:
+        """No scope of the last step is left. The network would have to absorb `lag` tokens to be tried again."""
+        self._forget_text()
+        self._probes.shuffle(self._step, self.probe_steps, self.clock())
+        if self._network_steps >= _TIMED and not self._good_network_would_pay(lag):
+            self._network_trial.steps_left = 0
+
+    def keep_drafts_of(self, scopes: Container[Hashable]) -> None:
+        """The other scopes have left."""
+        for drafts in (self._drafts, self._deep_drafts):
+            kept = [draft for draft in drafts if draft.scope in scopes]
+            drafts.clear()
+            drafts.extend(kept)
+        if self._settled.depth and len(self._deep_drafts) < _JUDGED:
+            self._network_trial.begin()
 
     def review_is_due(self, requests: int) -> bool:
         """Whether the next call of `decide` reviews the drafters."""
@@ -316,10 +354,19 @@ class Planner:
         good = Forecast(gains, needs=np.zeros(depth), levels=0, claims=gains)
         return bool(self._rate([good], 0, requests, context) > _PROMISING * plain_rate)
 
+    def _good_network_would_pay(self, lag: int) -> bool:
+        """Whether it would for one request at what it is known to cost, if it first had to absorb this many tokens."""
+        levels = np.arange(1, max(self._depths, default=0) + 1)
+        good = Forecast(_GOOD**levels, needs=levels, levels=len(levels), claims=np.zeros(len(levels)))
+        seconds = min((1 / self._rate([good], depth, 1, 0) for depth in self._depths), default=math.inf)
+        if self._catches_up:
+            seconds += self._absorbing_seconds() * lag / _USUAL_REPLY
+        return bool(_PROMISING * seconds < self._plain_seconds(1, 0))
+
     def _can_judge_network(self, requests: int) -> bool:
         """To put it to work in a batch makes it read every prompt, so a trial first has to show what it costs."""
         is_untimed = self._network_steps < _TIMED and self._network_trial.steps_left > 0
-        return len(self._deep_drafts) >= 3 and (requests <= _FEW or not is_untimed)
+        return len(self._deep_drafts) >= _JUDGED and (requests <= _FEW or not is_untimed)
 
     def _review_network(self, requests: int, context: int, plain_rate: float) -> tuple[DraftDecision, float] | None:
         """Returns its best setting with that setting's rate, or None if it is to rest."""

@@ -15,6 +15,7 @@ from sdjax.core.scheduling.logprobs import logprobs_by_row
 from sdjax.core.scheduling.plan import Admission, Plan, StepOutput, Work
 from sdjax.core.scheduling.prefix_cache import PrefixCache
 from sdjax.core.scheduling.saved_states import SavedStates
+from sdjax.core.scheduling.scopes import Scopes
 from sdjax.core.scheduling.sequence import Sequence
 from sdjax.core.scheduling.window_pages import WindowPages
 
@@ -43,6 +44,7 @@ class Scheduler:
         self._prefixes = PrefixCache(self.allocator, self.limits.page_size, self.windows)
         self._states = SavedStates(self.limits, self._prefixes) if self.limits.saved_states else None
         self._adapters = AdapterSlots(self.limits.adapter_slots, patience=self.limits.rows)
+        self._scopes = Scopes(self.limits.scopes, self.limits.drafter.serves_one_scope)
         self._free_rows = list(reversed(range(self.limits.rows)))
         self._new_pages: dict[int, list[int]] = {}  # The device's tables lack these, by row.
         self._short_of_pages = False  # The last sequence that was to be admitted found too few.
@@ -144,8 +146,8 @@ class Scheduler:
             before = len(sequence.tokens)
             update = SequenceUpdate(sequence.id, sequence.append(tokens), work.decodes, nodes, accepted, len(tokens))
             if broken and not sequence.finish:
-                logger.error("A request was aborted: %s", _why_no_token(sequence))
-                sequence.finish = Finish("abort")
+                sequence.finish = Finish("abort", error=_why_no_token(sequence))
+                logger.error("A request was aborted: %s", sequence.finish.error)
             if not sequence.has_reported:
                 sequence.has_reported = True
                 update.start = Start(sequence.scheduled_time or 0.0, sequence.cached_tokens, sequence.prompt_logprobs)
@@ -272,9 +274,10 @@ class Scheduler:
             sequence.scheduled_time = time.time()
             sequence.cached_tokens = cached
         loads_adapter = self._adapters.acquire(sequence, next(iter(self.waiting)))
+        begins_scope = self._scopes.acquire(sequence)
         del self.waiting[sequence]
         self.running.append(sequence)
-        admission = Admission(sequence, cached, drafted * self.limits.page_size, loads_adapter)
+        admission = Admission(sequence, cached, drafted * self.limits.page_size, loads_adapter, begins_scope)
         self.policy.admit(admission)
         return admission
 
@@ -330,6 +333,7 @@ class Scheduler:
         if self._states:
             self._states.release(sequence)
         self._adapters.release(sequence)
+        self._scopes.release(sequence)
         self.allocator.release(sequence.pages)
         self._free_rows.append(sequence.row)
         self._new_pages.pop(sequence.row, None)
@@ -349,12 +353,12 @@ def _store_prompt_logprobs(sequence: Sequence, entries: dict[int, TokenLogprobs]
 
 def _why_no_token(sequence: Sequence) -> str:
     """Only a grammar or a list of allowed tokens can leave none."""
-    params = sequence.given.params
-    if not sequence.constrained and not params.allowed_token_ids:
+    given, params = sequence.given, sequence.given.params
+    if not (given.grammar or given.thinking_budget or params.allowed_token_ids):
         return "the target's logits are not finite (float16 overflows easily; try bfloat16)"
     names = ("structured_outputs", "thinking_token_budget", "allowed_token_ids", "bad_words", "min_tokens")
     causes = [name for name in names if getattr(params, name)]
-    if sequence.given.grammar and not params.structured_outputs:
+    if given.grammar and not params.structured_outputs:
         causes.insert(0, "tools")
     return f"no token is allowed here by its {' and '.join(causes)}"
 

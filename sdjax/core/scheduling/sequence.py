@@ -13,7 +13,7 @@ class Sequence:
         self.id = given.id
         self.limit = given.limit
         self.prompt_length = len(given.prompt)
-        self.constrained = given.grammar is not None or given.thinking_budget is not None
+        self.constrained = any(one is not None for one in (given.grammar, given.thinking_budget, given.bad_words))
         self.filtered = params.is_filtered or params.has_rules or self.constrained  # It needs the slower sampler.
         self.has_logprobs = params.logprobs is not None
         self.traced = params.trace
@@ -34,6 +34,7 @@ class Sequence:
         # These hold while it has a row.
         self.row = -1
         self.adapter_slot = -1
+        self.scope_index = 0
         self.pages: list[int] = []
         self.slots = 0  # Those pages hold this many tokens.
         self.prefill_left = 0  # No launched step has taken these tokens yet.

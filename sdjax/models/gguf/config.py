@@ -79,6 +79,7 @@ def generation_fields(header: Header) -> dict[str, Any]:
     tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()), strict=False)
     ends = [index for index, (token, kind) in enumerate(tokens) if kind in (_CONTROL, _USER_DEFINED) and token in _ENDS]
     sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    sampling["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
     return sampling | {"eos_token_id": [token for token in dict.fromkeys([*stated, *ends]) if token is not None]}
 
 

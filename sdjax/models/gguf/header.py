@@ -17,6 +17,10 @@ import numpy as np
 _NUMBERS = {0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8"}
 _TEXT, _LIST = 8, 9
 _MOST_AXES = 4
+# A wrong count must not be believed. The largest published vocabularies need about a quarter of these.
+_MOST_ITEMS = 2**22  # Its lists have this many together.
+_MOST_ENTRIES = 2**17  # It has this many keys, and this many tensors.
+_MOST_BYTES = 2**27
 
 
 class TensorInfo(NamedTuple):
@@ -107,12 +111,14 @@ def _read_file(file: Path, size: int, modified: int) -> tuple[dict[str, Any], li
 class _Parser:
     def __init__(self, stream: BinaryIO, file: Path, size: int) -> None:
         self._stream, self._file, self._size = stream, file, size
+        self._items_left = _MOST_ITEMS
+        self._bytes_left = _MOST_BYTES
 
     def header(self) -> tuple[dict[str, Any], list[TensorInfo]]:
         version = self._integer("<I")
         if version not in (2, 3):
             raise ValueError(f"{self._file} has GGUF version {version}; only 2 and 3, little-endian, are supported")
-        tensor_count, key_count = self._count(), self._count()
+        tensor_count, key_count = self._count(_MOST_ENTRIES), self._count(_MOST_ENTRIES)
         metadata = {self._text(): self._value(self._integer("<I")) for _ in range(key_count)}
         tensors = [self._tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
@@ -144,7 +150,8 @@ class _Parser:
             (number,) = self._numbers(kind, 1)
             # A float32 is read by its shortest digits, so that 1e-05 stays that.
             return float(str(number)) if number.dtype == np.float32 else number.item()
-        kind, count = self._integer("<I"), self._count()
+        kind, count = self._integer("<I"), self._count(self._items_left)
+        self._items_left -= count
         return [self._text() for _ in range(count)] if kind == _TEXT else self._numbers(kind, count).tolist()
 
     def _numbers(self, kind: int, count: int) -> np.ndarray:
@@ -154,17 +161,20 @@ class _Parser:
         return np.frombuffer(self._bytes(count * dtype.itemsize), dtype)
 
     def _text(self) -> str:
-        return self._bytes(self._count()).decode(errors="replace")
+        return self._bytes(self._count(self._bytes_left)).decode(errors="replace")
 
-    def _count(self) -> int:
+    def _count(self, most: int) -> int:
         if (count := self._integer("<Q")) > self._size:
             raise EOFError
+        if count > most:
+            raise ValueError(f"{self._file} is damaged within its header, where a count of {count} is past the limit")
         return count
 
     def _integer(self, form: str) -> int:
         return struct.unpack(form, self._bytes(struct.calcsize(form)))[0]
 
     def _bytes(self, count: int) -> bytes:
-        if len(data := self._stream.read(count)) < count:
+        self._bytes_left -= count
+        if self._bytes_left < 0 or len(data := self._stream.read(count)) < count:
             raise EOFError
         return data

@@ -60,9 +60,7 @@ class Table(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class Recycle(AutoregressiveProposer):
-    """Its state is a `Table`, and a number for each row that keeps requests' keys apart unless they are `shared`."""
-
-    shared: bool = True
+    """Its state is a `Table`, and for each scope a number that goes into its keys."""
 
     @property
     def width(self) -> int:
@@ -71,12 +69,13 @@ class Recycle(AutoregressiveProposer):
     def init(self, weights: Any, paging: Paging) -> tuple[Table, Array]:
         slots = len(_KEYS) * _SLOTS
         lists = jnp.zeros((slots, _KEPT), jnp.int32), jnp.zeros((slots, _KEPT))
-        return Table(jnp.zeros(slots, jnp.uint32), jnp.zeros(slots), *lists), jnp.zeros(paging.rows, jnp.uint32)
+        return Table(jnp.zeros(slots, jnp.uint32), jnp.zeros(slots), *lists), jnp.arange(
+            paging.scopes, dtype=jnp.uint32
+        )
 
-    def reset(self, state: tuple[Table, Array], row: Array, cached: Array) -> tuple[Table, Array]:
+    def begin_scope(self, state: tuple[Table, Array], initial: Any, scope: Array) -> tuple[Table, Array]:
         table, owners = state
-        fresh = owners.max() + jnp.arange(1, len(row) + 1, dtype=jnp.uint32)
-        return table, owners if self.shared else owners.at[row].set(fresh, mode="drop")
+        return table, owners.at[scope].set(owners.max() + 1, mode="drop")
 
     def forget(self, state: tuple[Table, Array]) -> tuple[Table, Array]:
         return jax.tree.map(jnp.zeros_like, state[0]), state[1]
@@ -86,8 +85,9 @@ class Recycle(AutoregressiveProposer):
     ) -> tuple[Table, Array]:
         (table, owners), runs = state, Runs.of(accepted.step.num_logits, len(logits))
         row, live = runs.row, runs.live & (accepted.count > 0)[runs.row]
+        logits = requests.sampling.without_suppressed(logits)
         new = map_rows(_best_of, runs.total, logits, jnp.maximum(requests.sampling.temperature[row], _COLDEST))
-        keys, slots = _locate(_recent(requests, accepted, runs), self._owners(owners, requests)[row])
+        keys, slots = _locate(_recent(requests, accepted, runs), owners[requests.scope[row]])
 
         seen = jnp.where(table.keys[slots] == keys, table.seen[slots], 0)
         share = (1 / jnp.minimum(seen + 1, _MEMORY))[..., None]
@@ -108,14 +108,10 @@ class Recycle(AutoregressiveProposer):
             return None, (jnp.column_stack([level.batch.tokens, parent[0][:, :-1]]), parent[1])
 
         recent = requests.tokens_at(jnp.maximum(requests.length[:, None] - 1 - jnp.arange(_RECENT)[None, :], 0))
-        root = recent, self._owners(state[1], requests)
+        root = recent, state[1][requests.scope]
         draft, _ = self.grow(requests, Network(root, lambda node, *_: _look_up(state[0], *node), advance))
         known = (draft.probs > 0).cumprod(1).sum(1)
         return draft.replace(count=jnp.minimum(draft.count, known)), state
-
-    def _owners(self, owners: Array, requests: Requests) -> Array:
-        own = owners.at[requests.row].get(mode="clip")
-        return own if self.shared else mix(own) + requests.row.astype(jnp.uint32)
 
 
 def _best_of(logits: Array, temperature: Array) -> Candidates:
@@ -142,11 +138,15 @@ def _recent(requests: Requests, accepted: Accepted, runs: Runs) -> Int[Array, "s
 
 
 def _locate(recent: Int[Array, "n recent"], owner: Array) -> tuple[UInt32[Array, "n keys"], Int[Array, "n keys"]]:
-    """Keys and slots come from separate hashes, so that all of a key's bits tell it from another's in its slot."""
-    keys, places = mix(owner + 1)[:, None], mix(~owner)[:, None]
+    """Keys and slots come from separate hashes, so that all of a key's bits tell it from another's in its slot.
+
+    An owner only permutes the slots, so which of its own keys collide does not depend on its number.
+    """
+    keys, places = mix(owner + 1)[:, None], mix(~jnp.uint32(0))
     for place, token in enumerate(jnp.split(recent.astype(jnp.uint32), _RECENT, axis=1)):
         part = token * np.array([[place in key.places for key in _KEYS]], np.uint32)
         keys, places = mix(keys + part), mix(places + part)
+    places = places * (mix(owner) | 1)[:, None] + (mix(owner) >> 16)[:, None]
     return keys, (places % _SLOTS).astype(jnp.int32) + _SLOTS * jnp.arange(len(_KEYS))[None, :]
 
 

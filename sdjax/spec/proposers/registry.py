@@ -102,19 +102,14 @@ def _find_checkpoint(
 
 
 def _lookup(method: str | None, options: SpeculativeConfig, target: DecoderConfig, nodes: int | None) -> Proposer:
-    depth, limit, shared = (
-        options.num_speculative_tokens,
-        options.max_model_len,
-        options.share_between_requests is not False,
-    )
+    depth, limit = options.num_speculative_tokens, options.max_model_len
     deepest = min([nodes or MAX_NODES, *(max(1, window - 1) for window in target.windows if window)])
     if method == "suffix":
-        suffix = Suffix(depth or min(deepest, 24), nodes, max_length=limit)
-        return suffix if shared else dataclasses.replace(suffix, store_tokens=0)
+        return Suffix(depth or min(deepest, 24), nodes, max_length=limit)
     if method == "recycle":
         own = min(deepest, 4 if deepest <= _CPU_NODES else 7)  # a deeper node is never among the best
         depth = min(depth or own, own) if options.is_auto else depth or own
-        return Recycle(depth, tree_nodes=nodes, shared=shared, max_length=limit)
+        return Recycle(depth, tree_nodes=nodes, max_length=limit)
     shortest = options.prompt_lookup_min or options.prompt_lookup_max or 5
     return Ngram(depth or 8, shortest, options.prompt_lookup_max or shortest, max_length=limit)
 

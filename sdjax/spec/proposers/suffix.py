@@ -1,4 +1,4 @@
-"""Suffix matching: find the request's last tokens in its own text and in earlier outputs, and draft what followed.
+"""Suffix matching: find the request's last tokens in its own text and in its scope's outputs, and draft what followed.
 
 Outputs are stored as they grow, in a ring of short segments. Both searches compare every position, which vectorises.
 """
@@ -32,6 +32,7 @@ _STORED = 0.6  # how much a match in another text counts
 
 class State(struct.PyTreeNode):
     store: Int[Array, "segments tokens"]  # -1 where there is none
+    scopes: Int[Array, " segments"]  # whose each is, or -1
     segments: Int[Array, ""]  # how many have been begun
     own: Int[Array, "rows 2"]  # each request's segment, or -1, and the position at which that starts
 
@@ -39,7 +40,7 @@ class State(struct.PyTreeNode):
 @dataclasses.dataclass(frozen=True)
 class Suffix(Proposer):
     tree_nodes: int | None = None  # None drafts a chain, from the best match alone
-    store_tokens: int = 3 * 2**15  # 0 keeps requests apart
+    store_tokens: int = 3 * 2**15  # for all scopes together
 
     @property
     def nodes(self) -> int:
@@ -51,25 +52,32 @@ class Suffix(Proposer):
 
     def init(self, weights: Any, paging: Paging) -> State:
         store = jnp.full((self.store_tokens // _SEGMENT, _SEGMENT), -1, jnp.int32)
-        return State(store, jnp.int32(0), jnp.full((paging.rows, 2), -1, jnp.int32))
+        return State(
+            store, jnp.full(len(store), -1, jnp.int32), jnp.int32(0), jnp.full((paging.rows, 2), -1, jnp.int32)
+        )
 
     def reset(self, state: State, row: Array, cached: Array) -> State:
         return state.replace(own=state.own.at[row].set(-1, mode="drop"))
+
+    def begin_scope(self, state: State, initial: State, scope: Array) -> State:
+        return state.replace(scopes=jnp.where(state.scopes == scope, -1, state.scopes))
 
     def forget(self, state: State) -> State:
         return state.replace(store=jnp.full_like(state.store, -1))
 
     def observe(self, state: State, requests: Requests, accepted: Accepted, logits: Array) -> State:
-        if not len(state.store):
-            return state
         (segment, start), active = state.own.at[requests.row].get(mode="clip").T, accepted.count > 0
         begins = active & ((segment < 0) | (requests.length - start >= _SEGMENT))  # the last slot stays empty
         segment = jnp.where(begins, (state.segments + begins.cumsum() - 1) % len(state.store), segment)
         start = jnp.where(begins, jnp.maximum(accepted.step.start + accepted.step.known - _OVERLAP, 0), start)
         positions = start[:, None] + jnp.arange(_SEGMENT)[None, :]
         text = jnp.where(positions < requests.length[:, None], requests.tokens_at(positions), -1)
+        written = jnp.where(active, segment, NO_ROW)
+        # Once the ring has gone round, two requests can have one segment. Only the first writes, text and scope alike.
+        written = jnp.where(jnp.tril(written[:, None] == written[None, :], k=-1).any(1), NO_ROW, written)
         return State(
-            state.store.at[jnp.where(active, segment, NO_ROW)].set(text, mode="drop"),
+            state.store.at[written].set(text, mode="drop"),
+            state.scopes.at[written].set(requests.scope, mode="drop"),
             (state.segments + begins.sum()) % len(state.store),
             state.own.at[requests.row].set(jnp.column_stack([segment, start]), mode="drop"),
         )
@@ -77,10 +85,14 @@ class Suffix(Proposer):
     def propose(self, weights: Any, state: State, requests: Requests) -> tuple[Draft, State]:
         count, own = len(_MATCHES) if self.branches else 1, state.own.at[requests.row, 0].get(mode="clip")
 
-        def search(tokens: Array, length: Array, own: Array) -> tuple[Array, ...]:
-            return jax.vmap(functools.partial(_search, state.store, count=count, depth=self.depth))(tokens, length, own)
+        def search(tokens: Array, length: Array, own: Array, scope: Array) -> tuple[Array, ...]:
+            segments = jnp.arange(len(state.store))[None, :]
+            shown = (state.scopes[None, :] == scope[:, None]) & (segments != own[:, None])
+            each = jax.vmap(functools.partial(_search, state.store, count=count, depth=self.depth))
+            return each(tokens, length, shown)
 
-        tokens, matched, trust = map_rows(search, (~requests.done).sum(), requests.tokens, requests.length, own)
+        live = (~requests.done).sum()
+        tokens, matched, trust = map_rows(search, live, requests.tokens, requests.length, own, requests.scope)
         evidence = matched[:, :, None] + jnp.arange(self.depth)[None, None, :]  # each accepted token adds to the match
         odds = evidence**1.2 / 5 * jnp.where(evidence == matched[:, :, None], trust[:, :, None], 1)
         row = jnp.repeat(jnp.arange(requests.num_rows), count * self.depth)
@@ -95,11 +107,11 @@ class Suffix(Proposer):
         return trees.best(nodes, (nodes.odds * jnp.array([[_MATCHES]])).sum(2), self.nodes)[0], state
 
 
-def _search(store: Array, tokens: Array, length: Array, own: Array, count: int, depth: int) -> tuple[Array, ...]:
+def _search(store: Array, tokens: Array, length: Array, shown: Array, count: int, depth: int) -> tuple[Array, ...]:
     """For one request's best matches: what follows each, how long it is, and how much it counts."""
     behind = length - 1 - jnp.arange(_MEASURED)
     recent = jnp.where(behind >= 0, tokens.at[behind].get(mode="clip"), -2)
-    others = jnp.where(jnp.arange(len(store))[:, None] == own, -1, store).reshape(-1)
+    others = jnp.where(shown[:, None], store, -1).reshape(-1)
     text = jnp.concatenate([jnp.full(_MEASURED, -1), others, jnp.where(jnp.arange(len(tokens)) < length, tokens, -1)])
     first, last = len(text) - len(tokens), len(text) - len(tokens) + length - 1
 

@@ -14,7 +14,7 @@ from sdjax.cache.paged import Paging
 from sdjax.ops.linear import Matrix
 from sdjax.spec.batch import Accepted
 from sdjax.spec.draft import MAX_NODES, Draft, Tree
-from sdjax.spec.proposer import News, Proposer, absorb, draft_for
+from sdjax.spec.proposer import News, Proposer, absorb, draft_for, observe
 from sdjax.spec.proposers.merged import trees
 from sdjax.spec.proposers.merged.calibration import Calibration, Evidence
 from sdjax.spec.requests import Requests
@@ -100,7 +100,7 @@ class Merged(Proposer):
         shape, count = (paging.rows, sum(source.nodes for source in self.sources)), len(self.sources)
         return State(
             tuple(source.init(own, paging) for source, own in zip(self.sources, weights, strict=True)),
-            Calibration.neutral(count),
+            Calibration.neutral(count, 2 * paging.scopes),
             Evidence(
                 jnp.full(paging.rows, -1, jnp.int32),
                 jnp.zeros(shape, jnp.uint32),
@@ -114,6 +114,12 @@ class Merged(Proposer):
         evidence = state.evidence.replace(start=state.evidence.start.at[row].set(-1, mode="drop"))
         return self._each(state.replace(evidence=evidence), lambda source, own: source.reset(own, row, cached))
 
+    def begin_scope(self, state: State, initial: State, scope: Array) -> State:
+        parts = zip(self.sources, state.sources, initial.sources, strict=True)
+        sources = tuple(source.begin_scope(own, first, scope) for source, own, first in parts)
+        groups = jnp.arange(len(state.calibration.values))
+        return state.replace(sources=sources, calibration=state.calibration.without(groups // 2 == scope))
+
     def forget(self, state: State) -> State:
         return self._each(state, lambda source, own: source.forget(own))
 
@@ -126,8 +132,8 @@ class Merged(Proposer):
     def observe(self, state: State, requests: Requests, accepted: Accepted, logits: Array) -> State:
         evidence = jax.tree.map(lambda field: field.at[requests.row].get(mode="clip"), state.evidence)
         count = jnp.where(evidence.start == accepted.step.start, accepted.count, 0)  # drafting may have rested since
-        calibration = state.calibration.learn(evidence, requests.sampling.temperature > 0, accepted.tokens, count)
-        state = self._each(state, lambda source, own: source.observe(own, requests, accepted, logits))
+        calibration = state.calibration.learn(evidence, _groups(requests), accepted.tokens, count)
+        state = self._each(state, lambda source, own: observe(source, own, requests, accepted, logits))
         return state.replace(calibration=calibration)
 
     def propose(self, weights: Any, state: State, requests: Requests) -> tuple[Draft, State]:
@@ -135,7 +141,7 @@ class Merged(Proposer):
         drafts, states = zip(*(_draft(*part, requests) for part in parts), strict=True)
         nodes = trees.pool(drafts)
         evidence = Evidence(requests.computed, nodes.path, nodes.parent, nodes.odds)
-        odds = state.calibration.odds(evidence, requests.sampling.temperature > 0)
+        odds = state.calibration.odds(evidence, _groups(requests))
         draft, chances, place = trees.best(nodes, odds, self.nodes)
 
         free = sum((nodes.odds[:, :, i] for i, source in enumerate(self.sources) if not source.absorbs), 0 * odds)
@@ -154,6 +160,11 @@ class Merged(Proposer):
 
     def _each(self, state: State, change: Any) -> State:
         return state.replace(sources=tuple(map(change, self.sources, state.sources)))
+
+
+def _groups(requests: Requests) -> Array:
+    """Each scope is calibrated twice: for its greedy requests, and for those that sample."""
+    return 2 * requests.scope + (requests.sampling.temperature > 0)
 
 
 def _draft(source: Proposer, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:

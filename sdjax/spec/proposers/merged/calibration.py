@@ -26,18 +26,21 @@ class Evidence(struct.PyTreeNode):
 
 
 class Calibration(struct.PyTreeNode):
-    """Zeros take each source at its word. Greedy and sampled requests each have their own values."""
+    """Zeros take each source at its word. Each group of requests has its own values."""
 
     # For each source: a change of slope, a bias, and a bias below the first level. Then one for each set that agrees.
-    values: Float[Array, "2 count"]
-    squares: Float[Array, "2 count"]
+    values: Float[Array, "groups count"]
+    squares: Float[Array, "groups count"]
 
     @classmethod
-    def neutral(cls, sources: int) -> "Calibration":
-        return cls(*(jnp.zeros((2, 3 * sources + 2**sources)) for _ in range(2)))
+    def neutral(cls, sources: int, groups: int) -> "Calibration":
+        return cls(*(jnp.zeros((groups, 3 * sources + 2**sources)) for _ in range(2)))
 
-    def odds(self, evidence: Evidence, random: Bool[Array, " rows"]) -> Float[Array, "rows n"]:
-        values, sources = self.values[random.astype(jnp.int32)], evidence.odds.shape[2]
+    def without(self, forgotten: Bool[Array, " groups"]) -> "Calibration":
+        return jax.tree.map(lambda field: jnp.where(forgotten[:, None], 0, field), self)
+
+    def odds(self, evidence: Evidence, group: Int[Array, " rows"]) -> Float[Array, "rows n"]:
+        values, sources = self.values[group], evidence.odds.shape[2]
         slope, bias, deeper = (values[:, None, i * sources : (i + 1) * sources] for i in range(3))
         claims, below = evidence.odds > 0, (evidence.parent != 0)[:, :, None]
         scores = jnp.exp(slope) * jnp.log(jnp.where(claims, evidence.odds, 1)) + bias + below * deeper
@@ -46,7 +49,7 @@ class Calibration(struct.PyTreeNode):
         return jnp.where(claims, jnp.exp(jnp.minimum(scores + bonus[:, :, None], 12)), 0).sum(2)
 
     def learn(
-        self, evidence: Evidence, random: Bool[Array, " rows"], tokens: Int[Array, "rows k"], count: Int[Array, " rows"]
+        self, evidence: Evidence, group: Int[Array, " rows"], tokens: Int[Array, "rows k"], count: Int[Array, " rows"]
     ) -> "Calibration":
         """The first `count` of `tokens` are what the target then sampled."""
         depths = jnp.arange(1, tokens.shape[1] + 1)[None, :]
@@ -56,10 +59,10 @@ class Calibration(struct.PyTreeNode):
         hit = (tried & (evidence.path[:, None, :] == paths[:, :, None])).any(1) & (evidence.odds.sum(2) > 0)
 
         def surprise(values: Array) -> Array:
-            odds = self.replace(values=values).odds(evidence, random)
+            odds = self.replace(values=values).odds(evidence, group)
             total = jnp.log1p(jnp.where(tried, odds[:, None, :], 0).sum(2)).sum()
             return total - jnp.log(jnp.where(hit, odds + 1e-12, 1)).sum()
 
         gradient = jnp.nan_to_num(jax.grad(surprise)(self.values))
-        squares = _MEMORY * self.squares + gradient**2
+        squares = jnp.where(gradient == 0, 1, _MEMORY) * self.squares + gradient**2
         return Calibration(jnp.clip(self.values - _RATE * gradient / jnp.sqrt(_CAUTION + squares), -8, 8), squares)
