@@ -43,7 +43,7 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
     """The suffix tells the format. If it does not, as on a pipe, the first lines do."""
     path = Path(path)
     unread = itertools.dropwhile(lambda line: line.text.isspace(), _lines(path))
-    first = _without_preamble(list(itertools.islice(unread, _MAX_PREAMBLE)), path.suffix.lower() in _TABLE_SUFFIXES)
+    first = _without_preamble(list(itertools.islice(unread, _MAX_PREAMBLE)), path.suffix.lower())
     lines = itertools.chain(first, unread)
     if not first:
         records: Iterator[Record] = iter(())
@@ -61,24 +61,32 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
     yield from records
 
 
-def _without_preamble(lines: list[_Line], is_table: bool) -> list[_Line]:
-    """Drops the comments above a table's header or the first JSON. Other text above a header is refused."""
-
-    def begins_data(line: _Line) -> bool:
-        text = line.text
-        return _is_header(text) or _is_whole_object(text) or (is_table and _is_plain_header(text))
+def _without_preamble(lines: list[_Line], suffix: str) -> list[_Line]:
+    """Drops the comments above a table or JSON. Other text above a header is refused."""
 
     def is_comment(line: _Line) -> bool:
         return line.text.isspace() or line.text.lstrip('" ').startswith("#")
 
     rest = list(itertools.dropwhile(is_comment, lines))
-    if rest and begins_data(rest[0]):
+    if not rest:
+        return lines
+    first = rest[0].text
+    if (
+        suffix in _JSON_SUFFIXES
+        or _is_header(first)
+        or all(_is_whole_object(line.text) or line.text.isspace() for line in rest[:4])
+    ):
         return rest
-    if is_table and lines and _is_sentence(lines[0].text) and (header := next(filter(begins_data, rest), None)):
-        raise ValueError(
-            f"{header.place}: this looks like a header, but text stands above it; begin those lines with #"
-        )
-    return lines
+    if suffix not in _TABLE_SUFFIXES or (_is_plain_header(lines[0].text) and not _is_plain_header(first)):
+        return lines  # A header may itself begin with #.
+    if _is_plain_header(first):
+        return rest
+    for line in rest[1:]:
+        if _is_plain_header(line.text) and len(_header(line.text)[0]) > 1:
+            raise ValueError(
+                f"{line.place}: this looks like a header, but text stands above it; begin those lines with #"
+            )
+    return lines if _is_sentence(first) else rest
 
 
 def _is_plain_header(line: str) -> bool:

@@ -81,6 +81,8 @@ def test_text_that_only_resembles_another_format_stays_text(first, tmp_path):
             "Report of the first week\nid,prompt\n1,a\n",
             "line 2: this looks like a header, but text stands above",
         ),
+        ("p.csv", "Week 1,\n\nid,prompt\n1,a\n", "line 3: this looks like a header"),
+        ("p.csv", "# Exported: 2022-03-23\nid,question\n1,Why\n", "line 2: a table's first row must name"),
         ("p.csv", "id,prompt\n", "holds no prompts"),
         ("p.json", "[]", "holds no prompts"),
         ("p.txt", '\n[\n  {"prompt": "a"},\n  {"prompt": "b"\n]', "line 5: not JSON"),
@@ -94,6 +96,14 @@ def test_text_that_only_resembles_another_format_stays_text(first, tmp_path):
 def test_what_is_ambiguous_or_broken_is_named(name, text, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, name, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("p.txt", ["# Write a function", '{"a": 1}', "Explain JSON"]), ("p.csv", ["Tell me a joke", "text", "Hi"])],
+)
+def test_prompts_that_resemble_a_comment_or_a_late_header_are_kept(name, lines, tmp_path):
+    assert [record.prompt for record in read(tmp_path, name, "\n".join(lines))] == lines
 
 
 def test_a_column_of_sentences_needs_no_header(tmp_path):

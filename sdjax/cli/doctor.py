@@ -47,7 +47,7 @@ def _save(report: dict[str, Any], path: Path | None) -> None:
     if path is None:
         return
     try:
-        is_device = path.exists() and not path.is_file()  # Such as /dev/stdout.
+        is_device = path.absolute().parts[1] in ("dev", "proc") or (path.exists() and not path.is_file())
         with contextlib.nullcontext(path) if is_device else replacing(path) as file:
             file.write_text(json.dumps(report, indent=2) + "\n")
     except OSError as error:

@@ -51,10 +51,12 @@ def opened(path: str | None, run: Callable[[], Run], judge: Callable[[Any], Verd
             if os.path.isfile(path) and os.path.getsize(path):
                 if judge is None:
                     raise ValueError(f"{path} is not empty; pass --resume, name another --output, or delete it")
-                if unwanted := _unwanted_lines(path, run, judge):
+                aborted, cut_bytes = _check_lines(path, run, judge)
+                file.truncate(os.path.getsize(path) - cut_bytes)
+                if aborted:
                     with replacing(Path(path)) as partial:
                         file = files.enter_context(_locked(partial))
-                        _copy_without(path, unwanted, file)
+                        _copy_without(path, aborted, file)
                 _end_last_line(path, file)
         except OSError as error:
             raise ValueError(f"cannot write {path}: {error.strerror}") from error
@@ -71,6 +73,8 @@ def _locked(path: str | Path) -> Iterator[io.FileIO]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ValueError(f"another run is writing {path}; wait for it, or name another --output") from None
+            except OSError:  # Some clusters' file systems have no locks.
+                pass
         yield file
 
 
@@ -88,8 +92,8 @@ def _append(path: str, file: io.FileIO, data: bytes) -> None:
         raise ValueError(f"cannot write {path}: {error.strerror}; --resume goes on from here") from error
 
 
-def _unwanted_lines(path: str, run: Callable[[], Run], judge: Callable[[Any], Verdict]) -> set[int]:
-    """A kill can leave the last line cut. That is dropped, but only once the rest has proved to be this run's."""
+def _check_lines(path: str, run: Callable[[], Run], judge: Callable[[Any], Verdict]) -> tuple[set[int], int]:
+    """Returns the numbers of the aborted results' lines, and the length of a last line that a kill has cut."""
     with open(path, "rb") as file:
         if json.detect_encoding(file.peek(4)[:4]) not in ("utf-8", "utf-8-sig"):
             raise ValueError(f"{path} is not in UTF-8, so results cannot be added to it")
@@ -99,12 +103,12 @@ def _unwanted_lines(path: str, run: Callable[[], Run], judge: Callable[[Any], Ve
                 whole_lines += 1
             else:
                 rest = raw
-    unwanted = set()
+    aborted, cut_bytes = set(), 0
     for line in read_json_lines(path):
         place = f"{path}, line {line.number}"
         # A crash of the machine can leave zeros in place of the last bytes.
         if line.problem and line.number > whole_lines and rest.startswith((b"{", b"\0")):
-            unwanted.add(line.number)
+            cut_bytes = len(rest)
             continue
         verdict = Verdict.FOREIGN if line.problem else judge(line.value)
         if verdict is Verdict.FOREIGN:
@@ -113,10 +117,10 @@ def _unwanted_lines(path: str, run: Callable[[], Run], judge: Callable[[Any], Ve
                 "--resume needs the input that the file was written for"
             )
         if verdict is Verdict.ABORTED:
-            unwanted.add(line.number)
+            aborted.add(line.number)
         elif verdict is Verdict.DONE and "run" in line.value:  # Version 0.1 wrote none.
             check_same_run(place, line.value["run"], run())
-    return unwanted
+    return aborted, cut_bytes
 
 
 def _copy_without(path: str, unwanted: Collection[int], copy: io.FileIO) -> None:

@@ -22,12 +22,16 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("model", nargs="?", help="a hub id or a folder")
     flags.add_group(parser, "server", _FIELDS)
     flags.add_flags(parser, sampling=False, without=["chat_template", "tool_call_parser", "reasoning_parser"])
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.model is None and len(args.api_key or ()) > 1:  # The flag takes all the words after it.
+        args.model = args.api_key.pop()
+    if args.model is None:
+        raise ValueError("name the model to serve")
     try:
         from sdjax.serve import server
     except ImportError as error:

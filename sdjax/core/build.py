@@ -128,6 +128,8 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
         draft_depth=proposer.depth if proposer else 0,
         remembers=limits.drafter.observes,
         kernels=target.backend.kernels,
+        on_cpu=target.backend.on_cpu,
+        tensors=frozenset(target.tensor_shapes()),
         weight_bytes=runner.target.nbytes + runner.drafter.nbytes,
         step_bytes=weights_read(target, 1, bytes_per_device),
         kv_layers=tuple(

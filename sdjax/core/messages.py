@@ -106,6 +106,8 @@ class CoreInfo(NamedTuple):
     draft_depth: int = 0
     remembers: bool = False  # The drafter learns from earlier requests.
     kernels: str = ""
+    on_cpu: bool = True
+    tensors: frozenset[str] = frozenset()  # These are the names of the target's.
     weight_bytes: int = 0  # These are the target's and the drafter's.
     step_bytes: int = 0  # On each device, a plain step reads this much of the weights.
     kv_layers: tuple[tuple[int, int | None], ...] = ()  # Each layer's bytes for a token on a device, and its window.

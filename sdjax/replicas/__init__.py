@@ -14,14 +14,14 @@ from sdjax.replicas.history import History
 from sdjax.replicas.keeper import Keeper
 from sdjax.replicas.processes import process_starters
 from sdjax.replicas.router import Router
-from sdjax.replicas.worker import Recipe
+from sdjax.replicas.worker import Files, Recipe
 
 
 def start_replicas(options: Options, build: Callable[[Options], LocalCore]) -> Core:
     """Each replica's process calls `build`."""
     options = _pinned(options)
     level = logging.getLogger("sdjax").getEffectiveLevel()
-    recipe = Recipe(functools.partial(build, options), functools.partial(_fingerprint, options), level)
+    recipe = Recipe(functools.partial(build, options), functools.partial(_fingerprints, options), level)
     history = History()
     starters = actor_starters if options.data_parallel_backend == "ray" else process_starters
     with contextlib.ExitStack() as stack:
@@ -47,7 +47,7 @@ def _pinned(options: Options) -> Options:
     return dataclasses.replace(options, revision=revision, speculative_config=speculative, hf_token=token)
 
 
-def _fingerprint(options: Options) -> str:
+def _fingerprints(options: Options) -> Files:
     target, speculative = Checkpoint.of(options), options.speculative_config
     drafters = [target.beside(speculative.model, speculative.revision)] if speculative and speculative.model else []
-    return " and ".join(checkpoint.fingerprint() for checkpoint in (target, *drafters))
+    return tuple(checkpoint.fingerprint() for checkpoint in (target, *drafters))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from sdjax.core.messages import PARTS
+from sdjax.replicas.worker import Files
 
 Call = tuple[Any, ...]  # This is the name of a worker's method, and its arguments.
 
@@ -40,7 +41,7 @@ class _Drop(NamedTuple):
 class State(NamedTuple):
     serial: int = 0  # It grows with every change.
     weights: tuple[_Update | _Reload | _Drop, ...] = ()
-    files: str | None = None  # The checkpoints had this fingerprint when they were last read.
+    files: Files | None = None  # The replicas' weights came from these.
     asleep: frozenset[str] = frozenset()
     level: int = 1
     uses_drafter: bool = True

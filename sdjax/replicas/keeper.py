@@ -37,6 +37,10 @@ class Keeper:
         self.offer: Offer | None = None
         self.taken: Watched | None = None  # The router has taken this one over.
         self.has_given_up = False
+        self.pardons = 0  # This many of its deaths were a request's fault. Only the router counts them.
+        self._is_building = False
+        self._applied = -1  # The new replica has had the history up to this serial.
+        self._serving_since: float | None = None
         self._number = number
         self._start = start
         self._recipe = recipe
@@ -46,65 +50,94 @@ class Keeper:
         self._starting = threading.Lock()  # No process starts once it is closed.
         self.link = Watched(start(), number, timeout)
 
-    def keep(self, max_model_len: int) -> None:
-        """From now on the replica is started again. A new one has to take requests of this length."""
-        threading.Thread(target=self._run, args=[max_model_len], name="sdjax-replica-keeper", daemon=True).start()
+    def keep(self, engine: CoreInfo) -> None:
+        """From now on the replica is started again. A new one has to take the engine's longest request."""
+        self._engine = engine
+        self._serving_since = time.monotonic()
+        threading.Thread(target=self._run, name="sdjax-replica-keeper", daemon=True).start()
+
+    @property
+    def leaves_the_device_free(self) -> bool:
+        """Whether no new replica holds a GPU's memory that it would not hold in the present state."""
+        return self._engine.on_cpu or not self._is_building or self._applied == self._history.state.serial
 
     def close(self) -> None:
         self._closed.set()
         with self._starting:
             self.link.close()
 
-    def _run(self, max_model_len: int) -> None:
-        deaths = 0
+    def _run(self) -> None:
+        deaths = forgotten = 0
         while True:
-            serving_since = time.monotonic()
             self.link.wait_for_end()
             if self._closed.is_set():
                 return
-            deaths = 1 if time.monotonic() - serving_since > _STEADY else deaths + 1
             self.offer = None
-            if deaths == _MOST_DEATHS:
-                logger.error("Replica %d is given up, after dying %d times: %s", self._number, deaths, self.link.cause)
-                self.has_given_up = True
+            if self._serving_since and time.monotonic() - self._serving_since > _STEADY:
+                forgotten = deaths - self.pardons
+            self._serving_since = None
+            deaths += 1
+            in_a_row = max(1, deaths - self.pardons - forgotten)
+            self.has_given_up = in_a_row >= _MOST_DEATHS
+            if self.has_given_up:
+                logger.error(
+                    "Replica %d is given up, after dying %d times: %s", self._number, in_a_row, self.link.cause
+                )
                 return
             logger.error("Replica %d has died, and is started again: %s", self._number, self.link.cause)
-            self._closed.wait(_BACKOFF * (deaths - 1) ** 2)
-            # While the engine sleeps, a trainer may hold the memory that a start needs.
-            while deaths > 2 and "weights" in self._history.state.asleep and not self._closed.wait(_POLL):
-                pass
+            self._closed.wait(_BACKOFF * (in_a_row - 1) ** 2)
             try:
-                self._start_again(max_model_len)
+                self._start_again()
             except Exception as error:  # It fails as a first start can, and Ray has errors of its own.
                 self.link.end(str(error))
+            self._is_building = False
 
-    def _start_again(self, max_model_len: int) -> None:
+    def _start_again(self) -> None:
         """Returns when the router has taken the new replica, or that has ended."""
         with self._starting:
             if self._closed.is_set():
                 return
             self.link.close()  # Its memory has to be free.
             self.link = link = Watched(self._start(), self._number, self._timeout)
+        self._call("drop_staged")  # Its process is there.
+        self._applied = -1
+        self._wait_for_the_device()
         applied = self._history.state.serial_of_files
         info = self._call("build", self._recipe, self._number).value
-        if info.max_model_len < max_model_len:
-            raise ValueError(f"it now has memory for only {info.max_model_len} tokens of {max_model_len}")
+        if info.max_model_len < self._engine.max_model_len:
+            raise ValueError(f"it now has memory for only {info.max_model_len} tokens of {self._engine.max_model_len}")
         if self._history.state.is_warm:
             self._call("warmup", False)
         while not link.wait_for_end(_POLL):
             state = self._history.state  # The router takes a replica before it changes this, so the order matters.
             if self.taken is link:
                 return
-            if self.offer and self.offer.serial == state.serial:
-                continue
-            for call in state.calls_after(applied):
-                status = self._call(*call).status
-            applied = state.serial
-            if state.files not in (None, status.files):
-                raise ValueError("the checkpoint's files are no longer those that the other replicas have read")
-            if self.offer is None:
-                logger.warning("Replica %d is back", self._number)
-            self.offer = Offer(link, applied, status, info)
+            if self._applied != state.serial:
+                for call in state.calls_after(applied):
+                    status = self._call(*call).status
+                self._applied = applied = state.serial
+                self._offer(Offer(link, applied, status, info), has_same_files=state.files in (None, status.files))
+
+    def _wait_for_the_device(self) -> None:
+        """While the engine sleeps, its GPUs are a trainer's. The flag is set first, so that no sleep can miss it."""
+        self._is_building = True
+        while not self._engine.on_cpu and self._history.state.asleep and not self.link.cause:
+            self._is_building = False
+            self.link.wait_for_end(_POLL)
+            self._is_building = True
+
+    def _offer(self, offer: Offer, has_same_files: bool) -> None:
+        if not has_same_files and not self.has_given_up:
+            logger.error(
+                "Replica %d is left out until the weights are reloaded or all updated: the checkpoint's files are no "
+                "longer those that the other replicas have read",
+                self._number,
+            )
+        if has_same_files and self.offer is None:
+            logger.warning("Replica %d is back", self._number)
+            self._serving_since = time.monotonic()
+        self.has_given_up = not has_same_files
+        self.offer = offer if has_same_files else None
 
     def _call(self, method: str, *arguments: Any) -> Reply:
         reply = self.link.call(method, *arguments).result()

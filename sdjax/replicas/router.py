@@ -1,6 +1,5 @@
 """A `Core` that is several: it shares sequences out among the replicas, and tells them all the rest."""
 
-import collections
 import concurrent.futures
 import functools
 import logging
@@ -19,6 +18,7 @@ from sdjax.errors import EngineAsleepError, EngineDeadError, EngineNotReadyError
 from sdjax.replicas.history import History
 from sdjax.replicas.keeper import Keeper
 from sdjax.replicas.replica import Replica, prefix_keys
+from sdjax.replicas.suspects import Suspects
 from sdjax.replicas.worker import Recipe, Reply
 
 logger = logging.getLogger(__name__)
@@ -26,9 +26,6 @@ logger = logging.getLogger(__name__)
 _TOKENS_PER_SEQUENCE = 64  # To share a replica with one more sequence is taken to cost as much as these prompt tokens.
 _WAIT = 0.1  # A step gives the front end's other callers their turn after this many seconds with no news.
 _QUIET = 1.0  # A replica that has been silent for this many seconds gets new sequences only if all have.
-_MOST_DEATHS = (
-    3  # A sequence under which this many replicas have died, with no token in between, is taken to kill them.
-)
 
 
 class Router:
@@ -48,9 +45,7 @@ class Router:
         self._page_size = page_size
         self._waiting: dict[int, NewSequence] = {}  # No replica has room for these yet.
         self._lost: dict[int, None] = {}
-        self._suspects: set[int] = set()  # These were at the replica whose step failed last.
-        self._deaths: collections.Counter[int] = collections.Counter()  # Each sequence has seen these since a token.
-        self._receipts: dict[int, concurrent.futures.Future[Reply]] = {}  # Each shows that its new replica still lived.
+        self._suspects = Suspects()
         self._staged: dict[str, bytes] = {}
         try:
             infos = self._build(recipe)
@@ -67,7 +62,7 @@ class Router:
         self._note_files()
         for replica, info in zip(self._replicas, infos, strict=True):
             replica.cache_pages = info.kv_cache_tokens // page_size
-            replica.keeper.keep(self.info.max_model_len)
+            replica.keeper.keep(self.info)
 
     def add(self, sequence: NewSequence) -> None:
         self._waiting[sequence.id] = sequence
@@ -76,7 +71,7 @@ class Router:
         for one in ids:
             self._waiting.pop(one, None)
             self._lost.pop(one, None)
-            self._acquit(one)
+            self._suspects.forget(one)
         for replica in self._replicas:
             replica.abort(set(ids))
 
@@ -102,6 +97,7 @@ class Router:
             replica.forget_prefixes()
         self._waiting = {}
         self._lost = {}
+        self._suspects = Suspects()
         self._tell_all("restart")
 
     def load(self) -> CoreLoad:
@@ -139,6 +135,8 @@ class Router:
         self._muster()
         was_updated = any(replica.status.target_is_updated for replica in self._live() or self._replicas)
         self._change(functools.partial(self._history.sleep, level, was_updated), "sleep", level)
+        while not all(replica.keeper.leaves_the_device_free for replica in self._replicas):
+            time.sleep(_WAIT)
 
     def wake_up(self, parts: Collection[str]) -> None:
         self._muster()
@@ -250,12 +248,12 @@ class Router:
         takers = [replica for replica in ready if replica.link.silence < _QUIET] or ready
         placed = []
         for sequence in self._waiting.values():
-            with_a_row = [replica for replica in takers if len(replica.ids) < self._rows]
-            candidates = with_a_row or [replica for replica in takers if len(replica.ids) < 2 * self._rows]
-            if not candidates:
+            with_room = [replica for replica in takers if len(replica.ids) < 2 * self._rows]
+            if not with_room:
                 break
-            self._place(sequence, candidates)
-            placed.append(sequence.id)
+            if candidates := [one for one in with_room if self._suspects.may_run_beside(sequence.id, one.ids)]:
+                self._place(sequence, [one for one in candidates if len(one.ids) < self._rows] or candidates)
+                placed.append(sequence.id)
         for one in placed:
             del self._waiting[one]
         for replica in ready:
@@ -268,24 +266,23 @@ class Router:
             return _TOKENS_PER_SEQUENCE * len(replica.ids) - self._page_size * replica.cached_pages(keys)
 
         replica = min(candidates, key=cost)
-        if sequence.id in self._deaths:
-            self._receipts[sequence.id] = replica.link.call("abort", ())
+        if sequence.id in self._suspects:
+            self._suspects.note_move(sequence.id, replica.link.call("abort", ()))
         replica.add(sequence, keys)
 
     def _end_killers(self) -> list[SequenceUpdate]:
-        """A request that crashes its process would otherwise take one replica after another with it."""
-        killers = [one for one, count in self._deaths.items() if count >= _MOST_DEATHS and one in self._waiting]
-        self.abort(killers)
-        finish = Finish("abort", error=f"{_MOST_DEATHS} replicas in a row have died while they ran it")
-        for _ in killers:
+        """The deaths that they have caused no longer count against the replicas."""
+        updates = []
+        for one, killed, cause in self._suspects.convicted():
+            self.abort([one])
+            for number in killed:
+                self._replicas[number].keeper.pardons += 1
+            finish = Finish(
+                "abort", error=f"{len(killed)} replicas have died while they ran it, the last since {cause}"
+            )
             logger.error("A request was aborted: %s", finish.error)
-        return [
-            SequenceUpdate(one, [], False, emitted=0, start=Start(time.time(), 0), finish=finish) for one in killers
-        ]
-
-    def _acquit(self, sequence_id: int) -> None:
-        self._deaths.pop(sequence_id, None)
-        self._receipts.pop(sequence_id, None)
+            updates.append(SequenceUpdate(one, [], False, emitted=0, start=Start(time.time(), 0), finish=finish))
+        return updates
 
     def _read_step(self, replica: Replica) -> list[SequenceUpdate]:
         """Returns the updates of its oldest step, if that has come."""
@@ -293,19 +290,15 @@ class Router:
             return []
         reply = self._read(replica, replica.steps.popleft())
         if reply and reply.error:
-            # A failure that moves with its sequences would end every replica. It is raised, as one core's is.
-            if not self._suspects.isdisjoint(replica.ids) or len(self._live()) == 1:
-                raise reply.error
-            self._suspects = set(replica.ids)
             replica.link.end(str(reply.error))
             self._bury(replica)
         if not reply or reply.error:
             return []
         updates = [update for update in reply.value if update.id in replica.ids]
         for update in updates:
-            if self._deaths:
-                self._acquit(update.id)
+            self._suspects.note_tokens(update.id, len(update.tokens))
             if update.finish:
+                self._suspects.forget(update.id)
                 del replica.ids[update.id]
         return updates
 
@@ -383,7 +376,5 @@ class Router:
         """The others take its sequences. Its keeper says so in the log, and starts it again."""
         replica.is_alive = False
         ids = replica.give_up()
-        for one in ids:
-            receipt = self._receipts.pop(one, None)
-            self._deaths[one] += receipt is None or (receipt.done() and not receipt.exception())
+        self._suspects.note_death(ids, replica.number, replica.link.cause or "")
         self._lose(ids)

@@ -24,11 +24,14 @@ _OPEN_ENDED = (
 )  # They may take hours.
 
 
+Files = tuple[str, ...]  # These are the fingerprints of the target's checkpoint, and of the drafter's if it has one.
+
+
 class Recipe(NamedTuple):
     """How a replica is made. Both functions run in its process."""
 
     build: Callable[[], LocalCore]
-    fingerprint: Callable[[], str]  # It tells whether the checkpoints' files have changed.
+    fingerprints: Callable[[], Files]
     log_level: int
 
 
@@ -38,7 +41,7 @@ class Status(NamedTuple):
     load: CoreLoad = CoreLoad()
     not_ready: EngineNotReadyError | None = None
     target_is_updated: bool = False
-    files: str | None = None  # The checkpoints had this fingerprint when it last read them.
+    files: Files = ()  # Its weights came from these. The first is empty once every tensor of the target is updated.
 
 
 class Reply(NamedTuple):
@@ -69,8 +72,9 @@ class Worker:
         self._adapters: dict[bytes, Adapter] = {}
         self._compiling: dict[int, tuple[NewSequence, Future[Any]]] = {}  # These wait for their grammars.
         self._staged: dict[str, Any] = {}  # These are the weights of the next update.
-        self._fingerprint: Callable[[], str] = str
-        self._files: str | None = None
+        self._fingerprints: Callable[[], Files] = tuple
+        self._files: Files = ()
+        self._as_read: set[str] = set()  # These tensors of the target have not been updated.
         self._rereads_files = False  # It has dropped its weights, and waking reads the checkpoints.
         self._busy_since: float | None = None
         self._last_compiled = 0.0
@@ -101,9 +105,9 @@ class Worker:
         logging.basicConfig(format=f"Replica {number}: %(message)s")
         logging.getLogger("sdjax").setLevel(recipe.log_level)
         self._number = number
-        self._fingerprint = recipe.fingerprint
+        self._fingerprints = recipe.fingerprints
         self._core = recipe.build()
-        self._files = self._fingerprint()
+        self._note_reading()
         return self._core.info
 
     def advance(self, added: list[NewSequence], kept_adapters: Collection[bytes]) -> list[SequenceUpdate]:
@@ -156,13 +160,16 @@ class Worker:
         assert self._core
         self._core.wake_up(parts)
         if self._rereads_files and "weights" in parts:
-            self._files = self._fingerprint()
-            self._rereads_files = False
+            self._note_reading()
 
     def reload_weights(self) -> None:
         assert self._core
-        self._core.reload_weights()
-        self._files = self._fingerprint()
+        try:
+            self._core.reload_weights()
+        except (ValueError, OSError):  # Waking tries again.
+            self._rereads_files = True
+            raise
+        self._note_reading()
 
     def stage(self, name: str, tensor: bytes) -> None:
         self._staged[name] = pickle.loads(tensor)
@@ -180,6 +187,15 @@ class Worker:
         assert self._core
         staged, self._staged = self._staged, {}
         self._core.update_weights(staged, draft)
+        if not draft:
+            self._as_read -= staged.keys()
+            self._files = self._files if self._as_read else ("", *self._files[1:])
+
+    def _note_reading(self) -> None:
+        assert self._core
+        self._files = self._fingerprints()
+        self._as_read = set(self._core.info.tensors)
+        self._rereads_files = False
 
     def _status(self) -> Status:
         if self._core is None:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
+import socket
 from collections.abc import Collection
 
 from starlette.applications import Starlette
@@ -65,7 +66,7 @@ class _RefuseForeigners:
     def __init__(self, app: ASGIApp, options: ServeOptions) -> None:
         self._app = app
         self._origins = options.allowed_origins or []
-        self._hosts = {_name_in(host) for host in [options.host, *(options.allowed_hosts or [])]}
+        self._hosts = {_name_in(host) for host in [options.host, socket.gethostname(), *(options.allowed_hosts or [])]}
         self._always_checks_host = options.allowed_hosts is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -74,7 +74,7 @@ class Generation(abc.ABC):
         values = context.inputs.sampling_defaults | request.sampling_values() | own | _constraint(request)
         params = SamplingParams(**values)
         context.check_room(params.n * len(given))
-        client = context.client._replace(user=request.stated_user) if context.client else None
+        client = context.client._replace(user=request.user_digest) if context.client else None
         prompts = (self._read(one, params.truncate_prompt_tokens).salted(request.cache_salt) for one in given)
         self.prompts = [dataclasses.replace(prompt, client=client) for prompt in prompts]
         self.resolved = self._resolve(params)._replace(lora=context.models[self._model_name], chats=context.chats)

@@ -3,6 +3,7 @@
 A field of the type `Any` is checked by the library, which looks at a list's length before its items.
 """
 
+import hashlib
 import json
 import reprlib
 from collections.abc import Collection
@@ -146,10 +147,11 @@ class Sender(Object):
         return {name: getattr(self, name) for name in Sender.model_fields}
 
     @property
-    def stated_user(self) -> str:
+    def user_digest(self) -> str:
         in_metadata = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
         stated = (self.user, self.safety_identifier, in_metadata)
-        return "\n".join(sorted({json.dumps(one) for one in stated if one is not None}))
+        names = sorted({json.dumps(one) for one in stated if one is not None})
+        return hashlib.sha256("\n".join(names).encode()).hexdigest()
 
 
 class GenerationRequest(Body, Sampling, Sender):

@@ -16,7 +16,7 @@ class Client(NamedTuple):
     """Who has sent a prompt to a server."""
 
     key: str = ""  # This is a digest of the API key that it came with, if the server has keys.
-    user: str = ""
+    user: str = ""  # This is a digest of the user that it names.
 
 
 @dataclasses.dataclass(frozen=True)

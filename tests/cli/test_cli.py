@@ -188,3 +188,8 @@ def test_the_server_takes_vllms_key_unless_one_of_ours_is_given(variables, given
     ):
         assert main(["serve", "any", "--port", "0", *given]) == 0
     assert server.call_args.kwargs["api_key"] == key
+
+
+def test_the_model_may_follow_the_key(capsys):
+    assert main(["serve", "--port", "0", "--api-key", "key", "/no/such/model"]) == 2
+    assert "'/no/such/model' is neither a folder" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import pytest
 
 from sdjax import LLM, SamplingParams
 from sdjax.core.device import compile_threads
-from sdjax.errors import EngineDeadError
+from sdjax.errors import EngineAsleepError, EngineDeadError
 from sdjax.frontend import llm_engine
 from sdjax.replicas import actors, keeper, watch
 from sdjax.replicas.history import History
@@ -30,10 +30,9 @@ def replicas(count, marks, **options):
     def build(options):
         if (marks / "broken").exists():
             raise ValueError("there is no memory")
+        time.sleep(1 if (marks / "slow").exists() else 0)
 
         def script(sequence):
-            if sequence.prompt[0] == CRASH:
-                os.kill(os.getpid(), signal.SIGKILL)
             if sequence.prompt[0] == HANG and not (marks / "hung").exists():
                 (marks / "hung").touch()
                 time.sleep(3600)
@@ -41,7 +40,11 @@ def replicas(count, marks, **options):
                 compile_threads.URGENT.submit(lambda: time.sleep(4)).result()
             return [sequence.prompt[-1]] * sequence.limit
 
-        return FakeCore(None, script, seconds=0.01)
+        def crashes(sequence):
+            if sequence.tokens[0] == CRASH and len(sequence.output) > len(sequence.given.output) + 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        return FakeCore(None, script, seconds=0.01, fails=crashes)
 
     with mock.patch.object(llm_engine, "_build_replica", build):
         return LLM(fake_folder(), data_parallel_size=count, **options)
@@ -113,11 +116,40 @@ def test_a_step_that_never_ends_is_a_hang_and_a_long_compile_is_none(tmp_path, m
 
 
 @pytest.mark.matrix
-def test_a_request_that_crashes_every_process_is_aborted_and_the_engine_lives(tmp_path):
+def test_a_request_that_crashes_every_process_is_aborted_alone_and_the_engine_lives(tmp_path, monkeypatch):
+    """It writes a token in each life. Its three deaths would have one of the replicas given up, if they counted."""
+    monkeypatch.setattr(keeper, "_MOST_DEATHS", 4)
     with replicas(2, tmp_path) as llm:
-        (output,) = run(llm, [[CRASH]], PARAMS)[0].outputs
-        assert (output.finish_reason, output.error) == ("abort", "3 replicas in a row have died while they ran it")
-        assert generate(llm, [[5]], PARAMS) == [[5] * 40]
+        for _ in range(2):
+            killer, *others = (
+                result.outputs[0] for result in run(llm, [[CRASH], *([n] for n in range(5, 12))], PARAMS)
+            )
+            assert killer.finish_reason == "abort"
+            assert killer.error.startswith("3 replicas have died while they ran it")
+            assert [output.token_ids for output in others] == [[n] * 40 for n in range(5, 12)]
+        eventually(lambda: by_replica(llm, "sdjax:replica_alive") == [1, 1])
+
+
+@pytest.mark.matrix
+def test_while_the_engine_sleeps_no_new_replica_takes_a_gpu(tmp_path):
+    with replicas(2, tmp_path) as llm:
+        own = core_of(llm)._replicas[0].keeper
+        own._engine = own._engine._replace(on_cpu=False)
+        (tmp_path / "slow").touch()
+        process_of(llm, 0).kill()
+        eventually(lambda: own._is_building)
+        llm.sleep()  # It waits for the start that has begun.
+        assert isinstance(own.offer.status.not_ready, EngineAsleepError)
+        (tmp_path / "slow").unlink()
+        eventually(lambda: by_replica(llm, "sdjax:replica_restarts") == [1, 0])
+        first = own.link
+        process_of(llm, 0).kill()
+        eventually(lambda: own.link is not first)
+        own.link.call("drop_staged").result()
+        time.sleep(0.5)
+        assert own.link.call("drop_staged").result().status.files == ()  # Nothing has been built.
+        llm.wake_up()
+        eventually(lambda: by_replica(llm, "sdjax:replica_restarts") == [2, 0])
 
 
 @pytest.mark.quick

@@ -13,7 +13,7 @@ from sdjax.errors import EngineAsleepError
 from sdjax.frontend import llm_engine
 from sdjax.lora.request import LoRARequest
 from sdjax.models import load_model
-from sdjax.replicas import keeper, processes
+from sdjax.replicas import processes
 from tests.support.adapters import adapter
 from tests.support.fake_core import FakeCore
 from tests.support.helpers import (
@@ -201,14 +201,15 @@ def test_a_new_replica_has_the_present_weights_adapters_and_sleep(shared):
 
 
 @pytest.mark.matrix
-def test_a_checkpoint_that_has_changed_is_not_mixed_in(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(keeper, "_MOST_DEATHS", 2)
+def test_a_checkpoint_that_has_changed_is_not_mixed_in(tmp_path, caplog):
     with LLM(copy_of(folder(), tmp_path), dtype="float32", data_parallel_size=2, **SIZES) as llm:
         copy_of(tiny(seed=1), tmp_path)
         process_of(llm, 0).kill()
-        eventually(lambda: "given up" in caplog.text, 120)
-        assert "no longer those that the other replicas have read" in caplog.text
+        eventually(lambda: "no longer those that the other replicas have read" in caplog.text, 120)
         assert generate(llm, PROMPTS, SEEDED) == generate(shared_llm(folder()), PROMPTS, SEEDED)
+        assert by_replica(llm, "sdjax:replica_alive") == [0, 1]
+        llm.update_weights(load_model(tiny(seed=2)))  # Nothing of the files is left then.
+        eventually(lambda: by_replica(llm, "sdjax:replica_restarts") == [1, 0])
 
 
 def test_an_interrupt_and_an_abort_leave_the_replicas_usable(shared, monkeypatch):
@@ -268,7 +269,7 @@ def test_replicas_end_with_a_parent_that_is_killed_and_need_no_main_guard():
     assert_ends(started)
 
 
-def test_a_request_that_fails_every_step_costs_only_one_replica():
+def test_a_request_that_fails_every_step_is_aborted_with_the_cause():
     def build(options):
         def script(sequence):
             return [1 // sequence.prompt[0]] * sequence.limit
@@ -276,10 +277,10 @@ def test_a_request_that_fails_every_step_costs_only_one_replica():
         return FakeCore(None, script)
 
     with mock.patch.object(llm_engine, "_build_replica", build), LLM(folder(), data_parallel_size=3) as llm:
-        with pytest.raises(RuntimeError, match="has failed with ZeroDivisionError"):
-            generate(llm, [[0]], greedy(2))
+        (output,) = run(llm, [[0]], greedy(2))[0].outputs
+        assert output.finish_reason == "abort"
+        assert "has failed with ZeroDivisionError" in output.error
         assert generate(llm, [[5]] * 3, greedy(2)) == [[0, 0]] * 3
-        eventually(lambda: by_replica(llm, "sdjax:replica_restarts") == [1, 0, 0])
 
 
 def test_each_replica_gets_its_own_gpus(monkeypatch):
