@@ -38,6 +38,7 @@ def actor_starters(count: int, gpus_each: int) -> Iterator[list[Callable[[], Lin
         settings: dict[str, Any] = {
             "num_cpus": 0,  # So neither they nor the user's own tasks can be left waiting for any.
             "num_gpus": gpus,
+            "memory": 2**20,  # Ray places an actor that asks for nothing at random, whatever its strategy.
             "scheduling_strategy": "SPREAD",
             "runtime_env": {"env_vars": hub | variables},
             "concurrency_groups": {"pulse": 1},
