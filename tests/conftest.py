@@ -6,7 +6,7 @@ import shutil
 import weakref
 from pathlib import Path
 
-gc.set_threshold(10_000)  # Most of what importing and tracing allocate lives on, and a full collection takes seconds.
+gc.set_threshold(50_000)  # Most of what importing and tracing allocate lives on, and a full collection takes seconds.
 if not os.environ.get("SDJAX_TEST_XLA_DEFAULTS"):
     # The suite's time goes into compiling small programs, which is several times quicker unoptimised.
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
@@ -14,9 +14,6 @@ if not os.environ.get("SDJAX_TEST_XLA_DEFAULTS"):
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped
         flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", flags)
-# Compiling allocates and frees without end. These keep the workers' malloc from handing each page back at once.
-_MALLOC = {"hugetlb": 1, "trim_threshold": 2**30, "top_pad": 2**26, "mmap_threshold": 2**25, "tcache_count": 2000}
-os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()))
 # The workers share a GPU, and some tests sleep. `sdjax doctor` checks the allocator that users get by default.
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
