@@ -18,6 +18,7 @@ from pathlib import Path
 import filelock
 import psutil
 
+_LONGEST_TURN = 60.0  # A process that takes more seconds than this has been stopped.
 _SETTLING = 60.0  # For this many seconds after a claim, its pool may not even have been mapped.
 
 
@@ -33,7 +34,9 @@ class Claim:
 @contextlib.contextmanager
 def taking_turns() -> Iterator[None]:
     """Engines that start together would otherwise all count on the same memory."""
-    with filelock.FileLock(_folder() / "lock"):
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(filelock.Timeout):
+            stack.enter_context(filelock.FileLock(_folder() / "lock", timeout=_LONGEST_TURN))
         yield
 
 

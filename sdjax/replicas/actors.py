@@ -14,6 +14,7 @@ from sdjax.replicas.worker import Link, Reply, Worker
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 5.0  # An actor that has been killed gets this many seconds to be gone.
+_DISCONNECTED = "Ray has been shut down"
 _SECRETS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")  # Ray's dashboard shows an actor's variables. The token goes by call.
 
 # If sdjax has connected to Ray, these stand for the engines that use it. The last disconnects, which ends a local Ray.
@@ -92,16 +93,18 @@ class _Actor:
     waits_for_a_machine = True
 
     def __init__(self, ray: Any, remote: Any) -> None:
+        if not ray.is_initialized():
+            raise ConnectionError(_DISCONNECTED)
         self._ray = ray
         self._handle = remote.remote()
         self._is_closed = False
-        self._closing = threading.Lock()
+        self._closing = threading.RLock()
 
     def call(self, method: str, *arguments: Any) -> concurrent.futures.Future[Reply]:
-        return self._handle.answer.remote(method, *arguments).future()
+        return self._submit(lambda: self._handle.answer.remote(method, *arguments))
 
     def pulse(self) -> concurrent.futures.Future[float]:
-        return self._handle.busy_seconds.options(concurrency_group="pulse").remote().future()
+        return self._submit(lambda: self._handle.busy_seconds.options(concurrency_group="pulse").remote())
 
     def close(self) -> None:
         with self._closing:
@@ -109,3 +112,11 @@ class _Actor:
                 self._ray.kill(self._handle)
                 concurrent.futures.wait([self.call("drop_staged")], _PATIENCE)  # This fails once the actor is gone.
             self._is_closed = True
+
+    def _submit(self, remote_call: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+        """After the user's own `ray.shutdown()`, any call would start a new local Ray."""
+        if self._ray.is_initialized():
+            return remote_call().future()
+        failed: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        failed.set_exception(ConnectionError(_DISCONNECTED))
+        return failed

@@ -47,7 +47,7 @@ class Keeper:
         self._history = history
         self._timeout = timeout
         self._closed = threading.Event()
-        self._starting = threading.Lock()  # No process starts once it is closed.
+        self._starting = threading.RLock()  # A finalizer may close it on the very thread that holds this.
         self.link = Watched(start(), number, timeout)
 
     def keep(self, engine: CoreInfo) -> None:
@@ -99,6 +99,8 @@ class Keeper:
                 return
             self.link.close()  # Its memory has to be free.
             self.link = link = Watched(self._start(), self._number, self._timeout)
+            if self._closed.is_set():
+                link.close()
         self._call("drop_staged")  # Its process is there.
         self._applied = -1
         self._wait_for_the_device()

@@ -70,21 +70,33 @@ def test_the_comparison_of_parameters_finds_each_kind_of_break(changed, complain
     assert list(broken_calls(released, surface.parameters(changed))) == ([complaint] if complaint else [])
 
 
+GONE = {"sdjax.spec.Recycle": {"shared"}}  # The manual showed none of these. The changelog has each one's upgrade step.
+# Every command line that was valid still means the same.
+WIDENED = {
+    "serve": {
+        "--api-key": {"values": "+", "default": None, "required": False},
+        "argument 1": {"values": "?", "default": None, "required": False},
+    }
+}
+
+
 @quick
 @pytest.mark.parametrize("path", NAMES)
 def test_a_public_name_keeps_its_members_and_parameters(path):
     current = surface.describe(path)
-    assert not NAMES[path].keys() - current.keys()
+    gone = GONE.get(path, set())
+    assert NAMES[path].keys() - current.keys() == gone
     for member, released in NAMES[path].items():
         if released is not None:
-            assert not list(broken_calls(released, current[member])), member
+            kept = [parameter for parameter in released if parameter[0] not in gone]
+            assert not list(broken_calls(kept, current[member])), member
 
 
 @quick
 @pytest.mark.parametrize("command", FLAGS)
 def test_a_command_keeps_its_flags(command):
     current = surface.arguments(command)
-    assert {flag: current.get(flag) for flag in FLAGS[command]} == FLAGS[command]
+    assert {flag: current.get(flag) for flag in FLAGS[command]} == FLAGS[command] | WIDENED.get(command, {})
     assert not [flag for flag in current.keys() - FLAGS[command].keys() if current[flag]["required"]]
 
 

@@ -199,3 +199,15 @@ def test_actors_get_the_hubs_settings_but_no_token_among_them(monkeypatch):
         variables = ray.remote.call_args.kwargs["runtime_env"]["env_vars"]
     assert variables["HF_ENDPOINT"] == "http://127.0.0.1:1"
     assert "secret" not in variables.values()
+
+
+@pytest.mark.quick
+def test_nothing_starts_ray_again_after_the_user_has_shut_it_down():
+    ray, remote = cluster(0), mock.Mock()
+    actor = actors._Actor(ray, remote)
+    ray.is_initialized = lambda: False
+    remote.reset_mock()
+    assert all(isinstance(future.exception(), ConnectionError) for future in (actor.pulse(), actor.call("restart")))
+    with pytest.raises(ConnectionError, match="Ray has been shut down"):
+        actors._Actor(ray, remote)
+    assert not remote.mock_calls

@@ -69,7 +69,7 @@ def test_a_grammar_can_still_name_a_special_token(llm):
 @pytest.mark.parametrize("before", ["t ", "t\n", 't"'])
 def test_a_bad_word_is_banned_as_it_is_tokenized_within_a_text(llm, word, before):
     tokens = tuple(llm.get_tokenizer().encode(before + word.strip()))
-    banned = llm.llm_engine.inputs.resolve(SamplingParams(bad_words=[word])).bad_words
+    banned = llm.llm_engine.inputs.resolve(SamplingParams(bad_words=[word])).bad_tokens
     assert any(tokens[-len(sequence) :] == sequence for sequence in banned)
     assert {
         llm.llm_engine.inputs.vocabulary.decode([*tokens[:1], *one], False).endswith(word.strip()) for one in banned

@@ -40,7 +40,7 @@ class State(struct.PyTreeNode):
 @dataclasses.dataclass(frozen=True)
 class Suffix(Proposer):
     tree_nodes: int | None = None  # None drafts a chain, from the best match alone
-    store_tokens: int = 3 * 2**15  # for all scopes together
+    store_tokens: int = 3 * 2**15  # for all scopes together; with 0 it stores nothing
 
     @property
     def nodes(self) -> int:
@@ -66,6 +66,8 @@ class Suffix(Proposer):
         return state.replace(store=jnp.full_like(state.store, -1))
 
     def observe(self, state: State, requests: Requests, accepted: Accepted, logits: Array) -> State:
+        if not len(state.store):
+            return state
         (segment, start), active = state.own.at[requests.row].get(mode="clip").T, accepted.count > 0
         begins = active & ((segment < 0) | (requests.length - start >= _SEGMENT))  # the last slot stays empty
         segment = jnp.where(begins, (state.segments + begins.cumsum() - 1) % len(state.store), segment)
