@@ -195,8 +195,8 @@ class AsyncLLM:
 
     async def check_health(self) -> None:
         """Raises `EngineDeadError` if a step has failed, or after `shutdown`, and otherwise what the engine's does."""
-        if self.failure:
-            raise EngineDeadError(self.failure)
+        if failure := self._thread.failure:
+            raise EngineDeadError(failure)
         self.llm_engine.check_health()
 
     def close(self) -> None:

@@ -60,8 +60,8 @@ def opened(path: str | None, run: Callable[[], Run], judge: Callable[[Any], Verd
                 _end_last_line(path, file)
         except OSError as error:
             raise ValueError(f"cannot write {path}: {error.strerror}") from error
-        run()  # The model's files may change while it runs.
-        yield lambda result: _append(path, file, _line(result | {"run": run()}).encode())
+        described = run()  # The model's files may change while it runs.
+        yield lambda result: _append(path, file, _line(result | {"run": described}).encode())
 
 
 @contextlib.contextmanager

@@ -67,7 +67,6 @@ class InputProcessor:
         self._takes_predictions = takes_predictions
         self._has_warned_of_predictions = False
         self._ids = itertools.count()
-        self._request_numbers = itertools.count()
         self._seeds = random.Random(None if options.seed is None else int(options.seed))
         if options.seed == -1:
             _warn_of_minus_one()
@@ -116,18 +115,17 @@ class InputProcessor:
     def sequences(self, prompt: Prompt, resolved: ResolvedParams) -> list[NewSequence]:
         """Returns one for each choice. A request without a seed draws the engine's next."""
         params = resolved.params
-        stop_ids = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_ids |= self._eos_ids
+        ids = [next(self._ids) for _ in range(params.n)]
+        stop_ids = self._stop_ids(params)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         adapter = resolved.lora.adapter if resolved.lora else None
         salt = page_salt(self._options, prompt, adapter, params.n)
-        scope = draft_scope(self._options, prompt, next(self._request_numbers))
+        scope = draft_scope(self._options, prompt, request_number=ids[0])
         budget = self._thinking_budget(prompt, resolved)
         tokens = tuple(prompt.token_ids)  # Outputs hand the list to users, who may change it.
         return [
             NewSequence(
-                id=next(self._ids),
+                id=sequence_id,
                 prompt=tokens,
                 limit=params.length_limit(len(tokens), self.reader.max_model_len),
                 params=params,
@@ -145,8 +143,12 @@ class InputProcessor:
                 prediction=resolved.prediction,
                 adapter=adapter,
             )
-            for choice in range(params.n)
+            for choice, sequence_id in enumerate(ids)
         ]
+
+    def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
+        stated = frozenset(params.stop_token_ids or ())
+        return stated if params.ignore_eos else stated | self._eos_ids
 
     def _prediction(self, params: SamplingParams) -> Sequence[int]:
         if not params.prediction:
@@ -181,7 +183,7 @@ class InputProcessor:
         assert self.vocabulary
         unseen = set(self.vocabulary.special_ids) if params.skip_special_tokens else set()
         if not params.include_stop_str_in_output:
-            unseen.update(params.stop_token_ids or (), () if params.ignore_eos else self._eos_ids)
+            unseen |= self._stop_ids(params)
         return BadWords.of(params.bad_words, self.vocabulary, unseen)
 
     def _tokenize(self, bad_words: list[str]) -> list[tuple[int, ...]]:

@@ -137,8 +137,8 @@ class Checkpoint:
     def weight_files(self, others: Sequence[str] = ()) -> list[Path]:
         """Its safetensors, or else the first of `others` that it has. An index stands for the files that it lists."""
         names = ("model.safetensors", INDEX, *others)
-        if name := self._first_of(names):
-            return self._shards(name) if name.endswith(".index.json") else [*filter(None, [self._file(name)])]
+        if file := self._first_of(names):
+            return self._shards(file.name) if file.name.endswith(".index.json") else [file]
         advice = "" if others else "; only safetensors weights are read"
         raise ValueError(f"{self} has neither {' nor '.join(names)}{advice}")
 
@@ -293,13 +293,13 @@ class Checkpoint:
             raise ValueError(f"{name} of {self} must hold a JSON object")
         return _overridden(fields, self.overrides or {}) if name == "config.json" else fields
 
-    def _first_of(self, names: Sequence[str]) -> str | None:
+    def _first_of(self, names: Sequence[str]) -> Path | None:
         """Any of these files would do, so a hub that fails on one is no obstacle if a later one is cached."""
         failures = []
         for name in names:
             try:
-                if self._file(name):
-                    return name
+                if file := self._file(name):
+                    return file
             except ValueError as error:
                 failures.append(error)
         if failures:

@@ -51,10 +51,11 @@ def save(model: NamedWeights, origin: Origin, folder: str | os.PathLike[str]) ->
             shutil.rmtree(scratch, ignore_errors=True)  # A save that was killed has left it.
             scratch.mkdir()
             try:
-                _write_weights(model, checkpoint, scratch, taken=_weight_files_in(folder))
+                earlier = _weight_files_in(folder)
+                _write_weights(model, checkpoint, scratch, taken=earlier)
                 _write_settings(checkpoint, model.dtype.name, scratch)
                 is_origin = os.path.isdir(checkpoint.name) and folder.samefile(checkpoint.name)
-                _move_in(scratch, folder, is_origin)
+                _move_in(scratch, folder, earlier, is_origin)
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
     except (OSError, SafetensorError) as error:
@@ -73,7 +74,7 @@ def _held(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _move_in(scratch: Path, folder: Path, is_origin: bool) -> None:
+def _move_in(scratch: Path, folder: Path, earlier: set[str], is_origin: bool) -> None:
     """At every moment the folder is the old checkpoint or the new one, to transformers too.
 
     New shards have names of their own, so a single rename switches the weights: that of the index or the whole file.
@@ -84,7 +85,7 @@ def _move_in(scratch: Path, folder: Path, is_origin: bool) -> None:
         flush_to_disk(scratch / name)
     settings = [name for name in names if name != INDEX and not name.endswith(".safetensors")]
     is_same_model = is_origin or all(_says_the_same(scratch / name, folder / name) for name in settings)
-    outdated = _weight_files_in(folder).difference(names)
+    outdated = earlier.difference(names)
 
     def move(*moved: str) -> None:
         for name in moved:

@@ -38,16 +38,22 @@ def _pinned(options: Options) -> Options:
     """Whenever and wherever a replica starts, it reads the hub's present commits with this process's token."""
     import huggingface_hub
 
-    target, speculative = Checkpoint.of(options), options.speculative_config
-    if speculative and speculative.model:
-        commit = target.beside(speculative.model, speculative.revision).commit()
-        speculative = dataclasses.replace(speculative, revision=commit or speculative.revision)
+    target, drafter = _checkpoints(options)
+    speculative = options.speculative_config
+    if speculative and drafter:
+        speculative = dataclasses.replace(speculative, revision=drafter.commit() or speculative.revision)
     token = huggingface_hub.get_token() if options.hf_token in (None, True) else options.hf_token
     revision = target.commit() or options.revision
     return dataclasses.replace(options, revision=revision, speculative_config=speculative, hf_token=token)
 
 
 def _fingerprints(options: Options) -> Files:
+    return tuple(checkpoint.fingerprint() for checkpoint in _checkpoints(options) if checkpoint)
+
+
+def _checkpoints(options: Options) -> tuple[Checkpoint, Checkpoint | None]:
+    """Returns the target's, and the drafter's if it has one."""
     target, speculative = Checkpoint.of(options), options.speculative_config
-    drafters = [target.beside(speculative.model, speculative.revision)] if speculative and speculative.model else []
-    return tuple(checkpoint.fingerprint() for checkpoint in (target, *drafters))
+    if speculative and speculative.model:
+        return target, target.beside(speculative.model, speculative.revision)
+    return target, None

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from collections.abc import Collection
 from concurrent.futures import Future
 
 from sdjax.core.messages import CoreLoad, NewSequence
@@ -64,7 +65,7 @@ class Replica:
         for key in reversed(keys):  # A prefix is forgotten from its end, as in the cache itself.
             _note_use(self._prefixes, key, self.cache_pages)
 
-    def abort(self, ids: set[int]) -> None:
+    def abort(self, ids: Collection[int]) -> None:
         if own := self.ids.keys() & ids:
             self._unsent = [sequence for sequence in self._unsent if sequence.id not in own]
             for one in own:

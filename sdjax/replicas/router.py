@@ -73,7 +73,7 @@ class Router:
             self._lost.pop(one, None)
             self._suspects.forget(one)
         for replica in self._replicas:
-            replica.abort(set(ids))
+            replica.abort(ids)
 
     def step(self, show_compiling: bool) -> list[SequenceUpdate]:
         self._muster()

@@ -12,9 +12,8 @@ from sdjax.replicas.worker import Link, Reply
 logger = logging.getLogger(__name__)
 
 _PULSE = 0.5  # It asks for a sign of life this often, in seconds.
-_STEP_PATIENCE = (
-    10  # A call, or the start of a process, may take this many times the timeout. Compiling is not counted.
-)
+# A call, or the start of a process, may take this many times the timeout. Compiling is not counted.
+_STEP_PATIENCE = 10
 
 
 class Watched:

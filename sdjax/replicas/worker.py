@@ -14,14 +14,8 @@ from sdjax.errors import EngineNotReadyError
 logger = logging.getLogger(__name__)
 
 _GRAMMAR_WAIT = 0.002  # With nothing to run until a grammar is compiled, a step takes this many seconds.
-_OPEN_ENDED = (
-    "build",
-    "warmup",
-    "finish_compiling",
-    "reload_weights",
-    "wake_up",
-    "lend_models",
-)  # They may take hours.
+# These calls may take hours.
+_OPEN_ENDED = ("build", "warmup", "finish_compiling", "reload_weights", "wake_up", "lend_models")
 
 
 Files = tuple[str, ...]  # These are the fingerprints of the target's checkpoint, and of the drafter's if it has one.

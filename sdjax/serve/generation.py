@@ -207,9 +207,11 @@ class Generation(abc.ABC):
 
 def check_not_aborted(outputs: Placed) -> None:
     """A text that was cut off is no result. Without an error of the engine's, sleep or a shutdown has ended it."""
-    for output in (output for _, result in outputs for output in result.outputs if output.finish_reason == "abort"):
-        cause = output.error or "the server has gone to sleep, or is shutting down"
-        raise Refusal(500 if output.error else 503, f"the request was aborted: {cause}")
+    for _, result in outputs:
+        for output in result.outputs:
+            if output.finish_reason == "abort":
+                cause = output.error or "the server has gone to sleep, or is shutting down"
+                raise Refusal(500 if output.error else 503, f"the request was aborted: {cause}")
 
 
 def likeliest_first(entry: Entry) -> list[int]:

@@ -113,8 +113,7 @@ def test_the_fp8_caches_error_does_not_depend_on_the_size_of_keys_or_values(kern
         (result,) = run(llm, [prompt], greedy(1, prompt_logprobs=0))
         got = [entry[token].logprob for entry, token in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
         errors.append(np.abs(np.array(got) - expected).mean())
-    print(errors)
-    assert max(errors) < min(1.5 * min(errors), 0.15)
+    assert max(errors) < min(1.5 * min(errors), 0.15), errors
 
 
 @pytest.mark.matrix
