@@ -17,7 +17,7 @@ endif()
 # The kernels use GCC's vector extensions and POSIX.
 if(UNIX AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang|IntelLLVM" AND cxx_std_17 IN_LIST CMAKE_CXX_COMPILE_FEATURES)
   # Each isolated build clears the top folder's CMakeFiles. Objects in a subfolder survive, and are used again.
-  add_subdirectory(sdjax/ops)
+  add_subdirectory(sdjax/ops/cpu/csrc)
 else()
   message(WARNING "Found no g++ or clang++ for C++17, so sdjax is installed without its CPU kernels. "
                   "It will run on XLA's own operations, several times slower.")

@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python -c constraints.txt
 # The editable install and the wheel share this folder, so that each kernel is compiled once.
 BUILD_DIR := -C build-dir=build/kernels
-KERNEL_SOURCES := CMakeLists.txt sdjax/ops/CMakeLists.txt $(wildcard sdjax/ops/*.cc sdjax/ops/*.h)
+KERNEL_SOURCES := CMakeLists.txt sdjax/ops/cpu/csrc/CMakeLists.txt $(wildcard sdjax/ops/cpu/csrc/*.cc sdjax/ops/cpu/csrc/*.h)
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 # With no GPU, the tests still compile for one. They use CUDA 13, whose libraries come with torch.

@@ -21,7 +21,7 @@ from llama_cpp_peer import llama_server
 from sdjax import LLM, SamplingParams, bench, plot
 from sdjax.bench.machine import measure_machine
 from sdjax.bench.speed import tokenize
-from sdjax.ops.native import thread_count
+from sdjax.ops.cpu.native import thread_count
 
 
 def parse_arguments() -> argparse.Namespace:

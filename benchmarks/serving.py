@@ -11,7 +11,7 @@ import llama_cpp_peer
 
 from sdjax import LLM, SamplingParams, bench
 from sdjax.bench.table import format_table
-from sdjax.ops.native import thread_count
+from sdjax.ops.cpu.native import thread_count
 from sdjax.serve import Server
 
 _CONTEXT = 2048

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from sdjax._checks import check_bool, check_switched_off
-from sdjax._vllm_compat import OFF_IN_ADD_REQUEST
+from sdjax._utils.checks import check_bool, check_switched_off
+from sdjax.compat.keywords import OFF_IN_ADD_REQUEST
 from sdjax.errors import EngineDeadError, EngineNotReadyError
 from sdjax.frontend.engine_args import EngineArgs
 from sdjax.frontend.engine_thread import EngineThread, OutputStream

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from sdjax import _vllm_compat as vllm
-from sdjax._checks import check_bool, check_fields, check_float, check_int, check_switched_off, note_no_effect
+from sdjax._utils.checks import check_bool, check_fields, check_float, check_int, check_switched_off, note_no_effect
+from sdjax.compat import keywords as vllm
 
 _LOOKUPS = ("ngram", "suffix", "recycle")
 # Named here, so that a mistyped one is refused before anything is fetched.

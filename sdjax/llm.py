@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
 
-from sdjax._checks import check_switched_off
-from sdjax._progress import Progress
-from sdjax._vllm_compat import OFF_IN_GENERATE
+from sdjax._utils.checks import check_switched_off
+from sdjax._utils.progress import Progress
 from sdjax.chat.parser import Message
 from sdjax.chat.tools import ToolUse
 from sdjax.chat.turns import Wishes
+from sdjax.compat.keywords import OFF_IN_GENERATE
 from sdjax.config import Name, Options
 from sdjax.frontend.inputs import ResolvedParams
 from sdjax.frontend.llm_engine import LLMEngine

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from typing import Any
 
-from sdjax import _html
+from sdjax._utils import html
 from sdjax.lora.request import LoRARequest
 from sdjax.tracing import Trace
 
@@ -94,7 +94,7 @@ class RequestOutput:
         traces = [output.trace.html() for output in self.outputs if output.trace]
         prompt = self.prompt or f"{len(self.prompt_token_ids)} prompt tokens"
         shown = prompt if len(prompt) <= _PROMPT_SHOWN else "…" + prompt[-_PROMPT_SHOWN:]
-        return _html.muted(shown) + "".join(traces) if traces else None
+        return html.muted(shown) + "".join(traces) if traces else None
 
 
 @dataclasses.dataclass

@@ -7,8 +7,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from sdjax._checks import check_bool, check_float, check_int, taking_switched_off
-from sdjax._vllm_compat import OFF_IN_SAMPLING
+from sdjax._utils.checks import check_bool, check_float, check_int, taking_switched_off
+from sdjax.compat.keywords import OFF_IN_SAMPLING
 from sdjax.structured import StructuredOutputsParams
 
 __all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
@@ -173,7 +173,7 @@ class SamplingParams:
         return not self.is_greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
-    def has_rules(self) -> bool:
+    def has_logits_processors(self) -> bool:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         return bool(penalties or self.min_tokens or self.logit_bias or self.allowed_token_ids or self.bad_words)
 

@@ -7,8 +7,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from sdjax._checks import check_bool, check_fields, taking_switched_off
-from sdjax._vllm_compat import OFF_IN_STRUCTURED_OUTPUTS
+from sdjax._utils.checks import check_bool, check_fields, taking_switched_off
+from sdjax.compat.keywords import OFF_IN_STRUCTURED_OUTPUTS
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _MAX_CHARACTERS = 2**20

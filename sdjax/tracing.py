@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import Literal
 
-from sdjax import _html
+from sdjax._utils import html
 
 Origin = Literal["draft", "correction", "bonus", "plain"]
 
@@ -54,16 +54,16 @@ class Trace:
     def counts(self) -> dict[str, int]:
         """How many tokens have each `source`."""
         counts = collections.Counter(token.source for token in self.tokens)
-        return {source: counts[source] for source in (*self.proposers, *_html.ORIGINS) if counts[source]}
+        return {source: counts[source] for source in (*self.proposers, *html.ORIGINS) if counts[source]}
 
     def html(self) -> str:
         """The text, coloured by source, under a legend. It is a fragment with no scripts, and all text is escaped."""
         pieces = [
-            _html.Piece(token.text, token.source, _describe(index, step, token))
+            html.Piece(token.text, token.source, _describe(index, step, token))
             for index, step in enumerate(self.steps)
             for token in step.tokens
         ]
-        return _html.coloured(pieces, self.proposers, self.counts(), f"({len(self.steps)} steps)")
+        return html.coloured(pieces, self.proposers, self.counts(), f"({len(self.steps)} steps)")
 
     def _repr_html_(self) -> str:
         return self.html()

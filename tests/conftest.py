@@ -33,8 +33,8 @@ from tests.support import shapes, tiers
 shapes.install()
 
 from sdjax.core import build
-from sdjax.core.device import compiler, executables
-from sdjax.core.device.supply import Supply
+from sdjax.core.compilation import compiler, executables
+from sdjax.core.runner.precompiler import Precompiler
 
 compiler._PATIENCE = float("inf")  # Whether the warning about compiling came would depend on the machine.
 
@@ -72,17 +72,17 @@ def quiet_again():
     logging.getLogger("sdjax").setLevel(logging.NOTSET)
 
 
-_AS_FOR_USERS = {name: vars(Supply)[name] for name in ("add", "can_draft", "_stand_in", "is_compiling")}
+_AS_FOR_USERS = {name: vars(Precompiler)[name] for name in ("add", "can_draft", "_stand_in", "is_compiling")}
 
 
 @pytest.fixture(autouse=True, scope="session")
 def own_programs_only():
     """Each step waits for its own programs. Otherwise what a test runs would depend on how fast they compile."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Supply, "add", lambda *_: None)
-        patch.setattr(Supply, "can_draft", lambda _: True)
-        patch.setattr(Supply, "_stand_in", lambda *_: None)
-        patch.setattr(Supply, "is_compiling", False)
+        patch.setattr(Precompiler, "add", lambda *_: None)
+        patch.setattr(Precompiler, "can_draft", lambda _: True)
+        patch.setattr(Precompiler, "_stand_in", lambda *_: None)
+        patch.setattr(Precompiler, "is_compiling", False)
         yield
 
 
@@ -90,7 +90,7 @@ def own_programs_only():
 def stand_ins(monkeypatch):
     """Engines compile in the background and run on stand-ins meanwhile, as they do for users."""
     for name, method in _AS_FOR_USERS.items():
-        monkeypatch.setattr(Supply, name, method)
+        monkeypatch.setattr(Precompiler, name, method)
 
 
 @pytest.fixture

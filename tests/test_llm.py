@@ -97,13 +97,13 @@ def test_max_tokens_is_exact_whatever_the_run(llm):
     assert len(generate(llm, [ids(500)], greedy(None, ignore_eos=True))[0]) == 12
 
 
-@pytest.mark.parametrize("run_ahead", [False, True])
-def test_the_generation_config_gives_eos_and_defaults(tmp_path, run_ahead):
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_the_generation_config_gives_eos_and_defaults(tmp_path, async_scheduling):
     text = reference_greedy(tiny(), ids(8), 24)
     fields = {"eos_token_id": [text[5], 255], "temperature": 0.5, "top_k": 1, "max_new_tokens": 20}
     copy_of(tiny(), tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps(fields))
-    llm = small_llm(tmp_path, draft(tiny()), async_scheduling=run_ahead)
+    llm = small_llm(tmp_path, draft(tiny()), async_scheduling=async_scheduling)
     assert llm.get_default_sampling_params() == SamplingParams(temperature=0.5, top_k=1, max_tokens=20)
     for params in (None, greedy()):
         (output,) = run(llm, [ids(8)], params)[0].outputs

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from sdjax import _prompt_files
-from sdjax._prompt_files import read_records
+from sdjax._utils import prompt_files
+from sdjax._utils.prompt_files import read_records
 
 pytestmark = pytest.mark.quick
 
@@ -115,7 +115,7 @@ def test_a_column_of_sentences_needs_no_header(tmp_path):
 
 
 def test_only_json_lines_may_be_of_any_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(_prompt_files, "MAX_LINE", 80)
+    monkeypatch.setattr(prompt_files, "MAX_LINE", 80)
     assert len(read(tmp_path, "p", FORMS["lines.jsonl"])) == len(PROMPTS)
     with pytest.raises(ValueError, match="JSON of more than 80 characters"):
         read(tmp_path, "p", FORMS["indented.json"])

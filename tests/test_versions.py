@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import sdjax
-from sdjax._versions import NEWEST_PAIR
+from sdjax._utils.versions import NEWEST_PAIR
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -10,22 +10,22 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, SingleDeviceSharding
 
-from sdjax.bench.absent import AbsentEngine
+from sdjax.bench.aot import AotEngine
 from sdjax.bench.shapes import folder_for
 from sdjax.config import Options
 from sdjax.core.build import Blueprint
-from sdjax.core.device.sizing import Sizing, size_engine
-from sdjax.core.scheduling.buckets import Shape
+from sdjax.core.runner.buckets import Shape
+from sdjax.core.runner.sizing import Sizing, size_engine
 from sdjax.models import Checkpoint
-from sdjax.models.checkpoint import with_stated_target
-from sdjax.models.tensors import SHAPES_ONLY, check_load_format
+from sdjax.models.loading.checkpoint import with_stated_target
+from sdjax.models.loading.tensors import SHAPES_ONLY, check_load_format
 from sdjax.models.traffic import weights_read
-from sdjax.ops import allocator
 from sdjax.ops.backend import AXIS, WHOLE, Backend, choose_backend
-from sdjax.ops.block_weights import Blocks
-from sdjax.ops.cards import Card, absent_devices
-from sdjax.ops.memory import Room
+from sdjax.ops.quant.block_weights import Blocks
 from sdjax.ops.sharded import bytes_per_device
+from sdjax.platform import allocator
+from sdjax.platform.gpu_specs import GpuSpec, aot_devices
+from sdjax.platform.memory import Room
 
 CONTEXT = 512  # A step is projected for requests of this many tokens.
 _REQUESTS = (1, 8, 64)
@@ -43,26 +43,26 @@ class StepEstimate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    card: Card
+    card: GpuSpec
     sizing: Sizing
-    engine: AbsentEngine | None  # It is there only if steps are to be compiled.
+    engine: AotEngine | None  # It is there only if steps are to be compiled.
 
     @classmethod
-    def of(cls, model: str, card: Card, compiles: bool = False, **keywords: Any) -> "Estimate":
+    def of(cls, model: str, card: GpuSpec, compiles: bool = False, **keywords: Any) -> "Estimate":
         """`keywords` are those of `LLM`. The model, and a drafter's, may also be the name of a built-in shape."""
         options = Options.parse({"model": model, **keywords})
         count = options.tensor_parallel_size
-        devices = absent_devices(card, count) if compiles else None
+        devices = aot_devices(card, count) if compiles else None
         mesh: Any = None
         if count > 1:
             types = (AxisType.Auto,)
             mesh = Mesh(np.array(devices), (AXIS,), types) if devices else AbstractMesh((count,), (AXIS,), types)
-        backend = Backend("gpu", _kernels(options.kernels, compiles), mesh, card.chip)
+        backend = Backend("gpu", _kernels(options.kernels, compiles), mesh, card.arch)
         sizing = _size(options, card, backend)
         if devices is None or sizing.problem:
             return cls(card, sizing, None)
         placement = NamedSharding(mesh, WHOLE) if mesh else SingleDeviceSharding(devices[0])
-        return cls(card, sizing, AbsentEngine(sizing, placement))
+        return cls(card, sizing, AotEngine(sizing, placement))
 
     def summary(self) -> dict[str, Any]:
         """Bytes are those of each device."""
@@ -95,9 +95,7 @@ class Estimate:
         buckets, limits = self.sizing.buckets, self.sizing.limits
         whole = min(requests * (1 + limits.drafter.nodes), limits.max_decode_tokens)
         tokens = whole if limits.drafter.planned_depth is None else requests
-        shape = buckets.joined_shape_for(
-            requests, tokens, limits.drafter.nodes > 0, False, limits.drafter.planned_depth
-        )
+        shape = buckets.fused_shape_for(requests, tokens, limits.drafter.nodes > 0, False, limits.drafter.planned_depth)
         assert shape
         return shape
 
@@ -113,13 +111,13 @@ class Estimate:
     def _floor_seconds(self, requests: int, tokens: int) -> float:
         """The target takes the longer of reading and arithmetic. A drafter reads its weights once for each level."""
         programs, card = self.sizing.programs, self.card
-        target, absorber = programs.target, programs.proposer and programs.proposer.absorber
+        target, draft_model = programs.target, programs.proposer and programs.proposer.draft_model
         cached = requests * self.sizing.request_bytes(CONTEXT)
         read = weights_read(target, tokens, bytes_per_device) + cached
         values = weights_read(target, 1, _count_values) // target.backend.shards
         seconds = max(read / card.bytes_per_second, 2 * values * tokens / card.flops)
-        if absorber and programs.drafter is not None:
-            passes = absorber.depth if absorber.scratch or absorber.reads_cache else 1
+        if draft_model and programs.drafter is not None:
+            passes = draft_model.depth if draft_model.scratch or draft_model.reads_cache else 1
             seconds += passes * bytes_per_device(programs.drafter) / card.bytes_per_second
         return seconds
 
@@ -130,7 +128,7 @@ def _count_values(weights: Any) -> int:
 
 
 def _kernels(option: str, compiles: bool) -> str:
-    if option not in ("auto", "triton", "pallas", "reference"):
+    if option not in ("auto", "triton", "reference"):
         raise ValueError(f"on a GPU, kernels must be auto, triton or reference, not {option!r}")
     if option == "reference":
         return option
@@ -139,7 +137,7 @@ def _kernels(option: str, compiles: bool) -> str:
     return "triton"
 
 
-def _size(options: Options, card: Card, backend: Backend) -> Sizing:
+def _size(options: Options, card: GpuSpec, backend: Backend) -> Sizing:
     with tempfile.TemporaryDirectory() as scratch:
         options = with_stated_target(dataclasses.replace(options, model=folder_for(str(options.model), Path(scratch))))
         speculative = options.speculative_config

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ops import native
-from sdjax.ops.backend import Backend, choose_backend, default_device
-from sdjax.ops.block_weights import Weight, each_array
-from sdjax.ops.joined import make_joined
+from sdjax.ops.backend import Backend, choose_backend
+from sdjax.ops.cpu import native
 from sdjax.ops.linear import Matrix, make_matrix
+from sdjax.ops.quant.block_weights import Weight, each_array
+from sdjax.ops.quant.concatenated import make_concatenated
+from sdjax.platform.devices import default_device
 
 _WIDTH = 4096
 
@@ -55,7 +56,7 @@ def product_seconds(
     weight: Weight, copies: int, dtype: np.dtype, backend: Backend, rows: Sequence[int]
 ) -> dict[int, float]:
     """Returns the time of one product for each count of rows. A pass goes over several copies of the weight."""
-    matrices = [make_joined([each_array(np.array, weight)], dtype, backend) for _ in range(copies)]
+    matrices = [make_concatenated([each_array(np.array, weight)], dtype, backend) for _ in range(copies)]
     multiply = jax.jit(lambda matrices, x: [matrix.apply_unsummed(x, None, backend) for matrix in matrices])
     inputs = {count: jnp.ones((count, weight.shape[1]), backend.activation_dtype(dtype)) for count in rows}
     return {count: _best_time(multiply, 2, matrices, x) / copies for count, x in inputs.items()}

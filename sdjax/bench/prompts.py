@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from sdjax._checks import check_int
-from sdjax._prompt_files import Record, read_records
+from sdjax._utils.checks import check_int
+from sdjax._utils.prompt_files import Record, read_records
 
 
 class BenchPrompt(NamedTuple):

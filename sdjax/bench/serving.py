@@ -14,7 +14,7 @@ from typing import Any
 import httpx2
 import numpy as np
 
-from sdjax._checks import check_float, check_int
+from sdjax._utils.checks import check_float, check_int
 from sdjax.bench.table import format_table
 
 ROUTES = {"chat": "chat/completions", "completions": "completions"}

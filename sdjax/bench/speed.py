@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from sdjax._checks import check_int
+from sdjax._utils.checks import check_int
 from sdjax.bench.machine import Machine, measure_machine
 from sdjax.bench.prompts import BenchPrompt, read_prompts
 from sdjax.bench.table import format_table

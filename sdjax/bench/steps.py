@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from sdjax.bench.machine import Machine, measure_machine
 from sdjax.bench.shapes import SHAPES, folder_for
 from sdjax.config import Options
-from sdjax.core.device.sizing import DoesNotFit
+from sdjax.core.runner.sizing import DoesNotFit
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.llm import LLM
-from sdjax.ops import allocator
-from sdjax.ops.backend import default_device
+from sdjax.platform import allocator
+from sdjax.platform.devices import default_device
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.spec import Draft, Proposer, Requests
 

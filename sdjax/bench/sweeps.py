@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sdjax._checks import check_int
+from sdjax._utils.checks import check_int
 from sdjax.bench.prompts import BenchPrompt, read_prompts
 from sdjax.bench.speed import DEFAULT_SAMPLING, compare, time_llm, tokenize
 from sdjax.config import Name, SpeculativeConfig

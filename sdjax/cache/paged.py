@@ -43,7 +43,7 @@ class KVCache(struct.PyTreeNode):
     """
 
     layers: tuple[LayerState, ...]
-    twins: Int[Array, " pages"] | None = None
+    window_table: Int[Array, " pages"] | None = None
 
     @property
     def page_size(self) -> int:
@@ -63,7 +63,7 @@ class KVCache(struct.PyTreeNode):
         return self._with_recurrent(lambda state: state.copy_row(source, destination))
 
     def table_for(self, pool: KVPool, table: Int[Array, "rows pages"]) -> Int[Array, "rows pages"]:
-        return self.twins.at[table].get(mode="clip") if pool.slides and self.twins is not None else table
+        return self.window_table.at[table].get(mode="clip") if pool.slides and self.window_table is not None else table
 
     def slots(self, table: Int[Array, "rows pages"], row: Array, index: Array, live: Array) -> Array:
         pages = table.at[row, index // self.page_size].get(mode="clip")
@@ -107,7 +107,7 @@ class KVCache(struct.PyTreeNode):
 
 
 def _move_in_one_kernel(pools: list[KVPool], table: Array, root: Array, path: Array, depth: Array) -> list[KVPool]:
-    from sdjax.ops.gpu_kernels.paths import keep_paths
+    from sdjax.ops.triton.paths import keep_paths
 
     backend = pools[0].backend
     keep = functools.partial(keep_paths, page_size=pools[0].page_size, backend=backend)

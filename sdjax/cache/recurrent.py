@@ -13,9 +13,9 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import NO_ROW, NodeRuns, Runs, TokenBatch, put_rows
-from sdjax.ops.control import after
 from sdjax.ops.layout import unpack_bits
 from sdjax.ops.recurrence import DeltaInputs, States, advance, make_spans, score_nodes
+from sdjax.platform.control import after
 
 
 class RawInputs(NamedTuple):

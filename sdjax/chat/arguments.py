@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sdjax._checks import check_int
+from sdjax._utils.checks import check_int
 from sdjax.chat.formats import KEY, CallFormat
 from sdjax.chat.lark import ANY_TEXT, NOTHING, Lark, literal, regex, without
 from sdjax.chat.schemas import JSON_TYPES, referred, types_of

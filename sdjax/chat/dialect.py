@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from sdjax._checks import did_you_mean
+from sdjax._utils.checks import did_you_mean
 from sdjax.chat.arguments import written
 from sdjax.chat.formats import (
     CALL_FORMATS,

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from sdjax._checks import check_bool, did_you_mean
+from sdjax._utils.checks import check_bool, did_you_mean
 from sdjax.structured import schema_text
 
 MAX_TOOLS = 1024

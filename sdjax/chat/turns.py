@@ -17,7 +17,7 @@ from sdjax.chat.tools import ToolUse
 from sdjax.sampling_params import SamplingParams
 from sdjax.text import conversations
 from sdjax.text.detokenizer import Vocabulary
-from sdjax.text.grammar_compiler import Source
+from sdjax.text.grammar_compiler import GrammarSource
 from sdjax.text.prompts import PromptReader
 from sdjax.text.thinking import ThinkingBudget
 
@@ -121,7 +121,7 @@ class Turn:
     thinking: Thinking = Thinking.POSSIBLE
     begun: str = ""  # The prompt has written this much of the reply.
 
-    def grammar(self, answer: Source | None) -> Source | None:
+    def grammar(self, answer: GrammarSource | None) -> GrammarSource | None:
         """Takes the request's own constraint, which then holds for the reply's content alone."""
         dialect = self.dialect
         if dialect is None or not (answer or self.use.needs_grammar):
@@ -133,7 +133,7 @@ class Turn:
             answer = None
         lark = Lark(self._vocabulary.markers, self.chats.eos_ids)
         frame = reply_grammar(dialect, self.thinking, self.use, answer is not None, lark)
-        return Source.framed(frame, answer)
+        return GrammarSource.framed(frame, answer)
 
     def budget(self, tokens: int) -> ThinkingBudget | None:
         assert self.dialect

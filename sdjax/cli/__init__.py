@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sdjax import __version__, _command
+from sdjax import __version__
+from sdjax._utils import command
 from sdjax.cli import bench, bench_serve, chat, doctor, estimate, generate, run_batch, serve, train
 
 _COMMANDS = {
@@ -28,13 +29,13 @@ def run() -> NoReturn:
     # Otherwise transformers says at every start that it has found no torch, which sdjax does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
-        _command.raise_on_ctrl_c()
+        command.raise_on_ctrl_c()
         status = main()
-        _command.exit_on_ctrl_c()
+        command.exit_on_ctrl_c()
     except KeyboardInterrupt:
-        status = _command.INTERRUPTED
-    if status == _command.INTERRUPTED:
-        _command.exit_interrupted()
+        status = command.INTERRUPTED
+    if status == command.INTERRUPTED:
+        command.exit_interrupted()
     try:
         sys.stdout.flush()
     except OSError:  # That has been reported, and Python would try again as it exits.
@@ -64,4 +65,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"sdjax {name}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return _command.INTERRUPTED
+        return command.INTERRUPTED

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sdjax._files import replacing
+from sdjax._utils.files import replacing
 from sdjax.cli import flags
 from sdjax.doctor import examination
 

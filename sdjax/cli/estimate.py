@@ -7,12 +7,12 @@ from typing import Any
 from sdjax.bench.estimate import CONTEXT, Estimate
 from sdjax.bench.shapes import SHAPES
 from sdjax.cli import flags
-from sdjax.ops import allocator, cards
+from sdjax.platform import allocator, gpu_specs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=f"a hub id, a folder, or one of the built-in shapes: {', '.join(SHAPES)}")
-    parser.add_argument("--card", required=True, type=str.lower, choices=cards.CARDS)
+    parser.add_argument("--card", required=True, type=str.lower, choices=gpu_specs.GPU_SPECS)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--compile", action="store_true", help="also compile steps for the card; needs the cuda extra, and minutes"
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if not allocator.has_started():
-        cards.start_without_gpu()
-    estimate = Estimate.of(args.model, cards.CARDS[args.card], args.compile, **flags.engine_options(args))
+        gpu_specs.start_without_gpu()
+    estimate = Estimate.of(args.model, gpu_specs.GPU_SPECS[args.card], args.compile, **flags.engine_options(args))
     report = estimate.summary()
     if args.compile and report["fits"]:
         report["steps"] = [step._asdict() for step in estimate.decode_steps()]

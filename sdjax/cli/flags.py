@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from sdjax._flags import add_engine_flags, add_group, engine_options, given
+from sdjax.frontend.flags import add_engine_flags, add_group, engine_options, given
 from sdjax.sampling_params import SamplingParams
 
 __all__ = ["add_flags", "add_group", "engine_options", "given", "harmless", "sampling_values", "show"]

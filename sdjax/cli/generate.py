@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from sdjax._prompt_files import Record, read_records
+from sdjax._utils.prompt_files import Record, read_records
 from sdjax.cli import flags, results
 from sdjax.cli.results import Verdict
 from sdjax.cli.runs import Run, describe_run

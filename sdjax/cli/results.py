@@ -16,8 +16,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from sdjax._files import replacing
-from sdjax._prompt_files import read_json_lines
+from sdjax._utils.files import replacing
+from sdjax._utils.prompt_files import read_json_lines
 from sdjax.cli.runs import Run, check_same_run
 
 RESUME_HELP = "keep the results that the output file has, and run only the rest"

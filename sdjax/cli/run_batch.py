@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from sdjax._prompt_files import read_json_lines
+from sdjax._utils.prompt_files import read_json_lines
 from sdjax.cli import flags, results
 from sdjax.cli.results import Verdict
 from sdjax.cli.runs import Run, describe_run

@@ -10,7 +10,7 @@ from typing import Any
 
 from sdjax.config import Options
 from sdjax.models import Checkpoint
-from sdjax.models.fingerprints import fingerprint
+from sdjax.models.loading.fingerprints import fingerprint
 from sdjax.text.conversations import read_template
 
 Run = dict[str, Any]

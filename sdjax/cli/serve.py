@@ -7,11 +7,11 @@ import os
 import signal
 import time
 
-from sdjax import _command
+from sdjax._utils import command
 from sdjax.cli import flags
 from sdjax.config import Options
 from sdjax.llm import LLM
-from sdjax.ops import allocator
+from sdjax.platform import allocator
 from sdjax.serve import ServeOptions
 from sdjax.text.conversations import read_template
 
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> None:
         if not parsed.has_replicas:  # Their front end must leave the GPUs alone.
             allocator.start_jax(parsed.gpu_memory_utilization, sleeps=True)
     with LLM(args.model, **engine_options) as llm:
-        if _command.IS_COMMAND:  # Until it is ready no request runs, and closing would wait for the whole warm-up.
-            _command.exit_on_ctrl_c()
+        if command.IS_COMMAND:  # Until it is ready no request runs, and closing would wait for the whole warm-up.
+            command.exit_on_ctrl_c()
         running = server.Server(llm, **keywords)
         try:
             logger.info("Listening on %s%s", running.url, "; warming up" if options.warmup else "")

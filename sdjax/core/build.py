@@ -8,24 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdjax.config import Options
+from sdjax.core.compilation.compiler import Compiler
+from sdjax.core.compilation.program_store import keep_jitted_functions, open_store
 from sdjax.core.core import EngineCore
-from sdjax.core.device.compiler import Compiler
-from sdjax.core.device.program_store import keep_jitted_functions, open_store
-from sdjax.core.device.residency import Residency
-from sdjax.core.device.runner import Runner
-from sdjax.core.device.sizing import DoesNotFit, Sizing, check_lengths, size_engine
-from sdjax.core.device.weights import Weights
 from sdjax.core.messages import CoreInfo
+from sdjax.core.runner.model_runner import ModelRunner
+from sdjax.core.runner.sizing import DoesNotFit, Sizing, check_lengths, size_engine
+from sdjax.core.runner.sleep_manager import SleepManager
+from sdjax.core.runner.weights import Weights
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.adapters import adaptable_modules
-from sdjax.models.kernel_check import with_checked_kernels
-from sdjax.models.loading import load_decoder, rounding_for
+from sdjax.models.loading.kernel_check import with_checked_kernels
+from sdjax.models.loading.loader import load_decoder, rounding_for
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.named import NamedWeights
-from sdjax.models.tensors import SHAPES_ONLY
 from sdjax.models.traffic import weights_read
-from sdjax.ops import allocator, claims, memory
-from sdjax.ops.backend import Backend, choose_backend, default_device, make_mesh
+from sdjax.ops.backend import Backend, choose_backend, make_mesh
 from sdjax.ops.sharded import bytes_per_device
+from sdjax.platform import allocator, claims, memory
+from sdjax.platform.devices import default_device
 from sdjax.spec import Proposer
 from sdjax.spec.proposers.checkpoint import Drafter
 from sdjax.spec.proposers.registry import choose_drafter, with_forecasts
@@ -108,12 +109,14 @@ def build_core(
         drafter.pin()
 
     compiler = Compiler(sizing.programs.description, placement, backend.mimics_gpu, store)
-    runner = Runner(target, drafter, sizing.programs, sizing.buckets, compiler)
-    run_ahead = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
-    return EngineCore(runner, Residency(runner, claim), _describe(runner, sizing), run_ahead, vocabulary, grammars)
+    runner = ModelRunner(target, drafter, sizing.programs, sizing.buckets, compiler)
+    async_scheduling = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
+    return EngineCore(
+        runner, SleepManager(runner, claim), _describe(runner, sizing), async_scheduling, vocabulary, grammars
+    )
 
 
-def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
+def _describe(runner: ModelRunner, sizing: Sizing) -> CoreInfo:
     limits = runner.buckets.limits
     target = runner.programs.target
     proposer = runner.programs.proposer
@@ -135,7 +138,7 @@ def _describe(runner: Runner, sizing: Sizing) -> CoreInfo:
         kv_layers=tuple(
             (mixer.values_per_token * value_bytes // target.backend.shards, mixer.window) for mixer in mixers
         ),
-        drafter_network=type(runner.drafter.outline).__name__,
+        drafter_class=type(runner.drafter.abstract).__name__,
         takes_predictions=limits.drafter.takes_host_drafts,
         adaptable_modules=adaptable_modules(target) if limits.adapter_slots else {},
     )
@@ -148,17 +151,17 @@ def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing, clai
         _check_target_fits(blueprint, None)
         drafter = Weights(blueprint.load_drafter, device, placement)
         undo.callback(drafter.drop)
-        if drafter.outline is not None:
-            _check_target_fits(blueprint, drafter.outline)
+        if drafter.abstract is not None:
+            _check_target_fits(blueprint, drafter.abstract)
         target = Weights(blueprint.load_target, device, placement)
         undo.callback(target.drop)
-        held = bytes_per_device((target.outline, drafter.outline))
+        held = bytes_per_device((target.abstract, drafter.abstract))
         on_cpu = blueprint.backend.on_cpu
         with claims.taking_turns() if on_cpu else contextlib.nullcontext():
             room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
             if room and on_cpu:  # Replicas may share the machine.
                 room = room._replace(bytes=room.bytes // options.data_parallel_size)
-            sizing = _refuse_problem(size_engine(options, target.outline, drafter.outline, blueprint.proposer, room))
+            sizing = _refuse_problem(size_engine(options, target.abstract, drafter.abstract, blueprint.proposer, room))
             claim = claims.Claim(sizing.pool_bytes * len(placement.device_set)) if on_cpu else None
         undo.pop_all()
     if room and room.limit == allocator.limit_name() and sizing.fills_room:
@@ -202,13 +205,13 @@ def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
 
 def _log_drafting_limit(blueprint: Blueprint, max_model_len: int) -> None:
     speculative = blueprint.options.speculative_config
-    absorber = blueprint.proposer.absorber if blueprint.proposer else None
-    if not speculative or not speculative.model or speculative.max_model_len or not absorber:
+    draft_model = blueprint.proposer.draft_model if blueprint.proposer else None
+    if not speculative or not speculative.model or speculative.max_model_len or not draft_model:
         return
-    if absorber.max_length and absorber.max_length < max_model_len:
-        remedy = "; the speculative_config key max_model_len raises that" if absorber.feature_layers else ""
+    if draft_model.max_length and draft_model.max_length < max_model_len:
+        remedy = "; the speculative_config key max_model_len raises that" if draft_model.feature_layers else ""
         logger.warning(
-            "%s drafts only up to its context of %d tokens%s", speculative.model, absorber.max_length, remedy
+            "%s drafts only up to its context of %d tokens%s", speculative.model, draft_model.max_length, remedy
         )
 
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from sdjax.core.device.residency import Residency
-from sdjax.core.device.runner import Runner
-from sdjax.core.device.step_io import Launched
-from sdjax.core.device.supply import Supply
 from sdjax.core.grammars import Constraint, Grammars
 from sdjax.core.host_drafts import HostDrafts
 from sdjax.core.messages import CoreInfo, CoreLoad, MemoryUse, NewSequence, SequenceUpdate
-from sdjax.core.scheduling.draft_policy import policy_for
-from sdjax.core.scheduling.plan import NewDrafts, Plan
-from sdjax.core.scheduling.scheduler import Scheduler
-from sdjax.core.scheduling.sequence import Sequence
-from sdjax.core.timer import StepTimer
+from sdjax.core.runner.model_runner import ModelRunner
+from sdjax.core.runner.precompiler import Precompiler
+from sdjax.core.runner.sleep_manager import SleepManager
+from sdjax.core.runner.step_io import Launched
+from sdjax.core.scheduler import Scheduler
+from sdjax.core.scheduler_output import NewDrafts, SchedulerOutput
+from sdjax.core.sequence import Sequence
+from sdjax.core.speculation.policy import policy_for
+from sdjax.core.speculation.timer import StepTimer
 from sdjax.text.detokenizer import Vocabulary
-from sdjax.text.grammar_compiler import GrammarCompiler, Source
+from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
 from sdjax.text.stops import StopFinder
 
 _MASK_WAIT = 0.005  # With nothing to run but slow grammars, a step waits this many seconds for a mask.
@@ -31,26 +31,26 @@ class EngineCore:
 
     def __init__(
         self,
-        runner: Runner,
-        residency: Residency,
+        runner: ModelRunner,
+        sleep_manager: SleepManager,
         info: CoreInfo,
-        run_ahead: bool,
+        async_scheduling: bool,
         vocabulary: Vocabulary | None,
         compiler: GrammarCompiler,
     ) -> None:
         self.info = info
-        self.run_ahead = run_ahead
+        self.async_scheduling = async_scheduling
         self.runner = runner
         self.scheduler = _scheduler_for(runner)
-        self.supply = Supply(runner)
-        self._residency = residency
+        self.precompiler = Precompiler(runner)
+        self._sleep_manager = sleep_manager
         self._vocabulary = vocabulary
         self._grammar_compiler = compiler
         self._grammars = Grammars(runner.programs.mask_words)
         self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
         self._timer = StepTimer()
         self._in_flight: Launched | None = None
-        self._set_aside: tuple[Runner, Scheduler, Supply] | None = None  # `use_drafter` swaps these in.
+        self._set_aside: tuple[ModelRunner, Scheduler, Precompiler] | None = None  # `use_drafter` swaps these in.
         runner.wait()
 
     def add(self, sequence: NewSequence) -> None:
@@ -62,13 +62,13 @@ class EngineCore:
         grammar = self.compile_grammar(sequence.grammar).result() if sequence.grammar else None
         added = Sequence(sequence, stops, allows_drafts=grammar is None or grammar.allows_drafts)
         self.scheduler.add(added)
-        self.supply.add(added)
+        self.precompiler.add(added)
         self._host_drafts.add(added)
         if added.constrained:
             assert self._vocabulary
             self._grammars.add(Constraint(added, grammar, self._vocabulary))
 
-    def compile_grammar(self, source: Source) -> Future[Any]:
+    def compile_grammar(self, source: GrammarSource) -> Future[Any]:
         return self._grammar_compiler.submit(source)
 
     def abort(self, ids: Collection[int]) -> None:
@@ -84,9 +84,9 @@ class EngineCore:
         """
         self.runner.compiler.show_progress = show_compiling
         self._timer.enter(self._in_flight is not None, len(self.runner.compiler))
-        runs_ahead = self.run_ahead and not self._timer.wants_lone_step and not self._host_drafts_matter()
+        is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._host_drafts_matter()
         due, self._in_flight = self._in_flight, None
-        plan = self._schedule(due is not None) if runs_ahead or not due else None
+        plan = self._schedule(due is not None) if is_async or not due else None
         updates: list[SequenceUpdate] = []
 
         def make_masks(drafts: NewDrafts | None) -> dict[int, np.ndarray]:
@@ -99,16 +99,16 @@ class EngineCore:
 
         launched = None
         if plan:
-            shapes = self.supply.shapes_for(plan)
+            shapes = self.precompiler.shapes_for(plan)
             launched = self.runner.launch(plan, *shapes, make_masks if self._grammars.are_needed_for(plan) else None)
-        if self.supply.is_compiling:
+        if self.precompiler.is_compiling:
             self._timer.discard()
-        if runs_ahead:
+        if is_async:
             self._in_flight = launched
         elif launched:
             due = launched
         if due:
-            updates.extend(self._read(due, plan if runs_ahead else None))
+            updates.extend(self._read(due, plan if is_async else None))
         self._timer.leave()
         return updates
 
@@ -123,7 +123,7 @@ class EngineCore:
         guided = sum(sequence.given.grammar is not None and sequence.speculates for sequence in running)
         return 2 * guided >= max(1, len(running)) or any(map(self._host_drafts.predicts, running))
 
-    def _schedule(self, step_in_flight: bool) -> Plan | None:
+    def _schedule(self, step_in_flight: bool) -> SchedulerOutput | None:
         held: set[int] = set()
         if self._grammars:
             ended = self._grammars.ended_ids()
@@ -131,14 +131,14 @@ class EngineCore:
             self.scheduler.unconstrain(ended)
             self.scheduler.stop_drafting(self._grammars.slow_ids())
             held = self._grammars.start_slow_masks()
-        arriving = self.supply.hold_arrivals(self.scheduler.running, self.scheduler.waiting)
-        self.scheduler.policy.paused = not self.supply.can_draft()
+        arriving = self.precompiler.hold_arrivals(self.scheduler.running, self.scheduler.waiting)
+        self.scheduler.policy.paused = not self.precompiler.can_draft()
         plan = self.scheduler.schedule(step_in_flight, held | arriving)
         if held and not plan and not step_in_flight:
             self._grammars.wait_for_any(held, _MASK_WAIT)
         return plan
 
-    def _read(self, launched: Launched, next_plan: Plan | None) -> list[SequenceUpdate]:
+    def _read(self, launched: Launched, next_plan: SchedulerOutput | None) -> list[SequenceUpdate]:
         """`next_plan` is that of a later step, if one has been launched."""
         plan = launched.plan
         waited = not launched.is_ready()
@@ -160,7 +160,7 @@ class EngineCore:
             self._inspect_drafts(plan)
         return updates
 
-    def _inspect_drafts(self, plan: Plan) -> None:
+    def _inspect_drafts(self, plan: SchedulerOutput) -> None:
         """No later step has been launched, so the new drafts can be read and revised, and the next plan is exact."""
         policy = self.scheduler.policy
         guided = self._guided(plan)
@@ -180,11 +180,11 @@ class EngineCore:
         if changed:
             self.runner.put_drafts(changed)
 
-    def _guided(self, plan: Plan) -> list[Sequence]:
+    def _guided(self, plan: SchedulerOutput) -> list[Sequence]:
         """Returns the sequences whose next draft the host revises."""
         if not (self._grammars or self._host_drafts) or not self.scheduler.limits.drafter.takes_host_drafts:
             return []
-        if self.scheduler.policy.rests(len(self.scheduler.running)):
+        if self.scheduler.policy.is_paused(len(self.scheduler.running)):
             return []
         guided = []
         for work in plan.work:
@@ -204,7 +204,7 @@ class EngineCore:
         self._grammars.clear()
         self._host_drafts.clear()
         self.scheduler.clear()
-        self.supply.clear()
+        self.precompiler.clear()
         self.runner.free()
 
     def load(self) -> CoreLoad:
@@ -220,10 +220,10 @@ class EngineCore:
 
     def warmup(self, use_tqdm: bool) -> None:
         self.runner.compiler.show_progress = use_tqdm
-        self.supply.warmup()
+        self.precompiler.warmup()
 
     def finish_compiling(self) -> None:
-        self.supply.finish()
+        self.precompiler.finish()
 
     def reset_prefix_cache(self, recompute_running: bool) -> None:
         if recompute_running:
@@ -236,16 +236,16 @@ class EngineCore:
 
     def sleep(self, level: int) -> None:
         self.reset_prefix_cache(recompute_running=True)
-        self._residency.sleep(level)
+        self._sleep_manager.sleep(level)
 
     def wake_up(self, parts: Collection[str]) -> None:
-        self._residency.wake_up(parts)
+        self._sleep_manager.wake_up(parts)
 
     def is_sleeping(self) -> bool:
-        return bool(self._residency.asleep)
+        return bool(self._sleep_manager.asleep)
 
     def check_ready(self) -> None:
-        self._residency.check_ready()
+        self._sleep_manager.check_ready()
 
     def check_health(self) -> None:
         """It lives as long as its process does."""
@@ -259,16 +259,16 @@ class EngineCore:
         self.runner.target.is_updated = is_updated
 
     def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
-        return self._residency.check_weights(weights, draft)
+        return self._sleep_manager.check_weights(weights, draft)
 
     def update_weights(self, tensors: Mapping[str, Any], draft: bool) -> None:
         self.reset_prefix_cache(recompute_running=True)
-        self._residency.update_weights(tensors, draft)
+        self._sleep_manager.update_weights(tensors, draft)
 
     def reload_weights(self) -> None:
-        self._residency.check_weights_awake()
+        self._sleep_manager.check_weights_awake()
         self.reset_prefix_cache(recompute_running=True)
-        self._residency.reload_weights()
+        self._sleep_manager.reload_weights()
 
     def lend_models(self, borrower: Callable[..., Any]) -> Any:
         self.reset_prefix_cache(recompute_running=True)
@@ -280,31 +280,31 @@ class EngineCore:
             return
         if self._set_aside is None:
             plain = self.runner.without_drafter()
-            self._set_aside = plain, _scheduler_for(plain), Supply(plain)
+            self._set_aside = plain, _scheduler_for(plain), Precompiler(plain)
         self.reset_prefix_cache(recompute_running=True)
-        runner, scheduler, supply = self._set_aside
+        runner, scheduler, precompiler = self._set_aside
         runner.take_cache(self.runner.give_cache())
         if used:
             self.runner.free()
-        self._set_aside = self.runner, self.scheduler, self.supply
+        self._set_aside = self.runner, self.scheduler, self.precompiler
         self.runner = runner
         self.scheduler = scheduler
-        self.supply = supply
+        self.precompiler = precompiler
         self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
 
-    def rehearse_largest_step(self) -> None:
-        self.runner.rehearse(self.runner.buckets.largest_shape)
+    def run_largest_dummy_step(self) -> None:
+        self.runner.dummy_step(self.runner.buckets.largest_shape)
         self.runner.wait()
 
     def memory_use(self) -> MemoryUse:
-        return self._residency.memory_use()
+        return self._sleep_manager.memory_use()
 
     def shutdown(self) -> None:
         self.restart()
-        self._residency.close()
+        self._sleep_manager.close()
 
 
-def _scheduler_for(runner: Runner) -> Scheduler:
+def _scheduler_for(runner: ModelRunner) -> Scheduler:
     proposer = runner.programs.proposer
-    has_lookups = proposer is not None and not all(source.absorbs for source in proposer.source_proposers)
-    return Scheduler(runner.buckets.limits, policy_for(runner.buckets, has_lookups))
+    has_model_free = proposer is not None and not all(source.absorbs for source in proposer.source_proposers)
+    return Scheduler(runner.buckets.limits, policy_for(runner.buckets, has_model_free))

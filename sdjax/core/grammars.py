@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sdjax.core.scheduling.plan import HostDraft, NewDrafts, Plan
-from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput
+from sdjax.core.sequence import Sequence
 from sdjax.text.background import Background
 from sdjax.text.bad_words import WordFilter
 from sdjax.text.detokenizer import Vocabulary
@@ -133,7 +133,7 @@ class Grammars:
         unready = set()
         for one in self.slow_ids():
             followed = self._followed[one]
-            if followed.mask is None and not followed.sequence.unread:
+            if followed.mask is None and not followed.sequence.in_flight:
                 followed.output = followed.sequence.output
                 followed.mask = self._background.submit(functools.partial(followed.masks, [()], self._mask_words))
             if followed.mask is None or not followed.mask.done():
@@ -144,10 +144,10 @@ class Grammars:
         masks = [mask for one in ids if (mask := self._followed[one].mask)]
         concurrent.futures.wait(masks, seconds, concurrent.futures.FIRST_COMPLETED)
 
-    def are_needed_for(self, plan: Plan) -> bool:
+    def are_needed_for(self, plan: SchedulerOutput) -> bool:
         return bool(self._followed) and any(work.logits and work.sequence.id in self._followed for work in plan.work)
 
-    def masks(self, plan: Plan, drafts: NewDrafts | None) -> dict[int, np.ndarray]:
+    def masks(self, plan: SchedulerOutput, drafts: NewDrafts | None) -> dict[int, np.ndarray]:
         """Returns, by row, the masks of the root and of the nodes that the step verifies."""
         masks = {}
         for work in plan.work:

@@ -10,11 +10,11 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
+from sdjax.core.limits import DrafterLimits
 from sdjax.core.messages import SequenceUpdate
 from sdjax.core.prediction import Guess, Prediction
-from sdjax.core.scheduling.limits import DrafterLimits
-from sdjax.core.scheduling.plan import HostDraft
-from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.scheduler_output import HostDraft
+from sdjax.core.sequence import Sequence
 
 _Path = tuple[int, ...]
 

@@ -10,7 +10,7 @@ import numpy as np
 from sdjax.outputs import Logprob
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.bad_words import BadWords
-from sdjax.text.grammar_compiler import Source
+from sdjax.text.grammar_compiler import GrammarSource
 from sdjax.text.thinking import ThinkingBudget
 
 PARTS = ("weights", "kv_cache")  # These sleep together, and can be woken apart.
@@ -41,7 +41,7 @@ class NewSequence(NamedTuple):
     bad_tokens: Sequence[Sequence[int]] = ()  # These are their usual tokens, which the device bans in drafts too.
     salt: bytes | None = b""  # Sequences with the same salt share pages. None shares nothing.
     scope: Scope = b""
-    grammar: Source | None = None
+    grammar: GrammarSource | None = None
     scores_prompt: bool = False
     output: Sequence[int] = ()  # After a restart, it goes on from these tokens.
     thinking_budget: ThinkingBudget | None = None
@@ -111,7 +111,7 @@ class CoreInfo(NamedTuple):
     weight_bytes: int = 0  # These are the target's and the drafter's.
     step_bytes: int = 0  # On each device, a plain step reads this much of the weights.
     kv_layers: tuple[tuple[int, int | None], ...] = ()  # Each layer's bytes for a token on a device, and its window.
-    drafter_network: str = ""  # This is the name of its weights' class.
+    drafter_class: str = ""  # This is the name of its weights' class.
     takes_predictions: bool = False
     adaptable_modules: Mapping[str, tuple[int, int]] = {}  # Each has its outputs and inputs.
 
@@ -192,7 +192,7 @@ class Core(Protocol):
     def use_drafter(self, used: bool) -> None:
         """Without it, steps are those of a core that was built with none. There must be no sequences."""
 
-    def rehearse_largest_step(self) -> None: ...
+    def run_largest_dummy_step(self) -> None: ...
 
     def memory_use(self) -> MemoryUse: ...
 
@@ -204,5 +204,5 @@ class LocalCore(Core, Protocol):
 
     target_is_updated: bool  # Its weights are not the checkpoint's.
 
-    def compile_grammar(self, source: Source) -> Future[Any]:
+    def compile_grammar(self, source: GrammarSource) -> Future[Any]:
         """While the result is held, `add` does not wait for this grammar."""

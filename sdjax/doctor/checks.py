@@ -17,16 +17,18 @@ import numpy as np
 from sdjax.bench.machine import measure_machine, product_seconds
 from sdjax.bench.shapes import folder_for
 from sdjax.bench.steps import Case, start_jax_for, step_costs
-from sdjax.core.device.sizing import DoesNotFit
+from sdjax.core.runner.sizing import DoesNotFit
 from sdjax.doctor import tiny
 from sdjax.llm import LLM
-from sdjax.models.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape
-from sdjax.models.kernel_check import check_kernel
+from sdjax.models.loading.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape
+from sdjax.models.loading.kernel_check import check_kernel
 from sdjax.models.specs import DeltaNetSpec
-from sdjax.ops import cuda, native
-from sdjax.ops.backend import Backend, choose_backend, default_device
-from sdjax.ops.block_forms import COMMON_FORMS
+from sdjax.ops.backend import Backend, choose_backend
+from sdjax.ops.cpu import native
+from sdjax.ops.quant.block_forms import COMMON_FORMS
 from sdjax.ops.sharded import make_sharded
+from sdjax.platform import cuda
+from sdjax.platform.devices import default_device
 
 Result = tuple[str, dict[str, Any]]
 
@@ -100,8 +102,8 @@ def device() -> Result:
         raise RuntimeError("this machine has an NVIDIA GPU, but JAX does not use it; run `pip install 'sdjax[cuda]'`")
     details: dict[str, Any] = {"platform": found.platform, "kind": found.device_kind, "count": jax.local_device_count()}
     details |= {"runtime": found.client.platform_version, "kernels": backend.kernels}
-    if backend.chip:
-        details |= dataclasses.asdict(backend.chip)
+    if backend.arch:
+        details |= dataclasses.asdict(backend.arch)
     if not backend.on_cpu and (driver := cuda.memory(found.local_hardware_id)):
         details["memory_bytes"] = driver.total
     return f"{details['count']} x {found.device_kind}, with the {backend.kernels} kernels", details
@@ -257,7 +259,7 @@ def largest_step(model: str, **options: Any) -> Result:
         except DoesNotFit as error:
             raise Skipped(f"{model} does not fit this card") from error
         with llm:
-            llm.llm_engine.rehearse_largest_step()
+            llm.llm_engine.run_largest_dummy_step()
             peak = llm.llm_engine.memory_use().peak_bytes
     tokens = llm.llm_engine.info.kv_cache_tokens
     rows = llm.llm_engine.info.max_num_seqs

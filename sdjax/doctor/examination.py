@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 
 import sdjax
-from sdjax.core.device.compile_threads import SPARE
+from sdjax.core.compilation.compile_threads import SPARE
 from sdjax.doctor import checks
 from sdjax.doctor.checks import Check, Skipped
 

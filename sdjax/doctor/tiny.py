@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 
 from sdjax.llm import LLM
 from sdjax.models import Checkpoint, load_model
-from sdjax.models.loading import load_decoder
-from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.loading.loader import load_decoder
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
 from sdjax.sampling_params import SamplingParams
 
@@ -55,9 +55,9 @@ def write_checkpoint(folder: Path, noise: float = 0.0, fields: dict[str, Any] = 
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields))
     checkpoint, backend = Checkpoint(folder), Backend("cpu", "reference")  # This does not start JAX.
-    outline = load_decoder(checkpoint, checkpoint.config(), np.dtype(np.float32), backend, SHAPES_ONLY)
+    abstract = load_decoder(checkpoint, checkpoint.config(), np.dtype(np.float32), backend, SHAPES_ONLY)
     own, disturbance, tensors = np.random.default_rng(0), np.random.default_rng(1), {}
-    for name, shape in outline.tensor_shapes().items():
+    for name, shape in abstract.tensor_shapes().items():
         values = 0.05 * (own.normal(size=shape) + noise * disturbance.normal(size=shape))
         tensors[name] = (values + (len(shape) == 1)).astype(np.float32)
     save_file(tensors, folder / "model.safetensors")

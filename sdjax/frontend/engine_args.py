@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 from typing import Any, Self
 
-from sdjax import _flags
 from sdjax.config import Name, Options
+from sdjax.frontend import flags
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 
@@ -25,12 +25,12 @@ class EngineArgs:
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         parser.add_argument("--model", help="a hub id or a folder")
-        _flags.add_engine_flags(parser)
+        flags.add_engine_flags(parser)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        return cls(args.model, **_flags.engine_options(args))
+        return cls(args.model, **flags.engine_options(args))
 
 
 class AsyncEngineArgs(EngineArgs):

@@ -8,17 +8,17 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sdjax._checks import note_no_effect
+from sdjax._utils.checks import note_no_effect
 from sdjax.chat.turns import Chats, Turn
 from sdjax.config import Options
 from sdjax.core.messages import NewSequence
 from sdjax.frontend.adapters import Lora
 from sdjax.frontend.sharing import draft_scope, page_salt
-from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
+from sdjax.sampling.processors import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.bad_words import BadWords
 from sdjax.text.grammar import Grammar
-from sdjax.text.grammar_compiler import GrammarCompiler, Source
+from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
 from sdjax.text.prompts import Prompt
 from sdjax.text.thinking import ThinkingBudget
 
@@ -30,7 +30,7 @@ class ResolvedParams(NamedTuple):
 
     params: SamplingParams  # This is a private copy.
     bad_tokens: list[tuple[int, ...]]
-    source: Source | None
+    source: GrammarSource | None
     bad_words: BadWords | None = None
     grammar: Grammar | None = None  # It is compiled from `source`, and holding it keeps it so.
     prediction: Sequence[int] = ()
@@ -109,7 +109,7 @@ class InputProcessor:
                 banned |= self._eos_ids.union(params.stop_token_ids or ())
             if banned.issuperset(params.allowed_token_ids):
                 raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
-        source = Source.of(params.structured_outputs) if params.structured_outputs else None
+        source = GrammarSource.of(params.structured_outputs) if params.structured_outputs else None
         return ResolvedParams(params, words, source, bad_words, prediction=self._prediction(params))
 
     def sequences(self, prompt: Prompt, resolved: ResolvedParams) -> list[NewSequence]:

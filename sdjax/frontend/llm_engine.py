@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from sdjax import _vllm_compat as vllm
-from sdjax._checks import check_bool, check_float, check_switched_off
+from sdjax._utils.checks import check_bool, check_float, check_switched_off
 from sdjax.chat.turns import Chats
+from sdjax.compat import keywords as vllm
 from sdjax.config import Options
 from sdjax.core.build import build_core
 from sdjax.core.messages import PARTS, Core, CoreLoad, LocalCore, MemoryUse
@@ -26,7 +26,7 @@ from sdjax.frontend.requests import RequestTable
 from sdjax.frontend.statistics import Statistics
 from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
-from sdjax.models.checkpoint import with_stated_target
+from sdjax.models.loading.checkpoint import with_stated_target
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.replicas import start_replicas
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
@@ -354,12 +354,12 @@ class LLMEngine:
         with self._lock:
             return self._core.memory_use()
 
-    def rehearse_largest_step(self) -> None:
+    def run_largest_dummy_step(self) -> None:
         """Runs the step that needs the most memory, on no requests."""
         with self._lock:
             self.check_ready()
             with self._requests.changing_core():
-                self._core.rehearse_largest_step()
+                self._core.run_largest_dummy_step()
 
     @contextlib.contextmanager
     def without_drafter(self) -> Iterator[None]:

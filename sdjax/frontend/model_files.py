@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from sdjax._checks import note_no_effect
+from sdjax._utils.checks import note_no_effect
 from sdjax.chat.dialect import check_parser_names
 from sdjax.config import Options
 from sdjax.models import Checkpoint, DecoderConfig

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from sdjax._checks import check_float, check_int
+from sdjax._utils.checks import check_float, check_int
 from sdjax.core.messages import Adapter
-from sdjax.models.stored import FLOATS, Entry, list_tensors
+from sdjax.models.loading.stored import FLOATS, Entry, list_tensors
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(?:\.default)?\.weight")
 _HUB_ID = re.compile(r"\w[\w.-]*/(?P<name>[\w.-]+)(?::\w+)?")

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sdjax._checks import check_bool, check_int
-from sdjax._torch import from_torch
+from sdjax._utils.checks import check_bool, check_int
+from sdjax._utils.torch_tensors import from_torch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

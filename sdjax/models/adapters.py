@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from sdjax.models.decoder import Decoder
-from sdjax.models.layers import Linear
+from sdjax.models.layers.weights import Linear
 from sdjax.ops.low_rank import LowRank
 
 _NOT_ADAPTED = ("embed_tokens", "embed_tokens_per_layer", "lm_head")

@@ -1,7 +1,7 @@
 """What a config.json says about a decoder, in one form for all the supported families."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,12 +38,6 @@ class DecoderConfig:
     decoder: Any = None  # This is a family's own subclass of `Decoder`, where these fields cannot say it all.
     # This gives our name for a checkpoint's tensor, or None to leave it out.
     rename: Callable[[str], str | None] = _same_name
-
-    @classmethod
-    def from_hugging_face(cls, fields: Mapping[str, Any]) -> "DecoderConfig":
-        from sdjax.models.families import read_config
-
-        return read_config(fields)
 
     def with_layers(self, layers: Iterable[LayerSpec]) -> "DecoderConfig":
         return dataclasses.replace(self, layers=tuple(layers))

@@ -12,13 +12,20 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
-from sdjax.models.blocks import LayerContext, empty_cache, make_blocks, paged_contexts, run_layers, whole_contexts
-from sdjax.models.checkpoint import Checkpoint
 from sdjax.models.config import DecoderConfig
-from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.layers.decoder_layer import (
+    LayerContext,
+    empty_cache,
+    make_blocks,
+    paged_contexts,
+    run_layers,
+    whole_contexts,
+)
+from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
+from sdjax.models.loading.checkpoint import Checkpoint
+from sdjax.models.loading.saving import Origin, save
 from sdjax.models.named import NamedWeights
 from sdjax.models.packing import Packing
-from sdjax.models.saving import Origin, save
 from sdjax.ops.backend import Backend
 from sdjax.ops.linear import Matrix
 from sdjax.ops.norm import Residual, rms_norm
@@ -37,7 +44,7 @@ class SharedWeights(NamedTuple):
 class Decoder(NamedWeights):
     """A causal language model."""
 
-    def __init__(self, config: DecoderConfig, source: Source) -> None:
+    def __init__(self, config: DecoderConfig, source: WeightSource) -> None:
         super().__init__(source)
         self.config = config
         self.origin = Origin()

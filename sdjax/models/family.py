@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.gguf.header import Header
+from sdjax.models.loading.gguf.header import Header
 from sdjax.models.rope import Rope
 from sdjax.models.specs import AttentionSpec, LayerSpec, MLPSpec, NormSpec
 from sdjax.ops.tokenwise import Activation

@@ -6,13 +6,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from sdjax.models.layers import Source, TensorOwner
+from sdjax.models.layers.weights import TensorOwner, WeightSource
 
 
 class NamedWeights(nnx.Module):
     """Its modules nest as the checkpoint's names do. It is a pytree: pass it to `jax.jit`, never close over it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: WeightSource) -> None:
         self.dtype, self.backend = source.dtype, source.backend
 
     @property

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sdjax.ops.control import once
+from sdjax.platform.control import once
 
 Settings = Mapping[str, Any]
 

@@ -119,7 +119,7 @@ class LayerSpec:
     norm: NormSpec
     post_norm: NormSpec | None = None  # Each sublayer's output is normed too, before it joins the stream.
     residual_scale: float = 1.0  # It multiplies each sublayer's output.
-    block: Any = None  # This is a family's own subclass of `Block`, where the fields above cannot say it all.
+    block: Any = None  # This is a family's own subclass of `DecoderLayer`, where the fields above cannot say it all.
 
     def with_mixer(self, **changes: Any) -> "LayerSpec":
         return dataclasses.replace(self, mixer=dataclasses.replace(self.mixer, **changes))

@@ -6,7 +6,7 @@ from typing import Any
 from flax import nnx
 
 from sdjax.models.decoder import Decoder
-from sdjax.models.feed_forward import ExpertMLPs
+from sdjax.models.layers.feed_forward import ExpertMLPs
 
 
 def weights_read(model: Decoder, tokens: int, size_of: Callable[[Any], int]) -> int:

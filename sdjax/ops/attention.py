@@ -8,8 +8,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int, UInt8
 
-from sdjax.ops import native
 from sdjax.ops.backend import COLUMNS, WHOLE, Backend, precision
+from sdjax.ops.cpu import native
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASK_BITS, MASKED, Layout
 
@@ -71,7 +71,7 @@ class KVPool(struct.PyTreeNode):
             float(jnp.finfo(self.dtype).max) if self.exponents is None else 0.9375 * float(jnp.finfo(heads.dtype).max)
         )
         if self.backend.kernels == "triton":
-            from sdjax.ops.gpu_kernels.rotary import rotate_and_write
+            from sdjax.ops.triton.rotary import rotate_and_write
 
             q, data, exponents = rotate_and_write(heads, slots, self.for_kernels, self.exponents, largest, self.backend)
             return q, self.replace(data=self.stored(data), exponents=exponents)
@@ -130,7 +130,7 @@ def _powers_of_two(exponents: Array) -> Array:
 def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
     """How many tokens share a pass over the keys, given `group` query heads of this size to a KV head."""
     if backend.kernels == "triton":
-        from sdjax.ops.gpu_kernels import attention
+        from sdjax.ops.triton import attention
 
         return attention.tile_tokens(group, size, tokens)
     return min(tokens, 32 if backend.is_native else 16)
@@ -152,7 +152,7 @@ def _on_one_device(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
         arguments = q.astype(jnp.float32), *layout, *jax.tree.leaves(pool)
         return kernel(*arguments, storage=storage, page_size=page_size).astype(q.dtype)
     if backend.kernels == "triton":
-        from sdjax.ops.gpu_kernels.attention import attention
+        from sdjax.ops.triton.attention import attention
 
         narrow = q if pool.dtype == FLOAT8 else q.astype(pool.dtype)
         return attention(narrow, pool.for_kernels, pool.exponents, layout, tile, pool.page_size, backend).astype(

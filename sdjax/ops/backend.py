@@ -12,17 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from sdjax.ops import control, native
-from sdjax.ops.cards import Chip
+from sdjax.ops.cpu import native
+from sdjax.platform import control
+from sdjax.platform.devices import default_device
+from sdjax.platform.gpu_specs import GpuArch
 
 logger = logging.getLogger(__name__)
 
-KERNELS = ("auto", "reference", "triton", "pallas", *native.INSTRUCTION_SETS)
+KERNELS = ("auto", "reference", "triton", *native.INSTRUCTION_SETS)
 AXIS = "model"  # of a mesh
 WHOLE, COLUMNS = PartitionSpec(), PartitionSpec(None, AXIS)
 
 # Kernels that a CPU interprets get a small card's shared memory, and few cores, since each of their programs is slow.
-_INTERPRETED = Chip(capability=86, cores=4, shared_bytes=101_376)
+_INTERPRETED = GpuArch(capability=86, cores=4, shared_bytes=101_376)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Backend:
     platform: str  # JAX's name for it: "cpu", "gpu"
     kernels: str  # "reference", "triton" (interpreted on CPU), or a CPU instruction set
     mesh: Mesh | None = None  # over which a model's weights and cache are split
-    chip: Chip | None = None  # what the Triton kernels are sized for
+    arch: GpuArch | None = None  # what the Triton kernels are sized for
     mimics_gpu: bool = False  # a CPU that takes a GPU's branches and types, so that tests can run them
 
     @property
@@ -44,7 +46,7 @@ class Backend:
     @property
     def reference(self) -> "Backend":
         """With XLA's own operations in place of the kernels."""
-        return dataclasses.replace(self, kernels="reference", chip=None)
+        return dataclasses.replace(self, kernels="reference", arch=None)
 
     def on_each_device(self, function: Callable[..., Any], given: Any, returned: Any) -> Callable[..., Any]:
         """XLA cannot partition a kernel, so over a mesh each device calls it on its own part of the arguments."""
@@ -93,11 +95,6 @@ class Backend:
         return np.dtype(np.uint16) if self.on_cpu and dtype.itemsize == 2 else dtype
 
 
-def default_device() -> jax.Device:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined, unused-ignore]
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
 def make_mesh(size: int) -> Mesh | None:
     """Of the default device and those after it."""
     first = default_device()
@@ -110,16 +107,16 @@ def make_mesh(size: int) -> Mesh | None:
 
 
 def choose_backend(kernels: str = "auto") -> Backend:
-    """Resolves the `kernels` option for JAX's default device. "pallas" is an older name of "triton"."""
+    """Resolves the `kernels` option for JAX's default device."""
     if kernels not in KERNELS:
         raise ValueError(f"kernels must be one of {', '.join(KERNELS)}, not {kernels!r}")
     device = default_device()
     reference = Backend(device.platform, "reference", mimics_gpu=control.gpu_branches.value)
     if kernels == "reference":
         return reference
-    if kernels in ("triton", "pallas") or (kernels == "auto" and not reference.on_cpu):
-        chip = _chip_for_triton(device)
-        return dataclasses.replace(reference, kernels="triton", chip=chip) if chip else reference
+    if kernels == "triton" or (kernels == "auto" and not reference.on_cpu):
+        arch = _arch_for_triton(device)
+        return dataclasses.replace(reference, kernels="triton", arch=arch) if arch else reference
     for name in native.preferred() if kernels == "auto" else [kernels]:
         if reference.on_cpu and _is_built(name):
             return dataclasses.replace(reference, kernels=name)
@@ -139,11 +136,11 @@ def _is_built(instruction_set: str) -> bool:
 
 
 @functools.cache
-def _chip_for_triton(device: jax.Device) -> Chip | None:
+def _arch_for_triton(device: jax.Device) -> GpuArch | None:
     """None if the Triton kernels are out of the question. Whether they work is checked for each model."""
     try:
-        importlib.import_module("sdjax.ops.gpu_kernels.launch")
-        return _INTERPRETED if device.platform == "cpu" else Chip.of(device)
+        importlib.import_module("sdjax.ops.triton.launch")
+        return _INTERPRETED if device.platform == "cpu" else GpuArch.of(device)
     except (ImportError, AttributeError, ValueError) as error:  # The last two come from devices that are not NVIDIA's.
         logger.warning(
             "The Triton kernels need an NVIDIA GPU and `pip install 'sdjax[cuda]'`, so XLA's slower reference runs: %s",

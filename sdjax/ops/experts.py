@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from sdjax.ops import native
 from sdjax.ops.backend import AXIS, WHOLE, Backend
-from sdjax.ops.block_matrix import BlockMatrix, PackedBlockMatrix
-from sdjax.ops.block_weights import each_array, reshaped, with_zero_rows
+from sdjax.ops.cpu import native
 from sdjax.ops.linear import DenseMatrix, Matrix, PackedMatrix, QuantizedMatrix
+from sdjax.ops.quant.block_matrix import BlockMatrix, PackedBlockMatrix
+from sdjax.ops.quant.block_weights import each_array, reshaped, with_zero_rows
 from sdjax.ops.sharded import ShardedMatrix
 from sdjax.ops.tokenwise import Activation, gated, weighted_sum
 
@@ -110,7 +110,7 @@ def _kernel_for(matrix: Matrix, chosen: Array, count: int, backend: Backend) -> 
     if isinstance(matrix, PackedMatrix | PackedBlockMatrix):
         return functools.partial(_native, chosen, count)
     if backend.kernels == "triton":
-        from sdjax.ops.gpu_kernels.experts import group_by_expert
+        from sdjax.ops.triton.experts import group_by_expert
 
         return functools.partial(_triton, group_by_expert(chosen, count, backend), chosen.shape[1], backend)
     return functools.partial(_reference, chosen, count)
@@ -125,7 +125,7 @@ def _native(chosen: Array, count: int, matrix: PackedMatrix | PackedBlockMatrix,
 
 
 def _triton(groups: Any, choices: int, backend: Backend, matrix: DenseMatrix | BlockMatrix, x: Array) -> Array:
-    from sdjax.ops.gpu_kernels import block_linear, experts
+    from sdjax.ops.triton import block_linear, experts
 
     if isinstance(matrix, BlockMatrix):
         return block_linear.grouped_product(matrix.blocks, x.astype(matrix.dtype), groups, choices, backend)

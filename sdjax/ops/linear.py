@@ -11,8 +11,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from sdjax.ops import memory, native
 from sdjax.ops.backend import Backend, precision
+from sdjax.ops.cpu import native
+from sdjax.platform import memory
 
 PANEL = 16  # outputs to a panel, and
 _GROUP = 4  # panels to a group, as in linear.h
@@ -78,7 +79,7 @@ class DenseMatrix(struct.PyTreeNode, Matrix):
         It would then spend a kernel on the sum. One row is left to XLA, which has kernels of another kind for it.
         """
         rows, (outputs, inputs) = len(x), self.array.shape
-        cores = backend.chip.cores if backend.chip and rows > 1 else 0
+        cores = backend.arch.cores if backend.arch and rows > 1 else 0
         tiles, terms = -(-rows // _TILE) * -(-outputs // _TILE), 1
         while tiles * terms < cores and terms < _MOST_TERMS and inputs % (2 * terms * _LEAST_INPUTS) == 0:
             terms *= 2

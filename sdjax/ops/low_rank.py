@@ -7,8 +7,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from sdjax.ops import native
 from sdjax.ops.backend import Backend, precision
+from sdjax.ops.cpu import native
 
 
 class LowRank(struct.PyTreeNode):

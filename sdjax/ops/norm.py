@@ -6,8 +6,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float
 
-from sdjax.ops import native
 from sdjax.ops.backend import WHOLE, Backend
+from sdjax.ops.cpu import native
 
 
 def rms_norm(
@@ -50,7 +50,7 @@ class Residual(struct.PyTreeNode):
         if self.backend.kernels != "triton":
             total = self.total()
             return total, rms_norm(total, weight, eps)
-        from sdjax.ops.gpu_kernels.norm import add_and_norm
+        from sdjax.ops.triton.norm import add_and_norm
 
         def fused(x: Array, update: Array, weight: Array) -> list[Array]:
             return add_and_norm(x, update, weight, eps, self.backend)

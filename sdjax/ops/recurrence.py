@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from sdjax.ops import native
 from sdjax.ops.backend import COLUMNS, WHOLE, Backend
+from sdjax.ops.cpu import native
 from sdjax.ops.layout import unpack_bits
 
 _EXACT = jax.lax.Precision.HIGHEST
@@ -66,7 +66,7 @@ def score_nodes(
             kernel = native.kernel("score_nodes", backend.kernels, inputs.v)
             return kernel(states.data, *inputs, spans, bits)
         if backend.kernels == "triton":
-            from sdjax.ops.gpu_kernels import recurrence
+            from sdjax.ops.triton import recurrence
 
             return recurrence.score_nodes(states.data, inputs, bits, spans, width, backend)
         return _reference_nodes(states.data, _for_each_value_head(inputs), bits, spans, width)
@@ -81,7 +81,7 @@ def _advance(states: States, inputs: DeltaInputs, spans: Array) -> tuple[Array, 
         out, data = kernel(states.data, *inputs, spans)
         return out, data
     if backend.kernels == "triton":
-        from sdjax.ops.gpu_kernels import recurrence
+        from sdjax.ops.triton import recurrence
 
         return recurrence.advance(states.data, inputs, spans, backend)
     return _reference_advance(states.data, _for_each_value_head(inputs), spans)

@@ -13,12 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from sdjax.ops.attention import KVPool
 from sdjax.ops.backend import AXIS, COLUMNS, WHOLE, Backend
-from sdjax.ops.block_matrix import BlockMatrix
-from sdjax.ops.block_weights import Blocks, each_array, repeated_row, with_zero_rows
-from sdjax.ops.joined import join, make_joined
 from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, quantize
-from sdjax.ops.memory import bytes_of
+from sdjax.ops.quant.block_matrix import BlockMatrix
+from sdjax.ops.quant.block_weights import Blocks, each_array, repeated_row, with_zero_rows
+from sdjax.ops.quant.concatenated import join, make_concatenated
 from sdjax.ops.recurrence import States
+from sdjax.platform.memory import bytes_of
 
 _STACKED = PartitionSpec(AXIS)
 
@@ -85,45 +85,47 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
 
 
 def make_sharded(parts: Sequence[Any], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool) -> Matrix:
-    """As `make_joined`, over the backend's mesh if it has one. No device ever gets more than its own slice.
+    """As `make_concatenated`, over the backend's mesh if it has one. No device ever gets more than its own slice.
 
     With `quantized`, the parts must be floats, and are rounded to int8.
     """
     if quantized:
         return quantize(parts, lambda integers: make_sharded(integers, integers[0].dtype, backend, False, by_inputs))
     if (mesh := backend.mesh) is None:
-        return make_joined(parts, dtype, backend)
+        return make_concatenated(parts, dtype, backend)
     owned, slices = [], zip(*(_split(part, mesh.size, by_inputs) for part in parts), strict=True)
     for device, own in zip(mesh.devices, slices, strict=True):
         with jax.default_device(device):
-            owned.append(make_joined(own, dtype, backend.unsharded))
+            owned.append(make_concatenated(own, dtype, backend.unsharded))
     return ShardedMatrix(_stack(owned, mesh), tuple(map(len, parts)), by_inputs, mesh)
 
 
-def outline_matrix(parts: Sequence[Any], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool) -> Matrix:
+def abstract_matrix(
+    parts: Sequence[Any], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool
+) -> Matrix:
     """What `make_sharded` makes for a GPU, with a shape and a type in place of each array."""
     sizes, count = tuple(map(len, parts)), backend.shards
     if quantized:
         scales: Any = jax.ShapeDtypeStruct((sum(sizes),), np.float32)
-        return QuantizedMatrix(outline_matrix(parts, np.dtype(np.int8), backend, False, by_inputs), scales)
+        return QuantizedMatrix(abstract_matrix(parts, np.dtype(np.int8), backend, False, by_inputs), scales)
 
     def own_slice(part: Any) -> Any:
         if by_inputs:
             return repeated_row(_split(part[:1], count, by_inputs)[0], len(part))
         return repeated_row(part, -(-len(part) // count))
 
-    def outline(run: list[Any]) -> Matrix:
+    def abstract(run: list[Any]) -> Matrix:
         rows = count * sum(map(len, run))
         stacked = each_array(lambda array: jax.ShapeDtypeStruct((rows, array.shape[1]), array.dtype), run[0])
         if isinstance(stacked, Blocks):
             return BlockMatrix(stacked, dtype, backend.unsharded)
         return DenseMatrix(stacked.update(dtype=dtype), backend.on_cpu)
 
-    matrix = join([own_slice(part) for part in parts], outline)
+    matrix = join([own_slice(part) for part in parts], abstract)
     return ShardedMatrix(matrix, sizes, by_inputs, backend.mesh) if backend.mesh else matrix
 
 
-def placed(outline: Any, whole: Sharding) -> Any:
+def placed(abstract: Any, whole: Sharding) -> Any:
     """Shapes of weights or results, each with the place that its array has. What is not split lies as `whole` says."""
 
     def place(value: Any) -> Any:
@@ -132,7 +134,7 @@ def placed(outline: Any, whole: Sharding) -> Any:
             sharding = NamedSharding(whole.mesh, _STACKED if isinstance(value, ShardedMatrix) else COLUMNS)
         return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), value)
 
-    return jax.tree.map(place, outline, is_leaf=lambda value: _shards(value) > 1)
+    return jax.tree.map(place, abstract, is_leaf=lambda value: _shards(value) > 1)
 
 
 def settle(results: Any, mesh: Mesh) -> Any:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sdjax.ops import native
 from sdjax.ops.backend import Backend
+from sdjax.ops.cpu import native
 
 Activation = Literal["silu", "gelu"]  # GELU is in its tanh form.
 

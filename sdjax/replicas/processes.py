@@ -21,7 +21,8 @@ from typing import Any
 
 import cloudpickle
 
-from sdjax.ops import cuda, native
+from sdjax.ops.cpu import native
+from sdjax.platform import cuda
 from sdjax.replicas.worker import Link, Reply, Worker
 
 _PATIENCE = 10.0  # A process that has been killed gets this many seconds to be gone.

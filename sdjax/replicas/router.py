@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from sdjax.core.device.weights import as_pairs
 from sdjax.core.messages import CoreInfo, CoreLoad, Finish, MemoryUse, NewSequence, SequenceUpdate, Start
+from sdjax.core.runner.weights import as_pairs
 from sdjax.errors import EngineAsleepError, EngineDeadError, EngineNotReadyError
 from sdjax.replicas.history import History
 from sdjax.replicas.keeper import Keeper
@@ -196,9 +196,9 @@ class Router:
         self._muster()
         self._change(functools.partial(self._history.change, uses_drafter=used), "use_drafter", used)
 
-    def rehearse_largest_step(self) -> None:
+    def run_largest_dummy_step(self) -> None:
         self._wait_for_one()
-        self._ask_all("rehearse_largest_step")
+        self._ask_all("run_largest_dummy_step")
 
     def memory_use(self) -> MemoryUse:
         self._wait_for_one()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
-from sdjax.core.device.compile_threads import SPARE, URGENT
+from sdjax.core.compilation.compile_threads import SPARE, URGENT
 from sdjax.core.messages import Adapter, CoreInfo, CoreLoad, LocalCore, NewSequence, SequenceUpdate
 from sdjax.errors import EngineNotReadyError
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
-from sdjax.ops.control import only_if
+from sdjax.platform.control import only_if
 
 
 class Masks(NamedTuple):

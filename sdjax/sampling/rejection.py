@@ -7,21 +7,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sdjax.ops.control import map_rows
+from sdjax.platform.control import map_rows
 from sdjax.sampling import noise
-from sdjax.sampling.rules import Rules
+from sdjax.sampling.processors import LogitsProcessors
 from sdjax.sampling.sampler import Context, draw, process
 
 _DRAFT_STREAM, _COIN_STREAM = 1, 2
 
 
 def propose(
-    logits: Float[Array, "n vocab"], context: Context, rules: Rules, live: Int[Array, ""]
+    logits: Float[Array, "n vocab"], context: Context, processors: LogitsProcessors, live: Int[Array, ""]
 ) -> tuple[Int[Array, " n"], Float[Array, " n"], Float[Array, "n vocab"]]:
     """Samples with noise of the drafter's own. Returns the token, its probability and the whole distribution q."""
 
     def pick(logits: Array, context: Context) -> tuple[Array, Array, Array]:
-        processed = process(logits, context, rules)
+        processed = process(logits, context, processors)
         broken = jnp.isnan(processed).any(1, keepdims=True)  # then any q will do, so long as the token is drawn from it
         processed = jnp.where(broken, 0, processed)
         token, prob = draw(processed, context.with_stream(_DRAFT_STREAM))
@@ -33,7 +33,7 @@ def propose(
 def verify(
     logits: Float[Array, "n vocab"],
     context: Context,
-    rules: Rules,
+    processors: LogitsProcessors,
     live: Int[Array, ""],
     drafted: Bool[Array, " n"],
     token: Int[Array, " n"],
@@ -42,7 +42,7 @@ def verify(
     """As `sample`. Where a token was drafted, it is kept with probability p / q, or else one is drawn from p - q."""
 
     def pick(logits: Array, context: Context, drafted: Array, token: Array, q: Array) -> tuple[Array, Array]:
-        processed = process(logits, context, rules)
+        processed = process(logits, context, processors)
         p, drafted = jax.nn.softmax(processed), drafted & (context.sampling.temperature > 0)
         p_token, q_token = (jnp.take_along_axis(x, token[:, None], 1)[:, 0] for x in (p, q))
         coin = noise.uniform(noise.fork(context.sampling.key, _COIN_STREAM), context.position, jnp.arange(1))[:, 0]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from sdjax.ops.control import argmax, map_rows, only_if
+from sdjax.platform.control import argmax, map_rows, only_if
 from sdjax.sampling import filters, noise
-from sdjax.sampling.rules import History, Rules, apply_rules
+from sdjax.sampling.processors import History, LogitsProcessors, apply_processors
 
 
 class Sampling(struct.PyTreeNode):
@@ -21,7 +21,7 @@ class Sampling(struct.PyTreeNode):
     top_k: Int[Array, " rows"]
     top_p: Float[Array, " rows"]
     min_p: Float[Array, " rows"]
-    has_rules: Bool[Array, " rows"]
+    has_logits_processors: Bool[Array, " rows"]
     filtered: bool = struct.field(pytree_node=False, default=True)  # False leaves rules and filters out of the program
     suppressed: tuple[int, ...] = struct.field(pytree_node=False, default=())  # The model may never write these.
 
@@ -48,17 +48,17 @@ class Context(struct.PyTreeNode):
 
 
 @jax.jit  # so that it is traced once for all the programs that use it
-def process(logits: Float[Array, "n vocab"], context: Context, rules: Rules) -> Float[Array, "n vocab"]:
+def process(logits: Float[Array, "n vocab"], context: Context, processors: LogitsProcessors) -> Float[Array, "n vocab"]:
     """The logits of the distribution that is sampled from, with the largest at 0. Greedy rows keep their scale."""
     sampling = context.sampling
     logits = sampling.without_suppressed(logits)
 
     def ruled(logits: Array) -> Array:
-        changed = apply_rules(logits, rules, context.row, context.position, context.history)
-        return jnp.where(sampling.has_rules[:, None], changed, logits)
+        changed = apply_processors(logits, processors, context.row, context.position, context.history)
+        return jnp.where(sampling.has_logits_processors[:, None], changed, logits)
 
     if sampling.filtered:
-        logits = only_if(sampling.has_rules.any(), ruled, logits)
+        logits = only_if(sampling.has_logits_processors.any(), ruled, logits)
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
     logits = (logits - logits.max(1, keepdims=True)) / temperature[:, None]  # shifted first, so nothing overflows
     if sampling.filtered:
@@ -98,7 +98,7 @@ def draw(processed: Float[Array, "n vocab"], context: Context) -> tuple[Int[Arra
 
 
 def sample(
-    logits: Float[Array, "n vocab"], context: Context, rules: Rules, live: Int[Array, ""]
+    logits: Float[Array, "n vocab"], context: Context, processors: LogitsProcessors, live: Int[Array, ""]
 ) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
     """`process`, then `draw`. Rows from `live` on are padding."""
-    return map_rows(lambda logits, context: draw(process(logits, context, rules), context), live, logits, context)
+    return map_rows(lambda logits, context: draw(process(logits, context, processors), context), live, logits, context)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from sdjax._prompt_files import JsonLine
+from sdjax._utils.prompt_files import JsonLine
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.frontend.outputs import Inbox, RequestState
 from sdjax.outputs import RequestOutput

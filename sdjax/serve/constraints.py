@@ -7,7 +7,7 @@ from typing import Any
 
 from sdjax.serve.errors import Refusal
 from sdjax.text.grammar import Grammar
-from sdjax.text.grammar_compiler import GrammarCompiler, Source
+from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
 
 _MAX_PROPERTIES = 10_000  # Of all that a constraint can hold, these take longest to compile.
 _MAX_LARGE_WAITING = 16
@@ -18,9 +18,11 @@ class Constraints:
 
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
-        self._waiting: collections.Counter[Source] = collections.Counter()  # Requests, by their large constraint.
+        self._waiting: collections.Counter[GrammarSource] = (
+            collections.Counter()
+        )  # Requests, by their large constraint.
 
-    async def compile(self, source: Source) -> Grammar:
+    async def compile(self, source: GrammarSource) -> Grammar:
         if not source.is_large:
             return await asyncio.wrap_future(self._compiler.submit(source))
         future = self._compiler.submit(source)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from sdjax._checks import check_bool, check_float, check_int, option
+from sdjax._utils.checks import check_bool, check_float, check_int, option
 from sdjax.chat.dialect import check_parser_names
 from sdjax.lora.request import LoRARequest
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import uvicorn
 
-from sdjax._checks import check_fields
+from sdjax._utils.checks import check_fields
 from sdjax.async_llm import AsyncLLM
 from sdjax.errors import EngineDeadError
 from sdjax.frontend.llm_engine import LLMEngine

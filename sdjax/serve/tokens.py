@@ -1,6 +1,6 @@
 """POST /tokenize and /detokenize."""
 
-from sdjax._checks import check_int
+from sdjax._utils.checks import check_int
 from sdjax.serve.chat import turn_of
 from sdjax.serve.errors import Refusal
 from sdjax.serve.generation import Context

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sdjax._checks import check_prompt, note_no_effect
+from sdjax._utils.checks import check_prompt, note_no_effect
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.sampling_params import SamplingParams
@@ -64,8 +64,8 @@ def first_rows(
 
     def row(prompt: Sequence[int], limit: int) -> Requests:
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        rules = form.rules(prompt, len(prompt), params, stop_ids, ())
-        return form.row(prompt, len(prompt), limit, params, (seed, 0), stop_ids).replace(rules=rules)
+        processors = form.processors(prompt, len(prompt), params, stop_ids, ())
+        return form.row(prompt, len(prompt), limit, params, (seed, 0), stop_ids).replace(processors=processors)
 
     rows, width = len(prompts), form.table_width
     requests = jax.tree.map(lambda *fields: np.concatenate(fields), *map(row, prompts, limits)).replace(

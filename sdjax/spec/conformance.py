@@ -154,8 +154,8 @@ class _Rig:
         return requests.replace(table=table, tokens=jnp.pad(requests.tokens, ((0, 0), (0, missing))))
 
     def _init(self, paging: Paging) -> Any:
-        outline = jax.eval_shape(lambda weights: weights, self.weights)
-        init = jax.jit(lambda: self.proposer.init(outline, paging))
+        abstract = jax.eval_shape(lambda weights: weights, self.weights)
+        init = jax.jit(lambda: self.proposer.init(abstract, paging))
         state = self._call("init, given only its weights' shapes,", init)
         self._check_kept("forget", state, self._call("forget", jax.eval_shape, self.proposer.forget, state))
         return state
@@ -211,14 +211,14 @@ class _Rig:
         A neighbour is left out of the state as a request with speculate=False is, so it teaches the proposer nothing.
         """
         step, before = accepted.step, state
-        allowance = jnp.where(own, step.known + step.nodes + step.samples, 0)
+        token_budget = jnp.where(own, step.known + step.nodes + step.samples, 0)
 
         def run(state: Any, assignment: Assignment) -> tuple[Requests, Any]:
             return propose(self.proposer, weights, state, rows, accepted, features, logits, assignment, cache)
 
-        _, state = run(state, Assignment(own, allowance, observes=True, absorbs=True))
-        drafted, _ = run(state, Assignment(step.samples, allowance, max_drafts=rows.num_rows))
-        _, state = run(state, Assignment(step.samples & own, allowance, max_drafts=rows.num_rows))
+        _, state = run(state, Assignment(own, token_budget, observes=True, absorbs=True))
+        drafted, _ = run(state, Assignment(step.samples, token_budget, max_drafts=rows.num_rows))
+        _, state = run(state, Assignment(step.samples & own, token_budget, max_drafts=rows.num_rows))
         self._check_kept(_STEP, before, state)
         return drafted, state
 

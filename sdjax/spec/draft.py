@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from sdjax.ops.control import short_loop
 from sdjax.ops.layout import MASK_BITS, pack_bits, unpack_bits
+from sdjax.platform.control import short_loop
 
 MAX_NODES = MASK_BITS - 1  # the root takes one bit of the attention mask
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import Runs
-from sdjax.ops.control import map_rows
 from sdjax.ops.linear import Matrix
+from sdjax.platform.control import map_rows
 from sdjax.sampling import Context, process
 from sdjax.sampling.logprobs import Logprobs, logprobs_of
 from sdjax.sampling.masks import Masks
@@ -52,7 +52,7 @@ def committed_logprobs(
 
     def describe(logits: Array, token: Array, is_new: Array, context: Context) -> Logprobs:
         if processed:
-            logits = jnp.where(is_new[:, None], process(logits, context, requests.rules), logits)
+            logits = jnp.where(is_new[:, None], process(logits, context, requests.processors), logits)
         return logprobs_of(logits, token, top)
 
     tokens, context = requests.tokens.at[row, position].get(mode="clip"), requests.context(row, position, row[:, None])

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sdjax._checks import check_int
+from sdjax._utils.checks import check_int
 from sdjax.cache.batch import NO_ROW, Runs
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
@@ -25,12 +25,14 @@ class News(NamedTuple):
 
     accepted: Accepted
     features: Float[Array, "size features"]  # of each token in the step's batch; with no feature layers, only a size
-    allowance: Int[Array, " rows"]  # how many tokens each request may absorb, `size` in all. One that rested gets more.
+    token_budget: Int[
+        Array, " rows"
+    ]  # how many tokens each request may absorb, `size` in all. One that rested gets more.
 
     def committed(self, requests: Requests) -> tuple[Runs, Int[Array, " size"]]:
         """The positions whose features the step computed and kept: a run for each request, and each position."""
         start = self.accepted.step.start
-        runs = Runs.of(jnp.where(self.allowance > 0, requests.computed - start, 0), len(self.features))
+        runs = Runs.of(jnp.where(self.token_budget > 0, requests.computed - start, 0), len(self.features))
         return runs, start[runs.row] + runs.index
 
     def features_at(self, row: Int[Array, " n"], position: Int[Array, " n"]) -> Float[Array, "n features"]:
@@ -40,7 +42,9 @@ class News(NamedTuple):
     def unabsorbed(self, requests: Requests, absorbed: Int[Array, " rows"]) -> Runs:
         """The tokens after the first `absorbed` that have a slot and fit the allowance, the newly sampled included."""
         goal = jnp.where(self.accepted.step.samples, requests.length, requests.computed)
-        return Runs.of(jnp.clip(jnp.minimum(goal, requests.capacity) - absorbed, 0, self.allowance), len(self.features))
+        return Runs.of(
+            jnp.clip(jnp.minimum(goal, requests.capacity) - absorbed, 0, self.token_budget), len(self.features)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +108,7 @@ class Proposer(abc.ABC):
         return own.begin_scope is not Proposer.begin_scope or own.init.__module__.startswith("sdjax.")
 
     @property
-    def absorber(self) -> "Proposer | None":
+    def draft_model(self) -> "Proposer | None":
         """Itself, or the part of it that has to take in every committed token before it can draft."""
         return self if self.absorbs else None
 
@@ -184,7 +188,9 @@ def observe(proposer: Proposer, state: Any, requests: Requests, accepted: Accept
 def absorb(proposer: Proposer, weights: Any, state: Any, requests: Requests, news: News) -> Any:
     """Calls `proposer.absorb` for the requests that were in the step and are short enough to be drafted for."""
     active = _serves(proposer, requests) & (news.accepted.step.known > 0)
-    return proposer.absorb(weights, state, requests, news._replace(allowance=jnp.where(active, news.allowance, 0)))
+    return proposer.absorb(
+        weights, state, requests, news._replace(token_budget=jnp.where(active, news.token_budget, 0))
+    )
 
 
 def draft_for(

@@ -7,16 +7,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import NO_ROW, put_rows
 from sdjax.cache.paged import KVCache
-from sdjax.sampling import Context, Rules, Sampling
-from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
+from sdjax.sampling import Context, LogitsProcessors, Sampling
+from sdjax.sampling.processors import MAX_BAD_WORD_TOKENS, History
 from sdjax.spec.draft import Draft
 
 
 class DraftBudget(struct.PyTreeNode):
     """The planner's word to a drafter that costs time. It is there only while drafting."""
 
-    deep: Bool[Array, " all_rows"]  # whom it drafts for, by `row`
-    floor: Float[Array, ""]  # a path that is less likely than this does not pay for another level
+    use_draft_model: Bool[Array, " all_rows"]  # whom it drafts for, by `row`
+    p_min: Float[Array, ""]  # a path that is less likely than this does not pay for another level
     depth: int = struct.field(pytree_node=False)  # the most levels; 0 leaves only the lookups
 
 
@@ -36,7 +36,7 @@ class Requests(struct.PyTreeNode):
     table: Int[Array, "rows pages"]  # the request's pages, in the target's pool and the drafter's alike
     capacity: Int[Array, " rows"]  # how many slots those pages have
     draft: Draft  # what the next step verifies
-    rules: Rules  # too large to copy, so `take` shares them whole
+    processors: LogitsProcessors  # too large to copy, so `take` shares them whole
     budget: DraftBudget | None = None
     cache: KVCache | None = None  # The target's is here while a proposer that `reads_cache` drafts.
     adapter: Int[Array, " rows"] | None = None  # In an engine with LoRA, this is each request's slot, or -1.
@@ -68,14 +68,14 @@ class Requests(struct.PyTreeNode):
 
     def take(self, index: Int[Array, " n"]) -> "Requests":
         """Some of the rows. An index past the end gives a padding row, which is done."""
-        whole = {"rules": self.rules, "budget": self.budget, "cache": self.cache}
+        whole = {"processors": self.processors, "budget": self.budget, "cache": self.cache}
         taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self.replace(**dict.fromkeys(whole)))
         real = index < self.num_rows
         return taken.replace(row=jnp.where(real, taken.row, NO_ROW), done=taken.done | ~real, **whole)
 
     def put(self, index: Int[Array, " n"], rows: "Requests") -> "Requests":
-        return put_rows(self.replace(rules=None), index, rows.replace(rules=None)).replace(
-            rules=rows.rules or self.rules
+        return put_rows(self.replace(processors=None), index, rows.replace(processors=None)).replace(
+            processors=rows.processors or self.processors
         )
 
     def with_filters(self, filtered: bool) -> "Requests":

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sdjax.cache.allocator import pages_for
-from sdjax.sampling import Rules, Sampling
-from sdjax.sampling.rules import ANY, MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
+from sdjax.cache.pages import pages_for
+from sdjax.sampling import LogitsProcessors, Sampling
+from sdjax.sampling.processors import ANY, MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.sampling_params import SamplingParams
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import Proposer
@@ -34,7 +34,7 @@ class RowFormat:
         return table_width(self.max_model_len, self.page_size, self.proposer)
 
     def unused(self, rows: int, xp: Any = np) -> Requests:
-        """Rows with no requests in them, and no `rules`."""
+        """Rows with no requests in them, and no `processors`."""
 
         def full(*shape: int, value: Any = 0, dtype: Any = np.int32) -> Any:
             return xp.full((rows, *shape), value, dtype)
@@ -57,7 +57,7 @@ class RowFormat:
                 top_k=full(),
                 top_p=full(value=1, dtype=real),
                 min_p=full(dtype=real),
-                has_rules=full(dtype=bool),
+                has_logits_processors=full(dtype=bool),
                 suppressed=self.suppressed,
             ),
             table=full(self.table_width),
@@ -69,13 +69,13 @@ class RowFormat:
                 parents=full(nodes) if proposer and proposer.branches else None,
                 distributions=full(nodes, size, dtype=real) if size else None,
             ),
-            rules=None,  # type: ignore[arg-type]
+            processors=None,  # type: ignore[arg-type]
             adapter=full(value=-1) if self.has_adapters else None,
         )
 
-    def no_rules(self, rows: int, xp: Any = np) -> Rules:
+    def no_processors(self, rows: int, xp: Any = np) -> LogitsProcessors:
         table = (rows, self.vocab_size)
-        return Rules(
+        return LogitsProcessors(
             bias=xp.zeros(table, np.float32),
             stops=xp.zeros(table, bool),
             in_prompt=xp.zeros(table, bool),
@@ -103,7 +103,7 @@ class RowFormat:
         sampling = new.sampling
         # Hashed, so that neighbouring seeds have unrelated keys.
         sampling.key[0] = np.frombuffer(hashlib.blake2s(b"%d %d" % seed, digest_size=8).digest(), "<u4")
-        sampling.has_rules[0] = params.has_rules
+        sampling.has_logits_processors[0] = params.has_logits_processors
         if not params.is_greedy:
             sampling.temperature[0], sampling.top_p[0], sampling.min_p[0] = (
                 params.temperature,
@@ -113,15 +113,15 @@ class RowFormat:
             sampling.top_k[0] = min(params.top_k, self.vocab_size)
         return new
 
-    def rules(
+    def processors(
         self,
         tokens: Sequence[int],
         prompt_length: int,
         params: SamplingParams,
         stop_ids: Collection[int],
         bad_words: Sequence[Sequence[int]],
-    ) -> Rules:
-        new: Any = self.no_rules(1)
+    ) -> LogitsProcessors:
+        new: Any = self.no_processors(1)
         if params.allowed_token_ids:
             new.bias[0] = -np.inf
             new.bias[0, list(params.allowed_token_ids)] = 0

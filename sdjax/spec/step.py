@@ -149,13 +149,13 @@ def _sample_each_node(logits: Array, step: Step, requests: Requests, tree: Tree)
     context = requests.context(row, position, path)
 
     if draft.distributions is None:
-        token, prob = sample(logits, context, requests.rules, runs.total)
+        token, prob = sample(logits, context, requests.processors, runs.total)
     else:
         # The draft is a chain. The "sample" is the node's child if that is kept, and else a draw from p - q.
         has_child = node < step.nodes[row]
         child = draft.tokens.at[row, node].get(mode="clip")
         q = draft.distributions.at[row, node].get(mode="clip")
-        token, prob = rejection.verify(logits, context, requests.rules, runs.total, has_child, child, q)
+        token, prob = rejection.verify(logits, context, requests.processors, runs.total, has_child, child, q)
     places = runs.first[:, None] + jnp.arange(tree.parents.shape[1])[None, :]
     return jnp.where(jnp.isnan(prob), -1, token).at[places].get(mode="clip")
 
@@ -196,7 +196,7 @@ def commit(
     row = jnp.arange(requests.num_rows)[:, None]
     return cache, requests.replace(
         tokens=requests.tokens.at[row, jnp.where(is_kept, positions, NO_ROW)].set(accepted.tokens, mode="drop"),
-        rules=requests.rules and requests.rules.count(requests.row, accepted.tokens, is_kept),
+        processors=requests.processors and requests.processors.count(requests.row, accepted.tokens, is_kept),
         length=requests.length + count,
         computed=requests.computed + step.known + computed_nodes,
         done=requests.done | ends.any(1) | accepted.broken,
@@ -208,7 +208,7 @@ class Assignment(NamedTuple):
     """What `propose` is to do. The engine uses it to let a drafter rest, and to compile the three parts apart."""
 
     drafts: Bool[Array, " rows"]  # These requests are drafted for, and only they are observed.
-    allowance: Int[Array, " rows"]  # Each request absorbs at most this many tokens.
+    token_budget: Int[Array, " rows"]  # Each request absorbs at most this many tokens.
     observes: bool = False
     absorbs: bool = False
     max_drafts: int = 0  # This is a static bound on the sum of `drafts`. At 0 nothing is drafted.
@@ -250,7 +250,7 @@ def propose(
             raise ValueError(f"{name} absorbs at most a token for each row of the features; pass those of `score`")
         if proposer.feature_layers and not features.shape[1]:
             raise ValueError(f"{name} reads the target's features; pass its feature_layers to `score`")
-        state = absorb(proposer, weights, state, requests, News(accepted, features, assignment.allowance))
+        state = absorb(proposer, weights, state, requests, News(accepted, features, assignment.token_budget))
 
     if assignment.max_drafts:
         if proposer.reads_cache and cache is None:

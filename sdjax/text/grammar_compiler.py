@@ -14,7 +14,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from sdjax._checks import note_no_effect
+from sdjax._utils.checks import note_no_effect
 from sdjax.structured import StructuredOutputsParams
 from sdjax.text.background import Background
 from sdjax.text.grammar import Grammar
@@ -25,7 +25,7 @@ _LARGE_CHARACTERS = 2**13
 _KEPT_GRAMMARS = 32
 
 
-class Source(NamedTuple):
+class GrammarSource(NamedTuple):
     """All that decides a grammar."""
 
     kind: str  # "json", "regex", "lark", "grammar" for either Lark or GBNF, or "none" if there is only a frame
@@ -34,11 +34,11 @@ class Source(NamedTuple):
     frame: str = ""  # This is a Lark grammar for a whole reply, in which ANSWER stands for the constraint.
 
     @classmethod
-    def framed(cls, frame: str, answer: "Source | None") -> "Source":
+    def framed(cls, frame: str, answer: "GrammarSource | None") -> "GrammarSource":
         return (answer or cls("none", ""))._replace(frame=frame)
 
     @classmethod
-    def of(cls, wanted: StructuredOutputsParams) -> "Source":
+    def of(cls, wanted: StructuredOutputsParams) -> "GrammarSource":
         if wanted.json is not None or wanted.json_object:
             whitespace = None if wanted.disable_any_whitespace else wanted.whitespace_pattern or _WHITESPACE
             return cls("json", wanted.schema(), whitespace)
@@ -66,11 +66,11 @@ class GrammarCompiler:
         self._small = Background()
         self._large = Background()
         self._lock = threading.Lock()
-        self._kept: dict[Source, Grammar] = {}  # The one used last comes last.
+        self._kept: dict[GrammarSource, Grammar] = {}  # The one used last comes last.
         # The front end holds a request's grammar, so the core finds it here however many have come since.
-        self._in_use: weakref.WeakValueDictionary[Source, Grammar] = weakref.WeakValueDictionary()
+        self._in_use: weakref.WeakValueDictionary[GrammarSource, Grammar] = weakref.WeakValueDictionary()
 
-    def submit(self, source: Source) -> Future[Grammar]:
+    def submit(self, source: GrammarSource) -> Future[Grammar]:
         """Cancelling the future saves the work if it has not begun."""
         if grammar := self._find(source):
             future: Future[Grammar] = Future()
@@ -80,12 +80,12 @@ class GrammarCompiler:
         # An equal one may stand before it in the queue.
         return thread.submit(lambda: self._find(source) or self._keep(source, self._compile(source)))
 
-    def _find(self, source: Source) -> Grammar | None:
+    def _find(self, source: GrammarSource) -> Grammar | None:
         with self._lock:
             grammar = self._in_use.get(source)
         return self._keep(source, grammar) if grammar else None
 
-    def _keep(self, source: Source, grammar: Grammar) -> Grammar:
+    def _keep(self, source: GrammarSource, grammar: Grammar) -> Grammar:
         with self._lock:
             self._kept.pop(source, None)
             self._kept[source] = self._in_use[source] = grammar
@@ -113,7 +113,7 @@ class GrammarCompiler:
         size = max(self._vocab_size, len(given))
         return self._library.LLTokenizer(given.backend_tokenizer.to_str(), size, self._eos_ids)
 
-    def _compile(self, source: Source) -> Grammar:
+    def _compile(self, source: GrammarSource) -> Grammar:
         tokenizer = self._tokenizer
         noun = (
             "tools"
@@ -131,7 +131,7 @@ class GrammarCompiler:
             raise ValueError(f"{noun} cannot be used: {_cause(matcher.get_error(), source)}")
         return Grammar(matcher, tokenizer, self._eos_ids)
 
-    def _translate(self, source: Source) -> str:
+    def _translate(self, source: GrammarSource) -> str:
         if source.kind == "none":
             return source.frame
         answer = self._translate_constraint(source)
@@ -143,7 +143,7 @@ class GrammarCompiler:
         grammars = [{"lark_grammar": source.frame}, first | {"name": ANSWER.removeprefix("@")}, *others]
         return json.dumps({"grammars": grammars})
 
-    def _translate_constraint(self, source: Source) -> str:
+    def _translate_constraint(self, source: GrammarSource) -> str:
         if source.kind == "lark":
             return source.text
         if source.kind != "json":
@@ -152,7 +152,7 @@ class GrammarCompiler:
         return self._library.LLMatcher.grammar_from_json_schema(source.text, defaults=spacing)
 
 
-def _cause(error: str, source: Source) -> str:
+def _cause(error: str, source: GrammarSource) -> str:
     """llguidance quotes the lines of a grammar, which say nothing to a user who did not write them."""
     if source.kind == "none":
         error = "\n".join(line for line in error.splitlines() if not re.match(r"\s*\d* *\|", line))

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from sdjax._checks import check_prompt
+from sdjax._utils.checks import check_prompt
 from sdjax.text import conversations
 
 _MAX_SALT = 1024  # characters

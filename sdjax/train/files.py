@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from sdjax._files import replacing
+from sdjax._utils.files import replacing
 
 FORMAT = 1  # of checkpoints and of the target's outputs. docs/training.md describes it.
 

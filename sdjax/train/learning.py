@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from sdjax.ops.linear import Matrix
 from sdjax.ops.unembedding import capped
 from sdjax.train.corpus import Sequences
-from sdjax.train.students.base import Lesson, Params, Predictor, ahead, flat
+from sdjax.train.students.base import Params, Predictor, TrainingBatch, ahead, flat
 
 _DEPTH_WEIGHT = 0.7  # of each depth's loss against the one before
 _WEIGHT_DECAY = 0.05
@@ -134,11 +134,11 @@ class Learner:
         parts = [batch.states[..., (start := self.layers.index(layer) * size) : start + size] for layer in layers]
         return jnp.concatenate(parts, axis=-1).astype(self.student.dtype)
 
-    def _lesson(self, frozen: Frozen, batch: Sequences) -> Lesson:
+    def _lesson(self, frozen: Frozen, batch: Sequences) -> TrainingBatch:
         dtype, first = self.student.dtype, (batch.positions == 0).at[:, 0].set(True)
         features = ahead(self.states_of(batch, self.student.feature_layers), -1) / frozen.scales[None, None, :]
         embedded = frozen.embedding.take(flat(batch.tokens)).reshape(*batch.tokens.shape, -1).astype(dtype)
-        return Lesson(features.astype(dtype), embedded, batch.positions, jnp.where(first, -1, first.cumsum(1)))
+        return TrainingBatch(features.astype(dtype), embedded, batch.positions, jnp.where(first, -1, first.cumsum(1)))
 
 
 def columns_for(batch: Sequences, vocabulary: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -157,7 +157,7 @@ def _logits(states: Float[Array, "batch n hidden"], head: Array) -> Float[Array,
     return jnp.einsum("nh,vh->nv", flat(states).astype(head.dtype), head, preferred_element_type=jnp.float32)
 
 
-def _counted(lesson: Lesson, batch: Sequences, depth: int) -> Bool[Array, "batch length"]:
+def _counted(lesson: TrainingBatch, batch: Sequences, depth: int) -> Bool[Array, "batch length"]:
     """Where a draft starts whose conversation goes on for `depth` more tokens."""
     within = (jnp.arange(batch.tokens.shape[1]) + depth < batch.tokens.shape[1])[None, :]
     return (

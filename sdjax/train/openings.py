@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdjax._prompt_files import Record, read_records
+from sdjax._utils.prompt_files import Record, read_records
 from sdjax.config import Name
 from sdjax.text.prompts import PromptReader
 from sdjax.train.tasks import random_task

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from sdjax._checks import check_fields, check_float, check_int, option
+from sdjax._utils.checks import check_fields, check_float, check_int, option
 from sdjax.config import Name
 from sdjax.train.students import STUDENTS
 

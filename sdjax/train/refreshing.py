@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax._checks import check_float, check_int, check_prompt
+from sdjax._utils.checks import check_float, check_int, check_prompt
 from sdjax.async_llm import AsyncLLM
 from sdjax.core.messages import Adapter
 from sdjax.frontend.llm_engine import LLMEngine
@@ -72,7 +72,7 @@ def refresh(
     if not isinstance(engine, LLMEngine):
         raise ValueError(f"refresh takes an LLM, an AsyncLLM or an LLMEngine, not {type(llm).__name__}")
     # Lending the models would cost the caches.
-    if engine.info.drafter_network not in (Eagle3Layers.__name__, MTPLayers.__name__):
+    if engine.info.drafter_class not in (Eagle3Layers.__name__, MTPLayers.__name__):
         raise ValueError(WRONG_DRAFTER)
     settings = _Settings(
         check_int("steps", steps, 1),

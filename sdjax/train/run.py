@@ -19,9 +19,9 @@ from tqdm.auto import tqdm
 
 from sdjax.config import Name
 from sdjax.models import Checkpoint, Decoder
-from sdjax.models.attention import Attention
-from sdjax.models.feed_forward import MLP
-from sdjax.models.loading import load_decoder
+from sdjax.models.layers.attention import Attention
+from sdjax.models.layers.feed_forward import MLP
+from sdjax.models.loading.loader import load_decoder
 from sdjax.ops.backend import Backend, choose_backend
 from sdjax.ops.linear import Matrix
 from sdjax.train import checkpoint, files

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sdjax.cache.allocator import pages_for
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
+from sdjax.cache.pages import pages_for
 from sdjax.models import Decoder
 from sdjax.models.adapters import Bank, attach
-from sdjax.ops import claims, memory
-from sdjax.ops.backend import default_device
+from sdjax.platform import claims, memory
+from sdjax.platform.devices import default_device
 from sdjax.sampling_params import SamplingParams
 from sdjax.spec import Requests, accept, commit, make_batch, score
 from sdjax.spec.row_format import RowFormat
@@ -59,7 +59,7 @@ class Teacher:
         )
         rows, size = self._sizes()
         cache = model.make_cache(self._paging(rows))
-        requests = form.unused(rows, jnp).replace(rules=form.no_rules(1, jnp))
+        requests = form.unused(rows, jnp).replace(processors=form.no_processors(1, jnp))
         running: dict[int, _Writing] = {}
         eos_ids = tuple(sorted(token for token in self.eos_ids if token < model.config.vocab_size))
         shortest = np.zeros(rows, np.int32)  # No row ends before it is this long.

@@ -8,8 +8,8 @@ from sdjax import bench
 from sdjax.bench import BenchPrompt, Timing, steps, sweeps
 from sdjax.bench.machine import Machine
 from sdjax.bench.steps import Case
-from sdjax.core.device.compiler import Compiler
-from sdjax.core.device.runner import Runner
+from sdjax.core.compilation.compiler import Compiler
+from sdjax.core.runner.model_runner import ModelRunner
 from sdjax.spec import Ngram
 from tests.support.heads import head
 from tests.support.helpers import draft, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
@@ -87,14 +87,14 @@ def test_the_plain_baseline_runs_no_part_of_a_drafter_that_reads_features():
 def test_step_costs_of_each_kind_of_case():
     cases = [Case(tiny(), 2, 4, 20), Case(tiny(), 1, 3, 20, tiny()), Case(tiny(), 1, 32, 0)]
     cases.append(Case(tiny(), 1, 8, 20, head("eagle3", "speculators", tiny()).folder, depth=3))
-    clock, launch = mock.Mock(now=0.0), Runner.launch
+    clock, launch = mock.Mock(now=0.0), ModelRunner.launch
     clock.perf_counter = lambda: clock.now
 
     def a_millisecond_a_token(runner, plan, *more):
         clock.now += 1e-3 * sum(work.tokens for work in plan.work)
         return launch(runner, plan, *more)
 
-    with mock.patch.object(steps, "time", clock), mock.patch.object(Runner, "launch", a_millisecond_a_token):
+    with mock.patch.object(steps, "time", clock), mock.patch.object(ModelRunner, "launch", a_millisecond_a_token):
         costs = list(bench.step_costs(cases, Machine("any", 1e9, 1e9), max_num_batched_tokens=32))
     assert [cost.case for cost in costs] == cases
     assert [cost.seconds for cost in costs] == pytest.approx([1e-3 * case.requests * case.tokens for case in cases])

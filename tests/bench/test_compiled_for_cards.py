@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from sdjax.bench.absent import CompiledStep, kernels_of, waits_for_device
+from sdjax.bench.aot import CompiledStep, kernels_of, waits_for_device
 from sdjax.bench.estimate import Estimate
 from sdjax.bench.shapes import SHAPES
 from sdjax.cli import main
-from sdjax.core.device.sizing import temporary_bytes
+from sdjax.core.runner.sizing import temporary_bytes
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend
-from sdjax.ops.block_forms import COMMON_FORMS
-from sdjax.ops.block_weights import repeated_row
-from sdjax.ops.cards import CARDS, absent_devices
 from sdjax.ops.layout import Layout
-from sdjax.ops.sharded import bytes_per_device, outline_matrix, placed
+from sdjax.ops.quant.block_forms import COMMON_FORMS
+from sdjax.ops.quant.block_weights import repeated_row
+from sdjax.ops.sharded import abstract_matrix, bytes_per_device, placed
+from sdjax.platform.gpu_specs import GPU_SPECS, aot_devices
 from tests.support.heads import LAYOUTS, head
 from tests.support.helpers import draft, tiny
 
@@ -72,7 +72,7 @@ def assert_sound(step):
 @pytest.mark.matrix_except("h100-plain-*")
 def test_a_decode_step_is_one_program_within_its_budget_of_kernels(card, name, requests, options, budget):
     keywords = OPTIONS | options | {"speculative_config": speculation(name)}
-    estimate = Estimate.of(tiny("qwen2", **SMALL), CARDS[card], compiles=True, **keywords)
+    estimate = Estimate.of(tiny("qwen2", **SMALL), GPU_SPECS[card], compiles=True, **keywords)
     step = estimate.engine.compile(estimate.decode_shape(requests))
     (program,) = step.programs
     assert "__gpu$xla.gpu.triton" in program.as_text()
@@ -116,7 +116,7 @@ def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_pat
         "rtx4090": {"quantization": "int8"},
         "rtx3090": {},
     }[card]
-    estimate = Estimate.of(str(tmp_path), CARDS[card], compiles=True, max_num_seqs=8, **options)
+    estimate = Estimate.of(str(tmp_path), GPU_SPECS[card], compiles=True, max_num_seqs=8, **options)
     sizing = estimate.sizing
     step = estimate.engine.compile(sizing.buckets.largest_shape if card == "rtx3090" else estimate.decode_shape(1))
     text = "".join(program.as_text() for program in step.programs)
@@ -129,10 +129,10 @@ def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_pat
 @pytest.mark.parametrize("form", COMMON_FORMS)
 @pytest.mark.matrix_except("Q4_K-rtx4090")
 def test_a_quantised_product_fits_each_card_and_makes_no_copy_of_its_weight(form, card):
-    backend, dtype = Backend("gpu", "triton", chip=CARDS[card].chip), jnp.dtype("bfloat16")
-    whole = jax.sharding.SingleDeviceSharding(absent_devices(CARDS[card])[0])
+    backend, dtype = Backend("gpu", "triton", arch=GPU_SPECS[card].arch), jnp.dtype("bfloat16")
+    whole = jax.sharding.SingleDeviceSharding(aot_devices(GPU_SPECS[card])[0])
     weight = repeated_row(COMMON_FORMS[form].random(1, 5120), 17408)
-    matrix = placed(outline_matrix([weight], dtype, backend, quantized=False, by_inputs=False), whole)
+    matrix = placed(abstract_matrix([weight], dtype, backend, quantized=False, by_inputs=False), whole)
     inputs = [jax.ShapeDtypeStruct((rows, 5120), dtype, sharding=whole) for rows in (1, 64, 256)]
     program = jax.jit(lambda matrix, inputs: [matrix.apply(x) for x in inputs]).lower(matrix, inputs).compile()
     assert program.as_text().count("multiply_blocks") >= 3
@@ -145,7 +145,7 @@ def test_a_step_in_four_bits_with_an_fp8_cache_unpacks_no_weight(family, card, t
     (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[family]))
     tree = {"method": "suffix", "num_speculative_tokens": 2, "num_tree_nodes": 7}
     options = {"quantization": "int4", "kv_cache_dtype": "fp8", "speculative_config": tree, "max_num_seqs": 8}
-    estimate = Estimate.of(str(tmp_path), CARDS[card], compiles=True, **options)
+    estimate = Estimate.of(str(tmp_path), GPU_SPECS[card], compiles=True, **options)
     step = estimate.engine.compile(estimate.decode_shape(1))
     text = "".join(program.as_text() for program in step.programs)
     assert "multiply_blocks" in text and ("multiply_member_blocks" in text) == family.endswith("moe")
@@ -156,7 +156,7 @@ def test_a_step_in_four_bits_with_an_fp8_cache_unpacks_no_weight(family, card, t
 @pytest.mark.matrix
 def test_the_largest_step_of_a_wide_model_stays_within_what_is_kept_free(tmp_path):
     """It has the widths of Llama-3.1-8B, and the sizes that this model gets on the card. Depth adds nothing."""
-    card = CARDS["rtx4090"]
+    card = GPU_SPECS["rtx4090"]
     limits = Estimate.of("Llama-3.1-8B", card, speculative_config="auto").sizing.limits
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 2}))
     estimate = Estimate.of(str(tmp_path), card, compiles=True, speculative_config="auto", max_num_seqs=limits.rows)
@@ -181,9 +181,9 @@ def test_the_command_reports_the_launches_of_1_8_and_64_requests(capsys):
 
 
 def compile_attention(card, kernels, group, size, dtype, tokens):
-    dtype, backend = jnp.dtype(dtype), Backend("gpu", kernels, chip=CARDS[card].chip)
+    dtype, backend = jnp.dtype(dtype), Backend("gpu", kernels, arch=GPU_SPECS[card].arch)
     array = functools.partial(
-        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(absent_devices(CARDS[card])[0])
+        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(aot_devices(GPU_SPECS[card])[0])
     )
     tile = tile_tokens(backend, group, size, tokens)
     pool = KVPool(array((PAGES * 16, 2, 2, size), dtype), dtype, 16, backend)
@@ -241,7 +241,7 @@ def test_a_tree_on_recurrent_layers_keeps_no_state_for_each_node():
     options = {"max_num_seqs": 1, "max_model_len": 1024, "num_gpu_blocks_override": 64}
 
     def state_bytes(config):
-        programs = Estimate.of("Qwen3.5-27B", CARDS["h100"], speculative_config=config, **options).sizing.programs
+        programs = Estimate.of("Qwen3.5-27B", GPU_SPECS["h100"], speculative_config=config, **options).sizing.programs
         return bytes_per_device(jax.eval_shape(programs.allocate).cache)
 
     assert 50 * 2**20 < state_bytes(tree) - state_bytes(None) < 70 * 2**20

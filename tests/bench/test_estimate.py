@@ -14,13 +14,13 @@ from sdjax.bench.shapes import folder_for
 from sdjax.cli import main
 from sdjax.core import build
 from sdjax.models import Checkpoint
-from sdjax.models.loading import load_decoder
-from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.loading.loader import load_decoder
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.traffic import weights_read
-from sdjax.ops import memory
 from sdjax.ops.backend import Backend, make_mesh
-from sdjax.ops.cards import CARDS
 from sdjax.ops.sharded import bytes_per_device
+from sdjax.platform import memory
+from sdjax.platform.gpu_specs import GPU_SPECS
 from tests.support.helpers import core_of, draft, small_llm, tiny
 
 quick = pytest.mark.quick
@@ -46,7 +46,7 @@ def test_llama_8b_with_auto_gets_30000_tokens_on_a_24_gb_card(capsys):
 @quick
 def test_rows_follow_the_card_and_the_pool_follows_gpu_memory_utilization():
     small, large, halved = (
-        Estimate.of(LLAMA, CARDS[card], speculative_config="auto", gpu_memory_utilization=share).summary()
+        Estimate.of(LLAMA, GPU_SPECS[card], speculative_config="auto", gpu_memory_utilization=share).summary()
         for card, share in [("l4", 0.9), ("h100", 0.9), ("h100", 0.45)]
     )
     assert small["fits"]
@@ -102,7 +102,7 @@ def test_a_projection_is_the_longer_of_reading_and_arithmetic_and_then_the_kerne
     """
     engine = mock.Mock()
     engine.compile.return_value = mock.Mock(programs=[None], kernels=500)
-    estimate = dataclasses.replace(Estimate.of(LLAMA, CARDS["h100"]), engine=engine)
+    estimate = dataclasses.replace(Estimate.of(LLAMA, GPU_SPECS["h100"]), engine=engine)
     steps = [*estimate.decode_steps(), estimate.largest_step()]
     assert [step.tokens for step in steps] == [1, 8, 64, 2048]
     assert [step.projected_ms for step in steps] == pytest.approx([5.50, 5.64, 6.76, 32.08], abs=0.011)
@@ -126,10 +126,10 @@ def test_an_outline_has_the_shapes_of_the_loaded_model(rounding, devices):
         pytest.skip(f"needs {devices} devices")
     checkpoint, backend = Checkpoint(tiny("qwen2", vocab_size=255)), Backend("gpu", "reference", make_mesh(devices))
     given = checkpoint, checkpoint.config(), jax.numpy.dtype("bfloat16"), backend
-    model, outline = (load_decoder(*given, form, rounding) for form in ("auto", SHAPES_ONLY))
-    shapes = [jax.tree.map(lambda x: (x.shape, x.dtype), jax.tree.leaves(one)) for one in (model, outline)]
+    model, abstract = (load_decoder(*given, form, rounding) for form in ("auto", SHAPES_ONLY))
+    shapes = [jax.tree.map(lambda x: (x.shape, x.dtype), jax.tree.leaves(one)) for one in (model, abstract)]
     assert shapes[0] == shapes[1]
-    assert bytes_per_device(outline) == sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
+    assert bytes_per_device(abstract) == sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
 
 
 @pytest.fixture
@@ -147,7 +147,7 @@ DEFAULTS = dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "num_gpu_blo
 
 
 def test_the_engine_takes_the_sizes_that_were_estimated(on_a_card, caplog):
-    card = mock.Mock(memory_bytes=360_000_000, chip=None)
+    card = mock.Mock(memory_bytes=360_000_000, arch=None)
     on_a_card(int(0.9 * card.memory_bytes))
     with caplog.at_level(logging.WARNING):
         limits = core_of(small_llm(tiny(), "auto", **DEFAULTS)).scheduler.limits
@@ -172,7 +172,7 @@ def test_the_engine_refuses_a_model_that_cannot_fit_before_it_looks_for_weights(
 
 def test_a_target_that_fits_only_without_its_drafter_is_refused_before_its_weights_too(on_a_card, tmp_path):
     shutil.copy(f"{tiny()}/config.json", tmp_path)
-    alone = Estimate.of(tiny(), CARDS["l4"], max_num_seqs=4, max_num_batched_tokens=32, num_gpu_blocks_override=64)
+    alone = Estimate.of(tiny(), GPU_SPECS["l4"], max_num_seqs=4, max_num_batched_tokens=32, num_gpu_blocks_override=64)
     on_a_card(sum(alone.summary()[name] for name in ("weight_bytes", "reserved_bytes", "kv_cache_bytes")))
     with pytest.raises(ValueError, match="safetensors"):
         small_llm(tmp_path)
@@ -185,18 +185,19 @@ def test_a_target_that_fits_only_without_its_drafter_is_refused_before_its_weigh
 
 @pytest.mark.quick
 def test_a_long_request_on_gemma_holds_only_its_windows():
-    report = Estimate.of("Gemma-4-31B", CARDS["h100"], max_model_len=32_000).summary()
+    report = Estimate.of("Gemma-4-31B", GPU_SPECS["h100"], max_model_len=32_000).summary()
     global_bytes, sliding_bytes = 10 * 2 * 4 * 512 * 2, 50 * 2 * 16 * 256 * 2
     assert report["fits"] and report["kv_cache_tokens"] >= 32_000
     assert 32_000 * global_bytes + 1024 * sliding_bytes < report["request_bytes"] <= 4 * 2**30
     assert (
-        report["weight_bytes"] + report["reserved_bytes"] + report["kv_cache_bytes"] <= 0.9 * CARDS["h100"].memory_bytes
+        report["weight_bytes"] + report["reserved_bytes"] + report["kv_cache_bytes"]
+        <= 0.9 * GPU_SPECS["h100"].memory_bytes
     )
 
 
 @pytest.mark.quick
 def test_a_step_reads_only_the_chosen_experts():
-    target = Estimate.of("Qwen3-30B-A3B", CARDS["h100"]).sizing.programs.target
+    target = Estimate.of("Qwen3-30B-A3B", GPU_SPECS["h100"]).sizing.programs.target
     assert weights_read(target, 1, bytes_per_device) == pytest.approx(2 * 3.04e9, rel=0.01)
     assert weights_read(target, 2048, bytes_per_device) == pytest.approx(2 * 30.2e9, rel=0.01)
 
@@ -206,6 +207,6 @@ def test_recurrent_states_leave_a_small_card_room_for_a_context():
     nine_billion = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 12288}
     nine_billion |= {"num_attention_heads": 16, "linear_num_value_heads": 32}
     report = Estimate.of(
-        "Qwen3.5-27B", CARDS["rtx4090"], hf_overrides=nine_billion, speculative_config="auto"
+        "Qwen3.5-27B", GPU_SPECS["rtx4090"], hf_overrides=nine_billion, speculative_config="auto"
     ).summary()
     assert report["fits"] and report["max_num_seqs"] < 16 and report["max_model_len"] > 16_000

@@ -25,7 +25,7 @@ class Finder:
             arrive()
             time.sleep(600)
         if name == "sdjax.core.build":
-            from sdjax.core.device.executables import Program
+            from sdjax.core.compilation.executables import Program
 
             compile = Program.compile
 
@@ -93,9 +93,9 @@ def test_ctrl_c_ends_a_command_with_no_wait_and_no_traceback(command, moment, tm
 def test_a_script_that_ends_while_a_program_compiles_stores_it_and_drops_the_rest(tmp_path):
     script = """
 import threading, jax, numpy as np
-from sdjax.core.device.compile_threads import SPARE
-from sdjax.core.device.compiler import Compiler
-from sdjax.core.device.program_store import open_store
+from sdjax.core.compilation.compile_threads import SPARE
+from sdjax.core.compilation.compiler import Compiler
+from sdjax.core.compilation.program_store import open_store
 
 begun = threading.Event()
 

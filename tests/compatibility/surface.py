@@ -18,7 +18,6 @@ MODULES = {
     "sdjax.metrics": ["Counter", "Gauge", "Histogram", "Metric", "Vector"],
     "sdjax.models": None,
     "sdjax.outputs": ["CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput", "SpecStats"],
-    "sdjax.params": ["SamplingParams"],
     "sdjax.plot": ["acceptance", "draft_tree", "speedups"],
     "sdjax.sampling": None,
     "sdjax.sampling_params": None,
@@ -37,7 +36,7 @@ MEMBERS = {
     "DecoderConfig": [
         *("vocab_size", "hidden_size", "intermediate_size", "heads", "kv_heads", "head_size", "windows", "rope"),
         *("norm_eps", "qkv_bias", "output_bias", "mlp_bias", "qk_norm", "tied", "stored_dtype", "num_layers"),
-        *("max_length", "kv_bytes_per_token", "from_hugging_face"),
+        *("max_length", "kv_bytes_per_token"),
     ],
     "Requests": ["row", "tokens", "length", "prompt_length", "computed", "done", "draft", "sampling", "tokens_at"],
 }

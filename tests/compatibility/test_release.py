@@ -19,10 +19,10 @@ from sdjax import LLM, SamplingParams, StructuredOutputsParams, spec
 from sdjax.cli import main
 from sdjax.config import Options
 from sdjax.core.build import Blueprint
-from sdjax.core.device.sizing import size_engine
+from sdjax.core.runner.sizing import size_engine
 from sdjax.frontend.model_files import ModelFiles
 from sdjax.frontend.sharing import draft_scope
-from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops import backend
 from sdjax.ops.linear import QuantizedMatrix
 from sdjax.text.prompts import Prompt
@@ -143,8 +143,8 @@ def effects(**keywords):
         "planned": limits.planned_depth is not None,
         "depth": limits.depth,
         "nodes": limits.nodes,
-        "rests at": limits.rest_at,
-        "draft context": proposer.absorber.max_length if limits.absorbs else None,
+        "rests at": limits.pause_at,
+        "draft context": proposer.draft_model.max_length if limits.absorbs else None,
         "bonus": sizing.programs.bonus,
         "standard sampler": bool(proposer and proposer.distribution_size),
     }
@@ -162,7 +162,7 @@ OPTIONS = [
     ({"quantization": "int8"}, {"int8": True}),
     ({"quantization": "none"}, {"int8": False}),
     ({"kernels": "reference"}, {"kernels": "reference"}),
-    ({"kernels": "pallas"}, {"kernels": "triton" if importlib.util.find_spec("triton") else "reference"}),
+    ({"kernels": "triton"}, {"kernels": "triton" if importlib.util.find_spec("triton") else "reference"}),
     ({"logprobs_mode": "raw_logprobs"}, {"processed logprobs": False}),
     ({"logprobs_mode": "processed_logprobs"}, {"processed logprobs": True}),
     *(({"max_model_len": length}, {"context": 512}) for length in (-1, None)),

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from sdjax.core.scheduling.buckets import Buckets
-from sdjax.core.scheduling.limits import DrafterLimits, Limits
+from sdjax.core.limits import DrafterLimits, Limits
+from sdjax.core.runner.buckets import Buckets
 
 pytestmark = pytest.mark.quick
 
@@ -49,12 +49,12 @@ def test_every_decode_step_of_up_to_64_requests_has_a_joined_program(drafter):
         for requests in range(1, min(limits.rows, 64) + 1):
             most = min(requests * (1 + limits.drafter.nodes), limits.max_decode_tokens)
             for tokens, drafts in itertools.product((requests, most), {False, limits.drafter.nodes > 0}):
-                shape = buckets.joined_shape_for(requests, tokens, drafts, False, limits.drafter.planned_depth)
+                shape = buckets.fused_shape_for(requests, tokens, drafts, False, limits.drafter.planned_depth)
                 assert shape in compiled
                 assert shape.drafts >= requests
                 assert shape.tokens >= tokens
-                assert shape.rests or shape.tokens == buckets.charged(requests, tokens)
-        assert buckets.joined[0].requests == 1
+                assert shape.is_paused or shape.tokens == buckets.charged(requests, tokens)
+        assert buckets.fused[0].requests == 1
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)

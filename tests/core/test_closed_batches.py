@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from sdjax import SamplingParams
+from sdjax.core.limits import DrafterLimits, Limits
 from sdjax.core.messages import NewSequence
-from sdjax.core.scheduling import draft_policy
-from sdjax.core.scheduling.buckets import Buckets
-from sdjax.core.scheduling.draft_policy import AdaptiveDrafts
-from sdjax.core.scheduling.limits import DrafterLimits, Limits
-from sdjax.core.scheduling.plan import StepOutput
-from sdjax.core.scheduling.scheduler import Scheduler
-from sdjax.core.scheduling.sequence import Sequence
-from sdjax.core.scheduling.stragglers import chances_of_ending_last
+from sdjax.core.runner.buckets import Buckets
+from sdjax.core.scheduler import Scheduler
+from sdjax.core.scheduler_output import StepOutput
+from sdjax.core.sequence import Sequence
+from sdjax.core.speculation import policy
+from sdjax.core.speculation.closed_batches import chances_of_ending_last
+from sdjax.core.speculation.policy import AdaptiveDrafts
 from tests.support.helpers import core_of, generate, greedy, ids, shared_llm, tiny
 
 pytestmark = pytest.mark.quick
@@ -96,7 +96,7 @@ def test_drafts_that_cannot_help_the_slowest_request_cost_little(drafting):
 
 def test_drafts_that_help_every_request_still_speed_up_a_closed_batch():
     engine, as_if_open = Engine([0.8]), Engine([0.8])
-    with mock.patch.object(draft_policy, "worth_by_id", return_value={}):
+    with mock.patch.object(policy, "worth_by_id", return_value={}):
         unweighted = np.median(list(as_if_open.speedups(5)))
     assert np.median(list(engine.speedups(5))) > 0.97 * unweighted > 1.2
     assert engine.accepted > 5 * ROWS * 50

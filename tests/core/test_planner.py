@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from sdjax import SamplingParams
+from sdjax.core.limits import DrafterLimits, Limits
 from sdjax.core.messages import NewSequence
-from sdjax.core.scheduling.buckets import Buckets
-from sdjax.core.scheduling.cost_model import Load
-from sdjax.core.scheduling.draft_policy import AdaptiveDrafts
-from sdjax.core.scheduling.limits import DrafterLimits, Limits
-from sdjax.core.scheduling.planner import Forecast, Planner
-from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.runner.buckets import Buckets
+from sdjax.core.sequence import Sequence
+from sdjax.core.speculation.cost_model import StepLoad
+from sdjax.core.speculation.planner import Forecast, Planner
+from sdjax.core.speculation.policy import AdaptiveDrafts
 
 pytestmark = pytest.mark.quick
 
@@ -41,11 +41,11 @@ CPU = Machine([1, 2, 4, 8, 256, 4096], [125, 130, 150, 245, 7000, 112000], 8, 1.
 H100 = Machine([1, 32, 64, 128, 256, 2048], [5.82, 6.38, 6.99, 8.0, 10.5, 53.7], 1.2, 0.004, 63, (3, 5), False)
 
 
-def forecast(rng, machine, quality, depth, floor):
+def forecast(rng, machine, quality, depth, p_min):
     """A bush from the lookups, which now and then find a long match, beside a draft model's chain."""
     chain = np.cumprod(rng.beta(2 * quality, 2 * (1 - quality), depth))
     if machine.stops_early:
-        chain = chain[: 1 + int((chain > floor).sum())]
+        chain = chain[: 1 + int((chain > p_min).sum())]
     bush = 0.95 ** np.arange(1, 13) if rng.random() < 0.05 else 0.3 * rng.random() / np.arange(1, 64) ** 0.9
     gains = np.concatenate([chain, bush * (1 - chain[:1].sum()), np.zeros(63)])
     order = np.argsort(-gains, kind="stable")[: machine.nodes]
@@ -57,29 +57,32 @@ def simulate(machine, requests, quality=None, steps=300, planner=None, fixed=Non
     """The speed-up, the mean nodes verified for a request, and the share of steps with the draft model."""
     rng, most = np.random.default_rng(seed), 256 if machine is CPU else 2048
     planner = planner or Planner(machine.depths if quality else (), True, True, most)
-    planner.record(Load(200, 1), machine.seconds(Load(200, 1)), 200, 1)
+    planner.record(StepLoad(200, 1), machine.seconds(StepLoad(200, 1)), 200, 1)
     gains, tokens, seconds, verified, deep_steps = np.zeros((requests, machine.nodes)), 0, 0, 0, 0
     for step in range(steps):
         choice = planner.decide(requests, 0, 100)
         counts = planner.share(gains, 0, 0)
         if fixed:
             choice, counts = (
-                choice._replace(lookups=True, depth=fixed[0], scouting=False, floor=0),
+                choice._replace(lookups=True, depth=fixed[0], scouting=False, p_min=0),
                 [fixed[1]] * requests,
             )
         gained = requests + sum(row[:count].sum() for row, count in zip(gains, counts, strict=True))
-        deep = bool(choice.depth) * (1 if choice.scouting else requests)
-        count = requests if choice.lookups else deep
-        drafts = [forecast(rng, machine, quality or 0.5, choice.depth * (i < deep), choice.floor) for i in range(count)]
+        use_draft_model = bool(choice.depth) * (1 if choice.scouting else requests)
+        count = requests if choice.lookups else use_draft_model
+        drafts = [
+            forecast(rng, machine, quality or 0.5, choice.depth * (i < use_draft_model), choice.p_min)
+            for i in range(count)
+        ]
         gains = np.array([one.gains for one in drafts] + [np.zeros(machine.nodes)] * (requests - count))
         levels, size = max((one.levels for one in drafts), default=0), requests + sum(counts)
-        load = Load(size, size, 0, count, levels, levels * deep)
+        load = StepLoad(size, size, 0, count, levels, levels * use_draft_model)
         noise = rng.lognormal(0, 0.08) * (1 + 0.2 * np.sin(step / 40)) * (5 if rng.random() < 0.01 else 1)
         planner.note(drafts, choice)
         planner.record(load, machine.seconds(load) * noise, 0, round(gained))
         tokens, seconds, verified = tokens + gained, seconds + machine.seconds(load), verified + sum(counts)
-        deep_steps += deep == requests
-    speedup = tokens / seconds * machine.seconds(Load(requests, requests)) / requests
+        deep_steps += use_draft_model == requests
+    speedup = tokens / seconds * machine.seconds(StepLoad(requests, requests)) / requests
     return speedup, verified / steps / requests, deep_steps / steps
 
 
@@ -109,7 +112,7 @@ def test_a_draft_model_is_tried_only_where_verifying_more_tokens_is_cheap(machin
     planner = Planner(machine.depths, True, True, 256)
     for _ in range(10):
         assert (planner.decide(requests, 0, 100).depth > 0) <= (requests == 1)
-        planner.record(Load(256, requests), machine.seconds(Load(256, requests)), 250, 0)
+        planner.record(StepLoad(256, requests), machine.seconds(StepLoad(256, requests)), 250, 0)
     simulate(machine, requests, 0.7, steps=100, planner=planner)
     assert bool(planner._deep_drafts) == is_tried
 
@@ -119,7 +122,7 @@ def test_a_network_is_tried_if_only_plain_steps_have_been_timed(catches_up):
     planner, depths = Planner(H100.depths, False, catches_up, 512, lambda _, tokens: np.maximum(tokens, 128)), []
     for _ in range(6):
         depths.append(planner.decide(8, 0, 100).depth)
-        planner.record(Load(16, 8), H100.seconds(Load(16, 8)), 0, 8)
+        planner.record(StepLoad(16, 8), H100.seconds(StepLoad(16, 8)), 0, 8)
     assert any(depths)
     assert bool(depths[0]) != catches_up
 
@@ -131,7 +134,7 @@ def test_a_trial_reads_a_long_prompt_unless_its_answer_is_about_to_end(written, 
     policy = AdaptiveDrafts(Buckets.choose(limits, 20, False), True)
     sequence = Sequence(NewSequence(0, [0] * 4000, 4000 + written + left, SamplingParams(), 0))
     sequence.tokens += [0] * written
-    sequence.row, policy.lags[0] = 0, 4000 + written
+    sequence.row, policy.backlogs[0] = 0, 4000 + written
     policy.begin([sequence], [])
     assert policy.is_deep(sequence) == is_scouted
 
@@ -139,8 +142,8 @@ def test_a_trial_reads_a_long_prompt_unless_its_answer_is_about_to_end(written, 
 def test_one_slow_step_does_not_leave_a_cold_batch_verifying_too_much():
     for seed in range(8):
         planner = Planner((), True, True, 256)
-        planner.record(Load(256, 8), CPU.seconds(Load(256, 8)), 248, 8)
-        planner.record(Load(16, 16), 4 * CPU.seconds(Load(16, 16)), 0, 8)
+        planner.record(StepLoad(256, 8), CPU.seconds(StepLoad(256, 8)), 248, 8)
+        planner.record(StepLoad(16, 16), 4 * CPU.seconds(StepLoad(16, 16)), 0, 8)
         assert simulate(CPU, 8, planner=planner, steps=60, seed=seed)[0] > 0.9
 
 
@@ -150,7 +153,7 @@ def test_while_only_prompts_have_been_timed_unlikely_nodes_do_not_displace_them(
     for seed in range(20):
         planner, rng = Planner((), True, True, 256), np.random.default_rng(seed)
         for requests in range(1, 9):
-            planner.record(Load(256, requests), rng.lognormal(0, 0.1), 256 - requests, requests)
+            planner.record(StepLoad(256, requests), rng.lognormal(0, 0.1), 256 - requests, requests)
         assert planner.share(gains, 0, 248).tolist() == [1, 0, 0, 0, 0, 0, 0, 0]
 
 
@@ -176,7 +179,7 @@ def test_a_resting_drafter_is_tried_again_and_comes_back_when_it_pays(machine):
 
 
 def test_a_drafter_that_was_judged_on_text_which_the_lookups_copied_is_soon_tried_again():
-    def copied(rng, machine, quality, depth, floor):
+    def copied(rng, machine, quality, depth, p_min):
         return Forecast(0.95 ** np.arange(1, 16), np.zeros(15), depth, 0.95 ** np.arange(1, 16))
 
     planner = Planner(CPU.depths, True, True, 256)
@@ -187,7 +190,7 @@ def test_a_drafter_that_was_judged_on_text_which_the_lookups_copied_is_soon_trie
 
 
 def test_a_network_works_if_it_only_tells_which_of_the_lookups_guesses_are_right():
-    def picked(rng, machine, quality, depth, floor):
+    def picked(rng, machine, quality, depth, p_min):
         """The lookups have 15 guesses with equal claims. The network knows which three are likely."""
         gains = np.array([0.8, 0.6, 0.4, *[0.01] * 12]) if depth else np.full(15, 0.128)
         return Forecast(gains, np.zeros(15), min(depth, 3), np.full(15, 0.128))
@@ -200,12 +203,12 @@ def test_a_network_works_if_it_only_tells_which_of_the_lookups_guesses_are_right
 
 def test_a_trial_is_not_cut_short_before_steps_have_been_timed():
     planner, depths = Planner(CPU.depths, True, True, 256), []
-    planner.record(Load(1, 1, 0, 1, 5, 5), 1.0, 0, 1)
+    planner.record(StepLoad(1, 1, 0, 1, 5, 5), 1.0, 0, 1)
     for _ in range(20):
         choice = planner.decide(1, 0, 0)
         depths.append(choice.depth)
         planner.note([Forecast(np.zeros(15), np.ones(15), choice.depth, np.zeros(15))], choice)
-        planner.record(Load(1, 1), None, 0, 1)
+        planner.record(StepLoad(1, 1), None, 0, 1)
     assert depths.count(5) == 12
 
 
@@ -225,7 +228,7 @@ def test_lookups_are_not_judged_cold_and_get_runs_of_steps_while_they_rest():
         choice = planner.decide(1, 0, 0)
         runs.append("x" if choice.lookups else " ")
         planner.note([Forecast(np.zeros(15), np.zeros(15), 0, np.zeros(15))] * choice.lookups, choice)
-        planner.record(Load(1, 1, 0, choice.lookups), 1 + 0.05 * choice.lookups, 0, 1)
+        planner.record(StepLoad(1, 1, 0, choice.lookups), 1 + 0.05 * choice.lookups, 0, 1)
     assert runs[:200].count("x") > 180
     assert runs[500:].count("x") < 0.2 * 2500
     assert "x" * 10 in "".join(runs[500:])
@@ -245,7 +248,7 @@ def test_a_draft_model_catches_up_only_on_requests_that_have_enough_left_to_writ
     running = []
     for row, (length, left) in enumerate([(900, 2), (900, 1000), (3, 2)]):
         running.append(Sequence(NewSequence(row, [0] * length, length + left, SamplingParams(), 0)))
-        running[-1].row, policy.lags[row] = row, length
+        running[-1].row, policy.backlogs[row] = row, length
     with mock.patch.object(policy.planner, "decide", return_value=choice._replace(reach=10, scouting=False)):
         policy.begin(running, [])
     assert list(map(policy.is_deep, running)) == [False, True, True]
@@ -255,7 +258,7 @@ def test_a_draft_model_catches_up_only_on_requests_that_have_enough_left_to_writ
 def test_lookups_that_barely_pay_keep_working_for_one_request_and_rest_in_a_batch(requests, works):
     planner, draft = Planner((), True, True, 256), Forecast(np.array([0.015]), np.zeros(1), 0, np.zeros(1))
     planner.note([draft] * 300, planner.decide(requests, 0, 0))
-    planner.record(Load(1, 1), 1.0, 0, 1)
+    planner.record(StepLoad(1, 1), 1.0, 0, 1)
     with mock.patch.object(planner.costs, "seconds", lambda load: 1.0 + 0 * load.tokens):
         assert planner.decide(requests, 0, 0).lookups == works
 
@@ -263,6 +266,6 @@ def test_lookups_that_barely_pay_keep_working_for_one_request_and_rest_in_a_batc
 def test_a_long_run_of_plain_steps_is_only_sampled_yet_followed():
     planner = Planner((), True, True, 256)
     for step in range(400):
-        planner.record(Load(8, 8), 1.0 if step < 200 else 1.3, 0, 8)
+        planner.record(StepLoad(8, 8), 1.0 if step < 200 else 1.3, 0, 8)
     assert planner.costs.steps < 120
-    assert planner.costs.seconds(Load(8, 8)) == pytest.approx(1.3, rel=0.02)
+    assert planner.costs.seconds(StepLoad(8, 8)) == pytest.approx(1.3, rel=0.02)

@@ -17,12 +17,12 @@ import pytest
 
 from sdjax.config import Options
 from sdjax.core.build import Blueprint
-from sdjax.core.device import executables, program_keys
-from sdjax.core.device.compiler import Compiler
-from sdjax.core.device.program_store import ProgramStore, open_store
-from sdjax.core.device.sizing import size_engine
+from sdjax.core.compilation import executables, program_keys
+from sdjax.core.compilation.compiler import Compiler
+from sdjax.core.compilation.program_store import ProgramStore, open_store
+from sdjax.core.runner.sizing import size_engine
 from sdjax.models import Checkpoint
-from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.backend import choose_backend, make_mesh
 from sdjax.spec import Draft, Proposer
 from tests.support.helpers import core_of, draft, generate, greedy, ids, ngram, reference_greedy, small_llm, tiny

@@ -7,12 +7,12 @@ import random
 import pytest
 
 from sdjax import SamplingParams
+from sdjax.core.limits import DrafterLimits, Limits
 from sdjax.core.messages import NewSequence
-from sdjax.core.scheduling.draft_policy import DraftPolicy, FixedDrafts
-from sdjax.core.scheduling.limits import DrafterLimits, Limits
-from sdjax.core.scheduling.plan import StepOutput
-from sdjax.core.scheduling.scheduler import Scheduler
-from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.scheduler import Scheduler
+from sdjax.core.scheduler_output import StepOutput
+from sdjax.core.sequence import Sequence
+from sdjax.core.speculation.policy import DraftPolicy, FixedDrafts
 
 pytestmark = pytest.mark.quick
 
@@ -79,7 +79,7 @@ def test_messages_are_plain_data():
 def test_every_slot_written_is_owned_and_every_request_ends(seed):
     rng = random.Random(seed)
     nodes, page = rng.choice([0, 3, 20]), rng.choice([1, 4, 16])
-    chunked, run_ahead = rng.random() < 0.7, rng.random() < 0.5
+    chunked, async_scheduling = rng.random() < 0.7, rng.random() < 0.5
     tokens = rng.choice([4, 16, 64]) if chunked else 64
     scheduler = scheduler_with(
         [(rng.randint(1, 40), rng.randint(1, 24)) for _ in range(12)],
@@ -113,7 +113,7 @@ def test_every_slot_written_is_owned_and_every_request_ends(seed):
         owned = [page for running in scheduler.running for page in running.pages]
         assert len(set(owned)) == len(owned) == limits.num_pages - scheduler.allocator.num_free
         launched = plan and (plan, gains)
-        if run_ahead:
+        if async_scheduling:
             launched, in_flight = in_flight, launched
         if launched:
             read(scheduler, *launched)

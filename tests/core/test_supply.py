@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.core.device import compiler
-from sdjax.core.device.compile_threads import SPARE, URGENT
-from sdjax.core.device.program_store import open_store
-from sdjax.core.device.rehearsals import every_rehearsal
+from sdjax.core.compilation import compiler
+from sdjax.core.compilation.compile_threads import SPARE, URGENT
+from sdjax.core.compilation.program_store import open_store
+from sdjax.core.runner.dummy_runs import every_dummy_run
 from sdjax.spec import Ngram
 from tests.support.heads import head
 from tests.support.helpers import (
@@ -94,7 +94,7 @@ def test_after_the_first_token_every_step_has_a_stand_in_and_the_text_is_the_sam
     assert llm.spec_stats().num_accepted_tokens
 
 
-@pytest.mark.parametrize(("like_gpu", "own"), [(False, {("score", 1), ("accept", 1)}), (True, {("joined", None)})])
+@pytest.mark.parametrize(("like_gpu", "own"), [(False, {("score", 1), ("accept", 1)}), (True, {("fused", None)})])
 def test_a_steps_own_programs_take_over_when_they_are_ready(like_gpu, own):
     llm = cold_llm(like_gpu=like_gpu)
     chunks = llm.stream({"prompt_token_ids": ids(30)}, greedy(12))
@@ -174,7 +174,7 @@ def test_a_longer_prompt_than_the_drafters_stand_ins_can_absorb_pauses_drafting_
     generate(llm, [ids(8)], greedy(3))
     llm.llm_engine.finish_compiling()
     with held_up(SPARE):
-        assert core_of(llm).supply.can_draft()
+        assert core_of(llm).precompiler.can_draft()
         before = programs_of(llm)
         chunks = llm.stream({"prompt_token_ids": ids(290)}, greedy(9))
         llm.llm_engine.add_request("beside it", {"prompt_token_ids": ids(291)}, greedy(1))
@@ -219,10 +219,10 @@ def test_a_warmup_names_as_many_programs_as_the_buckets_count_at_a_gpus_sizes(me
     """`test_lifecycle.py` shows that the named programs are those that run."""
     models = {"auto with a draft model": tiny(), "auto with a head": head("eagle3", "speculators", tiny()).folder}
     config = {"none": None, "ngram": ngram()}.get(method, {"method": "auto", "model": models.get(method)})
-    with mock.patch("sdjax.core.device.runner.Runner.wait"):
+    with mock.patch("sdjax.core.runner.model_runner.Runner.wait"):
         llm = small_llm(tiny(), config, like_gpu, all_buckets=True, max_num_seqs=256, max_num_batched_tokens=2048)
     buckets = core_of(llm).runner.buckets
-    names = {name for rehearsal in every_rehearsal(buckets) for name in rehearsal.programs(buckets.limits)}
+    names = {name for dummy_run in every_dummy_run(buckets) for name in dummy_run.programs(buckets.limits)}
     assert len(names | {("allocate",)}) == buckets.num_programs <= 60
 
 

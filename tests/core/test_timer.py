@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from sdjax.core import timer
+from sdjax.core.speculation import timer
 from tests.support.helpers import core_of, greedy, ids, shared_llm, tiny
 
 

@@ -6,13 +6,13 @@ import random
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.cache.allocator import pages_for
+from sdjax.cache.pages import pages_for
+from sdjax.core.limits import DrafterLimits, Limits
 from sdjax.core.messages import NewSequence
-from sdjax.core.scheduling.draft_policy import DraftPolicy, FixedDrafts
-from sdjax.core.scheduling.limits import DrafterLimits, Limits
-from sdjax.core.scheduling.plan import StepOutput
-from sdjax.core.scheduling.scheduler import Scheduler
-from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.scheduler import Scheduler
+from sdjax.core.scheduler_output import StepOutput
+from sdjax.core.sequence import Sequence
+from sdjax.core.speculation.policy import DraftPolicy, FixedDrafts
 
 pytestmark = pytest.mark.quick
 
@@ -29,17 +29,17 @@ class Device:
         limits = Limits(**defaults | limits, page_size=PAGE, window=window, drafter=drafter)
         self.scheduler = Scheduler(limits, FixedDrafts(limits) if nodes else DraftPolicy())
         self.window, self.rng = window, random.Random(seed)
-        self.twins, self.slots, self.rows, self.in_flight = {}, {}, {}, None
+        self.window_table, self.slots, self.rows, self.in_flight = {}, {}, {}, None
 
     def add(self, prompt, new):
         sequence = Sequence(NewSequence(next(IDS), prompt, len(prompt) + new, SamplingParams(), 0, salt=b""))
         self.scheduler.add(sequence)
         return sequence
 
-    def step(self, run_ahead=False):
+    def step(self, async_scheduling=False):
         plan = self.scheduler.schedule(self.in_flight is not None)
         due, self.in_flight = self.in_flight, plan and (plan, self._run(plan))
-        if not run_ahead:
+        if not async_scheduling:
             due, self.in_flight = self.in_flight, None
         if due:
             self.scheduler.update(*due)
@@ -52,7 +52,7 @@ class Device:
         return self.scheduler.windows.num_pages - self.scheduler.windows.num_free
 
     def _run(self, plan):
-        self.twins.update(plan.twins)
+        self.window_table.update(plan.window_table)
         for admission in plan.admitted:
             self.rows[admission.sequence.row] = list(admission.sequence.tokens), admission.cached
         steps = [(work, *self.rows[work.row]) for work in plan.work]
@@ -72,7 +72,7 @@ class Device:
         return StepOutput([[7] * gain for gain in gains], zeros, zeros, zeros)
 
     def _slot(self, work, position):
-        return self.twins[work.sequence.pages[position // PAGE]], position % PAGE
+        return self.window_table[work.sequence.pages[position // PAGE]], position % PAGE
 
 
 def test_a_request_holds_no_more_at_ten_times_the_window_than_at_two_times():
@@ -101,9 +101,9 @@ def test_a_prefix_is_shared_while_its_last_window_is_left_and_is_renewed_when_no
 @pytest.mark.parametrize("seed", range(30))
 def test_every_step_finds_its_window_and_every_page_comes_back(seed):
     rng = random.Random(seed)
-    window, run_ahead = rng.choice([1, 3, 8, 21, 30]), seed % 2
-    twins = 1 + pages_for(window + 1, PAGE) + rng.choice([0, 2, 30])  # One sequence needs the least of these.
-    device = Device(window, rng.choice([0, 2, 9]), seed, window_pages=twins, num_pages=rng.choice([30, 200]))
+    window, async_scheduling = rng.choice([1, 3, 8, 21, 30]), seed % 2
+    window_table = 1 + pages_for(window + 1, PAGE) + rng.choice([0, 2, 30])  # One sequence needs the least of these.
+    device = Device(window, rng.choice([0, 2, 9]), seed, window_pages=window_table, num_pages=rng.choice([30, 200]))
     stems = [rng.choices(range(3), k=70) for _ in range(2)]
     sequences = []
     for turn in range(20_000):
@@ -111,10 +111,10 @@ def test_every_step_finds_its_window_and_every_page_comes_back(seed):
             sequences.append(device.add(rng.choice(stems)[: rng.randint(1, 70)], rng.randint(1, 40)))
         if turn % 50 == 49:
             device.scheduler.abort([rng.choice(sequences).id])
-        device.step(run_ahead)
+        device.step(async_scheduling)
         if len(sequences) == 40 and not device.scheduler.sequences:
             break
     assert all(sequence.finish for sequence in sequences)
-    assert any(sequence.cached_tokens for sequence in sequences) or twins < 30
+    assert any(sequence.cached_tokens for sequence in sequences) or window_table < 30
     assert device.held() == 0
     assert device.scheduler.allocator.num_free == device.scheduler.allocator.num_pages

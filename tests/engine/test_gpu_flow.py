@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sdjax.ops import control
+from sdjax.platform import control
 from sdjax.spec import Ngram
 from tests.support.heads import LAYOUTS, head
 from tests.support.helpers import (
@@ -75,15 +75,15 @@ def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
     config = {"none": None, "draft model": draft(tiny(noise=0.1)), "head with a tree": draft(eagle3, num_tree_nodes=7)}
     config["auto"] = {"method": "auto", "num_speculative_tokens": 3, "num_tree_nodes": 7}
     sizes = {"max_num_seqs": 64, "max_num_batched_tokens": 192, "num_gpu_blocks_override": 400, "max_model_len": 64}
-    llm = small_llm(tiny(), config[method], like_gpu=True, joined_rows=(1, 8), **sizes)
+    llm = small_llm(tiny(), config[method], like_gpu=True, fused_rows=(1, 8), **sizes)
     if method == "auto":
         timed_as_a_large_model(llm)
     for requests in (1, 8, 64):
         steps = launches_of_decode_steps(llm, [ids(2, seed) for seed in range(requests)], 40)
-        assert {tuple(names) for _, _, names, _ in steps} == {("joined",)}
+        assert {tuple(names) for _, _, names, _ in steps} == {("fused",)}
         whole = [(tokens, shape) for count, tokens, _, shape in steps if count == requests]
         assert any(tokens > requests or method in ("none", "auto") for tokens, _ in whole)
-        assert all(shape.drafts == requests or shape.rests for _, shape in whole)
+        assert all(shape.drafts == requests or shape.is_paused for _, shape in whole)
         assert all(tokens <= shape.tokens <= 192 for _, tokens, _, shape in steps)
     assert bool(llm.spec_stats().num_accepted_tokens) == (method != "none")
 
@@ -92,7 +92,7 @@ def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
 class ReadsRules(Ngram):
     def propose(self, weights, state, requests):
         chain, state = super().propose(weights, state, requests)
-        return chain.replace(count=jnp.where(requests.rules.min_length[requests.row] == 0, chain.count, 0)), state
+        return chain.replace(count=jnp.where(requests.processors.min_length[requests.row] == 0, chain.count, 0)), state
 
 
 def test_a_proposer_may_read_the_rules_in_a_step_that_is_not_given_them():
@@ -109,11 +109,11 @@ def test_16_bit_activations_choose_the_tokens_of_transformers_up_to_rounding(dty
     length = 8 if kernels == "triton" else 16  # Interpreting is slow.
     llm = small_llm(tiny(), config, like_gpu=True, dtype=dtype, kernels=kernels, **sizes)
     runner = core_of(llm).runner
-    assert (runner.state.activations.hidden.dtype, runner.target.outline.backend.kernels) == (dtype, kernels)
+    assert (runner.state.activations.hidden.dtype, runner.target.abstract.backend.kernels) == (dtype, kernels)
     for prompt, output in zip(prompts, generate(llm, prompts, greedy(length)), strict=True):
         logits = reference_logits(tiny(), prompt + output)[len(prompt) - 1 : -1]
         assert (logits.max(1) - logits[np.arange(length), output]).max() < 20 * float(jnp.finfo(dtype).eps)
     assert llm.spec_stats().num_accepted_tokens
-    joined = [program for (name, *_), program in runner.compiler._executables.items() if name == "joined"]
-    assert joined
-    assert not any(" conditional(" in program.as_text() for program in joined)
+    fused = [program for (name, *_), program in runner.compiler._executables.items() if name == "fused"]
+    assert fused
+    assert not any(" conditional(" in program.as_text() for program in fused)

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from sdjax import LLM, SamplingParams
-from sdjax.core.device import compile_threads
+from sdjax.core.compilation import compile_threads
 from sdjax.errors import EngineAsleepError, EngineDeadError
 from sdjax.frontend import llm_engine
 from sdjax.replicas import actors, keeper, watch

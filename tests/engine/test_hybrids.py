@@ -45,7 +45,7 @@ def hybrid(**changes):
 def test_with_itself_as_the_draft_a_chain_is_always_accepted_wherever_chunks_end(family):
     llm = small_llm(tiny(family), draft(tiny(family), 5), max_num_batched_tokens=13, **SIZES)
     prompts = [ids(length) for length in (1, 2, 3, 14, 41)]
-    for core_of(llm).run_ahead in (False, True):
+    for core_of(llm).async_scheduling in (False, True):
         assert generate(llm, prompts, greedy(25)) == [reference_greedy(tiny(family), one, 25) for one in prompts]
     assert llm.spec_stats().num_accepted_tokens > 100 and llm.spec_stats().draft_acceptance_rate == 1
     assert_idle(llm)

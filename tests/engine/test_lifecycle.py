@@ -17,17 +17,17 @@ import pytest
 
 from sdjax import LLM, SamplingParams
 from sdjax.bench.shapes import SHAPES
-from sdjax.core.device.rehearsals import every_rehearsal
+from sdjax.core.runner.dummy_runs import every_dummy_run
 from sdjax.frontend.lock import YieldingLock
-from sdjax.ops import cuda
+from sdjax.platform import cuda
 from tests.support.helpers import (
     assert_idle,
     core_of,
     draft,
+    fused,
     generate,
     greedy,
     ids,
-    joined,
     ngram,
     reference_greedy,
     repetitive,
@@ -55,7 +55,7 @@ def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations)
     runner = core_of(llm).runner
     assert llm.warmup(use_tqdm=False) == runner.buckets.num_programs
     named = {
-        name for rehearsal in every_rehearsal(runner.buckets) for name in rehearsal.programs(runner.buckets.limits)
+        name for dummy_run in every_dummy_run(runner.buckets) for name in dummy_run.programs(runner.buckets.limits)
     }
     assert set(runner.compiler._executables) == named | {("allocate",)}
     compilations.clear()
@@ -113,7 +113,7 @@ def test_sleep_aborts_a_stream():
     stream = llm.stream({"prompt_token_ids": ids(8)}, greedy(200))
     chunks = [next(stream) for _ in range(3)]
     llm.sleep()
-    output = joined([*chunks, *stream])
+    output = fused([*chunks, *stream])
     assert (output.token_ids, output.finish_reason) == (reference_greedy(tiny(), ids(8), 9), "abort")
     llm.wake_up()
     assert generate(llm, [ids(8)], greedy()) == [reference_greedy(tiny(), ids(8), 24)]
@@ -179,9 +179,9 @@ def test_leaving_a_with_block_shuts_down(baseline):
         generate(llm, [ids(4)], greedy())
 
 
-@pytest.mark.parametrize("run_ahead", [False, True])
-def test_an_interrupt_after_any_program_leaves_the_engine_usable(run_ahead):
-    llm = small_llm(tiny(), draft(tiny()), async_scheduling=run_ahead)
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_an_interrupt_after_any_program_leaves_the_engine_usable(async_scheduling):
+    llm = small_llm(tiny(), draft(tiny()), async_scheduling=async_scheduling)
     compiler, prompts = core_of(llm).runner.compiler, [ids(40), ids(8)]
     call = compiler.call
     for calls in range(1, 14):
@@ -197,7 +197,7 @@ def test_an_interrupt_after_any_program_leaves_the_engine_usable(run_ahead):
         chunk = next(bystander)
         with mock.patch.object(compiler, "call", interrupted), pytest.raises(KeyboardInterrupt):
             generate(llm, prompts, greedy())
-        assert joined([chunk, *bystander]).token_ids == reference_greedy(tiny(), ids(5), 24)
+        assert fused([chunk, *bystander]).token_ids == reference_greedy(tiny(), ids(5), 24)
         assert generate(llm, prompts, greedy()) == [reference_greedy(tiny(), prompt, 24) for prompt in prompts]
         assert_idle(llm)
 

@@ -28,7 +28,7 @@ from tests.support.helpers import (
     assert_same_output,
     core_of,
     draft,
-    joined,
+    fused,
     metric,
     ngram,
     plain_llm,
@@ -135,13 +135,13 @@ def tighten(core, built, slots, rng):
     """Limits below those that the programs were compiled for need no new programs."""
     tokens, drafter = (
         rng.choice([4, 7, 16, 32]),
-        dataclasses.replace(built.drafter, rest_at=rng.choice([None, None, 2, 4])),
+        dataclasses.replace(built.drafter, pause_at=rng.choice([None, None, 2, 4])),
     )
     limits = dataclasses.replace(built, tokens=tokens, num_pages=slots // built.page_size, drafter=drafter)
     if limits.window:  # The least is what one request needs for its next token.
         limits = dataclasses.replace(limits, window_pages=limits.window_pages_for(CONTEXT, rng.choice([1, 30, 80])))
     core.scheduler.limits = core.scheduler.policy.limits = limits
-    core.run_ahead = rng.random() < 0.5
+    core.async_scheduling = rng.random() < 0.5
     core.restart()
 
 
@@ -308,7 +308,7 @@ def check_random_workloads(name):
     if depths := core_of(llm).runner.buckets.depths:
         make_fickle(core_of(llm).scheduler.policy.planner, depths, random.Random(0))
         pauses = random.Random(0)  # Drafting pauses while the drafter's programs compile.
-        core_of(llm).supply.can_draft = lambda: pauses.random() < 0.9
+        core_of(llm).precompiler.can_draft = lambda: pauses.random() < 0.9
     for turn in range(REQUESTS // 20):
         tighten(core_of(llm), built, (CONTEXT, 160, CONTEXT, 400)[turn % 4], rng)  # the smallest pool forces preemption
         stems = [rng.choices(range(2, rng.choice([6, 256])), k=rng.randint(10, 75)) for _ in range(3)]
@@ -319,10 +319,10 @@ def check_random_workloads(name):
             parts = [output for chunk in chunks for output in chunk.outputs]
             if chunks and chunks[-1].finished and all(part.finish_reason != "abort" for part in parts):
                 for output in expected.outputs:
-                    assert_same_output(joined(chunks, output.index), output)
+                    assert_same_output(fused(chunks, output.index), output)
                 assert_same_logprobs(chunks[0].prompt_logprobs, expected.prompt_logprobs)
                 if promises_same_bits(llm):
-                    assert [joined(chunks, output.index) for output in expected.outputs] == expected.outputs
+                    assert [fused(chunks, output.index) for output in expected.outputs] == expected.outputs
                     assert chunks[0].prompt_logprobs == expected.prompt_logprobs
                     seen["had the same bits"] += 1
                 seen["finished"] += 1

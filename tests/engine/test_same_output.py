@@ -54,7 +54,7 @@ def test_greedy_text_equals_transformers(family, method, chunked):
     expected = [reference_greedy(tiny(family), prompt, count) for prompt, count in zip(PROMPTS, LENGTHS, strict=True)]
     options = {"enable_chunked_prefill": chunked, "max_num_batched_tokens": 32 if chunked else 128}
     llm = small_llm(tiny(family), speculation(method, family), max_model_len=128, **options)
-    for core_of(llm).run_ahead in (False, True):
+    for core_of(llm).async_scheduling in (False, True):
         llm.reset_prefix_cache()
         assert generate(llm, PROMPTS, [greedy(count) for count in LENGTHS]) == expected
         assert_idle(llm)
@@ -84,7 +84,7 @@ def test_other_kernels_and_control_flows_give_the_same_tokens(method, options):
     if method != "none":
         assert_partly_accepted(llm)
     if options.get("like_gpu"):
-        assert "joined" in {key[0] for key in core_of(llm).runner.compiler._executables}
+        assert "fused" in {key[0] for key in core_of(llm).runner.compiler._executables}
 
 
 @pytest.mark.parametrize("options", [{"kernels": "reference"}, {"like_gpu": True}], ids=["reference", "like_gpu"])
@@ -111,7 +111,7 @@ def test_real_model_text_equals_transformers(method, chunked):
     config = {"none": None, "ngram": ngram(), "draft": draft(SMOL)}[method]
     sizes = {"max_num_batched_tokens": 8 if chunked else 64, "max_num_seqs": 2, "max_model_len": 64}
     with small_llm(SMOL, config, enable_chunked_prefill=chunked, **sizes) as llm:
-        for core_of(llm).run_ahead in (False, True):
+        for core_of(llm).async_scheduling in (False, True):
             llm.reset_prefix_cache()
             outputs = [result.outputs[0] for result in llm.generate(texts, greedy(20), use_tqdm=False)]
             assert [output.token_ids for output in outputs] == expected

@@ -13,10 +13,10 @@ from tests.support.helpers import (
     copy_of,
     core_of,
     draft,
+    fused,
     generate,
     greedy,
     ids,
-    joined,
     ngram,
     reference_greedy,
     run,
@@ -58,8 +58,8 @@ def test_statistics_of_a_run_worked_out_from_transformers():
         guess = reference_greedy(drafter, prompt + text[:length], 3)
         depths.append(next((i for i in range(3) if guess[i] != text[length + i]), 3))
         length += depths[-1] + 1
-    for run_ahead in (False, True):
-        llm = small_llm(tiny(), draft(drafter), async_scheduling=run_ahead)
+    for async_scheduling in (False, True):
+        llm = small_llm(tiny(), draft(drafter), async_scheduling=async_scheduling)
         (result,) = run(llm, [prompt], greedy(40))
         assert result.metrics.spec_token_acceptance_counts == [sum(depth >= i for depth in depths) for i in range(4)]
         assert llm.spec_stats(reset=True) == SpecStats(
@@ -92,7 +92,7 @@ def test_drafting_rests_under_load_and_catches_up_afterwards(like_gpu):
     short = run(llm, [ids(20, seed) for seed in range(4)], greedy(25))  # long enough to need two chunks of catching up
     assert all(result.metrics.spec_token_acceptance_counts == [0] * 4 for result in short)
     assert llm.spec_stats(reset=True).num_drafts <= 4  # those that were under way
-    assert joined([*chunks, *stream]).token_ids == reference_greedy(tiny(), ids(8), 200)
+    assert fused([*chunks, *stream]).token_ids == reference_greedy(tiny(), ids(8), 200)
     stats = llm.spec_stats()
     assert stats.draft_acceptance_rate == 1
     assert stats.num_drafts >= stats.num_steps - 4 > 25
@@ -109,7 +109,7 @@ def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
         assert choose.call_count == 1
     assert traced == {
         f"jit(sdjax_{name})"
-        for name in ("allocate", "admit", "admit_rules", "put_masks", "score", "accept", "logprobs")
+        for name in ("allocate", "admit", "admit_processors", "put_masks", "score", "accept", "logprobs")
     }
     assert result.metrics.spec_token_acceptance_counts is None
     assert llm.spec_stats() == SpecStats(num_steps=23)

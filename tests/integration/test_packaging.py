@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import sdjax
-from sdjax.ops import native
+from sdjax.ops.cpu import native
 from tests.support.helpers import backend_or_skip, reference_greedy, repetitive, tiny
 
 pytestmark = [pytest.mark.full, pytest.mark.download]
@@ -103,7 +103,13 @@ def test_an_sdist_with_no_compiler_runs_on_the_reference_and_says_so_once(enviro
     (sdist,) = tmp_path.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert {"sdjax/ops/CMakeLists.txt", "Makefile", "constraints.txt", "tests/conftest.py", "docs/api.md"} <= names
+    assert {
+        "sdjax/ops/cpu/csrc/CMakeLists.txt",
+        "Makefile",
+        "constraints.txt",
+        "tests/conftest.py",
+        "docs/api.md",
+    } <= names
     assert not [name for name in names if name.startswith((".venv", "build"))]
     environment.install(sdist)
     kernels, log = environment.generate()

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from sdjax import LLM
 from sdjax.models import Checkpoint, load_model
-from sdjax.models.loading import load_decoder
-from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.loading.loader import load_decoder
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
-from sdjax.ops.memory import bytes_of
+from sdjax.platform.memory import bytes_of
 from tests.support.exports import FORMATS, exported
 from tests.support.helpers import copy_of, ids, quick_among, reference_logits, tiny
 
@@ -60,8 +60,8 @@ def test_biases_experts_recurrent_layers_and_wrappers(family, name, sizes):
 def test_the_config_alone_gives_the_shapes_of_the_loaded_model(name):
     checkpoint = Checkpoint(exported(tiny(), name)[0])
     given = checkpoint, checkpoint.config(), jnp.dtype("bfloat16"), Backend("gpu", "reference")
-    model, outline, dummy = (load_decoder(*given, form) for form in ("auto", SHAPES_ONLY, "dummy"))
-    shapes = [[leaf.shape for leaf in jax.tree.leaves(one)] for one in (model, outline, dummy)]
+    model, abstract, dummy = (load_decoder(*given, form) for form in ("auto", SHAPES_ONLY, "dummy"))
+    shapes = [[leaf.shape for leaf in jax.tree.leaves(one)] for one in (model, abstract, dummy)]
     assert shapes[0] == shapes[1] == shapes[2]
 
 

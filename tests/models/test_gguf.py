@@ -14,10 +14,10 @@ import transformers
 
 from sdjax.models import Checkpoint, load_model
 from sdjax.models.families import known_families
-from sdjax.models.gguf.header import read_header
-from sdjax.models.gguf.quants import _QUANTIZED, read_tensor
-from sdjax.models.loading import load_decoder
-from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.loading.gguf.header import read_header
+from sdjax.models.loading.gguf.quants import _QUANTIZED, read_tensor
+from sdjax.models.loading.loader import load_decoder
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
 from tests.gguf_files import STORED, TOKENS, quantized, read, write
 from tests.support.helpers import SMOL, core_of, generate, greedy, quick_among, small_llm, within_memory
@@ -68,8 +68,8 @@ def test_mixed_types_give_the_logits_of_their_decoded_values_and_the_header_give
     np.testing.assert_allclose(logits_of(packed), logits_of(decoded), atol=3e-4)
     checkpoint = Checkpoint(packed)
     given = checkpoint, checkpoint.config(), jnp.dtype("bfloat16"), Backend("gpu", "reference")
-    model, outline = (load_decoder(*given, form) for form in ("auto", SHAPES_ONLY))
-    shapes = [[(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(one)] for one in (model, outline)]
+    model, abstract = (load_decoder(*given, form) for form in ("auto", SHAPES_ONLY))
+    shapes = [[(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(one)] for one in (model, abstract)]
     assert shapes[0] == shapes[1]
     assert model.prequantized_tensors()
 
@@ -77,7 +77,7 @@ def test_mixed_types_give_the_logits_of_their_decoded_values_and_the_header_give
 def test_auto_finds_the_mtp_head_in_the_file():
     llm = small_llm(str(STORED / "qwen3_5.gguf"), "auto")
     weights = core_of(llm).runner.drafter
-    got = weights.part(weights.outline)().tensors()
+    got = weights.part(weights.abstract)().tensors()
     expected = {name: values for name, values in np.load(STORED / "qwen3_5.npz").items() if name != "logits"}
     assert got.keys() == expected.keys()
     for name, values in expected.items():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from sdjax.ops import native
+from sdjax.ops.cpu import native
 from sdjax.ops.sharded import make_sharded
 from tests.support.helpers import (
     backend_or_skip,

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sdjax.ops import native
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
+from sdjax.ops.cpu import native
 from sdjax.ops.layout import Layout
 from tests.support.helpers import backend_or_skip
 
@@ -43,7 +43,7 @@ def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window
 @pytest.mark.matrix_except("three splits", "fp8")
 def test_the_gpu_kernel_matches_float64_however_its_work_is_shared(heads, kv_heads, size, dtype, window, cores):
     backend = backend_or_skip("triton")
-    backend = dataclasses.replace(backend, chip=dataclasses.replace(backend.chip, cores=cores))
+    backend = dataclasses.replace(backend, arch=dataclasses.replace(backend.arch, cores=cores))
     compare_with_float64(backend, heads, kv_heads, size, dtype, window, 16)
 
 

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sdjax.ops import native
 from sdjax.ops.attention import FLOAT8, KVPool
-from sdjax.ops.block_forms import COMMON_FORMS, BlockForm
-from sdjax.ops.block_weights import Blocks, GroupIsCut, reshaped
+from sdjax.ops.cpu import native
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
-from sdjax.ops.joined import make_joined
-from sdjax.ops.rounding import round_to_blocks
+from sdjax.ops.quant.block_forms import COMMON_FORMS, BlockForm
+from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, reshaped
+from sdjax.ops.quant.concatenated import make_concatenated
+from sdjax.ops.quant.rounding import round_to_blocks
 from tests.ops.test_experts import in_float64
 from tests.support.helpers import backend_or_skip, quick_among
 
@@ -38,7 +38,7 @@ def relative_error(got, expected):
 def test_the_product_matches_float64_where_no_size_is_a_whole_tile(kernels, form, dtype):
     blocks, backend = FORMS[form].random(83, 300), backend_or_skip(kernels)
     x = np.random.default_rng(1).normal(size=(20, 300)).astype(dtype).astype(np.float32)
-    matrix = make_joined([blocks[:3], blocks[3:]], jnp.dtype(dtype), backend)
+    matrix = make_concatenated([blocks[:3], blocks[3:]], jnp.dtype(dtype), backend)
     expected = x.astype(np.float64) @ blocks.decoded().astype(np.float64).T
     whole = np.asarray(apply(matrix, x, 20))
     assert relative_error(whole, expected) < (1e-5 if dtype == "float32" else 2e-2)
@@ -56,7 +56,7 @@ def test_the_largest_sums_do_not_overflow_and_a_fault_stays_in_its_row(kernels, 
     blocks = Blocks.pack(encoding, np.full((16, 64), code, np.uint8), group=group, scales=scales)
     x = np.array([1, -1, 0, 1, 1], np.float32)[:, None].repeat(64, 1)
     x[3, 2], x[4, 40] = np.nan, np.inf
-    got = np.asarray(apply(make_joined([blocks], jnp.dtype("bfloat16"), backend_or_skip(kernels)), x, 5))
+    got = np.asarray(apply(make_concatenated([blocks], jnp.dtype("bfloat16"), backend_or_skip(kernels)), x, 5))
     np.testing.assert_allclose(got[:3], x[:3] @ blocks.decoded().T, rtol=1e-6)
     assert not np.isfinite(got[3:]).any()
 
@@ -67,7 +67,7 @@ def test_experts_match_float64_beside_padding_that_is_not_finite(kernels, form, 
     stacking, backend, rng = Stacking(3, 48, 80, 1), backend_or_skip(kernels), np.random.default_rng(0)
     gate_up, down = reshaped(FORMS[form].random(3 * 96, 80), 3, 96), reshaped(FORMS[form].random(3 * 80, 48), 3, 80)
     rows = stacking.gate_up_rows(gate_up), stacking.down_rows(down)
-    matrices = [make_joined([one], jnp.dtype(dtype), backend) for one in rows]
+    matrices = [make_concatenated([one], jnp.dtype(dtype), backend) for one in rows]
     x, shares = rng.normal(size=(20, 80)).astype(dtype).astype(np.float32), rng.random((20, 2), np.float32)
     chosen = np.array([[2, 0], [0, 2], [1, 2], [2, 0]] * 5, np.int32)
     x[-1], chosen[-1] = np.nan, NO_EXPERT

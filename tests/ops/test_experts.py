@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from sdjax.ops import native
 from sdjax.ops.backend import make_mesh
+from sdjax.ops.cpu import native
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.sharded import make_sharded
 from tests.support.helpers import backend_or_skip

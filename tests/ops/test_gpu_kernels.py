@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 
 from sdjax.cache.paged import NO_SLOT, KVCache
-from sdjax.models import kernel_check, load_model
+from sdjax.models import load_model
+from sdjax.models.loading import kernel_check
 from sdjax.ops import backend as backends
 from sdjax.ops.attention import KVPool
-from sdjax.ops.gpu_kernels.launch import launch
 from sdjax.ops.heads import Heads
 from sdjax.ops.norm import Residual
+from sdjax.ops.triton.launch import launch
 from tests.support.broken_kernels import BREAKS, broken
 from tests.support.exports import exported
 from tests.support.helpers import (
@@ -158,7 +159,7 @@ def test_a_broken_kernel_is_found_at_start_up_and_the_reference_runs(name, caplo
     with broken(name), caplog.at_level(logging.WARNING):
         llm = small_llm(folder, kernels="triton")
         assert generate(llm, [ids(9)], greedy(6)) == [reference_greedy(decoded, ids(9), 6)]
-    assert core_of(llm).runner.target.outline.backend.kernels == "reference"
+    assert core_of(llm).runner.target.abstract.backend.kernels == "reference"
     (line,) = warnings_of(caplog)
     assert f"The {name} kernel failed its check" in line
     assert "\n" not in line
@@ -170,14 +171,14 @@ def test_a_kernel_that_leaves_the_device_unusable_is_an_error_that_names_the_way
         load_model(tiny(), kernels="triton")
 
 
-def test_pallas_is_a_name_of_the_triton_kernels_and_they_pass_their_check(caplog):
-    assert load_model(tiny(), kernels="pallas").backend.kernels == "triton"
+def test_the_triton_kernels_pass_their_check(caplog):
+    assert load_model(tiny(), kernels="triton").backend.kernels == "triton"
     assert not warnings_of(caplog)
 
 
 @quick
 def test_without_triton_the_reference_runs_and_the_log_says_what_to_install(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "sdjax.ops.gpu_kernels.launch", None)
-    monkeypatch.setattr(backends, "_chip_for_triton", backends._chip_for_triton.__wrapped__)
+    monkeypatch.setitem(sys.modules, "sdjax.ops.triton.launch", None)
+    monkeypatch.setattr(backends, "_arch_for_triton", backends._arch_for_triton.__wrapped__)
     assert backends.choose_backend("triton").kernels == "reference"
     assert "sdjax[cuda]" in warnings_of(caplog)[0]

@@ -10,7 +10,7 @@ import jax
 import psutil
 import pytest
 
-from sdjax.ops import claims, host_limits, memory
+from sdjax.platform import claims, host_limits, memory
 from tests.support.helpers import small_llm, tiny
 
 pytestmark = pytest.mark.quick

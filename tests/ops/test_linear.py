@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sdjax.ops import native
+from sdjax.ops.cpu import native
 from sdjax.ops.linear import make_matrix
 from tests.support.helpers import backend_or_skip
 

@@ -12,9 +12,10 @@ import psutil
 import pytest
 from jax.sharding import SingleDeviceSharding
 
-from sdjax._cache_dir import cache_dir
-from sdjax.core.device.weights import Weights
-from sdjax.ops import allocator, cuda, memory, native
+from sdjax._utils.cache_dir import cache_dir
+from sdjax.core.runner.weights import Weights
+from sdjax.ops.cpu import native
+from sdjax.platform import allocator, cuda, memory
 from tests.support.helpers import backend_or_skip, ids, reference_greedy, tiny
 
 
@@ -146,7 +147,7 @@ def test_an_engine_sets_the_allocator_up_before_anything_starts_jax():
 import os
 from jax._src import xla_bridge
 from sdjax import LLM
-from sdjax.ops import allocator
+from sdjax.platform import allocator
 for name in [name for name in os.environ if name.startswith(("XLA_PYTHON", "XLA_CLIENT"))]:
     del os.environ[name]
 start, seen = xla_bridge._init_backend, []

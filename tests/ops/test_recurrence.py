@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sdjax.ops import native
+from sdjax.ops.cpu import native
 from sdjax.ops.recurrence import DeltaInputs, States, advance, score_nodes
 from tests.support.helpers import backend_or_skip
 

@@ -7,7 +7,7 @@ from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from sdjax.sampling import Context, Sampling, noise, process, sample
-from sdjax.sampling.rules import MAX_BAD_WORD_TOKENS, History
+from sdjax.sampling.processors import MAX_BAD_WORD_TOKENS, History
 from sdjax.spec.row_format import RowFormat
 
 pytestmark = pytest.mark.quick
@@ -19,7 +19,7 @@ def sampling(rows, vocab, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     values = Sampling(keys, *(np.full(rows, value) for value in (float(temperature), top_k, top_p, min_p, False)))
     zeros = np.zeros((rows, MAX_BAD_WORD_TOKENS - 1), int)
     context = Context(values, zeros[:, 0], zeros[:, 0], History(zeros, zeros, zeros))
-    return context, RowFormat(16, 16, vocab, None).no_rules(1)
+    return context, RowFormat(16, 16, vocab, None).no_processors(1)
 
 
 @pytest.mark.parametrize(
@@ -44,10 +44,10 @@ def test_ties_at_the_kth_value_survive():
 @pytest.mark.parametrize("vary", ["key", "position"])
 def test_samples_follow_the_softmax(vary):
     rows, logits = 30_000, np.linspace(0, -5, 12, dtype=np.float32)
-    context, rules = sampling(rows, 12)
+    context, processors = sampling(rows, 12)
     if vary == "position":
         context = context.replace(sampling=context.sampling.take(context.row), position=np.arange(rows))
-    tokens, probs = jax.device_get(jax.jit(sample)(np.tile(logits, (rows, 1)), context, rules, rows))
+    tokens, probs = jax.device_get(jax.jit(sample)(np.tile(logits, (rows, 1)), context, processors, rows))
     exact = np.exp(logits.astype(np.float64)) / np.exp(logits.astype(np.float64)).sum()
     assert stats.chisquare(np.bincount(tokens, minlength=12), rows * exact).pvalue > 1e-3
     np.testing.assert_allclose(probs, exact[tokens], rtol=1e-5)

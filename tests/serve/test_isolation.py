@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.core.scheduling.cost_model import CostModel
+from sdjax.core.speculation.cost_model import CostModel
 from sdjax.serve import Server
 from tests.support.fake_core import fake_llm
 from tests.support.helpers import core_of, ids, run, small_llm, tiny, with_tokenizer

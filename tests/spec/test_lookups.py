@@ -10,10 +10,10 @@ import pytest
 from scipy.special import softmax
 
 from sdjax import SamplingParams, spec
-from sdjax.core import timer
+from sdjax.core.speculation import timer
 from sdjax.models import load_model
-from sdjax.ops.control import top_k
 from sdjax.ops.linear import QuantizedMatrix
+from sdjax.platform.control import top_k
 from sdjax.spec.proposers import recycle
 from tests.support.drafts import paths_of
 from tests.support.helpers import (
@@ -122,7 +122,7 @@ def test_top_k_by_blocks_equals_a_sort():
 @pytest.mark.matrix
 def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     llm = shared_llm(tiny(), {"method": "auto", "model": tiny(noise=0.02)})
-    assert isinstance(core_of(llm).runner.drafter.outline.head, QuantizedMatrix)
+    assert isinstance(core_of(llm).runner.drafter.abstract.head, QuantizedMatrix)
     prompts, planner = [ids(5 + i, i) for i in range(4)], core_of(llm).scheduler.policy.planner
     params = [SamplingParams(seed=i, temperature=i / 3, max_tokens=120) for i in range(4)]
     assert generate(timed_as_a_large_model(llm), prompts, params) == generate(plain_llm(tiny()), prompts, params)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 
-from sdjax.models import kernel_check
+from sdjax.models.loading import kernel_check
 
 
 def refuse(**constants):
@@ -27,7 +27,7 @@ BREAKS = {
 @contextlib.contextmanager
 def broken(name):
     file, change = BREAKS[name]
-    module = importlib.import_module(f"sdjax.ops.gpu_kernels.{file}")
+    module = importlib.import_module(f"sdjax.ops.triton.{file}")
     launch = module.launch
     jax.clear_caches()
     with (

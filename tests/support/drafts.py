@@ -39,7 +39,7 @@ def paths_of(drafts, row):
 
 def run_checking_drafts(llm, reference, prompts, params):
     core, checked = core_of(llm), set()
-    core.run_ahead, step, proposer = False, core.step, core.runner.programs.proposer
+    core.async_scheduling, step, proposer = False, core.step, core.runner.programs.proposer
 
     def step_and_check(show_compiling):
         updates = step(show_compiling)

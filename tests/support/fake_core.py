@@ -10,7 +10,7 @@ from unittest import mock
 
 from sdjax import LLM, Logprob
 from sdjax.core.messages import PARTS, CoreInfo, CoreLoad, Finish, SequenceUpdate, Start
-from sdjax.core.scheduling.sequence import Sequence
+from sdjax.core.sequence import Sequence
 from sdjax.errors import EngineAsleepError
 from sdjax.frontend import llm_engine
 from sdjax.text.stops import StopFinder

@@ -17,11 +17,11 @@ import torch
 import transformers
 
 from sdjax import LLM, SamplingParams
-from sdjax.core.device import sizing
-from sdjax.core.scheduling.buckets import Buckets
-from sdjax.ops import native
+from sdjax.core.runner import sizing
+from sdjax.core.runner.buckets import Buckets
 from sdjax.ops.backend import choose_backend
-from sdjax.ops.control import gpu_branches
+from sdjax.ops.cpu import native
+from sdjax.platform.control import gpu_branches
 from tests.support.tokenizer_kinds import byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -192,25 +192,25 @@ def ngram(k=3, **keys):
     return {"method": "ngram", "num_speculative_tokens": k, "prompt_lookup_min": 1, "prompt_lookup_max": 4, **keys}
 
 
-def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False, joined_rows=(), **options):
+def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False, fused_rows=(), **options):
     """`like_gpu` runs what a GPU would on any platform: its buckets, joined programs, run-ahead, branches and types.
 
     The suite's time goes into compiling, so without `all_buckets` each kind of program has only its largest size.
-    Joined steps also have those for `joined_rows` requests.
+    Joined steps also have those for `fused_rows` requests.
     """
     defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}
     defaults["seed"] = 0  # Otherwise a request with no seed of its own would get other tokens in each run.
     defaults["skip_tokenizer_init"] = not (Path(folder) / "tokenizer.json").exists() and folder not in (SMOL, SMOL_360M)
-    choose = Buckets.choose if all_buckets else functools.partial(_largest_buckets, joined_rows)
+    choose = Buckets.choose if all_buckets else functools.partial(_largest_buckets, fused_rows)
     with gpu_branches(like_gpu), mock.patch.object(sizing, "Buckets", mock.Mock(choose=choose)):
         return LLM(folder, speculative_config=speculative_config, **defaults | options)
 
 
-def _largest_buckets(joined_rows, *arguments):
+def _largest_buckets(fused_rows, *arguments):
     buckets = Buckets.choose(*arguments)
-    kinds = ("tokens", "logits", "absorbed", "drafts", "joined", "resting", "logprob_sizes", "tops")
+    kinds = ("tokens", "logits", "absorbed", "drafts", "fused", "resting", "logprob_sizes", "tops")
     sizes = {kind: getattr(buckets, kind)[-1:] for kind in kinds}
-    sizes["joined"] = (*(rung for rung in buckets.joined[:-1] if rung.requests in joined_rows), *sizes["joined"])
+    sizes["fused"] = (*(rung for rung in buckets.fused[:-1] if rung.requests in fused_rows), *sizes["fused"])
     if buckets.tokens[-1] >= 256:  # To pad every decode step so far would cost more than a second program does.
         sizes["tokens"] = (buckets.tokens[2], buckets.tokens[-1])
     return dataclasses.replace(buckets, **sizes)

@@ -7,7 +7,7 @@ import pytest
 
 from sdjax import StructuredOutputsParams
 from sdjax.text.grammar import GrammarMatcher
-from sdjax.text.grammar_compiler import GrammarCompiler, Source
+from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
 from tests.support.tokenizer_kinds import KINDS, tokenizer_of
 
 pytestmark = pytest.mark.quick
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.quick
 def compiled():
     tokenizer = tokenizer_of(next(iter(KINDS)))
     compiler = GrammarCompiler(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
-    return lambda **wanted: compiler.submit(Source.of(StructuredOutputsParams(**wanted))).result(60)
+    return lambda **wanted: compiler.submit(GrammarSource.of(StructuredOutputsParams(**wanted))).result(60)
 
 
 def test_only_equal_constraints_share_a_grammar(compiled):

@@ -83,10 +83,10 @@ def test_an_mtp_head_learns_the_texts_that_it_is_shown(family, shards):
     outputs = run(llm, prompts, PARAMS)
     untrained = llm.spec_stats(reset=True).draft_acceptance_rate
     # A random target's texts have little in common, so the one that is held out is also among the others.
-    twins = run(
+    window_table = run(
         llm, [prompt + result.outputs[0].token_ids[:1] for prompt, result in zip(prompts, outputs, strict=True)], PARAMS
     )
-    before, after = refresh(llm, outputs + twins, steps=40, batch_size=1, learning_rate=0.05)
+    before, after = refresh(llm, outputs + window_table, steps=40, batch_size=1, learning_rate=0.05)
     llm.spec_stats(reset=True)
     assert [result.outputs for result in run(llm, prompts, PARAMS)] == [result.outputs for result in outputs]
     assert before < 0.03 < 0.1 < after

@@ -14,13 +14,13 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax.cli import main
 from sdjax.models import Checkpoint, load_model
-from sdjax.ops import memory
 from sdjax.ops.backend import Backend
+from sdjax.platform import memory
 from sdjax.train import budget, files, run, train
 from sdjax.train.openings import Opening, Openings
 from sdjax.train.options import METHODS
 from sdjax.train.students import STUDENTS
-from sdjax.train.students.base import Lesson, Sample
+from sdjax.train.students.base import Sample, TrainingBatch
 from sdjax.train.teacher import Teacher
 from tests.support.drafts import run_checking_drafts
 from tests.support.heads import Target
@@ -61,7 +61,7 @@ def students_own_logits(method, folder):
         features = model.features(text, student.feature_layers) / stored["frozen/scales"]
         features, place = np.pad(features, ((1, LENGTH - len(text)), (0, 0))), np.arange(LENGTH)
         embedded = model.embedding[np.resize(text + path, LENGTH)]
-        lesson = Lesson(features[None], embedded[None], place[None], np.minimum(place - 1, 0)[None])
+        lesson = TrainingBatch(features[None], embedded[None], place[None], np.minimum(place - 1, 0)[None])
         logits = model.head @ np.asarray(predict(lesson)[len(path)][0, len(text) - 1])
         return np.where(np.isin(np.arange(256), known), logits, logits[known].mean() if "mlp" in method else -np.inf)
 
@@ -262,7 +262,7 @@ def test_eagle3_starts_out_copying_what_followed_a_token_before():
 
     text = np.tile(rng.permutation(256)[:32], 2)
     features, place = np.tile(embedding[np.roll(text, 1)], 3), np.arange(64)
-    lesson = Lesson(features[None], embedding[text][None], place[None], np.minimum(place - 1, 0)[None])
+    lesson = TrainingBatch(features[None], embedding[text][None], place[None], np.minimum(place - 1, 0)[None])
     guesses = (student.predict(params, lesson, thin=False)[0][0] @ head.T).argmax(1)
     assert np.mean(guesses[:31] == text[1:32]) < 0.1 < 0.7 < np.mean(guesses[32:63] == text[33:])
 

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from sdjax.models.blocks import Block
 from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
 from sdjax.models.family import (
@@ -27,9 +26,10 @@ from sdjax.models.family import (
     text_tensor,
     windows_of,
 )
-from sdjax.models.feed_forward import ExpertMLPs, choose_experts, router_projection
-from sdjax.models.gguf.header import Header
-from sdjax.models.layers import Linear, RMSNorm, Source, Vector
+from sdjax.models.layers.decoder_layer import DecoderLayer
+from sdjax.models.layers.feed_forward import ExpertMLPs, choose_experts, router_projection
+from sdjax.models.layers.weights import Linear, RMSNorm, Vector, WeightSource
+from sdjax.models.loading.gguf.header import Header
 from sdjax.models.specs import ExpertsSpec, LayerSpec, MLPSpec, NormSpec
 from sdjax.ops.backend import Backend
 from sdjax.ops.norm import Residual, rms_norm
@@ -42,7 +42,7 @@ class _LayerSpec(LayerSpec):
 
 
 class _Router(nnx.Module):
-    def __init__(self, spec: ExpertsSpec, hidden_size: int, eps: float, source: Source) -> None:
+    def __init__(self, spec: ExpertsSpec, hidden_size: int, eps: float, source: WeightSource) -> None:
         self.spec = spec
         self.eps = eps
         self.proj = router_projection(source, "proj", hidden_size, spec.count)
@@ -55,8 +55,8 @@ class _Router(nnx.Module):
         return chosen, weights * self.per_expert_scale()[chosen]
 
 
-class _Block(Block):
-    def __init__(self, spec: _LayerSpec, hidden_size: int, source: Source) -> None:
+class _Block(DecoderLayer):
+    def __init__(self, spec: _LayerSpec, hidden_size: int, source: WeightSource) -> None:
         super().__init__(dataclasses.replace(spec, experts=None), hidden_size, source)
         norm = functools.partial(RMSNorm, source, size=hidden_size, eps=spec.norm.eps)
         self.has_experts = spec.experts is not None
@@ -94,7 +94,7 @@ class _Block(Block):
 class _WithLayerInputs(Decoder):
     """An E model."""
 
-    def __init__(self, config: DecoderConfig, source: Source) -> None:
+    def __init__(self, config: DecoderConfig, source: WeightSource) -> None:
         super().__init__(config, source)
         first = config.layers[0]
         assert isinstance(first, _LayerSpec)

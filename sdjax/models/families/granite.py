@@ -5,7 +5,7 @@ from typing import Any
 
 from sdjax.models.config import DecoderConfig
 from sdjax.models.family import Family, GgufForm, activation_of, attention_biases, decoder_config, llama_layer, size_of
-from sdjax.models.gguf.header import Header
+from sdjax.models.loading.gguf.header import Header
 from sdjax.models.specs import ExpertsSpec
 
 # The published files and transformers' modules have different names for these.

@@ -15,7 +15,7 @@ from sdjax.models.family import (
     text_tensor,
     windows_of,
 )
-from sdjax.models.gguf.header import Header
+from sdjax.models.loading.gguf.header import Header
 from sdjax.models.specs import LayerSpec, MLPSpec, NormSpec
 
 

@@ -15,7 +15,7 @@ from sdjax.models.family import (
     size_of,
     windows_of,
 )
-from sdjax.models.gguf.header import Header
+from sdjax.models.loading.gguf.header import Header
 from sdjax.models.specs import ExpertsSpec
 
 

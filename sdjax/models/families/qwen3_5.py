@@ -15,7 +15,7 @@ from sdjax.models.family import (
     size_of,
     text_tensor,
 )
-from sdjax.models.gguf.header import Header
+from sdjax.models.loading.gguf.header import Header
 from sdjax.models.specs import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, NormSpec
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from sdjax.models.config import DecoderConfig
 from sdjax.models.family import Family, GgufForm, attention_biases, decoder_config, llama_layer, windows_of
-from sdjax.models.gguf.header import Header
+from sdjax.models.loading.gguf.header import Header
 
 
 def _smollm3(hf: Any) -> DecoderConfig:

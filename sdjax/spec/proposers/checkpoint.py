@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdjax._checks import check_int
+from sdjax._utils.checks import check_int
 from sdjax.config import SpeculativeConfig
 from sdjax.models import Checkpoint, DecoderConfig
-from sdjax.models.checkpoint import PICKLES
-from sdjax.models.kernel_check import with_checked_kernels
-from sdjax.models.layers import Source
+from sdjax.models.families import read_config
+from sdjax.models.layers.weights import WeightSource
+from sdjax.models.loading.checkpoint import PICKLES
+from sdjax.models.loading.kernel_check import with_checked_kernels
+from sdjax.models.loading.tensors import SHAPES_ONLY, Tensors, open_tensors
 from sdjax.models.named import NamedWeights
-from sdjax.models.tensors import SHAPES_ONLY, Tensors, open_tensors
 from sdjax.ops.backend import Backend
 from sdjax.spec.draft import MAX_NODES
 from sdjax.spec.proposer import Proposer
@@ -51,7 +52,7 @@ class DrafterCheckpoint:
         nested = (self.fields.get(key) for key in ("transformer_layer_config", "model"))
         fields = next((inner for inner in nested if isinstance(inner, dict)), self.fields)
         fields = {key: value for key, value in fields.items() if key != "architectures"}
-        config = DecoderConfig.from_hugging_face(fields)
+        config = read_config(fields)
         self.expect("vocab_size", config.vocab_size, self.target.vocab_size)
         if config.is_recurrent or any(layer.experts or layer.post_norm for layer in config.layers):
             raise ValueError(f"its layers must be like Llama's or Qwen's, not those of {fields['model_type']!r}")
@@ -93,19 +94,19 @@ class DrafterCheckpoint:
 
     def loader(
         self,
-        build: Callable[[Tensors, Source], NamedWeights],
+        build: Callable[[Tensors, WeightSource], NamedWeights],
         rename: Callable[[str], str | None] = str,
         other_files: Sequence[str] = (),
     ) -> Callable[[np.dtype, Backend], NamedWeights]:
         """Loading is strict: a tensor that `build` does not read is an error."""
 
         def load(dtype: np.dtype, backend: Backend) -> NamedWeights:
-            tensors, outline = self.tensors(rename, other_files), self.load_format == SHAPES_ONLY
+            tensors, abstract = self.tensors(rename, other_files), self.load_format == SHAPES_ONLY
             model = build(
-                tensors, Source(tensors.read, dtype, backend, rounding=self.options.rounding, outline=outline)
+                tensors, WeightSource(tensors.read, dtype, backend, rounding=self.options.rounding, abstract=abstract)
             )
             tensors.check_all_read()
-            return model if outline else with_checked_kernels(model)
+            return model if abstract else with_checked_kernels(model)
 
         return load
 

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from sdjax._checks import check_float, check_int
+from sdjax._utils.checks import check_float, check_int
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
-from sdjax.models.blocks import empty_cache, make_blocks, paged_contexts, run_layers
 from sdjax.models.families import complete
-from sdjax.models.layers import Linear, RMSNorm, Source
-from sdjax.models.tensors import Tensors
+from sdjax.models.layers.decoder_layer import empty_cache, make_blocks, paged_contexts, run_layers
+from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
+from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.norm import Residual
 from sdjax.ops.unembedding import Unembedding
 from sdjax.spec.draft import Draft
@@ -36,7 +36,7 @@ class DFlashLayers(Head):
     def __init__(
         self,
         config: DecoderConfig,
-        source: Source,
+        source: WeightSource,
         features: int,
         embeds: bool,
         outputs: int | None,
@@ -136,7 +136,7 @@ def prepare(
     causal = _causal_layers(config, fields)
     config = _with_stated_windows(config, fields)
 
-    def build(tensors: Tensors, source: Source) -> DFlashLayers:
+    def build(tensors: Tensors, source: WeightSource) -> DFlashLayers:
         outputs, vocabulary = checkpoint.vocabulary(tensors)
         embeds, projects = tensors.has("embed_tokens.weight", False), vocabulary or tensors.has("lm_head.weight", False)
         # Some releases of `speculators` say "llama" for layers that have Qwen3's norms.

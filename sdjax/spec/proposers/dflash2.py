@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from sdjax._checks import check_int
+from sdjax._utils.checks import check_int
 from sdjax.models import DecoderConfig
-from sdjax.models.blocks import Block, LayerContext
-from sdjax.models.layers import Linear, Source, Vector
+from sdjax.models.layers.decoder_layer import DecoderLayer, LayerContext
+from sdjax.models.layers.weights import Linear, Vector, WeightSource
 from sdjax.models.specs import LayerSpec
-from sdjax.ops.control import top_k
 from sdjax.ops.norm import Residual
+from sdjax.platform.control import top_k
 from sdjax.spec.proposers import dflash
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import Network
@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
 class _Convolutions(nnx.Module):
     """One filters a sublayer's input, and the other its output. The input chooses a part of each tap of both."""
 
-    def __init__(self, sizes: Sizes, hidden_size: int, source: Source) -> None:
+    def __init__(self, sizes: Sizes, hidden_size: int, source: WeightSource) -> None:
         self.sizes = sizes
         self.base_kernel = Vector(source, "base_kernel", 2, sizes.taps, hidden_size)
         outputs = 2 * sizes.taps * hidden_size // sizes.group
@@ -53,8 +53,8 @@ class _Convolutions(nnx.Module):
         return (kernel * jnp.stack(earlier, 1)).sum(1).astype(x.dtype)
 
 
-class _Block(Block):
-    def __init__(self, sizes: Sizes, spec: LayerSpec, hidden_size: int, source: Source) -> None:
+class _Block(DecoderLayer):
+    def __init__(self, sizes: Sizes, spec: LayerSpec, hidden_size: int, source: WeightSource) -> None:
         super().__init__(dataclasses.replace(spec, block=None), hidden_size, source)
         self.attention_conv = _Convolutions(sizes, hidden_size, source / "attention_conv")
         self.mlp_conv = _Convolutions(sizes, hidden_size, source / "mlp_conv")
@@ -75,7 +75,7 @@ class _Block(Block):
 
 
 class _Selector(nnx.Module):
-    def __init__(self, sizes: Sizes, config: DecoderConfig, source: Source) -> None:
+    def __init__(self, sizes: Sizes, config: DecoderConfig, source: WeightSource) -> None:
         self.candidates = sizes.candidates
         self.predecessors = Vector(source, "predecessor_codebook", config.vocab_size, sizes.rank)
         self.successors = Vector(source, "successor_codebook", config.vocab_size, sizes.rank)
@@ -86,12 +86,12 @@ class _Selector(nnx.Module):
 class _BlockWith:
     sizes: Sizes
 
-    def __call__(self, spec: LayerSpec, hidden_size: int, source: Source) -> Block:
+    def __call__(self, spec: LayerSpec, hidden_size: int, source: WeightSource) -> DecoderLayer:
         return _Block(self.sizes, spec, hidden_size, source)
 
 
 class DFlash2Layers(dflash.DFlashLayers):
-    def __init__(self, sizes: Sizes, config: DecoderConfig, source: Source, *others: Any) -> None:
+    def __init__(self, sizes: Sizes, config: DecoderConfig, source: WeightSource, *others: Any) -> None:
         config = config.with_layers(dataclasses.replace(layer, block=_BlockWith(sizes)) for layer in config.layers)
         super().__init__(config, source, *others)
         self.candidate_selector = _Selector(sizes, config, source / "candidate_selector")

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.cache.batch import NO_ROW, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import Decoder
-from sdjax.models.loading import load_decoder
+from sdjax.models.loading.loader import load_decoder
 from sdjax.ops.backend import Backend
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import News

@@ -15,9 +15,16 @@ from jaxtyping import Array, Float, Int
 from sdjax.cache.batch import NO_ROW, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
-from sdjax.models.blocks import Block, LayerContext, empty_cache, make_blocks, paged_contexts, run_layers
-from sdjax.models.layers import Linear, Source
-from sdjax.models.tensors import Tensors
+from sdjax.models.layers.decoder_layer import (
+    DecoderLayer,
+    LayerContext,
+    empty_cache,
+    make_blocks,
+    paged_contexts,
+    run_layers,
+)
+from sdjax.models.layers.weights import Linear, WeightSource
+from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.attention import KVPool
 from sdjax.ops.norm import Residual
 from sdjax.spec.draft import Draft
@@ -31,13 +38,13 @@ from sdjax.spec.requests import Requests
 class EagleLayers(Head):
     """EAGLE-3's weights have the same three methods, and share the proposer."""
 
-    def __init__(self, config: DecoderConfig, source: Source, bias: bool, embeds: bool, projects: bool) -> None:
+    def __init__(self, config: DecoderConfig, source: WeightSource, bias: bool, embeds: bool, projects: bool) -> None:
         size, vocab = config.hidden_size, config.vocab_size
         super().__init__(source, size, vocab if embeds else None, vocab if projects else None)
         self.config, self.feature_size = config, size
         self.fc = Linear(source, 2 * size, {"fc": size}, bias)
         later = make_blocks(config, source, first=1)
-        self.layers = nnx.List([Block(config.layers[0], size, source / "layers.0", input_norm=False), *later])
+        self.layers = nnx.List([DecoderLayer(config.layers[0], size, source / "layers.0", input_norm=False), *later])
 
     def fuse(self, features: Array, live: Array | None) -> Array:
         """The target's features as a state."""
@@ -146,7 +153,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     config, target = checkpoint.layer_config(), checkpoint.target
     checkpoint.expect("hidden_size", config.hidden_size, target.hidden_size)
 
-    def build(tensors: Tensors, source: Source) -> EagleLayers:
+    def build(tensors: Tensors, source: WeightSource) -> EagleLayers:
         bias = tensors.has("fc.bias", bool(checkpoint.fields.get("bias", True)))
         embeds, projects = tensors.has("embed_tokens.weight", False), tensors.has("lm_head.weight", False)
         return EagleLayers(config, source, bias, embeds, projects)

@@ -11,11 +11,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from sdjax.models import DecoderConfig
-from sdjax.models.attention import Attention
-from sdjax.models.blocks import LayerContext, make_blocks, run_layers
-from sdjax.models.feed_forward import MLP
-from sdjax.models.layers import Linear, RMSNorm, Source
-from sdjax.models.tensors import Tensors
+from sdjax.models.layers.attention import Attention
+from sdjax.models.layers.decoder_layer import LayerContext, make_blocks, run_layers
+from sdjax.models.layers.feed_forward import MLP
+from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
+from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.attention import KVPool
 from sdjax.ops.norm import Residual
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
@@ -43,7 +43,7 @@ class Eagle3Config:
 class _FirstLayer(nnx.Module):
     """Attention reads the token beside the state, and only the state goes on."""
 
-    def __init__(self, config: Eagle3Config, source: Source) -> None:
+    def __init__(self, config: Eagle3Config, source: WeightSource) -> None:
         spec, size, eps = config.layers.layers[0], config.layers.hidden_size, config.layers.norm_eps
         assert spec.mlp
         self.normed_residual = config.norm_before_residual
@@ -65,7 +65,7 @@ class _FirstLayer(nnx.Module):
 
 
 class Eagle3Layers(Head):
-    def __init__(self, config: Eagle3Config, source: Source) -> None:
+    def __init__(self, config: Eagle3Config, source: WeightSource) -> None:
         layers, size, eps = config.layers, config.layers.hidden_size, config.layers.norm_eps
         super().__init__(source, size, layers.vocab_size if config.embeds else None, config.outputs, config.vocabulary)
         self.config, self.feature_size, self.norm_output = (
@@ -135,7 +135,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     layers = _feature_layers(checkpoint, nested.get(_LAYER_IDS))
     flags = {name: bool(fields.get(name)) for name in _FLAGS}
 
-    def build(tensors: Tensors, source: Source) -> Eagle3Layers:
+    def build(tensors: Tensors, source: WeightSource) -> Eagle3Layers:
         (outputs, vocabulary), same_size = checkpoint.vocabulary(tensors), config.hidden_size == target.hidden_size
         embeds = tensors.has("embed_tokens.weight", False) or not same_size
         projects = tensors.has("lm_head.weight", True) or vocabulary or not same_size

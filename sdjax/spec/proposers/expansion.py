@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
-from sdjax.ops.control import loop_while, map_rows, short_loop, top_k
 from sdjax.ops.layout import MASK_BITS, pack_bits
+from sdjax.platform.control import loop_while, map_rows, short_loop, top_k
 from sdjax.sampling import Context, perturb, process, rejection, sample
 from sdjax.sampling.sampler import given_noise
 from sdjax.spec.draft import Draft
@@ -110,9 +110,11 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, network: N
             token, logprob = _likeliest(logits, context, 1)
             token, prob = token[:, 0], jnp.exp(logprob[:, 0])
         elif draft.distributions is None:
-            token, prob = sample(logits[:, : proposer.vocab_size], context, requests.rules, runs.total)
+            token, prob = sample(logits[:, : proposer.vocab_size], context, requests.processors, runs.total)
         else:
-            token, prob, q = rejection.propose(logits[:, : proposer.vocab_size], context, requests.rules, runs.total)
+            token, prob, q = rejection.propose(
+                logits[:, : proposer.vocab_size], context, requests.processors, runs.total
+            )
             draft = draft.replace(distributions=draft.distributions.at[:, depth, : q.shape[1]].set(q))
         probs = draft.probs.at[:, depth].set(jnp.nan_to_num(prob))
         return draft.replace(tokens=draft.tokens.at[:, depth].set(token), probs=probs, count=draft.count + 1)
@@ -207,7 +209,7 @@ def _children(logits: Array, context: Context, requests: Requests, live: Array, 
     """The tokens that the target is likeliest to sample, given the noise that it will use, and their log-chances."""
 
     def rank(logits: Array, context: Context) -> tuple[Array, Array]:
-        scores = perturb(process(logits, context, requests.rules), context)
+        scores = perturb(process(logits, context, requests.processors), context)
         best, token = top_k(scores, min(count, scores.shape[1]))
         logprob = jnp.minimum(best - best[:, :1] - jnp.log(jnp.exp(scores - best[:, :1]).sum(1, keepdims=True)), 0)
         padding = ((0, 0), (0, count - token.shape[1]))
@@ -253,6 +255,6 @@ def _levels(
         return jax.lax.fori_loop(1, depth, descend, loop)
 
     def pays(level: Array, loop: Any) -> Array:
-        return jnp.where(alive, chances(level, loop) - budget.floor, 0).sum() > 0
+        return jnp.where(alive, chances(level, loop) - budget.p_min, 0).sum() > 0
 
     return loop_while(1, depth, pays, descend, loop)

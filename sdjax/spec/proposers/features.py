@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import Paging
-from sdjax.models.layers import Linear, Source
+from sdjax.models.layers.weights import Linear, WeightSource
 from sdjax.models.named import NamedWeights
 from sdjax.ops.linear import Matrix
 from sdjax.spec.proposer import News
@@ -42,7 +42,7 @@ class Head(NamedWeights):
 
     def __init__(
         self,
-        source: Source,
+        source: WeightSource,
         hidden_size: int,
         embeddings: int | None = None,
         outputs: int | None = None,
@@ -95,4 +95,4 @@ class LastFeatureProposer(FeatureProposer):
 
     def absorb(self, weights: BoundHead, state: Array, requests: Requests, news: News) -> Array:
         last = news.features_at(jnp.arange(requests.num_rows), requests.computed - 1)
-        return state.at[jnp.where(news.allowance > 0, requests.row, NO_ROW)].set(last, mode="drop")
+        return state.at[jnp.where(news.token_budget > 0, requests.row, NO_ROW)].set(last, mode="drop")

@@ -14,15 +14,15 @@ from jaxtyping import Array, Float
 
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.models import DecoderConfig
-from sdjax.models.blocks import make_blocks, paged_contexts
 from sdjax.models.families import complete
 from sdjax.models.families.gemma4 import gemma4_layer
 from sdjax.models.family import decoder_config, size_of
-from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.layers.decoder_layer import make_blocks, paged_contexts
+from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
+from sdjax.models.loading.tensors import Tensors
 from sdjax.models.specs import AttentionSpec
-from sdjax.models.tensors import Tensors
-from sdjax.ops.control import map_rows
 from sdjax.ops.norm import Residual
+from sdjax.platform.control import map_rows
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import Level, Network
@@ -42,7 +42,9 @@ class Clusters:
 
 
 class AssistantLayers(Head):
-    def __init__(self, config: DecoderConfig, target: DecoderConfig, clusters: Clusters | None, source: Source) -> None:
+    def __init__(
+        self, config: DecoderConfig, target: DecoderConfig, clusters: Clusters | None, source: WeightSource
+    ) -> None:
         super().__init__(source, target.hidden_size)
         size = config.hidden_size
         self.config = config
@@ -123,7 +125,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     layers = [_layer(hf.text_config, index, target) for index in range(hf.text_config.num_hidden_layers)]
     config = dataclasses.replace(decoder_config(hf.text_config, layers), tied=hf.tie_word_embeddings)
 
-    def build(tensors: Tensors, source: Source) -> AssistantLayers:
+    def build(tensors: Tensors, source: WeightSource) -> AssistantLayers:
         clusters = None
         if hf.use_ordered_embeddings:
             order = tensors.read_ids("masked_embedding.token_ordering", config.vocab_size)

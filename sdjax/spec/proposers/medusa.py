@@ -9,10 +9,10 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from sdjax._checks import check_float
-from sdjax.models.layers import Linear, Source
-from sdjax.models.tensors import Tensors
-from sdjax.ops.block_weights import Weight
+from sdjax._utils.checks import check_float
+from sdjax.models.layers.weights import Linear, WeightSource
+from sdjax.models.loading.tensors import Tensors
+from sdjax.ops.quant.block_weights import Weight
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import Network
@@ -35,7 +35,7 @@ class MedusaConfig:
 
 
 class _Block(nnx.Module):
-    def __init__(self, config: MedusaConfig, source: Source) -> None:
+    def __init__(self, config: MedusaConfig, source: WeightSource) -> None:
         size = config.hidden_size
         self.layers = nnx.List(
             [Linear(source / "layers", size, {str(j): size}, config.bias) for j in range(config.layers)]
@@ -43,7 +43,7 @@ class _Block(nnx.Module):
 
 
 class MedusaHeads(Head):
-    def __init__(self, config: MedusaConfig, source: Source) -> None:
+    def __init__(self, config: MedusaConfig, source: WeightSource) -> None:
         size, outputs = config.hidden_size, config.outputs
         super().__init__(source, size, None, outputs if config.projection == "shared" else None, config.vocabulary)
         self.config, heads = config, range(config.heads)
@@ -84,7 +84,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     def rename(name: str) -> str | None:
         return _rename(name, shared)
 
-    def build(tensors: Tensors, source: Source) -> MedusaHeads:
+    def build(tensors: Tensors, source: WeightSource) -> MedusaHeads:
         config = _read_config(checkpoint, tensors, shared)
 
         def read(name: str, shape: tuple[int, ...]) -> Weight:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from sdjax.models.layers import Linear, RMSNorm, Source
+from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import Level, Network
@@ -33,7 +33,7 @@ class MLPConfig:
 class MLPStages(Head):
     """With tied weights the lists are short, and later stages use their last entry."""
 
-    def __init__(self, config: MLPConfig, source: Source) -> None:
+    def __init__(self, config: MLPConfig, source: WeightSource) -> None:
         super().__init__(source, config.hidden_size)
         self.config, inner, vocab = config, config.inner_size, config.vocab_size
         stages = [str(i) for i in range(config.stages)]

@@ -12,9 +12,9 @@ from flax import nnx
 from jax import Array
 
 from sdjax.models import DecoderConfig
-from sdjax.models.blocks import LayerContext, make_blocks, run_layers
-from sdjax.models.layers import Linear, RMSNorm, Source
-from sdjax.models.tensors import SHAPES_ONLY
+from sdjax.models.layers.decoder_layer import LayerContext, make_blocks, run_layers
+from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.norm import Residual
 from sdjax.spec.proposers import gemma_assistant
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
@@ -29,7 +29,7 @@ class MTPLayers(Head):
 
     prefix_in_target = _PREFIX
 
-    def __init__(self, config: DecoderConfig, source: Source) -> None:
+    def __init__(self, config: DecoderConfig, source: WeightSource) -> None:
         size = config.hidden_size
         super().__init__(source, size)
         self.config = config

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from sdjax.cache.batch import NO_ROW, Runs
 from sdjax.cache.paged import Paging
-from sdjax.ops.control import map_rows, top_k
+from sdjax.platform.control import map_rows, top_k
 from sdjax.sampling.noise import mix
 from sdjax.spec.batch import Accepted
 from sdjax.spec.draft import Draft, Tree

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sdjax._checks import note_no_effect
+from sdjax._utils.checks import note_no_effect
 from sdjax.config import Name, SpeculativeConfig
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.ops.backend import Backend

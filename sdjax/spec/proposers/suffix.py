@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import Paging
-from sdjax.ops.control import map_rows, top_k
+from sdjax.platform.control import map_rows, top_k
 from sdjax.sampling.sampler import given_noise
 from sdjax.spec.batch import Accepted
 from sdjax.spec.draft import Draft

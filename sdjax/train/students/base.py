@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sdjax.models import DecoderConfig
-from sdjax.models.layers import Source
+from sdjax.models.layers.weights import WeightSource
 from sdjax.ops.backend import Backend
 from sdjax.ops.linear import DenseMatrix, Matrix
 
@@ -23,7 +23,7 @@ Params = dict[str, Any]
 _THINNEST = 8
 
 
-class Lesson(NamedTuple):
+class TrainingBatch(NamedTuple):
     """What a drafter knows when each token is the last of a request."""
 
     features: Float[Array, "batch length features"]  # of the token before it, each divided by its usual size
@@ -36,7 +36,7 @@ class Sample(NamedTuple):
     """A little of the data and of the target, from which a student chooses its first parameters."""
 
     hidden_scales: np.ndarray  # This is the usual size of each value of the target's final hidden state.
-    features: np.ndarray  # These are of some tokens of the text, and scaled as in a `Lesson`.
+    features: np.ndarray  # These are of some tokens of the text, and scaled as in a `TrainingBatch`.
     embedded: np.ndarray  # These are the same tokens' embeddings.
     embedding: np.ndarray  # These two are the target's rows for the draft vocabulary.
     head: np.ndarray
@@ -70,10 +70,10 @@ class Predictor(abc.ABC):
         return jnp.dtype("float32" if self.backend.on_cpu else "bfloat16")
 
     @abc.abstractmethod
-    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Float[Array, "batch n hidden"]]:
+    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Float[Array, "batch n hidden"]]:
         """For each depth, states for the target's projection. With `thin` they may be of every 2nd, 4th... token."""
 
-    def source(self, params: Params) -> Source:
+    def source(self, params: Params) -> WeightSource:
         return _Traced(lambda name, shape: params[name], self.dtype, self.backend)
 
 
@@ -93,7 +93,7 @@ class Student(Predictor):
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """config.json and the tensors."""
 
-    def random(self, build: Callable[[Source], Any], rng: np.random.Generator) -> Params:
+    def random(self, build: Callable[[WeightSource], Any], rng: np.random.Generator) -> Params:
         """Whatever `build` reads: matrices that keep their input's scale, norms of one and biases of zero."""
         params: Params = {}
 
@@ -106,7 +106,7 @@ class Student(Predictor):
         return params
 
 
-class _Traced(Source):
+class _Traced(WeightSource):
     """Builds modules from arrays under `jax.grad`."""
 
     def matrix(self, parts: Mapping[str, Any], by_inputs: bool) -> Matrix:

@@ -6,11 +6,11 @@ import numpy as np
 from jax import Array
 
 from sdjax.models import DecoderConfig
-from sdjax.models.layers import Source
+from sdjax.models.layers.weights import WeightSource
 from sdjax.models.rope import Rope
 from sdjax.models.specs import AttentionSpec, LayerSpec, MLPSpec, NormSpec
 from sdjax.spec.proposers.eagle3 import Eagle3Config, Eagle3Layers, trained_layers
-from sdjax.train.students.base import Borrowed, Lesson, Params, Sample, Student
+from sdjax.train.students.base import Borrowed, Params, Sample, Student, TrainingBatch
 from sdjax.train.students.copying import with_copying_heads
 from sdjax.train.students.unrolling import unroll
 
@@ -33,7 +33,7 @@ class Eagle3Student(Student):
         copying = self.target.heads // 3
         return with_copying_heads(params, sample, copying, self.target.head_size, rng) if copying else params
 
-    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
+    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Array]:
         return unroll(self._build(self.source(params)), lesson, self.depth, thin)
 
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -64,7 +64,7 @@ class Eagle3Student(Student):
             "t2d": np.isin(np.arange(target.vocab_size), ids),
         }
 
-    def _build(self, source: Source) -> Eagle3Layers:
+    def _build(self, source: WeightSource) -> Eagle3Layers:
         """Its layer is Llama's, whatever the target's are."""
         target = self.target
         mixer = AttentionSpec(heads=target.heads, kv_heads=target.heads, head_size=target.head_size, rope=self._rope)

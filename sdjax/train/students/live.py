@@ -12,7 +12,7 @@ from sdjax.ops.backend import Backend
 from sdjax.spec.proposers.eagle3 import Eagle3Layers
 from sdjax.spec.proposers.mtp import MTPLayers
 from sdjax.train.learning import Frozen
-from sdjax.train.students.base import Lesson, Params, Predictor
+from sdjax.train.students.base import Params, Predictor, TrainingBatch
 from sdjax.train.students.unrolling import unroll
 
 WRONG_DRAFTER = "refresh needs an engine whose drafter is EAGLE-3 or an MTP head in Qwen's layout"
@@ -45,7 +45,7 @@ class LiveDrafter(Predictor):
     def feature_layers(self) -> tuple[int, ...]:
         return self.layers
 
-    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
+    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Array]:
         return unroll(self.kind(self.settings, self.source(params)), lesson, self.depth, thin)
 
     def split(self, target: Decoder, drafter: Any, counts: np.ndarray, sizes: np.ndarray) -> tuple[Params, Frozen]:

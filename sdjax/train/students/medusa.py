@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from sdjax.models.layers import Source
+from sdjax.models.layers.weights import WeightSource
 from sdjax.spec.proposers.features import BoundHead
 from sdjax.spec.proposers.medusa import MedusaConfig, MedusaHeads, head_logits
-from sdjax.train.students.base import Borrowed, Lesson, Params, Sample, Student, flat
+from sdjax.train.students.base import Borrowed, Params, Sample, Student, TrainingBatch, flat
 
 
 class MedusaStudent(Student):
@@ -19,7 +19,7 @@ class MedusaStudent(Student):
         params = self.random(self._build, rng)
         return {name: 0.1 * value if name.startswith("lm_heads") else value for name, value in params.items()}
 
-    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
+    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Array]:
         weights, hidden = BoundHead(self._build(self.source(params)), None, None), flat(lesson.features)  # type: ignore[arg-type]
         return [head_logits(weights, head, hidden).reshape(lesson.features.shape) for head in range(self.depth)]
 
@@ -39,6 +39,6 @@ class MedusaStudent(Student):
         }
         return config, tensors | ({"token_map": borrowed.vocabulary} if len(head) < self.target.vocab_size else {})
 
-    def _build(self, source: Source) -> MedusaHeads:
+    def _build(self, source: WeightSource) -> MedusaHeads:
         size = self.target.hidden_size
         return MedusaHeads(MedusaConfig(size, outputs=size, heads=self.depth, layers=1, bias=True), source)

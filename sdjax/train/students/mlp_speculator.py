@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from sdjax.models.layers import Source
+from sdjax.models.layers.weights import WeightSource
 from sdjax.spec.proposers.mlp_speculator import MLPConfig, MLPStages
-from sdjax.train.students.base import Borrowed, Lesson, Params, Sample, Student, ahead, flat, thinned
+from sdjax.train.students.base import Borrowed, Params, Sample, Student, TrainingBatch, ahead, flat, thinned
 
 _EMBEDDING, _HEAD = "emb.0.weight", "head.0.weight"
 
@@ -16,7 +16,7 @@ class MLPStudent(Student):
     def init(self, rng: np.random.Generator, sample: Sample) -> Params:
         return self.random(self._build, rng)
 
-    def predict(self, params: Params, lesson: Lesson, thin: bool) -> list[Array]:
+    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Array]:
         stages, state, readouts = self._build(self.source(params)), lesson.features, []
         embedded = (lesson.embedded @ params[_EMBEDDING].astype(self.dtype)).astype(self.dtype)
         for stage in range(self.depth):
@@ -49,6 +49,6 @@ class MLPStudent(Student):
             _HEAD: head,
         }
 
-    def _build(self, source: Source) -> MLPStages:
+    def _build(self, source: WeightSource) -> MLPStages:
         size = self.target.hidden_size
         return MLPStages(MLPConfig(size, size, vocab_size=size, stages=self.depth, tied=True), source)

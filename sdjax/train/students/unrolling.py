@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sdjax.models.attention import AttentionView
-from sdjax.models.blocks import LayerContext
+from sdjax.models.layers.attention import AttentionView
+from sdjax.models.layers.decoder_layer import LayerContext
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED
-from sdjax.train.students.base import Lesson, ahead, flat, thinned
+from sdjax.train.students.base import TrainingBatch, ahead, flat, thinned
 
 _Entries = list[tuple[Array, Array]]  # These are the keys and values of each step so far.
 
 
-def unroll(layers: Any, lesson: Lesson, depth: int, thin: bool) -> list[Array]:
+def unroll(layers: Any, lesson: TrainingBatch, depth: int, thin: bool) -> list[Array]:
     """As `Predictor.predict`."""
     batch, length = lesson.positions.shape
     state = layers.fuse(flat(lesson.features), None).reshape(batch, length, -1)

@@ -58,16 +58,16 @@ class Merged(Proposer):
         return max(source.scratch for source in self.sources)
 
     @property
-    def absorber(self) -> Proposer | None:
+    def draft_model(self) -> Proposer | None:
         return next((source for source in self.sources if source.absorbs), None)
 
     @property
     def absorbs(self) -> bool:
-        return self.absorber is not None
+        return self.draft_model is not None
 
     @property
     def feature_layers(self) -> tuple[int, ...]:
-        return self.absorber.feature_layers if self.absorber else ()
+        return self.draft_model.feature_layers if self.draft_model else ()
 
     @property
     def reads_cache(self) -> bool:
@@ -75,7 +75,7 @@ class Merged(Proposer):
 
     @property
     def logits_per_request(self) -> int:
-        return self.absorber.logits_per_request if self.absorber else 1
+        return self.draft_model.logits_per_request if self.draft_model else 1
 
     @property
     def source_proposers(self) -> tuple[Proposer, ...]:
@@ -93,7 +93,7 @@ class Merged(Proposer):
         return state.forecast
 
     def bind(self, weights: Any, embedding: Matrix, head: Matrix) -> tuple[Any, ...]:
-        owners = [self.absorber] if self.absorber else self.sources
+        owners = [self.draft_model] if self.draft_model else self.sources
         return tuple(source.bind(weights if source in owners else None, embedding, head) for source in self.sources)
 
     def init(self, weights: Any, paging: Paging) -> State:
@@ -175,7 +175,7 @@ def _draft(source: Proposer, weights: Any, state: Any, requests: Requests) -> tu
     elif budget and not budget.depth:
         return empty, state
     elif budget:
-        wanted &= budget.deep.at[requests.row].get(mode="clip")
+        wanted &= budget.use_draft_model.at[requests.row].get(mode="clip")
     draft, state, index = draft_for(source, weights, state, requests, wanted, rows)
     return put_rows(empty, index, draft), state
 

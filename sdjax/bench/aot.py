@@ -1,0 +1,105 @@
+"""Compiles an engine's steps for a card that is not there, and reads what the compiler made of them."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Sharding
+
+from sdjax.core.compilation.compiler import Compiler, name_of
+from sdjax.core.compilation.executables import Program, abstractify
+from sdjax.core.runner.buckets import Shape
+from sdjax.core.runner.dummy_runs import AbstractWeights
+from sdjax.core.runner.model_runner import ModelRunner
+from sdjax.core.runner.sizing import Sizing
+from sdjax.ops.sharded import placed
+
+_FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
+_COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_OPERATION = re.compile(r" = .*? ([a-z][\w\-]*)\(")
+
+
+class CompiledStep(NamedTuple):
+    programs: list[jax.stages.Compiled]  # There is one for each launch.
+
+    @property
+    def kernels(self) -> int:
+        return sum(len(kernels_of(program.as_text() or "")) for program in self.programs)
+
+    @property
+    def temp_bytes(self) -> int:
+        """The most that a program needs beside its arguments, with the results that it does not write over them."""
+        usages: list[Any] = [program.memory_analysis() for program in self.programs]
+        return max(one.temp_size_in_bytes + one.output_size_in_bytes - one.alias_size_in_bytes for one in usages)
+
+
+class AotEngine:
+    """The engine's own runner, over shapes in place of arrays."""
+
+    def __init__(self, sizing: Sizing, placement: Sharding) -> None:
+        programs = sizing.programs
+        self._compiler = _Recorder(placement)
+        weights = _abstract_weights(programs.target, placement), _abstract_weights(programs.drafter, placement)
+        self._runner = ModelRunner(*weights, programs, sizing.buckets, self._compiler)
+
+    def compile(self, shape: Shape) -> CompiledStep:
+        self._compiler.launched = []
+        self._runner.dummy_step(shape)
+        return CompiledStep(self._compiler.launched)
+
+
+def kernels_of(text: str) -> list[str]:
+    """The instructions of a compiled program that the GPU runs, each as often as it does."""
+    bodies, entry = {}, ""
+    for is_entry, name, body in _COMPUTATION.findall(text):
+        bodies[name] = body.splitlines()
+        entry = name if is_entry else entry
+
+    def called(line: str, key: str) -> list[str]:
+        (name,) = re.findall(rf"\b{key}=%?([\w.\-]+)", line)
+        return run(name)
+
+    def run(computation: str) -> list[str]:
+        kernels = []
+        for line in bodies[computation]:
+            operation = found[1] if (found := _OPERATION.search(line)) else None
+            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+            if operation == "while" and trips:
+                kernels += int(trips[1]) * called(line, "body")
+            elif operation == "call":
+                kernels += called(line, "to_apply")
+            elif operation and operation not in _FREE:
+                kernels.append(line.strip())
+        return kernels
+
+    return run(entry)
+
+
+def waits_for_device(kernel: str) -> bool:
+    """Whether this is a loop or a branch that depends on data. The host stops at one, which undoes run-ahead."""
+    found = _OPERATION.search(kernel)
+    return found is not None and found[1] in ("while", "conditional")
+
+
+def _abstract_weights(abstract: Any, placement: Sharding) -> AbstractWeights:
+    return AbstractWeights(abstract, tuple(jax.tree.leaves(placed(abstract, placement))))
+
+
+class _Recorder(Compiler):
+    """Compiles each program that is called, and returns the shapes of its results."""
+
+    def __init__(self, placement: Sharding) -> None:
+        self.placement = placement
+        self.launched: list[jax.stages.Compiled] = []
+        self._executables = {}
+
+    def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
+        if not args:  # Making the empty pools is no part of a step.
+            return placed(jax.eval_shape(function), self.placement)
+        name = name_of(function, static)
+        if name not in self._executables:
+            program = Program(function, abstractify(args, self.placement), donate, static, self.placement)
+            self._executables[name] = program.compile(program.lower())
+        self.launched.append(self._executables[name])
+        return placed(self.launched[-1].out_info, self.placement)

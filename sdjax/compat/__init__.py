@@ -1,0 +1,1 @@
+"""What sdjax takes only so that vLLM's programs run."""

@@ -1,0 +1,1 @@
+"""Compiles the runner's programs, and keeps them between engines and processes."""

@@ -1,0 +1,1 @@
+"""Who holds which page of the KV cache, and which prefixes it keeps. No JAX."""

@@ -1,0 +1,116 @@
+"""What the scheduler works within."""
+
+import dataclasses
+import functools
+
+from sdjax.cache.pages import pages_for
+
+_IDLE_SCOPES = 64  # Beside those that run, this many scopes keep what the drafter has learned for them.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DrafterLimits:
+    """What the host needs to know of the drafter. The default is no drafter."""
+
+    nodes: int = 0  # A draft has at most this many.
+    depth: int = 0
+    branches: bool = False
+    takes_host_drafts: bool = False  # The standard rejection sampler can verify only what the drafter itself drew.
+    scratch: int = 0  # It writes this many slots past a sequence's length.
+    drafting_limit: int = 0  # A longer sequence gets no draft.
+    absorbing_limit: int = 2**30  # A longer sequence is not absorbed, though lookups may still draft for it.
+    pause_at: int | None = None  # Nothing is drafted while this many sequences run.
+    absorbs: bool = False  # It has to take in every committed token before it can draft.
+    reads_features: bool = False  # It can absorb a token only in the step that commits it.
+    shares_prefixes: bool = True  # Otherwise it absorbs every prompt from its start.
+    observes: bool = False  # It learns from the target's logits.
+    serves_one_scope: bool = False  # A part of it cannot keep scopes apart, and works only for that at index 0.
+    planned_depth: int | None = None  # Under the planner, the drafter that absorbs goes at most this deep.
+
+    @functools.cached_property
+    def absorbs_below(self) -> int:
+        return min(self.drafting_limit, self.absorbing_limit) if self.absorbs else 0
+
+    def may_absorb(self, length: int) -> bool:
+        return length < self.absorbs_below
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    rows: int
+    tokens: int  # A step has at most this many.
+    num_pages: int
+    page_size: int
+    max_model_len: int
+    chunked: bool = True
+    decode_tokens: int | None = None  # Decoding sequences take at most this many of a step's tokens.
+    drafter: DrafterLimits = DrafterLimits()
+    window: int | None = None  # If the sliding layers free their pages, this is their widest window.
+    window_pages: int = 0  # Their pools then have this many.
+    saved_states: int = 0  # If the target has recurrent layers, the prefix cache has this many states of theirs.
+    adapter_slots: int = 0  # This many LoRA adapters can run at once.
+    adapter_rank: int = 0
+
+    def window_pages_for(self, length: int, step_tokens: int) -> int:
+        """The most that a sequence of this length holds, if the steps in flight add so many tokens to it."""
+        if not self.window:
+            return 0
+        return min(pages_for(length, self.page_size), 1 + pages_for(self.window + step_tokens, self.page_size))
+
+    @property
+    def scopes(self) -> int:
+        return self.rows + _IDLE_SCOPES
+
+    @property
+    def longest_held(self) -> int:
+        """The pools can hold a sequence of this many tokens, if it is alone."""
+        length = self.num_pages * self.page_size
+        return length if self.window_pages >= self.window_pages_for(length, 1) else self.window_pages * self.page_size
+
+    @property
+    def longest_requests_at_once(self) -> int:
+        """The pools can hold this many sequences of max_model_len, while they decode."""
+        count = self.num_pages // pages_for(self.max_model_len, self.page_size)
+        if not self.window:
+            return count
+        return min(count, self.window_pages // self.decoding_window_pages(self.max_model_len))
+
+    def decoding_window_pages(self, length: int) -> int:
+        """Under run-ahead, two steps' drafts are in flight."""
+        return self.window_pages_for(length, 2 * (1 + self.drafter.nodes))
+
+    @functools.cached_property
+    def chores(self) -> tuple[str, ...]:
+        """The names of the small programs that such an engine may run between steps."""
+        is_used = {
+            "admit": True,
+            "admit_processors": True,
+            "put_masks": True,
+            "put_window_pages": self.window is not None,
+            "put_adapter": self.adapter_slots > 0,
+            "copy_state": self.saved_states > 0,
+            "snapshot": self.drafter.nodes > 0,
+            "put_drafts": self.drafter.takes_host_drafts,
+            "forget": self.drafter.observes,
+        }
+        return tuple(name for name in is_used if is_used[name])
+
+    @functools.cached_property
+    def max_new_pages(self) -> int:
+        """A sequence gains at most this many in a step: for the unread step's tokens, this one's, and a draft."""
+        return pages_for(2 * (1 + self.drafter.nodes) + self.drafter.scratch, self.page_size)
+
+    @functools.cached_property
+    def max_decode_tokens(self) -> int:
+        """Drafts count among them, and shrink to fit."""
+        return min(self.tokens, self.decode_tokens or self.tokens)
+
+    @functools.cached_property
+    def max_logits(self) -> int:
+        """A step needs one row of logits for each decoded token, and one at the end of each prompt."""
+        return min(self.tokens, self.rows * (1 + self.drafter.nodes), self.max_decode_tokens + self.rows)
+
+    @functools.cached_property
+    def absorb_tokens(self) -> int:
+        """Beside a step's tokens, a drafter takes in the one that is sampled after each prompt."""
+        return self.tokens + self.rows

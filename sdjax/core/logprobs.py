@@ -1,0 +1,26 @@
+"""Sorts a step's logprobs by sequence."""
+
+import collections
+
+from sdjax.core.messages import TokenLogprobs
+from sdjax.core.scheduler_output import SchedulerOutput, ScoredToken, StepOutput
+from sdjax.outputs import Logprob
+
+
+def logprobs_by_row(plan: SchedulerOutput, output: StepOutput) -> dict[int, dict[int, TokenLogprobs]]:
+    """Returns each row's entries by position, with as many of the likeliest tokens as its sequence asked for."""
+    sequences = {work.row: work.sequence for work in plan.work}
+    found: dict[int, dict[int, TokenLogprobs]] = collections.defaultdict(dict)
+    for scored in output.scored:
+        sequence = sequences[scored.row]
+        params = sequence.given.params
+        count = params.prompt_logprobs if scored.position < sequence.prompt_length else params.logprobs
+        found[scored.row][scored.position] = _entry(scored, count or 0)
+    return found
+
+
+def _entry(scored: ScoredToken, count: int) -> TokenLogprobs:
+    entry = {scored.token: Logprob(scored.logprob, scored.rank)}
+    for rank, (token, logprob) in enumerate(zip(scored.top_ids[:count], scored.top_logprobs, strict=False), 1):
+        entry[token] = Logprob(logprob, rank)
+    return entry

@@ -1,0 +1,104 @@
+"""Which parts of an engine are on the device: sleep, waking, and changes of weights."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+
+from sdjax.core.messages import PARTS, MemoryUse
+from sdjax.core.runner.model_runner import ModelRunner
+from sdjax.core.runner.weights import Weights, as_pairs
+from sdjax.errors import EngineAsleepError, EngineNotReadyError
+from sdjax.platform import memory
+from sdjax.platform.claims import Claim
+
+logger = logging.getLogger(__name__)
+
+
+class SleepManager:
+    def __init__(self, runner: ModelRunner, claim: Claim | None) -> None:
+        self.asleep: set[str] = set()  # These are among PARTS.
+        self._runner = runner
+        self._claim = claim  # On CPU, other engines leave its pool this memory.
+        self._models = runner.target, runner.drafter
+        self._devices = runner.compiler.placement.device_set
+
+    def check_ready(self) -> None:
+        if self.asleep:
+            raise EngineAsleepError(tuple(sorted(self.asleep)))
+        for weights, flag in zip(self._models, ("", ", draft=True"), strict=True):
+            if weights.missing:
+                raise EngineNotReadyError(
+                    f"{len(weights.missing)} tensors, such as {min(weights.missing)}, are missing after sleep(level=2) "
+                    f"or an interrupted update; call update_weights(...{flag}) or collective_rpc('reload_weights')"
+                )
+
+    def check_weights_awake(self) -> None:
+        if "weights" in self.asleep:
+            raise EngineNotReadyError("the weights are asleep; call wake_up(tags=['weights']) first")
+
+    def sleep(self, level: int) -> None:
+        self.asleep = set(PARTS)
+        freed = self._runner.state_bytes + sum(weights.nbytes for weights in self._models if weights.arrays)
+        drafter = self._runner.drafter
+        # A drafter that has been tuned exists nowhere else, and no trainer will bring it back.
+        self.free(kept_on_host=self._models if level == 1 else [drafter] * drafter.is_updated)
+        in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
+        logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
+
+    def free(self, kept_on_host: Collection[Weights] = ()) -> None:
+        self._runner.free()
+        for weights in self._models:
+            if weights in kept_on_host:
+                weights.offload()
+            else:
+                weights.drop()
+        memory.release(*self._devices)
+
+    def close(self) -> None:
+        self.free()
+        if self._claim:
+            self._claim.release()
+
+    def wake_up(self, parts: Collection[str]) -> None:
+        if "weights" in parts and "weights" in self.asleep:
+            for weights in self._models:
+                weights.restore()
+            self.asleep.remove("weights")
+        if "kv_cache" in parts and "kv_cache" in self.asleep:
+            self._runner.free()  # An earlier try may have run out of memory.
+            self._runner.wait()
+            self.asleep.remove("kv_cache")
+
+    def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
+        pairs = as_pairs(weights)
+        tensors: dict[str, Any] = {}
+        for model, own in self._routes(pairs, draft):
+            tensors |= model.checked(own)
+        if tensors:
+            self.check_weights_awake()
+        return tensors
+
+    def update_weights(self, tensors: Mapping[str, Any], draft: bool) -> None:
+        for model, own in self._routes(list(tensors.items()), draft):
+            if own:
+                model.update(dict(own))
+
+    def reload_weights(self) -> None:
+        self.asleep.add("weights")  # They stay so if a checkpoint cannot be read.
+        for weights in self._models:
+            weights.reload()
+        self.asleep.remove("weights")
+
+    def memory_use(self) -> MemoryUse:
+        return MemoryUse(self._runner.state_bytes, max(map(memory.peak_bytes, self._devices)))
+
+    def _routes(self, pairs: list[tuple[str, Any]], draft: bool) -> list[tuple[Weights, list[tuple[str, Any]]]]:
+        """A drafter that lives in the target's checkpoint also gets its tensors from the target's updates."""
+        target, drafter = self._models
+        prefix = getattr(drafter.abstract, "prefix_in_target", None)
+        if draft or prefix is None:
+            return [(drafter if draft else target, pairs)]
+        of_head = [pair for pair in pairs if pair[0].startswith(prefix)]
+        return [(target, [pair for pair in pairs if not pair[0].startswith(prefix)]), (drafter, of_head)]

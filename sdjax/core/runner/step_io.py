@@ -1,0 +1,210 @@
+"""What passes between host and device in a step. Input and report are one array each, since each costs time."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sdjax.cache.batch import NO_ROW
+from sdjax.core.limits import Limits
+from sdjax.core.messages import DraftRecord
+from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput, ScoredToken, StepOutput
+from sdjax.spec import Accepted, Draft, Step
+from sdjax.spec.logprobs import LogprobBlock
+
+_WHOLE = 2**16  # This stands for a probability of 1.
+
+
+class _In:
+    """The columns of a step's input. The new pages take all from theirs on."""
+
+    TOKENS = 0
+    TOKEN_BUDGET = 1
+    DRAFTS = 2
+    OUTPUT_LOGPROBS = 3
+    PROMPT_LOGPROBS = 4
+    USE_DRAFT_MODEL = 5
+    P_MIN = 6
+    SCHEDULED = 7
+    NEW_PAGES = 8
+
+
+class _Out:
+    """The columns of a report. The first four are the `Step`. The tokens and then the path take the rest."""
+
+    START = 0
+    KNOWN = 1
+    NODES = 2
+    SAMPLES = 3
+    DEPTH = 4
+    BROKEN = 5
+    COUNT = 6
+    TOKENS = 7
+
+
+class StepInput(NamedTuple):
+    """A `SchedulerOutput` as the device gets it, by row."""
+
+    tokens: Array
+    token_budget: Array
+    drafts: Array
+    output_logprobs: Array
+    prompt_logprobs: Array
+    use_draft_model: Array
+    p_min: Array  # It is the same in every row.
+    scheduled: Array  # This is not by row. It lists the rows that have tokens, in order, and then NO_ROW.
+    new_pages: Array  # They are padded with -1.
+
+    @staticmethod
+    def pack(plan: SchedulerOutput, limits: Limits) -> np.ndarray:
+        table = _blank_input(limits.rows, limits.max_new_pages).copy()
+        if not plan.work:
+            return table
+
+        sequences, row_numbers, tokens, _, _, scores_prompt = zip(*plan.work, strict=True)
+        rows = np.array(row_numbers)
+        columns = table.T
+        columns[_In.SCHEDULED][: len(rows)] = sorted(row_numbers)
+        columns[_In.TOKENS][rows] = tokens
+        if with_logprobs := [sequence.row for sequence in sequences if sequence.has_logprobs]:
+            columns[_In.OUTPUT_LOGPROBS][with_logprobs] = True
+        if any(scores_prompt):
+            columns[_In.PROMPT_LOGPROBS][rows] = scores_prompt
+        if plan.drafting:
+            token_budgets, _, drafts, use_draft_model = zip(*plan.drafting, strict=True)
+            columns[_In.TOKEN_BUDGET][rows] = token_budgets
+            columns[_In.DRAFTS][rows] = drafts
+            if any(use_draft_model):
+                columns[_In.USE_DRAFT_MODEL][rows] = use_draft_model
+        if plan.decision.p_min:
+            columns[_In.P_MIN] = plan.decision.p_min * _WHOLE
+        for row, pages in plan.new_pages:
+            table[row, _In.NEW_PAGES : _In.NEW_PAGES + len(pages)] = pages
+        return table
+
+    @classmethod
+    def unpack(cls, table: Array) -> "StepInput":
+        return cls(
+            tokens=table[:, _In.TOKENS],
+            token_budget=table[:, _In.TOKEN_BUDGET],
+            drafts=table[:, _In.DRAFTS] > 0,
+            output_logprobs=table[:, _In.OUTPUT_LOGPROBS] > 0,
+            prompt_logprobs=table[:, _In.PROMPT_LOGPROBS] > 0,
+            use_draft_model=table[:, _In.USE_DRAFT_MODEL] > 0,
+            p_min=table[:, _In.P_MIN] / _WHOLE,
+            scheduled=table[:, _In.SCHEDULED],
+            new_pages=table[:, _In.NEW_PAGES :],
+        )
+
+
+@functools.cache
+def _blank_input(rows: int, max_new_pages: int) -> np.ndarray:
+    table = np.zeros((rows, _In.NEW_PAGES + max_new_pages), np.int32)
+    table[:, _In.SCHEDULED] = NO_ROW
+    table[:, _In.NEW_PAGES :] = -1
+    return table
+
+
+class DraftSnapshot(NamedTuple):
+    """The drafts by row, as a step finds them. Only a step with a traced or constrained sequence sends it."""
+
+    size: Array
+    tokens: Array
+    parents: Array
+    probs: Array
+    odds: Array
+
+    def read(self) -> NewDrafts:
+        tokens, parents, probs = map(np.asarray, (self.tokens, self.parents, self.probs))
+        return NewDrafts(np.asarray(self.size).tolist(), tokens, parents, probs)
+
+
+def pack_drafts(drafts: Mapping[int, HostDraft], limits: Limits) -> np.ndarray:
+    """A row has its draft's size, or -1 to keep the one that it has. Tokens, parents and the bits of probs follow."""
+    counts = np.full(limits.rows, -1, np.int32)
+    fields = np.zeros((limits.rows, 3, limits.drafter.nodes), np.int32)
+    for row, draft in drafts.items():
+        counts[row] = len(draft.tokens)
+        fields[row, :, : counts[row]] = draft.tokens, draft.parents, np.array(draft.probs, np.float32).view(np.int32)
+    return np.column_stack([counts, fields.reshape(limits.rows, -1)])
+
+
+def unpack_drafts(table: Array, branches: bool) -> Draft:
+    tokens, parents, probs = jnp.split(table[:, 1:], 3, axis=1)
+    return Draft(tokens, probs.view(jnp.float32), table[:, 0], parents if branches else None)
+
+
+class Launched(NamedTuple):
+    """A step's results, already on their way to the host."""
+
+    plan: SchedulerOutput
+    report: Array
+    logprobs: list[LogprobBlock]
+    forecast: Array | None
+    drafts: DraftSnapshot | None
+
+    def is_ready(self) -> bool:
+        return self.report.is_ready()  # type: ignore[attr-defined, unused-ignore]
+
+    def read(self) -> StepOutput:
+        """Waits for the step."""
+        report = np.asarray(self.report)
+        table = report.take([work.row for work in self.plan.work], axis=0)
+        columns = table.T[: _Out.TOKENS].tolist()
+        counts = columns[_Out.COUNT]
+        tokens = table[:, _Out.TOKENS : _Out.TOKENS + max(counts)].tolist()
+        if min(counts) < max(counts):
+            tokens = [line[:count] for line, count in zip(tokens, counts, strict=True)]
+        return StepOutput(
+            tokens=tokens,
+            nodes=columns[_Out.NODES],
+            accepted=columns[_Out.DEPTH],
+            broken=columns[_Out.BROKEN],
+            scored=[scored for block in self.logprobs for scored in _read_logprobs(block)],
+            records={work.row: self._record(report, work.row) for work in self.plan.work if work.sequence.traced},
+            forecast=None if self.forecast is None else np.asarray(self.forecast),
+        )
+
+    def _record(self, report: np.ndarray, row: int) -> DraftRecord:
+        if self.drafts is None:
+            return DraftRecord()
+        size, *fields = (np.asarray(field)[row] for field in self.drafts)
+        tokens, parents, probs, odds = (field[:size].tolist() for field in fields)
+        accepted = unpack_report(report[[row]])
+        path = accepted.path[0, 1 : 1 + accepted.depth[0]] - 1
+        return DraftRecord(tokens, parents, probs, odds, int(accepted.step.nodes[0]), path.tolist())
+
+
+def pack_step(step: Step) -> Array:
+    return jnp.column_stack([step.start, step.known, step.nodes, step.samples])
+
+
+def unpack_step(table: Array) -> Step:
+    return Step(table[:, _Out.START], table[:, _Out.KNOWN], table[:, _Out.NODES], table[:, _Out.SAMPLES] > 0)
+
+
+def pack_report(accepted: Accepted) -> Array:
+    fields = [accepted.depth, accepted.broken, accepted.count, accepted.tokens, accepted.path]
+    return jnp.column_stack([pack_step(accepted.step), *fields])
+
+
+def unpack_report(report: Any) -> Accepted:
+    """It only slices and compares, so a NumPy array stays on the host."""
+    middle = (_Out.TOKENS + report.shape[1]) // 2
+    return Accepted(
+        step=unpack_step(report),
+        path=report[:, middle:],
+        depth=report[:, _Out.DEPTH],
+        tokens=report[:, _Out.TOKENS : middle],
+        count=report[:, _Out.COUNT],
+        broken=report[:, _Out.BROKEN] > 0,
+    )
+
+
+def _read_logprobs(block: LogprobBlock) -> list[ScoredToken]:
+    """Leaves out padding, and dead ends at which no token was sampled."""
+    columns = (np.asarray(column).tolist() for column in (block.row, block.position, *block.values))
+    return [scored for scored in map(ScoredToken, *columns) if scored.row >= 0 and scored.token >= 0]

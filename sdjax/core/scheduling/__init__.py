@@ -1,1 +1,0 @@
-"""What each step does, and what becomes of its results. Nothing here uses JAX."""

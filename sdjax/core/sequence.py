@@ -1,0 +1,84 @@
+"""One choice for one prompt, as the core knows it. Only the scheduler writes it."""
+
+from sdjax.core.messages import Finish, NewSequence, TokenLogprobs
+from sdjax.text.stops import StopFinder
+
+
+class Sequence:
+    """`tokens` holds only what has been read back. The device may be up to `in_flight` tokens further on."""
+
+    def __init__(self, given: NewSequence, stops: StopFinder | None = None, allows_drafts: bool = True) -> None:
+        params = given.params
+        self.given = given
+        self.id = given.id
+        self.limit = given.limit
+        self.prompt_length = len(given.prompt)
+        self.constrained = any(one is not None for one in (given.grammar, given.thinking_budget, given.bad_words))
+        self.filtered = (
+            params.is_filtered or params.has_logits_processors or self.constrained
+        )  # It needs the slower sampler.
+        self.has_logprobs = params.logprobs is not None
+        self.traced = params.trace
+        self.speculates = params.speculate and allows_drafts and given.limit > self.prompt_length + 1
+
+        self.tokens = [*given.prompt, *given.output]
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = [None] if given.scores_prompt else None
+        self.finish: Finish | None = None
+        self._stops = stops
+        if stops:
+            for token in given.output:
+                stops.add(token, last=False)
+
+        self.scheduled_time: float | None = None
+        self.cached_tokens = 0  # The prefix cache had this many when it was first scheduled.
+        self.has_reported = False
+
+        # These hold while it has a row.
+        self.row = -1
+        self.adapter_slot = -1
+        self.scope_index = 0
+        self.pages: list[int] = []
+        self.slots = 0  # Those pages hold this many tokens.
+        self.prefill_left = 0  # No launched step has taken these tokens yet.
+        self.in_flight = 0
+        self.digests: list[bytes] = []  # These name its full pages, as far as was needed.
+        self.offered_pages = 0  # The prefix cache has been offered this many.
+        self.drafted_pages = 0  # This many of those are filled in the drafter's pool too.
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
+
+    @property
+    def longest(self) -> int:
+        """The greatest length that it can have on the device and still be running."""
+        length = len(self.tokens) + self.in_flight
+        return length if length < self.limit else self.limit - 1
+
+    def append(self, tokens: list[int]) -> list[int]:
+        """Takes a step's tokens up to the first stop, as if each had come alone. Returns those that it took."""
+        stop_ids = self.given.stop_ids
+        if not self._stops and len(self.tokens) + len(tokens) < self.limit and stop_ids.isdisjoint(tokens):
+            self.tokens += tokens
+            return tokens
+        for count, token in enumerate(tokens, 1):
+            self.tokens.append(token)
+            self.finish = self._finish_at(token)
+            if self.finish:
+                return tokens[:count]
+        return tokens
+
+    def _finish_at(self, token: int) -> Finish | None:
+        """A stop outranks the length limit."""
+        given = self.given
+        if token in given.stop_ids:
+            is_eos = token in given.eos_ids and not given.params.ignore_eos
+            return Finish("stop", None if is_eos else token)
+        is_last = len(self.tokens) >= self.limit
+        if self._stops and (stop := self._stops.add(token, is_last)):
+            return Finish("stop", stop.string, stop.text)
+        return Finish("length") if is_last else None

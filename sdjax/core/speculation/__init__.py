@@ -1,0 +1,1 @@
+"""Decides how much to speculate. No JAX."""

@@ -1,0 +1,276 @@
+"""The layers that own weights. Each reads its own from a Source, by their Hugging Face names."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from sdjax.ops.backend import Backend
+from sdjax.ops.linear import Matrix, overwrite
+from sdjax.ops.low_rank import LowRank
+from sdjax.ops.norm import Residual, rms_norm
+from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, Weight, decoded
+from sdjax.ops.quant.rounding import abstract_rounded, round_to_blocks
+from sdjax.ops.sharded import abstract_matrix, make_sharded
+from sdjax.platform import memory
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightSource:
+    """Where a module's tensors come from, and how they are to be held."""
+
+    read: Callable[[str, tuple[int, ...]], Weight]  # by name and expected shape
+    dtype: np.dtype
+    backend: Backend
+    prefix: str = ""
+    rounding: str | None = None  # Matrices of floats are rounded to this: "int8", or an encoding of `Blocks`.
+    abstract: bool = False  # each weight is only a shape and a type
+
+    def __truediv__(self, name: str) -> "WeightSource":
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def unquantized(self) -> "WeightSource":
+        """Its matrices are held as floats, however they are stored."""
+        return dataclasses.replace(self, read=lambda name, shape: decoded(self.read(name, shape)), rounding=None)
+
+    def for_logits(self) -> "WeightSource":
+        """Four bits in a head cost far more accuracy than they save memory."""
+        return dataclasses.replace(self, rounding="int6") if self.rounding == "int4" else self
+
+    def tensor(self, name: str, *shape: int) -> np.ndarray:
+        return decoded(self.weight(name, *shape))
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        """It is quantised if the checkpoint has it so."""
+        return self.read(self.prefix + name, shape)
+
+    @property
+    def block_encoding(self) -> str | None:
+        return None if self.rounding == "int8" else self.rounding
+
+    def matrix(self, parts: Mapping[str, Weight], by_inputs: bool) -> Matrix:
+        """Stacks the rows of the named parts."""
+        weights = [self._rounded(part) for part in parts.values()]
+        to_int8 = self.rounding == "int8" and not any(isinstance(weight, Blocks) for weight in weights)
+        try:
+            make = abstract_matrix if self.abstract else make_sharded
+            return make(weights, self.dtype, self.backend, to_int8, by_inputs)
+        except GroupIsCut as error:
+            name = self.prefix + next(iter(parts))
+            raise ValueError(f"{name} cannot be split over {self.backend.shards} devices: {error}") from error
+
+    def _rounded(self, weight: Weight) -> Weight:
+        if isinstance(weight, Blocks) or not (encoding := self.block_encoding):
+            return weight
+        return abstract_rounded(weight.shape, encoding) if self.abstract else round_to_blocks(weight, encoding)
+
+    def vector(self, parts: Sequence[np.ndarray]) -> Any:
+        values = np.concatenate(parts).astype(self.dtype).astype(self.backend.activation_dtype(self.dtype))
+        return jax.ShapeDtypeStruct(values.shape, values.dtype) if self.abstract else memory.to_device(values)
+
+
+class TensorOwner(nnx.Module):
+    """Every weight of a model belongs to one of these. Names are relative to the module that holds it."""
+
+    is_prequantized = False  # The checkpoint had it quantised, so it takes no new values.
+
+    @abc.abstractmethod
+    def tensors(self) -> dict[str, Array]:
+        """The weights in the checkpoint's layout."""
+
+    @abc.abstractmethod
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    @abc.abstractmethod
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        """Overwrites one tensor with values that are rounded to `dtype`."""
+
+
+def as_held(rows: np.ndarray | Array, encoding: str | None) -> Any:
+    """Returns new rows for a matrix that was made under this `WeightSource.block_encoding`."""
+    return round_to_blocks(rows, encoding) if encoding else rows
+
+
+class Linear(TensorOwner):
+    """One or more projections of the same input, fused into one product. `parts` maps their names to output sizes.
+
+    Over a mesh it is split by outputs, or `by_inputs`. `heads` says how many heads a part has, where a device needs
+    whole ones: if there are fewer than devices, it holds copies.
+    """
+
+    adapters: LowRank | None = None  # An engine attaches these for the length of a step.
+
+    def __init__(
+        self,
+        source: WeightSource,
+        inputs: int,
+        parts: Mapping[str, int],
+        bias: bool = False,
+        by_inputs: bool = False,
+        heads: Mapping[str, int] | None = None,
+    ) -> None:
+        self.inputs, self.parts, backend = inputs, tuple(parts.items()), source.backend
+        self.heads = tuple((heads or {}).get(name, backend.shards) for name in parts)
+        self.copies = tuple(backend.held_heads(count) // count for count in self.heads)
+
+        def read(kind: str, *shape: int) -> dict[str, Any]:
+            named = ((f"{name}.{kind}", size) for name, size in self.parts)
+            return {
+                name: self.with_head_copies(i, source.weight(name, size, *shape))
+                for i, (name, size) in enumerate(named)
+            }
+
+        weights = read("weight", inputs)
+        self.is_prequantized = any(isinstance(weight, Blocks) for weight in weights.values())
+        self.encoding = source.block_encoding
+        self.weight = nnx.Param(source.matrix(weights, by_inputs))
+        self.bias = nnx.Param(source.vector(list(read("bias").values()))) if bias else None
+
+    def __call__(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> Float[Array, "rows outputs"]:
+        return self.in_float32(x, live).astype(x.dtype)
+
+    def in_float32(self, x: Float[Array, "rows inputs"], live: Array | None) -> Float[Array, "rows outputs"]:
+        y = self.matrix.apply(x, live)
+        if self.adapters:
+            y += jnp.concatenate(self.adapters.terms(x, self.widths), axis=1)
+        return y if self.bias is None else y + self.bias[...][None, :]
+
+    def update(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> Array:
+        """The result as an update of the residual stream."""
+        if self.bias is None and not self.adapters:
+            return self.matrix.apply_unsummed(x, live, backend)
+        return self.in_float32(x, live)[None]
+
+    def each(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> list[Array]:
+        """The parts' results apart. Over a mesh, they stay split."""
+        parts = self._unbiased_parts(x, live)
+        if self.bias is not None:
+            parts = [y + bias[None, :] for y, bias in zip(parts, self.biases(), strict=True)]
+        return [y.astype(x.dtype) for y in parts]
+
+    def products(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> tuple[Array, ...]:
+        """As `each`, but without the `biases`, and as terms in float32 that are still to be summed."""
+        if backend.mesh or self.adapters:
+            return tuple(part[None] for part in self._unbiased_parts(x, live))
+        return tuple(self.matrix.cut(self.matrix.apply_unsummed(x, live, backend), self.widths))
+
+    def biases(self) -> tuple[Array, ...]:
+        return () if self.bias is None else tuple(self.matrix.cut(self.bias[...], self.widths))
+
+    @property
+    def matrix(self) -> Matrix:
+        return self.weight.get_value()
+
+    def embed(self, tokens: Int[Array, " n"]) -> Float[Array, "n inputs"]:
+        return self.matrix.take(tokens)
+
+    def tensors(self) -> dict[str, Array]:
+        fused = {"weight": self.matrix.dense()} | ({} if self.bias is None else {"bias": self.bias[...]})
+        return {
+            f"{self.parts[index][0]}.{kind}": self._single(index, part)
+            for kind, whole in fused.items()
+            for index, part in enumerate(jnp.split(whole, np.cumsum(self.widths)[:-1]))
+        }
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        biases: dict[str, tuple[int, ...]] = {
+            f"{name}.bias": (size,) for name, size in self.parts if self.bias is not None
+        }
+        return {**{f"{name}.weight": (size, self.inputs) for name, size in self.parts}, **biases}
+
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        part, kind = name.rsplit(".", 1)
+        index = [own for own, _ in self.parts].index(part)
+        start, value = sum(self.widths[:index]), self.with_head_copies(index, value)
+        if kind == "weight":
+            self.weight.set_value(self.matrix.with_rows(start, as_held(value, self.encoding)))
+        elif self.bias is not None:
+            self.bias.set_value(overwrite(self.bias.get_value(), start, value, dtype))
+
+    @property
+    def widths(self) -> list[int]:
+        """Each part has this many outputs, its copies included."""
+        return [size * copies for (_, size), copies in zip(self.parts, self.copies, strict=True)]
+
+    def with_head_copies(self, part: int, rows: Any) -> Any:
+        if self.copies[part] == 1:
+            return rows
+        by_head = np.arange(len(rows)).reshape(self.heads[part], -1)
+        return rows[by_head.repeat(self.copies[part], 0).ravel()]
+
+    def _unbiased_parts(self, x: Array, live: Array | None) -> list[Array]:
+        parts = self.matrix.apply_parts(x, self.widths, live)
+        if not self.adapters:
+            return parts
+        return [y + term for y, term in zip(parts, self.adapters.terms(x, self.widths), strict=True)]
+
+    def _single(self, part: int, rows: Array) -> Array:
+        if self.copies[part] == 1:
+            return rows
+        return rows.reshape(self.heads[part], self.copies[part], -1)[:, 0].reshape(-1, *rows.shape[1:])
+
+
+class Vector(TensorOwner):
+    """A small tensor of a family's own, such as a scale. A `wide` one stays in float32, whatever the model's type."""
+
+    def __init__(self, source: WeightSource, name: str, *shape: int, wide: bool = False) -> None:
+        self.name = name
+        self.shape = shape
+        self.wide = wide
+        if wide:
+            source = dataclasses.replace(source, dtype=np.dtype(np.float32))
+        self.values = nnx.Param(source.vector([source.tensor(name, *shape)]))
+
+    def __call__(self) -> Array:
+        return self.values[...]
+
+    def tensors(self) -> dict[str, Array]:
+        return {self.name: self.values[...]}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {self.name: self.shape}
+
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        old = self.values.get_value()
+        self.values.set_value(overwrite(old, 0, value, old.dtype if self.wide else dtype))
+
+
+class RMSNorm(TensorOwner):
+    def __init__(
+        self, source: WeightSource, name: str, size: int, eps: float, bias: bool = False, offset: float = 0.0
+    ) -> None:
+        self.name, self.size, self.eps = name, size, eps
+        self.offset = offset
+        self.weight = nnx.Param(source.vector([source.tensor(f"{name}.weight", size)]))
+        self.bias = nnx.Param(source.vector([source.tensor(f"{name}.bias", size)])) if bias else None
+
+    def __call__(self, x: Float[Array, "... size"], backend: Backend | None = None) -> Float[Array, "... size"]:
+        return rms_norm(x, self.scales(), self.eps, backend, None if self.bias is None else self.bias[...])
+
+    def after(self, stream: Residual) -> tuple[Array, Array]:
+        """The stream's total, and the norm of that."""
+        assert self.bias is None
+        return stream.total_and_norm(self.scales(), self.eps)
+
+    def scales(self) -> Float[Array, " size"]:
+        """The offset is added here and not at loading, so that the weight stays the checkpoint's."""
+        return self.weight[...].astype(jnp.float32) + self.offset if self.offset else self.weight[...]
+
+    def tensors(self) -> dict[str, Array]:
+        return {name: param[...] for name, param in self._params().items()}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(self._params(), (self.size,))
+
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        param = self._params()[name]
+        param.set_value(overwrite(param.get_value(), 0, value, dtype))
+
+    def _params(self) -> dict[str, nnx.Param]:
+        return {f"{self.name}.weight": self.weight} | ({} if self.bias is None else {f"{self.name}.bias": self.bias})

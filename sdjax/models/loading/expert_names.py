@@ -1,0 +1,42 @@
+"""Some checkpoints hold each expert's matrices apart. A model holds them stacked, as transformers' modules do."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+from sdjax.ops.quant.block_weights import concatenate, decoded, form_of, reshaped
+
+logger = logging.getLogger(__name__)
+
+_PIECE = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")
+_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def stack_name(piece: str) -> str | None:
+    """Returns the name of the stacked tensor that holds this one, if it is one expert's."""
+    found = _PIECE.fullmatch(piece)
+    return found and f"{found[1]}.{'down_proj' if found[2] == 'down' else 'gate_up_proj'}"
+
+
+def pieces_of(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """Returns the names and shapes of a stacked tensor's pieces, in order. Any other tensor has none."""
+    module, _, last = name.rpartition(".")
+    if len(shape) != 3 or last not in _PROJECTIONS:
+        return {}
+    projections = _PROJECTIONS[last]
+    names = (f"{module}.{expert}.{projection}.weight" for expert in range(shape[0]) for projection in projections)
+    return dict.fromkeys(names, (shape[1] // len(projections), shape[2]))
+
+
+def stacked(name: str, shape: tuple[int, ...], read: Callable[[str, tuple[int, ...]], Any]) -> Any:
+    pieces = [read(*piece) for piece in pieces_of(name, shape).items()]
+    return reshaped(concatenate(in_one_form(name, pieces)), *shape[:-1])
+
+
+def in_one_form(name: str, pieces: list[Any]) -> list[Any]:
+    """A kernel reads all the experts of a stack in one way."""
+    if len({form_of(piece) for piece in pieces}) == 1:
+        return pieces
+    logger.warning("The parts of %s are quantised in different ways, so it is held unquantised", name)
+    return [decoded(piece) for piece in pieces]

@@ -1,0 +1,66 @@
+"""One byte for each weight, with a scale for the tensor, for each row or for each tile. Qwen publishes FP8 so."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from sdjax._utils.checks import check_int
+from sdjax.models.loading.formats.scheme import (
+    Module,
+    Scheme,
+    check_finite_float8,
+    group_size,
+    groups_of,
+    head_or_any_of,
+    integer_blocks,
+    names_in,
+)
+from sdjax.ops.quant.block_weights import Blocks
+
+METHODS = ("fp8", "fbgemm_fp8")
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledBytes:
+    """A tile has so many rows and inputs. With None for its rows, the count of scales says if it has one or all."""
+
+    tile_rows: int | None = None
+    group: int | None = None
+    is_float: bool = True
+    is_symmetric: bool = True
+
+    def __call__(self, module: Module) -> Blocks:
+        values = module.read("weight", (module.outputs, module.inputs), ("F8_E4M3",) if self.is_float else ("I8",))
+        # In spite of its name, weight_scale_inv multiplies the weight too.
+        scales_name = "weight_scale_inv" if module.size("weight_scale_inv") else "weight_scale"
+        tile_rows = self.tile_rows or (module.outputs if module.size(scales_name) == 1 else 1)
+        group, groups = groups_of(module, self.group)
+        shape = (-(-module.outputs // tile_rows), groups)
+        tile_of_row = np.arange(module.outputs) // tile_rows
+        scales = module.scales(scales_name, shape)[tile_of_row]
+        if self.is_float:
+            check_finite_float8(values, f"{module.name}.weight")
+            return Blocks.pack("fp8", values.view(np.uint8), group=group, scales=scales)
+        zero_points = None
+        if not self.is_symmetric:
+            zero_points = _unsigned(module.read("weight_zero_point", shape, ("I8",)))[tile_of_row]
+        return integer_blocks(_unsigned(values), 8, zero_points, group=group, scales=scales)
+
+
+def in_tiles(tile: Any, **settings: bool) -> ScaledBytes:
+    if not isinstance(tile, list) or len(tile) != 2:
+        raise ValueError(f"a block of weights must be given as [rows, columns], not {tile!r}")
+    return ScaledBytes(check_int("the rows of a block", tile[0], 1), group_size(tile[1]), **settings)
+
+
+def read_scheme(config: dict[str, Any]) -> Scheme:
+    if config.get("fmt", "e4m3") != "e4m3":
+        raise ValueError(f"fmt={config['fmt']!r} is not supported; only e4m3 is")
+    tile = config.get("weight_block_size")
+    reader = in_tiles(tile) if tile else ScaledBytes()
+    return Scheme(lambda _: reader, head_or_any_of(names_in(config, "modules_to_not_convert", "ignored_layers")))
+
+
+def _unsigned(values: np.ndarray) -> np.ndarray:
+    return values.view(np.uint8) ^ 128

@@ -1,0 +1,75 @@
+"""NVIDIA's Model Optimizer. Its NVFP4 has four-bit floats, a float8 scale for each 16, and one for the tensor."""
+
+import dataclasses
+import fnmatch
+from typing import Any
+
+import numpy as np
+
+from sdjax.models.loading.formats.fp8 import ScaledBytes
+from sdjax.models.loading.formats.scheme import (
+    Module,
+    Reader,
+    Scheme,
+    check_finite_float8,
+    fields_of,
+    groups_of,
+    names_in,
+)
+from sdjax.ops.quant.block_weights import Blocks, whole_row
+
+METHODS = ("modelopt", "modelopt_fp4", "modelopt_mixed")
+NVFP4_GROUP = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Nvfp4:
+    codes_name: str
+    global_name: str
+    global_divides: bool
+
+    def __call__(self, module: Module) -> Blocks:
+        outputs, inputs = module.outputs, module.inputs
+        codes = fields_of(module.read(self.codes_name, (outputs, -(-inputs // 2)), ("U8",)), 4)[:, :inputs]
+        group, groups = groups_of(module, NVFP4_GROUP)
+        scales = module.read("weight_scale", (outputs, groups), ("F8_E4M3",)).view(np.uint8)
+        check_finite_float8(scales, f"{module.name}.weight_scale")
+        overall = float(module.scales(self.global_name, (1,))[0])
+        if self.global_divides and not overall:
+            raise ValueError(f"{module.name}.{self.global_name} is zero, though it divides the weights")
+        # Each row gets the tensor's scale, so that projections with different ones can be fused.
+        by_row = np.full((outputs, 1), 1 / overall if self.global_divides else overall, np.float32)
+        return Blocks.pack("fp4", codes, group=group, scales=scales, super_group=whole_row(inputs), super_scales=by_row)
+
+
+_NVFP4 = Nvfp4("weight", "weight_scale_2", global_divides=False)
+_READERS: dict[str, Reader] = {
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
+    "FP8": ScaledBytes(),
+    "FP8_PER_CHANNEL_PER_TOKEN": ScaledBytes(),
+}
+
+
+def read_scheme(config: dict[str, Any]) -> Scheme:
+    config = config | (config.get("quantization") or {})  # hf_quant_config.json nests its fields.
+    is_mixed = config.get("quant_algo") == "MIXED_PRECISION"
+    usual = None if is_mixed else _reader(config)
+    layers = {name: _reader(own) for name, own in config["quantized_layers"].items()} if is_mixed else {}
+    patterns = names_in(config, "exclude_modules", "ignore")
+
+    def reader_for(module: str) -> Reader | None:
+        """One entry may stand for all the experts of a layer."""
+        experts = "".join(module.partition(".experts")[:2])
+        return layers.get(module) or layers.get(experts) or usual
+
+    return Scheme(reader_for, lambda module: any(fnmatch.fnmatchcase(module, pattern) for pattern in patterns))
+
+
+def _reader(config: dict[str, Any]) -> Reader:
+    algorithm = config.get("quant_algo")
+    if algorithm not in _READERS:
+        raise ValueError(f"quant_algo={algorithm!r} is not supported; only {', '.join(_READERS)} are")
+    if _READERS[algorithm] is _NVFP4 and config.get("group_size") not in (None, NVFP4_GROUP):
+        raise ValueError(f"NVFP4 with group_size={config['group_size']!r} is not supported; only {NVFP4_GROUP} is")
+    return _READERS[algorithm]

@@ -1,0 +1,90 @@
+"""Compares each kernel with XLA's reference, on the device and at a model's own shapes, before the model uses it."""
+
+import dataclasses
+import functools
+import logging
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdjax.models.config import DecoderConfig
+from sdjax.models.loading.kernel_cases import (
+    KERNEL_CASES,
+    QUANTIZED,
+    BlockShape,
+    Inputs,
+    LayerShape,
+    quantized_products,
+)
+from sdjax.models.named import NamedWeights
+from sdjax.ops.attention import FLOAT8
+from sdjax.ops.backend import Backend
+from sdjax.ops.quant.block_forms import BlockForm
+from sdjax.ops.quant.block_matrix import block_matrices, with_reference_kernels
+
+logger = logging.getLogger(__name__)
+
+_Model = TypeVar("_Model", bound=NamedWeights)
+
+
+def with_checked_kernels(model: _Model, caches_in_fp8: bool = False) -> _Model:
+    """The model, which from now on uses the reference if a Triton kernel failed."""
+    backend = model.backend
+    if backend.kernels != "triton":
+        return model
+    config = getattr(model, "config", None)  # A drafter may have no decoder layers.
+    shapes = set()
+    if isinstance(config, DecoderConfig):
+        shapes = {LayerShape.of(layer, config, model.dtype, backend) for layer in config.layers}
+    shapes = {dataclasses.replace(shape, caches_in_fp8=caches_in_fp8) for shape in shapes}
+    checks: list[tuple[str, Any]] = [(name, shape) for shape in shapes for name in KERNEL_CASES if shape.uses(name)]
+
+    widths = {BlockForm.of(matrix.blocks): matrix.blocks.inputs for matrix in block_matrices(model)}
+    has_experts = any(shape.expert_size for shape in shapes)
+    checks += [(QUANTIZED, BlockShape(form, inputs, model.dtype, has_experts)) for form, inputs in widths.items()]
+    if all(_passes(name, shape, backend.unsharded) for name, shape in checks):
+        return model
+    model.backend = backend.reference
+    return with_reference_kernels(model)
+
+
+@functools.cache
+def _passes(name: str, shape: LayerShape | BlockShape, backend: Backend) -> bool:
+    try:
+        check_kernel(name, shape, backend)
+    except Exception as error:  # Triton, XLA and the driver each fail in ways of their own.
+        reason = " ".join(str(error).split())[:300]
+        if not _device_works():
+            raise RuntimeError(
+                f'the {name} kernel has left the GPU unusable; start again with kernels="reference": {reason}'
+            ) from error
+        logger.warning("The %s kernel failed its check, so XLA's slower reference runs: %s", name, reason)
+        return False
+    return True
+
+
+def _device_works() -> bool:
+    """After a bad address, CUDA refuses all further work of the process."""
+    try:
+        return bool(jnp.ones(()) + 1 == 2)
+    except jax.errors.JaxRuntimeError:
+        return False
+
+
+def check_kernel(name: str, shape: LayerShape | BlockShape, backend: Backend) -> float:
+    """The largest difference from the reference, as a share of the largest value. It raises if that is too much."""
+    if isinstance(shape, BlockShape):
+        results = [quantized_products(shape, each) for each in (backend, backend.reference)]
+    else:
+        results = [KERNEL_CASES[name](Inputs(shape, each)) for each in (backend, backend.reference)]
+    errors = []
+    for got, expected in zip(*map(jax.tree.leaves, results), strict=True):
+        rounding = float(jnp.finfo(FLOAT8).eps) if got.dtype == FLOAT8 else 4 * float(jnp.finfo(shape.dtype).eps)
+        got, expected = np.asarray(got, np.float32), np.asarray(expected, np.float32)
+        error, allowed = float(np.abs(got - expected).max() / np.abs(expected).max()), max(1e-4, rounding)
+        if not error <= allowed:
+            raise ArithmeticError(f"it differs from the reference by {error:.2g}, and rounding explains {allowed:.2g}")
+        errors.append(error)
+    return max(errors)

@@ -1,0 +1,75 @@
+"""Builds a Decoder from a checkpoint, one tensor at a time, or from random numbers."""
+
+import dataclasses
+import logging
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdjax.config import PREQUANTIZED, rounding_of
+from sdjax.models.config import DecoderConfig
+from sdjax.models.decoder import Decoder
+from sdjax.models.layers.weights import WeightSource
+from sdjax.models.loading.checkpoint import PICKLES, Checkpoint
+from sdjax.models.loading.kernel_check import with_checked_kernels
+from sdjax.models.loading.saving import Origin
+from sdjax.models.loading.tensors import SHAPES_ONLY, open_tensors
+from sdjax.ops.backend import Backend, choose_backend
+from sdjax.ops.quant.block_weights import Weight, each_array, form_of
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(
+    model: str | os.PathLike[str],
+    *,
+    dtype: Any = "auto",
+    revision: str | None = None,
+    load_format: str = "auto",
+    kernels: str = "auto",
+    quantization: str | None = None,
+) -> Decoder:
+    """Loads a checkpoint onto JAX's default device. For gradients on CPU, pass kernels="reference"."""
+    checkpoint = Checkpoint(model, revision)
+    config = checkpoint.config()
+    config = dataclasses.replace(config, suppressed_tokens=checkpoint.suppressed_tokens(config.vocab_size))
+    dtype, rounding = config.resolve_dtype(dtype), rounding_for(quantization, checkpoint)
+    decoder = load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, rounding)
+    decoder.origin = Origin(checkpoint)
+    return decoder
+
+
+def rounding_for(quantization: Any, checkpoint: Checkpoint) -> str | None:
+    """vLLM's users name the method of a pre-quantised checkpoint, which sdjax finds by itself."""
+    if quantization in PREQUANTIZED and checkpoint.is_prequantized:
+        return None
+    return rounding_of(quantization)
+
+
+def load_decoder(
+    checkpoint: Checkpoint,
+    config: DecoderConfig,
+    dtype: np.dtype,
+    backend: Backend,
+    load_format: str,
+    rounding: str | None = None,
+) -> Decoder:
+    tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else PICKLES)
+    shape = (config.vocab_size, config.hidden_size)
+    head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
+    if head is not None and not _are_equal(head, tensors.read("model.embed_tokens.weight", shape)):
+        config = dataclasses.replace(config, tied=False)  # a head trained apart outranks the flag, as in transformers
+    del head
+    abstract = load_format == SHAPES_ONLY
+    source = WeightSource(tensors.read, dtype, backend, rounding=rounding, abstract=abstract)
+    model = (config.decoder or Decoder)(config, source)
+    tensors.check_all_read()
+    if rounding and not abstract and model.prequantized_tensors():
+        logger.warning("%s is quantised already, so only its other matrices are rounded to %s", checkpoint, rounding)
+    return model if abstract else with_checked_kernels(model)
+
+
+def _are_equal(first: Weight, second: Weight) -> bool:
+    return form_of(first) == form_of(second) and jax.tree.all(each_array(np.array_equal, first, second))

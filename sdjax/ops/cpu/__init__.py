@@ -1,0 +1,1 @@
+"""The CPU back end: C++ kernels, which XLA calls through its FFI."""

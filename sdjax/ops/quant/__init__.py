@@ -1,0 +1,1 @@
+"""Quantised weights: their one form, rounding to it, and their matrices."""

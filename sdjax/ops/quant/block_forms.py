@@ -1,0 +1,62 @@
+"""Random quantised weights of a given form, for checking and timing the kernels."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from sdjax.ops.quant.block_weights import ARRAYS, BITS, Blocks, pack_codes
+
+
+class BlockForm(NamedTuple):
+    """All that selects a kernel's code for `Blocks`, apart from their shape. A factor is given by its type's name."""
+
+    encoding: str
+    group: int
+    scales: str
+    zero: int = 0
+    zero_points: str | None = None
+    mins: str | None = None
+    super_group: int = 0
+    super_scales: str | None = None
+    super_mins: str | None = None
+
+    @classmethod
+    def of(cls, blocks: Blocks) -> "BlockForm":
+        values = {name: getattr(blocks, name) for name in cls._fields}
+        return cls(**values | {name: values[name].dtype.name for name in ARRAYS if values.get(name) is not None})
+
+    def random(self, outputs: int, inputs: int) -> Blocks:
+        """The weights are small enough for float16."""
+        rng = np.random.default_rng(0)
+        codes = rng.integers(0, 2 ** BITS[self.encoding], (outputs, inputs), np.uint8)
+        if self.encoding == "fp8":
+            codes[codes & 0x7F == 0x7F] = 0  # These codes mean NaN.
+        fields: dict[str, Any] = self._asdict() | pack_codes(codes, BITS[self.encoding])
+        for name in ARRAYS:
+            if kind := getattr(self, name, None):
+                span = self.super_group if name.startswith("super") else self.group
+                fields[name] = _random_factors(rng, (outputs, -(-inputs // span)), kind)
+        return Blocks(inputs=inputs, **fields)
+
+
+def _random_factors(rng: np.random.Generator, shape: tuple[int, int], kind: str) -> np.ndarray:
+    if kind == "int8":
+        return rng.integers(-7, 8, shape, np.int8)
+    if kind == "uint8":
+        return rng.uniform(0.1, 4, shape).astype(jnp.float8_e4m3fn).view(np.uint8)
+    return rng.uniform(0.001, 0.004, shape).astype(jnp.dtype(kind))
+
+
+_K_FACTORS: dict[str, Any] = {"scales": "int8", "super_group": 256, "super_scales": "float16"}
+# Together these take every branch of the kernels.
+COMMON_FORMS = {
+    "W4A16": BlockForm("int4", 128, "bfloat16", zero=8, zero_points="int8"),
+    "NVFP4": BlockForm("fp4", 16, "uint8", super_group=2**16, super_scales="float32"),
+    "FP8": BlockForm("fp8", 128, "float32"),
+    "Q4_K": BlockForm("int4", 32, mins="int8", super_mins="float16", **_K_FACTORS),
+    "Q5_1": BlockForm("int5", 32, "float16", mins="float16"),
+    "Q6_K": BlockForm("int6", 16, zero=32, **_K_FACTORS),
+    "Q8_0": BlockForm("int8", 32, "float16", zero=128),
+    "IQ4_XS": BlockForm("iq4", 32, **_K_FACTORS),
+}

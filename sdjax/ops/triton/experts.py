@@ -1,0 +1,104 @@
+"""The products of a mixture of experts.
+
+A first kernel lists each expert's tokens. In the second, a program takes one expert and a block of its outputs, and
+goes through that list. The programs of an expert that nobody has chosen end at once, and read none of its weights.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array, Float, Int
+
+from sdjax.ops.backend import Backend
+from sdjax.ops.triton.launch import launch, tile_size
+
+_OUTPUTS = 64  # A program computes this many.
+_STEP_BYTES = 256  # It takes this much of each input row at a time.
+
+
+class Groups(NamedTuple):
+    members: Int[Array, "experts tokens"]  # Each is a place in the flattened choices. Only the first `counts` are set.
+    counts: Int[Array, " experts"]
+
+
+def group_by_expert(chosen: Int[Array, "tokens chosen"], experts: int, backend: Backend) -> Groups:
+    tokens, choices = chosen.shape
+    outputs = [jax.ShapeDtypeStruct((experts, tokens), jnp.int32), jax.ShapeDtypeStruct((experts,), jnp.int32)]
+    block = min(1024, triton.next_power_of_2(chosen.size))
+    sizes = {"TOKENS": tokens, "CHOICES": choices, "BLOCK": block}
+    return Groups(*launch(list_members, backend, (experts, 1, 1), [chosen], outputs, **sizes))
+
+
+def grouped_product(
+    weights: Array, x: Float[Array, "tokens each inputs"], groups: Groups, choices: int, backend: Backend
+) -> Float[Array, "tokens choices outputs"]:
+    """A token has one input for all its choices, or one for each. What no expert is chosen for is left unwritten."""
+    tokens, each, inputs = x.shape
+    experts = len(groups.counts)
+    outputs = len(weights) // experts
+    usual_members = triton.cdiv(tokens * choices, experts)
+    return launch(
+        multiply_members,
+        backend,
+        (outputs // _OUTPUTS, experts, 1),
+        [x if weights.dtype == jnp.int8 else x.astype(weights.dtype), weights, *groups],
+        [jax.ShapeDtypeStruct((tokens, choices, outputs), jnp.float32)],
+        stages=3,
+        TOKENS=tokens,
+        SHARING=choices // each,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ROWS=min(64, tile_size(2 * usual_members)),
+        COLUMNS=_OUTPUTS,
+        STEP=min(_STEP_BYTES // x.dtype.itemsize, tile_size(inputs)),
+    )[0]
+
+
+@triton.jit
+def list_members(chosen_ptr, members_ptr, counts_ptr, TOKENS: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
+    expert = tl.program_id(0)
+    count = 0
+    for first in range(0, TOKENS * CHOICES, BLOCK):
+        place = first + tl.arange(0, BLOCK)
+        is_member = tl.load(chosen_ptr + place, place < TOKENS * CHOICES, -1) == expert
+        rank = count + tl.cumsum(is_member.to(tl.int32), 0) - 1
+        tl.store(members_ptr + expert * TOKENS + rank, place, is_member & (rank < TOKENS))
+        count += tl.sum(is_member.to(tl.int32), 0)
+    tl.store(counts_ptr + expert, tl.minimum(count, TOKENS))
+
+
+@triton.jit
+def multiply_members(
+    x_ptr,
+    weights_ptr,
+    members_ptr,
+    counts_ptr,
+    out_ptr,
+    TOKENS: tl.constexpr,
+    SHARING: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """SHARING consecutive choices have the same input."""
+    expert = tl.program_id(1)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    lines = weights_ptr + (expert.to(tl.int64) * OUTPUTS + column[None, :]) * INPUTS
+    count = tl.load(counts_ptr + expert)
+    for first in range(0, count, ROWS):
+        rank = first + tl.arange(0, ROWS)
+        live = rank < count
+        place = tl.load(members_ptr + expert * TOKENS + rank, live, 0).to(tl.int64)
+        rows = x_ptr + (place // SHARING)[:, None] * INPUTS
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, INPUTS, STEP):
+            index = start + tl.arange(0, STEP)
+            x = tl.load(rows + index[None, :], live[:, None] & (index[None, :] < INPUTS), 0.0)
+            weights = tl.load(lines + index[:, None], index[:, None] < INPUTS, 0)
+            total = tl.dot(x, weights.to(x.dtype), total, input_precision="ieee")
+        tl.store(out_ptr + place[:, None] * OUTPUTS + column[None, :], total, live[:, None])

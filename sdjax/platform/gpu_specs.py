@@ -1,0 +1,87 @@
+"""NVIDIA cards: what kernels and programs are sized by, and descriptions of cards that are not there."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+import jax
+from jax.experimental import topologies
+
+_MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuArch:
+    """What a kernel's grid and tiles depend on."""
+
+    capability: int  # 90 stands for compute capability 9.0.
+    cores: int  # These are streaming multiprocessors.
+    shared_bytes: int  # This is the most shared memory that one block may ask for.
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "GpuArch":
+        major, minor = device.compute_capability.split(".")
+        return cls(10 * int(major) + int(minor), device.core_count, device.shared_memory_per_block_optin)
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuSpec:
+    name: str
+    arch: GpuArch
+    memory_bytes: int  # The driver keeps some of what the box says.
+    bytes_per_second: float
+    flops: float  # This is for dense products in 16 bits.
+
+
+# The figures are from NVIDIA's data sheets, but for the memory, which is about what CUDA reports on each card.
+GPU_SPECS = {
+    "h100": GpuSpec("NVIDIA H100 80GB HBM3", GpuArch(90, 132, 232_448), 81_000 * _MIB, 3352e9, 989e12),
+    "a100": GpuSpec("NVIDIA A100-SXM4-80GB", GpuArch(80, 108, 166_912), 81_000 * _MIB, 2039e9, 312e12),
+    "l4": GpuSpec("NVIDIA L4", GpuArch(89, 58, 101_376), 22_500 * _MIB, 300e9, 121e12),
+    "rtx4090": GpuSpec("NVIDIA GeForce RTX 4090", GpuArch(89, 128, 101_376), 24_100 * _MIB, 1008e9, 165e12),
+    "rtx3090": GpuSpec("NVIDIA GeForce RTX 3090", GpuArch(86, 82, 101_376), 24_100 * _MIB, 936e9, 71e12),
+}
+
+
+def aot_devices(card: GpuSpec, count: int = 1) -> Sequence[jax.Device]:
+    """Devices that XLA can compile for, though nothing can run on them. It needs JAX's CUDA plugin, but no driver."""
+    arch = card.arch
+    # XLA checks a program against its allocator's limit. With no allocator, it takes 80% of this figure for that.
+    memory = card.memory_bytes * 5 // 4
+    description = f"""
+        gpu_device_info {{
+          threads_per_block_limit: 1024
+          threads_per_warp: 32
+          threads_per_core_limit: {2048 if arch.capability % 10 == 0 else 1536}
+          shared_memory_per_block: 49152
+          shared_memory_per_block_optin: {arch.shared_bytes}
+          shared_memory_per_core: {arch.shared_bytes + 1024}
+          core_count: {arch.cores}
+          fpus_per_core: 128
+          registers_per_core_limit: 65536
+          registers_per_block_limit: 65536
+          block_dim_limit_x: 2147483647
+          block_dim_limit_y: 65535
+          block_dim_limit_z: 65535
+          clock_rate_ghz: 1.98
+          memory_bandwidth: {int(card.bytes_per_second)}
+          device_memory_size: {memory}
+          l2_cache_size: 52428800
+          cuda_compute_capability {{ major: {arch.capability // 10} minor: {arch.capability % 10} }}
+        }}
+        platform_name: "CUDA"
+        device_description_str: "{card.name}"
+        dnn_version_info {{ major: 9 minor: 12 }}
+        runtime_version {{ major: 13 }}"""
+    jax.devices()  # JAX looks for its plugins when it starts.
+    try:
+        topology = topologies.get_topology_desc("absent", "cuda", target_config=description, topology=f"1x1x{count}")
+    except (NotImplementedError, RuntimeError) as error:
+        raise ValueError(f"compiling for a card needs `pip install 'sdjax[cuda]'` ({error})") from error
+    return topology.devices
+
+
+def start_without_gpu() -> None:
+    """Keeps JAX off any GPU that is there, and lets its CUDA plugin load if none is. JAX must not have started."""
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    jax.config.update("jax_platforms", "cpu")

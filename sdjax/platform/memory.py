@@ -1,0 +1,137 @@
+"""Device memory: how much there is, moving arrays in and out of it, and giving it back."""
+
+import ctypes
+import logging
+import math
+import sys
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from sdjax.ops.backend import Backend
+from sdjax.ops.cpu import native
+from sdjax.platform import allocator, claims, cuda, host_limits
+from sdjax.platform.devices import default_device
+
+logger = logging.getLogger(__name__)
+
+
+class Room(NamedTuple):
+    """The memory that an engine's weights leave it, on each of its devices."""
+
+    bytes: int
+    limit: str  # This names what sets that figure.
+    at_most: int  # There is this much if gpu_memory_utilization is ignored.
+
+    def less(self, used: int) -> "Room":
+        return Room(self.bytes - used, self.limit, self.at_most - used)
+
+
+def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Aligned so that the CPU device adopts it without a copy, and with it the huge pages that NumPy asks for."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype, backend: Backend) -> jax.Array:
+    """With the CPU kernels they take memory, and time, only as they are written."""
+    if not backend.is_native or backend.mesh:
+        return jnp.zeros(shape, dtype)
+    return native.kernel("zeros", backend.kernels, jax.ShapeDtypeStruct(shape, dtype))()
+
+
+def to_device(array: np.ndarray | jax.Array, sharding: Sharding | None = None) -> jax.Array:
+    """The result is committed to its device: a change from uncommitted to committed would compile programs again."""
+    return jax.device_put(array, sharding or SingleDeviceSharding(default_device(), memory_kind="device"))
+
+
+def pinned(array: jax.Array) -> jax.Array | None:
+    """A copy in pinned host memory, from which a GPU reads several times faster. It is None if there is no more."""
+    try:
+        return jax.device_put(array, array.sharding.with_memory_kind("pinned_host")).block_until_ready()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's cap on it was fixed when JAX started.
+        logger.debug("An array could not be pinned: %s", error)
+        return None
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    copy = host_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def free(arrays: Iterable[jax.Array]) -> None:
+    for array in arrays:
+        if not array.is_deleted():
+            array.delete()
+
+
+def room(devices: Collection[jax.Device], utilization: float, weight_bytes: int) -> Room | None:
+    """That of the device which has the least, once the weights are loaded. It is None if a device does not tell."""
+    if all(device.platform == "cpu" for device in devices):
+        return _host_room(len(devices))
+    rooms = [_gpu_room(device, utilization, weight_bytes) for device in devices]
+    return min(filter(None, rooms)) if all(rooms) else None
+
+
+def steady(budget: int) -> int:
+    """Rounds down: programs are compiled for one size of pool, and free memory differs with every start."""
+    return _leading_bits(max(0, budget), 5)
+
+
+def _gpu_room(device: jax.Device, utilization: float, weight_bytes: int) -> Room | None:
+    stats, driver = device.memory_stats() or {}, cuda.memory(device.local_hardware_id)
+    in_use, limits = stats.get("bytes_in_use", weight_bytes), {}
+    if stats.get("bytes_limit"):
+        limits[allocator.limit_name()] = stats["bytes_limit"] - in_use
+    if driver:
+        held = max(stats.get("pool_bytes") or 0, driver.pooled)  # JAX's allocator may hold more than it uses.
+        limits["the memory that other programs leave free"] = driver.free + max(0, held - in_use)
+    if not limits:
+        return None
+    limit = min(limits, key=limits.__getitem__)
+    share = int(utilization * driver.total) - weight_bytes if driver else math.inf
+    # JAX's limit is usually the same share of the card, give or take its rounding and a few small arrays.
+    if driver and share <= limits[limit] + 0.005 * driver.total:
+        return Room(int(min(share, limits[limit])), f"gpu_memory_utilization={utilization}", limits[limit])
+    return Room(limits[limit], limit, limits[limit])
+
+
+def release(*devices: jax.Device) -> None:
+    """Hands freed memory back to the driver, or on CPU to the operating system."""
+    if devices[0].platform != "cpu":
+        allocator.release(*devices)
+    elif sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def peak_bytes(device: jax.Device) -> int:
+    """The most memory used so far: of the device, or on CPU of the process."""
+    if stats := device.memory_stats():
+        return stats["peak_bytes_in_use"]
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _leading_bits(value: int, count: int) -> int:
+    shift = max(0, value.bit_length() - count)
+    return value >> shift << shift
+
+
+def _host_room(devices: int) -> Room:
+    """Other engines' pools count though they are still empty. Up to three engines are sized as if each were alone."""
+    size = min(host_limits.free_bytes() // 4, host_limits.free_bytes(claims.promised()) // 2)
+    share = _leading_bits(size, 2) // devices  # Host devices share one memory.
+    return Room(share, "a quarter of the free memory", share)
+
+
+def bytes_of(tree: Any) -> int:
+    """Of a pytree of arrays, or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
