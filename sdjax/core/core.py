@@ -64,7 +64,7 @@ class EngineCore:
         self.scheduler.add(added)
         self.precompiler.add(added)
         self._host_drafts.add(added)
-        if added.constrained:
+        if added.needs.constrained:
             assert self._vocabulary
             self._grammars.add(Constraint(added, grammar, self._vocabulary))
 
@@ -133,7 +133,7 @@ class EngineCore:
             held = self._grammars.start_slow_masks()
         arriving = self.precompiler.hold_arrivals(self.scheduler.running, self.scheduler.waiting)
         self.scheduler.policy.paused = not self.precompiler.can_draft()
-        plan = self.scheduler.schedule(step_in_flight, held | arriving)
+        plan = self.scheduler.schedule(held | arriving)
         if held and not plan and not step_in_flight:
             self._grammars.wait_for_any(held, _MASK_WAIT)
         return plan
@@ -143,19 +143,16 @@ class EngineCore:
         plan = launched.plan
         waited = not launched.is_ready()
         output = launched.read()
-        updates = self.scheduler.update(plan, output)
+        seconds = None
+        if self.runner.buckets.depths:  # Only the planner needs a step's time.
+            seconds = self._timer.read(waited, len(self.runner.compiler))
+        updates = self.scheduler.update(output, seconds)
         if self._grammars or self._host_drafts:
             for update in updates:
                 self._host_drafts.note(update)
             finished = [update.id for update in updates if update.finish]
             self._grammars.remove(finished)
             self._host_drafts.remove(finished)
-        if self.runner.buckets.depths:  # Only the planner needs a step's time.
-            seconds = self._timer.read(waited, len(self.runner.compiler))
-            # The time includes launching the next step, so it says little if that one drafts in another way.
-            if next_plan and not next_plan.decision.drafts_like(plan.decision):
-                seconds = None
-            self.scheduler.policy.learn(plan, output, seconds, stale=next_plan is not None)
         if not next_plan:
             self._inspect_drafts(plan)
         return updates
@@ -187,8 +184,10 @@ class EngineCore:
         if self.scheduler.policy.is_paused(len(self.scheduler.running)):
             return []
         guided = []
-        for work in plan.work:
-            sequence = work.sequence
+        for work in plan.scheduled:
+            sequence = self.scheduler.sequences.get(work.id)
+            if sequence is None:
+                continue
             constraint = self._grammars.of(sequence)
             is_guided = not constraint.is_slow if constraint else self._host_drafts.predicts(sequence)
             if is_guided and work.logits and sequence.speculates:
@@ -213,7 +212,7 @@ class EngineCore:
         return CoreLoad(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            kv_cache_usage=scheduler.cache_usage,
+            kv_cache_usage=scheduler.kv_cache.usage,
             preemptions=scheduler.num_preemptions + earlier_preemptions,
             programs=len(self.runner.compiler),
         )
@@ -229,7 +228,7 @@ class EngineCore:
         if recompute_running:
             self._in_flight = None
             self.scheduler.preempt_all()
-        self.scheduler.forget_prefixes()
+        self.scheduler.kv_cache.reset_prefix_cache()
 
     def reset_draft_history(self) -> None:
         self.runner.forget()

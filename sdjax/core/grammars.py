@@ -145,13 +145,13 @@ class Grammars:
         concurrent.futures.wait(masks, seconds, concurrent.futures.FIRST_COMPLETED)
 
     def are_needed_for(self, plan: SchedulerOutput) -> bool:
-        return bool(self._followed) and any(work.logits and work.sequence.id in self._followed for work in plan.work)
+        return bool(self._followed) and any(work.logits and work.id in self._followed for work in plan.scheduled)
 
     def masks(self, plan: SchedulerOutput, drafts: NewDrafts | None) -> dict[int, np.ndarray]:
         """Returns, by row, the masks of the root and of the nodes that the step verifies."""
         masks = {}
-        for work in plan.work:
-            followed = self._followed.get(work.sequence.id)
+        for work in plan.scheduled:
+            followed = self._followed.get(work.id)
             if followed is None or not work.logits:
                 continue
             if followed.mask:

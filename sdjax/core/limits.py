@@ -18,7 +18,7 @@ class DrafterLimits:
     takes_host_drafts: bool = False  # The standard rejection sampler can verify only what the drafter itself drew.
     scratch: int = 0  # It writes this many slots past a sequence's length.
     drafting_limit: int = 0  # A longer sequence gets no draft.
-    absorbing_limit: int = 2**30  # A longer sequence is not absorbed, though lookups may still draft for it.
+    prefill_limit: int = 2**30  # A longer sequence is not absorbed, though lookups may still draft for it.
     pause_at: int | None = None  # Nothing is drafted while this many sequences run.
     absorbs: bool = False  # It has to take in every committed token before it can draft.
     reads_features: bool = False  # It can absorb a token only in the step that commits it.
@@ -28,11 +28,11 @@ class DrafterLimits:
     planned_depth: int | None = None  # Under the planner, the drafter that absorbs goes at most this deep.
 
     @functools.cached_property
-    def absorbs_below(self) -> int:
-        return min(self.drafting_limit, self.absorbing_limit) if self.absorbs else 0
+    def prefills_below(self) -> int:
+        return min(self.drafting_limit, self.prefill_limit) if self.absorbs else 0
 
-    def may_absorb(self, length: int) -> bool:
-        return length < self.absorbs_below
+    def may_prefill(self, length: int) -> bool:
+        return length < self.prefills_below
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,6 +111,6 @@ class Limits:
         return min(self.tokens, self.rows * (1 + self.drafter.nodes), self.max_decode_tokens + self.rows)
 
     @functools.cached_property
-    def absorb_tokens(self) -> int:
+    def draft_prefill_tokens(self) -> int:
         """Beside a step's tokens, a drafter takes in the one that is sampled after each prompt."""
         return self.tokens + self.rows

@@ -4,15 +4,18 @@ import collections
 
 from sdjax.core.messages import TokenLogprobs
 from sdjax.core.scheduler_output import SchedulerOutput, ScoredToken, StepOutput
+from sdjax.core.sequence import Sequence
 from sdjax.outputs import Logprob
 
 
-def logprobs_by_row(plan: SchedulerOutput, output: StepOutput) -> dict[int, dict[int, TokenLogprobs]]:
+def logprobs_by_row(
+    sequences: list[Sequence], plan: SchedulerOutput, output: StepOutput
+) -> dict[int, dict[int, TokenLogprobs]]:
     """Returns each row's entries by position, with as many of the likeliest tokens as its sequence asked for."""
-    sequences = {work.row: work.sequence for work in plan.work}
+    by_row = {part.row: sequence for part, sequence in zip(plan.scheduled, sequences, strict=True)}
     found: dict[int, dict[int, TokenLogprobs]] = collections.defaultdict(dict)
     for scored in output.scored:
-        sequence = sequences[scored.row]
+        sequence = by_row[scored.row]
         params = sequence.given.params
         count = params.prompt_logprobs if scored.position < sequence.prompt_length else params.logprobs
         found[scored.row][scored.position] = _entry(scored, count or 0)

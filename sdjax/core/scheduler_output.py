@@ -1,52 +1,83 @@
-"""What the scheduler tells the runner to do in a step, and what it hears back. Nobody changes either."""
+"""What the scheduler tells the model runner to do in a step, and what it hears back. All of it is plain data."""
 
 from collections import abc
 from typing import NamedTuple
 
 import numpy as np
 
-from sdjax.core.messages import DraftRecord
-from sdjax.core.sequence import Sequence
-from sdjax.core.speculation.planner import DraftDecision
+from sdjax.core.messages import DraftRecord, NewSequence
 
 
-class Admission(NamedTuple):
-    sequence: Sequence
-    cached: int  # It shares the pages of this many tokens.
-    absorbed: int  # This many of those are in the drafter's pool too.
-    loads_adapter: bool = False  # Its adapter's slot holds another one so far.
-    begins_scope: bool = False  # What the drafter has learned at its scope's index is another's.
+class NewRow(NamedTuple):
+    """A sequence that takes a row in this step, because it is new or was preempted."""
+
+    given: NewSequence
+    tokens: list[int]  # These are its prompt and its output so far.
+    row: int
+    pages: list[int]
+    computed: int  # The prefix cache has this many of its tokens.
+    draft_computed: int  # This many of those are in the drafter's pool too.
+    scope_index: int = 0
+    begins_scope: bool = False  # What the drafter has learned at that index is another scope's.
+    adapter_slot: int = -1
+    loads_adapter: bool = False  # That slot holds another adapter so far.
+
+
+class Needs(NamedTuple):
+    """What a sequence asks of a step beyond plain sampling. It decides which programs run."""
+
+    filtered: bool = False  # It needs the slower sampler, which has filters, logits processors and masks.
+    constrained: bool = False  # The host makes masks for it.
+    traced: bool = False
+    logprobs: int | None = None  # These two are the numbers of likeliest tokens that it wants.
+    prompt_logprobs: int | None = None
 
 
 class ScheduledSequence(NamedTuple):
     """One sequence's part of the target's batch."""
 
-    sequence: Sequence
+    id: int
     row: int
     tokens: int  # It has at most this many in the batch.
     logits: int  # This many of them are sampled from, which also bounds the tokens that it gains.
     decodes: bool  # Otherwise these are a chunk of its prompt.
-    scores_prompt: bool
+    scores_prompt: bool = False
+    needs: Needs = Needs()
 
 
 class Drafting(NamedTuple):
     """What the drafter does for one sequence, at the end of the step."""
 
-    token_budget: int  # It absorbs at most this many tokens.
-    backlog: int  # That leaves at most this many unabsorbed.
+    token_budget: int  # Its draft prefill takes at most this many tokens.
+    backlog: int  # That leaves it at most this many tokens behind the target.
     drafts: bool
-    use_draft_model: bool  # Under the planner: the drafter that absorbs drafts too, beside the lookups.
+    use_draft_model: bool  # Under the planner: the draft model contributes, beside the model-free drafters.
+
+
+class DraftLimits(NamedTuple):
+    """Under the planner, how far the draft model goes in this step."""
+
+    depth: int = 0
+    p_min: float = 0.0  # It stops at a path that is less likely than this.
+
+
+class CacheUpdates(NamedTuple):
+    """Changes to the KV cache's tables and states."""
+
+    new_pages: abc.Sequence[tuple[int, list[int]]] = ()  # Each of these rows gains these pages.
+    window_pages: abc.Sequence[tuple[int, int]] = ()  # Each of these pages gets this one in the sliding layers' pools.
+    restores: abc.Sequence[tuple[int, int]] = ()  # Recurrent states are copied from row to row, before the step
+    saves: abc.Sequence[tuple[int, int]] = ()  # and after it.
 
 
 class SchedulerOutput(NamedTuple):
-    admitted: abc.Sequence[Admission] = ()
-    work: abc.Sequence[ScheduledSequence] = ()
-    new_pages: abc.Sequence[tuple[int, list[int]]] = ()  # Each of these rows gains these pages.
-    drafting: abc.Sequence[Drafting] = ()  # There is one for each entry of `work`, or none without a drafter.
-    decision: DraftDecision = DraftDecision(lookups=False)
-    window_table: abc.Sequence[tuple[int, int]] = ()  # Each of these pages gets this twin in the sliding layers' pools.
-    restores: abc.Sequence[tuple[int, int]] = ()  # Recurrent states are copied from row to row, before the step
-    saves: abc.Sequence[tuple[int, int]] = ()  # and after it.
+    """The plan of one step. Its counts are upper bounds, since an earlier step may still be in flight."""
+
+    admitted: abc.Sequence[NewRow] = ()
+    scheduled: abc.Sequence[ScheduledSequence] = ()
+    cache: CacheUpdates = CacheUpdates()
+    drafting: abc.Sequence[Drafting] = ()  # There is one for each scheduled sequence, or none without a drafter.
+    draft_limits: DraftLimits = DraftLimits()
 
 
 class ScoredToken(NamedTuple):
@@ -60,7 +91,7 @@ class ScoredToken(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    """The first four have an entry for each entry of the plan's `work`."""
+    """The first four have an entry for each scheduled sequence."""
 
     tokens: list[list[int]]
     nodes: list[int]  # This many were verified.

@@ -1,6 +1,10 @@
-"""One choice for one prompt, as the core knows it. Only the scheduler writes it."""
+"""One choice for one prompt, as the core knows it. Only the scheduler and its KV cache manager write it."""
+
+import array
+import hashlib
 
 from sdjax.core.messages import Finish, NewSequence, TokenLogprobs
+from sdjax.core.scheduler_output import Needs
 from sdjax.text.stops import StopFinder
 
 
@@ -13,12 +17,9 @@ class Sequence:
         self.id = given.id
         self.limit = given.limit
         self.prompt_length = len(given.prompt)
-        self.constrained = any(one is not None for one in (given.grammar, given.thinking_budget, given.bad_words))
-        self.filtered = (
-            params.is_filtered or params.has_logits_processors or self.constrained
-        )  # It needs the slower sampler.
-        self.has_logprobs = params.logprobs is not None
-        self.traced = params.trace
+        constrained = any(one is not None for one in (given.grammar, given.thinking_budget, given.bad_words))
+        filtered = params.is_filtered or params.has_logits_processors or constrained
+        self.needs = Needs(filtered, constrained, params.trace, params.logprobs, params.prompt_logprobs)
         self.speculates = params.speculate and allows_drafts and given.limit > self.prompt_length + 1
 
         self.tokens = [*given.prompt, *given.output]
@@ -37,13 +38,16 @@ class Sequence:
         self.row = -1
         self.adapter_slot = -1
         self.scope_index = 0
-        self.pages: list[int] = []
-        self.slots = 0  # Those pages hold this many tokens.
         self.prefill_left = 0  # No launched step has taken these tokens yet.
         self.in_flight = 0
-        self.digests: list[bytes] = []  # These name its full pages, as far as was needed.
-        self.offered_pages = 0  # The prefix cache has been offered this many.
+
+        # These are the KV cache manager's.
+        self.pages: list[int] = []
+        self.slots = 0  # Those pages hold this many tokens.
+        self.room = 0  # This many tokens have room in every group of layers.
+        self.cached_pages = 0  # The prefix cache has been offered this many pages.
         self.drafted_pages = 0  # This many of those are filled in the drafter's pool too.
+        self._page_hashes: list[bytes] = []
 
     @property
     def output(self) -> list[int]:
@@ -59,6 +63,15 @@ class Sequence:
         length = len(self.tokens) + self.in_flight
         return length if length < self.limit else self.limit - 1
 
+    def page_hashes(self, count: int, page_size: int) -> list[bytes]:
+        """Returns the hashes of its first `count` pages. Each covers the salt and all the tokens up to its end."""
+        hashes = self._page_hashes
+        for index in range(len(hashes), count):
+            previous = hashes[-1] if hashes else self.given.salt or b""
+            tokens = array.array("i", self.tokens[index * page_size : (index + 1) * page_size])
+            hashes.append(hashlib.blake2b(previous + tokens.tobytes(), digest_size=20).digest())
+        return hashes[: max(0, count)]
+
     def append(self, tokens: list[int]) -> list[int]:
         """Takes a step's tokens up to the first stop, as if each had come alone. Returns those that it took."""
         stop_ids = self.given.stop_ids
@@ -73,7 +86,7 @@ class Sequence:
         return tokens
 
     def _finish_at(self, token: int) -> Finish | None:
-        """A stop outranks the length limit."""
+        """Returns why it ends with this token, if it does. A stop outranks the length limit."""
         given = self.given
         if token in given.stop_ids:
             is_eos = token in given.eos_ids and not given.params.ignore_eos

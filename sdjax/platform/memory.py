@@ -8,12 +8,9 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding, SingleDeviceSharding
 
-from sdjax.ops.backend import Backend
-from sdjax.ops.cpu import native
 from sdjax.platform import allocator, claims, cuda, host_limits
 from sdjax.platform.devices import default_device
 
@@ -37,13 +34,6 @@ def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype, backend: Backend) -> jax.Array:
-    """With the CPU kernels they take memory, and time, only as they are written."""
-    if not backend.is_native or backend.mesh:
-        return jnp.zeros(shape, dtype)
-    return native.kernel("zeros", backend.kernels, jax.ShapeDtypeStruct(shape, dtype))()
 
 
 def to_device(array: np.ndarray | jax.Array, sharding: Sharding | None = None) -> jax.Array:

@@ -91,7 +91,7 @@ def test_step_costs_of_each_kind_of_case():
     clock.perf_counter = lambda: clock.now
 
     def a_millisecond_a_token(runner, plan, *more):
-        clock.now += 1e-3 * sum(work.tokens for work in plan.work)
+        clock.now += 1e-3 * sum(work.tokens for work in plan.scheduled)
         return launch(runner, plan, *more)
 
     with mock.patch.object(steps, "time", clock), mock.patch.object(ModelRunner, "launch", a_millisecond_a_token):

@@ -58,21 +58,22 @@ class Engine:
         self.ids = itertools.count()
 
     def chances(self, work):
-        return self.qualities[work.sequence.id % len(self.qualities)] ** np.arange(1, NODES + 1)
+        return self.qualities[work.id % len(self.qualities)] ** np.arange(1, NODES + 1)
 
     def step(self):
-        plan, forecast = self.scheduler.schedule(False), np.zeros((ROWS, 3 * NODES + 1))
-        nodes = [work.tokens - 1 if work.decodes else 0 for work in plan.work]
-        accepted = [int((self.chances(w)[:n] > self.rng.random()).sum()) for w, n in zip(plan.work, nodes, strict=True)]
-        tokens = [[0] * (1 + count) * bool(work.logits) for work, count in zip(plan.work, accepted, strict=True)]
-        for work in plan.work:
+        plan, forecast = self.scheduler.schedule(), np.zeros((ROWS, 3 * NODES + 1))
+        nodes = [work.tokens - 1 if work.decodes else 0 for work in plan.scheduled]
+        accepted = [
+            int((self.chances(w)[:n] > self.rng.random()).sum()) for w, n in zip(plan.scheduled, nodes, strict=True)
+        ]
+        tokens = [[0] * (1 + count) * bool(work.logits) for work, count in zip(plan.scheduled, accepted, strict=True)]
+        for work in plan.scheduled:
             forecast[work.row, :NODES] = self.chances(work)
         output = StepOutput(tokens, nodes, accepted, [0] * len(nodes), forecast=forecast)
-        self.scheduler.update(plan, output)
 
         drafts = sum(one.drafts for one in plan.drafting)
-        milliseconds = 35 + 1.8 * sum(work.tokens for work in plan.work) + self.drafting * drafts
-        self.scheduler.policy.learn(plan, output, 1e-3 * milliseconds * self.rng.lognormal(0, 0.05), stale=False)
+        milliseconds = 35 + 1.8 * sum(work.tokens for work in plan.scheduled) + self.drafting * drafts
+        self.scheduler.update(output, 1e-3 * milliseconds * self.rng.lognormal(0, 0.05))
         self.milliseconds += milliseconds
         self.accepted += sum(accepted)
 

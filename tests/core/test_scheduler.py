@@ -30,15 +30,15 @@ def scheduler_with(sequences, drafter, **limits):
 
 def read(scheduler, plan, gains=None):
     """By default, every draft is accepted."""
-    gains = [work.logits for work in plan.work] if gains is None else gains
+    gains = [work.logits for work in plan.scheduled] if gains is None else gains
     zeros = [0] * len(gains)
-    return scheduler.update(plan, StepOutput([[0] * gain for gain in gains], zeros, zeros, zeros))
+    return scheduler.update(StepOutput([[0] * gain for gain in gains], zeros, zeros, zeros))
 
 
 def step(scheduler, held=()):
-    plan = scheduler.schedule(False, held)
+    plan = scheduler.schedule(held)
     read(scheduler, plan)
-    return [work.tokens for work in plan.work]
+    return [work.tokens for work in plan.scheduled]
 
 
 def test_prompt_chunks_fill_the_room_that_decodes_leave():
@@ -70,9 +70,13 @@ def test_a_sequence_that_is_held_delays_no_other():
 
 def test_messages_are_plain_data():
     scheduler = scheduler_with([(5, 1)], {}, tokens=64, num_pages=100)
-    messages = [one.given for one in scheduler.sequences.values()] + read(scheduler, scheduler.schedule(False))
-    assert messages[1].finish.reason == "length"
-    assert pickle.loads(pickle.dumps(messages)) == messages
+    plan = scheduler.schedule()
+    sent = pickle.dumps(plan)
+    updates = read(scheduler, plan)
+    assert updates[0].finish.reason == "length"
+    assert pickle.loads(pickle.dumps(updates)) == updates
+    assert plan.admitted[0].pages
+    assert pickle.loads(sent) == plan  # It shares nothing with the sequence, which has since grown and ended.
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -92,26 +96,27 @@ def test_every_slot_written_is_owned_and_every_request_ends(seed):
     limits, sequences = scheduler.limits, list(scheduler.sequences.values())
     device, in_flight = {}, None  # For each sequence, the device has its computed tokens, its length and its pages.
     for _ in range(2000):
-        plan, gains = scheduler.schedule(in_flight is not None), []
-        for new, *_ in plan.admitted if plan else ():
-            device[new] = [0, len(new.tokens), list(new.pages)]
-        for work in plan.work if plan else ():
-            computed, length, pages = state = device[work.sequence]
-            new_pages = dict(plan.new_pages).get(work.row, [])
+        plan, gains = scheduler.schedule(), []
+        for new in plan.admitted if plan else ():
+            device[new.given.id] = [0, len(new.tokens), list(new.pages)]
+        for work in plan.scheduled if plan else ():
+            computed, length, pages = state = device[work.id]
+            sequence = scheduler.sequences[work.id]
+            new_pages = dict(plan.cache.new_pages).get(work.row, [])
             pages += new_pages
-            assert pages == work.sequence.pages
+            assert pages == sequence.pages
             assert len(new_pages) <= limits.max_new_pages
             assert chunked or work.decodes or work.tokens == length
             gains.append(0)
-            if length < work.sequence.limit:
+            if length < sequence.limit:
                 assert computed + work.tokens <= len(pages) * page
                 assert bool(work.logits) == (computed + work.tokens >= length)
                 gains[-1] = work.logits and rng.randint(1, work.logits)
                 state[1] += gains[-1]
                 state[0] = state[1] - 1 if work.logits else computed + work.tokens
-        assert not plan or sum(work.tokens for work in plan.work) <= tokens
+        assert not plan or sum(work.tokens for work in plan.scheduled) <= tokens
         owned = [page for running in scheduler.running for page in running.pages]
-        assert len(set(owned)) == len(owned) == limits.num_pages - scheduler.allocator.num_free
+        assert len(set(owned)) == len(owned) == limits.num_pages - scheduler.kv_cache.pools[0].num_free
         launched = plan and (plan, gains)
         if async_scheduling:
             launched, in_flight = in_flight, launched
@@ -120,4 +125,4 @@ def test_every_slot_written_is_owned_and_every_request_ends(seed):
         if not scheduler.sequences:
             break
     assert [len(one.tokens) for one in sequences] == [one.limit for one in sequences]
-    assert scheduler.allocator.num_free == limits.num_pages
+    assert scheduler.kv_cache.pools[0].num_free == limits.num_pages

@@ -57,9 +57,9 @@ def launches_of_decode_steps(llm, prompts, tokens):
     def counting(plan, shape, *more):
         with mock.patch.object(runner.compiler, "call", wraps=runner.compiler.call) as call:
             launched = launch(plan, shape, *more)
-        if all(work.decodes for work in plan.work):
+        if all(work.decodes for work in plan.scheduled):
             names = [one.args[0].__name__ for one in call.call_args_list]
-            steps.append((len(plan.work), sum(work.tokens for work in plan.work), names, shape))
+            steps.append((len(plan.scheduled), sum(work.tokens for work in plan.scheduled), names, shape))
         return launched
 
     with mock.patch.object(runner, "launch", counting):

@@ -24,10 +24,10 @@ from tests.support.helpers import (
     assert_idle,
     core_of,
     draft,
-    fused,
     generate,
     greedy,
     ids,
+    joined,
     ngram,
     reference_greedy,
     repetitive,
@@ -113,7 +113,7 @@ def test_sleep_aborts_a_stream():
     stream = llm.stream({"prompt_token_ids": ids(8)}, greedy(200))
     chunks = [next(stream) for _ in range(3)]
     llm.sleep()
-    output = fused([*chunks, *stream])
+    output = joined([*chunks, *stream])
     assert (output.token_ids, output.finish_reason) == (reference_greedy(tiny(), ids(8), 9), "abort")
     llm.wake_up()
     assert generate(llm, [ids(8)], greedy()) == [reference_greedy(tiny(), ids(8), 24)]
@@ -197,7 +197,7 @@ def test_an_interrupt_after_any_program_leaves_the_engine_usable(async_schedulin
         chunk = next(bystander)
         with mock.patch.object(compiler, "call", interrupted), pytest.raises(KeyboardInterrupt):
             generate(llm, prompts, greedy())
-        assert fused([chunk, *bystander]).token_ids == reference_greedy(tiny(), ids(5), 24)
+        assert joined([chunk, *bystander]).token_ids == reference_greedy(tiny(), ids(5), 24)
         assert generate(llm, prompts, greedy()) == [reference_greedy(tiny(), prompt, 24) for prompt in prompts]
         assert_idle(llm)
 

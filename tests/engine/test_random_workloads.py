@@ -28,7 +28,7 @@ from tests.support.helpers import (
     assert_same_output,
     core_of,
     draft,
-    fused,
+    joined,
     metric,
     ngram,
     plain_llm,
@@ -319,10 +319,10 @@ def check_random_workloads(name):
             parts = [output for chunk in chunks for output in chunk.outputs]
             if chunks and chunks[-1].finished and all(part.finish_reason != "abort" for part in parts):
                 for output in expected.outputs:
-                    assert_same_output(fused(chunks, output.index), output)
+                    assert_same_output(joined(chunks, output.index), output)
                 assert_same_logprobs(chunks[0].prompt_logprobs, expected.prompt_logprobs)
                 if promises_same_bits(llm):
-                    assert [fused(chunks, output.index) for output in expected.outputs] == expected.outputs
+                    assert [joined(chunks, output.index) for output in expected.outputs] == expected.outputs
                     assert chunks[0].prompt_logprobs == expected.prompt_logprobs
                     seen["had the same bits"] += 1
                 seen["finished"] += 1

@@ -13,10 +13,10 @@ from tests.support.helpers import (
     copy_of,
     core_of,
     draft,
-    fused,
     generate,
     greedy,
     ids,
+    joined,
     ngram,
     reference_greedy,
     run,
@@ -92,7 +92,7 @@ def test_drafting_rests_under_load_and_catches_up_afterwards(like_gpu):
     short = run(llm, [ids(20, seed) for seed in range(4)], greedy(25))  # long enough to need two chunks of catching up
     assert all(result.metrics.spec_token_acceptance_counts == [0] * 4 for result in short)
     assert llm.spec_stats(reset=True).num_drafts <= 4  # those that were under way
-    assert fused([*chunks, *stream]).token_ids == reference_greedy(tiny(), ids(8), 200)
+    assert joined([*chunks, *stream]).token_ids == reference_greedy(tiny(), ids(8), 200)
     stats = llm.spec_stats()
     assert stats.draft_acceptance_rate == 1
     assert stats.num_drafts >= stats.num_steps - 4 > 25
@@ -120,7 +120,7 @@ def test_a_lookup_that_finds_nothing_costs_no_rows():
     llm = small_llm(tiny(), ngram(prompt_lookup_min=4), async_scheduling=False)
     with mock.patch.object(core_of(llm).runner, "launch", wraps=core_of(llm).runner.launch) as launch:
         generate(llm, [ids(8)], greedy(6))
-    assert [call.args[0].work[0].tokens for call in launch.call_args_list] == [8, 1, 1, 1, 1, 1]
+    assert [call.args[0].scheduled[0].tokens for call in launch.call_args_list] == [8, 1, 1, 1, 1, 1]
 
 
 def overflowing(destination):

@@ -6,8 +6,8 @@ from tests.support.helpers import (
     assert_same_logprobs,
     assert_same_output,
     draft,
-    fused,
     greedy,
+    joined,
     metric,
     plain_llm,
     shared_llm,
@@ -29,7 +29,7 @@ def test_the_chunks_add_up_to_the_plain_output(llm, n):
     chunks = list(llm.stream("héllo " * 8, params))
     (expected,) = plain_llm(with_tokenizer(tiny())).generate("héllo " * 8, params, use_tqdm=False)
     for output in expected.outputs:
-        assert_same_output(fused(chunks, output.index), output)
+        assert_same_output(joined(chunks, output.index), output)
     assert [chunk.finished for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
     assert max(len(output.token_ids) for chunk in chunks for output in chunk.outputs) == 6
     assert_same_logprobs(chunks[0].prompt_logprobs, expected.prompt_logprobs)
@@ -52,11 +52,11 @@ def test_the_stop_tokens_text_is_shown_only_on_request(llm):
     (x,) = llm.get_tokenizer().encode("x", add_special_tokens=False)
     for include in (False, True):
         params = greedy(logit_bias={x: 100}, stop_token_ids=[x], include_stop_str_in_output=include)
-        output = fused(list(llm.stream("a", params)))
+        output = joined(list(llm.stream("a", params)))
         assert (output.text, output.token_ids, output.stop_reason) == ("x" * include, [x], x)
 
 
 def test_without_detokenizing_there_are_only_ids(llm):
-    output = fused(list(llm.stream("a", greedy(5, detokenize=False, logprobs=0))))
+    output = joined(list(llm.stream("a", greedy(5, detokenize=False, logprobs=0))))
     assert (output.text, len(output.token_ids)) == ("", 5)
     assert {one.decoded_token for entry in output.logprobs for one in entry.values()} == {None}

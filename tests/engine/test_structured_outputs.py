@@ -12,8 +12,8 @@ from tests.support.helpers import (
     assert_idle,
     assert_same_output,
     draft,
-    fused,
     greedy,
+    joined,
     metric,
     plain_llm,
     reference_logits,
@@ -88,7 +88,7 @@ def test_speculation_writes_the_text_of_plain_constrained_decoding(config, optio
     running = llm.stream("Say:", params[0])  # so that a step is in flight when the first constraint arrives
     chunks = [next(running), next(running)]
     results = llm.generate(["Say:"] * len(params), params, use_tqdm=False)
-    assert_same_output(fused(chunks + list(running)), expected[0].outputs[0])
+    assert_same_output(joined(chunks + list(running)), expected[0].outputs[0])
     for got, plain in zip(results, expected, strict=True):
         for pair in zip(got.outputs, plain.outputs, strict=True):
             assert_same_output(*pair)

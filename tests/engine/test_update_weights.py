@@ -13,10 +13,10 @@ from tests.support.helpers import (
     copy_of,
     core_of,
     draft,
-    fused,
     generate,
     greedy,
     ids,
+    joined,
     reference_greedy,
     run,
     small_llm,
@@ -37,7 +37,7 @@ def text(llm):
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_updated_weights_equal_loaded_ones(dtype, kernels):
-    """With biases, a tied head, and fused parts that do not start on a panel."""
+    """With biases, a tied head, and joined parts that do not start on a panel."""
     sizes = {"hidden_size": 24, "intermediate_size": 37, "vocab_size": 70}
     old, new = tiny("qwen2", **sizes), tiny("qwen2", seed=1, **sizes)
     llm = small_llm(old, dtype=dtype, kernels=kernels)
@@ -69,7 +69,7 @@ def test_a_running_request_goes_on_with_the_new_weights_alone():
     chunks = [next(stream) for _ in range(4)]
     llm.update_weights(tensors(tiny(seed=1)))
     before = reference_greedy(tiny(), PROMPT, 4)  # The step that was under way is dropped.
-    assert fused([*chunks, *stream]).token_ids == before + reference_greedy(tiny(seed=1), PROMPT + before, 16)
+    assert joined([*chunks, *stream]).token_ids == before + reference_greedy(tiny(seed=1), PROMPT + before, 16)
 
 
 def test_a_bad_update_changes_nothing():
@@ -217,7 +217,7 @@ def test_a_paused_request_has_for_each_token_the_logprob_of_the_weights_that_mad
         llm.update_weights(policy)
         llm.wake_up()
     chunks += stream
-    output = fused(chunks)
+    output = joined(chunks)
     versions = [version for chunk in chunks for version in chunk.outputs[0].weight_versions]
     assert versions == sorted(versions) and set(versions) == {0, 1, llm.llm_engine.weight_version}
     by_version = np.array([policy.logprobs(np.array([prompt + output.token_ids]))[0, 20:] for policy in policies])

@@ -14,7 +14,7 @@ from sdjax.ops.heads import Heads
 from sdjax.ops.low_rank import LowRank
 from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.tokenwise import gated, softmax, weighted_sum
-from sdjax.platform.memory import untouched_zeros
+from sdjax.ops.zeros import untouched_zeros
 from tests.support.helpers import backend_or_skip
 
 pytestmark = pytest.mark.quick

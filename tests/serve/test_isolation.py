@@ -45,10 +45,11 @@ def conversation(server, llm, prompt, key="first", **fields):
     core, steps = core_of(llm), []
     update = core.scheduler.update
 
-    def noting(plan, output):
+    def noting(*result):
+        plan, _ = core.scheduler._in_flight[0]
         drafts = core.runner.read_drafts()
-        updates = update(plan, output)
-        steps.extend((drafts.of(work.row), work.tokens) for work in plan.work if work.logits)
+        updates = update(*result)
+        steps.extend((drafts.of(work.row), work.tokens) for work in plan.scheduled if work.logits)
         steps.extend(one.tokens for one in updates)
         return updates
 

@@ -62,7 +62,7 @@ class FakeCore:
             sequence.has_reported = True
             scores = [None, *_logprobs(sequence.given.prompt[1:])] if sequence.given.scores_prompt else None
             update.start = Start(time.time(), 0, scores)
-        if sequence.has_logprobs:
+        if sequence.needs.logprobs is not None:
             update.logprobs = _logprobs(update.tokens)
         if self.fails(sequence):
             sequence.finish = Finish("abort", error="it has overflowed")

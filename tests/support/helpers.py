@@ -321,8 +321,7 @@ def assert_idle(llm):
     scheduler = core_of(llm).scheduler
     assert not scheduler.sequences
     assert not scheduler.running
-    assert scheduler.allocator.num_free == scheduler.allocator.num_pages
-    assert not scheduler.windows or scheduler.windows.num_free == scheduler.windows.num_pages
+    assert all(pool.num_free == pool.num_pages for pool in scheduler.kv_cache.pools)
 
 
 @contextlib.contextmanager

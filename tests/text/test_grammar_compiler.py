@@ -50,13 +50,13 @@ def test_a_constraint_that_fails_does_not_stop_the_next(compiled):
 def test_the_process_ends_while_a_constraint_compiles():
     script = """
 import threading
-from sdjax.text.grammar_compiler import GrammarCompiler, Source
+from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
 from tests.support.tokenizer_kinds import KINDS, tokenizer_of
 
 begun = threading.Event()
 GrammarCompiler._compile = lambda self, source: (begun.set(), threading.Event().wait())
 tokenizer = tokenizer_of(next(iter(KINDS)))
-GrammarCompiler(tokenizer, len(tokenizer), [tokenizer.eos_token_id]).submit(Source("regex", "a"))
+GrammarCompiler(tokenizer, len(tokenizer), [tokenizer.eos_token_id]).submit(GrammarSource("regex", "a"))
 begun.wait()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -1,55 +1,61 @@
-"""Automatic prefix caching: which of a sequence's pages it can take from others, and which it offers them."""
+"""The pages of layers with full attention, which a sequence holds from its first token to its last.
 
-from collections.abc import Iterator
+These pages are the sequence's page table, so every model has this group. The other groups and the drafter's pool are
+indexed by the same page numbers.
+"""
 
-from sdjax.core.kv_cache.block_pool import PageAllocator, page_digest
-from sdjax.core.kv_cache.sliding import WindowPages
+from sdjax.cache.pages import pages_for
+from sdjax.core.kv_cache.group import CacheGroup, PrefixHit
+from sdjax.core.kv_cache.page_pool import PagePool
+from sdjax.core.limits import Limits
+from sdjax.core.scheduler_output import CacheUpdates
 from sdjax.core.sequence import Sequence
 
 
-class PrefixCache:
-    """It is part of the scheduler."""
+class FullAttentionGroup(CacheGroup):
+    """Fills in `Sequence.pages` and `Sequence.slots`. Its pool finds a full page by the hash of its tokens."""
 
-    def __init__(self, allocator: PageAllocator, page_size: int, windows: WindowPages | None) -> None:
-        self._is_worn = windows.lacks_twin if windows else None
-        self._allocator = allocator
-        self._page_size = page_size
+    def __init__(self, limits: Limits) -> None:
+        self.pool = PagePool(limits.num_pages)
+        self._page_size = limits.page_size
+        self._unsent: dict[int, list[int]] = {}  # The device's page tables lack these, by row.
 
-    def find(self, sequence: Sequence) -> tuple[list[int], int]:
-        """Returns the pages of the longest known prefix, and how many of them the drafter has filled too.
+    def longest_hit(self, sequence: Sequence, pages: list[int]) -> int:
+        return len(pages)
 
-        Tokens whose logits are needed are left out, the last one always.
-        """
-        if sequence.given.salt is None:
-            return [], 0
-        usable = len(sequence.prompt_logprobs or ()) if sequence.scores_prompt else len(sequence.tokens)
-        return self._allocator.find(self._digests(sequence, 0, (usable - 1) // self._page_size))
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Shares the hit's pages, and allocates those of the whole rest of the prompt."""
+        self.pool.hold(hit.pages)
+        sequence.pages = list(hit.pages)
+        sequence.slots = len(hit.pages) * self._page_size
+        length = len(sequence.tokens)
+        return self.allocate(sequence, length) >= length
 
-    def offer(self, sequence: Sequence, computed: int, absorbed: int) -> None:
-        """Registers the full pages among its first `computed` tokens, of which the drafter has `absorbed`.
+    def allocate(self, sequence: Sequence, tokens: int) -> int:
+        """Allocates all the missing pages, or none."""
+        missing = pages_for(tokens, self._page_size) - len(sequence.pages)
+        if missing > 0 and (pages := self.pool.allocate(missing)):
+            sequence.pages += pages
+            sequence.slots += missing * self._page_size
+            self._unsent.setdefault(sequence.row, []).extend(pages)
+        return sequence.slots
 
-        The tokens must have been read back, and a step that writes their keys and values must have been planned.
-        """
-        full = computed // self._page_size
-        drafted = min(full, absorbed // self._page_size)
-        more_are_drafted = drafted > sequence.drafted_pages
-        if (full <= sequence.offered_pages and not more_are_drafted) or sequence.given.salt is None:
-            return
-        start = sequence.drafted_pages if more_are_drafted else sequence.offered_pages
-        sequence.offered_pages = max(sequence.offered_pages, full)
-        sequence.drafted_pages = max(sequence.drafted_pages, drafted)
-        for index, digest in enumerate(self._digests(sequence, start, full), start):
-            self._allocator.register(sequence.pages[index], digest, index < sequence.drafted_pages, self._is_worn)
+    def take_page_table(self, sequence: Sequence) -> list[int]:
+        """Returns all the pages of a sequence that the device is about to be sent whole."""
+        self._unsent.pop(sequence.row, None)
+        return list(sequence.pages)
 
-    def path(self, sequence: Sequence, pages: int) -> list[bytes]:
-        """Returns the digests of its first so many pages."""
-        return list(self._digests(sequence, 0, pages))
+    def free(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        self._unsent.pop(sequence.row, None)
+        sequence.pages = []
+        sequence.slots = 0
 
-    def _digests(self, sequence: Sequence, start: int, end: int) -> Iterator[bytes]:
-        digests = sequence.digests
-        for index in range(start, end):
-            while len(digests) <= index:
-                first = len(digests) * self._page_size
-                previous = digests[-1] if digests else sequence.given.salt or b""
-                digests.append(page_digest(previous, sequence.tokens[first : first + self._page_size]))
-            yield digests[index]
+    def take_updates(self, updates: CacheUpdates, rows: list[int]) -> CacheUpdates:
+        """A row that sits the step out keeps its new pages for a later one."""
+        if not self._unsent:
+            return updates
+        return updates._replace(new_pages=[(row, self._unsent.pop(row)) for row in rows if row in self._unsent])
+
+    def reset_prefix_cache(self) -> None:
+        self.pool.evict_all()

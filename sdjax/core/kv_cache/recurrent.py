@@ -1,114 +1,132 @@
-"""The prefix cache of recurrent layers: a few states, each saved at the end of a page. No JAX.
+"""The states of recurrent layers: one in each sequence's row, and a few checkpoints for the prefix cache.
 
-A sequence can go on from a prefix only where a state was saved. A state weighs as much as thousands of tokens' keys and
-values, so a prompt saves at most two. One is near its end, for the next turn of a chat and for its other choices. The
-other is at the junction where it parts from an earlier prompt. Only a prompt's chunk saves, so no saved state has run
-past a stop string.
+A sequence can go on from a prefix only where a checkpoint was saved, which is at the end of a page. A state weighs as
+much as thousands of tokens' keys and values, so a prompt saves at most two. One is near its end, for the next turn of a
+chat and for its other choices. The other is at the junction where it parts from an earlier prompt. Only a prompt's
+chunk saves, so no checkpoint has run past a stop string.
 """
 
 import collections
+import sys
 from typing import NamedTuple
 
-from sdjax.core.kv_cache.full import PrefixCache
+from sdjax.core.kv_cache.group import CacheGroup, PrefixHit
 from sdjax.core.limits import Limits
+from sdjax.core.scheduler_output import CacheUpdates
 from sdjax.core.sequence import Sequence
 
 # A chat's next turn may rewrite the last tokens of a prompt, such as those that open the answer's reasoning.
 _UNSETTLED_TOKENS = 6
 
 
-class _Wanted(NamedTuple):
-    path: list[bytes]  # These are the digests of all the pages before the state. The last is its name.
+class _Checkpoint(NamedTuple):
+    hashes: list[bytes]  # These are of all the pages before the state. The last is its key.
     is_junction: bool
 
 
 class _Saved(NamedTuple):
-    row: int
-    wanted: _Wanted
+    row: int  # Checkpoints lie in further rows, after those of the running sequences.
+    checkpoint: _Checkpoint
 
 
-class SavedStates:
-    """It is part of the scheduler."""
+class RecurrentGroup(CacheGroup):
+    """Chooses where to save checkpoints, and which to evict."""
 
-    def __init__(self, limits: Limits, prefixes: PrefixCache) -> None:
+    def __init__(self, limits: Limits) -> None:
         self._page_size = limits.page_size
         self._all_rows = range(limits.rows, limits.rows + limits.saved_states)
-        self._prefixes = prefixes
-        self._due: dict[Sequence, list[_Wanted]] = {}  # Each has these still to save, the nearest first.
-        self._planned: set[bytes] = set()  # The step that is being planned saves these, at its end.
+        self._to_save: dict[Sequence, list[_Checkpoint]] = {}  # Each list has the nearest first.
+        self._being_saved: set[bytes] = set()  # The step that is being scheduled saves these, at its end.
         self._restores: list[tuple[int, int]] = []
         self._saves: list[tuple[int, int]] = []
-        self.forget_all()
+        self.reset_prefix_cache()
 
-    def forget_all(self) -> None:
-        self._saved: collections.OrderedDict[bytes, _Saved] = collections.OrderedDict()  # The first is the next to go.
+    def reset_prefix_cache(self) -> None:
+        self._saved: collections.OrderedDict[bytes, _Saved] = collections.OrderedDict()  # The first goes next.
         self._free_rows = list(self._all_rows)
 
-    def usable_prefix(self, sequence: Sequence, pages: int) -> int:
-        """Returns how many of its first `pages`, which are cached, end with a saved state."""
-        path = self._prefixes.path(sequence, pages)
-        return next((count for count in range(pages, 0, -1) if self._is_ready(path[count - 1])), 0)
+    def longest_hit(self, sequence: Sequence, pages: list[int]) -> int:
+        """Returns the length of the longest prefix that ends at a checkpoint."""
+        hashes = sequence.page_hashes(len(pages), self._page_size)
+        return next((count for count in range(len(pages), 0, -1) if self._is_ready(hashes[count - 1])), 0)
 
-    def is_worth_a_wait(self, sequence: Sequence) -> bool:
-        """Whether a running sequence is about to save a state that takes this one further than any other does."""
-        coming = self._planned | {wanted.path[-1] for due in self._due.values() for wanted in due}
+    def should_wait(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to save a checkpoint that takes this one further than any other."""
+        coming = self._being_saved | {checkpoint.hashes[-1] for checkpoint in self._planned()}
         if not coming or sequence.given.salt is None or sequence.scores_prompt:
             return False
-        for digest in reversed(self._prefixes.path(sequence, (len(sequence.tokens) - 1) // self._page_size)):
-            if self._is_ready(digest):
+        usable_pages = (len(sequence.tokens) - 1) // self._page_size
+        for key in reversed(sequence.page_hashes(usable_pages, self._page_size)):
+            if self._is_ready(key):
                 return False
-            if digest in coming:
+            if key in coming:
                 return True
         return False
 
-    def admit(self, sequence: Sequence, shared: int, matched: int) -> None:
-        """It goes on from `shared` pages, though the keys and values of `matched` pages were cached."""
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Restores the state at the end of the hit, and plans where to save new checkpoints."""
         if sequence.given.salt is None:
-            return
+            return True
+        shared = len(hit.pages)
         settled = (len(sequence.tokens) - _UNSETTLED_TOKENS) // self._page_size
-        path = self._prefixes.path(sequence, max(settled, matched))
-        due = []
-        if shared < matched < settled and self._leads_on(path[:matched]):
-            due.append(_Wanted(path[:matched], is_junction=True))
+        hashes = sequence.page_hashes(max(settled, hit.matched), self._page_size)
+        to_save = []
+        if shared < hit.matched < settled and self._is_junction(hashes[: hit.matched]):
+            to_save.append(_Checkpoint(hashes[: hit.matched], is_junction=True))
         if shared < settled:
-            due.append(_Wanted(path[:settled], is_junction=False))
-        self._due[sequence] = due
+            to_save.append(_Checkpoint(hashes[:settled], is_junction=False))
+        self._to_save[sequence] = to_save
         if shared:
-            saved = self._saved[path[shared - 1]]
+            key = hashes[shared - 1]
+            saved = self._saved[key]
             self._restores.append((saved.row, sequence.row))
-            is_superseded = bool(due) and not saved.wanted.is_junction  # It was a chat's last turn.
-            self._saved.move_to_end(path[shared - 1], last=not is_superseded)
+            is_superseded = bool(to_save) and not saved.checkpoint.is_junction  # It was a chat's last turn.
+            self._saved.move_to_end(key, last=not is_superseded)
+        return True
 
-    def chunk_end(self, sequence: Sequence, end: int) -> int:
-        """Ends a chunk at the next state that the sequence is to save, if it comes so far."""
-        due = self._due.get(sequence)
-        if not due or end < len(due[0].path) * self._page_size:
+    def allocate(self, sequence: Sequence, tokens: int) -> int:
+        """A state does not grow, so any number of tokens has room."""
+        return sys.maxsize
+
+    def end_chunk(self, sequence: Sequence, end: int) -> int:
+        """Ends the chunk at the sequence's next checkpoint, if it comes so far, and has the step save that."""
+        to_save = self._to_save.get(sequence)
+        if not to_save or end < len(to_save[0].hashes) * self._page_size:
             return end
-        wanted = due.pop(0)
-        digest = wanted.path[-1]
-        if digest not in self._saved:
-            row = self._free_rows.pop() if self._free_rows else self._saved.popitem(last=False)[1].row
-            self._saved[digest] = _Saved(row, wanted)
-            self._planned.add(digest)
+        checkpoint = to_save.pop(0)
+        key = checkpoint.hashes[-1]
+        if key not in self._saved:
+            row = self._take_row()
+            self._saved[key] = _Saved(row, checkpoint)
+            self._being_saved.add(key)
             self._saves.append((sequence.row, row))
-        return len(wanted.path) * self._page_size
+        return len(checkpoint.hashes) * self._page_size
 
-    def release(self, sequence: Sequence) -> None:
-        self._due.pop(sequence, None)
+    def free(self, sequence: Sequence) -> None:
+        self._to_save.pop(sequence, None)
 
-    def take_copies(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-        """Returns the rows to copy from and to, before the step and after it."""
-        copies = self._restores, self._saves
+    def take_updates(self, updates: CacheUpdates, rows: list[int]) -> CacheUpdates:
+        updates = updates._replace(restores=self._restores, saves=self._saves)
         self._restores = []
         self._saves = []
-        self._planned = set()
-        return copies
+        self._being_saved = set()
+        return updates
 
-    def _is_ready(self, digest: bytes) -> bool:
-        return digest in self._saved and digest not in self._planned
+    def _take_row(self) -> int:
+        """Returns a row for a checkpoint, and evicts the least recently used if none is free."""
+        if self._free_rows:
+            return self._free_rows.pop()
+        _, evicted = self._saved.popitem(last=False)
+        return evicted.row
 
-    def _leads_on(self, path: list[bytes]) -> bool:
-        """Whether an earlier prompt went further this way. The end of a cached answer is no junction."""
-        others = [saved.wanted for saved in self._saved.values()]
-        others += [wanted for due in self._due.values() for wanted in due]
-        return any(len(other.path) > len(path) and other.path[len(path) - 1] == path[-1] for other in others)
+    def _is_ready(self, key: bytes) -> bool:
+        return key in self._saved and key not in self._being_saved
+
+    def _planned(self) -> list[_Checkpoint]:
+        return [checkpoint for to_save in self._to_save.values() for checkpoint in to_save]
+
+    def _is_junction(self, hashes: list[bytes]) -> bool:
+        """Whether an earlier prompt went on past these pages. The end of a cached answer is no junction."""
+        count = len(hashes)
+        others = [saved.checkpoint for saved in self._saved.values()] + self._planned()
+        return any(len(other.hashes) > count and other.hashes[count - 1] == hashes[-1] for other in others)

@@ -99,7 +99,7 @@ class Buckets:
             limits,
             tokens=_up_to(sizes, limits.tokens),
             logits=_up_to(sizes, limits.max_logits),
-            absorbed=(*_up_to(sizes, limits.tokens)[:-1], limits.absorb_tokens),
+            absorbed=(*_up_to(sizes, limits.tokens)[:-1], limits.draft_prefill_tokens),
             drafts=_up_to(_POWERS[::2], limits.rows),
             fused=(),
             filtered=(True,),
@@ -117,7 +117,7 @@ class Buckets:
             limits,
             tokens=_up_to(_POWERS[4:] + [3 * size for size in _POWERS[6:]], limits.tokens),
             logits=_up_to([16, 64, 128, 256, *_POWERS[10:]], limits.max_logits),
-            absorbed=(*_up_to(_POWERS[4:], limits.tokens)[:-1], limits.absorb_tokens),
+            absorbed=(*_up_to(_POWERS[4:], limits.tokens)[:-1], limits.draft_prefill_tokens),
             drafts=_up_to(_POWERS[2::2], limits.rows),
             fused=_rungs(limits, most_fused),
             filtered=(False, True),
@@ -150,7 +150,7 @@ class Buckets:
     def largest_shape(self) -> Shape:
         """A full batch of prompts and drafts, with every filter. No step needs more memory."""
         limits = self.limits
-        absorbed = limits.absorb_tokens if limits.drafter.absorbs else 0
+        absorbed = limits.draft_prefill_tokens if limits.drafter.absorbs else 0
         drafts = limits.rows if limits.drafter.nodes else 0
         return Shape(
             limits.tokens, limits.max_logits, absorbed, drafts, filtered=True, depth=limits.drafter.planned_depth
@@ -171,10 +171,10 @@ class Buckets:
         return LogprobShape(self.logprob_sizes[-1], _fit(self.tops, top))
 
     def shape_for(self, plan: SchedulerOutput, may_join: bool = True) -> Shape:
-        sequences, _, counts, logit_counts, decodes, _ = zip(*plan.work, strict=True)
+        _, _, counts, logit_counts, decodes, _, needs = zip(*plan.scheduled, strict=True)
         tokens = sum(counts)
         logits = sum(logit_counts)
-        filtered = self.filtered[0] or any(one.filtered for one in itertools.compress(sequences, logit_counts))
+        filtered = self.filtered[0] or any(one.filtered for one in itertools.compress(needs, logit_counts))
         absorbed = drafts = 0
         depth = None
         if plan.drafting:
@@ -182,11 +182,11 @@ class Buckets:
             absorbed = sum(token_budgets)
             drafts = sum(drafted)
             if self.depths:
-                depth = plan.decision.depth if any(use_draft_model) else 0
+                depth = plan.draft_limits.depth if any(use_draft_model) else 0
 
         # A grammar's masks are made while the target runs, so its steps are never joined.
-        if may_join and self.fused and all(decodes) and not any(sequence.constrained for sequence in sequences):
-            shape = self.fused_shape_for(len(plan.work), tokens, drafts > 0, filtered, depth)
+        if may_join and self.fused and all(decodes) and not any(one.constrained for one in needs):
+            shape = self.fused_shape_for(len(plan.scheduled), tokens, drafts > 0, filtered, depth)
             if shape and absorbed <= shape.absorbed:
                 return shape
         if absorbed and self.limits.drafter.reads_features:
@@ -216,15 +216,21 @@ class Buckets:
         sizes = [rung.tokens for rung in self.fused if requests <= rung.requests] or self.tokens
         return np.maximum(tokens, np.take(sizes, np.searchsorted(sizes, tokens), mode="clip"))
 
+    def charged_for(self, plan: SchedulerOutput) -> int:
+        """Returns the tokens that this step pays for."""
+        if self.pays_for_padding:
+            return self.shape_for(plan).tokens
+        return sum(part.tokens for part in plan.scheduled)
+
     def logprob_shape_for(self, plan: SchedulerOutput) -> LogprobShape | None:
         positions = top = 0
-        for work in plan.work:
+        for work in plan.scheduled:
             if work.scores_prompt:
                 positions += work.tokens
-                top = max(top, work.sequence.given.params.prompt_logprobs or 0)
-            if work.sequence.has_logprobs and work.logits:
+                top = max(top, work.needs.prompt_logprobs or 0)
+            if work.needs.logprobs is not None and work.logits:
                 positions += work.logits
-                top = max(top, work.sequence.given.params.logprobs or 0)
+                top = max(top, work.needs.logprobs or 0)
         size = _fit(self.logprob_sizes, positions)
         return LogprobShape(size, _fit(self.tops, top), -(-positions // size)) if positions else None
 

@@ -15,7 +15,7 @@ from sdjax.core.runner.buckets import Buckets, LogprobShape, Shape
 from sdjax.core.runner.programs import MASK_BLOCK, WINDOW_PAGE_BLOCK, DeviceState, Programs
 from sdjax.core.runner.step_io import DraftSnapshot, Launched, StepInput, pack_drafts
 from sdjax.core.runner.weights import Weights
-from sdjax.core.scheduler_output import Admission, HostDraft, NewDrafts, SchedulerOutput
+from sdjax.core.scheduler_output import HostDraft, NewDrafts, NewRow, SchedulerOutput
 from sdjax.models.adapters import bank_of
 from sdjax.platform import memory
 from sdjax.sampling import LogitsProcessors
@@ -78,19 +78,19 @@ class ModelRunner:
         logprob_shape: LogprobShape | None,
         make_masks: MakeMasks | None = None,
     ) -> Launched:
-        for admission in plan.admitted:
-            self._admit(admission)
-        for start in range(0, len(plan.window_table), WINDOW_PAGE_BLOCK):
-            self._put_window_pages(plan.window_table[start : start + WINDOW_PAGE_BLOCK])
-        self._copy_states(plan.restores)
-        drafts = self._snapshot() if make_masks or any([work.sequence.traced for work in plan.work]) else None
+        for new in plan.admitted:
+            self._admit(new)
+        for start in range(0, len(plan.cache.window_pages), WINDOW_PAGE_BLOCK):
+            self._put_window_pages(plan.cache.window_pages[start : start + WINDOW_PAGE_BLOCK])
+        self._copy_states(plan.cache.restores)
+        drafts = self._snapshot() if make_masks or any([work.needs.traced for work in plan.scheduled]) else None
 
         def masks() -> dict[int, np.ndarray]:
             return make_masks(drafts.read() if drafts else None) if make_masks else {}
 
         table = StepInput.pack(plan, self.buckets.limits)
         results = self._step(shape, logprob_shape, table, masks)
-        self._copy_states(plan.saves)
+        self._copy_states(plan.cache.saves)
         return Launched(plan, *results, drafts)
 
     def read_drafts(self) -> NewDrafts:
@@ -293,21 +293,20 @@ class ModelRunner:
         self._update(rows=rows, proposer=proposer)
         return forecast
 
-    def _admit(self, admission: Admission) -> None:
-        sequence = admission.sequence
-        given = sequence.given
-        text = sequence.tokens, sequence.prompt_length
+    def _admit(self, new: NewRow) -> None:
+        given = new.given
+        text = new.tokens, len(given.prompt)
         row: Any = self._format.row(*text, given.limit, given.params, (given.seed, given.choice), given.stop_ids)
-        row.row[0] = sequence.row
-        row.scope[0] = sequence.scope_index
-        row.computed[0] = admission.cached
-        row.capacity[0] = sequence.slots
-        row.table[0, : len(sequence.pages)] = sequence.pages
+        row.row[0] = new.row
+        row.scope[0] = new.scope_index
+        row.computed[0] = new.computed
+        row.capacity[0] = len(new.pages) * self.buckets.limits.page_size
+        row.table[0, : len(new.pages)] = new.pages
         if given.adapter:
-            row.adapter[0] = sequence.adapter_slot
-            if admission.loads_adapter:
-                self._put_adapter(sequence.adapter_slot, given.adapter.factors)
-        self._put_row(row, admission.absorbed, sequence.scope_index if admission.begins_scope else NO_ROW)
+            row.adapter[0] = new.adapter_slot
+            if new.loads_adapter:
+                self._put_adapter(new.adapter_slot, given.adapter.factors)
+        self._put_row(row, new.draft_computed, new.scope_index if new.begins_scope else NO_ROW)
         if given.params.has_logits_processors:  # As in vLLM, min_tokens masks even an ignored EOS.
             processors = self._format.processors(*text, given.params, given.stop_ids | given.eos_ids, given.bad_tokens)
             self._put_processors(row, processors)

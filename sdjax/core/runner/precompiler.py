@@ -85,7 +85,7 @@ class Precompiler:
             else:  # A long sequence is being recomputed, or caught up with.
                 self._wait_for([own])
         # The drafter's programs come after those of a plain decode step, which are quick to compile and gain more.
-        if plan.work[0].decodes and not self.can_draft():
+        if plan.scheduled[0].decodes and not self.can_draft():
             self._request(DummyRun(self._largest_cover), SPARE, self._spare)
         return shape, logprobs
 
@@ -121,17 +121,17 @@ class Precompiler:
         chores = {
             "admit": True,
             "admit_processors": given.params.has_logits_processors,
-            "put_masks": sequence.constrained,
+            "put_masks": sequence.needs.constrained,
             "put_window_pages": True,
             "copy_state": True,
             "put_adapter": given.adapter is not None,
-            "put_drafts": sequence.constrained or bool(given.prediction),
-            "snapshot": sequence.constrained or sequence.traced,
+            "put_drafts": sequence.needs.constrained or bool(given.prediction),
+            "snapshot": sequence.needs.constrained or sequence.needs.traced,
         }
         needs = [DummyRun(chore=name) for name in self._limits.chores if chores.get(name)]
 
         plain = cover._replace(absorbed=cover.absorbed if drafter.reads_features else 0, drafts=0, depth=None)
-        waits_for_drafter = sequence.speculates and (sequence.traced or not self._buckets.depths)
+        waits_for_drafter = sequence.speculates and (sequence.needs.traced or not self._buckets.depths)
         needs.append(DummyRun(cover if waits_for_drafter else plain))
         for top in (given.params.logprobs, given.params.prompt_logprobs):
             if top is not None:

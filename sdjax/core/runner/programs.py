@@ -108,7 +108,7 @@ class Programs:
         hidden = jnp.zeros((limits.tokens, width), self.target.activation_dtype)
         features = None
         if self._feature_layers:
-            features = jnp.zeros((limits.absorb_tokens, len(self._feature_layers) * width), hidden.dtype)
+            features = jnp.zeros((limits.draft_prefill_tokens, len(self._feature_layers) * width), hidden.dtype)
 
         blocks = -(-limits.max_logits // MASK_BLOCK)
         bits = jnp.zeros((blocks * MASK_BLOCK, self.mask_words), jnp.uint32)

@@ -220,7 +220,7 @@ class _Sizer:
             takes_host_drafts=not proposer.distribution_size,
             scratch=proposer.scratch,
             drafting_limit=drafting_limit(proposer, length),
-            absorbing_limit=drafting_limit(draft_model, length) if draft_model else 0,
+            prefill_limit=drafting_limit(draft_model, length) if draft_model else 0,
             pause_at=speculative.disable_by_batch_size,
             absorbs=proposer.absorbs,
             reads_features=bool(proposer.feature_layers),

@@ -61,15 +61,15 @@ class StepInput(NamedTuple):
     @staticmethod
     def pack(plan: SchedulerOutput, limits: Limits) -> np.ndarray:
         table = _blank_input(limits.rows, limits.max_new_pages).copy()
-        if not plan.work:
+        if not plan.scheduled:
             return table
 
-        sequences, row_numbers, tokens, _, _, scores_prompt = zip(*plan.work, strict=True)
+        _, row_numbers, tokens, _, _, scores_prompt, needs = zip(*plan.scheduled, strict=True)
         rows = np.array(row_numbers)
         columns = table.T
         columns[_In.SCHEDULED][: len(rows)] = sorted(row_numbers)
         columns[_In.TOKENS][rows] = tokens
-        if with_logprobs := [sequence.row for sequence in sequences if sequence.has_logprobs]:
+        if with_logprobs := [row for row, one in zip(row_numbers, needs, strict=True) if one.logprobs is not None]:
             columns[_In.OUTPUT_LOGPROBS][with_logprobs] = True
         if any(scores_prompt):
             columns[_In.PROMPT_LOGPROBS][rows] = scores_prompt
@@ -79,9 +79,9 @@ class StepInput(NamedTuple):
             columns[_In.DRAFTS][rows] = drafts
             if any(use_draft_model):
                 columns[_In.USE_DRAFT_MODEL][rows] = use_draft_model
-        if plan.decision.p_min:
-            columns[_In.P_MIN] = plan.decision.p_min * _WHOLE
-        for row, pages in plan.new_pages:
+        if plan.draft_limits.p_min:
+            columns[_In.P_MIN] = plan.draft_limits.p_min * _WHOLE
+        for row, pages in plan.cache.new_pages:
             table[row, _In.NEW_PAGES : _In.NEW_PAGES + len(pages)] = pages
         return table
 
@@ -152,7 +152,7 @@ class Launched(NamedTuple):
     def read(self) -> StepOutput:
         """Waits for the step."""
         report = np.asarray(self.report)
-        table = report.take([work.row for work in self.plan.work], axis=0)
+        table = report.take([work.row for work in self.plan.scheduled], axis=0)
         columns = table.T[: _Out.TOKENS].tolist()
         counts = columns[_Out.COUNT]
         tokens = table[:, _Out.TOKENS : _Out.TOKENS + max(counts)].tolist()
@@ -164,7 +164,7 @@ class Launched(NamedTuple):
             accepted=columns[_Out.DEPTH],
             broken=columns[_Out.BROKEN],
             scored=[scored for block in self.logprobs for scored in _read_logprobs(block)],
-            records={work.row: self._record(report, work.row) for work in self.plan.work if work.sequence.traced},
+            records={work.row: self._record(report, work.row) for work in self.plan.scheduled if work.needs.traced},
             forecast=None if self.forecast is None else np.asarray(self.forecast),
         )
 

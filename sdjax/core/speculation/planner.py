@@ -281,7 +281,7 @@ class Planner:
         np.maximum.at(sizes, request, node + 1)
         return sizes
 
-    def note(self, drafts: Sequence[Forecast], decision: DraftDecision) -> None:
+    def note(self, drafts: Sequence[Forecast], decision: Any) -> None:
         """Takes the drafts that a step made."""
         use_draft_model = [draft for draft in drafts if draft.levels and decision.depth == self._depths[-1]]
         self._deep_drafts.extend(use_draft_model)

@@ -3,12 +3,13 @@
 `DraftPolicy` never drafts. `FixedDrafts` drafts as much as it can. `AdaptiveDrafts` follows the planner. No JAX.
 """
 
+from typing import Any, Protocol
+
 import numpy as np
 
 from sdjax.core.limits import Limits
 from sdjax.core.messages import Scope
-from sdjax.core.runner.buckets import Buckets
-from sdjax.core.scheduler_output import Admission, Drafting, ScheduledSequence, SchedulerOutput, StepOutput
+from sdjax.core.scheduler_output import Drafting, DraftLimits, NewRow, ScheduledSequence, SchedulerOutput, StepOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.closed_batches import is_one_call, tokens_to_a_stop, worth_by_id
 from sdjax.core.speculation.cost_model import StepLoad
@@ -18,7 +19,24 @@ _NEAR_THE_END = 24  # This many tokens are too few for a trial, which first has 
 _STALE_WEIGHT = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
 
 
-def policy_for(buckets: Buckets, has_model_free: bool) -> "DraftPolicy":
+class StepSizes(Protocol):
+    """What the policy needs to know of the sizes that programs are compiled for."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The depths that the planner may give the draft model, from 0 up. Without a planner there are none."""
+
+    def charged(self, requests: int, tokens: Any) -> Any:
+        """Returns the tokens that a decode step pays for, with its padding, for a count or an array of counts."""
+
+    def charged_for(self, plan: SchedulerOutput) -> int:
+        """Returns the tokens that this step pays for."""
+
+
+def policy_for(buckets: StepSizes, has_model_free: bool) -> "DraftPolicy":
     if buckets.depths:
         return AdaptiveDrafts(buckets, has_model_free)
     return FixedDrafts(buckets.limits) if buckets.limits.drafter.nodes else DraftPolicy()
@@ -31,27 +49,38 @@ class DraftPolicy:
     paused = False  # Nothing is drafted, since the drafter's programs are not ready.
     needs_sizes = False  # It plans better if it is told the new drafts' sizes.
 
+    @property
+    def draft_limits(self) -> DraftLimits:
+        return DraftLimits(self.decision.depth, self.decision.p_min)
+
     def begin(self, running: list[Sequence], joining: list[Sequence], others_wait: bool = False) -> None:
         """Settles `decision`, which is what the step drafts."""
 
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         return [0] * len(decoding)
 
-    def admit(self, admission: Admission) -> None:
+    def admit(self, new: NewRow) -> None:
         """A sequence has taken a row."""
 
-    def absorbs_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
+    def prefills_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
         """Whether the drafter will have absorbed the prompt as far as the target has, after this step."""
         return False
 
-    def assign(self, work: list[ScheduledSequence], num_running: int) -> list[Drafting]:
+    def assign(self, sequences: list[Sequence], work: list[ScheduledSequence], num_running: int) -> list[Drafting]:
         return []
 
-    def absorbed(self, plan: SchedulerOutput, place: int, length: int) -> int:
+    def draft_computed(self, plan: SchedulerOutput, place: int, length: int) -> int:
         """How many tokens the drafter has absorbed of a sequence which that step brought to this length."""
         return 0
 
-    def learn(self, plan: SchedulerOutput, output: StepOutput, seconds: float | None, stale: bool) -> None:
+    def learn(
+        self,
+        sequences: list[Sequence],
+        plan: SchedulerOutput,
+        output: StepOutput,
+        seconds: float | None,
+        next_plan: SchedulerOutput | None,
+    ) -> None:
         """Takes a step's result and its time. With `stale`, the step that verifies its drafts is in flight."""
 
     def note_sizes(self, plan: SchedulerOutput, counts: list[int]) -> None:
@@ -76,30 +105,30 @@ class FixedDrafts(DraftPolicy):
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         return [self.sizes[sequence.row] for sequence in decoding]
 
-    def admit(self, admission: Admission) -> None:
-        row = admission.sequence.row
+    def admit(self, new: NewRow) -> None:
+        row = new.row
         self.sizes[row] = 0
-        self.backlogs[row] = admission.cached - admission.absorbed if self.limits.drafter.absorbs else 0
+        self.backlogs[row] = new.computed - new.draft_computed if self.limits.drafter.absorbs else 0
 
-    def absorbs_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
+    def prefills_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
         wanted = sequence.speculates and not self.is_paused(num_sequences)
-        return self._may_absorb(sequence) and self._absorbs(sequence, wanted) and not self.backlogs[sequence.row]
+        return self._may_prefill(sequence) and self._absorbs(sequence, wanted) and not self.backlogs[sequence.row]
 
-    def assign(self, work: list[ScheduledSequence], num_running: int) -> list[Drafting]:
+    def assign(self, sequences: list[Sequence], work: list[ScheduledSequence], num_running: int) -> list[Drafting]:
         """The drafter absorbs what the step commits. Where it has rested, it catches up with the room that is left."""
         drafter = self.limits.drafter
         is_paused = self.is_paused(num_running)
         # After a prompt, the sampled token is one more than the batch has.
         new_tokens = [one.tokens if one.decodes else one.tokens + one.logits for one in work]
-        spare = self.limits.absorb_tokens - sum(new_tokens)
+        spare = self.limits.draft_prefill_tokens - sum(new_tokens)
         assigned = []
-        for (sequence, row, _, logits, _, _), new in zip(work, new_tokens, strict=True):
+        for sequence, (_, row, _, logits, *_), new in zip(sequences, work, new_tokens, strict=True):
             length = len(sequence.tokens)
             wanted = sequence.speculates and not is_paused and length <= drafter.drafting_limit
-            may_absorb = self._may_absorb(sequence)
+            may_prefill = self._may_prefill(sequence)
             token_budget = 0
             backlog = self.backlogs[row]
-            if may_absorb and self._absorbs(sequence, wanted):
+            if may_prefill and self._absorbs(sequence, wanted):
                 caught_up = backlog if backlog < spare else spare
                 token_budget = new + caught_up
                 backlog -= caught_up
@@ -109,7 +138,7 @@ class FixedDrafts(DraftPolicy):
 
             drafts = use_draft_model = False
             if wanted and logits:
-                drafts, use_draft_model = self._who_drafts(sequence, may_absorb, token_budget > 0 and not backlog)
+                drafts, use_draft_model = self._who_drafts(sequence, may_prefill, token_budget > 0 and not backlog)
             assigned.append(Drafting(token_budget, backlog, drafts, use_draft_model))
             self.sizes[row] = drafter.nodes if drafts else 0
             if token_budget and length + sequence.in_flight > sequence.slots and sequence.longest > sequence.slots:
@@ -117,13 +146,13 @@ class FixedDrafts(DraftPolicy):
             self.backlogs[row] = backlog
         return assigned
 
-    def absorbed(self, plan: SchedulerOutput, place: int, length: int) -> int:
+    def draft_computed(self, plan: SchedulerOutput, place: int, length: int) -> int:
         drafting = plan.drafting[place]
-        is_short_enough = length <= self.limits.drafter.absorbs_below
+        is_short_enough = length <= self.limits.drafter.prefills_below
         return length - drafting.backlog if drafting.token_budget and is_short_enough else 0
 
     def note_sizes(self, plan: SchedulerOutput, counts: list[int]) -> None:
-        for work in plan.work:
+        for work in plan.scheduled:
             self.sizes[work.row] = counts[work.row]
 
     def replace(self, row: int, gains: list[float]) -> None:
@@ -133,17 +162,17 @@ class FixedDrafts(DraftPolicy):
         pause_at = self.limits.drafter.pause_at
         return self.paused or (pause_at is not None and min(num_sequences, self.limits.rows) >= pause_at)
 
-    def _may_absorb(self, sequence: Sequence) -> bool:
+    def _may_prefill(self, sequence: Sequence) -> bool:
         drafter = self.limits.drafter
-        return drafter.may_absorb(len(sequence.tokens)) and not (drafter.serves_one_scope and sequence.scope_index)
+        return drafter.may_prefill(len(sequence.tokens)) and not (drafter.serves_one_scope and sequence.scope_index)
 
     def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
         """A draft model can skip steps and catch up later. A drafter that reads hidden states cannot."""
         return wanted or self.limits.drafter.reads_features
 
-    def _who_drafts(self, sequence: Sequence, may_absorb: bool, is_level: bool) -> tuple[bool, bool]:
+    def _who_drafts(self, sequence: Sequence, may_prefill: bool, is_level: bool) -> tuple[bool, bool]:
         """Returns `drafts` and `use_draft_model`. `is_level` says that the drafter will have absorbed every token."""
-        return is_level or not may_absorb, False
+        return is_level or not may_prefill, False
 
 
 class AdaptiveDrafts(FixedDrafts):
@@ -151,7 +180,7 @@ class AdaptiveDrafts(FixedDrafts):
 
     needs_sizes = False
 
-    def __init__(self, buckets: Buckets, has_model_free: bool) -> None:
+    def __init__(self, buckets: StepSizes, has_model_free: bool) -> None:
         super().__init__(buckets.limits)
         limits = buckets.limits
         catches_up = limits.drafter.absorbs and not limits.drafter.reads_features
@@ -170,7 +199,7 @@ class AdaptiveDrafts(FixedDrafts):
         self._behind = {
             sequence: self.backlogs[sequence.row] + sequence.prefill_left
             for sequence in running
-            if sequence.speculates and self._may_absorb(sequence)
+            if sequence.speculates and self._may_prefill(sequence)
         }
         self._scout = min(filter(self._can_scout, self._behind), key=self._behind.__getitem__, default=None)
         least_lag = 0
@@ -197,28 +226,38 @@ class AdaptiveDrafts(FixedDrafts):
         exists = np.arange(gains.shape[1])[None, :] < np.array(sizes)[:, None]
         return self.planner.share(np.where(exists, gains, 0), _context(decoding), prompt_tokens).tolist()
 
-    def admit(self, admission: Admission) -> None:
-        super().admit(admission)
-        self._gains[admission.sequence.row] = None
+    def admit(self, new: NewRow) -> None:
+        super().admit(new)
+        self._gains[new.row] = None
 
-    def learn(self, plan: SchedulerOutput, output: StepOutput, seconds: float | None, stale: bool) -> None:
+    def learn(
+        self,
+        sequences: list[Sequence],
+        plan: SchedulerOutput,
+        output: StepOutput,
+        seconds: float | None,
+        next_plan: SchedulerOutput | None,
+    ) -> None:
+        stale = next_plan is not None
+        if next_plan and _way(next_plan) != _way(plan):
+            seconds = None
         self.planner.probe_steps = 3 if stale else 1
         drafts = []
-        for work, drafting in zip(plan.work, plan.drafting, strict=True):
-            if output.forecast is None or not drafting.drafts or work.sequence.finish:
+        for sequence, work, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
+            if output.forecast is None or not drafting.drafts or sequence.finish:
                 continue
-            draft = Forecast.unpack(output.forecast[work.row], work.sequence.id, work.sequence.given.scope)
+            draft = Forecast.unpack(output.forecast[work.row], sequence.id, sequence.given.scope)
             drafts.append(draft)
             before = self._gains_of(work.row)
             self._gains[work.row] = before + _STALE_WEIGHT * (draft.gains - before) if stale else draft.gains
         if drafts:
             mean = np.mean([draft.gains for draft in drafts], axis=0)
             self._usual_gains += _STALE_WEIGHT * (mean - self._usual_gains)
-            self.planner.note(drafts, plan.decision)
+            self.planner.note(drafts, plan.draft_limits)
 
         levels = max((draft.levels for draft in drafts), default=0)
-        prompt_tokens = sum(work.tokens for work in plan.work if not work.decodes)
-        self.planner.record(self._load(plan, levels), seconds, prompt_tokens, sum(map(len, output.tokens)))
+        prompt_tokens = sum(work.tokens for work in plan.scheduled if not work.decodes)
+        self.planner.record(self._load(sequences, plan, levels), seconds, prompt_tokens, sum(map(len, output.tokens)))
 
     def note_sizes(self, plan: SchedulerOutput, counts: list[int]) -> None:
         """The gains already say which nodes there are."""
@@ -252,7 +291,7 @@ class AdaptiveDrafts(FixedDrafts):
     def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
         return self.limits.drafter.reads_features or (wanted and self.is_deep(sequence))
 
-    def _who_drafts(self, sequence: Sequence, may_absorb: bool, is_level: bool) -> tuple[bool, bool]:
+    def _who_drafts(self, sequence: Sequence, may_prefill: bool, is_level: bool) -> tuple[bool, bool]:
         use_draft_model = is_level and self.is_deep(sequence)
         return use_draft_model or self.decision.lookups, use_draft_model
 
@@ -266,21 +305,17 @@ class AdaptiveDrafts(FixedDrafts):
         gains = self._gains[row]
         return self._usual_gains if gains is None else gains
 
-    def _load(self, plan: SchedulerOutput, levels: int) -> StepLoad:
-        if self._buckets.pays_for_padding:
-            tokens = self._buckets.shape_for(plan).tokens
-        else:
-            tokens = sum(work.tokens for work in plan.work)
+    def _load(self, sequences: list[Sequence], plan: SchedulerOutput, levels: int) -> StepLoad:
         absorbed = 0
-        for work, drafting in zip(plan.work, plan.drafting, strict=True):
+        for work, drafting in zip(plan.scheduled, plan.drafting, strict=True):
             # An allowance is only a bound. A drafter that keeps up absorbs about one token of a decode step.
             keeps_up = work.decodes and drafting.token_budget == work.tokens
             absorbed += 1 if keeps_up else drafting.token_budget
         later_levels = max(0, levels - 1)  # The first level comes with absorbing the last token.
         return StepLoad(
-            tokens=tokens,
-            logits=sum(work.logits for work in plan.work),
-            context=_context([work.sequence for work in plan.work if work.decodes]),
+            tokens=self._buckets.charged_for(plan),
+            logits=sum(work.logits for work in plan.scheduled),
+            context=_context([one for one, work in zip(sequences, plan.scheduled, strict=True) if work.decodes]),
             drafts=sum(drafting.drafts for drafting in plan.drafting),
             passes=later_levels + (1 if absorbed else 0),
             drafter_tokens=absorbed + later_levels * sum(drafting.use_draft_model for drafting in plan.drafting),
@@ -289,3 +324,7 @@ class AdaptiveDrafts(FixedDrafts):
 
 def _context(sequences: list[Sequence]) -> int:
     return sum(len(sequence.tokens) - sequence.prefill_left for sequence in sequences)
+
+
+def _way(plan: SchedulerOutput) -> tuple[int, bool]:
+    return plan.draft_limits.depth, any(drafting.drafts for drafting in plan.drafting)

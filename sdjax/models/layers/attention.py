@@ -18,7 +18,7 @@ from sdjax.ops.attention import FLOAT8, KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend, precision
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED, Layout
-from sdjax.platform.memory import untouched_zeros
+from sdjax.ops.zeros import untouched_zeros
 
 
 class Attend(Protocol):

@@ -37,26 +37,29 @@ class Device:
         return sequence
 
     def step(self, async_scheduling=False):
-        plan = self.scheduler.schedule(self.in_flight is not None)
-        due, self.in_flight = self.in_flight, plan and (plan, self._run(plan))
+        plan = self.scheduler.schedule()
+        due, self.in_flight = self.in_flight, plan and self._run(plan)
         if not async_scheduling:
             due, self.in_flight = self.in_flight, None
         if due:
-            self.scheduler.update(*due)
+            self.scheduler.update(due)
 
     def finish(self):
         while self.scheduler.sequences:
             self.step()
 
     def held(self):
-        return self.scheduler.windows.num_pages - self.scheduler.windows.num_free
+        _, pool = self.scheduler.kv_cache.pools
+        return pool.num_pages - pool.num_free
 
     def _run(self, plan):
-        self.window_table.update(plan.window_table)
-        for admission in plan.admitted:
-            self.rows[admission.sequence.row] = list(admission.sequence.tokens), admission.cached
-        steps = [(work, *self.rows[work.row]) for work in plan.work]
-        steps = [(work, text, start, len(text) < work.sequence.limit) for work, text, start in steps]
+        self.window_table.update(plan.cache.window_pages)
+        for new in plan.admitted:
+            self.rows[new.row] = list(new.tokens), new.computed
+        steps = [(work, *self.rows[work.row]) for work in plan.scheduled]
+        steps = [
+            (work, text, start, len(text) < self.scheduler.sequences[work.id].limit) for work, text, start in steps
+        ]
         gains = [self.rng.randint(1, work.logits) if work.logits and runs else 0 for work, _, _, runs in steps]
         for (work, text, start, runs), gain in zip(steps, gains, strict=True):
             text += [7] * gain
@@ -72,7 +75,7 @@ class Device:
         return StepOutput([[7] * gain for gain in gains], zeros, zeros, zeros)
 
     def _slot(self, work, position):
-        return self.window_table[work.sequence.pages[position // PAGE]], position % PAGE
+        return self.window_table[self.scheduler.sequences[work.id].pages[position // PAGE]], position % PAGE
 
 
 def test_a_request_holds_no_more_at_ten_times_the_window_than_at_two_times():
@@ -102,8 +105,8 @@ def test_a_prefix_is_shared_while_its_last_window_is_left_and_is_renewed_when_no
 def test_every_step_finds_its_window_and_every_page_comes_back(seed):
     rng = random.Random(seed)
     window, async_scheduling = rng.choice([1, 3, 8, 21, 30]), seed % 2
-    window_table = 1 + pages_for(window + 1, PAGE) + rng.choice([0, 2, 30])  # One sequence needs the least of these.
-    device = Device(window, rng.choice([0, 2, 9]), seed, window_pages=window_table, num_pages=rng.choice([30, 200]))
+    window_pages = 1 + pages_for(window + 1, PAGE) + rng.choice([0, 2, 30])  # One sequence needs the least of these.
+    device = Device(window, rng.choice([0, 2, 9]), seed, window_pages=window_pages, num_pages=rng.choice([30, 200]))
     stems = [rng.choices(range(3), k=70) for _ in range(2)]
     sequences = []
     for turn in range(20_000):
@@ -115,6 +118,6 @@ def test_every_step_finds_its_window_and_every_page_comes_back(seed):
         if len(sequences) == 40 and not device.scheduler.sequences:
             break
     assert all(sequence.finish for sequence in sequences)
-    assert any(sequence.cached_tokens for sequence in sequences) or window_table < 30
+    assert any(sequence.cached_tokens for sequence in sequences) or window_pages < 30
     assert device.held() == 0
-    assert device.scheduler.allocator.num_free == device.scheduler.allocator.num_pages
+    assert device.scheduler.kv_cache.usage == 0

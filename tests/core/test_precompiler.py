@@ -219,7 +219,7 @@ def test_a_warmup_names_as_many_programs_as_the_buckets_count_at_a_gpus_sizes(me
     """`test_lifecycle.py` shows that the named programs are those that run."""
     models = {"auto with a draft model": tiny(), "auto with a head": head("eagle3", "speculators", tiny()).folder}
     config = {"none": None, "ngram": ngram()}.get(method, {"method": "auto", "model": models.get(method)})
-    with mock.patch("sdjax.core.runner.model_runner.Runner.wait"):
+    with mock.patch("sdjax.core.runner.model_runner.ModelRunner.wait"):
         llm = small_llm(tiny(), config, like_gpu, all_buckets=True, max_num_seqs=256, max_num_batched_tokens=2048)
     buckets = core_of(llm).runner.buckets
     names = {name for dummy_run in every_dummy_run(buckets) for name in dummy_run.programs(buckets.limits)}
