@@ -1,4 +1,8 @@
-"""What an engine raises when it cannot take a request. Bad input raises ValueError."""
+"""The exceptions that callers can tell apart. Any other bad input raises a plain ValueError."""
+
+
+class PromptTooLongError(ValueError):
+    """The prompt has more tokens than `max_model_len`."""
 
 
 class EngineNotReadyError(RuntimeError):
@@ -6,7 +10,7 @@ class EngineNotReadyError(RuntimeError):
 
 
 class EngineAsleepError(EngineNotReadyError):
-    """Some parts of the engine are asleep."""
+    """The engine cannot run because `parts` of it, such as its weights, are asleep."""
 
     def __init__(self, parts: tuple[str, ...]) -> None:
         super().__init__(parts)
