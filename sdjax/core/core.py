@@ -50,7 +50,8 @@ class EngineCore:
         self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
         self._timer = StepTimer()
         self._in_flight: Launched | None = None
-        self._set_aside: tuple[ModelRunner, Scheduler, Precompiler] | None = None  # `use_drafter` swaps these in.
+        self._baseline: EngineCore | None = None
+        self.other_preemptions = 0  # A core and its baseline report one count between them.
         runner.wait()
 
     def add(self, sequence: NewSequence) -> None:
@@ -205,15 +206,16 @@ class EngineCore:
         self.scheduler.clear()
         self.precompiler.clear()
         self.runner.free()
+        if self._baseline:
+            self._baseline.restart()
 
     def load(self) -> CoreLoad:
         scheduler = self.scheduler
-        earlier_preemptions = self._set_aside[1].num_preemptions if self._set_aside else 0
         return CoreLoad(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_cache_usage=scheduler.kv_cache.usage,
-            preemptions=scheduler.num_preemptions + earlier_preemptions,
+            preemptions=scheduler.num_preemptions + self.other_preemptions,
             programs=len(self.runner.compiler),
         )
 
@@ -274,22 +276,29 @@ class EngineCore:
         self.runner.free()
         return borrower(self.runner.target.model(), self.runner.drafter.model(), self.runner.programs.proposer)
 
-    def use_drafter(self, used: bool) -> None:
-        if not self.info.proposers or used == (self.runner.programs.proposer is not None):
-            return
-        if self._set_aside is None:
-            plain = self.runner.without_drafter()
-            self._set_aside = plain, _scheduler_for(plain), Precompiler(plain)
+    def enter_baseline(self) -> "EngineCore":
+        if not self.info.proposers:
+            return self
         self.reset_prefix_cache(recompute_running=True)
-        runner, scheduler, precompiler = self._set_aside
-        runner.take_cache(self.runner.give_cache())
-        if used:
-            self.runner.free()
-        self._set_aside = self.runner, self.scheduler, self.precompiler
-        self.runner = runner
-        self.scheduler = scheduler
-        self.precompiler = precompiler
-        self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
+        self.runner.free_kv_cache()
+        if self._baseline is None:
+            self._baseline = EngineCore(
+                self.runner.without_drafter(),
+                self._sleep_manager,
+                self.info,
+                self.async_scheduling,
+                self._vocabulary,
+                self._grammar_compiler,
+            )
+        self._baseline.other_preemptions = self.scheduler.num_preemptions
+        self._baseline.runner.wait()
+        return self._baseline
+
+    def leave_baseline(self) -> None:
+        if self._baseline:
+            self.other_preemptions = self._baseline.scheduler.num_preemptions
+            self._baseline.restart()
+        self.runner.restore_kv_cache()
 
     def run_largest_dummy_step(self) -> None:
         self.runner.dummy_step(self.runner.buckets.largest_shape)

@@ -189,8 +189,15 @@ class Core(Protocol):
     def lend_models(self, borrower: Callable[..., Any]) -> Any:
         """Returns `borrower(target, drafter, proposer)`, for which it frees its caches. Sequences are recomputed."""
 
-    def use_drafter(self, used: bool) -> None:
-        """Without it, steps are those of a core that was built with none. There must be no sequences."""
+    def enter_baseline(self) -> "Core":
+        """Returns a core with the same weights and no drafter, which takes all calls until `leave_baseline`.
+
+        There must be no sequences. A GPU has room for one KV cache, so this core frees its own meanwhile. Its drafter
+        keeps what it has learned.
+        """
+
+    def leave_baseline(self) -> None:
+        """Frees the baseline's state, and gives this core an empty KV cache again."""
 
     def run_largest_dummy_step(self) -> None: ...
 
@@ -203,6 +210,8 @@ class LocalCore(Core, Protocol):
     """A core that runs in the caller's own process."""
 
     target_is_updated: bool  # Its weights are not the checkpoint's.
+
+    def enter_baseline(self) -> "LocalCore": ...
 
     def compile_grammar(self, source: GrammarSource) -> Future[Any]:
         """While the result is held, `add` does not wait for this grammar."""

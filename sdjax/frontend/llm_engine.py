@@ -84,7 +84,7 @@ class LLMEngine:
         self._inbox = Inbox()  # This one is for `add_request` and `step`.
         self._by_id: dict[str, list[RequestState]] = {}
         self._kept_by: threading.Thread | None = None  # It has put the engine to sleep with its requests kept.
-        self._drafter_is_aside = False
+        self._in_baseline = False
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -198,7 +198,7 @@ class LLMEngine:
         check_level(level)
         check_mode(mode)
         with self._lock:
-            if self._drafter_is_aside:
+            if self._in_baseline:
                 raise RuntimeError("the engine cannot sleep within without_drafter()")
             if mode == "abort":
                 self._requests.abort(self._requests.unfinished)
@@ -211,7 +211,7 @@ class LLMEngine:
     def sleep_if_idle(self) -> bool:
         """Sleeps at level 1, unless it is asleep already or any caller has a request. Returns whether it did."""
         with self._lock:
-            is_idle = not (self.is_sleeping() or self._requests.unfinished or self._drafter_is_aside)
+            is_idle = not (self.is_sleeping() or self._requests.unfinished or self._in_baseline)
             if is_idle:
                 self.sleep()
             return is_idle
@@ -282,7 +282,7 @@ class LLMEngine:
         """Returns `borrower(target, drafter, proposer)`, which runs where the weights are, in the cache's memory."""
         with self._lock:
             self.check_ready()
-            if self._drafter_is_aside:
+            if self._in_baseline:
                 raise RuntimeError("the engine has no drafter within without_drafter()")
             with self._requests.changing_core():
                 return self._core.lend_models(borrower)
@@ -363,22 +363,28 @@ class LLMEngine:
 
     @contextlib.contextmanager
     def without_drafter(self) -> Iterator[None]:
-        """Within the block, every caller's steps are those of an engine that has no drafter, as a baseline."""
+        """Runs every caller's steps within the block on a second core, which has the same weights and no drafter.
+
+        It is a benchmark's baseline. There must be no requests at the start, and those left at the end are aborted.
+        """
         with self._lock:
             self.check_ready()
-            if self._requests.unfinished or self._drafter_is_aside:
-                raise RuntimeError("the drafter can be set aside only once, and while the engine has no requests")
-            self._drafter_is_aside = True
+            if self._requests.unfinished or self._in_baseline:
+                raise RuntimeError("without_drafter() cannot be nested, and needs an engine that has no requests")
+            self._in_baseline = True
+            core = self._core
         try:
-            with self._lock, self._requests.changing_core():
-                self._core.use_drafter(False)
+            with self._lock:
+                with self._requests.changing_core():
+                    baseline = core.enter_baseline()
+                self._switch_to(baseline)
             yield
         finally:
             with self._lock:
-                self._drafter_is_aside = False
-                self._requests.abort(self._requests.unfinished)
+                self._in_baseline = False
+                self._switch_to(core)
                 with self._requests.changing_core():
-                    self._core.use_drafter(True)
+                    core.leave_baseline()
 
     def shutdown(self) -> None:
         """Frees the weights, the caches and its own programs. So does dropping the last reference."""
@@ -405,6 +411,15 @@ class LLMEngine:
         if self._live is None:
             raise EngineDeadError(SHUT_DOWN)
         return self._live
+
+    def _switch_to(self, core: Core) -> None:
+        """Aborts the present core's requests, and sends all later calls to this one."""
+        before = self._requests
+        before.abort(before.unfinished)
+        with before.changing_core():
+            requests = RequestTable(core, self._statistics)
+            requests.weight_version = before.weight_version
+            self._live = core, requests
 
     def _abort(self, requests: Iterable[RequestState]) -> None:
         if self._live:

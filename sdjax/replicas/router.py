@@ -192,9 +192,13 @@ class Router:
             raise RuntimeError(f"replica {replica.number} has died in this call, perhaps for lack of memory")
         return results[0]
 
-    def use_drafter(self, used: bool) -> None:
-        self._muster()
-        self._change(functools.partial(self._history.change, uses_drafter=used), "use_drafter", used)
+    def enter_baseline(self) -> "Router":
+        """Has each replica turn to its own baseline core. The same router goes on in front of them."""
+        self._choose_cores(uses_drafter=False)
+        return self
+
+    def leave_baseline(self) -> None:
+        self._choose_cores(uses_drafter=True)
 
     def run_largest_dummy_step(self) -> None:
         self._wait_for_one()
@@ -216,6 +220,10 @@ class Router:
                     f"replica {replica.number} has died as it started, perhaps for lack of memory: {cause}"
                 )
         return infos
+
+    def _choose_cores(self, uses_drafter: bool) -> None:
+        self._muster()
+        self._change(functools.partial(self._history.change, uses_drafter=uses_drafter), "use_drafter", uses_drafter)
 
     def _live(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.is_alive]

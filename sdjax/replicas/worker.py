@@ -61,7 +61,8 @@ class Link(Protocol):
 
 class Worker:
     def __init__(self) -> None:
-        self._core: LocalCore | None = None
+        self._built: LocalCore | None = None
+        self._core: LocalCore | None = None  # It is the one that was built, or else that one's baseline.
         self._number = 0
         self._adapters: dict[bytes, Adapter] = {}
         self._compiling: dict[int, tuple[NewSequence, Future[Any]]] = {}  # These wait for their grammars.
@@ -100,7 +101,7 @@ class Worker:
         logging.getLogger("sdjax").setLevel(recipe.log_level)
         self._number = number
         self._fingerprints = recipe.fingerprints
-        self._core = recipe.build()
+        self._core = self._built = recipe.build()
         self._note_reading()
         return self._core.info
 
@@ -138,6 +139,15 @@ class Worker:
         assert self._core
         self._compiling = {}
         self._core.restart()
+
+    def use_drafter(self, uses_drafter: bool) -> None:
+        """Chooses the core that takes later calls: the one that was built, or its baseline."""
+        assert self._built
+        self._core = self._built
+        if uses_drafter:
+            self._built.leave_baseline()
+        else:
+            self._core = self._built.enter_baseline()
 
     def sleep(self, level: int) -> None:
         assert self._core

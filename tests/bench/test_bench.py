@@ -2,6 +2,7 @@ import dataclasses
 import json
 from unittest import mock
 
+import jax
 import pytest
 
 from sdjax import bench
@@ -12,7 +13,17 @@ from sdjax.core.compilation.compiler import Compiler
 from sdjax.core.runner.model_runner import ModelRunner
 from sdjax.spec import Ngram
 from tests.support.heads import head
-from tests.support.helpers import draft, greedy, ids, reference_greedy, small_llm, tiny, with_tokenizer
+from tests.support.helpers import (
+    core_of,
+    draft,
+    generate,
+    greedy,
+    ids,
+    reference_greedy,
+    small_llm,
+    tiny,
+    with_tokenizer,
+)
 
 RECORDS = [
     {"task": "qa", "prompt": "Wie spät\u2028ist es?"},
@@ -65,6 +76,24 @@ def test_measure_times_the_engine_with_and_without_its_drafter():
     assert report.same_outputs("speculative") == (2, 2)
     assert report.peak_bytes > report.weight_bytes > report.step_bytes > 0
     assert "Bandwidth floor" in str(report)
+
+
+def test_the_baseline_has_the_only_kv_cache_and_the_drafter_forgets_nothing():
+    llm = small_llm(tiny(), {"method": "suffix", "num_speculative_tokens": 3})
+    expected = [reference_greedy(tiny(), ids(8), 24)]
+    assert generate(llm, [ids(8)], greedy()) == expected
+    assert llm.spec_stats().tokens_per_step < 2
+    for _ in range(2):
+        caches = jax.tree.leaves(core_of(llm).runner.state.cache)
+        with llm.llm_engine.without_drafter():
+            assert all(array.is_deleted() for array in caches)
+            llm.spec_stats(reset=True)
+            assert generate(llm, [ids(8)], greedy()) == expected
+            assert llm.spec_stats(reset=True).num_drafts == 0
+            caches = jax.tree.leaves(core_of(llm).runner.state.cache)
+        assert all(array.is_deleted() for array in caches)
+        assert generate(llm, [ids(8)], greedy()) == expected
+        assert llm.spec_stats().tokens_per_step > 3  # Only the earlier answer can have given so many drafts.
 
 
 @pytest.mark.matrix

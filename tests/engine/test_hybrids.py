@@ -102,7 +102,7 @@ def test_as_many_chats_as_states_take_turns_though_each_turn_rewrites_the_last_p
             chats[index] = kept + result.outputs[0].token_ids + ids(12, turn)
 
 
-def test_a_cache_that_is_made_anew_while_the_drafter_is_aside_still_fits_the_drafter():
+def test_the_cache_that_is_made_anew_after_the_baseline_still_fits_the_drafter():
     llm = small_llm(hybrid(), draft(hybrid(), 5), max_num_batched_tokens=13, **SIZES)
     with llm.llm_engine.without_drafter():
         core_of(llm).restart()

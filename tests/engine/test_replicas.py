@@ -78,6 +78,13 @@ def test_replicas_give_one_engines_texts_survive_a_kill_and_leave_no_process(bac
         assert by_replica(llm, "vllm:generation_tokens") == [count + 12 for count in earlier]
         assert first != second
 
+        drafts = llm.spec_stats().num_drafts
+        with llm.llm_engine.without_drafter():
+            assert generate(llm, PROMPTS, SEEDED) == [output.token_ids for output in expected]
+        assert llm.spec_stats().num_drafts == drafts
+        assert generate(llm, PROMPTS, SEEDED) == [output.token_ids for output in expected]
+        assert llm.spec_stats().num_drafts > drafts
+
         engine, victim = llm.llm_engine, process_of(llm, 0)
         for number, (prompt, params) in enumerate(zip(PROMPTS, SEEDED, strict=True)):
             deltas = params.clone()

@@ -308,11 +308,12 @@ def test_as_completed_yields_what_a_sleep_has_finished_before_it_raises(llm):
         next(results)
 
 
-def test_while_the_drafter_is_aside_other_threads_run_and_sleep_is_refused(llm, engine):
-    core_of(llm).use_drafter = mock.Mock()
+def test_without_the_drafter_other_threads_run_on_the_baseline_core_and_sleep_is_refused(llm, engine):
+    core = core_of(llm)
     with concurrent.futures.ThreadPoolExecutor(1) as pool, engine.without_drafter():
         assert texts(pool.submit(llm.generate, "abc", SamplingParams(max_tokens=2), False).result(60)) == ["ab"]
         with pytest.raises(RuntimeError, match="without_drafter"):
             llm.sleep()
     llm.sleep()
-    assert core_of(llm).use_drafter.call_args_list == [mock.call(False), mock.call(True)]
+    assert core_of(llm) is core
+    assert (core.calls, core.steps, core.baseline.steps) == (["enter_baseline", "leave_baseline"], 0, 2)

@@ -100,8 +100,13 @@ class FakeCore:
     def lend_models(self, borrower):
         return borrower(None, None, None)
 
-    def use_drafter(self, used):
-        self.calls.append("use_drafter")
+    def enter_baseline(self):
+        self.calls.append("enter_baseline")
+        self.baseline = FakeCore(self.vocabulary, self.script, stride=1)
+        return self.baseline
+
+    def leave_baseline(self):
+        self.calls.append("leave_baseline")
 
     def warmup(self, use_tqdm):
         self.calls.append("warmup")

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from sdjax.cache.batch import NO_ROW
-from sdjax.cache.paged import KVCache
 from sdjax.core.compilation.compiler import Compiler
 from sdjax.core.limits import DrafterLimits
 from sdjax.core.runner.buckets import Buckets, LogprobShape, Shape
@@ -132,22 +131,21 @@ class ModelRunner:
     def without_drafter(self) -> "ModelRunner":
         """Returns the runner that these options would have without speculation. It shares the weights."""
         limits = dataclasses.replace(self.buckets.limits, drafter=DrafterLimits())
-        programs = dataclasses.replace(
-            self.programs, drafter=None, proposer=None, limits=limits, bonus=True, lender=self.buckets.limits
-        )
+        programs = dataclasses.replace(self.programs, drafter=None, proposer=None, limits=limits, bonus=True)
         buckets = Buckets.choose(limits, self.buckets.tops[-1], self.buckets.pays_for_padding)
         return ModelRunner(self.target, self.drafter, programs, buckets, self.compiler.for_other(programs.description))
 
-    def give_cache(self) -> KVCache:
-        """Gives up the target's pool, of which a device has room for only one."""
+    def free_kv_cache(self) -> None:
+        """Frees the target's KV cache. The rest of the state stays, and with it all that the drafter has learned."""
         cache = self.state.cache
         self._update(cache=None)
-        return cache
+        memory.free(jax.tree.leaves(cache))
 
-    def take_cache(self, cache: KVCache) -> None:
-        if self._state is None:
-            self._state = self.compiler.call(self.programs.allocate, with_cache=False)
-        self._update(cache=cache)
+    def restore_kv_cache(self) -> None:
+        """Allocates an empty KV cache for the target if it has none, and waits for it."""
+        if self.state.cache is None:
+            self._update(cache=self.compiler.call(self.programs.allocate_kv_cache))
+        self.wait()
 
     def _update(self, **parts: Any) -> None:
         self._state = self.state._replace(**parts)

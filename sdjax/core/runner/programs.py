@@ -76,18 +76,12 @@ class Programs:
     bonus: bool = True
     processed_logprobs: bool = False
     kv_dtype: np.dtype | None = None  # By default each model's cache has the type of its weights.
-    lender: Limits | None = None  # Its cache is also used by an engine with these limits, and has to fit that.
 
     @property
     def description(self) -> Any:
         """All that the programs depend on, with each model as its structure and the shapes of its weights."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return fields | {"target": jax.tree.flatten(self.target), "drafter": jax.tree.flatten(self.drafter)}
-
-    @property
-    def pending_nodes(self) -> int:
-        limits = self.lender or self.limits
-        return min(limits.rows * limits.drafter.nodes, limits.max_decode_tokens)
 
     @property
     def row_format(self) -> RowFormat:
@@ -99,7 +93,7 @@ class Programs:
     def mask_words(self) -> int:
         return -(-self.target.config.vocab_size // 32)
 
-    def allocate(self, *, with_cache: bool = True) -> DeviceState:
+    def allocate(self) -> DeviceState:
         limits = self.limits
         form = self.row_format
         rows = Rows.pack(form.unused(limits.rows, jnp).replace(processors=form.no_processors(limits.rows, jnp)))
@@ -113,15 +107,19 @@ class Programs:
         blocks = -(-limits.max_logits // MASK_BLOCK)
         bits = jnp.zeros((blocks * MASK_BLOCK, self.mask_words), jnp.uint32)
         masks = Masks(bits, jnp.full(limits.rows, -1, jnp.int32))
-        targets_paging = dataclasses.replace(
+        adapters = empty_bank(self.target, limits.adapter_slots, limits.adapter_rank) if limits.adapter_slots else ()
+        activations = Activations(hidden, features)
+        return DeviceState(self.allocate_kv_cache(), rows, self._initial_state(), activations, masks, adapters)
+
+    def allocate_kv_cache(self) -> KVCache:
+        limits = self.limits
+        paging = dataclasses.replace(
             self._paging,
             window_pages=limits.window_pages if limits.window else None,
-            nodes=self.pending_nodes,
+            nodes=min(limits.rows * limits.drafter.nodes, limits.max_decode_tokens),
             saved_states=limits.saved_states,
         )
-        cache = self.target.make_cache(targets_paging) if with_cache else KVCache(())
-        adapters = empty_bank(self.target, limits.adapter_slots, limits.adapter_rank) if limits.adapter_slots else ()
-        return DeviceState(cache, rows, self._initial_state(), Activations(hidden, features), masks, adapters)
+        return self.target.make_cache(paging)
 
     def put_adapter(self, adapters: Bank, slot: Array, single: Bank) -> Bank:
         return fill_slot(adapters, slot, single)
