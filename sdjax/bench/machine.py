@@ -2,12 +2,11 @@
 
 import dataclasses
 import platform
-import re
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
+import archspec.cpu
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,7 +43,7 @@ def measure_machine() -> Machine:
     )
     multiply = jax.jit(lambda matrices, x: [matrix.apply(x) for matrix in matrices])
     stream, compute = [], []
-    for backend in {best, Backend(best.platform, "reference")}:
+    for backend in {best, best.reference}:
         matrices: list[Matrix] = [make_matrix([part.copy()], dtype, backend) for _ in range(4)]
         stream.append(size / _best_time(multiply, 8, matrices, jnp.asarray(part[:1])))
         compute.append(2 * rows * part.size / _best_time(multiply, 3, matrices[:1], jnp.asarray(part[:rows])))
@@ -77,6 +76,4 @@ def _best_time(function: Callable[..., Any], tries: int, *args: Any) -> float:
 def _name(backend: Backend) -> str:
     if not backend.on_cpu:
         return default_device().device_kind
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{found[1] if found else platform.machine()}, {native.thread_count()} threads, {backend.kernels}"
+    return f"{archspec.cpu.brand_string() or platform.machine()}, {native.thread_count()} threads, {backend.kernels}"

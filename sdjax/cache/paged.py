@@ -11,8 +11,7 @@ from jaxtyping import Array, Int
 
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.recurrent import Places, RecurrentState
-from sdjax.ops.attention import KVPool, move_slots
-from sdjax.ops.backend import COLUMNS, WHOLE
+from sdjax.ops.attention import KVPool, PathMoves, keep_paths
 
 NO_SLOT = 2**31 - 1  # past the end of any pool, so a write to it is dropped
 
@@ -85,12 +84,8 @@ class KVCache(struct.PyTreeNode):
         layers = list(self.layers)
         for group in alike.values():
             pools = list(group.values())
-            own_table = self.table_for(pools[0], table)
-            if pools[0].backend.kernels == "triton":
-                moved = _move_in_one_kernel(pools, own_table, root, path, depth)
-            else:
-                moved = self._move_each(pools, own_table, root, path, Runs.of(depth, most))
-            for index, pool in zip(group, moved, strict=True):
+            moves = self._moves(self.table_for(pools[0], table), root, path, depth, most)
+            for index, pool in zip(group, keep_paths(pools, moves, pools[0].backend), strict=True):
                 layers[index] = pool
         return self.replace(layers=tuple(layers))
 
@@ -98,23 +93,10 @@ class KVCache(struct.PyTreeNode):
         layers = (change(state) if isinstance(state, RecurrentState) else state for state in self.layers)
         return self.replace(layers=tuple(layers))
 
-    def _move_each(self, pools: list[KVPool], table: Array, root: Array, path: Array, runs: Runs) -> list[KVPool]:
+    def _moves(self, table: Array, root: Array, path: Array, depth: Array, most: int) -> PathMoves:
+        runs = Runs.of(depth, most)
         level = runs.index + 1
         node = path.at[runs.row, level].get(mode="clip")
         moves = runs.live & (node != level)
         source, destination = (self.slots(table, runs.row, root[runs.row] + offset, moves) for offset in (node, level))
-        return move_slots(pools, source, destination)
-
-
-def _move_in_one_kernel(pools: list[KVPool], table: Array, root: Array, path: Array, depth: Array) -> list[KVPool]:
-    from sdjax.ops.triton.paths import keep_paths
-
-    backend = pools[0].backend
-    keep = functools.partial(keep_paths, page_size=pools[0].page_size, backend=backend)
-    keep_on_each = backend.on_each_device(keep, (COLUMNS, WHOLE, WHOLE, WHOLE, WHOLE), COLUMNS)
-    moved = keep_on_each([pool.for_kernels for pool in pools], table, root, path, depth)
-    pools = [pool.replace(data=pool.stored(new)) for pool, new in zip(pools, moved, strict=True)]
-    if pools[0].exponents is None:
-        return pools
-    moved = keep_on_each([pool.exponents for pool in pools], table, root, path, depth)
-    return [pool.replace(exponents=new) for pool, new in zip(pools, moved, strict=True)]
+        return PathMoves(table, root, path, depth, source, destination)

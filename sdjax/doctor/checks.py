@@ -23,12 +23,12 @@ from sdjax.llm import LLM
 from sdjax.models.loading.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape
 from sdjax.models.loading.kernel_check import check_kernel
 from sdjax.models.specs import DeltaNetSpec
-from sdjax.ops.backend import Backend, choose_backend
+from sdjax.ops.backend import GPU_KERNELS, Backend, choose_backend
 from sdjax.ops.cpu import native
 from sdjax.ops.quant.block_forms import COMMON_FORMS
 from sdjax.ops.sharded import make_sharded
-from sdjax.platform import cuda
-from sdjax.platform.devices import default_device
+from sdjax.platform import cuda, memory
+from sdjax.platform.devices import default_device, is_nvidia
 
 Result = tuple[str, dict[str, Any]]
 
@@ -73,13 +73,13 @@ def checks_for(on_gpu: bool) -> list[Check]:
     partial = functools.partial
     checks = [] if on_gpu else [Check("CPU kernels", cpu_kernels)]
     checks.append(Check("kernel: matrix product", matrix_product))
-    kernels, layers = ("triton", _GPU_LAYERS) if on_gpu else ("auto", _SMALL_LAYERS)
-    checks += [Check(f"kernel: {name}", partial(kernel, name, kernels, layers)) for name in KERNEL_CASES]
-    checks.append(Check(f"kernel: {QUANTIZED}", partial(quantized_kernel, kernels, 1056)))
+    layers = _GPU_LAYERS if on_gpu else _SMALL_LAYERS
+    checks += [Check(f"kernel: {name}", partial(kernel, name, "auto", layers)) for name in KERNEL_CASES]
+    checks.append(Check(f"kernel: {QUANTIZED}", partial(quantized_kernel, "auto", 1056)))
     if not on_gpu and importlib.util.find_spec("triton"):
-        for name in KERNEL_CASES:
-            checks.append(Check(f"interpreted GPU kernel: {name}", partial(kernel, name, "triton", [_SMALL_LAYER])))
-        checks.append(Check(f"interpreted GPU kernel: {QUANTIZED}", partial(quantized_kernel, "triton", 96, ["Q4_K"])))
+        interpreted = {name: partial(kernel, name, GPU_KERNELS, [_SMALL_LAYER]) for name in KERNEL_CASES}
+        interpreted[QUANTIZED] = partial(quantized_kernel, GPU_KERNELS, 96, ["Q4_K"])
+        checks += [Check(f"interpreted GPU kernel: {name}", run) for name, run in interpreted.items()]
     checks += [
         Check("engine: no drafts", partial(engine, on_gpu, "bfloat16", None)),
         Check("engine: a draft model's trees", partial(engine, on_gpu, "float32", "trees")),
@@ -104,7 +104,7 @@ def device() -> Result:
     details |= {"runtime": found.client.platform_version, "kernels": backend.kernels}
     if backend.arch:
         details |= dataclasses.asdict(backend.arch)
-    if not backend.on_cpu and (driver := cuda.memory(found.local_hardware_id)):
+    if driver := memory.at_driver(found):
         details["memory_bytes"] = driver.total
     return f"{details['count']} x {found.device_kind}, with the {backend.kernels} kernels", details
 
@@ -114,13 +114,13 @@ DEVICE = Check("device", device)
 
 def cpu_kernels() -> Result:
     """Says which builds are installed, and fails if the best that suits this CPU does not load."""
-    installed, running = native.installed(), choose_backend().kernels
+    installed = native.installed()
     if not installed:
         raise Skipped(native.NOT_INSTALLED)
     best = next(name for name in native.preferred() if name in installed)
-    if running != best:
+    if not native.load(best):
         raise RuntimeError(f"the {best} kernels cannot be loaded; install sdjax again")
-    return f"built for {', '.join(installed)}; this CPU runs {running}", {"installed": installed}
+    return f"built for {', '.join(installed)}; this CPU runs {best}", {"installed": installed}
 
 
 def matrix_product() -> Result:
@@ -165,12 +165,13 @@ def quantized_kernel(kernels: str, inputs: int, forms: Sequence[str] = tuple(COM
 
 
 def _backend_with(kernels: str) -> Backend:
+    """Returns a backend that has kernels to check. Only on an NVIDIA GPU is it a failure that there are none."""
     backend = choose_backend(kernels)
-    if backend.kernels == "reference" and backend.on_cpu and kernels == "auto":
-        raise Skipped("there are no CPU kernels to check")
-    if backend.kernels == "reference":
-        raise RuntimeError("the Triton kernels cannot be loaded; run `pip install 'sdjax[cuda]'`")
-    return backend
+    if backend.table.operations:
+        return backend
+    if kernels == "auto" and not is_nvidia(default_device()):
+        raise Skipped("there are no kernels to check")
+    raise RuntimeError("the Triton kernels cannot be loaded; run `pip install 'sdjax[cuda]'`")
 
 
 def quantized_speed(on_gpu: bool) -> Result:
@@ -243,7 +244,7 @@ def sleep_and_wake(on_gpu: bool) -> Result:
             llm.wake_up()
             details = {"sleep_seconds": asleep - started, "wake_seconds": time.perf_counter() - asleep}
             tiny.check_greedy(llm, target, "bfloat16")
-    if not on_gpu:
+    if not is_nvidia(default_device()):
         return "the reference's tokens before and after", details
     summary = f"{returned / 1e6:.0f} MB went back to the driver, of {held / 1e6:.0f} MB that the engine held"
     if returned < 0.8 * held:
@@ -286,6 +287,5 @@ _machine = functools.cache(measure_machine)
 
 
 def _free_at_driver() -> int:
-    found = default_device()
-    driver = None if found.platform == "cpu" else cuda.memory(found.local_hardware_id)
+    driver = memory.at_driver(default_device())
     return driver.free if driver else 0

@@ -50,7 +50,7 @@ def examine() -> Generator[Finding, None, None]:
     try:
         device = worker.run(checks.DEVICE, _CHECK_SECONDS)
         yield device
-        for check in checks.checks_for(on_gpu=device.details.get("platform") == "gpu"):
+        for check in checks.checks_for(on_gpu=device.details.get("platform", "cpu") != "cpu"):
             if check.is_timing and time.monotonic() >= deadline:
                 yield Finding(check.name, "skipped", 0.0, "the time for timings is spent", {})
             else:

@@ -1,6 +1,7 @@
 """One layer's pool of keys and values, and paged attention over it."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,12 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int, UInt8
 
-from sdjax.ops.backend import COLUMNS, WHOLE, Backend, precision
-from sdjax.ops.cpu import native
+from sdjax.ops.dispatch import COLUMNS, WHOLE, Backend, operation, precision
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASK_BITS, MASKED, Layout
 
 FLOAT8 = jnp.dtype("float8_e4m3fn")
-_REFERENCE_BLOCK = 128
+_KEYS_AT_ONCE = 128
 _FLOAT8_BINADES = 7  # A head is scaled so that its largest number is 2 ** 7 or more, and less than twice that.
 
 
@@ -31,22 +31,12 @@ class KVPool(struct.PyTreeNode):
 
     def write(self, slots: Int[Array, " n"], heads: Heads) -> tuple[Float[Array, "n heads size"], "KVPool"]:
         """Finishes the heads, and stores their keys and values. Returns the queries and the new pool."""
-        specs = (COLUMNS, WHOLE, heads.partitions()), COLUMNS
-        return self.backend.on_each_device(KVPool._write, *specs)(self, slots, heads)
+        own = functools.partial(rotate_and_write, backend=self.backend)
+        return self.backend.on_each_device(own, (COLUMNS, WHOLE, heads.partitions()), COLUMNS)(self, slots, heads)
 
     def queries(self, heads: Heads) -> Float[Array, "n heads size"]:
         """Finishes the heads of a layer that reads this pool, and has no keys of its own."""
-        if not self.backend.fixes_order:
-            return heads.queries()
-        no_heads = jax.tree.map(lambda array: array[:0, :0], self)
-        return _rotate_and_write(no_heads, jnp.zeros(heads.angles.shape[1], jnp.int32), heads)[0]
-
-    def move(self, source: Int[Array, " n"], destination: Int[Array, " n"]) -> "KVPool":
-        def move(data: Array, source: Array, destination: Array) -> Array:
-            return data.at[destination].set(data.at[source].get(mode="clip"), mode="drop")
-
-        move_on_each = self.backend.on_each_device(move, (COLUMNS, WHOLE, WHOLE), COLUMNS)
-        return jax.tree.map(lambda array: move_on_each(array, source, destination), self)
+        return rotate_queries(self, heads, self.backend)
 
     @property
     def values(self) -> Array:
@@ -63,57 +53,69 @@ class KVPool(struct.PyTreeNode):
         """Values of the pool's own type in the backend's storage type."""
         return jax.lax.bitcast_convert_type(values, self.data.dtype)
 
-    def _write(self, slots: Array, heads: Heads) -> tuple[Array, "KVPool"]:
-        if self.backend.fixes_order:
-            return _rotate_and_write(self, slots, heads)
-        # In float8, a value must still fit the type of the queries when it has been rounded up.
-        largest = (
-            float(jnp.finfo(self.dtype).max) if self.exponents is None else 0.9375 * float(jnp.finfo(heads.dtype).max)
-        )
-        if self.backend.kernels == "triton":
-            from sdjax.ops.triton.rotary import rotate_and_write
-
-            q, data, exponents = rotate_and_write(heads, slots, self.for_kernels, self.exponents, largest, self.backend)
-            return q, self.replace(data=self.stored(data), exponents=exponents)
-        q, keys, values = heads.finished()
-        # A weight of 0 does not hide a value that is not finite, but the mask hides any key: so the fault goes there.
-        finite = jnp.abs(values) <= largest
-        entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
-        exponents = None
-        if self.exponents is not None:
-            entries, exponents = _scaled_for_float8(entries.astype(jnp.float32))
-        new = self.replace(data=self.stored(entries.astype(self.dtype)), exponents=exponents)
-        return q, jax.tree.map(lambda old, part: old.at[slots].set(part, mode="drop"), self, new)
+    def largest_value(self, query_dtype: np.dtype) -> float:
+        """Returns the size above which a value is a fault. Rounded up to float8, it must fit the queries' type."""
+        if self.exponents is None:
+            return float(jnp.finfo(self.dtype).max)
+        return 0.9375 * float(jnp.finfo(query_dtype).max)
 
 
-def move_slots(pools: list[KVPool], source: Int[Array, " n"], destination: Int[Array, " n"]) -> list[KVPool]:
-    """`KVPool.move` in each of these pools. No move may overwrite a slot that a later one reads."""
-    backend = pools[0].backend
-    if not backend.is_native or backend.mesh:
-        return [pool.move(source, destination) for pool in pools]
-    arrays, structure = jax.tree.flatten(pools)
-    aliases = {2 + index: index for index in range(len(arrays))}
-    kernel = native.kernel("move_slots", backend.kernels, *arrays, aliases=aliases)
-    return jax.tree.unflatten(structure, jax.tree.leaves(kernel(source, destination, *arrays)))
+class PathMoves(NamedTuple):
+    """The moves that bring accepted paths into line: each row's entry root + path[d] goes to root + d, up to its depth.
+
+    They are also listed slot by slot, for a kernel that does not walk the paths. No move overwrites a slot that a later
+    one reads.
+    """
+
+    table: Int[Array, "rows pages"]
+    root: Int[Array, " rows"]
+    path: Int[Array, "rows nodes"]
+    depth: Int[Array, " rows"]
+    source: Int[Array, " moves"]
+    destination: Int[Array, " moves"]
 
 
-def _rotate_and_write(pool: KVPool, slots: Array, heads: Heads) -> tuple[Array, KVPool]:
-    """The CPU's kernel. Where the parts were cut from one product, XLA copies nothing to join them."""
-    size = pool.data.shape[-1]
-    parts = jnp.concatenate(heads.parts, axis=2).sum(0)
-    biases, norms = (jnp.concatenate(arrays) if arrays else jnp.zeros(0) for arrays in (heads.biases, heads.norms))
-    query_shape = (len(parts), heads.parts[0].shape[2] // size, size)
-    arrays, structure = jax.tree.flatten(pool)
-    aliases = {5 + index: 1 + index for index in range(len(arrays))}
-    kernel = native.kernel("rotate_and_write", pool.backend.kernels, query_shape, *arrays, aliases=aliases)
-    q, *written = kernel(
-        *(parts, biases, norms, heads.angles, slots, *arrays),
-        storage=native.storage_code(pool.dtype),
-        eps=np.float32(heads.eps),
-        query_scale=np.float32(heads.query_scale),
-        value_norm=heads.value_norm,
-    )
-    return q, jax.tree.unflatten(structure, written)
+@operation
+def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype, backend: Backend) -> Array:
+    """Returns zeros for a pool. With the CPU's kernel they take memory, and time, only as they are written."""
+    return jnp.zeros(shape, dtype)
+
+
+@operation
+def rotate_and_write(pool: KVPool, slots: Array, heads: Heads, backend: Backend) -> tuple[Array, KVPool]:
+    """Does `KVPool.write` for one device's heads."""
+    q, keys, values = heads.finished()
+    # A weight of 0 does not hide a value that is not finite, but the mask hides any key: so the fault goes there.
+    finite = jnp.abs(values) <= pool.largest_value(heads.dtype)
+    entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
+    exponents = None
+    if pool.exponents is not None:
+        entries, exponents = _scaled_for_float8(entries.astype(jnp.float32))
+    new = pool.replace(data=pool.stored(entries.astype(pool.dtype)), exponents=exponents)
+    return q, jax.tree.map(lambda old, part: old.at[slots].set(part, mode="drop"), pool, new)
+
+
+@operation
+def rotate_queries(pool: KVPool, heads: Heads, backend: Backend) -> Array:
+    """Returns the finished queries of heads that have no keys."""
+    return heads.queries()
+
+
+@operation
+def keep_paths(pools: list[KVPool], moves: PathMoves, backend: Backend) -> list[KVPool]:
+    """Makes the moves in each of these pools, which have one shape."""
+
+    def move(data: Array, source: Array, destination: Array) -> Array:
+        return data.at[destination].set(data.at[source].get(mode="clip"), mode="drop")
+
+    move_on_each = backend.on_each_device(move, (COLUMNS, WHOLE, WHOLE), COLUMNS)
+    return jax.tree.map(lambda array: move_on_each(array, moves.source, moves.destination), pools)
+
+
+@operation
+def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
+    """Returns how many tokens share a pass over the keys, given `group` query heads of this size to a KV head."""
+    return min(tokens, 16)
 
 
 def _scaled_for_float8(entries: Float[Array, "n heads 2 size"]) -> tuple[Array, UInt8[Array, "n heads 2"]]:
@@ -127,42 +129,20 @@ def _powers_of_two(exponents: Array) -> Array:
     return jax.lax.bitcast_convert_type(exponents.astype(jnp.int32) << 23, jnp.float32)[..., None]
 
 
-def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
-    """How many tokens share a pass over the keys, given `group` query heads of this size to a KV head."""
-    if backend.kernels == "triton":
-        from sdjax.ops.triton import attention
-
-        return attention.tile_tokens(group, size, tokens)
-    return min(tokens, 32 if backend.is_native else 16)
-
-
 def paged_attention(
     q: Float[Array, "tokens heads size"], pool: KVPool, layout: Layout, tile: int
 ) -> Float[Array, "tokens heads size"]:
     """Attention of each token over what the layout lets it see. Tokens in no tile come back undefined."""
-    attend = functools.partial(_on_one_device, tile=tile)
+    attend = functools.partial(attention, tile=tile, backend=pool.backend)
     return pool.backend.on_each_device(attend, (COLUMNS, COLUMNS, WHOLE), COLUMNS)(q, pool, layout)
 
 
-def _on_one_device(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
-    backend = pool.backend
-    if backend.is_native:
-        kernel = native.kernel("attention", backend.kernels, q.shape)
-        storage, page_size = native.storage_code(pool.dtype), np.int32(pool.page_size)
-        arguments = q.astype(jnp.float32), *layout, *jax.tree.leaves(pool)
-        return kernel(*arguments, storage=storage, page_size=page_size).astype(q.dtype)
-    if backend.kernels == "triton":
-        from sdjax.ops.triton.attention import attention
+@operation
+def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backend) -> Array:
+    """Does `paged_attention` for one device's heads.
 
-        narrow = q if pool.dtype == FLOAT8 else q.astype(pool.dtype)
-        return attention(narrow, pool.for_kernels, pool.exponents, layout, tile, pool.page_size, backend).astype(
-            q.dtype
-        )
-    return _reference(q, pool, layout, tile)
-
-
-def _reference(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
-    """Gathers a block of keys at a time, so that its cost follows the longest sequence and not the table's width."""
+    The reference gathers a chunk of keys at a time, so its cost follows the longest sequence and not the table's width.
+    """
     tokens, heads, size = q.shape
     kv_heads = pool.data.shape[1]
     sequence, first, count, end = (column[:, None] for column in layout.tiles.T)
@@ -176,9 +156,9 @@ def _reference(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
     def product(subscripts: str, a: Array, b: Array) -> Array:
         return jnp.einsum(subscripts, a, b, precision=precision(q.dtype), preferred_element_type=jnp.float32)
 
-    def fold(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def fold(chunk: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         acc, top, total = carry
-        index = block * _REFERENCE_BLOCK + jnp.arange(_REFERENCE_BLOCK)[None, :]
+        index = chunk * _KEYS_AT_ONCE + jnp.arange(_KEYS_AT_ONCE)[None, :]
         owned = jnp.clip(index, 0, jnp.maximum(end - 1, 0))  # another request's slots may hold NaN
         slots = layout.table[sequence, owned // pool.page_size] * pool.page_size + owned % pool.page_size
         entries = jax.tree.map(lambda array: array[slots], pool).values.astype(q.dtype)
@@ -193,6 +173,6 @@ def _reference(q: Array, pool: KVPool, layout: Layout, tile: int) -> Array:
 
     column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     empty = jnp.zeros(queries.shape, jnp.float32), column + MASKED, column
-    acc, _, total = jax.lax.fori_loop(0, -(-end.max() // _REFERENCE_BLOCK), fold, empty)
+    acc, _, total = jax.lax.fori_loop(0, -(-end.max() // _KEYS_AT_ONCE), fold, empty)
     out = (acc / jnp.maximum(total, 1e-30)).astype(q.dtype).reshape(*token.shape, heads, size)
     return jnp.zeros_like(q).at[token].set(out, mode="drop")

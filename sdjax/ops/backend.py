@@ -1,102 +1,80 @@
-"""Which implementation of the operations runs, and what follows from the platform."""
+"""Chooses a model's `Backend`. This is the only file that knows which tables of kernels there are."""
 
 import dataclasses
 import functools
 import importlib
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh
 
+from sdjax.ops import experts  # noqa: F401 (With the tables below, this defines all `OPERATIONS`.)
 from sdjax.ops.cpu import native
+from sdjax.ops.cpu.table import CPU_TABLES
+from sdjax.ops.dispatch import AXIS, OPERATIONS, TABLES, WHOLE, Backend, KernelTable
+from sdjax.ops.triton.table import TRITON
 from sdjax.platform import control
-from sdjax.platform.devices import default_device
+from sdjax.platform.devices import default_device, is_nvidia
 from sdjax.platform.gpu_specs import GpuArch
+
+__all__ = ["AXIS", "WHOLE", "Backend", "KernelTable", "aot_backend", "choose_backend", "make_mesh", "register_kernels"]
 
 logger = logging.getLogger(__name__)
 
-KERNELS = ("auto", "reference", "triton", *native.INSTRUCTION_SETS)
-AXIS = "model"  # of a mesh
-WHOLE, COLUMNS = PartitionSpec(), PartitionSpec(None, AXIS)
-
+GPU_KERNELS = TRITON.name  # A CPU can interpret them.
 # Kernels that a CPU interprets get a small card's shared memory, and few cores, since each of their programs is slow.
 _INTERPRETED = GpuArch(capability=86, cores=4, shared_bytes=101_376)
 
 
-@dataclasses.dataclass(frozen=True)
-class Backend:
-    platform: str  # JAX's name for it: "cpu", "gpu"
-    kernels: str  # "reference", "triton" (interpreted on CPU), or a CPU instruction set
-    mesh: Mesh | None = None  # over which a model's weights and cache are split
-    arch: GpuArch | None = None  # what the Triton kernels are sized for
-    mimics_gpu: bool = False  # a CPU that takes a GPU's branches and types, so that tests can run them
+def register_kernels(table: KernelTable) -> None:
+    """Makes a table a value of the `kernels` option, in this process. `KernelTable` has an example."""
+    if table.name in ("auto", *TABLES):
+        raise ValueError(f"there are kernels named {table.name!r} already; choose another name")
+    if unknown := table.operations.keys() - OPERATIONS:
+        raise ValueError(f"{min(unknown)!r} is no operation; the operations are {', '.join(sorted(OPERATIONS))}")
+    TABLES[table.name] = table
 
-    @property
-    def shards(self) -> int:
-        return self.mesh.size if self.mesh else 1
 
-    @property
-    def unsharded(self) -> "Backend":
-        return dataclasses.replace(self, mesh=None)
+for _table in (TRITON, *CPU_TABLES):
+    register_kernels(_table)
 
-    @property
-    def reference(self) -> "Backend":
-        """With XLA's own operations in place of the kernels."""
-        return dataclasses.replace(self, kernels="reference", arch=None)
 
-    def on_each_device(self, function: Callable[..., Any], given: Any, returned: Any) -> Callable[..., Any]:
-        """XLA cannot partition a kernel, so over a mesh each device calls it on its own part of the arguments."""
-        if self.mesh is None:
-            return function
-        return jax.shard_map(function, mesh=self.mesh, in_specs=given, out_specs=returned, check_vma=False)
+def choose_backend(kernels: str = "auto") -> Backend:
+    """Resolves the `kernels` option for JAX's default device.
 
-    def held_heads(self, kv_heads: int) -> int:
-        """KV heads are repeated until each device has one."""
-        return max(kv_heads, self.shards)
+    "auto" is the best build on a CPU, Triton on an NVIDIA GPU, and the reference on any other platform.
+    """
+    if kernels not in ("auto", *TABLES):
+        raise ValueError(f"kernels must be one of auto, {', '.join(TABLES)}, not {kernels!r}")
+    device = default_device()
+    reference = Backend(device.platform, "reference", mimics_gpu=control.gpu_branches.value)
+    if kernels == "auto" and reference.on_cpu:
+        kernels = next(filter(_is_built, native.preferred()), "reference")
+    elif kernels == "auto":
+        kernels = TRITON.name if is_nvidia(device) else "reference"
+    elif kernels in native.INSTRUCTION_SETS and not (reference.on_cpu and _is_built(kernels)):
+        raise ValueError(f"kernels={kernels!r} cannot run on this machine ({device.platform}); use 'auto'")
+    if kernels != TRITON.name:
+        return dataclasses.replace(reference, kernels=kernels)
+    arch = _arch_for_triton(device)
+    return dataclasses.replace(reference, kernels=kernels, arch=arch) if arch else reference
 
-    def placement(self) -> Sharding:
-        """For what is not split: whole on each device."""
-        if self.mesh:
-            return NamedSharding(self.mesh, WHOLE)
-        return SingleDeviceSharding(default_device(), memory_kind="device")
 
-    @property
-    def on_cpu(self) -> bool:
-        return self.platform == "cpu"
-
-    @property
-    def like_gpu(self) -> bool:
-        return not self.on_cpu or self.mimics_gpu
-
-    @property
-    def is_native(self) -> bool:
-        return self.kernels in native.INSTRUCTION_SETS
-
-    @property
-    def fixes_order(self) -> bool:
-        """Whether every sum of a layer is in a CPU kernel, so that a token's result has the same bits in any batch."""
-        return self.is_native and not self.mimics_gpu and self.mesh is None
-
-    def activation_dtype(self, dtype: np.dtype) -> np.dtype:
-        """A CPU computes in float32 whatever it stores, so narrower activations would only add conversions."""
-        return dtype if self.like_gpu else np.dtype(np.float32)
-
-    def storage_dtype(self, dtype: np.dtype) -> np.dtype:
-        """On CPU, XLA copies a whole 16-bit float array to update a part of it, but not the same bits as integers.
-
-        float8 is held as its bits everywhere, since older cards have no such type.
-        """
-        if dtype == jnp.float8_e4m3fn:
-            return np.dtype(np.uint8)
-        return np.dtype(np.uint16) if self.on_cpu and dtype.itemsize == 2 else dtype
+def aot_backend(kernels: str, arch: GpuArch, mesh: Any = None, compiles: bool = False) -> Backend:
+    """Resolves the `kernels` option for an NVIDIA GPU that is not there. Only one that `compiles` needs Triton."""
+    names = ["auto", *(name for name in TABLES if name not in native.INSTRUCTION_SETS)]
+    if kernels not in names:
+        raise ValueError(f"on a GPU, kernels must be one of {', '.join(names)}, not {kernels!r}")
+    backend = Backend("gpu", TRITON.name if kernels == "auto" else kernels, mesh, arch)
+    if compiles and backend.table is TRITON and not _arch_for_triton(default_device()):
+        raise ValueError("compiling for a card needs Triton: `pip install 'sdjax[cuda]'`")
+    return backend
 
 
 def make_mesh(size: int) -> Mesh | None:
-    """Of the default device and those after it."""
+    """Returns a mesh of the default device and those after it, or None for a single device."""
     first = default_device()
     devices = jax.local_devices(backend=first.platform)
     start = devices.index(first)
@@ -106,30 +84,6 @@ def make_mesh(size: int) -> Mesh | None:
     return Mesh(chosen, (AXIS,), axis_types=(AxisType.Auto,)) if size > 1 else None
 
 
-def choose_backend(kernels: str = "auto") -> Backend:
-    """Resolves the `kernels` option for JAX's default device."""
-    if kernels not in KERNELS:
-        raise ValueError(f"kernels must be one of {', '.join(KERNELS)}, not {kernels!r}")
-    device = default_device()
-    reference = Backend(device.platform, "reference", mimics_gpu=control.gpu_branches.value)
-    if kernels == "reference":
-        return reference
-    if kernels == "triton" or (kernels == "auto" and not reference.on_cpu):
-        arch = _arch_for_triton(device)
-        return dataclasses.replace(reference, kernels="triton", arch=arch) if arch else reference
-    for name in native.preferred() if kernels == "auto" else [kernels]:
-        if reference.on_cpu and _is_built(name):
-            return dataclasses.replace(reference, kernels=name)
-    if kernels != "auto":
-        raise ValueError(f"kernels={kernels!r} cannot run on this machine ({device.platform}); use 'auto'")
-    return reference
-
-
-def precision(dtype: np.dtype) -> jax.lax.Precision | None:
-    """A GPU multiplies float32 as TF32 unless told otherwise."""
-    return jax.lax.Precision.HIGHEST if dtype == np.float32 else None
-
-
 @functools.cache
 def _is_built(instruction_set: str) -> bool:
     return instruction_set in native.supported() and bool(native.load(instruction_set))
@@ -137,13 +91,13 @@ def _is_built(instruction_set: str) -> bool:
 
 @functools.cache
 def _arch_for_triton(device: jax.Device) -> GpuArch | None:
-    """None if the Triton kernels are out of the question. Whether they work is checked for each model."""
+    """Returns what to size the Triton kernels for, or None if they cannot run. Each model checks that they work."""
+    if device.platform != "cpu" and not is_nvidia(device):
+        logger.warning("The Triton kernels do not run on %s, so XLA's reference does", device.device_kind)
+        return None
     try:
         importlib.import_module("sdjax.ops.triton.launch")
         return _INTERPRETED if device.platform == "cpu" else GpuArch.of(device)
-    except (ImportError, AttributeError, ValueError) as error:  # The last two come from devices that are not NVIDIA's.
-        logger.warning(
-            "The Triton kernels need an NVIDIA GPU and `pip install 'sdjax[cuda]'`, so XLA's slower reference runs: %s",
-            error,
-        )
+    except (ImportError, AttributeError, ValueError) as error:  # With the last two, the plugin cannot describe the GPU.
+        logger.warning("The Triton kernels need `pip install 'sdjax[cuda]'`, so the slower reference runs: %s", error)
         return None

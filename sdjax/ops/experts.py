@@ -4,18 +4,15 @@ All the experts' weights of one kind are the rows of one ordinary `Matrix`, so p
 those of any other. The kernels read only the chosen experts' rows. The reference reads them all.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from sdjax.ops.backend import AXIS, WHOLE, Backend
-from sdjax.ops.cpu import native
-from sdjax.ops.linear import DenseMatrix, Matrix, PackedMatrix, QuantizedMatrix
-from sdjax.ops.quant.block_matrix import BlockMatrix, PackedBlockMatrix
+from sdjax.ops.dispatch import AXIS, WHOLE, Backend, operation
+from sdjax.ops.linear import Matrix, QuantizedMatrix
 from sdjax.ops.quant.block_weights import each_array, reshaped, with_zero_rows
 from sdjax.ops.sharded import ShardedMatrix
 from sdjax.ops.tokenwise import Activation, gated, weighted_sum
@@ -87,7 +84,7 @@ def apply_experts(
     """Returns the weighted sum in float32. A token's experts differ. One that chooses `NO_EXPERT` is undefined."""
 
     def on_one_device(gate_up: _Stack, down: _Stack, x: Array, chosen: Array, weights: Array) -> Array:
-        multiply = _kernel_for(gate_up.values, chosen, stacking.experts, backend)
+        multiply = expert_product(chosen, stacking.experts, backend)
 
         def product(stack: _Stack, inputs: Array) -> Array:
             outputs = multiply(stack.values, inputs)
@@ -105,45 +102,13 @@ def apply_experts(
     return backend.on_each_device(on_one_device, given, WHOLE)(_Stack.of(gate_up), _Stack.of(down), x, chosen, weights)
 
 
-def _kernel_for(matrix: Matrix, chosen: Array, count: int, backend: Backend) -> Any:
-    """It maps a matrix and [tokens, 1 or chosen, inputs] to [tokens, chosen, an expert's outputs], in float32."""
-    if isinstance(matrix, PackedMatrix | PackedBlockMatrix):
-        return functools.partial(_native, chosen, count)
-    if backend.kernels == "triton":
-        from sdjax.ops.triton.experts import group_by_expert
+@operation
+def expert_product(chosen: Array, experts: int, backend: Backend) -> Callable[[Any, Array], Array]:
+    """Returns a function of a matrix and its inputs that does `Matrix.apply_chosen` for these choices.
 
-        return functools.partial(_triton, group_by_expert(chosen, count, backend), chosen.shape[1], backend)
-    return functools.partial(_reference, chosen, count)
-
-
-def _native(chosen: Array, count: int, matrix: PackedMatrix | PackedBlockMatrix, x: Array) -> Array:
-    shape = (*chosen.shape, matrix.shape[0] // count)
-    if isinstance(matrix, PackedBlockMatrix):
-        return matrix.multiply("experts", x, chosen, shape)
-    kernel = native.kernel("experts", matrix.instruction_set, shape)
-    return kernel(x.astype(jnp.float32), matrix.panels, chosen, storage=native.storage_code(matrix.dtype))
-
-
-def _triton(groups: Any, choices: int, backend: Backend, matrix: DenseMatrix | BlockMatrix, x: Array) -> Array:
-    from sdjax.ops.triton import block_linear, experts
-
-    if isinstance(matrix, BlockMatrix):
-        return block_linear.grouped_product(matrix.blocks, x.astype(matrix.dtype), groups, choices, backend)
-    return experts.grouped_product(matrix.array, x, groups, choices, backend)
-
-
-def _reference(chosen: Array, count: int, matrix: DenseMatrix | BlockMatrix, x: Array) -> Array:
-    """Each expert multiplies every token, and the result is kept where the token has chosen it."""
-
-    def add_expert(results: Array, expert: tuple[Array, Matrix]) -> tuple[Array, None]:
-        number, own = expert
-        is_its = (chosen == number)[..., None]
-        product = own.apply(jnp.where(is_its, x, 0).sum(1))
-        return jnp.where(is_its, product[:, None], results), None
-
-    stacked = reshaped(matrix, count, -1)
-    empty = jnp.zeros((*chosen.shape, jax.tree.leaves(stacked)[0].shape[1]), jnp.float32)
-    return jax.lax.scan(add_expert, empty, (jnp.arange(count), stacked))[0]
+    A layer calls it for both of its matrices, so a back end has to group the tokens by expert only once.
+    """
+    return lambda matrix, x: matrix.apply_chosen(x, chosen, experts)
 
 
 def _padded_size(rows: int) -> int:

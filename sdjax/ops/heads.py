@@ -6,7 +6,7 @@ from flax import struct
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from sdjax.ops.backend import AXIS, WHOLE
+from sdjax.ops.dispatch import AXIS, WHOLE
 from sdjax.ops.norm import rms_norm
 
 

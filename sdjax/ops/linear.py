@@ -2,7 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,17 +12,14 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from sdjax.ops.backend import Backend, precision
-from sdjax.ops.cpu import native
+from sdjax.ops.dispatch import Backend, operation, precision
+from sdjax.ops.quant.block_weights import reshaped
 from sdjax.platform import memory
 
-PANEL = 16  # outputs to a panel, and
-_GROUP = 4  # panels to a group, as in linear.h
 _TILE = 128  # rows and outputs that one of a GPU's cores takes of a product
 _MOST_TERMS = 16
 _LEAST_INPUTS = 16  # to a term, as tensor cores want
 _QUANTIZED_AT_ONCE = 2**25  # values
-_PAIRED = (jnp.dtype("bfloat16"), jnp.dtype("int8"))  # whose lines hold each output's two inputs side by side
 
 
 class Matrix(abc.ABC):
@@ -38,6 +36,23 @@ class Matrix(abc.ABC):
     def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
         """`apply`, cut into the parts from which the matrix was made."""
         return self.cut(self.apply(x, live), sizes)
+
+    def apply_chosen(self, x: Array, chosen: Int[Array, "tokens chosen"], experts: int) -> Array:
+        """Multiplies each token by the experts that it has chosen. The matrix has the experts' rows end to end.
+
+        It maps [tokens, 1 or chosen, inputs] to [tokens, chosen, an expert's outputs], in float32. Here each expert
+        multiplies every token, and the result is kept where the token has chosen it.
+        """
+
+        def add_expert(results: Array, expert: tuple[Array, Matrix]) -> tuple[Array, None]:
+            number, own = expert
+            is_its = (chosen == number)[..., None]
+            product = own.apply(jnp.where(is_its, x, 0).sum(1))
+            return jnp.where(is_its, product[:, None], results), None
+
+        stacked = reshaped(self, experts, -1)
+        empty = jnp.zeros((*chosen.shape, jax.tree.leaves(stacked)[0].shape[1]), jnp.float32)
+        return jax.lax.scan(add_expert, empty, (jnp.arange(experts), stacked))[0]
 
     def cut(self, outputs: Array, sizes: Sequence[int]) -> list[Array]:
         """Something with a value for each output, such as a bias, in parts that lie as those of `apply_parts` do."""
@@ -98,37 +113,6 @@ class DenseMatrix(struct.PyTreeNode, Matrix):
         return self.replace(array=overwrite(self.array, start, values, self.array.dtype))
 
 
-class PackedMatrix(struct.PyTreeNode, Matrix):
-    """Panels for the C++ kernel, which skips padding rows. linear.h describes the layout."""
-
-    panels: Array  # [panels, input pairs, 32], with 16-bit values as their bits
-    shape: tuple[int, int] = struct.field(pytree_node=False)
-    dtype: np.dtype = struct.field(pytree_node=False)
-    instruction_set: str = struct.field(pytree_node=False)
-
-    def apply(self, x: Array, live: Array | None = None) -> Array:
-        kernel = native.kernel("linear", self.instruction_set, (x.shape[0], self.panels.shape[0] * PANEL))
-        count = jnp.asarray(x.shape[0] if live is None else live, jnp.int32)
-        y = kernel(x.astype(jnp.float32), self.panels, count, storage=native.storage_code(self.dtype))
-        return y[:, : self.shape[0]]
-
-    def take(self, rows: Array) -> Array:
-        rows = jnp.clip(rows, 0, self.shape[0] - 1)[:, None]
-        columns = jnp.arange(self.shape[1])[None, :]
-        lane, half = rows % PANEL, columns % 2
-        within = 2 * lane + half if self.dtype in _PAIRED else half * PANEL + lane
-        return jax.lax.bitcast_convert_type(self.panels[rows // PANEL, columns // 2, within], self.dtype)
-
-    def dense(self) -> Array:
-        return self.take(jnp.arange(self.shape[0]))
-
-    def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
-        panels = memory.host_empty(self.panels.shape, self.panels.dtype)
-        panels[...] = self.panels
-        _pack(panels, start, np.asarray(values).astype(self.dtype, copy=False), self.instruction_set)
-        return self.replace(panels=memory.to_device(panels, self.panels.sharding))
-
-
 class QuantizedMatrix(struct.PyTreeNode, Matrix):
     """int8 values, and a scale for each output."""
 
@@ -158,26 +142,17 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
         )
 
 
+@operation
 def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend) -> Matrix:
-    """Stacks the parts' rows into one matrix on the default device."""
+    """Stacks the parts' rows into one matrix on the default device. A back end may return a type of its own."""
     parts = [part.astype(dtype, copy=False) for part in parts]
-    if not backend.is_native:
-        copies = len(parts) > 1 or backend.on_cpu  # the CPU device would adopt a part, which may be a mapped file
-        return DenseMatrix(memory.to_device(np.concatenate(parts) if copies else parts[0]), backend.on_cpu)
-    starts, inputs = np.cumsum([0, *map(len, parts)]).tolist(), parts[0].shape[1]
-    outputs = starts.pop()
-    panels = empty_panels(outputs, (-(-inputs // 2), 2 * PANEL), backend.storage_dtype(dtype))
-    for start, part in zip(starts, parts, strict=True):
-        _pack(panels, start, part, backend.kernels)
-    return PackedMatrix(memory.to_device(panels), (outputs, inputs), dtype, backend.kernels)
+    copies = len(parts) > 1 or backend.on_cpu  # The CPU device would adopt a part, which may be a mapped file.
+    return DenseMatrix(memory.to_device(np.concatenate(parts) if copies else parts[0]), backend.on_cpu)
 
 
-def empty_panels(outputs: int, panel_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Those that hold padding are zero."""
-    count = -(-outputs // (PANEL * _GROUP)) * _GROUP
-    panels = memory.host_empty((count, *panel_shape), dtype)
-    panels[outputs // PANEL :] = 0
-    return panels
+def starts_of(sizes: Iterable[int]) -> list[int]:
+    """Returns where each part starts, when parts of these sizes lie end to end."""
+    return [0, *itertools.accumulate(sizes)][:-1]
 
 
 def quantize(parts: Sequence[np.ndarray], make: Callable[[Sequence[np.ndarray]], Matrix]) -> Matrix:
@@ -211,20 +186,3 @@ def _overwrite(array: Array, start: Array, values: Array, dtype: np.dtype) -> Ar
         bits = jnp.finfo(dtype)  # XLA may skip a conversion to a narrower type and back, but never this
         values = jax.lax.reduce_precision(values, bits.nexp, bits.nmant)
     return jax.lax.dynamic_update_slice_in_dim(array, values.astype(array.dtype), start, 0)
-
-
-def _pack(panels: np.ndarray, start: int, rows: np.ndarray, instruction_set: str) -> None:
-    """Both layouts are a transposed panel: of adjacent pairs for bfloat16 and int8, of single values for the rest."""
-    unit = np.dtype(f"u{2 * rows.itemsize}") if rows.dtype in _PAIRED else panels.dtype
-    bits = np.ascontiguousarray(rows).view(panels.dtype)
-    source = (np.pad(bits, ((0, 0), (0, 1))) if bits.shape[1] % 2 else bits).view(unit)
-    write_lanes(panels.view(unit).reshape(len(panels), -1, PANEL), start, source, instruction_set)
-
-
-def write_lanes(lanes: np.ndarray, start: int, source: np.ndarray, instruction_set: str) -> None:
-    """Writes rows of [outputs, units] into [panels, units, 16], from output `start` on."""
-    head = min(-start % PANEL, len(source))  # rows before the first whole panel
-    first, whole = (start + head) // PANEL, (len(source) - head) // PANEL
-    native.transpose(instruction_set, source[head : head + whole * PANEL], lanes[first : first + whole])
-    for row in (*range(head), *range(head + whole * PANEL, len(source))):
-        lanes[(start + row) // PANEL, :, (start + row) % PANEL] = source[row]

@@ -7,8 +7,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from sdjax.ops.backend import Backend, precision
-from sdjax.ops.cpu import native
+from sdjax.ops.dispatch import Backend, operation, precision
 
 
 class LowRank(struct.PyTreeNode):
@@ -24,15 +23,16 @@ class LowRank(struct.PyTreeNode):
     backend: Backend = struct.field(pytree_node=False)
 
     def terms(self, x: Float[Array, "tokens inputs"], widths: Sequence[int]) -> list[Array]:
-        """Returns what is added to each part, in float32. For a token of the base model that is exactly zero."""
-        cuts = np.cumsum(widths)[:-1]
-        if self.backend.fixes_order:
-            kernel = native.kernel("low_rank", self.backend.kernels, (len(x), sum(widths)))
-            return jnp.split(kernel(x, self.down, self.up, self.slot, widths=np.array(widths, np.int64)), cuts, axis=1)
-        dtype = self.down.dtype
-        settings = {"precision": precision(dtype), "preferred_element_type": jnp.float32}
-        low = jnp.einsum("ti,psri->tpsr", x.astype(dtype), self.down, **settings)
-        is_own = self.slot[:, None] == jnp.arange(len(self.up))[None, :]
-        low = jnp.where(is_own[:, None, :, None], low, 0).astype(dtype)
-        ups = jnp.split(self.up, cuts, axis=2)
-        return [jnp.einsum("tsr,sro->to", low[:, part], up, **settings) for part, up in enumerate(ups)]
+        return low_rank_terms(self, x, widths, self.backend)
+
+
+@operation
+def low_rank_terms(adapters: LowRank, x: Array, widths: Sequence[int], backend: Backend) -> list[Array]:
+    """Returns what is added to each part, in float32. For a token of the base model that is exactly zero."""
+    dtype = adapters.down.dtype
+    settings = {"precision": precision(dtype), "preferred_element_type": jnp.float32}
+    low = jnp.einsum("ti,psri->tpsr", x.astype(dtype), adapters.down, **settings)
+    is_own = adapters.slot[:, None] == jnp.arange(len(adapters.up))[None, :]
+    low = jnp.where(is_own[:, None, :, None], low, 0).astype(dtype)
+    ups = jnp.split(adapters.up, np.cumsum(widths)[:-1], axis=2)
+    return [jnp.einsum("tsr,sro->to", low[:, part], up, **settings) for part, up in enumerate(ups)]

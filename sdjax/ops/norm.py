@@ -1,13 +1,15 @@
 """The residual stream and its RMS norm."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jaxtyping import Array, Float
 
-from sdjax.ops.backend import WHOLE, Backend
-from sdjax.ops.cpu import native
+from sdjax.ops.dispatch import Backend, operation
+
+_NO_KERNELS = Backend("cpu", "reference")
 
 
 def rms_norm(
@@ -17,15 +19,26 @@ def rms_norm(
     backend: Backend | None = None,
     bias: Array | None = None,
 ) -> Float[Array, "*batch size"]:
-    """A target's layers give their backend. Without one, the rounding may depend on the batch."""
-    wide = x.astype(jnp.float32)
-    if backend and backend.fixes_order:
-        factors = jnp.zeros(0) if weight is None else weight
-        y = native.kernel("norm", backend.kernels, x.shape)(wide, factors, eps=np.float32(eps))
-    else:
-        y = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-        y = y if weight is None else y * jnp.broadcast_to(weight, x.shape)
+    """Returns the RMS norm of x, in its own type.
+
+    A target's layers give their backend. Without one, the rounding may depend on the batch.
+    """
+    y = normalize(x.astype(jnp.float32), weight, eps, backend or _NO_KERNELS)
     return (y if bias is None else y + jnp.broadcast_to(bias, x.shape)).astype(x.dtype)
+
+
+@operation
+def normalize(x: Array, weight: Array | None, eps: float, backend: Backend) -> Array:
+    """Divides each row of float32 by its root mean square, and multiplies it by the weight."""
+    y = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return y if weight is None else y * jnp.broadcast_to(weight, x.shape)
+
+
+@operation
+def add_and_norm(x: Array, update: Array, weight: Array, eps: float, backend: Backend) -> Sequence[Array]:
+    """Returns x plus the terms of `update`, and the RMS norm of that sum."""
+    total = Residual(x, update, backend).total()
+    return total, rms_norm(total, weight, eps)
 
 
 class Residual(struct.PyTreeNode):
@@ -43,17 +56,5 @@ class Residual(struct.PyTreeNode):
         return self.x + self.update.sum(0).astype(self.x.dtype)
 
     def total_and_norm(self, weight: Array, eps: float) -> tuple[Array, Array]:
-        if self.backend.fixes_order:
-            kernel = native.kernel("add_and_norm", self.backend.kernels, self.x.shape, self.x.shape)
-            total, normed = kernel(self.x, self.update.sum(0), weight, eps=np.float32(eps))
-            return total, normed
-        if self.backend.kernels != "triton":
-            total = self.total()
-            return total, rms_norm(total, weight, eps)
-        from sdjax.ops.triton.norm import add_and_norm
-
-        def fused(x: Array, update: Array, weight: Array) -> list[Array]:
-            return add_and_norm(x, update, weight, eps, self.backend)
-
-        total, normed = self.backend.on_each_device(fused, WHOLE, WHOLE)(self.x, self.update, weight)
+        total, normed = add_and_norm(self.x, self.update, weight, eps, self.backend)
         return total, normed

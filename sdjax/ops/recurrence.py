@@ -11,7 +11,9 @@ at its root, and writes no state. Unrolling the rule along a path, with G the su
 Parents come before their children, so that is a triangular system. It is solved by substitution, which is stable.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,8 +21,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from sdjax.ops.backend import COLUMNS, WHOLE, Backend
-from sdjax.ops.cpu import native
+from sdjax.ops.dispatch import COLUMNS, WHOLE, Backend, operation
 from sdjax.ops.layout import unpack_bits
 
 _EXACT = jax.lax.Precision.HIGHEST
@@ -49,42 +50,22 @@ def make_spans(row: Array, first: Array, count: Array, is_new: Array | bool = Fa
 def advance(
     states: States, inputs: DeltaInputs, spans: Int[Array, "spans 4"]
 ) -> tuple[Float[Array, "n value_heads value"], States]:
-    """Inputs that are in no span come back undefined."""
-    on_each = states.backend.on_each_device(_advance, (COLUMNS, COLUMNS, WHOLE), COLUMNS)
-    out, data = on_each(states, inputs, spans)
+    """Takes each span's state through its inputs. Returns the outputs, which are undefined outside the spans."""
+    own = functools.partial(advance_spans, backend=states.backend)
+    out, data = states.backend.on_each_device(own, (COLUMNS, COLUMNS, WHOLE), COLUMNS)(states.data, inputs, spans)
     return out, states.replace(data=data)
 
 
 def score_nodes(
     states: States, inputs: DeltaInputs, bits: Int[Array, "n 2"], spans: Int[Array, "spans 4"], width: int
 ) -> Float[Array, "n value_heads value"]:
-    """A span has at most `width` nodes. A node's bit j says that the span's node j is itself or an ancestor."""
+    """Returns the outputs of draft trees, each from the state at its root.
 
-    def score(states: States, inputs: DeltaInputs, bits: Array, spans: Array) -> Array:
-        backend = states.backend
-        if backend.is_native:
-            kernel = native.kernel("score_nodes", backend.kernels, inputs.v)
-            return kernel(states.data, *inputs, spans, bits)
-        if backend.kernels == "triton":
-            from sdjax.ops.triton import recurrence
-
-            return recurrence.score_nodes(states.data, inputs, bits, spans, width, backend)
-        return _reference_nodes(states.data, _for_each_value_head(inputs), bits, spans, width)
-
-    return states.backend.on_each_device(score, (COLUMNS, COLUMNS, WHOLE, WHOLE), COLUMNS)(states, inputs, bits, spans)
-
-
-def _advance(states: States, inputs: DeltaInputs, spans: Array) -> tuple[Array, Array]:
-    backend = states.backend
-    if backend.is_native:
-        kernel = native.kernel("advance", backend.kernels, inputs.v, states.data, aliases={0: 1})
-        out, data = kernel(states.data, *inputs, spans)
-        return out, data
-    if backend.kernels == "triton":
-        from sdjax.ops.triton import recurrence
-
-        return recurrence.advance(states.data, inputs, spans, backend)
-    return _reference_advance(states.data, _for_each_value_head(inputs), spans)
+    A span is a tree of at most `width` nodes. A node's bit j says that the span's node j is itself or an ancestor.
+    """
+    own = functools.partial(score_spans, width=width, backend=states.backend)
+    on_each = states.backend.on_each_device(own, (COLUMNS, COLUMNS, WHOLE, WHOLE), COLUMNS)
+    return on_each(states.data, inputs, bits, spans)
 
 
 def scan_sequences(inputs: DeltaInputs, starts: Bool[Array, "batch length"]) -> Float[Array, "n value_heads value"]:
@@ -120,13 +101,15 @@ def _rule(state: Array, token: tuple[DeltaInputs, Array]) -> tuple[Array, Array]
     return state, (state * q[:, :, None]).sum(1)
 
 
-def _reference_advance(data: Array, inputs: DeltaInputs, spans: Array) -> tuple[Array, Array]:
-    """It takes one token at a time."""
+@operation
+def advance_spans(states: Array, inputs: DeltaInputs, spans: Array, backend: Backend) -> Sequence[Array]:
+    """Does `advance` for one device's heads. The reference takes one token at a time."""
+    inputs = _for_each_value_head(inputs)
     row, first, count, is_new = spans.T
     offset = jnp.arange(len(inputs.v))[:, None] - first[None, :]
     is_within = (offset >= 0) & (offset < count[None, :])
     span = is_within.argmax(1)
-    rows = jnp.where(is_within.any(1), row[span], len(data))
+    rows = jnp.where(is_within.any(1), row[span], len(states))
     restarts = (is_new[span] > 0) & (jnp.arange(len(span)) == first[span])
 
     def step(data: Array, token: tuple[DeltaInputs, Array, Array]) -> tuple[Array, Array]:
@@ -134,18 +117,22 @@ def _reference_advance(data: Array, inputs: DeltaInputs, spans: Array) -> tuple[
         state, out = _rule(data.at[row].get(mode="clip"), (own, restart))
         return data.at[row].set(state, mode="drop"), out
 
-    data, out = jax.lax.scan(step, data, (inputs, rows, restarts))
-    return out, data
+    states, out = jax.lax.scan(step, states, (inputs, rows, restarts))
+    return out, states
 
 
-def _reference_nodes(data: Array, inputs: DeltaInputs, bits: Array, spans: Array, width: int) -> Array:
+@operation
+def score_spans(states: Array, inputs: DeltaInputs, bits: Array, spans: Array, width: int, backend: Backend) -> Array:
+    """Does `score_nodes` for one device's heads."""
+    inputs = _for_each_value_head(inputs)
+
     def score_span(span: Array) -> tuple[Array, Array]:
         row, first, count, _ = span
         is_live = jnp.arange(width) < count
         place = jnp.where(is_live, first + jnp.arange(width), len(bits))
         q, k, v, g, beta = (x.at[place].get(mode="fill", fill_value=0).swapaxes(0, 1) for x in inputs)
         on_path = unpack_bits(bits.at[place].get(mode="fill", fill_value=0), width)[None]
-        state = data.at[row].get(mode="clip")
+        state = states.at[row].get(mode="clip")
 
         total = jnp.where(on_path, g[:, None, :], 0).sum(2)
         decay = jnp.exp(jnp.where(on_path, total[:, :, None] - total[:, None, :], -jnp.inf))

@@ -1,6 +1,5 @@
 """Tensor parallelism: matrices that are split over a mesh, and where everything else lies on it."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from sdjax.ops.attention import KVPool
-from sdjax.ops.backend import AXIS, COLUMNS, WHOLE, Backend
-from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, quantize
+from sdjax.ops.dispatch import AXIS, COLUMNS, WHOLE, Backend
+from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, quantize, starts_of
 from sdjax.ops.quant.block_matrix import BlockMatrix
 from sdjax.ops.quant.block_weights import Blocks, each_array, repeated_row, with_zero_rows
 from sdjax.ops.quant.concatenated import join, make_concatenated
@@ -56,7 +55,7 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
         def look_up(own: Matrix, rows: Array, _: None) -> Array:
             if self.by_inputs:
                 return jax.lax.all_gather(own.take(rows), AXIS, axis=1, tiled=True)
-            starts, firsts = (jnp.array(_starts(sizes)) for sizes in (self.parts, self._widths))
+            starts, firsts = (jnp.array(starts_of(sizes)) for sizes in (self.parts, self._widths))
             part = (rows[:, None] >= starts[None, 1:]).sum(1)
             owner, place = jnp.divmod(rows - starts[part], jnp.array(self._widths)[part])
             values, mine = own.take(firsts[part] + place), (owner == jax.lax.axis_index(AXIS))[:, None]
@@ -69,7 +68,7 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
 
     def with_rows(self, start: int, values: Any) -> Matrix:
         """The values are one whole part."""
-        first = start if self.by_inputs else _starts(self._widths)[_starts(self.parts).index(start)]
+        first = start if self.by_inputs else starts_of(self._widths)[starts_of(self.parts).index(start)]
         owned = [jax.tree.map(lambda x, on=device: _shard(x, on), self.shards) for device in self.mesh.devices]
         pieces = _split(values, self.mesh.size, self.by_inputs)
         changed = [own.with_rows(first, piece) for own, piece in zip(owned, pieces, strict=True)]
@@ -187,7 +186,3 @@ def _stack(owned: Sequence[Matrix], mesh: Mesh) -> Matrix:
 
 def _shard(array: Array, device: jax.Device) -> Array:
     return next(shard.data for shard in array.addressable_shards if shard.device == device)
-
-
-def _starts(sizes: Sequence[int]) -> list[int]:
-    return [0, *itertools.accumulate(sizes)][:-1]

@@ -10,6 +10,7 @@ import psutil
 from jax._src import xla_bridge  # the only way to ask whether JAX has started without starting it
 
 from sdjax.platform import cuda
+from sdjax.platform.devices import is_nvidia
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +71,8 @@ def has_started() -> bool:
 def keep_freed_memory(*devices: jax.Device) -> None:
     """Without preallocation, cuda_async would let the driver unmap a step's temporaries at every synchronisation."""
     if _kind() == "cuda_async":
-        for device in devices:
-            if device.platform != "cpu":
-                cuda.keep_pool(device.local_hardware_id)
+        for device in filter(is_nvidia, devices):
+            cuda.keep_pool(device.local_hardware_id)
 
 
 def release(*devices: jax.Device) -> None:

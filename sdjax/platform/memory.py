@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Sharding, SingleDeviceSharding
 
 from sdjax.platform import allocator, claims, cuda, host_limits
-from sdjax.platform.devices import default_device
+from sdjax.platform.devices import default_device, is_nvidia
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +75,15 @@ def steady(budget: int) -> int:
     return _leading_bits(max(0, budget), 5)
 
 
+def at_driver(device: jax.Device) -> cuda.Memory | None:
+    """Returns the driver's own figures for an NVIDIA GPU, and None for any other device."""
+    return cuda.memory(device.local_hardware_id) if is_nvidia(device) else None
+
+
 def _gpu_room(device: jax.Device, utilization: float, weight_bytes: int) -> Room | None:
-    stats, driver = device.memory_stats() or {}, cuda.memory(device.local_hardware_id)
-    in_use, limits = stats.get("bytes_in_use", weight_bytes), {}
+    stats, driver = device.memory_stats() or {}, at_driver(device)
+    in_use = stats.get("bytes_in_use", weight_bytes)
+    limits = {}
     if stats.get("bytes_limit"):
         limits[allocator.limit_name()] = stats["bytes_limit"] - in_use
     if driver:
@@ -95,7 +101,7 @@ def _gpu_room(device: jax.Device, utilization: float, weight_bytes: int) -> Room
 
 def release(*devices: jax.Device) -> None:
     """Hands freed memory back to the driver, or on CPU to the operating system."""
-    if devices[0].platform != "cpu":
+    if is_nvidia(devices[0]):
         allocator.release(*devices)
     elif sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

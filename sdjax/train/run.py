@@ -260,7 +260,7 @@ class _Run:
 
 def _writer(target: Checkpoint, model: Decoder) -> Decoder:
     """On a CPU a 16-bit target writes far faster in int8, whose rounding is small beside what a drafter gets wrong."""
-    if not model.backend.is_native or model.dtype.itemsize > 2 or target.is_prequantized:
+    if not model.backend.table.has_fast_int8 or model.dtype.itemsize > 2 or target.is_prequantized:
         return model
     return load_decoder(target, model.config, model.dtype, model.backend, "auto", "int8")
 

@@ -43,7 +43,7 @@ def test_the_product_matches_float64_where_no_size_is_a_whole_tile(kernels, form
     whole = np.asarray(apply(matrix, x, 20))
     assert relative_error(whole, expected) < (1e-5 if dtype == "float32" else 2e-2)
     assert relative_error(jax.jit(type(matrix).dense)(matrix), blocks.decoded()) < 1e-6
-    if backend.is_native:
+    if kernels in native.INSTRUCTION_SETS:
         for live in range(1, 20):
             np.testing.assert_array_equal(np.asarray(apply(matrix, x, live))[:live], whole[:live])
 

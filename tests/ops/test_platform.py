@@ -18,6 +18,8 @@ from sdjax.ops.cpu import native
 from sdjax.platform import allocator, cuda, memory
 from tests.support.helpers import backend_or_skip, ids, reference_greedy, tiny
 
+CUDA = SimpleNamespace(platform_version="PJRT C API\ncuda 12090")
+
 
 def python(code, **environment):
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
@@ -88,8 +90,16 @@ def test_a_library_that_does_not_load_is_named_and_passed_over(tmp_path, monkeyp
     ],
 )
 def test_a_cpu_is_offered_only_the_builds_that_it_can_run(vendor, features, expected, monkeypatch):
-    monkeypatch.setattr(native, "_read", lambda path: [vendor, *native.INSTRUCTION_SETS[features]])
+    cpu = SimpleNamespace(vendor=vendor, features=set(native.INSTRUCTION_SETS[features]))
+    monkeypatch.setattr(native, "_cpu", lambda: cpu)
     assert native.preferred() == expected
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="the reference is Linux's own list")
+def test_the_builds_that_are_offered_follow_the_operating_systems_list_of_features():
+    words = set(Path("/proc/cpuinfo").read_text().split())
+    assert native.supported() == [name for name, needs in native.INSTRUCTION_SETS.items() if words.issuperset(needs)]
+    assert (native._cpu().vendor == "AuthenticAMD") == ("AuthenticAMD" in words)
 
 
 def test_a_cache_folder_is_private_or_refused(tmp_path, monkeypatch):
@@ -112,7 +122,7 @@ def test_a_cache_folder_is_private_or_refused(tmp_path, monkeypatch):
 )
 def test_a_gpu_offers_its_tightest_limit_and_names_it(monkeypatch, limit, in_use, held, driver_free, expected, named):
     stats = {"bytes_limit": limit, "bytes_in_use": in_use, "pool_bytes": held}
-    device = SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: stats)
+    device = SimpleNamespace(platform="gpu", client=CUDA, local_hardware_id=0, memory_stats=lambda: stats)
     monkeypatch.setattr(cuda, "memory", lambda ordinal: cuda.Memory(driver_free, 80, 0))
     room = memory.room([device], 0.9, weight_bytes=16)
     assert room.bytes == expected
@@ -167,7 +177,7 @@ def test_the_driver_is_told_to_keep_the_memory_that_steps_free(monkeypatch):
     calls = {}
     monkeypatch.setattr(cuda, "_call", lambda name, *arguments: calls.setdefault(name, arguments))
     monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
-    allocator.keep_freed_memory(SimpleNamespace(platform="gpu", local_hardware_id=0))
+    allocator.keep_freed_memory(SimpleNamespace(platform="gpu", client=CUDA, local_hardware_id=0))
     _, attribute, threshold = calls["cuMemPoolSetAttribute"]
     assert (attribute, threshold._obj.value) == (4, 2**64 - 1)
 

@@ -8,13 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
-from sdjax.ops.attention import KVPool
+from sdjax.ops.attention import KVPool, untouched_zeros
 from sdjax.ops.cpu import native
 from sdjax.ops.heads import Heads
 from sdjax.ops.low_rank import LowRank
 from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.tokenwise import gated, softmax, weighted_sum
-from sdjax.ops.zeros import untouched_zeros
 from tests.support.helpers import backend_or_skip
 
 pytestmark = pytest.mark.quick

@@ -310,7 +310,7 @@ def generate(llm, prompts, params):
 
 def promises_same_bits(llm):
     target = core_of(llm).runner.programs.target
-    return target.backend.fixes_order and not target.config.is_recurrent
+    return target.backend.has_kernel("normalize") and not target.config.is_recurrent
 
 
 def core_of(llm):

@@ -9,7 +9,7 @@ import beartype
 import jaxtyping
 
 MODULES = ["sdjax.cache", "sdjax.models", "sdjax.sampling", "sdjax.spec"]
-MODULES += [f"sdjax.ops.{name}" for name in ("attention", "control", "heads", "layout", "linear", "norm", "tokenwise")]
+MODULES += [f"sdjax.ops.{name}" for name in ("attention", "heads", "layout", "linear", "norm", "tokenwise")]
 
 
 def install():

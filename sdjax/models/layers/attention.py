@@ -14,11 +14,11 @@ from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.specs import AttentionSpec
-from sdjax.ops.attention import FLOAT8, KVPool, paged_attention, tile_tokens
-from sdjax.ops.backend import Backend, precision
+from sdjax.ops.attention import FLOAT8, KVPool, paged_attention, tile_tokens, untouched_zeros
+from sdjax.ops.backend import Backend
+from sdjax.ops.dispatch import precision
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASKED, Layout
-from sdjax.ops.zeros import untouched_zeros
 
 
 class Attend(Protocol):

@@ -32,7 +32,7 @@ _Model = TypeVar("_Model", bound=NamedWeights)
 def with_checked_kernels(model: _Model, caches_in_fp8: bool = False) -> _Model:
     """The model, which from now on uses the reference if a Triton kernel failed."""
     backend = model.backend
-    if backend.kernels != "triton":
+    if not backend.table.is_checked:
         return model
     config = getattr(model, "config", None)  # A drafter may have no decoder layers.
     shapes = set()

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from archspec.cpu.detect import detected_info
 
 from sdjax.platform import host_limits
 
@@ -32,6 +33,9 @@ _OPERATIONS = (
 )
 _BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
 _SOURCES = Path(__file__).with_name("csrc")
+# It gives this CPU's vendor and all its features. `archspec.cpu.host` gives the nearest named model instead, which is a
+# generic one, without BF16 and VNNI, as soon as a virtual machine hides any feature of the real one.
+_cpu = functools.cache(detected_info)
 
 NOT_INSTALLED = (
     "sdjax was installed without its CPU kernels, so it runs on XLA's own operations, several times slower. "
@@ -69,13 +73,12 @@ def kernel(
 
 def supported() -> list[str]:
     """The instruction sets that this CPU can run, best first."""
-    features = set(_read("/proc/cpuinfo"))
-    return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
+    return [name for name, needs in INSTRUCTION_SETS.items() if _cpu().features.issuperset(needs)]
 
 
 def preferred() -> list[str]:
     """The builds to try in turn. The BF16 instructions have been measured to pay only on AMD's processors."""
-    is_amd = "AuthenticAMD" in _read("/proc/cpuinfo")
+    is_amd = _cpu().vendor == "AuthenticAMD"
     return [name for name in supported() if is_amd or name != "avx512_bf16"]
 
 
@@ -119,7 +122,7 @@ def load_block_kernels(instruction_set: str) -> None:
     first = load(instruction_set)
     assert first
     path = _library("block_kernels", instruction_set)
-    if instruction_set.startswith("avx512") and "avx512_vnni" in _read("/proc/cpuinfo"):
+    if instruction_set.startswith("avx512") and "avx512_vnni" in _cpu().features:
         path = _library("block_kernels", "avx512_vnni") or path
     if path is None:
         raise RuntimeError(f"the {instruction_set} CPU kernels for quantised weights are missing; install sdjax again")
@@ -162,10 +165,3 @@ def _check_sources(folder: Path) -> None:
             raise RuntimeError(
                 f"{source} has changed since the CPU kernels were built; run `make install`, or install sdjax again"
             )
-
-
-def _read(path: str) -> list[str]:
-    try:
-        return Path(path).read_text().split()
-    except OSError:
-        return []

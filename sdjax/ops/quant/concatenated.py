@@ -9,8 +9,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from sdjax.ops.backend import Backend
-from sdjax.ops.linear import Matrix, make_matrix
+from sdjax.ops.dispatch import Backend
+from sdjax.ops.linear import Matrix, make_matrix, starts_of
 from sdjax.ops.quant.block_matrix import make_block_matrix
 from sdjax.ops.quant.block_weights import Blocks, Weight, form_of
 
@@ -43,7 +43,7 @@ def join(parts: Sequence[Weight], make: Callable[[list[Any]], Matrix]) -> Matrix
     if len(runs) == 1:
         return make(runs[0])
     sizes = [sum(map(len, run)) for run in runs]
-    return ConcatenatedMatrix(tuple(map(make, runs)), (0, *itertools.accumulate(sizes[:-1])))
+    return ConcatenatedMatrix(tuple(map(make, runs)), tuple(starts_of(sizes)))
 
 
 def make_concatenated(parts: Sequence[Weight], dtype: np.dtype, backend: Backend) -> Matrix:

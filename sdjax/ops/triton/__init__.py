@@ -1,1 +1,1 @@
-"""The GPU's kernels, in Triton. Importing any of them needs the `triton` package, so callers import them late."""
+"""The GPU's kernels, in Triton. Only `table.py` can be imported without the `triton` package."""

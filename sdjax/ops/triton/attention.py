@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from sdjax.ops.backend import Backend
+from sdjax.ops.attention import FLOAT8, KVPool
+from sdjax.ops.dispatch import Backend
 from sdjax.ops.layout import Layout
 from sdjax.ops.triton.launch import LEAST_TILE, launch, tile_size
 from sdjax.ops.triton.minifloats import from_float8, power_of_two
@@ -34,7 +35,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def choose(cls, tile: int, group: int, size: int, dtype: np.dtype, arch: GpuArch) -> "Tiling":
-        """The largest blocks that the chip's shared memory can hold."""
+        """The largest blocks that the GPU's shared memory can hold."""
         dims, group = tile_size(size), min(triton.next_power_of_2(group), _most_rows(size))
         rows = max(LEAST_TILE, tile * group)
         largest = min(64, max(LEAST_TILE, 16384 // (dims * dtype.itemsize)))
@@ -45,26 +46,20 @@ class Tiling(NamedTuple):
         raise ValueError(f"heads of size {size} in {dtype} need more than {arch.shared_bytes} bytes of shared memory")
 
 
-def tile_tokens(group: int, size: int, tokens: int) -> int:
+def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
     """How many tokens share a program. The smallest tile is a little faster, if it holds them all."""
     group = triton.next_power_of_2(group)
     rows = LEAST_TILE if tokens * group <= LEAST_TILE else _most_rows(size)
     return max(1, rows // group)
 
 
-def attention(
-    q: Float[Array, "tokens heads size"],
-    pool: Array,
-    exponents: Array | None,
-    layout: Layout,
-    tile: int,
-    page_size: int,
-    backend: Backend,
-) -> Float[Array, "tokens heads size"]:
-    """The pool has the type of the queries, or holds the bits of float8 and has `exponents`."""
+def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backend) -> Array:
     assert backend.arch
+    result_dtype = q.dtype
+    if pool.dtype != FLOAT8:  # The kernel widens float8 to the queries' type, and takes any other as it is.
+        q = q.astype(pool.dtype)
     tokens, heads, size = q.shape
-    kv_heads, tiles = pool.shape[1], len(layout.tiles)
+    kv_heads, tiles = pool.data.shape[1], len(layout.tiles)
     tiling = Tiling.choose(tile, heads // kv_heads, size, q.dtype, backend.arch)
     shares = triton.cdiv(heads // kv_heads, tiling.group)  # A group with more heads than a tile has rows is shared out.
     splits = max(1, min(_MOST_SPLITS, 2 * backend.arch.cores // (tiles * kv_heads * shares)))
@@ -77,24 +72,24 @@ def attention(
         paged_attention,
         backend,
         (tiles, kv_heads * shares, splits),
-        [q, pool, exponents, *layout],
+        [q, pool.for_kernels, pool.exponents, *layout],
         [whole, None] if splits == 1 else [parts, log_sums],
         stages=tiling.stages,
         KV_HEADS=kv_heads,
         SHARES=shares,
         TABLE_WIDTH=layout.table.shape[1],
-        PAGE=page_size,
+        PAGE=pool.page_size,
         ROWS=tiling.rows,
         GROUP=tiling.group,
         BLOCK=tiling.block,
         **sizes,
     )
-    if splits == 1:
-        return outputs[0]
-    most = triton.next_power_of_2(splits)
-    at_once = max(1, min(triton.next_power_of_2(heads), 2048 // (most * tiling.dims)))
-    grid = (triton.cdiv(tokens * heads, at_once), 1, 1)
-    return launch(merge_splits, backend, grid, outputs, [whole], MOST_SPLITS=most, AT_ONCE=at_once, **sizes)[0]
+    if splits > 1:
+        most = triton.next_power_of_2(splits)
+        at_once = max(1, min(triton.next_power_of_2(heads), 2048 // (most * tiling.dims)))
+        grid = (triton.cdiv(tokens * heads, at_once), 1, 1)
+        outputs = launch(merge_splits, backend, grid, outputs, [whole], MOST_SPLITS=most, AT_ONCE=at_once, **sizes)
+    return outputs[0].astype(result_dtype)
 
 
 def _most_rows(size: int) -> int:

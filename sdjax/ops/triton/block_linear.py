@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
-from sdjax.ops.backend import Backend
+from sdjax.ops.dispatch import Backend
 from sdjax.ops.quant.block_weights import ARRAYS, BITS, BLOCK, TABLES, Blocks
-from sdjax.ops.triton.experts import Groups
 from sdjax.ops.triton.launch import launch, tile_size
 from sdjax.ops.triton.minifloats import from_float4, from_float8
 
@@ -40,11 +40,10 @@ class _Tiling(NamedTuple):
         return cls(tile_size(rows), 64, 4, warps=4, stages=3)
 
 
-def product_terms(
-    blocks: Blocks, x: Float[Array, "rows inputs"], backend: Backend
-) -> Float[Array, "terms rows outputs"]:
+def block_product(blocks: Blocks, x: Array, dtype: np.dtype, backend: Backend) -> Array:
     """Where the tiles would leave cores idle, the inputs are split between programs. Each gives one term of the sum."""
     assert backend.arch
+    x = x.astype(dtype)
     rows, outputs = len(x), len(blocks)
     tiling = _Tiling.choose(rows, x)
     tiles = triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs)
@@ -58,11 +57,11 @@ def product_terms(
 
 
 def grouped_product(
-    blocks: Blocks, x: Float[Array, "tokens each inputs"], groups: Groups, choices: int, backend: Backend
+    blocks: Blocks, x: Float[Array, "tokens each inputs"], groups: tuple[Array, Array], choices: int, backend: Backend
 ) -> Float[Array, "tokens choices outputs"]:
-    """As `experts.grouped_product`."""
+    """Multiplies each expert's members by its quantised weights. `groups` is the `Groups` of `experts.py`."""
     tokens, each, inputs = x.shape
-    experts = len(groups.counts)
+    experts = len(groups[0])
     outputs = len(blocks) // experts
     tiling = _Tiling.choose(min(64, 2 * triton.cdiv(tokens * choices, experts)), x)
     out = jax.ShapeDtypeStruct((tokens, choices, outputs), jnp.float32)

@@ -4,6 +4,7 @@ A first kernel lists each expert's tokens. In the second, a program takes one ex
 goes through that list. The programs of an expert that nobody has chosen end at once, and read none of its weights.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,10 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from sdjax.ops.backend import Backend
+from sdjax.ops.dispatch import Backend
+from sdjax.ops.linear import DenseMatrix
+from sdjax.ops.quant.block_matrix import BlockMatrix
+from sdjax.ops.triton import block_linear
 from sdjax.ops.triton.launch import launch, tile_size
 
 _OUTPUTS = 64  # A program computes this many.
@@ -24,12 +28,20 @@ class Groups(NamedTuple):
     counts: Int[Array, " experts"]
 
 
-def group_by_expert(chosen: Int[Array, "tokens chosen"], experts: int, backend: Backend) -> Groups:
+def expert_product(
+    chosen: Array, experts: int, backend: Backend
+) -> Callable[[DenseMatrix | BlockMatrix, Array], Array]:
     tokens, choices = chosen.shape
     outputs = [jax.ShapeDtypeStruct((experts, tokens), jnp.int32), jax.ShapeDtypeStruct((experts,), jnp.int32)]
-    block = min(1024, triton.next_power_of_2(chosen.size))
-    sizes = {"TOKENS": tokens, "CHOICES": choices, "BLOCK": block}
-    return Groups(*launch(list_members, backend, (experts, 1, 1), [chosen], outputs, **sizes))
+    sizes = {"TOKENS": tokens, "CHOICES": choices, "BLOCK": min(1024, triton.next_power_of_2(chosen.size))}
+    groups = Groups(*launch(list_members, backend, (experts, 1, 1), [chosen], outputs, **sizes))
+
+    def multiply(matrix: DenseMatrix | BlockMatrix, x: Array) -> Array:
+        if isinstance(matrix, BlockMatrix):
+            return block_linear.grouped_product(matrix.blocks, x.astype(matrix.dtype), groups, choices, backend)
+        return grouped_product(matrix.array, x, groups, choices, backend)
+
+    return multiply
 
 
 def grouped_product(

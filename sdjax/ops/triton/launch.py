@@ -16,7 +16,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from sdjax.ops.backend import Backend
+from sdjax.ops.dispatch import Backend
 from sdjax.ops.triton import interpreter
 
 LEAST_TILE = 16  # A product on tensor cores has at least this many rows and columns.

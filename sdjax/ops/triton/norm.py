@@ -3,21 +3,23 @@
 import jax
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from sdjax.ops.backend import Backend
+from sdjax.ops.dispatch import WHOLE, Backend
 from sdjax.ops.triton.launch import launch
 
 
-def add_and_norm(
-    x: Float[Array, "rows size"], update: Float[Array, "terms rows size"], weight: Array, eps: float, backend: Backend
-) -> list[Float[Array, "rows size"]]:
+def add_and_norm(x: Array, update: Array, weight: Array, eps: float, backend: Backend) -> list[Array]:
     rows, size = x.shape
     block = triton.next_power_of_2(size)
     outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype)] * 2
     warps = min(16, max(1, block // 256))
     sizes = {"TERMS": len(update), "ROWS": rows, "SIZE": size, "BLOCK": block}
-    return launch(add_norm, backend, (rows, 1, 1), [x, update, weight], outputs, warps, EPS=eps, **sizes)
+
+    def on_one_device(*inputs: Array) -> list[Array]:
+        return launch(add_norm, backend, (rows, 1, 1), inputs, outputs, warps, EPS=eps, **sizes)
+
+    return backend.on_each_device(on_one_device, WHOLE, WHOLE)(x, update, weight)
 
 
 @triton.jit

@@ -1,39 +1,36 @@
 """Moves the keys and values of each accepted path of a tree into line, in all layers at once."""
 
-from collections.abc import Sequence
+import functools
 
 import triton
 import triton.language as tl
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from sdjax.ops.backend import Backend
+from sdjax.ops.attention import KVPool, PathMoves
+from sdjax.ops.dispatch import COLUMNS, WHOLE, Backend
 from sdjax.ops.triton.launch import InPlace, launch
 
 
-def keep_paths(
-    pools: Sequence[Array],
-    table: Int[Array, "rows pages"],
-    root: Int[Array, " rows"],
-    path: Int[Array, "rows nodes"],
-    depth: Int[Array, " rows"],
-    page_size: int,
-    backend: Backend,
-) -> tuple[Array, ...]:
-    entry = pools[0].size // len(pools[0])
+def keep_paths(pools: list[KVPool], moves: PathMoves, backend: Backend) -> list[KVPool]:
+    paths = moves.table, moves.root, moves.path, moves.depth
+    own = functools.partial(_move, page_size=pools[0].page_size, backend=backend)
+    move = backend.on_each_device(own, (COLUMNS, WHOLE), COLUMNS)
+    data = move(tuple(pool.for_kernels for pool in pools), paths)
+    exponents = tuple(pool.exponents for pool in pools)
+    if exponents[0] is not None:
+        exponents = move(exponents, paths)
+    moved = zip(pools, data, exponents, strict=True)
+    return [pool.replace(data=pool.stored(values), exponents=scales) for pool, values, scales in moved]
+
+
+def _move(arrays: tuple[Array, ...], paths: tuple[Array, ...], page_size: int, backend: Backend) -> tuple[Array, ...]:
+    table, _, path, _ = paths
+    entry = arrays[0].size // len(arrays[0])
     block = min(2048, triton.next_power_of_2(entry))
-    return launch(
-        move_paths,
-        backend,
-        (len(table), len(pools), triton.cdiv(entry, block)),
-        [table, root, path, depth, tuple(pools)],
-        [tuple(map(InPlace, pools))],
-        LAYERS=len(pools),
-        TABLE_WIDTH=table.shape[1],
-        NODES=path.shape[1],
-        PAGE=page_size,
-        ENTRY=entry,
-        BLOCK=block,
-    )[0]
+    grid = (len(table), len(arrays), triton.cdiv(entry, block))
+    sizes = {"LAYERS": len(arrays), "TABLE_WIDTH": table.shape[1], "NODES": path.shape[1], "PAGE": page_size}
+    outputs = [tuple(map(InPlace, arrays))]
+    return launch(move_paths, backend, grid, [*paths, arrays], outputs, ENTRY=entry, BLOCK=block, **sizes)[0]
 
 
 @triton.jit

@@ -12,37 +12,34 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from sdjax.ops.backend import Backend
+from sdjax.ops.dispatch import Backend
 from sdjax.ops.triton.launch import InPlace, launch, tile_size
 
 _MOST_COLUMNS = 32
 
 
-def advance(states: Array, inputs: Sequence[Array], spans: Array, backend: Backend) -> tuple[Array, Array]:
+def advance_spans(states: Array, inputs: Sequence[Array], spans: Array, backend: Backend) -> tuple[Array, Array]:
     grid, sizes = _plan(states, inputs, spans)
     out = jax.ShapeDtypeStruct(inputs[2].shape, inputs[2].dtype)
     result, states = launch(advance_states, backend, grid, [states, *inputs, spans], [out, InPlace(states)], **sizes)
     return result, states
 
 
-def score_nodes(
+def score_spans(
     states: Array, inputs: Sequence[Array], bits: Array, spans: Array, width: int, backend: Backend
 ) -> Array:
     grid, sizes = _plan(states, inputs, spans)
     out = jax.ShapeDtypeStruct(inputs[2].shape, inputs[2].dtype)
-    return launch(
-        solve_nodes, backend, grid, [states, *inputs, spans, bits], [out], 8, NODES=tile_size(width), **sizes
-    )[0]
+    operands = [states, *inputs, spans, bits]
+    return launch(solve_nodes, backend, grid, operands, [out], warps=8, NODES=tile_size(width), **sizes)[0]
 
 
 def _plan(states: Array, inputs: Sequence[Array], spans: Array) -> tuple[tuple[int, int, int], dict[str, Any]]:
     _, heads, key_size, value_size = states.shape
     columns = min(_MOST_COLUMNS, tile_size(value_size))
     sizes = {"HEADS": heads, "KEY_HEADS": inputs[1].shape[1], "KEY": key_size, "VALUE": value_size}
-    return (len(spans), heads, triton.cdiv(value_size, columns)), sizes | {
-        "DIMS": tile_size(key_size),
-        "COLUMNS": columns,
-    }
+    grid = (len(spans), heads, triton.cdiv(value_size, columns))
+    return grid, sizes | {"DIMS": tile_size(key_size), "COLUMNS": columns}
 
 
 @triton.jit

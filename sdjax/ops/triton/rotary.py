@@ -4,34 +4,31 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from sdjax.ops.backend import Backend
+from sdjax.ops.attention import KVPool
+from sdjax.ops.dispatch import Backend
 from sdjax.ops.heads import Heads
 from sdjax.ops.triton.launch import InPlace, launch
 from sdjax.ops.triton.minifloats import power_of_two, to_float8
 
 
-def rotate_and_write(
-    heads: Heads, slots: Int[Array, " tokens"], pool: Array, exponents: Array | None, largest: float, backend: Backend
-) -> tuple[Float[Array, "tokens heads size"], Array, Array | None]:
-    """The finished queries, and the pool and its exponents with the finished keys and values in them.
-
-    A value above `largest` is a fault.
-    """
-    tokens, (capacity, kv_heads, _, size) = len(slots), pool.shape
+def rotate_and_write(pool: KVPool, slots: Array, heads: Heads, backend: Backend) -> tuple[Array, KVPool]:
+    data, exponents = pool.for_kernels, pool.exponents
+    tokens = len(slots)
+    capacity, kv_heads, _, size = data.shape
     query_heads = heads.parts[0].shape[2] // size
     # The parts are slices of one product, so XLA joins them again at no cost.
     projected = jnp.concatenate(heads.parts, axis=2)
     bias = jnp.concatenate(heads.biases) if heads.biases else None
-    return launch(
+    q, data, exponents = launch(
         rope_write,
         backend,
         (tokens, kv_heads, 1),
-        [projected, bias, *(heads.norms or (None, None)), heads.angles, slots, pool, exponents],
+        [projected, bias, *(heads.norms or (None, None)), heads.angles, slots, data, exponents],
         [
             jax.ShapeDtypeStruct((tokens, query_heads, size), heads.dtype),
-            InPlace(pool),
+            InPlace(data),
             None if exponents is None else InPlace(exponents),
         ],
         warps=2,
@@ -46,8 +43,9 @@ def rotate_and_write(
         EPS=heads.eps,
         QUERY_SCALE=heads.query_scale,
         VALUE_NORM=heads.value_norm,
-        LARGEST=largest,
+        LARGEST=pool.largest_value(heads.dtype),
     )
+    return q, pool.replace(data=pool.stored(data), exponents=exponents)
 
 
 @triton.jit
