@@ -1,75 +1,102 @@
-"""The options of `LLM`, checked as far as they can be without the checkpoint."""
+"""The options of `LLM`, checked as far as they can be without the checkpoint.
+
+The docstring under a field is its only description. `--help` and `help(LLM)` read it at run time. After a change, run
+`python -m tests.support.reference`, which writes it into the manual and into `frontend/keywords.pyi`, for editors.
+"""
 
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from sdjax._utils.checks import check_bool, check_fields, check_float, check_int, check_switched_off, note_no_effect
+from pydantic import Field, InstanceOf
+
+from sdjax._utils.checks import check_fields, check_int, check_switched_off, note_no_effect
+from sdjax._utils.fields import Dictionary, documented, must_be, validate
 from sdjax.compat import keywords as vllm
 
-_LOOKUPS = ("ngram", "suffix", "recycle")
-# Named here, so that a mistyped one is refused before anything is fetched.
-_METHODS = ("auto", *_LOOKUPS, "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "dflash2", "mtp")
-_MTP_NAMES = ("qwen3_next_mtp", "qwen3_5_mtp")  # vLLM also takes these for "mtp".
+_MODEL_FREE = ("ngram", "suffix", "recycle")
+_WITH_WEIGHTS = ("draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "dflash2", "mtp")
+_METHODS = ("auto", *_MODEL_FREE, *_WITH_WEIGHTS)  # They are named here, so that a typo is refused before any download.
 # vLLM takes these as `quantization`, for a checkpoint that is quantised so.
 PREQUANTIZED = (
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"),
     *("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "gguf"),
 )
-_MAX_DEPTH = 63
-_MAX_NGRAM = 64
-_MAX_DEVICES = 1024
-_LORA_LIMITS = {"max_loras": 256, "max_lora_rank": 512, "max_cpu_loras": 2**16}
 
 Name = str | os.PathLike[str]
 
+_Name = Annotated[Name, must_be("a name or a path", lambda value: isinstance(value, str | os.PathLike) and value)]
+_Revision = Annotated[str, Field(min_length=1)]
+_Token = Annotated[str | bool, must_be("a string, True or False", lambda value: isinstance(value, str | bool))]
+_Length = Annotated[int, Field(ge=1, le=2**24)]
+_Devices = Annotated[int, Field(ge=1, le=1024)]
+_DraftSize = Annotated[int, Field(ge=1, le=63)]
+_NgramSize = Annotated[int, Field(ge=1, le=64)]
 
+
+@documented
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
-    method: str | None = None  # None is detected from the checkpoint
-    model: Name | None = None
-    revision: str | None = None
-    quantization: str | None = None
-    max_model_len: int | None = None
-    draft_tensor_parallel_size: int = 1
-    num_speculative_tokens: int | None = None
+    """The keys of `speculative_config`, which say how tokens are drafted."""
+
+    method: str | None = None
+    """One of "auto", "ngram", "suffix", "recycle", "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3",
+    "dflash", "dflash2" and "mtp". By default it is detected from `model`."""
+    model: _Name | None = None
+    """The drafter's checkpoint: a hub id or a folder."""
+    revision: _Revision | None = None
+    """That checkpoint's branch, tag or commit on the hub."""
+    num_speculative_tokens: _DraftSize | None = None
+    """The draft's depth, up to 63."""
     adaptive: bool | None = None
-    num_tree_nodes: int | None = None
-    prompt_lookup_min: int | None = None
-    prompt_lookup_max: int | None = None
+    """Whether the planner sizes the drafts. By default it does under "auto", and otherwise unless you give
+    `num_speculative_tokens`, a `proposer` or the "standard" sampler."""
+    quantization: str | None = None
+    """What the drafter's weights are rounded to at load: "int8", "int4" or "none"."""
+    draft_tensor_parallel_size: _Devices = 1
+    """The drafter's devices: 1, or [as many as the target's](parallelism.md)."""
     share_between_requests: bool | None = None
-    disable_by_batch_size: int | None = None
+    """Whether [drafts for one request learn from the text of others](speculation.md#keeping-users-apart), for "auto",
+    "suffix", "recycle" and a `proposer`."""
+    num_tree_nodes: _DraftSize | None = None
+    """Drafts a [tree](drafters.md#trees) of this many tokens, up to 63, instead of a chain."""
+    max_model_len: _Length | None = None
+    """No draft reaches past this length. By default it is the drafter's context, and only for a
+    [trained drafter](drafters.md) may you state more. A longer request decodes plainly."""
+    prompt_lookup_min: _NgramSize | None = None
+    """The shortest n-gram that "ngram" looks for. By default it is `prompt_lookup_max`, or else 5."""
+    prompt_lookup_max: _NgramSize | None = None
+    """The longest n-gram that it looks for. By default it is `prompt_lookup_min`, or else 5."""
+    disable_by_batch_size: _Length | None = None
+    """Pauses speculation while at least this many requests run. A draft model catches up when the load falls."""
     disable_bonus_tokens: bool = False
-    rejection_sample_method: str = "coupled"
+    """Drops the extra token after a fully accepted draft."""
+    rejection_sample_method: Literal["coupled", "standard"] = "coupled"
+    """With "coupled", [a seed keeps its text](speculation.md#why-the-output-is-the-same) under any drafter. "standard"
+    is the classic p/q rejection sampler."""
     proposer: Any = None
-    weights: Any = None  # These are the proposer's.
+    """[A proposer of your own](proposers.md)."""
+    weights: Any = None
+    """That proposer's arrays."""
 
     @classmethod
     def parse(cls, keys: Any) -> "SpeculativeConfig":
-        keys = {"method": "auto"} if isinstance(keys, str) and keys == "auto" else keys
-        if not isinstance(keys, Mapping):
-            raise ValueError(
-                f"speculative_config={keys!r} is not supported; give 'auto', or a dict such as "
-                "{'method': 'ngram', 'num_speculative_tokens': 4}"
-            )
-        keys = _effective(keys)
-        if keys.get("model") in ("ngram", "[ngram]") and keys.setdefault("method", "ngram") == "ngram":
+        """Returns the config that a user's dict, or "auto", stands for."""
+        keys = _effective(vllm.speculative_keys({"speculative_config": keys}) or {})
+        if keys.get("model") in vllm.NGRAM_NAMES and keys.setdefault("method", "ngram") == "ngram":
             del keys["model"]
-        if keys.get("method") in _MTP_NAMES:
+        if keys.get("method") in vllm.MTP_NAMES:
             keys["method"] = "mtp"
         return _build(cls, keys, vllm.OFF_IN_SPECULATION, "speculative_config key")
 
     def __post_init__(self) -> None:
-        _check_flags(self)
+        validate(self)
         rounding_of(self.quantization)
-        _check_choice(self, "rejection_sample_method", "coupled", "standard")
-        _check_names(self, "model", "revision")
-        _check_sizes(self, max_model_len=2**24, disable_by_batch_size=2**24, num_speculative_tokens=_MAX_DEPTH)
-        _check_sizes(self, prompt_lookup_min=self.prompt_lookup_max or _MAX_NGRAM, prompt_lookup_max=_MAX_NGRAM)
-        _check_sizes(self, draft_tensor_parallel_size=_MAX_DEVICES)
-        if self.num_tree_nodes is not None:
-            check_int("num_tree_nodes", self.num_tree_nodes, self.num_speculative_tokens or 1, _MAX_DEPTH)
+        if self.prompt_lookup_min and self.prompt_lookup_max:
+            check_int("prompt_lookup_min", self.prompt_lookup_min, high=self.prompt_lookup_max)
+        if self.num_tree_nodes and self.num_speculative_tokens:
+            check_int("num_tree_nodes", self.num_tree_nodes, low=self.num_speculative_tokens)
         if self.proposer is not None:
             self._refuse("beside a proposer of your own", "model")
             if not self.is_auto:
@@ -78,20 +105,20 @@ class SpeculativeConfig:
             raise ValueError(f"speculative method {self.method!r} is not supported; use one of {', '.join(_METHODS)}")
         if self.proposer is None:
             self._refuse("without a 'proposer'", "weights")
-        if self.method in _LOOKUPS:
+        if self.method in _MODEL_FREE:
             self._refuse(f"for the method {self.method!r}", "model")
         elif self.method not in (None, "auto", "mtp") and self.model is None:
             raise ValueError(f"speculative method {self.method!r} needs the key 'model'")
         if self.method != "ngram":
             self._refuse("unless the method is 'ngram'", "prompt_lookup_min", "prompt_lookup_max")
-        remembers = self.method in ("auto", "suffix", "recycle")
-        if not remembers and self.proposer is None:
+        has_history = self.method in ("auto", "suffix", "recycle")
+        if not has_history and self.proposer is None:
             self._refuse("except for 'auto', 'suffix', 'recycle' or a 'proposer'", "share_between_requests")
         if self.model is None:
             self._refuse("without a 'model'", "revision")
         if self.model is None and self.method != "mtp":
             self._refuse("without a 'model'", "quantization")
-            if not remembers:
+            if not has_history:
                 self._refuse("without a 'model'", "num_tree_nodes")
         if self.rejection_sample_method == "standard" and (self.adaptive or self.is_auto):
             raise ValueError(
@@ -111,124 +138,152 @@ class SpeculativeConfig:
         return self.is_auto or not fixed
 
     @property
-    def quantized(self) -> bool:
-        return self.rounding is not None
-
-    @property
     def rounding(self) -> str | None:
+        """What the drafter's weights are rounded to at load, if anything."""
         return rounding_of(self.quantization)
 
     def _refuse(self, where: str, *names: str) -> None:
+        """Raises if any of these keys was given. `where` says when they have no meaning."""
         for name in names:
             if getattr(self, name) is not None:
                 raise ValueError(f"speculative_config key {name!r} has no meaning {where}; remove it")
 
 
+@documented
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """None leaves a value to the platform or the checkpoint. docs/api.md describes each."""
+    """An engine's options, which `parse` makes from the keywords of `LLM`."""
 
-    model: Name
-    tokenizer: Name | None = None
-    revision: str | None = None
-    tokenizer_revision: str | None = None
+    model: _Name
+    """A hub id or a folder of [a supported model](models.md), or [a GGUF file](quantization.md#gguf)."""
+    tokenizer: _Name | None = None
+    """A hub id or a folder with the tokenizer; by default the model's."""
+    speculative_config: InstanceOf[SpeculativeConfig] | None = None
+    """Turns on speculative decoding: "auto", or a dict of [keys](speculation.md#speculative_config) such as
+    `{"method": "ngram", "num_speculative_tokens": 4}`."""
+    revision: _Revision | None = None
+    """The model's branch, tag or commit on the hub."""
+    tokenizer_revision: _Revision | None = None
+    """The tokenizer's branch, tag or commit. The model's own tokenizer follows `revision` by default."""
     skip_tokenizer_init: bool = False
-    chat_template: Name | None = None
+    """Loads no tokenizer, so prompts and outputs are token ids."""
+    chat_template: _Name | None = None
+    """A Jinja template, or its file, in place of the tokenizer's."""
     tool_call_parser: str | None = None
+    """The [format of tool calls](agents.md#formats), in place of the one that is detected."""
     reasoning_parser: str | None = None
-    hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
-    download_dir: Name | None = None
-    hf_overrides: Mapping[str, Any] | None = None
+    """The [format of reasoning](agents.md#formats), in place of the one that is detected."""
+    hf_token: _Token | None = dataclasses.field(default=None, repr=False)
+    """The hub's token, for the target, the tokenizer and the drafter; by default the one that its library finds."""
+    download_dir: _Name | None = None
+    """The folder that those are downloaded to; by default the hub library's cache."""
+    hf_overrides: Dictionary | None = None
+    """A dict of values that replace those of the target's `config.json`."""
     dtype: Any = "auto"
+    """The type of the weights and the KV cache: "bfloat16", "float16" or "float32". A CPU computes in float32 whatever
+    it stores, except that the "avx512_bf16" kernels round the inputs of bfloat16 matrices."""
     quantization: str | None = None
-    kv_cache_dtype: str = "auto"
+    """With "int8" or "int4", [every matrix is rounded at load](quantization.md#at-load). A pre-quantised checkpoint
+    needs none, though vLLM's name for its method is accepted."""
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
+    """With "fp8", [the KV cache takes half the bytes](quantization.md#at-load), but for its scales."""
     load_format: str = "auto"
+    """Which weights are read: "safetensors" refuses pickles, "gguf" refuses all else, and "dummy" makes random weights
+    from the config alone."""
     kernels: str = "auto"
+    """The back end: "reference" (plain XLA), "triton" ([the GPU's](gpu.md#kernels)), or a CPU build: "avx512_bf16"
+    (chosen on AMD only), "avx512", "avx2" or "portable"."""
     seed: int | None = None
-    generation_config: Name = "auto"
-    override_generation_config: Mapping[str, Any] | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
+    """Seeds the requests that have no seed of their own. By default it is random."""
+    generation_config: _Name = "auto"
+    """Where `sampling_params=None` gets its values: "auto" for the checkpoint, a folder, or "vllm" for the class
+    defaults. The checkpoint's EOS ids apply either way, and its `suppress_tokens` are never sampled or drafted."""
+    override_generation_config: Dictionary | None = None
+    """A dict that replaces some of the generation config's values."""
+    max_model_len: _Length | None = None
+    """The most tokens in a prompt and its output. If unstated, "auto" or -1, it is the model's context, lowered to what
+    the KV cache holds, with a log line."""
+    max_num_seqs: Annotated[int, Field(ge=1, le=2**14)] | None = None
+    """The most requests in one step. By default it is up to 256 on a GPU, [by its memory](gpu.md#memory), and 32 on a
+    CPU, or fewer if recurrent states need the room."""
+    max_num_batched_tokens: _Length | None = None
+    """The most tokens in one step. By default it is up to 2048 on a GPU, and 256 on a CPU."""
     enable_chunked_prefill: bool = True
+    """Splits prompts, so that they share steps with decoding."""
     enable_prefix_caching: bool = True
-    block_size: int = 16
-    num_gpu_blocks_override: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    gpu_memory_utilization: float = 0.9
-    tensor_parallel_size: int = 1
-    data_parallel_size: int = 1
-    data_parallel_backend: str = "mp"
-    data_parallel_timeout: float = 30.0
+    """Reuses the full pages of a known prefix, for target and drafter."""
+    block_size: Annotated[int, Field(ge=1, le=1024)] = 16
+    """The tokens in a page of the KV cache."""
+    num_gpu_blocks_override: Annotated[int, Field(ge=1)] | None = None
+    """The size of [the KV pool](api.md#the-kv-pool) in pages, on any platform."""
+    kv_cache_memory_bytes: Annotated[int, Field(ge=1, le=2**50)] | None = None
+    """The most bytes that the KV pool may take, on any platform."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The largest [share of a GPU's memory](gpu.md#memory) that the engine takes."""
+    tensor_parallel_size: _Devices = 1
+    """The devices that [the model is split over](parallelism.md)."""
+    data_parallel_size: _Devices = 1
+    """The number of [replicas](replicas.md). Each is a whole engine in a process of its own."""
+    data_parallel_backend: Literal["mp", "ray"] = "mp"
+    """Where replicas run: "mp" in child processes, and "ray" in Ray actors."""
+    data_parallel_timeout: Annotated[float, Field(ge=1, le=10**6)] = 30.0
+    """The seconds after which [a replica that gives no sign of life](replicas.md#failures) counts as dead."""
     enable_lora: bool = False
-    max_loras: int | None = None
-    max_lora_rank: int | None = None
-    max_cpu_loras: int | None = None
+    """Lets requests run under [LoRA adapters](lora.md). The server's `--lora-modules` implies it."""
+    max_loras: Annotated[int, Field(ge=1, le=256)] | None = None
+    """The adapters that run at once, up to 256; by default 1."""
+    max_lora_rank: Annotated[int, Field(ge=1, le=512)] | None = None
+    """The largest rank of an adapter, up to 512; by default 16."""
+    max_cpu_loras: Annotated[int, Field(ge=1, le=2**16)] | None = None
+    """The adapters that stay in host memory between requests; by default 8, or `max_loras` if that is more. The server
+    keeps all of its own."""
     async_scheduling: bool | None = None
-    max_logprobs: int = 20
-    logprobs_mode: str = "raw_logprobs"
+    """Launches the next step before the last is read. By default it is on for a GPU and off for a CPU."""
+    max_logprobs: Annotated[int, Field(ge=-1)] = 20
+    """The most logprobs that a request may ask for; -1 is the whole vocabulary."""
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    """With "processed_logprobs", they are those of the distribution that was sampled from. Prompt logprobs are always
+    raw."""
     disable_log_stats: bool = True
+    """With False, throughput, acceptance rate and system efficiency go to the logger `sdjax.stats` every 5 seconds."""
     enable_sleep_mode: bool = False
-    speculative_config: SpeculativeConfig | None = None
+    """Lets [sleep](sleep.md) return GPU memory to the driver."""
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "Options":
-        given = _effective(keywords)
+        """Returns the options that keywords of `LLM` stand for. They may be vLLM's, and None means the default."""
+        given = {name: value for name, value in _effective(keywords).items() if name not in vllm.SHORTHANDS}
         if "model" not in given:
             raise ValueError("model must be a hub id or a folder, not None")
         length = given.get("max_model_len")
         if isinstance(length, int | str) and length in (-1, "auto"):  # Both mean "as long as fits", the default.
             del given["max_model_len"]
-        if older := [name for name in vllm.OLDER if name in given]:
-            if "speculative_config" in given:
-                raise ValueError(
-                    f"{older[0]} cannot stand beside speculative_config; make it the key {vllm.OLDER[older[0]]!r}"
-                )
-            given["speculative_config"] = {vllm.OLDER[name]: given.pop(name) for name in older}
-        if "speculative_config" in given:
-            given["speculative_config"] = SpeculativeConfig.parse(given["speculative_config"])
+        if (keys := vllm.speculative_keys(keywords)) is not None:
+            given["speculative_config"] = SpeculativeConfig.parse(keys)
         for name, value in vllm.ALSO_OFF.items():
             if given.get(name) == value:
                 del given[name]
         return _build(cls, given, vllm.OFF_IN_OPTIONS, "option")
 
     def __post_init__(self) -> None:
-        _check_names(self, "model", "tokenizer", "revision", "tokenizer_revision", "generation_config")
-        _check_names(self, "chat_template", "download_dir")
-        if not isinstance(self.hf_token, str | bool | None):
-            raise ValueError(f"hf_token must be a string, True or False, not a {type(self.hf_token).__name__}")
-        for name in ("hf_overrides", "override_generation_config"):
-            if not isinstance(getattr(self, name), Mapping | None):
-                raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r}")
-        _check_sizes(self, max_model_len=2**24, max_num_seqs=2**14, max_num_batched_tokens=2**24, block_size=1024)
-        _check_sizes(self, num_gpu_blocks_override=2**30 // self.block_size, kv_cache_memory_bytes=2**50)
-        _check_flags(self)
+        validate(self)
         if self.quantization not in PREQUANTIZED:
             rounding_of(self.quantization)
-        _check_choice(self, "kv_cache_dtype", "auto", "fp8", "fp8_e4m3")
-        _check_sizes(self, tensor_parallel_size=_MAX_DEVICES, data_parallel_size=_MAX_DEVICES)
-        _check_choice(self, "data_parallel_backend", "mp", "ray")
-        check_float("data_parallel_timeout", self.data_parallel_timeout, 1, 10**6)
-        if self.enable_lora:
-            _check_sizes(self, **_LORA_LIMITS)
-        else:
-            note_no_effect({name: getattr(self, name) for name in _LORA_LIMITS}, "without enable_lora=True")
         drafter = self.speculative_config.draft_tensor_parallel_size if self.speculative_config else 1
         if drafter not in (1, self.tensor_parallel_size):
             raise ValueError(
                 f"draft_tensor_parallel_size={drafter} must be 1 or tensor_parallel_size={self.tensor_parallel_size}"
             )
-        check_int("max_logprobs", self.max_logprobs, -1)
-        _check_choice(self, "logprobs_mode", "raw_logprobs", "processed_logprobs")
-        check_float("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, open_below=True)
-        if self.seed is not None:
-            check_int("seed", self.seed)
         if self.max_num_seqs and self.max_num_batched_tokens and self.max_num_seqs > self.max_num_batched_tokens:
             raise ValueError(
                 f"max_num_seqs={self.max_num_seqs} is more than max_num_batched_tokens={self.max_num_batched_tokens}, "
                 "and each running request needs a token of every step; raise the latter"
             )
+        if not self.enable_lora:
+            unused = {name: getattr(self, name) for name in ("max_loras", "max_lora_rank", "max_cpu_loras")}
+            note_no_effect(unused, "without enable_lora=True")
         if self.num_gpu_blocks_override:
+            check_int("num_gpu_blocks_override", self.num_gpu_blocks_override, high=2**30 // self.block_size)
             note_no_effect({"kv_cache_memory_bytes": self.kv_cache_memory_bytes}, "beside num_gpu_blocks_override")
         if os.path.isdir(self.model):
             note_no_effect({"revision": self.revision}, "on a folder")
@@ -239,15 +294,17 @@ class Options:
 
     @property
     def lora_slots(self) -> int:
+        """How many adapters the device holds; 0 without LoRA."""
         return (self.max_loras or 1) if self.enable_lora else 0
 
     @property
     def lora_rank(self) -> int:
+        """The rank that each of those slots has room for; 0 without LoRA."""
         return (self.max_lora_rank or 16) if self.enable_lora else 0
 
     @property
     def has_replicas(self) -> bool:
-        """Ray may place even a single one on another machine."""
+        """Whether the cores run in other processes. Ray may place even a single one on another machine."""
         return self.data_parallel_size > 1 or self.data_parallel_backend == "ray"
 
 
@@ -265,38 +322,15 @@ def rounding_of(quantization: Any) -> str | None:
 
 
 def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that are None, and those that only tune vLLM."""
+    """Returns the keywords without those that are None, and without those that only tune vLLM, which are logged."""
     given = {name: value for name, value in keywords.items() if value is not None}
     note_no_effect({name: given.pop(name, None) for name in vllm.NO_EFFECT}, "in sdjax")
     return given
 
 
 def _build(kind: type[_Config], given: dict[str, Any], off: Mapping[str, Any], noun: str) -> _Config:
+    """Makes a config from its fields. Any other keyword must be one of `off`, and switched off."""
     own = {name: value for name, value in given.items() if name not in off}
     check_switched_off({name: value for name, value in given.items() if name in off}, off, noun)
     check_fields(own, kind, noun)
     return kind(**own)
-
-
-def _check_sizes(config: Any, **limits: Any) -> None:
-    for name, limit in reversed(limits.items()):  # a limit may be the value of a later name
-        if getattr(config, name) is not None:
-            object.__setattr__(config, name, check_int(name, getattr(config, name), 1, limit))
-
-
-def _check_flags(config: Any) -> None:
-    for field in dataclasses.fields(config):
-        if field.type in (bool, bool | None) and getattr(config, field.name) is not None:
-            check_bool(field.name, getattr(config, field.name))
-
-
-def _check_choice(config: Any, name: str, *choices: str) -> None:
-    if getattr(config, name) not in choices:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {getattr(config, name)!r}")
-
-
-def _check_names(config: Any, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        if value is not None and (not isinstance(value, str | os.PathLike) or not value):
-            raise ValueError(f"{name} must be a name or a path, not {value!r}")

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from sdjax._utils.checks import check_switched_off
 from sdjax._utils.progress import Progress
@@ -13,6 +13,7 @@ from sdjax.chat.tools import ToolUse
 from sdjax.chat.turns import Wishes
 from sdjax.compat.keywords import OFF_IN_GENERATE
 from sdjax.config import Name, Options
+from sdjax.frontend.engine_args import showing_options
 from sdjax.frontend.inputs import ResolvedParams
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.frontend.outputs import Inbox, RequestState
@@ -22,6 +23,9 @@ from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.text.prompts import Prompt
 
+if TYPE_CHECKING:
+    from sdjax.frontend import keywords as hints
+
 logger = logging.getLogger(__name__)
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
@@ -30,17 +34,21 @@ _Bar = bool | Callable[..., Any]
 _Checked = list[tuple[Prompt, ResolvedParams]]
 
 
+@showing_options
 class LLM:
     """A model, an optional drafter, and the engine that runs them.
 
-    `model` is a hub id or a folder. The keywords are vLLM's; `sdjax.config.Options` lists them.
+    The options have vLLM's names, and None means the default. Threads may share an `LLM`, and then share its steps.
 
-        llm = LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct",
-                  speculative_config={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 4})
+    Example:
+        llm = LLM(
+            "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+            speculative_config={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 4},
+        )
         print(llm.generate("The future of AI is")[0].outputs[0].text)
     """
 
-    def __init__(self, model: Name, tokenizer: Name | None = None, **keywords: Any) -> None:
+    def __init__(self, model: Name, tokenizer: Name | None = None, **keywords: "Unpack[hints.Keywords]") -> None:
         self.llm_engine = LLMEngine(Options.parse({"model": model, "tokenizer": tokenizer, **keywords}))
         self._request_ids = map(str, itertools.count())
 

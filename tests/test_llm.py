@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sdjax import LLM, SamplingParams, StructuredOutputsParams
-from sdjax.config import Options
+from sdjax.config import Options, SpeculativeConfig
 from sdjax.frontend import inputs
 from tests.support.helpers import (
     assert_idle,
@@ -252,7 +252,8 @@ def test_other_bad_calls(llm):
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2"),
         ({"max_logprobs": -2}, "max_logprobs"),
         ({"logprobs_mode": "raw_logits"}, "logprobs_mode.*raw_logits"),
-        ({"speculative_model": "[ngram]", "speculative_config": ngram()}, "speculative_model cannot stand beside"),
+        ({"spec_tokens": 2, "speculative_config": ngram()}, "spec_tokens stands for .* 'num_speculative_tokens'"),
+        ({"spec_model": "a", "speculative_model": "b"}, "speculative_model stands for .* 'model'"),
         ({"speculative_config": ngram(rejection_sample_method="typical")}, "typical"),
         ({"speculative_config": ngram(disable_by_batch_size=0)}, "disable_by_batch_size"),
         ({"speculative_config": "fast"}, "speculative_config"),
@@ -276,13 +277,13 @@ def test_harmless_and_switched_off_options_are_accepted(caplog):
     small_llm(
         tiny(),
         enforce_eager=True,
-        swap_space=4,
+        language_model_only=True,
         enable_lora=False,
         quantization=None,
         seed=None,
         tensor_parallel_size=1,
     )
-    assert caplog.messages == ["These options have no effect in sdjax: enforce_eager, swap_space"]
+    assert caplog.messages == ["These options have no effect in sdjax: enforce_eager, language_model_only"]
 
 
 def test_an_option_that_another_overrules_is_logged(caplog):
@@ -302,7 +303,7 @@ def test_minus_one_logprobs_are_the_whole_vocabulary(llm):
 
 
 def test_vllms_other_keywords_are_accepted_only_when_switched_off(llm):
-    assert SamplingParams(n=2, best_of=2, logits_processors=None) == SamplingParams(n=2)
+    assert SamplingParams(n=2, logits_processors=None) == SamplingParams(n=2)
     assert SamplingParams.from_optional(top_p=None, logits_processors=[], flat_logprobs=False) == SamplingParams()
     assert StructuredOutputsParams({}, structural_tag=None) == StructuredOutputsParams(json={})
     assert llm.reset_prefix_cache(reset_running_requests=False)
@@ -313,24 +314,29 @@ def test_vllms_other_keywords_are_accepted_only_when_switched_off(llm):
     assert llm.chat(
         [{"role": "user", "content": "a"}], use_tqdm=False, chat_template_content_format="auto", priority=None
     )
-    for values in ({"best_of": 3}, {"logits_processors": [print]}, {"temprature": 1}):
+    for values in ({"best_of": 1}, {"logits_processors": [print]}, {"temprature": 1}):
         with pytest.raises(ValueError, match=next(iter(values))):
             SamplingParams(**values)
 
 
-def test_vllms_older_keywords_map_onto_speculative_config():
-    shared = {"num_speculative_tokens": 2, "speculative_disable_by_batch_size": 3, "speculative_max_model_len": 99}
-    same = {"disable_by_batch_size": 3, "max_model_len": 99}
-    for older, config in [
+@pytest.mark.parametrize(
+    ("keywords", "config"),
+    [
+        ({"spec_method": "ngram", "spec_tokens": 2}, {"method": "ngram", "num_speculative_tokens": 2}),
+        ({"spec_model": "a/b", "speculative_config": "auto"}, {"method": "auto", "model": "a/b"}),
         (
-            {"speculative_model": "[ngram]", "ngram_prompt_lookup_max": 4, "ngram_prompt_lookup_min": 1},
-            ngram(2, **same),
+            {"speculative_model": "[ngram]", "speculative_config": {"prompt_lookup_max": 4}},
+            {"method": "ngram", "prompt_lookup_max": 4},
         ),
-        ({"speculative_model": "a/b", "speculative_draft_tensor_parallel_size": 1}, draft("a/b", 2, **same)),
-    ]:
-        assert Options.parse({"model": "m", **shared, **older}) == Options.parse(
-            {"model": "m", "speculative_config": config}
-        )
+        (
+            {"speculative_model": "a/b", "num_speculative_tokens": 2, "speculative_draft_tensor_parallel_size": 2},
+            {"model": "a/b", "num_speculative_tokens": 2, "draft_tensor_parallel_size": 2},
+        ),
+    ],
+)
+def test_vllms_shorthands_are_keys_of_speculative_config(keywords, config):
+    options = Options.parse({"model": "m", "tensor_parallel_size": 2, **keywords})
+    assert options.speculative_config == SpeculativeConfig(**config)
 
 
 def test_vllms_import_paths(llm):
@@ -358,7 +364,7 @@ def test_a_seed_of_minus_one_is_a_seed_and_says_so_once(llm, caplog):
 
 
 def test_values_that_state_what_sdjax_does_are_accepted():
-    keywords = {"allowed_local_media_path": "", "runner": "generate", "device": "auto", "scheduling_policy": "fcfs"}
+    keywords = {"allowed_local_media_path": "", "runner": "generate", "scheduling_policy": "fcfs"}
     keys = {"parallel_drafting": False, "disable_padded_drafter_batch": False}
     plain = {"model": "any", "speculative_config": ngram()}
     assert Options.parse(plain | keywords | {"speculative_config": ngram(**keys)}) == Options.parse(plain)

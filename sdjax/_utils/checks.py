@@ -20,11 +20,12 @@ _SHORT.maxstring = 80
 
 
 def option(default: Any, meaning: str, is_secret: bool = False) -> Any:
-    """A dataclass field that is also a flag."""
+    """Returns a dataclass field that is also a flag, with `meaning` as its help."""
     return dataclasses.field(default=default, repr=not is_secret, metadata={"help": meaning})
 
 
 def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    """Returns the value as an int, or raises if it is no integer from `low` to `high`."""
     # Asking an abstract class is slow for a long list of ids, so a plain int is recognised first.
     is_integer = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
     if not is_integer or not low <= int(value) <= high:
@@ -33,6 +34,7 @@ def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.
 
 
 def check_float(name: str, value: Any, low: float, high: float = math.inf, open_below: bool = False) -> float:
+    """Returns the value as a float, or raises if it is out of bounds. `open_below` rules out `low` itself."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
     if not is_number or not low <= value <= high or (open_below and value == low):
         raise ValueError(f"{name} must be a finite number{_bounds(low, high, open_below)}, not {reprlib.repr(value)}")
@@ -40,13 +42,17 @@ def check_float(name: str, value: Any, low: float, high: float = math.inf, open_
 
 
 def check_bool(name: str, value: Any) -> bool:
+    """Returns the value as a bool, or raises if it is neither True nor False."""
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
 
 
 def check_switched_off(given: Mapping[str, Any], off: Mapping[str, Any], noun: str) -> None:
-    """For vLLM's keywords that sdjax lacks. `off` has the value that switches each off, beside None, [] and {}."""
+    """Raises unless each keyword is a feature of vLLM's that sdjax lacks, and is switched off.
+
+    `off` has the value that switches each off. None, [] and {} do so too.
+    """
     for name, value in given.items():
         if value is None:
             continue
@@ -56,8 +62,8 @@ def check_switched_off(given: Mapping[str, Any], off: Mapping[str, Any], noun: s
             raise ValueError(f"{noun} {name}={reprlib.repr(value)} is not supported; leave it at {off[name]!r}")
 
 
-def taking_switched_off(off: Callable[[Mapping[str, Any]], Mapping[str, Any]], noun: str) -> Callable[[_Class], _Class]:
-    """Lets a dataclass take keywords that are switched off. `off` gives them, from the values of its own fields."""
+def taking_switched_off(off: Mapping[str, Any], noun: str) -> Callable[[_Class], _Class]:
+    """Returns a decorator that lets a dataclass also take the keywords of `off`, if they are switched off."""
 
     def decorate(cls: _Class) -> _Class:
         init, fields = vars(cls)["__init__"], vars(cls)["__dataclass_fields__"]
@@ -65,7 +71,7 @@ def taking_switched_off(off: Callable[[Mapping[str, Any]], Mapping[str, Any]], n
         @functools.wraps(init)
         def checking(self: Any, *args: Any, **values: Any) -> None:
             others = {name: values.pop(name) for name in list(values) if name not in fields}
-            check_switched_off(others, off(values), noun)
+            check_switched_off(others, off, noun)
             init(self, *args, **values)
 
         cls.__init__ = checking  # type: ignore[misc]
@@ -75,13 +81,13 @@ def taking_switched_off(off: Callable[[Mapping[str, Any]], Mapping[str, Any]], n
 
 
 def note_no_effect(given: Mapping[str, Any], where: str) -> None:
-    """An option is never dropped silently. Those that are None were not given."""
+    """Logs that these options have no effect, since none is dropped silently. Those that are None were not given."""
     if names := [name for name, value in given.items() if value is not None]:
         logger.warning("These options have no effect %s: %s", where, ", ".join(names))
 
 
 def check_fields(names: Iterable[Any], kind: Any, noun: str) -> None:
-    """Each name must be a field of the dataclass."""
+    """Raises unless each name is a field of the dataclass."""
     known = [field.name for field in dataclasses.fields(kind)]
     for name in names:
         if name not in known:
@@ -89,17 +95,17 @@ def check_fields(names: Iterable[Any], kind: Any, noun: str) -> None:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """The end of an error message; empty if no name is close."""
+    """Returns the end of an error message, which suggests a known name. It is empty if none is close."""
     return "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
 
 
 def _is_finite(value: Any) -> bool:
-    """In float32. An integer may be too large to convert."""
+    """Whether it is finite in float32. It is not converted, since an integer may be too large for that."""
     return abs(value) < 1e38
 
 
 def check_prompt(tokens: Any, vocab_size: int, max_model_len: int) -> list[int]:
-    """JAX would clamp a bad id silently."""
+    """Returns a prompt's token ids as a checked list. JAX would clamp a bad id silently."""
     if isinstance(tokens, str | bytes | dict) or not hasattr(tokens, "__len__"):
         raise ValueError(f"prompt_token_ids must be a list of integers, not {type(tokens).__name__}")
     if not len(tokens):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from sdjax.cli import flags
+from sdjax.compat.keywords import speculative_keys
 from sdjax.llm import LLM
 from sdjax.outputs import CompletionOutput
 from sdjax.sampling_params import SamplingParams
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     values = flags.sampling_values(args, max_tokens=None, trace=args.color_drafts)
-    if args.color_drafts and not (args.speculative_config or args.speculative_model):
+    if args.color_drafts and not speculative_keys(vars(args)):
         raise ValueError("--color-drafts needs a drafter; add --speculative-config auto")
     opening = [{"role": "system", "content": args.system}] if args.system else []
     with LLM(args.model, **flags.engine_options(args)) as llm:

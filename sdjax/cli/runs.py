@@ -8,6 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from sdjax.compat.keywords import speculative_keys
 from sdjax.config import Options
 from sdjax.models import Checkpoint
 from sdjax.models.loading.fingerprints import fingerprint
@@ -29,7 +30,7 @@ def describe_run(
     checkpoint = Checkpoint(
         model, engine.get("revision"), token=engine.get("hf_token"), download_dir=engine.get("download_dir")
     )
-    speculative = engine.get("speculative_config")
+    speculative = speculative_keys(engine)
     settings = {
         "model": checkpoint.fingerprint(),
         "tokenizer": engine.get("tokenizer"),
@@ -39,7 +40,7 @@ def describe_run(
         **{name: engine[name] for name in _DECIDING if engine.get(name) not in (None, getattr(Options, name))},
         **own,
     }
-    if isinstance(speculative, dict) and speculative.get("rejection_sample_method") == "standard":
+    if speculative and speculative.get("rejection_sample_method") == "standard":
         settings["speculative_config"] = speculative  # Only under this rule does the drafter decide a seed's text.
     return {
         name: _shortened(value) for name, value in settings.items() if value is not False and value not in (None, {})

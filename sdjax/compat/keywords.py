@@ -1,69 +1,73 @@
-"""vLLM's keywords that sdjax takes without having their features. docs/from-vllm.md lists them.
+"""vLLM's keywords that sdjax takes beside its own. docs/from-vllm.md lists them.
 
 Each table of the kind OFF has, for a feature that sdjax lacks, the value that switches it off. None does so too.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
-# vLLM's options that only tune its internals: switches, and those that take a value.
-_IDLE_SWITCHES = (
-    "disable_chunked_mm_input",
-    "disable_custom_all_reduce",
-    "disable_logprobs",
-    "enforce_eager",
-    "speculative_disable_mqa_scorer",
-    "trust_remote_code",
-    "use_v2_block_manager",
-)
-NO_EFFECT = (
-    *_IDLE_SWITCHES,
-    "compilation_config",
-    "distributed_executor_backend",
-    "limit_mm_per_prompt",
-    "model_impl",
-    "swap_space",
-    "tokenizer_mode",
-)
+# Options that only tune vLLM's internals, with their types.
+NO_EFFECT: dict[str, Any] = {
+    "compilation_config": Any,
+    "disable_chunked_mm_input": bool,
+    "disable_custom_all_reduce": bool,
+    "distributed_executor_backend": Any,
+    "enforce_eager": bool,
+    "language_model_only": bool,  # sdjax never loads more than the language model.
+    "limit_mm_per_prompt": Any,
+    "model_impl": str,
+    "tokenizer_mode": str,
+    "trust_remote_code": bool,
+}
 OFF_IN_OPTIONS: dict[str, Any] = {
     "allowed_local_media_path": "",
-    "calculate_kv_scales": False,
     "convert": "auto",
     "cpu_offload_gb": 0,
-    "device": "auto",
     "enable_expert_parallel": False,
-    "enable_prompt_adapter": False,
     "enable_prompt_embeds": False,
     "logits_processors": None,
     "pipeline_parallel_size": 1,
     "runner": "auto",
     "scheduling_policy": "fcfs",
-    "task": "generate",
 }
-# These values mean the same as those above.
-ALSO_OFF = {"convert": "none", "runner": "generate", "task": "auto"}
-OFF_IN_SPECULATION = {"disable_padded_drafter_batch": False, "parallel_drafting": False}
-# vLLM's older keywords, and the keys of speculative_config that they stand for.
-OLDER = {
+ALSO_OFF = {"convert": "none", "runner": "generate"}  # These values mean the same as those above.
+# Keywords of `LLM`, and the keys of speculative_config that they stand for.
+SHORTHANDS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
     "speculative_model": "model",
     "num_speculative_tokens": "num_speculative_tokens",
-    "ngram_prompt_lookup_min": "prompt_lookup_min",
-    "ngram_prompt_lookup_max": "prompt_lookup_max",
-    "speculative_disable_by_batch_size": "disable_by_batch_size",
     "speculative_draft_tensor_parallel_size": "draft_tensor_parallel_size",
-    "speculative_max_model_len": "max_model_len",
-    "speculative_model_quantization": "quantization",
 }
-# The keywords that `Options.parse` takes beside its fields, and whether each is a switch.
-VLLM_KEYWORDS = {
-    name: name in _IDLE_SWITCHES or OFF_IN_OPTIONS.get(name) is False for name in (*NO_EFFECT, *OFF_IN_OPTIONS, *OLDER)
-}
+MTP_NAMES = ("qwen3_next_mtp", "qwen3_5_mtp")  # vLLM takes these for the method "mtp".
+NGRAM_NAMES = ("ngram", "[ngram]")  # It takes these as a drafter's model, for the method "ngram".
 
+OFF_IN_SPECULATION = {"disable_padded_drafter_batch": False, "parallel_drafting": False}
 OFF_IN_GENERATE = {"chat_template_content_format": "auto"} | dict.fromkeys(
-    ("guided_options_request", "mm_processor_kwargs", "priority", "tokenization_kwargs")
+    ("mm_processor_kwargs", "priority", "tokenization_kwargs")
 )
-OFF_IN_ADD_REQUEST = {"priority": 0, "data_parallel_rank": 0} | dict.fromkeys(("tokenization_kwargs", "trace_headers"))
+OFF_IN_ADD_REQUEST = {"priority": 0, "data_parallel_rank": 0, "tokenization_kwargs": None, "trace_headers": None}
 OFF_IN_RESET = {"reset_connector": False}
-OFF_IN_SAMPLING = {"flat_logprobs": False, "use_beam_search": False} | dict.fromkeys(
-    ("extra_args", "guided_decoding", "logits_processors")
-)
+OFF_IN_SAMPLING = {"flat_logprobs": False, "extra_args": None, "logits_processors": None}
 OFF_IN_STRUCTURED_OUTPUTS = {"disable_additional_properties": False, "disable_fallback": False, "structural_tag": None}
+
+
+def speculative_keys(keywords: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the keys of `speculative_config` that keywords of `LLM` state, there or as shorthands, if any."""
+    given = keywords.get("speculative_config")
+    if isinstance(given, str) and given == "auto":
+        given = {"method": "auto"}
+    if not isinstance(given, Mapping | None):
+        raise ValueError(
+            f"speculative_config={given!r} is not supported; give 'auto', or a dict such as "
+            "{'method': 'ngram', 'num_speculative_tokens': 4}"
+        )
+    keys = dict(given or {})
+    for name, key in SHORTHANDS.items():
+        if keywords.get(name) is None:
+            continue
+        if keys.get(key) is not None:
+            raise ValueError(f"{name} stands for the speculative_config key {key!r}, which is given too; remove one")
+        keys[key] = keywords[name]
+    return None if given is None and not keys else keys

@@ -3,64 +3,76 @@
 import argparse
 import dataclasses
 import json
-import typing
-from collections.abc import Collection, Iterable
-from typing import Any
+import types
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from sdjax.compat.keywords import VLLM_KEYWORDS
+from sdjax.compat import keywords as vllm
 from sdjax.config import Options
 
 _ENGINE = [field for field in dataclasses.fields(Options) if field.name != "model"]
-_JSON_FIELDS = {
-    "speculative_config": 'auto, or keys such as \'{"method": "ngram", "num_speculative_tokens": 4}\'',
-    "hf_overrides": "fields that replace those of config.json",
-    "override_generation_config": "fields that replace those of the generation config",
-}
+_VLLM = (*vllm.SHORTHANDS, *vllm.NO_EFFECT, *vllm.OFF_IN_OPTIONS)
+_SEVERAL_VALUES = {"lora_modules": "NAME=FOLDER", "api_key": "KEY"}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    """Adds a flag for each keyword of `LLM`, but for the fields that `without` names. The help hides vLLM's own."""
     add_group(parser, "engine (the keywords of LLM)", [field for field in _ENGINE if field.name not in without])
     parser.add_argument("-tp", dest="tensor_parallel_size", type=int, help=argparse.SUPPRESS)
     parser.add_argument("-dp", dest="data_parallel_size", type=int, help=argparse.SUPPRESS)
-    for name, is_switch in VLLM_KEYWORDS.items():
-        kind: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _json_or_text}
-        parser.add_argument(_flag(name), help=argparse.SUPPRESS, **kind)
+    for name in _VLLM:
+        is_switch = vllm.NO_EFFECT.get(name) is bool or vllm.OFF_IN_OPTIONS.get(name) is False
+        parsing: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _json_or_text}
+        parser.add_argument(flag_of(name), help=argparse.SUPPRESS, **parsing)
 
 
 def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]]) -> None:
-    """Adds a flag for each field. One that is left out is None."""
+    """Adds a flag for each field, with the "help" of its metadata. A flag that is left out gives None."""
     group = parser.add_argument_group(title)
     for field in fields:
-        flag = _flag(field.name)
-        kinds = typing.get_args(field.type) or (field.type,)
         meaning = field.metadata.get("help")
         if meaning and field.default is not None:
             meaning += f" (default: {field.default})"
-        if field.name in _JSON_FIELDS or list[str] in kinds:
-            group.add_argument(flag, type=_json, metavar="JSON", help=_JSON_FIELDS.get(field.name, meaning))
-        elif field.name == "lora_modules":
-            group.add_argument(flag, nargs="+", action="extend", metavar="NAME=FOLDER", help=meaning)
-        elif field.name == "api_key":
-            group.add_argument(flag, nargs="+", action="extend", metavar="KEY", help=meaning)
-        elif field.name == "max_model_len":
-            group.add_argument(flag, type=_json, metavar="INT", help=meaning)
-        elif bool in kinds and str not in kinds:
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
-        else:
-            kind = next((kind for kind in (int, float) if kind in kinds), str)
-            group.add_argument(flag, type=kind, metavar=kind.__name__.upper(), help=meaning)
+        group.add_argument(flag_of(field.name), help=meaning, **_parsing(field))
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    return given(args, [*(field.name for field in _ENGINE), *VLLM_KEYWORDS])
+    """Returns the keywords of `LLM` that were given as flags."""
+    return given(args, [*(field.name for field in _ENGINE), *_VLLM])
 
 
 def given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
+    """Returns the values of those of these flags that were given."""
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """Returns the keywords of `add_argument` that say how a field's flag is read."""
+    kinds = _types_in(field.type)
+    if field.name in _SEVERAL_VALUES:
+        return {"nargs": "+", "action": "extend", "metavar": _SEVERAL_VALUES[field.name]}
+    if field.name == "max_model_len":  # It may be "auto".
+        return {"type": _json, "metavar": "INT"}
+    if field.name == "speculative_config" or Mapping in kinds or list in kinds:
+        return {"type": _json, "metavar": "JSON"}
+    if bool in kinds and str not in kinds:
+        return {"action": argparse.BooleanOptionalAction}
+    kind = next((kind for kind in (int, float) if kind in kinds), str)
+    return {"type": kind, "metavar": kind.__name__.upper()}
+
+
+def _types_in(annotation: Any) -> list[Any]:
+    """Returns the alternatives of an annotation, without their parameters and constraints."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _types_in(get_args(annotation)[0])
+    if origin in (Union, types.UnionType):
+        return [kind for alternative in get_args(annotation) for kind in _types_in(alternative)]
+    return [origin or annotation]
 
 
 def _json_or_text(text: str) -> Any:

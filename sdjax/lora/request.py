@@ -3,38 +3,41 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field, SkipValidation
 
-from sdjax._utils.checks import check_bool, check_int
+from sdjax._utils.fields import Dictionary, validate
 from sdjax._utils.torch_tensors import from_torch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LoRARequest:
-    """`lora_path` is a PEFT folder, a hub id, or a mapping from PEFT's names to arrays, which are copied at once.
+    """Names the adapter that a request runs under. As in vLLM, two are equal if their names are.
 
-    LoRARequest("sql", 1, "my-adapter")
-    LoRARequest("policy", 2, arrays, peft_config={"lora_alpha": 32})
+    Args:
+        lora_name: The adapter's name.
+        lora_int_id: Its number, from 1.
+        lora_path: A PEFT folder, a hub id, or a mapping from PEFT's names to arrays, which are copied at once.
+        base_model_name: Replaces the base model that the adapter itself names.
+        load_inplace: Reads the files again, even if they look unchanged.
+        peft_config: For arrays, the fields of `adapter_config.json`.
+
+    Example:
+        llm.generate(prompt, lora_request=LoRARequest("sql", 1, "my-adapter"))
+        llm.generate(prompt, lora_request=LoRARequest("policy", 2, arrays, peft_config={"lora_alpha": 32}))
     """
 
-    lora_name: str
-    lora_int_id: int
-    lora_path: str | os.PathLike[str] | Mapping[str, Any] = dataclasses.field(repr=False)
-    base_model_name: str | None = None  # It replaces the base that the adapter itself names.
-    load_inplace: bool = False  # The files are read again, even if they look unchanged.
-    peft_config: Mapping[str, Any] | None = None  # For arrays, these are the fields of adapter_config.json.
+    lora_name: Annotated[str, Field(min_length=1)]
+    lora_int_id: Annotated[int, Field(ge=1)]
+    lora_path: SkipValidation[str | os.PathLike[str] | Mapping[str, Any]] = dataclasses.field(repr=False)
+    base_model_name: str | None = None
+    load_inplace: bool = False
+    peft_config: Dictionary | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.lora_name, str) or not self.lora_name:
-            raise ValueError(f"lora_name must be a string that is not empty, not {self.lora_name!r}")
-        check_int("lora_int_id", self.lora_int_id, 1)
-        check_bool("load_inplace", self.load_inplace)
-        if not isinstance(self.base_model_name, str | None):
-            raise ValueError(f"base_model_name must be a string, not {self.base_model_name!r}")
-        if not isinstance(self.peft_config, Mapping | None):
-            raise ValueError(f"peft_config must be a dict, not {type(self.peft_config).__name__}")
+        validate(self)
         if isinstance(self.lora_path, Mapping):
             object.__setattr__(self, "lora_path", {name: _copy(name, one) for name, one in self.lora_path.items()})
             object.__setattr__(self, "peft_config", dict(self.peft_config or {}))
@@ -65,7 +68,7 @@ class LoRARequest:
 
 
 def _copy(name: Any, value: Any) -> np.ndarray:
-    """A trainer may donate its arrays, or change them in place, while requests still run."""
+    """Returns a float32 copy. A trainer may donate its arrays, or change them in place, while requests still run."""
     if not isinstance(name, str) or not hasattr(value, "shape"):
         raise ValueError(f"an adapter maps names to arrays, but {name!r} has a {type(value).__name__}")
     return np.array(from_torch(name, value), np.float32)

@@ -151,13 +151,13 @@ def test_chat_colours_drafts(capsys):
 
 
 def test_vllms_own_flags_are_taken_as_its_keywords_are(caplog, capsys):
-    argv = ["generate", with_tokenizer(tiny()), "--enforce-eager", "a", "--swap-space", "0", "-tp", "1", *SMALL]
-    older = ["--speculative-model", with_tokenizer(tiny()), "--num-speculative-tokens", "2", "--max-tokens", "7"]
-    assert main([*argv, *older, "--no-enable-lora", "--pipeline-parallel-size", "1", "--ignore-eos"]) == 0
-    assert "These options have no effect in sdjax: enforce_eager, swap_space" in caplog.messages
+    argv = ["generate", with_tokenizer(tiny()), "--enforce-eager", "a", "--model-impl", "auto", "-tp", "1", *SMALL]
+    drafter = ["--speculative-model", with_tokenizer(tiny()), "--spec-tokens", "2", "--max-tokens", "7"]
+    assert main([*argv, *drafter, "--no-enable-lora", "--pipeline-parallel-size", "1", "--ignore-eos"]) == 0
+    assert "These options have no effect in sdjax: enforce_eager, model_impl" in caplog.messages
     assert "num_accepted_tokens=4" in capsys.readouterr().err
-    assert main([*argv, "--enable-prompt-adapter"]) == 2
-    assert "enable_prompt_adapter=True is not supported" in capsys.readouterr().err
+    assert main([*argv, "--enable-prompt-embeds"]) == 2
+    assert "enable_prompt_embeds=True is not supported" in capsys.readouterr().err
 
 
 def test_colouring_leaves_out_a_stopping_token_as_the_text_does():

@@ -70,7 +70,14 @@ def test_the_comparison_of_parameters_finds_each_kind_of_break(changed, complain
     assert list(broken_calls(released, surface.parameters(changed))) == ([complaint] if complaint else [])
 
 
-GONE = {"sdjax.spec.Recycle": {"shared"}}  # The manual showed none of these. The changelog has each one's upgrade step.
+# These were deleted on purpose. The changelog has the upgrade step of each that the manual showed.
+GONE = {"sdjax.spec.Recycle": {"shared"}, "sdjax.config.SpeculativeConfig": {"quantized"}}
+GONE_OPTIONS = [
+    *("ngram_prompt_lookup_min", "ngram_prompt_lookup_max", "speculative_disable_by_batch_size"),
+    *("speculative_max_model_len", "speculative_model_quantization", "speculative_disable_mqa_scorer"),
+    *("use_v2_block_manager", "disable_logprobs", "swap_space", "task", "enable_prompt_adapter", "calculate_kv_scales"),
+]
+GONE_FLAGS = {f"--{no}{name.replace('_', '-')}" for name in GONE_OPTIONS for no in ("", "no-")}
 # Every command line that was valid still means the same.
 WIDENED = {
     "serve": {
@@ -96,7 +103,9 @@ def test_a_public_name_keeps_its_members_and_parameters(path):
 @pytest.mark.parametrize("command", FLAGS)
 def test_a_command_keeps_its_flags(command):
     current = surface.arguments(command)
-    assert {flag: current.get(flag) for flag in FLAGS[command]} == FLAGS[command] | WIDENED.get(command, {})
+    kept = {flag: released for flag, released in FLAGS[command].items() if flag not in GONE_FLAGS}
+    assert {flag: current.get(flag) for flag in kept} == kept | WIDENED.get(command, {})
+    assert not current.keys() & GONE_FLAGS
     assert not [flag for flag in current.keys() - FLAGS[command].keys() if current[flag]["required"]]
 
 
@@ -192,24 +201,16 @@ OPTIONS = [
     ),
 ]
 NO_EFFECT = dict.fromkeys(
-    [
-        *("disable_chunked_mm_input", "disable_custom_all_reduce", "disable_logprobs", "enforce_eager"),
-        *("speculative_disable_mqa_scorer", "trust_remote_code", "use_v2_block_manager"),
-    ],
-    True,
+    ["disable_chunked_mm_input", "disable_custom_all_reduce", "enforce_eager", "trust_remote_code"], True
 ) | {
     "compilation_config": 0,
     "distributed_executor_backend": "mp",
     "limit_mm_per_prompt": {"image": 0},
     "max_lora_rank": 16,
     "model_impl": "auto",
-    "swap_space": 4,
     "tokenizer_mode": "auto",
 }
-SWITCHED_OFF = dict.fromkeys(
-    ["calculate_kv_scales", "enable_expert_parallel", "enable_lora", "enable_prompt_adapter", "enable_prompt_embeds"],
-    False,
-) | {
+SWITCHED_OFF = dict.fromkeys(["enable_expert_parallel", "enable_lora", "enable_prompt_embeds"], False) | {
     "cpu_offload_gb": 0,
     "data_parallel_size": 1,
     "hf_overrides": {},
@@ -217,22 +218,11 @@ SWITCHED_OFF = dict.fromkeys(
     "logits_processors": [],
     "pipeline_parallel_size": 1,
     "runner": "auto",
-    "task": "generate",
 }
-OLDER_DRAFT = {
-    "speculative_model": MODEL,
-    "num_speculative_tokens": 2,
-    "speculative_disable_by_batch_size": 4,
-    "speculative_draft_tensor_parallel_size": 1,
-    "speculative_max_model_len": 32,
-    "speculative_model_quantization": "int8",
-}
+OLDER_DRAFT = {"speculative_model": MODEL, "num_speculative_tokens": 2, "speculative_draft_tensor_parallel_size": 1}
 OPTIONS += [
-    (OLDER_DRAFT, {"proposers": ["DraftModel"], "depth": 2, "rests at": 4, "draft context": 32, "int8 drafter": True}),
-    (
-        {"speculative_model": "[ngram]", "ngram_prompt_lookup_min": 1, "ngram_prompt_lookup_max": 2},
-        {"sources": (spec.Ngram(8, 1, 2),)},
-    ),
+    (OLDER_DRAFT, {"proposers": ["DraftModel"], "depth": 2}),
+    ({"speculative_model": "[ngram]"}, {"proposers": ["Ngram"]}),
 ]
 
 
@@ -240,6 +230,13 @@ OPTIONS += [
 def test_an_options_value_keeps_its_effect(keywords, expected):
     found = effects(**keywords)
     assert {name: found[name] for name in expected} == expected
+
+
+@quick
+@pytest.mark.parametrize("name", [*GONE_OPTIONS, "device"])
+def test_a_deleted_option_is_refused_by_name(name):
+    with pytest.raises(ValueError, match=f"option '{name}' is not supported"):
+        parsed(**{name: 1})
 
 
 def test_idle_options_change_nothing():
@@ -292,10 +289,8 @@ def test_a_cpu_build_is_chosen_by_its_name_where_it_can_run(kernels, monkeypatch
 
 @quick
 def test_keywords_that_are_switched_off_are_accepted():
-    nothing = dict.fromkeys(["extra_args", "guided_decoding", "logits_processors", "truncate_prompt_tokens"])
-    assert (
-        SamplingParams(n=2, best_of=2, flat_logprobs=False, use_beam_search=False, output_kind=None, **nothing).n == 2
-    )
+    nothing = dict.fromkeys(["extra_args", "logits_processors", "truncate_prompt_tokens"])
+    assert SamplingParams(n=2, flat_logprobs=False, output_kind=None, **nothing).n == 2
     off = {"disable_additional_properties": False, "disable_fallback": False, "structural_tag": None}
     assert StructuredOutputsParams(regex="a", **off).regex == "a"
 

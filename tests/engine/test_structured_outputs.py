@@ -120,7 +120,7 @@ def test_processed_logprobs_are_those_of_the_allowed_tokens():
         ({"regx": "a"}, "did you mean 'regex'"),
         ({"regex": "(a"}, "cannot be used"),
         ({"regex": "a" * (2**20 + 1)}, "the limit is"),
-        ({"choice": []}, "list of strings"),
+        ({"choice": []}, "choice must not be empty"),
         ({"choice": ["\ud800"]}, "valid string"),
         ({"json": "{"}, "JSON schema"),
         ({"json": {"type": "nonsense"}}, "cannot be used"),
