@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    """Returns a Markdown table. Its cells stay as they are written, even if they look like numbers."""
+    return tabulate(rows, header, "github", disable_numparse=True)

@@ -4,10 +4,14 @@ import argparse
 import json
 from typing import Any
 
+from tabulate import tabulate
+
 from sdjax.bench.estimate import CONTEXT, Estimate
 from sdjax.bench.shapes import SHAPES
 from sdjax.cli import flags
 from sdjax.platform import allocator, gpu_specs
+
+_COUNTS = ("requests", "tokens", "launches", "kernels")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _as_text(model: str, report: dict[str, Any]) -> str:
+    """Returns the report that `--json` prints, for people to read."""
     if not report["fits"]:
         return f"{model} cannot run on an {report['card']}: {report['problem']}"
     lines = [
@@ -50,11 +55,11 @@ def _as_text(model: str, report: dict[str, Any]) -> str:
             4, f"  In sliding layers it holds {report['window_tokens']:,} tokens, which are those within windows."
         )
     if "steps" in report:
-        lines += ["", "step      requests  tokens  launches  kernels  temporary MB  projected ms"]
-        for name, step in [*(("decode", step) for step in report["steps"]), ("largest", report["largest_step"])]:
-            lines.append(
-                f"{name:<9}{step['requests']:9}{step['tokens']:8}{step['launches']:10}{step['kernels']:9}"
-                f"{step['temp_bytes'] / 1e6:14.0f}{step['projected_ms']:14.2f}"
-            )
+        steps = [*(("decode", step) for step in report["steps"]), ("largest", report["largest_step"])]
+        rows = [
+            [name, *map(step.get, _COUNTS), round(step["temp_bytes"] / 1e6), step["projected_ms"]]
+            for name, step in steps
+        ]
+        lines += ["", tabulate(rows, ["step", *_COUNTS, "temporary MB", "projected ms"], "plain", floatfmt=".2f")]
         lines.append(f"The times are projections for contexts of {CONTEXT} tokens, not measurements.")
     return "\n".join(lines)
