@@ -198,7 +198,7 @@ def test_prompts_come_as_text_turns_or_messages_and_go_round_without_the_held_ou
     [
         ('{"prompt": "a"}\n{"messages": [{"content": "b"}]}', "line 2: a message is a dict"),
         ('{"prompt": "a"}\n\n{"prompt": "\\ud800"}', "line 3: .*not valid Unicode"),
-        ("one\n", "at least two"),
+        ('{"prompt": "one"}\n', "at least two"),
         ("\n \n", "holds no prompts"),
     ],
 )
