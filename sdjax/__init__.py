@@ -1,9 +1,6 @@
 """Speculative decoding for language models, in JAX."""
 
-from sdjax._utils import (
-    command,  # noqa: F401  They act on import, and before flax is imported.
-    versions,  # noqa: F401  They act on import, and before flax is imported.
-)
+from sdjax._utils import command, versions  # noqa: F401  They act on import, and before flax is imported.
 from sdjax.async_llm import AsyncLLM, AsyncLLMEngine
 from sdjax.frontend.engine_args import AsyncEngineArgs, EngineArgs
 from sdjax.frontend.llm_engine import LLMEngine

@@ -4,11 +4,15 @@ from typing import NotRequired, TypedDict
 
 
 class TextPrompt(TypedDict):
+    """A prompt as text, such as `{"prompt": "Hello"}`. Prompts share cached pages only if their salts are equal."""
+
     prompt: str
     cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
+    """A prompt as token ids, such as `{"prompt_token_ids": [1, 2, 3]}`."""
+
     prompt_token_ids: list[int]
-    prompt: NotRequired[str]  # only handed back, in the output
+    prompt: NotRequired[str]  # It is only handed back, in the output.
     cache_salt: NotRequired[str]

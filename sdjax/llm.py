@@ -61,14 +61,35 @@ class LLM:
         lora_request: _Loras = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
-        """Completes one prompt or a list: each a string, {"prompt": ...} or {"prompt_token_ids": [...]}."""
+        """Completes one prompt or a list of them, and returns the results in the same order.
+
+        Args:
+            prompts: Each is a string, `{"prompt": ...}` or `{"prompt_token_ids": [...]}`.
+            sampling_params: One for all prompts, or one for each. None takes the model's generation config.
+            use_tqdm: Whether to show a progress bar, or a function that makes one as `tqdm` does.
+            lora_request: The adapter of all prompts, or one for each.
+
+        Raises:
+            ValueError: If any prompt or parameter is bad. No request has started then.
+
+        Example:
+            for result in llm.generate(["Hello", "The future of AI is"], SamplingParams(max_tokens=32)):
+                print(result.outputs[0].text)
+        """
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
         return self._run(self._check_prompts(prompts, sampling_params, lora_request), use_tqdm)
 
     def as_completed(
         self, prompts: Any, sampling_params: _Params = None, *, lora_request: _Loras = None
     ) -> Generator[tuple[int, RequestOutput], None, None]:
-        """Yields each prompt's index and output as it finishes. Closing the generator aborts the rest."""
+        """Yields each prompt's index and result as it finishes. Closing the generator aborts the rest.
+
+        The arguments are those of `generate`.
+
+        Example:
+            for index, result in llm.as_completed(prompts):
+                print(index, result.outputs[0].text)
+        """
         return self._as_completed(self._check_prompts(prompts, sampling_params, lora_request))
 
     def chat(
@@ -91,7 +112,24 @@ class LLM:
     ) -> list[RequestOutput]:
         """Replies to one conversation or a list of them, through the model's chat template.
 
-        Beside its whole `text`, each output has `reasoning`, `content` and `tool_calls`.
+        Beside its whole `text`, each output has that text's parts: `reasoning`, `content` and `tool_calls`.
+
+        Args:
+            messages: A list of dicts with a "role" and a "content", or a list of such lists.
+            sampling_params: As for `generate`, and so are `use_tqdm` and `lora_request`.
+            chat_template: A Jinja template to use in place of the engine's.
+            add_generation_prompt: Ends the prompt with the start of the assistant's turn.
+            continue_final_message: Goes on with the last message. It needs `add_generation_prompt=False`.
+            tools: Tools in OpenAI's shape, or Python functions.
+            tool_choice: "auto", "none", "required", or a dict that names a function or the allowed tools.
+            parallel_tool_calls: With False, a reply has at most one call.
+            reasoning_effort: Goes to the template. "none" turns thinking off, and any other value turns it on.
+            chat_template_kwargs: Further variables for the template.
+            chat_template_content_format: Only "auto" or "string", since messages are text.
+
+        Example:
+            (result,) = llm.chat([{"role": "user", "content": "Name three rivers."}], SamplingParams(max_tokens=64))
+            print(result.outputs[0].content)
         """
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
         if chat_template_content_format not in (None, "auto", "string"):
@@ -131,7 +169,14 @@ class LLM:
         lora_request: LoRARequest | None = None,
         **unsupported: Any,
     ) -> Generator[RequestOutput, None, None]:
-        """Yields outputs that hold only what is new. Closing the generator aborts the request."""
+        """Completes one prompt, and yields outputs that hold only what is new. Closing the generator aborts it.
+
+        The arguments are those of `generate`, for a single prompt.
+
+        Example:
+            for chunk in llm.stream("The future of AI is"):
+                print(chunk.outputs[0].text, end="")
+        """
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
         self.llm_engine.check_ready()
         params = self.llm_engine.resolve(sampling_params, lora_request)
@@ -143,9 +188,11 @@ class LLM:
         return self.llm_engine.warmup(use_tqdm)
 
     def sleep(self, level: int | None = 1, mode: str = "abort") -> None:
-        """Frees the device. Level 1 keeps the weights in host memory, and level 2 drops them.
+        """Frees the device until `wake_up`.
 
-        Unfinished requests are aborted, or with mode="wait" finished first, or with "keep" go on after waking.
+        Args:
+            level: 1 keeps the weights in host memory, and 2 drops them.
+            mode: Unfinished requests are aborted ("abort"), finished first ("wait"), or go on after waking ("keep").
         """
         self.llm_engine.sleep(level, mode)
 
@@ -154,10 +201,17 @@ class LLM:
         self.llm_engine.wake_up(tags)
 
     def is_sleeping(self) -> bool:
+        """Returns whether the weights or the KV cache are asleep."""
         return self.llm_engine.is_sleeping()
 
     def update_weights(self, weights: Any, draft: bool = False) -> None:
-        """Copies a `Decoder`, or JAX, NumPy or torch tensors by their Hugging Face names, into target or drafter."""
+        """Copies new weights into the target, or with `draft` into the drafter.
+
+        `weights` is a `Decoder`, or JAX, NumPy or torch tensors by their Hugging Face names.
+
+        Example:
+            llm.update_weights(torch_model.state_dict())
+        """
         self.llm_engine.update_weights(weights, draft)
 
     def collective_rpc(
@@ -167,10 +221,14 @@ class LLM:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[None]:
-        """Takes only "reload_weights", which reads target and drafter from their checkpoints again."""
+        """Reads target and drafter from their checkpoints again. The only `method` is "reload_weights"."""
         return self.llm_engine.collective_rpc(method, timeout, args, kwargs)
 
     def reset_prefix_cache(self, reset_running_requests: bool | None = False, **unsupported: Any) -> bool:
+        """Empties the prefix cache, and returns True.
+
+        With `reset_running_requests`, running requests compute their tokens again.
+        """
         return self.llm_engine.reset_prefix_cache(reset_running_requests, **unsupported)
 
     def reset_draft_history(self) -> None:
@@ -178,6 +236,7 @@ class LLM:
         self.llm_engine.reset_draft_history()
 
     def get_tokenizer(self) -> Any:
+        """Returns the model's tokenizer, which is one of transformers'."""
         return self.llm_engine.get_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -189,7 +248,7 @@ class LLM:
         return self.llm_engine.get_metrics()
 
     def spec_stats(self, reset: bool = False) -> SpecStats:
-        """Returns totals since construction or the last reset."""
+        """Returns the totals of speculation since construction, or since the last call with `reset`."""
         return self.llm_engine.spec_stats(reset)
 
     def shutdown(self) -> None:
@@ -213,7 +272,7 @@ class LLM:
     def _check(
         self, items: Sequence[Any], given: _Params, loras: _Loras, read: Callable[..., Any], noun: str
     ) -> _Checked:
-        """Everything is checked before anything runs."""
+        """Returns each prompt or conversation as `read` gives it, with its parameters, before any of them runs."""
         engine = self.llm_engine
         engine.check_ready()
         params = _for_each_prompt(engine.inputs.resolve, given, len(items), "sampling_params")
@@ -227,6 +286,7 @@ class LLM:
         return self.llm_engine.prepare(next(self._request_ids), prompt, params, inbox, kind)
 
     def _run(self, checked: _Checked, use_tqdm: _Bar) -> list[RequestOutput]:
+        """Runs the requests to their ends, and returns their outputs in order."""
         inbox = Inbox(shows_compiling=bool(use_tqdm))
         requests = [self._prepare(prompt, params, inbox) for prompt, params in checked]
         for request in requests:
@@ -243,7 +303,7 @@ class LLM:
         return [outputs[request] for request in requests]
 
     def _as_completed(self, checked: _Checked) -> Generator[tuple[int, RequestOutput], None, None]:
-        """Only a few more requests than can run are in the engine at a time."""
+        """Runs the prompts for `as_completed`. At most twice as many as can run are in the engine at a time."""
         inbox = Inbox()
         waiting = enumerate(checked)
         running: dict[RequestState, int] = {}
@@ -273,6 +333,7 @@ class LLM:
 
     @contextlib.contextmanager
     def _aborting_at_exit(self, inbox: Inbox) -> Generator[None, None, None]:
+        """Aborts the inbox's unfinished requests when the `with` statement ends, however it does."""
         try:
             yield
         finally:
@@ -280,7 +341,10 @@ class LLM:
 
 
 def _tool_use(tools: Any, choice: Any, parallel: Any) -> ToolUse:
-    """A chat template may take tools in a shape of its own. Those only go to it, unless a choice is stated."""
+    """Returns what a call of `chat` says of tools.
+
+    A chat template may take tools in a shape of its own. Those only go to it, unless a choice is stated.
+    """
     try:
         return ToolUse.read(tools, choice, parallel)
     except ValueError as error:
@@ -291,6 +355,7 @@ def _tool_use(tools: Any, choice: Any, parallel: Any) -> ToolUse:
 
 
 def _split_replies(result: RequestOutput, resolved: ResolvedParams) -> None:
+    """Fills in each output's `reasoning`, `content` and `tool_calls`."""
     assert resolved.turn
     for output in result.outputs:
         parser = resolved.turn.parser(result.prompt_token_ids, resolved.params)
@@ -299,6 +364,7 @@ def _split_replies(result: RequestOutput, resolved: ResolvedParams) -> None:
 
 
 def _for_each_prompt(resolve: Callable[[Any], Any], given: Any, count: int, name: str) -> list[Any]:
+    """Resolves an argument that is one value for all prompts or a list of one for each, and returns such a list."""
     if not isinstance(given, list | tuple):
         return [resolve(given)] * count
     if len(given) != count:
@@ -307,7 +373,7 @@ def _for_each_prompt(resolve: Callable[[Any], Any], given: Any, count: int, name
 
 
 def _each(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], noun: str) -> list[Any]:
-    """Names the place of a bad item in a list."""
+    """Calls the function with each tuple of arguments. If there are several, an error names the bad one's place."""
     results = []
     for index, arguments in enumerate(calls):
         try:

@@ -5,17 +5,23 @@ import dataclasses
 
 @dataclasses.dataclass
 class Metric:
+    """One series, with a name such as "vllm:prompt_tokens"."""
+
     name: str
     labels: dict[str, str]
 
 
 @dataclasses.dataclass
 class Counter(Metric):
+    """A total since the engine was made."""
+
     value: int
 
 
 @dataclasses.dataclass
 class Gauge(Metric):
+    """A present value."""
+
     value: float
 
 
@@ -28,6 +34,8 @@ class Vector(Metric):
 
 @dataclasses.dataclass
 class Histogram(Metric):
+    """The distribution of a value, such as a latency."""
+
     count: int
     sum: float
     buckets: dict[str, int]  # for each upper bound, "+Inf" last, how many values were at most that

@@ -1,5 +1,6 @@
 """Plots, as matplotlib figures. They need the `plot` extra."""
 
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,8 +24,14 @@ _LABEL = 14  # characters
 
 
 def acceptance(results: _Results | Mapping[str, _Results]) -> Any:
-    """For each depth, the share of the verified drafts that were accepted that far. A mapping gives a line for each
-    name. It needs no trace."""
+    """Returns a figure of the share of verified drafts that were accepted as far as each depth.
+
+    Args:
+        results: What `generate` returns, or a dict of such, which gives a line for each name. It needs no trace.
+
+    Example:
+        plot.acceptance({"code": llm.generate(code_prompts), "chat": llm.chat(conversations)})
+    """
     groups = results if isinstance(results, Mapping) else {"": results}
     figure, axes = _figure("Depth in the draft", "Drafts accepted to that depth")
     deepest = 1
@@ -32,9 +39,10 @@ def acceptance(results: _Results | Mapping[str, _Results]) -> Any:
         drafts, *accepted = _acceptance_counts(group)
         while len(accepted) > 1 and not accepted[-2]:  # one zero shows where they end
             accepted.pop()
-        shares, deepest = [count / (drafts or 1) for count in accepted], max(deepest, len(accepted))
+        shares = [count / (drafts or 1) for count in accepted]
+        deepest = max(deepest, len(shares))
         axes.plot(range(1, len(shares) + 1), shares, marker="o", clip_on=False, label=f"{name} ({drafts} drafts)")
-    axes.set_xticks(range(1, deepest + 1, -(-deepest // 16)))
+    axes.set_xticks(range(1, deepest + 1, math.ceil(deepest / 16)))
     axes.set_ylim(0, 1)
     axes.yaxis.set_major_formatter("{x:.0%}")
     _legend(axes, axes.lines)
@@ -42,7 +50,14 @@ def acceptance(results: _Results | Mapping[str, _Results]) -> Any:
 
 
 def draft_tree(step: TracedStep) -> Any:
-    """One of a trace's steps: each node's token, estimated chance and proposers, and the target's own token."""
+    """Returns a figure of a step's draft: each node's token, probability and proposers, and the target's own token.
+
+    Args:
+        step: One step of an output that was generated with `SamplingParams(trace=True)`.
+
+    Example:
+        plot.draft_tree(output.trace.steps[1])
+    """
     if not isinstance(step, TracedStep):
         raise ValueError(f"draft_tree takes one step, such as output.trace.steps[1], not {reprlib.repr(step)}")
     labels, parents, kinds = _tree_of(step)
@@ -53,7 +68,8 @@ def draft_tree(step: TracedStep) -> Any:
     for label, parent, kind, (x, y) in zip(labels, parents, kinds, places, strict=True):
         style = _NODE_STYLES[kind]
         if parent is not None:
-            (left, top), width = places[parent], 1 if kind in ("rejected", "not verified") else 2
+            left, top = places[parent]
+            width = 1 if kind in ("rejected", "not verified") else 2
             line = {"color": style["edgecolor"], "linestyle": style.get("linestyle", "-"), "linewidth": width}
             axes.plot([left, x - 0.5, x - 0.5, x], [top, top, y, y], zorder=width, **line)
         box = {"boxstyle": "round,pad=0.3", "label": kind, **style}
@@ -67,7 +83,15 @@ def draft_tree(step: TracedStep) -> Any:
 
 
 def speedups(curves: _Curve | Mapping[str, _Curve], x_label: str) -> Any:
-    """From a size to the speed-up over plain decoding, as `sdjax.bench` measures it, or a line for each name."""
+    """Returns a figure of the speed-up over plain decoding, against a size.
+
+    Args:
+        curves: A dict from sizes to speed-ups, as `sdjax.bench` measures it, or a dict of such with a name for each.
+        x_label: What the sizes are.
+
+    Example:
+        plot.speedups({1: 2.1, 4: 1.6, 16: 1.1}, "Batch size")
+    """
     if not isinstance(curves, Mapping):
         raise ValueError(
             f"speedups takes a dict from sizes to speed-ups, or a dict of such, not {reprlib.repr(curves)}"
@@ -89,6 +113,7 @@ def speedups(curves: _Curve | Mapping[str, _Curve], x_label: str) -> Any:
 
 
 def _acceptance_counts(results: _Results) -> list[int]:
+    """Returns the sum of the results' `spec_token_acceptance_counts`."""
     results = [results] if isinstance(results, RequestOutput) else results
     if not isinstance(results, Sequence) or not results or not all(isinstance(one, RequestOutput) for one in results):
         raise ValueError(f"acceptance takes what generate returns, or a dict of such, not {reprlib.repr(results)}")
@@ -101,30 +126,33 @@ def _acceptance_counts(results: _Results) -> list[int]:
 
 
 def _tree_of(step: TracedStep) -> tuple[list[str], list[int | None], list[str]]:
-    """Each box's label, parent and kind. The root comes first."""
-    labels, kinds, end = [_quoted(step.root)], ["committed"], 0
+    """Returns each box's label, parent and kind. The root comes first."""
+    labels, kinds = [_quoted(step.root)], ["committed"]
+    last_accepted = 0
     parents: list[int | None] = [None]
     for index, node in enumerate(step.draft, 1):
         others = f" +{len(node.proposers) - 1}" if len(node.proposers) > 1 else ""
         labels.append(f"{_quoted(node.text)}\n{node.prob:.0%} {''.join(node.proposers[:1])[:_LABEL]}{others}")
         parents.append(node.parent + 1)
         kinds.append("accepted" if node.accepted else "rejected" if node.verified else "not verified")
-        end = index if node.accepted else end
+        if node.accepted:
+            last_accepted = index
     for token in step.tokens:
         if token.origin != "draft":
             labels.append(_quoted(token.text) if token.text else f"[{token.token_id}]")
-            parents.append(end)
+            parents.append(last_accepted)
             kinds.append(token.origin)
     return labels, parents, kinds
 
 
 def _lay_out(parents: Sequence[int | None]) -> list[tuple[int, int]]:
-    """Each node's column and row. A first child is level with its parent, and every leaf has a row of its own."""
+    """Returns each node's column and row. A first child is level with its parent, and each leaf has its own row."""
     places, rows = {}, 0
 
     def place(node: int, column: int) -> None:
         nonlocal rows
-        places[node], children = (column, rows), [child for child, parent in enumerate(parents) if parent == node]
+        places[node] = column, rows
+        children = [child for child, parent in enumerate(parents) if parent == node]
         rows += not children
         for child in children:
             place(child, column + 1)
@@ -134,7 +162,7 @@ def _lay_out(parents: Sequence[int | None]) -> list[tuple[int, int]]:
 
 
 def _quoted(text: str) -> str:
-    """So that spaces and line breaks show."""
+    """Returns a token's text shortened and in quotes, so that spaces and line breaks show."""
     return repr(text if len(text) <= _LABEL else text[: _LABEL - 1] + "…")
 
 
@@ -144,6 +172,7 @@ def _legend(axes: Any, lines: Sequence[Any]) -> None:
 
 
 def _figure(x_label: str, y_label: str, size: tuple[float, float] = (6.4, 3.8)) -> tuple[Any, Any]:
+    """Returns a new figure and its axes."""
     try:
         from matplotlib import pyplot
     except ImportError as error:

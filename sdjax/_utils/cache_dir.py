@@ -5,7 +5,10 @@ from pathlib import Path
 
 
 def cache_dir(name: str) -> Path:
-    """A folder that only this user can write, since what lies in it is loaded as code. Raises OSError otherwise."""
+    """Returns a folder of sdjax's cache, which it makes if need be.
+
+    Raises OSError unless only this user can write to it, since what lies in it is loaded as code.
+    """
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdjax"
     path = Path(os.environ.get("SDJAX_CACHE_DIR") or default) / name
     path.mkdir(mode=0o700, parents=True, exist_ok=True)

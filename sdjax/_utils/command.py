@@ -27,20 +27,20 @@ def exit_interrupted(*_: Any) -> NoReturn:
 
 
 def exit_on_ctrl_c() -> None:
-    """For the times when there is nothing to save: while the package is imported, and after the command's work."""
+    """Makes Ctrl-C end the process at once, for when there is nothing to save: during imports, and after the work."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, exit_interrupted)
 
 
 def raise_on_ctrl_c() -> None:
-    """For the command's work, which closes its files and saves its checkpoint as the exception passes."""
+    """Makes Ctrl-C raise, so that the command closes its files and saves its checkpoint as the exception passes."""
     if signal.getsignal(signal.SIGINT) is exit_interrupted:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.unraisablehook = _raise_again_later
 
 
 def _raise_again_later(unraisable: Any) -> None:
-    """Python drops an exception in a callback of the garbage collector, and JAX has one."""
+    """Repeats a Ctrl-C that Python dropped because it came in a callback of the garbage collector, as JAX has one."""
     if unraisable.exc_type is KeyboardInterrupt:
         threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
     else:

@@ -17,25 +17,29 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 class Piece(NamedTuple):
+    """Some text, with the source that gives it its colour."""
+
     text: str
     source: str
     tooltip: str
 
 
 def coloured(pieces: Sequence[Piece], proposers: Sequence[str], counts: Mapping[str, int], summary: str) -> str:
+    """Returns the pieces in their sources' colours, under a legend of the counts and the summary."""
     colours = zip(proposers, _PROPOSERS, strict=False)
     styles = {name: f"background-color: rgba({colour}, 0.35)" for name, colour in colours} | ORIGINS
     keys = [_span(f" {source}: {count} ", styles[source]) for source, count in counts.items()]
     text = "".join(_span(piece.text, styles[piece.source], piece.tooltip) for piece in pieces if piece.text)
-    return _block(" ".join([*keys, _escape(summary)]), "font-size: 85%") + _block(text)
+    return _paragraph(" ".join([*keys, _escape(summary)]), "font-size: 85%") + _paragraph(text)
 
 
 def muted(text: str) -> str:
-    return _block(_span(text, "color: gray"))
+    """Returns the text as a grey paragraph."""
+    return _paragraph(_span(text, "color: gray"))
 
 
-def _block(content: str, style: str = "line-height: 1.6") -> str:
-    """A notebook typesets what stands between dollar signs as maths, but not in a `pre`."""
+def _paragraph(content: str, style: str = "line-height: 1.6") -> str:
+    """Wraps the content in a `pre`, where a notebook does not typeset what stands between dollar signs as maths."""
     return f'<pre style="white-space: pre-wrap; word-break: normal; margin: 6px 0; {style}">{content}</pre>'
 
 
@@ -45,5 +49,5 @@ def _span(text: str, style: str, tooltip: str = "") -> str:
 
 
 def _escape(text: str) -> str:
-    """Characters that would vanish, or reorder their neighbours, are spelled out."""
+    """Escapes text, and spells out the characters that would vanish or reorder their neighbours."""
     return html.escape(_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text))

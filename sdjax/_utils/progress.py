@@ -10,7 +10,7 @@ _REFRESH = 0.2  # With nothing finishing, the speeds are redrawn after this many
 
 
 class Progress:
-    """As in vLLM, it counts a prompt once for each of its choices."""
+    """A bar of finished choices, with the speeds of input and output. As in vLLM, a prompt counts for each choice."""
 
     def __init__(self, choices: int, use_tqdm: bool | Callable[..., Any]) -> None:
         make = use_tqdm if callable(use_tqdm) else tqdm
@@ -18,7 +18,7 @@ class Progress:
         self._started = self._shown = time.perf_counter()
 
     def update(self, newly_finished: int, input_tokens: int, output_tokens: int) -> None:
-        """The tokens are totals so far."""
+        """Advances the bar by the choices that have just finished. The counts of tokens are totals so far."""
         now = time.perf_counter()
         if self._bar is None or not (newly_finished or now - self._shown > _REFRESH):
             return

@@ -36,6 +36,7 @@ _UNSUPPORTED = (
 
 
 def written(arguments: dict[str, Any], form: CallFormat) -> str:
+    """Returns a call's arguments as a model of this format writes them."""
     if form.arguments == "json":
         return _json(arguments)
     if form.arguments == "bare":
@@ -45,7 +46,10 @@ def written(arguments: dict[str, Any], form: CallFormat) -> str:
 
 
 def arguments_rule(schema: dict[str, Any], form: CallFormat, lark: Lark) -> str:
-    """An object gets no arguments beyond those that it lists, unless its schema asks for them."""
+    """Returns the rule for arguments that fit a schema, and adds it to the grammar.
+
+    An object gets no arguments beyond those that it lists, unless its schema asks for them.
+    """
     schema = {"type": "object"} | _without_annotations(schema)
     try:
         if form.arguments == "json":
@@ -66,7 +70,7 @@ def as_json(arguments: str, quote: str) -> str:
 
 
 def _without_annotations(schema: Any) -> Any:
-    """Drops what pydantic and zod write, and what rules nothing out."""
+    """Returns the schema without the keywords that pydantic and zod write, and that rule nothing out."""
     if isinstance(schema, list):
         return list(map(_without_annotations, schema))
     if not isinstance(schema, dict):
@@ -83,6 +87,7 @@ def _without_annotations(schema: Any) -> Any:
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Returns the schema with unlisted properties ruled out, if it is plain and does not say otherwise."""
     is_plain = "properties" in schema and not any(keyword in schema for keyword in (*_COMBINING, *_UNSUPPORTED))
     if is_plain and all(key in schema["properties"] for key in schema.get("required", ())):
         return {"additionalProperties": False} | schema
@@ -93,6 +98,8 @@ _Writer = Callable[[str, dict[str, Any]], str]  # It takes one type, and a schem
 
 
 class _Rules:
+    """Writes the grammar of one tool's arguments, for a format in which they are not JSON."""
+
     def __init__(self, root: dict[str, Any], form: CallFormat, lark: Lark) -> None:
         self._root = root
         self._form = form
@@ -100,7 +107,7 @@ class _Rules:
         self._referred: dict[tuple[str, _Writer], str] = {}
 
     def value(self, schema: Any, writer: _Writer) -> str:
-        """Resolves references and unions, and leaves the rest to the writer."""
+        """Returns the rule for a value. It resolves references and unions, and leaves the rest to the writer."""
         schema = {} if schema is True else schema
         self._check(schema)
         if "$ref" in schema:
@@ -121,6 +128,7 @@ class _Rules:
         return self._lark.any_of([writer(name, schema) for name in JSON_TYPES if name in types])
 
     def bare(self, kind: str, schema: dict[str, Any]) -> str:
+        """Returns the expression for a value of one type, in JSON with bare keys. It is a `_Writer`."""
         lark = self._lark
         if kind == "const":
             return lark.markup(_bare(schema["const"], self._form.quote))
@@ -135,6 +143,7 @@ class _Rules:
         return lark.rule(_json_expression({"type": kind} | {key: schema[key] for key in _OF_NUMBERS if key in schema}))
 
     def tagged_arguments(self, kind: str, schema: dict[str, Any]) -> str:
+        """Returns the expression for all the arguments, each between tags. It is a `_Writer`."""
         lark = self._lark
         opening = self._form.tags[0]
         if kind == "const":
@@ -156,7 +165,7 @@ class _Rules:
         return " ".join(parts) or NOTHING
 
     def _tagged_value(self, schema: Any) -> str:
-        """Each expression ends with the closing tag."""
+        """Returns the expression for a value between tags, with its closing tag."""
         types = types_of(schema, self._root)
         if types == {"boolean"} and not any(keyword in schema for keyword in _COMBINING):
             spellings = ("true", "false", "True", "False")  # Qwen's template writes Python's.
@@ -166,6 +175,7 @@ class _Rules:
         return self.value(schema, self._tagged_text)
 
     def _tagged_text(self, kind: str, schema: dict[str, Any]) -> str:
+        """Returns the expression for a tagged value that may be text. It is a `_Writer`."""
         closing = self._form.tags[1]
         if kind == "const":
             return literal(_plain(schema["const"]) + closing)
@@ -179,6 +189,7 @@ class _Rules:
         return self._tagged_json(schema | {"type": kind})
 
     def _tagged_json(self, schema: Any) -> str:
+        """Returns the expression for a tagged value that is written as JSON."""
         if '"$ref"' in (text := json.dumps(schema)):
             # Its references lead from the arguments' root, which has to come along.
             moved = json.loads(f"[{text}, {json.dumps(self._root)}]".replace('"$ref": "#', '"$ref": "#/$defs/root'))
@@ -186,7 +197,7 @@ class _Rules:
         return f"{self._lark.rule(_json_expression(schema))} {literal(self._form.tags[1])}"
 
     def _quoted(self, text: str) -> str:
-        """transformers' parser keeps the first two control characters for itself."""
+        """Returns the expression for a quoted string. transformers' parser reserves the characters 1 and 2."""
         lark, quote = self._lark, self._form.quote
         content = f"{text} & /[^\\x01\\x02]*/ & {without(quote)}"
         if lark.is_token(quote):
@@ -199,10 +210,14 @@ class _Rules:
         if most == 0:
             return '"[" "]"'
         item = self._bare_value(schema.get("items", True))
-        more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
+        repeats = (
+            f"{max(least - 1, 0)},{'' if most is None else most - 1}"  # These are the bounds after the first item.
+        )
+        more = "" if most == 1 else f'("," {item}){{{repeats}}}'
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
     def _bare_members(self, schema: dict[str, Any]) -> str:
+        """Returns the expression for what stands between the braces of a bare object."""
         lark = self._lark
         if (members := _members(schema)) is None:
             others = schema.get("additionalProperties", True)
@@ -217,7 +232,7 @@ class _Rules:
         return first
 
     def _bare_value(self, schema: Any) -> str:
-        """A value with no schema holds others like it."""
+        """Returns the rule for a bare value. One with no schema may hold others like it, so its rule is recursive."""
         if schema not in (True, {}):
             return self.value(schema, self.bare)
         key = "", self.bare
@@ -227,6 +242,7 @@ class _Rules:
         return self._referred[key]
 
     def _check(self, schema: dict[str, Any]) -> None:
+        """Raises if the schema has a keyword that cannot be enforced here."""
         combining = [keyword for keyword in _COMBINING if keyword in schema]
         refused = [keyword for keyword in _UNSUPPORTED if schema.get(keyword, False) is not False]
         if len(schema.get("allOf", ())) > 1:
@@ -239,6 +255,7 @@ class _Rules:
             raise ValueError(f"{refused[0]} cannot be enforced in this model's format, {self._form.names[0]}")
 
     def _overlap(self, branches: list[Any]) -> bool:
+        """Whether a value might fit more than one of these schemas."""
         types = [name for branch in branches for name in types_of(branch, self._root)]
         return len(set(types)) < len(types) and not all("const" in branch for branch in branches)
 
@@ -254,7 +271,7 @@ def _members(schema: dict[str, Any]) -> list[tuple[str, Any, bool]] | None:
 
 
 def _string(schema: dict[str, Any]) -> str:
-    """Returns the expression of a terminal."""
+    """Returns a terminal's expression for the strings that fit a schema."""
     parts = [ANY_TEXT]
     if "minLength" in schema or "maxLength" in schema:
         least = check_int("minLength", schema.get("minLength", 0), 0)
@@ -266,7 +283,10 @@ def _string(schema: dict[str, Any]) -> str:
 
 
 def _whole_text_pattern(pattern: str) -> str:
-    """A schema's pattern may match anywhere, and a terminal's has to match all. Its classes are also only ASCII."""
+    """Returns a regex for the whole texts in which a schema's pattern matches.
+
+    That may match anywhere, and a terminal's has to match all. Its classes are also only ASCII.
+    """
     branches: list[list[str]] = [[]]
     depth = 0
     for piece in _PATTERN_PIECE.findall(pattern):
@@ -300,6 +320,7 @@ def _plain(value: Any) -> str:
 
 
 def _bare(value: Any, quote: str) -> str:
+    """Returns a value as JSON with bare keys, and with `quote` around its strings."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{_bare_key(key, quote)}:{_bare(item, quote)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

@@ -21,6 +21,8 @@ BORDERS = ("open", "open_pattern", "close", "close_pattern")
 
 
 class CallReader:
+    """Reads the calls of one dialect, and gives their arguments the types that the request's tools state."""
+
     def __init__(self, dialect: Dialect, use: ToolUse) -> None:
         self._field = dialect.template["fields"][CALLS_FIELD]
         self._whole_body = dialect.calls.whole_body if dialect.knows_calls else None
@@ -30,7 +32,10 @@ class CallReader:
         self._types = [{"name": tool.name, "parameters": argument_types(tool.parameters)} for tool in use.tools]
 
     def outer_field(self) -> dict[str, Any]:
-        """Its value has the call's `opening`, `body` and `closing`. The last is empty if the call never closed."""
+        """Returns the field of the outer template, which marks a call out.
+
+        Its value has the call's `opening`, `body` and `closing`. The last is empty if the call never closed.
+        """
         field: dict[str, Any] = {
             "open_pattern": f"(?P<sdjax_opening>{_pattern(self._field, 'open') or ''})(?P<sdjax_closing>)",
             "content_args": {"strip": False},
@@ -41,10 +46,14 @@ class CallReader:
         return field
 
     def is_closing(self, text: str) -> bool:
+        """Whether the text is part of the marker that closes a call."""
         return bool(text) and text in (_pattern(self._field, "close") or "").replace("\\", "")
 
     def read(self, opening: str, body: str, closing: str, is_cut: bool) -> list[ToolCall]:
-        """Returns no calls if the text is not sound. `is_cut` says that the model was stopped within it."""
+        """Returns the calls in what was marked out, or none if it is malformed.
+
+        `is_cut` says that the model was stopped within it.
+        """
         from transformers.utils.chat_parsing import parse_response
 
         can_be_open = not is_cut and self._field.get("content") in _SELF_DELIMITING
@@ -66,6 +75,7 @@ class CallReader:
             return []
 
     def _call(self, function: dict[str, Any]) -> ToolCall:
+        """Returns a parsed function as a call with a new id. Raises if it is none."""
         name = function["name"]
         arguments = function.get("arguments", function.get("parameters"))
         if arguments is None and name in self._names:
@@ -79,6 +89,7 @@ class CallReader:
 
 
 def _pattern(field: dict[str, Any], border: str) -> str | None:
+    """Returns the regex of a field's "open" or "close" marker, if it has that."""
     if border not in field:
         return field.get(f"{border}_pattern")
     literals = [field[border]] if isinstance(field[border], str) else field[border]
@@ -86,7 +97,7 @@ def _pattern(field: dict[str, Any], border: str) -> str | None:
 
 
 def _functions(value: Any) -> list[dict[str, Any]]:
-    """A format may put a list of calls between one pair of markers."""
+    """Returns the calls in a parsed value as a flat list. A format may put several between one pair of markers."""
     if isinstance(value, list):
         return [function for item in value for function in _functions(item)]
     if not isinstance(value, dict):
@@ -95,7 +106,10 @@ def _functions(value: Any) -> list[dict[str, Any]]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON can write a number that is too large for a float, but not the infinity that Python reads it as."""
+    """Returns the value with each infinity replaced by the largest float.
+
+    JSON can write a number that is too large for a float, but not the infinity that Python reads it as.
+    """
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -30,6 +30,8 @@ _Format = TypeVar("_Format", bound=Format)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dialect:
+    """How one model writes its calls and its reasoning."""
+
     tokenizer: Any
     calls: CallFormat
     reasoning: ReasoningFormat | None
@@ -41,7 +43,10 @@ class Dialect:
     def of(
         cls, tokenizer: Any, chat_template: str, model_type: str, call_parser: str | None, reasoning_parser: str | None
     ) -> "Dialect":
-        """A stated parser comes first, then the checkpoint's response template, its chat template and its family."""
+        """Returns a model's dialect.
+
+        A stated parser comes first, then the checkpoint's response template, its chat template and its family.
+        """
         stated_calls = named(CALL_FORMATS, call_parser, "tool_call_parser")
         stated_reasoning = named(REASONING_FORMATS, reasoning_parser, "reasoning_parser")
         calls = _choose(stated_calls or CALL_FORMATS, chat_template, model_type) or (stated_calls or [HERMES])[0]
@@ -64,18 +69,19 @@ class Dialect:
 
     @functools.cached_property
     def spelling(self) -> str:
-        """It holds every marker that the template looks for."""
+        """The template as text, which holds every marker that it looks for."""
         return json.dumps(self.template, ensure_ascii=False).replace("\\", "")
 
     @functools.cached_property
     def parsing_tokenizer(self) -> Any:
-        """It tells `ResponseParser` that a marker which has a token counts only as that token, special or not."""
+        """A copy of the tokenizer, with which `ResponseParser` takes a marker that has a token only as that token."""
         tokenizer = copy.copy(self.tokenizer)
         added = [text for text in tokenizer.added_tokens_encoder if len(text.strip()) > 2 and text in self.spelling]
         tokenizer.chat_control_tokens = [*(tokenizer.chat_control_tokens or ()), *added]
         return tokenizer
 
     def write_calls(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        """Returns calls, each a name and its arguments, as the model would write them."""
         return _write(self.calls, calls)
 
 
@@ -92,11 +98,13 @@ def named(formats: Sequence[_Format], name: Any, option: str) -> list[_Format]:
 
 
 def check_parser_names(call_parser: Any, reasoning_parser: Any) -> None:
+    """Raises if either names no parser. None is no name."""
     named(CALL_FORMATS, call_parser, "tool_call_parser")
     named(REASONING_FORMATS, reasoning_parser, "reasoning_parser")
 
 
 def _choose(formats: Sequence[_Format], chat_template: str, model_type: str) -> _Format | None:
+    """Returns the first format whose signs the chat template has, or else the first of the model's family."""
     by_signs = (one for one in formats if all(sign in chat_template for sign in one.signs))
     by_family = (one for one in formats if model_type.startswith(one.families))
     return next(by_signs, None) or next(by_family, None)

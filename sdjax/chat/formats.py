@@ -11,6 +11,8 @@ NAME, KEY = "$NAME", "$KEY"  # These stand for a tool's name and for an argument
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Format:
+    """A way of writing one part of a reply, and how to tell that a model uses it."""
+
     names: tuple[str, ...]  # These are vLLM's names for its parser.
     signs: tuple[str, ...]  # A chat template that has all of these uses it.
     families: tuple[str, ...] = ()  # If the template has no signs, a model_type that starts with one of these does.
@@ -19,6 +21,8 @@ class Format:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ReasoningFormat(Format):
+    """Reasoning is written as: opening text closing after."""
+
     opening: str
     closing: str
     after: str = ""  # This stands between the reasoning and the rest of the reply.

@@ -13,7 +13,11 @@ _Message = dict[str, Any]
 
 
 def normalized(conversation: Sequence[Any], dialect: Dialect) -> list[_Message]:
-    """Agents send several system messages, or several of the user's in a row, which many templates refuse."""
+    """Returns the messages in a form that templates take.
+
+    Agents send several system messages, or several of the user's in a row, which many templates refuse. Those are
+    merged.
+    """
     messages: list[_Message] = []
     for given in conversation:
         message = plain_message(_normalized(given, dialect))
@@ -28,7 +32,7 @@ def normalized(conversation: Sequence[Any], dialect: Dialect) -> list[_Message]:
 
 
 def _normalized(message: Any, dialect: Dialect) -> Any:
-    """Clients send a reply back with its empty fields, and templates differ in what they call its reasoning."""
+    """Returns one message without the empty fields that clients send back, and with its reasoning under each name."""
     if not isinstance(message, Mapping):
         return message
     message = {key: value for key, value in message.items() if value is not None and (value != [] or key == "content")}
@@ -67,11 +71,13 @@ def completed(messages: list[_Message], left_out: Collection[str], dialect: Dial
 
 
 def _short_id(given: Any, length: int) -> str:
+    """Returns a call's id as so many letters and digits. Equal ids stay equal."""
     text = str(given)
     return text if len(text) == length and text.isalnum() else hashlib.sha256(ascii(text).encode()).hexdigest()[:length]
 
 
 def _with_calls_as_text(message: _Message, dialect: Dialect) -> _Message:
+    """Returns the message with its calls written into its content."""
     if not message.get("tool_calls"):
         return message
     calls = []
@@ -88,10 +94,12 @@ def _with_calls_as_text(message: _Message, dialect: Dialect) -> _Message:
 
 
 def _as_users(message: _Message) -> _Message:
+    """Returns a tool's result as a message of the user's."""
     return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
 
 
 def _instructions(dialect: Dialect, use: ToolUse) -> str:
+    """Returns a system prompt's text that lists the tools, and shows how to call one."""
     described = "\n".join(json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in use.tools)
     example = dialect.write_calls([("tool_name", {"argument_name": "value"})])
     return (

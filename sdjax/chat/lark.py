@@ -12,7 +12,10 @@ NOTHING = '""'
 
 
 class Lark:
-    """`markers` are the tokenizer's added tokens. A format that has one of them means the token, not its spelling."""
+    """A grammar that is being written.
+
+    `markers` are the tokenizer's added tokens. A format that has one of them means the token, not its spelling.
+    """
 
     def __init__(self, markers: Mapping[str, int], eos_ids: Collection[int]) -> None:
         self._markers = markers
@@ -21,12 +24,15 @@ class Lark:
         self._names: dict[tuple[str, str], str] = {}
 
     def text(self, start: str) -> str:
+        """Returns the whole grammar, with this expression as its start."""
         return "\n".join([f"start: {start}", *self._lines.values()])
 
     def rule(self, expression: str) -> str:
+        """Returns the name of a rule for the expression. Equal expressions share one."""
         return self._named("rule_{}", expression)
 
     def terminal(self, expression: str) -> str:
+        """Returns the name of a terminal for the expression. Equal expressions share one."""
         return self._named("TERMINAL_{}", expression)
 
     def reserve(self) -> str:
@@ -39,6 +45,7 @@ class Lark:
         self._lines[name] = f"{name}: {expression}"
 
     def any_of(self, expressions: list[str]) -> str:
+        """Returns the name of a rule that has these alternatives."""
         return self.rule(" | ".join(expressions))
 
     def markup(self, text: str) -> str:
@@ -49,12 +56,14 @@ class Lark:
         )
 
     def tokens_in(self, text: str) -> list[int]:
+        """Returns the ids of the markers in a piece of a format."""
         return [self._markers[piece] for piece in self._pieces(text) if piece in self._markers]
 
     def is_token(self, text: str) -> bool:
         return text in self._markers
 
     def any_token_but(self, tokens: Collection[int]) -> str:
+        """Returns the expression for one token that is neither among these nor an EOS."""
         excluded = ",".join(map(str, sorted({*tokens, *self._eos_ids})))
         return f"<[^{excluded}]>"
 
@@ -65,6 +74,7 @@ class Lark:
         return self._named("rule_{}", f"{ANY_TEXT} {literal(marker)}", "[lazy]")
 
     def _pieces(self, text: str) -> list[str]:
+        """Splits a text into its markers and what stands between them."""
         found = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
         return [piece for piece in pieces if piece]
@@ -78,10 +88,12 @@ class Lark:
 
 
 def literal(text: str) -> str:
+    """Returns the expression for exactly this text."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def regex(pattern: str) -> str:
+    """Returns the expression for a regular expression."""
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
     return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
 

@@ -16,6 +16,8 @@ from sdjax.text.detokenizer import Detokenizer, Vocabulary
 
 
 class Text(NamedTuple):
+    """A piece of a reply's reasoning or content."""
+
     kind: Literal["reasoning", "content"]
     text: str
 
@@ -24,6 +26,8 @@ Part = Text | ToolCall
 
 
 class Message(NamedTuple):
+    """A whole reply, or a chunk of one, by kind."""
+
     reasoning: str | None
     content: str | None  # It is None if there are only calls, or only reasoning.
     tool_calls: list[ToolCall]
@@ -42,7 +46,10 @@ class Message(NamedTuple):
 
 
 class ReplyParser:
-    """With no `calls`, whatever looks like a call is content. `prefix` is what the prompt has written of the reply."""
+    """Parses the reply of one choice.
+
+    With no `calls`, whatever looks like a call is content. `prefix` is what the prompt has written of the reply.
+    """
 
     def __init__(
         self,
@@ -72,7 +79,7 @@ class ReplyParser:
             self._field = None
 
     def add(self, output: CompletionOutput) -> list[Part]:
-        """Takes an output that holds only what is new."""
+        """Returns the parts that an output completes. The output must hold only what is new."""
         tokens = output.token_ids
         ended_itself = output.finish_reason == "stop" and not isinstance(output.stop_reason, str)
         hides_last = ended_itself and not self._params.include_stop_str_in_output
@@ -90,11 +97,13 @@ class ReplyParser:
         return parts
 
     def _closes_call(self, stop_token: int) -> bool:
+        """Whether the token that stopped the reply also ends the call that is open."""
         return self._field == CALLS_FIELD and bool(
             self._calls and self._calls.is_closing(self._vocabulary.spell(stop_token))
         )
 
     def _is_shown(self, token: int) -> bool:
+        """Whether the parser gets this token. It gets a skipped special token only if that is a marker."""
         is_skipped = self._params.skip_special_tokens and token in self._vocabulary.special_ids
         return not is_skipped or self._is_marker(token)
 
@@ -102,6 +111,7 @@ class ReplyParser:
         return self._vocabulary.spell(token).strip() in self._dialect.spelling
 
     def _parts(self, events: list[dict[str, Any]], is_cut: bool) -> Iterator[Part]:
+        """Yields the parts in the events of `ResponseParser`, and notes which field is open."""
         for event in events:
             field = event["field"]
             self._field = None if event["type"] == "region_close" else field
@@ -116,6 +126,7 @@ class ReplyParser:
                 self._trimmers["content"].mark()
 
     def _call(self, found: dict[str, str], is_cut: bool) -> Iterator[Part]:
+        """Yields the calls in what was marked out as one, or else its text as content."""
         assert self._calls
         content = self._trimmers["content"]
         if calls := self._calls.read(**found, is_cut=is_cut):
@@ -129,7 +140,7 @@ class ReplyParser:
 
 
 def _outer_template(dialect: Dialect, calls: CallReader | None) -> dict[str, Any]:
-    """Every field is plain text in it, so parsing cannot fail."""
+    """Returns the response template with every field as plain text, so that parsing cannot fail."""
     fields = {}
     for name, field in dialect.template["fields"].items():
         if name != CALLS_FIELD:
@@ -148,10 +159,12 @@ class _Trimmer:
         self._held = ""
 
     def mark(self) -> None:
+        """Notes a marker, which drops the white space that was held before it."""
         self._follows_marker = True
         self._held = ""
 
     def add(self, text: str) -> str:
+        """Returns what can be shown now. White space at the end is held, since a marker may follow it."""
         text = self._held + text
         ready = text.rstrip()
         self._held = text[len(ready) :]
@@ -163,6 +176,7 @@ class _Trimmer:
         return ready
 
     def rest(self) -> str:
+        """Returns the white space that is still held at the reply's end, unless it follows a marker."""
         return "" if self._follows_marker else self._held
 
 
@@ -178,6 +192,7 @@ class _Uncut:
         self._released = 0
 
     def add(self, tokens: list[int], output: CompletionOutput) -> list[int]:
+        """Takes an output's new tokens, and returns those whose text the outputs have now shown."""
         for token in tokens:
             before = len(self._detokenizer.text)
             self._detokenizer.add([token], last=False)

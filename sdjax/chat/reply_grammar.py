@@ -16,7 +16,7 @@ _BREAK = r"/\n{1,2}/?"  # Templates put this after reasoning.
 
 
 class Thinking(enum.Enum):
-    """Where the prompt leaves the model."""
+    """Whether reasoning may still begin, is open, or is over, where the prompt ends."""
 
     POSSIBLE = enum.auto()
     OPEN = enum.auto()
@@ -24,7 +24,7 @@ class Thinking(enum.Enum):
 
 
 def reply_grammar(dialect: Dialect, thinking: Thinking, use: ToolUse, has_answer: bool, lark: Lark) -> str:
-    """With `has_answer`, the text is that of the request's own constraint."""
+    """Returns the grammar of a reply. With `has_answer`, its text is that of the request's own constraint."""
     form, reasoning = dialect.calls, dialect.reasoning
     if use.tools and not dialect.knows_calls:
         raise ValueError(
@@ -43,6 +43,8 @@ def reply_grammar(dialect: Dialect, thinking: Thinking, use: ToolUse, has_answer
 
 
 class _Calls:
+    """Writes the grammar of the calls that a request allows."""
+
     def __init__(self, form: CallFormat, use: ToolUse, lark: Lark) -> None:
         self._form = form
         self._lark = lark
@@ -62,12 +64,14 @@ class _Calls:
         return f"{self._one(marker + form.before)} {more} {self._lark.markup(form.after)}"
 
     def _one(self, lead: str) -> str:
+        """Returns the rule for a call of any allowed tool, with `lead` before it."""
         lark, form = self._lark, self._form
         heads = {name: lark.markup(lead + form.head.replace(NAME, name)) for name in self.rules}
         return lark.any_of([f"{heads[name]} {rule} {lark.markup(form.tail)}" for name, rule in self.rules.items()])
 
 
 def _reasoning(form: ReasoningFormat | None, thinking: Thinking, lark: Lark, then: str = "") -> str:
+    """Returns the expression for what is left of the reasoning. `then` follows it, unless the format has an `after`."""
     if form is None or thinking is Thinking.OVER:
         return NOTHING
     rest = f"{lark.through(form.closing)} {lark.markup(form.after) if form.after else then}"
@@ -75,7 +79,7 @@ def _reasoning(form: ReasoningFormat | None, thinking: Thinking, lark: Lark, the
 
 
 def _free_reply(dialect: Dialect, thinking: Thinking, calls: _Calls, lark: Lark) -> str:
-    """The text is free until a call's marker, if a call is allowed."""
+    """Returns the expression for a reply whose text is free, up to a call's marker if a call is allowed."""
     form, reasoning = dialect.calls, dialect.reasoning
     if reasoning and thinking is Thinking.POSSIBLE and not (form.text_opening or lark.tokens_in(reasoning.opening)):
         reasoning = None  # Its markers are ordinary text, so the free text covers it.

@@ -8,6 +8,7 @@ _PYTHON_TYPES = {type(None): "null", int: "integer", float: "number", bool: "boo
 
 
 def referred(reference: Any, root: dict[str, Any]) -> Any:
+    """Returns the part of the schema that a `$ref` points to."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         raise ValueError(f"the reference {reference!r} is not supported; only those within the schema are")
     found: Any = root
@@ -64,4 +65,5 @@ def argument_types(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def _listed(schema: dict[str, Any], keyword: str) -> list[Any]:
+    """Returns the keyword's value if that is a list, and otherwise an empty one."""
     return schema[keyword] if isinstance(schema.get(keyword), list) else []

@@ -14,17 +14,22 @@ _NAME = re.compile(r"[\w.:/-]{1,256}")  # These characters mean nothing in any f
 
 
 class Tool(NamedTuple):
+    """A function that the model may be asked to call. If it is `strict`, its arguments have to fit `parameters`."""
+
     name: str
     description: str
     parameters: dict[str, Any]
     strict: bool
 
     def for_template(self) -> dict[str, Any]:
+        """Returns the tool in OpenAI's shape, which chat templates take."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
 
 class ToolUse(NamedTuple):
+    """A request's tools, and whether the model may or must call them."""
+
     tools: tuple[Tool, ...] = ()  # The model is shown these.
     mode: Literal["auto", "none", "required"] = "none"
     allowed: tuple[Tool, ...] = ()  # It may call these.
@@ -32,7 +37,7 @@ class ToolUse(NamedTuple):
 
     @classmethod
     def read(cls, given: Any, choice: Any = None, parallel: Any = None) -> "ToolUse":
-        """Takes OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. A tool may also be a Python function."""
+        """Checks OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. A tool may also be a Python function."""
         given = [] if given is None else given
         if not isinstance(given, list | tuple) or len(given) > MAX_TOOLS:
             raise ValueError(f"tools must be a list of at most {MAX_TOOLS} tools, not {reprlib.repr(given)}")
@@ -81,6 +86,7 @@ def _read_tool(given: Any) -> Tool:
 
 
 def _read_choice(choice: Any, tools: dict[str, Tool], parallel: bool) -> tuple[Any, tuple[Tool, ...], bool]:
+    """Returns the `mode`, `allowed` and `parallel` that a `tool_choice` stands for."""
     if choice == "none" or (choice in (None, "auto") and not tools):
         return "none", (), parallel
     if not tools:
@@ -102,6 +108,7 @@ def _read_choice(choice: Any, tools: dict[str, Tool], parallel: bool) -> tuple[A
 
 
 def _named(given: Any, tools: dict[str, Tool]) -> Tool:
+    """Returns the tool that a part of `tool_choice` names."""
     function = given.get("function", given) if isinstance(given, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if not isinstance(name, str) or name not in tools:

@@ -45,6 +45,7 @@ def run() -> NoReturn:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command that the arguments name, and returns its exit status. Bad input is one line, and status 2."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:2] == ["bench", "serve"]:
         argv[:2] = ["bench serve"]

@@ -10,6 +10,8 @@ from sdjax.bench.machine import measure_machine
 from sdjax.bench.shapes import SHAPES
 from sdjax.bench.speed import DEFAULT_SAMPLING
 from sdjax.cli import flags
+from sdjax.compat.keywords import SHORTHANDS
+from sdjax.frontend.flags import flag_of
 from sdjax.llm import LLM
 from sdjax.sampling_params import SamplingParams
 
@@ -35,21 +37,28 @@ def run(args: argparse.Namespace) -> None:
     prompts = bench.read_prompts(args.prompts, args.limit)
     params = SamplingParams(**flags.sampling_values(args, **DEFAULT_SAMPLING))
     with LLM(args.model, **flags.engine_options(args)) as llm:
-        report = bench.measure(
-            llm, prompts, params, 1 if args.batch_size is None else args.batch_size, sys.stderr.isatty()
-        )
+        batch_size = 1 if args.batch_size is None else args.batch_size
+        report = bench.measure(llm, prompts, params, batch_size, sys.stderr.isatty())
     if args.show_text:
         texts = {name: [text for one in timings for text in one.texts] for name, timings in report.timings.items()}
         for index, prompt in enumerate(prompts):
-            flags.show(
-                "\n\n".join([f"> {prompt.text}", *(f"[{name}] {own[index]}" for name, own in texts.items()), ""])
-            )
+            replies = [f"[{name}] {own[index]}" for name, own in texts.items()]
+            flags.show("\n\n".join([f"> {prompt.text}", *replies, ""]))
     flags.show(str(report))
 
 
 def _report_steps(args: argparse.Namespace) -> None:
-    names = ["prompts", "limit", "batch_size", "show_text", "speculative_config", *flags.sampling_values(args)]
-    if unused := [f"--{name.replace('_', '-')}" for name in names if getattr(args, name) not in (None, False)]:
+    """Times fixed cases of steps on random weights, and prints what each costs."""
+    names = [
+        "prompts",
+        "limit",
+        "batch_size",
+        "show_text",
+        "speculative_config",
+        *SHORTHANDS,
+        *flags.sampling_values(args),
+    ]
+    if unused := [flag_of(name) for name in names if getattr(args, name) not in (None, False)]:
         raise ValueError(f"with dummy weights the cases are fixed, so remove {', '.join(unused)}")
     logging.getLogger("sdjax").setLevel(logging.WARNING)
     steps.start_jax_for(flags.engine_options(args))

@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--color-drafts needs a drafter; add --speculative-config auto")
     opening = [{"role": "system", "content": args.system}] if args.system else []
     with LLM(args.model, **flags.engine_options(args)) as llm:
-        params, messages = dataclasses.replace(llm.get_default_sampling_params(), **values), opening
+        params = dataclasses.replace(llm.get_default_sampling_params(), **values)
+        messages = opening
         for line in _lines():
             if line == "/reset":
                 messages = opening
@@ -45,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _lines() -> Iterator[str]:
+    """Yields each line that the user enters, unless it is blank."""
     if terminal := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` editing and history
@@ -55,7 +57,10 @@ def _lines() -> Iterator[str]:
 
 
 def _reply(llm: LLM, prompt: list[int], params: SamplingParams, is_first: bool) -> str:
-    """Ctrl-C keeps what has come. Before the first reply has begun there is nothing to keep, and it ends the chat."""
+    """Prints a reply as it streams, and returns its text.
+
+    Ctrl-C keeps what has come. Before the first reply has begun there is nothing to keep, and it ends the chat.
+    """
     parts = []
     try:
         with contextlib.closing(llm.stream({"prompt_token_ids": prompt}, params)) as chunks:
@@ -71,10 +76,13 @@ def _reply(llm: LLM, prompt: list[int], params: SamplingParams, is_first: bool) 
 
 
 def _colored(output: CompletionOutput) -> str:
+    """Returns the output's text for a terminal. If it has a trace, drafted tokens are green."""
     if output.trace is None:
         return flags.harmless(output.text)
-    shown, left = [], output.text  # which lacks a stopping token that the trace has
+    shown = []
+    left = output.text  # It lacks a stopping token that the trace has.
     for token in output.trace.tokens:
-        text, left = flags.harmless(left[: len(token.text)]), left[len(token.text) :]
+        text = flags.harmless(left[: len(token.text)])
+        left = left[len(token.text) :]
         shown.append(f"{_GREEN}{text}{_PLAIN}" if text and token.origin == "draft" else text)
     return "".join(shown) + flags.harmless(left)

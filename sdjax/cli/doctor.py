@@ -34,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_replaceable(path: Path | None) -> None:
+    """Raises if the path holds anything but an earlier report."""
     if path is None or not path.is_file() or not path.stat().st_size:
         return
     with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
@@ -44,6 +45,7 @@ def _check_replaceable(path: Path | None) -> None:
 
 
 def _save(report: dict[str, Any], path: Path | None) -> None:
+    """Writes the report, if there is a path. An ordinary file is replaced whole."""
     if path is None:
         return
     try:

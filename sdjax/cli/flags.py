@@ -17,23 +17,26 @@ _SAMPLING = [field for field in dataclasses.fields(SamplingParams) if field.name
 
 
 def add_flags(parser: argparse.ArgumentParser, sampling: bool = True, without: Collection[str] = ()) -> None:
+    """Adds the engine's flags but for those in `without`, and with `sampling` the common ones of `SamplingParams`."""
     if sampling:
         add_group(parser, "sampling", _SAMPLING)
     add_engine_flags(parser, without)
 
 
 def sampling_values(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:
+    """Returns the keywords of `SamplingParams` that the flags give, over the command's defaults."""
     values = defaults | given(args, [*_SAMPLING_NAMES, "seed"])
     SamplingParams(**values)  # a bad value is refused before the model is loaded
     return values
 
 
 def show(text: str) -> None:
+    """Prints text that a model may have written."""
     print(harmless(text), flush=True)
 
 
 def harmless(text: str) -> str:
-    """On a terminal, control characters are spelled out: a model's text must not drive it."""
+    """Returns the text with its control characters spelled out if it goes to a terminal, which it must not drive."""
     if not sys.stdout.isatty():
         return text
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)

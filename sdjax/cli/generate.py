@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     engine_options = flags.engine_options(args)
 
     def judge(result: Any) -> Verdict:
+        """Says what a line of an earlier run is. A prompt that it answers is taken off the list."""
         index = result.get("index") if isinstance(result, dict) else None
         record = records.get(index) if type(index) is int else None
         if record is None or json.dumps(result.get("input")) != json.dumps(_input(record)):
@@ -74,6 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _records(args: argparse.Namespace) -> list[Record]:
+    """Returns the prompts of the input file, of the arguments, or of standard input."""
     if args.input and args.prompts:
         raise ValueError("give prompts as arguments or with --input, not both")
     if args.input:
@@ -84,6 +86,7 @@ def _records(args: argparse.Namespace) -> list[Record]:
 
 
 def _read(llm: LLM, record: Record, chat: bool) -> Prompt:
+    """Tokenizes a record's prompt. An error names the record's place."""
     try:
         if isinstance(record.prompt, str) and not chat:
             return llm.llm_engine.inputs.reader.read(record.prompt)
@@ -101,7 +104,7 @@ def _write_as_finished(
     write: results.Write,
     shows_progress: bool,
 ) -> int:
-    """Returns how many were aborted."""
+    """Runs the prompts, and writes each result as it finishes. Returns how many were aborted."""
     failures = 0
     with contextlib.closing(llm.as_completed(prompts, params)) as finished:
         for place, result in tqdm(finished, total=len(prompts), disable=not shows_progress):
@@ -112,10 +115,12 @@ def _write_as_finished(
 
 
 def _input(record: Record) -> dict[str, Any]:
+    """Returns the record as a result holds it."""
     return record.fields or {"prompt": record.prompt}
 
 
 def _described(index: int, record: Record, result: RequestOutput) -> dict[str, Any]:
+    """Returns a result as a line of the output file holds it."""
     (output,) = result.outputs
     return {
         "index": index,

@@ -66,7 +66,10 @@ def opened(path: str | None, run: Callable[[], Run], judge: Callable[[Any], Verd
 
 @contextlib.contextmanager
 def _locked(path: str | Path) -> Iterator[io.FileIO]:
-    """The lock ends with the process, however that ends. Nothing is buffered, so closing cannot fail."""
+    """Opens a file for appending, under a lock.
+
+    The lock ends with the process, however that ends. Nothing is buffered, so closing cannot fail.
+    """
     with io.FileIO(path, "a") as file:
         if os.path.isfile(path):
             try:
@@ -79,6 +82,7 @@ def _locked(path: str | Path) -> Iterator[io.FileIO]:
 
 
 def _line(result: Any) -> str:
+    """Returns a result as one line of JSON."""
     line = json.dumps(result, ensure_ascii=False)
     # These would drive a terminal, end a line for some readers, or fail to encode.
     return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
@@ -93,7 +97,10 @@ def _append(path: str, file: io.FileIO, data: bytes) -> None:
 
 
 def _check_lines(path: str, run: Callable[[], Run], judge: Callable[[Any], Verdict]) -> tuple[set[int], int]:
-    """Returns the numbers of the aborted results' lines, and the length of a last line that a kill has cut."""
+    """Raises unless each line of the file belongs to this run.
+
+    Returns the numbers of the aborted results' lines, and the length of a last line that a kill has cut.
+    """
     with open(path, "rb") as file:
         if json.detect_encoding(file.peek(4)[:4]) not in ("utf-8", "utf-8-sig"):
             raise ValueError(f"{path} is not in UTF-8, so results cannot be added to it")
@@ -124,6 +131,7 @@ def _check_lines(path: str, run: Callable[[], Run], judge: Callable[[Any], Verdi
 
 
 def _copy_without(path: str, unwanted: Collection[int], copy: io.FileIO) -> None:
+    """Copies the file's lines, but for those with the unwanted numbers."""
     with open(path, encoding="utf-8", errors="surrogateescape", newline="") as lines:
         for number, line in enumerate(lines, 1):
             if number not in unwanted:
@@ -131,6 +139,7 @@ def _copy_without(path: str, unwanted: Collection[int], copy: io.FileIO) -> None
 
 
 def _end_last_line(path: str, file: io.FileIO) -> None:
+    """Appends a line break, if the file's last line has none."""
     with open(path, "rb") as reader:
         reader.seek(max(0, os.path.getsize(path) - 1))
         if reader.read() not in (b"", b"\n"):
@@ -138,5 +147,5 @@ def _end_last_line(path: str, file: io.FileIO) -> None:
 
 
 def shows_progress(path: str | None) -> bool:
-    """A bar would get between results that go to the same terminal."""
+    """Whether to show a progress bar. It would get between results that go to the same terminal."""
     return sys.stderr.isatty() and (path is not None or not sys.stdout.isatty())

@@ -26,7 +26,10 @@ _LONGEST = 120  # A value of more characters is stored as its digest.
 def describe_run(
     model: str, engine: Mapping[str, Any], own: Mapping[str, Any], adapters: Mapping[str, Any] = {}
 ) -> Run:
-    """`engine` has the keywords of `LLM`, `own` the command's settings, and `adapters` a folder for each name."""
+    """Returns the description of a run that each of its results holds.
+
+    `engine` has the keywords of `LLM`, `own` the command's settings, and `adapters` a folder for each name.
+    """
     checkpoint = Checkpoint(
         model, engine.get("revision"), token=engine.get("hf_token"), download_dir=engine.get("download_dir")
     )
@@ -48,6 +51,7 @@ def describe_run(
 
 
 def check_same_run(place: str, earlier: Any, now: Run) -> None:
+    """Raises if the result at `place` describes another run than this one, and names the first difference."""
     earlier = earlier if isinstance(earlier, dict) else {}
     for name in dict.fromkeys([*now, *earlier]):
         if earlier.get(name) != now.get(name):
@@ -62,5 +66,6 @@ def _adapter_fingerprint(adapter: Checkpoint) -> str:
 
 
 def _shortened(value: Any) -> Any:
+    """Returns a value as JSON would read it back, or its digest if it is long."""
     text = json.dumps(value, sort_keys=True)
     return json.loads(text) if len(text) <= _LONGEST else f"sha256:{hashlib.sha256(text.encode()).hexdigest()[:16]}"

@@ -21,6 +21,8 @@ _SAMPLING_NAMES = {
 
 
 class ModelFiles(NamedTuple):
+    """What the front end has read of the target's checkpoint."""
+
     checkpoint: Checkpoint
     config: DecoderConfig
     tokenizer: Any  # It is None with skip_tokenizer_init.
@@ -30,6 +32,7 @@ class ModelFiles(NamedTuple):
 
     @classmethod
     def read(cls, options: Options) -> "ModelFiles":
+        """Fetches and reads the files that the options name. No weights are among them."""
         check_parser_names(options.tool_call_parser, options.reasoning_parser)
         chat_template = read_template(options.chat_template)
         checkpoint = Checkpoint.of(options)
@@ -68,4 +71,5 @@ def _read_generation_config(
 
 
 def _sampling_values(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a generation config's sampling values, under the names of `SamplingParams`."""
     return {ours: fields[theirs] for theirs, ours in _SAMPLING_NAMES.items() if fields.get(theirs) is not None}

@@ -31,14 +31,27 @@ _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """Files are fetched only when asked for, so a model can be refused before its weights are downloaded."""
+    """A model's files, in a folder or on the hub.
 
-    name: str | os.PathLike[str]  # a folder, a hub id, a GGUF file or repo:QUANT
+    Files are fetched only when asked for, so a model can be refused before its weights are downloaded.
+
+    Args:
+        name: A folder, a hub id, a GGUF file or repo:QUANT.
+        revision: A branch, tag or commit on the hub.
+        token: The hub's token. By default its library finds one.
+        download_dir: Where the hub's files are kept. By default it is its library's cache.
+        overrides: Values that replace those of config.json.
+
+    Example:
+        tokenizer = Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer()
+    """
+
+    name: str | os.PathLike[str]
     revision: str | None = None
     _: dataclasses.KW_ONLY
-    token: str | bool | None = dataclasses.field(default=None, repr=False)  # By default the hub's library finds it.
+    token: str | bool | None = dataclasses.field(default=None, repr=False)
     download_dir: str | os.PathLike[str] | None = None
-    overrides: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)  # These change config.json.
+    overrides: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, options: Options) -> "Checkpoint":
@@ -59,12 +72,14 @@ class Checkpoint:
         return os.fspath(self.name)
 
     def fields(self) -> dict[str, Any]:
+        """Returns the fields of config.json, or their equivalents in a GGUF file."""
         fields = self._json("config.json")
         if fields is None:
             raise ValueError(f"{self} has no config.json; give a Hugging Face checkpoint, a .gguf file or repo:QUANT")
         return fields
 
     def config(self) -> DecoderConfig:
+        """Returns the model's architecture. Raises ValueError if sdjax cannot run it, or cannot read its weights."""
         fields = self.fields()
         with self._naming_config():
             config = read_config(fields)
@@ -73,6 +88,7 @@ class Checkpoint:
 
     @property
     def config_name(self) -> str:
+        """What errors call the source of its config."""
         return "metadata" if self.gguf else "config.json"
 
     @functools.cached_property
@@ -97,7 +113,7 @@ class Checkpoint:
         return self.beside(name.place, self.revision).gguf_files(name) if name else []
 
     def gguf_files(self, name: GgufName) -> list[Path]:
-        """This checkpoint is the name's place."""
+        """Returns the parts of the GGUF model that the name means. This checkpoint must be the name's `place`."""
         files = []
         for part in all_parts(name.file or name.choose(self._list_files())):
             if not (file := self._file(part)):
@@ -106,20 +122,19 @@ class Checkpoint:
         return files
 
     def generation_config(self, required: bool = False) -> dict[str, Any]:
-        """generation_config.json, with config.json's EOS ids if it names none."""
+        """Returns the fields of generation_config.json, with config.json's EOS ids if it names none."""
         fields = self._json("generation_config.json")
         if fields is None and required:
             raise ValueError(f"{self} has no generation_config.json")
         fields = fields or {}
         if fields.get("eos_token_id") is None:
             config = self._json("config.json") or {}
-            text = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
-            fields["eos_token_id"] = (
-                text.get("eos_token_id") if config.get("eos_token_id") is None else config["eos_token_id"]
-            )
+            own = config.get("eos_token_id")
+            fields["eos_token_id"] = _text_config(config).get("eos_token_id") if own is None else own
         return fields
 
     def eos_ids(self) -> frozenset[int]:
+        """Returns the ids that end a text, by the generation config."""
         eos = self.generation_config()["eos_token_id"]
         ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
         if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
@@ -127,7 +142,7 @@ class Checkpoint:
         return frozenset(ids)
 
     def suppressed_tokens(self, vocab_size: int) -> tuple[int, ...]:
-        """As in transformers, an id past the vocabulary is passed over."""
+        """Returns the ids that the generation config bans. As in transformers, one past the vocabulary is skipped."""
         ids = self.generation_config().get("suppress_tokens") or []
         if not isinstance(ids, list) or not all(type(token) is int and token >= 0 for token in ids):
             raise ValueError(
@@ -136,7 +151,7 @@ class Checkpoint:
         return tuple(sorted({token for token in ids if token < vocab_size}))
 
     def weight_files(self, others: Sequence[str] = ()) -> list[Path]:
-        """Its safetensors, or else the first of `others` that it has. An index stands for the files that it lists."""
+        """Returns its safetensors, or else the first of `others` that it has. An index stands for its shards."""
         names = ("model.safetensors", INDEX, *others)
         if file := self._first_of(names):
             return self._shards(file.name) if file.name.endswith(".index.json") else [file]
@@ -185,6 +200,7 @@ class Checkpoint:
         return f"files:{fingerprint(self._gguf_parts or model_files_in(Path(self.name).expanduser()))}"
 
     def tokenizer(self) -> Any:
+        """Loads its tokenizer, which is one of transformers'."""
         from transformers import AutoTokenizer
 
         if not self.has_tokenizer():
@@ -205,7 +221,7 @@ class Checkpoint:
 
     @property
     def _commit(self) -> str | None:
-        """Later files come from the commit of config.json, so the hub is not asked for those that are cached."""
+        """The commit of config.json, once that is fetched. Later files come from it, so cached ones need no request."""
         config = self._fetched.get("config.json")
         return config.parent.name if config else None
 
@@ -216,21 +232,21 @@ class Checkpoint:
 
     @functools.cached_property
     def _fetched(self) -> dict[str, Path | None]:
-        """So that weights which are read again are the same ones, whatever has happened on the hub since."""
+        """Each file that the hub was asked for. Weights that are read again thus stay the same, whatever it has now."""
         return {}
 
     @contextlib.contextmanager
     def _naming_config(self) -> Iterator[None]:
+        """Names the config's source in any ValueError that passes."""
         try:
             yield
         except ValueError as error:
             raise ValueError(f"{self.config_name} of {self}: {error}") from error
 
     def _quantization_config(self) -> Any:
-        """Older exports of ModelOpt and AutoGPTQ have it in files of their own."""
+        """Returns the stated quantisation, if any. Older exports of ModelOpt and AutoGPTQ have files for it."""
         fields = self.fields()
-        text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else {}
-        for holder, key in itertools.product((fields, text), _QUANTIZATION_KEYS):
+        for holder, key in itertools.product((fields, _text_config(fields)), _QUANTIZATION_KEYS):
             if holder.get(key):
                 return holder[key]
         for name, method in _QUANTIZATION_FILES.items():
@@ -243,7 +259,7 @@ class Checkpoint:
         return None
 
     def _list_files(self) -> list[str]:
-        """Offline, the hub's cache answers with the files that it holds."""
+        """Returns the names of all its files. Offline, the hub's cache answers with those that it holds."""
         import huggingface_hub
 
         folder = self._folder
@@ -252,13 +268,10 @@ class Checkpoint:
                 return huggingface_hub.list_repo_files(str(self), revision=self.revision, token=self.token)
             except Exception as error:  # Its HTTP client has errors of its own.
                 try:
-                    folder = Path(
-                        huggingface_hub.snapshot_download(str(self), local_files_only=True, **self._hub_options)
-                    )
+                    cached = huggingface_hub.snapshot_download(str(self), local_files_only=True, **self._hub_options)
                 except (OSError, ValueError):
-                    raise ValueError(
-                        f"{str(self)!r} is no folder, and the hub cannot list its files: {error}"
-                    ) from error
+                    raise ValueError(f"{str(self)!r} is no folder, and the hub cannot list it: {error}") from error
+                folder = Path(cached)
         return [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
 
     def _gguf_json(self, header: Header, name: str) -> dict[str, Any] | None:
@@ -272,6 +285,7 @@ class Checkpoint:
                 raise ValueError(f"a key has an invalid value: {error}") from error
 
     def _shards(self, index: str) -> list[Path]:
+        """Fetches the files that an index lists."""
         files = []
         for name in sorted(set((self.weight_map(index) or {}).values())):
             if index == INDEX and not name.endswith(".safetensors"):
@@ -282,6 +296,7 @@ class Checkpoint:
         return files
 
     def _json(self, name: str) -> dict[str, Any] | None:
+        """Returns the object in a JSON file, or None if there is no such file."""
         if self.gguf:
             return self._gguf_json(self.gguf, name)
         if not (file := self._file(name)):
@@ -295,7 +310,7 @@ class Checkpoint:
         return _overridden(fields, self.overrides or {}) if name == "config.json" else fields
 
     def _first_of(self, names: Sequence[str]) -> Path | None:
-        """Any of these files would do, so a hub that fails on one is no obstacle if a later one is cached."""
+        """Returns the first of these files that it has. A hub that fails on one is no obstacle if another is cached."""
         failures = []
         for name in names:
             try:
@@ -308,6 +323,7 @@ class Checkpoint:
         return None
 
     def _file(self, name: str) -> Path | None:
+        """Returns a file's path, fetched if need be, or None if there is no such file."""
         if folder := self._folder:
             return folder / name if (folder / name).is_file() else None
         if name not in self._fetched:
@@ -315,6 +331,10 @@ class Checkpoint:
         return self._fetched[name]
 
     def _fetch(self, name: str) -> Path | None:
+        """Downloads a file, or returns None if the hub lacks it.
+
+        `snapshot_download` would not do: when the connection fails, it can pass off a partly cached model as whole.
+        """
         import huggingface_hub
         from huggingface_hub import errors
 
@@ -326,15 +346,16 @@ class Checkpoint:
             if name != "config.json" and self._is_absent(name, error):
                 return None
             cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
-            advice = (
-                "" if name == "config.json" else " With HF_HUB_OFFLINE=1, a file that is not cached counts as absent."
-            )
+            advice = " With HF_HUB_OFFLINE=1, a file that is not cached is absent." if name != "config.json" else ""
             raise ValueError(
                 f"{str(self)!r} is no folder, and its {name} cannot be had from the hub: {cause}{advice}"
             ) from error
 
     def _is_absent(self, name: str, error: Exception) -> bool:
-        """A connection that fails says nothing about the file. Only in offline mode does the cache answer for it."""
+        """Whether an error of the hub means that there is no such file.
+
+        A connection that fails says nothing about the file. Only in offline mode does the cache answer for it.
+        """
         import huggingface_hub
         from huggingface_hub import errors
 
@@ -352,8 +373,16 @@ class Checkpoint:
         return known is not None and not isinstance(known, str)
 
 
+def _text_config(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the language model's part of a multimodal config, which is empty for any other."""
+    return fields["text_config"] if isinstance(fields.get("text_config"), dict) else {}
+
+
 def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A wrapper's `text_config` is changed field by field, also by those that the wrapper itself does not have."""
+    """Returns config.json's fields with the overrides applied.
+
+    A wrapper's `text_config` is changed field by field, also by those that the wrapper itself does not have.
+    """
     text, nested = fields.get("text_config"), overrides.get("text_config", {})
     if not isinstance(text, dict) or not isinstance(nested, Mapping):
         return fields | dict(overrides)
@@ -362,7 +391,7 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
 
 
 def with_stated_target(options: Options) -> Options:
-    """A `speculators` checkpoint names its target. Given as the model, it becomes that target's drafter."""
+    """Returns options in which a `speculators` checkpoint, given as the model, drafts for the target that it names."""
     checkpoint = Checkpoint.of(options)
     stated = checkpoint.fields().get("speculators_config")
     if not isinstance(stated, dict):
