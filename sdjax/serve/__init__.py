@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server over an `LLM`. It needs the `serve` extra, which is imported only with `Server`."""
+"""An HTTP server over an `LLM`. It needs the `serve` extra, which is imported only with `Server`."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -16,8 +16,11 @@ logger = logging.getLogger(__name__)
 _POLL = 0.5  # An idle server looks this often whether it is time to sleep.
 
 
-class Admission:
-    """Only the event loop changes it."""
+class AdmissionControl:
+    """Hands requests to the engine while it is healthy and has room, and puts it to sleep while none come.
+
+    Only the event loop changes it.
+    """
 
     def __init__(self, llm: AsyncLLM, options: ServeOptions) -> None:
         self.ready = threading.Event()  # The warm-up has ended, well or not.
@@ -26,7 +29,7 @@ class Admission:
         self._options = options
         self._own_failure: str | None = None  # The warm-up or a sleep has failed.
         self._capacity = llm.llm_engine.info.max_num_seqs + options.max_queued_requests
-        self._choices: dict[OutputStream, int] = {}
+        self._choices: dict[OutputStream, int] = {}  # Each admitted stream has this many.
         self._load = 0  # This is the sum of those.
         self._idle_since = time.monotonic()
         self._slept_when_idle = False  # The next request wakes it.
@@ -39,9 +42,9 @@ class Admission:
                 await self._llm.warmup(use_tqdm=False)
             self._idle_since = time.monotonic()
             self.ready.set()
-            while patience := self._options.sleep_after_idle:
-                await asyncio.sleep(min(_POLL, patience))
-                await self._sleep_if_idle_for(patience)
+            while seconds := self._options.sleep_after_idle:
+                await asyncio.sleep(min(_POLL, seconds))
+                await self._sleep_if_idle_for(seconds)
         except Exception as error:
             self._die(error)
         finally:
@@ -49,9 +52,11 @@ class Admission:
 
     @property
     def failure(self) -> str | None:
+        """Why the engine is dead, or None if it lives."""
         return self._own_failure or self._llm.failure
 
     def check_health(self) -> None:
+        """Raises if the engine is dead or warming up, or the server is shutting down."""
         if self.failure:
             raise EngineDeadError(self.failure)
         if self.draining:
@@ -60,7 +65,7 @@ class Admission:
             raise Refusal(503, "the engine is warming up")
 
     def check_room(self, choices: int = 1) -> None:
-        """Any thread may call it, to refuse a request before work is spent on it."""
+        """Raises unless that many choices can be taken. Any thread may call it, before work is spent on a request."""
         self.check_health()
         if choices > self._capacity:
             raise Refusal(400, f"prompts times n is {choices}, but this server takes at most {self._capacity}", "n")
@@ -68,7 +73,7 @@ class Admission:
             raise Refusal(429, f"the queue is full, with {self._load} requests; try again later")
 
     async def submit(self, stream: OutputStream) -> None:
-        """Whatever happens, `release` must follow."""
+        """Gives the stream's requests to the engine, waking it if need be. Whatever happens, `release` must follow."""
         choices = sum(len(request.choices) for request in stream.requests)
         self.check_room(choices)
         self._choices[stream] = choices
@@ -80,12 +85,14 @@ class Admission:
         await self._llm.submit(stream)
 
     def release(self, stream: OutputStream) -> None:
+        """Frees the stream's room, and aborts what is left of it. A second call does nothing."""
         if stream in self._choices:
             self._load -= self._choices.pop(stream)
             self._idle_since = time.monotonic()
             self._llm.release(stream)
 
     async def sleep(self, level: int, mode: str) -> None:
+        """Puts the engine to sleep until `wake_up`. If that fails midway, the engine counts as dead."""
         async with self._sleep_lock:
             try:
                 await self._llm.sleep(level, mode)
@@ -97,6 +104,7 @@ class Admission:
             self._slept_when_idle = False
 
     async def wake_up(self, tags: list[str] | None) -> None:
+        """Wakes the parts of the engine that `tags` names, or all of them."""
         async with self._sleep_lock:
             await self._wake(tags)
 
@@ -105,7 +113,7 @@ class Admission:
         self._own_failure = f"the engine has died ({type(error).__name__}); see the log"
 
     async def _wake(self, tags: list[str] | None) -> None:
-        """Another program may hold the memory for now, and waking can be tried again."""
+        """Wakes the engine. A failure is no death: another program may hold the memory, and free it later."""
         try:
             await self._llm.wake_up(tags)
         except (RuntimeError, MemoryError, OSError) as error:
@@ -116,5 +124,6 @@ class Admission:
 
     async def _sleep_if_idle_for(self, seconds: float) -> None:
         async with self._sleep_lock:
-            if not self._load and time.monotonic() - self._idle_since >= seconds and await self._llm.sleep_if_idle():
+            is_due = not self._load and time.monotonic() - self._idle_since >= seconds
+            if is_due and await self._llm.sleep_if_idle():
                 self._slept_when_idle = True

@@ -1,10 +1,11 @@
-"""The routes."""
+"""The server's routes."""
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
@@ -13,23 +14,23 @@ import sdjax
 from sdjax.async_llm import AsyncLLM
 from sdjax.frontend.engine_thread import OutputStream
 from sdjax.sampling_params import RequestOutputKind
-from sdjax.serve import messages, prometheus, tokens
+from sdjax.serve import prometheus
 from sdjax.serve.access import client_of, guard
-from sdjax.serve.admission import Admission
-from sdjax.serve.chat import Chat
-from sdjax.serve.completions import Completion
-from sdjax.serve.constraints import Constraints
-from sdjax.serve.encoding import json_response
+from sdjax.serve.admission import AdmissionControl
+from sdjax.serve.api import APIS, Api, tokens
+from sdjax.serve.constraints import ConstraintQueue
+from sdjax.serve.encoding import Json, json_response
 from sdjax.serve.errors import REFUSED, Refusal
-from sdjax.serve.generation import Context, Generation
 from sdjax.serve.http import Answer, parse_body, while_connected
 from sdjax.serve.options import ServeOptions
-from sdjax.serve.responses import Responses
+from sdjax.serve.preparation import ServerContext
 
 _Result = TypeVar("_Result")
 
 
-def make_app(llm: AsyncLLM, admission: Admission, options: ServeOptions) -> FastAPI:
+def make_app(llm: AsyncLLM, admission: AdmissionControl, options: ServeOptions) -> FastAPI:
+    """Returns the application. Starting it warms the engine up, and stopping it closes `llm`."""
+
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         running = asyncio.create_task(admission.run())
@@ -40,68 +41,47 @@ def make_app(llm: AsyncLLM, admission: Admission, options: ServeOptions) -> Fast
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     for kind in REFUSED:
         app.add_exception_handler(kind, _refuse)
-    app.add_exception_handler(ClientDisconnect, _say_nothing)
+    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))  # Nobody reads it.
     guard(app, options)
 
-    context = Context.of(llm.llm_engine, options, admission.check_room)
-    _add_text_routes(app, llm, admission, options, context)
+    context = ServerContext.of(llm.llm_engine, options, admission.check_room)
+    _add_text_routes(app, llm, admission, context)
     _add_status_routes(app, llm, admission, context)
     if llm.llm_engine.options.enable_sleep_mode:
         _add_sleep_routes(app, llm, admission)
     return app
 
 
-def _add_text_routes(
-    app: FastAPI, llm: AsyncLLM, admission: Admission, options: ServeOptions, context: Context
-) -> None:
-    constraints = Constraints(context.inputs.grammars)
+def _add_text_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, context: ServerContext) -> None:
+    constraints = ConstraintQueue(context.inputs.grammars)
 
-    async def read(request: Request, route: Callable[[bytes, Context], _Result]) -> _Result:
+    async def read(request: Request, parse: Callable[[bytes, ServerContext], _Result]) -> _Result:
         own = context._replace(client=client_of(request.scope))
-        return await parse_body(request, options, lambda body: route(body, own))
+        return await parse_body(request, context.options, lambda body: parse(body, own))
 
-    async def generate(request: Request, route: Callable[[bytes, Context], Generation]) -> Response:
+    async def generate(api: Api, request: Request) -> Any:
         admission.check_room()
-        generation = await read(request, route)
+        generation, writer = await read(request, api.read)
         params = generation.resolved
         if params.source:
-            params = params._replace(grammar=await while_connected(request.receive, constraints.compile(params.source)))
-        kind = RequestOutputKind.DELTA if generation.streams else RequestOutputKind.FINAL_ONLY
+            grammar = await while_connected(request.receive, constraints.compile(params.source))
+            params = params._replace(grammar=grammar)
+        kind = RequestOutputKind.DELTA if generation.request.body.stream else RequestOutputKind.FINAL_ONLY
         requests = await asyncio.to_thread(
             lambda: [llm.prepare(generation.id, prompt, params, kind) for prompt in generation.prompts]
         )
-        return Answer(generation, OutputStream(requests), admission, options.client_timeout)
+        return Answer(generation, writer, OutputStream(requests), admission, context.options.client_timeout)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, Completion)
+    async def use_tokenizer(route: Callable[[bytes, ServerContext], Json], request: Request) -> Response:
+        return json_response(await read(request, route))
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await generate(request, Chat)
-
-    @app.post("/v1/responses")
-    async def responses(request: Request) -> Response:
-        return await generate(request, Responses)
-
-    @app.post("/v1/messages")
-    async def anthropic_messages(request: Request) -> Response:
-        return await generate(request, messages.Messages)
-
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Response:
-        return json_response(await read(request, messages.count_tokens))
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return json_response(await read(request, tokens.tokenize))
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return json_response(await read(request, tokens.detokenize))
+    for path, api in APIS.items():
+        app.add_route(path, functools.partial(generate, api), ["POST"])
+    for path, route in tokens.ROUTES.items():
+        app.add_route(path, functools.partial(use_tokenizer, route), ["POST"])
 
 
-def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: Admission, context: Context) -> None:
+def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, context: ServerContext) -> None:
     name = context.model_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sdjax"}
     card["max_model_len"] = llm.model_config.max_model_len
@@ -142,7 +122,7 @@ def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: Admission, contex
         return Response()
 
 
-def _add_sleep_routes(app: FastAPI, llm: AsyncLLM, admission: Admission) -> None:
+def _add_sleep_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl) -> None:
     def refuse_others(request: Request, *names: str) -> None:
         for other in request.query_params.keys() - names:
             raise Refusal(400, f"the parameter {other!r} is not supported", other[:100])
@@ -170,7 +150,3 @@ def _add_sleep_routes(app: FastAPI, llm: AsyncLLM, admission: Admission) -> None
 
 async def _refuse(request: Request, error: Exception) -> Response:
     return Refusal.of(error).response(request.scope)
-
-
-async def _say_nothing(request: Request, error: Exception) -> Response:
-    return Response(status_code=400)

@@ -6,7 +6,10 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 
 def connection_class(timeout: float) -> type[asyncio.Protocol]:
-    """The time runs from connecting or, for a later request of the connection, from its first byte."""
+    """Returns a protocol class that closes a connection whose headers take more than `timeout` seconds.
+
+    The time runs from connecting or, for a later request of the connection, from its first byte.
+    """
 
     class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         _deadline: asyncio.TimerHandle | None = None

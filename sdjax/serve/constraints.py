@@ -13,21 +13,21 @@ _MAX_PROPERTIES = 10_000  # Of all that a constraint can hold, these take longes
 _MAX_LARGE_WAITING = 16
 
 
-class Constraints:
-    """Only the event loop calls its methods."""
+class ConstraintQueue:
+    """Bounds how many large constraints wait for the compiler. Only the event loop calls its methods."""
 
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
-        self._waiting: collections.Counter[GrammarSource] = (
-            collections.Counter()
-        )  # Requests, by their large constraint.
+        # This counts the requests that wait for each large constraint.
+        self._waiting: collections.Counter[GrammarSource] = collections.Counter()
 
     async def compile(self, source: GrammarSource) -> Grammar:
-        if not source.is_large:
-            return await asyncio.wrap_future(self._compiler.submit(source))
+        """Returns the compiled grammar, or raises a 429 if it would have to wait in a full queue."""
         future = self._compiler.submit(source)
+        if not source.is_large:
+            return await asyncio.wrap_future(future)
         is_full = source not in self._waiting and len(self._waiting) >= _MAX_LARGE_WAITING
-        if is_full and future.cancel():
+        if is_full and future.cancel():  # That fails for one which is compiled already.
             raise Refusal(429, f"{_MAX_LARGE_WAITING} large constraints are waiting to be compiled; try again later")
         self._waiting[source] += 1
         try:
@@ -37,6 +37,7 @@ class Constraints:
 
 
 def check_properties(schema: str) -> None:
+    """Raises a 400 if the JSON schema has too many properties in all."""
     count = 0
 
     def add(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,13 @@
 """Errors in OpenAI's shape, and on its route in Anthropic's."""
 
 import logging
-import re
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
 
-from sdjax.errors import EngineAsleepError, EngineDeadError, EngineNotReadyError
-from sdjax.serve.encoding import json_response
+from sdjax.errors import EngineAsleepError, EngineDeadError, EngineNotReadyError, PromptTooLongError
+from sdjax.serve.encoding import Json, json_response
 
 logger = logging.getLogger(__name__)
 
@@ -19,34 +17,40 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 4
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    """An error for the client, with its HTTP status. `param` names the field that caused it."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, *, is_too_long: bool = False) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
+        self.is_too_long = is_too_long  # The prompt exceeds the model's context.
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
-        """Takes any of `REFUSED`."""
+        """Returns the refusal for an exception of any type in `REFUSED`."""
         if isinstance(error, Refusal):
             return error
         if isinstance(error, HTTPException):
             return cls(error.status_code, str(error.detail))
         if isinstance(error, EngineAsleepError):
             return cls(503, f"the engine is asleep ({', '.join(error.parts)}); POST /wake_up first")
-        return cls(503 if isinstance(error, EngineNotReadyError | EngineDeadError) else 400, str(error))
+        if isinstance(error, EngineNotReadyError | EngineDeadError):
+            return cls(503, str(error))
+        return cls(400, str(error), is_too_long=isinstance(error, PromptTooLongError))
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Json:
+        """Returns the error in OpenAI's shape."""
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self)[:2000], "type": kind, "param": self.param, "code": self.status}}
 
-    def anthropic_body(self) -> dict[str, Any]:
+    def anthropic_body(self) -> Json:
+        """Returns the error in Anthropic's shape."""
         kind = "api_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        # Agents shorten the conversation when they see these words.
-        cause = "prompt is too long: " if re.match("the prompt.*max_model_len", str(self)) else ""
+        cause = "prompt is too long: " if self.is_too_long else ""  # At these words, agents shorten the conversation.
         return {"type": "error", "error": {"type": kind, "message": cause + str(self)[:2000]}}
 
     def response(self, scope: Scope) -> Response:
-        """Also writes a log line. That lacks the message, which may quote the prompt."""
+        """Returns the HTTP response, and logs a line. That lacks the message, which may quote the prompt."""
         if scope["path"] != "/health":
             field = f", because of the field {self.param!a}" if self.param else ""
             logger.warning("Refused a request to %a with status %d%s", scope["path"][:100], self.status, field)
@@ -54,4 +58,5 @@ class Refusal(Exception):
         return json_response(body, self.status, _HEADERS.get(self.status))
 
 
+# These become a `Refusal`. Any other exception is a fault of the server's.
 REFUSED = (Refusal, ValueError, HTTPException, EngineNotReadyError, EngineDeadError)

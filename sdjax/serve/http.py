@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
+import dataclasses
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -11,30 +12,32 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from sdjax.frontend.engine_thread import OutputStream, Placed
-from sdjax.serve.admission import Admission
-from sdjax.serve.encoding import encode, encode_in_pieces
+from sdjax.serve.admission import AdmissionControl
+from sdjax.serve.api import Writer
+from sdjax.serve.encoding import Json, encode, encode_in_pieces
 from sdjax.serve.errors import REFUSED, Refusal
+from sdjax.serve.events import Event, Failed, Finished, Idle
 from sdjax.serve.generation import Generation, check_not_aborted
 from sdjax.serve.options import ServeOptions
-from sdjax.text.background import Background
 
 _Result = TypeVar("_Result")
-_Encoder = Callable[[Any], bytes]
+_Encoder = Callable[[Json], bytes]
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _LARGE_BODY = 2**20
 # Large bodies and heavy replies each have one thread, so they delay only their like.
-_LARGE_BODIES = Background()
-_HEAVY_REPLIES = Background()
+_LARGE_BODIES = ThreadPoolExecutor(1, "sdjax-bodies")
+_HEAVY_REPLIES = ThreadPoolExecutor(1, "sdjax-replies")
 
 
 async def parse_body(request: Request, options: ServeOptions, parse: Callable[[bytes], _Result]) -> _Result:
+    """Reads the request's body, and returns what `parse` makes of it on another thread."""
     body = await _read_body(request, options)
     if len(body) < _LARGE_BODY:
         return await asyncio.to_thread(parse, body)
 
     async def in_turn() -> _Result:
-        return await asyncio.wrap_future(_LARGE_BODIES.submit(functools.partial(parse, body)))
+        return await asyncio.wrap_future(_LARGE_BODIES.submit(parse, body))
 
     return await while_connected(request.receive, in_turn())
 
@@ -43,7 +46,8 @@ async def _read_body(request: Request, options: ServeOptions) -> bytes:
     too_long = Refusal(413, f"the body is longer than {options.max_body_bytes} bytes")
     if int(request.headers.get("content-length", 0)) > options.max_body_bytes:
         raise too_long
-    body, parts = bytearray(), request.stream()
+    body = bytearray()
+    parts = request.stream()
     try:
         while (part := await asyncio.wait_for(anext(parts, None), options.client_timeout)) is not None:
             body += part
@@ -55,7 +59,10 @@ async def _read_body(request: Request, options: ServeOptions) -> bytes:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Result:
-    """Once the body is read: if the client leaves first, the work is cancelled and ClientDisconnect is raised."""
+    """Returns the work's result. If the client leaves first, it cancels the work and raises `ClientDisconnect`.
+
+    The request's body must have been read, since this consumes whatever arrives.
+    """
 
     async def until_gone() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -73,19 +80,19 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, _Result]) 
         watching.cancel()
 
 
-class Answer(Response):
-    """Runs a generation for as long as its client listens. Headers wait until the engine has taken it."""
+@dataclasses.dataclass
+class Answer:
+    """An ASGI response that runs a generation while its client listens. Headers wait until the engine has taken it."""
 
-    def __init__(self, generation: Generation, stream: OutputStream, admission: Admission, timeout: float) -> None:
-        super().__init__()
-        self._generation = generation
-        self._stream = stream
-        self._admission = admission
-        self._timeout = timeout
+    generation: Generation
+    writer: Writer
+    stream: OutputStream
+    admission: AdmissionControl
+    timeout: float  # A client may stop reading for this many seconds.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self.timeout):
                 await send(message)
 
         try:
@@ -93,45 +100,54 @@ class Answer(Response):
             with contextlib.suppress(OSError, ClientDisconnect):
                 await while_connected(receive, self._answer(scope, receive, send_in_time))
         finally:
-            self._admission.release(self._stream)
+            self.admission.release(self.stream)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._generation
-        outputs: Placed = []
         try:
-            await self._admission.submit(self._stream)
-            if not generation.streams:
-                while self._stream.unfinished:
-                    outputs += await self._stream.read()
-                check_not_aborted(outputs)
-                body = await self._format(outputs, lambda encoder: encoder(generation.whole(outputs)))
+            await self.admission.submit(self.stream)
+            if self.generation.request.body.stream:
+                return await self._send_stream(send)
+            response = Response(await self._whole_reply(), media_type="application/json")
         except REFUSED as error:
-            return await Refusal.of(error).response(scope)(scope, receive, send)
-        if generation.streams:
-            return await self._send_events(send)
-        self._admission.release(self._stream)  # This comes before the client can know, and send its next request.
-        await Response(body, media_type="application/json")(scope, receive, send)
+            response = Refusal.of(error).response(scope)
+        self.admission.release(self.stream)  # This comes before the client can know, and send its next request.
+        await response(scope, receive, send)
 
-    async def _send_events(self, send: Send) -> None:
-        generation = self._generation
+    async def _whole_reply(self) -> bytes:
+        outputs: Placed = []
+        while self.stream.unfinished:
+            outputs += await self.stream.read()
+        check_not_aborted(outputs)
+        return await self._format(outputs, lambda events, encoder: encoder(self.writer.whole(events)))
 
-        def events(chunks: Iterable[Any], encoder: _Encoder) -> bytes:
-            return b"".join(generation.event(chunk, encoder(chunk)) for chunk in chunks)
-
+    async def _send_stream(self, send: Send) -> None:
+        """Sends server-sent events. Once the headers are out, an error can only be the last event."""
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        last: Event = Finished()
         try:
-            while self._stream.unfinished:
-                outputs = await self._stream.read()
-                body = await self._format(outputs, functools.partial(events, generation.chunks(outputs)))
+            while self.stream.unfinished:
+                outputs = await self.stream.read()
+                body = await self._format(outputs, self._framed) or self._framed([Idle()], encode)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 check_not_aborted(outputs)
-            last = generation.last_chunks()
         except REFUSED as error:
-            last = generation.failure_chunks(Refusal.of(error))
-        self._admission.release(self._stream)
-        await send({"type": "http.response.body", "body": events(last, encode) + generation.END, "more_body": False})
+            last = Failed(Refusal.of(error))
+        self.admission.release(self.stream)
+        body = self._framed([last], encode) + self.writer.END
+        await send({"type": "http.response.body", "body": body, "more_body": False})
 
-    async def _format(self, outputs: Placed, write: Callable[[_Encoder], bytes]) -> bytes:
-        if not self._generation.is_heavy(outputs):
-            return write(encode)
-        return await asyncio.wrap_future(_HEAVY_REPLIES.submit(lambda: write(encode_in_pieces)))
+    def _framed(self, events: Iterable[Event], encoder: _Encoder) -> bytes:
+        """Returns the events' chunks as server-sent events. A chunk that has a type is named for it."""
+        frames = []
+        for event in events:
+            for chunk in self.writer.chunks(event):
+                name = b"event: %s\n" % chunk["type"].encode() if "type" in chunk else b""
+                frames.append(b"%sdata: %s\n\n" % (name, encoder(chunk)))
+        return b"".join(frames)
+
+    async def _format(self, outputs: Placed, write: Callable[[Iterable[Event], _Encoder], bytes]) -> bytes:
+        """Returns what `write` makes of the outputs' events, on another thread if that takes long."""
+        events = self.generation.events(outputs)  # It is lazy, so the parsing happens within `write`.
+        if self.generation.is_heavy(outputs):
+            return await asyncio.wrap_future(_HEAVY_REPLIES.submit(write, events, encode_in_pieces))
+        return write(events, encode)

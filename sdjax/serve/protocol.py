@@ -1,25 +1,30 @@
-"""The JSON of requests. Every field is honoured, or refused by name.
+"""The models that the APIs' JSON bodies have in common, and the wording of their errors.
 
-A field of the type `Any` is checked by the library, which looks at a list's length before its items.
+Every field is honoured, or refused by name. A field marked `SkipValidation` is checked by the library, where `LLM`'s
+arguments are checked too. That looks at a list's length before its items, so a huge list costs nothing to refuse.
 """
 
+import dataclasses
 import hashlib
 import json
 import reprlib
 from collections.abc import Collection
-from typing import Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
+from sdjax.sampling_params import SamplingParams
 from sdjax.serve.errors import Refusal
 
-MAX_TEXT = 2**20  # /tokenize and /detokenize take this many characters or tokens.
-MAX_ITEMS = 2**16  # A list of messages or parts has at most this many.
 _MAX_FIELDS = 256
 
+# Each API has its own fields for the first two, and the others mean nothing over HTTP.
+_NOT_SHARED = {"max_tokens", "logprobs", "detokenize", "trace", "output_kind"}
+SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - _NOT_SHARED
+
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "request_id")  # They only label a request.
-# On a route that lacks the field, these values ask for nothing.
+# Today's clients of OpenAI and vLLM send these defaults. On a route that lacks the field, they ask for nothing.
 _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
@@ -29,6 +34,7 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "include_reasoning": (False, True),
     "echo": (False,),
     "suffix": ("",),
+    "best_of": (1,),
     "store": (False, True),
     "modalities": (["text"],),
     "service_tier": ("auto", "default"),
@@ -37,9 +43,13 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "priority": (0,),
 }
 
+TemplateVariables = Annotated[dict[Any, Any], Field(max_length=_MAX_FIELDS)]
 
-class Object(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
+
+class Object(pydantic.BaseModel, extra="forbid", strict=True):
+    """A JSON object. A null counts as a missing field, and an unknown field is refused unless it has no effect."""
+
+    HINTS: ClassVar[tuple[str, ...]] = ()  # These fields never change the text, so any value is ignored.
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -48,49 +58,69 @@ class Object(pydantic.BaseModel):
             raise ValueError(f"it must be a JSON object, not {reprlib.repr(fields)}")
         if len(fields) > _MAX_FIELDS:
             raise ValueError(f"it has {len(fields)} fields; the limit is {_MAX_FIELDS}")
-        return {
-            name: value
-            for name, value in fields.items()
-            if value is not None and (name in cls.model_fields or not _is_without_effect(name, value))
-        }
+        return {name: value for name, value in fields.items() if value is not None and cls._has_effect(name, value)}
 
-
-class Item(Object):
-    """A part of a conversation. Clients send these back with ids, states and cache hints, which mean nothing here."""
-
-    model_config = pydantic.ConfigDict(extra="ignore")
+    @classmethod
+    def _has_effect(cls, name: str, value: Any) -> bool:
+        is_harmless = name in _LABELS or name in cls.HINTS or value in _WITHOUT_EFFECT.get(name, ())
+        return not is_harmless or name in cls.model_fields
 
 
 class Body(Object):
+    """The whole body of a request."""
+
     model: str = ""
 
     @classmethod
-    def of(cls, fields: Any) -> Self:
+    def read(cls, raw: bytes, served_names: Collection[str]) -> Self:
+        """Parses and checks the JSON. If it names a model, that must be one of `served_names`."""
         try:
-            return cls.model_validate(fields)
+            body = cls.model_validate(json.loads(raw))
         except pydantic.ValidationError as error:
             raise _refusal(error) from None
-
-    @classmethod
-    def parse(cls, body: bytes, served_names: Collection[str]) -> Self:
-        try:
-            parsed = cls.of(json.loads(body))
         except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"the body is not valid JSON: {error}") from error
-        if parsed.model and parsed.model not in served_names:
+        if body.model and body.model not in served_names:
             served = ", ".join(map(repr, served_names))
-            message = f"the model {reprlib.repr(parsed.model)} does not exist; this server has {served}"
+            message = f"the model {reprlib.repr(body.model)} does not exist; this server has {served}"
             raise Refusal(404, message, "model")
-        return parsed
+        return body
 
 
-class StreamOptions(Object):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    include_obfuscation: bool = False  # Nothing is padded either way.
+class GenerationBody(Body, extra="allow"):
+    """What all four APIs take. Its extra fields are `SAMPLING_FIELDS`, which `SamplingParams` declares and checks."""
+
+    stream: bool = False
+    cache_salt: str | None = None
+    # Each API names the user in one of these. They are only hashed, so any JSON will do.
+    user: object = None
+    safety_identifier: object = None
+    metadata: object = None
+
+    @pydantic.model_validator(mode="after")
+    def _refuse_other_fields(self) -> Self:
+        for name in self.sampling:
+            if name not in SAMPLING_FIELDS:
+                raise _unsupported(name[:100])
+        return self
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The keywords of `SamplingParams` that the body gives."""
+        return self.model_extra or {}
+
+    @property
+    def user_digest(self) -> str:
+        """A digest of the user that the body names, which is the same whichever field names them."""
+        in_metadata = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        stated = (self.user, self.safety_identifier, in_metadata)
+        names = sorted({json.dumps(one) for one in stated if one is not None})
+        return hashlib.sha256("\n".join(names).encode()).hexdigest()
 
 
 class ResponseFormat(Object):
+    """Whether the reply has to be JSON, in the form of OpenAI's chat."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[Any, Any] = {}
 
@@ -101,117 +131,39 @@ class ResponseFormat(Object):
         return self
 
 
-class Sampling(Object):
-    """These go to `SamplingParams` as they are."""
-
-    n: Any = None
-    best_of: Any = None
-    temperature: Any = None
-    top_p: Any = None
-    top_k: Any = None
-    min_p: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    repetition_penalty: Any = None
-    seed: Any = None
-    min_tokens: Any = None
-    stop: Any = None
-    stop_token_ids: Any = None
-    ignore_eos: Any = None
-    include_stop_str_in_output: Any = None
-    prompt_logprobs: Any = None
-    skip_special_tokens: Any = None
-    spaces_between_special_tokens: Any = None
-    logit_bias: Any = None
-    allowed_token_ids: Any = None
-    bad_words: Any = None
-    structured_outputs: Any = None
-    speculate: Any = None
-    truncate_prompt_tokens: Any = None
-    thinking_token_budget: Any = None
-    prediction: Any = None
-
-    def sampling_values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Sampling.model_fields if name in self.model_fields_set}
-
-
-class Sender(Object):
-    """Who a request is from, as far as it says. Each API has a field of its own for the user."""
-
-    cache_salt: Any = None
-    user: Any = None
-    safety_identifier: Any = None
-    metadata: Any = None
-
-    def sender_values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Sender.model_fields}
-
-    @property
-    def user_digest(self) -> str:
-        in_metadata = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
-        stated = (self.user, self.safety_identifier, in_metadata)
-        names = sorted({json.dumps(one) for one in stated if one is not None})
-        return hashlib.sha256("\n".join(names).encode()).hexdigest()
-
-
-class GenerationRequest(Body, Sampling, Sender):
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-
-
 class Conversation(Object):
-    messages: Any = None
+    """All that a chat template is given, in the form of OpenAI's chat. The other APIs are translated into it."""
+
+    messages: SkipValidation[list[dict[str, Any]] | None] = None
     add_generation_prompt: bool | None = None  # By default there is one, unless the last message is continued.
     continue_final_message: bool = False
-    chat_template_kwargs: dict[Any, Any] = Field({}, max_length=_MAX_FIELDS)
-    tools: Any = None
-    tool_choice: Any = None
+    chat_template_kwargs: TemplateVariables = {}
+    tools: SkipValidation[list[dict[str, Any]] | None] = None
+    tool_choice: SkipValidation[str | dict[str, Any] | None] = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     include_reasoning: bool = True
 
 
-class CompletionRequest(GenerationRequest):
-    prompt: Any = None
-    max_tokens: int = Field(16, ge=0)  # With 0, the prompt is only scored.
-    logprobs: int | None = None
-    echo: bool = False
-    add_special_tokens: bool = True
-
-
-class ChatRequest(GenerationRequest, Conversation):
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
-    add_special_tokens: bool = False  # The template writes them.
-
-
-class TokenizeRequest(Body, Conversation):
-    prompt: Any = None
-    add_special_tokens: bool | None = None  # By default a prompt gets them, and a conversation does not.
-    return_token_strs: bool = False
-
-
-class DetokenizeRequest(Body):
-    tokens: Any = None
-
-
-def _is_without_effect(name: str, value: Any) -> bool:
-    return name in _LABELS or value in _WITHOUT_EFFECT.get(name, ())
-
-
 def _refusal(error: pydantic.ValidationError) -> Refusal:
-    # Of a union's errors, the deepest is about the member that was meant.
+    """Words pydantic's errors as a 400 that names the first bad field and the cause."""
     errors = error.errors(include_url=False, include_input=False)
-    first = max((one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]), key=lambda one: len(one["loc"]))
-    # Within a union, the path also names the member's type.
-    path = [str(part) for part in first["loc"]]
-    name = ".".join(part for part in path if not part.startswith("list["))[:100]
-    if first["type"] == "extra_forbidden":
-        return Refusal(400, f"the field {name!r} is not supported; leave it out", name)
-    cause = first.get("ctx", {}).get("error") or first["msg"]
-    return Refusal(400, f"{name or 'the body'}: {cause}", name or None)
+    of_first_field = [one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]]
+    # Each member of a union has an error. The deepest is about the member that the client meant.
+    deepest = max(of_first_field, key=lambda one: len(one["loc"]))
+    if deepest["type"] == "extra_forbidden":
+        return _unsupported(".".join(map(str, deepest["loc"]))[:100])
+    name = _field_name(deepest["loc"])
+    alike = [one for one in of_first_field if _field_name(one["loc"]) == name]
+    causes = [one.get("ctx", {}).get("error") or one["msg"] for one in alike]
+    return Refusal(400, f"{name or 'the body'}: {', or '.join(map(str, causes))}", name or None)
+
+
+def _field_name(location: tuple[int | str, ...]) -> str:
+    """Returns the dotted path of a field, without the types by which pydantic names a union's members."""
+    parts = [part for part in map(str, location) if part != "str" and not part.startswith("list[")]
+    return ".".join(parts)[:100]
+
+
+def _unsupported(name: str) -> Refusal:
+    return Refusal(400, f"the field {name!r} is not supported; leave it out", name)

@@ -13,26 +13,34 @@ from sdjax.async_llm import AsyncLLM
 from sdjax.errors import EngineDeadError
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.llm import LLM
-from sdjax.serve.admission import Admission
+from sdjax.serve.admission import AdmissionControl
 from sdjax.serve.app import make_app
 from sdjax.serve.connection import connection_class
 from sdjax.serve.options import ServeOptions
 
-_GRACE = 2.0  # seconds for aborted requests to say so
+_GRACE = 2.0  # Aborted requests get this many seconds to tell their clients.
 
 
 class Server:
-    """Serves an `LLM` or `LLMEngine` in the background until `close`. The keywords are the fields of `ServeOptions`.
+    """Serves a model over OpenAI's and Anthropic's HTTP APIs, in the background until `close`.
 
-    with Server(llm, port=0) as server:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    Example:
+        with Server(llm, port=0) as server:
+            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+
+    Args:
+        llm: The `LLM` or `LLMEngine` to serve. It stays usable meanwhile, and afterwards.
+        **keywords: The fields of `ServeOptions`.
+
+    Attributes:
+        url: The address that it listens on, such as "http://127.0.0.1:8000".
     """
 
     def __init__(self, llm: LLM | LLMEngine, **keywords: Any) -> None:
         check_fields(keywords, ServeOptions, "option")
         self._options = options = ServeOptions(**keywords)
         self._llm = AsyncLLM(llm.llm_engine if isinstance(llm, LLM) else llm)
-        self._admission = Admission(self._llm, options)
+        self._admission = AdmissionControl(self._llm, options)
         app = make_app(self._llm, self._admission, options)
         self._socket = listen(options)
         host, port = self._socket.getsockname()[:2]
@@ -52,7 +60,11 @@ class Server:
         self._thread.start()
 
     def wait_until_ready(self, timeout: float | None = None) -> bool:
-        """Until the engine has warmed up. Raises if it has died."""
+        """Waits for the engine's warm-up, and returns False if `timeout` seconds pass first.
+
+        Raises:
+            EngineDeadError: The engine has died.
+        """
         ready = self._admission.ready.wait(timeout)
         if self._admission.failure and not self._admission.draining:
             raise EngineDeadError(self._admission.failure)
@@ -75,11 +87,13 @@ class Server:
         self.close()
 
     async def _serve(self) -> None:
+        """Runs uvicorn until `close`. It then drains, aborts the requests that are left, and drops their clients."""
         serving = asyncio.create_task(self._uvicorn.serve([self._socket]))
         while not (self._admission.draining and self._uvicorn.started) and not serving.done():
             await asyncio.sleep(0.1)
         self._uvicorn.should_exit = True
-        if (await asyncio.wait([serving], timeout=self._options.drain_timeout))[1]:
+        await asyncio.wait([serving], timeout=self._options.drain_timeout)
+        if not serving.done():
             with contextlib.suppress(EngineDeadError):
                 await self._llm.abort_all()
             await asyncio.wait([serving], timeout=_GRACE)
@@ -89,12 +103,13 @@ class Server:
 
 
 def listen(options: ServeOptions) -> socket.socket:
+    """Returns a socket that listens on the options' host and port."""
     try:
         family, *_, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         raise ValueError(f"cannot listen on {options.host}, port {options.port}: {error}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit both
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a reply that is never read would hold its connection for ever
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit both options.
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Without it, a reply that is never read holds its connection for ever.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * options.client_timeout))
     return listener

@@ -1,0 +1,86 @@
+"""POST /v1/chat/completions."""
+
+import collections
+
+from pydantic import Field
+
+from sdjax.chat.parser import Message, Text
+from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, finite, likeliest_first, speller
+from sdjax.serve.encoding import Json
+from sdjax.serve.errors import Refusal
+from sdjax.serve.events import Delta, Logprobs
+from sdjax.serve.generation import Generation, ParsedRequest
+from sdjax.serve.protocol import Conversation
+
+
+class ChatBody(ChoicesBody, Conversation, extra="allow"):
+    """The body of a request to /v1/chat/completions."""
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+    add_special_tokens: bool = False
+
+
+def parse(body: ChatBody) -> ParsedRequest:
+    """Returns the request, whose conversation is the body itself."""
+    if body.top_logprobs and not body.logprobs:
+        raise Refusal(400, "top_logprobs needs logprobs=true", "top_logprobs")
+    sampling = {
+        "logprobs": body.top_logprobs if body.logprobs else None,
+        "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+    }
+    return ParsedRequest(body, body, sampling, body.response_format, body.add_special_tokens, body.return_token_ids)
+
+
+def writer(body: ChatBody, generation: Generation) -> ChoicesWriter:
+    """Returns the writer for the request's reply."""
+    object_name = "chat.completion.chunk" if body.stream else "chat.completion"
+    return ChoicesWriter(body, generation, object_name, _Messages(body, generation).describe, has_one_prompt=True)
+
+
+class _Messages:
+    """Describes each delta as the assistant's message, or in a stream as what is new in it."""
+
+    def __init__(self, body: ChatBody, generation: Generation) -> None:
+        self._body = body
+        self._generation = generation
+        self._spell = speller(body, generation)
+        self._calls: collections.Counter[int] = collections.Counter()  # Each choice has made this many.
+
+    def describe(self, delta: Delta) -> Json:
+        output = delta.output
+        choice: Json = {"delta" if self._body.stream else "message": self._message(delta), "logprobs": None}
+        if output.logprobs is not None:
+            choice["logprobs"] = {"content": list(map(self._with_likeliest, output.token_ids, output.logprobs))}
+        if self._calls[delta.choice] and output.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        return choice
+
+    def _message(self, delta: Delta) -> Json:
+        parts = delta.parts
+        if not self._body.include_reasoning:
+            parts = [part for part in parts if not isinstance(part, Text) or part.kind != "reasoning"]
+        reasoning, content, calls = Message.of(parts)
+        is_whole = not self._body.stream  # A whole message also has the fields that are null.
+        message: Json = {"role": "assistant"} if delta.is_first else {}
+        if content is not None or is_whole:
+            message["content"] = content
+        if reasoning is not None or (is_whole and self._generation.is_split):
+            message["reasoning"] = reasoning
+        if calls:
+            numbered = enumerate(calls, self._calls[delta.choice])
+            message["tool_calls"] = calls if is_whole else [{"index": number, **call} for number, call in numbered]
+            self._calls[delta.choice] += len(calls)
+        return message
+
+    def _with_likeliest(self, token: int, logprobs: Logprobs) -> Json:
+        likeliest = likeliest_first(logprobs)[: self._generation.params.logprobs]
+        return self._token(token, logprobs) | {"top_logprobs": [self._token(other, logprobs) for other in likeliest]}
+
+    def _token(self, token: int, logprobs: Logprobs) -> Json:
+        text = self._spell(token)
+        vocabulary = self._generation.vocabulary
+        data = vocabulary.bytes_of(token) if vocabulary else text.encode()
+        return {"token": text, "logprob": finite(logprobs[token]), "bytes": list(data)}

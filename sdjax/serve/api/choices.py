@@ -1,0 +1,124 @@
+"""What /v1/completions and /v1/chat/completions share: a reply that is a list of choices, with logprobs."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from sdjax.outputs import Logprob
+from sdjax.serve.encoding import Json
+from sdjax.serve.events import Delta, Event, Failed, Finished, Logprobs
+from sdjax.serve.generation import Generation
+from sdjax.serve.protocol import GenerationBody, Object, ResponseFormat
+
+_MINUS_INFINITY = -9999.0  # JSON has no infinity.
+
+
+class _StreamOptions(Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # Nothing is padded either way.
+
+
+class ChoicesBody(GenerationBody):
+    """The fields that both routes take."""
+
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    stream_options: _StreamOptions = _StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+@dataclasses.dataclass
+class ChoicesWriter:
+    """Writes a chunk for each `Delta`, or one reply that has them all."""
+
+    body: ChoicesBody
+    generation: Generation
+    object_name: str
+    describe: Callable[[Delta], Json]  # It returns the fields of a choice that only this route has.
+    has_one_prompt: bool  # If so, what is said of the prompt stands beside the choices, and not in each.
+    END: bytes = b"data: [DONE]\n\n"
+
+    def chunks(self, event: Event) -> Iterator[Json]:
+        options = self.body.stream_options
+        match event:
+            case Delta() if options.include_usage:
+                yield self._reply([event], usage=self._usage() if options.continuous_usage_stats else None)
+            case Delta():
+                yield self._reply([event])
+            case Finished() if options.include_usage:
+                yield self._reply([], usage=self._usage())
+            case Failed(refusal):
+                yield refusal.body()
+
+    def whole(self, events: Iterable[Event]) -> Json:
+        deltas = [event for event in events if isinstance(event, Delta)]
+        deltas.sort(key=lambda delta: delta.choice)
+        return self._reply(deltas, usage=self._usage())
+
+    def _reply(self, deltas: list[Delta], **more: Any) -> Json:
+        generation = self.generation
+        if self.has_one_prompt and deltas:
+            more |= self._prompt_fields(deltas[0])
+        head = {"id": generation.id, "object": self.object_name, "created": generation.created}
+        return head | {"model": generation.model_name, "choices": list(map(self._choice, deltas)), **more}
+
+    def _choice(self, delta: Delta) -> Json:
+        output = delta.output
+        choice: Json = {"index": delta.choice, "finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+        if self.body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        if not self.has_one_prompt:
+            choice |= self._prompt_fields(delta)
+        return choice | self.describe(delta)
+
+    def _prompt_fields(self, delta: Delta) -> Json:
+        """Returns what the client has asked to know of the prompt, which comes with a choice's first delta."""
+        fields: Json = {}
+        if delta.is_first and self.body.return_token_ids:
+            fields["prompt_token_ids"] = delta.result.prompt_token_ids
+        if delta.is_first and delta.prompt_logprobs and "prompt_logprobs" in self.body.sampling:
+            fields["prompt_logprobs"] = [_by_id(logprobs) if logprobs else None for logprobs in delta.prompt_logprobs]
+        return fields
+
+    def _usage(self) -> Json:
+        generation = self.generation
+        usage: Json = {
+            "prompt_tokens": generation.prompt_tokens,
+            "completion_tokens": generation.output_tokens,
+            "total_tokens": generation.prompt_tokens + generation.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        }
+        if generation.is_split or generation.params.prediction is not None:
+            latest = [choice.latest for choice in generation.choices.values()]
+            usage["completion_tokens_details"] = {
+                "reasoning_tokens": generation.reasoning_tokens,
+                "accepted_prediction_tokens": sum(output.accepted_prediction_tokens for output in latest),
+                "rejected_prediction_tokens": sum(output.rejected_prediction_tokens for output in latest),
+            }
+        return usage
+
+
+def speller(body: ChoicesBody, generation: Generation) -> Callable[[int], str]:
+    """Returns the function that names a token in logprobs, by its text or by its id."""
+    if generation.vocabulary and not body.return_tokens_as_token_ids:
+        return generation.vocabulary.spell
+    return "token_id:{}".format
+
+
+def likeliest_first(logprobs: Logprobs) -> list[int]:
+    """Returns the tokens of one position, sorted by their logprobs."""
+    return sorted(logprobs, key=lambda token: -finite(logprobs[token]))
+
+
+def finite(value: Logprob) -> float:
+    """Returns the logprob as a number that JSON can hold."""
+    return value.logprob if math.isfinite(value.logprob) else _MINUS_INFINITY
+
+
+def _by_id(logprobs: Logprobs) -> Json:
+    return {
+        str(token): {"logprob": finite(value), "rank": value.rank, "decoded_token": value.decoded_token}
+        for token, value in logprobs.items()
+    }

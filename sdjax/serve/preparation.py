@@ -1,0 +1,147 @@
+"""Renders and tokenizes a parsed request, and checks it against the model and the server's limits."""
+
+import dataclasses
+import inspect
+import json
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sdjax.chat.tools import ToolUse
+from sdjax.chat.turns import Chats, Turn, Wishes
+from sdjax.errors import PromptTooLongError
+from sdjax.frontend.adapters import Lora
+from sdjax.frontend.inputs import InputProcessor, ResolvedParams
+from sdjax.frontend.llm_engine import LLMEngine
+from sdjax.sampling_params import SamplingParams
+from sdjax.serve.constraints import check_properties
+from sdjax.serve.errors import Refusal
+from sdjax.serve.generation import Generation, ParsedRequest
+from sdjax.serve.options import ServeOptions
+from sdjax.serve.protocol import Conversation
+from sdjax.text.conversations import read_template
+from sdjax.text.prompts import Client, Prompt, PromptReader
+
+_MAX_LOGPROBS = 2**22  # One reply holds at most this many.
+
+
+class ServerContext(NamedTuple):
+    """What a request needs of the server, or of the command that runs a batch file."""
+
+    inputs: InputProcessor
+    model_name: str
+    models: dict[str, Lora | None]  # These are the base and each adapter, by the name that clients use.
+    chat_template: str | None
+    check_room: Callable[[int], None]  # It raises a `Refusal` unless that many choices can be taken.
+    chats: Chats
+    options: ServeOptions
+    client: Client | None = None  # A batch file has none, since it is the owner's.
+
+    @classmethod
+    def of(cls, engine: LLMEngine, options: ServeOptions, check_room: Callable[[int], None]) -> "ServerContext":
+        """Reads the chat template and the adapters that the options name."""
+        name = options.served_model_name or engine.model_config.model
+        chats = engine.inputs.chats.with_parsers(options.tool_call_parser, options.reasoning_parser)
+        models: dict[str, Lora | None] = {name: None}
+        for request in options.lora_requests():
+            if request.lora_name in models:
+                raise ValueError(f"lora_modules would give two models the name {request.lora_name!r}")
+            models[request.lora_name] = engine.adapters.resolve(request)
+        return cls(engine.inputs, name, models, read_template(options.chat_template), check_room, chats, options)
+
+
+def prepare(request: ParsedRequest, context: ServerContext, id_prefix: str) -> Generation:
+    """Returns the request, ready to run once its grammar is compiled. This can be slow, and any thread may do it."""
+    body, source, reader = request.body, request.source, context.inputs.reader
+    params = _sampling_params(request, context)
+    context.check_room(params.n * (len(source) if isinstance(source, list) else 1))
+
+    keep_last = params.truncate_prompt_tokens
+    turn = None
+    if isinstance(source, Conversation):
+        turn = render(source, context)
+        prompts = [_read_turn(reader, turn, request.add_special_tokens, keep_last)]
+    else:
+        prompts = [_read(reader, one, request.add_special_tokens, keep_last) for one in source]
+    client = context.client._replace(user=body.user_digest) if context.client else None
+    prompts = [dataclasses.replace(prompt.salted(body.cache_salt), client=client) for prompt in prompts]
+
+    model_name = body.model or context.model_name
+    resolved = _resolve(params, turn, context)._replace(lora=context.models[model_name], chats=context.chats)
+    request_id = f"{id_prefix}-{secrets.token_hex(12)}"
+    generation = Generation(request_id, model_name, request, prompts, resolved, context.inputs.vocabulary)
+    if _most_logprobs(generation, reader.max_model_len) > _MAX_LOGPROBS:
+        raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
+    return generation
+
+
+def render(conversation: Conversation, context: ServerContext) -> Turn:
+    """Applies the chat template. That is code, so a request may set its variables, but nothing that chooses one."""
+    variables = conversation.chat_template_kwargs
+    signature = inspect.signature(context.inputs.reader.tokenizer.apply_chat_template)
+    reserved = signature.parameters.keys() | {"messages", "self"}
+    if any(name in reserved or isinstance(value, dict | list) for name, value in variables.items()):
+        raise Refusal(400, "chat_template_kwargs may only give simple values to variables", "chat_template_kwargs")
+    use = ToolUse.read(conversation.tools, conversation.tool_choice, conversation.parallel_tool_calls)
+    hides_tools = use.mode == "none" and context.options.exclude_tools_when_tool_choice_none
+    opens_a_turn = conversation.add_generation_prompt
+    options: dict[str, Any] = {
+        "chat_template": context.chat_template,
+        "add_generation_prompt": not conversation.continue_final_message if opens_a_turn is None else opens_a_turn,
+        "continue_final_message": conversation.continue_final_message,
+    }
+    if use.tools and not hides_tools:
+        options["tools"] = [tool.for_template() for tool in use.tools]
+    has_reasoning_field = bool(conversation.model_fields_set & {"include_reasoning", "thinking_token_budget"})
+    wishes = Wishes(use, conversation.reasoning_effort, has_reasoning_field or context.options.enable_auto_tool_choice)
+    return context.chats.turn(conversation.messages, variables | options, wishes)
+
+
+def _sampling_params(request: ParsedRequest, context: ServerContext) -> SamplingParams:
+    """Returns the request's sampling parameters. What it leaves out comes from the model's generation config."""
+    defaults: dict[str, Any] = {"max_tokens": None} | context.inputs.sampling_defaults
+    given = request.body.sampling | {name: value for name, value in request.sampling.items() if value is not None}
+    wanted = request.response_format
+    if wanted.type != "text" and "structured_outputs" in given:
+        raise Refusal(400, "give response_format or structured_outputs, not both", "response_format")
+    if wanted.type == "json_object":
+        given["structured_outputs"] = {"json_object": True}
+    elif wanted.type == "json_schema":
+        given["structured_outputs"] = {"json": wanted.json_schema["schema"]}
+    return SamplingParams(**defaults | given)
+
+
+def _read(reader: PromptReader, given: Any, add_special_tokens: bool, keep_last: int | None) -> Prompt:
+    if isinstance(given, str):
+        return reader.read_text(given, add_special_tokens, keep_last)
+    return reader.read({"prompt_token_ids": given}, keep_last)
+
+
+def _read_turn(reader: PromptReader, turn: Turn, add_special_tokens: bool, keep_last: int | None) -> Prompt:
+    try:
+        return reader.read_text(turn.text, add_special_tokens, keep_last)
+    except ValueError as error:
+        reader.read_text(turn.text, add_special_tokens, keep_last=-1)  # This raises too, unless length was the fault.
+        raise PromptTooLongError(str(error)) from None
+
+
+def _resolve(params: SamplingParams, turn: Turn | None, context: ServerContext) -> ResolvedParams:
+    """Checks the parameters against the model, and refuses schemas that would take too long to compile."""
+    if turn and turn.use.needs_grammar:
+        check_properties(json.dumps([tool.parameters for tool in turn.use.allowed]))
+    resolved = context.inputs.resolve_without_compiling(params)
+    if resolved.source and resolved.source.is_large and resolved.source.kind == "json":
+        check_properties(resolved.source.text)
+    return resolved.in_turn(turn) if turn else resolved
+
+
+def _most_logprobs(generation: Generation, max_model_len: int) -> int:
+    """Returns how many logprobs the reply could hold."""
+    params = generation.params
+    count = 0
+    if params.prompt_logprobs is not None:
+        count += generation.prompt_tokens * (1 + params.prompt_logprobs)
+    if params.logprobs is not None:
+        longest = min(params.max_tokens or max_model_len, max_model_len)
+        count += len(generation.prompts) * longest * (1 + params.logprobs)
+    return params.n * count
