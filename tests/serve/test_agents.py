@@ -180,6 +180,31 @@ def test_an_image_in_a_tools_result_is_left_out_and_a_long_prompt_is_called_so(a
         claude(server).messages.create(model="m", max_tokens=1, messages=[{"role": "user", "content": "a" * 5000}])
 
 
+@pytest.mark.parametrize(
+    ("text", "is_too_long"), [("a" * 5000, True), ("a" * 10**6, True), ("\ud800", False)], ids=["long", "huge", "bad"]
+)
+def test_only_a_long_prompt_tells_an_agent_to_shorten_it(agent, text, is_too_long):
+    status, reply = post(agent[0], "/v1/messages", {"messages": [{"role": "user", "content": text}]})
+    assert (status, reply["error"]["message"].startswith("prompt is too long: ")) == (400, is_too_long)
+
+
+def test_a_stream_of_messages_has_pings_while_a_call_is_held_back(running, agent):
+    steps = core_of(running[2]).hold()
+    try:
+        create = claude(agent[0]).messages.with_streaming_response.create
+        with create(model="m", messages=USER, tools=ANTHROPIC_TOOLS, max_tokens=900, stream=True) as reply:
+            steps.release(len(agent[1].encode(CALLING[: CALLING.index("line")])) // 3)
+            lines = reply.iter_lines()
+            # Steps that the server reads together share a chunk, so one more follows the text on its own.
+            assert any('"text":"' in line and line.endswith('."}}') for line in lines)
+            steps.release()
+            assert "event: ping" in lines
+            steps.release(10**4)
+            assert "event: message_stop" in lines
+    finally:
+        core_of(running[2]).allowed_steps = None
+
+
 def test_a_chat_with_no_tools_stays_whole_unless_the_server_has_a_flag(running, agent):
     server, _ = agent
     chat = "/v1/chat/completions"

@@ -11,7 +11,7 @@ import pytest
 
 from sdjax import SamplingParams
 from sdjax.serve import Server, protocol
-from sdjax.serve.completions import Completion
+from sdjax.serve.api.completions import _Texts
 from tests.support.fake_core import fake_llm
 from tests.support.serving import address, ask, client
 
@@ -33,7 +33,7 @@ def chat(server, **extra):
 
 def test_every_sampling_parameter_is_a_field_or_is_known_to_be_left_out():
     ours = {field.name for field in dataclasses.fields(SamplingParams)}
-    assert ours - protocol.Sampling.model_fields.keys() == {
+    assert ours - protocol.SAMPLING_FIELDS == {
         "max_tokens",
         "logprobs",
         "detokenize",
@@ -45,6 +45,31 @@ def test_every_sampling_parameter_is_a_field_or_is_known_to_be_left_out():
 def test_fields_that_clients_send_by_default_change_nothing(server):
     defaults = {"parallel_tool_calls": True, "echo": False, "store": False, "include_reasoning": True}
     assert chat(server, **defaults, add_special_tokens=False).choices[0].message.content == "user"
+
+
+def test_a_field_that_sdjax_lacks_is_taken_only_where_it_asks_for_nothing(server):
+    assert chat(server, best_of=1, use_beam_search=False).choices[0].message.content == "user"
+    asking = {"best_of": 2, "use_beam_search": True, "guided_json": {}, "guided_decoding": {}, "detokenize": False}
+    for name, value in asking.items():
+        status, reply = ask(server, "/v1/completions", {"prompt": "a", "n": 2, name: value})
+        assert (status, reply["error"]["param"]) == (400, name)
+        assert reply["error"]["message"] == f"the field {name!r} is not supported; leave it out"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "name", "causes"),
+    [
+        ("/v1/completions", {}, "prompt", ["required"]),
+        ("/v1/completions", {"prompt": 5}, "prompt", ["string", "list"]),
+        ("/v1/completions", {"prompt": "a", "stream_options": {"str": 1}}, "stream_options.str", ["not supported"]),
+        ("/v1/responses", {"input": [{"role": "user", "content": 5}]}, "input.0.content", ["string", "list"]),
+        ("/detokenize", {"tokens": [5, True]}, "tokens.1", ["integer"]),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_refused_with_its_place_and_the_right_types(server, path, body, name, causes):
+    status, reply = ask(server, path, body)
+    assert (status, reply["error"]["param"]) == (400, name)
+    assert all(words in reply["error"]["message"] for words in [name, *causes])
 
 
 def test_special_tokens_are_added_on_request_and_prompts_truncated(server):
@@ -90,7 +115,7 @@ def test_only_the_named_origins_may_call_it_from_a_page(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_formatting_a_heavy_reply_delays_nobody_else(server, stream):
-    begun, go_on, offsets = threading.Event(), threading.Event(), Completion._prompt_offsets
+    begun, go_on, offsets = threading.Event(), threading.Event(), _Texts._prompt_offsets
 
     def slowly(self, result):
         begun.set()
@@ -98,7 +123,7 @@ def test_formatting_a_heavy_reply_delays_nobody_else(server, stream):
         return offsets(self, result)
 
     heavy = {"prompt": "a" * 4000, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
-    with concurrent.futures.ThreadPoolExecutor() as pool, mock.patch.object(Completion, "_prompt_offsets", slowly):
+    with concurrent.futures.ThreadPoolExecutor() as pool, mock.patch.object(_Texts, "_prompt_offsets", slowly):
         reply = pool.submit(ask, server, "/v1/completions", heavy)
         assert begun.wait(60)
         assert ask(server, "/health", method="GET")[0] == 200
