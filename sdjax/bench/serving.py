@@ -1,4 +1,4 @@
-"""Throughput and latencies of an OpenAI-compatible server, as its clients see them."""
+"""Measures the throughput and latencies of an OpenAI-compatible server, as its clients see them."""
 
 import concurrent.futures
 import dataclasses
@@ -19,14 +19,16 @@ from sdjax.bench.table import format_table
 
 ROUTES = {"chat": "chat/completions", "completions": "completions"}
 
-_TIMEOUT = 3600  # seconds of silence; an overloaded server is slow, not broken
+_TIMEOUT = 3600  # A server may be silent for this many seconds. An overloaded one is slow, not broken.
 
 
 @dataclasses.dataclass(frozen=True)
-class Load:
+class Traffic:
+    """How many requests are sent, and when. They arrive as a Poisson process."""
+
     requests: int
-    rate: float = math.inf  # arrivals a second
-    concurrency: int = 256  # a request's clock starts when it is sent
+    rate: float = math.inf  # This many arrive in a second.
+    concurrency: int = 256  # Further ones wait, and a request's clock starts only when it is sent.
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -38,15 +40,17 @@ class Load:
 
 @dataclasses.dataclass
 class Exchange:
+    """The timings of one request."""
+
     sent: float
-    chunks: list[float] = dataclasses.field(default_factory=list)  # when each piece of text came
+    chunks: list[float] = dataclasses.field(default_factory=list)  # Each piece of text came at this time.
     tokens: int = 0
     error: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class ServingReport:
-    """Each latency is its median and its 99th percentile, in seconds, or None if nothing had one."""
+    """The results of a run. Each latency is its median and 99th percentile in seconds, or None if none was seen."""
 
     completed: int
     failed: int
@@ -54,8 +58,8 @@ class ServingReport:
     seconds: float
     output_tokens: int
     time_to_first_token: tuple[float, float] | None
-    time_per_output_token: tuple[float, float] | None  # a request's mean, after its first token
-    inter_token_latency: tuple[float, float] | None  # between chunks, which under speculation hold several tokens
+    time_per_output_token: tuple[float, float] | None  # It is a request's mean, after its first token.
+    inter_token_latency: tuple[float, float] | None  # It is between chunks, which may hold several tokens.
 
     def __str__(self) -> str:
         rows = [
@@ -73,14 +77,13 @@ class ServingReport:
         return "\n".join(lines)
 
 
-class Client:
-    """It connects straight to the address, and follows no redirect: a proxy would be timed too."""
+class ApiClient:
+    """Sends requests to a server, and times them. It uses no proxy or redirect, which would be timed too."""
 
     def __init__(self, url: str, key: str | None = None, endpoint: str = "chat") -> None:
         parts = urllib.parse.urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError(f"the address must begin with http:// or https://, not {url!r}")
-        self._url = url
         self._base = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}/v1"
         self._endpoint = endpoint
         self._http = httpx2.Client(
@@ -91,12 +94,14 @@ class Client:
         )
 
     def first_model(self) -> str:
+        """Returns the name of the first model that the server lists."""
         try:
             return _checked(self._http.get(f"{self._base}/models")).json()["data"][0]["id"]
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as error:
-            raise ValueError(f"cannot list the models at {self._url}: {error}") from error
+            raise ValueError(f"cannot list the models at {self._base}: {error}") from error
 
     def stream(self, prompt: str, fields: Mapping[str, Any]) -> Exchange:
+        """Sends one prompt, with `fields` in its body, and times the streamed reply. A failure is its `error`."""
         body = {"messages": [{"role": "user", "content": prompt}]} if self._endpoint == "chat" else {"prompt": prompt}
         body |= {**fields, "stream": True, "stream_options": {"include_usage": True}}
         exchange = Exchange(time.perf_counter())
@@ -120,15 +125,17 @@ def _checked(reply: httpx2.Response) -> httpx2.Response:
     return reply
 
 
-def measure(client: Client, prompts: Sequence[str], load: Load, fields: Mapping[str, Any]) -> ServingReport:
-    """`fields` go into each request's body."""
-    rng, started = random.Random(load.seed), time.perf_counter()
-    pool, due, pending = concurrent.futures.ThreadPoolExecutor(load.concurrency), started, []
+def measure(client: ApiClient, prompts: Sequence[str], traffic: Traffic, fields: Mapping[str, Any]) -> ServingReport:
+    """Sends the traffic, repeating the prompts if need be, and reports on it. `fields` go into each request's body."""
+    rng = random.Random(traffic.seed)
+    pool = concurrent.futures.ThreadPoolExecutor(traffic.concurrency)
+    pending = []
+    started = due = time.perf_counter()
     try:
-        for prompt in itertools.islice(itertools.cycle(prompts), load.requests):
+        for prompt in itertools.islice(itertools.cycle(prompts), traffic.requests):
             time.sleep(max(0.0, due - time.perf_counter()))
             pending.append(pool.submit(client.stream, prompt, fields))
-            due += rng.expovariate(load.rate)
+            due += rng.expovariate(traffic.rate)
         exchanges = [future.result() for future in pending]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -136,24 +143,22 @@ def measure(client: Client, prompts: Sequence[str], load: Load, fields: Mapping[
 
 
 def summarize(exchanges: Sequence[Exchange], seconds: float) -> ServingReport:
-    good, errors = [one for one in exchanges if not one.error], [one.error for one in exchanges if one.error]
+    """Returns the report on these requests, which took `seconds` in all. The latencies leave failed ones out."""
+    good = [one for one in exchanges if not one.error]
+    errors = [one.error for one in exchanges if one.error]
     if not good:
         raise ValueError(f"every request failed, the first with: {errors[0]}")
     timed = [one for one in good if one.chunks]
-    return ServingReport(
-        len(good),
-        len(errors),
-        errors[0] if errors else None,
-        seconds,
-        sum(one.tokens for one in good),
-        _percentiles([one.chunks[0] - one.sent for one in timed]),
-        _percentiles([(one.chunks[-1] - one.chunks[0]) / (one.tokens - 1) for one in timed if one.tokens > 1]),
-        _percentiles([b - a for one in timed for a, b in itertools.pairwise(one.chunks)]),
-    )
+    first_token = [one.chunks[0] - one.sent for one in timed]
+    per_token = [(one.chunks[-1] - one.chunks[0]) / (one.tokens - 1) for one in timed if one.tokens > 1]
+    between_chunks = [later - earlier for one in timed for earlier, later in itertools.pairwise(one.chunks)]
+    latencies = map(_percentiles, (first_token, per_token, between_chunks))
+    tokens = sum(one.tokens for one in good)
+    return ServingReport(len(good), len(errors), errors[0] if errors else None, seconds, tokens, *latencies)
 
 
 def _note(exchange: Exchange, event: dict[str, Any]) -> str | None:
-    """Returns the finish reason, if the event has one."""
+    """Adds a server-sent event to the exchange. Returns its finish reason, if it has one."""
     if event.get("error"):
         raise ValueError(str(event["error"])[:500])
     exchange.tokens = (event.get("usage") or {}).get("completion_tokens") or exchange.tokens

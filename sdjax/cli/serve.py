@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     keywords = flags.given(args, [field.name for field in _FIELDS])
     keywords.setdefault("api_key", os.environ.get("SDJAX_API_KEY", os.environ.get("VLLM_API_KEY") or None))
     options = ServeOptions(**keywords)
-    server.listen(options).close()  # so that these two fail before the model is loaded
+    server.listen(options).close()  # A bad address or template should fail before the model is loaded.
     read_template(options.chat_template)
     engine_options = flags.engine_options(args) | {"chat_template": None}  # The server applies it.
     if options.lora_modules:
@@ -65,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _catch_once() -> list[int]:
+    """Returns a list to which the next SIGINT or SIGTERM is added. The one after that ends the process."""
     caught: list[int] = []
 
     def note(number: int, frame: object) -> None:

@@ -29,9 +29,9 @@ class ResolvedParams(NamedTuple):
     """Sampling parameters that have been checked. Any number of requests can use them."""
 
     params: SamplingParams  # This is a private copy.
-    bad_tokens: list[tuple[int, ...]]
+    bad_tokens: list[tuple[int, ...]]  # These are the bad words' usual tokens, which the device masks.
     source: GrammarSource | None
-    bad_words: BadWords | None = None
+    bad_words: BadWords | None = None  # This finds them in any other tokenisation.
     grammar: Grammar | None = None  # It is compiled from `source`, and holding it keeps it so.
     prediction: Sequence[int] = ()
     turn: Turn | None = None
@@ -39,15 +39,16 @@ class ResolvedParams(NamedTuple):
     chats: Chats | None = None  # A server may have other parsers than its engine.
 
     def in_turn(self, turn: Turn) -> "ResolvedParams":
-        """Returns those for the reply to a chat. Its grammar may still have to be compiled."""
+        """Returns the parameters for the reply to a chat. Its grammar may still have to be compiled."""
         source = turn.grammar(self.source)
         if source and self.params.ignore_eos:
             raise ValueError("ignore_eos cannot stand beside tools that a grammar enforces, since that ends with EOS")
-        return self._replace(source=source, grammar=self.grammar if source == self.source else None, turn=turn)
+        grammar = self.grammar if source == self.source else None
+        return self._replace(source=source, grammar=grammar, turn=turn)
 
 
 class InputProcessor:
-    """Owns the ids and seeds of sequences. Several threads may call it at once."""
+    """Checks requests, and gives their sequences ids and seeds. Several threads may call it at once."""
 
     def __init__(
         self,
@@ -72,19 +73,21 @@ class InputProcessor:
             _warn_of_minus_one()
 
     def default_params(self) -> SamplingParams:
+        """Returns the sampling parameters of the model's generation config."""
         try:
             return SamplingParams(**self.sampling_defaults)
         except ValueError as error:
             raise ValueError(f"in the model's generation config, {error}; see override_generation_config") from error
 
     def resolve(self, params: Any) -> ResolvedParams:
-        """Waits for the grammar, if there is one to compile."""
+        """Returns the checked parameters with their grammar, and waits for that to compile if need be."""
         resolved = params if isinstance(params, ResolvedParams) else self.resolve_without_compiling(params)
         if resolved.source and not resolved.grammar:
             return resolved._replace(grammar=self.grammars.submit(resolved.source).result())
         return resolved
 
     def resolve_without_compiling(self, given: Any) -> ResolvedParams:
+        """Checks a `SamplingParams` against the model, and tokenizes its texts. None stands for the defaults."""
         if given is None:
             given = self.default_params()
         if not isinstance(given, SamplingParams):
@@ -92,28 +95,30 @@ class InputProcessor:
         params = given.checked(self.reader.vocab_size)
         if params.seed == -1:
             _warn_of_minus_one()
-        most = self._options.max_logprobs
+        most = self._options.max_logprobs  # With -1, there is no limit.
         for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > most >= 0:
-                raise ValueError(f"{name}={getattr(params, name)} is more than max_logprobs={most}; raise that in LLM")
+            count = getattr(params, name) or 0
+            if 0 <= most < count:
+                raise ValueError(f"{name}={count} is more than max_logprobs={most}; raise that in LLM")
         if (params.stop or params.bad_words or params.structured_outputs) and self.vocabulary is None:
             raise ValueError("stop, bad_words and structured_outputs need a tokenizer, but skip_tokenizer_init=True")
         if (params.prediction or params.thinking_token_budget is not None) and self.vocabulary is None:
             raise ValueError("prediction and thinking_token_budget need a tokenizer, but skip_tokenizer_init=True")
 
-        words = self._tokenize(params.bad_words or [])
+        bad_tokens = self._bad_tokens(params.bad_words or [])
         bad_words = self._bad_words(params)
         if params.allowed_token_ids:
-            banned = {word[0] for word in words if len(word) == 1}.union(bad_words.holders if bad_words else ())
+            banned = {tokens[0] for tokens in bad_tokens if len(tokens) == 1}
+            banned.update(bad_words.holders if bad_words else ())
             if params.min_tokens:
                 banned |= self._eos_ids.union(params.stop_token_ids or ())
             if banned.issuperset(params.allowed_token_ids):
                 raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
         source = GrammarSource.of(params.structured_outputs) if params.structured_outputs else None
-        return ResolvedParams(params, words, source, bad_words, prediction=self._prediction(params))
+        return ResolvedParams(params, bad_tokens, source, bad_words, prediction=self._prediction(params))
 
     def sequences(self, prompt: Prompt, resolved: ResolvedParams) -> list[NewSequence]:
-        """Returns one for each choice. A request without a seed draws the engine's next."""
+        """Returns a sequence for each choice. A request without a seed draws the engine's next."""
         params = resolved.params
         ids = [next(self._ids) for _ in range(params.n)]
         stop_ids = self._stop_ids(params)
@@ -151,6 +156,7 @@ class InputProcessor:
         return stated if params.ignore_eos else stated | self._eos_ids
 
     def _prediction(self, params: SamplingParams) -> Sequence[int]:
+        """Returns the tokens of the predicted output, or none if the engine cannot draft from them."""
         if not params.prediction:
             return ()
         if not self._takes_predictions:
@@ -161,10 +167,9 @@ class InputProcessor:
             self._has_warned_of_predictions = True
             return ()
         tokens = self.reader.encode(params.prediction, "prediction", add_special_tokens=False)
-        # No output is longer than this. A request's choices all read this one array.
-        return array.array(
-            "i", (token for token in tokens[: self.reader.max_model_len] if token < self.reader.vocab_size)
-        )
+        tokens = tokens[: self.reader.max_model_len]  # No output is longer than this.
+        # A request's choices all read this one array.
+        return array.array("i", (token for token in tokens if token < self.reader.vocab_size))
 
     def _thinking_budget(self, prompt: Prompt, resolved: ResolvedParams) -> ThinkingBudget | None:
         tokens = resolved.params.thinking_token_budget
@@ -181,17 +186,21 @@ class InputProcessor:
         if not params.bad_words:
             return None
         assert self.vocabulary
+        # These tokens add nothing to the text, so they cannot spell a word.
         unseen = set(self.vocabulary.special_ids) if params.skip_special_tokens else set()
         if not params.include_stop_str_in_output:
             unseen |= self._stop_ids(params)
         return BadWords.of(params.bad_words, self.vocabulary, unseen)
 
-    def _tokenize(self, bad_words: list[str]) -> list[tuple[int, ...]]:
-        """Returns each word as it starts a text, and as it follows a space."""
+    def _bad_tokens(self, bad_words: list[str]) -> list[tuple[int, ...]]:
+        """Returns the tokens of each word as it starts a text, and as it follows a space."""
         words: dict[tuple[int, ...], None] = {}
         for word in bad_words:
-            for text in (word.lstrip(), " " + word.lstrip()) if word.strip() else (word,):
-                ids = self._encode_within_text(text)
+            assert self.vocabulary
+            bare = word.lstrip()
+            for text in (bare, " " + bare) if bare else (word,):
+                self.reader.encode(text, "a bad word", add_special_tokens=False)  # This refuses invalid Unicode.
+                ids = tuple(self.vocabulary.encode_within_text(text))
                 if not 0 < len(ids) <= MAX_BAD_WORD_TOKENS:
                     raise ValueError(f"{text!r} in bad_words has {len(ids)} tokens; the limit is {MAX_BAD_WORD_TOKENS}")
                 if max(ids) >= self.reader.vocab_size:
@@ -199,11 +208,6 @@ class InputProcessor:
                 words[ids] = None
         assert len(words) <= MAX_BAD_WORDS, "SamplingParams allows half as many words"
         return list(words)
-
-    def _encode_within_text(self, text: str) -> tuple[int, ...]:
-        assert self.vocabulary
-        self.reader.encode(text, "a bad word", add_special_tokens=False)  # This refuses invalid Unicode.
-        return tuple(self.vocabulary.encode_within_text(text))
 
 
 @functools.cache
