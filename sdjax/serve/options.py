@@ -3,13 +3,19 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from sdjax._utils.checks import check_bool, check_float, check_int, option
+from pydantic import Field, SkipValidation
+
+from sdjax._utils.fields import documented, items, validate
 from sdjax.chat.dialect import check_parser_names
 from sdjax.lora.request import LoRARequest
 
+_Text = Annotated[str, Field(min_length=1)]
+_Names = Annotated[list[str], items(2**16)]
 
+
+@documented
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServeOptions:
     """The keywords of `Server`, and the flags of `sdjax serve` that are not the engine's.
@@ -18,49 +24,52 @@ class ServeOptions:
         Server(llm, port=8080, api_key="secret", lora_modules=["sql=my-adapter"])
     """
 
-    host: str = option("127.0.0.1", "the address to listen on")
-    port: int = option(8000, "the port to listen on; 0 takes a free one")
-    api_key: str | Sequence[str] | None = option(
-        None,
-        "one or more keys, which guard every route but /health; the command also reads SDJAX_API_KEY or VLLM_API_KEY",
-        is_secret=True,
-    )
-    served_model_name: str | None = option(None, "the name that clients use, if not the model's own")
-    lora_modules: tuple[Any, ...] | None = option(None, "adapters to serve beside the base, each as NAME=FOLDER")
-    chat_template: str | None = option(None, "a file with a Jinja template to use in place of the tokenizer's")
-    tool_call_parser: str | None = option(None, "the format of tool calls, if the one that is detected is wrong")
-    reasoning_parser: str | None = option(None, "the format of reasoning, if the one that is detected is wrong")
-    enable_auto_tool_choice: bool = option(False, "split the reasoning off every chat's reply; tools work without it")
-    exclude_tools_when_tool_choice_none: bool = option(False, 'hide the tools from the model if tool_choice is "none"')
-    allowed_origins: list[str] | None = option(None, 'the web origins whose pages may call the server, such as ["*"]')
-    allowed_hosts: list[str] | None = option(None, 'other host names of the server, such as ["llm.example.com"]')
-    warmup: bool = option(True, "compile every program before /health turns green")
-    sleep_after_idle: float | None = option(None, "sleep after this many idle seconds, until the next request")
-    max_queued_requests: int = option(1024, "how many requests may wait beside those that run; each choice counts")
-    max_body_bytes: int = option(2**24, "the size of the largest request")
-    client_timeout: float = option(30.0, "the seconds for which a client may stop sending or reading")
-    drain_timeout: float = option(60.0, "the seconds that running requests get to finish at a shutdown")
+    host: _Text = "127.0.0.1"
+    """The address to listen on. There is no TLS, so put a proxy in front for other hosts."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on. 0 takes a free one."""
+    api_key: SkipValidation[str | Sequence[str] | None] = dataclasses.field(default=None, repr=False)
+    """One or more keys, which guard every route but `/health`, as a bearer token or as `x-api-key`. Clients with
+    different keys share nothing. The command also reads `SDJAX_API_KEY`, or else `VLLM_API_KEY`; `Server` does not."""
+    served_model_name: _Text | None = None
+    """The name that clients use, if not the model's own. Any other name gets a 404."""
+    lora_modules: Annotated[list[Any], items(2**16)] | None = None
+    """[Adapters](lora.md) to serve beside the base, each as `NAME=FOLDER`. vLLM's JSON form works too."""
+    chat_template: _Text | None = None
+    """A Jinja template to use in place of the tokenizer's, as a file or as text."""
+    tool_call_parser: str | None = None
+    """[The format of tool calls](agents.md#formats), if the one that is detected is wrong."""
+    reasoning_parser: str | None = None
+    """[The format of reasoning](agents.md#formats), if the one that is detected is wrong."""
+    enable_auto_tool_choice: bool = False
+    """Splits the reasoning off every chat's reply. Tools work without it."""
+    exclude_tools_when_tool_choice_none: bool = False
+    """With `tool_choice="none"`, the model is not shown the tools."""
+    allowed_origins: _Names | None = None
+    """The web origins whose pages may call the server, such as `["*"]`. Any other `Origin` is refused."""
+    allowed_hosts: _Names | None = None
+    """The names under which the server may be reached, beside `localhost`, the machine's name and any IP address.
+    `Host` is checked on loopback, and everywhere once this is given. A proxy that passes its own name on needs it."""
+    warmup: bool = True
+    """Compiles every program before `/health` turns green. Without it, the server is ready at once, and
+    [compiles programs as they are needed](compiling.md)."""
+    sleep_after_idle: Annotated[float, Field(gt=0, le=10**9)] | None = None
+    """After this many seconds with no request, the engine sleeps at level 1, and wakes for the next. After `/sleep`,
+    only `/wake_up` wakes it."""
+    max_queued_requests: Annotated[int, Field(ge=0)] = 1024
+    """How many requests may wait while `max_num_seqs` run. Each of a request's `n` choices counts."""
+    max_body_bytes: Annotated[int, Field(ge=1)] = 2**24
+    """The size of the largest request."""
+    client_timeout: Annotated[float, Field(gt=0, le=10**6)] = 30.0
+    """The seconds in which a request's headers have to arrive, and for which a client may stop sending or reading."""
+    drain_timeout: Annotated[float, Field(ge=0, le=10**6)] = 60.0
+    """After SIGTERM, Ctrl-C or `close()`, running requests get this many seconds, and are then aborted. During the
+    warm-up, a signal ends the server at once."""
 
     def __post_init__(self) -> None:
-        check_int("port", self.port, 0, 65535)
-        check_int("max_queued_requests", self.max_queued_requests, 0)
-        check_int("max_body_bytes", self.max_body_bytes, 1)
-        for name in ("warmup", "enable_auto_tool_choice", "exclude_tools_when_tool_choice_none"):
-            check_bool(name, getattr(self, name))
+        validate(self)
         check_parser_names(self.tool_call_parser, self.reasoning_parser)
-        check_float("client_timeout", self.client_timeout, 0, 10**6, open_below=True)
-        check_float("drain_timeout", self.drain_timeout, 0, 10**6)
-        if self.sleep_after_idle is not None:
-            check_float("sleep_after_idle", self.sleep_after_idle, 0, 10**9, open_below=True)
         self.lora_requests()
-        for name, example in (("allowed_origins", "https://example.com"), ("allowed_hosts", "example.com")):
-            value = [] if getattr(self, name) is None else getattr(self, name)
-            if not isinstance(value, list | tuple) or not all(isinstance(one, str) for one in value):
-                raise ValueError(f'{name} must be a list such as ["{example}"], not {value!r}')
-        for name in ("host", "served_model_name", "chat_template"):
-            value = getattr(self, name)
-            if (value is not None or name == "host") and (not isinstance(value, str) or not value):
-                raise ValueError(f"{name} must be a string that is not empty")
         self.api_keys()
 
     def api_keys(self) -> list[str]:
@@ -74,8 +83,6 @@ class ServeOptions:
 
     def lora_requests(self) -> list[LoRARequest]:
         """Returns a request for each adapter in `lora_modules`."""
-        if not isinstance(self.lora_modules, list | tuple | None):
-            raise ValueError(f'lora_modules must be a list such as ["sql=my-adapter"], not {self.lora_modules!r}')
         return [_lora_request(one, number) for number, one in enumerate(self.lora_modules or (), 1)]
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.serve import Server, protocol
+from sdjax.serve import ServeOptions, Server, protocol
 from sdjax.serve.api.completions import _Texts
 from tests.support.fake_core import fake_llm
 from tests.support.serving import address, ask, client
@@ -95,6 +95,23 @@ def test_a_refusal_leaves_one_log_line_without_the_prompt(server, caplog):
         f"Refused a request to '/v1/completions' with status 400, because of the field {name!r}"
         for name in ("bad\nname", "prompt")
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("port", 65536),
+        ("host", ""),
+        ("warmup", 1),
+        ("client_timeout", 0),
+        ("allowed_origins", ORIGIN),
+        ("allowed_hosts", [5]),
+        ("api_key", 5),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=f"{name} must"):
+        ServeOptions(**{name: value})
 
 
 def allowed_origin(server, method, path, **headers):

@@ -15,11 +15,13 @@ from sdjax import SamplingParams
 from sdjax.compat import keywords as vllm
 from sdjax.config import Options, SpeculativeConfig
 from sdjax.frontend.engine_args import OPTION_TYPES
+from sdjax.serve import ServeOptions
 
 ROOT = Path(__file__).parents[2]
 # Each page, with the class of each table and the title of its first column.
 TABLES = {
     "api.md": {Options: "Option", SamplingParams: "Field"},
+    "server.md": {ServeOptions: "Option"},
     "speculation.md": {SpeculativeConfig: "Key"},
 }
 STUB_START = '''"""The keywords of `LLM`, for editors and type checkers. This module does not exist at run time.
