@@ -16,14 +16,17 @@ _STARTING = threading.Lock()  # The stack size is a setting of the whole process
 
 
 class Background:
-    """Runs tasks in order, on a thread that lives while there are any. A ThreadPoolExecutor's is joined at exit."""
+    """Runs tasks in order, on a daemon thread that lives while there are any.
+
+    A `ThreadPoolExecutor` would not do: the process waits for its thread at exit, and its stack has the usual size.
+    """
 
     def __init__(self) -> None:
         self._tasks: collections.deque[Callable[[], None]] = collections.deque()  # The first is the one that runs.
         self._lock = threading.Lock()
 
     def submit(self, task: Callable[[], _Result]) -> Future[_Result]:
-        """Cancelling the future saves the work if it has not begun."""
+        """Queues a task and returns its future. Cancelling that saves the work if it has not begun."""
         future: Future[_Result] = Future()
         with self._lock:
             if not self._tasks:

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 _Message = dict[str, Any]
 _Write = Callable[..., str]
-# It takes the messages and the parts that the template leaves out, and returns messages that have those as text.
+# Takes the messages and the parts that the template leaves out, and returns messages that have those parts as text.
 Complete = Callable[[list[_Message], list[str]], list[_Message]]
 
 PAST_CALLS, TOOLS = "past tool_calls", "tools"
@@ -25,7 +25,14 @@ _DEVELOPER = re.compile("[\"']developer[\"']")
 
 
 def render(tokenizer: Any, conversation: Any, complete: Complete | None = None, /, **options: Any) -> str:
-    """The options are those of the tokenizer's `apply_chat_template`."""
+    """Returns the conversation as the text of a prompt.
+
+    Args:
+        tokenizer: A tokenizer of transformers.
+        conversation: A list of messages in OpenAI's form.
+        complete: Puts back as text what the template leaves out. Whatever is still left out gets a warning.
+        **options: The keywords of the tokenizer's `apply_chat_template`.
+    """
     check_conversation(conversation)
     messages = [plain_message(message) for message in conversation]
     if not (options.get("chat_template") or tokenizer.chat_template):
@@ -34,7 +41,8 @@ def render(tokenizer: Any, conversation: Any, complete: Complete | None = None, 
     try:
         template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
         if not _DEVELOPER.search(template):
-            messages = [_without_developer(message) for message in messages]
+            # Most templates do not know OpenAI's newer name for the system role.
+            messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
         if any(map(_calls, messages)) and _takes_parsed_arguments(write, messages):
             messages = [_with_functions(message, _parsed) for message in messages]
         text = write(messages)
@@ -51,11 +59,12 @@ def render(tokenizer: Any, conversation: Any, complete: Complete | None = None, 
 
 
 def role_part(role: str) -> str:
+    """Returns the name under which a message of this role is reported as left out."""
     return f"a message with the role {reprlib.repr(role)}"
 
 
 def read_template(given: str | os.PathLike[str] | None) -> str | None:
-    """Takes a template's file, or as in vLLM its text."""
+    """Returns a chat template's text, given its file or, as in vLLM, the text itself."""
     if given is None or (isinstance(given, str) and re.search(r"\{[{%]", given)):
         return given
     try:
@@ -65,6 +74,7 @@ def read_template(given: str | os.PathLike[str] | None) -> str | None:
 
 
 def check_conversation(conversation: Any) -> None:
+    """Raises `ValueError` unless it is a list of messages that is neither empty nor too long."""
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise ValueError(f"a conversation is a list of at least one message, not {reprlib.repr(conversation)}")
     count = len(conversation)
@@ -77,6 +87,7 @@ def check_conversation(conversation: Any) -> None:
 
 
 def plain_message(message: Any) -> _Message:
+    """Returns a checked copy of the message, whose content is one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message is a dict with a 'role' and a 'content', not {reprlib.repr(message)}")
     content = message.get("content")
@@ -84,7 +95,8 @@ def plain_message(message: Any) -> _Message:
         content = ""
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if others := [part.get("type") for part in content if isinstance(part, Mapping) and "text" not in part]:
+        others = [part.get("type") for part in content if isinstance(part, Mapping) and "text" not in part]
+        if others:
             raise ValueError(f"a message's parts must be text; the type {reprlib.repr(others[0])} is not supported")
         if all(isinstance(text, str) for text in texts):
             content = "\n".join(texts)  # type: ignore[arg-type]
@@ -93,11 +105,6 @@ def plain_message(message: Any) -> _Message:
     # Llama's template takes any message with the key "tool_calls" for a call.
     fields = {name: value for name, value in message.items() if name != "tool_calls" or value}
     return fields | {"content": content}
-
-
-def _without_developer(message: _Message) -> _Message:
-    """OpenAI's newer name for the system role is unknown to most templates."""
-    return message | {"role": "system"} if message["role"] == "developer" else message
 
 
 def _calls(message: Mapping[str, Any]) -> Sequence[Any]:
@@ -119,7 +126,10 @@ def _with_functions(message: _Message, change: Callable[[Mapping[str, Any]], dic
 
 
 def _parsed(function: Mapping[str, Any]) -> dict[str, Any]:
-    """OpenAI's clients send arguments as a JSON string. A model may have written one that is not JSON."""
+    """Returns the function with its arguments parsed, since OpenAI's clients send them as a JSON string.
+
+    A model may have written a string that is not JSON, and that stays as it is.
+    """
     arguments = function.get("arguments")
     if not isinstance(arguments, str):
         return dict(function)
@@ -130,19 +140,22 @@ def _parsed(function: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _takes_parsed_arguments(write: _Write, messages: list[_Message]) -> bool:
-    """Most templates encode a call's arguments themselves. Others paste them in, and so need the string."""
+    """Returns whether the template encodes a call's arguments itself. Others paste them in, and need the string."""
     arguments = {_marker("key"): 1}
-    probe = [_with_functions(message, lambda function: {**function, "arguments": arguments}) for message in messages]
+    marked = [_with_functions(message, lambda function: {**function, "arguments": arguments}) for message in messages]
     try:
-        return repr(arguments) not in write(probe)
+        return repr(arguments) not in write(marked)
     except Exception:
         return False
 
 
 def _left_out(write: _Write, messages: list[_Message], has_tools: bool) -> Iterator[str]:
-    """Templates trim and encode what they keep, so each part is replaced by a marker that survives that."""
+    """Yields the names of the conversation's parts that the template leaves out.
+
+    Templates trim and encode what they keep, so each part is replaced by a marker that survives that.
+    """
     parts: dict[str, str] = {}
-    probe = []
+    marked = []
     for place, message in enumerate(messages):
         if message["content"].strip():
             parts[_marker(place)] = role_part(message["role"])
@@ -150,7 +163,7 @@ def _left_out(write: _Write, messages: list[_Message], has_tools: bool) -> Itera
         if _calls(message):
             parts[_marker("call")] = PAST_CALLS
             message = _with_functions(message, lambda function: {**function, "name": _marker("call")})
-        probe.append(message)
+        marked.append(message)
     tools = {}
     if has_tools:
         parts[_marker("tool")] = TOOLS
@@ -158,7 +171,7 @@ def _left_out(write: _Write, messages: list[_Message], has_tools: bool) -> Itera
         function = {"name": _marker("tool"), "description": "", "parameters": schema}
         tools["tools"] = [{"type": "function", "function": function}]
     try:
-        written = set(re.findall(_marker(r"[a-z\d]+"), write(probe, **tools)))
+        written = set(re.findall(_marker(r"[a-z\d]+"), write(marked, **tools)))
     except Exception:  # It took the real conversation, so it only objects to the markers.
         return
     yield from (part for marker, part in parts.items() if marker not in written)

@@ -23,15 +23,16 @@ class Vocabulary:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         slow = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._decode = functools.partial(backend.decode if backend else slow, skip_special_tokens=False)
-        self.anchor = tokenizer.encode("a", add_special_tokens=False)
+        self.anchor = tokenizer.encode("a", add_special_tokens=False)  # A token after these is not a text's first.
         self._spellings: dict[int, str] = {}
 
     def decode(self, tokens: list[int], spaces_between_added: bool = True) -> str:
+        """Returns the text of the tokens, special ones included."""
         text = self._decode(tokens)
         if not spaces_between_added:
-            for a, b in itertools.pairwise(map(self._added.get, tokens)):
-                if a and b:
-                    text = text.replace(f"{a} {b}", a + b)
+            for left, right in itertools.pairwise(map(self._added.get, tokens)):
+                if left and right:
+                    text = text.replace(f"{left} {right}", left + right)
         return text
 
     def spell(self, token: int) -> str:
@@ -41,7 +42,7 @@ class Vocabulary:
         return self._spellings[token]
 
     def bytes_of(self, token: int) -> bytes:
-        """Unlike its spelling, they are exact for a token that holds only part of a character."""
+        """Returns the token's bytes. Unlike `spell`, it is exact for a token that holds only part of a character."""
         spelling = self.spell(token)
         if _INCOMPLETE not in spelling:
             return spelling.encode()
@@ -53,20 +54,25 @@ class Vocabulary:
         return bytes(_byte_level_alphabet()[character] for character in piece)
 
     def encode_within_text(self, text: str) -> list[int]:
-        """SentencePiece puts a space before a text, so there it is encoded after a line break."""
+        """Returns the tokens that the text has in the middle of a longer one.
+
+        SentencePiece puts a space before a text, so there it is encoded after a line break.
+        """
         encode = functools.partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
         alone = encode(text)
         if b"".join(map(self.bytes_of, alone)) != b" " + text.encode():
             return alone
-        before, whole = encode("\n"), encode("\n" + text)
+        before = encode("\n")
+        whole = encode("\n" + text)
         return whole[len(before) :] if whole[: len(before)] == before else alone
 
     @functools.cached_property
     def markers(self) -> dict[str, int]:
-        """These are the added tokens that can be a format's markers. Others, such as runs of spaces, are text."""
+        """The added tokens that can be a chat format's markers, by their text. Others, such as spaces, are text."""
         return {text: token for token, text in self._added.items() if re.fullmatch(r"<.+>|\[.+\]", text)}
 
     def without_special(self, text: str) -> str:
+        """Returns the text with every special token removed."""
         return self._special.sub("", text)
 
     @functools.cached_property
@@ -83,9 +89,12 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Detokenizer:
-    """Decodes the tokens that follow a prompt. Its `text` only ever grows.
+    """Decodes the tokens that follow a prompt, over a sliding window. Its `text` only ever grows.
 
     SentencePiece decoders turn every byte of a run into U+FFFD while any character in it is incomplete.
+
+    `tokenizers.decoders.DecodeStream` cannot take its place. That holds back whole characters along with an
+    unfinished one, so a stop string is seen late, and it takes quadratic time on a run of invalid bytes.
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], params: SamplingParams) -> None:
@@ -98,7 +107,7 @@ class Detokenizer:
         self._seen = self._shorten_window()  # This much of the window's text is the prompt's, or is in `text`.
 
     def add(self, tokens: Sequence[int], last: bool) -> None:
-        """An unfinished character is held back until the last call."""
+        """Appends the tokens' text. An unfinished character is held back until it is whole, or the call is `last`."""
         self._window += self._shown(tokens)
         whole = self._decode(self._window)
         if whole.endswith(_INCOMPLETE):
@@ -116,11 +125,15 @@ class Detokenizer:
         same = len(self._seen)
         while not whole.startswith(self._seen[:same]):
             same -= 1
-        self.text += whole[same + len(self._seen[same:].rstrip(_INCOMPLETE).encode()) :]
+        spoilt_bytes = len(self._seen[same:].rstrip(_INCOMPLETE).encode())  # Each now reads as one U+FFFD.
+        self.text += whole[same + spoilt_bytes :]
         self._seen = self._shorten_window() if len(self._window) > 2 * _CONTEXT else whole
 
     def _shorten_unfinished_window(self, whole: str) -> None:
-        """A stream may never end on a character. Without this, each token would be decoded with all before it."""
+        """Cuts a window that ends inside a character, and whose text is `whole`.
+
+        A stream may never end on a character. Without this, each token would be decoded with all before it.
+        """
         held = whole[len(self._seen) :]
         if len(held) <= _CONTEXT and whole.startswith(self._seen):  # Its characters come, but tokens straddle them.
             window = self._window[-3 * _CONTEXT :]
@@ -133,10 +146,8 @@ class Detokenizer:
         ends = range(len(window) - _MAX_INCOMPLETE, len(window) + 1)
         texts = [self._decode(window[:end]) for end in ends]
         valid = whole.rstrip(_INCOMPLETE)
-        if all(
-            text.rstrip(_INCOMPLETE) == valid and len(text) > max(len(valid), len(self._seen.encode()))
-            for text in texts
-        ):
+        shortest = max(len(valid), len(self._seen.encode())) + 1
+        if all(text.rstrip(_INCOMPLETE) == valid and len(text) >= shortest for text in texts):
             self.text += _INCOMPLETE * (len(whole) - len(texts[-1]))
             self._window = window
 
@@ -148,6 +159,7 @@ class Detokenizer:
         return text
 
     def _shown(self, tokens: Sequence[int]) -> list[int]:
+        """Returns the tokens that appear in the text."""
         skipped = self._vocabulary.special_ids if self._params.skip_special_tokens else ()
         return [token for token in tokens if token not in skipped]
 

@@ -1,4 +1,4 @@
-"""Structured outputs through llguidance: following a request's text and draft in a compiled constraint."""
+"""Follows a request's output and draft through a grammar that llguidance has compiled."""
 
 import logging
 import time
@@ -9,10 +9,11 @@ import numpy as np
 
 logger = logging.getLogger(__name__)
 
-_Path = tuple[int, ...]
+_Path = tuple[int, ...]  # The tokens that lead from a draft's root to one of its nodes.
 
 
 def allow_only(mask: np.ndarray, token: int) -> None:
+    """Rewrites a bit mask so that it allows this one token."""
     mask[...] = 0
     mask[token // 32] = 1 << token % 32
 
@@ -30,8 +31,9 @@ class Grammar:
         self.first_mask_seconds = time.thread_time() - began
 
     def fill(self, mask: np.ndarray, matcher: Any) -> None:
-        """Where only one text can follow, llguidance allows only the first token of the tokenizer's encoding of it.
+        """Writes the bit mask of the tokens that the matcher allows next.
 
+        Where only one text can follow, llguidance allows only the first token of the tokenizer's encoding of it.
         That may be an added token such as <think>, which it then refuses as text. Ordinary tokens spell it instead.
         """
         mask[...] = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(mask)]
@@ -44,22 +46,23 @@ class Grammar:
         allow_only(mask, self._as_text(token, forced, matcher))
 
     def forced_token(self, matcher: Any) -> int | None:
-        """This is far quicker than a mask."""
+        """Returns the only token that can follow, if there is just one. That is far quicker than a mask."""
         tokens = matcher.compute_ff_tokens()
         return self._as_text(tokens[0], matcher.compute_ff_bytes(), matcher) if tokens else None
 
     def _as_text(self, token: int, forced: bytes, matcher: Any) -> int:
+        """Returns the token, or if the matcher refuses it, the first ordinary token of the forced text."""
         if token not in self.eos_ids and matcher.validate_tokens([token]):
             return token
         return next(iter(self._tokenizer.greedy_tokenize(forced.decode(errors="ignore"))), token)
 
     def _can_roll_back(self) -> bool:
-        """llguidance cannot take tokens back in a Lark grammar whose lexemes have `stop` or `max_tokens`."""
-        trial = self.start.deep_copy()
+        """Returns whether llguidance can take tokens back. It cannot if a Lark lexeme has `stop` or `max_tokens`."""
+        matcher = self.start.deep_copy()
         mask = np.zeros(-(-self._tokenizer.vocab_size // 32), np.uint32)
-        self.fill(mask, trial)
-        first = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
-        return bool(len(first) and trial.consume_token(int(first[0])) and trial.rollback(1))
+        self.fill(mask, matcher)
+        allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+        return bool(len(allowed) and matcher.consume_token(int(allowed[0])) and matcher.rollback(1))
 
 
 class GrammarMatcher:
@@ -70,14 +73,15 @@ class GrammarMatcher:
         self._matcher: Any = None
         self._settled = 0  # The matcher has taken this many tokens of the output.
         self._ahead: _Path = ()  # After those it has taken these, which it may have to take back.
-        self._paths: Sequence[_Path] = [()]  # These lead to the root and to each node of the draft on the device.
-        self._reached: Collection[_Path] = ()  # The grammar allows these of them.
+        self._paths: Sequence[_Path] = [()]  # The paths to the root and to each node of the draft on the device.
+        self._reached: Collection[_Path] = ()  # Those of them that the grammar allows.
 
     def note_draft(self, paths: Sequence[_Path]) -> None:
+        """Sets the draft for which `fill` makes masks."""
         self._paths = paths
 
     def allows(self, output: list[int], path: _Path) -> bool:
-        """EOS is never worth a node, since no token follows it."""
+        """Returns whether the path's last token may be drafted. EOS never is, since no token follows it."""
         is_token = 0 <= path[-1] < self._grammar.vocab_size and path[-1] not in self._grammar.eos_ids
         return is_token and self._seek(output, path[:-1]).validate_tokens([path[-1]]) == 1
 
@@ -92,14 +96,14 @@ class GrammarMatcher:
         return bytes(self._seek(output, path).compute_ff_bytes())
 
     def reaches(self, path: _Path) -> bool:
-        """Whether the last `fill` made a mask of the grammar's for this path."""
+        """Returns whether the last `fill` found that the grammar allows this path."""
         return path in self._reached
 
     def fill(self, masks: np.ndarray, output: list[int]) -> None:
         """Writes the masks of the root and the first nodes. One that cannot be reached allows everything."""
         masks[...] = 2**32 - 1
         reached: dict[_Path, np.ndarray] = {}
-        for node, path in sorted(enumerate(self._paths[: len(masks)]), key=lambda pair: pair[1]):  # depth first
+        for node, path in sorted(enumerate(self._paths[: len(masks)]), key=lambda pair: pair[1]):  # Depth first.
             if path and not self._goes_on(reached.get(path[:-1]), path[-1]):
                 continue
             matcher = self._seek(output, path)
@@ -110,19 +114,28 @@ class GrammarMatcher:
         self._reached = set(reached)
 
     def _goes_on(self, mask: np.ndarray | None, token: int) -> bool:
+        """Returns whether a parent's mask allows the token, and the text can go on after it."""
         if mask is None or not 0 <= token < 32 * len(mask) or token in self._grammar.eos_ids:
             return False
         return bool(int(mask[token // 32]) >> token % 32 & 1)
 
     def _seek(self, output: list[int], path: _Path) -> Any:
-        matcher, self._matcher = self._matcher, None  # so that an interrupt cannot leave it in between
+        """Returns the matcher, moved to the end of the output and the path. It rolls back only what differs."""
+        matcher = self._matcher
+        self._matcher = None  # An interrupt must not leave a matcher that is part of the way there.
         if matcher is None or matcher.is_error():
-            matcher, self._settled, self._ahead = self._grammar.start.deep_copy(), 0, ()
-        goal, held = (*output[self._settled :], *path), self._ahead
-        same = next((i for i, (a, b) in enumerate(zip(held, goal, strict=False)) if a != b), min(len(held), len(goal)))
-        if len(held) > same:
-            matcher.rollback(len(held) - same)
+            matcher = self._grammar.start.deep_copy()
+            self._settled = 0
+            self._ahead = ()
+        goal = (*output[self._settled :], *path)
+        same = min(len(self._ahead), len(goal))
+        while self._ahead[:same] != goal[:same]:
+            same -= 1
+        if len(self._ahead) > same:
+            matcher.rollback(len(self._ahead) - same)
         if goal[same:]:
             matcher.consume_tokens(list(goal[same:]))
-        self._settled, self._ahead, self._matcher = len(output), path, matcher
+        self._settled = len(output)
+        self._ahead = path
+        self._matcher = matcher
         return matcher

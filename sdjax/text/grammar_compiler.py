@@ -14,6 +14,8 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import cachetools
+
 from sdjax._utils.checks import note_no_effect
 from sdjax.structured import StructuredOutputsParams
 from sdjax.text.background import Background
@@ -26,19 +28,21 @@ _KEPT_GRAMMARS = 32
 
 
 class GrammarSource(NamedTuple):
-    """All that decides a grammar."""
+    """A grammar before it is compiled, as plain data. Equal sources share one compiled grammar."""
 
     kind: str  # "json", "regex", "lark", "grammar" for either Lark or GBNF, or "none" if there is only a frame
     text: str
     whitespace: str | None = None  # A regex for what may stand between the parts of JSON.
-    frame: str = ""  # This is a Lark grammar for a whole reply, in which ANSWER stands for the constraint.
+    frame: str = ""  # A Lark grammar for a whole reply, in which ANSWER stands for the constraint.
 
     @classmethod
     def framed(cls, frame: str, answer: "GrammarSource | None") -> "GrammarSource":
+        """Returns the source of a whole reply, whose answer follows the given constraint, if there is one."""
         return (answer or cls("none", ""))._replace(frame=frame)
 
     @classmethod
     def of(cls, wanted: StructuredOutputsParams) -> "GrammarSource":
+        """Returns the source that a request's `structured_outputs` describes."""
         if wanted.json is not None or wanted.json_object:
             whitespace = None if wanted.disable_any_whitespace else wanted.whitespace_pattern or _WHITESPACE
             return cls("json", wanted.schema(), whitespace)
@@ -66,32 +70,25 @@ class GrammarCompiler:
         self._small = Background()
         self._large = Background()
         self._lock = threading.Lock()
-        self._kept: dict[GrammarSource, Grammar] = {}  # The one used last comes last.
+        self._recent = cachetools.LRUCache[GrammarSource, Grammar](_KEPT_GRAMMARS)  # It keeps these in use.
         # The front end holds a request's grammar, so the core finds it here however many have come since.
         self._in_use: weakref.WeakValueDictionary[GrammarSource, Grammar] = weakref.WeakValueDictionary()
 
     def submit(self, source: GrammarSource) -> Future[Grammar]:
-        """Cancelling the future saves the work if it has not begun."""
+        """Returns a future of the compiled grammar. Cancelling it saves the work if that has not begun."""
         if grammar := self._find(source):
             future: Future[Grammar] = Future()
             future.set_result(grammar)
             return future
         thread = self._large if source.is_large else self._small
         # An equal one may stand before it in the queue.
-        return thread.submit(lambda: self._find(source) or self._keep(source, self._compile(source)))
+        return thread.submit(lambda: self._find(source) or self._compile(source))
 
     def _find(self, source: GrammarSource) -> Grammar | None:
         with self._lock:
-            grammar = self._in_use.get(source)
-        return self._keep(source, grammar) if grammar else None
-
-    def _keep(self, source: GrammarSource, grammar: Grammar) -> Grammar:
-        with self._lock:
-            self._kept.pop(source, None)
-            self._kept[source] = self._in_use[source] = grammar
-            if len(self._kept) > _KEPT_GRAMMARS:
-                del self._kept[next(iter(self._kept))]
-        return grammar
+            if grammar := self._in_use.get(source):
+                self._recent[source] = grammar
+            return grammar
 
     @functools.cached_property
     def _library(self) -> Any:
@@ -104,7 +101,7 @@ class GrammarCompiler:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        """Making it reads the whole vocabulary, so that waits for the first constraint."""
+        """llguidance's tokenizer. Making it reads the whole vocabulary, so that waits for the first constraint."""
         given = self._given_tokenizer
         if not self._eos_ids:
             raise ValueError("structured_outputs needs a model that has an EOS token")
@@ -115,13 +112,9 @@ class GrammarCompiler:
 
     def _compile(self, source: GrammarSource) -> Grammar:
         tokenizer = self._tokenizer
-        noun = (
-            "tools"
-            if source.kind == "none"
-            else "structured_outputs or tools"
-            if source.frame
-            else "structured_outputs"
-        )
+        noun = "structured_outputs"
+        if source.frame:
+            noun = "tools" if source.kind == "none" else "structured_outputs or tools"
         try:
             matcher = self._library.LLMatcher(tokenizer, self._translate(source), log_level=0)
             matcher.compute_bitmask()
@@ -129,17 +122,20 @@ class GrammarCompiler:
             raise ValueError(f"{noun} cannot be used: {str(error)[:500]}") from error
         if matcher.is_error():
             raise ValueError(f"{noun} cannot be used: {_cause(matcher.get_error(), source)}")
-        return Grammar(matcher, tokenizer, self._eos_ids)
+        grammar = Grammar(matcher, tokenizer, self._eos_ids)
+        with self._lock:
+            self._recent[source] = self._in_use[source] = grammar
+        return grammar
 
     def _translate(self, source: GrammarSource) -> str:
+        """Returns the source in llguidance's own format, with its constraint inside its frame."""
         if source.kind == "none":
             return source.frame
         answer = self._translate_constraint(source)
         if not source.frame:
             return answer
-        first, *others = (
-            json.loads(answer)["grammars"] if answer.lstrip().startswith("{") else [{"lark_grammar": answer}]
-        )
+        is_json = answer.lstrip().startswith("{")
+        first, *others = json.loads(answer)["grammars"] if is_json else [{"lark_grammar": answer}]
         grammars = [{"lark_grammar": source.frame}, first | {"name": ANSWER.removeprefix("@")}, *others]
         return json.dumps({"grammars": grammars})
 
@@ -153,7 +149,7 @@ class GrammarCompiler:
 
 
 def _cause(error: str, source: GrammarSource) -> str:
-    """llguidance quotes the lines of a grammar, which say nothing to a user who did not write them."""
+    """Returns llguidance's error, cut short, and without the quoted lines of a grammar that the user did not write."""
     if source.kind == "none":
         error = "\n".join(line for line in error.splitlines() if not re.match(r"\s*\d* *\|", line))
     return error[:500].strip()

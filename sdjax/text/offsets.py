@@ -1,4 +1,4 @@
-"""Where each token starts in the text of a completion."""
+"""Finds where each token starts in a text, for the `text_offset` of a completion."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,10 @@ from sdjax.text.detokenizer import Detokenizer, Vocabulary
 
 
 class Offsets:
-    """It decodes as the request itself does. The pieces of one character all start where that character does."""
+    """Finds the offsets of an output's tokens, by decoding them as the request itself does.
+
+    The pieces of one character all start where that character does.
+    """
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int], params: SamplingParams) -> None:
         self._vocabulary = vocabulary
@@ -16,7 +19,7 @@ class Offsets:
         self._detokenizer = Detokenizer(vocabulary, before, params)
 
     def of(self, tokens: Sequence[int]) -> list[int]:
-        """Takes the next tokens."""
+        """Returns the offsets of the output's next tokens."""
         offsets = []
         for token in tokens:
             self._detokenizer.add([token], last=False)
@@ -30,13 +33,17 @@ class Offsets:
 
 
 def offsets_in_text(tokenizer: Any, text: str, tokens: Sequence[int]) -> list[int] | None:
-    """For the tokens of a text, which may have been normalised or given a BOS. None if the tokenizer cannot tell."""
+    """Returns the offsets of a prompt's tokens in its text, or None if the tokenizer cannot tell.
+
+    The text may have been normalised or given a BOS.
+    """
     if not tokenizer.is_fast:
         return None
     encoded = tokenizer(text, add_special_tokens=True, return_offsets_mapping=True, verbose=False)
     if encoded["input_ids"] != list(tokens):
         encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    offsets, covered = [], 0
+    offsets = []
+    covered = 0
     for start, end in encoded["offset_mapping"]:
         # Some tokenizers leave a token's leading space out of its span, and an added BOS or EOS has none.
         offsets.append(min(start, covered) if start < end else covered)

@@ -15,8 +15,8 @@ _MAX_SALT = 1024  # characters
 class Client(NamedTuple):
     """Who has sent a prompt to a server."""
 
-    key: str = ""  # This is a digest of the API key that it came with, if the server has keys.
-    user: str = ""  # This is a digest of the user that it names.
+    key: str = ""  # A digest of the API key that it came with, if the server has keys.
+    user: str = ""  # A digest of the user that it names.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +26,17 @@ class Prompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str | None = None  # Prompts share cached pages only if theirs are equal.
-    client: Client | None = None  # It is None for the engine's owner.
+    client: Client | None = None  # None for the engine's owner.
 
     def salted(self, salt: Any) -> "Prompt":
+        """Returns a copy with this `cache_salt`, which it checks."""
         if salt is not None and (not isinstance(salt, str) or not 0 < len(salt) <= _MAX_SALT):
             raise ValueError(f"cache_salt must be a string of 1 to {_MAX_SALT} characters")
         return dataclasses.replace(self, cache_salt=salt)
 
 
 class PromptReader:
-    """Where a method takes `keep_last`, that is `truncate_prompt_tokens`."""
+    """Checks and tokenizes prompts for one model. A method's `keep_last` is `truncate_prompt_tokens`."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int, chat_template: str | None = None) -> None:
         self.vocab_size = vocab_size
@@ -44,6 +45,7 @@ class PromptReader:
         self._chat_template = chat_template
 
     def read(self, prompt: Any, keep_last: int | None = None) -> Prompt:
+        """Reads a prompt in any form that `LLM.generate` takes."""
         if isinstance(prompt, Prompt):
             return prompt
         if isinstance(prompt, str):
@@ -62,6 +64,7 @@ class PromptReader:
         )
 
     def read_chat(self, messages: Any, template_options: Mapping[str, Any], keep_last: int | None = None) -> Prompt:
+        """Reads a conversation through the chat template."""
         text = self.render(messages, template_options)
         return self.read_text(text, add_special_tokens=False, keep_last=keep_last)  # The template writes any BOS.
 
@@ -74,6 +77,7 @@ class PromptReader:
     def render(
         self, messages: Any, template_options: Mapping[str, Any], complete: conversations.Complete | None = None
     ) -> str:
+        """Returns a conversation's text, by the options' chat template, or else the engine's or the tokenizer's."""
         template = template_options.get("chat_template") or self._chat_template
         options = {**template_options, "chat_template": template}
         return conversations.render(self.tokenizer, messages, complete, **options)
@@ -92,6 +96,7 @@ class PromptReader:
         return self._tokenizer
 
     def encode(self, text: str, noun: str, add_special_tokens: bool) -> list[int]:
+        """Returns the text's tokens. `noun` names the text in the error for invalid Unicode."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -99,24 +104,28 @@ class PromptReader:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def read_text(self, text: str, add_special_tokens: bool, keep_last: int | None = None) -> Prompt:
+        """Reads a text. One that is far too long is refused, or cut, before time is spent on tokenizing it."""
         if not text:
             raise ValueError("the prompt is empty; give at least one token")
         kept = text
-        if len(text) > 8 * self.max_model_len and len(text) > (most := self._longest_token * self.max_model_len):
+        # The first test spares usual prompts the search for the longest token.
+        if len(text) > 8 * self.max_model_len and len(text) > self._most_characters:
             if keep_last is None:
                 raise ValueError(
                     f"the prompt's {len(text)} characters cannot fit in max_model_len={self.max_model_len} tokens"
                 )
-            kept = text[-2 * most :]  # The cut may change the tokens beside it, and those are dropped.
+            kept = text[-2 * self._most_characters :]  # The cut may change the tokens beside it, and those are dropped.
         return self._checked(text, self.encode(kept, "the prompt", add_special_tokens), keep_last)
 
     def _checked(self, text: str | None, ids: Any, keep_last: int | None) -> Prompt:
         count = self.max_model_len if keep_last == -1 else keep_last
         is_sequence = isinstance(ids, list | tuple) or getattr(ids, "ndim", 0) > 0
         if count and is_sequence and len(ids) > count:
-            text, ids = None, ids[-count:]  # The text is no longer that of the tokens.
+            ids = ids[-count:]
+            text = None  # It is no longer the text of the tokens.
         return Prompt(text, check_prompt(ids, self.vocab_size, self.max_model_len))
 
     @functools.cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.tokenizer.get_vocab()))
+    def _most_characters(self) -> int:
+        """The length of the longest text that could fit the context."""
+        return self.max_model_len * max(map(len, self.tokenizer.get_vocab()))

@@ -10,7 +10,7 @@ from sdjax.text.detokenizer import Detokenizer, Vocabulary
 
 class Stop(NamedTuple):
     string: str
-    text: str  # This is the whole output, cut at the string.
+    text: str  # The whole output, cut at the string.
 
 
 class _Match(NamedTuple):
@@ -20,6 +20,8 @@ class _Match(NamedTuple):
 
 
 class StopFinder:
+    """Decodes one sequence's output, and looks in it for the request's stop strings."""
+
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], params: SamplingParams) -> None:
         self._vocabulary = vocabulary
         self._params = params
@@ -50,13 +52,14 @@ class StopFinder:
         return Stop(first.string, self._shown.text[:end])
 
     def _shown_place(self, place: int) -> int:
-        """Converts a place in the text that shows special tokens. Both texts end at the same token."""
+        """Converts a place in the text with special tokens to one in the shown text. Both end at the same token."""
         assert self._unhidden
-        rest = self._vocabulary.without_special(self._unhidden.text[place:])
-        return max(0, len(self._shown.text) - len(rest))
+        after = self._vocabulary.without_special(self._unhidden.text[place:])
+        return max(0, len(self._shown.text) - len(after))
 
 
 def _new_matches(detokenizer: Detokenizer, token: int, last: bool, strings: list[str]) -> list[_Match]:
+    """Decodes the token, and returns the strings that end within its text."""
     before = len(detokenizer.text)
     detokenizer.add([token], last)
     starts = [(detokenizer.text.find(string, max(0, before + 1 - len(string))), string) for string in strings]

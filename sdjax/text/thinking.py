@@ -7,11 +7,13 @@ from typing import NamedTuple
 from sdjax.text.detokenizer import Vocabulary
 
 _LONGEST_OPENING = 32  # Reasoning begins within this many tokens, or not at all.
-_LONGEST_CHARACTER = 4  # It has this many bytes, and so at most this many tokens.
+_LONGEST_CHARACTER = 4  # A character has at most this many bytes, and so at most this many tokens.
 
 
 class ThinkingBudget(NamedTuple):
-    tokens: int
+    """A request's `thinking_token_budget`, with the markers that open and close its model's reasoning."""
+
+    tokens: int  # Reasoning may take this many.
     opening: bytes  # The output begins with this if the model reasons. It is empty if the prompt has opened reasoning.
     closing: tuple[int, ...]  # These tokens end reasoning.
 
@@ -31,7 +33,7 @@ class ThinkingBudget(NamedTuple):
         return self.closing[len(output) - end]
 
     def is_settled(self, output: Sequence[int], vocabulary: Vocabulary) -> bool:
-        """Whether it is certain by now that no further token will be forced."""
+        """Returns whether it is certain by now that no further token will be forced."""
         start = self._start(output, vocabulary)
         if start is None:
             return len(output) >= _LONGEST_OPENING
