@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from sdjax._utils.checks import check_bool, check_switched_off
 from sdjax.compat.keywords import OFF_IN_ADD_REQUEST
@@ -14,19 +15,39 @@ from sdjax.frontend.engine_thread import EngineThread, OutputStream
 from sdjax.frontend.llm_engine import LLMEngine, check_level, check_mode, check_request_ids
 from sdjax.frontend.outputs import RequestState
 from sdjax.lora.request import LoRARequest
-from sdjax.metrics import Metric
-from sdjax.outputs import RequestOutput, SpecStats
+from sdjax.outputs import RequestOutput
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 
+_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+
+def _coroutine_of(
+    method: Callable[Concatenate[LLMEngine, _Arguments], _Result], between_steps: bool = True
+) -> Callable[Concatenate["AsyncLLM", _Arguments], Coroutine[Any, Any, _Result]]:
+    """Returns a method of `LLMEngine` as a coroutine of `AsyncLLM`, with the same signature and docstring.
+
+    It runs on the engine's thread `between_steps`, or else on another thread, where it holds up no step.
+    """
+
+    @functools.wraps(method)
+    async def call(self: "AsyncLLM", /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        command = functools.partial(getattr(self.llm_engine, method.__name__), *arguments, **keywords)
+        return await (self._call(command) if between_steps else asyncio.to_thread(command))
+
+    return call
 
 
 class AsyncLLM:
     """Steps an `LLMEngine` on a thread of its own. It works from any event loop, Jupyter's included.
 
-    engine = AsyncLLM.from_engine_args(AsyncEngineArgs("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    async for output in engine.generate("The future of AI is", SamplingParams(), "0"):
-        print(output.outputs[0].text)
+    Args:
+        llm_engine: The engine to step. `from_engine_args` builds a new one.
+
+    Example:
+        engine = AsyncLLM.from_engine_args(AsyncEngineArgs("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        async for output in engine.generate("The future of AI is", SamplingParams(), "0"):
+            print(output.outputs[0].text)
     """
 
     def __init__(self, llm_engine: LLMEngine) -> None:
@@ -35,11 +56,12 @@ class AsyncLLM:
         self.llm_engine = llm_engine
         self.model_config = llm_engine.model_config
         self._thread = EngineThread(llm_engine)
-        self._preparing: dict[object, str] = {}  # These calls of `generate` have not reached the thread yet.
+        self._preparing: dict[object, str] = {}  # The request id of each call of `generate` that is still tokenizing.
         weakref.finalize(self, self._thread.stop, wait=False).atexit = False  # type: ignore[misc, unused-ignore]
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """Builds an `LLMEngine` with these options, and returns an `AsyncLLM` over it."""
         return cls(LLMEngine.from_engine_args(engine_args))
 
     async def generate(
@@ -51,7 +73,15 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
         **unsupported: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields outputs of `sampling_params.output_kind`. Cancelling or closing it aborts the request."""
+        """Runs one request, and yields its outputs. Cancelling or closing the generator aborts the request.
+
+        Args:
+            prompt: A string, {"prompt": ...} or {"prompt_token_ids": [...]}.
+            sampling_params: How to sample. Its `output_kind` says what each output holds.
+            request_id: The name by which `abort` finds the request. Requests may share one.
+            lora_request: The adapter to run under, if any.
+            **unsupported: vLLM's other arguments, which must be switched off.
+        """
         check_switched_off(unsupported, OFF_IN_ADD_REQUEST, "argument")
         call = object()
         self._preparing[call] = request_id
@@ -71,7 +101,10 @@ class AsyncLLM:
             self.release(stream)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Each gets a last output whose finish reason is "abort". An id that is unknown or has finished is ignored."""
+        """Aborts the requests with this id, or with these ids. One that is unknown or has finished is ignored.
+
+        Each gets a last output whose finish reason is "abort".
+        """
         ids = set(check_request_ids(request_id))
         for call, one in list(self._preparing.items()):
             if one in ids:
@@ -79,6 +112,7 @@ class AsyncLLM:
         await self._call(lambda: self._thread.abort_ids(ids))
 
     async def abort_all(self) -> None:
+        """Aborts every request of this `AsyncLLM`, as `abort` does."""
         self._preparing.clear()
         await self._call(lambda: self._thread.abort_ids(None))
 
@@ -89,7 +123,10 @@ class AsyncLLM:
         return self.llm_engine.prepare(request_id, prompt, params, self._thread.inbox, kind)
 
     async def submit(self, stream: OutputStream, aborted: bool = False) -> None:
-        """Returns when the engine has taken the stream's requests. Whatever happens, `release` must follow."""
+        """Hands the stream's requests to the engine. Whatever happens, `release` must follow.
+
+        With `aborted`, they end before their first step.
+        """
 
         def add() -> None:
             self._thread.add(stream)
@@ -108,80 +145,64 @@ class AsyncLLM:
     async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
         """Holds new requests back until `resume_generation`.
 
-        Those in the engine are aborted, or with mode="wait" finished first, or with "keep" frozen where they are.
-        `clear_cache` then empties the prefix cache, and frozen requests are recomputed when they go on.
+        Args:
+            mode: What becomes of the requests in the engine. "abort" ends them, "wait" finishes them first, and
+                "keep" freezes them where they are.
+            clear_cache: Whether to empty the prefix cache then. Frozen requests are recomputed when they go on.
+
+        Example:
+            await engine.pause_generation(mode="keep")
+            await engine.update_weights(policy)
+            await engine.resume_generation()
         """
         check_mode(mode)
         check_bool("clear_cache", clear_cache)
-        await asyncio.wrap_future(await self._call(lambda: self._thread.pause(mode)))
+        paused = await self._call(lambda: self._thread.pause(mode))
+        await asyncio.wrap_future(paused)
         if clear_cache:
             await self.reset_prefix_cache(reset_running_requests=True)
 
     async def resume_generation(self) -> None:
+        """Ends a pause. The requests that it has held back or frozen go on."""
         await self._call(self._thread.resume)
 
     async def is_paused(self) -> bool:
+        """Returns whether a pause is on."""
         return self._thread.paused
 
-    # The calls of `LLMEngine`, which run between steps.
+    # The calls of `LLMEngine`.
 
     async def sleep(self, level: int | None = 1, mode: str = "abort") -> None:
+        """Frees the device, as `LLMEngine.sleep` does. With mode="wait", requests stream until they have finished."""
         check_level(level)
         check_mode(mode)
         asleep = self._thread.send(lambda: self.llm_engine.sleep(level, mode), after_requests=mode == "wait")
         await asyncio.wrap_future(asleep)
 
-    async def sleep_if_idle(self) -> bool:
-        return await self._call(self.llm_engine.sleep_if_idle)
-
-    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        await self._call(lambda: self.llm_engine.wake_up(tags))
-
     async def is_sleeping(self) -> bool:
+        """Returns whether the weights or the KV cache are asleep. It waits for no step."""
         return self.llm_engine.is_sleeping()
 
-    async def update_weights(self, weights: Any, draft: bool = False) -> None:
-        await self._call(lambda: self.llm_engine.update_weights(weights, draft))
-
-    async def collective_rpc(
-        self,
-        method: str,
-        timeout: float | None = None,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> list[None]:
-        return await self._call(lambda: self.llm_engine.collective_rpc(method, timeout, args, kwargs))
-
-    async def add_lora(self, lora_request: LoRARequest) -> bool:
-        return await asyncio.to_thread(self.llm_engine.add_lora, lora_request)
-
-    async def remove_lora(self, lora_id: int) -> bool:
-        return await asyncio.to_thread(self.llm_engine.remove_lora, lora_id)
-
-    async def list_loras(self) -> set[int]:
-        return await asyncio.to_thread(self.llm_engine.list_loras)
-
-    async def warmup(self, use_tqdm: bool = True) -> int:
-        return await self._call(lambda: self.llm_engine.warmup(use_tqdm))
-
-    async def reset_prefix_cache(self, reset_running_requests: bool = False, **unsupported: Any) -> bool:
-        return await self._call(lambda: self.llm_engine.reset_prefix_cache(reset_running_requests, **unsupported))
-
-    async def reset_draft_history(self) -> None:
-        await self._call(self.llm_engine.reset_draft_history)
-
-    async def get_metrics(self) -> list[Metric]:
-        return await self._call(self.llm_engine.get_metrics)
-
-    async def spec_stats(self, reset: bool = False) -> SpecStats:
-        return await self._call(lambda: self.llm_engine.spec_stats(reset))
+    sleep_if_idle = _coroutine_of(LLMEngine.sleep_if_idle)
+    wake_up = _coroutine_of(LLMEngine.wake_up)
+    update_weights = _coroutine_of(LLMEngine.update_weights)
+    collective_rpc = _coroutine_of(LLMEngine.collective_rpc)
+    warmup = _coroutine_of(LLMEngine.warmup)
+    reset_prefix_cache = _coroutine_of(LLMEngine.reset_prefix_cache)
+    reset_draft_history = _coroutine_of(LLMEngine.reset_draft_history)
+    get_metrics = _coroutine_of(LLMEngine.get_metrics)
+    spec_stats = _coroutine_of(LLMEngine.spec_stats)
+    add_lora = _coroutine_of(LLMEngine.add_lora, between_steps=False)
+    remove_lora = _coroutine_of(LLMEngine.remove_lora, between_steps=False)
+    list_loras = _coroutine_of(LLMEngine.list_loras, between_steps=False)
 
     def get_tokenizer(self) -> Any:
+        """Returns the model's tokenizer."""
         return self.llm_engine.get_tokenizer()
 
     @property
     def failure(self) -> str | None:
-        """Why it serves no more, if it does not."""
+        """The reason why it serves no more, or None while it does."""
         try:
             with contextlib.suppress(EngineNotReadyError):
                 self.llm_engine.check_health()
@@ -191,10 +212,11 @@ class AsyncLLM:
 
     @property
     def errored(self) -> bool:
+        """Whether it has stopped serving for good."""
         return self.failure is not None
 
     async def check_health(self) -> None:
-        """Raises `EngineDeadError` if a step has failed, or after `shutdown`, and otherwise what the engine's does."""
+        """Raises `EngineDeadError` after a failed step or `shutdown`, and otherwise what the `LLMEngine`'s does."""
         if failure := self._thread.failure:
             raise EngineDeadError(failure)
         self.llm_engine.check_health()

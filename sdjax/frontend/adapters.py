@@ -1,10 +1,11 @@
-"""The adapters that the front end has read."""
+"""Reads the LoRA adapters that requests name, and caches them in host memory."""
 
-import collections
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import cachetools
 
 from sdjax.config import Options
 from sdjax.core.messages import Adapter
@@ -24,9 +25,10 @@ class Lora(NamedTuple):
 
 class _Kept(NamedTuple):
     lora: Lora
-    stamps: dict[Path, tuple[int, int] | None]  # Its files looked like this.
+    stamps: dict[Path, tuple[int, int] | None]  # The `_stamp` of each of its files when it was read.
 
     def serves(self, request: LoRARequest) -> bool:
+        """Returns whether the request can use this adapter without reading it again."""
         earlier = self.lora.request
         if isinstance(request.lora_path, Mapping) or isinstance(earlier.lora_path, Mapping):
             return request is earlier
@@ -36,17 +38,17 @@ class _Kept(NamedTuple):
 
 
 class Adapters:
-    """It keeps the latest few, by id. A request holds on to its own. Several threads may call it at once."""
+    """An LRU cache of adapters by id. A request holds on to its own. Several threads may call it at once."""
 
     def __init__(self, options: Options, files: ModelFiles, modules: Mapping[str, tuple[int, int]]) -> None:
         self._is_enabled = options.enable_lora
-        self._most = options.max_cpu_loras or max(options.lora_slots, _USUALLY_KEPT)
         self._checkpoint = files.checkpoint
         self._reader = PeftReader(str(files.checkpoint), modules, files.config.rename, options.lora_rank)
-        self._kept: collections.OrderedDict[int, _Kept] = collections.OrderedDict()
+        self._kept = cachetools.LRUCache[int, _Kept](options.max_cpu_loras or max(options.lora_slots, _USUALLY_KEPT))
         self._lock = threading.Lock()
 
     def resolve(self, request: Any) -> Lora | None:
+        """Checks a `lora_request`, and returns it with its adapter, which is read unless it is cached."""
         if request is None:
             return None
         if not isinstance(request, LoRARequest):
@@ -57,13 +59,9 @@ class Adapters:
             kept = self._kept.get(request.lora_int_id)
             if kept is None or not kept.serves(request):
                 try:
-                    kept = self._read(request)
+                    kept = self._kept[request.lora_int_id] = self._read(request)
                 except ValueError as error:
                     raise ValueError(f"the adapter {request.lora_name!r} is refused: {error}") from error
-            self._kept[request.lora_int_id] = kept
-            self._kept.move_to_end(request.lora_int_id)
-            if len(self._kept) > self._most:
-                self._kept.popitem(last=False)
         return Lora(request, kept.lora.adapter)
 
     def resolver(self) -> Callable[[Any], Lora | None]:
@@ -81,6 +79,7 @@ class Adapters:
         return resolve
 
     def remove(self, lora_id: int) -> bool:
+        """Drops an adapter from the cache. Returns whether it was there."""
         with self._lock:
             return self._kept.pop(lora_id, None) is not None
 
@@ -99,7 +98,7 @@ class Adapters:
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:
-    """A file that has gone has none, and what was read of it stays valid."""
+    """Returns a file's modification time and size. One that has gone has none, and what was read of it stays valid."""
     try:
         status = file.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""One choice of a request, as the front end knows it: what the core's updates add up to, and its text."""
+"""Adds the core's updates up to one of a request's `n` outputs, and decodes its text."""
 
 import collections
 import itertools
@@ -22,18 +22,21 @@ class _Extent(NamedTuple):
 
 
 class Choice:
-    """It decodes only when asked, so a request that is not streamed is decoded once, at its end."""
+    """The record of one sequence's tokens, logprobs and trace.
+
+    It decodes only when asked, so a request that is not streamed is decoded once, at its end.
+    """
 
     def __init__(self, sequence: NewSequence, vocabulary: Vocabulary | None, proposers: tuple[str, ...]) -> None:
         self.sequence = sequence
         self.tokens: list[int] = []
         self.start: Start | None = None
         self.finish: Finish | None = None
-        self.replica = 0  # Its latest tokens came from this one.
+        self.replica = 0  # The replica that wrote its latest tokens.
         self.first_token_time: float | None = None
         self.last_token_time: float | None = None
         self.finished_time: float | None = None
-        self.accepted_depths: dict[int, int] = collections.defaultdict(int)  # So many drafts were accepted so deep.
+        self.accepted_depths: dict[int, int] = collections.defaultdict(int)  # Drafts, counted by accepted nodes.
 
         self._weight_versions: list[int] = []
         self._accepted_predicted = self._rejected_predicted = 0
@@ -45,11 +48,12 @@ class Choice:
             self._tracer = Tracer(proposers, self._vocabulary, sequence.prompt, self._params)
         self._detokenizer: Detokenizer | None = None
         self._decoded_tokens = 0
-        self._final_text: str | None = None
-        self._given = _Extent()  # The caller has had this much.
-        self._made = self._given  # The last output that was made holds this much.
+        self._final_text: str | None = None  # It is decoded only once.
+        self._given = _Extent()  # What the caller has received.
+        self._made = self._given  # What the last output that was made holds.
 
     def apply(self, update: SequenceUpdate, now: float, weight_version: int) -> None:
+        """Appends what a step has added. If that is interrupted, the same tokens may be applied again."""
         if self.start is None:
             assert update.start
             self._spell(update.start.prompt_logprobs or [])
@@ -72,7 +76,7 @@ class Choice:
         self.finish = update.finish
 
     def retire(self, now: float) -> None:
-        """One that has not finished by itself has been aborted."""
+        """Notes when the choice has ended. One that has not finished by itself counts as aborted."""
         self.finish = self.finish or Finish("abort")
         self.finished_time = now
 
@@ -86,13 +90,12 @@ class Choice:
         return len(self.tokens) > self._given.tokens or (self.finish is not None and not self._given.finished)
 
     def make_output(self, only_new: bool) -> CompletionOutput:
-        """Until `note_given`, what it holds still counts as new."""
+        """Returns the output so far, or only its new part. That part still counts as new until `note_given`."""
         given = self._given
         text = self._text()
         first = given.tokens if only_new else 0
-        output = CompletionOutput(
-            self.sequence.choice, text[given.characters :] if only_new else text, self.tokens[first:]
-        )
+        shown = text[given.characters :] if only_new else text
+        output = CompletionOutput(self.sequence.choice, shown, self.tokens[first:])
         output.weight_versions = self._weight_versions[first : len(self.tokens)]
         output.accepted_prediction_tokens = self._accepted_predicted
         output.rejected_prediction_tokens = self._rejected_predicted
@@ -114,16 +117,17 @@ class Choice:
         return output
 
     def note_given(self) -> None:
+        """Notes that the caller has received the last output that was made."""
         self._given = self._made
 
     def _text(self) -> str:
-        """Returns all of it once the choice has finished. Until then, it returns the part that cannot change."""
+        """Returns the whole text once the choice has finished, and until then the part that cannot change."""
         if self._vocabulary is None:
             return ""
         shows_stops = self._params.include_stop_str_in_output
         if self.finish:
-            if self._final_text is None:
-                self._final_text = self.finish.text
+            if self.finish.text is not None:
+                return self.finish.text
             if self._final_text is None:
                 hides_last = self.finish.reason == "stop" and not shows_stops
                 end = len(self.tokens) - 1 if hides_last else len(self.tokens)
@@ -137,7 +141,10 @@ class Choice:
         return text[: max(0, len(text) - could_begin_a_stop)]
 
     def _decode(self, vocabulary: Vocabulary, end: int) -> str:
-        """The detokenizer is taken out while it works, so after an interrupt a new one starts from the beginning."""
+        """Returns the text of the first `end` tokens.
+
+        The detokenizer is taken out while it works, so after an interrupt a new one starts from the beginning.
+        """
         detokenizer = self._detokenizer
         self._detokenizer = None
         if detokenizer is None:
@@ -149,7 +156,8 @@ class Choice:
             self._detokenizer = detokenizer
         return detokenizer.text
 
-    def _spell(self, entries: list[TokenLogprobs] | list[TokenLogprobs | None]) -> None:
+    def _spell(self, entries: Iterable[TokenLogprobs | None]) -> None:
+        """Fills in the `decoded_token` of each logprob."""
         if self._vocabulary:
             for entry in filter(None, entries):
                 for token, logprob in entry.items():

@@ -2,11 +2,11 @@
 
 import asyncio
 import collections
-import concurrent.futures
 import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from sdjax.core.messages import PARTS
@@ -18,7 +18,7 @@ from sdjax.sampling_params import RequestOutputKind
 
 logger = logging.getLogger(__name__)
 
-Placed = list[tuple[int, RequestOutput]]  # Each output stands with its request's place in the stream.
+Placed = list[tuple[int, RequestOutput]]  # Each output, with its request's place in the stream.
 
 _POLL = 0.05  # While requests cannot run, the thread looks this often whether another caller has changed that.
 
@@ -31,12 +31,12 @@ class OutputStream:
         self.unfinished = len(requests)  # The consumer has not had the last output of this many.
         self.loop = asyncio.get_running_loop()
         self._outputs: Placed = []
-        self._cumulative: dict[int, int] = {}  # By place, this is where such a request's output stands in that list.
+        self._cumulative: dict[int, int] = {}  # The index in `_outputs` of each cumulative request's unread output.
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
 
     async def read(self) -> Placed:
-        """Returns all that has come since the last call, once there is any."""
+        """Waits for an output, and returns all that have come since the last call."""
         if not self._failure:
             await self._changed.wait()
         if self._failure and not self._outputs:
@@ -48,6 +48,7 @@ class OutputStream:
         return outputs
 
     def put(self, place: int, output: RequestOutput | Exception) -> None:
+        """Adds the output of the request at this place, or the error that ends the stream."""
         if isinstance(output, Exception):
             self._failure = output
         elif place in self._cumulative:  # It holds all that the unread one does.
@@ -61,34 +62,38 @@ class OutputStream:
 
 class _Command(NamedTuple):
     run: Callable[[], Any]
-    future: concurrent.futures.Future[Any]
+    future: Future[Any]
     after_requests: bool = False
 
 
 class EngineThread:
-    """Other threads only `send` it commands, which run between steps. Its other methods are such commands."""
+    """Steps an engine, and delivers its outputs to streams.
+
+    Other threads only `send` it commands, which run between steps, or `stop` it. Its other methods are such
+    commands.
+    """
 
     def __init__(self, engine: LLMEngine) -> None:
         self.inbox = Inbox()
-        self.failure: str | None = None  # This says why it has stopped serving.
+        self.failure: str | None = None  # Why it has stopped serving.
         self.paused = False  # New requests are held back.
         self._engine = engine
         self._frozen = False  # No step runs.
-        self._streams: dict[RequestState, tuple[OutputStream, int]] = {}  # These requests have outputs to come.
-        self._held: dict[RequestState, None] = {}  # These came during a pause, and are not in the engine yet.
-        self._when_drained: list[concurrent.futures.Future[None]] = []
+        self._streams: dict[RequestState, tuple[OutputStream, int]] = {}  # The requests that have outputs to come.
+        self._held: dict[RequestState, None] = {}  # The requests that came during a pause. The engine lacks them.
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
-        self._after_requests: list[_Command] = []
+        self._after_requests: list[_Command] = []  # These run once no request can step.
+        self._after_pause: list[_Command] = []  # These run once a pause has taken effect, or has ended.
         self._sending = threading.Lock()  # No command is queued after the thread has failed the last.
         self._thread = threading.Thread(target=self._run, name="sdjax-engine", daemon=True)
         self._thread.start()
 
-    def send(self, command: Callable[[], Any], after_requests: bool = False) -> concurrent.futures.Future[Any]:
-        """An exception from the command goes to the future. Only a failed step ends the thread.
+    def send(self, command: Callable[[], Any], after_requests: bool = False) -> Future[Any]:
+        """Queues a command, and returns the future of its result or exception. Only a failed step ends the thread.
 
         With `after_requests`, as for a sleep, it runs when the requests have ended. New ones are refused meanwhile.
         """
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        future: Future[Any] = Future()
         with self._sending:
             if self.failure:
                 future.set_exception(EngineDeadError(self.failure))
@@ -97,12 +102,13 @@ class EngineThread:
         return future
 
     def stop(self, wait: bool) -> None:
-        """Any thread may call it. Unfinished requests are aborted."""
-        self._commands.put(_Command(self._stop, concurrent.futures.Future()))  # A finalizer must take no lock.
+        """Aborts the unfinished requests and ends the thread. Any thread may call it."""
+        self._commands.put(_Command(self._stop, Future()))  # A finalizer must take no lock.
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def add(self, stream: OutputStream) -> None:
+        """Submits a stream's requests to the engine, or during a pause holds them back."""
         if self.paused:
             self._held.update(dict.fromkeys(stream.requests))
         elif self._after_requests:
@@ -119,19 +125,20 @@ class EngineThread:
         self._engine.abort(known)
 
     def abort_ids(self, ids: set[str] | None) -> None:
-        """None stands for all."""
+        """Aborts the requests with these ids, or with None all of them."""
         self.abort(request for request in self._streams if ids is None or request.request_id in ids)
 
-    def pause(self, mode: str) -> concurrent.futures.Future[None]:
-        """Returns a future that is done when no request runs any more."""
+    def pause(self, mode: str) -> Future[None]:
+        """Holds new requests back. Returns a future that is done when no request runs any more."""
         self.paused = True
         self._frozen = mode == "keep"
         if mode == "abort":
             self._engine.abort(self.inbox.unfinished)
-        self._when_drained.append(concurrent.futures.Future())
-        return self._when_drained[-1]
+        self._after_pause.append(_Command(lambda: None, Future()))
+        return self._after_pause[-1].future
 
     def resume(self) -> None:
+        """Ends the pause, and submits the requests that it has held back."""
         if self._held:
             self._engine.submit(self._held)
             self._held = {}
@@ -141,15 +148,15 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while not self.failure:
-                self._obey()
+                self._run_commands()
                 is_shut_down = self._engine.is_shut_down()
                 self._deliver(self._step() if self._can_step() else self._engine.take(self.inbox))
                 if is_shut_down:
                     self.failure = self.failure or SHUT_DOWN
                 while self._after_requests and not self._can_step():
                     self._execute(self._after_requests.pop(0))
-                if self._when_drained and (not self.paused or self._frozen or not self.inbox.unfinished):
-                    _settle(self._when_drained, None)
+                while self._after_pause and (not self.paused or self._frozen or not self.inbox.unfinished):
+                    self._execute(self._after_pause.pop(0))
         except BaseException as error:
             logger.exception("The engine has died")
             self.failure = f"the engine has died ({type(error).__name__}); see the log"
@@ -158,7 +165,7 @@ class EngineThread:
     def _can_step(self) -> bool:
         return bool(self.inbox.unfinished) and not self._frozen and not self._engine.is_keeping_requests()
 
-    def _obey(self) -> None:
+    def _run_commands(self) -> None:
         """Runs the commands that are queued. With nothing else to do, it waits for one."""
         commands = [self._commands.get() for _ in range(self._commands.qsize())]
         if not commands and not self._can_step():
@@ -173,13 +180,15 @@ class EngineThread:
                 self._execute(command)
 
     def _execute(self, command: _Command) -> None:
-        if self.failure:
-            _settle([command.future], EngineDeadError(self.failure))
-        elif command.future.set_running_or_notify_cancel():
-            try:
-                command.future.set_result(command.run())
-            except Exception as error:
-                command.future.set_exception(error)
+        """Settles a command's future: by running it, or with an error if the thread has stopped serving."""
+        if not command.future.set_running_or_notify_cancel():
+            return
+        try:
+            if self.failure:
+                raise EngineDeadError(self.failure)
+            command.future.set_result(command.run())
+        except Exception as error:
+            command.future.set_exception(error)
 
     def _step(self) -> list[tuple[RequestState, RequestOutput | Exception]]:
         try:
@@ -190,7 +199,7 @@ class EngineThread:
             return [(request, error) for request, _ in self._engine.take(self.inbox)]
 
     def _deliver(self, outputs: Iterable[tuple[RequestState, RequestOutput | Exception]]) -> None:
-        """Wakes each event loop once."""
+        """Hands the outputs to their streams, waking each event loop once."""
         by_loop = collections.defaultdict(list)
         for request, output in outputs:
             is_last = isinstance(output, Exception) or output.finished
@@ -209,25 +218,13 @@ class EngineThread:
     def _fail_everything(self) -> None:
         error = EngineDeadError(self.failure)
         self._deliver([(request, error) for request in self._streams])
-        _settle(self._when_drained, error)
-        _settle([command.future for command in self._after_requests], error)
         with self._sending:
-            _settle([self._commands.get().future for _ in range(self._commands.qsize())], error)
+            queued = [self._commands.get() for _ in range(self._commands.qsize())]
+        for command in (*self._after_pause, *self._after_requests, *queued):
+            self._execute(command)
         self._engine.abort(self.inbox.unfinished)
 
 
 def _put_all(deliveries: list[tuple[OutputStream, int, RequestOutput | Exception]]) -> None:
     for stream, place, output in deliveries:
         stream.put(place, output)
-
-
-def _settle(futures: list[concurrent.futures.Future[Any]], error: Exception | None) -> None:
-    """Empties the list."""
-    while futures:
-        future = futures.pop()
-        if not future.set_running_or_notify_cancel():
-            continue
-        if error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)

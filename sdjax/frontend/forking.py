@@ -1,11 +1,11 @@
-"""JAX's threads do not survive a fork, so an engine in a forked child would wait for them for ever."""
+"""Refuses an engine in a forked child. JAX's threads do not survive a fork, so it would wait for them for ever."""
 
 import functools
 import os
 
 
 def check_not_forked() -> None:
-    """The first call marks this process as the one that has engines."""
+    """Raises if this process was forked from one that has engines. The first call marks its process as having them."""
     if _first_process() != os.getpid():
         raise RuntimeError(
             "this process was forked from one that had created an LLM, and JAX cannot run after a fork; "

@@ -9,7 +9,10 @@ _PATIENCE = 0.02  # A thread that has freed the lock waits this many seconds, at
 
 
 class YieldingLock:
-    """Re-entrant. A plain lock would let a loop of steps take it again and again while another thread waits."""
+    """A re-entrant lock whose holder, on release, lets a waiting thread go first.
+
+    A plain lock would let a loop of steps take it again and again while another thread waits.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -13,17 +13,23 @@ from sdjax.text.prompts import Prompt
 
 
 class Inbox:
-    """Callers share an engine's steps. Each has an inbox, so it gets its own outputs whoever ran the step."""
+    """One caller's requests, and which of them have new output.
+
+    Callers share an engine's steps. Each has an inbox, so it gets its own outputs whoever ran the step.
+    """
 
     def __init__(self, shows_compiling: bool = False) -> None:
         self.shows_compiling = shows_compiling
         self.unfinished: dict[RequestState, None] = {}  # These two are ordered sets.
         self.changed: dict[RequestState, None] = {}
-        self.prompt_tokens = 0  # These two count for a progress bar.
+        self.prompt_tokens = 0  # These two are totals for a progress bar.
         self.output_tokens = 0
 
     def take(self) -> list[tuple["RequestState", RequestOutput]]:
-        """Decoding takes time, so nothing counts as given until every output has been made."""
+        """Returns an output for each request that has changed.
+
+        Decoding takes time and may be interrupted, so nothing counts as given until every output has been made.
+        """
         outputs = [(request, request.make_output()) for request in self.changed]
         for request in self.changed:
             request.note_given()
@@ -31,13 +37,14 @@ class Inbox:
         return outputs
 
     def discard(self, requests: Iterable["RequestState"]) -> None:
+        """Drops whatever output these requests have waiting."""
         for request in requests:
             self.changed.pop(request, None)
 
 
 @dataclasses.dataclass(eq=False)
 class RequestState:
-    """It changes only under the engine's lock. To a caller it is a handle."""
+    """A request and its choices. It changes only under the engine's lock, and to a caller it is a handle."""
 
     request_id: str
     prompt: Prompt
@@ -58,17 +65,21 @@ class RequestState:
         return len(self._finished_choices) == len(self.choices)
 
     def finish_with(self, other: "RequestState") -> None:
-        """Says, before it is submitted, that its caller needs it only once the other has finished too."""
+        """Notes, before it is submitted, that its caller needs it only once the other has finished too."""
         for choice in self.choices:
             choice.sequence = choice.sequence._replace(call=other.choices[0].sequence.id)
 
     def note_progress(self) -> None:
-        """A stream begins with its first choice, which brings the prompt's logprobs. Another may be ahead of it."""
+        """Marks a streamed request as changed.
+
+        A stream begins with its first choice, which brings the prompt's logprobs. Another may be ahead of it.
+        """
         first = self.choices[0]
         if self.streams and (first.start or first.finish):
             self.inbox.changed[self] = None
 
     def note_finish(self, choice: Choice) -> None:
+        """Notes that a choice has ended. The last one ends the request."""
         self._finished_choices.add(choice)
         self.note_progress()
         if self.finished:
@@ -76,6 +87,7 @@ class RequestState:
             self.inbox.unfinished.pop(self, None)
 
     def make_output(self) -> RequestOutput:
+        """Returns an output of the request's kind. What it holds still counts as new until `note_given`."""
         only_new = self.kind is RequestOutputKind.DELTA
         outputs = [choice.make_output(only_new) for choice in self.choices if choice.has_news or not only_new]
         first = self.choices[0]
@@ -104,7 +116,7 @@ class RequestState:
         return first.sequence.scores_prompt and (first.start or first.finish) is not None
 
     def _metrics(self) -> RequestMetrics:
-        """Joins the first choice's start, the last one's end, and the acceptance counts of all."""
+        """Returns the first choice's start, the last one's end, and the acceptance counts of all."""
         first = self.choices[0]
         metrics = RequestMetrics(self.arrival_time, first_token_time=first.first_token_time)
         if first.start:

@@ -28,10 +28,10 @@ _LARGEST = float(np.finfo(np.float16).max)  # One infinite factor would spoil th
 
 @dataclasses.dataclass(frozen=True)
 class PeftReader:
-    """Its errors speak of "it", and the caller names the adapter."""
+    """Reads adapters for one target. Its errors speak of "it", and the caller names the adapter."""
 
     base: str
-    modules: Mapping[str, tuple[int, int]]  # These can be adapted. Each has its outputs and inputs.
+    modules: Mapping[str, tuple[int, int]]  # The outputs and inputs of each module that can be adapted.
     rename: Callable[[str], str | None]
     max_rank: int
 
@@ -63,7 +63,8 @@ class PeftReader:
                 factors[own] = _scaled(module, pair, config)
         if not factors:
             raise ValueError(f"it adapts no layer of the language model {self.base}{origin}")
-        if lacking := [module for module in self._promised(config) if module not in factors]:
+        lacking = [module for module in self._promised(config) if module not in factors]
+        if lacking:
             raise ValueError(f"it lacks {lacking[0]}, which its target_modules call for in {self.base}{origin}")
 
         digest = hashlib.sha256()
@@ -73,7 +74,10 @@ class PeftReader:
         return Adapter(digest.digest(), factors)
 
     def _check_base(self, stated: Any) -> None:
-        """Unrelated models can have the same shapes. A folder's name says nothing, and an export's name is longer."""
+        """Refuses an adapter that states another hub model as its base, since unrelated models can share shapes.
+
+        A folder's name says nothing, so it passes. An export's name is longer than its base's, so a part may match.
+        """
         names = []
         for name in (stated, self.base):
             found = _HUB_ID.fullmatch(name) if isinstance(name, str) and not os.path.exists(name) else None
@@ -95,7 +99,8 @@ class PeftReader:
             )
         if len(pair) < 2:
             raise ValueError(f"its {module} has lora_{min(pair)} alone")
-        (rank, inputs), (outputs, other_rank) = pair["A"].shape, pair["B"].shape
+        rank, inputs = pair["A"].shape
+        outputs, other_rank = pair["B"].shape
         if rank != other_rank or not rank:
             raise ValueError(f"its {module} has rank {rank} in lora_A and {other_rank} in lora_B")
         if (outputs, inputs) != self.modules[own]:
@@ -104,16 +109,19 @@ class PeftReader:
             raise ValueError(f"its {module} has rank {rank}, more than max_lora_rank={self.max_rank}; raise that")
 
     def _promised(self, config: Mapping[str, Any]) -> list[str]:
-        """An adapter for a shallower model would fit in every other way."""
+        """Returns the modules that `target_modules` calls for, or none if the config does not settle that.
+
+        An adapter for a shallower model would fit in every other way.
+        """
         endings = config.get("target_modules")
-        if not isinstance(endings, list) or config.get("exclude_modules"):
-            return []
-        if config.get("layers_to_transform") is not None:
+        is_partial = config.get("exclude_modules") or config.get("layers_to_transform") is not None
+        if is_partial or not isinstance(endings, list):
             return []
         return [module for module in self.modules if module.endswith(tuple(f".{ending}" for ending in endings))]
 
 
 def _check_is_plain(config: Mapping[str, Any]) -> None:
+    """Refuses every variant of LoRA that is not the base's product plus a scaled B A x."""
     if config.get("peft_type", "LORA") != "LORA":
         raise ValueError(f"its peft_type is {config['peft_type']!r}, and only 'LORA' is supported")
     for name in _VARIANTS:
@@ -126,6 +134,7 @@ def _check_is_plain(config: Mapping[str, Any]) -> None:
 
 
 def _scaled(module: str, pair: Mapping[str, Entry], config: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a module's A, and its B times the scale, in float32."""
     rank = pair["A"].shape[0]
     stated_rank = check_int("its r", _setting(config, module, "rank_pattern", config.get("r", rank)))
     if stated_rank != rank:
@@ -140,7 +149,7 @@ def _scaled(module: str, pair: Mapping[str, Entry], config: Mapping[str, Any]) -
 
 
 def _setting(config: Mapping[str, Any], module: str, name: str, default: Any) -> Any:
-    """Each key of such a setting is a regular expression for the end of a module's name."""
+    """Returns a module's value in `rank_pattern` or `alpha_pattern`, whose keys are regexes for the end of its name."""
     patterns = config.get(name) or {}
     try:
         return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)

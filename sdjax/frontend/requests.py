@@ -1,4 +1,4 @@
-"""The unfinished requests: what goes to the core for them, and what becomes of its updates."""
+"""Sends requests to the core, and applies its updates to them."""
 
 import contextlib
 import itertools
@@ -13,14 +13,15 @@ from sdjax.frontend.statistics import Statistics
 
 
 class RequestTable:
-    """It holds all that is needed to start again, so an interrupt (Ctrl-C) anywhere in a step loses nothing.
+    """The unfinished requests. Its caller holds the engine's lock.
 
-    The caller holds the engine's lock.
+    It has all that is needed to start the core again, so an interrupt (Ctrl-C) anywhere in a step loses nothing.
     """
 
     def __init__(self, core: Core, statistics: list[Statistics]) -> None:
-        self.unfinished: dict[RequestState, None] = {}  # They stand in order of arrival.
-        self.weight_version = 0  # A core drops its step in flight when the weights change, so every update is of this.
+        self.unfinished: dict[RequestState, None] = {}  # In order of arrival.
+        # A core drops its step in flight when the weights change, so every update is of the present version.
+        self.weight_version = 0
         self._core = core
         self._statistics = statistics  # Each replica has its own.
         self._choices: dict[int, Choice] = {}  # These two hold the unfinished sequences, by id.
@@ -39,7 +40,7 @@ class RequestTable:
                 self._core.add(choice.sequence)
 
     def abort(self, requests: Iterable[RequestState]) -> None:
-        """A request that was never added ends too."""
+        """Ends the requests that have not finished, even one that was never added."""
         unfinished = [request for request in requests if not request.finished]
         if not unfinished:
             return
@@ -54,6 +55,7 @@ class RequestTable:
             self._core.abort(ids)
 
     def step(self, show_compiling: bool) -> None:
+        """Sends the core the sequences that it has lost, runs one step, and applies the updates."""
         with self.changing_core():
             for lost in self._core.take_lost():
                 self._core.add(self._choices[lost].resumed())
@@ -90,7 +92,10 @@ class RequestTable:
         self._interrupted = False
 
     def _restart(self) -> None:
-        """Sampling depends only on the seed and the position, so tokens that were lost come out the same again."""
+        """Clears the core, and sends it each unfinished choice again with its tokens.
+
+        Sampling depends only on the seed and the position, so tokens that were lost come out the same again.
+        """
         self._core.restart()
         for choice in list(self._choices.values()):
             if choice.finish:

@@ -1,4 +1,4 @@
-"""Who shares what: the cached pages of prompts, and what drafters learn from text."""
+"""Decides which requests share cached pages, and which share what drafters learn from text."""
 
 import hashlib
 import json
@@ -10,14 +10,17 @@ from sdjax.text.prompts import Prompt
 
 
 def page_salt(options: Options, prompt: Prompt, adapter: Adapter | None, choices: int) -> bytes | None:
-    """Sequences share pages if theirs are equal. With None, they share none."""
+    """Returns the salt of a request's pages. Sequences share pages if their salts are equal, and none if it is None."""
     if not options.enable_prefix_caching:  # The choices still share their prompt among themselves.
         return secrets.token_bytes(20) if choices > 1 else None
     return _digest(prompt.client, prompt.cache_salt, adapter.digest.hex() if adapter else None)
 
 
 def draft_scope(options: Options, prompt: Prompt, request_number: int) -> Scope:
-    """A drafter's speed betrays what it has learned, so a server's clients share only under a salt that they state."""
+    """Returns the scope within which drafters may learn from a request's text.
+
+    A drafter's speed betrays what it has learned, so a server's clients share only under a salt that they state.
+    """
     shares = options.speculative_config.share_between_requests if options.speculative_config else None
     if shares or (shares is None and prompt.client is None):
         return _digest(prompt.client, prompt.cache_salt)

@@ -11,6 +11,8 @@ from sdjax.tracing import DraftNode, Origin, Trace, TracedStep, TracedToken
 
 
 class Tracer:
+    """Builds one choice's `Trace` from the drafts that the core reports."""
+
     def __init__(
         self, proposers: tuple[str, ...], vocabulary: Vocabulary | None, prompt: Sequence[int], params: SamplingParams
     ) -> None:
@@ -21,26 +23,28 @@ class Tracer:
         self._root = prompt[-1]
 
     def since(self, step: int) -> Trace:
+        """Returns the trace from this step on."""
         return Trace(self._proposers, tuple(self.steps[step:]))
 
     def record(self, record: DraftRecord, tokens: Sequence[int], start: int, finished: bool) -> None:
-        """Takes a step's tokens, which begin at this place in the output."""
+        """Appends a step. Its tokens begin at the place `start` in the output."""
         draft = self._nodes(record)
-        gained = []
+        added = []
         for depth, token in enumerate(tokens):
             text = self._added_text(token, last=finished and depth == len(tokens) - 1)
             if depth < len(record.path):
-                gained.append(TracedToken(token, text, "draft", draft[record.path[depth]].proposers))
+                added.append(TracedToken(token, text, "draft", draft[record.path[depth]].proposers))
             else:
-                gained.append(TracedToken(token, text, _own_origin(record)))
-        self.steps.append(TracedStep(start, self._spell(self._root), draft, tuple(gained)))
+                added.append(TracedToken(token, text, _own_origin(record)))
+        self.steps.append(TracedStep(start, self._spell(self._root), draft, tuple(added)))
         self._root = tokens[-1]
 
     def _nodes(self, record: DraftRecord) -> tuple[DraftNode, ...]:
         nodes: list[DraftNode] = []
         fields = zip(record.tokens, record.parents, record.probs, record.odds, strict=True)
         for index, (token, parent, prob, odds) in enumerate(fields):
-            proposers = tuple(self._proposers[i] for i in np.argsort(np.negative(odds), kind="stable") if odds[i] > 0)
+            surest_first = np.argsort(np.negative(odds), kind="stable")
+            proposers = tuple(self._proposers[place] for place in surest_first if odds[place] > 0)
             depth = 1 if parent < 0 else nodes[parent].depth + 1
             verified = index < record.verified
             accepted = index in record.path
@@ -48,7 +52,7 @@ class Tracer:
         return tuple(nodes)
 
     def _spell(self, token: int) -> str:
-        """A faulty proposer may draft any integer."""
+        """Returns a token's text, or its id in brackets. A faulty proposer may draft any integer."""
         return self._vocabulary.spell(token) if self._vocabulary and token >= 0 else f"[{token}]"
 
     def _added_text(self, token: int, last: bool) -> str:
@@ -60,7 +64,7 @@ class Tracer:
 
 
 def _own_origin(record: DraftRecord) -> Origin:
-    """Names the token that the target adds after the accepted ones."""
+    """Returns the origin of the token that the target adds after the accepted ones."""
     if not record.verified:
         return "plain"
     end = record.path[-1] if record.path else -1
