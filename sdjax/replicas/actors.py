@@ -1,12 +1,13 @@
 """Replicas as Ray actors, on any machines of a cluster. Ray places them, and ends them."""
 
-import concurrent.futures
 import contextlib
 import functools
+import importlib
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from typing import Any
 
 from sdjax.replicas.worker import Link, Reply, Worker
@@ -17,7 +18,8 @@ _PATIENCE = 5.0  # An actor that has been killed gets this many seconds to be go
 _DISCONNECTED = "Ray has been shut down"
 _SECRETS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")  # Ray's dashboard shows an actor's variables. The token goes by call.
 
-# If sdjax has connected to Ray, these stand for the engines that use it. The last disconnects, which ends a local Ray.
+# If sdjax has connected to Ray, this has an item for each engine that uses it. The last one disconnects, which ends a
+# local Ray.
 _keeping_ray: set[object] = set()
 
 
@@ -25,10 +27,11 @@ _keeping_ray: set[object] = set()
 def actor_starters(count: int, gpus_each: int) -> Iterator[list[Callable[[], Link]]]:
     """Yields a function for each replica, which starts it as often as it is called."""
     try:
-        import ray
+        ray = importlib.import_module("ray")
     except ImportError as error:
         raise ValueError("data_parallel_backend='ray' needs Ray; install sdjax's `ray` extra") from error
-    user, connects = object(), not ray.is_initialized()
+    user = object()
+    connects = not ray.is_initialized()
     if connects or _keeping_ray:
         _keeping_ray.add(user)
     try:
@@ -36,16 +39,15 @@ def actor_starters(count: int, gpus_each: int) -> Iterator[list[Callable[[], Lin
             _connect(ray)
         gpus, variables = _needs(ray, count, gpus_each)
         hub = {name: value for name, value in os.environ.items() if name.startswith("HF_") and name not in _SECRETS}
-        settings: dict[str, Any] = {
-            "num_cpus": 0,  # So neither they nor the user's own tasks can be left waiting for any.
-            "num_gpus": gpus,
-            "memory": 2**20,  # Ray places an actor that asks for nothing at random, whatever its strategy.
-            "scheduling_strategy": "SPREAD",
-            "runtime_env": {"env_vars": hub | variables},
-            "concurrency_groups": {"pulse": 1},
-        }
-        remote = ray.remote(**settings)(Worker)
-        yield [functools.partial(_Actor, ray, remote)] * count
+        as_actor = ray.remote(
+            num_cpus=0,  # So neither they nor the user's own tasks can be left waiting for any.
+            num_gpus=gpus,
+            memory=2**20,  # Ray places an actor that asks for nothing at random, whatever its strategy.
+            scheduling_strategy="SPREAD",
+            runtime_env={"env_vars": hub | variables},
+            concurrency_groups={"pulse": 1},
+        )
+        yield [functools.partial(_Actor, ray, as_actor(Worker))] * count
     finally:
         if _keeping_ray == {user}:
             ray.shutdown()
@@ -53,6 +55,7 @@ def actor_starters(count: int, gpus_each: int) -> Iterator[list[Callable[[], Lin
 
 
 def _connect(ray: Any) -> None:
+    """Joins the cluster at `RAY_ADDRESS`, or else starts a local Ray."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address := os.environ.get("RAY_ADDRESS"):
         try:
@@ -88,7 +91,10 @@ def _needs(ray: Any, count: int, gpus_each: int) -> tuple[int, dict[str, str]]:
 
 
 class _Actor:
-    """A `Link`. Ray's own restart would bring it back empty, and answer calls from there, so a new one replaces it."""
+    """A `Link` to a Ray actor.
+
+    A new actor replaces one that dies. Ray's own restart would bring it back empty, and answer calls from there.
+    """
 
     waits_for_a_machine = True
 
@@ -100,23 +106,23 @@ class _Actor:
         self._is_closed = False
         self._closing = threading.RLock()
 
-    def call(self, method: str, *arguments: Any) -> concurrent.futures.Future[Reply]:
+    def call(self, method: str, *arguments: Any) -> Future[Reply]:
         return self._submit(lambda: self._handle.answer.remote(method, *arguments))
 
-    def pulse(self) -> concurrent.futures.Future[float]:
+    def pulse(self) -> Future[float]:
         return self._submit(lambda: self._handle.busy_seconds.options(concurrency_group="pulse").remote())
 
     def close(self) -> None:
         with self._closing:
             if not self._is_closed and self._ray.is_initialized():
                 self._ray.kill(self._handle)
-                concurrent.futures.wait([self.call("drop_staged")], _PATIENCE)  # This fails once the actor is gone.
+                wait([self.call("drop_staged")], _PATIENCE)  # This fails once the actor is gone.
             self._is_closed = True
 
-    def _submit(self, remote_call: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-        """After the user's own `ray.shutdown()`, any call would start a new local Ray."""
+    def _submit(self, remote_call: Callable[[], Any]) -> Future[Any]:
+        """Makes the call, unless Ray is disconnected. After the user's `ray.shutdown()`, it would start a new Ray."""
         if self._ray.is_initialized():
             return remote_call().future()
-        failed: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        failed: Future[Any] = Future()
         failed.set_exception(ConnectionError(_DISCONNECTED))
         return failed

@@ -13,7 +13,7 @@ from sdjax.replicas.worker import Link, Recipe, Reply, Status
 
 logger = logging.getLogger(__name__)
 
-_MOST_DEATHS = 5  # It is given up at this many in a row.
+_MOST_DEATHS = 5  # A replica is given up at this many in a row.
 _STEADY = 600.0  # A replica that has served this many seconds starts that count again.
 _BACKOFF = 1.0  # The wait before a start is 0 the first time, and then grows by this many seconds, squared.
 _POLL = 0.05
@@ -29,15 +29,18 @@ class Offer(NamedTuple):
 
 
 class Keeper:
-    """It holds no reference to the router, so an engine that is dropped still ends its replicas."""
+    """Starts one replica, and replaces it whenever it ends.
+
+    It holds no reference to the router, so an engine that is dropped still ends its replicas.
+    """
 
     def __init__(
         self, number: int, start: Callable[[], Link], recipe: Recipe, history: History, timeout: float
     ) -> None:
         self.offer: Offer | None = None
-        self.taken: Watched | None = None  # The router has taken this one over.
+        self.taken: Watched | None = None  # The latest new replica that the router has taken.
         self.has_given_up = False
-        self.pardons = 0  # This many of its deaths were a request's fault. Only the router counts them.
+        self.excused_deaths = 0  # The deaths that were a request's fault. Only the router counts them.
         self._is_building = False
         self._applied = -1  # The new replica has had the history up to this serial.
         self._serving_since: float | None = None
@@ -51,7 +54,7 @@ class Keeper:
         self.link = Watched(start(), number, timeout)
 
     def keep(self, engine: CoreInfo) -> None:
-        """From now on the replica is started again. A new one has to take the engine's longest request."""
+        """Begins to replace the replica when it ends. A new one has to take the engine's longest request."""
         self._engine = engine
         self._serving_since = time.monotonic()
         threading.Thread(target=self._run, name="sdjax-replica-keeper", daemon=True).start()
@@ -67,24 +70,24 @@ class Keeper:
             self.link.close()
 
     def _run(self) -> None:
-        deaths = forgotten = 0
+        deaths = 0
+        forgotten = 0  # The deaths before its last steady spell.
         while True:
             self.link.wait_for_end()
             if self._closed.is_set():
                 return
             self.offer = None
             if self._serving_since and time.monotonic() - self._serving_since > _STEADY:
-                forgotten = deaths - self.pardons
+                forgotten = deaths - self.excused_deaths
             self._serving_since = None
             deaths += 1
-            in_a_row = max(1, deaths - self.pardons - forgotten)
+            in_a_row = max(1, deaths - self.excused_deaths - forgotten)
+            cause = self.link.cause
             self.has_given_up = in_a_row >= _MOST_DEATHS
             if self.has_given_up:
-                logger.error(
-                    "Replica %d is given up, after dying %d times: %s", self._number, in_a_row, self.link.cause
-                )
+                logger.error("Replica %d is given up, after dying %d times: %s", self._number, in_a_row, cause)
                 return
-            logger.error("Replica %d has died, and is started again: %s", self._number, self.link.cause)
+            logger.error("Replica %d has died, and is started again: %s", self._number, cause)
             self._closed.wait(_BACKOFF * (in_a_row - 1) ** 2)
             try:
                 self._start_again()
@@ -93,7 +96,7 @@ class Keeper:
             self._is_building = False
 
     def _start_again(self) -> None:
-        """Returns when the router has taken the new replica, or that has ended."""
+        """Starts a new replica, and keeps it up with the history until the router takes it or it ends."""
         with self._starting:
             if self._closed.is_set():
                 return
@@ -121,7 +124,10 @@ class Keeper:
                 self._offer(Offer(link, applied, status, info), has_same_files=state.files in (None, status.files))
 
     def _wait_for_the_device(self) -> None:
-        """While the engine sleeps, its GPUs are a trainer's. The flag is set first, so that no sleep can miss it."""
+        """Waits while the engine sleeps, since its GPUs are then a trainer's.
+
+        The flag is set before the state is read, so that no sleep can miss it.
+        """
         self._is_building = True
         while not self._engine.on_cpu and self._history.state.asleep and not self.link.cause:
             self._is_building = False
@@ -129,6 +135,7 @@ class Keeper:
             self._is_building = True
 
     def _offer(self, offer: Offer, has_same_files: bool) -> None:
+        """Offers the new replica to the router, unless it has read other files than the rest have."""
         if not has_same_files and not self.has_given_up:
             logger.error(
                 "Replica %d is left out until the weights are reloaded or all updated: the checkpoint's files are no "
@@ -142,6 +149,7 @@ class Keeper:
         self.offer = offer if has_same_files else None
 
     def _call(self, method: str, *arguments: Any) -> Reply:
+        """Calls the new replica, waits for its reply, and raises its error."""
         reply = self.link.call(method, *arguments).result()
         if reply.error:
             raise reply.error

@@ -1,9 +1,9 @@
 """Replicas as child processes on this machine.
 
-They are new interpreters, which never import the user's script, so that needs no guard for `__main__`.
+They are new interpreters, which never import the user's script, so that needs no guard for `__main__`. A pool of
+`multiprocessing` or loky would leave resource trackers running after `shutdown`, and has no channel for a pulse.
 """
 
-import collections
 import contextlib
 import functools
 import os
@@ -33,7 +33,8 @@ _CHILD = "import sys; from sdjax.replicas.processes import serve; serve(*map(int
 def process_starters(count: int, gpus_each: int) -> Iterator[list[Callable[[], Link]]]:
     """Yields a function for each replica, which starts it as often as it is called."""
     threads = os.environ.get("SDJAX_NUM_THREADS") or str(max(1, native.thread_count() // count))
-    common = {**os.environ, "SDJAX_NUM_THREADS": threads, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    import_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    common = {**os.environ, "SDJAX_NUM_THREADS": threads, "PYTHONPATH": import_path}
     yield [functools.partial(_Process, common | own, os.getcwd()) for own in _gpu_shares(count, gpus_each)]
 
 
@@ -53,12 +54,13 @@ def _gpu_shares(count: int, each: int) -> list[dict[str, str]]:
 
 
 class _Process:
-    """A `Link`. Its pulse has a channel of its own, on which no large tensor is ever in the way."""
+    """A `Link` to a child process. Its pulse has a channel of its own, on which no large tensor is ever in the way."""
 
     waits_for_a_machine = False
 
     def __init__(self, environment: Mapping[str, str], folder: str) -> None:
-        (calls, their_calls), (pulses, their_pulses) = socket.socketpair(), socket.socketpair()
+        calls, their_calls = socket.socketpair()
+        pulses, their_pulses = socket.socketpair()
         with their_calls, their_pulses:
             descriptors = their_calls.fileno(), their_pulses.fileno()
             self._process = subprocess.Popen(
@@ -80,7 +82,7 @@ class _Process:
         return self._pulses.ask(b"")
 
     def close(self) -> None:
-        """A replica has nothing to save. Its group may hold a compiler that it has started."""
+        """Kills the process's whole group, which may hold a compiler. A replica has nothing to save."""
         if os.getpid() == self._owner and self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -91,14 +93,12 @@ class _Process:
 
 
 class _Channel:
-    """Messages that are answered in order. Threads read and write them, so an interrupt cannot cut one in two."""
+    """Sends messages that are answered in order. Threads write and read them, so no interrupt cuts one in two."""
 
     def __init__(self, ours: socket.socket) -> None:
         self._connection = Connection(ours.detach())
         self._calls: queue.SimpleQueue[tuple[bytes, Future[Any]] | None] = queue.SimpleQueue()
-        self._unanswered: collections.deque[Future[Any]] = collections.deque()
-        self._has_ended = False
-        self._ending = threading.Lock()
+        self._unanswered: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
         for target in (self._send, self._receive):
             threading.Thread(target=target, name="sdjax-replica", daemon=True).start()
 
@@ -112,33 +112,24 @@ class _Channel:
 
     def _send(self) -> None:
         while call := self._calls.get():
-            with self._ending:
-                self._unanswered.append(call[1])
-                if self._has_ended:
-                    self._fail_unanswered()
-                    continue
+            self._unanswered.put(call[1])
             with contextlib.suppress(OSError):  # The other thread finds that the process has ended.
                 self._connection.send_bytes(call[0])
             del call  # It may hold a whole tensor.
+        self._unanswered.put(None)
 
     def _receive(self) -> None:
-        try:
-            with contextlib.suppress(EOFError, OSError):
-                while True:
-                    reply = pickle.loads(self._connection.recv_bytes())
-                    self._unanswered.popleft().set_result(reply)
-        finally:
-            with self._ending:
-                self._has_ended = True
-                self._fail_unanswered()
-
-    def _fail_unanswered(self) -> None:
-        while self._unanswered:
-            self._unanswered.popleft().set_exception(ConnectionError("its process has ended"))
+        while future := self._unanswered.get():
+            try:
+                future.set_result(pickle.loads(self._connection.recv_bytes()))
+            except (EOFError, OSError):
+                future.set_exception(ConnectionError("its process has ended"))
+            except Exception as error:  # Unpickling can raise anything.
+                future.set_exception(error)
 
 
 def serve(calls_descriptor: int, pulses_descriptor: int) -> None:
-    """This is all that a child does. It ends as soon as its parent does, even in the middle of a call."""
+    """Runs a child: it answers calls and pulses. It ends as soon as its parent does, even in the middle of a call."""
     calls, pulses = Connection(calls_descriptor), Connection(pulses_descriptor)
     for connection in (calls, pulses):
         os.set_inheritable(connection.fileno(), False)

@@ -1,9 +1,11 @@
-"""What the router knows of one replica, and its calls that are on their way."""
+"""The front end's record of one replica."""
 
 import collections
 import itertools
 from collections.abc import Collection
 from concurrent.futures import Future
+
+import cachetools
 
 from sdjax.core.messages import CoreLoad, NewSequence
 from sdjax.replicas.keeper import Keeper, Offer
@@ -18,33 +20,35 @@ def prefix_keys(sequence: NewSequence, page_size: int) -> list[int]:
     if sequence.salt is None:
         return []
     prompt = tuple(sequence.prompt)
-    pages = (prompt[end - page_size : end] for end in range(page_size, len(prompt), page_size))
-    return list(itertools.accumulate(pages, lambda key, page: hash((key, page)), initial=hash(sequence.salt)))[1:]
+    keys = [hash(sequence.salt)]
+    for end in range(page_size, len(prompt), page_size):
+        keys.append(hash((keys[-1], prompt[end - page_size : end])))
+    return keys[1:]
 
 
 class Replica:
+    """A replica's sequences, its steps in flight, and a guess at what it has cached."""
+
     def __init__(self, number: int, keeper: Keeper) -> None:
         self.number = number
         self.keeper = keeper
         self.link = keeper.link
         self.is_alive = True
         self.status = Status()
-        self.ids: dict[int, None] = {}  # Its unfinished sequences stand in order of arrival.
-        self.steps: collections.deque[Future[Reply]] = collections.deque()  # These have not been read.
-        self.awaited: Future[Reply] | None = None  # An interrupt may leave this call unread.
-        self.cache_pages = 0
+        self.ids: dict[int, None] = {}  # Its unfinished sequences, in order of arrival.
+        self.steps: collections.deque[Future[Reply]] = collections.deque()  # Its steps in flight.
+        self.awaited: Future[Reply] | None = None  # A control call, which an interrupt may leave in flight.
         self._unsent: list[NewSequence] = []
-        self._adapters: collections.OrderedDict[bytes, None] = collections.OrderedDict()  # It has had these.
-        self._prefixes: collections.OrderedDict[int, None] = collections.OrderedDict()  # It probably has these pages.
+        self._adapters = cachetools.LRUCache[bytes, None](_KEPT_ADAPTERS)  # The digests of those that it holds.
+        self._prefixes = cachetools.LRUCache[int, None](1)  # The keys of the pages that it probably has.
         self._restarts = 0
-        self._earlier_preemptions = 0  # These were in its earlier lives.
+        self._earlier_preemptions = 0  # Those of the processes that have died.
 
     def take(self, offer: Offer, page_size: int) -> None:
-        """Goes on with a new process."""
+        """Goes on with the new process that its keeper offers."""
         self._earlier_preemptions += self.status.load.preemptions
         self._restarts += 1
-        self.forget_prefixes()
-        self.cache_pages = offer.info.kv_cache_tokens // page_size
+        self.forget_prefixes(offer.info.kv_cache_tokens // page_size)
         self.awaited = None
         self.status = offer.status
         self.link = self.keeper.taken = offer.link
@@ -57,13 +61,15 @@ class Replica:
         return self.link.responds or (offer is not None and offer.link.responds)
 
     def cached_pages(self, keys: list[int]) -> int:
+        """Returns how many of a prompt's first pages it probably has."""
         return sum(1 for _ in itertools.takewhile(self._prefixes.__contains__, keys))
 
     def add(self, sequence: NewSequence, keys: list[int]) -> None:
+        """Takes a sequence, which is sent with the next step."""
         self.ids[sequence.id] = None
         self._unsent.append(sequence)
         for key in reversed(keys):  # A prefix is forgotten from its end, as in the cache itself.
-            _note_use(self._prefixes, key, self.cache_pages)
+            self._prefixes[key] = None
 
     def abort(self, ids: Collection[int]) -> None:
         if own := self.ids.keys() & ids:
@@ -73,25 +79,27 @@ class Replica:
             self.link.call("abort", own)
 
     def keep_busy(self) -> None:
+        """Sends steps until enough are in flight, if it has any sequence."""
         while self.ids and len(self.steps) < _STEPS_AHEAD:
             added = [self._without_known_adapter(sequence) for sequence in self._unsent]
             self._unsent = []
             self.steps.append(self.link.call("advance", added, list(self._adapters)))
 
     def give_up(self) -> list[int]:
-        """Returns its sequences, of which no update will be read any more."""
+        """Drops its sequences and its steps in flight. Returns the sequences' ids."""
         ids = list(self.ids)
         self.steps.clear()
         self._unsent = []
-        self._adapters.clear()
+        self._adapters = cachetools.LRUCache(_KEPT_ADAPTERS)
         self.ids = {}
         return ids
 
-    def forget_prefixes(self) -> None:
-        self._prefixes.clear()
+    def forget_prefixes(self, cache_pages: int = 0) -> None:
+        """Notes that its prefix cache is empty. For a new process, `cache_pages` gives the size of that cache."""
+        self._prefixes = cachetools.LRUCache(cache_pages or self._prefixes.maxsize)
 
     def load(self) -> CoreLoad:
-        """Its last word may be older than an abort, or than sequences that it has yet to be sent."""
+        """Returns its load. Its last reply may be older than an abort, or than sequences that are still to be sent."""
         load = self.status.load
         running = min(load.running, len(self.ids))
         usage = load.kv_cache_usage if running else 0.0
@@ -100,15 +108,9 @@ class Replica:
         return CoreLoad(running, waiting, usage, preemptions, load.programs, self.responds, self._restarts)
 
     def _without_known_adapter(self, sequence: NewSequence) -> NewSequence:
+        """Returns the sequence to send, with only the digest of an adapter that the replica holds already."""
         if sequence.adapter is None:
             return sequence
         is_known = sequence.adapter.digest in self._adapters
-        _note_use(self._adapters, sequence.adapter.digest, _KEPT_ADAPTERS)
+        self._adapters[sequence.adapter.digest] = None
         return sequence._replace(adapter=sequence.adapter._replace(factors={})) if is_known else sequence
-
-
-def _note_use(latest: collections.OrderedDict, key: object, most: int) -> None:
-    latest[key] = None
-    latest.move_to_end(key)
-    if len(latest) > most:
-        latest.popitem(last=False)

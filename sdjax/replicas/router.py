@@ -61,7 +61,7 @@ class Router:
         )
         self._note_files()
         for replica, info in zip(self._replicas, infos, strict=True):
-            replica.cache_pages = info.kv_cache_tokens // page_size
+            replica.forget_prefixes(info.kv_cache_tokens // page_size)
             replica.keeper.keep(self.info)
 
     def add(self, sequence: NewSequence) -> None:
@@ -281,10 +281,10 @@ class Router:
     def _end_killers(self) -> list[SequenceUpdate]:
         """The deaths that they have caused no longer count against the replicas."""
         updates = []
-        for one, killed, cause in self._suspects.convicted():
+        for one, killed, cause in self._suspects.culprits():
             self.abort([one])
             for number in killed:
-                self._replicas[number].keeper.pardons += 1
+                self._replicas[number].keeper.excused_deaths += 1
             finish = Finish(
                 "abort", error=f"{len(killed)} replicas have died while they ran it, the last since {cause}"
             )
