@@ -1,9 +1,8 @@
-"""All that passes between the front end and a core. It is plain data, which could cross to another process."""
+"""The messages between the front end and a core. They are plain data, which can cross to another process."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,12 +21,12 @@ Scope = bytes | int  # Sequences with equal ones learn from each other's text. A
 class Adapter(NamedTuple):
     """A LoRA adapter that fits the target."""
 
-    digest: bytes  # It is of the values, so each version of an adapter has its own.
-    factors: Mapping[str, tuple[np.ndarray, np.ndarray]]  # Each module has its A, and its B times the scale.
+    digest: bytes  # A hash of the values, so each version of an adapter has its own.
+    factors: Mapping[str, tuple[np.ndarray, np.ndarray]]  # Each module's A, and its B times the scale.
 
 
 class NewSequence(NamedTuple):
-    """One choice for one prompt."""
+    """A sequence for a core to run: one choice for one prompt."""
 
     id: int
     prompt: Sequence[int]
@@ -37,8 +36,8 @@ class NewSequence(NamedTuple):
     choice: int = 0
     eos_ids: frozenset[int] = frozenset()
     stop_ids: frozenset[int] = frozenset()  # These include the EOS ids, unless those are ignored.
-    bad_words: BadWords | None = None  # The host keeps these out of the text.
-    bad_tokens: Sequence[Sequence[int]] = ()  # These are their usual tokens, which the device bans in drafts too.
+    bad_words: BadWords | None = None  # The words that the host keeps out of the text.
+    bad_tokens: Sequence[Sequence[int]] = ()  # Their usual tokens, which the device bans in drafts too.
     salt: bytes | None = b""  # Sequences with the same salt share pages. None shares nothing.
     scope: Scope = b""
     grammar: GrammarSource | None = None
@@ -56,9 +55,9 @@ class DraftRecord(NamedTuple):
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()  # The root is -1.
     probs: Sequence[float] = ()
-    odds: Sequence[Sequence[float]] = ()  # Each proposer gave each node these, or 0 if it did not draft it.
-    verified: int = 0  # The first so many nodes went through the target.
-    path: Sequence[int] = ()  # These nodes were accepted.
+    odds: Sequence[Sequence[float]] = ()  # Each proposer's probability for each node, or 0 if not its own.
+    verified: int = 0  # How many nodes, from the first on, went through the target.
+    path: Sequence[int] = ()  # The nodes that were accepted.
 
 
 class Start(NamedTuple):
@@ -70,7 +69,9 @@ class Start(NamedTuple):
 
 
 class Finish(NamedTuple):
-    reason: str  # It is "stop", "length" or "abort".
+    """How a sequence has ended."""
+
+    reason: str  # One of "stop", "length" or "abort".
     stop_reason: int | str | None = None
     text: str | None = None  # After a stop string, this is the whole output, cut there.
     error: str | None = None  # If the engine itself has aborted it, this says why.
@@ -82,10 +83,10 @@ class SequenceUpdate:
 
     id: int
     tokens: list[int]
-    decoded: bool = True  # This is false for the step that ends a prompt.
-    nodes: int = 0  # This many draft nodes were verified.
-    accepted: int = 0
-    emitted: int = 1  # The step yielded this many tokens before a stop trimmed them.
+    decoded: bool = True  # False for the step that ends a prompt.
+    nodes: int = 0  # The draft nodes that were verified.
+    accepted: int = 0  # Those of them that were accepted.
+    emitted: int = 1  # The tokens that the step yielded before a stop trimmed them.
     start: Start | None = None  # The first update has it.
     finish: Finish | None = None  # The last update has it.
     logprobs: list[TokenLogprobs] | None = None
@@ -96,57 +97,84 @@ class SequenceUpdate:
 
 
 class CoreInfo(NamedTuple):
-    """What a core has settled on."""
+    """The limits and sizes that a core has settled on, and what its model and drafter are."""
 
     max_model_len: int
     max_num_seqs: int
     kv_cache_tokens: int = 0
     longest_requests_at_once: int = 0  # The cache holds this many of max_model_len.
-    proposers: tuple[str, ...] = ()  # These are their classes' names.
+    proposers: tuple[str, ...] = ()  # The names of their classes.
     draft_depth: int = 0
     remembers: bool = False  # The drafter learns from earlier requests.
     kernels: str = ""
     on_cpu: bool = True
-    tensors: frozenset[str] = frozenset()  # These are the names of the target's.
-    weight_bytes: int = 0  # These are the target's and the drafter's.
+    tensors: frozenset[str] = frozenset()  # The names of the target's tensors.
+    weight_bytes: int = 0  # Of the target and the drafter together.
     step_bytes: int = 0  # On each device, a plain step reads this much of the weights.
     kv_layers: tuple[tuple[int, int | None], ...] = ()  # Each layer's bytes for a token on a device, and its window.
-    drafter_class: str = ""  # This is the name of its weights' class.
+    drafter_class: str = ""  # The class name of the drafter's model.
     takes_predictions: bool = False
-    adaptable_modules: Mapping[str, tuple[int, int]] = {}  # Each has its outputs and inputs.
+    adaptable_modules: Mapping[str, tuple[int, int]] = {}  # The outputs and inputs of each.
 
     def kv_bytes_read(self, context: int) -> int:
-        """On each device, a plain step reads this much of the cache for a request of this length."""
+        """Returns how much of the cache a plain step reads on each device, for a request of this length."""
         return sum(size * min(context, window or context) for size, window in self.kv_layers)
 
 
 class CoreLoad(NamedTuple):
+    """A core's gauges and counters at one moment."""
+
     running: int = 0
     waiting: int = 0
     kv_cache_usage: float = 0.0
-    preemptions: int = 0  # These are counted since the core was built, as are the programs.
+    preemptions: int = 0  # Since the core was built, as are the programs.
     programs: int = 0
     is_alive: bool = True
     restarts: int = 0
-    replicas: tuple["CoreLoad", ...] = ()  # Where there are several, these are each one's own.
+    replicas: tuple["CoreLoad", ...] = ()  # Each replica's own load, if there are replicas.
 
 
 class MemoryUse(NamedTuple):
-    state_bytes: int  # The pools and rows take these.
+    """The memory that a core takes on a device."""
+
+    state_bytes: int  # What the pools and rows take.
     peak_bytes: int
 
 
 class Core(Protocol):
-    """What the front end needs of a core. Only one thread calls it at a time."""
+    """What the front end needs of a core to run sequences. Only one thread calls it at a time.
+
+    All else is a control call, which goes by name through `LLMEngine._rpc` to a method of `EngineCore`, in this
+    process or in every replica. A new one needs only that method and its caller.
+
+    Control calls:
+        warmup(use_tqdm): Compiles every program that later steps can need.
+        finish_compiling(): Waits for the programs that earlier steps lacked.
+        reset_prefix_cache(recompute_running), reset_draft_history(): Empty what earlier sequences have left.
+        sleep(level), wake_up(parts): Unfinished sequences keep their tokens, and are recomputed after waking.
+        check_weights(weights, draft): Returns what `update_weights` takes, or raises.
+        update_weights(tensors, draft), reload_weights(): Unfinished sequences keep their tokens, and are recomputed
+            with the new weights.
+        lend_models(borrower): Returns `borrower(target, drafter, proposer)`, for which it frees its caches.
+            Sequences are recomputed.
+        enter_baseline(): Returns a core with the same weights and no drafter, which takes all calls until
+            `leave_baseline`. A router returns None, and takes them itself. There must be no sequences. A GPU has
+            room for one KV cache, so this core frees its own meanwhile. Its drafter keeps what it has learned.
+        leave_baseline(): Frees the baseline's state, and gives this core an empty KV cache again.
+        run_largest_dummy_step(): Runs the step that needs the most memory.
+        memory_use(): Returns a `MemoryUse`.
+    """
 
     info: CoreInfo
 
-    def add(self, sequence: NewSequence) -> None: ...
+    def add(self, sequence: NewSequence) -> None:
+        """Queues a sequence."""
 
     def abort(self, ids: Collection[int]) -> None:
-        """No update follows for these sequences."""
+        """Ends these sequences. No update follows for them."""
 
-    def step(self, show_compiling: bool) -> list[SequenceUpdate]: ...
+    def step(self, show_compiling: bool) -> list[SequenceUpdate]:
+        """Runs a step, and returns the updates that are ready."""
 
     def take_lost(self) -> list[int]:
         """Returns the sequences that it has dropped since the last call. Each is to be added again, with its output."""
@@ -154,23 +182,11 @@ class Core(Protocol):
     def restart(self) -> None:
         """Drops every sequence, and whatever an interrupted call may have left half done."""
 
-    def load(self) -> CoreLoad: ...
+    def load(self) -> CoreLoad:
+        """Returns how busy it is."""
 
-    def warmup(self, use_tqdm: bool) -> None: ...
-
-    def finish_compiling(self) -> None:
-        """Returns when the programs that earlier steps lacked are ready."""
-
-    def reset_prefix_cache(self, recompute_running: bool) -> None: ...
-
-    def reset_draft_history(self) -> None: ...
-
-    def sleep(self, level: int) -> None:
-        """Unfinished sequences keep their tokens, and are recomputed after waking."""
-
-    def wake_up(self, parts: Collection[str]) -> None: ...
-
-    def is_sleeping(self) -> bool: ...
+    def is_sleeping(self) -> bool:
+        """Returns whether any of `PARTS` is asleep."""
 
     def check_ready(self) -> None:
         """Raises `EngineNotReadyError` unless a step can run."""
@@ -178,40 +194,5 @@ class Core(Protocol):
     def check_health(self) -> None:
         """Raises if it has nothing to run steps on, for now or for good. Any thread may call it: it never waits."""
 
-    def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
-        """Returns what `update_weights` takes, or raises."""
-
-    def update_weights(self, tensors: Mapping[str, Any], draft: bool) -> None:
-        """Unfinished sequences keep their tokens, and are recomputed with the new weights."""
-
-    def reload_weights(self) -> None: ...
-
-    def lend_models(self, borrower: Callable[..., Any]) -> Any:
-        """Returns `borrower(target, drafter, proposer)`, for which it frees its caches. Sequences are recomputed."""
-
-    def enter_baseline(self) -> "Core":
-        """Returns a core with the same weights and no drafter, which takes all calls until `leave_baseline`.
-
-        There must be no sequences. A GPU has room for one KV cache, so this core frees its own meanwhile. Its drafter
-        keeps what it has learned.
-        """
-
-    def leave_baseline(self) -> None:
-        """Frees the baseline's state, and gives this core an empty KV cache again."""
-
-    def run_largest_dummy_step(self) -> None: ...
-
-    def memory_use(self) -> MemoryUse: ...
-
-    def shutdown(self) -> None: ...
-
-
-class LocalCore(Core, Protocol):
-    """A core that runs in the caller's own process."""
-
-    target_is_updated: bool  # Its weights are not the checkpoint's.
-
-    def enter_baseline(self) -> "LocalCore": ...
-
-    def compile_grammar(self, source: GrammarSource) -> Future[Any]:
-        """While the result is held, `add` does not wait for this grammar."""
+    def shutdown(self) -> None:
+        """Frees all that it holds."""

@@ -12,7 +12,7 @@ from sdjax.chat.turns import Chats
 from sdjax.compat import keywords as vllm
 from sdjax.config import Options
 from sdjax.core.build import build_core
-from sdjax.core.messages import PARTS, Core, CoreLoad, LocalCore, MemoryUse
+from sdjax.core.messages import PARTS, Core, CoreLoad, MemoryUse
 from sdjax.errors import EngineDeadError, EngineNotReadyError
 from sdjax.frontend.adapters import Adapters
 from sdjax.frontend.choice import Choice
@@ -29,6 +29,7 @@ from sdjax.metrics import Metric
 from sdjax.models.loading.checkpoint import with_stated_target
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.replicas import start_replicas
+from sdjax.replicas.router import Router
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarCompiler
@@ -39,6 +40,8 @@ _POLL = 0.01  # While requests are kept through a sleep, other threads look this
 
 
 class ModelConfig(NamedTuple):
+    """The part of vLLM's `model_config` that programs read: the model's name, and the longest request."""
+
     model: str
     max_model_len: int
 
@@ -46,18 +49,21 @@ class ModelConfig(NamedTuple):
 class LLMEngine:
     """Takes requests, and runs one step at each call of `step`. Threads may share it.
 
-    engine = LLMEngine.from_engine_args(EngineArgs("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    engine.add_request("0", "The future of AI is", SamplingParams())
-    while engine.has_unfinished_requests():
-        for output in engine.step():
-            print(output.outputs[0].text)
+    Args:
+        options: The checked options. `from_engine_args` takes vLLM's keywords instead.
+
+    Example:
+        engine = LLMEngine.from_engine_args(EngineArgs("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        engine.add_request("0", "The future of AI is", SamplingParams())
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                print(output.outputs[0].text)
     """
 
     def __init__(self, options: Options) -> None:
         name = os.fspath(options.model)
         options = with_stated_target(options)
         files = ModelFiles.read(options)
-        vocab_size = files.config.vocab_size
         vocabulary, grammars = _text_tools(files)
         check_not_forked()
         core: Core
@@ -65,7 +71,7 @@ class LLMEngine:
             core = start_replicas(options, _build_replica)
         else:
             core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
-        reader = PromptReader(files.tokenizer, vocab_size, core.info.max_model_len, files.chat_template)
+        reader = PromptReader(files.tokenizer, files.config.vocab_size, core.info.max_model_len, files.chat_template)
         parsers = options.tool_call_parser, options.reasoning_parser
         chats = Chats(reader, vocabulary, files.eos_ids, files.checkpoint.fields()["model_type"], *parsers)
 
@@ -79,15 +85,16 @@ class LLMEngine:
             for replica in range(options.data_parallel_size)
         ]
         self._stats_at_reset = SpecStats()
-        self._live: tuple[Core, RequestTable] | None = core, RequestTable(core, self._statistics)
+        self._live: RequestTable | None = RequestTable(core, self._statistics)  # None after `shutdown`.
         self._lock = YieldingLock()  # It is held for one step at a time, so several threads' requests share steps.
         self._inbox = Inbox()  # This one is for `add_request` and `step`.
         self._by_id: dict[str, list[RequestState]] = {}
-        self._kept_by: threading.Thread | None = None  # It has put the engine to sleep with its requests kept.
+        self._kept_by: threading.Thread | None = None  # The thread that has called sleep(mode="keep").
         self._in_baseline = False
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """Builds an engine from `EngineArgs`, which takes the options of `LLM`."""
         if not isinstance(engine_args, EngineArgs):
             raise ValueError(f"engine_args must be sdjax.EngineArgs, not {type(engine_args).__name__}")
         return cls(Options.parse(vars(engine_args)))
@@ -103,7 +110,16 @@ class LLMEngine:
         lora_request: LoRARequest | None = None,
         **unsupported: Any,
     ) -> str:
-        """Queues a request, and returns its id. `params.output_kind` says what each of its outputs holds."""
+        """Checks and queues a request, and returns its id.
+
+        Args:
+            request_id: The name that its outputs carry, and that `abort_request` takes. Requests may share one.
+            prompt: A string, {"prompt": ...} or {"prompt_token_ids": [...]}.
+            params: How to sample. Its `output_kind` says what each output holds.
+            arrival_time: When it arrived, as `time.time()` gives it, for the metrics. The default is now.
+            lora_request: The adapter to run under, if any.
+            **unsupported: vLLM's other arguments, which must be switched off.
+        """
         check_switched_off(unsupported, vllm.OFF_IN_ADD_REQUEST, "argument")
         request = self.prepare(request_id, prompt, self.resolve(params, lora_request), self._inbox)
         if arrival_time is not None:
@@ -114,7 +130,10 @@ class LLMEngine:
         return request_id
 
     def step(self) -> list[RequestOutput]:
-        """Runs one step. Returns an output for each request of `add_request` that has news, which may be none."""
+        """Returns an output for each request of `add_request` that has news, and first runs a step if none has.
+
+        The list may be empty, as during a long prompt.
+        """
         collected = self.collect(self._inbox)
         for request, output in collected:
             if output.finished:
@@ -122,7 +141,10 @@ class LLMEngine:
         return [output for _, output in collected]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
-        """No output follows for these requests. An id that is unknown or has finished is ignored."""
+        """Aborts the requests with this id, or with these ids. No output follows for them.
+
+        An id that is unknown or has finished is ignored.
+        """
         ids = check_request_ids(request_ids)
 
         def abort() -> None:
@@ -133,17 +155,21 @@ class LLMEngine:
         self._lock.run_after_current_work(abort)
 
     def get_num_unfinished_requests(self) -> int:
-        """Counts those of every caller. One of `add_request` counts until `step` has returned its last output."""
+        """Returns how many requests are unfinished, among those of every caller.
+
+        One of `add_request` counts until `step` has returned its last output.
+        """
         with self._lock:
             return len(self._requests.unfinished) + sum(request.finished for request in self._inbox.changed)
 
     def has_unfinished_requests(self) -> bool:
+        """Returns whether any caller has an unfinished request."""
         return self.get_num_unfinished_requests() > 0
 
     # Requests by handle. Each caller that shares the engine with others has an inbox of its own.
 
     def resolve(self, params: Any, lora_request: Any) -> ResolvedParams:
-        """Returns what `prepare` takes as its `params`, for a request that may have an adapter."""
+        """Checks sampling parameters and an adapter, and returns what `prepare` takes as its `params`."""
         return self.inputs.resolve(params)._replace(lora=self.adapters.resolve(lora_request))
 
     def prepare(
@@ -162,6 +188,7 @@ class LLMEngine:
         return RequestState(request_id, read, resolved, choices, inbox, kind, self.info.draft_depth)
 
     def submit(self, requests: Iterable[RequestState]) -> None:
+        """Queues requests that `prepare` has made."""
         with self._lock:
             self.check_ready()
             for request in requests:
@@ -185,15 +212,24 @@ class LLMEngine:
             return inbox.take()
 
     def abort(self, requests: Iterable[RequestState]) -> None:
-        """Each that has not finished gets a last output, whose finish reason is "abort"."""
+        """Aborts the requests. Each that has not finished gets a last output, whose finish reason is "abort"."""
         self._lock.run_after_current_work(lambda: self._abort(requests))
 
     # Sleep and weights.
 
     def sleep(self, level: int | None = 1, mode: str = "abort") -> None:
-        """Frees the device. Level 1 keeps the weights in host memory, and level 2 drops them.
+        """Frees the device's memory until `wake_up`.
 
-        Unfinished requests are aborted, or with mode="wait" finished first, or with "keep" go on after waking.
+        Args:
+            level: 1 keeps the weights in host memory, and 2 drops them.
+            mode: What becomes of unfinished requests. "abort" ends them, "wait" finishes them first, and with "keep"
+                they go on after waking.
+
+        Example:
+            engine.sleep(level=2)
+            engine.wake_up(tags=["weights"])
+            engine.update_weights(policy)
+            engine.wake_up(tags=["kv_cache"])
         """
         check_level(level)
         check_mode(mode)
@@ -205,8 +241,7 @@ class LLMEngine:
             while mode == "wait" and self._requests.unfinished:
                 self._step(show_compiling=False)
             self._kept_by = threading.current_thread() if mode == "keep" else None
-            with self._requests.changing_core():
-                self._core.sleep(level or 1)
+            self._change_core("sleep", level or 1)
 
     def sleep_if_idle(self) -> bool:
         """Sleeps at level 1, unless it is asleep already or any caller has a request. Returns whether it did."""
@@ -217,17 +252,18 @@ class LLMEngine:
             return is_idle
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Wakes "weights", "kv_cache" or, by default, both."""
-        if tags is not None and (not isinstance(tags, list | tuple | set) or any(tag not in PARTS for tag in tags)):
+        """Wakes the parts that `tags` lists: "weights", "kv_cache" or, by default, both."""
+        tags = PARTS if tags is None else tags
+        if not isinstance(tags, list | tuple | set) or any(tag not in PARTS for tag in tags):
             raise ValueError(f"tags must be a list of {' and '.join(map(repr, PARTS))}, not {tags!r}")
-        with self._lock, self._requests.changing_core():
-            self._core.wake_up(PARTS if tags is None else tags)
+        self._change_core("wake_up", tags)
 
     def is_sleeping(self) -> bool:
+        """Returns whether the weights or the KV cache are asleep."""
         return self._core.is_sleeping()
 
     def is_keeping_requests(self) -> bool:
-        """Whether requests wait for the engine to be ready again, after sleep(mode="keep")."""
+        """Returns whether requests wait for the engine to be ready again, after sleep(mode="keep")."""
         if self._kept_by is not None:
             with self._lock, contextlib.suppress(EngineNotReadyError):
                 self.check_ready()
@@ -244,12 +280,17 @@ class LLMEngine:
         self._core.check_health()
 
     def update_weights(self, weights: Any, draft: bool = False) -> None:
-        """Copies a `Decoder`, or JAX, NumPy or torch tensors by their Hugging Face names, into target or drafter."""
+        """Copies new weights into the target or the drafter. Unfinished requests are recomputed with them.
+
+        Args:
+            weights: A `Decoder`, or a mapping or pairs of Hugging Face's names and JAX, NumPy or torch tensors. They
+                may be a part of the model.
+            draft: Whether they are the drafter's.
+        """
         with self._lock:
-            if tensors := self._core.check_weights(weights, draft):
-                with self._requests.changing_core():
-                    self._requests.weight_version += not draft
-                    self._core.update_weights(tensors, draft)
+            if tensors := self._rpc("check_weights", weights, draft):
+                self._requests.weight_version += not draft
+                self._change_core("update_weights", tensors, draft)
 
     def collective_rpc(
         self,
@@ -258,16 +299,19 @@ class LLMEngine:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[None]:
-        """Takes only "reload_weights", which reads target and drafter from their checkpoints again."""
+        """Reads target and drafter from their checkpoints again, given the method "reload_weights".
+
+        The signature is vLLM's. Any other method or argument is refused.
+        """
         if method != "reload_weights" or timeout is not None or args or kwargs:
             raise ValueError(
                 f"collective_rpc({method!r}, ...) is not supported, only collective_rpc('reload_weights') with no "
                 "further arguments; to set weights, call update_weights"
             )
-        with self._lock, self._requests.changing_core():
+        with self._lock:
             self._requests.weight_version += 1  # Even a reload that fails gives up the old weights.
             try:
-                self._core.reload_weights()
+                self._change_core("reload_weights")
             except EngineNotReadyError:  # It was refused before it began.
                 self._requests.weight_version -= 1
                 raise
@@ -275,7 +319,7 @@ class LLMEngine:
 
     @property
     def weight_version(self) -> int:
-        """It starts at 0, and counts the calls that have changed the target's weights."""
+        """The number of calls that have changed the target's weights."""
         return self._requests.weight_version
 
     def lend_models(self, borrower: Callable[..., Any]) -> Any:
@@ -284,51 +328,55 @@ class LLMEngine:
             self.check_ready()
             if self._in_baseline:
                 raise RuntimeError("the engine has no drafter within without_drafter()")
-            with self._requests.changing_core():
-                return self._core.lend_models(borrower)
+            return self._change_core("lend_models", borrower)
 
     # Adapters. A request loads its own, so these only check one early, or free host memory.
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Reads and checks an adapter before any request needs it. Returns True."""
         return self.adapters.resolve(lora_request) is not None
 
     def remove_lora(self, lora_id: int) -> bool:
-        """Requests that use it go on."""
+        """Frees an adapter's host memory, and returns whether it was held. Requests that use it go on."""
         return self.adapters.remove(lora_id)
 
     def list_loras(self) -> set[int]:
+        """Returns the ids of the adapters that are held in host memory."""
         return self.adapters.ids()
 
     # Caches, figures and the end.
 
     def warmup(self, use_tqdm: bool = True) -> int:
-        """Compiles every program that later requests can need. Returns how many the engine then has."""
+        """Compiles every program that later requests can need, and returns how many the engine then has.
+
+        `use_tqdm` shows a progress bar.
+        """
         with self._lock:
             self.check_ready()
-            with self._requests.changing_core():
-                self._core.warmup(use_tqdm)
-            return self._core.load().programs
+            self._change_core("warmup", use_tqdm)
+            return self.load().programs
 
     def finish_compiling(self) -> int:
         """Waits for the programs that are compiling in the background. Returns how many the engine then has."""
-        with self._lock:
-            self._core.finish_compiling()
-            return self._core.load().programs
+        self._rpc("finish_compiling")
+        return self.load().programs
 
     def reset_prefix_cache(self, reset_running_requests: bool | None = False, **unsupported: Any) -> bool:
-        """With `reset_running_requests`, those are recomputed too. They keep their tokens."""
+        """Empties the prefix cache, and returns True.
+
+        With `reset_running_requests`, those are recomputed too. They keep their tokens.
+        """
         check_switched_off(unsupported, vllm.OFF_IN_RESET, "argument")
         recompute = check_bool("reset_running_requests", reset_running_requests or False)
-        with self._lock, self._requests.changing_core():
-            self._core.reset_prefix_cache(recompute)
+        self._change_core("reset_prefix_cache", recompute)
         return True
 
     def reset_draft_history(self) -> None:
         """Empties what "auto", "suffix" and "recycle" have kept of earlier requests' text."""
-        with self._lock, self._requests.changing_core():
-            self._core.reset_draft_history()
+        self._change_core("reset_draft_history")
 
     def get_tokenizer(self) -> Any:
+        """Returns the model's tokenizer."""
         return self.inputs.reader.tokenizer
 
     def get_metrics(self) -> list[Metric]:
@@ -338,7 +386,7 @@ class LLMEngine:
             return [metric for one in self._statistics for metric in one.read(load, self.model_config.model)]
 
     def spec_stats(self, reset: bool = False) -> SpecStats:
-        """Returns totals since construction or the last reset."""
+        """Returns the totals of speculation since construction or the last reset. `reset` starts them again."""
         with self._lock:
             totals = sum((one.spec for one in self._statistics), SpecStats())
             since_reset = totals - self._stats_at_reset
@@ -347,19 +395,19 @@ class LLMEngine:
             return since_reset
 
     def load(self) -> CoreLoad:
+        """Returns the core's gauges and counters, such as its running and waiting sequences."""
         with self._lock:
             return self._core.load()
 
     def memory_use(self) -> MemoryUse:
-        with self._lock:
-            return self._core.memory_use()
+        """Returns the bytes of the pools and rows, and the peak on a device."""
+        return self._rpc("memory_use")
 
     def run_largest_dummy_step(self) -> None:
         """Runs the step that needs the most memory, on no requests."""
         with self._lock:
             self.check_ready()
-            with self._requests.changing_core():
-                self._core.run_largest_dummy_step()
+            self._change_core("run_largest_dummy_step")
 
     @contextlib.contextmanager
     def without_drafter(self) -> Iterator[None]:
@@ -375,51 +423,50 @@ class LLMEngine:
             core = self._core
         try:
             with self._lock:
-                with self._requests.changing_core():
-                    baseline = core.enter_baseline()
-                self._switch_to(baseline)
+                self._requests.switch_to(self._change_core("enter_baseline") or core)
             yield
         finally:
             with self._lock:
                 self._in_baseline = False
-                self._switch_to(core)
-                with self._requests.changing_core():
-                    core.leave_baseline()
+                self._requests.switch_to(core)
+                self._change_core("leave_baseline")
 
     def shutdown(self) -> None:
         """Frees the weights, the caches and its own programs. So does dropping the last reference."""
         with self._lock:
-            live, self._live = self._live, None
-            if live:
-                core, requests = live
+            requests = self._live
+            self._live = None
+            if requests:
                 requests.abort(requests.unfinished)
-                core.shutdown()
+                requests.core.shutdown()
 
     def is_shut_down(self) -> bool:
+        """Returns whether `shutdown` has been called."""
         return self._live is None
 
     @property
     def _core(self) -> Core:
-        return self._parts()[0]
+        return self._requests.core
 
     @property
     def _requests(self) -> RequestTable:
-        return self._parts()[1]
-
-    def _parts(self) -> tuple[Core, RequestTable]:
         check_not_forked()
         if self._live is None:
             raise EngineDeadError(SHUT_DOWN)
         return self._live
 
-    def _switch_to(self, core: Core) -> None:
-        """Aborts the present core's requests, and sends all later calls to this one."""
-        before = self._requests
-        before.abort(before.unfinished)
-        with before.changing_core():
-            requests = RequestTable(core, self._statistics)
-            requests.weight_version = before.weight_version
-            self._live = core, requests
+    def _rpc(self, method: str, *arguments: Any) -> Any:
+        """Makes one of the control calls that `Core` lists, between steps, at the core or at its replicas."""
+        with self._lock:
+            core = self._core
+            if isinstance(core, Router):
+                return core.rpc(method, *arguments)
+            return getattr(core, method)(*arguments)
+
+    def _change_core(self, method: str, *arguments: Any) -> Any:
+        """Makes a control call that changes the core. If that does not return, the core is started again."""
+        with self._lock, self._requests.changing_core():
+            return self._rpc(method, *arguments)
 
     def _abort(self, requests: Iterable[RequestState]) -> None:
         if self._live:
@@ -427,14 +474,14 @@ class LLMEngine:
 
     def _forget_id(self, request: RequestState) -> None:
         with self._lock:
-            if others := [other for other in self._by_id.pop(request.request_id, []) if other is not request]:
+            others = [other for other in self._by_id.pop(request.request_id, []) if other is not request]
+            if others:
                 self._by_id[request.request_id] = others
 
     def _step(self, show_compiling: bool) -> None:
-        core, requests = self._parts()
-        core.check_ready()
+        self._core.check_ready()
         self._kept_by = None
-        requests.step(show_compiling)
+        self._requests.step(show_compiling)
 
 
 def _text_tools(files: ModelFiles) -> tuple[Vocabulary | None, GrammarCompiler]:
@@ -442,8 +489,8 @@ def _text_tools(files: ModelFiles) -> tuple[Vocabulary | None, GrammarCompiler]:
     return vocabulary, GrammarCompiler(files.tokenizer, files.config.vocab_size, files.eos_ids)
 
 
-def _build_replica(options: Options) -> LocalCore:
-    """It runs in the replica's process, which may be on another machine, so it finds the files again."""
+def _build_replica(options: Options) -> Core:
+    """Builds a replica's core in its own process. That may be on another machine, so it finds the files again."""
     files = ModelFiles.read(options)
     return build_core(options, files.checkpoint, files.config, *_text_tools(files))
 
@@ -459,6 +506,7 @@ def check_mode(mode: Any) -> None:
 
 
 def check_request_ids(given: Any) -> list[str]:
+    """Returns one request id, or several, as a checked list."""
     ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for one in ids:
         if not isinstance(one, str):

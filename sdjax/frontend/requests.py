@@ -22,7 +22,7 @@ class RequestTable:
         self.unfinished: dict[RequestState, None] = {}  # In order of arrival.
         # A core drops its step in flight when the weights change, so every update is of the present version.
         self.weight_version = 0
-        self._core = core
+        self.core = core
         self._statistics = statistics  # Each replica has its own.
         self._choices: dict[int, Choice] = {}  # These two hold the unfinished sequences, by id.
         self._owners: dict[int, RequestState] = {}
@@ -37,7 +37,7 @@ class RequestTable:
             for choice in request.choices:
                 self._owners[choice.sequence.id] = request
                 self._choices[choice.sequence.id] = choice
-                self._core.add(choice.sequence)
+                self.core.add(choice.sequence)
 
     def abort(self, requests: Iterable[RequestState]) -> None:
         """Ends the requests that have not finished, even one that was never added."""
@@ -52,18 +52,24 @@ class RequestTable:
                     if not choice.finished_time:
                         ids.append(choice.sequence.id)
                         self._retire(request, choice, now)
-            self._core.abort(ids)
+            self.core.abort(ids)
 
     def step(self, show_compiling: bool) -> None:
         """Sends the core the sequences that it has lost, runs one step, and applies the updates."""
         with self.changing_core():
-            for lost in self._core.take_lost():
-                self._core.add(self._choices[lost].resumed())
-            updates = self._core.step(show_compiling)
+            for lost in self.core.take_lost():
+                self.core.add(self._choices[lost].resumed())
+            updates = self.core.step(show_compiling)
             for replica, own in itertools.groupby(updates, operator.attrgetter("replica")):
                 self._apply(list(own), self._statistics[replica])
         for statistics in self._statistics:
-            statistics.log_if_due(self._core.load)
+            statistics.log_if_due(self.core.load)
+
+    def switch_to(self, core: Core) -> None:
+        """Aborts the unfinished requests, and sends all later ones to this core."""
+        self.abort(self.unfinished)
+        with self.changing_core():
+            self.core = core
 
     def _apply(self, updates: list[SequenceUpdate], statistics: Statistics) -> None:
         now = time.time()
@@ -96,12 +102,12 @@ class RequestTable:
 
         Sampling depends only on the seed and the position, so tokens that were lost come out the same again.
         """
-        self._core.restart()
+        self.core.restart()
         for choice in list(self._choices.values()):
             if choice.finish:
                 self._retire(self._owners[choice.sequence.id], choice, time.time())
             else:
-                self._core.add(choice.resumed())
+                self.core.add(choice.resumed())
 
     def _retire(self, request: RequestState, choice: Choice, now: float) -> None:
         choice.retire(now)

@@ -107,7 +107,7 @@ class Keeper:
         self._call("drop_staged")  # Its process is there.
         self._applied = -1
         self._wait_for_the_device()
-        applied = self._history.state.serial_of_files
+        applied = self._history.state.reloaded_at
         info = self._call("build", self._recipe, self._number).value
         if info.max_model_len < self._engine.max_model_len:
             raise ValueError(f"it now has memory for only {info.max_model_len} tokens of {self._engine.max_model_len}")

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import cachetools
 
-from sdjax.core.messages import CoreLoad, NewSequence
+from sdjax.core.messages import CoreInfo, CoreLoad, NewSequence
 from sdjax.replicas.keeper import Keeper, Offer
 from sdjax.replicas.worker import Reply, Status
 
@@ -29,7 +29,7 @@ def prefix_keys(sequence: NewSequence, page_size: int) -> list[int]:
 class Replica:
     """A replica's sequences, its steps in flight, and a guess at what it has cached."""
 
-    def __init__(self, number: int, keeper: Keeper) -> None:
+    def __init__(self, number: int, keeper: Keeper, page_size: int) -> None:
         self.number = number
         self.keeper = keeper
         self.link = keeper.link
@@ -38,17 +38,22 @@ class Replica:
         self.ids: dict[int, None] = {}  # Its unfinished sequences, in order of arrival.
         self.steps: collections.deque[Future[Reply]] = collections.deque()  # Its steps in flight.
         self.awaited: Future[Reply] | None = None  # A control call, which an interrupt may leave in flight.
+        self._page_size = page_size
         self._unsent: list[NewSequence] = []
         self._adapters = cachetools.LRUCache[bytes, None](_KEPT_ADAPTERS)  # The digests of those that it holds.
         self._prefixes = cachetools.LRUCache[int, None](1)  # The keys of the pages that it probably has.
         self._restarts = 0
         self._earlier_preemptions = 0  # Those of the processes that have died.
 
-    def take(self, offer: Offer, page_size: int) -> None:
+    def begin(self, info: CoreInfo) -> None:
+        """Notes that its process has built a core, whose prefix cache is empty."""
+        self._prefixes = cachetools.LRUCache(max(1, info.kv_cache_tokens // self._page_size))
+
+    def take(self, offer: Offer) -> None:
         """Goes on with the new process that its keeper offers."""
         self._earlier_preemptions += self.status.load.preemptions
         self._restarts += 1
-        self.forget_prefixes(offer.info.kv_cache_tokens // page_size)
+        self.begin(offer.info)
         self.awaited = None
         self.status = offer.status
         self.link = self.keeper.taken = offer.link
@@ -94,9 +99,8 @@ class Replica:
         self.ids = {}
         return ids
 
-    def forget_prefixes(self, cache_pages: int = 0) -> None:
-        """Notes that its prefix cache is empty. For a new process, `cache_pages` gives the size of that cache."""
-        self._prefixes = cachetools.LRUCache(cache_pages or self._prefixes.maxsize)
+    def forget_prefixes(self) -> None:
+        self._prefixes = cachetools.LRUCache(self._prefixes.maxsize)
 
     def load(self) -> CoreLoad:
         """Returns its load. Its last reply may be older than an abort, or than sequences that are still to be sent."""

@@ -44,7 +44,9 @@ def replicas(count, marks, **options):
             if sequence.tokens[0] == CRASH and len(sequence.output) > len(sequence.given.output) + 2:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        return FakeCore(None, script, seconds=0.01, fails=crashes)
+        core = FakeCore(None, script, seconds=0.01, fails=crashes)
+        core.count_calls = core.calls.count
+        return core
 
     with mock.patch.object(llm_engine, "_build_replica", build):
         return LLM(fake_folder(), data_parallel_size=count, **options)
@@ -62,7 +64,7 @@ def health(server):
 
 def test_a_stopped_replica_holds_nobody_up_and_is_replaced(tmp_path):
     with replicas(2, tmp_path, data_parallel_timeout=600) as llm, Server(llm, port=0) as server:
-        stopped, link = process_of(llm, 0), core_of(llm)._replicas[0].link
+        stopped, link = process_of(llm, 0), core_of(llm)._group.replicas[0].link
         stopped.suspend()
         with concurrent.futures.ThreadPoolExecutor() as pool:
             body = {"prompt": [[5, number] for number in range(10, 18)], "max_tokens": 9, "return_token_ids": True}
@@ -103,13 +105,13 @@ def test_health_tells_the_truth_when_all_die_and_one_that_keeps_dying_is_given_u
 @pytest.mark.matrix
 def test_a_step_that_never_ends_is_a_hang_and_a_long_compile_is_none(tmp_path, monkeypatch):
     with replicas(2, tmp_path) as llm:
-        for replica in core_of(llm)._replicas:
+        for replica in core_of(llm)._group.replicas:
             replica.link._timeout = 20
         with monkeypatch.context() as patch:
             patch.setattr(watch, "_STEP_PATIENCE", 0.1)
             assert generate(llm, [[COMPILE, 7]], PARAMS) == [[7] * 40]
             assert by_replica(llm, "sdjax:replica_alive") == [1, 1]
-        link = core_of(llm)._replicas[0].link
+        link = core_of(llm)._group.replicas[0].link
         link._timeout = 0.5
         assert generate(llm, [[HANG, 8]], PARAMS) == [[8] * 40]
         assert "with nothing compiling" in link.cause
@@ -133,7 +135,7 @@ def test_a_request_that_crashes_every_process_is_aborted_alone_and_the_engine_li
 @pytest.mark.matrix
 def test_while_the_engine_sleeps_no_new_replica_takes_a_gpu(tmp_path):
     with replicas(2, tmp_path) as llm:
-        own = core_of(llm)._replicas[0].keeper
+        own = core_of(llm)._group.replicas[0].keeper
         own._engine = own._engine._replace(on_cpu=False)
         (tmp_path / "slow").touch()
         process_of(llm, 0).kill()
@@ -155,12 +157,12 @@ def test_while_the_engine_sleeps_no_new_replica_takes_a_gpu(tmp_path):
 @pytest.mark.quick
 def test_the_history_keeps_each_tensors_latest_values_and_the_order_of_events():
     history = History()
-    history.update({"a": b"1", "b": b"1"}, draft=False)
-    history.update({"a": b"2"}, draft=True)
+    history.commit(history.state.after_update({"a": b"1", "b": b"1"}, draft=False))
+    history.commit(history.state.after_update({"a": b"2"}, draft=True))
     seen = history.state.serial
-    history.sleep(2, was_updated=True)
-    history.wake_up(["weights"])
-    history.update({"a": b"3"}, draft=False)
+    history.commit(history.state.after_sleep(2, was_updated=True))
+    history.commit(history.state.after_wake_up(["weights"]))
+    history.commit(history.state.after_update({"a": b"3"}, draft=False))
 
     def calls(serial):
         return [call for call in history.state.calls_after(serial) if call[0] in ("stage", "drop_weights")]
@@ -168,8 +170,26 @@ def test_the_history_keeps_each_tensors_latest_values_and_the_order_of_events():
     assert calls(0) == [("stage", "b", b"1"), ("stage", "a", b"2"), ("drop_weights", True), ("stage", "a", b"3")]
     assert calls(seen) == calls(0)[2:]
     assert list(history.state.calls_after(0))[-2:] == [("sleep", 1), ("wake_up", ["weights"])]
-    history.reload()
+    history.commit(history.state.after_reload())
     assert calls(0) == []
+
+
+def test_control_calls_reach_every_replica_and_each_change_takes_one_serial(tmp_path):
+    with replicas(2, tmp_path) as llm:
+        group = core_of(llm)._group
+        llm.llm_engine.finish_compiling()  # The router has no method for this call.
+        assert group.ask_all("count_calls", "finish_compiling") == [1, 1]
+        serial = group.history.state.serial
+        llm.sleep()
+        llm.wake_up()
+        assert group.history.state.serial == serial + 2
+
+        llm.llm_engine.add_request("r", {"prompt_token_ids": [5]}, PARAMS)
+        eventually(llm.llm_engine.step)
+        llm.wake_up()  # It is awake, so no sequence has to be taken back.
+        assert not group.lost
+        llm.sleep(mode="keep")
+        assert len(group.lost) == 1
 
 
 def cluster(*gpus):

@@ -134,7 +134,7 @@ def test_grammars_are_compiled_at_the_replicas(shared):
 
 
 def test_an_interrupted_update_reaches_every_replica(shared, monkeypatch):
-    link = core_of(shared)._replicas[1].link
+    link = core_of(shared)._group.replicas[1].link
     call = link.call
 
     def interrupted(method, *arguments):
@@ -197,7 +197,7 @@ def test_a_new_replica_has_the_present_weights_adapters_and_sleep(shared):
     for process in victims:
         process.kill()
     eventually(lambda: by_replica(shared, "sdjax:replica_restarts") == [1, 1], 120)
-    assert all(isinstance(replica.status.not_ready, EngineAsleepError) for replica in core_of(shared)._replicas)
+    assert all(isinstance(replica.status.not_ready, EngineAsleepError) for replica in core_of(shared)._group.replicas)
     shared.wake_up()
     results = shared.generate(prompts, SEEDED, False, lora_request=lora)
     assert [result.outputs for result in results] == [result.outputs for result in expected]
@@ -221,15 +221,15 @@ def test_a_checkpoint_that_has_changed_is_not_mixed_in(tmp_path, caplog):
 
 def test_an_interrupt_and_an_abort_leave_the_replicas_usable(shared, monkeypatch):
     expected = generate(shared_llm(folder()), PROMPTS, SEEDED)
-    router, calls = core_of(shared), iter(range(10**6))
-    read = router._read
+    group, calls = core_of(shared)._group, iter(range(10**6))
+    read = group.read
 
     def interrupted(*arguments):
         if next(calls) == 9:
             raise KeyboardInterrupt
         return read(*arguments)
 
-    monkeypatch.setattr(router, "_read", interrupted)
+    monkeypatch.setattr(group, "read", interrupted)
     with pytest.raises(KeyboardInterrupt):
         generate(shared, PROMPTS, SEEDED)
 

@@ -4,12 +4,13 @@ import asyncio
 import concurrent.futures
 import functools
 import gc
+import inspect
 import threading
 from unittest import mock
 
 import pytest
 
-from sdjax import AsyncEngineArgs, AsyncLLM, RequestOutputKind, SamplingParams
+from sdjax import AsyncEngineArgs, AsyncLLM, LLMEngine, RequestOutputKind, SamplingParams
 from sdjax.errors import EngineAsleepError, EngineDeadError
 from tests.support.fake_core import fake_cores, fake_folder
 from tests.support.helpers import core_of
@@ -243,6 +244,14 @@ def test_a_request_whose_loop_has_closed_is_aborted(llm):
     steps.release()
     eventually(lambda: not core_of(llm).sequences)
     assert not llm.errored
+
+
+@pytest.mark.parametrize("name", ["wake_up", "update_weights", "collective_rpc", "reset_prefix_cache", "add_lora"])
+def test_a_coroutine_shows_the_signature_and_the_help_of_the_engines_method(name):
+    coroutine, method = getattr(AsyncLLM, name), getattr(LLMEngine, name)
+    assert inspect.iscoroutinefunction(coroutine)
+    assert inspect.signature(coroutine) == inspect.signature(method)
+    assert coroutine.__doc__ and coroutine.__doc__ == method.__doc__
 
 
 def test_dropping_it_ends_its_thread():

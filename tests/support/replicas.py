@@ -27,5 +27,5 @@ def assert_ends(started):
 
 
 def process_of(llm, number):
-    link = core_of(llm)._replicas[number].link
+    link = core_of(llm)._group.replicas[number].link
     return psutil.Process(link.call("lend_models", lambda *models: os.getpid()).result().value)
