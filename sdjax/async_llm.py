@@ -105,7 +105,7 @@ class AsyncLLM:
 
         Each gets a last output whose finish reason is "abort".
         """
-        ids = set(check_request_ids(request_id))
+        ids = check_request_ids(request_id)
         for call, one in list(self._preparing.items()):
             if one in ids:
                 self._preparing.pop(call, None)

@@ -88,7 +88,6 @@ class LLMEngine:
         self._live: RequestTable | None = RequestTable(core, self._statistics)  # None after `shutdown`.
         self._lock = YieldingLock()  # It is held for one step at a time, so several threads' requests share steps.
         self._inbox = Inbox()  # This one is for `add_request` and `step`.
-        self._by_id: dict[str, list[RequestState]] = {}
         self._kept_by: threading.Thread | None = None  # The thread that has called sleep(mode="keep").
         self._in_baseline = False
 
@@ -124,9 +123,7 @@ class LLMEngine:
         request = self.prepare(request_id, prompt, self.resolve(params, lora_request), self._inbox)
         if arrival_time is not None:
             request.arrival_time = check_float("arrival_time", arrival_time, 0)
-        with self._lock:
-            self.submit([request])
-            self._by_id.setdefault(request_id, []).append(request)
+        self.submit([request])
         return request_id
 
     def step(self) -> list[RequestOutput]:
@@ -134,11 +131,7 @@ class LLMEngine:
 
         The list may be empty, as during a long prompt.
         """
-        collected = self.collect(self._inbox)
-        for request, output in collected:
-            if output.finished:
-                self._forget_id(request)
-        return [output for _, output in collected]
+        return [output for _, output in self.collect(self._inbox)]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Aborts the requests with this id, or with these ids. No output follows for them.
@@ -148,9 +141,10 @@ class LLMEngine:
         ids = check_request_ids(request_ids)
 
         def abort() -> None:
-            requests = [request for one in ids for request in self._by_id.pop(one, [])]
+            requests = [one for one in self._inbox.unfinished | self._inbox.changed if one.request_id in ids]
             self._abort(requests)
-            self._inbox.discard(requests)
+            for request in requests:
+                self._inbox.changed.pop(request, None)
 
         self._lock.run_after_current_work(abort)
 
@@ -472,12 +466,6 @@ class LLMEngine:
         if self._live:
             self._requests.abort(requests)
 
-    def _forget_id(self, request: RequestState) -> None:
-        with self._lock:
-            others = [other for other in self._by_id.pop(request.request_id, []) if other is not request]
-            if others:
-                self._by_id[request.request_id] = others
-
     def _step(self, show_compiling: bool) -> None:
         self._core.check_ready()
         self._kept_by = None
@@ -505,10 +493,10 @@ def check_mode(mode: Any) -> None:
         raise ValueError(f"mode must be 'abort', 'wait' or 'keep', not {mode!r}")
 
 
-def check_request_ids(given: Any) -> list[str]:
-    """Returns one request id, or several, as a checked list."""
+def check_request_ids(given: Any) -> set[str]:
+    """Returns one request id, or several, as a checked set."""
     ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for one in ids:
         if not isinstance(one, str):
             raise ValueError(f"a request id is a string, not {one!r}")
-    return ids
+    return set(ids)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from collections.abc import Iterable
 
 from sdjax.core.messages import TokenLogprobs
 from sdjax.frontend.choice import Choice, acceptance_counts
@@ -35,11 +34,6 @@ class Inbox:
             request.note_given()
         self.changed = {}
         return outputs
-
-    def discard(self, requests: Iterable["RequestState"]) -> None:
-        """Drops whatever output these requests have waiting."""
-        for request in requests:
-            self.changed.pop(request, None)
 
 
 @dataclasses.dataclass(eq=False)

@@ -7,16 +7,14 @@ They are new interpreters, which never import the user's script, so that needs n
 import contextlib
 import functools
 import os
-import pickle
 import queue
 import signal
-import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import cloudpickle
@@ -59,8 +57,8 @@ class _Process:
     waits_for_a_machine = False
 
     def __init__(self, environment: Mapping[str, str], folder: str) -> None:
-        calls, their_calls = socket.socketpair()
-        pulses, their_pulses = socket.socketpair()
+        calls, their_calls = Pipe()
+        pulses, their_pulses = Pipe()
         with their_calls, their_pulses:
             descriptors = their_calls.fileno(), their_pulses.fileno()
             self._process = subprocess.Popen(
@@ -95,8 +93,8 @@ class _Process:
 class _Channel:
     """Sends messages that are answered in order. Threads write and read them, so no interrupt cuts one in two."""
 
-    def __init__(self, ours: socket.socket) -> None:
-        self._connection = Connection(ours.detach())
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._calls: queue.SimpleQueue[tuple[bytes, Future[Any]] | None] = queue.SimpleQueue()
         self._unanswered: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
         for target in (self._send, self._receive):
@@ -121,7 +119,7 @@ class _Channel:
     def _receive(self) -> None:
         while future := self._unanswered.get():
             try:
-                future.set_result(pickle.loads(self._connection.recv_bytes()))
+                future.set_result(self._connection.recv())
             except (EOFError, OSError):
                 future.set_exception(ConnectionError("its process has ended"))
             except Exception as error:  # Unpickling can raise anything.
@@ -130,7 +128,8 @@ class _Channel:
 
 def serve(calls_descriptor: int, pulses_descriptor: int) -> None:
     """Runs a child: it answers calls and pulses. It ends as soon as its parent does, even in the middle of a call."""
-    calls, pulses = Connection(calls_descriptor), Connection(pulses_descriptor)
+    calls = Connection(calls_descriptor)
+    pulses = Connection(pulses_descriptor)
     for connection in (calls, pulses):
         os.set_inheritable(connection.fileno(), False)
     worker = Worker()
@@ -139,11 +138,11 @@ def serve(calls_descriptor: int, pulses_descriptor: int) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 pulses.recv_bytes()
-                pulses.send_bytes(pickle.dumps(worker.busy_seconds()))
+                pulses.send(worker.busy_seconds())
         os._exit(0)
 
     threading.Thread(target=answer_pulses, daemon=True).start()
     with contextlib.suppress(EOFError, OSError):
         while True:
-            calls.send_bytes(pickle.dumps(worker.answer(*pickle.loads(calls.recv_bytes()))))
+            calls.send(worker.answer(*calls.recv()))
     os._exit(0)
