@@ -7,11 +7,11 @@ The docstring under a field is its only description. `--help` and `help(LLM)` re
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from sdjax._utils.checks import check_fields, check_int, check_switched_off, note_no_effect
+from sdjax._utils.checks import check_int, note_no_effect, taking_switched_off
 from sdjax._utils.fields import Dictionary, documented, must_be, validate
 from sdjax.compat import keywords as vllm
 
@@ -36,6 +36,7 @@ _NgramSize = Annotated[int, Field(ge=1, le=64)]
 
 
 @documented
+@taking_switched_off(vllm.OFF_IN_SPECULATION, "speculative_config key")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
     """The keys of `speculative_config`, which say how tokens are drafted."""
@@ -88,7 +89,7 @@ class SpeculativeConfig:
             del keys["model"]
         if keys.get("method") in vllm.MTP_NAMES:
             keys["method"] = "mtp"
-        return _build(cls, keys, vllm.OFF_IN_SPECULATION, "speculative_config key")
+        return cls(**keys)
 
     def __post_init__(self) -> None:
         validate(self)
@@ -97,29 +98,12 @@ class SpeculativeConfig:
             check_int("prompt_lookup_min", self.prompt_lookup_min, high=self.prompt_lookup_max)
         if self.num_tree_nodes and self.num_speculative_tokens:
             check_int("num_tree_nodes", self.num_tree_nodes, low=self.num_speculative_tokens)
-        if self.proposer is not None:
-            self._refuse("beside a proposer of your own", "model")
-            if not self.is_auto:
-                self._refuse("beside a proposer of your own", "method", "num_speculative_tokens")
-        elif self.method not in _METHODS and (self.method is not None or self.model is None):
+        is_detected = self.method is None and self.model is not None
+        if self.proposer is None and self.method not in _METHODS and not is_detected:
             raise ValueError(f"speculative method {self.method!r} is not supported; use one of {', '.join(_METHODS)}")
-        if self.proposer is None:
-            self._refuse("without a 'proposer'", "weights")
-        if self.method in _MODEL_FREE:
-            self._refuse(f"for the method {self.method!r}", "model")
-        elif self.method not in (None, "auto", "mtp") and self.model is None:
+        self._refuse_idle_keys()
+        if self.method in _WITH_WEIGHTS and self.method != "mtp" and self.model is None:
             raise ValueError(f"speculative method {self.method!r} needs the key 'model'")
-        if self.method != "ngram":
-            self._refuse("unless the method is 'ngram'", "prompt_lookup_min", "prompt_lookup_max")
-        has_history = self.method in ("auto", "suffix", "recycle")
-        if not has_history and self.proposer is None:
-            self._refuse("except for 'auto', 'suffix', 'recycle' or a 'proposer'", "share_between_requests")
-        if self.model is None:
-            self._refuse("without a 'model'", "revision")
-        if self.model is None and self.method != "mtp":
-            self._refuse("without a 'model'", "quantization")
-            if not has_history:
-                self._refuse("without a 'model'", "num_tree_nodes")
         if self.rejection_sample_method == "standard" and (self.adaptive or self.is_auto):
             raise ValueError(
                 "rejection_sample_method='standard' needs a chain of fixed length, so no 'auto' or 'adaptive'"
@@ -142,14 +126,31 @@ class SpeculativeConfig:
         """What the drafter's weights are rounded to at load, if anything."""
         return rounding_of(self.quantization)
 
-    def _refuse(self, where: str, *names: str) -> None:
-        """Raises if any of these keys was given. `where` says when they have no meaning."""
-        for name in names:
-            if getattr(self, name) is not None:
+    def _refuse_idle_keys(self) -> None:
+        """Raises if a key was given that has no meaning beside the others."""
+        is_own = self.proposer is not None
+        has_weights = self.model is not None or self.method == "mtp"
+        has_history = self.method in ("auto", "suffix", "recycle")
+        # For each key, this says whether it has a meaning, and in words when it has none.
+        meanings = {
+            "model": (not is_own and self.method not in _MODEL_FREE, "beside a 'proposer' or a model-free method"),
+            "method": (not is_own or self.is_auto, "beside a proposer of your own"),
+            "num_speculative_tokens": (not is_own or self.is_auto, "beside a proposer of your own"),
+            "weights": (is_own, "without a 'proposer'"),
+            "prompt_lookup_min": (self.method == "ngram", "unless the method is 'ngram'"),
+            "prompt_lookup_max": (self.method == "ngram", "unless the method is 'ngram'"),
+            "share_between_requests": (has_history or is_own, "except for 'auto', 'suffix', 'recycle' or a 'proposer'"),
+            "revision": (self.model is not None, "without a 'model'"),
+            "quantization": (has_weights, "without a 'model'"),
+            "num_tree_nodes": (has_weights or has_history, "without a 'model'"),
+        }
+        for name, (has_meaning, where) in meanings.items():
+            if getattr(self, name) is not None and not has_meaning:
                 raise ValueError(f"speculative_config key {name!r} has no meaning {where}; remove it")
 
 
 @documented
+@taking_switched_off(vllm.OFF_IN_OPTIONS, "option")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """An engine's options, which `parse` makes from the keywords of `LLM`."""
@@ -253,8 +254,6 @@ class Options:
     def parse(cls, keywords: Mapping[str, Any]) -> "Options":
         """Returns the options that keywords of `LLM` stand for. They may be vLLM's, and None means the default."""
         given = {name: value for name, value in _effective(keywords).items() if name not in vllm.SHORTHANDS}
-        if "model" not in given:
-            raise ValueError("model must be a hub id or a folder, not None")
         length = given.get("max_model_len")
         if isinstance(length, int | str) and length in (-1, "auto"):  # Both mean "as long as fits", the default.
             del given["max_model_len"]
@@ -263,7 +262,7 @@ class Options:
         for name, value in vllm.ALSO_OFF.items():
             if given.get(name) == value:
                 del given[name]
-        return _build(cls, given, vllm.OFF_IN_OPTIONS, "option")
+        return cls(model=given.pop("model", None), **given)
 
     def __post_init__(self) -> None:
         validate(self)
@@ -308,9 +307,6 @@ class Options:
         return self.data_parallel_size > 1 or self.data_parallel_backend == "ray"
 
 
-_Config = TypeVar("_Config", Options, SpeculativeConfig)
-
-
 def rounding_of(quantization: Any) -> str | None:
     """Returns what weights are rounded to at load. The value "none" turns off what "auto" does by default."""
     if quantization not in (None, "none", "int8", "int4"):
@@ -323,14 +319,6 @@ def rounding_of(quantization: Any) -> str | None:
 
 def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keywords without those that are None, and without those that only tune vLLM, which are logged."""
-    given = {name: value for name, value in keywords.items() if value is not None}
+    given = {str(name): value for name, value in keywords.items() if value is not None}
     note_no_effect({name: given.pop(name, None) for name in vllm.NO_EFFECT}, "in sdjax")
     return given
-
-
-def _build(kind: type[_Config], given: dict[str, Any], off: Mapping[str, Any], noun: str) -> _Config:
-    """Makes a config from its fields. Any other keyword must be one of `off`, and switched off."""
-    own = {name: value for name, value in given.items() if name not in off}
-    check_switched_off({name: value for name, value in given.items() if name in off}, off, noun)
-    check_fields(own, kind, noun)
-    return kind(**own)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from sdjax._utils.checks import check_fields, taking_switched_off
+from sdjax._utils.checks import taking_switched_off
 from sdjax._utils.fields import items, validate
 from sdjax.compat.keywords import OFF_IN_STRUCTURED_OUTPUTS
 
@@ -52,9 +52,7 @@ class StructuredOutputsParams:
         given = vars(given) if isinstance(given, cls) else given
         if not isinstance(given, Mapping):
             raise ValueError(f"structured_outputs must be a StructuredOutputsParams, not {reprlib.repr(given)}")
-        given = {name: value for name, value in given.items() if value is not None and value is not False}
-        check_fields(given, cls, "structured_outputs key")
-        return cls(**given)
+        return cls(**{str(name): value for name, value in given.items() if value is not False})
 
     def __post_init__(self) -> None:
         validate(self)

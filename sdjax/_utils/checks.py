@@ -15,6 +15,7 @@ import numpy as np
 logger = logging.getLogger(__name__)
 
 _Class = TypeVar("_Class", bound=type)
+_FLOAT32_LIMIT: Any = 1e38  # Comparing with it converts nothing, so even a huge integer can be checked.
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 80
 
@@ -35,7 +36,7 @@ def check_int(name: str, value: Any, low: float = -math.inf, high: float = math.
 
 def check_float(name: str, value: Any, low: float, high: float = math.inf, open_below: bool = False) -> float:
     """Returns the value as a float, or raises if it is out of bounds. `open_below` rules out `low` itself."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < _FLOAT32_LIMIT
     if not is_number or not low <= value <= high or (open_below and value == low):
         raise ValueError(f"{name} must be a finite number{_bounds(low, high, open_below)}, not {reprlib.repr(value)}")
     return float(value)
@@ -48,16 +49,16 @@ def check_bool(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def check_switched_off(given: Mapping[str, Any], off: Mapping[str, Any], noun: str) -> None:
+def check_switched_off(given: Mapping[str, Any], off: Mapping[str, Any], noun: str, known: Iterable[str] = ()) -> None:
     """Raises unless each keyword is a feature of vLLM's that sdjax lacks, and is switched off.
 
-    `off` has the value that switches each off. None, [] and {} do so too.
+    `off` has the value that switches each off. None, [] and {} do so too. An error may suggest one of `known`.
     """
     for name, value in given.items():
         if value is None:
             continue
         if name not in off:
-            raise ValueError(f"{noun} {name!r} is not supported")
+            raise ValueError(f"{noun} {_SHORT.repr(name)} is not supported{did_you_mean(name, known)}")
         if not (isinstance(value, list | dict) and not value) and np.any(value != off[name]):
             raise ValueError(f"{noun} {name}={reprlib.repr(value)} is not supported; leave it at {off[name]!r}")
 
@@ -69,9 +70,9 @@ def taking_switched_off(off: Mapping[str, Any], noun: str) -> Callable[[_Class],
         init, fields = vars(cls)["__init__"], vars(cls)["__dataclass_fields__"]
 
         @functools.wraps(init)
-        def checking(self: Any, *args: Any, **values: Any) -> None:
+        def checking(self: Any, /, *args: Any, **values: Any) -> None:
             others = {name: values.pop(name) for name in list(values) if name not in fields}
-            check_switched_off(others, off, noun)
+            check_switched_off(others, off, noun, fields)
             init(self, *args, **values)
 
         cls.__init__ = checking  # type: ignore[misc]
@@ -97,11 +98,6 @@ def check_fields(names: Iterable[Any], kind: Any, noun: str) -> None:
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Returns the end of an error message, which suggests a known name. It is empty if none is close."""
     return "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
-
-
-def _is_finite(value: Any) -> bool:
-    """Whether it is finite in float32. It is not converted, since an integer may be too large for that."""
-    return abs(value) < 1e38
 
 
 def check_prompt(tokens: Any, vocab_size: int, max_model_len: int) -> list[int]:

@@ -49,15 +49,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _report_steps(args: argparse.Namespace) -> None:
     """Times fixed cases of steps on random weights, and prints what each costs."""
-    names = [
-        "prompts",
-        "limit",
-        "batch_size",
-        "show_text",
-        "speculative_config",
-        *SHORTHANDS,
-        *flags.sampling_values(args),
-    ]
+    names = ["prompts", "limit", "batch_size", "show_text", "speculative_config", *SHORTHANDS]
+    names += flags.sampling_values(args)
     if unused := [flag_of(name) for name in names if getattr(args, name) not in (None, False)]:
         raise ValueError(f"with dummy weights the cases are fixed, so remove {', '.join(unused)}")
     logging.getLogger("sdjax").setLevel(logging.WARNING)

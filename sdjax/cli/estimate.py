@@ -41,25 +41,22 @@ def _as_text(model: str, report: dict[str, Any]) -> str:
     """Returns the report that `--json` prints, for people to read."""
     if not report["fits"]:
         return f"{model} cannot run on an {report['card']}: {report['problem']}"
-    lines = [
-        f"{model} fits an {report['card']}. On each device:",
-        f"  weights         {report['weight_bytes'] / 1e9:7.2f} GB",
-        f"  kept for steps  {report['reserved_bytes'] / 1e9:7.2f} GB",
-        f"  KV cache        {report['kv_cache_bytes'] / 1e9:7.2f} GB, which is {report['kv_cache_tokens']:,} tokens",
+    sizes = [
+        ["weights", report["weight_bytes"] / 1e9, "GB"],
+        ["kept for steps", report["reserved_bytes"] / 1e9, "GB"],
+        ["KV cache", report["kv_cache_bytes"] / 1e9, f"GB, which is {report['kv_cache_tokens']:,} tokens"],
+    ]
+    lines = [f"{model} fits an {report['card']}. On each device:", tabulate(sizes, tablefmt="plain", floatfmt=".2f")]
+    if report["window_tokens"]:
+        lines.append(f"In sliding layers it holds {report['window_tokens']:,} tokens, which are those within windows.")
+    lines += [
         f"A request of max_model_len={report['max_model_len']} takes {report['request_bytes'] / 1e9:.2f} GB of that.",
         f"max_num_seqs={report['max_num_seqs']}, max_num_batched_tokens={report['max_num_batched_tokens']}, "
         f"and at most {report['programs']} programs.",
     ]
-    if report["window_tokens"]:
-        lines.insert(
-            4, f"  In sliding layers it holds {report['window_tokens']:,} tokens, which are those within windows."
-        )
     if "steps" in report:
         steps = [*(("decode", step) for step in report["steps"]), ("largest", report["largest_step"])]
-        rows = [
-            [name, *map(step.get, _COUNTS), round(step["temp_bytes"] / 1e6), step["projected_ms"]]
-            for name, step in steps
-        ]
+        rows = [[name, *map(step.get, _COUNTS), step["temp_bytes"] / 1e6, step["projected_ms"]] for name, step in steps]
         lines += ["", tabulate(rows, ["step", *_COUNTS, "temporary MB", "projected ms"], "plain", floatfmt=".2f")]
         lines.append(f"The times are projections for contexts of {CONTEXT} tokens, not measurements.")
     return "\n".join(lines)
