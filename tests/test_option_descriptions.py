@@ -65,10 +65,11 @@ SamplingParams(n="2")
 
 
 @pytest.mark.full
-def test_a_type_checker_knows_each_keyword():
-    command = [sys.executable, "-m", "mypy", "-c", PROGRAM]
+def test_a_type_checker_knows_each_keyword(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", tmp_path / "program.py"]
     printed = subprocess.run(command, cwd=reference.ROOT, capture_output=True, text=True).stdout
-    errors = [line for line in printed.splitlines() if line.startswith("<string>") and ": error: " in line]
+    errors = [line for line in printed.splitlines() if "program.py:" in line and ": error: " in line]
     assert [line.split(":")[1] for line in errors] == ["4", "5", "6"], printed
 
 
