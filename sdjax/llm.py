@@ -149,9 +149,7 @@ class LLM:
         use = _tool_use(template["tools"], tool_choice, parallel_tool_calls)
 
         def read(conversation: Any, resolved: ResolvedParams) -> tuple[Prompt, ResolvedParams]:
-            has_budget = resolved.params.thinking_token_budget is not None
-            wishes = Wishes(use, reasoning_effort, has_budget, fits_template=tool_choice is not None)
-            turn = inputs.chats.turn(conversation, template, wishes)
+            turn = inputs.chats.turn(conversation, template, Wishes(use, reasoning_effort))
             prompt = inputs.reader.read_text(turn.text, False, resolved.params.truncate_prompt_tokens)
             return prompt, inputs.resolve(resolved.in_turn(turn))
 

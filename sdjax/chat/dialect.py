@@ -23,7 +23,7 @@ from sdjax.chat.formats import (
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Checkpoints use each of these names.
 CALLS_FIELD = "tool_calls"
-NO_ANCHOR: dict[str, Any] = {"start_anchor_pattern": "(?!)"}  # All of a parser's prefix then counts.
+NO_ANCHOR: dict[str, Any] = {"start_anchor_pattern": "(?!)"}  # It never matches, so a parser reads all its prefix.
 
 _Format = TypeVar("_Format", bound=Format)
 
@@ -66,6 +66,11 @@ class Dialect:
         own_calls = _calls_of(fields[CALLS_FIELD], calls) if CALLS_FIELD in fields else calls
         template = own | {"fields": ours | fields}
         return cls(tokenizer, own_calls or calls, reasoning, template, is_own=True, knows_calls=own_calls is not None)
+
+    @property
+    def marks_text(self) -> bool:
+        """Whether a reply may hold markers even without calls. If not, it needs no parsing."""
+        return bool(self.reasoning or self.is_own or self.calls.text_opening)
 
     @functools.cached_property
     def spelling(self) -> str:
@@ -146,9 +151,9 @@ def _calls_of(field: dict[str, Any], usual: CallFormat) -> CallFormat | None:
     template = NO_ANCHOR | {"fields": {CALLS_FIELD: field}}
     for form in candidates:
         try:
-            message = parse_response(_write(form, [("probe", {"key": "value"})]), template, prefix="")
+            message = parse_response(_write(form, [("sample", {"key": "value"})]), template, prefix="")
         except (ValueError, LookupError):
             continue
-        if re.search(r'"name": "probe".*\{"key": "value"\}', json.dumps(message)):
+        if re.search(r'"name": "sample".*\{"key": "value"\}', json.dumps(message)):
             return form
     return None

@@ -18,14 +18,12 @@ from sdjax.sampling_params import SamplingParams
 from sdjax.text import conversations
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarSource
-from sdjax.text.prompts import PromptReader
+from sdjax.text.prompts import Prompt, PromptReader
 from sdjax.text.thinking import ThinkingBudget
 
 logger = logging.getLogger(__name__)
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# Programs rely on these families' prompts and whole replies, unless the request or an option asks otherwise.
-_WHOLE_BY_DEFAULT = ("llama", "mistral", "qwen2", "qwen3")
 _PROMPT_END = 16  # This many tokens show whether a prompt has opened reasoning.
 
 
@@ -34,8 +32,7 @@ class Wishes(NamedTuple):
 
     use: ToolUse = ToolUse()
     effort: str | None = None
-    asks_for_parts: bool = False  # It has a field about reasoning, or came by a route that always splits replies.
-    fits_template: bool = True  # Otherwise those families' templates get the messages as they are.
+    asks_for_parts: bool = False  # It has no effect, since every reply is split.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,12 +45,15 @@ class Chats:
     model_type: str
     call_parser: str | None = None
     reasoning_parser: str | None = None
-    _dialects: dict[str, Dialect] = dataclasses.field(default_factory=dict, init=False)  # It has the latest one.
+    _dialects: dict[str, Dialect] = dataclasses.field(
+        default_factory=dict, init=False
+    )  # It caches the latest, by its template.
 
     def __post_init__(self) -> None:
         check_parser_names(self.call_parser, self.reasoning_parser)
 
     def with_parsers(self, call_parser: str | None, reasoning_parser: str | None) -> "Chats":
+        """Returns a copy in which the parsers that are named replace its own."""
         return dataclasses.replace(
             self,
             call_parser=call_parser or self.call_parser,
@@ -61,29 +61,21 @@ class Chats:
         )
 
     def turn(self, messages: Any, template_options: Mapping[str, Any], wishes: Wishes) -> "Turn":
-        """The options are those of the tokenizer's `apply_chat_template`."""
-        is_asked = (
-            wishes.asks_for_parts or wishes.effort or wishes.use.tools or self.call_parser or self.reasoning_parser
-        )
-        if not is_asked and self.model_type in _WHOLE_BY_DEFAULT:
-            return Turn(self, self.reader.render(messages, template_options))
-
+        """Renders a conversation. The options are those of the tokenizer's `apply_chat_template`."""
         conversations.check_conversation(messages)
         options = dict(template_options)
         dialect = self._dialect(self.reader.chat_template(options))
         if wishes.effort is not None:
             options = _effort_variables(wishes.effort, dialect) | options
-        complete = None
-        if wishes.fits_template or self.model_type not in _WHOLE_BY_DEFAULT:
-            messages = history.normalized(messages, dialect)
-            complete = (
-                functools.partial(history.completed, dialect=dialect, use=wishes.use) if wishes.use.tools else None
-            )
+        messages = history.normalized(messages, dialect)
+        complete = functools.partial(history.completed, dialect=dialect, use=wishes.use) if wishes.use.tools else None
         text = self.reader.render(messages, options, complete)
+        if not dialect.marks_text:
+            return Turn(self, text, dialect, wishes.use, Thinking.OVER)
 
         # Users' text must not count as part of the reply, so what the template wrote of it is found by difference.
         if options.get("continue_final_message"):
-            begun = conversations.plain_message(messages[-1])["content"] if messages[-1]["role"] == "assistant" else ""
+            begun = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
             thinking = _thinking_after(begun, dialect)
             if begun.strip() and thinking is Thinking.POSSIBLE:
                 thinking = Thinking.OVER
@@ -92,6 +84,11 @@ class Chats:
             begun = text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (these are no paths)
             thinking = _thinking_after(begun, dialect)
         return Turn(self, text, dialect, wishes.use, thinking, begun)
+
+    def prompt(self, messages: Any) -> Prompt:
+        """Returns the prompt that asks for the next reply in a conversation with no tools."""
+        turn = self.turn(messages, {"add_generation_prompt": True}, Wishes())
+        return self.reader.read_text(turn.text, add_special_tokens=False)  # The template writes any BOS.
 
     def budget_after(self, prompt: list[int], tokens: int) -> ThinkingBudget | None:
         """Returns the budget for a prompt that did not come as a conversation."""
@@ -112,19 +109,19 @@ class Chats:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Turn:
-    """With no `dialect`, its reply stays whole."""
+    """A conversation that has been rendered, and what is known of the reply that it asks for."""
 
     chats: Chats
     text: str  # This is the prompt.
-    dialect: Dialect | None = None
-    use: ToolUse = dataclasses.field(default_factory=ToolUse)
-    thinking: Thinking = Thinking.POSSIBLE
+    dialect: Dialect
+    use: ToolUse
+    thinking: Thinking
     begun: str = ""  # The prompt has written this much of the reply.
 
     def grammar(self, answer: GrammarSource | None) -> GrammarSource | None:
-        """Takes the request's own constraint, which then holds for the reply's content alone."""
+        """Returns the reply's grammar, if it needs one. `answer`, the request's own, holds for the content alone."""
         dialect = self.dialect
-        if dialect is None or not (answer or self.use.needs_grammar):
+        if not (answer or self.use.needs_grammar):
             return answer
         has_frame = (dialect.reasoning and self.thinking is not Thinking.OVER) or dialect.calls.text_opening
         if not self.use.needs_grammar and not self.use.allowed and not has_frame:
@@ -136,11 +133,12 @@ class Turn:
         return GrammarSource.framed(frame, answer)
 
     def budget(self, tokens: int) -> ThinkingBudget | None:
-        assert self.dialect
+        """Returns what ends the reply's reasoning after so many tokens, or None if it will have none."""
         return _budget(tokens, self.dialect, self.thinking, self._vocabulary)
 
     def parser(self, prompt: list[int], params: SamplingParams) -> ReplyParser | None:
-        if self.dialect is None or not params.detokenize:
+        """Returns a new parser for one choice's reply, or None if all of the reply's text is content."""
+        if not params.detokenize or not (self.dialect.marks_text or self.use.allowed):
             return None
         reasoning = self.dialect.reasoning
         prefix = reasoning.opening + "\n" if reasoning and self.thinking is Thinking.OPEN else ""
@@ -149,7 +147,7 @@ class Turn:
 
     @functools.cached_property
     def _calls(self) -> CallReader | None:
-        return CallReader(self.dialect, self.use) if self.dialect and self.use.allowed else None
+        return CallReader(self.dialect, self.use) if self.use.allowed else None
 
     @property
     def _vocabulary(self) -> Vocabulary:
@@ -158,6 +156,7 @@ class Turn:
 
 
 def _effort_variables(effort: str, dialect: Dialect) -> dict[str, Any]:
+    """Returns the variables through which chat templates take a reasoning effort."""
     if effort not in EFFORTS:
         raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {str(effort)[:80]!r}")
     name = dialect.reasoning.effort_variable if dialect.reasoning else "reasoning_effort"
@@ -165,6 +164,7 @@ def _effort_variables(effort: str, dialect: Dialect) -> dict[str, Any]:
 
 
 def _thinking_after(begun: str, dialect: Dialect) -> Thinking:
+    """Returns whether reasoning is open, over or still possible, after this start of a reply."""
     if dialect.reasoning is None:
         return Thinking.OVER
     opened, closed = begun.rfind(dialect.reasoning.opening.strip()), begun.rfind(dialect.reasoning.closing)

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                prompt = llm.llm_engine.inputs.reader.read_chat(asked, {"add_generation_prompt": True})
+                prompt = llm.llm_engine.inputs.chats.prompt(asked)
             except ValueError as error:
                 print(f"{error}. /reset starts again.", file=sys.stderr)
                 continue

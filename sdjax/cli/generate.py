@@ -91,7 +91,7 @@ def _read(llm: LLM, record: Record, chat: bool) -> Prompt:
         if isinstance(record.prompt, str) and not chat:
             return llm.llm_engine.inputs.reader.read(record.prompt)
         messages = [{"role": "user", "content": record.prompt}] if isinstance(record.prompt, str) else record.prompt
-        return llm.llm_engine.inputs.reader.read_chat(messages, {"add_generation_prompt": True})
+        return llm.llm_engine.inputs.chats.prompt(messages)
     except ValueError as error:
         raise ValueError(f"{record.place}: {error}") from error
 

@@ -162,21 +162,20 @@ def test_a_stop_string_cuts_the_parts_too(stride, stop, expected):
     assert (got.reasoning, got.content, got.tool_calls) == (*expected, [])
 
 
-@pytest.mark.parametrize(
-    ("settings", "keywords", "is_split"),
-    [
-        ({"model_type": "qwen3"}, {}, False),
-        ({"model_type": "qwen3"}, {"reasoning_effort": "low"}, True),
-        ({"model_type": "qwen3"}, {"params": SamplingParams(max_tokens=99, thinking_token_budget=50)}, True),
-        ({"model_type": "qwen3", "options": {"reasoning_parser": "qwen3"}}, {}, True),
-        ({"model_type": "qwen3_moe"}, {}, True),
-    ],
-)
-def test_a_released_family_is_split_only_when_asked(settings, keywords, is_split):
-    llm, script = scripted(**settings)
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+def test_reasoning_is_split_off_unasked_in_every_family(model_type):
+    llm, script = scripted(model_type=model_type)
     script.reply = "<think>a</think>b"
-    got = reply_to(llm, tools=None, **keywords)
-    assert (got.text, got.content) == (script.reply, "b" if is_split else script.reply)
+    got = reply_to(llm, tools=None)
+    assert (got.text, got.reasoning, got.content) == (script.reply, "a", "b")
+
+
+def test_a_model_that_does_not_reason_is_parsed_only_for_calls():
+    llm, script = scripted("{{ messages[0].content }}", model_type="llama")
+    script.reply = "<think>a</think>b"
+    turn = llm.llm_engine.inputs.chats.turn(USER, {}, Wishes())
+    assert turn.parser([], SamplingParams()) is None
+    assert reply_to(llm, tools=None).content == script.reply
 
 
 def test_an_effort_of_none_turns_thinking_off():
@@ -196,8 +195,9 @@ def test_what_a_template_has_no_place_for_is_written_into_the_messages(caplog):
         reply_to(llm, messages, tool_choice="auto")
     assert not caplog.records
     assert all(part in script.prompt for part in ('"name": "get-time", "desc', f"assistant: {HERMES_CALLS}", "Done"))
+    with_choice = script.prompt
     reply_to(llm, messages)
-    assert script.prompt == "user: Go\nassistant: \n"
+    assert script.prompt == with_choice
 
 
 def test_mistral_gets_ids_of_nine_characters():

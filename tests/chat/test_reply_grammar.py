@@ -168,7 +168,9 @@ def test_a_requests_own_constraint_starts_after_reasoning(constraint, answer, ha
     assert all(map(follower.takes, [answer, thinking + answer, thinking + FORMATS["hermes"][1]]))
     assert not any(map(follower.takes, ["Hi", thinking + "Hi", thinking]))
     assert follower.read(thinking + answer).content == answer
-    assert not Follower("hermes", has_markers, constraint).takes(thinking + answer)
+    without_tools = Follower("hermes", has_markers, constraint)
+    assert without_tools.takes(thinking + answer)
+    assert not without_tools.takes(thinking + FORMATS["hermes"][1])
 
 
 @pytest.mark.parametrize("form", ["hermes", "qwen3_xml", "gemma4"])

@@ -205,12 +205,13 @@ def test_a_stream_of_messages_has_pings_while_a_call_is_held_back(running, agent
         core_of(running[2]).allowed_steps = None
 
 
-def test_a_chat_with_no_tools_stays_whole_unless_the_server_has_a_flag(running, agent):
+def test_a_chat_with_no_tools_has_its_reasoning_split_off_and_its_calls_as_text(running, agent):
     server, _ = agent
     chat = "/v1/chat/completions"
     assert post(server, chat, {"messages": USER})[1]["choices"][0]["message"] == {
         "role": "assistant",
-        "content": CALLING,
+        "reasoning": "Let me see.",
+        "content": CALLING[CALLING.index("On it.") :],
     }
     (choice,) = post(server, chat, {"messages": USER, "include_reasoning": False})[1]["choices"]
     assert (choice["message"]["reasoning"], choice["message"]["content"][:6]) == (None, "On it.")
