@@ -15,7 +15,7 @@ from sdjax.cli.runs import Run, describe_run
 from sdjax.llm import LLM
 from sdjax.serve import ServeOptions
 
-# These options of the server's apply to a batch too. The first two change results, so a resumed run must keep them.
+# These options of the server's apply to a batch too. The first two are stored with a run, which a resume must match.
 _CHAT_OPTIONS = ("enable_auto_tool_choice", "exclude_tools_when_tool_choice_none")
 _OPTIONS = [*_CHAT_OPTIONS, "served_model_name", "lora_modules"]
 

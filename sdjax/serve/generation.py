@@ -68,11 +68,6 @@ class Generation:
         self._prompt_logprobs: dict[int, list[Logprobs | None]] = {}
 
     @property
-    def is_split(self) -> bool:
-        """Whether replies are parsed into reasoning, content and calls."""
-        return bool(self.resolved.turn and self.resolved.turn.dialect)
-
-    @property
     def cached_tokens(self) -> int:
         """How many of the prompts' tokens came from the prefix cache."""
         return sum(self._cached_tokens.values())
@@ -105,7 +100,9 @@ class Generation:
                 if shows_prompt and self._choice_number(place, output) not in self.choices:
                     entries += len(result.prompt_token_ids) * (1 + (params.prompt_logprobs or 0))
         setup = _PARSER_COST * (params.n - len(self.choices))
-        return entries > _MANY_ENTRIES or (self.is_split and max(tokens, setup) > _MANY_TOKENS)
+        turn = self.resolved.turn
+        is_parsed = turn is not None and bool(turn.dialect.marks_text or turn.use.allowed)
+        return entries > _MANY_ENTRIES or (is_parsed and max(tokens, setup) > _MANY_TOKENS)
 
     def _delta(self, place: int, result: RequestOutput, output: CompletionOutput) -> Delta:
         turn = self.resolved.turn
@@ -118,8 +115,10 @@ class Generation:
         choice.latest = output
         self.output_tokens += len(output.token_ids)
         parts: list[Part] = []
-        if turn:
-            parts = choice.parser.add(output) if choice.parser else [Text("content", output.text)]
+        if choice.parser:
+            parts = choice.parser.add(output)
+        elif turn and output.text:  # This model marks neither reasoning nor calls.
+            parts = [Text("content", output.text)]
         return Delta(number, is_first, result, self._prompt_logprobs.get(place, []), output, parts)
 
     def _choice_number(self, place: int, output: CompletionOutput) -> int:

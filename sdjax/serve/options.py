@@ -42,7 +42,7 @@ class ServeOptions:
     reasoning_parser: str | None = None
     """[The format of reasoning](agents.md#formats), if the one that is detected is wrong."""
     enable_auto_tool_choice: bool = False
-    """Splits the reasoning off every chat's reply. Tools work without it."""
+    """Has no effect. vLLM needs it for tools, which here always work."""
     exclude_tools_when_tool_choice_none: bool = False
     """With `tool_choice="none"`, the model is not shown the tools."""
     allowed_origins: _Names | None = None

@@ -92,9 +92,7 @@ def render(conversation: Conversation, context: ServerContext) -> Turn:
     }
     if use.tools and not hides_tools:
         options["tools"] = [tool.for_template() for tool in use.tools]
-    has_reasoning_field = bool(conversation.model_fields_set & {"include_reasoning", "thinking_token_budget"})
-    wishes = Wishes(use, conversation.reasoning_effort, has_reasoning_field or context.options.enable_auto_tool_choice)
-    return context.chats.turn(conversation.messages, variables | options, wishes)
+    return context.chats.turn(conversation.messages, variables | options, Wishes(use, conversation.reasoning_effort))
 
 
 def _sampling_params(request: ParsedRequest, context: ServerContext) -> SamplingParams:

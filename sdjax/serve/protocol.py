@@ -142,7 +142,6 @@ class Conversation(Object):
     tool_choice: SkipValidation[str | dict[str, Any] | None] = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    include_reasoning: bool = True
 
 
 def _refusal(error: pydantic.ValidationError) -> Refusal:

@@ -188,6 +188,16 @@ def test_only_a_long_prompt_tells_an_agent_to_shorten_it(agent, text, is_too_lon
     assert (status, reply["error"]["message"].startswith("prompt is too long: ")) == (400, is_too_long)
 
 
+@pytest.mark.parametrize(("reply", "texts"), [("", []), ("é", ["é"])])
+def test_a_model_with_no_markers_sends_no_empty_text(reply, texts):
+    llm, script = scripted("{{ messages[0].content }}", has_markers=False, stride=1)
+    script.reply = reply
+    with Server(llm, port=0, served_model_name="m") as server:
+        create = functools.partial(claude(server).messages.create, model="m", messages=USER, max_tokens=9)
+        assert [part.text for part in create().content] == texts
+        assert [one.delta.text for one in create(stream=True) if one.type == "content_block_delta"] == texts
+
+
 def test_a_stream_of_messages_has_pings_while_a_call_is_held_back(running, agent):
     steps = core_of(running[2]).hold()
     try:

@@ -21,6 +21,7 @@ class ChatBody(ChoicesBody, Conversation, extra="allow"):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
     add_special_tokens: bool = False
+    include_reasoning: bool = True
 
 
 def parse(body: ChatBody) -> ParsedRequest:
@@ -67,7 +68,7 @@ class _Messages:
         message: Json = {"role": "assistant"} if delta.is_first else {}
         if content is not None or is_whole:
             message["content"] = content
-        if reasoning is not None or (is_whole and self._generation.is_split):
+        if reasoning is not None or is_whole:
             message["reasoning"] = reasoning
         if calls:
             numbered = enumerate(calls, self._calls[delta.choice])

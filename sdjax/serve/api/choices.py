@@ -90,7 +90,7 @@ class ChoicesWriter:
             "total_tokens": generation.prompt_tokens + generation.output_tokens,
             "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
         }
-        if generation.is_split or generation.params.prediction is not None:
+        if generation.resolved.turn or generation.params.prediction is not None:
             latest = [choice.latest for choice in generation.choices.values()]
             usage["completion_tokens_details"] = {
                 "reasoning_tokens": generation.reasoning_tokens,

@@ -35,8 +35,7 @@ def conversation_of(body: GenerationBody, messages: list[Json], **fields: Any) -
     """Returns the conversation with these messages and other fields, whose types the body has checked."""
     if body.sampling.get("n", 1) != 1 or "prompt_logprobs" in body.sampling:
         raise Refusal(400, "this route has one reply and no logprobs, so it takes neither n nor prompt_logprobs")
-    # Stating `include_reasoning` has the reply split on every family.
-    return Conversation.model_construct(messages=_with_system_first(messages), include_reasoning=True, **fields)
+    return Conversation.model_construct(messages=_with_system_first(messages), **fields)
 
 
 def tool_result(content: Content, text_types: Collection[str]) -> str:
