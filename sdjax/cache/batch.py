@@ -19,6 +19,11 @@ def put_rows(whole: _Tree, index: Int[Array, " n"], rows: _Tree) -> _Tree:
     return jax.tree.map(lambda old, new: old.at[index].set(new.astype(old.dtype), mode="drop"), whole, rows)
 
 
+def take_rows(array: Array, index: Array) -> Array:
+    """Returns these rows of the array, with zeros for an index past the end."""
+    return array.at[index].get(mode="fill", fill_value=0)
+
+
 class Runs(struct.PyTreeNode):
     """One run of entries per row, laid end to end, with all padding after the last."""
 
@@ -71,16 +76,8 @@ class TokenBatch(struct.PyTreeNode):
     ) -> "TokenBatch":
         """A batch in which each token sees itself and all before it."""
         positions = jnp.where(runs.live, start[runs.row] + runs.index, 0)
-        return cls(
-            runs,
-            table,
-            start,
-            tokens,
-            positions,
-            positions + 1,
-            jnp.zeros((len(tokens), 2), jnp.int32),
-            state_row=state_row,
-        )
+        no_nodes = jnp.zeros((len(tokens), 2), jnp.int32)
+        return cls(runs, table, start, tokens, positions, positions + 1, no_nodes, state_row=state_row)
 
     def seeing_whole_runs(self) -> "TokenBatch":
         """Each token also sees the later ones of its run."""

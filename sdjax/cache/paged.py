@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.recurrent import Places, RecurrentState
 from sdjax.ops.attention import KVPool, PathMoves, keep_paths
+from sdjax.ops.layout import MASK_BITS
 
 NO_SLOT = 2**31 - 1  # past the end of any pool, so a write to it is dropped
 
@@ -29,6 +30,16 @@ class Paging:
     saved_states: int = 0  # They have this many rows more, for the prefix cache.
     kv_dtype: np.dtype | None = None  # By default, keys and values have the type of the weights.
     scopes: int = 1  # Every `Requests.scope` is less than this.
+
+    @property
+    def state_rows(self) -> int:
+        """How many rows a recurrent state needs."""
+        return self.rows + self.saved_states
+
+    @property
+    def pending_nodes(self) -> int:
+        """How many draft nodes a recurrent state has to keep between a step's scoring and its commit."""
+        return max(1, self.rows * MASK_BITS if self.nodes is None else self.nodes)
 
 
 LayerState = KVPool | RecurrentState | None  # A layer that reads another's has None.

@@ -59,10 +59,6 @@ class DecoderConfig:
     def windows(self) -> tuple[int | None, ...]:
         return tuple(layer.mixer.window for layer in self.layers)
 
-    def kv_bytes_per_token(self, dtype: np.dtype) -> int:
-        """Of a token that is within every window."""
-        return sum(layer.mixer.values_per_token for layer in self.layers) * dtype.itemsize
-
     def check_shards(self, count: int) -> None:
         def fits(layer: LayerSpec, count: int) -> bool:
             return layer.mixer.splits_over(count) and not any(size % count for size in layer.feed_forward_sizes)
@@ -91,24 +87,12 @@ class DecoderConfig:
         return self.attention_specs[0].heads
 
     @property
-    def kv_heads(self) -> int:
-        return self.attention_specs[0].kv_heads
-
-    @property
     def head_size(self) -> int:
         return self.attention_specs[0].head_size
 
     @property
     def rope(self) -> Rope:
         return self.attention_specs[0].rope
-
-    @property
-    def qkv_bias(self) -> bool:
-        return self.attention_specs[0].qkv_bias
-
-    @property
-    def output_bias(self) -> bool:
-        return self.attention_specs[0].output_bias
 
     @property
     def qk_norm(self) -> bool:
@@ -119,8 +103,3 @@ class DecoderConfig:
         """With experts, it counts the columns that one token goes through."""
         mlp, experts = self.layers[0].mlp, self.layers[0].experts
         return (mlp.size if mlp else 0) + (experts.chosen * experts.size + experts.shared_size if experts else 0)
-
-    @property
-    def mlp_bias(self) -> bool:
-        mlp = self.layers[0].mlp
-        return mlp is not None and mlp.bias

@@ -1,7 +1,7 @@
 """What each layer of a decoder is. A family makes these from config.json, and the modules are built from them."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from sdjax.models.rope import Rope
 from sdjax.ops.tokenwise import Activation
@@ -13,8 +13,35 @@ class NormSpec:
     offset: float = 0.0  # The norm multiplies by its weight plus this.
 
 
+class MixerSpec:
+    """The settings of a layer's mixer. Each kind is a frozen dataclass, and `register_mixer` names its module.
+
+    The defaults are those of a recurrent kind whose state lies whole on each device.
+    """
+
+    window: int | None = None
+    kv_from: int | None = None
+
+    @property
+    def values_per_token(self) -> int:
+        """How many values a token adds to the paged cache."""
+        return 0
+
+    def without_view(self) -> "MixerSpec":
+        """Returns the spec without what only the mixer's view depends on. Layers that then match are traced once."""
+        return self
+
+    def splits_over(self, shards: int) -> bool:
+        """Returns whether tensor parallelism can split the mixer over this many devices."""
+        return True
+
+    def describe_heads(self) -> str:
+        """Returns what an error calls the parts that `splits_over` divides."""
+        return "the mixer's heads"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
+class AttentionSpec(MixerSpec):
     heads: int
     kv_heads: int
     head_size: int
@@ -45,8 +72,10 @@ class AttentionSpec:
 
     @property
     def values_per_token(self) -> int:
-        """How many it adds to the cache."""
         return 2 * self.kv_heads * self.head_size if self.kv_from is None else 0
+
+    def without_view(self) -> "AttentionSpec":
+        return dataclasses.replace(self, window=None, rope=None)  # type: ignore[arg-type]
 
     def splits_over(self, shards: int) -> bool:
         """KV heads are repeated if there are fewer than devices."""
@@ -57,7 +86,7 @@ class AttentionSpec:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DeltaNetSpec:
+class DeltaNetSpec(MixerSpec):
     """A recurrent layer: a causal convolution over `taps` tokens, and then the gated delta rule."""
 
     key_heads: int
@@ -65,10 +94,6 @@ class DeltaNetSpec:
     key_size: int
     value_size: int
     taps: int
-
-    window: ClassVar[None] = None
-    kv_from: ClassVar[None] = None
-    values_per_token: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads or self.taps < 2:
@@ -113,7 +138,7 @@ class ExpertsSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    mixer: AttentionSpec | DeltaNetSpec
+    mixer: MixerSpec
     mlp: MLPSpec | None
     experts: ExpertsSpec | None = None
     norm: NormSpec
@@ -122,7 +147,7 @@ class LayerSpec:
     block: Any = None  # This is a family's own subclass of `DecoderLayer`, where the fields above cannot say it all.
 
     def with_mixer(self, **changes: Any) -> "LayerSpec":
-        return dataclasses.replace(self, mixer=dataclasses.replace(self.mixer, **changes))
+        return dataclasses.replace(self, mixer=dataclasses.replace(self.attention, **changes))
 
     @property
     def feed_forward_sizes(self) -> tuple[int, ...]:

@@ -15,12 +15,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from tqdm.auto import tqdm
 
 from sdjax.config import Name
 from sdjax.models import Checkpoint, Decoder
 from sdjax.models.layers.attention import Attention
 from sdjax.models.layers.feed_forward import MLP
+from sdjax.models.layers.weights import Linear
 from sdjax.models.loading.loader import load_decoder
 from sdjax.ops.backend import Backend, choose_backend
 from sdjax.ops.linear import Matrix
@@ -272,7 +274,10 @@ def _fingerprint(model: Decoder) -> str:
     for layer in model.layers:
         mlp = getattr(layer, layer.mlp_name)
         mixer = layer.mixer
-        linears += [mixer.qkv_proj, mixer.o_proj] if isinstance(mixer, Attention) else [mixer.in_proj, mixer.out_proj]
+        if isinstance(mixer, Attention):  # Stored runs have fingerprints without its gate.
+            linears += [mixer.qkv_proj, mixer.o_proj]
+        else:
+            linears += [module for _, module in nnx.iter_modules(mixer) if isinstance(module, Linear)]
         linears.append(mlp.down_proj if isinstance(mlp, MLP) else mlp.router)
     matrices = [model.head, *(linear.matrix for linear in linears)]
     take = jax.jit(lambda matrices: [matrix.take(rows).astype(jnp.float32).reshape(-1) for matrix in matrices])

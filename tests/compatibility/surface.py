@@ -34,9 +34,8 @@ MEMBERS = {
     "Checkpoint": ["__init__", "config", "tokenizer", "generation_config", "eos_ids", "fields"],
     "Decoder": ["__call__", "tensors", "tensor_shapes", "logits"],
     "DecoderConfig": [
-        *("vocab_size", "hidden_size", "intermediate_size", "heads", "kv_heads", "head_size", "windows", "rope"),
-        *("norm_eps", "qkv_bias", "output_bias", "mlp_bias", "qk_norm", "tied", "stored_dtype", "num_layers"),
-        *("max_length", "kv_bytes_per_token"),
+        *("vocab_size", "hidden_size", "intermediate_size", "heads", "head_size", "windows", "rope"),
+        *("norm_eps", "qk_norm", "tied", "stored_dtype", "num_layers", "max_length"),
     ],
     "Requests": ["row", "tokens", "length", "prompt_length", "computed", "done", "draft", "sampling", "tokens_at"],
 }

@@ -47,9 +47,20 @@ def complete(fields: Mapping[str, Any]) -> Any:
 
 
 @functools.cache
-def known_families() -> tuple[Family, ...]:
+def known_families() -> list[Family]:
+    """Returns those of this package's files, and then those that have been registered."""
     modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-    return tuple(family for module in modules for family in module.FAMILIES)
+    return [family for module in modules for family in module.FAMILIES]
+
+
+def register_family(family: Family) -> None:
+    """Lets this process load a family that is defined outside the package.
+
+        register_family(Family("llama", ("MyLlamaForCausalLM",), read_my_llama))
+
+    transformers has to know its `model_type`. The architecture tells it from another family of that type.
+    """
+    known_families().append(family)
 
 
 def _family_of(fields: Mapping[str, Any]) -> Family:

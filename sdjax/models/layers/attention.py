@@ -1,6 +1,5 @@
 """The attention sublayer, and its two ways to attend: through the paged cache, or over whole sequences with none."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple, Protocol
 
@@ -98,10 +97,6 @@ class Attention(nnx.Module):
         norm = functools.partial(RMSNorm, source, size=spec.head_size, eps=eps, offset=spec.norm_offset)
         self.q_norm = norm("q_norm") if spec.qk_norm == "weighted" else None
         self.k_norm = norm("k_norm") if spec.qk_norm == "weighted" and has_keys else None
-
-    @staticmethod
-    def traced_as(spec: AttentionSpec) -> AttentionSpec:
-        return dataclasses.replace(spec, window=None, rope=None)  # type: ignore[arg-type]
 
     @staticmethod
     def empty_state(spec: AttentionSpec, dtype: np.dtype, backend: Backend, paging: Paging) -> KVPool | None:

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from sdjax.cache.batch import TokenBatch
-from sdjax.cache.paged import KVCache, Paging
+from sdjax.cache.paged import KVCache, LayerState, Paging
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers.feed_forward import MLP, MixtureOfExperts
 from sdjax.models.layers.mixers import mixer_for
@@ -38,7 +38,7 @@ class DecoderLayer(nnx.Module):
             return RMSNorm(source, name, hidden_size, kind.eps, offset=kind.offset)
 
         mixer = mixer_for(spec.mixer)
-        self.spec = dataclasses.replace(spec, mixer=mixer.traced_as(spec.mixer))
+        self.spec = dataclasses.replace(spec, mixer=spec.mixer.without_view())
         self.input_layernorm = norm("input_layernorm", spec.norm) if input_norm else None
         self.mixer_name = mixer.name
         setattr(self, mixer.name, mixer(self.spec.mixer, hidden_size, spec.norm.eps, source / mixer.name))
@@ -91,6 +91,9 @@ def make_blocks(config: DecoderConfig, source: WeightSource, first: int = 0) -> 
 
 def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging: Paging) -> KVCache:
     states = tuple(mixer_for(layer.mixer).empty_state(layer.mixer, dtype, backend, paging) for layer in config.layers)
+    for state in states:
+        if not isinstance(state, LayerState):  # The engine would leave rejected drafts in it.
+            raise TypeError(f"a mixer's state must be a KVPool or a RecurrentState, not {type(state).__name__}")
     slides = any(isinstance(state, KVPool) and state.slides for state in states)
     return KVCache(states, jnp.zeros(paging.num_pages, jnp.int32) if slides else None)
 

@@ -140,7 +140,7 @@ class GgufTensors:
             self._add("post_attention_norm" if has_own_name else "ffn_norm", "post_attention_layernorm", change=less)
         if isinstance(layer.mixer, AttentionSpec):
             self._add_attention(layer.mixer)
-        else:
+        elif isinstance(layer.mixer, DeltaNetSpec):
             self._add_delta_net(layer.mixer)
         for stored, name in _MLP.items():
             self._add(stored, f"mlp.{name}")
