@@ -14,8 +14,8 @@ import numpy as np
 from sdjax.ops.backend import Backend, choose_backend
 from sdjax.ops.cpu import native
 from sdjax.ops.linear import Matrix, make_matrix
+from sdjax.ops.quant.block_matrix import make_concatenated
 from sdjax.ops.quant.block_weights import Weight, each_array
-from sdjax.ops.quant.concatenated import make_concatenated
 from sdjax.platform.devices import default_device
 
 _WIDTH = 4096
@@ -28,19 +28,17 @@ class Machine:
     flops: float
 
     def __str__(self) -> str:
-        return (
-            f"{self.name}: streams {self.bytes_per_second / 1e9:.1f} GB/s, multiplies at {self.flops / 1e9:.0f} GFLOP/s"
-        )
+        gigabytes, gigaflops = self.bytes_per_second / 1e9, self.flops / 1e9
+        return f"{self.name}: streams {gigabytes:.1f} GB/s, multiplies at {gigaflops:.0f} GFLOP/s"
 
 
 def measure_machine() -> Machine:
-    """Each limit is the best that XLA's product or sdjax's own reaches, on matrices too large for any cache."""
+    """Measures each limit as the best of XLA's product and sdjax's own, on matrices too large for any cache."""
     best = choose_backend()
     dtype = jnp.dtype("float32" if best.on_cpu else "bfloat16")
     size, rows = (2**29, 96) if best.on_cpu else (2**31, 2048)
-    part = np.resize(
-        np.random.default_rng(0).normal(size=10_007).astype(dtype), (size // 4 // dtype.itemsize // _WIDTH, _WIDTH)
-    )
+    noise = np.random.default_rng(0).normal(size=10_007).astype(dtype)
+    part = np.resize(noise, (size // 4 // dtype.itemsize // _WIDTH, _WIDTH))
     multiply = jax.jit(lambda matrices, x: [matrix.apply(x) for matrix in matrices])
     stream, compute = [], []
     for backend in {best, best.reference}:
@@ -62,7 +60,7 @@ def product_seconds(
 
 
 def _best_time(function: Callable[..., Any], tries: int, *args: Any) -> float:
-    queued = 1 if default_device().platform == "cpu" else 10  # a GPU's launch time would show in a single call
+    queued = 1 if default_device().platform == "cpu" else 10  # A GPU's launch time would show in a single call.
     times = []
     for _ in range(tries + 1):
         started = time.perf_counter()

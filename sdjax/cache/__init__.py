@@ -1,1 +1,1 @@
-"""The paged KV cache: its pytree on the device, and its allocator on the host."""
+"""The KV cache and the recurrent states as a pytree on the device. `core/kv_cache` gives out its pages."""

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from sdjax.ops.layout import Layout
 
-NO_ROW = 2**30  # past the end of any array, so a write to it is dropped
+NO_ROW = 2**30  # It is past the end of any array, so a write to it is dropped.
 
 _Tree = TypeVar("_Tree")
 
@@ -28,20 +28,22 @@ class Runs(struct.PyTreeNode):
     """One run of entries per row, laid end to end, with all padding after the last."""
 
     counts: Int[Array, " rows"]
-    first: Int[Array, " rows"]  # where each row's run starts
-    row: Int[Array, " size"]  # each entry's row; the last row for padding
-    index: Int[Array, " size"]  # each entry's place in its run
+    first: Int[Array, " rows"]  # Each row's run starts here.
+    row: Int[Array, " size"]  # This is each entry's row. Padding has the last.
+    index: Int[Array, " size"]  # This is each entry's place in its run.
     live: Bool[Array, " size"]
 
     @classmethod
     def of(cls, counts: Int[Array, " rows"], size: int, skip: int | Array = 0) -> "Runs":
-        """`size` entries, after the first `skip`."""
-        ends, entry = jnp.cumsum(counts), skip + jnp.arange(size)
+        """Lays runs of these lengths end to end, and returns `size` of their entries, after the first `skip`."""
+        ends = jnp.cumsum(counts)
+        entry = skip + jnp.arange(size)
         row = jnp.minimum((entry[:, None] >= ends[None, :]).sum(1), len(counts) - 1)
         return cls(counts, ends - counts, row, entry - (ends - counts)[row], entry < ends[-1])
 
     @property
     def total(self) -> Int[Array, ""]:
+        """How many entries are not padding."""
         return self.live.sum()
 
 
@@ -56,16 +58,16 @@ class NodeRuns(struct.PyTreeNode):
 
 
 class TokenBatch(struct.PyTreeNode):
-    """Each row's run of tokens goes to consecutive cache indices, from `start` on."""
+    """A flat batch of tokens. Each row's run goes to consecutive cache indices, from `start` on."""
 
     runs: Runs
     table: Int[Array, "rows pages"]
     start: Int[Array, " rows"]
     tokens: Int[Array, " size"]
-    positions: Int[Array, " size"]  # rotary positions: a draft node's follows from its depth, not its index
-    base: Int[Array, " size"]  # base and bits say what a token sees, as in Layout
+    positions: Int[Array, " size"]  # These are for rope. A draft node's follows from its depth, not its index.
+    base: Int[Array, " size"]  # It and `bits` say what a token sees, as in `Layout`.
     bits: Int[Array, "size 2"]
-    first_seen: int = struct.field(pytree_node=False, default=0)  # no token sees a cache index below this
+    first_seen: int = struct.field(pytree_node=False, default=0)  # No token sees a cache index below this.
     sees_ahead: bool = struct.field(pytree_node=False, default=False)
     state_row: Int[Array, " rows"] | None = None  # Each run's recurrent state is in this row, by default its own.
     nodes: NodeRuns | None = None  # By default, every token is committed.
@@ -74,23 +76,25 @@ class TokenBatch(struct.PyTreeNode):
     def causal(
         cls, runs: Runs, table: Array, start: Array, tokens: Array, state_row: Array | None = None
     ) -> "TokenBatch":
-        """A batch in which each token sees itself and all before it."""
+        """Returns a batch in which each token sees itself and all before it."""
         positions = jnp.where(runs.live, start[runs.row] + runs.index, 0)
         no_nodes = jnp.zeros((len(tokens), 2), jnp.int32)
         return cls(runs, table, start, tokens, positions, positions + 1, no_nodes, state_row=state_row)
 
     def seeing_whole_runs(self) -> "TokenBatch":
-        """Each token also sees the later ones of its run."""
+        """Returns the batch in which each token also sees the later ones of its run."""
         return self.replace(base=(self.start + self.runs.counts)[self.runs.row], sees_ahead=True)
 
     @property
     def indices(self) -> Int[Array, " size"]:
+        """Each token's cache index."""
         return self.start[self.runs.row] + self.runs.index
 
     def layout(self, tile: int, window: int | None) -> Layout:
+        """Returns what attention is told of the batch, cut into tiles of up to `tile` tokens."""
         size, counts = len(self.tokens), self.runs.counts
         rows = min(size, len(counts))
-        tiles = Runs.of(-(-counts // tile), rows + (size - rows) // tile)  # a row's first token can open a tile
+        tiles = Runs.of(-(-counts // tile), rows + (size - rows) // tile)  # A row's first token can open a tile.
         done = tiles.index * tile
         count = jnp.minimum(counts[tiles.row] - done, tile)
         end = self.start[tiles.row] + (counts[tiles.row] if self.sees_ahead else done + count)

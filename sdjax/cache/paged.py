@@ -14,14 +14,14 @@ from sdjax.cache.recurrent import Places, RecurrentState
 from sdjax.ops.attention import KVPool, PathMoves, keep_paths
 from sdjax.ops.layout import MASK_BITS
 
-NO_SLOT = 2**31 - 1  # past the end of any pool, so a write to it is dropped
+NO_SLOT = 2**31 - 1  # It is past the end of any pool, so a write to it is dropped.
 
 
 @dataclasses.dataclass(frozen=True)
 class Paging:
     """The sizes that a target and its drafter share, since one page table serves both."""
 
-    rows: int  # requests that can run at once
+    rows: int  # This many requests can run at once.
     num_pages: int
     page_size: int = 16
     window_pages: int | None = None  # Sliding layers have this many pages. By default they keep every page.
@@ -48,8 +48,8 @@ LayerState = KVPool | RecurrentState | None  # A layer that reads another's has 
 class KVCache(struct.PyTreeNode):
     """Each layer's state. Cache index i lies in slot table[i // page_size] * page_size + i % page_size of a pool.
 
-    Sliding layers may have smaller pools, of window pages. A page has such a twin only while it is within a window.
-    What the twin holds after that is never seen.
+    Sliding layers may have smaller pools, of window pages. A page has a window page only while it is within a window,
+    and `window_table` says which. What that holds afterwards is never seen.
     """
 
     layers: tuple[LayerState, ...]
@@ -73,9 +73,11 @@ class KVCache(struct.PyTreeNode):
         return self._with_recurrent(lambda state: state.copy_row(source, destination))
 
     def table_for(self, pool: KVPool, table: Int[Array, "rows pages"]) -> Int[Array, "rows pages"]:
+        """Returns the page table in this pool's own pages."""
         return self.window_table.at[table].get(mode="clip") if pool.slides and self.window_table is not None else table
 
     def slots(self, table: Int[Array, "rows pages"], row: Array, index: Array, live: Array) -> Array:
+        """Returns the slots of these rows' cache indices, with NO_SLOT for those that are not live."""
         pages = table.at[row, index // self.page_size].get(mode="clip")
         return jnp.where(live, pages * self.page_size + index % self.page_size, NO_SLOT)
 

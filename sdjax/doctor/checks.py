@@ -1,12 +1,12 @@
 """What `sdjax doctor` checks. A check returns a line and its figures, or raises."""
 
 import dataclasses
-import functools
 import importlib.util
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ class Check(NamedTuple):
 
 
 def checks_for(on_gpu: bool) -> list[Check]:
-    partial = functools.partial
+    """Returns the checks for a CPU or an accelerator, in the order in which they run."""
     checks = [] if on_gpu else [Check("CPU kernels", cpu_kernels)]
     checks.append(Check("kernel: matrix product", matrix_product))
     layers = _GPU_LAYERS if on_gpu else _SMALL_LAYERS
@@ -88,8 +88,8 @@ def checks_for(on_gpu: bool) -> list[Check]:
         Check("engine: recurrent layers", partial(engine, on_gpu, "float32", "auto", tiny.HYBRID)),
         Check("engine: 4-bit weights and an fp8 cache", partial(quantized_engine, on_gpu)),
         Check("sleep and wake", partial(sleep_and_wake, on_gpu), alone=on_gpu),
+        Check("speed: quantised products", partial(quantized_speed, on_gpu), is_timing=True),
     ]
-    checks.append(Check("speed: quantised products", partial(quantized_speed, on_gpu), is_timing=True))
     if on_gpu:
         checks.append(Check("memory", partial(largest_step, "Llama-3.1-8B", speculative_config="auto")))
         checks += [Check(f"step: {case}", partial(step_cost, case), is_timing=True) for case in _GPU_STEPS]
@@ -97,8 +97,9 @@ def checks_for(on_gpu: bool) -> list[Check]:
 
 
 def device() -> Result:
+    """Describes the default device, and fails if JAX overlooks an NVIDIA GPU."""
     found, backend = default_device(), choose_backend()
-    if backend.on_cpu and cuda.has_gpu() and not os.environ.get("JAX_PLATFORMS"):
+    if backend.on_cpu and cuda.gpu_count() and not os.environ.get("JAX_PLATFORMS"):
         raise RuntimeError("this machine has an NVIDIA GPU, but JAX does not use it; run `pip install 'sdjax[cuda]'`")
     details: dict[str, Any] = {"platform": found.platform, "kind": found.device_kind, "count": jax.local_device_count()}
     details |= {"runtime": found.client.platform_version, "kernels": backend.kernels}
@@ -124,8 +125,9 @@ def cpu_kernels() -> Result:
 
 
 def matrix_product() -> Result:
-    """Against float64, for one row and for several."""
-    backend, rng, errors = choose_backend(), np.random.default_rng(0), {}
+    """Compares the product of one row and of several with float64."""
+    backend, errors = choose_backend(), {}
+    rng = np.random.default_rng(0)
     for kind, allowed in {"float32": 1e-4, "bfloat16": 2e-2, "int8": 4e-2}.items():
         dtype = jnp.dtype("bfloat16" if kind == "int8" else kind)
         weight = rng.normal(size=(384, 1024)).astype(dtype)
@@ -142,26 +144,25 @@ def matrix_product() -> Result:
 
 
 def kernel(name: str, kernels: str, layers: Sequence[LayerShape]) -> Result:
-    backend, errors = _backend_with(kernels), {}
-    for layer in filter(lambda layer: layer.uses(name), layers):
-        label = f"{layer.heads} heads of {layer.head_size} in {layer.dtype}"
-        label += " with an fp8 cache" if layer.caches_in_fp8 else ""
-        try:
-            errors[label] = check_kernel(name, layer, backend)
-        except Exception as error:
-            raise RuntimeError(f"with {label}, {error}") from error
-    return f"within {max(errors.values()):.1g} of the reference", errors
+    """Compares one kernel with the reference, at each of these layers that uses it."""
+    return _compare(name, kernels, {str(layer): layer for layer in layers if layer.uses(name)})
 
 
 def quantized_kernel(kernels: str, inputs: int, forms: Sequence[str] = tuple(COMMON_FORMS)) -> Result:
+    """Compares the products of these forms of weights with the reference."""
+    shapes = {name: BlockShape(COMMON_FORMS[name], inputs, jnp.dtype("bfloat16"), has_experts=True) for name in forms}
+    summary, errors = _compare(QUANTIZED, kernels, shapes)
+    return f"{summary}, for {', '.join(forms)}", errors
+
+
+def _compare(name: str, kernels: str, shapes: Mapping[str, LayerShape | BlockShape]) -> Result:
     backend, errors = _backend_with(kernels), {}
-    for name in forms:
-        shape = BlockShape(COMMON_FORMS[name], inputs, jnp.dtype("bfloat16"), has_experts=True)
+    for label, shape in shapes.items():
         try:
-            errors[name] = check_kernel(QUANTIZED, shape, backend)
+            errors[label] = check_kernel(name, shape, backend)
         except Exception as error:
-            raise RuntimeError(f"with {name} weights, {error}") from error
-    return f"within {max(errors.values()):.1g} of the reference, for {', '.join(forms)}", errors
+            raise RuntimeError(f"with {label}, {error}") from error
+    return f"within {max(errors.values()):.1g} of the reference", errors
 
 
 def _backend_with(kernels: str) -> Backend:
@@ -175,9 +176,13 @@ def _backend_with(kernels: str) -> Backend:
 
 
 def quantized_speed(on_gpu: bool) -> Result:
-    """The matrices have an 8B model's width, and together they are too large for any cache."""
+    """Times quantised products against bfloat16.
+
+    The matrices have an 8B model's width, and together they are too large for any cache.
+    """
     start_jax_for({})
-    backend, dtype, copies = choose_backend(), jnp.dtype("bfloat16"), 32 if on_gpu else 8
+    backend, dtype = choose_backend(), jnp.dtype("bfloat16")
+    copies = 32 if on_gpu else 8
     weights = {name: COMMON_FORMS[name].random(8192, 4096) for name in _TIMED_FORMS}
     speedups: dict[str, Any] = {}
     plain = product_seconds(np.ones((8192, 4096), dtype), copies, dtype, backend, _TIMED_ROWS)
@@ -190,7 +195,7 @@ def quantized_speed(on_gpu: bool) -> Result:
 
 
 def quantized_engine(on_gpu: bool) -> Result:
-    """Drafts must not change the text. In float32, rounding is too small to do so."""
+    """Checks that drafts do not change a quantised model's text. In float32, rounding is too small to do so."""
     options = {"dtype": "float32", "quantization": "int4", "kv_cache_dtype": "fp8"}
     with tempfile.TemporaryDirectory() as scratch:
         target = tiny.write_checkpoint(Path(scratch))
@@ -211,6 +216,7 @@ def _check_kernels_run(llm: LLM) -> None:
 
 
 def engine(on_gpu: bool, dtype: str, drafts: str | None, fields: dict[str, Any] = tiny.LLAMA) -> Result:
+    """Checks a tiny model's greedy text against the reference, and that some drafts are accepted."""
     with tempfile.TemporaryDirectory() as scratch:
         target = tiny.write_checkpoint(Path(scratch, "target"), fields=fields)
         config: Any = drafts
@@ -233,6 +239,7 @@ def engine(on_gpu: bool, dtype: str, drafts: str | None, fields: dict[str, Any] 
 
 
 def sleep_and_wake(on_gpu: bool) -> Result:
+    """Checks the text before and after a sleep, and that NVIDIA's driver gets the memory back."""
     with tempfile.TemporaryDirectory() as scratch:
         target = tiny.write_checkpoint(Path(scratch))
         with tiny.start(target, on_gpu, dtype="bfloat16", enable_sleep_mode=True, num_gpu_blocks_override=2**14) as llm:
@@ -253,7 +260,7 @@ def sleep_and_wake(on_gpu: bool) -> Result:
 
 
 def largest_step(model: str, **options: Any) -> Result:
-    """The KV cache takes all that it is allowed, and the step that needs the most memory has to run beside it."""
+    """Runs the step that needs the most memory, beside a KV cache that takes all that it is allowed."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
             llm = LLM(folder_for(model, Path(scratch)), load_format="dummy", skip_tokenizer_init=True, **options)
@@ -269,6 +276,7 @@ def largest_step(model: str, **options: Any) -> Result:
 
 
 def step_cost(case: Case) -> Result:
+    """Times one step, and compares it with the least that the machine's limits allow."""
     start_jax_for({})
     machine = _machine()
     try:
@@ -283,7 +291,7 @@ def step_cost(case: Case) -> Result:
     return summary, details
 
 
-_machine = functools.cache(measure_machine)
+_machine = cache(measure_machine)
 
 
 def _free_at_driver() -> int:

@@ -35,17 +35,19 @@ class Finding(NamedTuple):
 
 
 def versions() -> dict[str, str]:
+    """Returns the versions of the system, and of the packages that matter to a bug report."""
     installed = {one.name.lower().replace("_", "-"): one.version for one in importlib.metadata.distributions()}
     own = {"sdjax": sdjax.__version__, "python": platform.python_version(), "system": platform.platform()}
     return own | {name: installed[name] for name in _PACKAGES if name in installed}
 
 
 def settings() -> dict[str, str]:
+    """Returns the environment variables that steer JAX and sdjax."""
     return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)}
 
 
 def examine() -> Generator[Finding, None, None]:
-    """This process never starts JAX, or it would take the GPU's memory from the worker."""
+    """Yields each check's finding. This process never starts JAX, or it would take the GPU's memory from the worker."""
     deadline, worker = time.monotonic() + _TIMING_SECONDS, _Worker()
     try:
         device = worker.run(checks.DEVICE, _CHECK_SECONDS)
@@ -60,7 +62,7 @@ def examine() -> Generator[Finding, None, None]:
 
 
 def _run_to_the_end(check: Check) -> checks.Result:
-    """A program that is still compiling would slow the next check."""
+    """Runs a check and waits for its compiling, which would slow the next check."""
     result = check.run()
     SPARE.wait_for_task()
     return result
@@ -96,7 +98,7 @@ class _Worker:
         return Finding(check.name, status, round(time.monotonic() - started, 1), summary, details)
 
     def stop(self, patience: float | None = None) -> None:
-        """A process that has not ended after that many seconds is killed."""
+        """Ends the process, and kills it if that takes more than `patience` seconds."""
         if self._pool and self._process:
             killer = threading.Timer(_EXIT_SECONDS if patience is None else patience, self._process.kill)
             killer.start()

@@ -51,7 +51,7 @@ _PROMPT_LENGTH, _NEW_TOKENS = 21, 96
 
 
 def write_checkpoint(folder: Path, noise: float = 0.0, fields: dict[str, Any] = LLAMA) -> str:
-    """With `noise` it is a disturbed copy, whose drafts are accepted only in part."""
+    """Writes a random model. With `noise` it is a disturbed copy, whose drafts are accepted only in part."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields))
     checkpoint, backend = Checkpoint(folder), Backend("cpu", "reference")  # This does not start JAX.
@@ -65,16 +65,16 @@ def write_checkpoint(folder: Path, noise: float = 0.0, fields: dict[str, Any] = 
 
 
 def start(folder: str, on_gpu: bool, **options: Any) -> LLM:
-    """A CPU has a program for each small size of batch, so there the steps are short, which saves compiling."""
+    """Starts an engine. A CPU has a program for each small size of batch, so there short steps save compiling."""
     tokens = 64 if on_gpu else 8
     return LLM(folder, skip_tokenizer_init=True, max_num_seqs=2, max_num_batched_tokens=tokens, **options)
 
 
 def check_greedy(llm: LLM, folder: str, dtype: str) -> float:
-    """How far the logit of a greedy token falls short of the best, by a plain pass in float32 with no cache.
+    """Returns how far a greedy token's logit falls short of the best, by a plain pass in float32 with no cache.
 
-    The prompts run three times: on stand-ins, with drafts, and on each step's own programs with a lookup that has
-    something to find.
+    The prompts run three times: on fallback buckets, with drafts, and on each step's own programs, when a
+    model-free drafter has something to find.
     """
     prompts = np.random.default_rng(2).integers(LLAMA["vocab_size"], size=(2, _PROMPT_LENGTH)).tolist()
     params = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True)
@@ -93,6 +93,7 @@ def check_greedy(llm: LLM, folder: str, dtype: str) -> float:
 
 
 def check_seed(llm: LLM) -> None:
+    """Raises unless a seed gives the same text with drafts as without."""
     values: dict[str, Any] = {"seed": 0, "top_p": 0.9, "max_tokens": 32, "ignore_eos": True}
     drafted, plain = _generate(llm, [[5, 6, 7]] * 2, [SamplingParams(speculate=on, **values) for on in (True, False)])
     if drafted != plain:

@@ -1,4 +1,4 @@
-"""The Llama-like decoder as Flax NNX modules, and checkpoint loading."""
+"""Decoders as Flax NNX modules. `families/` reads configs, `layers/` has the modules, and `loading/` the files."""
 
 from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder

@@ -33,6 +33,7 @@ def adaptable_modules(model: Decoder) -> dict[str, tuple[int, int]]:
 
 
 def empty_bank(model: Decoder, slots: int, rank: int, xp: Any = jnp) -> Bank:
+    """Returns a bank of zeros, as arrays of the library `xp`."""
     stacks = []
     for group in _groups(model):
         _, linear = group[0]
@@ -56,24 +57,24 @@ def bank_of(model: Decoder, factors: Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 
 def fill_slot(bank: Bank, slot: Int[Array, ""], single: Bank) -> Bank:
-    """A slot past the end is dropped."""
-    return tuple(
-        Stack(
-            stack.down.at[:, :, slot].set(new.down[:, :, 0], mode="drop"),
-            stack.up.at[:, slot].set(new.up[:, 0], mode="drop"),
-        )
-        for stack, new in zip(bank, single, strict=True)
-    )
+    """Returns the bank with the adapter of `bank_of` in this slot. A slot past the end is dropped."""
+
+    def filled(stack: Stack, new: Stack) -> Stack:
+        down = stack.down.at[:, :, slot].set(new.down[:, :, 0], mode="drop")
+        return Stack(down, stack.up.at[:, slot].set(new.up[:, 0], mode="drop"))
+
+    return tuple(map(filled, bank, single))
 
 
 def attach(model: Decoder, bank: Bank, slot: Int[Array, " tokens"]) -> None:
-    """The model then runs these tokens under their adapters. It must be the copy that a traced function has."""
+    """Has the model run each token under the adapter in its slot. It must be a traced function's copy of the model."""
     for stack, group in zip(bank, _groups(model), strict=True):
         for place, (_, linear) in enumerate(group):
             linear.adapters = nnx.data(LowRank(stack.down[place], stack.up[place], slot, model.backend))
 
 
 def _groups(model: Decoder) -> list[list[tuple[str, Linear]]]:
+    """Returns the adaptable projections with their prefixes, grouped by shape."""
     groups = collections.defaultdict(list)
     for prefix, linear in model.owners():
         if isinstance(linear, Linear) and linear.parts[0][0] not in _NOT_ADAPTED:

@@ -14,12 +14,10 @@ DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
-def _same_name(name: str) -> str:
-    return name
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
+    """A decoder's sizes, and a spec for each of its layers. `Checkpoint(model).config()` reads one."""
+
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
@@ -36,8 +34,8 @@ class DecoderConfig:
     suppressed_tokens: tuple[int, ...] = ()  # The generation config says that these are never to be sampled.
     mtp_layer: LayerSpec | None = None  # The checkpoint may hold a head for multi-token prediction, with this layer.
     decoder: Any = None  # This is a family's own subclass of `Decoder`, where these fields cannot say it all.
-    # This gives our name for a checkpoint's tensor, or None to leave it out.
-    rename: Callable[[str], str | None] = _same_name
+    # This gives our name for a checkpoint's tensor, or None to leave it out. By default it keeps its own.
+    rename: Callable[[str], str | None] = str
 
     def with_layers(self, layers: Iterable[LayerSpec]) -> "DecoderConfig":
         return dataclasses.replace(self, layers=tuple(layers))
@@ -52,14 +50,17 @@ class DecoderConfig:
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether any of its layers is."""
+        """Whether any layer has a recurrent state in place of attention."""
         return len(self.attention_specs) < self.num_layers
 
     @property
     def windows(self) -> tuple[int | None, ...]:
+        """Each layer's sliding window, or None if it has none."""
         return tuple(layer.mixer.window for layer in self.layers)
 
     def check_shards(self, count: int) -> None:
+        """Raises a ValueError that names the usable sizes, unless every layer splits over so many devices."""
+
         def fits(layer: LayerSpec, count: int) -> bool:
             return layer.mixer.splits_over(count) and not any(size % count for size in layer.feed_forward_sizes)
 
@@ -73,7 +74,7 @@ class DecoderConfig:
                 )
 
     def resolve_dtype(self, dtype: Any) -> np.dtype:
-        """Takes a name, or a NumPy, JAX or torch type. "auto" is the checkpoint's own."""
+        """Returns the weights' type, given a name or a NumPy, JAX or torch type. "auto" is the checkpoint's own."""
         name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
         name = self.stored_dtype if name == "auto" else _DTYPE_ALIASES.get(name, name)
         if name not in DTYPES:
@@ -100,6 +101,6 @@ class DecoderConfig:
 
     @property
     def intermediate_size(self) -> int:
-        """With experts, it counts the columns that one token goes through."""
+        """The MLP's width. With experts, it counts the columns that one token goes through."""
         mlp, experts = self.layers[0].mlp, self.layers[0].experts
         return (mlp.size if mlp else 0) + (experts.chosen * experts.size + experts.shared_size if experts else 0)

@@ -42,7 +42,10 @@ class SharedWeights(NamedTuple):
 
 
 class Decoder(NamedWeights):
-    """A causal language model."""
+    """A causal language model, as `load_model` returns it.
+
+    Call it for the logits of whole sequences: `model(tokens)`. An engine uses `extend`, which goes through a cache.
+    """
 
     def __init__(self, config: DecoderConfig, source: WeightSource) -> None:
         super().__init__(source)
@@ -59,7 +62,7 @@ class Decoder(NamedWeights):
     def __call__(
         self, tokens: Int[Array, "batch length"], attention_mask: Any = None, segment_ids: Any = None
     ) -> Float[Array, "batch length vocab"]:
-        """Logits for whole sequences, with no cache. Differentiable when loaded with kernels="reference".
+        """Returns the logits of whole sequences, with no cache. It has a gradient if loaded with kernels="reference".
 
         Tokens are padding where `attention_mask` is 0. A new sequence starts wherever `segment_ids` changes in a row.
         """
@@ -70,7 +73,7 @@ class Decoder(NamedWeights):
     def logprobs(
         self, tokens: Any, attention_mask: Any = None, segment_ids: Any = None, temperature: float | Array = 1.0
     ) -> Float[Array, "batch length"]:
-        """Each token's logprob after those before it. It is 0 for padding, and for a sequence's first token.
+        """Returns each token's logprob after those before it. It is 0 for padding, and for a sequence's first token.
 
         Only a few tokens' logits exist at a time, in its gradient too. A temperature of 0 counts as 1, as it does in
         the logprobs of a greedy request.
@@ -105,9 +108,9 @@ class Decoder(NamedWeights):
     def extend(
         self, cache: KVCache, batch: TokenBatch, feature_layers: Sequence[int] = ()
     ) -> tuple[Float[Array, "size hidden"], Float[Array, "size features"], KVCache]:
-        """Adds the batch to the cache. Returns the final hidden states, the features and the new cache.
+        """Adds the batch to the cache. Returns the final hidden states, the auxiliary ones and the new cache.
 
-        The features are the inputs of `feature_layers`, joined; layer `num_layers` is the final hidden state.
+        The auxiliary ones are the inputs of `feature_layers`, joined; layer `num_layers` is the final hidden state.
         """
         contexts = paged_contexts(self.config, cache, batch)
         streams, states = self._run(batch.tokens, contexts, cache.layers, self.backend)
@@ -116,12 +119,12 @@ class Decoder(NamedWeights):
         return hidden, jnp.concatenate([hidden[:, :0], *features], axis=1), cache.replace(layers=states)
 
     def logits(self, hidden: Float[Array, "rows hidden"], live: Array | None = None) -> Float[Array, "rows vocab"]:
-        """In float32. Rows from `live` on are padding."""
+        """Returns the logits of these hidden states, in float32. Rows from `live` on are padding."""
         return self.head.apply(hidden, live)
 
     @property
     def head(self) -> Matrix:
-        """Sampling, logprobs and drafters all get their logits from it."""
+        """The output projection, from which sampling, logprobs and drafters all get their logits."""
         matrix = (self.lm_head or self.embed_tokens).matrix
         return Unembedding.of(matrix, self.config.logit_scale, self.config.logit_cap)
 
@@ -130,14 +133,15 @@ class Decoder(NamedWeights):
         return SharedWeights(self.embed_tokens.matrix, self.head)
 
     def make_cache(self, paging: Paging) -> KVCache:
+        """Returns an empty cache of these sizes."""
         return empty_cache(self.config, self.dtype, self.backend, paging)
 
     def layer_inputs(self, tokens: Array, embedded: Array, live: Array | None, backend: Backend) -> list[Array | None]:
-        """A family's subclass may give each layer an input of its own."""
+        """Returns an input of its own for each layer. Only a family's subclass has any."""
         return [None] * self.config.num_layers
 
     def rounded(self, scale: float) -> float:
-        """Models are trained with their embeddings' scale in the weights' type."""
+        """Returns an embedding's scale in the weights' type, as the model was trained with it."""
         return float(np.asarray(scale, self.dtype))
 
     def own_name(self, name: str) -> str | None:

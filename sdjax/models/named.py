@@ -10,7 +10,10 @@ from sdjax.models.layers.weights import TensorOwner, WeightSource
 
 
 class NamedWeights(nnx.Module):
-    """Its modules nest as the checkpoint's names do. It is a pytree: pass it to `jax.jit`, never close over it."""
+    """A model whose modules nest as the checkpoint's names do.
+
+    It is a pytree: pass it to `jax.jit`, and never close over it.
+    """
 
     def __init__(self, source: WeightSource) -> None:
         self.dtype, self.backend = source.dtype, source.backend
@@ -20,16 +23,16 @@ class NamedWeights(nnx.Module):
         return self.backend.activation_dtype(self.dtype)
 
     def tensors(self) -> dict[str, Array]:
-        """The weights in the checkpoint's layout. On a gradient of the model, their gradients."""
+        """Returns the weights by name, in the checkpoint's layout. A gradient of the model gives theirs."""
         return {prefix + name: value for prefix, layer in self.owners() for name, value in layer.tensors().items()}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            prefix + name: shape for prefix, layer in self.owners() for name, shape in layer.tensor_shapes().items()
-        }
+        """Returns the shape of each of `tensors`."""
+        by_owner = [(prefix, layer.tensor_shapes()) for prefix, layer in self.owners()]
+        return {prefix + name: shape for prefix, shapes in by_owner for name, shape in shapes.items()}
 
     def integer_tensors(self) -> set[str]:
-        """Returns the names of those that take no floating-point values. Quantised weights do take them."""
+        """Returns the names of the tensors that take no floating-point values. Quantised weights do take them."""
         return set()
 
     def prequantized_tensors(self) -> list[str]:
@@ -38,7 +41,7 @@ class NamedWeights(nnx.Module):
         return [prefix + name for prefix, layer in layers for name in layer.tensor_shapes()]
 
     def own_name(self, name: str) -> str | None:
-        """The name in `tensors` of one that a checkpoint may also use."""
+        """Returns the name in `tensors` for a checkpoint's name, or None if the model leaves that out."""
         return name
 
     def assign(self, tensors: Mapping[str, np.ndarray | Array]) -> Iterator[str]:
@@ -50,7 +53,7 @@ class NamedWeights(nnx.Module):
                     yield prefix + name
 
     def _prefix(self, path: tuple[object, ...]) -> str:
-        """How the names start in the layer at this path."""
+        """Returns how the names start in the layer at this path."""
         return "".join(f"{part}." for part in path[:-1])
 
     def owners(self) -> list[tuple[str, TensorOwner]]:

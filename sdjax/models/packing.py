@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 
 class Packing(NamedTuple):
-    """Each row's padding is moved to its end, so that every sequence is one unbroken run."""
+    """A batch with each row's padding moved to its end, so that every sequence is one unbroken run."""
 
     tokens: Int[Array, "batch length"]
     positions: Int[Array, "batch length"]  # They count from the start of each token's sequence. Padding has 0.

@@ -18,13 +18,13 @@ Settings = Mapping[str, Any]
 @dataclasses.dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
-    magnitude: float  # scales queries and keys alike
+    magnitude: float  # It scales queries and keys alike.
     max_length: int
     fields: Settings = dataclasses.field(default_factory=dict, compare=False)  # These say it in a config.json.
 
     @classmethod
     def from_settings(cls, settings: Settings, head_size: int, max_positions: int) -> "Rope":
-        """`settings` are a config's `rope_parameters`."""
+        """Builds the rope that a config's `rope_parameters` describe."""
         kind = settings.get("rope_type", "default")
         if kind not in _SCALINGS:
             raise ValueError(f"rope type {kind!r} is not supported; the supported types are {', '.join(_SCALINGS)}")
@@ -47,20 +47,21 @@ class Rope:
         return Rope.from_settings(settings, 2 * len(self.frequencies), self.max_length)
 
     def angles(self, positions: Int[Array, " tokens"], head_size: int | None = None) -> Float[Array, "2 tokens 1 half"]:
-        """The cosines and sines, which all layers with this rope share. A larger head's other pairs do not turn."""
+        """Returns the cosines and sines for these positions. A larger head's other pairs do not turn."""
         angle = positions.astype(jnp.float32)[:, None, None] * np.array([[self.frequencies]], np.float32)
         cos, sin = jnp.cos(angle) * self.magnitude, jnp.sin(angle) * self.magnitude
-        if still := head_size // 2 - len(self.frequencies) if head_size else 0:
+        still = head_size // 2 - len(self.frequencies) if head_size else 0
+        if still:
             padding = ((0, 0), (0, 0), (0, still))
             cos, sin = jnp.pad(cos, padding, constant_values=1), jnp.pad(sin, padding)
         return jnp.stack([cos, sin])
 
     def shared_angles(self, positions: Int[Array, " tokens"], head_size: int) -> Float[Array, "2 tokens 1 half"]:
-        """As `angles`, in a form that XLA cannot compute again in each layer."""
+        """Returns `angles` in a form that XLA cannot compute again in each layer."""
         return once(functools.partial(self.angles, head_size=head_size), positions)
 
 
-_Scaled = tuple[np.ndarray, float, float]  # frequencies, magnitude, context length
+_Scaled = tuple[np.ndarray, float, float]  # These are the frequencies, the magnitude and the context's length.
 
 
 def _default(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
@@ -72,7 +73,7 @@ def _linear(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scale
 
 
 def _proportional(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
-    """Only the fastest pairs turn, each as it would if all did."""
+    """Turns only the fastest pairs, each as it would if all did."""
     turning = int(settings.get("partial_rotary_factor", 1.0) * len(plain))
     return np.where(np.arange(len(plain)) < turning, plain, 0) / settings.get("factor", 1.0), 1.0, max_positions
 
@@ -85,7 +86,7 @@ def _llama3(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scale
 
 
 def _yarn(plain: np.ndarray, settings: Settings, max_positions: int) -> _Scaled:
-    """Peng et al. 2023: as llama3, but blended by the pair's index, and with sharper attention."""
+    """Scales as llama3 does, but blends by the pair's index, and sharpens attention (Peng et al. 2023)."""
     original, pairs = settings["original_max_position_embeddings"], len(plain)
     factor = settings.get("factor") or max_positions / original
 

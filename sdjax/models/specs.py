@@ -67,7 +67,7 @@ class AttentionSpec(MixerSpec):
 
     @property
     def query_scale(self) -> float:
-        """The attention kernels always scale by head_size ** -0.5, so the queries carry the rest."""
+        """The queries' factor. The kernels always scale by head_size ** -0.5, so the queries carry the rest."""
         return 1.0 if self.scale is None else self.scale * self.head_size**0.5
 
     @property
@@ -78,7 +78,7 @@ class AttentionSpec(MixerSpec):
         return dataclasses.replace(self, window=None, rope=None)  # type: ignore[arg-type]
 
     def splits_over(self, shards: int) -> bool:
-        """KV heads are repeated if there are fewer than devices."""
+        """Returns whether the heads divide. KV heads are repeated if there are fewer than devices."""
         return not self.heads % shards and not max(self.kv_heads, shards) % min(self.kv_heads, shards)
 
     def describe_heads(self) -> str:
@@ -147,6 +147,7 @@ class LayerSpec:
     block: Any = None  # This is a family's own subclass of `DecoderLayer`, where the fields above cannot say it all.
 
     def with_mixer(self, **changes: Any) -> "LayerSpec":
+        """Returns the layer with these fields of its attention changed."""
         return dataclasses.replace(self, mixer=dataclasses.replace(self.attention, **changes))
 
     @property

@@ -19,7 +19,7 @@ _FLOAT8_BINADES = 7  # A head is scaled so that its largest number is 2 ** 7 or 
 
 
 class KVPool(struct.PyTreeNode):
-    """Slots past the end are padding: writes to them are dropped."""
+    """One layer's keys and values. Slots past the end are padding, and writes to them are dropped."""
 
     data: Array  # [slots, kv heads, 2, head size], in the backend's storage type
     dtype: np.dtype = struct.field(pytree_node=False)
@@ -40,17 +40,17 @@ class KVPool(struct.PyTreeNode):
 
     @property
     def values(self) -> Array:
-        """The data in its own type. float8 is scaled, to float32."""
+        """The keys and values in their own type. float8 is scaled, to float32."""
         values = jax.lax.bitcast_convert_type(self.data, self.dtype)
         return values if self.exponents is None else values.astype(jnp.float32) * _powers_of_two(self.exponents)
 
     @property
     def for_kernels(self) -> Array:
-        """Triton's kernels take float8 as its bits."""
+        """The data as Triton's kernels take it: in its own type, but float8 as its bits."""
         return self.data if self.dtype == FLOAT8 else self.values
 
     def stored(self, values: Array) -> Array:
-        """Values of the pool's own type in the backend's storage type."""
+        """Returns values of the pool's own type in the backend's storage type."""
         return jax.lax.bitcast_convert_type(values, self.data.dtype)
 
     def largest_value(self, query_dtype: np.dtype) -> float:
@@ -119,7 +119,10 @@ def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
 
 
 def _scaled_for_float8(entries: Float[Array, "n heads 2 size"]) -> tuple[Array, UInt8[Array, "n heads 2"]]:
-    """Also returns the scales' exponents. To divide by a power of two is exact, so only float8 itself rounds."""
+    """Returns the entries divided by their scales, and the scales' exponents.
+
+    To divide by a power of two is exact, so only float8 itself rounds.
+    """
     largest = (jax.lax.bitcast_convert_type(entries, jnp.int32) >> 23 & 0xFF).max(-1)
     exponents = jnp.clip(largest, _FLOAT8_BINADES + 1, 254) - _FLOAT8_BINADES
     return entries * _powers_of_two(254 - exponents), exponents.astype(jnp.uint8)
@@ -132,7 +135,7 @@ def _powers_of_two(exponents: Array) -> Array:
 def paged_attention(
     q: Float[Array, "tokens heads size"], pool: KVPool, layout: Layout, tile: int
 ) -> Float[Array, "tokens heads size"]:
-    """Attention of each token over what the layout lets it see. Tokens in no tile come back undefined."""
+    """Returns each token's attention over what the layout lets it see. Tokens in no tile are undefined."""
     attend = functools.partial(attention, tile=tile, backend=pool.backend)
     return pool.backend.on_each_device(attend, (COLUMNS, COLUMNS, WHOLE), COLUMNS)(q, pool, layout)
 
@@ -159,7 +162,7 @@ def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backen
     def fold(chunk: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         acc, top, total = carry
         index = chunk * _KEYS_AT_ONCE + jnp.arange(_KEYS_AT_ONCE)[None, :]
-        owned = jnp.clip(index, 0, jnp.maximum(end - 1, 0))  # another request's slots may hold NaN
+        owned = jnp.clip(index, 0, jnp.maximum(end - 1, 0))  # Another request's slots may hold NaN.
         slots = layout.table[sequence, owned // pool.page_size] * pool.page_size + owned % pool.page_size
         entries = jax.tree.map(lambda array: array[slots], pool).values.astype(q.dtype)
         node = index[:, None, :] - base

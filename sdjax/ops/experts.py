@@ -42,20 +42,23 @@ class Stacking(NamedTuple):
         return self.experts * _padded_size(self.hidden_size), self.size
 
     def gate_up_rows(self, tensor: Any) -> Any:
-        """The order is by device, then by expert, then its gate before its up."""
+        """Returns the tensor as rows, in order of device, then of expert, and then its gate before its up."""
         by_expert = reshaped(tensor, self.experts, 2, self.shards, self.own_size)
         by_device = each_array(lambda array: array.transpose(2, 0, 1, 3, 4), by_expert)
         return _padded_rows(reshaped(by_device, self.shards * self.experts, 2 * self.own_size))
 
     def gate_up_tensor(self, rows: Array) -> Array:
+        """Undoes `gate_up_rows`."""
         own = rows.reshape(self.shards, self.experts, -1, self.hidden_size)[:, :, : 2 * self.own_size]
         by_expert = own.reshape(self.shards, self.experts, 2, self.own_size, -1).transpose(1, 2, 0, 3, 4)
         return by_expert.reshape(self.experts, 2 * self.size, self.hidden_size)
 
     def down_rows(self, tensor: Any) -> Any:
+        """Returns the tensor as rows, expert by expert."""
         return _padded_rows(tensor)
 
     def down_tensor(self, rows: Array) -> Array:
+        """Undoes `down_rows`."""
         return rows.reshape(self.experts, -1, self.size)[:, : self.hidden_size]
 
 
@@ -81,7 +84,10 @@ def apply_experts(
     activation: Activation,
     backend: Backend,
 ) -> Float[Array, "tokens hidden"]:
-    """Returns the weighted sum in float32. A token's experts differ. One that chooses `NO_EXPERT` is undefined."""
+    """Returns the weighted sum of each token's experts, in float32.
+
+    A token's experts must differ. The result of one that chooses `NO_EXPERT` is undefined.
+    """
 
     def on_one_device(gate_up: _Stack, down: _Stack, x: Array, chosen: Array, weights: Array) -> Array:
         multiply = expert_product(chosen, stacking.experts, backend)

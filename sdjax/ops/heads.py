@@ -27,21 +27,20 @@ class Heads(struct.PyTreeNode):
         return len(self.parts) > 1
 
     def finished(self) -> tuple[Array, Array, Array]:
-        """Queries, keys and values, each [tokens, heads, size]."""
+        """Returns the queries, keys and values with all applied, each as [tokens, heads, size]."""
         values = self._summed(2)
         if self.value_norm:
             values = rms_norm(values, None, self.eps)
         return self.queries(), rotate(self._normed(1), self.angles), values
 
     def queries(self) -> Array:
-        """Rope is linear, so its angles can carry the scale."""
+        """Returns the finished queries. Rope is linear, so its angles can carry their scale."""
         return rotate(self._normed(0), self.angles if self.query_scale == 1 else self.angles * self.query_scale)
 
     def partitions(self) -> "Heads":
-        """How each array lies on a mesh."""
-        return self.replace(
-            parts=PartitionSpec(None, None, AXIS), biases=PartitionSpec(AXIS), norms=WHOLE, angles=WHOLE
-        )
+        """Returns how each array lies on a mesh."""
+        by_head = PartitionSpec(None, None, AXIS)
+        return self.replace(parts=by_head, biases=PartitionSpec(AXIS), norms=WHOLE, angles=WHOLE)
 
     def _summed(self, index: int) -> Array:
         part = self.parts[index].sum(0)
@@ -55,5 +54,7 @@ class Heads(struct.PyTreeNode):
 
 
 def rotate(x: Float[Array, "tokens heads size"], angles: Array) -> Float[Array, "tokens heads size"]:
-    (cos, sin), (a, b) = angles, jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    """Applies rope, which turns dimension i of a head together with i + size / 2."""
+    cos, sin = angles
+    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -16,10 +16,10 @@ from sdjax.ops.dispatch import Backend, operation, precision
 from sdjax.ops.quant.block_weights import reshaped
 from sdjax.platform import memory
 
-_TILE = 128  # rows and outputs that one of a GPU's cores takes of a product
+_TILE = 128  # One of a GPU's cores takes this many rows and outputs of a product.
 _MOST_TERMS = 16
-_LEAST_INPUTS = 16  # to a term, as tensor cores want
-_QUANTIZED_AT_ONCE = 2**25  # values
+_LEAST_INPUTS = 16  # A term has at least this many, as tensor cores want.
+_QUANTIZED_AT_ONCE = 2**25  # This many values are rounded by one program.
 
 
 class Matrix(abc.ABC):
@@ -27,14 +27,14 @@ class Matrix(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, x: Float[Array, "rows inputs"], live: Int[Array, ""] | None = None) -> Float[Array, "rows outputs"]:
-        """x times the transposed matrix, in float32. Rows from `live` on are padding, and come back undefined."""
+        """Returns x times the transposed matrix, in float32. Rows from `live` on are padding, and undefined."""
 
     def apply_unsummed(self, x: Array, live: Array | None, backend: Backend) -> Float[Array, "terms rows outputs"]:
-        """Terms whose sum is `apply`, for a kernel that adds them up as it reads them."""
+        """Returns terms whose sum is `apply`, for a kernel that adds them up as it reads them."""
         return self.apply(x, live)[None]
 
     def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
-        """`apply`, cut into the parts from which the matrix was made."""
+        """Returns `apply`, cut into the parts from which the matrix was made."""
         return self.cut(self.apply(x, live), sizes)
 
     def apply_chosen(self, x: Array, chosen: Int[Array, "tokens chosen"], experts: int) -> Array:
@@ -55,52 +55,59 @@ class Matrix(abc.ABC):
         return jax.lax.scan(add_expert, empty, (jnp.arange(experts), stacked))[0]
 
     def cut(self, outputs: Array, sizes: Sequence[int]) -> list[Array]:
-        """Something with a value for each output, such as a bias, in parts that lie as those of `apply_parts` do."""
+        """Cuts an array with a value for each output, such as a bias, into parts as `apply_parts` does."""
         return jnp.split(outputs, np.cumsum(sizes)[:-1], axis=-1)
 
     @abc.abstractmethod
     def take(self, rows: Int[Array, " n"]) -> Float[Array, "n inputs"]:
-        """Some rows of the matrix: an embedding lookup."""
+        """Returns some rows of the matrix, as an embedding lookup does."""
 
     @abc.abstractmethod
     def dense(self) -> Float[Array, "outputs inputs"]:
-        """The matrix in Hugging Face's layout."""
+        """Returns the matrix in Hugging Face's layout."""
 
-    @abc.abstractmethod
     def with_rows(self, start: int, values: Any) -> "Matrix":
-        """The matrix with a copy of `values` from row `start` on. It may take over this one's memory.
+        """Returns the matrix with a copy of `values` from row `start` on. It may take over this one's memory.
 
         A matrix that was made of `Blocks` takes those, in the same form.
         """
+        raise ValueError(f"the weights of a {type(self).__name__} cannot be overwritten")
 
 
 class DenseMatrix(struct.PyTreeNode, Matrix):
-    """XLA's own product: the GPU's path, the reference, and the one that can be differentiated."""
+    """A plain array, which XLA multiplies. It is the reference, serves GPUs, and can be differentiated."""
 
     array: Array
     on_cpu: bool = struct.field(pytree_node=False)
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
-        rows, integers = x.shape[0], self.array.dtype == jnp.int8
-        dtype = x.dtype if integers else self.array.dtype
+        rows = len(x)
+        is_int8 = self.array.dtype == jnp.int8
+        dtype = x.dtype if is_int8 else self.array.dtype
         # XLA's matrix-vector product of narrow types is slower than its product with a few rows: tenfold on CPU.
-        least = (2 if self.array.dtype != jnp.float32 else 1) if self.on_cpu else 8 if integers else 1
-        x, dimensions = jnp.pad(x, ((0, max(0, least - rows)), (0, 0))).astype(dtype), (((1,), (1,)), ((), ()))
+        least_on_cpu = 1 if self.array.dtype == jnp.float32 else 2
+        least_on_gpu = 8 if is_int8 else 1
+        least = least_on_cpu if self.on_cpu else least_on_gpu
+        x = jnp.pad(x, ((0, max(0, least - rows)), (0, 0))).astype(dtype)
+        dimensions = (((1,), (1,)), ((), ()))
         return jax.lax.dot_general(x, self.array.astype(dtype), dimensions, precision(dtype), jnp.float32)[:rows]
 
     def apply_unsummed(self, x: Array, live: Array | None, backend: Backend) -> Array:
-        """A product with few rows has too few tiles for a GPU's cores, so XLA splits it by inputs, much as here.
+        """Splits a GPU's product by inputs if it has few rows, and thus too few tiles for the cores.
 
-        It would then spend a kernel on the sum. One row is left to XLA, which has kernels of another kind for it.
+        XLA would split it much as here, but then spend a kernel on the sum. One row is left to XLA, which has kernels
+        of another kind for it.
         """
         rows, (outputs, inputs) = len(x), self.array.shape
         cores = backend.arch.cores if backend.arch and rows > 1 else 0
-        tiles, terms = -(-rows // _TILE) * -(-outputs // _TILE), 1
+        tiles = -(-rows // _TILE) * -(-outputs // _TILE)
+        terms = 1
         while tiles * terms < cores and terms < _MOST_TERMS and inputs % (2 * terms * _LEAST_INPUTS) == 0:
             terms *= 2
         if terms == 1:
             return self.apply(x, live)[None]
-        x, matrix = x.astype(self.array.dtype).reshape(rows, terms, -1), self.array.reshape(outputs, terms, -1)
+        x = x.astype(self.array.dtype).reshape(rows, terms, -1)
+        matrix = self.array.reshape(outputs, terms, -1)
         return jax.lax.dot_general(x, matrix, (((2,), (2,)), ((1,), (1,))), precision(x.dtype), jnp.float32)
 
     def take(self, rows: Array) -> Array:
@@ -114,7 +121,7 @@ class DenseMatrix(struct.PyTreeNode, Matrix):
 
 
 class QuantizedMatrix(struct.PyTreeNode, Matrix):
-    """int8 values, and a scale for each output."""
+    """A matrix of int8 values, with a scale for each output."""
 
     integers: Matrix
     scales: Float[Array, " outputs"]
@@ -137,9 +144,8 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
 
     def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
         integers, scales = _quantize(values)
-        return QuantizedMatrix(
-            self.integers.with_rows(start, integers), overwrite(self.scales, start, scales, scales.dtype)
-        )
+        matrix = self.integers.with_rows(start, integers)
+        return QuantizedMatrix(matrix, overwrite(self.scales, start, scales, scales.dtype))
 
 
 @operation
@@ -156,6 +162,7 @@ def starts_of(sizes: Iterable[int]) -> list[int]:
 
 
 def quantize(parts: Sequence[np.ndarray], make: Callable[[Sequence[np.ndarray]], Matrix]) -> Matrix:
+    """Rounds the parts to int8. `make` builds the matrix of the integers."""
     integers, scales = zip(*map(_quantize, parts), strict=True)
     return QuantizedMatrix(make(integers), memory.to_device(np.concatenate(scales)))
 
@@ -168,10 +175,10 @@ def overwrite(array: Array, start: int, values: np.ndarray | Array, dtype: np.dt
 
 
 def _quantize(rows: np.ndarray | Array) -> tuple[np.ndarray, np.ndarray]:
-    """A block at a time, so that no device needs room for a whole tensor."""
+    """Returns int8 rows and their scales. It takes some at a time, so that no device needs room for all."""
     step = max(1, _QUANTIZED_AT_ONCE // rows.shape[1])
-    blocks = [jax.device_get(_round_rows(rows[start : start + step])) for start in range(0, len(rows), step)]
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
+    pieces = [jax.device_get(_round_rows(rows[start : start + step])) for start in range(0, len(rows), step)]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
 
 @jax.jit

@@ -50,11 +50,14 @@ class Residual(struct.PyTreeNode):
 
     @classmethod
     def start(cls, x: Float[Array, "tokens size"], backend: Backend) -> "Residual":
+        """Returns a stream with no update pending."""
         return cls(x, jnp.zeros((1, *x.shape), jnp.float32), backend)
 
     def total(self) -> Float[Array, "tokens size"]:
+        """Returns the stream with its update added."""
         return self.x + self.update.sum(0).astype(self.x.dtype)
 
     def total_and_norm(self, weight: Array, eps: float) -> tuple[Array, Array]:
+        """Returns `total`, and the RMS norm of that."""
         total, normed = add_and_norm(self.x, self.update, weight, eps, self.backend)
         return total, normed

@@ -28,7 +28,10 @@ _EXACT = jax.lax.Precision.HIGHEST
 
 
 class DeltaInputs(NamedTuple):
-    """All are in float32. Value head h uses key head h // (value_heads / key_heads)."""
+    """The rule's inputs for each token, in float32. Value head h uses key head h
+
+    (value_heads / key_heads).
+    """
 
     q: Float[Array, "n key_heads key"]
     k: Float[Array, "n key_heads key"]
@@ -38,12 +41,14 @@ class DeltaInputs(NamedTuple):
 
 
 class States(struct.PyTreeNode):
+    """One layer's S for each row, with the backend that says how they lie on a mesh."""
+
     data: Array  # [rows, value heads, key, value], in float32
     backend: Backend = struct.field(pytree_node=False)
 
 
 def make_spans(row: Array, first: Array, count: Array, is_new: Array | bool = False) -> Int[Array, "spans 4"]:
-    """A span is `count` consecutive inputs, for one row's state. If it `is_new`, that state counts as zero."""
+    """Returns spans, each of `count` consecutive inputs for one row's state. If it `is_new`, that state is zero."""
     return jnp.stack([row, first, count, jnp.broadcast_to(is_new, count.shape)], axis=1).astype(jnp.int32)
 
 
@@ -69,7 +74,7 @@ def score_nodes(
 
 
 def scan_sequences(inputs: DeltaInputs, starts: Bool[Array, "batch length"]) -> Float[Array, "n value_heads value"]:
-    """Takes whole rows from an empty state, which is emptied again at each of `starts`.
+    """Returns the outputs of whole rows, from an empty state that is emptied again at each of `starts`.
 
     A gradient keeps one state for each chunk of tokens, and computes those within a chunk again.
     """

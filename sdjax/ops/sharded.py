@@ -13,9 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from sdjax.ops.attention import KVPool
 from sdjax.ops.dispatch import AXIS, COLUMNS, WHOLE, Backend
 from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, quantize, starts_of
-from sdjax.ops.quant.block_matrix import BlockMatrix
+from sdjax.ops.quant.block_matrix import BlockMatrix, join, make_concatenated
 from sdjax.ops.quant.block_weights import Blocks, each_array, repeated_row, with_zero_rows
-from sdjax.ops.quant.concatenated import join, make_concatenated
 from sdjax.ops.recurrence import States
 from sdjax.platform.memory import bytes_of
 
@@ -23,9 +22,9 @@ _STACKED = PartitionSpec(AXIS)
 
 
 class ShardedMatrix(struct.PyTreeNode, Matrix):
-    """Each device has an ordinary matrix of its own: a slice of the inputs, or a slice of each part's outputs."""
+    """A matrix of which each device has a slice: of the inputs, or of each part's outputs."""
 
-    shards: Matrix  # each of its arrays is the devices' arrays, end to end
+    shards: Matrix  # Each of its arrays is the devices' arrays, end to end.
     parts: tuple[int, ...] = struct.field(pytree_node=False)
     by_inputs: bool = struct.field(pytree_node=False)
     mesh: Mesh = struct.field(pytree_node=False)
@@ -41,7 +40,7 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
         return self._each(gathered, WHOLE, WHOLE, x, live)
 
     def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
-        """Each device keeps its own columns of each part."""
+        """Returns the parts' products, of which each device keeps its own columns."""
         return self._each(lambda own, x, live: own.apply_parts(x, self._widths, live), WHOLE, COLUMNS, x, live)
 
     def cut(self, outputs: Array, sizes: Sequence[int]) -> list[Array]:
@@ -58,7 +57,8 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
             starts, firsts = (jnp.array(starts_of(sizes)) for sizes in (self.parts, self._widths))
             part = (rows[:, None] >= starts[None, 1:]).sum(1)
             owner, place = jnp.divmod(rows - starts[part], jnp.array(self._widths)[part])
-            values, mine = own.take(firsts[part] + place), (owner == jax.lax.axis_index(AXIS))[:, None]
+            values = own.take(firsts[part] + place)
+            mine = (owner == jax.lax.axis_index(AXIS))[:, None]
             return jax.lax.psum(jnp.where(mine, values.astype(jnp.float32), 0), AXIS).astype(values.dtype)
 
         return self._each(look_up, WHOLE, WHOLE, jnp.clip(rows, 0, sum(self.parts) - 1), None)
@@ -67,7 +67,7 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
         return self.take(jnp.arange(sum(self.parts)))
 
     def with_rows(self, start: int, values: Any) -> Matrix:
-        """The values are one whole part."""
+        """Returns the matrix with one whole part replaced."""
         first = start if self.by_inputs else starts_of(self._widths)[starts_of(self.parts).index(start)]
         owned = [jax.tree.map(lambda x, on=device: _shard(x, on), self.shards) for device in self.mesh.devices]
         pieces = _split(values, self.mesh.size, self.by_inputs)
@@ -84,7 +84,7 @@ class ShardedMatrix(struct.PyTreeNode, Matrix):
 
 
 def make_sharded(parts: Sequence[Any], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool) -> Matrix:
-    """As `make_concatenated`, over the backend's mesh if it has one. No device ever gets more than its own slice.
+    """Stacks the parts into a matrix over the backend's mesh, if it has one. No device gets more than its slice.
 
     With `quantized`, the parts must be floats, and are rounded to int8.
     """
@@ -92,7 +92,8 @@ def make_sharded(parts: Sequence[Any], dtype: np.dtype, backend: Backend, quanti
         return quantize(parts, lambda integers: make_sharded(integers, integers[0].dtype, backend, False, by_inputs))
     if (mesh := backend.mesh) is None:
         return make_concatenated(parts, dtype, backend)
-    owned, slices = [], zip(*(_split(part, mesh.size, by_inputs) for part in parts), strict=True)
+    owned = []
+    slices = zip(*(_split(part, mesh.size, by_inputs) for part in parts), strict=True)
     for device, own in zip(mesh.devices, slices, strict=True):
         with jax.default_device(device):
             owned.append(make_concatenated(own, dtype, backend.unsharded))
@@ -102,7 +103,7 @@ def make_sharded(parts: Sequence[Any], dtype: np.dtype, backend: Backend, quanti
 def abstract_matrix(
     parts: Sequence[Any], dtype: np.dtype, backend: Backend, quantized: bool, by_inputs: bool
 ) -> Matrix:
-    """What `make_sharded` makes for a GPU, with a shape and a type in place of each array."""
+    """Returns what `make_sharded` makes for a GPU, with a shape and a type in place of each array."""
     sizes, count = tuple(map(len, parts)), backend.shards
     if quantized:
         scales: Any = jax.ShapeDtypeStruct((sum(sizes),), np.float32)
@@ -125,7 +126,7 @@ def abstract_matrix(
 
 
 def placed(abstract: Any, whole: Sharding) -> Any:
-    """Shapes of weights or results, each with the place that its array has. What is not split lies as `whole` says."""
+    """Returns abstract weights or results with their shardings. What is not split lies as `whole` says."""
 
     def place(value: Any) -> Any:
         sharding = whole
@@ -146,11 +147,12 @@ def settle(results: Any, mesh: Mesh) -> Any:
 
 
 def bytes_per_device(state: Any) -> int:
-    """Of arrays or their shapes: weights, and results that lie as `settle` leaves them."""
-    total = 0
-    for value in jax.tree.leaves(state, is_leaf=lambda value: _shards(value) > 1):
-        total += bytes_of(value) // _shards(value)
-    return total
+    """Returns the bytes that one device holds of weights, or of results that lie as `settle` leaves them.
+
+    The arrays may be abstract.
+    """
+    values = jax.tree.leaves(state, is_leaf=lambda value: _shards(value) > 1)
+    return sum(bytes_of(value) // _shards(value) for value in values)
 
 
 def _shards(value: Any) -> int:
@@ -164,7 +166,7 @@ def _is_split(value: Any) -> bool:
 
 
 def _split(part: Any, count: int, by_inputs: bool) -> list[Any]:
-    """Outputs that do not divide evenly are padded with zeros."""
+    """Returns each device's slice of a part. Outputs that do not divide evenly are padded with zeros."""
     if by_inputs:
         width = part.shape[1] // count
         if isinstance(part, Blocks):

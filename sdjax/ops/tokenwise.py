@@ -13,13 +13,14 @@ Activation = Literal["silu", "gelu"]  # GELU is in its tanh form.
 
 @operation
 def gated(activation: Activation, gate: Array, up: Array, backend: Backend) -> Array:
-    """In float32."""
+    """Returns activation(gate) * up, in float32."""
     function = jax.nn.silu if activation == "silu" else jax.nn.gelu
     return function(gate.astype(jnp.float32)) * up.astype(jnp.float32)
 
 
 @operation
 def softmax(logits: Float[Array, "tokens n"], backend: Backend) -> Float[Array, "tokens n"]:
+    """Returns the softmax of each token's logits for its experts."""
     return jax.nn.softmax(logits)
 
 
@@ -27,4 +28,5 @@ def softmax(logits: Float[Array, "tokens n"], backend: Backend) -> Float[Array, 
 def weighted_sum(
     rows: Float[Array, "tokens n size"], weights: Float[Array, "tokens n"], backend: Backend
 ) -> Float[Array, "tokens size"]:
+    """Returns the sum of each token's rows, under its weights."""
     return (rows * weights[..., None]).sum(1)

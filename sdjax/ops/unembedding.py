@@ -1,7 +1,6 @@
 """An output projection whose logits are scaled or capped."""
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 
@@ -9,7 +8,7 @@ from sdjax.ops.linear import Matrix
 
 
 class Unembedding(struct.PyTreeNode, Matrix):
-    """Its rows are the matrix's times the scale. Its product is then capped."""
+    """A matrix whose rows are scaled, and whose product is then capped."""
 
     matrix: Matrix
     scale: float = struct.field(pytree_node=False)
@@ -17,7 +16,7 @@ class Unembedding(struct.PyTreeNode, Matrix):
 
     @classmethod
     def of(cls, matrix: Matrix, scale: float, cap: float | None) -> Matrix:
-        """The scale and cap replace any that the matrix has."""
+        """Returns the matrix with this scale and cap, which replace any that it has."""
         if isinstance(matrix, Unembedding):
             matrix = matrix.matrix
         return cls(matrix, scale, cap) if scale != 1 or cap else matrix
@@ -31,9 +30,7 @@ class Unembedding(struct.PyTreeNode, Matrix):
     def dense(self) -> Array:
         return self.matrix.dense().astype(jnp.float32) * self.scale
 
-    def with_rows(self, start: int, values: np.ndarray | Array) -> Matrix:
-        return self.replace(matrix=self.matrix.with_rows(start, values / self.scale))
-
 
 def capped(logits: Array, cap: float | None) -> Array:
+    """Returns cap * tanh(logits / cap), or with no cap the logits."""
     return cap * jnp.tanh(logits / cap) if cap else logits

@@ -7,7 +7,7 @@ import os
 
 import jax
 import psutil
-from jax._src import xla_bridge  # the only way to ask whether JAX has started without starting it
+from jax._src import xla_bridge  # Only it can tell whether JAX has started, without starting it.
 
 from sdjax.platform import cuda
 from sdjax.platform.devices import is_nvidia
@@ -56,6 +56,7 @@ def _settings(utilization: float, sleeps: bool) -> dict[str, str]:
 
 
 def limit_name() -> str:
+    """Returns what messages call JAX's limit on a GPU's memory."""
     variable = _OLDER_SHARE if _OLDER_SHARE in os.environ else _SHARE
     return f"JAX's own limit (set {variable} before JAX starts)"
 
@@ -69,7 +70,10 @@ def has_started() -> bool:
 
 
 def keep_freed_memory(*devices: jax.Device) -> None:
-    """Without preallocation, cuda_async would let the driver unmap a step's temporaries at every synchronisation."""
+    """Has the driver keep freed memory in its pool.
+
+    Without preallocation, cuda_async would let the driver unmap a step's temporaries at every synchronisation.
+    """
     if _kind() == "cuda_async":
         for device in filter(is_nvidia, devices):
             cuda.keep_pool(device.local_hardware_id)

@@ -23,7 +23,10 @@ _SETTLING = 60.0  # For this many seconds after a claim, its pool may not even h
 
 
 class Claim:
-    """It ends with `release`, with its last reference, or with its process. Make it within `taking_turns`."""
+    """A promise of so many bytes to this process. Make it within `taking_turns`.
+
+    It ends with `release`, with its last reference, or with its process.
+    """
 
     def __init__(self, size: int) -> None:
         descriptor, _ = tempfile.mkstemp(f".{os.getpid()}.{size}", "claim-", _folder())
@@ -33,7 +36,7 @@ class Claim:
 
 @contextlib.contextmanager
 def taking_turns() -> Iterator[None]:
-    """Engines that start together would otherwise all count on the same memory."""
+    """Holds the lock on all claims. Engines that start together would otherwise all count on the same memory."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(filelock.Timeout):
             stack.enter_context(filelock.FileLock(_folder() / "lock", timeout=_LONGEST_TURN))

@@ -1,6 +1,6 @@
 """Ways to skip needless work on CPU, where a branch is free and arithmetic is dear.
 
-On a GPU a data-dependent branch or loop stalls the host and undoes run-ahead, so there each helper just does the work.
+On a GPU a data-dependent branch or loop stalls the host and undoes async scheduling, so there each just does the work.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 _T = TypeVar("_T")
-_BLOCK = 256
+_CHUNK = 256  # A CPU searches a row in chunks of this many scores.
 
 # Under `with gpu_branches(True)` a CPU traces what a GPU would, so that tests can run it. jit's caches know of it.
 gpu_branches = jax.make_user_context(default_value=False)
@@ -20,18 +20,19 @@ only_for_cpu = jax.make_user_context(default_value=False)
 
 
 def by_platform(*args: Any, cpu: Callable[..., _T], gpu: Callable[..., _T]) -> _T:
+    """Returns cpu(*args) on a CPU, and gpu(*args) on any other platform."""
     if gpu_branches.value:
         return gpu(*args)
     return cpu(*args) if only_for_cpu.value else jax.lax.platform_dependent(*args, cpu=cpu, default=gpu)
 
 
 def only_if(needed: Bool[Array, ""], change: Callable[[_T], _T], value: _T) -> _T:
-    """change(value), which must equal `value` when it is not needed."""
+    """Returns change(value), which must equal `value` when it is not `needed`. A CPU then skips it."""
     return by_platform(value, cpu=lambda x: jax.lax.cond(needed, change, lambda x: x, x), gpu=change)
 
 
 def map_rows(function: Callable[..., _T], live: Int[Array, ""], *args: Any) -> _T:
-    """function(*args), for a function that treats rows apart. Rows from `live` on come back undefined.
+    """Returns function(*args), for a function that treats rows apart. Rows from `live` on are undefined.
 
     A CPU takes one row at a time: padding costs nothing, a row stays in cache, and `only_if` decides for each row.
     """
@@ -49,7 +50,7 @@ def map_rows(function: Callable[..., _T], live: Int[Array, ""], *args: Any) -> _
 
 
 def short_loop(first: int, stop: int, body: Callable[[Any, _T], _T], value: _T) -> _T:
-    """`fori_loop` for a small body. A GPU unrolls it, which saves the kernels for its counter and its copies."""
+    """Runs `fori_loop` with a small body. A GPU unrolls it, which saves the kernels for its counter and its copies."""
 
     def looped(value: _T, unroll: bool) -> _T:
         return jax.lax.fori_loop(first, stop, body, value, unroll=unroll)
@@ -60,18 +61,19 @@ def short_loop(first: int, stop: int, body: Callable[[Any, _T], _T], value: _T) 
 def loop_while(
     first: int, stop: int, wanted: Callable[[Any, _T], Array], body: Callable[[Any, _T], _T], value: _T
 ) -> _T:
-    """`fori_loop`, which a CPU leaves as soon as another round is not `wanted`."""
+    """Runs `fori_loop`, which a CPU leaves as soon as another round is not `wanted`."""
 
     def leaving_early(value: _T) -> _T:
-        return jax.lax.while_loop(
-            lambda loop: (loop[0] < stop) & wanted(*loop), lambda loop: (loop[0] + 1, body(*loop)), (first, value)
-        )[1]
+        def goes_on(loop: tuple[Any, _T]) -> Array:
+            return (loop[0] < stop) & wanted(*loop)
+
+        return jax.lax.while_loop(goes_on, lambda loop: (loop[0] + 1, body(*loop)), (first, value))[1]
 
     return by_platform(value, cpu=leaving_early, gpu=lambda x: jax.lax.fori_loop(first, stop, body, x))
 
 
 def once(function: Callable[[Array], Array], indices: Int[Array, " n"]) -> Array:
-    """function(indices), for indices that are not negative.
+    """Returns function(indices) for non-negative indices, in a form that XLA computes only once.
 
     XLA's CPU compiler repeats cheap-looking work, cosines included, in every consumer, and sees through an
     optimization barrier. It cannot see through a branch.
@@ -84,38 +86,40 @@ def once(function: Callable[[Array], Array], indices: Int[Array, " n"]) -> Array
 
 
 def after(result: Array, indices: Int[Array, " n"]) -> Int[Array, " n"]:
-    """The indices, which are not negative, as values that XLA cannot have before it has `result`."""
+    """Returns the non-negative `indices` unchanged, with a false dependency that makes XLA compute `result` first."""
     return jnp.where(jnp.isnan(result.reshape(-1)[0]), jnp.maximum(indices, 0), indices)
 
 
 def argmax(scores: Float[Array, "rows n"]) -> Int[Array, " rows"]:
-    """The first largest of each row. XLA's CPU argmax is not vectorised but its max is, so it finds the block first."""
+    """Returns the index of each row's first largest score.
 
-    def by_blocks(scores: Array) -> Array:
-        padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % _BLOCK)), constant_values=-jnp.inf)
-        blocks = padded.reshape(len(scores), -1, _BLOCK)
-        block = blocks.max(2).argmax(1)
-        within = jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0].argmax(1)
-        return jnp.minimum(block * _BLOCK + within, scores.shape[1] - 1)
+    XLA's CPU argmax is not vectorised but its max is, so a CPU finds the chunk first.
+    """
 
-    return by_platform(scores, cpu=by_blocks, gpu=lambda scores: scores.argmax(1))
+    def by_chunks(scores: Array) -> Array:
+        padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % _CHUNK)), constant_values=-jnp.inf)
+        chunks = padded.reshape(len(scores), -1, _CHUNK)
+        chunk = chunks.max(2).argmax(1)
+        within = jnp.take_along_axis(chunks, chunk[:, None, None], 1)[:, 0].argmax(1)
+        return jnp.minimum(chunk * _CHUNK + within, scores.shape[1] - 1)
+
+    return by_platform(scores, cpu=by_chunks, gpu=lambda scores: scores.argmax(1))
 
 
 def top_k(scores: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
-    """`jax.lax.top_k`. The k largest lie in the k blocks with the largest maxima, so a CPU searches only those.
+    """Returns `jax.lax.top_k`. The k largest lie in the k chunks with the largest maxima, so a CPU searches only those.
 
-    If the values are then sliced, XLA's CPU compiler sorts those blocks whole, which is slow for a large k.
+    If the values are then sliced, XLA's CPU compiler sorts those chunks whole, which is slow for a large k.
     """
-    size = _BLOCK // 4
+    size = _CHUNK // 4
 
-    def by_blocks(scores: Array) -> tuple[Array, Array]:
+    def by_chunks(scores: Array) -> tuple[Array, Array]:
         padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % size)), constant_values=-jnp.inf)
-        blocks = padded.reshape(len(scores), -1, size)
-        block = jax.lax.top_k(blocks.max(2), k)[1]
-        best, place = jax.lax.top_k(jnp.take_along_axis(blocks, block[:, :, None], 1).reshape(len(scores), -1), k)
-        return best, jnp.minimum(
-            jnp.take_along_axis(block, place // size, 1) * size + place % size, scores.shape[1] - 1
-        )
+        chunks = padded.reshape(len(scores), -1, size)
+        chunk = jax.lax.top_k(chunks.max(2), k)[1]
+        best, place = jax.lax.top_k(jnp.take_along_axis(chunks, chunk[:, :, None], 1).reshape(len(scores), -1), k)
+        index = jnp.take_along_axis(chunk, place // size, 1) * size + place % size
+        return best, jnp.minimum(index, scores.shape[1] - 1)
 
     def whole(scores: Array) -> tuple[Array, Array]:
         best, place = jax.lax.top_k(scores, k)
@@ -123,4 +127,4 @@ def top_k(scores: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"
 
     if scores.shape[1] < 4 * k * size:
         return whole(scores)
-    return by_platform(scores, cpu=by_blocks, gpu=whole)
+    return by_platform(scores, cpu=by_chunks, gpu=whole)

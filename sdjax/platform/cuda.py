@@ -15,15 +15,11 @@ _RESERVED_MEM_CURRENT = 5  # CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
 class Memory(NamedTuple):
     free: int
     total: int
-    pooled: int  # held by the pool behind the cuda_async allocator
-
-
-def has_gpu() -> bool:
-    return gpu_count() > 0
+    pooled: int  # The pool behind the cuda_async allocator holds this much.
 
 
 def gpu_count() -> int:
-    """The driver sees this many, whatever JAX does."""
+    """Returns how many GPUs the driver sees, whatever JAX does."""
     count = ctypes.c_int()
     try:
         _call("cuInit", 0)
@@ -34,7 +30,7 @@ def gpu_count() -> int:
 
 
 def memory(ordinal: int) -> Memory | None:
-    """None without NVIDIA's driver."""
+    """Returns the driver's figures for this GPU, or None without NVIDIA's driver."""
     free, total, pooled = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_uint64()
     try:
         with _default_pool(ordinal) as pool:
@@ -47,7 +43,7 @@ def memory(ordinal: int) -> Memory | None:
 
 
 def keep_pool(ordinal: int) -> None:
-    """From now on the cuda_async allocator's pool shrinks only when it is trimmed."""
+    """Has the cuda_async allocator's pool shrink only when it is trimmed."""
     try:
         with _default_pool(ordinal) as pool:
             _call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(ctypes.c_uint64(2**64 - 1)))
@@ -59,7 +55,7 @@ def trim_pool(ordinal: int) -> None:
     """Returns the unused part of the cuda_async allocator's pool to the driver."""
     try:
         with _default_pool(ordinal) as pool:
-            _call("cuCtxSynchronize")  # frees are queued on streams
+            _call("cuCtxSynchronize")  # Frees are queued on streams.
             _call("cuMemPoolTrimTo", pool, ctypes.c_size_t(0))
     except OSError as error:
         logger.warning("Freed GPU memory could not be returned to the driver: %s", error)

@@ -44,7 +44,10 @@ GPU_SPECS = {
 
 
 def aot_devices(card: GpuSpec, count: int = 1) -> Sequence[jax.Device]:
-    """Devices that XLA can compile for, though nothing can run on them. It needs JAX's CUDA plugin, but no driver."""
+    """Returns devices that XLA can compile for, though nothing runs on them.
+
+    It needs JAX's CUDA plugin, but no driver.
+    """
     arch = card.arch
     # XLA checks a program against its allocator's limit. With no allocator, it takes 80% of this figure for that.
     memory = card.memory_bytes * 5 // 4
@@ -75,7 +78,7 @@ def aot_devices(card: GpuSpec, count: int = 1) -> Sequence[jax.Device]:
         runtime_version {{ major: 13 }}"""
     jax.devices()  # JAX looks for its plugins when it starts.
     try:
-        topology = topologies.get_topology_desc("absent", "cuda", target_config=description, topology=f"1x1x{count}")
+        topology = topologies.get_topology_desc("aot", "cuda", target_config=description, topology=f"1x1x{count}")
     except (NotImplementedError, RuntimeError) as error:
         raise ValueError(f"compiling for a card needs `pip install 'sdjax[cuda]'` ({error})") from error
     return topology.devices

@@ -14,7 +14,7 @@ _MEBIBYTE = 2**20
 
 
 def cores() -> int:
-    """Physical cores, as far as the affinity and every quota allow."""
+    """Returns the number of physical cores, as far as the affinity and every quota allow."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -28,7 +28,10 @@ def cores() -> int:
 
 
 def free_bytes(promised: Mapping[int, int] = {}) -> int:
-    """The least that any limit leaves. `promised` has, by process id, memory that is still going to be touched."""
+    """Returns the least memory that any limit leaves.
+
+    `promised` has, by process id, memory that is still going to be touched.
+    """
     left = [psutil.virtual_memory().available - sum(promised.values())]
     for group in _groups("self", "memory"):
         limits = [_number(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
@@ -43,7 +46,7 @@ def free_bytes(promised: Mapping[int, int] = {}) -> int:
 
 
 def _bytes_in_use(group: Path) -> int:
-    """Files that are cached, such as a checkpoint that has just been read, give way when memory is needed."""
+    """Returns a group's memory less its cached files, such as a checkpoint just read, which give way when needed."""
     used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes")
     if used is None:
         return psutil.Process().memory_info().rss
@@ -77,7 +80,7 @@ def _mounts(controller: str | None) -> Iterator[tuple[str, Path]]:
 
 
 def _slurm(name: str) -> int:
-    """Returns 0 if it is not set."""
+    """Returns the number in one of Slurm's variables, or 0 if it is not set."""
     value = os.environ.get(f"SLURM_{name}", "")
     return int(value) if value.isdecimal() else 0
 

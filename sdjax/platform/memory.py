@@ -29,7 +29,7 @@ class Room(NamedTuple):
 
 
 def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Aligned so that the CPU device adopts it without a copy, and with it the huge pages that NumPy asks for."""
+    """Returns an empty array that the CPU device adopts without a copy, and with it NumPy's huge pages."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
@@ -37,12 +37,18 @@ def host_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def to_device(array: np.ndarray | jax.Array, sharding: Sharding | None = None) -> jax.Array:
-    """The result is committed to its device: a change from uncommitted to committed would compile programs again."""
+    """Returns the array committed to its device.
+
+    A change from uncommitted to committed would compile programs again.
+    """
     return jax.device_put(array, sharding or SingleDeviceSharding(default_device(), memory_kind="device"))
 
 
 def pinned(array: jax.Array) -> jax.Array | None:
-    """A copy in pinned host memory, from which a GPU reads several times faster. It is None if there is no more."""
+    """Returns a copy in pinned host memory, from which a GPU reads several times faster.
+
+    Returns None if there is no more.
+    """
     try:
         return jax.device_put(array, array.sharding.with_memory_kind("pinned_host")).block_until_ready()
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's cap on it was fixed when JAX started.
@@ -51,6 +57,7 @@ def pinned(array: jax.Array) -> jax.Array | None:
 
 
 def to_host(array: jax.Array) -> np.ndarray:
+    """Returns a writable copy on the host."""
     copy = host_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
@@ -63,7 +70,7 @@ def free(arrays: Iterable[jax.Array]) -> None:
 
 
 def room(devices: Collection[jax.Device], utilization: float, weight_bytes: int) -> Room | None:
-    """That of the device which has the least, once the weights are loaded. It is None if a device does not tell."""
+    """Returns the room of the device that has the least once the weights are loaded, or None if one does not tell."""
     if all(device.platform == "cpu" for device in devices):
         return _host_room(len(devices))
     rooms = [_gpu_room(device, utilization, weight_bytes) for device in devices]
@@ -71,7 +78,7 @@ def room(devices: Collection[jax.Device], utilization: float, weight_bytes: int)
 
 
 def steady(budget: int) -> int:
-    """Rounds down: programs are compiled for one size of pool, and free memory differs with every start."""
+    """Rounds a budget down, since programs are compiled for one size of pool, and free memory differs at each start."""
     return _leading_bits(max(0, budget), 5)
 
 
@@ -108,7 +115,7 @@ def release(*devices: jax.Device) -> None:
 
 
 def peak_bytes(device: jax.Device) -> int:
-    """The most memory used so far: of the device, or on CPU of the process."""
+    """Returns the most memory used so far: by the device, or on CPU by the process."""
     if stats := device.memory_stats():
         return stats["peak_bytes_in_use"]
     import resource
@@ -122,12 +129,15 @@ def _leading_bits(value: int, count: int) -> int:
 
 
 def _host_room(devices: int) -> Room:
-    """Other engines' pools count though they are still empty. Up to three engines are sized as if each were alone."""
+    """Returns each CPU device's room.
+
+    Other engines' pools count though they are still empty, and up to three engines are sized as if each were alone.
+    """
     size = min(host_limits.free_bytes() // 4, host_limits.free_bytes(claims.promised()) // 2)
     share = _leading_bits(size, 2) // devices  # Host devices share one memory.
     return Room(share, "a quarter of the free memory", share)
 
 
 def bytes_of(tree: Any) -> int:
-    """Of a pytree of arrays, or of their shapes."""
+    """Returns the bytes of a pytree of arrays, which may be abstract."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

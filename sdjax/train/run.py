@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import logging
@@ -38,17 +39,19 @@ from sdjax.train.teacher import Teacher
 
 logger = logging.getLogger(__name__)
 
-_CHECKPOINT = "training/checkpoint.safetensors"  # vLLM reads every safetensors file beside config.json
+_CHECKPOINT = "training/checkpoint.safetensors"  # vLLM would read any safetensors file beside config.json.
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
-    folder: Path  # pass it as the `model` of a speculative_config
+    """What `train` returns."""
+
+    folder: Path  # Pass it as the `model` of a speculative_config.
     steps: int
     minutes: float
-    tokens_written: int  # by the target, in this run or in those that share its data
-    acceptance: tuple[float, ...]  # the share of greedy chains on held-out text that is right down to each depth
+    tokens_written: int  # The target wrote this many, in this run or in those that share its data.
+    acceptance: tuple[float, ...]  # This share of greedy chains on held-out text is right down to each depth.
 
     def __str__(self) -> str:
         return (
@@ -60,21 +63,29 @@ class TrainResult:
 def train(model: Name, output: Name, *, use_tqdm: bool = True, **keywords: Any) -> TrainResult:
     """Trains a drafter for `model` and saves it in the folder `output`, or resumes the run that the folder holds.
 
-    The keywords are the fields of `TrainOptions`.
+        result = train("HuggingFaceTB/SmolLM2-135M-Instruct", "my-drafter", minutes=20)
+
+    Args:
+        model: The target's folder or hub id.
+        output: The folder for the drafter, and for all that is needed to resume.
+        use_tqdm: Whether to show a progress bar.
+        **keywords: The fields of `TrainOptions`.
     """
     if not isinstance(model, str | os.PathLike) or not isinstance(output, str | os.PathLike):
         raise ValueError(f"model and output must be names or paths, not {model!r} and {output!r}")
-    started, options, folder = time.monotonic(), TrainOptions.parse(keywords), Path(output).expanduser()
+    started = time.monotonic()
+    options = TrainOptions.parse(keywords)
+    folder = Path(output).expanduser()
     data = folder / "data" if options.data is None else Path(options.data).expanduser()
-    if not (folder / _CHECKPOINT).exists() and any(
-        (folder / name).exists() for name in ("config.json", "model.safetensors")
-    ):
+    has_model = any((folder / name).exists() for name in ("config.json", "model.safetensors"))
+    if has_model and not (folder / _CHECKPOINT).exists():
         raise ValueError(f"{folder} holds a model but no run to resume; name another output folder")
     if data.resolve() in (folder.resolve(), (folder / _CHECKPOINT).parent.resolve()):
         raise ValueError(f"data needs a folder of its own, not {data}")
     target = Checkpoint(model, options.revision)
     config, tokenizer = target.config(), target.tokenizer()
-    dtype, eos_ids = config.resolve_dtype(options.dtype), target.eos_ids() | {tokenizer.eos_token_id} - {None}
+    dtype = config.resolve_dtype(options.dtype)
+    eos_ids = target.eos_ids() | {tokenizer.eos_token_id} - {None}
     if options.max_length > config.max_length:
         raise ValueError(f"max_length={options.max_length} exceeds the target's context of {config.max_length}")
     if (options.draft_vocab_size or 0) > config.vocab_size:
@@ -103,7 +114,8 @@ class _Run:
         started: float,
     ) -> None:
         self.options, self.target, self.model, self.openings = options, target, model, openings
-        self.folder, self.bar, config = folder, bar, model.config
+        self.folder, self.bar = folder, bar
+        config = model.config
         self.student = STUDENTS[options.method](config, options.depth, Backend(model.backend.platform, "reference"))
         self.batch_size = options.batch_size or (2 if model.backend.on_cpu else 16)
         origin = {"target": _fingerprint(model), "prompts": openings.source, "max_length": options.max_length}
@@ -119,17 +131,18 @@ class _Run:
         self.teacher = Teacher(_writer(target, model), self.corpus.layers, eos_ids, options.max_length, options.seed)
         self.learner = Learner(self.student, self.corpus.layers)
         self.saved_at = self.budget.tick()
-        self.learned: tuple[Any, Any] | None = None  # the parameters and the optimiser's state
-        self.before: tuple[Any, Any] | None = None  # and those of one step earlier
+        self.learned: tuple[Any, Any] | None = None  # These are the parameters and the optimiser's state.
+        self.before: tuple[Any, Any] | None = None  # These are those of one step earlier.
         if stored["params"]:
             logger.info("Resuming at step %d, after %.1f minutes", self.progress.step, self.progress.seconds / 60)
             self._adopt(stored["params"], stored, **stored["frozen"])
 
     def finish(self) -> TrainResult:
+        """Writes text and learns from it, in turns, until the budget is spent."""
         try:
             if not self.corpus.has_held_out:
                 self._hold_out()
-            if self.learned is None and (self.folder / _CHECKPOINT).exists():  # the first writing was interrupted
+            if self.learned is None and (self.folder / _CHECKPOINT).exists():  # The first writing was interrupted.
                 self._write()
             while not len(self.corpus):
                 self._save()
@@ -157,12 +170,11 @@ class _Run:
         self.corpus.hold_out(self.teacher.write(openings, 0, lambda _: False), count)
 
     def _write(self) -> None:
-        """As much as the remaining steps need, the disk may hold and the time allows."""
-        corpus, first, tokens = self.corpus, self.learned is None, 0
-        deadline, needed = (
-            self.budget.writing_deadline(first),
-            self.budget.steps_left * self.batch_size / self.options.passes,
-        )
+        """Has the target write as much as the remaining steps need, the disk may hold and the time allows."""
+        corpus, tokens = self.corpus, 0
+        first = self.learned is None
+        deadline = self.budget.writing_deadline(first)
+        needed = self.budget.steps_left * self.batch_size / self.options.passes
         wanted = min(needed, corpus.capacity(self.model.config.hidden_size)) - first * len(corpus)
         goal = corpus.length * max(self.batch_size, wanted)
         number = corpus.next_opening
@@ -184,6 +196,7 @@ class _Run:
             corpus.extend((one, number) for one in conversations)
 
     def _begin(self) -> None:
+        """Chooses the draft vocabulary, and initialises the student from a sample of the text."""
         config, layers = self.model.config, (*self.student.feature_layers, self.model.config.num_layers)
         vocabulary = np.sort(np.argsort(-self.corpus.token_counts(config.vocab_size), kind="stable")[: self.vocab_size])
         text = self.corpus.batch(0, min(len(self.corpus), 16), self.options.seed)
@@ -209,17 +222,19 @@ class _Run:
     def _learn(self) -> None:
         assert self.learned
         step, seed = self.progress.step, self.options.seed
-        batch, key = self.corpus.batch(step, self.batch_size, seed), np.array([seed % 2**32, step], np.uint32)
+        batch = self.corpus.batch(step, self.batch_size, seed)
+        key = np.array([seed % 2**32, step], np.uint32)
         rate = np.float32(self.options.learning_rate * self.budget.rate())
         counts = self.corpus.token_counts(self.model.config.vocab_size)
         columns = columns_for(batch, np.asarray(self.frozen.vocabulary), counts, np.random.default_rng(key))
         params, state, loss = self.learner.update(*self.learned, self.frozen, batch, rate, key, columns)
         if not math.isfinite(loss):
-            if self.before:  # the step before did the damage, and may have been saved
+            if self.before:  # The step before did the damage, and may have been saved.
                 self.learned, self.progress.step = self.before, step - 1
                 self._save()
             raise ValueError(f"the loss is not finite at step {step}; run again with a lower learning_rate to resume")
-        self.before, self.learned, self.progress.step = self.learned, (params, state), step + 1
+        self.before, self.learned = self.learned, (params, state)
+        self.progress.step = step + 1
         self._show("The drafter learns", step=step + 1, loss=f"{loss:.3f}")
         if self._save_if_due():
             logger.info("Step %d: held-out acceptance by depth %s", step + 1, _percentages(self._acceptance()))
@@ -235,7 +250,7 @@ class _Run:
         return due
 
     def _save(self) -> None:
-        """The checkpoint comes first: it is what marks the folder as this run's."""
+        """Saves the run and the drafter. The checkpoint comes first, since it marks the folder as this run's."""
         self.saved_at = self.budget.tick()
         if self.learned is None:
             return checkpoint.save(self.folder / _CHECKPOINT, self.progress, {})
@@ -243,10 +258,7 @@ class _Run:
         vocabulary, scales = np.asarray(frozen.vocabulary, np.int64), np.asarray(frozen.scales)
         groups = {"params": params, "frozen": {"vocabulary": vocabulary, "scales": scales}}
         checkpoint.save(self.folder / _CHECKPOINT, self.progress, groups | moments_of(self.learned[1]))
-        embedding, head = (
-            lambda matrix=matrix: np.asarray(matrix.dense()).astype(np.float32)
-            for matrix in (frozen.embedding, self.model.head)
-        )
+        embedding, head = (functools.partial(_on_host, matrix) for matrix in (frozen.embedding, self.model.head))
         borrowed = Borrowed(str(self.target), embedding, head, vocabulary, scales)
         config, tensors = self.student.publish(params, borrowed)
         dtype = self.model.dtype
@@ -260,15 +272,22 @@ class _Run:
         self.bar.update(self.budget.spent() - self.bar.n)
 
 
+def _on_host(matrix: Matrix) -> np.ndarray:
+    return np.asarray(matrix.dense()).astype(np.float32)
+
+
 def _writer(target: Checkpoint, model: Decoder) -> Decoder:
-    """On a CPU a 16-bit target writes far faster in int8, whose rounding is small beside what a drafter gets wrong."""
+    """Returns the model that writes the text.
+
+    On the CPU kernels a 16-bit target is far faster in int8, whose rounding is small beside what a drafter gets wrong.
+    """
     if not model.backend.table.has_fast_int8 or model.dtype.itemsize > 2 or target.is_prequantized:
         return model
     return load_decoder(target, model.config, model.dtype, model.backend, "auto", "int8")
 
 
 def _fingerprint(model: Decoder) -> str:
-    """Tells targets apart by a few of their weights, whatever their names."""
+    """Returns a digest of a few weights, which tells targets apart whatever their names."""
     rows = np.arange(min(8, model.config.vocab_size, model.config.hidden_size))
     linears = []
     for layer in model.layers:

@@ -12,8 +12,8 @@ from sdjax.ops.cpu import native
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
 from sdjax.ops.quant.block_forms import COMMON_FORMS, BlockForm
+from sdjax.ops.quant.block_matrix import make_concatenated
 from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, reshaped
-from sdjax.ops.quant.concatenated import make_concatenated
 from sdjax.ops.quant.rounding import round_to_blocks
 from tests.ops.test_experts import in_float64
 from tests.support.helpers import backend_or_skip, quick_among

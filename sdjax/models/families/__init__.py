@@ -13,7 +13,7 @@ from sdjax.models.family import Family
 
 
 def read_config(fields: Mapping[str, Any]) -> DecoderConfig:
-    """Takes a whole config.json. A multimodal wrapper is read as its text model."""
+    """Returns what a whole config.json describes. A multimodal wrapper is read as its text model."""
     family = _family_of(fields)
     is_wrapped = fields["model_type"] == family.wrapper_type
     hf = complete(text_fields(fields) | {"model_type": family.model_type} if is_wrapped else fields)
@@ -35,7 +35,7 @@ def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def complete(fields: Mapping[str, Any]) -> Any:
-    """transformers fills in each family's defaults, and reads every era's rope fields."""
+    """Returns transformers' config object, which fills in the family's defaults and reads every era's rope fields."""
     from transformers import AutoConfig
 
     try:
@@ -77,7 +77,10 @@ def _family_of(fields: Mapping[str, Any]) -> Family:
 
 
 def _names_the_family(architectures: Any, family: Family) -> bool:
-    """Training tools save the name of their own wrapper, such as FSDPLlamaForCausalLM, or an old spelling."""
+    """Returns whether the architectures are the family's.
+
+    Training tools save the name of their own wrapper, such as FSDPLlamaForCausalLM, or an old spelling.
+    """
     if not architectures:
         return True
     endings = (*map(str.lower, family.architectures), "automodelforcausallm")

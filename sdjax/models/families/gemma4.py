@@ -14,22 +14,11 @@ from jax import Array
 
 from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
-from sdjax.models.family import (
-    Family,
-    GgufForm,
-    activation_of,
-    attention,
-    attention_biases,
-    decoder_config,
-    layer_types_in,
-    size_of,
-    text_tensor,
-    windows_of,
-)
+from sdjax.models.family import Family, activation_of, attention, decoder_config, size_of, text_tensor, windows_of
 from sdjax.models.layers.decoder_layer import DecoderLayer
 from sdjax.models.layers.feed_forward import ExpertMLPs, choose_experts, router_projection
 from sdjax.models.layers.weights import Linear, RMSNorm, Vector, WeightSource
-from sdjax.models.loading.gguf.header import Header
+from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.specs import ExpertsSpec, LayerSpec, MLPSpec, NormSpec
 from sdjax.ops.backend import Backend
 from sdjax.ops.norm import Residual, rms_norm
@@ -55,7 +44,7 @@ class _Router(nnx.Module):
         return chosen, weights * self.per_expert_scale()[chosen]
 
 
-class _Block(DecoderLayer):
+class _Layer(DecoderLayer):
     def __init__(self, spec: _LayerSpec, hidden_size: int, source: WeightSource) -> None:
         super().__init__(dataclasses.replace(spec, experts=None), hidden_size, source)
         norm = functools.partial(RMSNorm, source, size=hidden_size, eps=spec.norm.eps)
@@ -108,15 +97,14 @@ class _WithLayerInputs(Decoder):
         shape = (len(tokens), self.config.num_layers, -1)
         projected = self.per_layer_model_projection(embedded, live).reshape(shape) * self.config.hidden_size**-0.5
         own = self.embed_tokens_per_layer.embed(tokens).astype(embedded.dtype).reshape(shape)
-        inputs = (
-            self.per_layer_projection_norm(projected, backend) + own * self.rounded(own.shape[2] ** 0.5)
-        ) * 2**-0.5
+        normed = self.per_layer_projection_norm(projected, backend)
+        inputs = (normed + own * self.rounded(own.shape[2] ** 0.5)) * 2**-0.5
         return list(inputs.swapaxes(0, 1))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Rename:
-    """A checkpoint may hold keys' and values' weights for the layers that share them, which nothing reads."""
+    """Leaves out the keys' and values' weights of the layers that share them, which a checkpoint may still hold."""
 
     first_sharing: int
 
@@ -150,7 +138,7 @@ def _gemma4(hf: Any) -> DecoderConfig:
 
 
 def gemma4_layer(hf: Any, index: int, kv_from: int | None) -> LayerSpec:
-    """Gemma's assistant is made of these too."""
+    """Returns the spec of one layer. Gemma's assistant is made of these too."""
     window = windows_of(hf)[index]
     mixer = attention(
         hf.per_layer_config[index],
@@ -161,7 +149,6 @@ def gemma4_layer(hf: Any, index: int, kv_from: int | None) -> LayerSpec:
         value_norm=True,
         keys_as_values=hf.attention_k_eq_v and window is None,
         kv_from=kv_from,
-        **attention_biases(hf),
     )
     activation = activation_of(hf, "hidden_activation")
     widening = 2 if hf.use_double_wide_mlp and kv_from is not None else 1
@@ -179,21 +166,22 @@ def gemma4_layer(hf: Any, index: int, kv_from: int | None) -> LayerSpec:
         experts=experts,
         norm=NormSpec(hf.rms_norm_eps),
         post_norm=NormSpec(hf.rms_norm_eps),
-        block=_Block,
+        block=_Layer,
         input_size=getattr(hf, "hidden_size_per_layer_input", 0) or 0,
     )
 
 
 def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
-    """Sizes that differ between layers are lists. Pairs that do not turn have their frequency divided by 1e30."""
-    kinds = layer_types_in(header)
+    """Returns the family's own fields.
+
+    Sizes that differ between layers are lists. Pairs that do not turn have their frequency divided by 1e30.
+    """
+    kinds = header.layer_types()
     sliding, full = kinds.index("sliding_attention"), kinds.index("full_attention")
     sizes, kv_heads = (common[name] for name in ("intermediate_size", "num_key_value_heads"))
     sizes, kv_heads = (one if isinstance(one, list) else [one] * len(kinds) for one in (sizes, kv_heads))
-    turning = {
-        "rope_type": "proportional",
-        "partial_rotary_factor": float((header.floats("rope_freqs.weight") == 1).mean()),
-    }
+    turning_share = float((header.floats("rope_freqs.weight") == 1).mean())
+    turning = {"rope_type": "proportional", "partial_rotary_factor": turning_share}
     has_values = any(f"blk.{full}.{name}.weight" in header.tensors for name in ("attn_v", "attn_qkv"))
     return {
         "layer_types": kinds,

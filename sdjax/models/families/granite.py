@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import Family, GgufForm, activation_of, attention_biases, decoder_config, llama_layer, size_of
-from sdjax.models.loading.gguf.header import Header
+from sdjax.models.family import Family, activation_of, decoder_config, llama_layer, size_of
+from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.specs import ExpertsSpec
 
 # The published files and transformers' modules have different names for these.
@@ -20,7 +20,7 @@ def _granite(hf: Any) -> DecoderConfig:
     if not hf.logits_scaling > 0:
         raise ValueError(f"logits_scaling must be positive, not {hf.logits_scaling}")
     mlp_bias = getattr(hf, "mlp_bias", False)
-    layer = llama_layer(hf, mlp_bias, scale=float(hf.attention_multiplier), **attention_biases(hf))
+    layer = llama_layer(hf, mlp_bias, scale=float(hf.attention_multiplier))
     layer = dataclasses.replace(layer, residual_scale=float(hf.residual_multiplier))
     scales = {"embedding_scale": float(hf.embedding_multiplier), "logit_scale": 1 / hf.logits_scaling}
     return decoder_config(hf, [layer] * size_of(hf, "num_hidden_layers"), **scales)

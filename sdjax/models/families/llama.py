@@ -3,22 +3,22 @@
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import Family, GgufForm, attention_biases, decoder_config, llama_layer, size_of
-from sdjax.models.loading.gguf.header import Header
+from sdjax.models.family import Family, decoder_config, llama_layer, size_of
+from sdjax.models.loading.gguf.header import GgufForm, Header
 
 
 def _llama(hf: Any) -> DecoderConfig:
-    layer = llama_layer(hf, hf.mlp_bias, **attention_biases(hf))
+    layer = llama_layer(hf, hf.mlp_bias)
     return decoder_config(hf, [layer] * size_of(hf, "num_hidden_layers"))
 
 
 def _mistral(hf: Any) -> DecoderConfig:
-    layer = llama_layer(hf, window=hf.sliding_window)
+    layer = llama_layer(hf, window=hf.sliding_window, qkv_bias=False, output_bias=False)
     return decoder_config(hf, [layer] * size_of(hf, "num_hidden_layers"))
 
 
 def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
-    """GGUF has Mistral as Llama, without its window."""
+    """Refuses a Llama with experts. GGUF also has Mistral as Llama, without its window."""
     if header.get("expert_count"):
         raise ValueError("a Llama with experts, such as Mixtral, is not supported")
     return {}

@@ -3,24 +3,13 @@
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import (
-    Family,
-    GgufForm,
-    activation_of,
-    attention,
-    attention_biases,
-    decoder_config,
-    layer_types_in,
-    size_of,
-    text_tensor,
-    windows_of,
-)
-from sdjax.models.loading.gguf.header import Header
+from sdjax.models.family import Family, activation_of, attention, decoder_config, size_of, text_tensor, windows_of
+from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.specs import LayerSpec, MLPSpec, NormSpec
 
 
 def _muse_glimmer(hf: Any) -> DecoderConfig:
-    mixer = attention(hf, hf.rope_parameters, qk_norm="plain", gate="gate_proj", **attention_biases(hf))
+    mixer = attention(hf, hf.rope_parameters, qk_norm="plain", gate="gate_proj")
     layer = LayerSpec(
         mixer=mixer,
         mlp=MLPSpec(size_of(hf, "intermediate_size"), activation_of(hf, "hidden_activation")),
@@ -43,7 +32,7 @@ def _muse_glimmer(hf: Any) -> DecoderConfig:
 
 
 def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
-    kinds, theta = layer_types_in(header), common["rope_parameters"]["rope_theta"]
+    kinds, theta = header.layer_types(), common["rope_parameters"]["rope_theta"]
     return {
         "layer_types": kinds,
         "layer_rope_theta": [theta if kind == "sliding_attention" else 0 for kind in kinds],

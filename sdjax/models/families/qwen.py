@@ -4,33 +4,23 @@ import dataclasses
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import (
-    Family,
-    GgufForm,
-    activation_of,
-    attention_biases,
-    decoder_config,
-    experts_in,
-    llama_layer,
-    size_of,
-    windows_of,
-)
-from sdjax.models.loading.gguf.header import Header
+from sdjax.models.family import Family, activation_of, decoder_config, llama_layer, size_of, windows_of
+from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.specs import ExpertsSpec
 
 
 def _qwen2(hf: Any) -> DecoderConfig:
-    layer = llama_layer(hf, qkv_bias=True)
+    layer = llama_layer(hf, qkv_bias=True, output_bias=False)
     return decoder_config(hf, [layer.with_mixer(window=window) for window in windows_of(hf)])
 
 
 def _qwen3(hf: Any) -> DecoderConfig:
-    layer = llama_layer(hf, qk_norm="weighted", **attention_biases(hf))
+    layer = llama_layer(hf, qk_norm="weighted")
     return decoder_config(hf, [layer.with_mixer(window=window) for window in windows_of(hf)])
 
 
 def _qwen3_moe(hf: Any) -> DecoderConfig:
-    dense = llama_layer(hf, qk_norm="weighted", window=hf.sliding_window, **attention_biases(hf))
+    dense = llama_layer(hf, qk_norm="weighted", window=hf.sliding_window)
     experts = ExpertsSpec(
         count=size_of(hf, "num_experts"),
         chosen=size_of(hf, "num_experts_per_tok"),
@@ -48,7 +38,7 @@ def _qwen3_moe(hf: Any) -> DecoderConfig:
 
 def _moe_from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
     dense = [i for i in range(header["block_count"]) if f"blk.{i}.ffn_gate_inp.weight" not in header.tensors]
-    return experts_in(header) | {"norm_topk_prob": True, "mlp_only_layers": dense}
+    return header.expert_fields() | {"norm_topk_prob": True, "mlp_only_layers": dense}
 
 
 FAMILIES = (

@@ -4,18 +4,8 @@ import dataclasses
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import (
-    Family,
-    GgufForm,
-    activation_of,
-    attention,
-    attention_biases,
-    decoder_config,
-    experts_in,
-    size_of,
-    text_tensor,
-)
-from sdjax.models.loading.gguf.header import Header
+from sdjax.models.family import Family, activation_of, attention, decoder_config, size_of, text_tensor
+from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.specs import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, NormSpec
 
 
@@ -40,14 +30,14 @@ def _qwen3_5(hf: Any) -> DecoderConfig:
 
 
 def _attention_layer(hf: Any) -> LayerSpec:
-    """For text, the three positions of its multimodal rope are equal, so that is an ordinary rope."""
+    """Returns a full attention layer. For text, its multimodal rope has three equal positions, and so is ordinary."""
     share = hf.rope_parameters.get("partial_rotary_factor", 1.0)
     rotary_size = int(size_of(hf, "head_dim") * share)
     if rotary_size % 2 or not 0 < rotary_size <= hf.head_dim:
         raise ValueError(f"partial_rotary_factor={share} must leave an even part of head_dim={hf.head_dim}")
     rope = {name: value for name, value in hf.rope_parameters.items() if not name.startswith(("partial", "mrope"))}
     own = {"qk_norm": "weighted", "norm_offset": 1.0, "gate": "q_proj", "rotary_size": rotary_size}
-    mixer = attention(hf, rope, **own, **attention_biases(hf))
+    mixer = attention(hf, rope, **own)
     norm = NormSpec(hf.rms_norm_eps, offset=1.0)
     if hf.model_type == "qwen3_5_text":
         return LayerSpec(mixer=mixer, mlp=MLPSpec(size_of(hf, "intermediate_size")), norm=norm)
@@ -61,7 +51,7 @@ def _attention_layer(hf: Any) -> LayerSpec:
 
 
 def _rename(name: str) -> str | None:
-    """The head for multi-token prediction is a drafter, and is loaded as one."""
+    """Leaves out the head for multi-token prediction, which is loaded as a drafter."""
     return None if name.startswith("mtp.") else text_tensor(name)
 
 
@@ -83,7 +73,7 @@ def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
 
 def _moe_from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:
     shared = {"shared_expert_intermediate_size": header["expert_shared_feed_forward_length"]}
-    return _from_gguf(header, common) | experts_in(header) | shared
+    return _from_gguf(header, common) | header.expert_fields() | shared
 
 
 FAMILIES = (

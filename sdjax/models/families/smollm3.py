@@ -3,12 +3,12 @@
 from typing import Any
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.family import Family, GgufForm, attention_biases, decoder_config, llama_layer, windows_of
-from sdjax.models.loading.gguf.header import Header
+from sdjax.models.family import Family, decoder_config, llama_layer, windows_of
+from sdjax.models.loading.gguf.header import GgufForm, Header
 
 
 def _smollm3(hf: Any) -> DecoderConfig:
-    layer = llama_layer(hf, hf.mlp_bias, **attention_biases(hf))
+    layer = llama_layer(hf, hf.mlp_bias)
     rope = layer.attention.rope
     layers = [
         layer.with_mixer(window=window, rope=rope if has_rope else rope.switched_off())

@@ -21,7 +21,7 @@ from sdjax.ops.layout import MASKED, Layout
 
 
 class Attend(Protocol):
-    """Heads that have only queries read the state that another layer has left."""
+    """Returns the heads' attention and the new state. Heads that have only queries read another layer's state."""
 
     def __call__(self, heads: Heads, state: Any) -> tuple[Array, Any]: ...
 
@@ -131,7 +131,7 @@ class Attention(nnx.Module):
         return self.o_proj.update(out, live, backend), state
 
     def project(self, x: Array, angles: Array, live: Array | None, backend: Backend) -> tuple[Heads, Array | None]:
-        """Also returns the gate, if it has one."""
+        """Returns the unfinished heads, and the output's gate if it has one."""
         spec = self.spec
         parts = list(self.qkv_proj.products(x, live, backend))
         biases = list(self.qkv_proj.biases())
@@ -162,7 +162,7 @@ def _queries_and_gates(array: Array, head_size: int) -> list[Array]:
 
 
 def _pairs_apart(array: Array, rotary_size: int, head_size: int) -> Array:
-    """The kernels pair dimension i of a head with i + head_size / 2, so this moves the turning pairs there.
+    """Moves each head's turning pairs to dimensions i and i + head_size / 2, where the kernels expect them.
 
     Queries and keys get the same new order, which changes no score.
     """

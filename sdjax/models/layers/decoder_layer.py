@@ -31,7 +31,7 @@ class LayerContext(NamedTuple):
 
 
 class DecoderLayer(nnx.Module):
-    """A family's subclass overrides `feed_forward` or `finish`."""
+    """A mixer and a feed-forward part, with their norms. A family's subclass overrides `feed_forward` or `finish`."""
 
     def __init__(self, spec: LayerSpec, hidden_size: int, source: WeightSource, input_norm: bool = True) -> None:
         def norm(name: str, kind: NormSpec) -> RMSNorm:
@@ -64,7 +64,8 @@ class DecoderLayer(nnx.Module):
         backend, live = stream.backend, context.live
         x, normed = self.input_layernorm.after(stream) if self.input_layernorm else (stream.total(),) * 2
         update, state = self.mixer(normed, context.view, state, live, backend)
-        x, normed = self.before_mlp.after(Residual(x, self._adjusted(update, self.after_attention, backend), backend))
+        stream = Residual(x, self._adjusted(update, self.after_attention, backend), backend)
+        x, normed = self.before_mlp.after(stream)
         update = self.feed_forward(x, normed, live, backend)
         stream = Residual(x, self._adjusted(update, self.after_mlp, backend), backend)
         return self.finish(stream, context.layer_input, live), state if self.spec.mixer.kv_from is None else None
@@ -74,6 +75,7 @@ class DecoderLayer(nnx.Module):
         return getattr(self, self.mlp_name)(normed, live, backend)
 
     def finish(self, stream: Residual, layer_input: Array | None, live: Array | None) -> Residual:
+        """Returns the layer's output, given the stream after its feed-forward part."""
         return stream
 
     def _adjusted(self, update: Array, norm: RMSNorm | None, backend: Backend) -> Array:
@@ -90,6 +92,7 @@ def make_blocks(config: DecoderConfig, source: WeightSource, first: int = 0) -> 
 
 
 def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging: Paging) -> KVCache:
+    """Returns a cache with each layer's empty state."""
     states = tuple(mixer_for(layer.mixer).empty_state(layer.mixer, dtype, backend, paging) for layer in config.layers)
     for state in states:
         if not isinstance(state, LayerState):  # The engine would leave rejected drafts in it.
@@ -99,18 +102,16 @@ def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging
 
 
 def paged_contexts(config: DecoderConfig, cache: KVCache, batch: TokenBatch) -> list[LayerContext]:
-    """Returns one for each layer."""
+    """Returns each layer's context for a batch that goes through the cache."""
     mixers = [layer.mixer for layer in config.layers]
-    states = {
-        mixer: cache.layers[index if mixer.kv_from is None else mixer.kv_from] for index, mixer in enumerate(mixers)
-    }
-    views = {mixer: mixer_for(mixer).paged_view(mixer, cache, state, batch) for mixer, state in states.items()}
+    holders = {mixer: index if mixer.kv_from is None else mixer.kv_from for index, mixer in enumerate(mixers)}
+    views = {mixer: mixer_for(mixer).paged_view(mixer, cache, cache.layers[at], batch) for mixer, at in holders.items()}
     live = batch.runs.total
     return [LayerContext(views[mixer], live) for mixer in mixers]
 
 
 def whole_contexts(config: DecoderConfig, positions: Array) -> list[LayerContext]:
-    """Returns one for each layer, for whole sequences with no cache."""
+    """Returns each layer's context for whole sequences with no cache."""
     mixers = [layer.mixer for layer in config.layers]
     views = {mixer: mixer_for(mixer).whole_view(mixer, positions) for mixer in dict.fromkeys(mixers)}
     return [LayerContext(views[mixer], None) for mixer in mixers]

@@ -37,7 +37,7 @@ class Pending(NamedTuple):
 
 
 class DeltaState(struct.PyTreeNode, RecurrentState):
-    """It has a row for each running request, and then one for each saved state."""
+    """The state of one layer: the rule's matrices, the convolution's last inputs, and the pending nodes."""
 
     states: States
     raw: Float[Array, "slots channels"]  # This is the history of `Places`: the convolution's last inputs.
@@ -50,6 +50,7 @@ class DeltaState(struct.PyTreeNode, RecurrentState):
     def extend(
         self, places: Places, raw: RawInputs, taps: Float[Array, "channels taps"]
     ) -> tuple[Float[Array, "size heads value"], "DeltaState"]:
+        """Returns each token's output, and the state with the committed tokens taken in and the nodes pending."""
         nodes, pending = places.nodes, self.pending
         before = take_rows(raw.channels, places.in_batch) + take_rows(self.raw, places.in_history)
         if nodes:
@@ -89,7 +90,10 @@ class DeltaState(struct.PyTreeNode, RecurrentState):
 def convolve(
     raw: RawInputs, before: Float[Array, "size history channels"], taps: Array, key_size: int, value_size: int
 ) -> DeltaInputs:
-    """The last tap meets the token itself. Queries and keys then get a length of 1, and queries their scale."""
+    """Returns the rule's inputs, by the causal convolution over each token and those `before` it.
+
+    The last tap meets the token itself. Queries and keys then get a length of 1, and queries their scale.
+    """
     size, heads = raw.g.shape
     by_age = taps[:, ::-1].astype(jnp.float32)
     recent = [raw.channels, *before.swapaxes(0, 1)]

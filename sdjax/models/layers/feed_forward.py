@@ -29,7 +29,7 @@ class MLP(nnx.Module):
 
 
 class ExpertMLPs(TensorOwner):
-    """Its two tensors are stacked as in transformers: [experts, outputs, inputs], with each gate before its up."""
+    """A layer's experts. They are stacked as in transformers: [experts, outputs, inputs], with gate before up."""
 
     def __init__(self, spec: ExpertsSpec, hidden_size: int, source: WeightSource) -> None:
         self.spec = spec
@@ -68,7 +68,7 @@ class ExpertMLPs(TensorOwner):
 
 
 class MixtureOfExperts(nnx.Module):
-    """Every token gets all the experts that it chooses, so its result does not depend on the batch."""
+    """A router and its experts. A token gets all that it chooses, so its result does not depend on the batch."""
 
     def __init__(self, spec: ExpertsSpec, hidden_size: int, source: WeightSource) -> None:
         self.spec = spec
@@ -89,7 +89,7 @@ class MixtureOfExperts(nnx.Module):
 
 
 def router_projection(source: WeightSource, name: str, hidden_size: int, outputs: int) -> Linear:
-    """It is small, and a near-tie in it changes much, so it is neither quantised nor split."""
+    """Returns a router's product. A near-tie in it changes much, so it is neither quantised nor split."""
     whole = dataclasses.replace(source.unquantized(), backend=source.backend.unsharded)
     return Linear(whole, hidden_size, {name: outputs})
 

@@ -1,4 +1,4 @@
-"""The layers that own weights. Each reads its own from a Source, by their Hugging Face names."""
+"""The layers that own weights. Each reads its own from a `WeightSource`, by their Hugging Face names."""
 
 import abc
 import dataclasses
@@ -25,29 +25,30 @@ from sdjax.platform import memory
 class WeightSource:
     """Where a module's tensors come from, and how they are to be held."""
 
-    read: Callable[[str, tuple[int, ...]], Weight]  # by name and expected shape
+    read: Callable[[str, tuple[int, ...]], Weight]  # It takes a tensor's name and the shape that it must have.
     dtype: np.dtype
     backend: Backend
     prefix: str = ""
     rounding: str | None = None  # Matrices of floats are rounded to this: "int8", or an encoding of `Blocks`.
-    abstract: bool = False  # each weight is only a shape and a type
+    abstract: bool = False  # Each weight is only a shape and a type.
 
     def __truediv__(self, name: str) -> "WeightSource":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     def unquantized(self) -> "WeightSource":
-        """Its matrices are held as floats, however they are stored."""
+        """Returns a source whose matrices are held as floats, however they are stored."""
         return dataclasses.replace(self, read=lambda name, shape: decoded(self.read(name, shape)), rounding=None)
 
     def for_logits(self) -> "WeightSource":
-        """Four bits in a head cost far more accuracy than they save memory."""
+        """Returns the source for a head, in which four bits cost far more accuracy than they save memory."""
         return dataclasses.replace(self, rounding="int6") if self.rounding == "int4" else self
 
     def tensor(self, name: str, *shape: int) -> np.ndarray:
+        """Reads a tensor as floats."""
         return decoded(self.weight(name, *shape))
 
     def weight(self, name: str, *shape: int) -> Weight:
-        """It is quantised if the checkpoint has it so."""
+        """Reads a tensor, which is quantised if the checkpoint has it so."""
         return self.read(self.prefix + name, shape)
 
     @property
@@ -71,18 +72,19 @@ class WeightSource:
         return abstract_rounded(weight.shape, encoding) if self.abstract else round_to_blocks(weight, encoding)
 
     def vector(self, parts: Sequence[np.ndarray]) -> Any:
+        """Joins small tensors into one array on the device, in the activations' type."""
         values = np.concatenate(parts).astype(self.dtype).astype(self.backend.activation_dtype(self.dtype))
         return jax.ShapeDtypeStruct(values.shape, values.dtype) if self.abstract else memory.to_device(values)
 
 
 class TensorOwner(nnx.Module):
-    """Every weight of a model belongs to one of these. Names are relative to the module that holds it."""
+    """A module that holds weights itself. Their names are relative to the module that it is part of."""
 
     is_prequantized = False  # The checkpoint had it quantised, so it takes no new values.
 
     @abc.abstractmethod
     def tensors(self) -> dict[str, Array]:
-        """The weights in the checkpoint's layout."""
+        """Returns the weights in the checkpoint's layout."""
 
     @abc.abstractmethod
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]: ...
@@ -115,16 +117,14 @@ class Linear(TensorOwner):
         by_inputs: bool = False,
         heads: Mapping[str, int] | None = None,
     ) -> None:
-        self.inputs, self.parts, backend = inputs, tuple(parts.items()), source.backend
+        backend = source.backend
+        self.inputs, self.parts = inputs, tuple(parts.items())
         self.heads = tuple((heads or {}).get(name, backend.shards) for name in parts)
         self.copies = tuple(backend.held_heads(count) // count for count in self.heads)
 
         def read(kind: str, *shape: int) -> dict[str, Any]:
-            named = ((f"{name}.{kind}", size) for name, size in self.parts)
-            return {
-                name: self.with_head_copies(i, source.weight(name, size, *shape))
-                for i, (name, size) in enumerate(named)
-            }
+            stored = {f"{name}.{kind}": source.weight(f"{name}.{kind}", size, *shape) for name, size in self.parts}
+            return {name: self.with_head_copies(part, rows) for part, (name, rows) in enumerate(stored.items())}
 
         weights = read("weight", inputs)
         self.is_prequantized = any(isinstance(weight, Blocks) for weight in weights.values())
@@ -142,20 +142,20 @@ class Linear(TensorOwner):
         return y if self.bias is None else y + self.bias[...][None, :]
 
     def update(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> Array:
-        """The result as an update of the residual stream."""
+        """Returns the result as an update of the residual stream: terms in float32 that are still to be summed."""
         if self.bias is None and not self.adapters:
             return self.matrix.apply_unsummed(x, live, backend)
         return self.in_float32(x, live)[None]
 
     def each(self, x: Float[Array, "rows inputs"], live: Array | None = None) -> list[Array]:
-        """The parts' results apart. Over a mesh, they stay split."""
+        """Returns the parts' results apart. Over a mesh, they stay split."""
         parts = self._unbiased_parts(x, live)
         if self.bias is not None:
             parts = [y + bias[None, :] for y, bias in zip(parts, self.biases(), strict=True)]
         return [y.astype(x.dtype) for y in parts]
 
     def products(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> tuple[Array, ...]:
-        """As `each`, but without the `biases`, and as terms in float32 that are still to be summed."""
+        """Returns `each` without the `biases`, as terms in float32 that are still to be summed."""
         if backend.mesh or self.adapters:
             return tuple(part[None] for part in self._unbiased_parts(x, live))
         return tuple(self.matrix.cut(self.matrix.apply_unsummed(x, live, backend), self.widths))
@@ -179,15 +179,14 @@ class Linear(TensorOwner):
         }
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        biases: dict[str, tuple[int, ...]] = {
-            f"{name}.bias": (size,) for name, size in self.parts if self.bias is not None
-        }
-        return {**{f"{name}.weight": (size, self.inputs) for name, size in self.parts}, **biases}
+        rows = {"weight": (self.inputs,)} | ({} if self.bias is None else {"bias": ()})
+        return {f"{name}.{kind}": (size, *row) for kind, row in rows.items() for name, size in self.parts}
 
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
         part, kind = name.rsplit(".", 1)
         index = [own for own, _ in self.parts].index(part)
-        start, value = sum(self.widths[:index]), self.with_head_copies(index, value)
+        start = sum(self.widths[:index])
+        value = self.with_head_copies(index, value)
         if kind == "weight":
             self.weight.set_value(self.matrix.with_rows(start, as_held(value, self.encoding)))
         elif self.bias is not None:
@@ -195,10 +194,11 @@ class Linear(TensorOwner):
 
     @property
     def widths(self) -> list[int]:
-        """Each part has this many outputs, its copies included."""
+        """Each part's number of outputs, its copies included."""
         return [size * copies for (_, size), copies in zip(self.parts, self.copies, strict=True)]
 
     def with_head_copies(self, part: int, rows: Any) -> Any:
+        """Returns a part's rows with each head repeated, if there are fewer heads than devices."""
         if self.copies[part] == 1:
             return rows
         by_head = np.arange(len(rows)).reshape(self.heads[part], -1)
@@ -254,12 +254,12 @@ class RMSNorm(TensorOwner):
         return rms_norm(x, self.scales(), self.eps, backend, None if self.bias is None else self.bias[...])
 
     def after(self, stream: Residual) -> tuple[Array, Array]:
-        """The stream's total, and the norm of that."""
+        """Returns the stream's total, and the norm of that."""
         assert self.bias is None
         return stream.total_and_norm(self.scales(), self.eps)
 
     def scales(self) -> Float[Array, " size"]:
-        """The offset is added here and not at loading, so that the weight stays the checkpoint's."""
+        """Returns the weight plus the offset. That is not added at loading, so the weight stays the checkpoint's."""
         return self.weight[...].astype(jnp.float32) + self.offset if self.offset else self.weight[...]
 
     def tensors(self) -> dict[str, Array]:

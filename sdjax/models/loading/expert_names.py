@@ -1,4 +1,4 @@
-"""Some checkpoints hold each expert's matrices apart. A model holds them stacked, as transformers' modules do."""
+"""Stacks the experts of a checkpoint that holds each one's matrices apart, as transformers' modules have them."""
 
 import logging
 import re
@@ -30,12 +30,13 @@ def pieces_of(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
 
 
 def stacked(name: str, shape: tuple[int, ...], read: Callable[[str, tuple[int, ...]], Any]) -> Any:
+    """Reads the pieces of a stacked tensor, and joins them."""
     pieces = [read(*piece) for piece in pieces_of(name, shape).items()]
     return reshaped(concatenate(in_one_form(name, pieces)), *shape[:-1])
 
 
 def in_one_form(name: str, pieces: list[Any]) -> list[Any]:
-    """A kernel reads all the experts of a stack in one way."""
+    """Returns the pieces, decoded if their forms differ, since a kernel reads all of a stack in one way."""
     if len({form_of(piece) for piece in pieces}) == 1:
         return pieces
     logger.warning("The parts of %s are quantised in different ways, so it is held unquantised", name)

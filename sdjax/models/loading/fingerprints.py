@@ -13,11 +13,12 @@ _SAMPLE_BYTES = 2**14
 
 
 def model_files_in(folder: Path) -> list[Path]:
+    """Returns a folder's files of settings, tokenizer and weights."""
     return sorted(file for pattern in _PATTERNS for file in folder.glob(pattern) if file.is_file())
 
 
 def fingerprint(files: Iterable[Path]) -> str:
-    """A file of up to 4 MiB is read whole."""
+    """Returns a digest of samples of the files. One of up to 4 MiB is read whole."""
     digest = hashlib.sha256()
     for file in files:
         size = file.stat().st_size

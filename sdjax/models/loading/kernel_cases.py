@@ -20,7 +20,7 @@ from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
 from sdjax.ops.norm import Residual
 from sdjax.ops.quant.block_forms import BlockForm
-from sdjax.ops.quant.concatenated import make_concatenated
+from sdjax.ops.quant.block_matrix import make_concatenated
 from sdjax.ops.recurrence import DeltaInputs, States, advance, score_nodes
 
 QUANTIZED = "quantised product"
@@ -46,7 +46,7 @@ class LayerShape:
 
     @classmethod
     def of(cls, layer: LayerSpec, config: DecoderConfig, dtype: np.dtype, backend: Backend) -> "LayerShape":
-        """A recurrent layer is checked together with the model's first attention."""
+        """Returns the shape of a layer. A recurrent one is checked together with the model's first attention."""
         mixer = layer.mixer if isinstance(layer.mixer, AttentionSpec) else config.attention_specs[0]
         return cls(
             hidden_size=config.hidden_size,
@@ -61,6 +61,10 @@ class LayerShape:
             expert_size=layer.experts.size // backend.shards if layer.experts else 0,
             recurrence=layer.mixer if isinstance(layer.mixer, DeltaNetSpec) else None,
         )
+
+    def __str__(self) -> str:
+        cache = " with an fp8 cache" if self.caches_in_fp8 else ""
+        return f"{self.heads} heads of {self.head_size} in {self.dtype}{cache}"
 
     def uses(self, kernel: str) -> bool:
         if self.caches_in_fp8:
@@ -101,7 +105,10 @@ class Inputs:
 
 
 def _contents(pool: KVPool) -> np.ndarray:
-    """Its type tells how much rounding to allow. So float8 is scaled, and rounded to float8 again."""
+    """Returns a pool's values in its own type, which tells how much rounding to allow.
+
+    So float8 is scaled, and rounded to float8 again.
+    """
     if pool.exponents is None:
         return np.asarray(pool.data).view(pool.dtype)
     values = np.asarray(pool.data).view(FLOAT8).astype(np.float32)
@@ -129,7 +136,7 @@ def _rotate_and_write(inputs: Inputs) -> Any:
 
 
 def _attention(inputs: Inputs) -> Any:
-    """Small and large tiles, each with its keys split between cores and not: those are the kernel's four forms."""
+    """Runs the kernel's four forms: small and large tiles, each with its keys split between cores and not."""
     shape, backend = inputs.shape, inputs.backend
 
     @functools.partial(jax.jit, static_argnames="split")
@@ -172,7 +179,7 @@ def _experts(inputs: Inputs) -> Any:
 
 
 def _through_experts(weights: list[Any], stacking: Stacking, dtype: np.dtype, backend: Backend) -> Any:
-    """The smallest tiles and the largest, each with an expert that nobody chooses, and with a token of padding."""
+    """Runs the smallest tiles and the largest, each with an expert that nobody chooses and a token of padding."""
     matrices = [make_concatenated([weight], dtype, backend) for weight in weights]
     apply = jax.jit(functools.partial(apply_experts, stacking=stacking, activation="silu", backend=backend))
     rng, results = np.random.default_rng(1), []
@@ -184,12 +191,10 @@ def _through_experts(weights: list[Any], stacking: Stacking, dtype: np.dtype, ba
     return results
 
 
-def quantized_products(shape: BlockShape, backend: Backend) -> Any:
-    """A few rows have their inputs split between programs, and many rows have larger tiles."""
-    rng, matrix = (
-        np.random.default_rng(0),
-        make_concatenated([shape.form.random(136, shape.inputs)], shape.dtype, backend),
-    )
+def _quantized_products(shape: BlockShape, backend: Backend) -> Any:
+    """Multiplies a few rows, whose inputs are split between programs, and many, which have larger tiles."""
+    rng = np.random.default_rng(0)
+    matrix = make_concatenated([shape.form.random(136, shape.inputs)], shape.dtype, backend)
     multiply, dtype = jax.jit(type(matrix).apply), backend.activation_dtype(shape.dtype)
     results = [multiply(matrix, rng.normal(size=(rows, shape.inputs)).astype(dtype)) for rows in (3, 70)]
     if shape.has_experts:
@@ -200,7 +205,7 @@ def quantized_products(shape: BlockShape, backend: Backend) -> Any:
 
 
 def _recurrence(inputs: Inputs) -> Any:
-    """One state goes on and one starts anew. The first then has a tree, which needs both words of its bits."""
+    """Advances one state and starts another anew. The first then scores a tree that needs both words of its bits."""
     spec = inputs.shape.recurrence
     assert spec
     tokens, group = 40, spec.value_heads // spec.key_heads
@@ -228,3 +233,10 @@ KERNEL_CASES: dict[str, Callable[[Inputs], Any]] = {
     "experts": _experts,
     "recurrence": _recurrence,
 }
+
+
+def run_case(name: str, shape: LayerShape | BlockShape, backend: Backend) -> Any:
+    """Returns the arrays that the case of this name gives on this backend."""
+    if isinstance(shape, BlockShape):
+        return _quantized_products(shape, backend)
+    return KERNEL_CASES[name](Inputs(shape, backend))

@@ -10,14 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdjax.models.config import DecoderConfig
-from sdjax.models.loading.kernel_cases import (
-    KERNEL_CASES,
-    QUANTIZED,
-    BlockShape,
-    Inputs,
-    LayerShape,
-    quantized_products,
-)
+from sdjax.models.loading.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape, run_case
 from sdjax.models.named import NamedWeights
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.backend import Backend
@@ -30,7 +23,7 @@ _Model = TypeVar("_Model", bound=NamedWeights)
 
 
 def with_checked_kernels(model: _Model, caches_in_fp8: bool = False) -> _Model:
-    """The model, which from now on uses the reference if a Triton kernel failed."""
+    """Checks the kernels that a model uses, and returns it. If one has failed, it uses the reference."""
     backend = model.backend
     if not backend.table.is_checked:
         return model
@@ -66,7 +59,7 @@ def _passes(name: str, shape: LayerShape | BlockShape, backend: Backend) -> bool
 
 
 def _device_works() -> bool:
-    """After a bad address, CUDA refuses all further work of the process."""
+    """Returns whether the device still computes. After a bad address, CUDA refuses all further work."""
     try:
         return bool(jnp.ones(()) + 1 == 2)
     except jax.errors.JaxRuntimeError:
@@ -74,16 +67,17 @@ def _device_works() -> bool:
 
 
 def check_kernel(name: str, shape: LayerShape | BlockShape, backend: Backend) -> float:
-    """The largest difference from the reference, as a share of the largest value. It raises if that is too much."""
-    if isinstance(shape, BlockShape):
-        results = [quantized_products(shape, each) for each in (backend, backend.reference)]
-    else:
-        results = [KERNEL_CASES[name](Inputs(shape, each)) for each in (backend, backend.reference)]
+    """Returns the largest difference from the reference, as a share of the largest value.
+
+    It raises if that is too much.
+    """
+    results = [run_case(name, shape, each) for each in (backend, backend.reference)]
     errors = []
     for got, expected in zip(*map(jax.tree.leaves, results), strict=True):
         rounding = float(jnp.finfo(FLOAT8).eps) if got.dtype == FLOAT8 else 4 * float(jnp.finfo(shape.dtype).eps)
         got, expected = np.asarray(got, np.float32), np.asarray(expected, np.float32)
-        error, allowed = float(np.abs(got - expected).max() / np.abs(expected).max()), max(1e-4, rounding)
+        error = float(np.abs(got - expected).max() / np.abs(expected).max())
+        allowed = max(1e-4, rounding)
         if not error <= allowed:
             raise ArithmeticError(f"it differs from the reference by {error:.2g}, and rounding explains {allowed:.2g}")
         errors.append(error)

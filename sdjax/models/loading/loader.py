@@ -31,18 +31,33 @@ def load_model(
     kernels: str = "auto",
     quantization: str | None = None,
 ) -> Decoder:
-    """Loads a checkpoint onto JAX's default device. For gradients on CPU, pass kernels="reference"."""
+    """Loads a checkpoint onto JAX's default device.
+
+        model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", kernels="reference")
+        logits = model(np.array([[1, 2, 3]]))
+
+    Args:
+        model: A folder, a hub id, or a GGUF file.
+        dtype: The weights' type. "auto" is the checkpoint's own.
+        revision: A branch, tag or commit on the hub.
+        load_format: "auto", "safetensors", "gguf", or "dummy" for random weights.
+        kernels: The back end, as for `LLM`. Gradients on CPU need "reference".
+        quantization: What to round the matrices to as they load, as for `LLM`.
+    """
     checkpoint = Checkpoint(model, revision)
     config = checkpoint.config()
     config = dataclasses.replace(config, suppressed_tokens=checkpoint.suppressed_tokens(config.vocab_size))
-    dtype, rounding = config.resolve_dtype(dtype), rounding_for(quantization, checkpoint)
+    dtype = config.resolve_dtype(dtype)
+    rounding = rounding_for(quantization, checkpoint)
     decoder = load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, rounding)
     decoder.origin = Origin(checkpoint)
     return decoder
 
 
 def rounding_for(quantization: Any, checkpoint: Checkpoint) -> str | None:
-    """vLLM's users name the method of a pre-quantised checkpoint, which sdjax finds by itself."""
+    """Returns what to round a checkpoint's floats to. vLLM's users also name the method of a pre-quantised one, which
+    sdjax finds by itself.
+    """
     if quantization in PREQUANTIZED and checkpoint.is_prequantized:
         return None
     return rounding_of(quantization)
@@ -56,11 +71,12 @@ def load_decoder(
     load_format: str,
     rounding: str | None = None,
 ) -> Decoder:
+    """Builds the config's model from the checkpoint's tensors, and checks the kernels that it uses."""
     tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else PICKLES)
     shape = (config.vocab_size, config.hidden_size)
     head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
     if head is not None and not _are_equal(head, tensors.read("model.embed_tokens.weight", shape)):
-        config = dataclasses.replace(config, tied=False)  # a head trained apart outranks the flag, as in transformers
+        config = dataclasses.replace(config, tied=False)  # A head of its own outranks the flag, as in transformers.
     del head
     abstract = load_format == SHAPES_ONLY
     source = WeightSource(tensors.read, dtype, backend, rounding=rounding, abstract=abstract)

@@ -33,13 +33,16 @@ _SCRATCH = ".saving"
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """All are equal, so that models of one architecture are the same kind of pytree wherever they came from."""
+    """The checkpoint that a model came from.
+
+    All are equal, so that models of one architecture are the same kind of pytree wherever they came from.
+    """
 
     checkpoint: Checkpoint | None = dataclasses.field(default=None, compare=False)
 
 
 def save(model: NamedWeights, origin: Origin, folder: str | os.PathLike[str]) -> None:
-    """Files are moved into the folder only when all are written, so it may be the origin's own."""
+    """Writes the model into a folder. Files move there only when all are written, so it may be the origin's own."""
     checkpoint = origin.checkpoint
     if checkpoint is None or checkpoint.is_prequantized:
         raise ValueError("save_pretrained needs a model that load_model read from a checkpoint that is not quantised")
@@ -64,7 +67,7 @@ def save(model: NamedWeights, origin: Origin, folder: str | os.PathLike[str]) ->
 
 @contextlib.contextmanager
 def _held(folder: Path) -> Iterator[None]:
-    """Two saves into one folder take turns."""
+    """Locks the folder, so that two saves into it take turns."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # NFS locks no folders.
@@ -75,7 +78,7 @@ def _held(folder: Path) -> Iterator[None]:
 
 
 def _move_in(scratch: Path, folder: Path, earlier: set[str], is_origin: bool) -> None:
-    """At every moment the folder is the old checkpoint or the new one, to transformers too.
+    """Moves the new files in. At every moment the folder is the old checkpoint or the new one, to transformers too.
 
     New shards have names of their own, so a single rename switches the weights: that of the index or the whole file.
     Another model's weights and settings cannot be switched together. Then config.json is absent in between.
@@ -104,7 +107,7 @@ def _move_in(scratch: Path, folder: Path, earlier: set[str], is_origin: bool) ->
 
 
 def _says_the_same(new: Path, old: Path) -> bool:
-    """The type that a config names only says how the weights are loaded."""
+    """Returns whether two files of settings match. The type that one names only says how the weights are loaded."""
     if not old.is_file():
         return False
     ours, theirs = (re.sub(rb'"dtype": "\w+"', b"", file.read_bytes()) for file in (new, old))
@@ -161,7 +164,10 @@ def _file_names(count: int, taken: Collection[str]) -> list[str]:
 
 
 def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A CPU holds small tensors in float32. A few of them need that in any model, and keep it."""
+    """Returns the values in the model's type.
+
+    A CPU holds small tensors in float32, and the few that need that in any model keep it.
+    """
     narrow = values.astype(dtype)
     return narrow if values.ndim > 1 or np.array_equal(narrow, values) else values
 

@@ -1,11 +1,11 @@
 """Lists the tensors of a safetensors file or a pickle, without reading them."""
 
 import contextlib
-import functools
 import importlib
 import json
 import zipfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,16 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 FLOATS = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
-INTEGERS = {
-    "I64": "<i8",
-    "I32": "<i4",
-    "I16": "<i2",
-    "U64": "<u8",
-    "U32": "<u4",
-    "U16": "<u2",
-    "U8": "u1",
-    "BOOL": "?",
-}
+INTEGERS = {"I64": "<i8", "I32": "<i4", "I16": "<i2", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?"}
 _DTYPES: dict[str, Any] = FLOATS | INTEGERS | {"I8": "i1", "F8_E4M3": jnp.float8_e4m3fn}
 _LONGEST_HEADER = 100_000_000  # This is the library's own limit.
 
@@ -35,24 +26,26 @@ class Entry(NamedTuple):
 
 
 def list_tensors(file: Path) -> dict[str, Entry]:
+    """Returns an entry for each of the file's tensors, which can load it."""
     return (_list_safetensors if file.suffix == ".safetensors" else _list_pickle)(file)
 
 
 def _list_safetensors(file: Path) -> dict[str, Entry]:
-    """The library checks the file. Its reader would copy each tensor, which takes longer than all else in loading."""
+    """Lists tensors that load as mapped arrays.
+
+    The library checks the file. Its reader would copy each tensor, which takes longer than all else in loading.
+    """
 
     def load(entry: dict[str, Any]) -> np.ndarray:
         dtype, (start, end) = np.dtype(_DTYPES[entry["dtype"]]), entry["data_offsets"]
-        with _reporting(file):  # dropping the array unmaps it, which keeps the peak low
+        with _reporting(file):  # Dropping the array unmaps it, which keeps the peak low.
             data = np.memmap(file, np.uint8, "r", 8 + length + start, (end - start,))
         return np.require(np.asarray(data).view(dtype).reshape(entry["shape"]), requirements="A")
 
     with _reporting(file), _naming_cut_tensor(file), safe_open(file, "np") as tensors:
         length, header = _read_header(file)
         entries = {name: header[name] for name in tensors.keys()}  # noqa: SIM118 (not a dict)
-    return {
-        name: Entry(tuple(one["shape"]), one["dtype"], functools.partial(load, one)) for name, one in entries.items()
-    }
+    return {name: Entry(tuple(one["shape"]), one["dtype"], partial(load, one)) for name, one in entries.items()}
 
 
 def _read_header(file: Path) -> tuple[int, Any]:
@@ -85,7 +78,7 @@ def _reporting(file: Path) -> Iterator[None]:
 
 
 def _list_pickle(file: Path) -> dict[str, Entry]:
-    """A pickle can run code, so only torch's reader for plain tensors is let near it."""
+    """Lists a pickle's tensors. A pickle can run code, so only torch's reader for plain tensors is let near it."""
     try:
         torch = importlib.import_module("torch")
     except ImportError as error:
@@ -94,7 +87,7 @@ def _list_pickle(file: Path) -> dict[str, Entry]:
         ) from error
     try:
         tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except Exception as error:  # unpickling can raise anything
+    except Exception as error:  # Unpickling can raise anything.
         raise ValueError(f"{file} is damaged, or holds more than tensors: {str(error)[:200]}") from error
     if not isinstance(tensors, dict) or not all(isinstance(n, str) and torch.is_tensor(t) for n, t in tensors.items()):
         raise ValueError(f"{file} must hold a dict from names to tensors")

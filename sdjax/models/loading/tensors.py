@@ -1,5 +1,6 @@
 """Where a model's tensors come from: a checkpoint's files, one tensor at a time, or random numbers."""
 
+import dataclasses
 import zlib
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Protocol
@@ -10,12 +11,13 @@ import numpy as np
 from sdjax.models.loading.checkpoint import Checkpoint
 from sdjax.models.loading.expert_names import pieces_of, stacked
 from sdjax.models.loading.formats.samples import sampler
+from sdjax.models.loading.formats.scheme import WORDS, Module
 from sdjax.models.loading.gguf.tensors import GgufTensors
 from sdjax.models.loading.stored import FLOATS, INTEGERS, Entry, list_tensors
 from sdjax.ops.quant.block_weights import Blocks, Weight, repeated_row
 
 LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
-SHAPES_ONLY = "(shapes only)"  # in place of a load format: the model is an outline, for which only config.json is read
+SHAPES_ONLY = "(shapes only)"  # As a load format, it gives an abstract model, for which only config.json is read.
 
 _PACKED_NAMES = ("weight_packed", "qweight")  # A quantised module may have one of these in place of its `weight`.
 # Every format runs on its weights alone. These are for rounding activations or the KV cache.
@@ -28,17 +30,18 @@ _NOT_FOR_WEIGHTS = tuple(
 
 class Tensors(Protocol):
     def read(self, name: str, shape: tuple[int, ...]) -> Weight:
-        """A matrix is `Blocks` if the checkpoint has it quantised."""
+        """Returns a tensor that must have this shape. A matrix is `Blocks` if the checkpoint has it quantised."""
 
     def read_ids(self, name: str, size: int) -> np.ndarray: ...
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        """None if there is no such tensor."""
+        """Returns a tensor's shape, or None if there is no such tensor."""
 
     def has(self, name: str, usually: bool) -> bool:
-        """Random weights have what a checkpoint `usually` has."""
+        """Returns whether there is such a tensor. Random weights have what a checkpoint `usually` has."""
 
-    def check_all_read(self) -> None: ...
+    def check_all_read(self) -> None:
+        """Raises a ValueError if the checkpoint has tensors that the model has no use for."""
 
 
 def open_tensors(
@@ -47,14 +50,12 @@ def open_tensors(
     rename: Callable[[str], str | None] = str,
     other_files: Sequence[str] = (),
 ) -> Tensors:
-    """`rename` gives the name that a stored tensor goes by, or None to leave it out."""
+    """Returns the tensors for this load format. `rename` gives a stored tensor's own name, or None to leave it out."""
     if load_format != SHAPES_ONLY:
         check_load_format(load_format, checkpoint)
     in_gguf = GgufTensors(checkpoint.gguf, checkpoint.config()) if checkpoint.gguf else None
     if load_format in (SHAPES_ONLY, "dummy"):
-        sample = (
-            (lambda name, _: in_gguf.first_row(name)) if in_gguf else sampler(checkpoint.scheme, checkpoint.fields())
-        )
+        sample = in_gguf.first_row if in_gguf else sampler(checkpoint.scheme, checkpoint.fields())
         return (_Shapes if load_format == SHAPES_ONLY else _Random)(sample)
     if in_gguf:
         return _Stored(checkpoint, in_gguf.entries().items(), rename, in_gguf.stored_names)
@@ -79,7 +80,10 @@ class _Stored:
         rename: Callable[[str], str | None],
         labels: Mapping[str, str],
     ) -> None:
-        """`labels` are the names that errors use, where the file has others than Hugging Face's."""
+        """Indexes the listed tensors.
+
+        `labels` are the names for errors, where a file has others than Hugging Face's.
+        """
         self.checkpoint = checkpoint
         self.entries: dict[str, Entry] = {}
         self._stored_names: dict[str, str] = {}
@@ -99,12 +103,10 @@ class _Stored:
             reader = scheme.reader_for(self._stored_names[codes].rpartition(".")[0])
             if reader is None:
                 raise ValueError(f"{codes} in {self.checkpoint} is quantised, but quantization_config does not say how")
-            return reader(_Module(self, name.removesuffix(".weight"), *shape))
-        is_stack = len(shape) == 3 and self.checkpoint.scheme
-        advice = (
-            "quantised experts must be stored apart" if is_stack else "no quantization_config says how to read that"
-        )
-        return self.take(name, shape, FLOATS, advice)
+            return reader(_Module(name.removesuffix(".weight"), shape[0], shape[1], self))
+        if len(shape) == 3 and self.checkpoint.scheme:
+            return self.take(name, shape, FLOATS, "quantised experts must be stored apart")
+        return self.take(name, shape, FLOATS, "no quantization_config says how to read that")
 
     def read_ids(self, name: str, size: int) -> np.ndarray:
         return self.take(name, (size,), INTEGERS, "it must hold integers").astype(np.int64)
@@ -117,10 +119,8 @@ class _Stored:
 
     def check_all_read(self) -> None:
         if unused := sorted(self._labels.get(name, name) for name in self._unread if not self._is_idle(name)):
-            config = self.checkpoint.config_name
-            raise ValueError(
-                f"{self.checkpoint} has {len(unused)} tensors that its {config} has no use for: {unused[:3]}"
-            )
+            count, config = len(unused), self.checkpoint.config_name
+            raise ValueError(f"{self.checkpoint} has {count} tensors that its {config} has no use for: {unused[:3]}")
 
     def take(self, name: str, shape: tuple[int, ...], kinds: Container[str], advice: str) -> np.ndarray:
         label, config = self._labels.get(name, name), self.checkpoint.config_name
@@ -149,42 +149,40 @@ class _Stored:
         if not self.checkpoint.scheme:
             return False
         # AutoGPTQ gives every layer a bias, of zeros if the model has none.
-        is_zero_bias = (
-            name.endswith(".bias") and self.entries[name].kind in FLOATS and not self.entries[name].load().any()
-        )
+        entry = self.entries[name]
+        is_zero_bias = name.endswith(".bias") and entry.kind in FLOATS and not entry.load().any()
         return is_zero_bias or name.endswith(_NOT_FOR_WEIGHTS)
 
 
-class _Module:
+@dataclasses.dataclass
+class _Module(Module):
     """A `Module` of a checkpoint."""
 
-    def __init__(self, tensors: _Stored, name: str, outputs: int, inputs: int) -> None:
-        self._tensors = tensors
-        self.name, self.outputs, self.inputs = name, outputs, inputs
+    tensors: _Stored
 
     def size(self, part: str) -> int:
-        shape = self._tensors.shape(f"{self.name}.{part}")
+        shape = self.tensors.shape(f"{self.name}.{part}")
         return 0 if shape is None else int(np.prod(shape))
 
-    def read(self, part: str, shape: tuple[int, ...], kinds: Sequence[str]) -> np.ndarray:
+    def read(self, part: str, shape: tuple[int, ...], kinds: Sequence[str] = WORDS) -> np.ndarray:
         advice = f"quantization_config implies {' or '.join(kinds)}"
-        return self._tensors.take(f"{self.name}.{part}", shape, kinds, advice)
+        return self.tensors.take(f"{self.name}.{part}", shape, kinds, advice)
 
     def scales(self, part: str, shape: tuple[int, ...]) -> np.ndarray:
-        found = self._tensors.shape(f"{self.name}.{part}")
+        found = self.tensors.shape(f"{self.name}.{part}")
         if found is None or [size for size in found if size != 1] != [size for size in shape if size != 1]:
             found = shape
         values = self.read(part, found, ("BF16", "F16", "F32")).reshape(shape)
         if not np.isfinite(values).all():
-            raise ValueError(f"{self.name}.{part} in {self._tensors.checkpoint} has values that are not finite")
+            raise ValueError(f"{self.name}.{part} in {self.tensors.checkpoint} has values that are not finite")
         return values
 
 
 class _Random:
-    """Repeats one block of noise: as good for timing as fresh noise, and as quick as a copy."""
+    """Random tensors, which repeat one array of noise: as good for timing as fresh noise, and as quick as a copy."""
 
     def __init__(self, sample: Callable[[str, tuple[int, ...]], Blocks | None]) -> None:
-        """`sample` gives a few rows of each weight that the checkpoint has quantised."""
+        """Draws the noise. `sample` gives a few rows of each weight that the checkpoint has quantised."""
         self._noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
         self._sample = sample
 
@@ -209,7 +207,7 @@ class _Random:
 
 
 class _Shapes(_Random):
-    """Its tensors take no memory."""
+    """Tensors that have shapes and types, and take no memory."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> Weight:
         if rows := self._sample(name, shape):

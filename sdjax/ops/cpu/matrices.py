@@ -22,7 +22,7 @@ _PAIRED = (jnp.dtype("bfloat16"), jnp.dtype("int8"))  # Their lines hold each ou
 
 
 class PackedMatrix(struct.PyTreeNode, Matrix):
-    """Panels for the C++ kernel, which skips padding rows. linear.h describes the layout."""
+    """A matrix in panels for the C++ kernel, which skips padding rows. linear.h describes the layout."""
 
     panels: Array  # [panels, input pairs, 32], with 16-bit values as their bits
     shape: tuple[int, int] = struct.field(pytree_node=False)
@@ -56,7 +56,7 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
 
 
 class PackedBlockMatrix(struct.PyTreeNode, Matrix):
-    """Panels for the C++ kernels. block_weights.h describes the layout."""
+    """A quantised matrix in panels for the C++ kernels. block_weights.h describes the layout."""
 
     panels: Array  # [panels, bytes]
     shape: tuple[int, int] = struct.field(pytree_node=False)
@@ -110,7 +110,7 @@ def make_block_matrix(parts: Sequence[Blocks], dtype: np.dtype, backend: Backend
 
 
 def _empty_panels(outputs: int, panel_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Those that hold padding are zero."""
+    """Returns room for this many outputs. The panels that hold padding are zero."""
     count = -(-outputs // (_PANEL * _GROUP)) * _GROUP
     panels = memory.host_empty((count, *panel_shape), dtype)
     panels[outputs // _PANEL :] = 0
@@ -118,7 +118,7 @@ def _empty_panels(outputs: int, panel_shape: tuple[int, ...], dtype: np.dtype) -
 
 
 def _pack(panels: np.ndarray, start: int, rows: np.ndarray, instruction_set: str) -> None:
-    """Both layouts are a transposed panel: of adjacent pairs for bfloat16 and int8, of single values for the rest."""
+    """Writes rows into transposed panels: of adjacent pairs for bfloat16 and int8, of single values for the rest."""
     unit = np.dtype(f"u{2 * rows.itemsize}") if rows.dtype in _PAIRED else panels.dtype
     bits = np.ascontiguousarray(rows).view(panels.dtype)
     source = (np.pad(bits, ((0, 0), (0, 1))) if bits.shape[1] % 2 else bits).view(unit)
@@ -133,7 +133,7 @@ def _pack_blocks(panels: np.ndarray, start: int, blocks: Blocks, instruction_set
 
 def _write_lanes(lanes: np.ndarray, start: int, source: np.ndarray, instruction_set: str) -> None:
     """Writes rows of [outputs, units] into [panels, units, 16], from output `start` on."""
-    head = min(-start % _PANEL, len(source))  # rows before the first whole panel
+    head = min(-start % _PANEL, len(source))  # This many rows come before the first whole panel.
     first, whole = (start + head) // _PANEL, (len(source) - head) // _PANEL
     native.transpose(instruction_set, source[head : head + whole * _PANEL], lanes[first : first + whole])
     for row in (*range(head), *range(head + whole * _PANEL, len(source))):
@@ -161,7 +161,7 @@ def _sections(blocks: Blocks) -> dict[str, _Section]:
 
 
 def _panel_bytes(blocks: Blocks) -> int:
-    """Each panel starts on a cache line."""
+    """Returns the size of a panel, rounded up so that each starts on a cache line."""
     used = max(section.end for section in _sections(blocks).values())
     return used + -used % 64
 

@@ -45,6 +45,7 @@ NOT_INSTALLED = (
 
 
 def storage_code(dtype: np.dtype) -> np.int32:
+    """Returns the number by which the kernels know this type."""
     return np.int32(_STORAGE_CODES[dtype.name])
 
 
@@ -59,36 +60,30 @@ def kernel(
     A result is described by an array that it is like, or by its shape if it is float32. `aliases` maps the place of an
     argument that is updated in place to the place of its result.
     """
-    types = [
-        jax.ShapeDtypeStruct(result, np.float32)
-        if isinstance(result, tuple)
-        else jax.ShapeDtypeStruct(result.shape, result.dtype)
-        for result in results
-    ]
-    name = f"sdjax_{operation}_{instruction_set}"
-    if len(types) == 1:
-        return jax.ffi.ffi_call(name, types[0], input_output_aliases=aliases)
-    return jax.ffi.ffi_call(name, types, input_output_aliases=aliases)
+    arrays = [jax.ShapeDtypeStruct(result, np.float32) if isinstance(result, tuple) else result for result in results]
+    types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+    returned: Any = types[0] if len(types) == 1 else types
+    return jax.ffi.ffi_call(f"sdjax_{operation}_{instruction_set}", returned, input_output_aliases=aliases)
 
 
 def supported() -> list[str]:
-    """The instruction sets that this CPU can run, best first."""
+    """Returns the instruction sets that this CPU can run, best first."""
     return [name for name, needs in INSTRUCTION_SETS.items() if _cpu().features.issuperset(needs)]
 
 
 def preferred() -> list[str]:
-    """The builds to try in turn. The BF16 instructions have been measured to pay only on AMD's processors."""
+    """Returns the builds to try in turn. The BF16 instructions have been measured to pay only on AMD's CPUs."""
     is_amd = _cpu().vendor == "AuthenticAMD"
     return [name for name in supported() if is_amd or name != "avx512_bf16"]
 
 
 def installed() -> list[str]:
-    """The instruction sets that this installation has kernels for, best first."""
+    """Returns the instruction sets that this installation has kernels for, best first."""
     return [name for name in INSTRUCTION_SETS if _library("kernels", name)]
 
 
 def thread_count() -> int:
-    """SDJAX_NUM_THREADS, or the physical cores that this process may use."""
+    """Returns SDJAX_NUM_THREADS, or else the number of physical cores that this process may use."""
     if stated := os.environ.get("SDJAX_NUM_THREADS"):
         if not stated.isdecimal() or not 1 <= int(stated) <= 1024:
             raise ValueError(f"SDJAX_NUM_THREADS must be a whole number from 1 to 1024, not {stated!r}")
@@ -137,7 +132,7 @@ def _register(library: ctypes.CDLL, operations: Sequence[str], instruction_set: 
 
 
 def transpose(instruction_set: str, source: np.ndarray, panels: np.ndarray) -> None:
-    """From contiguous [16 n, units] into [n, units, 16], of which each panel is contiguous."""
+    """Copies contiguous [16 n, units] into [n, units, 16], of which each panel is contiguous."""
     library = load(instruction_set)
     assert library and source.flags.c_contiguous and panels[:1].flags.c_contiguous and source.nbytes == panels.nbytes
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (source, panels))
@@ -145,7 +140,7 @@ def transpose(instruction_set: str, source: np.ndarray, panels: np.ndarray) -> N
 
 
 def _folder() -> Path | None:
-    """The libraries lie outside the package, so that an editable install's checkout finds them as a wheel does."""
+    """Returns the libraries' folder. It lies outside the package, so that a checkout finds it as a wheel does."""
     spec = importlib.util.find_spec("sdjax_kernels")
     return Path(next(iter(spec.submodule_search_locations))) if spec and spec.submodule_search_locations else None
 

@@ -117,7 +117,10 @@ _OPERATIONS: dict[str, Any] = {one.__name__: one for one in (*_FOR_SAME_BITS, *_
 
 
 def _supports(operation: str, backend: Backend) -> bool:
-    """XLA cannot split a kernel over a mesh, and those for the same bits take only float32 activations."""
+    """Returns whether the kernel serves this backend.
+
+    XLA cannot split a kernel over a mesh, and those for the same bits take only float32 activations.
+    """
     function = _OPERATIONS[operation]
     if function in _FOR_SAME_BITS and backend.mimics_gpu:
         return False

@@ -27,7 +27,7 @@ class BlockForm(NamedTuple):
         return cls(**values | {name: values[name].dtype.name for name in ARRAYS if values.get(name) is not None})
 
     def random(self, outputs: int, inputs: int) -> Blocks:
-        """The weights are small enough for float16."""
+        """Returns a random weight of this form, whose values are small enough for float16."""
         rng = np.random.default_rng(0)
         codes = rng.integers(0, 2 ** BITS[self.encoding], (outputs, inputs), np.uint8)
         if self.encoding == "fp8":

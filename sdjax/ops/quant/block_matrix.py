@@ -1,22 +1,24 @@
 """Matrices whose weights stay quantised in memory."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
 
 from sdjax.ops.dispatch import Backend, operation
-from sdjax.ops.linear import DenseMatrix, Matrix, overwrite
-from sdjax.ops.quant.block_weights import Blocks, concatenate, each_array
+from sdjax.ops.linear import DenseMatrix, Matrix, make_matrix, overwrite, starts_of
+from sdjax.ops.quant.block_weights import Blocks, Weight, concatenate, each_array, form_of
 from sdjax.platform import memory
 
 
 class BlockMatrix(struct.PyTreeNode, Matrix):
-    """Triton's kernel unpacks it in registers. The reference decodes all of it for each product."""
+    """A matrix that is held as `Blocks`, and multiplied by `block_product`."""
 
     blocks: Blocks
     dtype: np.dtype = struct.field(pytree_node=False)  # Weights are rounded to it, as a dense matrix's would be.
@@ -39,6 +41,25 @@ class BlockMatrix(struct.PyTreeNode, Matrix):
         return self.replace(blocks=blocks)
 
 
+class ConcatenatedMatrix(struct.PyTreeNode, Matrix):
+    """A fused projection whose pieces are quantised in different ways, or not at all."""
+
+    pieces: tuple[Matrix, ...]
+    starts: tuple[int, ...] = struct.field(pytree_node=False)
+
+    def apply(self, x: Array, live: Array | None = None) -> Array:
+        return jnp.concatenate([piece.apply(x, live) for piece in self.pieces], axis=1)
+
+    def take(self, rows: Array) -> Array:
+        taken = self.pieces[0].take(rows).astype(jnp.float32)
+        for piece, start in zip(self.pieces[1:], self.starts[1:], strict=True):
+            taken = jnp.where((rows >= start)[:, None], piece.take(rows - start), taken)
+        return taken
+
+    def dense(self) -> Array:
+        return jnp.concatenate([piece.dense().astype(jnp.float32) for piece in self.pieces])
+
+
 @operation
 def block_product(blocks: Blocks, x: Array, dtype: np.dtype, backend: Backend) -> Array:
     """Returns [terms, rows, outputs] in float32, whose sum is x times the transposed weight, rounded to `dtype`.
@@ -57,12 +78,31 @@ def make_block_matrix(parts: Sequence[Blocks], dtype: np.dtype, backend: Backend
     return BlockMatrix(each_array(memory.to_device, blocks), dtype, backend)
 
 
+def join(parts: Sequence[Weight], make: Callable[[list[Any]], Matrix]) -> Matrix:
+    """Returns one matrix of all the parts. `make` gives that of neighbouring parts which have one form."""
+    runs = [list(run) for _, run in itertools.groupby(parts, form_of)]
+    if len(runs) == 1:
+        return make(runs[0])
+    sizes = [sum(map(len, run)) for run in runs]
+    return ConcatenatedMatrix(tuple(map(make, runs)), tuple(starts_of(sizes)))
+
+
+def make_concatenated(parts: Sequence[Weight], dtype: np.dtype, backend: Backend) -> Matrix:
+    """Stacks parts of any form into one matrix on the default device."""
+
+    def make(run: list[Any]) -> Matrix:
+        return (make_block_matrix if isinstance(run[0], Blocks) else make_matrix)(run, dtype, backend)
+
+    return join(parts, make)
+
+
 def block_matrices(model: Any) -> list[BlockMatrix]:
+    """Returns each `BlockMatrix` of a pytree."""
     return list(filter(_is_block_matrix, jax.tree.leaves(model, is_leaf=_is_block_matrix)))
 
 
 def with_reference_kernels(model: Any) -> Any:
-    """Returns a pytree whose quantised matrices no longer use Triton."""
+    """Returns a pytree whose quantised matrices use the reference."""
 
     def changed(value: Any) -> Any:
         return value.replace(backend=value.backend.reference) if _is_block_matrix(value) else value
@@ -71,7 +111,7 @@ def with_reference_kernels(model: Any) -> Any:
 
 
 def largest_operand(weights: Any) -> int:
-    """Returns the bytes of the largest array that XLA itself multiplies. The weights may be outlines."""
+    """Returns the bytes of the largest array that XLA itself multiplies. The weights may be abstract."""
 
     def size(leaf: Any) -> int:
         if _is_block_matrix(leaf) and leaf.backend.has_kernel("block_product"):

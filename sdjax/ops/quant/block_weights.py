@@ -60,7 +60,7 @@ class Blocks(struct.PyTreeNode):
 
     @classmethod
     def pack(cls, encoding: str, codes: Any, **fields: Any) -> "Blocks":
-        """From one byte for each code."""
+        """Builds a weight from one byte for each code."""
         return cls(encoding=encoding, inputs=codes.shape[-1], **pack_codes(codes, BITS[encoding]), **fields)
 
     @property
@@ -69,7 +69,7 @@ class Blocks(struct.PyTreeNode):
 
     @property
     def form(self) -> tuple[Any, ...]:
-        """Weights of one form can be the rows of one matrix."""
+        """A value that is equal for weights which can be the rows of one matrix."""
         arrays, structure = jax.tree.flatten(self)
         return structure, *(array.dtype for array in arrays)
 
@@ -80,6 +80,7 @@ class Blocks(struct.PyTreeNode):
         return jax.tree.map(lambda array: array[rows], self)
 
     def unpacked_codes(self) -> Any:
+        """Returns one byte for each code."""
         bits = BITS[self.encoding]
         if self.high_bits is None:
             return unpack_plane(self.codes, bits)[..., : self.inputs]
@@ -139,6 +140,7 @@ def whole_row(inputs: int) -> int:
 
 
 def decoded(weight: Weight) -> np.ndarray:
+    """Returns a weight as floats, whether it is quantised or not."""
     return weight.decoded() if isinstance(weight, Blocks) else weight
 
 
@@ -152,7 +154,7 @@ def each_array(change: Callable[..., Any], *weights: Any) -> Any:
 
 
 def concatenate(weights: Sequence[Any], axis: int = 0) -> Any:
-    """The weights are of one form."""
+    """Joins weights of one form."""
     if len(weights) == 1:
         return weights[0]
     return each_array(lambda *arrays: _numpy_for(arrays[0]).concatenate(arrays, axis), *weights)
@@ -169,16 +171,17 @@ def with_zero_rows(weight: Any, count: int) -> Any:
 
 def repeated_row(weight: Weight, *leading: int) -> Any:
     """Returns a weight of [*leading, inputs] that has only the first row of this one, and so takes no memory."""
-    return each_array(
-        lambda array: np.broadcast_to(array[(0,) * (array.ndim - 1)], (*leading, array.shape[-1])), weight
-    )
+    first = each_array(lambda array: array[(0,) * (array.ndim - 1)], weight)
+    return each_array(lambda row: np.broadcast_to(row, (*leading, len(row))), first)
 
 
 def reshaped(weight: Any, *leading: int) -> Any:
+    """Returns the weight with these axes before its inputs."""
     return each_array(lambda array: array.reshape(*leading, array.shape[-1]), weight)
 
 
 def pack_codes(codes: Any, bits: int) -> dict[str, Any]:
+    """Returns the fields `codes` and `high_bits` of `Blocks`, from one byte for each code."""
     if missing := -codes.shape[-1] % BLOCK:
         codes = _numpy_for(codes).pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, missing)])
     if bits in (4, 8):
@@ -187,7 +190,7 @@ def pack_codes(codes: Any, bits: int) -> dict[str, Any]:
 
 
 def pack_plane(codes: Any, bits: int) -> Any:
-    """A byte holds several fields, which are 4 * bits inputs apart."""
+    """Packs codes of so many bits into bytes. A byte holds several, which are 4 * bits inputs apart."""
     leading = codes.shape[:-1]
     fields = codes.reshape(*leading, -1, 8 // bits, 4 * bits)
     if isinstance(fields, np.ndarray):  # NumPy is slow over a short axis, and no field spills into the next byte.

@@ -18,7 +18,7 @@ _REFITS = 3
 
 
 def round_to_blocks(weight: np.ndarray | Array, encoding: str) -> Blocks:
-    """The weight is [..., outputs, inputs], and the result is on the host."""
+    """Rounds a weight of [..., outputs, inputs] to this encoding. The result is on the host."""
     rows = weight.reshape(-1, weight.shape[-1])
     step = max(1, _AT_ONCE // rows.shape[1])
     pieces = [jax.device_get(_round(rows[start : start + step], encoding)) for start in range(0, len(rows), step)]

@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def choose(cls, tile: int, group: int, size: int, dtype: np.dtype, arch: GpuArch) -> "Tiling":
-        """The largest blocks that the GPU's shared memory can hold."""
+        """Returns the tiling with the most keys at a time that the GPU's shared memory can hold."""
         dims, group = tile_size(size), min(triton.next_power_of_2(group), _most_rows(size))
         rows = max(LEAST_TILE, tile * group)
         largest = min(64, max(LEAST_TILE, 16384 // (dims * dtype.itemsize)))
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
 
 
 def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
-    """How many tokens share a program. The smallest tile is a little faster, if it holds them all."""
+    """Returns how many tokens share a program. The smallest tile is a little faster, if it holds them all."""
     group = triton.next_power_of_2(group)
     rows = LEAST_TILE if tokens * group <= LEAST_TILE else _most_rows(size)
     return max(1, rows // group)

@@ -32,7 +32,10 @@ class _Tiling(NamedTuple):
 
     @classmethod
     def choose(cls, rows: int, x: Array) -> "_Tiling":
-        """Many rows share the work of unpacking. With few, long steps keep more of the weights in flight."""
+        """Returns the tiling for so many rows.
+
+        Many rows share the work of unpacking. With few, long steps keep more of the weights in flight.
+        """
         if x.dtype.itemsize > 2:
             return cls(min(32, tile_size(rows)), 64, 2, warps=4, stages=2)
         if rows > 64:
@@ -41,7 +44,10 @@ class _Tiling(NamedTuple):
 
 
 def block_product(blocks: Blocks, x: Array, dtype: np.dtype, backend: Backend) -> Array:
-    """Where the tiles would leave cores idle, the inputs are split between programs. Each gives one term of the sum."""
+    """Returns the terms of a product.
+
+    Where the tiles would leave cores idle, the inputs are split between programs, and each gives one term.
+    """
     assert backend.arch
     x = x.astype(dtype)
     rows, outputs = len(x), len(blocks)

@@ -47,7 +47,10 @@ def expert_product(
 def grouped_product(
     weights: Array, x: Float[Array, "tokens each inputs"], groups: Groups, choices: int, backend: Backend
 ) -> Float[Array, "tokens choices outputs"]:
-    """A token has one input for all its choices, or one for each. What no expert is chosen for is left unwritten."""
+    """Multiplies each expert's members by its weights.
+
+    A token has one input for all its choices, or one for each. What no expert is chosen for is left unwritten.
+    """
     tokens, each, inputs = x.shape
     experts = len(groups.counts)
     outputs = len(weights) // experts
@@ -97,7 +100,7 @@ def multiply_members(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """SHARING consecutive choices have the same input."""
+    """Multiplies one expert's members by some of its outputs. SHARING consecutive choices have the same input."""
     expert = tl.program_id(1)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     lines = weights_ptr + (expert.to(tl.int64) * OUTPUTS + column[None, :]) * INPUTS

@@ -35,7 +35,10 @@ def run(
     constants: Mapping[str, Any],
     *operands: Any,
 ) -> list[np.ndarray]:
-    """What the kernel leaves unwritten holds NaN, and a load or store outside its arrays is an IndexError."""
+    """Runs the kernel at each point of the grid, and returns its outputs.
+
+    What the kernel leaves unwritten holds NaN, and a load or store outside its arrays is an IndexError.
+    """
     inputs = [_widened(np.array(operand)) for operand in operands]
     outputs = [_widened(np.full(result.shape, np.nan, result.dtype)) for result in results]
     for operand, result in aliases.items():
@@ -52,7 +55,7 @@ def run(
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
-    """The interpreter has no bfloat16 arithmetic."""
+    """Returns bfloat16 as float32, since the interpreter has no arithmetic for it."""
     return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
 
 

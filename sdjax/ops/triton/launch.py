@@ -76,7 +76,10 @@ def launch(
 def _intermediate_code(
     kernel: Any, types: tuple[Any, ...], settings: tuple[tuple[str, Any], ...], capability: int
 ) -> str:
-    """The text has no source locations, so moving the package does not empty the cache of compiled programs."""
+    """Returns the kernel's IR as text.
+
+    It has no source locations, so moving the package does not empty the cache of compiled programs.
+    """
     pointers: Mapping[str, Any] = dict(zip(kernel.arg_names, types, strict=False))
     constants = dict(settings) | {name: None for name, kind in pointers.items() if kind is None}
     signature = {name: "constexpr" if name in constants else pointers[name] for name in kernel.arg_names}

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def from_float8(bits):
-    """Its exponent and mantissa, in the place of a float16's, give 1 / 256 of its value."""
+    """Decodes float8. Its exponent and mantissa, in the place of a float16's, give 1 / 256 of its value."""
     wide = bits.to(tl.uint16)
     half = (wide & 0x7F) << 7
     half |= (half + 0x80) & 0x4000  # All ones mean NaN, and only they carry into the top bit of the exponent.
@@ -15,7 +15,7 @@ def from_float8(bits):
 
 @triton.jit
 def power_of_two(exponent):
-    """It takes a float32's bits of the exponent."""
+    """Returns the float32 that has these bits as its exponent."""
     return (exponent.to(tl.int32) << 23).to(tl.float32, bitcast=True)
 
 

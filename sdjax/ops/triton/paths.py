@@ -48,7 +48,10 @@ def move_paths(
     ENTRY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A node never lies before its depth. So from the root down, no move overwrites what a later one reads."""
+    """Moves one row's path in one layer.
+
+    A node never lies before its depth, so from the root down no move overwrites what a later one reads.
+    """
     row = tl.program_id(0)
     pool = pool_ptrs[0]
     for layer in tl.static_range(1, LAYERS):

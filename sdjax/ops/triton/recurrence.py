@@ -66,9 +66,8 @@ def advance_states(
         head, first = tl.program_id(1), tl.load(span + 1)
         dim = tl.arange(0, DIMS)
         column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-        entries = (
-            states_ptr + ((tl.load(span).to(tl.int64) * HEADS + head) * KEY + dim[:, None]) * VALUE + column[None, :]
-        )
+        lines = (tl.load(span).to(tl.int64) * HEADS + head) * KEY + dim[:, None]
+        entries = states_ptr + lines * VALUE + column[None, :]
         inside = (dim[:, None] < KEY) & (column[None, :] < VALUE)
         state = tl.load(entries, inside & (tl.load(span + 3) == 0), 0.0)
         for token in range(first, first + count):

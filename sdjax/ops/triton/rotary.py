@@ -74,7 +74,7 @@ def rope_write(
     VALUE_NORM: tl.constexpr,
     LARGEST: tl.constexpr,
 ):
-    """One program takes one token's KV head and its query heads. Each head is held as its two halves, a and b."""
+    """Finishes one token's KV head and its query heads. Each head is held as its two halves, a and b."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     projected = projected_ptr + token * (HEADS + 2 * KV_HEADS) * SIZE
     STRIDE: tl.constexpr = TOKENS * (HEADS + 2 * KV_HEADS) * SIZE
@@ -138,7 +138,7 @@ def _norm_and_rotate(a, b, weight_ptr, cos, sin, pair, SIZE: tl.constexpr, EPS: 
 
 @triton.jit
 def _with_faults_in_key(key, value, LARGEST: tl.constexpr):
-    """A value that is not finite spoils its key instead, as in `KVPool.write`."""
+    """Moves the fault of a value that is not finite into its key, as the reference does."""
     finite = tl.abs(value) <= LARGEST
     return tl.where(finite, key, float("nan")), tl.where(finite, value, 0.0)
 

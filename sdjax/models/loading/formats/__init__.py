@@ -10,7 +10,7 @@ _FORMATS = (awq, compressed_tensors, fp8, gptq, modelopt)
 
 
 def read_scheme(config: Any) -> Scheme:
-    """Takes a `quantization_config`, and refuses whatever it cannot read."""
+    """Returns the scheme of a `quantization_config`, and refuses whatever it cannot read."""
     method = config
     if isinstance(config, dict):
         method = config.get("quant_method") or config.get("quant_library") or "unnamed"

@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 
 from sdjax.models.loading.formats.scheme import (
-    WORDS,
     Module,
     Scheme,
     fields_of,
     group_size,
-    groups_of,
-    head_or_any_of,
+    head_or_any_in,
     integer_blocks,
-    names_in,
 )
 from sdjax.ops.quant.block_weights import Blocks
 
@@ -28,11 +25,11 @@ class Awq:
 
     def __call__(self, module: Module) -> Blocks:
         def by_output(part: str, rows: int) -> np.ndarray:
-            words = module.read(part, (rows, -(-module.outputs // 8)), WORDS)
+            words = module.read(part, (rows, -(-module.outputs // 8)))
             nibbles = fields_of(words.T, 4).reshape(-1, rows, 8)
             return nibbles.transpose(0, 2, 1)[:, _NIBBLES].reshape(-1, rows)[: module.outputs]
 
-        group, groups = groups_of(module, self.group)
+        group, groups = module.groups(self.group)
         scales = module.scales("scales", (groups, module.outputs)).T
         codes, zero_points = by_output("qweight", module.inputs), by_output("qzeros", groups)
         return integer_blocks(codes, 4, zero_points, group=group, scales=scales)
@@ -48,4 +45,4 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
     if config.get("zero_point") is False:
         raise ValueError("zero_point=false is not supported")
     reader = Awq(group_size(config.get("group_size", config.get("q_group_size"))))
-    return Scheme(lambda _: reader, head_or_any_of(names_in(config, "modules_to_not_convert")))
+    return Scheme(lambda _: reader, head_or_any_in(config, "modules_to_not_convert"))

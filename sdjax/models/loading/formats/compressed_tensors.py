@@ -6,17 +6,7 @@ from typing import Any
 
 from sdjax.models.loading.formats.fp8 import ScaledBytes, in_tiles
 from sdjax.models.loading.formats.modelopt import NVFP4_GROUP, Nvfp4
-from sdjax.models.loading.formats.scheme import (
-    WORDS,
-    Module,
-    Reader,
-    Scheme,
-    fields_of,
-    group_size,
-    groups_of,
-    integer_blocks,
-    names_in,
-)
+from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, fields_of, group_size, integer_blocks, names_in
 from sdjax.ops.quant.block_weights import Blocks
 
 METHODS = ("compressed-tensors", "compressed_tensors")
@@ -25,7 +15,7 @@ _BYTE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized")
 
 @dataclasses.dataclass(frozen=True)
 class PackedIntegers:
-    """Codes are packed along the inputs, and zero points along the outputs."""
+    """Reads integer codes that are packed along the inputs, with zero points packed along the outputs."""
 
     bits: int
     group: int | None
@@ -39,16 +29,15 @@ class PackedIntegers:
             stated = tuple(module.read("weight_shape", (2,), ("I64", "I32")).tolist())
             if stated != (outputs, inputs):
                 raise ValueError(f"{module.name}.weight_shape is {stated}, but config.json implies {outputs, inputs}")
-        words = module.read("weight_packed", (outputs, -(-inputs // per_word)), WORDS)
-        group, groups = groups_of(module, self.group)
+        words = module.read("weight_packed", (outputs, -(-inputs // per_word)))
+        group, groups = module.groups(self.group)
         scales = module.scales("weight_scale", (outputs, groups))
         zero_points = None
         if not self.is_symmetric:
-            packed = module.read("weight_zero_point", (-(-outputs // per_word), groups), WORDS)
+            packed = module.read("weight_zero_point", (-(-outputs // per_word), groups))
             zero_points = fields_of(packed.T, self.bits).T[:outputs]
-        return integer_blocks(
-            fields_of(words, self.bits)[:, :inputs], self.bits, zero_points, group=group, scales=scales
-        )
+        codes = fields_of(words, self.bits)[:, :inputs]
+        return integer_blocks(codes, self.bits, zero_points, group=group, scales=scales)
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme:
@@ -68,7 +57,7 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
         _names(target, "")  # This refuses a bad pattern.
 
     def reader_for(module: str) -> Reader | None:
-        """A module's own name comes first, then a pattern, and then its class."""
+        """Returns the reader for the module's own name, or else for a pattern, or else for its class."""
         by_name = sorted(targets, key=lambda pair: pair[0].startswith("re:"))
         kind = "Embedding" if "embed_tokens" in module else "Linear"
         found = [reader for target, reader in by_name if _names(target, module)]

@@ -6,16 +6,7 @@ from typing import Any
 import numpy as np
 
 from sdjax._utils.checks import check_int
-from sdjax.models.loading.formats.scheme import (
-    Module,
-    Scheme,
-    check_finite_float8,
-    group_size,
-    groups_of,
-    head_or_any_of,
-    integer_blocks,
-    names_in,
-)
+from sdjax.models.loading.formats.scheme import Module, Scheme, group_size, head_or_any_in, integer_blocks
 from sdjax.ops.quant.block_weights import Blocks
 
 METHODS = ("fp8", "fbgemm_fp8")
@@ -23,7 +14,10 @@ METHODS = ("fp8", "fbgemm_fp8")
 
 @dataclasses.dataclass(frozen=True)
 class ScaledBytes:
-    """A tile has so many rows and inputs. With None for its rows, the count of scales says if it has one or all."""
+    """Reads bytes with a scale for each tile of so many rows and inputs.
+
+    With None for its rows, the count of scales says whether a tile has one row or all.
+    """
 
     tile_rows: int | None = None
     group: int | None = None
@@ -31,17 +25,17 @@ class ScaledBytes:
     is_symmetric: bool = True
 
     def __call__(self, module: Module) -> Blocks:
-        values = module.read("weight", (module.outputs, module.inputs), ("F8_E4M3",) if self.is_float else ("I8",))
+        whole = (module.outputs, module.inputs)
+        values = module.float8_bits("weight", whole) if self.is_float else module.read("weight", whole, ("I8",))
         # In spite of its name, weight_scale_inv multiplies the weight too.
         scales_name = "weight_scale_inv" if module.size("weight_scale_inv") else "weight_scale"
         tile_rows = self.tile_rows or (module.outputs if module.size(scales_name) == 1 else 1)
-        group, groups = groups_of(module, self.group)
+        group, groups = module.groups(self.group)
         shape = (-(-module.outputs // tile_rows), groups)
         tile_of_row = np.arange(module.outputs) // tile_rows
         scales = module.scales(scales_name, shape)[tile_of_row]
         if self.is_float:
-            check_finite_float8(values, f"{module.name}.weight")
-            return Blocks.pack("fp8", values.view(np.uint8), group=group, scales=scales)
+            return Blocks.pack("fp8", values, group=group, scales=scales)
         zero_points = None
         if not self.is_symmetric:
             zero_points = _unsigned(module.read("weight_zero_point", shape, ("I8",)))[tile_of_row]
@@ -59,7 +53,7 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
         raise ValueError(f"fmt={config['fmt']!r} is not supported; only e4m3 is")
     tile = config.get("weight_block_size")
     reader = in_tiles(tile) if tile else ScaledBytes()
-    return Scheme(lambda _: reader, head_or_any_of(names_in(config, "modules_to_not_convert", "ignored_layers")))
+    return Scheme(lambda _: reader, head_or_any_in(config, "modules_to_not_convert", "ignored_layers"))
 
 
 def _unsigned(values: np.ndarray) -> np.ndarray:

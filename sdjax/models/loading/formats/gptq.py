@@ -6,16 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sdjax.models.loading.formats.scheme import (
-    WORDS,
-    Module,
-    Reader,
-    Scheme,
-    fields_of,
-    group_size,
-    groups_of,
-    integer_blocks,
-)
+from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, fields_of, group_size, integer_blocks
 from sdjax.ops.quant.block_weights import Blocks
 
 METHODS = ("gptq",)
@@ -29,18 +20,21 @@ class Gptq:
 
     def __call__(self, module: Module) -> Blocks:
         outputs, inputs, per_word = module.outputs, module.inputs, 32 // self.bits
-        group, groups = groups_of(module, self.group)
-        if module.size("g_idx") and (module.read("g_idx", (inputs,), WORDS) != np.arange(inputs) // group).any():
+        group, groups = module.groups(self.group)
+        if module.size("g_idx") and (module.read("g_idx", (inputs,)) != np.arange(inputs) // group).any():
             raise ValueError(f"{module.name}.g_idx reorders the inputs, and act-order is not supported")
-        codes = fields_of(module.read("qweight", (-(-inputs // per_word), outputs), WORDS).T, self.bits)[:, :inputs]
-        stored = fields_of(module.read("qzeros", (groups, -(-outputs // per_word)), WORDS), self.bits)[:, :outputs]
+        codes = fields_of(module.read("qweight", (-(-inputs // per_word), outputs)).T, self.bits)[:, :inputs]
+        stored = fields_of(module.read("qzeros", (groups, -(-outputs // per_word))), self.bits)[:, :outputs]
         zero_points = (stored.T + self.zero_offset) & 2**self.bits - 1
         scales = module.scales("scales", (groups, outputs)).T
         return integer_blocks(codes, self.bits, zero_points, group=group, scales=scales)
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme:
-    """The first pattern of `dynamic` that fits a module changes its fields, or after "-:" leaves it out."""
+    """Returns the scheme.
+
+    The first pattern of `dynamic` that fits a module changes its fields, or after "-:" leaves it out.
+    """
     usual = _reader(config)
     rules = [
         (re.compile(re.sub("^[-+]:", "", pattern)), None if pattern.startswith("-:") else _reader(config | changes))

@@ -7,15 +7,7 @@ from typing import Any
 import numpy as np
 
 from sdjax.models.loading.formats.fp8 import ScaledBytes
-from sdjax.models.loading.formats.scheme import (
-    Module,
-    Reader,
-    Scheme,
-    check_finite_float8,
-    fields_of,
-    groups_of,
-    names_in,
-)
+from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, fields_of, names_in
 from sdjax.ops.quant.block_weights import Blocks, whole_row
 
 METHODS = ("modelopt", "modelopt_fp4", "modelopt_mixed")
@@ -31,9 +23,8 @@ class Nvfp4:
     def __call__(self, module: Module) -> Blocks:
         outputs, inputs = module.outputs, module.inputs
         codes = fields_of(module.read(self.codes_name, (outputs, -(-inputs // 2)), ("U8",)), 4)[:, :inputs]
-        group, groups = groups_of(module, NVFP4_GROUP)
-        scales = module.read("weight_scale", (outputs, groups), ("F8_E4M3",)).view(np.uint8)
-        check_finite_float8(scales, f"{module.name}.weight_scale")
+        group, groups = module.groups(NVFP4_GROUP)
+        scales = module.float8_bits("weight_scale", (outputs, groups))
         overall = float(module.scales(self.global_name, (1,))[0])
         if self.global_divides and not overall:
             raise ValueError(f"{module.name}.{self.global_name} is zero, though it divides the weights")
@@ -59,7 +50,7 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
     patterns = names_in(config, "exclude_modules", "ignore")
 
     def reader_for(module: str) -> Reader | None:
-        """One entry may stand for all the experts of a layer."""
+        """Returns the module's reader. One entry may stand for all the experts of a layer."""
         experts = "".join(module.partition(".experts")[:2])
         return layers.get(module) or layers.get(experts) or usual
 

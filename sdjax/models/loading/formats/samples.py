@@ -1,6 +1,5 @@
 """Random weights in a checkpoint's format, for dummy weights and for estimates. They come from its config alone."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdjax.models.loading.expert_names import pieces_of
-from sdjax.models.loading.formats.scheme import Reader, Scheme
+from sdjax.models.loading.formats.scheme import WORDS, Module, Reader, Scheme
 from sdjax.ops.quant.block_weights import Blocks
 
 _ROWS = 64
 
 
 def sampler(scheme: Scheme | None, fields: Mapping[str, Any]) -> Callable[[str, tuple[int, ...]], Blocks | None]:
-    """The result takes our name of a tensor and its shape. It gives a few rows, if that tensor would be quantised."""
+    """Returns a function of a tensor's name and shape, which gives a few rows if that tensor would be quantised."""
 
     def sample(name: str, shape: tuple[int, ...]) -> Blocks | None:
         name = next(iter(pieces_of(name, shape)), name)
@@ -36,16 +35,11 @@ def _random_rows(reader: Reader, inputs: int) -> Blocks:
     return reader(_RandomModule("random", _ROWS, inputs))
 
 
-@dataclasses.dataclass
-class _RandomModule:
-    name: str
-    outputs: int
-    inputs: int
-
+class _RandomModule(Module):
     def size(self, part: str) -> int:
         return 0
 
-    def read(self, part: str, shape: tuple[int, ...], kinds: Sequence[str]) -> np.ndarray:
+    def read(self, part: str, shape: tuple[int, ...], kinds: Sequence[str] = WORDS) -> np.ndarray:
         rng = np.random.default_rng(0)
         if "F8_E4M3" in kinds:
             return (rng.normal(size=shape) * (0.01 if "scale" in part else 10)).astype(jnp.float8_e4m3fn)

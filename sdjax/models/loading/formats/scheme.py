@@ -1,5 +1,7 @@
 """What a file in `formats/` declares, and the parts that they share."""
 
+import abc
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -7,23 +9,40 @@ import numpy as np
 
 from sdjax.ops.quant.block_weights import LEAST_GROUP, Blocks, unpack_plane, whole_row
 
-WORDS = ("I32", "U32")  # These are kinds of tensors, by their names in safetensors.
+WORDS = ("I32", "U32")
 
 
-class Module(Protocol):
+@dataclasses.dataclass
+class Module(abc.ABC):
     """The tensors of one linear layer, by the last part of their names. A wrong one is refused by its full name."""
 
     name: str
     outputs: int
     inputs: int
 
+    @abc.abstractmethod
     def size(self, part: str) -> int:
         """Returns how many values the tensor has, or 0 if there is none."""
 
-    def read(self, part: str, shape: tuple[int, ...], kinds: Sequence[str]) -> np.ndarray: ...
+    @abc.abstractmethod
+    def read(self, part: str, shape: tuple[int, ...], kinds: Sequence[str] = WORDS) -> np.ndarray:
+        """Reads a tensor of one of these kinds, by their names in safetensors. By default it holds packed words."""
 
+    @abc.abstractmethod
     def scales(self, part: str, shape: tuple[int, ...]) -> np.ndarray:
-        """They are finite floats. The file may have more or fewer axes of size 1."""
+        """Reads finite floats. The file may have more or fewer axes of size 1."""
+
+    def float8_bits(self, part: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Reads float8 as bytes, and refuses NaN, which the kernels do not look for in a weight."""
+        bits = self.read(part, shape, ("F8_E4M3",)).view(np.uint8)
+        if bits.view(np.int8).max() == 0x7F or bits.max() == 0xFF:  # NaN is the largest signed or unsigned byte.
+            raise ValueError(f"{self.name}.{part} has values that are not finite")
+        return bits
+
+    def groups(self, stated: int | None) -> tuple[int, int]:
+        """Returns the size of a group, and how many a row has. None stands for a whole row."""
+        size = stated or whole_row(self.inputs)
+        return size, -(-self.inputs // size)
 
 
 class Reader(Hashable, Protocol):
@@ -41,18 +60,12 @@ class Scheme(NamedTuple):
 
 
 def group_size(stated: Any) -> int | None:
-    """None stands for a whole row."""
+    """Checks a stated group size and returns it. None stands for a whole row."""
     if stated in (None, -1):
         return None
     if type(stated) is not int or stated < 1 or stated % LEAST_GROUP:
         raise ValueError(f"a group size of {stated!r} is not supported; it must be a multiple of {LEAST_GROUP}")
     return stated
-
-
-def groups_of(module: Module, group: int | None) -> tuple[int, int]:
-    """Returns the size of a group, and how many a row has."""
-    size = group or whole_row(module.inputs)
-    return size, -(-module.inputs // size)
 
 
 def fields_of(words: np.ndarray, bits: int) -> np.ndarray:
@@ -62,20 +75,15 @@ def fields_of(words: np.ndarray, bits: int) -> np.ndarray:
 
 
 def integer_blocks(codes: np.ndarray, bits: int, zero_points: np.ndarray | None, **fields: Any) -> Blocks:
-    """Codes and zero points are unsigned. With no zero points, the middle code stands for zero."""
+    """Builds a weight from unsigned codes and zero points. With no zero points, the middle code stands for zero."""
     middle = 2 ** (bits - 1)
     if zero_points is not None:
         fields["zero_points"] = (zero_points.astype(np.int16) - middle).astype(np.int8)
     return Blocks.pack(f"int{bits}", codes, zero=middle, **fields)
 
 
-def check_finite_float8(values: np.ndarray, name: str) -> None:
-    """The kernels do not look for NaN in a weight. Its two codes are the largest signed and unsigned bytes."""
-    if values.view(np.int8).max() == 0x7F or values.view(np.uint8).max() == 0xFF:
-        raise ValueError(f"{name} has values that are not finite")
-
-
 def names_in(config: dict[str, Any], *keys: str) -> list[str]:
+    """Returns the names that are listed under these keys."""
     lists = [config.get(key) or [] for key in keys]
     for key, names in zip(keys, lists, strict=True):
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -83,6 +91,7 @@ def names_in(config: dict[str, Any], *keys: str) -> list[str]:
     return [name for names in lists for name in names]
 
 
-def head_or_any_of(names: list[str]) -> Callable[[str], bool]:
-    """Returns a `leaves_out` for names that may be any run of the parts of a module's name."""
-    return lambda module: any(f".{name}." in f".{module}." for name in ("lm_head", *names))
+def head_or_any_in(config: dict[str, Any], *keys: str) -> Callable[[str], bool]:
+    """Returns a `leaves_out` for the names under these keys, which may be any run of the parts of a module's name."""
+    names = ["lm_head", *names_in(config, *keys)]
+    return lambda module: any(f".{name}." in f".{module}." for name in names)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from sdjax.models.families import known_families
-from sdjax.models.family import GgufForm
-from sdjax.models.loading.gguf.header import Header
+from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.loading.gguf.quants import check_kind
 from sdjax.models.rope import Rope
 
@@ -31,13 +30,13 @@ def form_of_file(header: Header) -> tuple[str, GgufForm]:
     """Returns the model_type of the file's family, and how that family lies in GGUF."""
     forms = {one.gguf.architecture: (one.model_type, one.gguf) for one in known_families() if one.gguf}
     if header.architecture not in list(forms):
-        raise ValueError(
-            f"architecture {header.architecture!r} is not supported; the supported ones are {', '.join(forms)}"
-        )
+        supported = ", ".join(forms)
+        raise ValueError(f"architecture {header.architecture!r} is not supported; the supported ones are {supported}")
     return forms[header.architecture]
 
 
 def config_fields(header: Header) -> dict[str, Any]:
+    """Returns the config.json that the file stands for, and refuses what is not supported."""
     model_type, form = form_of_file(header)
     for tensor in header.tensors.values():
         check_kind(tensor)
@@ -74,6 +73,7 @@ def config_fields(header: Header) -> dict[str, Any]:
 
 
 def generation_fields(header: Header) -> dict[str, Any]:
+    """Returns the generation_config.json that the file stands for."""
     metadata = header.metadata
     stated = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()), strict=False)
@@ -104,7 +104,10 @@ def _rope(header: Header) -> dict[str, Any]:
 
 
 def _llama3_rope(fields: dict[str, Any], divisors: np.ndarray) -> dict[str, Any]:
-    """The file has only what each frequency is divided by. Llama 3 models differ in nothing but the largest."""
+    """Returns the settings of Llama 3's rope.
+
+    The file has only what each frequency is divided by, and Llama 3 models differ in nothing but the largest of those.
+    """
     plain = fields["rope_parameters"]
     scaled = plain | {"rope_type": "llama3", "factor": float(divisors.max()), "low_freq_factor": 1.0}
     scaled |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -57,7 +57,7 @@ class Header:
         return self.metadata.get("general.architecture")
 
     def get(self, key: str, default: Any = None) -> Any:
-        """The key is one of those under the architecture's name."""
+        """Returns the value of a key that lies under the architecture's name."""
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
     def __getitem__(self, key: str) -> Any:
@@ -76,9 +76,32 @@ class Header:
             raise ValueError(f"the tensor {name} is stored as {tensor.kind}, not as F32")
         return np.array(tensor.mapped()).view(np.float32).ravel()
 
+    def layer_types(self) -> list[str]:
+        """Returns that field of config.json. A file lists the sliding layers, or gives the period of the others."""
+        pattern = self["attention.sliding_window_pattern"]
+        slides = pattern if isinstance(pattern, list) else [(i + 1) % pattern for i in range(self["block_count"])]
+        return ["sliding_attention" if one else "full_attention" for one in slides]
+
+    def expert_fields(self) -> dict[str, Any]:
+        """Returns the fields of config.json that Qwen's mixtures share."""
+        return {
+            "num_experts": self["expert_count"],
+            "num_experts_per_tok": self["expert_used_count"],
+            "moe_intermediate_size": self["expert_feed_forward_length"],
+        }
+
+
+class GgufForm(NamedTuple):
+    """How a family lies in a GGUF file."""
+
+    architecture: str
+    # This gives the fields of config.json that are the family's own, from a file and the fields that all share.
+    fields: Callable[[Header, dict[str, Any]], dict[str, Any]] = lambda header, common: {}
+    interleaves_rope: bool = False  # The file has the rows of queries and keys in llama.cpp's order.
+
 
 def read_header(files: Sequence[Path]) -> Header:
-    """A model may be split over several files, of which the first has the metadata."""
+    """Reads a model's header. It may be split over several files, of which the first has the metadata."""
     try:
         parts = [_read_file(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     except OSError as error:

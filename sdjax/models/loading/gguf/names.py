@@ -17,7 +17,7 @@ class GgufName(NamedTuple):
 
     @classmethod
     def parse(cls, name: str | os.PathLike[str]) -> "GgufName | None":
-        """Returns None for the name of any other checkpoint."""
+        """Parses a model's name. Returns None for that of any other kind of checkpoint."""
         path = Path(name).expanduser()
         if os.path.isdir(path):
             return None
@@ -26,9 +26,8 @@ class GgufName(NamedTuple):
         if found := re.fullmatch(r"(.+):([\w.-]+)", os.fspath(name)):
             return cls(found[1], None, found[2].removesuffix(".gguf"))
         # A hub id may end so too, but it has two parts.
-        if path.suffix.lower() == ".gguf" and (
-            len(path.parts) != 2 or path.is_absolute() or os.path.isdir(path.parent)
-        ):
+        may_be_hub_id = len(path.parts) == 2 and not path.is_absolute() and not os.path.isdir(path.parent)
+        if path.suffix.lower() == ".gguf" and not may_be_hub_id:
             raise ValueError(f"there is no file {name}; a GGUF file on the hub is named as repo:QUANT")
         return None
 
@@ -54,13 +53,13 @@ class GgufName(NamedTuple):
 
 
 def all_parts(file: str) -> list[str]:
-    """A large model is split into numbered files."""
+    """Returns the names of all the numbered files into which this one's model is split."""
     if not (found := _PART.search(file)):
         return [file]
     return [_PART.sub(f"-{index + 1:05}-of-{found[1]}", file) for index in range(max(1, int(found[1])))]
 
 
 def _is_gguf(file: Path) -> bool:
-    """Some programs keep their files under a checksum, with no suffix."""
+    """Returns whether the suffix or the contents say so. Some programs name their files by a checksum alone."""
     with file.open("rb") as stream:
         return file.suffix.lower() == ".gguf" or stream.read(4) == b"GGUF"

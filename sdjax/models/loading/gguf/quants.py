@@ -19,6 +19,7 @@ _Fields = dict[str, np.ndarray]
 
 
 def read_tensor(tensor: TensorInfo) -> Weight:
+    """Returns a tensor as floats, or as `Blocks` if it is quantised."""
     rows = tensor.mapped()
     if tensor.kind in FLOATS:
         return np.require(rows.view(FLOATS[tensor.kind]).reshape(tensor.shape), requirements="A")
@@ -43,7 +44,7 @@ def check_kind(tensor: TensorInfo) -> None:
 
 
 def _nibbles(encoding: str, fields: _Fields, **others: Any) -> Blocks:
-    """These types have their low four bits as `Blocks` does."""
+    """Builds a weight of a type that has its low four bits as `Blocks` does."""
     return Blocks(encoding, 2 * fields["q"].shape[1], 32, fields["q"], **others)
 
 
@@ -75,7 +76,10 @@ def _q3_k(fields: _Fields) -> Blocks:
 
 
 def _q4_k_or_q5_k(fields: _Fields) -> Blocks:
-    """Twelve bytes hold eight scales and eight minimums of six bits. The last four of each are spread out."""
+    """Decodes either type.
+
+    Twelve bytes hold eight scales and eight minimums of six bits, and the last four of each are spread out.
+    """
     rows = len(fields["s"])
     first_scales, first_mins, last = np.moveaxis(fields["s"].reshape(rows, -1, 3, 4), 2, 0)
     scales = np.concatenate([first_scales & 63, last & 15 | first_scales >> 6 << 4], axis=2)
@@ -106,7 +110,7 @@ def _iq4_xs(fields: _Fields) -> Blocks:
 
 
 def _mxfp4(fields: _Fields) -> Blocks:
-    """Its scale is the exponent of a bfloat16."""
+    """Decodes MXFP4, whose scale is the exponent of a bfloat16."""
     return _nibbles("fp4", fields, scales=(fields["e"].astype(np.uint16) << 7).view(jnp.bfloat16))
 
 

@@ -1,7 +1,8 @@
 """A GGUF file's tensors, by their Hugging Face names and in that layout. llama.cpp's converter changes both."""
 
-import functools
+import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from sdjax.models.loading.gguf.header import Header
 from sdjax.models.loading.gguf.quants import FLOATS, read_tensor
 from sdjax.models.loading.stored import Entry
 from sdjax.models.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec
+from sdjax.ops.linear import starts_of
 from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, Weight, concatenate, decoded
 
 _OUTSIDE_LAYERS = {
@@ -60,20 +62,18 @@ class GgufTensors:
 
     @property
     def stored_names(self) -> dict[str, str]:
-        """It also has those that the file lacks."""
+        """The file's name for each of ours, also for those that it lacks."""
         return {name: " and ".join(recipe.stored) for name, recipe in self._recipes.items()}
 
     def entries(self) -> dict[str, Entry]:
-        """A tensor that the model has no place for keeps its own name."""
+        """Returns the tensors by our names. One that the model has no place for keeps its own."""
         recipes = {name: one for name, one in self._recipes.items() if self._tensors.keys() >= set(one.stored)}
         used = {stored for recipe in recipes.values() for stored in recipe.stored}
         recipes |= {name: _Recipe((name,)) for name in self._tensors if name not in used}
-        return {
-            name: Entry(self._shape(one), "F32", functools.partial(self._read, one)) for name, one in recipes.items()
-        }
+        return {name: Entry(self._shape(one), "F32", partial(self._read, one)) for name, one in recipes.items()}
 
-    def first_row(self, name: str) -> Blocks | None:
-        """Returns it if the tensor is held quantised."""
+    def first_row(self, name: str, shape: tuple[int, ...]) -> Blocks | None:
+        """Returns a tensor's first row if it is held quantised, and otherwise None."""
         recipe = self._recipes.get(name, _Recipe(()))
         tensors = [self._tensors[stored] for stored in recipe.stored if stored in self._tensors]
         if len({tensor.kind for tensor in tensors}) != 1 or tensors[0].kind in FLOATS:
@@ -117,15 +117,11 @@ class GgufTensors:
         for kind in ("weight", "bias"):
             if (tensor := self._tensors.pop(f"{self._stored_prefix}{fused}.{kind}", None)) is None:
                 continue
-            if tensor.shape[0] != sum(sizes.values()):
-                raise ValueError(
-                    f"{tensor.name} in {tensor.file} has {tensor.shape[0]} rows, "
-                    f"but its metadata implies {sum(sizes.values())}"
-                )
-            first = 0
-            for part, size in sizes.items():
+            rows, implied = tensor.shape[0], sum(sizes.values())
+            if rows != implied:
+                raise ValueError(f"{tensor.name} in {tensor.file} has {rows} rows, but its metadata implies {implied}")
+            for first, (part, size) in zip(starts_of(sizes.values()), sizes.items(), strict=True):
                 self._tensors[f"{self._stored_prefix}{part}.{kind}"] = tensor.outputs(first, size)
-                first += size
 
     def _add_layer(self, layer: LayerSpec, index: int, prefix: str) -> None:
         self._stored_prefix, self._prefix = f"blk.{index}.", prefix
@@ -154,14 +150,12 @@ class GgufTensors:
 
     def _add_attention(self, spec: AttentionSpec) -> None:
         def halves_apart(heads: int) -> np.ndarray | None:
-            """llama.cpp turns adjacent dimensions of some families' heads together."""
+            """Returns the order of rows that undoes llama.cpp's, which turns adjacent dimensions together."""
             by_pair = np.arange(heads * spec.head_size).reshape(heads, -1, 2)
             return by_pair.swapaxes(1, 2).ravel() if self._interleaves_rope else None
 
-        queries, keys = (
-            spec.heads * spec.head_size * (2 if spec.gate == "q_proj" else 1),
-            spec.kv_heads * spec.head_size,
-        )
+        queries = spec.heads * spec.head_size * (2 if spec.gate == "q_proj" else 1)
+        keys = spec.kv_heads * spec.head_size
         self._cut("attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys})
         self._add("attn_q", "self_attn.q_proj", rows=halves_apart(spec.heads))
         self._add("attn_k", "self_attn.k_proj", rows=halves_apart(spec.kv_heads))
@@ -174,19 +168,20 @@ class GgufTensors:
                 self._tensors.pop(f"{self._stored_prefix}attn_{norm}.weight", None)
 
     def _add_delta_net(self, spec: DeltaNetSpec) -> None:
-        """Value heads that share a key head are neighbours here, and `key_heads` apart in the file."""
+        """Adds a recurrent layer.
+
+        Value heads that share a key head are neighbours here, and `key_heads` apart in the file.
+        """
         heads = np.arange(spec.value_heads).reshape(-1, spec.key_heads).T.ravel()
         values = (heads[:, None] * spec.value_size + np.arange(spec.value_size)).ravel()
         keys = spec.channels - len(values)
         channels = np.concatenate([np.arange(keys), keys + values])
 
         def columns_in_order(weight: Weight) -> Weight:
-            try:
-                return (
-                    weight.columns(spec.value_size, heads.tolist()) if isinstance(weight, Blocks) else weight[:, values]
-                )
-            except GroupIsCut:
-                return decoded(weight)[:, values]
+            if isinstance(weight, Blocks):
+                with contextlib.suppress(GroupIsCut):
+                    return weight.columns(spec.value_size, heads.tolist())
+            return decoded(weight)[:, values]
 
         self._cut("attn_qkv_gate", {"attn_qkv": spec.channels, "attn_gate": len(values)})
         self._cut("ssm_beta_alpha", {"ssm_beta": spec.value_heads, "ssm_alpha": spec.value_heads})
@@ -207,15 +202,14 @@ class GgufTensors:
         self._add_one("ffn_down_exps.scale", "router.per_expert_scale")
         self._add_one("ffn_down_exps.weight", f"{module}experts.down_proj")
         is_fused = f"{self._stored_prefix}ffn_gate_up_exps.weight" in self._tensors
-        stored = (
-            f"{self._stored_prefix}ffn_{part}_exps.weight" for part in (["gate_up"] if is_fused else ["gate", "up"])
-        )
-        self._recipes[f"{self._prefix}{module}experts.gate_up_proj"] = _Recipe(tuple(stored))
+        parts = ["gate_up"] if is_fused else ["gate", "up"]
+        stored = tuple(f"{self._stored_prefix}ffn_{part}_exps.weight" for part in parts)
+        self._recipes[f"{self._prefix}{module}experts.gate_up_proj"] = _Recipe(stored)
         self._add("ffn_gate_inp_shexp", f"{module}shared_expert_gate", new_axis=0)
         for part, name in _MLP.items():
             self._add(f"{part}_shexp", f"{module}shared_expert.{name}")
 
 
 def _less(offset: float) -> Callable[[Any], Weight] | None:
-    """The file has a norm's weight with its offset added."""
+    """Returns a function that takes a norm's offset away again, which the file has added to its weight."""
     return (lambda weight: decoded(weight).astype(np.float32) - offset) if offset else None

@@ -41,7 +41,7 @@ def read_tokenizer(header: Header) -> Any:
 
 
 def _chat_templates(header: Header) -> str | dict[str, str] | None:
-    """A model may have further ones by name, such as "tool_use"."""
+    """Returns the chat template, or a dict of them if the model has further ones, such as "tool_use"."""
     key = "tokenizer.chat_template"
     named = {name.removeprefix(f"{key}."): text for name, text in header.metadata.items() if name.startswith(f"{key}.")}
     default = header.metadata.get(key)
