@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -76,7 +77,7 @@ def test_a_token_gets_the_same_bits_in_any_batch_and_none_from_an_unchosen_exper
 @pytest.mark.parametrize("quantized", [False, True])
 def test_four_devices_give_the_result_of_one(quantized):
     weights, backend = tensors(np.float32), backend_or_skip("auto")
-    split = type(backend)(**vars(backend) | {"mesh": make_mesh(4)})
+    split = dataclasses.replace(backend, mesh=make_mesh(4))
     one, four = (made(*weights, each, quantized)(*inputs(20)) for each in (backend, split))
     np.testing.assert_allclose(four, one, atol=2e-4)
 
