@@ -14,6 +14,10 @@ DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
+def _same_name(name: str) -> str:
+    return name
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """A decoder's sizes, and a spec for each of its layers. `Checkpoint(model).config()` reads one."""
@@ -34,8 +38,8 @@ class DecoderConfig:
     suppressed_tokens: tuple[int, ...] = ()  # The generation config says that these are never to be sampled.
     mtp_layer: LayerSpec | None = None  # The checkpoint may hold a head for multi-token prediction, with this layer.
     decoder: Any = None  # This is a family's own subclass of `Decoder`, where these fields cannot say it all.
-    # This gives our name for a checkpoint's tensor, or None to leave it out. By default it keeps its own.
-    rename: Callable[[str], str | None] = str
+    # This gives our name for a checkpoint's tensor, or None to leave it out.
+    rename: Callable[[str], str | None] = _same_name
 
     def with_layers(self, layers: Iterable[LayerSpec]) -> "DecoderConfig":
         return dataclasses.replace(self, layers=tuple(layers))
