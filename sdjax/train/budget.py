@@ -6,14 +6,17 @@ import time
 from sdjax.train.checkpoint import Progress
 from sdjax.train.options import TrainOptions
 
-_WARMUP = 0.02  # shares of the learning
-_DECAY = 0.7
-_WRITING = 0.3  # the most of the remaining time that the target writes for
+_WARMUP_SHARE = 0.02  # of the learning
+_DECAY_SHARE = 0.7
+_MAX_WRITING_SHARE = 0.3  # of the remaining time
 
 
 class Budget:
+    """Measures a run's progress against its steps and its minutes. A resumed run goes on from its earlier time."""
+
     def __init__(self, options: TrainOptions, progress: Progress, started: float) -> None:
-        self._progress, self._origin = progress, started - progress.seconds
+        self._progress = progress
+        self._origin = started - progress.seconds
         self._steps = math.inf if options.steps is None else options.steps
         self._seconds = math.inf if options.minutes is None else 60 * options.minutes
 
@@ -27,16 +30,17 @@ class Budget:
         return self._steps - self._progress.step
 
     def spent(self, since: float = 0.0) -> float:
-        """The share of the steps, or of the time after `since`."""
+        """Returns the share that is spent of the steps, or of the time after `since`, whichever is greater."""
         if self.steps_left <= 0 or self.tick() >= self._seconds:
             return 1.0
         return max(self._progress.step / self._steps, (self._progress.seconds - since) / (self._seconds - since))
 
     def writing_deadline(self, first: bool) -> float:
+        """Returns the time, in the run's seconds, at which the target has to stop writing."""
         since = 0.0 if first else self.tick()
-        return since + _WRITING * (self._seconds - since)
+        return since + _MAX_WRITING_SHARE * (self._seconds - since)
 
     def rate(self) -> float:
-        """The share of the peak learning rate: it rises, holds, and falls to nothing at the budget's end."""
+        """Returns the share of the peak learning rate: it rises, holds, and falls to nothing at the budget's end."""
         spent = self.spent(self._progress.seconds_before_learning)
-        return min(max(spent / _WARMUP, (self._progress.step + 1) / 100), 1.0, (1 - spent) / _DECAY)
+        return min(max(spent / _WARMUP_SHARE, (self._progress.step + 1) / 100), 1.0, (1 - spent) / _DECAY_SHARE)

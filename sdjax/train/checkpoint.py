@@ -21,12 +21,13 @@ class Progress:
 
 
 def save(path: Path, progress: Progress, groups: dict[str, Params]) -> None:
+    """Writes the progress and each group's tensors into one file."""
     tensors = {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}
     write_tensors(path, tensors, dataclasses.asdict(progress))
 
 
 def load(path: Path, settings: dict[str, Any]) -> tuple[Progress, dict[str, Params]]:
-    """A fresh start if there is no file. The groups are empty until learning has begun."""
+    """Reads what `save` wrote, or returns a fresh start. The groups are empty until learning has begun."""
     groups: dict[str, dict[str, np.ndarray]] = {group: {} for group in _GROUPS}
     if not path.exists():
         return Progress(settings), groups

@@ -30,13 +30,13 @@ class Sequences(NamedTuple):
 
     @classmethod
     def flat(cls, one: Conversation, first: int) -> "Sequences":
-        """Its fields lack the first axis, until `cut`. Tokens are learned from `first` on."""
+        """Returns a conversation whose tokens count from `first` on. Its fields lack the first axis, until `cut`."""
         positions = np.arange(len(one.tokens), dtype=np.int32)
         return cls(one.tokens, positions, positions >= max(first, 1), one.states.astype(jnp.bfloat16, copy=False))
 
     @classmethod
     def cut(cls, parts: Sequence["Sequences"], length: int, pad: bool) -> tuple["Sequences", "Sequences"]:
-        """Takes flat ones. Returns whole sequences, and what is left over."""
+        """Cuts flat ones into whole sequences of this length. Returns those, and what is left over."""
         flat = cls.join(parts)
         if pad:
             missing = -len(flat.tokens) % length
@@ -50,12 +50,13 @@ class Sequences(NamedTuple):
 
 
 class Corpus:
-    """`origin` says what wrote it. A folder that holds something else's is refused."""
+    """A folder of shards and held-out text. `origin` says what writes it, and a folder of another origin is refused."""
 
     def __init__(self, folder: Path, origin: dict[str, Any], layers: tuple[int, ...], max_bytes: float) -> None:
         self.folder, self.layers, self.length = folder, layers, origin["max_length"]
         self._origin, self._max_bytes = origin, max_bytes
-        self.written, self.next_opening = 0, 0  # sequences, with those that have been deleted
+        self.written = 0  # sequences, with those that have been deleted
+        self.next_opening = 0
         self._shards: dict[Path, int] = {}  # and their sequences, oldest first
         self._counts: np.ndarray | None = None
         shards = sorted(path for path in folder.iterdir() if re.fullmatch(r"shard-\d{10}\.safetensors", path.name))
@@ -73,11 +74,11 @@ class Corpus:
         return (self.folder / _HELD_OUT).exists()
 
     def capacity(self, hidden_size: int) -> int:
-        """In sequences."""
+        """Returns how many sequences the disk's budget holds."""
         return max(1, int(self._max_bytes // (self.length * (2 * len(self.layers) * hidden_size + 9))))
 
     def hold_out(self, conversations: Iterable[Conversation], next_opening: int) -> None:
-        """These stay whole, and only their answers count."""
+        """Stores the held-out conversations. They stay whole, and only their answers count."""
         rows: list[list[Sequences]] = []
         for one in sorted(conversations, key=lambda one: -len(one.tokens)):
             row = next((row for row in rows if _size(row) + len(one.tokens) <= self.length), None)
@@ -88,7 +89,7 @@ class Corpus:
         self._save(_HELD_OUT, Sequences.join([Sequences.cut(row, self.length, pad=True)[0] for row in rows]))
 
     def extend(self, conversations: Iterable[tuple[Conversation, int]]) -> None:
-        """Each comes with the number of the first opening that has not been used."""
+        """Stores conversations in new shards. Each comes with the number of the first opening that is still unused."""
         pending: list[Sequences] = []
         try:
             for one, self.next_opening in conversations:
@@ -103,8 +104,9 @@ class Corpus:
                 self._add(Sequences.cut(pending, self.length, pad=True)[0])
 
     def batch(self, step: int, size: int, seed: int) -> Sequences:
-        """Each pass takes every sequence once, in an order of its own."""
-        paths, ends = list(self._shards), np.cumsum(list(self._shards.values()))
+        """Returns a step's sequences. Each pass takes every sequence once, in an order of its own."""
+        paths = list(self._shards)
+        ends = np.cumsum(list(self._shards.values()))
         parts = []
         for place in range(step * size, (step + 1) * size):
             index = _order(len(self), seed, place // len(self))[place % len(self)]
@@ -118,6 +120,7 @@ class Corpus:
         return (_read(self.folder / _HELD_OUT, index) for index in range(count))
 
     def token_counts(self, vocab_size: int) -> np.ndarray:
+        """Returns how often the shards have each token."""
         if self._counts is None:
             counts = np.zeros(vocab_size, np.int64)
             for path in self._shards:
@@ -127,6 +130,7 @@ class Corpus:
         return self._counts
 
     def _adopt(self, notes: dict[str, Any], needed: tuple[int, ...]) -> None:
+        """Checks a stored file's notes, and goes on from them."""
         for name, ours in self._origin.items():
             if notes[name] != ours:
                 raise ValueError(
@@ -135,9 +139,11 @@ class Corpus:
                 )
         if not set(needed) <= set(notes["layers"]):
             raise ValueError(f"the data in {self.folder} lack layers that this method reads; name another data folder")
-        self.layers, self.written, self.next_opening = tuple(notes["layers"]), notes["written"], notes["next_opening"]
+        self.layers = tuple(notes["layers"])
+        self.written, self.next_opening = notes["written"], notes["next_opening"]
 
     def _add(self, sequences: Sequences) -> None:
+        """Writes a shard, and deletes the oldest ones that no longer fit."""
         self._counts = None
         self.written += len(sequences.tokens)
         self._shards[self._save(f"shard-{self.written:010}.safetensors", sequences)] = len(sequences.tokens)

@@ -39,7 +39,7 @@ def write_json(path: Path, fields: Mapping[str, Any]) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], notes: Mapping[str, Any] | None = None) -> None:
-    """With notes it is a file of the trainer's own; without, one that other engines read."""
+    """Writes a safetensors file. With `notes` it is the trainer's own, and without them one that other engines read."""
     metadata = {"format": "pt"} if notes is None else {"sdjax": json.dumps({**notes, "format": FORMAT})}
     with _replacing(path) as partial:
         save_file({name: np.ascontiguousarray(value) for name, value in tensors.items()}, partial, metadata)
@@ -47,7 +47,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], notes: Mapping[str, An
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The open safetensors file, and its notes."""
+    """Opens a file of the trainer's own, and yields it with its notes."""
     try:
         with safe_open(path, "np") as file:
             notes = json.loads((file.metadata() or {})["sdjax"])

@@ -31,10 +31,11 @@ class Opening(NamedTuple):
 
 
 class Openings:
-    """An endless sequence. The first `held_out` never come again."""
+    """An endless, numbered sequence of openings. The first `held_out` never come again."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Collection[int], file: Name | None, room: int) -> None:
-        self._reader, self._file, self._room = PromptReader(tokenizer, vocab_size, 2**24), file, room
+        self._reader = PromptReader(tokenizer, vocab_size, 2**24)
+        self._file, self._room = file, room
         self._before, self._after = self._template(eos_ids)
         if max(len(self._before), len(self._after)) > room // 2:
             raise ValueError(f"the chat template takes {len(self._before + self._after)} tokens; raise max_length")
@@ -48,11 +49,13 @@ class Openings:
         return itertools.starmap(self._opening, enumerate(self._records(self._file, number), number))
 
     def _empty_turn(self, number: int) -> Opening:
-        """Left to itself a model asks much the same every time, so most turns begin with a random word.
+        """Returns an opening whose user's turn the target writes.
 
-        Every other turn is a task that comes with a text, if there is room for one.
+        Left to itself a model asks much the same every time, so most turns begin with a random word. Every other turn
+        is a task that comes with a text, if there is room for one.
         """
-        words, rng = self._first_words, np.random.default_rng(number)
+        words = self._first_words
+        rng = np.random.default_rng(number)
         first = [words[int(len(words) * rng.random() ** 2)]] if words and number % 4 else []  # low ids are common
         if self._after and first and number % 2:
             task = random_task(rng, self._reader.tokenizer.decode(first).strip())
@@ -71,6 +74,7 @@ class Openings:
         return [token for token, text in enumerate(spellings) if re.fullmatch("▁?[A-Z][a-z]*", text or "")]
 
     def _records(self, file: Name, number: int) -> Iterator[Record]:
+        """Yields the file's records from this number on, and goes round again without the held-out ones."""
         if number >= self._count:
             number = self.held_out + (number - self._count) % (self._count - self.held_out)
         while True:
@@ -101,14 +105,15 @@ class Openings:
             raise ValueError(f"{record.place}: {error}") from error
 
     def _survey(self, file: Path) -> None:
-        """A bad record is found now, and not an hour into the run."""
+        """Counts and hashes the file's records, so that a bad one is found now and not an hour into the run."""
         if file.exists() and not file.is_file():
             raise ValueError(f"{file} must be an ordinary file, since it is read more than once")
         digest, long = hashlib.sha256(), 0
         for record in read_records(file):
             tokens = self._encode(record)
             digest.update(repr(record.prompt).encode())  # not its tokens: a template may hold the date
-            self._count, long = self._count + 1, long + (len(tokens) > self._room)
+            self._count += 1
+            long += len(tokens) > self._room
         if self._count < 2:
             raise ValueError(f"{file} holds one prompt; at least two are needed, since one is held out")
         if long:
@@ -117,7 +122,7 @@ class Openings:
         self.source = f"{self._count} from a file ({digest.hexdigest()[:12]})"
 
     def _template(self, eos_ids: Collection[int]) -> tuple[list[int], list[int]]:
-        """The tokens before and after a user's message. With no template, a text just begins."""
+        """Returns the tokens before and after a user's message. With no template, a text just begins."""
         reader = self._reader
         if not reader.tokenizer.chat_template:
             start = reader.tokenizer.bos_token_id

@@ -35,7 +35,7 @@ _WARMUP_STEPS = 5
 
 
 class RefreshResult(NamedTuple):
-    """Each is the share of a greedy chain's three tokens that is accepted, on outputs that were held out."""
+    """The acceptance before and after: the share of a greedy chain's three tokens, on outputs that were held out."""
 
     before: float
     after: float
@@ -67,11 +67,22 @@ def refresh(
     """Teaches the live drafter, EAGLE-3 or an MTP head, what the target now makes of these outputs.
 
     The outputs of a tenth of the prompts are held out. If the drafter gets no better on those, it stays as it was.
+
+        outputs = llm.generate(prompts, params)
+        before, after = refresh(llm, outputs)
+
+    Args:
+        llm: The engine whose drafter is tuned.
+        outputs: What its `generate` or `chat` returned, for at least two prompts.
+        steps: The optimiser's steps.
+        learning_rate: The peak rate of the Muon optimiser.
+        batch_size: Sequences in a step. By default there are 2 on a CPU and 16 on a GPU.
+        seed: Chooses what is held out, and the order of the rest.
     """
     engine = llm.llm_engine if isinstance(llm, LLM | AsyncLLM) else llm
     if not isinstance(engine, LLMEngine):
         raise ValueError(f"refresh takes an LLM, an AsyncLLM or an LLMEngine, not {type(llm).__name__}")
-    # Lending the models would cost the caches.
+    # This is checked before `lend_models`, which empties the caches.
     if engine.info.drafter_class not in (Eagle3Layers.__name__, MTPLayers.__name__):
         raise ValueError(WRONG_DRAFTER)
     settings = _Settings(
@@ -121,35 +132,38 @@ def _shuffled(items: list[Any], rng: np.random.Generator) -> list[Any]:
 def _tune(
     held_out: list[_Rollout], learned: list[_Rollout], settings: _Settings, target: Decoder, drafter: Any, proposer: Any
 ) -> tuple[RefreshResult, dict[str, np.ndarray]]:
-    """It runs beside the weights, which may be in a replica's process. It returns no tensors if they got no better."""
+    """Trains a copy of the drafter. Returns the result, and the new tensors unless they got no better.
+
+    It runs beside the weights, which may be in a replica's process.
+    """
     live = LiveDrafter.of(target, drafter, proposer)
     learner = Learner(live, tuple(sorted({*live.feature_layers, target.config.num_layers})))
     batch_size = settings.batch_size or (2 if target.backend.on_cpu else 16)
     longest = max(len(rollout.tokens) for rollout in (*held_out, *learned))
     read = functools.partial(_sequences, target, learner.layers, longest, settings.max_lora_rank)
     tests = read(held_out, _HELD_OUT_TOKENS)
-    lessons = read(learned, settings.steps * batch_size * _LENGTH)
+    training = read(learned, settings.steps * batch_size * _LENGTH)
 
-    counts = np.bincount(lessons.tokens.reshape(-1), minlength=target.config.vocab_size)
-    sample = lessons.take(np.resize(np.flatnonzero(lessons.learned.any(1)), 8))
+    counts = np.bincount(training.tokens.reshape(-1), minlength=target.config.vocab_size)
+    sample = training.take(np.resize(np.flatnonzero(training.learned.any(1)), 8))
     sizes = usual_sizes(np.asarray(learner.states_of(sample, live.feature_layers))[sample.learned])
     params, frozen = live.split(target, drafter, counts, sizes)
-    loss_before, before = _judge(learner, params, frozen, tests, counts)
+    loss_before, before = _evaluate(learner, params, frozen, tests, counts)
 
     rng = np.random.default_rng(settings.seed)
-    passes = (rng.permutation(len(lessons.tokens)) for _ in itertools.count())
+    passes = (rng.permutation(len(training.tokens)) for _ in itertools.count())
     order = itertools.chain.from_iterable(passes)
     params = jax.tree.map(jnp.asarray, params)
     state = optimizer_state(params)
     for step in range(settings.steps):
-        batch = lessons.take(np.fromiter(order, np.int64, batch_size))
+        batch = training.take(np.fromiter(order, np.int64, batch_size))
         rate = settings.learning_rate * min((step + 1) / _WARMUP_STEPS, 1 - step / settings.steps)
         key = np.array([settings.seed, step], np.uint32)
         columns = columns_for(batch, np.asarray(frozen.vocabulary), counts, rng)
         params, state, loss = learner.update(params, state, frozen, batch, np.float32(rate), key, columns)
         loss.block_until_ready()
 
-    loss_after, after = _judge(learner, jax.device_get(params), frozen, tests, counts)
+    loss_after, after = _evaluate(learner, jax.device_get(params), frozen, tests, counts)
     if loss_after < loss_before:
         return RefreshResult(before, after), live.tensors(params, frozen)
     return RefreshResult(before, before), {}
@@ -158,7 +172,7 @@ def _tune(
 def _sequences(
     target: Decoder, layers: tuple[int, ...], longest: int, rank: int, rollouts: Sequence[_Rollout], enough: int
 ) -> Sequences:
-    """The target reads the rollouts, each under its own adapter, until there are enough tokens."""
+    """Returns the rollouts with the target's states, each under its own adapter, until there are `enough` tokens."""
     parts = []
     for rollout in rollouts:
         adapter = bank_of(target, rollout.adapter.factors, rank) if rollout.adapter else ()
@@ -172,10 +186,10 @@ def _sequences(
     return Sequences.cut(parts, _LENGTH, pad=True)[0]
 
 
-def _judge(
+def _evaluate(
     learner: Learner, params: Params, frozen: Frozen, tests: Sequences, counts: np.ndarray
 ) -> tuple[float, float]:
-    """Returns the loss, which is the steadier of the two, and the acceptance."""
+    """Returns the held-out loss, which is the steadier of the two, and the acceptance."""
     losses, hits = [], []
     for index in range(len(tests.tokens)):
         one = tests.take(np.array([index]))

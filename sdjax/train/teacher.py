@@ -43,6 +43,8 @@ class _Writing:
 
 @dataclasses.dataclass(frozen=True)
 class Teacher:
+    """The target, as the writer of training text. It keeps the inputs of `layers` for each token."""
+
     model: Decoder
     layers: tuple[int, ...]
     eos_ids: Collection[int]
@@ -52,16 +54,17 @@ class Teacher:
     def write(
         self, openings: Iterator[Opening], temperature: float, stop: Callable[[int], bool]
     ) -> Generator[Conversation, None, None]:
-        """`stop` is told each step's tokens; once it is true, those begun are cut short."""
-        model = self.model
-        form = RowFormat(
-            self.max_length, _PAGE, model.config.vocab_size, None, suppressed=model.config.suppressed_tokens
-        )
+        """Yields a conversation for each opening as it ends.
+
+        `stop` is told each step's tokens. Once it returns True, the conversations that have begun are cut short.
+        """
+        model, config = self.model, self.model.config
+        form = RowFormat(self.max_length, _PAGE, config.vocab_size, None, suppressed=config.suppressed_tokens)
         rows, size = self._sizes()
         cache = model.make_cache(self._paging(rows))
         requests = form.unused(rows, jnp).replace(processors=form.no_processors(1, jnp))
         running: dict[int, _Writing] = {}
-        eos_ids = tuple(sorted(token for token in self.eos_ids if token < model.config.vocab_size))
+        eos_ids = tuple(sorted(token for token in self.eos_ids if token < config.vocab_size))
         shortest = np.zeros(rows, np.int32)  # No row ends before it is this long.
 
         def put(requests: Requests, row: int, tokens: list[int], computed: int) -> Requests:
@@ -69,7 +72,8 @@ class Teacher:
             shortest[row] = lengths[0] if lengths and running[row].answer is None else 0
             return _put(requests, self._row(form, row, running[row], tokens, computed, temperature))
 
-        stopping, width = False, len(self.layers) * model.config.hidden_size
+        width = len(self.layers) * config.hidden_size
+        stopping = False
         while not stopping:
             for row, opening in zip([row for row in range(rows) if row not in running], openings, strict=False):
                 answer = None if opening.handover else len(opening.tokens)
@@ -87,7 +91,8 @@ class Teacher:
                 writing.states[start[row] : end] = states[first[row] : first[row] + known[row]]
                 if not (done[row] or stopping):
                     continue
-                tokens, opening = np.asarray(requests.tokens)[row, :end].copy(), writing.opening
+                tokens = np.asarray(requests.tokens)[row, :end].copy()
+                opening = writing.opening
                 if writing.answer is None and opening.handover and not stopping:
                     writing.answer = end + len(opening.handover)
                     requests = put(requests, row, tokens.tolist() + opening.handover, end)
@@ -99,24 +104,27 @@ class Teacher:
     def _row(
         self, form: RowFormat, row: int, writing: _Writing, tokens: list[int], computed: int, temperature: float
     ) -> Requests:
+        """Returns the row of a conversation's next turn, which is the user's or the answer."""
         asking = writing.answer is None
         params = _ASKING if asking else SamplingParams(temperature=temperature)
         longest_turn = writing.opening.turn_lengths[1] if writing.opening.turn_lengths else self.max_length // 2
         limit = max(longest_turn, len(tokens) + 1) if asking else self.max_length + 1
         new: Any = form.row(tokens, len(tokens), limit, params, (self.seed, writing.opening.number), self.eos_ids)
-        new.row[0], new.computed[0], new.capacity[0] = row, computed, form.table_width * _PAGE
+        new.row[0] = row
+        new.computed[0] = computed
+        new.capacity[0] = form.table_width * _PAGE
         new.table[0] = row * form.table_width + np.arange(form.table_width)
         return new
 
     def _paging(self, rows: int) -> Paging:
-        """The teacher never drafts, so recurrent layers need no room for pending nodes."""
+        """Returns the cache's sizes. The teacher never drafts, so recurrent layers need no room for pending nodes."""
         return Paging(rows, rows * pages_for(self.max_length, _PAGE), _PAGE, nodes=0)
 
     def _sizes(self) -> tuple[int, int]:
-        """Conversations at once, and tokens in a step."""
-        model, weights = self.model, memory.bytes_of(self.model)
+        """Returns how many conversations it writes at once, and the tokens in a step."""
+        model = self.model
         with claims.taking_turns():
-            room = memory.room([default_device()], 0.8, weights)
+            room = memory.room([default_device()], 0.8, memory.bytes_of(model))
         if room is None:
             raise ValueError(f"cannot tell how much memory {default_device()} has")
         budget = room.bytes if model.backend.on_cpu else memory.steady(room.bytes - 2**31)
@@ -141,6 +149,7 @@ def _step(
     layers: tuple[int, ...],
     eos_ids: tuple[int, ...],
 ) -> tuple[KVCache, Requests, tuple[Array, ...]]:
+    """Runs one step of plain decoding, and also returns each token's states. EOS is masked below `shortest`."""
     batch = make_batch(requests, size)
     step = batch.step
     logits, states, cache = score(model, cache, batch, layers, max_logits=requests.num_rows)

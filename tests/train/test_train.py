@@ -55,14 +55,14 @@ def students_own_logits(method, folder):
     stored, model = load_file(folder / CHECKPOINT), Target(target())
     params = {name.removeprefix("params/"): value for name, value in stored.items() if name.startswith("params/")}
     student = STUDENTS[method](Checkpoint(target()).config(), 3, Backend("cpu", "reference"))
-    predict, known = jax.jit(lambda lesson: student.predict(params, lesson, thin=False)), stored["frozen/vocabulary"]
+    predict, known = jax.jit(lambda inputs: student.predict(params, inputs, thin=False)), stored["frozen/vocabulary"]
 
     def reference(text, path):
         features = model.features(text, student.feature_layers) / stored["frozen/scales"]
         features, place = np.pad(features, ((1, LENGTH - len(text)), (0, 0))), np.arange(LENGTH)
         embedded = model.embedding[np.resize(text + path, LENGTH)]
-        lesson = TrainingBatch(features[None], embedded[None], place[None], np.minimum(place - 1, 0)[None])
-        logits = model.head @ np.asarray(predict(lesson)[len(path)][0, len(text) - 1])
+        inputs = TrainingBatch(features[None], embedded[None], place[None], np.minimum(place - 1, 0)[None])
+        logits = model.head @ np.asarray(predict(inputs)[len(path)][0, len(text) - 1])
         return np.where(np.isin(np.arange(256), known), logits, logits[known].mean() if "mlp" in method else -np.inf)
 
     return reference
@@ -262,8 +262,8 @@ def test_eagle3_starts_out_copying_what_followed_a_token_before():
 
     text = np.tile(rng.permutation(256)[:32], 2)
     features, place = np.tile(embedding[np.roll(text, 1)], 3), np.arange(64)
-    lesson = TrainingBatch(features[None], embedding[text][None], place[None], np.minimum(place - 1, 0)[None])
-    guesses = (student.predict(params, lesson, thin=False)[0][0] @ head.T).argmax(1)
+    inputs = TrainingBatch(features[None], embedding[text][None], place[None], np.minimum(place - 1, 0)[None])
+    guesses = (student.predict(params, inputs, thin=False)[0][0] @ head.T).argmax(1)
     assert np.mean(guesses[:31] == text[1:32]) < 0.1 < 0.7 < np.mean(guesses[32:63] == text[33:])
 
 

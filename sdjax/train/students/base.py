@@ -20,11 +20,11 @@ from sdjax.ops.linear import DenseMatrix, Matrix
 
 Params = dict[str, Any]
 
-_THINNEST = 8
+_MAX_STRIDE = 8
 
 
 class TrainingBatch(NamedTuple):
-    """What a drafter knows when each token is the last of a request."""
+    """A student's inputs: what a drafter knows when each token is the last of a request."""
 
     features: Float[Array, "batch length features"]  # of the token before it, each divided by its usual size
     embedded: Float[Array, "batch length hidden"]  # the target's embedding of the token
@@ -66,24 +66,26 @@ class Predictor(abc.ABC):
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the arithmetic. The parameters are float32."""
+        """The type of the arithmetic. The parameters are float32."""
         return jnp.dtype("float32" if self.backend.on_cpu else "bfloat16")
 
     @abc.abstractmethod
-    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Float[Array, "batch n hidden"]]:
-        """For each depth, states for the target's projection. With `thin` they may be of every 2nd, 4th... token."""
+    def predict(self, params: Params, inputs: TrainingBatch, thin: bool) -> list[Float[Array, "batch n hidden"]]:
+        """Returns each depth's states for the target's projection. With `thin`, of only every 2nd, 4th... token."""
 
     def source(self, params: Params) -> WeightSource:
         return _Traced(lambda name, shape: params[name], self.dtype, self.backend)
 
 
 class Student(Predictor):
+    """A kind of drafter that can be trained from nothing and saved."""
+
     @property
     def usual_vocab_size(self) -> int:
         return min(self.target.vocab_size, max(4096, self.target.vocab_size // 6))
 
     def input_scales(self, usual: np.ndarray) -> np.ndarray:
-        """What each feature is divided by, given its usual size. `publish` has to fold that in."""
+        """Returns what each feature is divided by, given its usual size. `publish` has to fold that in."""
         return usual
 
     @abc.abstractmethod
@@ -91,10 +93,10 @@ class Student(Predictor):
 
     @abc.abstractmethod
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """config.json and the tensors."""
+        """Returns config.json and the tensors, in the layout that other engines read."""
 
     def random(self, build: Callable[[WeightSource], Any], rng: np.random.Generator) -> Params:
-        """Whatever `build` reads: matrices that keep their input's scale, norms of one and biases of zero."""
+        """Returns whatever `build` reads: matrices that keep their input's scale, norms of one and biases of zero."""
         params: Params = {}
 
         def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -117,7 +119,7 @@ class _Traced(WeightSource):
 
 
 def ahead(values: Array, steps: int) -> Array:
-    """Each place gets the value that lies this far along its sequence. The last few get ones that mean nothing."""
+    """Gives each place the value that lies this far along its sequence. The last few get ones that mean nothing."""
     return jnp.roll(values, -steps, axis=1)
 
 
@@ -126,6 +128,9 @@ def flat(values: Array) -> Array:
 
 
 def thinned(state: Array, length: int, step: int, thin: bool) -> tuple[Array, int]:
-    """A draft's later steps need no other draft's, so half as many take each. Returns their states and their stride."""
-    stride = min(2**step, _THINNEST) if thin else 1
+    """Returns the states of the drafts that take this step, and their stride.
+
+    A draft's later steps need no other draft's, so with `thin` half as many take each.
+    """
+    stride = min(2**step, _MAX_STRIDE) if thin else 1
     return state[:, :: state.shape[1] * stride // length], stride

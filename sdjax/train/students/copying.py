@@ -35,10 +35,10 @@ def with_copying_heads(params: Params, sample: Sample, heads: int, head_size: in
     queries, keys, values, output = (params[f"{_ATTENTION}.{part}_proj.weight"] for part in "qkvo")
     for matrix in (queries, keys, values):
         matrix[:width] *= 0.1
-    gain = (_SHARPNESS * head_size**0.5 / len(slow)) ** 0.5
+    scale = (_SHARPNESS * head_size**0.5 / len(slow)) ** 0.5
     for start in range(0, width, head_size):
-        queries[start + slow, :hidden] = gain * match_code
-        keys[start + slow, hidden + np.arange(len(slow))] = gain
+        queries[start + slow, :hidden] = scale * match_code
+        keys[start + slow, hidden + np.arange(len(slow))] = scale
     values[:width, :hidden] = codes
 
     # A token's code becomes the state that raises the logits of tokens with like codes.

@@ -22,7 +22,7 @@ class Eagle3Student(Student):
 
     @property
     def usual_vocab_size(self) -> int:
-        """It attends to the text, so it can copy rare tokens from there."""
+        """A larger vocabulary than the others', since it attends to the text and can copy rare tokens from there."""
         return min(self.target.vocab_size, 2**15)
 
     def init(self, rng: np.random.Generator, sample: Sample) -> Params:
@@ -33,8 +33,8 @@ class Eagle3Student(Student):
         copying = self.target.heads // 3
         return with_copying_heads(params, sample, copying, self.target.head_size, rng) if copying else params
 
-    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Array]:
-        return unroll(self._build(self.source(params)), lesson, self.depth, thin)
+    def predict(self, params: Params, inputs: TrainingBatch, thin: bool) -> list[Array]:
+        return unroll(self._build(self.source(params)), inputs, self.depth, thin)
 
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         target, ids = self.target, borrowed.vocabulary
@@ -65,7 +65,7 @@ class Eagle3Student(Student):
         }
 
     def _build(self, source: WeightSource) -> Eagle3Layers:
-        """Its layer is Llama's, whatever the target's are."""
+        """Returns its modules. Its layer is Llama's, whatever the target's are."""
         target = self.target
         mixer = AttentionSpec(heads=target.heads, kv_heads=target.heads, head_size=target.head_size, rope=self._rope)
         config = DecoderConfig(
@@ -80,7 +80,7 @@ class Eagle3Student(Student):
 
     @property
     def _rope(self) -> Rope:
-        """It is the target's, from the first layer that has one and whose heads are as large. It turns whole heads."""
+        """The target's rope, from the first layer that has one and whose heads are as large. It turns whole heads."""
         size = self.target.head_size
         ropes = [mixer.rope for mixer in self.target.attention_specs if mixer.head_size == size]
         fields = next((rope for rope in ropes if any(rope.frequencies)), ropes[0]).fields

@@ -23,7 +23,7 @@ _VOCABULARY_TENSORS = ("embed_tokens.weight", "lm_head.weight")
 
 @dataclasses.dataclass(frozen=True)
 class LiveDrafter(Predictor):
-    """It holds no weights, so a later refresh finds the programs of the first."""
+    """Describes an engine's drafter. It holds no weights, so a later refresh finds the programs of the first."""
 
     kind: Any
     settings: Any  # Its layers are `kind(settings, source)`.
@@ -45,8 +45,8 @@ class LiveDrafter(Predictor):
     def feature_layers(self) -> tuple[int, ...]:
         return self.layers
 
-    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Array]:
-        return unroll(self.kind(self.settings, self.source(params)), lesson, self.depth, thin)
+    def predict(self, params: Params, inputs: TrainingBatch, thin: bool) -> list[Array]:
+        return unroll(self.kind(self.settings, self.source(params)), inputs, self.depth, thin)
 
     def split(self, target: Decoder, drafter: Any, counts: np.ndarray, sizes: np.ndarray) -> tuple[Params, Frozen]:
         """Returns what is trained, and what is not: embeddings, the output projection and experts.
@@ -76,7 +76,7 @@ class LiveDrafter(Predictor):
 
     @property
     def _reads_raw_features(self) -> bool:
-        """The optimiser's steps suit inputs of size one, so such a drafter is trained on scaled features."""
+        """Whether it has no norm before `fc`. It then trains on scaled features, since the optimiser suits size one."""
         return self.kind is Eagle3Layers and not (self.settings.norm_before_fc or self.settings.fc_norm)
 
     def _rows(self, matrix: Any, rows: np.ndarray) -> Array:

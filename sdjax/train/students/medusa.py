@@ -19,9 +19,10 @@ class MedusaStudent(Student):
         params = self.random(self._build, rng)
         return {name: 0.1 * value if name.startswith("lm_heads") else value for name, value in params.items()}
 
-    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Array]:
-        weights, hidden = BoundHead(self._build(self.source(params)), None, None), flat(lesson.features)  # type: ignore[arg-type]
-        return [head_logits(weights, head, hidden).reshape(lesson.features.shape) for head in range(self.depth)]
+    def predict(self, params: Params, inputs: TrainingBatch, thin: bool) -> list[Array]:
+        weights = BoundHead(self._build(self.source(params)), None, None)  # type: ignore[arg-type]
+        hidden = flat(inputs.features)
+        return [head_logits(weights, head, hidden).reshape(inputs.features.shape) for head in range(self.depth)]
 
     def publish(self, params: Params, borrowed: Borrowed) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         head = borrowed.head()[borrowed.vocabulary]

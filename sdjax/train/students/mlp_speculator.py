@@ -16,9 +16,10 @@ class MLPStudent(Student):
     def init(self, rng: np.random.Generator, sample: Sample) -> Params:
         return self.random(self._build, rng)
 
-    def predict(self, params: Params, lesson: TrainingBatch, thin: bool) -> list[Array]:
-        stages, state, readouts = self._build(self.source(params)), lesson.features, []
-        embedded = (lesson.embedded @ params[_EMBEDDING].astype(self.dtype)).astype(self.dtype)
+    def predict(self, params: Params, inputs: TrainingBatch, thin: bool) -> list[Array]:
+        stages = self._build(self.source(params))
+        state, readouts = inputs.features, []
+        embedded = (inputs.embedded @ params[_EMBEDDING].astype(self.dtype)).astype(self.dtype)
         for stage in range(self.depth):
             state, stride = thinned(state, embedded.shape[1], stage, thin)
             state = stages.mix(stage, flat(state), flat(ahead(embedded, stage)[:, ::stride])).reshape(state.shape)

@@ -20,18 +20,18 @@ from sdjax.train.students.base import TrainingBatch, ahead, flat, thinned
 _Entries = list[tuple[Array, Array]]  # These are the keys and values of each step so far.
 
 
-def unroll(layers: Any, lesson: TrainingBatch, depth: int, thin: bool) -> list[Array]:
-    """As `Predictor.predict`."""
-    batch, length = lesson.positions.shape
-    state = layers.fuse(flat(lesson.features), None).reshape(batch, length, -1)
+def unroll(layers: Any, inputs: TrainingBatch, depth: int, thin: bool) -> list[Array]:
+    """Returns each depth's states for the target's projection, as `Predictor.predict` does."""
+    batch, length = inputs.positions.shape
+    state = layers.fuse(flat(inputs.features), None).reshape(batch, length, -1)
     behind = (jnp.arange(length)[:, None] - jnp.arange(length)[None, :])[None]
-    is_before = (lesson.conversation[:, :, None] == lesson.conversation[:, None, :]) & (behind >= 0)
+    is_before = (inputs.conversation[:, :, None] == inputs.conversation[:, None, :]) & (behind >= 0)
     entries: Any = [[] for _ in layers.config.layers]
     readouts = []
     for step in range(depth):
         state, stride = thinned(state, length, step, thin)
-        embedded = ahead(lesson.embedded, step)[:, ::stride]
-        positions = flat(lesson.positions[:, ::stride] + step)
+        embedded = ahead(inputs.embedded, step)[:, ::stride]
+        positions = flat(inputs.positions[:, ::stride] + step)
         contexts = []
         for spec in layers.config.attention_specs:
             seen = is_before & (behind + step < spec.window) if spec.window else is_before
@@ -44,12 +44,13 @@ def unroll(layers: Any, lesson: TrainingBatch, depth: int, thin: bool) -> list[A
 
 
 def _attend(seen: Array, heads: Heads, earlier: _Entries) -> tuple[Array, _Entries]:
-    """Over the first step's entries of the text so far, and the later steps' entries of the query's own slot."""
+    """Attends to the first step's entries of the text so far, and the later steps' entries of the query's own slot."""
     batch, count, _ = seen.shape
     q, k, v = heads.finished()
     k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     queries, k, v = (x.reshape(batch, count, *x.shape[1:]).swapaxes(1, 2) for x in (q, k, v))
-    (keys, values), *later = entries = [*earlier, (k, v)]
+    entries = [*earlier, (k, v)]
+    (keys, values), *later = entries
     own = [tuple(x[:, :, :: x.shape[2] // count] for x in entry) for entry in later]
     queries *= q.shape[-1] ** -0.5
     text = jnp.where(seen[:, None], jnp.einsum("bhtd,bhsd->bhts", queries, keys).astype(jnp.float32), MASKED)
