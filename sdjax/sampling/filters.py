@@ -19,7 +19,7 @@ def top_p(logits: Float[Array, "rows vocab"], p: Float[Array, " rows"]) -> Float
 
 
 def _cut_off(logits: Array, weights: Array, enough: Array) -> Float[Array, "rows 1"]:
-    """The highest value such that the logits at or above it weigh `enough`.
+    """Returns the highest value such that the logits at or above it weigh `enough`.
 
     Non-negative floats order as their bits do, so the search fixes one bit of the distance below 0 at a time.
     """

@@ -13,6 +13,8 @@ class Masks(NamedTuple):
     first: Int[Array, " rows"]  # the mask of each request's root, which those of its nodes follow; -1 if it has none
 
     def apply(self, logits: Float[Array, "n vocab"], row: Int[Array, " n"], node: Int[Array, " n"]) -> Array:
+        """Returns the logits after each row's node, with -inf for the tokens that its mask rules out."""
+
         def masked(logits: Array) -> Array:
             first = self.first[row]
             words = self.bits.at[first + node].get(mode="clip")

@@ -14,7 +14,7 @@ _GOLDEN = 0x9E3779B9
 def uniform(
     keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], ids: Int[Array, "*rows n"]
 ) -> Float[Array, "rows n"]:
-    """Strictly between 0 and 1."""
+    """Returns a uniform draw for each row's position and each token id. It lies strictly between 0 and 1."""
     position = positions.astype(jnp.uint32)
     a = mix(mix(position ^ keys[:, 0]) + keys[:, 1])
     b = mix(mix(position + keys[:, 1]) ^ keys[:, 0] ^ jnp.uint32(_GOLDEN))
@@ -25,17 +25,18 @@ def uniform(
 def gumbel(
     keys: UInt32[Array, "rows 2"], positions: Int[Array, " rows"], ids: Int[Array, "*rows n"]
 ) -> Float[Array, "rows n"]:
+    """Returns a standard Gumbel draw for each row's position and each token id."""
     # The large draws, which decide whether a rare token wins, come from the values near 0, where float32 is finest.
     return -jnp.log(-jax.lax.log1p(-uniform(keys, positions, ids)))
 
 
 def fork(keys: UInt32[Array, "rows 2"], stream: int) -> UInt32[Array, "rows 2"]:
-    """Keys whose noise is independent of these keys' and of any other stream's."""
+    """Returns keys whose noise is independent of these keys' and of any other stream's."""
     return mix(keys + jnp.uint32(stream * _GOLDEN % 2**32))
 
 
 def mix(x: Array) -> Array:
-    """A bijection in which each input bit flips about half the output bits, with MurmurHash3's constants."""
+    """Hashes 32 bits one to one, with MurmurHash3's constants. Each input bit flips about half the output bits."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

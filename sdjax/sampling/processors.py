@@ -12,8 +12,10 @@ ANY = -2  # pads a bad word on the left; -1 is "no token"
 
 
 class LogitsProcessors(struct.PyTreeNode):
-    """A row for each request. These are as wide as the vocabulary, so only a request that has rules fills its row;
-    any other's row is stale, and ignored."""
+    """The settings and token counts of each request's logits processors.
+
+    They are as wide as the vocabulary, so only a request that has some fills its row. Any other's is stale and ignored.
+    """
 
     bias: Float[Array, "rows vocab"]  # -inf masks a token
     stops: Bool[Array, "rows vocab"]  # masked until min_tokens
@@ -26,6 +28,7 @@ class LogitsProcessors(struct.PyTreeNode):
     def count(
         self, row: Int[Array, " n"], tokens: Int[Array, "n width"], live: Bool[Array, "n width"]
     ) -> "LogitsProcessors":
+        """Adds the `live` ones of each row's new tokens to its counts."""
         columns = jnp.where(live & (tokens >= 0), tokens, self.counts.shape[1])
         return self.replace(counts=self.counts.at[row[:, None], columns].add(1, mode="drop"))
 
@@ -45,7 +48,9 @@ def apply_processors(
     position: Int[Array, " n"],
     history: History,
 ) -> Float[Array, "n vocab"]:
-    size, each = logits.shape[1], jnp.arange(len(logits))[:, None]
+    """Returns the logits after each row's bias, bad words, min_tokens and penalties, in this order."""
+    size = logits.shape[1]
+    each = jnp.arange(len(logits))[:, None]
 
     def own(table: Array) -> Array:
         return table.at[row].get(mode="clip")
@@ -54,9 +59,8 @@ def apply_processors(
         return values.at[each, jnp.where(tokens >= 0, tokens, size)].add(update, mode="drop")
 
     # A drafter's vocabulary may be shorter than the tables.
-    bias, stops, in_prompt, counts = (
-        own(t)[:, :size] for t in (processors.bias, processors.stops, processors.in_prompt, processors.counts)
-    )
+    tables = processors.bias, processors.stops, processors.in_prompt, processors.counts
+    bias, stops, in_prompt, counts = (own(table)[:, :size] for table in tables)
     words = own(processors.bad_words)
     begun = ((words[..., :-1] == history.recent[:, None, :]) | (words[..., :-1] == ANY)).all(-1)
     logits = scatter(logits + bias, words[..., -1], jnp.where(begun, -jnp.inf, 0))
@@ -64,7 +68,6 @@ def apply_processors(
 
     counts = scatter(counts, history.tokens, history.change)
     repetition, frequency, presence = own(processors.penalties).T[..., None]
-    logits = jnp.where(
-        in_prompt | (counts > 0), jnp.where(logits > 0, logits / repetition, logits * repetition), logits
-    )
+    penalized = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    logits = jnp.where(in_prompt | (counts > 0), penalized, logits)
     return logits - frequency * counts - presence * (counts > 0)

@@ -39,11 +39,12 @@ def verify(
     token: Int[Array, " n"],
     q: Float[Array, "n vocab"],
 ) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
-    """As `sample`. Where a token was drafted, it is kept with probability p / q, or else one is drawn from p - q."""
+    """Keeps each drafted token with probability p / q, or else draws one from p - q. Other rows are as in `sample`."""
 
     def pick(logits: Array, context: Context, drafted: Array, token: Array, q: Array) -> tuple[Array, Array]:
         processed = process(logits, context, processors)
-        p, drafted = jax.nn.softmax(processed), drafted & (context.sampling.temperature > 0)
+        p = jax.nn.softmax(processed)
+        drafted &= context.sampling.temperature > 0
         p_token, q_token = (jnp.take_along_axis(x, token[:, None], 1)[:, 0] for x in (p, q))
         coin = noise.uniform(noise.fork(context.sampling.key, _COIN_STREAM), context.position, jnp.arange(1))[:, 0]
         residual = jnp.maximum(p - q, 0)

@@ -22,14 +22,14 @@ class Sampling(struct.PyTreeNode):
     top_p: Float[Array, " rows"]
     min_p: Float[Array, " rows"]
     has_logits_processors: Bool[Array, " rows"]
-    filtered: bool = struct.field(pytree_node=False, default=True)  # False leaves rules and filters out of the program
+    filtered: bool = struct.field(pytree_node=False, default=True)  # False compiles no logits processors or filters
     suppressed: tuple[int, ...] = struct.field(pytree_node=False, default=())  # The model may never write these.
 
     def take(self, rows: Int[Array, " n"]) -> "Sampling":
         return jax.tree.map(lambda values: values[rows], self)
 
     def without_suppressed(self, logits: Float[Array, "n vocab"]) -> Float[Array, "n vocab"]:
-        """A drafter's vocabulary may end before some of them."""
+        """Masks the suppressed tokens. A drafter's vocabulary may end before some of them."""
         ids = [token for token in self.suppressed if token < logits.shape[1]]
         return logits.at[:, jnp.array(ids)].set(-jnp.inf) if ids else logits
 
@@ -38,27 +38,27 @@ class Context(struct.PyTreeNode):
     """All that decides how each row of logits is sampled. `Requests.context` makes one."""
 
     sampling: Sampling
-    row: Int[Array, " n"]  # in the Rules
+    row: Int[Array, " n"]  # in the `LogitsProcessors`
     position: Int[Array, " n"]  # of the token to be sampled
     history: History
 
     def with_stream(self, stream: int) -> "Context":
-        """The same, with noise that is independent of the target's and of any other stream's."""
+        """Returns it with noise that is independent of the target's and of any other stream's."""
         return self.replace(sampling=self.sampling.replace(key=noise.fork(self.sampling.key, stream)))
 
 
 @jax.jit  # so that it is traced once for all the programs that use it
 def process(logits: Float[Array, "n vocab"], context: Context, processors: LogitsProcessors) -> Float[Array, "n vocab"]:
-    """The logits of the distribution that is sampled from, with the largest at 0. Greedy rows keep their scale."""
+    """Returns the logits of the distribution to sample from, with the largest at 0. Greedy rows keep their scale."""
     sampling = context.sampling
     logits = sampling.without_suppressed(logits)
 
-    def ruled(logits: Array) -> Array:
+    def with_processors(logits: Array) -> Array:
         changed = apply_processors(logits, processors, context.row, context.position, context.history)
         return jnp.where(sampling.has_logits_processors[:, None], changed, logits)
 
     if sampling.filtered:
-        logits = only_if(sampling.has_logits_processors.any(), ruled, logits)
+        logits = only_if(sampling.has_logits_processors.any(), with_processors, logits)
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
     logits = (logits - logits.max(1, keepdims=True)) / temperature[:, None]  # shifted first, so nothing overflows
     if sampling.filtered:
@@ -69,7 +69,7 @@ def process(logits: Float[Array, "n vocab"], context: Context, processors: Logit
 
 
 def perturb(processed: Float[Array, "n vocab"], context: Context) -> Float[Array, "n vocab"]:
-    """Scores whose argmax is the sample. A drafter that branches ranks a node's children by them."""
+    """Returns scores whose argmax is the sample. A drafter that branches ranks a node's children by them."""
     random = context.sampling.temperature[:, None] > 0
 
     def add_noise(scores: Array) -> Array:
@@ -82,7 +82,7 @@ def perturb(processed: Float[Array, "n vocab"], context: Context) -> Float[Array
 def given_noise(
     tokens: Int[Array, "n k"], probs: Float[Array, "n k"], sampling: Sampling, position: Int[Array, " n"]
 ) -> Float[Array, "n k"]:
-    """For a drafter with no logits: its chances for a few tokens, once it knows the noise that the target will add."""
+    """Returns a few tokens' chances, given the noise that the target will add. It serves drafters with no logits."""
     if sampling.suppressed:
         probs = jnp.where(jnp.isin(tokens, jnp.array(sampling.suppressed)), 0, probs)
     raised = probs * jnp.exp(noise.gumbel(sampling.key, position, tokens))
@@ -92,7 +92,7 @@ def given_noise(
 
 @jax.jit
 def draw(processed: Float[Array, "n vocab"], context: Context) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
-    """Each row's token and its probability, which is NaN if the logits were not finite or all were masked."""
+    """Returns each row's token and its probability, which is NaN if the logits were not finite or all were masked."""
     token = argmax(perturb(processed, context))
     return token, jnp.exp(jnp.take_along_axis(processed, token[:, None], 1)[:, 0]) / jnp.exp(processed).sum(1)
 
@@ -100,5 +100,5 @@ def draw(processed: Float[Array, "n vocab"], context: Context) -> tuple[Int[Arra
 def sample(
     logits: Float[Array, "n vocab"], context: Context, processors: LogitsProcessors, live: Int[Array, ""]
 ) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
-    """`process`, then `draw`. Rows from `live` on are padding."""
+    """Returns each row's token and its probability, by `process` and `draw`. Rows from `live` on are padding."""
     return map_rows(lambda logits, context: draw(process(logits, context, processors), context), live, logits, context)

@@ -31,17 +31,21 @@ class Step(struct.PyTreeNode):
         return jnp.cumsum(self.nodes) - self.nodes
 
     def scored(self, size: int) -> Int[Array, " size"]:
-        """The batch's tokens that need logits: each root and then its nodes. Padding comes last."""
+        """Returns where the tokens that need logits lie in the batch: each root, then its nodes. Padding comes last."""
         runs = Runs.of(self.num_logits, size)
         return jnp.where(runs.live, (self.first + self.known - 1)[runs.row] + runs.index, 0)
 
 
 class Batch(struct.PyTreeNode):
+    """What `make_batch` returns: each request's part in the step, and the flat tokens that the target reads."""
+
     step: Step
     tokens: TokenBatch
 
 
 class Accepted(struct.PyTreeNode):
+    """What `accept` returns: the path that the target took through each draft, and the tokens that it yields."""
+
     step: Step
     path: Int[Array, "rows tree"]  # the accepted node at each depth, from the root (0) on
     depth: Int[Array, " rows"]  # how many draft tokens were accepted
@@ -50,7 +54,8 @@ class Accepted(struct.PyTreeNode):
     broken: Bool[Array, " rows"]  # The last emitted token is -1: the logits there were not finite, or all masked.
 
     def batch_index(self, row: Int[Array, " n"], position: Int[Array, " n"]) -> Int[Array, " n"]:
-        """Where in the step's batch the known or accepted token at each position lay."""
-        offset, root = position - self.step.start[row], self.step.known[row] - 1
+        """Returns where in the step's batch the known or accepted token at each position lay."""
+        offset = position - self.step.start[row]
+        root = self.step.known[row] - 1
         node = self.path.at[row, jnp.maximum(offset - root, 0)].get(mode="clip")
         return self.step.first[row] + jnp.maximum(jnp.minimum(offset, root), 0) + node

@@ -24,9 +24,20 @@ def start(
     weights: Any = None,
     page_size: int = 16,
 ) -> tuple[KVCache, Requests, Any]:
-    """For stepping by hand: an empty cache, the requests with all the pages they can need, and the proposer's state.
+    """Sets prompts up for stepping by hand.
 
-    A request ends at `params.max_tokens` or one of `params.stop_token_ids`; put the EOS id there.
+        cache, requests, state = start(model, [[1, 2, 3]], SamplingParams(max_tokens=8), Ngram(4))
+
+    Args:
+        model: The target, from `load_model`.
+        prompts: Each prompt's token ids.
+        params: A request ends at their `max_tokens` or one of their `stop_token_ids`; put the EOS id there.
+        proposer: What drafts, or None for plain decoding.
+        weights: The proposer's, as `load_drafter` returns them.
+        page_size: The tokens in a page of the KV cache.
+
+    Returns:
+        An empty KV cache, the requests with all the pages that they can need, and the proposer's state.
     """
     if proposer:
         check_settings(proposer, model.config)
@@ -42,10 +53,11 @@ def first_rows(
     proposer: Proposer | None,
     page_size: int,
 ) -> Requests:
-    """The requests of `start`."""
+    """Checks the prompts and parameters, and returns the requests of `start`."""
     context, vocab_size = config.max_length, config.vocab_size
     params = params.checked(vocab_size)
-    prompts, stop_ids = [check_prompt(prompt, vocab_size, context) for prompt in prompts], params.stop_token_ids or ()
+    prompts = [check_prompt(prompt, vocab_size, context) for prompt in prompts]
+    stop_ids = params.stop_token_ids or ()
     if not prompts or len(stop_ids) > STOP_IDS:
         raise ValueError(f"start takes at least one prompt and at most {STOP_IDS} stop_token_ids")
     on_host = params.n > 1 or params.stop or params.bad_words or params.structured_outputs or params.trace

@@ -55,10 +55,22 @@ def check_proposer(
     weights: Any = None,
     max_tokens: int = 24,
 ) -> SpecStats:
-    """Raises ConformanceError, or returns how its drafts fared under greedy decoding and at temperature 1.
+    """Decodes with a proposer, greedily and at temperature 1, and checks that it keeps the protocol.
 
-    `model` is the target: a hub id, a folder or a float32 `Decoder`. `prompts` are token ids; by default, two that
-    repeat themselves. `weights` are those that the proposer's functions get, as `load_drafter` returns them.
+        stats = check_proposer(Ngram(4, shortest=2), "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    Args:
+        proposer: What is checked.
+        model: The target: a hub id, a folder or a float32 `Decoder`.
+        prompts: Each prompt's token ids. By default there are two, which repeat themselves.
+        weights: Those that the proposer's functions get, as `load_drafter` returns them.
+        max_tokens: The length of each output.
+
+    Returns:
+        How its drafts fared.
+
+    Raises:
+        ConformanceError: It broke a rule, which the message names.
     """
     if not isinstance(proposer, Proposer):
         raise ConformanceError(f"a proposer is an instance of a subclass of sdjax.spec.Proposer, not {proposer!r}")
@@ -74,36 +86,40 @@ def check_proposer(
         prompts = [random.integers(target.config.vocab_size, size=period).tolist() * 4 for period in (7, 3)]
     if not len(prompts):
         raise ValueError("give at least one prompt, as a list of token ids")
-    rig, total = _Rig(proposer, target, weights, prompts, max_tokens), np.zeros(5, int)
-    for temperature in (0, 1):
-        for prompt in prompts:
-            total += dataclasses.astuple(rig.check(prompt, temperature, random))
-    if not (stats := SpecStats(*total.tolist())).num_drafts:
-        raise ConformanceError(f"{rig.name} never drafted, so nothing was checked; give prompts on which it does")
+    checker = _Checker(proposer, target, weights, prompts, max_tokens)
+    runs = [checker.check(prompt, temperature, random) for temperature in (0, 1) for prompt in prompts]
+    stats = SpecStats(*np.sum([dataclasses.astuple(run) for run in runs], axis=0).tolist())
+    if not stats.num_drafts:
+        raise ConformanceError(f"{checker.name} never drafted, so nothing was checked; give prompts on which it does")
     return stats
 
 
-class _Rig:
+class _Checker:
+    """Decodes with one proposer, through programs that all its runs share."""
+
     def __init__(
         self, proposer: Proposer, target: Decoder, weights: Any, prompts: Sequence[Sequence[int]], max_tokens: int
     ) -> None:
-        self.proposer, self.target, self.name, self.max_tokens = proposer, target, type(proposer).__name__, max_tokens
+        self.proposer, self.target, self.max_tokens = proposer, target, max_tokens
+        self.name = type(proposer).__name__
         self.weights = self._call("bind", jax.jit(proposer.bind), None, *target.shared) if weights is None else weights
         self.longest = max([[0] * _FEW, *prompts], key=np.size)
-        self.verify, self.propose, self.reset = jax.jit(self._verify), jax.jit(self._propose), jax.jit(proposer.reset)
-        self.begin_scope = jax.jit(proposer.begin_scope)
+        self.verify, self.propose = jax.jit(self._verify), jax.jit(self._propose)
+        self.reset, self.begin_scope = jax.jit(proposer.reset), jax.jit(proposer.begin_scope)
         # Which of the state's arrays have a row for each request.
         few, many = (jax.eval_shape(functools.partial(self._init, Paging(rows, 1))) for rows in (_ROWS, _ROWS + 1))
         self.by_row = jax.tree.map(lambda a, b: (a.shape[:1], b.shape[:1]) == ((_ROWS,), (_ROWS + 1,)), few, many)
 
     def check(self, prompt: Sequence[int], temperature: float, random: np.random.Generator) -> SpecStats:
+        """Decodes one prompt alone, and compares its drafts with those of each variation. Returns how they fared."""
         other = random.integers(self.target.config.vocab_size, size=np.size(self.longest)).tolist()
         params = SamplingParams(temperature=temperature, seed=0, max_tokens=self.max_tokens)
         # A padding row is a copy of the last row, and row 1 makes every run's arrays equally wide.
         alone = self._rows([prompt, other] + [prompt] * (_ROWS - 2), params)
         crowded = self._rows([other, other, other[:_FEW], prompt, other, other], params)
         paging = Paging(_ROWS, 2 * alone.table.shape[1], scopes=2)
-        cache, fresh = self.target.make_cache(paging), self._init(paging)
+        cache = self.target.make_cache(paging)
+        fresh = self._init(paging)
         self._check_other_sizes(cache, alone, fresh)
         expected = self._decode(cache, alone, fresh, [0])
         variations = self._variations(cache, alone, crowded, fresh, random)
@@ -120,13 +136,14 @@ class _Rig:
     def _variations(
         self, cache: KVCache, alone: Requests, crowded: Requests, fresh: Any, random: np.random.Generator
     ) -> Iterator[tuple[str, _Run]]:
+        """Yields runs that must draft the same, each with what the drafts depend on if they differ."""
         junk = random.integers(self.target.config.vocab_size, size=alone.tokens.shape, dtype=np.int32)
         soiled = jnp.where(jnp.arange(junk.shape[1])[None, :] < alone.length[:, None], alone.tokens, junk)
         fault = "tokens past `requests.length`, which mean nothing"
         yield fault, self._decode(cache, alone.replace(tokens=soiled), fresh, [0])
         fault = (
             "a request's row or its neighbours; index the state by `requests.row` and the logits by "
-            "`accepted.step.scored`, and learn nothing from a row whose count or allowance is 0"
+            "`accepted.step.scored`, and learn nothing from a row whose count or token budget is 0"
         )
         yield fault, self._decode(cache, crowded, fresh, [_NEIGHBOUR, 3])
         fault = "how a prompt is split over steps; `absorb` gets it in chunks"
@@ -137,7 +154,7 @@ class _Rig:
         yield "the request that had the row before; clear it in `reset`", self._decode(cache, alone, used, [0])
 
     def _in_other_scopes(self, cache: KVCache, alone: Requests, fresh: Any, used: Any) -> Iterator[tuple[str, _Run]]:
-        """The `used` state has learned this very request's text, in scope 0."""
+        """As `_variations`, from a `used` state that has learned this very request's text in scope 0."""
         renewed = self._call("begin_scope", self.begin_scope, used, fresh, jnp.int32(0))
         self._check_kept("begin_scope", used, renewed)
         yield "its scope's last holder; clear that in `begin_scope`", self._decode(cache, alone, renewed, [0])
@@ -146,7 +163,7 @@ class _Rig:
             yield fault, self._decode(cache, alone.replace(scope=alone.scope + 1), used, [0])
 
     def _rows(self, prompts: list[Sequence[int]], params: SamplingParams) -> Requests:
-        """Only the neighbour runs beside another request, so all other rows can have the pages of the first."""
+        """Returns the prompts' rows. Only the neighbour runs beside another, so all others share the first's pages."""
         config = self.target.config
         requests = first_rows(config, prompts, params, self.proposer, Paging.page_size)
         missing = max(0, min(_WIDTH, config.max_length + 1) - requests.tokens.shape[1])
@@ -161,7 +178,7 @@ class _Rig:
         return state
 
     def _check_other_sizes(self, cache: KVCache, requests: Requests, state: Any) -> None:
-        """The engine compiles for several numbers of rows."""
+        """Traces the proposer for other numbers of rows, as the engine does."""
         for size in (1, 4):
             rows, counts = requests.take(jnp.arange(size)), jnp.ones(size, int)
             _, rows, *news = jax.eval_shape(self.verify, self.target, cache, rows, counts)
@@ -169,11 +186,14 @@ class _Rig:
 
     def _decode(self, cache: KVCache, requests: Requests, state: Any, live: list[int], chunk: int = _MOST) -> _Run:
         """Follows the request in the last of the `live` rows. As in the engine, places are not rows."""
-        before, place, rows = state, len(live) - 1, requests.take(jnp.array([*live, NO_ROW, NO_ROW][:3]))
+        before = state
+        place = len(live) - 1
+        rows = requests.take(jnp.array([*live, NO_ROW, NO_ROW][:3]))
         for row in reversed(live):
             state = self._call("reset", self.reset, state, jnp.array([row]), jnp.zeros(1, jnp.int32))
         self._check_kept("reset", before, state)
-        drafts, stats, own = {}, SpecStats(), np.arange(rows.num_rows) == place
+        drafts, stats = {}, SpecStats()
+        own = np.arange(rows.num_rows) == place
         while not rows.done[place]:
             decodes = bool(rows.length[place] > rows.prompt_length[place])
             counts = np.where(own, _MOST if decodes else chunk, _FEW).astype(np.int32)
@@ -196,20 +216,13 @@ class _Rig:
         return cache, rows, accepted, features, logits, cache if self.proposer.reads_cache else None
 
     def _propose(
-        self,
-        weights: Any,
-        state: Any,
-        rows: Requests,
-        own: Array,
-        accepted: Accepted,
-        features: Array,
-        logits: Array,
-        cache: KVCache | None,
+        self, weights: Any, state: Any, rows: Requests, own: Array, accepted: Accepted, *results: Any
     ) -> tuple[Requests, Any]:
         """Returns drafts for all requests, and the state as if only the followed request had been there.
 
         A neighbour is left out of the state as a request with speculate=False is, so it teaches the proposer nothing.
         """
+        features, logits, cache = results
         step, before = accepted.step, state
         token_budget = jnp.where(own, step.known + step.nodes + step.samples, 0)
 
@@ -246,7 +259,7 @@ class _Rig:
             raise ConformanceError(f"{self.name}'s {name} must keep the state's form, but {old} became {new}")
 
     def _checked(self, draft: Draft) -> Draft:
-        """One request's draft, cut to the nodes that it proposes."""
+        """Checks one request's draft, and returns it cut to the nodes that it proposes."""
         count, vocab_size = int(draft.count), self.target.config.vocab_size
         tokens, probs = draft.tokens[:count], draft.probs[:count]
         parents = np.arange(-1, count - 1) if draft.parents is None else draft.parents[:count]

@@ -12,7 +12,10 @@ MAX_NODES = MASK_BITS - 1  # the root takes one bit of the attention mask
 
 
 class Draft(struct.PyTreeNode):
-    """Parents come before their children, so the first n nodes are a tree for any n: put the likeliest first."""
+    """The tokens that a proposer guesses for each request, as in `Draft(tokens, probs, count)` for chains.
+
+    Parents come before their children, so the first n nodes are a tree for any n: put the likeliest first.
+    """
 
     tokens: Int[Array, "rows nodes"]
     probs: Float[Array, "rows nodes"]  # the estimated chance that a node is accepted, given that its parent is
@@ -60,16 +63,16 @@ class Tree(struct.PyTreeNode):
 
     @property
     def ancestry(self) -> Bool[Array, "rows tree tree"]:
-        """[r, i, j]: node j is node i or an ancestor of it."""
+        """Entry [r, i, j] says that node j is node i or an ancestor of it."""
         return unpack_bits(self.bits, self.parents.shape[1])
 
     def holds_from_root(self, flags: Bool[Array, "rows tree"]) -> Bool[Array, "rows tree"]:
-        """Whether a node and all its ancestors have their flag set."""
+        """Returns whether a node and all its ancestors have their flag set."""
         unflagged_on_path = self.bits & ~pack_bits(flags)[:, None]
         return (unflagged_on_path == 0).all(-1)
 
     def paths(self, row: Int[Array, " n"], end: Int[Array, " n"]) -> Int[Array, "n tree"]:
-        """The way from the root to each `end`: its node at each depth, then zeros."""
+        """Returns the path from the root to each `end`: its node at each depth, then zeros."""
         size = self.parents.shape[1]
         node = jnp.broadcast_to(jnp.arange(size), (len(row), size))
         words = jnp.take_along_axis(self.bits.at[row, end].get(mode="clip"), node // 32, 1)

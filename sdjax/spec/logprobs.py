@@ -1,7 +1,8 @@
-"""Logprobs of what a step has just committed: prompt tokens and new ones alike, a fixed block of them at a time."""
+"""Logprobs of what a step has just committed: prompt tokens and new ones alike, a fixed number of them at a time."""
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -9,10 +10,19 @@ from sdjax.cache.batch import Runs
 from sdjax.ops.linear import Matrix
 from sdjax.platform.control import map_rows
 from sdjax.sampling import Context, process
-from sdjax.sampling.logprobs import Logprobs, logprobs_of
 from sdjax.sampling.masks import Masks
 from sdjax.spec.batch import Accepted
 from sdjax.spec.requests import Requests
+
+
+class Logprobs(NamedTuple):
+    """A chosen token's log-probability and rank, and the likeliest tokens beside it."""
+
+    token: Int[Array, " n"]
+    chosen: Float[Array, " n"]
+    rank: Int[Array, " n"]  # from 1
+    top_ids: Int[Array, "n top"]
+    top: Float[Array, "n top"]
 
 
 class LogprobBlock(NamedTuple):
@@ -34,16 +44,17 @@ def committed_logprobs(
     processed: bool,
     masks: Masks | None = None,
 ) -> LogprobBlock:
-    """`hidden` is the step's, and `requests` are as `commit` left them.
+    """Returns the logprobs of `size` committed positions after the first `skip`, each with its `top` likeliest tokens.
 
-    The output projection runs again, on these rows only. That bounds the memory by the block, and keeps all of this
-    out of the programs that other requests run.
+    `hidden` is the step's, and `requests` are as `commit` left them. The output projection runs again, on these rows
+    only. That bounds the memory by `size`, and keeps all of this out of the programs that other requests run.
     """
     step = accepted.step
     in_prompt = jnp.where(for_prompt, jnp.clip(requests.prompt_length - 1 - step.start, 0, step.known), 0)
     new = jnp.where(for_output & step.samples, requests.length - step.start - step.known, 0)
     runs = Runs.of(in_prompt + new, size, skip)
-    row, depth = runs.row, runs.index - in_prompt[runs.row]
+    row = runs.row
+    depth = runs.index - in_prompt[row]  # It is negative in the prompt.
     position = step.start[row] + jnp.where(depth < 0, runs.index + 1, step.known[row] + depth)
     logits = head.apply(hidden.at[accepted.batch_index(row, position - 1)].get(mode="clip"), runs.total)
     if processed and masks:
@@ -53,8 +64,12 @@ def committed_logprobs(
     def describe(logits: Array, token: Array, is_new: Array, context: Context) -> Logprobs:
         if processed:
             logits = jnp.where(is_new[:, None], process(logits, context, requests.processors), logits)
-        return logprobs_of(logits, token, top)
+        total = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+        chosen = jnp.take_along_axis(logits, token[:, None], 1, mode="clip")
+        best, best_ids = jax.lax.top_k(logits, top) if top else (logits[:, :0], token[:, None][:, :0])
+        return Logprobs(token, (chosen - total)[:, 0], 1 + (logits > chosen).sum(1), best_ids, best - total)
 
-    tokens, context = requests.tokens.at[row, position].get(mode="clip"), requests.context(row, position, row[:, None])
+    tokens = requests.tokens.at[row, position].get(mode="clip")
+    context = requests.context(row, position, row[:, None])
     values = map_rows(describe, runs.total, logits, tokens, depth >= 0, context)
     return LogprobBlock(jnp.where(runs.live, row, -1), position, values)

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,33 +19,45 @@ from sdjax.spec.draft import MAX_NODES, Draft
 from sdjax.spec.requests import Requests
 
 ProposerState: TypeAlias = PyTree  # Its form is the proposer's own, and never changes.
+_Init = TypeVar("_Init", bound=Callable[..., Any])
 
 
 class News(NamedTuple):
     """What a step gives a proposer to absorb."""
 
     accepted: Accepted
-    features: Float[Array, "size features"]  # of each token in the step's batch; with no feature layers, only a size
-    token_budget: Int[
-        Array, " rows"
-    ]  # how many tokens each request may absorb, `size` in all. One that rested gets more.
+    # These are of each token in the step's batch. With no feature layers they have no width, and only give the size.
+    features: Float[Array, "size features"]
+    # Each request may absorb this many tokens, `size` in all. One with a backlog gets more than the step committed.
+    token_budget: Int[Array, " rows"]
 
     def committed(self, requests: Requests) -> tuple[Runs, Int[Array, " size"]]:
-        """The positions whose features the step computed and kept: a run for each request, and each position."""
+        """Returns the positions whose features the step computed and kept: a run for each request, and each one."""
         start = self.accepted.step.start
         runs = Runs.of(jnp.where(self.token_budget > 0, requests.computed - start, 0), len(self.features))
         return runs, start[runs.row] + runs.index
 
     def features_at(self, row: Int[Array, " n"], position: Int[Array, " n"]) -> Float[Array, "n features"]:
-        """Of committed positions."""
+        """Returns the target's hidden states at these positions, which this step must have committed."""
         return self.features.at[self.accepted.batch_index(row, position)].get(mode="clip")
 
     def unabsorbed(self, requests: Requests, absorbed: Int[Array, " rows"]) -> Runs:
-        """The tokens after the first `absorbed` that have a slot and fit the allowance, the newly sampled included."""
+        """Returns a run of each request's tokens after its first `absorbed`, the newly sampled one included.
+
+        It leaves out those that have no slot yet, or exceed the token budget.
+        """
         goal = jnp.where(self.accepted.step.samples, requests.length, requests.computed)
-        return Runs.of(
-            jnp.clip(jnp.minimum(goal, requests.capacity) - absorbed, 0, self.token_budget), len(self.features)
-        )
+        backlog = jnp.minimum(goal, requests.capacity) - absorbed
+        return Runs.of(jnp.clip(backlog, 0, self.token_budget), len(self.features))
+
+
+def per_request_state(init: _Init) -> _Init:
+    """Marks an `init` whose state keeps nothing of one request for another, so that it needs no `begin_scope`.
+
+    The mark is on the function, so a subclass that brings a state of its own does not inherit it.
+    """
+    init.is_per_request = True  # type: ignore[attr-defined]
+    return init
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +66,22 @@ class Proposer(abc.ABC):
 
     `weights` and `state` are pytrees of its own. State that is kept per request is indexed by `requests.row`, which
     for a padding row lies past the end: read with mode="clip" and write with mode="drop".
+
+        @dataclasses.dataclass(frozen=True)
+        class Repeat(Proposer):
+            def propose(self, weights, state, requests):
+                tokens = jnp.tile(requests.last_token[:, None], (1, self.depth))
+                return Draft(tokens, jnp.full(tokens.shape, 0.5), jnp.full(len(tokens), self.depth)), state
+
+        llm = LLM(model, speculative_config={"proposer": Repeat(depth=3)})
+
+    Attributes:
+        depth: The most tokens on one path of a draft.
+        max_length: No draft reaches past this length.
     """
 
-    depth: int  # the most tokens on one path of a draft
-    max_length: int | None = dataclasses.field(default=None, kw_only=True)  # no draft reaches past this length
+    depth: int
+    max_length: int | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def branches(self) -> bool:
@@ -105,7 +130,7 @@ class Proposer(abc.ABC):
     def keeps_scopes_apart(self) -> bool:
         """Whether nothing can pass from one scope to another through its state. If it can, it gets one at a time."""
         own = type(self)
-        return own.begin_scope is not Proposer.begin_scope or own.init.__module__.startswith("sdjax.")
+        return own.begin_scope is not Proposer.begin_scope or getattr(own.init, "is_per_request", False)
 
     @property
     def draft_model(self) -> "Proposer | None":
@@ -123,23 +148,24 @@ class Proposer(abc.ABC):
         return (self,)
 
     def odds_by_source(self, state: Any, requests: Requests) -> Float[Array, "rows nodes sources"]:
-        """What each of `source_proposers` claimed for each node of the drafts, or 0 if it did not draft that node."""
+        """Returns what each of `source_proposers` claimed for each node, or 0 if it did not draft that node."""
         return jnp.ones((*requests.draft.tokens.shape, 1))
 
     def planner_forecast(self, state: Any) -> Array | None:
-        """What the planner needs to know of each row's draft. A proposer that has none is wrapped in `Merged`."""
+        """Returns what the planner needs to know of each row's draft. A proposer with none is wrapped in `Merged`."""
         return None
 
     def bind(self, weights: Any, embedding: Matrix, head: Matrix) -> Any:
-        """The `weights` that its other functions get: its own, with what it borrows of the target's."""
+        """Returns the `weights` that its other functions get: its own, with what it borrows of the target's."""
         return weights
 
+    @per_request_state
     def init(self, weights: Any, paging: Paging) -> Any:
-        """The state with no requests. `weights` has only shapes and types: the values may be asleep."""
+        """Returns the state with no requests. `weights` has only shapes and types: the values may be asleep."""
         return ()
 
     def reset(self, state: Any, row: Int[Array, " n"], cached: Int[Array, " n"]) -> Any:
-        """New requests take these rows. The pages of their first `cached` tokens were absorbed by other requests."""
+        """Clears these rows for new requests. Other requests have absorbed the pages of their first `cached` tokens."""
         return state
 
     def begin_scope(self, state: Any, initial: Any, scope: Int[Array, ""]) -> Any:
@@ -166,7 +192,7 @@ class Proposer(abc.ABC):
         """Learns from the target's logits after each root and node, which are laid out by `accepted.step.scored`.
 
         The step is committed, and `requests.draft` still has the tokens and parents that it verified. Requests for
-        which `accepted.count` is 0 are to be left out. Steps in which drafting rests are not observed.
+        which `accepted.count` is 0 are to be left out. Steps are not observed while speculation is paused.
         """
         return state
 
@@ -176,7 +202,7 @@ class Proposer(abc.ABC):
 
     @abc.abstractmethod
     def propose(self, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:
-        """A draft for each of the requests. Padding rows are marked done, and come last."""
+        """Returns a draft for each request, and the new state. Padding rows are marked done, and come last."""
 
 
 def observe(proposer: Proposer, state: Any, requests: Requests, accepted: Accepted, logits: Array) -> Any:
@@ -188,9 +214,8 @@ def observe(proposer: Proposer, state: Any, requests: Requests, accepted: Accept
 def absorb(proposer: Proposer, weights: Any, state: Any, requests: Requests, news: News) -> Any:
     """Calls `proposer.absorb` for the requests that were in the step and are short enough to be drafted for."""
     active = _serves(proposer, requests) & (news.accepted.step.known > 0)
-    return proposer.absorb(
-        weights, state, requests, news._replace(token_budget=jnp.where(active, news.token_budget, 0))
-    )
+    token_budget = jnp.where(active, news.token_budget, 0)
+    return proposer.absorb(weights, state, requests, news._replace(token_budget=token_budget))
 
 
 def draft_for(
@@ -211,6 +236,7 @@ def draft_for(
 
 
 def check_settings(proposer: Proposer, target: DecoderConfig) -> None:
+    """Raises ValueError if the proposer's static settings do not suit the engine or the target."""
     for name in ("depth", "nodes", "scratch"):
         check_int(f"a proposer's {name}", getattr(proposer, name), 0)
     if not 1 <= proposer.depth <= proposer.nodes <= MAX_NODES:
@@ -225,7 +251,7 @@ def check_settings(proposer: Proposer, target: DecoderConfig) -> None:
 
 
 def drafting_limit(proposer: Proposer, max_model_len: int) -> int:
-    """The longest request that still gets a draft."""
+    """Returns the length of the longest request that still gets a draft."""
     return min(max_model_len, proposer.max_length or max_model_len) - proposer.depth
 
 

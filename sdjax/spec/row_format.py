@@ -20,7 +20,7 @@ STOP_IDS = 8  # The device stops early at this many of a request's stop ids. The
 
 @dataclasses.dataclass(frozen=True)
 class RowFormat:
-    """Its arrays are NumPy's, or with xp=jnp JAX's."""
+    """The shapes of an engine's rows. The arrays that it makes are NumPy's, or with xp=jnp JAX's."""
 
     max_model_len: int
     page_size: int
@@ -34,12 +34,12 @@ class RowFormat:
         return table_width(self.max_model_len, self.page_size, self.proposer)
 
     def unused(self, rows: int, xp: Any = np) -> Requests:
-        """Rows with no requests in them, and no `processors`."""
+        """Returns rows with no requests in them, and no `processors`."""
 
         def full(*shape: int, value: Any = 0, dtype: Any = np.int32) -> Any:
             return xp.full((rows, *shape), value, dtype)
 
-        proposer, real = self.proposer, np.float32
+        proposer = self.proposer
         nodes, size = (proposer.nodes, proposer.distribution_size) if proposer else (0, None)
         return Requests(
             row=xp.arange(rows, dtype=np.int32),
@@ -53,10 +53,10 @@ class RowFormat:
             done=full(value=True, dtype=bool),
             sampling=Sampling(
                 key=full(2, dtype=np.uint32),
-                temperature=full(dtype=real),
+                temperature=full(dtype=np.float32),
                 top_k=full(),
-                top_p=full(value=1, dtype=real),
-                min_p=full(dtype=real),
+                top_p=full(value=1, dtype=np.float32),
+                min_p=full(dtype=np.float32),
                 has_logits_processors=full(dtype=bool),
                 suppressed=self.suppressed,
             ),
@@ -64,16 +64,17 @@ class RowFormat:
             capacity=full(),
             draft=Draft(
                 tokens=full(nodes),
-                probs=full(nodes, dtype=real),
+                probs=full(nodes, dtype=np.float32),
                 count=full(),
                 parents=full(nodes) if proposer and proposer.branches else None,
-                distributions=full(nodes, size, dtype=real) if size else None,
+                distributions=full(nodes, size, dtype=np.float32) if size else None,
             ),
             processors=None,  # type: ignore[arg-type]
             adapter=full(value=-1) if self.has_adapters else None,
         )
 
     def no_processors(self, rows: int, xp: Any = np) -> LogitsProcessors:
+        """Returns logits processors that change nothing."""
         table = (rows, self.vocab_size)
         return LogitsProcessors(
             bias=xp.zeros(table, np.float32),
@@ -94,9 +95,12 @@ class RowFormat:
         seed: tuple[int, int],
         stop_ids: Collection[int],
     ) -> Requests:
-        """One request that has no pages yet. `seed` is the request's seed and the choice's index."""
+        """Returns one request's row, with no pages yet. `seed` is the request's seed and the choice's index."""
         new: Any = self.unused(1)
-        new.length[0], new.prompt_length[0], new.limit[0], new.done[0] = len(tokens), prompt_length, limit, False
+        new.length[0] = len(tokens)
+        new.prompt_length[0] = prompt_length
+        new.limit[0] = limit
+        new.done[0] = False
         new.tokens[0, : len(tokens)] = tokens
         stops = sorted(stop_ids)[:STOP_IDS]
         new.stop_ids[0, : len(stops)] = stops
@@ -105,11 +109,9 @@ class RowFormat:
         sampling.key[0] = np.frombuffer(hashlib.blake2s(b"%d %d" % seed, digest_size=8).digest(), "<u4")
         sampling.has_logits_processors[0] = params.has_logits_processors
         if not params.is_greedy:
-            sampling.temperature[0], sampling.top_p[0], sampling.min_p[0] = (
-                params.temperature,
-                params.top_p,
-                params.min_p,
-            )
+            sampling.temperature[0] = params.temperature
+            sampling.top_p[0] = params.top_p
+            sampling.min_p[0] = params.min_p
             sampling.top_k[0] = min(params.top_k, self.vocab_size)
         return new
 
@@ -121,6 +123,7 @@ class RowFormat:
         stop_ids: Collection[int],
         bad_words: Sequence[Sequence[int]],
     ) -> LogitsProcessors:
+        """Returns one request's logits processors. `tokens` are its prompt and its output so far."""
         new: Any = self.no_processors(1)
         if params.allowed_token_ids:
             new.bias[0] = -np.inf
@@ -138,5 +141,5 @@ class RowFormat:
 
 
 def table_width(max_model_len: int, page_size: int, proposer: Proposer | None) -> int:
-    """The most pages that a request can hold."""
+    """Returns the most pages that a request can hold."""
     return pages_for(max_model_len + (max(proposer.nodes, proposer.scratch) if proposer else 0), page_size)

@@ -195,3 +195,14 @@ def test_a_false_promise_to_keep_scopes_apart_is_named(begin_scope, message):
     promising = type("Promising", (Bigram,), {"begin_scope": begin_scope})
     with pytest.raises(spec.ConformanceError, match=message):
         spec.check_proposer(promising(2, 8), target(), max_tokens=8)
+
+
+@pytest.mark.quick
+def test_only_a_state_that_is_known_to_keep_scopes_apart_is_trusted():
+    def init(self, weights, paging):
+        return jnp.zeros(8)
+
+    init.__module__ = "sdjax.spec.proposers.new"
+    assert all(kind(2).keeps_scopes_apart for kind in (spec.Ngram, spec.DraftModel, spec.Suffix, spec.Recycle))
+    assert type("Narrower", (spec.DraftModel,), {})(2).keeps_scopes_apart
+    assert not type("Learning", (spec.DraftModel,), {"init": init})(2).keeps_scopes_apart

@@ -24,6 +24,8 @@ _USUAL_DEPTH = 5
 
 
 class Drafter(NamedTuple):
+    """A proposer, and the function that loads its weights."""
+
     proposer: Proposer
     load: Callable[[np.dtype, Backend], Any] = lambda dtype, backend: None
 
@@ -40,15 +42,17 @@ class DrafterCheckpoint:
     deepest: int | None = None  # bounds a depth that the options leave open
 
     def size(self, name: str, default: int | None = None, low: int = 1) -> int:
+        """Returns a checked integer of config.json."""
         value = self.fields.get(name)
         return check_int(f"{name} in config.json", default if value is None else value, low)
 
     def expect(self, name: str, value: Any, of_target: Any) -> None:
+        """Raises ValueError if the checkpoint states a value that is not the target's."""
         if value is not None and value != of_target:
             raise ValueError(f"its {name} is {value!r}, but the target's is {of_target}")
 
     def layer_config(self) -> DecoderConfig:
-        """Of a drafter that is made of decoder layers. `speculators` and vLLM nest it."""
+        """Returns the config of a drafter that is made of decoder layers. `speculators` and vLLM nest it."""
         nested = (self.fields.get(key) for key in ("transformer_layer_config", "model"))
         fields = next((inner for inner in nested if isinstance(inner, dict)), self.fields)
         fields = {key: value for key, value in fields.items() if key != "architectures"}
@@ -64,17 +68,17 @@ class DrafterCheckpoint:
             raise ValueError(f"layer_types must name each of its {config.num_layers} layers, not {kinds!r}")
         window = check_int("sliding_window", fields.get("sliding_window"), 1) if "sliding_attention" in kinds else None
         windows = [window if kind == "sliding_attention" else None for kind in kinds]
-        return config.with_layers(
-            layer.with_mixer(window=one) for layer, one in zip(config.layers, windows, strict=True)
-        )
+        pairs = zip(config.layers, windows, strict=True)
+        return config.with_layers(layer.with_mixer(window=one) for layer, one in pairs)
 
     def feature_layers(self, name: str, ids: Any, shift: int = 0) -> tuple[int, ...]:
+        """Checks a list of the target's layers from config.json, and returns it with `shift` added to each."""
         if not isinstance(ids, list | tuple) or not ids:
             raise ValueError(f"{name} in config.json must be a list of the target's layers, not {ids!r}")
         return tuple(check_int(f"each of {name}", one, -shift, self.target.num_layers - shift) + shift for one in ids)
 
     def proposer_settings(self, deepest: int | None = None, context: int | None = None) -> dict[str, Any]:
-        """The settings of an `AutoregressiveProposer`. An unstated depth or context is the checkpoint's own."""
+        """Returns the settings of an `AutoregressiveProposer`. An unstated depth or context is the checkpoint's own."""
         options = self.options
         depth = options.num_speculative_tokens or self._suggested_depth() or deepest or _USUAL_DEPTH
         if not options.num_speculative_tokens:
@@ -98,20 +102,20 @@ class DrafterCheckpoint:
         rename: Callable[[str], str | None] = str,
         other_files: Sequence[str] = (),
     ) -> Callable[[np.dtype, Backend], NamedWeights]:
-        """Loading is strict: a tensor that `build` does not read is an error."""
+        """Returns a `Drafter`'s `load`. It is strict: a tensor that `build` does not read is an error."""
 
         def load(dtype: np.dtype, backend: Backend) -> NamedWeights:
-            tensors, abstract = self.tensors(rename, other_files), self.load_format == SHAPES_ONLY
-            model = build(
-                tensors, WeightSource(tensors.read, dtype, backend, rounding=self.options.rounding, abstract=abstract)
-            )
+            tensors = self.tensors(rename, other_files)
+            abstract = self.load_format == SHAPES_ONLY
+            source = WeightSource(tensors.read, dtype, backend, rounding=self.options.rounding, abstract=abstract)
+            model = build(tensors, source)
             tensors.check_all_read()
             return model if abstract else with_checked_kernels(model)
 
         return load
 
     def vocabulary(self, tensors: Tensors) -> tuple[int, DraftVocabulary | None]:
-        """How many logits it has, and which. `d2t` holds offsets; `t2d` says the same as a mask."""
+        """Returns how many logits it has, and which. `d2t` holds offsets; `t2d` says the same as a mask."""
         whole = self.target.vocab_size
         size = self.size("draft_vocab_size", whole)
         offsets = tensors.read_ids("d2t", size) if size != whole or tensors.has("d2t", False) else 0
@@ -124,11 +128,7 @@ class DrafterCheckpoint:
 
     def _suggested_depth(self) -> int | None:
         try:
-            return check_int(
-                "speculative_tokens",
-                self.fields["speculators_config"]["proposal_methods"][0]["speculative_tokens"],
-                1,
-                MAX_NODES,
-            )
+            stated = self.fields["speculators_config"]["proposal_methods"][0]["speculative_tokens"]
+            return check_int("speculative_tokens", stated, 1, MAX_NODES)
         except (LookupError, TypeError):
             return None

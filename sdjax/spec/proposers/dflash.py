@@ -22,9 +22,9 @@ from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.norm import Residual
 from sdjax.ops.unembedding import Unembedding
 from sdjax.spec.draft import Draft
-from sdjax.spec.proposer import News
+from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Network
+from sdjax.spec.proposers.expansion import Expansion
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, FeatureProposer, Head
 from sdjax.spec.requests import Requests
 
@@ -56,7 +56,10 @@ class DFlashLayers(Head):
 
 @dataclasses.dataclass(frozen=True)
 class DFlash(FeatureProposer):
-    """Its state is its cache. The block is always as long as in training, however few of its tokens are drafted."""
+    """Drafts with `DFlashLayers`, and its state is their KV cache.
+
+    The paper's "block" is the last token and the masks. It is always as long as in training, however few are drafted.
+    """
 
     block: int = 16
     mask_token: int = 0
@@ -69,11 +72,13 @@ class DFlash(FeatureProposer):
     def scratch(self) -> int:
         return self.block - 1
 
+    @per_request_state
     def init(self, weights: BoundHead, paging: Paging) -> KVCache:
         return empty_cache(weights.own.config, weights.own.dtype, weights.own.backend, paging)
 
     def absorb(self, weights: BoundHead, state: KVCache, requests: Requests, news: News) -> KVCache:
-        own, (runs, position) = weights.own, news.committed(requests)
+        own = weights.own
+        runs, position = news.committed(requests)
         context = own.hidden_norm(own.fc(news.features_at(runs.row, position), runs.total))
         slots = state.slots(requests.table, runs.row, position, runs.live)
         angles = own.config.rope.shared_angles(jnp.where(runs.live, position, 0), own.config.head_size)
@@ -82,10 +87,11 @@ class DFlash(FeatureProposer):
         return KVCache(tuple(pool.write(slots, one)[1] for pool, one in zip(pools, heads, strict=True)))
 
     def propose(self, weights: BoundHead, state: KVCache, requests: Requests) -> tuple[Draft, KVCache]:
-        own, rows, alive = weights.own, requests.num_rows, (~requests.done).astype(jnp.int32)
-        runs, last = Runs.of(alive * self.block, rows * self.block), requests.length - 1
-        tokens = jnp.where(runs.index == 0, requests.tokens_at(last[:, None])[runs.row, 0], self.mask_token)
-        batch = TokenBatch.causal(runs, requests.table, last, tokens)
+        own, rows = weights.own, requests.num_rows
+        alive = (~requests.done).astype(jnp.int32)
+        runs = Runs.of(alive * self.block, rows * self.block)
+        tokens = jnp.where(runs.index == 0, requests.last_token[runs.row], self.mask_token)
+        batch = TokenBatch.causal(runs, requests.table, requests.length - 1, tokens)
         batches = {True: batch, False: batch.seeing_whole_runs()}
         kinds = {causal: paged_contexts(own.config, state, batches[causal]) for causal in set(self.causal)}
         contexts = [kinds[causal][index] for index, causal in enumerate(self.causal)]
@@ -95,12 +101,12 @@ class DFlash(FeatureProposer):
         hidden = own.norm(states[:, 1 : 1 + self.depth])
         head = Unembedding.of(own.lm_head.matrix if own.lm_head else weights.head, self.logit_scale, self.logit_cap)
         logits = own.spread(head.apply(hidden.reshape(rows * self.depth, -1), alive.sum() * self.depth))
-        network = self.network(own, requests, hidden, logits.reshape(rows, self.depth, -1))
-        return self.grow(requests, network)[0], KVCache(pools)
+        expansion = self.expansion(own, requests, hidden, logits.reshape(rows, self.depth, -1))
+        return self.grow(requests, expansion)[0], KVCache(pools)
 
-    def network(self, own: Any, requests: Requests, hidden: Array, logits: Array) -> Network:
-        """Takes each request's states and logits by depth. A node's children do not depend on it."""
-        return Network(None, lambda _, depth, __: logits[:, depth])
+    def expansion(self, own: Any, requests: Requests, hidden: Array, logits: Array) -> Expansion:
+        """Returns how drafts grow from each request's states and logits by depth. Here no parent matters."""
+        return Expansion(None, lambda _, depth, __: logits[:, depth])
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
@@ -110,7 +116,7 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
 
 
 def own_fields(checkpoint: DrafterCheckpoint) -> dict[str, Any]:
-    """The authors nest theirs."""
+    """Returns the fields of config.json, with those that the authors nest brought to the top."""
     nested = checkpoint.fields.get("dflash_config")
     return {**checkpoint.fields, **(nested if isinstance(nested, dict) else {})}
 
@@ -138,7 +144,8 @@ def prepare(
 
     def build(tensors: Tensors, source: WeightSource) -> DFlashLayers:
         outputs, vocabulary = checkpoint.vocabulary(tensors)
-        embeds, projects = tensors.has("embed_tokens.weight", False), vocabulary or tensors.has("lm_head.weight", False)
+        embeds = tensors.has("embed_tokens.weight", False)
+        projects = vocabulary or tensors.has("lm_head.weight", False)
         # Some releases of `speculators` say "llama" for layers that have Qwen3's norms.
         qk_norm = "weighted" if tensors.has("layers.0.self_attn.q_norm.weight", config.qk_norm) else None
         own = config.with_layers(layer.with_mixer(qk_norm=qk_norm) for layer in config.layers)
@@ -162,7 +169,7 @@ def prepare(
 
 
 def _causal_layers(config: DecoderConfig, fields: Mapping[str, Any]) -> tuple[bool, ...]:
-    """Unless the checkpoint says, those that `layer_types` gives a window are causal, as in vLLM."""
+    """Returns whether each layer is causal. Unless the checkpoint says, those with a window are, as in vLLM."""
     stated = fields.get("causal")
     if stated is None:
         stated = False if fields.get("sliding_window_non_causal") else fields.get("is_causal")
@@ -170,7 +177,7 @@ def _causal_layers(config: DecoderConfig, fields: Mapping[str, Any]) -> tuple[bo
 
 
 def _with_stated_windows(config: DecoderConfig, fields: Mapping[str, Any]) -> DecoderConfig:
-    """`use_swa` gives every layer a window if none has one, and `swa_window_size` says how wide they are."""
+    """Applies `use_swa`, which gives every layer a window if none has one, and `swa_window_size`, their width."""
     all_slide = fields.get("use_swa") and not any(config.windows)
     if not all_slide and fields.get("swa_window_size") is None:
         return config
@@ -181,7 +188,7 @@ def _with_stated_windows(config: DecoderConfig, fields: Mapping[str, Any]) -> De
 
 
 def _as_qwen3(checkpoint: DrafterCheckpoint) -> dict[str, Any]:
-    """Muse Glimmer's has Qwen3's layers. Its block is not causal, and its window reaches both ways from a token."""
+    """Returns Muse Glimmer's fields as Qwen3's. It is not causal, and its window reaches both ways from a token."""
     fields = complete(checkpoint.fields).to_dict()
     return fields | {
         "model_type": "qwen3",

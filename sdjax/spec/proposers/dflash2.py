@@ -21,7 +21,7 @@ from sdjax.ops.norm import Residual
 from sdjax.platform.control import top_k
 from sdjax.spec.proposers import dflash
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Network
+from sdjax.spec.proposers.expansion import Expansion
 from sdjax.spec.requests import Requests
 
 
@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
 
 
 class _Convolutions(nnx.Module):
-    """One filters a sublayer's input, and the other its output. The input chooses a part of each tap of both."""
+    """Two convolutions, for a sublayer's input and its output. The input chooses a part of each tap of both."""
 
     def __init__(self, sizes: Sizes, hidden_size: int, source: WeightSource) -> None:
         self.sizes = sizes
@@ -53,7 +53,7 @@ class _Convolutions(nnx.Module):
         return (kernel * jnp.stack(earlier, 1)).sum(1).astype(x.dtype)
 
 
-class _Block(DecoderLayer):
+class _Layer(DecoderLayer):
     def __init__(self, sizes: Sizes, spec: LayerSpec, hidden_size: int, source: WeightSource) -> None:
         super().__init__(dataclasses.replace(spec, block=None), hidden_size, source)
         self.attention_conv = _Convolutions(sizes, hidden_size, source / "attention_conv")
@@ -66,9 +66,8 @@ class _Block(DecoderLayer):
         x, normed = self.input_layernorm.after(stream)
         before, after = self.attention_conv.kernels(normed, live)
         update, state = self.mixer(self.attention_conv.filtered(normed, before), context.view, state, live, backend)
-        x, normed = self.before_mlp.after(
-            Residual(x, self.attention_conv.filtered(update.sum(0), after)[None], backend)
-        )
+        update = self.attention_conv.filtered(update.sum(0), after)[None]
+        x, normed = self.before_mlp.after(Residual(x, update, backend))
         before, after = self.mlp_conv.kernels(normed, live)
         update = self.mlp(self.mlp_conv.filtered(normed, before), live, backend)
         return Residual(x, self.mlp_conv.filtered(update.sum(0), after)[None], backend), state
@@ -83,24 +82,24 @@ class _Selector(nnx.Module):
 
 
 @dataclasses.dataclass(frozen=True)
-class _BlockWith:
+class _LayerWith:
     sizes: Sizes
 
     def __call__(self, spec: LayerSpec, hidden_size: int, source: WeightSource) -> DecoderLayer:
-        return _Block(self.sizes, spec, hidden_size, source)
+        return _Layer(self.sizes, spec, hidden_size, source)
 
 
 class DFlash2Layers(dflash.DFlashLayers):
     def __init__(self, sizes: Sizes, config: DecoderConfig, source: WeightSource, *others: Any) -> None:
-        config = config.with_layers(dataclasses.replace(layer, block=_BlockWith(sizes)) for layer in config.layers)
+        config = config.with_layers(dataclasses.replace(layer, block=_LayerWith(sizes)) for layer in config.layers)
         super().__init__(config, source, *others)
         self.candidate_selector = _Selector(sizes, config, source / "candidate_selector")
 
 
 @dataclasses.dataclass(frozen=True)
 class DFlash2(dflash.DFlash):
-    def network(self, own: DFlash2Layers, requests: Requests, hidden: Array, logits: Array) -> Network:
-        """A node's state is its token."""
+    def expansion(self, own: DFlash2Layers, requests: Requests, hidden: Array, logits: Array) -> Expansion:
+        """Returns how the selector scores each depth's candidates after a parent. A node's state is its token."""
         selector = own.candidate_selector
         rows, depths, vocab_size = logits.shape
         best, tokens = top_k(logits.reshape(rows * depths, -1), selector.candidates)
@@ -113,8 +112,7 @@ class DFlash2(dflash.DFlash):
             scores = best[slot] + (selector.predecessors()[parent][:, None] * fits[slot]).sum(2)
             return jnp.full((len(parent), vocab_size), -jnp.inf).at[node[:, None], tokens[slot]].set(scores)
 
-        root = requests.tokens_at(requests.length[:, None] - 1)[:, 0]
-        return Network(root, after, lambda carry, parent, level: (carry, level.batch.tokens))
+        return Expansion(requests.last_token, after, lambda carry, parent, level: (carry, level.batch.tokens))
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:

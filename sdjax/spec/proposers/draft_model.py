@@ -13,9 +13,9 @@ from sdjax.models import Decoder
 from sdjax.models.loading.loader import load_decoder
 from sdjax.ops.backend import Backend
 from sdjax.spec.draft import Draft
-from sdjax.spec.proposer import News
+from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import AutoregressiveProposer, Level, Network
+from sdjax.spec.proposers.expansion import AutoregressiveProposer, Expansion, Level
 from sdjax.spec.requests import Requests
 
 
@@ -28,9 +28,13 @@ class State(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class DraftModel(AutoregressiveProposer):
-    """Its weights are a `Decoder`."""
+    """Drafts with a language model, as in `DraftModel(depth=4)`. Its weights are a `Decoder`.
 
-    is_recurrent: bool = False  # Its states then take in no guesses, and cannot start from a cached prefix.
+    Attributes:
+        is_recurrent: The model has recurrent layers. Their states take in no guesses, and share no prefixes.
+    """
+
+    is_recurrent: bool = False
 
     @property
     def shares_prefixes(self) -> bool:
@@ -38,8 +42,9 @@ class DraftModel(AutoregressiveProposer):
 
     @property
     def scratch(self) -> int:
-        return (self.depth - 1) * self.width  # the last level is never fed back
+        return self.expanded_nodes
 
+    @per_request_state
     def init(self, weights: Decoder, paging: Paging) -> State:
         if weights.config.is_recurrent != self.is_recurrent:
             raise ValueError(f"this draft model needs DraftModel(..., is_recurrent={weights.config.is_recurrent})")
@@ -55,7 +60,7 @@ class DraftModel(AutoregressiveProposer):
 
     def absorb(self, weights: Decoder, state: State, requests: Requests, news: News) -> State:
         row = requests.row
-        start, guessed = (field.at[row].get(mode="clip") for field in (state.absorbed, state.guessed))
+        start, guessed = requests.rows_of((state.absorbed, state.guessed))
         # Right guesses are in the cache already. The last token always goes through: its hidden state starts a draft.
         positions = start[:, None] + jnp.arange(self.depth)[None, :]
         right = (guessed == requests.tokens_at(positions)) & (positions < requests.length[:, None] - 1)
@@ -77,9 +82,9 @@ class DraftModel(AutoregressiveProposer):
             hidden, _, cache = weights.extend(cache, level.batch)
             return cache, hidden
 
-        absorbed, root = (field.at[requests.row].get(mode="clip") for field in (state.absorbed, state.hidden))
-        network = Network(root, lambda hidden, _, live: weights.logits(hidden, live), advance, state.cache)
-        draft, cache = self.grow(requests, network, ready=absorbed == requests.length)
+        absorbed, root = requests.rows_of((state.absorbed, state.hidden))
+        expansion = Expansion(root, lambda hidden, _, live: weights.logits(hidden, live), advance, state.cache)
+        draft, cache = self.grow(requests, expansion, ready=absorbed == requests.length)
         if not self.branches and not self.is_recurrent:
             row = jnp.where(draft.count > 0, requests.row, NO_ROW)
             fed_back = jnp.where(jnp.arange(self.depth)[None, :] < draft.count[:, None] - 1, draft.tokens, -1)
@@ -97,9 +102,8 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         raise ValueError(f"the speculative max_model_len={length} exceeds its context of {config.max_length}")
 
     def load(dtype: np.dtype, backend: Backend) -> Decoder:
-        return load_decoder(
-            checkpoint.files, config, dtype, backend, checkpoint.load_format, checkpoint.options.rounding
-        )
+        rounding = checkpoint.options.rounding
+        return load_decoder(checkpoint.files, config, dtype, backend, checkpoint.load_format, rounding)
 
     settings = checkpoint.proposer_settings(context=config.max_length)
     return Drafter(DraftModel(**settings, is_recurrent=config.is_recurrent), load)

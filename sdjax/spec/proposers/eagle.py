@@ -28,16 +28,26 @@ from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.attention import KVPool
 from sdjax.ops.norm import Residual
 from sdjax.spec.draft import Draft
-from sdjax.spec.proposer import News
+from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Level, Network
+from sdjax.spec.proposers.expansion import Expansion, Level
 from sdjax.spec.proposers.features import BoundHead, FeatureProposer, Head
 from sdjax.spec.requests import Requests
 
 
-class EagleLayers(Head):
-    """EAGLE-3's weights have the same three methods, and share the proposer."""
+class EagleHead(Head):
+    """The base of the weights that `Eagle` drafts with. Calling one on a token and a state gives the next state."""
 
+    def fuse(self, features: Array, live: Array | None) -> Array:
+        """Turns the target's features into a state."""
+        return features
+
+    def readout(self, state: Array) -> Array:
+        """Returns what goes to the output projection."""
+        return state
+
+
+class EagleLayers(EagleHead):
     def __init__(self, config: DecoderConfig, source: WeightSource, bias: bool, embeds: bool, projects: bool) -> None:
         size, vocab = config.hidden_size, config.vocab_size
         super().__init__(source, size, vocab if embeds else None, vocab if projects else None)
@@ -46,21 +56,12 @@ class EagleLayers(Head):
         later = make_blocks(config, source, first=1)
         self.layers = nnx.List([DecoderLayer(config.layers[0], size, source / "layers.0", input_norm=False), *later])
 
-    def fuse(self, features: Array, live: Array | None) -> Array:
-        """The target's features as a state."""
-        return features
-
     def __call__(
         self, embedded: Array, state: Array, contexts: Sequence[LayerContext], pools: Sequence[Any]
     ) -> tuple[Array, tuple[KVPool, ...]]:
-        """The next state."""
         x = self.fc(jnp.concatenate([embedded, state], axis=1), contexts[0].live)
         streams, written = run_layers(self.config, self.layers, Residual.start(x, self.backend), contexts, pools)
         return streams[-1].total(), written
-
-    def readout(self, state: Array) -> Array:
-        """What goes to the output projection."""
-        return state
 
     def own_name(self, name: str) -> str | None:
         return _rename(name)
@@ -77,10 +78,13 @@ class State(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class Eagle(FeatureProposer):
+    """Drafts with an `EagleHead`, which has a KV cache of its own."""
+
     @property
     def scratch(self) -> int:
-        return (self.depth - 1) * self.width
+        return self.expanded_nodes
 
+    @per_request_state
     def init(self, weights: BoundHead, paging: Paging) -> State:
         own, dtype = weights.own, weights.own.activation_dtype
         return State(
@@ -95,17 +99,20 @@ class Eagle(FeatureProposer):
         return state.replace(absorbed=state.absorbed.at[row].set(cached))
 
     def absorb(self, weights: BoundHead, state: State, requests: Requests, news: News) -> State:
-        step, page_size, each = news.accepted.step, state.cache.page_size, jnp.arange(requests.num_rows)
+        step = news.accepted.step
+        page_size = state.cache.page_size
+        each = jnp.arange(requests.num_rows)
         seen, position = news.committed(requests)
         page = requests.table.at[seen.row, position // page_size].get(mode="clip")
         ended = jnp.where(seen.live & (position % page_size == page_size - 1), page, NO_ROW)
         page_feature = state.page_feature.at[ended].set(news.features_at(seen.row, position), mode="drop")
+
+        # Find the feature of the position before each request's first in this step.
         shared = page_feature[requests.table.at[each, (step.start - 1) // page_size].get(mode="clip")]
-        own = state.last_feature.at[requests.row].get(mode="clip")
-        before = jnp.where((step.start % page_size == 0)[:, None], shared, own)
+        before = jnp.where((step.start % page_size == 0)[:, None], shared, requests.rows_of(state.last_feature))
         before = jnp.where((step.start == 0)[:, None], 0, before)
 
-        start = state.absorbed.at[requests.row].get(mode="clip")
+        start = requests.rows_of(state.absorbed)
         runs = news.unabsorbed(requests, start)
         slot = start[runs.row] + runs.index
         first = (slot == step.start[runs.row])[:, None]
@@ -129,8 +136,8 @@ class Eagle(FeatureProposer):
         def advance(cache: KVCache, parent: Array, level: Level) -> tuple[KVCache, Array]:
             return _extend(weights, cache, parent, level.batch)
 
-        absorbed, root = (field.at[requests.row].get(mode="clip") for field in (state.absorbed, state.hidden))
-        draft, cache = self.grow(requests, Network(root, logits, advance, state.cache), absorbed == requests.length)
+        absorbed, root = requests.rows_of((state.absorbed, state.hidden))
+        draft, cache = self.grow(requests, Expansion(root, logits, advance, state.cache), absorbed == requests.length)
         return draft, state.replace(cache=cache)
 
 
@@ -142,7 +149,7 @@ def _extend(weights: BoundHead, cache: KVCache, state: Array, batch: TokenBatch)
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
-    """The authors' config.json is that of an ordinary model with one layer."""
+    """Returns whether it is EAGLE's. The authors' config.json is that of an ordinary model with one layer."""
     fields = checkpoint.fields
     if fields.get("model_type") == "eagle" or "eagle" in str(fields.get("architectures")).lower():
         return True
@@ -155,7 +162,8 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
 
     def build(tensors: Tensors, source: WeightSource) -> EagleLayers:
         bias = tensors.has("fc.bias", bool(checkpoint.fields.get("bias", True)))
-        embeds, projects = tensors.has("embed_tokens.weight", False), tensors.has("lm_head.weight", False)
+        embeds = tensors.has("embed_tokens.weight", False)
+        projects = tensors.has("lm_head.weight", False)
         return EagleLayers(config, source, bias, embeds, projects)
 
     proposer = Eagle(**checkpoint.proposer_settings(context=config.max_length), layers=(target.num_layers,))

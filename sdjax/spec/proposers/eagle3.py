@@ -19,8 +19,8 @@ from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.attention import KVPool
 from sdjax.ops.norm import Residual
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.eagle import Eagle
-from sdjax.spec.proposers.features import DraftVocabulary, Head
+from sdjax.spec.proposers.eagle import Eagle, EagleHead
+from sdjax.spec.proposers.features import DraftVocabulary
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
@@ -41,7 +41,7 @@ class Eagle3Config:
 
 
 class _FirstLayer(nnx.Module):
-    """Attention reads the token beside the state, and only the state goes on."""
+    """A decoder layer whose attention reads the token beside the state. Only the state goes on."""
 
     def __init__(self, config: Eagle3Config, source: WeightSource) -> None:
         spec, size, eps = config.layers.layers[0], config.layers.hidden_size, config.layers.norm_eps
@@ -64,15 +64,12 @@ class _FirstLayer(nnx.Module):
         return Residual(x, self.mlp(normed, live, stream.backend), stream.backend), pool
 
 
-class Eagle3Layers(Head):
+class Eagle3Layers(EagleHead):
     def __init__(self, config: Eagle3Config, source: WeightSource) -> None:
         layers, size, eps = config.layers, config.layers.hidden_size, config.layers.norm_eps
         super().__init__(source, size, layers.vocab_size if config.embeds else None, config.outputs, config.vocabulary)
-        self.config, self.feature_size, self.norm_output = (
-            layers,
-            config.features * config.target_size,
-            config.norm_output,
-        )
+        self.config = layers
+        self.feature_size = config.features * config.target_size
         self.settings = config
         self.input_norm = RMSNorm(source, "input_norm", self.feature_size, eps) if config.norm_before_fc else None
         each = range(config.features * config.fc_norm)
@@ -96,21 +93,22 @@ class Eagle3Layers(Head):
         first, *later = self.layers
         layers = [functools.partial(first, embedded), *later]
         streams, written = run_layers(self.config, layers, Residual.start(state, self.backend), contexts, pools)
-        return self.norm.after(streams[-1])[1] if self.norm_output else streams[-1].total(), written
+        return self.norm.after(streams[-1])[1] if self.settings.norm_output else streams[-1].total(), written
 
     def readout(self, state: Array) -> Array:
-        return state if self.norm_output else self.norm.after(Residual.start(state, self.backend))[1]
+        return state if self.settings.norm_output else self.norm.after(Residual.start(state, self.backend))[1]
 
     def own_name(self, name: str) -> str | None:
         return _rename(name)
 
 
 def default_layers(target: DecoderConfig) -> list[int]:
+    """Returns the layers that a checkpoint reads if it names none."""
     return [2, target.num_layers // 2, target.num_layers - 3]
 
 
 def trained_layers(target: DecoderConfig) -> tuple[int, ...]:
-    """Returns those that `sdjax train` chooses."""
+    """Returns the layers that `sdjax train` chooses."""
     return tuple(min(max(layer, 0), target.num_layers - 1) for layer in default_layers(target))
 
 
@@ -119,16 +117,14 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
     named = "eagle3" in f"{fields.get('architectures')} {fields.get('speculators_model_type')}".lower()
     if named or "draft_vocab_size" in fields:
         return True
-    return fields.get("num_hidden_layers") == 1 and checkpoint.tensors(_rename).has(
-        "layers.0.hidden_norm.weight", False
-    )
+    has_one_layer = fields.get("num_hidden_layers") == 1
+    return has_one_layer and checkpoint.tensors(_rename).has("layers.0.hidden_norm.weight", False)
 
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     fields, config, target = checkpoint.fields, checkpoint.layer_config(), checkpoint.target
-    checkpoint.expect(
-        "target_hidden_size", checkpoint.size("target_hidden_size", config.hidden_size), target.hidden_size
-    )
+    stated_size = checkpoint.size("target_hidden_size", config.hidden_size)
+    checkpoint.expect("target_hidden_size", stated_size, target.hidden_size)
     nested = fields["eagle_config"] if isinstance(fields.get("eagle_config"), dict) else {}
     if nested.get("use_aux_hidden_state") is False:
         raise ValueError("use_aux_hidden_state=false is not supported")
@@ -136,21 +132,21 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     flags = {name: bool(fields.get(name)) for name in _FLAGS}
 
     def build(tensors: Tensors, source: WeightSource) -> Eagle3Layers:
-        (outputs, vocabulary), same_size = checkpoint.vocabulary(tensors), config.hidden_size == target.hidden_size
+        outputs, vocabulary = checkpoint.vocabulary(tensors)
+        same_size = config.hidden_size == target.hidden_size
         embeds = tensors.has("embed_tokens.weight", False) or not same_size
         projects = tensors.has("lm_head.weight", True) or vocabulary or not same_size
         sizes = len(layers), target.hidden_size, outputs if projects else None
         return Eagle3Layers(Eagle3Config(config, *sizes, vocabulary, embeds, **flags), source)
 
-    return Drafter(
-        Eagle(**checkpoint.proposer_settings(context=config.max_length), layers=layers),
-        checkpoint.loader(build, _rename),
-    )
+    proposer = Eagle(**checkpoint.proposer_settings(context=config.max_length), layers=layers)
+    return Drafter(proposer, checkpoint.loader(build, _rename))
 
 
 def _feature_layers(checkpoint: DrafterCheckpoint, nested_ids: Any) -> tuple[int, ...]:
-    """SpecForge nests ids that count the layers' outputs, and that start at 1. All others count their inputs.
+    """Returns the target's layers whose inputs it reads.
 
+    SpecForge nests ids that count the layers' outputs, and that start at 1. All others count their inputs.
     `sdjax train` has also nested its ids, which start at 1 on a target of two layers.
     """
     if ids := checkpoint.fields.get(_LAYER_IDS):
@@ -162,5 +158,5 @@ def _feature_layers(checkpoint: DrafterCheckpoint, nested_ids: Any) -> tuple[int
 
 
 def _rename(name: str) -> str | None:
-    """`speculators` may store copies of the target's last layers, for training."""
+    """Returns a tensor's name here, or None for the target's last layers, of which `speculators` may store copies."""
     return None if name.startswith("verifier_") else re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
 from sdjax.ops.layout import MASK_BITS, pack_bits
@@ -40,8 +40,8 @@ class Candidates(NamedTuple):
     probs: Float[Array, "n k"]
 
 
-class Network(NamedTuple):
-    """A drafter as `grow` sees it. A state is a pytree with a row for each node; `carry` is all else that changes."""
+class Expansion(NamedTuple):
+    """How a drafter expands nodes. A state is a pytree with a row for each node; `carry` is all else that changes."""
 
     root: Any  # the state of each request's last token
     # (state, depth, live) -> logits or Candidates for what follows each node; or one row of logits for each request
@@ -70,7 +70,7 @@ class AutoregressiveProposer(Proposer):
 
     @property
     def width(self) -> int:
-        """Enough for the levels to offer `nodes` between them, and few enough for the attention mask."""
+        """The nodes that a level expands: enough to offer `nodes` in all, and few enough for the attention mask."""
         if not self.branches:
             return 1
         enough = next(width for width in itertools.count(2) if width + (self.depth - 1) * width**2 >= self.nodes)
@@ -84,27 +84,30 @@ class AutoregressiveProposer(Proposer):
     def distribution_size(self) -> int | None:
         return self.vocab_size if self.independent else None
 
-    def grow(
-        self, requests: Requests, network: Network, ready: Bool[Array, " rows"] | bool = True
-    ) -> tuple[Draft, Any]:
-        """The drafts, which are empty for requests that are not `ready`, and the network's last carry."""
-        draft, carry = (_grow_tree if self.branches else _grow_chain)(self, requests, network)
+    @property
+    def expanded_nodes(self) -> int:
+        """How many of a request's nodes go through the drafter. Those of the last level never do."""
+        return (self.depth - 1) * self.width
+
+    def grow(self, requests: Requests, expansion: Expansion, ready: Array | bool = True) -> tuple[Draft, Any]:
+        """Returns the drafts, which are empty for requests that are not `ready`, and the last carry."""
+        draft, carry = (_grow_tree if self.branches else _grow_chain)(self, requests, expansion)
         return draft.replace(count=jnp.where(ready & ~requests.done, draft.count, 0)), carry
 
 
 def _level(proposer: AutoregressiveProposer, requests: Requests, depth: Any, batch: TokenBatch, bits: Array) -> Level:
     """Marks the batch's tokens as nodes, which a recurrent layer must keep out of its state."""
-    most = max(1, (proposer.depth - 1) * proposer.width)
+    most = max(1, proposer.expanded_nodes)
     none = jnp.zeros(requests.num_rows, jnp.int32)
     nodes = NodeRuns(none, none + (depth - 1) * proposer.width, jnp.arange(requests.num_rows) * most, bits, most)
     return Level(depth, batch.replace(state_row=requests.row, nodes=nodes))
 
 
-def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, network: Network) -> tuple[Draft, Any]:
+def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, expansion: Expansion) -> tuple[Draft, Any]:
     runs = Runs.of((~requests.done).astype(jnp.int32), requests.num_rows)
 
     def add_token(draft: Draft, state: Any, depth: Any) -> Draft:
-        logits = network.logits(state, depth, runs.total)
+        logits = expansion.logits(state, depth, runs.total)
         context = requests.context(jnp.arange(requests.num_rows), requests.length + depth, draft.tokens)
         if isinstance(logits, Candidates):
             token, logprob = _likeliest(logits, context, 1)
@@ -112,9 +115,8 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, network: N
         elif draft.distributions is None:
             token, prob = sample(logits[:, : proposer.vocab_size], context, requests.processors, runs.total)
         else:
-            token, prob, q = rejection.propose(
-                logits[:, : proposer.vocab_size], context, requests.processors, runs.total
-            )
+            logits = logits[:, : proposer.vocab_size]
+            token, prob, q = rejection.propose(logits, context, requests.processors, runs.total)
             draft = draft.replace(distributions=draft.distributions.at[:, depth, : q.shape[1]].set(q))
         probs = draft.probs.at[:, depth].set(jnp.nan_to_num(prob))
         return draft.replace(tokens=draft.tokens.at[:, depth].set(token), probs=probs, count=draft.count + 1)
@@ -123,7 +125,7 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, network: N
         carry, state, draft = loop
         batch = TokenBatch.causal(runs, requests.table, requests.length + depth - 1, draft.tokens[:, depth - 1])
         on_path = pack_bits(jnp.broadcast_to(jnp.arange(proposer.depth) < depth, (requests.num_rows, proposer.depth)))
-        carry, state = network.advance(carry, state, _level(proposer, requests, depth, batch, on_path))
+        carry, state = expansion.advance(carry, state, _level(proposer, requests, depth, batch, on_path))
         return carry, state, add_token(draft, state, depth)
 
     def chances(depth: Array, loop: tuple[Any, Any, Draft]) -> Array:
@@ -132,13 +134,13 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, network: N
     empty = Draft.empty(requests.num_rows, proposer.nodes, branches=False)
     if proposer.distribution_size:
         empty = empty.replace(distributions=jnp.zeros((*empty.tokens.shape, proposer.distribution_size)))
-    start = network.carry, network.root, add_token(empty, network.root, 0)
-    carry, _, draft = _levels(proposer, requests, network, descend, chances, start)
+    start = expansion.carry, expansion.root, add_token(empty, expansion.root, 0)
+    carry, _, draft = _levels(proposer, requests, expansion, descend, chances, start)
     return draft, carry
 
 
 class _Seen(NamedTuple):
-    """Nodes, with the request's row first."""
+    """The candidate nodes so far. Each array has a row for each request."""
 
     token: Array
     logprob: Array  # of being accepted if its parent is
@@ -153,18 +155,21 @@ class _Frontier(NamedTuple):
     place: Int[Array, " n"]  # among all that were seen
     path: Int[Array, "n depth"]
     bits: Int[Array, "n 2"]  # the scratch slots of its ancestors
-    state: Any  # its parent's, and once it has been through the network its own
+    state: Any  # its parent's, and its own once it has been through the drafter
 
 
-def _grow_tree(proposer: AutoregressiveProposer, requests: Requests, network: Network) -> tuple[Draft, Any]:
-    rows, width, alive = requests.num_rows, proposer.width, (~requests.done).astype(jnp.int32)
-    runs, per_level = Runs.of(alive * width, rows * width), width * width
+def _grow_tree(proposer: AutoregressiveProposer, requests: Requests, expansion: Expansion) -> tuple[Draft, Any]:
+    rows, width = requests.num_rows, proposer.width
+    per_level = width * width
+    alive = (~requests.done).astype(jnp.int32)
+    runs = Runs.of(alive * width, rows * width)
 
     def branch(nodes: _Frontier, seen: _Seen, depth: Any) -> tuple[_Frontier, _Seen]:
         """Records the nodes' children, and returns the best of them."""
         each = len(nodes.score) // rows
-        row, live = jnp.repeat(jnp.arange(rows), each), alive.sum() * each
-        logits = network.logits(nodes.state, depth, live)
+        row = jnp.repeat(jnp.arange(rows), each)
+        live = alive.sum() * each
+        logits = expansion.logits(nodes.state, depth, live)
         context = requests.context(row, requests.length[row] + depth, nodes.path)
         if isinstance(logits, Candidates):
             token, logprob = _likeliest(logits, context, width)
@@ -183,30 +188,29 @@ def _grow_tree(proposer: AutoregressiveProposer, requests: Requests, network: Ne
 
     def descend(depth: Any, loop: tuple[Any, _Frontier, _Seen]) -> tuple[Any, _Frontier, _Seen]:
         carry, nodes, seen = loop
-        first, length = (depth - 1) * width, requests.length[runs.row]
+        length = requests.length[runs.row]
+        first = (depth - 1) * width  # The level's nodes take the scratch slots from here on.
         slot = (first + jnp.arange(rows * width) % width)[:, None]
         bits = nodes.bits | jnp.where(slot // 32 == jnp.arange(2)[None, :], 1 << slot % 32, 0)
         tokens = nodes.path[:, depth - 1]
         batch = TokenBatch(runs, requests.table, requests.length + first, tokens, length + depth - 1, length, bits)
-        carry, state = network.advance(carry, nodes.state, _level(proposer, requests, depth, batch, bits))
+        carry, state = expansion.advance(carry, nodes.state, _level(proposer, requests, depth, batch, bits))
         return carry, *branch(nodes._replace(bits=bits, state=state), seen, depth)
 
-    ids, scores = (
-        jnp.zeros((rows, proposer.depth, per_level), jnp.int32),
-        jnp.full((rows, proposer.depth, per_level), -jnp.inf),
-    )
-    root = _Frontier(jnp.zeros(rows), jnp.full(rows, -1), ids[:, :, 0], jnp.zeros((rows, 2), jnp.int32), network.root)
-    start = network.carry, *branch(root, _Seen(ids, scores, scores, ids), 0)
+    ids = jnp.zeros((rows, proposer.depth, per_level), jnp.int32)
+    scores = jnp.full(ids.shape, -jnp.inf)
+    root = _Frontier(jnp.zeros(rows), jnp.full(rows, -1), ids[:, :, 0], jnp.zeros((rows, 2), jnp.int32), expansion.root)
+    start = expansion.carry, *branch(root, _Seen(ids, scores, scores, ids), 0)
 
     def chances(depth: Array, loop: tuple[Any, _Frontier, _Seen]) -> Array:
         return jnp.exp(loop[1].score).reshape(rows, width).sum(1)
 
-    carry, _, seen = _levels(proposer, requests, network, descend, chances, start)
+    carry, _, seen = _levels(proposer, requests, expansion, descend, chances, start)
     return _best(jax.tree.map(lambda field: field.reshape(rows, -1), seen), proposer.nodes), carry
 
 
 def _children(logits: Array, context: Context, requests: Requests, live: Array, count: int) -> tuple[Array, Array]:
-    """The tokens that the target is likeliest to sample, given the noise that it will use, and their log-chances."""
+    """Returns the tokens that the target is likeliest to sample, given its noise, and their log-chances."""
 
     def rank(logits: Array, context: Context) -> tuple[Array, Array]:
         scores = perturb(process(logits, context, requests.processors), context)
@@ -220,16 +224,16 @@ def _children(logits: Array, context: Context, requests: Requests, live: Array, 
 
 
 def _likeliest(candidates: Candidates, context: Context, count: int) -> tuple[Array, Array]:
+    """As `_children`, for a drafter that has candidates in place of logits."""
     probs = given_noise(*candidates, context.sampling, context.position)
     best, place = jax.lax.top_k(jnp.pad(probs, ((0, 0), (0, max(0, count - probs.shape[1])))), count)
     return jnp.take_along_axis(candidates.tokens, place, 1, mode="clip"), jnp.log(best)
 
 
 def _best(seen: _Seen, nodes: int) -> Draft:
-    """A child scores no more than its parent and was seen later, so the best nodes form a tree, parents first."""
-    seen = jax.tree.map(
-        lambda field: jnp.pad(field, ((0, 0), (0, max(0, nodes - field.shape[1]))), constant_values=-1), seen
-    )
+    """Returns the best nodes. A child scores no more than its parent and was seen later, so they form a tree."""
+    padding = ((0, 0), (0, max(0, nodes - seen.token.shape[1])))
+    seen = jax.tree.map(lambda field: jnp.pad(field, padding, constant_values=-1), seen)
     _, place = jax.lax.top_k(jnp.where(seen.token < 0, -jnp.inf, seen.score), nodes)
     token, logprob, score, parent = (jnp.take_along_axis(field, place, 1) for field in seen)
     parents = jnp.where(parent < 0, -1, jnp.argmax(place[:, None, :] == parent[:, :, None], axis=2))
@@ -239,17 +243,20 @@ def _best(seen: _Seen, nodes: int) -> Draft:
 def _levels(
     proposer: AutoregressiveProposer,
     requests: Requests,
-    network: Network,
+    expansion: Expansion,
     descend: Callable[[Any, Any], Any],
     chances: Callable[[Array, Any], Float[Array, " rows"]],
     loop: Any,
 ) -> Any:
-    """`chances` gives each request's chance that its draft so far is accepted to the end."""
+    """Calls `descend` for each level below the first, for as long as the planner's budget allows.
+
+    `chances` gives each request's chance that its draft so far is accepted to the end.
+    """
     budget, alive = requests.budget, ~requests.done
     depth = min(proposer.depth, budget.depth) if budget else proposer.depth
-    if network.unrolled:
+    if expansion.unrolled:
         return functools.reduce(lambda loop, level: descend(level, loop), range(1, depth), loop)
-    if budget is None and network.carry is None:  # With no cache to carry, it has no layers to run.
+    if budget is None and expansion.carry is None:  # With no cache to carry, it has no layers to run.
         return short_loop(1, depth, descend, loop)
     if budget is None:
         return jax.lax.fori_loop(1, depth, descend, loop)

@@ -12,7 +12,7 @@ from sdjax.cache.paged import Paging
 from sdjax.models.layers.weights import Linear, WeightSource
 from sdjax.models.named import NamedWeights
 from sdjax.ops.linear import Matrix
-from sdjax.spec.proposer import News
+from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.expansion import AutoregressiveProposer
 from sdjax.spec.requests import Requests
 
@@ -23,7 +23,8 @@ class DraftVocabulary:
     def __init__(self, ids: np.ndarray, target_size: int) -> None:
         if not 0 <= ids.min() <= ids.max() < target_size or len(np.unique(ids)) != len(ids):
             raise ValueError(f"its draft vocabulary must name different ids below {target_size}")
-        self.ids, self._columns = ids, np.full(target_size, -1, np.int32)
+        self.ids = ids
+        self._columns = np.full(target_size, -1, np.int32)
         self._columns[ids] = np.arange(len(ids))
 
     def __eq__(self, other: object) -> bool:
@@ -33,12 +34,12 @@ class DraftVocabulary:
         return hash(self.ids[:64].tobytes())
 
     def spread(self, logits: Float[Array, "n draft_vocab"]) -> Float[Array, "n vocab"]:
-        """Under the target's ids, so that the request's rules and noise apply as they do to the target."""
+        """Returns the logits under the target's ids, so that logits processors and noise apply as they do there."""
         return jnp.where(self._columns[None, :] >= 0, logits[:, np.maximum(self._columns, 0)], -jnp.inf)
 
 
 class Head(NamedWeights):
-    """An embedding or output projection that its checkpoint lacks is the target's."""
+    """The base of such drafters' weights. An embedding or output projection that they lack is the target's."""
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class BoundHead(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class FeatureProposer(AutoregressiveProposer):
-    """Its weights are `BoundHead`."""
+    """The base of proposers that read the inputs of the target's `layers`. Their weights are a `BoundHead`."""
 
     layers: tuple[int, ...] = ()
 
@@ -88,8 +89,9 @@ class FeatureProposer(AutoregressiveProposer):
 
 @dataclasses.dataclass(frozen=True)
 class LastFeatureProposer(FeatureProposer):
-    """Its state is the feature from which each request's last token was sampled."""
+    """The base of those whose state is only the feature from which each request's last token was sampled."""
 
+    @per_request_state
     def init(self, weights: BoundHead, paging: Paging) -> Float[Array, "rows features"]:
         return jnp.zeros((paging.rows, weights.own.hidden_size), weights.own.activation_dtype)
 

@@ -25,7 +25,7 @@ from sdjax.ops.norm import Residual
 from sdjax.platform.control import map_rows
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Level, Network
+from sdjax.spec.proposers.expansion import Expansion, Level
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, Head, LastFeatureProposer
 from sdjax.spec.requests import Requests
 
@@ -34,7 +34,7 @@ _TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 
 @dataclasses.dataclass(frozen=True)
 class Clusters:
-    """The small assistants score only the tokens of the few clusters whose centroids are nearest."""
+    """The vocabulary in clusters. The small assistants score only the few whose centroids are nearest."""
 
     tokens: DraftVocabulary  # They stand cluster by cluster.
     count: int
@@ -106,12 +106,10 @@ class GemmaAssistant(LastFeatureProposer):
             feature = own.post_projection(parent, runs.total)
             return carry, own(weights.embed(level.batch.tokens), feature, requests, runs)
 
-        last_token = requests.tokens_at(requests.length[:, None] - 1)[:, 0]
-        feature = state.at[requests.row].get(mode="clip")
         runs = Runs.of((~requests.done).astype(jnp.int32), requests.num_rows)
-        root = own(weights.embed(last_token), feature, requests, runs)
-        network = Network(root, lambda node, depth, live: own.logits(node, live), advance, carry=())
-        return self.grow(requests, network)[0], state
+        root = own(weights.embed(requests.last_token), requests.rows_of(state), requests, runs)
+        expansion = Expansion(root, lambda node, depth, live: own.logits(node, live), advance, carry=())
+        return self.grow(requests, expansion)[0], state
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
@@ -140,7 +138,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
 
 
 def _layer(hf: Any, index: int, target: DecoderConfig) -> Any:
-    """It reads the target's last layer of its own type that has keys and values."""
+    """Returns a layer's spec. It reads the target's last layer of its own type that has keys and values."""
     slides = hf.layer_types[index] == "sliding_attention"
     mixers = {
         number: layer.mixer
@@ -150,7 +148,8 @@ def _layer(hf: Any, index: int, target: DecoderConfig) -> Any:
     }
     if not mixers:
         raise ValueError(f"its {hf.layer_types[index]} layers need a Gemma 4 target that has such layers")
-    layer, read = gemma4_layer(hf, index, max(mixers)), mixers[max(mixers)]
+    layer = gemma4_layer(hf, index, max(mixers))
+    read = mixers[max(mixers)]
     if layer.attention.head_size != read.head_size:
         raise ValueError(f"its layer {index} has heads of {layer.attention.head_size}, and the target {read.head_size}")
     # As in transformers, it sees one cached token more than the window. A window also counts the token's own place.
@@ -159,6 +158,6 @@ def _layer(hf: Any, index: int, target: DecoderConfig) -> Any:
 
 
 def _rename(name: str, tied: bool) -> str | None:
-    """Its embedding serves only as its output projection."""
+    """Returns a tensor's name here, or None for an unused one. Its embedding serves only as its output projection."""
     name = name.removeprefix("model.")
     return None if name == ("lm_head.weight" if tied else "embed_tokens.weight") else name

@@ -1,5 +1,6 @@
 """The weights that a user passes beside a proposer of their own: any pytree of arrays."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,21 +14,13 @@ from sdjax.spec.proposers.checkpoint import Drafter
 from sdjax.spec.proposers.features import BoundHead
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
 class GivenWeights:
     """Names each array by its path, as in "layers.0.kernel", so that `update_weights` can replace it."""
 
+    tree: Any
     dtype = np.dtype(np.float32)  # New values have to be finite in this.
-
-    def __init__(self, tree: Any) -> None:
-        self.tree = tree
-
-    def tree_flatten(self) -> tuple[tuple[Any], None]:
-        return (self.tree,), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Any]) -> "GivenWeights":
-        return cls(*children)
 
     def own_name(self, name: str) -> str:
         return name
@@ -43,7 +36,7 @@ class GivenWeights:
         return {_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(self.tree)}
 
     def assign(self, tensors: Mapping[str, Any]) -> Iterator[str]:
-        """Yields each name when its array has been replaced."""
+        """Replaces the named arrays, and then yields their names."""
 
         def replaced(path: Any, old: jax.Array) -> jax.Array:
             new = tensors.get(_name(path))
@@ -54,7 +47,7 @@ class GivenWeights:
 
 
 def with_weights(proposer: Proposer, weights: Any) -> Drafter:
-    """It keeps a copy on the host. That stands in for a checkpoint, and leaves the user's own arrays alone."""
+    """Returns a drafter that loads from a copy on the host, as from a checkpoint. The user's arrays are left alone."""
     if weights is None:
         return Drafter(proposer)
     for path, leaf in jax.tree.leaves_with_path(weights):

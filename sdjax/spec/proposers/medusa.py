@@ -1,9 +1,9 @@
 """Medusa (Cai et al. 2024): from the target's last hidden state, one small head for each further position."""
 
 import dataclasses
+import functools
 import itertools
 import re
-from typing import Any
 
 import jax
 from flax import nnx
@@ -15,7 +15,7 @@ from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.quant.block_weights import Weight
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Network
+from sdjax.spec.proposers.expansion import Expansion
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, Head, LastFeatureProposer
 from sdjax.spec.requests import Requests
 
@@ -34,20 +34,20 @@ class MedusaConfig:
     vocabulary: DraftVocabulary | None = None
 
 
-class _Block(nnx.Module):
+class _ResidualLayers(nnx.Module):
     def __init__(self, config: MedusaConfig, source: WeightSource) -> None:
         size = config.hidden_size
-        self.layers = nnx.List(
-            [Linear(source / "layers", size, {str(j): size}, config.bias) for j in range(config.layers)]
-        )
+        layers = [Linear(source / "layers", size, {str(j): size}, config.bias) for j in range(config.layers)]
+        self.layers = nnx.List(layers)
 
 
 class MedusaHeads(Head):
     def __init__(self, config: MedusaConfig, source: WeightSource) -> None:
         size, outputs = config.hidden_size, config.outputs
         super().__init__(source, size, None, outputs if config.projection == "shared" else None, config.vocabulary)
-        self.config, heads = config, range(config.heads)
-        self.blocks = nnx.List([_Block(config, source / f"blocks.{i}") for i in heads])
+        self.config = config
+        heads = range(config.heads)
+        self.blocks = nnx.List([_ResidualLayers(config, source / f"blocks.{i}") for i in heads])
         own = heads if config.projection == "each" else ()
         self.lm_heads = nnx.List([Linear(source / "lm_heads", size, {str(i): outputs}) for i in own])
 
@@ -56,7 +56,7 @@ class MedusaHeads(Head):
 
 
 def head_logits(weights: BoundHead, head: int, x: Float[Array, "n hidden"], live: Array | None = None) -> Array:
-    """Of the token `head` + 2 places after the one whose hidden state is x."""
+    """Returns the logits of the token `head` + 2 places after the one whose hidden state is x."""
     own = weights.own
     for layer in own.blocks[head].layers:
         x = x + jax.nn.silu(layer(x, live))
@@ -67,9 +67,10 @@ def head_logits(weights: BoundHead, head: int, x: Float[Array, "n hidden"], live
 @dataclasses.dataclass(frozen=True)
 class Medusa(LastFeatureProposer):
     def propose(self, weights: BoundHead, state: Array, requests: Requests) -> tuple[Draft, Array]:
-        hidden, live = state.at[requests.row].get(mode="clip"), (~requests.done).sum()
-        network = Network(None, lambda _, depth, __: head_logits(weights, depth, hidden, live), unrolled=True)
-        return self.grow(requests, network)[0], state
+        hidden = requests.rows_of(state)
+        live = (~requests.done).sum()
+        expansion = Expansion(None, lambda _, depth, __: head_logits(weights, depth, hidden, live), unrolled=True)
+        return self.grow(requests, expansion)[0], state
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
@@ -77,12 +78,11 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
 
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
-    fields, target, shared = checkpoint.fields, checkpoint.target, bool(checkpoint.fields.get("original_lm_head"))
+    fields, target = checkpoint.fields, checkpoint.target
+    shared = bool(fields.get("original_lm_head"))
+    rename = functools.partial(_rename, shared=shared)
     for name in ("hidden_size", "vocab_size"):
         checkpoint.expect(name, fields.get(name), getattr(target, name))
-
-    def rename(name: str) -> str | None:
-        return _rename(name, shared)
 
     def build(tensors: Tensors, source: WeightSource) -> MedusaHeads:
         config = _read_config(checkpoint, tensors, shared)
@@ -96,15 +96,14 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         return MedusaHeads(config, dataclasses.replace(source, read=read))
 
     heads = _read_config(checkpoint, checkpoint.tensors(rename, _FILES), shared).heads
-    return Drafter(
-        Medusa(**checkpoint.proposer_settings(heads), layers=(target.num_layers,)),
-        checkpoint.loader(build, rename, _FILES),
-    )
+    proposer = Medusa(**checkpoint.proposer_settings(heads), layers=(target.num_layers,))
+    return Drafter(proposer, checkpoint.loader(build, rename, _FILES))
 
 
 def _read_config(checkpoint: DrafterCheckpoint, tensors: Tensors, shared: bool) -> MedusaConfig:
-    """The tensors outrank config.json: the authors' says two heads where there are five."""
-    fields, target, original = checkpoint.fields, checkpoint.target, "medusa_num_heads" in checkpoint.fields
+    """Returns the heads' sizes. The tensors outrank config.json: the authors' says two heads where there are five."""
+    fields, target = checkpoint.fields, checkpoint.target
+    original = "medusa_num_heads" in fields
 
     def count(pattern: str, key: str, default: int) -> int:
         stated = checkpoint.size(key, default)
@@ -115,7 +114,8 @@ def _read_config(checkpoint: DrafterCheckpoint, tensors: Tensors, shared: bool) 
     if not heads:
         raise ValueError("it has no Medusa heads")
     projection = "each" if not shared else "shared" if tensors.has("lm_head.weight", True) else "borrowed"
-    outputs, vocabulary = checkpoint.size("truncated_vocab_size", target.vocab_size), None
+    outputs = checkpoint.size("truncated_vocab_size", target.vocab_size)
+    vocabulary = None
     if outputs != target.vocab_size or tensors.has("token_map", False):
         vocabulary = DraftVocabulary(tensors.read_ids("token_map", outputs), target.vocab_size)
     bias = tensors.has("blocks.0.layers.0.bias", original or bool(fields.get("medusa_fc_bias")))
@@ -124,8 +124,8 @@ def _read_config(checkpoint: DrafterCheckpoint, tensors: Tensors, shared: bool) 
     return MedusaConfig(target.hidden_size, outputs, heads, layers, bias, projection, scale, kept)
 
 
-def _rename(name: str, shared: bool) -> Any:
-    """To vLLM's names. A whole model with heads on it also has the target's tensors."""
+def _rename(name: str, shared: bool) -> str | None:
+    """Returns vLLM's name for a tensor, or None for the target's own, which a whole model with heads on it has."""
     if name.startswith("model.") or (name == "lm_head.weight" and not shared):
         return None
     name = re.sub(r"^medusa_heads?\.", "", name)

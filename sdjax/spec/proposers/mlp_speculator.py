@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Level, Network
+from sdjax.spec.proposers.expansion import Expansion, Level
 from sdjax.spec.proposers.features import BoundHead, Head, LastFeatureProposer
 from sdjax.spec.requests import Requests
 
@@ -31,27 +31,28 @@ class MLPConfig:
 
 
 class MLPStages(Head):
-    """With tied weights the lists are short, and later stages use their last entry."""
+    """The weights of each stage. With tied weights the lists are short, and later stages use their last entry."""
 
     def __init__(self, config: MLPConfig, source: WeightSource) -> None:
         super().__init__(source, config.hidden_size)
-        self.config, inner, vocab = config, config.inner_size, config.vocab_size
+        self.config = config
+        inner, vocab = config.inner_size, config.vocab_size
         stages = [str(i) for i in range(config.stages)]
         own, projections = (stages[:1], stages[:2]) if config.tied else (stages, stages)
         self.emb = nnx.List([Linear(source / "emb", inner, {i: vocab}) for i in own])
-        self.proj = nnx.List(
-            [Linear(source / "proj", inner if int(i) else config.hidden_size, {i: inner}) for i in projections]
-        )
+        inputs = {i: inner if int(i) else config.hidden_size for i in projections}
+        self.proj = nnx.List([Linear(source / "proj", size, {i: inner}) for i, size in inputs.items()])
         self.ln = nnx.List([RMSNorm(source / "ln", i, inner, _EPS, bias=True) for i in own])
         self.head = nnx.List([Linear(source / "head", inner, {i: vocab}) for i in own])
 
     def advance(
         self, stage: int, state: Float[Array, "n size"], tokens: Int[Array, " n"], live: Array | None = None
     ) -> Float[Array, "n inner"]:
-        """Stage 0 takes the target's hidden state and the token that was sampled from it."""
+        """Returns the next state. Stage 0 takes the target's hidden state and the token that was sampled from it."""
         return self.mix(stage, state, _at(self.emb, stage).embed(tokens), live)
 
     def mix(self, stage: int, state: Array, embedded: Float[Array, "n inner"], live: Array | None = None) -> Array:
+        """As `advance`, for tokens that are embedded already."""
         config = self.config
         if stage == 0 and config.scale_input:
             wide = state.astype(jnp.float32)
@@ -71,14 +72,14 @@ class MLPStages(Head):
 @dataclasses.dataclass(frozen=True)
 class MLPSpeculator(LastFeatureProposer):
     def propose(self, weights: BoundHead, state: Array, requests: Requests) -> tuple[Draft, Array]:
-        stages, last = weights.own, requests.tokens_at(requests.length[:, None] - 1)[:, 0]
-        root = stages.advance(0, state.at[requests.row].get(mode="clip"), last, (~requests.done).sum())
+        stages = weights.own
+        root = stages.advance(0, requests.rows_of(state), requests.last_token, (~requests.done).sum())
 
         def advance(carry: None, parent: Array, level: Level) -> tuple[None, Array]:
             return None, stages.advance(level.depth, parent, level.batch.tokens, level.batch.runs.total)
 
-        network = Network(root, lambda node, depth, live: stages.logits(depth, node, live), advance, unrolled=True)
-        return self.grow(requests, network)[0], state
+        expansion = Expansion(root, lambda node, depth, live: stages.logits(depth, node, live), advance, unrolled=True)
+        return self.grow(requests, expansion)[0], state
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
@@ -97,7 +98,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
 
 
 def _rename(config: MLPConfig, name: str) -> str | None:
-    """Leaves out the copies of tied weights that a file may hold."""
+    """Returns a tensor's name here, or None for the copies of tied weights that a file may hold."""
     name = name.removeprefix("speculator.")
     found = re.match(r"(emb|head|ln|proj)\.(\d+)\.", name)
     if not config.tied or not found:

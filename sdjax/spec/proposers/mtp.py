@@ -18,14 +18,13 @@ from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.norm import Residual
 from sdjax.spec.proposers import gemma_assistant
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.eagle import Eagle
-from sdjax.spec.proposers.features import Head
+from sdjax.spec.proposers.eagle import Eagle, EagleHead
 
 _PREFIX = "mtp."
 
 
-class MTPLayers(Head):
-    """It borrows the target's embedding and output projection."""
+class MTPLayers(EagleHead):
+    """The head's weights. It borrows the target's embedding and output projection."""
 
     prefix_in_target = _PREFIX
 
@@ -45,9 +44,6 @@ class MTPLayers(Head):
         self.layers = nnx.List(make_blocks(config, source))
         self.norm = norm("norm")
 
-    def fuse(self, features: Array, live: Array | None) -> Array:
-        return features
-
     def __call__(
         self, embedded: Array, state: Array, contexts: Sequence[LayerContext], pools: Sequence[Any]
     ) -> tuple[Array, tuple[Any, ...]]:
@@ -56,25 +52,25 @@ class MTPLayers(Head):
         streams, written = run_layers(self.config, self.layers, stream, contexts, pools)
         return self.norm.after(streams[-1])[1], written
 
-    def readout(self, state: Array) -> Array:
-        return state
-
     def _prefix(self, path: tuple[object, ...]) -> str:
         return _PREFIX + super()._prefix(path)
 
 
 @dataclasses.dataclass(frozen=True)
 class MTP(Eagle):
-    """Its weights are `MTPLayers`."""
+    """Drafts with `MTPLayers`. It is a class of its own so that traces name it."""
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
-    """A model that holds a head may also be meant as a draft model, so there the method has to be stated."""
+    """Returns whether it is an assistant. A model with a head may be meant as a draft model, so it needs "mtp"."""
     return gemma_assistant.recognizes(checkpoint)
 
 
 def has_head(checkpoint: DrafterCheckpoint) -> bool:
-    """Some exports leave it out, and do not say so in config.json. An index can tell before any shard is fetched."""
+    """Returns whether the checkpoint holds a head.
+
+    Some exports leave it out, and do not say so in config.json. An index can tell before any shard is fetched.
+    """
     if checkpoint.target.mtp_layer is None:
         return False
     reads_files = checkpoint.load_format not in ("dummy", SHAPES_ONLY)

@@ -5,12 +5,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from sdjax._utils.checks import note_no_effect
 from sdjax.config import Name, SpeculativeConfig
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
-from sdjax.ops.backend import Backend
 from sdjax.spec.draft import MAX_NODES
 from sdjax.spec.proposer import Proposer, check_settings
 from sdjax.spec.proposers import dflash, dflash2, draft_model, eagle, eagle3, medusa, mlp_speculator, mtp
@@ -41,7 +38,7 @@ _WITH_CHECKPOINT = {
 def choose_drafter(
     options: SpeculativeConfig, target: DecoderConfig, target_files: Checkpoint | None, load_format: str, on_cpu: bool
 ) -> Drafter:
-    """Weights are fetched only where config.json does not say enough."""
+    """Returns the drafter that the options describe. Weights are fetched only where config.json does not say enough."""
     if options.proposer is not None and not isinstance(options.proposer, Proposer):
         raise ValueError(f"speculative_config key 'proposer' must be an sdjax.spec.Proposer, not {options.proposer!r}")
     limit, nodes = options.max_model_len, options.num_tree_nodes
@@ -57,24 +54,31 @@ def choose_drafter(
     elif checkpoint:
         drafter = _from_checkpoint(checkpoint, target_files.name if target_files else "model", on_cpu)
     else:
-        drafter = Drafter(_lookup(options.method if not options.is_auto else "suffix", options, target, nodes))
+        drafter = Drafter(_model_free(options.method if not options.is_auto else "suffix", options, target, nodes))
     if options.is_auto:
         given = [drafter.proposer] if checkpoint or options.proposer else []
         for one in given:
             _check(one, options, target)
-        lookups = [_lookup(method, options, target, nodes) for method in ("suffix", "recycle")]
-        drafter = drafter._replace(proposer=Merged.of([*lookups, *given], nodes, limit))
+        model_free = [_model_free(method, options, target, nodes) for method in ("suffix", "recycle")]
+        drafter = drafter._replace(proposer=Merged.of([*model_free, *given], nodes, limit))
     _check(drafter.proposer, options, target)
     return drafter
 
 
 def with_forecasts(proposer: Proposer) -> Proposer:
-    """The planner needs calibrated chances, which `Merged` gives to any proposer."""
+    """Returns the proposer within a `Merged`, which gives it the calibrated chances that the planner needs."""
     return proposer if isinstance(proposer, Merged) else Merged.of([proposer], max_length=proposer.max_length)
 
 
 def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
-    """For stepping by hand: the proposer and the weights that these keys of a `speculative_config` mean."""
+    """Returns a proposer and its weights, for stepping by hand.
+
+        proposer, weights = load_drafter(target, model="HuggingFaceTB/SmolLM2-135M-Instruct", num_speculative_tokens=4)
+
+    Args:
+        target: The model that it drafts for, from `load_model`.
+        **keys: Those of a `speculative_config`.
+    """
     note_no_effect({name: keys.get(name) for name in _ENGINE_KEYS}, "outside the engine")
     options = SpeculativeConfig.parse(keys)
     drafter = choose_drafter(options, target.config, None, "auto", target.backend.on_cpu)
@@ -85,13 +89,10 @@ def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
 def _find_checkpoint(
     options: SpeculativeConfig, target: DecoderConfig, target_files: Checkpoint | None, load_format: str
 ) -> DrafterCheckpoint | None:
-    """With no model named, "mtp" and "auto" look for a head in the target's own files."""
+    """Returns the drafter's checkpoint, if any. With none named, "mtp" and "auto" look for a head in the target's."""
     if options.model is not None:
-        files = (
-            target_files.beside(options.model, options.revision)
-            if target_files
-            else Checkpoint(options.model, options.revision)
-        )
+        find = target_files.beside if target_files else Checkpoint
+        files = find(options.model, options.revision)
         return DrafterCheckpoint(options, files, files.fields(), target, load_format)
     if options.proposer is not None or options.method not in ("mtp", "auto"):
         return None
@@ -101,7 +102,7 @@ def _find_checkpoint(
     return own if own and (not options.is_auto or mtp.has_head(own)) else None
 
 
-def _lookup(method: str | None, options: SpeculativeConfig, target: DecoderConfig, nodes: int | None) -> Proposer:
+def _model_free(method: str | None, options: SpeculativeConfig, target: DecoderConfig, nodes: int | None) -> Proposer:
     depth, limit = options.num_speculative_tokens, options.max_model_len
     deepest = min([nodes or MAX_NODES, *(max(1, window - 1) for window in target.windows if window)])
     if method == "suffix":
@@ -115,7 +116,10 @@ def _lookup(method: str | None, options: SpeculativeConfig, target: DecoderConfi
 
 
 def _under_auto(checkpoint: DrafterCheckpoint, method: str, on_cpu: bool) -> DrafterCheckpoint:
-    """The depth and the nodes that the user gives are the merged tree's. A CPU affords the drafter only a chain."""
+    """Returns the checkpoint with the options that "auto" gives its draft model.
+
+    The depth and the nodes that the user gives are the merged tree's. A CPU affords the draft model only a chain.
+    """
     options = checkpoint.options
     is_rounded = method == "draft_model" and not _is_packed(checkpoint.files)
     own = dataclasses.replace(
@@ -128,7 +132,7 @@ def _under_auto(checkpoint: DrafterCheckpoint, method: str, on_cpu: bool) -> Dra
 
 
 def _is_packed(files: Checkpoint) -> bool:
-    """A GGUF file may also hold plain floats."""
+    """Returns whether its weights are stored quantised. A GGUF file may also hold plain floats."""
     if header := files.gguf:
         return any(tensor.kind not in ("F32", "F16", "BF16") for tensor in header.tensors.values())
     return files.is_prequantized
@@ -154,15 +158,10 @@ def _from_checkpoint(checkpoint: DrafterCheckpoint, target_name: Name, on_cpu: b
             stated = found
         if stated not in (None, found) and found != "draft_model":
             raise ValueError(f"its checkpoint is for the method {found!r}, not {stated!r}; leave the method out")
-        drafter = _WITH_CHECKPOINT[stated or found].prepare(
-            _under_auto(checkpoint, found, on_cpu) if checkpoint.options.is_auto else checkpoint
-        )
+        configured = _under_auto(checkpoint, found, on_cpu) if checkpoint.options.is_auto else checkpoint
+        drafter = _WITH_CHECKPOINT[stated or found].prepare(configured)
 
-    def load(dtype: np.dtype, backend: Backend) -> Any:
-        with naming_both():
-            return drafter.load(dtype, backend)
-
-    return Drafter(drafter.proposer, load)
+    return Drafter(drafter.proposer, naming_both()(drafter.load))
 
 
 def _check(proposer: Proposer, options: SpeculativeConfig, target: DecoderConfig) -> None:

@@ -26,8 +26,8 @@ _SEGMENT = 192  # tokens
 _OVERLAP = 16  # that a segment repeats from the text before it
 _SEARCHED = 8  # tokens that the search compares; the best matches are then measured
 _MEASURED = 64
-_MATCHES = (1.0, 0.5, 0.35)  # how much each of the best counts, since they often come from the same passage
-_STORED = 0.6  # how much a match in another text counts
+_MATCH_WEIGHTS = (1.0, 0.5, 0.35)  # how much each of the best counts, since they often come from the same passage
+_STORED_WEIGHT = 0.6  # how much a match in another text counts
 
 
 class State(struct.PyTreeNode):
@@ -39,8 +39,15 @@ class State(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class Suffix(Proposer):
-    tree_nodes: int | None = None  # None drafts a chain, from the best match alone
-    store_tokens: int = 3 * 2**15  # for all scopes together; with 0 it stores nothing
+    """Drafts from the request's own text and from earlier outputs, as in `Suffix(depth=8, tree_nodes=15)`.
+
+    Attributes:
+        tree_nodes: The size of its trees. None drafts a chain, from the best match alone.
+        store_tokens: The room for earlier outputs, of all scopes together. With 0 it stores nothing.
+    """
+
+    tree_nodes: int | None = None
+    store_tokens: int = 3 * 2**15
 
     @property
     def nodes(self) -> int:
@@ -52,9 +59,8 @@ class Suffix(Proposer):
 
     def init(self, weights: Any, paging: Paging) -> State:
         store = jnp.full((self.store_tokens // _SEGMENT, _SEGMENT), -1, jnp.int32)
-        return State(
-            store, jnp.full(len(store), -1, jnp.int32), jnp.int32(0), jnp.full((paging.rows, 2), -1, jnp.int32)
-        )
+        scopes = jnp.full(len(store), -1, jnp.int32)
+        return State(store, scopes, segments=jnp.int32(0), own=jnp.full((paging.rows, 2), -1, jnp.int32))
 
     def reset(self, state: State, row: Array, cached: Array) -> State:
         return state.replace(own=state.own.at[row].set(-1, mode="drop"))
@@ -68,7 +74,8 @@ class Suffix(Proposer):
     def observe(self, state: State, requests: Requests, accepted: Accepted, logits: Array) -> State:
         if not len(state.store):
             return state
-        (segment, start), active = state.own.at[requests.row].get(mode="clip").T, accepted.count > 0
+        segment, start = requests.rows_of(state.own).T
+        active = accepted.count > 0
         begins = active & ((segment < 0) | (requests.length - start >= _SEGMENT))  # the last slot stays empty
         segment = jnp.where(begins, (state.segments + begins.cumsum() - 1) % len(state.store), segment)
         start = jnp.where(begins, jnp.maximum(accepted.step.start + accepted.step.known - _OVERLAP, 0), start)
@@ -85,7 +92,8 @@ class Suffix(Proposer):
         )
 
     def propose(self, weights: Any, state: State, requests: Requests) -> tuple[Draft, State]:
-        count, own = len(_MATCHES) if self.branches else 1, state.own.at[requests.row, 0].get(mode="clip")
+        count = len(_MATCH_WEIGHTS) if self.branches else 1
+        own = state.own.at[requests.row, 0].get(mode="clip")
 
         def search(tokens: Array, length: Array, own: Array, scope: Array) -> tuple[Array, ...]:
             segments = jnp.arange(len(state.store))[None, :]
@@ -94,9 +102,9 @@ class Suffix(Proposer):
             return each(tokens, length, shown)
 
         live = (~requests.done).sum()
-        tokens, matched, trust = map_rows(search, live, requests.tokens, requests.length, own, requests.scope)
+        tokens, matched, weight = map_rows(search, live, requests.tokens, requests.length, own, requests.scope)
         evidence = matched[:, :, None] + jnp.arange(self.depth)[None, None, :]  # each accepted token adds to the match
-        odds = evidence**1.2 / 5 * jnp.where(evidence == matched[:, :, None], trust[:, :, None], 1)
+        odds = evidence**1.2 / 5 * jnp.where(evidence == matched[:, :, None], weight[:, :, None], 1)
         row = jnp.repeat(jnp.arange(requests.num_rows), count * self.depth)
         position = requests.length[row] + jnp.arange(len(row)) % self.depth
         claims = tokens.reshape(-1, 1), (odds / (1 + odds)).reshape(-1, 1)
@@ -106,19 +114,21 @@ class Suffix(Proposer):
         if not self.branches:
             return chains[0], state
         nodes = trees.pool(chains)
-        return trees.best(nodes, (nodes.odds * jnp.array([[_MATCHES]])).sum(2), self.nodes)[0], state
+        return trees.best(nodes, (nodes.odds * jnp.array([[_MATCH_WEIGHTS]])).sum(2), self.nodes)[0], state
 
 
 def _search(store: Array, tokens: Array, length: Array, shown: Array, count: int, depth: int) -> tuple[Array, ...]:
-    """For one request's best matches: what follows each, how long it is, and how much it counts."""
+    """Finds one request's best matches. Returns what follows each, how long it is, and how much it counts."""
     behind = length - 1 - jnp.arange(_MEASURED)
     recent = jnp.where(behind >= 0, tokens.at[behind].get(mode="clip"), -2)
     others = jnp.where(shown[:, None], store, -1).reshape(-1)
     text = jnp.concatenate([jnp.full(_MEASURED, -1), others, jnp.where(jnp.arange(len(tokens)) < length, tokens, -1)])
-    first, last = len(text) - len(tokens), len(text) - len(tokens) + length - 1
+    first = len(text) - len(tokens)  # The request's own text lies from here
+    last = first + length - 1  # to here.
 
     size = len(text) - _MEASURED - 1
-    matching, matched = text[_MEASURED + 1 :] >= 0, jnp.zeros(size, jnp.float32)
+    matching = text[_MEASURED + 1 :] >= 0
+    matched = jnp.zeros(size, jnp.float32)
     for back in range(_SEARCHED):
         matching &= text[_MEASURED - back :][:size] == recent[back]
         matched += matching
@@ -128,4 +138,4 @@ def _search(store: Array, tokens: Array, length: Array, shown: Array, count: int
     # A match near the end of the request's own text is a repetition, so go round again.
     following = text.at[end + 1 + jnp.where(end >= first, ahead % jnp.maximum(last - end, 1), ahead)].get(mode="clip")
     measured = (text[end - jnp.arange(_MEASURED)[None, :]] == recent[None, :]).cumprod(1).sum(1)
-    return following, jnp.where(end[:, 0] < last, measured, 0), jnp.where(end[:, 0] >= first, 1, _STORED)
+    return following, jnp.where(end[:, 0] < last, measured, 0), jnp.where(end[:, 0] >= first, 1, _STORED_WEIGHT)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
@@ -30,13 +29,17 @@ class State(struct.PyTreeNode):
 
 @dataclasses.dataclass(frozen=True)
 class Merged(Proposer):
-    """At most one source absorbs. That one gets the weights, and the planner may rest it while the others draft."""
+    """Drafts the likeliest nodes of several proposers, as in `Merged.of([Suffix(8), DraftModel(4)], nodes=15)`.
+
+    At most one source is a draft model. It gets the weights, and the planner may pause it while the others draft.
+    """
 
     sources: tuple[Proposer, ...] = ()
     tree_nodes: int = MAX_NODES
 
     @classmethod
     def of(cls, sources: Sequence[Proposer], nodes: int | None = None, max_length: int | None = None) -> "Merged":
+        """Merges one to six `sources` into trees of at most `nodes`, which do not reach past `max_length`."""
         if not 1 <= len(sources) <= 6 or sum(source.absorbs for source in sources) > 1:
             raise ValueError("Merged takes one to six proposers, of which at most one absorbs")
         if any(source.distribution_size for source in sources):
@@ -84,8 +87,7 @@ class Merged(Proposer):
     def odds_by_source(self, state: State, requests: Requests) -> Float[Array, "rows nodes sources"]:
         if len(self.sources) == 1:
             return super().odds_by_source(state, requests)
-        path = state.evidence.path.at[requests.row].get(mode="clip")
-        odds = state.evidence.odds.at[requests.row].get(mode="clip")
+        path, odds = requests.rows_of((state.evidence.path, state.evidence.odds))
         same = trees.pool([requests.draft]).path[:, :, None] == path[:, None, :]
         return jnp.where(same[..., None], odds[:, None], 0).sum(2)
 
@@ -97,18 +99,12 @@ class Merged(Proposer):
         return tuple(source.bind(weights if source in owners else None, embedding, head) for source in self.sources)
 
     def init(self, weights: Any, paging: Paging) -> State:
-        shape, count = (paging.rows, sum(source.nodes for source in self.sources)), len(self.sources)
-        return State(
-            tuple(source.init(own, paging) for source, own in zip(self.sources, weights, strict=True)),
-            Calibration.neutral(count, 2 * paging.scopes),
-            Evidence(
-                jnp.full(paging.rows, -1, jnp.int32),
-                jnp.zeros(shape, jnp.uint32),
-                jnp.zeros(shape, jnp.uint32),
-                jnp.zeros((*shape, count)),
-            ),
-            jnp.zeros((paging.rows, 3 * self.nodes + 1)),
-        )
+        sources = tuple(source.init(own, paging) for source, own in zip(self.sources, weights, strict=True))
+        calibration = Calibration.neutral(len(sources), 2 * paging.scopes)
+        paths = jnp.zeros((paging.rows, sum(source.nodes for source in self.sources)), jnp.uint32)
+        odds = jnp.zeros((*paths.shape, len(sources)))
+        evidence = Evidence(jnp.full(paging.rows, -1, jnp.int32), paths, jnp.zeros_like(paths), odds)
+        return State(sources, calibration, evidence, forecast=jnp.zeros((paging.rows, 3 * self.nodes + 1)))
 
     def reset(self, state: State, row: Array, cached: Array) -> State:
         evidence = state.evidence.replace(start=state.evidence.start.at[row].set(-1, mode="drop"))
@@ -130,8 +126,8 @@ class Merged(Proposer):
         return self._each(state, take_in)
 
     def observe(self, state: State, requests: Requests, accepted: Accepted, logits: Array) -> State:
-        evidence = jax.tree.map(lambda field: field.at[requests.row].get(mode="clip"), state.evidence)
-        count = jnp.where(evidence.start == accepted.step.start, accepted.count, 0)  # drafting may have rested since
+        evidence = requests.rows_of(state.evidence)
+        count = jnp.where(evidence.start == accepted.step.start, accepted.count, 0)  # It may predate a pause.
         calibration = state.calibration.learn(evidence, _groups(requests), accepted.tokens, count)
         state = self._each(state, lambda source, own: observe(source, own, requests, accepted, logits))
         return state.replace(calibration=calibration)
@@ -144,38 +140,47 @@ class Merged(Proposer):
         odds = state.calibration.odds(evidence, _groups(requests))
         draft, chances, place = trees.best(nodes, odds, self.nodes)
 
-        free = sum((nodes.odds[:, :, i] for i, source in enumerate(self.sources) if not source.absorbs), 0 * odds)
-        needs = jnp.take_along_axis(jnp.where(free > 0, 0, nodes.ancestry.sum(2)), place, 1)
-        levels = sum(
-            (_depth(one) for one, source in zip(drafts, self.sources, strict=True) if source.absorbs), 0 * draft.count
-        )
-        claims = chances
-        if self.absorbs and len(self.sources) > 1:
-            claimed = trees.path_logprobs(nodes, trees.normalize(free, nodes.parent))
-            claims = jnp.exp(jnp.take_along_axis(claimed, place, 1))
-        new = evidence, jnp.column_stack([chances, needs, claims, levels])
-        evidence, forecast = put_rows((state.evidence, state.forecast), requests.row, new)
+        forecast = self._forecast(drafts, nodes, chances, place)
+        evidence, forecast = put_rows((state.evidence, state.forecast), requests.row, (evidence, forecast))
         draft = draft if self.branches else draft.replace(parents=None)
         return draft, State(states, state.calibration, evidence, forecast)
+
+    def _forecast(self, drafts: Sequence[Draft], nodes: trees.Pool, chances: Array, place: Array) -> Array:
+        """Describes the chosen nodes for the planner, and what the draft model has added to them."""
+        model_free_odds = jnp.zeros(nodes.path.shape)
+        model_levels = jnp.zeros(len(place), jnp.int32)
+        for index, source in enumerate(self.sources):
+            if source.absorbs:
+                model_levels += _depth(drafts[index])
+            else:
+                model_free_odds += nodes.odds[:, :, index]
+        levels_needed = jnp.take_along_axis(jnp.where(model_free_odds > 0, 0, nodes.ancestry.sum(2)), place, 1)
+        model_free_chances = chances
+        if self.absorbs and len(self.sources) > 1:
+            logprobs = trees.path_logprobs(nodes, trees.normalize(model_free_odds, nodes.parent))
+            model_free_chances = jnp.exp(jnp.take_along_axis(logprobs, place, 1))
+        return jnp.column_stack([chances, levels_needed, model_free_chances, model_levels])
 
     def _each(self, state: State, change: Any) -> State:
         return state.replace(sources=tuple(map(change, self.sources, state.sources)))
 
 
 def _groups(requests: Requests) -> Array:
-    """Each scope is calibrated twice: for its greedy requests, and for those that sample."""
+    """Returns each request's group in the calibration. A scope has one for greedy requests, and one for the others."""
     return 2 * requests.scope + (requests.sampling.temperature > 0)
 
 
 def _draft(source: Proposer, weights: Any, state: Any, requests: Requests) -> tuple[Draft, Any]:
+    """Returns one source's drafts, which are empty where the planner's budget leaves it out, and its new state."""
     rows, budget = requests.num_rows, requests.budget
-    empty, wanted = Draft.empty(rows, source.nodes, source.branches), ~requests.done
+    empty = Draft.empty(rows, source.nodes, source.branches)
+    wanted = ~requests.done
     if not source.absorbs:
         requests = requests.replace(budget=None)
     elif budget and not budget.depth:
         return empty, state
     elif budget:
-        wanted &= budget.use_draft_model.at[requests.row].get(mode="clip")
+        wanted &= requests.rows_of(budget.use_draft_model)
     draft, state, index = draft_for(source, weights, state, requests, wanted, rows)
     return put_rows(empty, index, draft), state
 

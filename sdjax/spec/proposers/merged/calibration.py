@@ -11,9 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from sdjax.spec.proposers.merged.trees import path_steps
 
-_RATE = 0.3
-_MEMORY = 0.998  # of the squared gradients, so that learning never stops
-_CAUTION = 6.0  # keeps the first steps small
+_LEARNING_RATE = 0.3
+_DECAY = 0.998  # of the squared gradients, so that learning never stops
+_EPSILON = 6.0  # is added to them, which keeps the first steps small
 
 
 class Evidence(struct.PyTreeNode):
@@ -26,7 +26,7 @@ class Evidence(struct.PyTreeNode):
 
 
 class Calibration(struct.PyTreeNode):
-    """Zeros take each source at its word. Each group of requests has its own values."""
+    """Learned corrections to each source's probabilities, for each group of requests. All zeros means none."""
 
     # For each source: a change of slope, a bias, and a bias below the first level. Then one for each set that agrees.
     values: Float[Array, "groups count"]
@@ -37,12 +37,16 @@ class Calibration(struct.PyTreeNode):
         return cls(*(jnp.zeros((groups, 3 * sources + 2**sources)) for _ in range(2)))
 
     def without(self, forgotten: Bool[Array, " groups"]) -> "Calibration":
+        """Returns it with these groups' corrections set back to none."""
         return jax.tree.map(lambda field: jnp.where(forgotten[:, None], 0, field), self)
 
     def odds(self, evidence: Evidence, group: Int[Array, " rows"]) -> Float[Array, "rows n"]:
-        values, sources = self.values[group], evidence.odds.shape[2]
+        """Returns each node's calibrated odds, from those that the sources claim."""
+        values = self.values[group]
+        sources = evidence.odds.shape[2]
         slope, bias, deeper = (values[:, None, i * sources : (i + 1) * sources] for i in range(3))
-        claims, below = evidence.odds > 0, (evidence.parent != 0)[:, :, None]
+        claims = evidence.odds > 0
+        below = (evidence.parent != 0)[:, :, None]
         scores = jnp.exp(slope) * jnp.log(jnp.where(claims, evidence.odds, 1)) + bias + below * deeper
         agreeing = (claims << jnp.arange(sources)[None, None, :]).sum(2)
         bonus = jnp.take_along_axis(values[:, 3 * sources :], agreeing, 1) + 0.5 * (claims.sum(2) - 1)
@@ -51,18 +55,20 @@ class Calibration(struct.PyTreeNode):
     def learn(
         self, evidence: Evidence, group: Int[Array, " rows"], tokens: Int[Array, "rows k"], count: Int[Array, " rows"]
     ) -> "Calibration":
-        """The first `count` of `tokens` are what the target then sampled."""
+        """Takes one gradient step. The first `count` of `tokens` are what the target sampled after `evidence`."""
         depths = jnp.arange(1, tokens.shape[1] + 1)[None, :]
         steps = path_steps(tokens, depths)
-        paths, sampled = steps.cumsum(1, dtype=jnp.uint32), (depths <= count[:, None])[:, :, None]
+        paths = steps.cumsum(1, dtype=jnp.uint32)
+        sampled = (depths <= count[:, None])[:, :, None]
         tried = sampled & (evidence.parent[:, None, :] == (paths - steps)[:, :, None])
         hit = (tried & (evidence.path[:, None, :] == paths[:, :, None])).any(1) & (evidence.odds.sum(2) > 0)
 
-        def surprise(values: Array) -> Array:
+        def cross_entropy(values: Array) -> Array:
             odds = self.replace(values=values).odds(evidence, group)
             total = jnp.log1p(jnp.where(tried, odds[:, None, :], 0).sum(2)).sum()
             return total - jnp.log(jnp.where(hit, odds + 1e-12, 1)).sum()
 
-        gradient = jnp.nan_to_num(jax.grad(surprise)(self.values))
-        squares = jnp.where(gradient == 0, 1, _MEMORY) * self.squares + gradient**2
-        return Calibration(jnp.clip(self.values - _RATE * gradient / jnp.sqrt(_CAUTION + squares), -8, 8), squares)
+        gradient = jnp.nan_to_num(jax.grad(cross_entropy)(self.values))
+        squares = jnp.where(gradient == 0, 1, _DECAY) * self.squares + gradient**2
+        values = self.values - _LEARNING_RATE * gradient / jnp.sqrt(_EPSILON + squares)
+        return Calibration(jnp.clip(values, -8, 8), squares)
