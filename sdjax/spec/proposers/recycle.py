@@ -33,7 +33,7 @@ _MIN_TEMPERATURE = 0.6  # under greedy decoding, a runner-up here may win in the
 
 class _Key(NamedTuple):
     places: tuple[int, ...]  # It has these of the last tokens, where 0 is the latest.
-    prior_count: float  # A list that has been seen this often counts half.
+    doubt: float  # A list that has been seen this often counts half.
     window: int = 8  # A list is the mean of about this many rows.
 
 
@@ -45,7 +45,7 @@ _KEYS = (
     _Key((0, 1), 1.2),
     _Key((0, 1, 2), 0.8),
 )
-_PRIOR_COUNTS = np.array([[key.prior_count for key in _KEYS]], np.float32)
+_PRIOR_COUNTS = np.array([[key.doubt for key in _KEYS]], np.float32)
 _WINDOWS = np.array([[key.window for key in _KEYS]], np.float32)
 
 
