@@ -72,7 +72,7 @@ def quiet_again():
     logging.getLogger("sdjax").setLevel(logging.NOTSET)
 
 
-_AS_FOR_USERS = {name: vars(Precompiler)[name] for name in ("add", "can_draft", "_stand_in", "is_compiling")}
+_AS_FOR_USERS = {name: vars(Precompiler)[name] for name in ("add", "can_draft", "_fallback", "is_compiling")}
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -81,14 +81,14 @@ def own_programs_only():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Precompiler, "add", lambda *_: None)
         patch.setattr(Precompiler, "can_draft", lambda _: True)
-        patch.setattr(Precompiler, "_stand_in", lambda *_: None)
+        patch.setattr(Precompiler, "_fallback", lambda *_: None)
         patch.setattr(Precompiler, "is_compiling", False)
         yield
 
 
 @pytest.fixture
-def stand_ins(monkeypatch):
-    """Engines compile in the background and run on stand-ins meanwhile, as they do for users."""
+def fallback_buckets(monkeypatch):
+    """Engines compile in the background and run on fallback buckets meanwhile, as they do for users."""
     for name, method in _AS_FOR_USERS.items():
         monkeypatch.setattr(Precompiler, name, method)
 

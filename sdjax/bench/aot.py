@@ -9,10 +9,11 @@ from jax.sharding import Sharding
 
 from sdjax.core.compilation.compiler import Compiler, name_of
 from sdjax.core.compilation.executables import Program, abstractify
-from sdjax.core.runner.buckets import Shape
-from sdjax.core.runner.dummy_runs import AbstractWeights
+from sdjax.core.runner.abstract_runner import AbstractWeights
+from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.model_runner import ModelRunner
 from sdjax.core.runner.sizing import Sizing
+from sdjax.core.runner.stages import Shape
 from sdjax.ops.sharded import placed
 
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
@@ -45,7 +46,7 @@ class AotEngine:
 
     def compile(self, shape: Shape) -> CompiledStep:
         self._compiler.launched = []
-        self._runner.dummy_step(shape)
+        self._runner.dummy_run(DummyRun(shape))
         return CompiledStep(self._compiler.launched)
 
 

@@ -14,8 +14,8 @@ from sdjax.bench.aot import AotEngine
 from sdjax.bench.shapes import folder_for
 from sdjax.config import Options
 from sdjax.core.build import Blueprint
-from sdjax.core.runner.buckets import Shape
 from sdjax.core.runner.sizing import Sizing, size_engine
+from sdjax.core.runner.stages import Shape
 from sdjax.models import Checkpoint
 from sdjax.models.loading.checkpoint import with_stated_target
 from sdjax.models.loading.tensors import SHAPES_ONLY, check_load_format

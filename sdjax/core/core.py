@@ -5,17 +5,16 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
-
 from sdjax.core.grammars import Constraint, Grammars
 from sdjax.core.host_drafts import HostDrafts
 from sdjax.core.messages import CoreInfo, CoreLoad, MemoryUse, NewSequence, SequenceUpdate
+from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.model_runner import ModelRunner
 from sdjax.core.runner.precompiler import Precompiler
 from sdjax.core.runner.sleep_manager import SleepManager
 from sdjax.core.runner.step_io import Launched
 from sdjax.core.scheduler import Scheduler
-from sdjax.core.scheduler_output import NewDrafts, SchedulerOutput
+from sdjax.core.scheduler_output import SchedulerOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.policy import policy_for
 from sdjax.core.speculation.timer import StepTimer
@@ -78,38 +77,36 @@ class EngineCore:
         self._host_drafts.remove(ids)
 
     def step(self, show_compiling: bool = False) -> list[SequenceUpdate]:
-        """With run-ahead, step n + 1 is launched before step n is read, so the device never waits for the host.
+        """Schedules and launches one step, and returns the updates of the step that it has read.
 
-        That works because a plan holds only bounds, and the device knows each sequence's true length. A grammar's
-        masks need the tokens of step n, so that is read once the target has been launched for step n + 1.
+        Under async scheduling that is the step before: n + 1 is launched before n is read, so the device never waits
+        for the host. This works because a plan holds only bounds, and the device knows each sequence's true length.
         """
         self.runner.compiler.show_progress = show_compiling
         self._timer.enter(self._in_flight is not None, len(self.runner.compiler))
         is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._host_drafts_matter()
-        due, self._in_flight = self._in_flight, None
-        plan = self._schedule(due is not None) if is_async or not due else None
+        previous, self._in_flight = self._in_flight, None
+        plan = self._schedule(previous is not None) if is_async or not previous else None
+
         updates: list[SequenceUpdate] = []
-
-        def make_masks(drafts: NewDrafts | None) -> dict[int, np.ndarray]:
-            nonlocal due
-            assert plan
-            if due:
-                updates.extend(self._read(due, plan))
-                due = None
-            return self._grammars.masks(plan, drafts)
-
         launched = None
         if plan:
-            shapes = self.precompiler.shapes_for(plan)
-            launched = self.runner.launch(plan, *shapes, make_masks if self._grammars.are_needed_for(plan) else None)
+            takes_masks = self._grammars.are_needed_for(plan)
+            started = self.runner.execute_model(plan, *self.precompiler.shapes_for(plan), takes_masks)
+            if takes_masks and previous:  # Masks follow from the last step's tokens. The target runs meanwhile.
+                updates = self._update(previous, is_latest=False)
+                previous = None
+            masks = {}
+            if takes_masks:
+                masks = self._grammars.masks(plan, started.drafts.read() if started.drafts else None)
+            launched = self.runner.sample_tokens(started, masks)
         if self.precompiler.is_compiling:
             self._timer.discard()
-        if is_async:
-            self._in_flight = launched
-        elif launched:
-            due = launched
+
+        self._in_flight = launched if is_async else None
+        due = previous if is_async else previous or launched
         if due:
-            updates.extend(self._read(due, plan if is_async else None))
+            updates = self._update(due, is_latest=self._in_flight is None)
         self._timer.leave()
         return updates
 
@@ -139,9 +136,8 @@ class EngineCore:
             self._grammars.wait_for_any(held, _MASK_WAIT)
         return plan
 
-    def _read(self, launched: Launched, next_plan: SchedulerOutput | None) -> list[SequenceUpdate]:
-        """`next_plan` is that of a later step, if one has been launched."""
-        plan = launched.plan
+    def _update(self, launched: Launched, is_latest: bool) -> list[SequenceUpdate]:
+        """Waits for a step, and updates the scheduler with its results. `is_latest` says that none has followed it."""
         waited = not launched.is_ready()
         output = launched.read()
         seconds = None
@@ -154,8 +150,8 @@ class EngineCore:
             finished = [update.id for update in updates if update.finish]
             self._grammars.remove(finished)
             self._host_drafts.remove(finished)
-        if not next_plan:
-            self._inspect_drafts(plan)
+        if is_latest:
+            self._inspect_drafts(launched.plan)
         return updates
 
     def _inspect_drafts(self, plan: SchedulerOutput) -> None:
@@ -301,7 +297,7 @@ class EngineCore:
         self.runner.restore_kv_cache()
 
     def run_largest_dummy_step(self) -> None:
-        self.runner.dummy_step(self.runner.buckets.largest_shape)
+        self.runner.dummy_run(DummyRun(self.runner.buckets.largest_shape))
         self.runner.wait()
 
     def memory_use(self) -> MemoryUse:

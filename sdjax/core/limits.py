@@ -22,6 +22,7 @@ class DrafterLimits:
     pause_at: int | None = None  # Nothing is drafted while this many sequences run.
     absorbs: bool = False  # It has to take in every committed token before it can draft.
     reads_features: bool = False  # It can absorb a token only in the step that commits it.
+    reads_cache: bool = False  # It attends to the target's KV cache.
     shares_prefixes: bool = True  # Otherwise it absorbs every prompt from its start.
     observes: bool = False  # It learns from the target's logits.
     serves_one_scope: bool = False  # A part of it cannot keep scopes apart, and works only for that at index 0.
@@ -78,22 +79,6 @@ class Limits:
     def decoding_window_pages(self, length: int) -> int:
         """Under run-ahead, two steps' drafts are in flight."""
         return self.window_pages_for(length, 2 * (1 + self.drafter.nodes))
-
-    @functools.cached_property
-    def chores(self) -> tuple[str, ...]:
-        """The names of the small programs that such an engine may run between steps."""
-        is_used = {
-            "admit": True,
-            "admit_processors": True,
-            "put_masks": True,
-            "put_window_pages": self.window is not None,
-            "put_adapter": self.adapter_slots > 0,
-            "copy_state": self.saved_states > 0,
-            "snapshot": self.drafter.nodes > 0,
-            "put_drafts": self.drafter.takes_host_drafts,
-            "forget": self.drafter.observes,
-        }
-        return tuple(name for name in is_used if is_used[name])
 
     @functools.cached_property
     def max_new_pages(self) -> int:

@@ -108,22 +108,25 @@ def test_the_plain_baseline_runs_no_part_of_a_drafter_that_reads_features():
         return {arguments[1].__name__ for arguments, _ in call.call_args_list}
 
     for _ in range(2):
-        assert not programs(speculate=False) & {"absorb", "draft"}
-        assert programs(speculate=True) >= {"absorb", "draft"}
+        assert not programs(speculate=False) & {"draft_prefill", "draft"}
+        assert programs(speculate=True) >= {"draft_prefill", "draft"}
 
 
 @pytest.mark.matrix
 def test_step_costs_of_each_kind_of_case():
     cases = [Case(tiny(), 2, 4, 20), Case(tiny(), 1, 3, 20, tiny()), Case(tiny(), 1, 32, 0)]
     cases.append(Case(tiny(), 1, 8, 20, head("eagle3", "speculators", tiny()).folder, depth=3))
-    clock, launch = mock.Mock(now=0.0), ModelRunner.launch
+    clock, launch = mock.Mock(now=0.0), ModelRunner.execute_model
     clock.perf_counter = lambda: clock.now
 
     def a_millisecond_a_token(runner, plan, *more):
         clock.now += 1e-3 * sum(work.tokens for work in plan.scheduled)
         return launch(runner, plan, *more)
 
-    with mock.patch.object(steps, "time", clock), mock.patch.object(ModelRunner, "launch", a_millisecond_a_token):
+    with (
+        mock.patch.object(steps, "time", clock),
+        mock.patch.object(ModelRunner, "execute_model", a_millisecond_a_token),
+    ):
         costs = list(bench.step_costs(cases, Machine("any", 1e9, 1e9), max_num_batched_tokens=32))
     assert [cost.case for cost in costs] == cases
     assert [cost.seconds for cost in costs] == pytest.approx([1e-3 * case.requests * case.tokens for case in cases])

@@ -14,7 +14,6 @@ from sdjax import SamplingParams
 from sdjax.core.compilation import compiler
 from sdjax.core.compilation.compile_threads import SPARE, URGENT
 from sdjax.core.compilation.program_store import open_store
-from sdjax.core.runner.dummy_runs import every_dummy_run
 from sdjax.spec import Ngram
 from tests.support.heads import head
 from tests.support.helpers import (
@@ -34,7 +33,7 @@ from tests.support.helpers import (
     tiny,
 )
 
-pytestmark = pytest.mark.usefixtures("stand_ins")
+pytestmark = pytest.mark.usefixtures("fallback_buckets")
 
 
 @contextlib.contextmanager
@@ -68,7 +67,7 @@ def launched_by(llm, action):
 
 @pytest.mark.parametrize("like_gpu", [pytest.param(False, marks=pytest.mark.quick), True])
 @pytest.mark.matrix_except("False")
-def test_after_the_first_token_every_step_has_a_stand_in_and_the_text_is_the_same(like_gpu):
+def test_after_the_first_token_every_step_has_a_fallback_and_the_text_is_the_same(like_gpu):
     llm = cold_llm(draft(tiny(noise=0.1)), like_gpu)
     prompts = [ids(3), repetitive(70), ids(9)]
     params = [
@@ -169,7 +168,7 @@ def test_a_large_budget_of_tokens_is_not_padded_up_to():
 
 
 @pytest.mark.matrix
-def test_a_longer_prompt_than_the_drafters_stand_ins_can_absorb_pauses_drafting_and_stalls_nothing():
+def test_a_longer_prompt_than_the_drafters_fallback_can_prefill_pauses_drafting_and_stalls_nothing():
     llm = timed_as_a_large_model(cold_llm({"model": tiny()}, max_num_batched_tokens=8192))
     generate(llm, [ids(8)], greedy(3))
     llm.llm_engine.finish_compiling()
@@ -222,7 +221,7 @@ def test_a_warmup_names_as_many_programs_as_the_buckets_count_at_a_gpus_sizes(me
     with mock.patch("sdjax.core.runner.model_runner.ModelRunner.wait"):
         llm = small_llm(tiny(), config, like_gpu, all_buckets=True, max_num_seqs=256, max_num_batched_tokens=2048)
     buckets = core_of(llm).runner.buckets
-    names = {name for dummy_run in every_dummy_run(buckets) for name in dummy_run.programs(buckets.limits)}
+    names = {name for dummy_run in buckets.dummy_runs() for name in dummy_run.programs(buckets.limits)}
     assert len(names | {("allocate",)}) == buckets.num_programs <= 60
 
 

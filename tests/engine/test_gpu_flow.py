@@ -51,19 +51,25 @@ def test_the_gpus_branch_of_each_helper_gives_the_cpus_result(name):
 
 def launches_of_decode_steps(llm, prompts, tokens):
     """For each step that only decodes: its requests, its tokens, the programs that it launched, and their shape."""
-    runner, steps = core_of(llm).runner, []
-    launch = runner.launch
+    runner, started = core_of(llm).runner, []
+    execute_model = runner.execute_model
 
-    def counting(plan, shape, *more):
-        with mock.patch.object(runner.compiler, "call", wraps=runner.compiler.call) as call:
-            launched = launch(plan, shape, *more)
-        if all(work.decodes for work in plan.scheduled):
-            names = [one.args[0].__name__ for one in call.call_args_list]
-            steps.append((len(plan.scheduled), sum(work.tokens for work in plan.scheduled), names, shape))
-        return launched
+    def noting(plan, shape, *more):
+        started.append((plan, shape, call.call_count))
+        return execute_model(plan, shape, *more)
 
-    with mock.patch.object(runner, "launch", counting):
+    with (
+        mock.patch.object(runner, "execute_model", noting),
+        mock.patch.object(runner.compiler, "call", wraps=runner.compiler.call) as call,
+    ):
         outputs = generate(llm, prompts, greedy(tokens))
+    names = [one.args[0].__name__ for one in call.call_args_list]
+    ends = [*(first for _, _, first in started[1:]), len(names)]
+    steps = [
+        (len(plan.scheduled), sum(work.tokens for work in plan.scheduled), names[first:end], shape)
+        for (plan, shape, first), end in zip(started, ends, strict=True)
+        if all(work.decodes for work in plan.scheduled)
+    ]
     assert outputs[-1] == reference_greedy(tiny(), prompts[-1], tokens)
     return steps
 
@@ -83,7 +89,7 @@ def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
         assert {tuple(names) for _, _, names, _ in steps} == {("fused",)}
         whole = [(tokens, shape) for count, tokens, _, shape in steps if count == requests]
         assert any(tokens > requests or method in ("none", "auto") for tokens, _ in whole)
-        assert all(shape.drafts == requests or shape.is_paused for _, shape in whole)
+        assert all(shape.fused_rows == requests or (method != "none" and not shape.drafts) for _, shape in whole)
         assert all(tokens <= shape.tokens <= 192 for _, tokens, _, shape in steps)
     assert bool(llm.spec_stats().num_accepted_tokens) == (method != "none")
 
@@ -109,7 +115,7 @@ def test_16_bit_activations_choose_the_tokens_of_transformers_up_to_rounding(dty
     length = 8 if kernels == "triton" else 16  # Interpreting is slow.
     llm = small_llm(tiny(), config, like_gpu=True, dtype=dtype, kernels=kernels, **sizes)
     runner = core_of(llm).runner
-    assert (runner.state.activations.hidden.dtype, runner.target.abstract.backend.kernels) == (dtype, kernels)
+    assert (runner.state.hidden.dtype, runner.target.abstract.backend.kernels) == (dtype, kernels)
     for prompt, output in zip(prompts, generate(llm, prompts, greedy(length)), strict=True):
         logits = reference_logits(tiny(), prompt + output)[len(prompt) - 1 : -1]
         assert (logits.max(1) - logits[np.arange(length), output]).max() < 20 * float(jnp.finfo(dtype).eps)

@@ -17,7 +17,6 @@ import pytest
 
 from sdjax import LLM, SamplingParams
 from sdjax.bench.shapes import SHAPES
-from sdjax.core.runner.dummy_runs import every_dummy_run
 from sdjax.frontend.lock import YieldingLock
 from sdjax.platform import cuda
 from tests.support.helpers import (
@@ -54,9 +53,7 @@ def test_nothing_compiles_after_warmup_even_across_sleep(like_gpu, compilations)
     rng = np.random.default_rng(0)
     runner = core_of(llm).runner
     assert llm.warmup(use_tqdm=False) == runner.buckets.num_programs
-    named = {
-        name for dummy_run in every_dummy_run(runner.buckets) for name in dummy_run.programs(runner.buckets.limits)
-    }
+    named = {name for dummy_run in runner.buckets.dummy_runs() for name in dummy_run.programs(runner.buckets.limits)}
     assert set(runner.compiler._executables) == named | {("allocate",)}
     compilations.clear()
     for batch in (1, 2, 3, 7, 20, 1, 5):

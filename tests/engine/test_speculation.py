@@ -118,7 +118,8 @@ def test_with_speculation_off_no_drafter_is_built_or_traced(compilations):
 
 def test_a_lookup_that_finds_nothing_costs_no_rows():
     llm = small_llm(tiny(), ngram(prompt_lookup_min=4), async_scheduling=False)
-    with mock.patch.object(core_of(llm).runner, "launch", wraps=core_of(llm).runner.launch) as launch:
+    runner = core_of(llm).runner
+    with mock.patch.object(runner, "execute_model", wraps=runner.execute_model) as launch:
         generate(llm, [ids(8)], greedy(6))
     assert [call.args[0].scheduled[0].tokens for call in launch.call_args_list] == [8, 1, 1, 1, 1, 1]
 

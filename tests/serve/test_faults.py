@@ -229,7 +229,7 @@ def test_a_dead_engine_fails_its_requests(server):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         whole = pool.submit(ask, server, "/v1/completions", ENDLESS)
         eventually(lambda: sample(server, "vllm:num_requests_running") == 2)
-        with mock.patch.object(core_of(served_llm()).runner, "launch", side_effect=MemoryError):
+        with mock.patch.object(core_of(served_llm()).runner, "execute_model", side_effect=MemoryError):
             assert whole.result(60)[0] == 503
     with pytest.raises(openai.APIError, match="has died"):
         list(stream)

@@ -136,7 +136,7 @@ def test_the_clock_reaches_the_planner_and_compiling_does_not():
     runner, costs = core_of(llm).runner, core_of(llm).scheduler.policy.planner.costs
     with (
         mock.patch.object(timer, "time", clock),
-        mock.patch.object(runner, "launch", wraps=runner.launch) as launch,
+        mock.patch.object(runner, "execute_model", wraps=runner.execute_model) as launch,
         mock.patch.object(costs, "record", wraps=costs.record) as record,
     ):
         clock.perf_counter = lambda: launch.call_count + 3600.0 * len(runner.compiler)

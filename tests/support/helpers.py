@@ -193,10 +193,10 @@ def ngram(k=3, **keys):
 
 
 def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False, fused_rows=(), **options):
-    """`like_gpu` runs what a GPU would on any platform: its buckets, joined programs, run-ahead, branches and types.
+    """`like_gpu` runs a GPU's buckets, fused steps, async scheduling, branches and types on any platform.
 
     The suite's time goes into compiling, so without `all_buckets` each kind of program has only its largest size.
-    Joined steps also have those for `fused_rows` requests.
+    Fused steps also have those for `fused_rows` requests.
     """
     defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64}
     defaults["seed"] = 0  # Otherwise a request with no seed of its own would get other tokens in each run.
@@ -208,9 +208,9 @@ def small_llm(folder, speculative_config=None, like_gpu=False, all_buckets=False
 
 def _largest_buckets(fused_rows, *arguments):
     buckets = Buckets.choose(*arguments)
-    kinds = ("tokens", "logits", "absorbed", "drafts", "fused", "resting", "logprob_sizes", "tops")
+    kinds = ("tokens", "logits", "draft_prefill", "drafts", "fused", "paused", "logprob_sizes", "tops")
     sizes = {kind: getattr(buckets, kind)[-1:] for kind in kinds}
-    sizes["fused"] = (*(rung for rung in buckets.fused[:-1] if rung.requests in fused_rows), *sizes["fused"])
+    sizes["fused"] = (*(one for one in buckets.fused[:-1] if one.requests in fused_rows), *sizes["fused"])
     if buckets.tokens[-1] >= 256:  # To pad every decode step so far would cost more than a second program does.
         sizes["tokens"] = (buckets.tokens[2], buckets.tokens[-1])
     return dataclasses.replace(buckets, **sizes)

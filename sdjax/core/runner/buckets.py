@@ -1,68 +1,73 @@
-"""The static sizes that programs are compiled for. Each part of a step has its own, so their counts add up."""
+"""The sizes that programs are compiled for, and the choice among them for each step.
+
+Each stage has a ladder of sizes, and a step is padded up to the next on each. An engine takes the finest ladders that
+keep it within `MAX_PROGRAMS`.
+"""
 
 import bisect
 import dataclasses
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdjax.core.limits import Limits
+from sdjax.core.runner.auxiliary import auxiliary_names
+from sdjax.core.runner.dummy_runs import DummyRun
+from sdjax.core.runner.stages import LogprobShape, Shape
 from sdjax.core.scheduler_output import SchedulerOutput
 
 MAX_PROGRAMS = 60
 MAX_FUSED_REQUESTS = 64  # With more, a step outlasts its launches.
-_USUAL_TOP = 20  # a larger `max_logprobs` gets a program of its own
-_LEAST_COVER = 256  # A stand-in has room for this many tokens, so that one serves most prompts.
-_POWERS = [2**n for n in range(25)]
-# Under the planner, the requests and tokens of joined steps. A GPU verifies 128 tokens in little more time than one.
-_PLANNED_RUNGS = ((1, 64), (2, 128), (4, 128), (8, 128), (16, 128), (16, 256), (32, 256), (64, 256), (64, 512))
+_USUAL_TOP = 20  # A larger `max_logprobs` gets a program of its own.
+_MIN_FALLBACK_TOKENS = 256  # A fallback bucket has room for this many tokens, so that one serves most prompts.
+
+_Ladders = dict[str, tuple[Any, ...]]
 
 
-class _Cost(NamedTuple):
-    """What padding costs in one kind of program. The figures are rough ones, for an 8B model on an H100."""
-
-    doubling: int  # At this size, the program adds as much time as the shortest step takes.
-    frequency: int = 1
+def _series(first: int, factor: int = 2) -> tuple[int, ...]:
+    return tuple(first * factor**power for power in range(25))
 
 
-# When there are too many programs, the sizes that save the least time are dropped.
-_COSTS = {
-    "tokens": _Cost(200, frequency=2),
-    "logits": _Cost(400),
-    "absorbed": _Cost(2000),
-    "drafts": _Cost(64),
-    "fused": _Cost(200, frequency=6),
-    "resting": _Cost(200),
-}
-_TOKENS_PER_ROW = 3  # Drafting for one request takes about as long as verifying this many tokens.
+# The first entry has the finest ladders, and each further one replaces some with coarser ones. A ladder is cut off at
+# the engine's own limit, which is always its last size. With default settings a CPU has the finest.
+_CPU_LADDERS: tuple[_Ladders, ...] = (
+    {"tokens": _series(1), "logits": _series(1), "draft_prefill": _series(1), "drafts": _series(1, 4)},
+    {"draft_prefill": _series(1, 4)},
+    {"tokens": (*_series(1)[:8], *_series(256, 4)), "logits": (*_series(1)[:6], *_series(64, 4))},
+    {"logits": (1, 4, 16, 64, 256), "draft_prefill": (16, 256, 4096), "drafts": (1, 4, 16, 64)},
+)
+# "planned" has the requests and tokens of fused steps under the planner. They start large, since a GPU verifies 128
+# tokens in little more time than one. Most steps are fused, so those sizes give way late.
+_GPU_LADDERS: tuple[_Ladders, ...] = (
+    {
+        "tokens": (*_series(16), *_series(192)),
+        "logits": (16, 64, 128, 256, *_series(1024)),
+        "draft_prefill": _series(16),
+        "drafts": _series(4, 4),
+        "paused": (1, 16),
+        "planned": ((1, 64), (2, 128), (4, 128), (8, 128), (16, 128), (16, 256), (32, 256), (64, 256), (64, 512)),
+    },
+    {"paused": (16,), "draft_prefill": (64, *_series(256))},
+    {"logits": (16, 64, 256, *_series(4096, 4))},
+    {"planned": ((1, 64), (4, 128), (16, 128), (16, 256), (64, 256), (64, 512))},
+    {"tokens": (*_series(16), *_series(384))},
+    {"tokens": _series(16)},
+    {"draft_prefill": _series(256, 4), "drafts": _series(16, 4)},
+    {"tokens": (16, *_series(64)), "logits": (64, 256, *_series(4096, 4))},
+    {"planned": ((1, 64), (16, 128), (16, 256), (64, 256), (64, 512))},
+    {"planned": ((1, 64), (16, 256), (64, 512))},
+    {"drafts": (64,), "planned": ((1, 64), (16, 256))},
+    {"paused": ()},
+    {"tokens": (16, 64, *_series(256)), "logits": (64,)},
+    {"tokens": _series(16, 4), "draft_prefill": (256,)},
+    {"planned": ((1, 64),)},
+)
 
 
-class Shape(NamedTuple):
-    tokens: int
-    logits: int
-    absorbed: int  # 0 skips absorbing
-    drafts: int  # requests that may be drafted for; 0 skips drafting
-    filtered: bool
-    fused: bool = False  # one program for the whole step, on `drafts` rows
-    depth: int | None = None  # under the planner, the most levels of the drafter that absorbs
-    is_paused: bool = False  # a joined program that has a proposer neither verifies nor drafts
-
-    @property
-    def drafts_filtered(self) -> bool:
-        return _drafts_filtered(self.filtered, self.depth)
-
-
-class LogprobShape(NamedTuple):
-    size: int  # positions in one block
-    top: int
-    blocks: int = 1
-
-
-class Rung(NamedTuple):
-    """The size of a joined program."""
+class FusedBucket(NamedTuple):
+    """The size of a fused program."""
 
     requests: int
     tokens: int
@@ -70,38 +75,42 @@ class Rung(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
+    """An engine's ladders. Each of the first four is named as the field of `Shape` that takes its sizes."""
+
     limits: Limits
     tokens: tuple[int, ...]
     logits: tuple[int, ...]
-    absorbed: tuple[int, ...]
+    draft_prefill: tuple[int, ...]  # These two hold only 0 if the drafter has no such stage.
     drafts: tuple[int, ...]
-    fused: tuple[Rung, ...]  # the sizes at which a decode step is one program; each holds all before it
-    filtered: tuple[bool, ...]  # the variants of sampling; a CPU needs one, since it skips unused filters as it runs
+    filtered: tuple[bool, ...]  # A CPU needs only one variant of sampling, since it skips unused filters as it runs.
     logprob_sizes: tuple[int, ...]
     tops: tuple[int, ...]
-    depths: tuple[int, ...] = ()  # for the planner to choose from. A CPU needs no middle one: it can stop as it runs.
+    depths: tuple[int, ...]  # The planner chooses from these. A CPU needs no middle one: it can stop as it runs.
+    fused: tuple[FusedBucket, ...] = ()  # At these sizes a decode step is one program. Each holds all before it.
+    paused: tuple[int, ...] = ()  # These are the requests in fused steps whose speculation is paused.
     pays_for_padding: bool = False
-    resting: tuple[int, ...] = ()  # the requests in joined steps that have no drafts, on an engine with a drafter
 
     @classmethod
     def choose(cls, limits: Limits, max_logprobs: int, launch_bound: bool) -> "Buckets":
-        """On a GPU, launches are dear and small batches cost the same; on a CPU it is the other way round."""
-        tops = _up_to([_USUAL_TOP], max_logprobs)
-        buckets = cls._for_gpu(limits, tops) if launch_bound else cls._for_cpu(limits, tops)
-        while buckets.num_programs > MAX_PROGRAMS:
-            buckets = buckets.without_least_useful()
+        """Returns the finest buckets that need at most `MAX_PROGRAMS`.
+
+        A GPU is `launch_bound`: launches are dear, and small batches cost the same. On a CPU it is the other way round.
+        """
+        build = cls._for_gpu if launch_bound else cls._for_cpu
+        ladders: _Ladders = {}
+        for coarser in _GPU_LADDERS if launch_bound else _CPU_LADDERS:
+            ladders |= coarser
+            buckets = build(limits, ladders, _up_to([_USUAL_TOP], max_logprobs))
+            if buckets.num_programs <= MAX_PROGRAMS:
+                break
         return buckets
 
     @classmethod
-    def _for_cpu(cls, limits: Limits, tops: tuple[int, ...]) -> "Buckets":
-        sizes, deepest = [*_POWERS, 1 + limits.drafter.nodes], limits.drafter.planned_depth
+    def _for_cpu(cls, limits: Limits, ladders: _Ladders, tops: tuple[int, ...]) -> "Buckets":
+        deepest = limits.drafter.planned_depth
         return cls(
             limits,
-            tokens=_up_to(sizes, limits.tokens),
-            logits=_up_to(sizes, limits.max_logits),
-            absorbed=(*_up_to(sizes, limits.tokens)[:-1], limits.draft_prefill_tokens),
-            drafts=_up_to(_POWERS[::2], limits.rows),
-            fused=(),
+            *_stage_sizes(limits, ladders, 1 + limits.drafter.nodes),  # A lone request's whole draft is not padded.
             filtered=(True,),
             logprob_sizes=(min(32, limits.tokens),),
             tops=tops,
@@ -109,111 +118,93 @@ class Buckets:
         )
 
     @classmethod
-    def _for_gpu(cls, limits: Limits, tops: tuple[int, ...]) -> "Buckets":
-        deepest, most_fused = limits.drafter.planned_depth, min(limits.rows, MAX_FUSED_REQUESTS)
+    def _for_gpu(cls, limits: Limits, ladders: _Ladders, tops: tuple[int, ...]) -> "Buckets":
+        deepest = limits.drafter.planned_depth
+        most_fused = min(limits.rows, MAX_FUSED_REQUESTS)
         # A head's levels cost so little that it is not worth the programs to stop halfway. A draft model's do not.
         halfway = [] if limits.drafter.reads_features else [((deepest or 0) + 1) // 2]
         return cls(
             limits,
-            tokens=_up_to(_POWERS[4:] + [3 * size for size in _POWERS[6:]], limits.tokens),
-            logits=_up_to([16, 64, 128, 256, *_POWERS[10:]], limits.max_logits),
-            absorbed=(*_up_to(_POWERS[4:], limits.tokens)[:-1], limits.draft_prefill_tokens),
-            drafts=_up_to(_POWERS[2::2], limits.rows),
-            fused=_rungs(limits, most_fused),
+            *_stage_sizes(limits, ladders),
             filtered=(False, True),
             logprob_sizes=_up_to([16], min(256, limits.tokens)),
             tops=tuple(sorted({0, *tops})),
             depths=() if deepest is None else _up_to([0, *halfway], deepest),
+            fused=_fused_buckets(limits, ladders["planned"], most_fused),
+            paused=_up_to(ladders["paused"], most_fused) if limits.drafter.nodes else (),
             pays_for_padding=True,
-            resting=_up_to([1, 16], most_fused) if limits.drafter.nodes else (),
         )
 
     @property
     def num_programs(self) -> int:
-        """All that the runner can ever compile."""
-        limits, variants = self.limits, self._variants()
-        drafting = {(_drafts_filtered(filtered, depth), depth) for filtered, depth in variants}
-        counts = {
-            "allocate": 1,
-            "chores": len(limits.chores),
-            "score": len(self.tokens),
-            "accept": len(self.logits) * len(self.filtered),
-            "logprobs": len(self.logprob_sizes) * len(self.tops),
-            "observe": len(self.logits) * limits.drafter.observes,
-            "absorb": len(self.absorbed) * limits.drafter.absorbs,
-            "draft": len(self.drafts) * len(drafting) * (limits.drafter.nodes > 0),
-            "fused": len(self.fused) * len(variants) + len(self.resting) * len(self.filtered),
-        }
-        return sum(counts.values())
+        """The number of programs that the engine can compile: those of the dummy runs, and `allocate`."""
+        return 1 + len({key for run in self.dummy_runs() for key in run.programs(self.limits)})
 
     @property
     def largest_shape(self) -> Shape:
-        """A full batch of prompts and drafts, with every filter. No step needs more memory."""
-        limits = self.limits
-        absorbed = limits.draft_prefill_tokens if limits.drafter.absorbs else 0
-        drafts = limits.rows if limits.drafter.nodes else 0
-        return Shape(
-            limits.tokens, limits.max_logits, absorbed, drafts, filtered=True, depth=limits.drafter.planned_depth
-        )
+        """The shape of a full batch of prompts and drafts, with every filter. No step needs more memory."""
+        sizes = self.tokens[-1], self.logits[-1], self.draft_prefill[-1], self.drafts[-1]
+        return Shape(*sizes, filtered=True, depth=self.limits.drafter.planned_depth)
 
-    def cover_for(self, prompt_tokens: int) -> Shape:
+    def fallback_for(self, prompt_tokens: int) -> Shape:
         """Returns a shape that can take any step with at most this many tokens of prompts.
 
         That is the largest one, unless the budget of tokens is so large that padding up to it would take seconds.
         """
-        largest = self.largest_shape
-        tokens = _fit(self.tokens, max(_LEAST_COVER, prompt_tokens + largest.logits))
-        absorbed = largest.absorbed and _fit(self.absorbed, tokens + self.limits.rows)
-        return largest._replace(tokens=tokens, absorbed=absorbed)
+        tokens = _fit(self.tokens, max(_MIN_FALLBACK_TOKENS, prompt_tokens + self.logits[-1]))
+        draft_prefill = _fit(self.draft_prefill, tokens + self.limits.rows)
+        return self.largest_shape._replace(tokens=tokens, draft_prefill=draft_prefill)
 
-    def logprob_cover_for(self, top: int) -> LogprobShape:
+    def logprob_fallback_for(self, top: int) -> LogprobShape:
         """Returns a shape that can take any step of a request that asks for this many logprobs."""
         return LogprobShape(self.logprob_sizes[-1], _fit(self.tops, top))
 
-    def shape_for(self, plan: SchedulerOutput, may_join: bool = True) -> Shape:
+    def shape_for(self, plan: SchedulerOutput, may_fuse: bool = True) -> Shape:
+        """Returns the smallest shape that can take the step."""
         _, _, counts, logit_counts, decodes, _, needs = zip(*plan.scheduled, strict=True)
         tokens = sum(counts)
-        logits = sum(logit_counts)
         filtered = self.filtered[0] or any(one.filtered for one in itertools.compress(needs, logit_counts))
-        absorbed = drafts = 0
+        draft_prefill = drafts = 0
         depth = None
         if plan.drafting:
             token_budgets, _, drafted, use_draft_model = zip(*plan.drafting, strict=True)
-            absorbed = sum(token_budgets)
+            draft_prefill = sum(token_budgets)
             drafts = sum(drafted)
             if self.depths:
                 depth = plan.draft_limits.depth if any(use_draft_model) else 0
 
-        # A grammar's masks are made while the target runs, so its steps are never joined.
-        if may_join and self.fused and all(decodes) and not any(one.constrained for one in needs):
+        # A grammar's masks are made while the target runs, so its steps are never fused.
+        if may_fuse and self.fused and all(decodes) and not any(one.constrained for one in needs):
             shape = self.fused_shape_for(len(plan.scheduled), tokens, drafts > 0, filtered, depth)
-            if shape and absorbed <= shape.absorbed:
+            if shape and draft_prefill <= shape.draft_prefill:
                 return shape
-        if absorbed and self.limits.drafter.reads_features:
-            absorbed = max(absorbed, tokens)
+        if draft_prefill and self.limits.drafter.reads_features:
+            draft_prefill = max(draft_prefill, tokens)
         return Shape(
             _fit(self.tokens, tokens),
-            _fit(self.logits, logits),
-            absorbed and _fit(self.absorbed, absorbed),
+            _fit(self.logits, sum(logit_counts)),
+            draft_prefill and _fit(self.draft_prefill, draft_prefill),
             drafts and _fit(self.drafts, drafts),
             filtered,
-            depth=depth,
+            depth,
         )
 
     def fused_shape_for(
         self, requests: int, tokens: int, drafts: bool, filtered: bool, depth: int | None
     ) -> Shape | None:
-        """The one program that takes such a decode step, if there is one."""
-        if self.resting and not drafts and tokens == requests <= self.resting[-1]:
-            return self._resting_shape(_fit(self.resting, requests), filtered)
-        rung = next((rung for rung in self.fused if requests <= rung.requests and tokens <= rung.tokens), None)
-        return self._fused_shape(rung, filtered, depth) if rung else None
+        """Returns the shape of the one program that takes such a decode step, if there is one."""
+        if self.paused and not drafts and tokens == requests <= self.paused[-1]:
+            return self._paused_shape(_fit(self.paused, requests), filtered)
+        for bucket in self.fused:
+            if requests <= bucket.requests and tokens <= bucket.tokens:
+                return self._fused_shape(bucket, filtered, depth)
+        return None
 
     def charged(self, requests: int, tokens: Any) -> Any:
-        """The tokens that a decode step pays for, for a count or an array of counts."""
+        """Returns the tokens that a decode step pays for, with its padding, for a count or an array of counts."""
         if not self.pays_for_padding:
             return tokens
-        sizes = [rung.tokens for rung in self.fused if requests <= rung.requests] or self.tokens
+        sizes = [bucket.tokens for bucket in self.fused if requests <= bucket.requests] or self.tokens
         return np.maximum(tokens, np.take(sizes, np.searchsorted(sizes, tokens), mode="clip"))
 
     def charged_for(self, plan: SchedulerOutput) -> int:
@@ -223,6 +214,7 @@ class Buckets:
         return sum(part.tokens for part in plan.scheduled)
 
     def logprob_shape_for(self, plan: SchedulerOutput) -> LogprobShape | None:
+        """Returns the smallest shape for the step's logprobs, or None if no sequence wants any."""
         positions = top = 0
         for work in plan.scheduled:
             if work.scores_prompt:
@@ -234,76 +226,73 @@ class Buckets:
         size = _fit(self.logprob_sizes, positions)
         return LogprobShape(size, _fit(self.tops, top), -(-positions // size)) if positions else None
 
-    def covering_shapes(self) -> Iterator[Shape]:
-        """A few shapes that between them use every program of a step."""
-        absorbed, drafts = (
-            self.absorbed if self.limits.drafter.absorbs else (0,),
-            self.drafts if self.limits.drafter.nodes else (0,),
-        )
-        parts, variants = (self.tokens, self.logits, absorbed, drafts), self._variants()
-        for (filtered, depth), i in itertools.product(variants, range(max(map(len, parts)))):
-            tokens, logits, size, rows = (sizes[i % len(sizes)] for sizes in parts)
-            yield Shape(tokens, logits, size, rows, filtered, depth=depth)
-        yield from (self._fused_shape(rung, *variant) for rung in self.fused for variant in variants)
-        yield from itertools.starmap(self._resting_shape, itertools.product(self.resting, self.filtered))
-
     def logprob_shapes(self) -> Iterator[LogprobShape]:
         return itertools.starmap(LogprobShape, itertools.product(self.logprob_sizes, self.tops))
 
-    def _variants(self) -> list[tuple[bool, int | None]]:
-        return list(itertools.product(self.filtered, self.depths or [None]))
+    def covering_shapes(self) -> Iterator[Shape]:
+        """Yields a few shapes that between them use every program of a step."""
+        ladders = self.tokens, self.logits, self.draft_prefill, self.drafts
+        for filtered, depth in itertools.product(self.filtered, self.depths or [None]):
+            for index in range(max(map(len, ladders))):
+                tokens, logits, draft_prefill, drafts = (sizes[index % len(sizes)] for sizes in ladders)
+                yield Shape(tokens, logits, draft_prefill, drafts, filtered, depth)
+            yield from (self._fused_shape(bucket, filtered, depth) for bucket in self.fused)
+        yield from itertools.starmap(self._paused_shape, itertools.product(self.paused, self.filtered))
 
-    def _resting_shape(self, rows: int, filtered: bool) -> Shape:
-        absorbed = rows if self.limits.drafter.reads_features else 0
-        return Shape(rows, rows, absorbed, rows, filtered, fused=True, is_paused=True)
+    def dummy_runs(self) -> list[DummyRun]:
+        """Returns dummy runs that between them launch every program but `allocate`."""
+        shapes = list(self.covering_shapes())
+        return [
+            *(DummyRun(auxiliary=name) for name in auxiliary_names(self.limits)),
+            *map(DummyRun, shapes),
+            *(DummyRun(shapes[0], logprobs) for logprobs in self.logprob_shapes()),
+        ]
 
-    def _fused_shape(self, rung: Rung, filtered: bool, depth: int | None) -> Shape:
-        absorbs = depth != 0 or self.limits.drafter.reads_features
-        absorbed = rung.tokens if absorbs else 0
-        return Shape(rung.tokens, rung.tokens, absorbed, rung.requests, filtered, fused=True, depth=depth)
+    def _paused_shape(self, rows: int, filtered: bool) -> Shape:
+        """Returns a fused shape with no drafts. A drafter that reads features still takes them, or they are lost."""
+        draft_prefill = rows if self.limits.drafter.reads_features else 0
+        return Shape(rows, rows, draft_prefill, 0, filtered, fused_rows=rows)
 
-    def without_least_useful(self) -> "Buckets":
-        """Drops the size whose loss adds the least time, for each program that it saves."""
-        options = []
-        for kind, cost in _COSTS.items():
-            sizes = getattr(self, kind)
-            # The largest size has to stay, and so does the joined program for a lone request.
-            first = 1 if kind == "fused" else 0
-            for index in range(first, len(sizes) - 1):
-                fewer = dataclasses.replace(self, **{kind: sizes[:index] + sizes[index + 1 :]})
-                if saved := self.num_programs - fewer.num_programs:
-                    options.append((_loss(sizes, index, cost) / saved, fewer))
-        return min(options, key=lambda option: option[0])[1]
-
-
-def _loss(sizes: Sequence[int | Rung], index: int, cost: _Cost) -> float:
-    """How much slower steps become without this size, if each octave of sizes is needed as often as any other."""
-    work = [size.tokens + _TOKENS_PER_ROW * size.requests if isinstance(size, Rung) else size for size in sizes]
-    below = work[index - 1] if index else 0.5
-    octaves_served = math.log2(work[index] / below)
-    slowdown = (work[index + 1] - work[index]) / (cost.doubling + work[index])
-    return cost.frequency * octaves_served * slowdown
+    def _fused_shape(self, bucket: FusedBucket, filtered: bool, depth: int | None) -> Shape:
+        drafter = self.limits.drafter
+        prefills = drafter.absorbs and (depth != 0 or drafter.reads_features)
+        draft_prefill = bucket.tokens if prefills else 0
+        drafts = bucket.requests if drafter.nodes else 0
+        return Shape(bucket.tokens, bucket.tokens, draft_prefill, drafts, filtered, depth, bucket.requests)
 
 
-def _drafts_filtered(filtered: bool, depth: int | None) -> bool:
-    """The variant of the draft program. Lookups have no logits to filter, so one variant serves them."""
-    return filtered or depth == 0
+def _stage_sizes(
+    limits: Limits, ladders: _Ladders, *more_tokens: int
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """Returns the ladders of tokens, logits, draft prefill and drafts, each cut off at the engine's limit."""
+    draft_prefill = _up_to([*ladders["draft_prefill"], *more_tokens], limits.tokens)
+    return (
+        _up_to([*ladders["tokens"], *more_tokens], limits.tokens),
+        _up_to([*ladders["logits"], *more_tokens], limits.max_logits),
+        (*draft_prefill[:-1], limits.draft_prefill_tokens) if limits.drafter.absorbs else (0,),
+        _up_to(ladders["drafts"], limits.rows) if limits.drafter.nodes else (0,),
+    )
 
 
-def _rungs(limits: Limits, most_requests: int) -> tuple[Rung, ...]:
-    """The last holds whatever that many requests may verify. A fixed drafter's others hold whole drafts too."""
+def _fused_buckets(limits: Limits, planned: Iterable[tuple[int, int]], most_requests: int) -> tuple[FusedBucket, ...]:
+    """Returns the sizes of fused steps.
+
+    The last holds whatever `most_requests` may verify. A fixed drafter's others hold whole drafts too.
+    """
     width = 1 + limits.drafter.nodes
-    wanted = [(rows, rows * width) for rows in _POWERS] if limits.drafter.planned_depth is None else _PLANNED_RUNGS
-    rungs = set()
+    wanted = [(rows, rows * width) for rows in _series(1)] if limits.drafter.planned_depth is None else planned
+    buckets = set()
     for requests, tokens in (*wanted, (most_requests, limits.tokens)):
         requests = min(requests, most_requests)
-        rungs.add(Rung(requests, min(tokens, requests * width, limits.max_decode_tokens)))
-    return tuple(sorted(rungs))
+        buckets.add(FusedBucket(requests, min(tokens, requests * width, limits.max_decode_tokens)))
+    return tuple(sorted(buckets))
 
 
 def _up_to(sizes: Iterable[int], largest: int) -> tuple[int, ...]:
+    """Returns the sizes below `largest` in order, and then that one."""
     return (*sorted({size for size in sizes if size < largest}), largest)
 
 
 def _fit(sizes: tuple[int, ...], needed: int) -> int:
+    """Returns the first size that is large enough, or else the last."""
     return sizes[min(bisect.bisect_left(sizes, needed), len(sizes) - 1)]

@@ -1,8 +1,8 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -10,27 +10,36 @@ import numpy as np
 from sdjax.cache.batch import NO_ROW
 from sdjax.core.compilation.compiler import Compiler
 from sdjax.core.limits import DrafterLimits
-from sdjax.core.runner.buckets import Buckets, LogprobShape, Shape
-from sdjax.core.runner.programs import MASK_BLOCK, WINDOW_PAGE_BLOCK, DeviceState, Programs
+from sdjax.core.runner import auxiliary
+from sdjax.core.runner.buckets import Buckets
+from sdjax.core.runner.dummy_runs import DummyRun
+from sdjax.core.runner.programs import MASKS_PER_UPLOAD, Arrays, DeviceState, Program, Programs
+from sdjax.core.runner.stages import LogprobShape, Shape, logprobs_program, step_programs
 from sdjax.core.runner.step_io import DraftSnapshot, Launched, StepInput, pack_drafts
 from sdjax.core.runner.weights import Weights
 from sdjax.core.scheduler_output import HostDraft, NewDrafts, NewRow, SchedulerOutput
 from sdjax.models.adapters import bank_of
 from sdjax.platform import memory
-from sdjax.sampling import LogitsProcessors
 from sdjax.sampling.masks import Masks
-from sdjax.spec import Requests
-from sdjax.spec.logprobs import LogprobBlock
 
 _Tree = TypeVar("_Tree")
 
-# It takes the step's drafts. It returns, for each constrained row, a mask for the root and for each node.
-# It is called while the target runs.
-MakeMasks = Callable[[NewDrafts | None], dict[int, np.ndarray]]
+
+class StartedStep(NamedTuple):
+    """A step whose target has been launched: what `execute_model` hands on to `sample_tokens`."""
+
+    plan: SchedulerOutput
+    drafts: DraftSnapshot | None  # These are the drafts that it verifies, if masks or a trace need them.
+    remaining: Sequence[Program]
+    logprob_shape: LogprobShape | None
+    arrays: Arrays  # These are its input and its results so far.
 
 
 class ModelRunner:
-    """Results go straight into `state`, so that `free` finds them after an interrupt whose traceback lives on."""
+    """Runs a step as two calls, `execute_model` and `sample_tokens`, between which the host can make masks.
+
+    Results go straight into `state`, so that `free` finds them after an interrupt whose traceback lives on.
+    """
 
     def __init__(
         self,
@@ -46,14 +55,20 @@ class ModelRunner:
         self.programs = programs
         self.buckets = buckets
         self.compiler = compiler
+        self._limits = buckets.limits
         self._format = programs.row_format
-        self._head = target.part(target.abstract.head)
-        self._shared = target.part(target.abstract.shared)
         self._state = state
+        # Sleep and updates replace the arrays, so each launch looks them up anew.
+        self._weights: dict[str, Callable[[], Any]] = {
+            "target": lambda: target.arrays,
+            "drafter": lambda: drafter.arrays,
+            "head": target.part(target.abstract.head),
+            "shared": target.part(target.abstract.shared),
+        }
 
     @property
     def state(self) -> DeviceState:
-        """It starts with empty pools, and rows with no sequences in them."""
+        """The device's state, which is allocated on first use."""
         if self._state is None:
             self._state = self.compiler.call(self.programs.allocate)
         return self._state
@@ -62,267 +77,171 @@ class ModelRunner:
     def state_bytes(self) -> int:
         return memory.bytes_of(self._state)
 
+    def execute_model(
+        self, plan: SchedulerOutput, shape: Shape, logprob_shape: LogprobShape | None, takes_masks: bool = False
+    ) -> StartedStep:
+        """Makes the plan's changes to rows and cache, and launches the target, or the whole of a fused step."""
+        for new in plan.admitted:
+            self._admit(new)
+        self._put_window_pages(plan.cache.window_pages)
+        self._copy_states(plan.cache.restores)
+        drafts = None
+        if self.programs.proposer and (takes_masks or any([work.needs.traced for work in plan.scheduled])):
+            drafts = _send(self._launch_with(auxiliary.snapshot)["drafts"])
+
+        first, *remaining = step_programs(shape, self._limits)
+        arrays = {"table": StepInput.pack(plan, self._limits)}
+        arrays |= self._launch(first, arrays)
+        return StartedStep(plan, drafts, remaining, logprob_shape, arrays)
+
+    def sample_tokens(self, step: StartedStep, masks: Mapping[int, np.ndarray]) -> Launched:
+        """Launches the rest of the step. `masks` has, for each constrained row, those of the root and of each node."""
+        arrays = step.arrays
+        if masks:
+            arrays["masks"] = self._upload_masks(masks)
+        remaining = iter(step.remaining)
+        while "report" not in arrays:
+            arrays |= self._launch(next(remaining), arrays)
+        # What the host reads comes before the drafter's work, so that it need not wait for that.
+        report = _send(arrays["report"])
+        logprobs = _send(self._logprobs(step.logprob_shape, arrays)) if step.logprob_shape else []
+        for program in remaining:
+            arrays |= self._launch(program, arrays)
+        forecast = _send(arrays.get("forecast"))
+        self._copy_states(step.plan.cache.saves)
+        return Launched(step.plan, report, logprobs, forecast, step.drafts)
+
+    def dummy_run(self, run: DummyRun) -> None:
+        """Launches the run's programs.
+
+        A dummy step changes no sequence. An auxiliary program may, so only an abstract runner should be given one.
+        """
+        if run.shape:
+            self.sample_tokens(self.execute_model(SchedulerOutput(), run.shape, run.logprobs), {})
+        else:
+            entry = auxiliary.AUXILIARY[run.auxiliary]
+            self._launch_with(entry.program, *entry.dummy_inputs(self.programs))
+
+    def read_drafts(self) -> NewDrafts:
+        """Waits for the last launched step, and returns the drafts that it has made."""
+        rows: Any = self.state.rows
+        on_host = rows._replace(columns=np.asarray(rows.columns), distributions=None)
+        draft = on_host.unpack(self._format).draft
+        return NewDrafts(draft.count.tolist(), draft.tokens, draft.parents, draft.probs)
+
+    def put_drafts(self, drafts: Mapping[int, HostDraft]) -> None:
+        """Replaces the drafts of these rows."""
+        self._launch_with(auxiliary.put_drafts, pack_drafts(drafts, self._limits))
+
+    def forget(self) -> None:
+        """Empties what the drafter has kept of earlier text."""
+        if self._limits.drafter.observes and self._state:
+            self._launch_with(auxiliary.forget)
+
     def wait(self) -> None:
         """Returns when the state exists and all that was launched has run."""
         jax.block_until_ready(self.state)
 
     def free(self) -> None:
+        """Frees the whole state."""
         state, self._state = self._state, None
         memory.free(jax.tree.leaves(state))
-
-    def launch(
-        self,
-        plan: SchedulerOutput,
-        shape: Shape,
-        logprob_shape: LogprobShape | None,
-        make_masks: MakeMasks | None = None,
-    ) -> Launched:
-        for new in plan.admitted:
-            self._admit(new)
-        for start in range(0, len(plan.cache.window_pages), WINDOW_PAGE_BLOCK):
-            self._put_window_pages(plan.cache.window_pages[start : start + WINDOW_PAGE_BLOCK])
-        self._copy_states(plan.cache.restores)
-        drafts = self._snapshot() if make_masks or any([work.needs.traced for work in plan.scheduled]) else None
-
-        def masks() -> dict[int, np.ndarray]:
-            return make_masks(drafts.read() if drafts else None) if make_masks else {}
-
-        table = StepInput.pack(plan, self.buckets.limits)
-        results = self._step(shape, logprob_shape, table, masks)
-        self._copy_states(plan.cache.saves)
-        return Launched(plan, *results, drafts)
-
-    def read_drafts(self) -> NewDrafts:
-        """Waits for the last launched step."""
-        rows: Any = self.state.rows
-        draft = rows._replace(columns=np.asarray(rows.columns), distributions=None).unpack(self._format).draft
-        return NewDrafts(draft.count.tolist(), draft.tokens, draft.parents, draft.probs)
-
-    def put_drafts(self, drafts: Mapping[int, HostDraft]) -> None:
-        """Replaces the drafts of these rows."""
-        table = pack_drafts(drafts, self.buckets.limits)
-        self._update(rows=self.compiler.call(self.programs.put_drafts, self.state.rows, table, donate=(0,)))
-
-    def forget(self) -> None:
-        """Empties what the drafter has kept of earlier text."""
-        if self.buckets.limits.drafter.observes and self._state:
-            self._update(proposer=self.compiler.call(self.programs.forget, self._state.proposer, donate=(0,)))
-
-    def rehearse_chore(self, name: str) -> None:
-        """Launches one of `Limits.chores`. Only an understudy may: some would overwrite what sequences need."""
-        nobody = self._format.unused(1)
-        chores: dict[str, Callable[[], Any]] = {
-            "admit": lambda: self._put_row(nobody, 0, NO_ROW),
-            "admit_processors": lambda: self._put_processors(nobody, self._format.no_processors(1)),
-            "put_masks": lambda: self._put_masks(np.zeros((MASK_BLOCK, self.programs.mask_words), np.uint32)),
-            "put_window_pages": lambda: self._put_window_pages([(NO_ROW, 0)]),
-            "copy_state": lambda: self._copy_states([(0, 0)]),
-            "put_adapter": lambda: self._put_adapter(NO_ROW, {}),
-            "put_drafts": lambda: self.put_drafts({}),
-            "snapshot": self._snapshot,
-            "forget": self.forget,
-        }
-        chores[name]()
-
-    def dummy_step(self, shape: Shape, logprob_shape: LogprobShape | None = None) -> None:
-        """Launches a step that schedules nothing, which changes no sequence."""
-        self._step(shape, logprob_shape, StepInput.pack(SchedulerOutput(), self.buckets.limits), dict)
-
-    def without_drafter(self) -> "ModelRunner":
-        """Returns the runner that these options would have without speculation. It shares the weights."""
-        limits = dataclasses.replace(self.buckets.limits, drafter=DrafterLimits())
-        programs = dataclasses.replace(self.programs, drafter=None, proposer=None, limits=limits, bonus=True)
-        buckets = Buckets.choose(limits, self.buckets.tops[-1], self.buckets.pays_for_padding)
-        return ModelRunner(self.target, self.drafter, programs, buckets, self.compiler.for_other(programs.description))
 
     def free_kv_cache(self) -> None:
         """Frees the target's KV cache. The rest of the state stays, and with it all that the drafter has learned."""
         cache = self.state.cache
-        self._update(cache=None)
+        self._state = self.state.updated(cache=None)
         memory.free(jax.tree.leaves(cache))
 
     def restore_kv_cache(self) -> None:
         """Allocates an empty KV cache for the target if it has none, and waits for it."""
         if self.state.cache is None:
-            self._update(cache=self.compiler.call(self.programs.allocate_kv_cache))
+            self._state = self.state.updated(cache=self.compiler.call(self.programs.allocate_kv_cache))
         self.wait()
 
-    def _update(self, **parts: Any) -> None:
-        self._state = self.state._replace(**parts)
+    def without_drafter(self) -> "ModelRunner":
+        """Returns the runner that these options would have without speculation. It shares the weights."""
+        limits = dataclasses.replace(self._limits, drafter=DrafterLimits())
+        programs = dataclasses.replace(self.programs, drafter=None, proposer=None, limits=limits, bonus=True)
+        buckets = Buckets.choose(limits, self.buckets.tops[-1], self.buckets.pays_for_padding)
+        return ModelRunner(self.target, self.drafter, programs, buckets, self.compiler.for_other(programs.description))
 
-    def _snapshot(self) -> DraftSnapshot | None:
-        """It is a program of its own, so that the others are the same with tracing or without."""
-        if not self.programs.proposer:
-            return None
-        return _send(self.compiler.call(self.programs.snapshot, self.state.proposer, self.state.rows))
+    def _launch(self, program: Program, arrays: Arrays) -> Arrays:
+        """Launches a program, updates the state, and returns the other results.
 
-    def _step(
-        self,
-        shape: Shape,
-        logprob_shape: LogprobShape | None,
-        table: Any,
-        make_masks: Callable[[], dict[int, np.ndarray]],
-    ) -> tuple[jax.Array, list[LogprobBlock], jax.Array | None]:
-        """Returns the report, the logprobs and the forecast."""
-        if shape.fused:
-            report, forecast = self._run_fused(shape, table)
-            return _send(report), self._logprobs(logprob_shape, report, table, self.state.masks), _send(forecast)
-        step, table = self._score(shape, table)
-        masks = self._upload_masks(make_masks())
-        report, logits = self._accept(shape, step, masks)
-        _send(report)
-        logprobs = self._logprobs(logprob_shape, report, table, masks)
-        return report, logprobs, _send(self._propose(shape, report, table, logits))
-
-    def _run_fused(self, shape: Shape, table: np.ndarray) -> tuple[jax.Array, jax.Array | None]:
-        """Each array costs the host time, so the step neither gets nor returns those that it has no use for."""
+        An argument comes from `arrays` if it is there, and otherwise from the weights or the state.
+        """
         state = self.state
-        uses_drafter = self.programs.proposer and (shape.absorbed or not shape.is_paused)
-        cache, rows, proposer, hidden, report, forecast = self.compiler.call(
-            self.programs.fused,
-            self.target.arrays,
-            self.drafter.arrays if uses_drafter else (),
-            state.cache,
-            state.rows if shape.filtered else state.rows._replace(processors=None),
-            state.proposer if uses_drafter else None,
-            state.activations.hidden,
-            table,
-            state.adapters,
-            donate=(2, 3, 4, 5),
-            shape=shape,
-        )
-        self._state = DeviceState(
-            cache,
-            rows if shape.filtered else rows._replace(processors=state.rows.processors),
-            proposer if uses_drafter else state.proposer,
-            state.activations._replace(hidden=hidden),
-            state.masks,
-            state.adapters,
-        )
-        return report, forecast
+        donated = {name: getattr(state, name) for name in program.updates}
+        others = {}
+        for name in program.reads:
+            if name in arrays:
+                others[name] = arrays[name]
+            else:
+                others[name] = self._weights[name]() if name in self._weights else getattr(state, name)
+        function = program.bind(self.programs)
+        updated, results = self.compiler.call(function, donated, others, donate=(0,), **program.static)
+        self._state = state.updated(**updated)
+        return results
 
-    def _score(self, shape: Shape, table: np.ndarray) -> tuple[jax.Array, jax.Array]:
-        state = self.state
-        args = self.target.arrays, state.cache, state.rows, state.activations, table, state.adapters
-        cache, rows, activations, step, table_on_device = self.compiler.call(
-            self.programs.score, *args, donate=(1, 2, 3), size=shape.tokens
-        )
-        self._state = DeviceState(cache, rows, state.proposer, activations, state.masks, state.adapters)
-        return step, table_on_device
+    def _launch_with(self, program: Program, *inputs: Any) -> Arrays:
+        """Launches an auxiliary program, whose last arguments are these inputs from the host."""
+        return self._launch(program, dict(zip(reversed(program.reads), reversed(inputs), strict=False)))
 
-    def _upload_masks(self, by_row: dict[int, np.ndarray]) -> Masks:
-        if not by_row:
-            return self.state.masks
-        first: Any = np.full(self.buckets.limits.rows, -1, np.int32)
+    def _logprobs(self, shape: LogprobShape, arrays: Arrays) -> list[Any]:
+        program = logprobs_program(shape.size, shape.top)
+        skips = np.arange(shape.launches, dtype=np.int32) * shape.size
+        return [self._launch(program, arrays | {"skip": skip})["logprobs"] for skip in skips]
+
+    def _upload_masks(self, by_row: Mapping[int, np.ndarray]) -> Masks:
+        """Copies the masks to the device, end to end, and returns them with the place of each row's first."""
+        first: Any = np.full(self._limits.rows, -1, np.int32)
         count = 0
         for row, masks in by_row.items():
             first[row] = count
             count += len(masks)
-        padding = np.zeros((-count % MASK_BLOCK, self.programs.mask_words), np.uint32)
-        self._put_masks(np.concatenate([*by_row.values(), padding]))
+        padding = np.zeros((-count % MASKS_PER_UPLOAD, self.programs.mask_words), np.uint32)
+        bits = np.concatenate([*by_row.values(), padding])
+        for start in range(0, count, MASKS_PER_UPLOAD):
+            self._launch_with(auxiliary.put_masks, bits[start : start + MASKS_PER_UPLOAD], np.int32(start))
         return self.state.masks._replace(first=first)
 
-    def _put_masks(self, bits: np.ndarray) -> None:
-        for start in range(0, len(bits), MASK_BLOCK):
-            masks = self.state.masks
-            args = masks.bits, bits[start : start + MASK_BLOCK], np.int32(start)
-            self._update(masks=masks._replace(bits=self.compiler.call(self.programs.put_masks, *args, donate=(0,))))
-
     def _put_window_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
-        block = np.full((WINDOW_PAGE_BLOCK, 2), NO_ROW, np.int32)
-        block[: len(pairs)] = pairs
-        cache = self.state.cache
-        window_table = self.compiler.call(self.programs.put_window_pages, cache.window_table, block, donate=(0,))
-        self._update(cache=cache.replace(window_table=window_table))
+        size = auxiliary.WINDOW_PAGES_PER_UPLOAD
+        for start in range(0, len(pairs), size):
+            padded = np.full((size, 2), NO_ROW, np.int32)
+            padded[: len(pairs) - start] = pairs[start : start + size]
+            self._launch_with(auxiliary.put_window_pages, padded)
 
-    def _put_adapter(self, slot: int, factors: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> None:
-        single = bank_of(self.programs.target, factors, self.buckets.limits.adapter_rank)
-        args = self.state.adapters, np.int32(slot), single
-        self._update(adapters=self.compiler.call(self.programs.put_adapter, *args, donate=(0,)))
-
-    def _copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
+    def _copy_states(self, pairs: Iterable[tuple[int, int]]) -> None:
         for pair in pairs:
-            rows = np.array(pair, np.int32)
-            self._update(cache=self.compiler.call(self.programs.copy_state, self.state.cache, rows, donate=(0,)))
-
-    def _accept(self, shape: Shape, step: jax.Array, masks: Masks) -> tuple[jax.Array, jax.Array | None]:
-        state = self.state
-        proposer = self.programs.proposer
-        commits_nodes = proposer and (proposer.branches or self.buckets.limits.saved_states)
-        args = self._head(), state.cache if commits_nodes else None, state.rows, step, state.activations.hidden, masks
-        cache, rows, report, logits = self.compiler.call(
-            self.programs.accept, *args, donate=(1, 2), size=shape.logits, filtered=shape.filtered
-        )
-        self._state = DeviceState(
-            cache or state.cache, rows, state.proposer, state.activations, state.masks, state.adapters
-        )
-        return report, logits
-
-    def _logprobs(self, shape: LogprobShape | None, report: jax.Array, table: Any, masks: Masks) -> list[LogprobBlock]:
-        if shape is None:
-            return []
-        args = self._head(), self.state.rows, report, table, self.state.activations.hidden, masks
-        blocks = [
-            self.compiler.call(self.programs.logprobs, *args, np.int32(i * shape.size), size=shape.size, top=shape.top)
-            for i in range(shape.blocks)
-        ]
-        return _send(blocks)
-
-    def _propose(self, shape: Shape, report: jax.Array, table: jax.Array, logits: jax.Array | None) -> jax.Array | None:
-        """Returns the forecast."""
-        if not shape.drafts and not shape.absorbed:
-            return None
-        call = self.compiler.call
-        weights = self.drafter.arrays, self._shared()
-        step = self.state.rows, report, table
-        if shape.drafts and logits is not None:
-            seen = self.state.proposer, *step, logits
-            self._update(proposer=call(self.programs.observe, *seen, donate=(0,), size=shape.logits))
-        if shape.absorbed:
-            args = *weights, self.state.proposer, *step, self.state.activations.features
-            self._update(proposer=call(self.programs.absorb, *args, donate=(2,), size=shape.absorbed))
-        if not shape.drafts:
-            return None
-        static = {"size": shape.drafts, "filtered": shape.drafts_filtered, "depth": shape.depth}
-        cache = self.state.cache if self.programs.proposer and self.programs.proposer.reads_cache else None
-        rows, proposer, forecast = call(
-            self.programs.draft, *weights, self.state.proposer, *step, cache, donate=(2, 3), **static
-        )
-        self._update(rows=rows, proposer=proposer)
-        return forecast
+            self._launch_with(auxiliary.copy_state, np.array(pair, np.int32))
 
     def _admit(self, new: NewRow) -> None:
+        """Writes a sequence into its row, with its adapter and its logits processors."""
         given = new.given
         text = new.tokens, len(given.prompt)
         row: Any = self._format.row(*text, given.limit, given.params, (given.seed, given.choice), given.stop_ids)
         row.row[0] = new.row
         row.scope[0] = new.scope_index
         row.computed[0] = new.computed
-        row.capacity[0] = len(new.pages) * self.buckets.limits.page_size
+        row.capacity[0] = len(new.pages) * self._limits.page_size
         row.table[0, : len(new.pages)] = new.pages
         if given.adapter:
             row.adapter[0] = new.adapter_slot
             if new.loads_adapter:
-                self._put_adapter(new.adapter_slot, given.adapter.factors)
-        self._put_row(row, new.draft_computed, new.scope_index if new.begins_scope else NO_ROW)
+                single = bank_of(self.programs.target, given.adapter.factors, self._limits.adapter_rank)
+                self._launch_with(auxiliary.put_adapter, np.int32(new.adapter_slot), single)
+        new_scope = np.int32(new.scope_index if new.begins_scope else NO_ROW)
+        self._launch_with(auxiliary.admit, row, np.array([new.draft_computed], np.int32), new_scope)
         if given.params.has_logits_processors:  # As in vLLM, min_tokens masks even an ignored EOS.
             processors = self._format.processors(*text, given.params, given.stop_ids | given.eos_ids, given.bad_tokens)
-            self._put_processors(row, processors)
-
-    def _put_row(self, row: Requests, absorbed: int, new_scope: int) -> None:
-        args = self.state.rows, self.state.proposer, row, np.array([absorbed], np.int32), np.int32(new_scope)
-        rows, proposer = self.compiler.call(self.programs.admit, *args, donate=(0, 1))
-        self._update(rows=rows, proposer=proposer)
-
-    def _put_processors(self, row: Requests, processors: LogitsProcessors) -> None:
-        self._update(
-            rows=self.compiler.call(self.programs.admit_processors, self.state.rows, row.row, processors, donate=(0,))
-        )
+            self._launch_with(auxiliary.admit_processors, row.row, processors)
 
 
 def _send(tree: _Tree) -> _Tree:
-    """Starts its arrays on their way to the host."""
+    """Starts copying the tree's arrays to the host, and returns it."""
     for array in jax.tree.leaves(tree):
-        if isinstance(array, jax.Array):  # A card that is only described returns shapes.
+        if isinstance(array, jax.Array):  # An abstract runner has only shapes.
             array.copy_to_host_async()
     return tree

@@ -1,8 +1,8 @@
 """Keeps compiling out of replies.
 
 A request starts only when there are programs that can take any of its steps: large ones, with every filter. A step
-whose own programs are missing runs on the smallest such stand-ins, while its own compile in the background. Padding
-changes the text no more than another batch would: on the CPU kernels, not at all.
+whose own programs are missing runs on the smallest such fallback buckets, while its own compile in the background.
+Padding changes the text no more than another batch would: on the CPU kernels, not at all.
 
 The planner's drafts come and go anyway, so under it a request starts before the drafter's programs are ready. A fixed
 drafter's are waited for, since its statistics, and under the standard rejection sampler its text, would vary otherwise.
@@ -15,10 +15,11 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 
 from sdjax.core.compilation.compile_threads import SPARE, URGENT, CompileThread
-from sdjax.core.compilation.compiler import Name
-from sdjax.core.runner.buckets import LogprobShape, Shape
-from sdjax.core.runner.dummy_runs import DummyRun, Understudy, every_dummy_run, programs_by_size
+from sdjax.core.runner.abstract_runner import AbstractRunner
+from sdjax.core.runner.auxiliary import AUXILIARY, auxiliary_names
+from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.model_runner import ModelRunner
+from sdjax.core.runner.stages import LogprobShape, Shape, logprobs_program, step_programs
 from sdjax.core.scheduler_output import SchedulerOutput
 from sdjax.core.sequence import Sequence
 
@@ -26,22 +27,24 @@ _Tasks = dict[DummyRun, Future[None]]
 
 
 class Precompiler:
+    """Compiles a runner's programs on other threads, and picks each step's shape among those that are ready."""
+
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self._compiler = runner.compiler
         self._buckets = runner.buckets
         self._limits = runner.buckets.limits
         self._arrivals: list[Sequence] = []  # Their programs may still be missing.
-        self._largest_cover = self._buckets.cover_for(0)  # It grows with the prompts that a drafter absorbs.
+        self._largest_fallback = self._buckets.fallback_for(0)  # It grows with the prompts that a drafter takes in.
         self._ready: set[DummyRun] = set()  # These are known to have their very own programs.
-        self._covered: set[DummyRun] = set()  # These are known to have at least stand-ins.
+        self._runnable: set[DummyRun] = set()  # These are known to have at least a fallback.
         self._urgent: _Tasks = {}
         self._spare: _Tasks = {}
         weakref.finalize(self, _cancel, self._urgent, self._spare)
 
     @property
     def is_compiling(self) -> bool:
-        """Whether any engine of this process is, which slows the steps of all."""
+        """Whether any engine of this process is compiling, which slows the steps of all."""
         return URGENT.is_busy or SPARE.is_busy
 
     def add(self, sequence: Sequence) -> None:
@@ -56,11 +59,11 @@ class Precompiler:
         self._arrivals = [sequence for sequence in self._arrivals if not sequence.finish]
         prompt_tokens = sum(sequence.prefill_left for sequence in running)
         prompt_tokens += sum(len(sequence.tokens) for sequence in itertools.islice(waiting, self._limits.tokens))
-        cover = self._buckets.cover_for(prompt_tokens)
-        if cover.tokens > self._largest_cover.tokens:
-            self._largest_cover = cover
-        needs = dict.fromkeys(need for sequence in self._arrivals for need in self._needs(sequence, cover))
-        missing = [need for need in needs if not self._is_covered(need)]
+        fallback = self._buckets.fallback_for(prompt_tokens)
+        if fallback.tokens > self._largest_fallback.tokens:
+            self._largest_fallback = fallback
+        needs = dict.fromkeys(need for sequence in self._arrivals for need in self._needs(sequence, fallback))
+        missing = [need for need in needs if not self._is_runnable(need)]
         if missing and running:
             for need in missing:
                 self._request(need, URGENT, self._urgent)
@@ -70,33 +73,34 @@ class Precompiler:
         return set()
 
     def can_draft(self) -> bool:
-        """Whether the drafter's programs are ready, or else would have been waited for."""
-        return not self._buckets.depths or self._is_covered(DummyRun(self._largest_cover))
+        """Returns whether the drafter's programs are ready, or else would have been waited for."""
+        return not self._buckets.depths or self._is_runnable(DummyRun(self._largest_fallback))
 
     def shapes_for(self, plan: SchedulerOutput) -> tuple[Shape, LogprobShape | None]:
         """Returns the step's own shapes if their programs are ready, and otherwise larger ones."""
-        shape, logprobs = self._buckets.shape_for(plan), self._buckets.logprob_shape_for(plan)
-        own = DummyRun(shape, logprobs and logprobs._replace(blocks=1))
+        shape = self._buckets.shape_for(plan)
+        logprobs = self._buckets.logprob_shape_for(plan)
+        own = DummyRun(shape, logprobs and logprobs._replace(launches=1))
         if not self._is_ready(own):
-            stand_in = self._stand_in(DummyRun(self._buckets.shape_for(plan, may_join=False), logprobs))
-            if stand_in and stand_in.shape:
+            fallback = self._fallback(DummyRun(self._buckets.shape_for(plan, may_fuse=False), logprobs))
+            if fallback and fallback.shape:
                 self._request(own, SPARE, self._spare)
-                shape, logprobs = stand_in.shape, stand_in.logprobs
-            else:  # A long sequence is being recomputed, or caught up with.
+                shape, logprobs = fallback.shape, fallback.logprobs
+            else:  # A long sequence is being recomputed, or the drafter is catching up with one.
                 self._wait_for([own])
-        # The drafter's programs come after those of a plain decode step, which are quick to compile and gain more.
+        # The drafter's programs come after those of a plain decode step, which are quick to compile and save more.
         if plan.scheduled[0].decodes and not self.can_draft():
-            self._request(DummyRun(self._largest_cover), SPARE, self._spare)
+            self._request(DummyRun(self._largest_fallback), SPARE, self._spare)
         return shape, logprobs
 
     def warmup(self) -> None:
-        """Gets every program, and runs each kind of step once."""
-        dummy_runs = every_dummy_run(self._buckets)
-        self._wait_for(dummy_runs)
+        """Loads or compiles every program, and runs each kind of step once."""
+        runs = self._buckets.dummy_runs()
+        self._wait_for(runs)
         self.finish()
-        for dummy_run in dummy_runs:
-            if dummy_run.shape:
-                self._runner.dummy_step(dummy_run.shape, dummy_run.logprobs)
+        for run in runs:
+            if run.shape:
+                self._runner.dummy_run(run)
         self._runner.wait()
 
     def finish(self) -> None:
@@ -112,46 +116,34 @@ class Precompiler:
         _cancel(self._urgent, self._spare)
 
     @functools.cached_property
-    def _understudy(self) -> Understudy:
-        return Understudy(self._runner)
+    def _abstract_runner(self) -> AbstractRunner:
+        return AbstractRunner(self._runner)
 
-    def _needs(self, sequence: Sequence, cover: Shape) -> list[DummyRun]:
-        """Returns what has to be covered before the sequence starts."""
-        drafter, given = self._limits.drafter, sequence.given
-        chores = {
-            "admit": True,
-            "admit_processors": given.params.has_logits_processors,
-            "put_masks": sequence.needs.constrained,
-            "put_window_pages": True,
-            "copy_state": True,
-            "put_adapter": given.adapter is not None,
-            "put_drafts": sequence.needs.constrained or bool(given.prediction),
-            "snapshot": sequence.needs.constrained or sequence.needs.traced,
-        }
-        needs = [DummyRun(chore=name) for name in self._limits.chores if chores.get(name)]
+    def _needs(self, sequence: Sequence, fallback: Shape) -> list[DummyRun]:
+        """Returns what has to be runnable before the sequence starts."""
+        names = auxiliary_names(self._limits)
+        needs = [DummyRun(auxiliary=name) for name in names if AUXILIARY[name].is_needed_by(sequence)]
 
-        plain = cover._replace(absorbed=cover.absorbed if drafter.reads_features else 0, drafts=0, depth=None)
+        draft_prefill = fallback.draft_prefill if self._limits.drafter.reads_features else 0
+        plain = fallback._replace(draft_prefill=draft_prefill, drafts=0, depth=None)
         waits_for_drafter = sequence.speculates and (sequence.needs.traced or not self._buckets.depths)
-        needs.append(DummyRun(cover if waits_for_drafter else plain))
-        for top in (given.params.logprobs, given.params.prompt_logprobs):
+        needs.append(DummyRun(fallback if waits_for_drafter else plain))
+        for top in (sequence.needs.logprobs, sequence.needs.prompt_logprobs):
             if top is not None:
-                needs.append(DummyRun(plain, self._buckets.logprob_cover_for(top)))
+                needs.append(DummyRun(plain, self._buckets.logprob_fallback_for(top)))
         return needs
 
-    def _is_ready(self, dummy_run: DummyRun) -> bool:
-        if dummy_run not in self._ready and self._are_ready(dummy_run.programs(self._limits)):
-            self._ready.add(dummy_run)
-        return dummy_run in self._ready
+    def _is_ready(self, run: DummyRun) -> bool:
+        if run not in self._ready and all(map(self._compiler.is_ready, run.programs(self._limits))):
+            self._ready.add(run)
+        return run in self._ready
 
-    def _is_covered(self, dummy_run: DummyRun) -> bool:
-        if dummy_run not in self._covered and (self._is_ready(dummy_run) or self._stand_in(dummy_run)):
-            self._covered.add(dummy_run)
-        return dummy_run in self._covered
+    def _is_runnable(self, run: DummyRun) -> bool:
+        if run not in self._runnable and (self._is_ready(run) or self._fallback(run)):
+            self._runnable.add(run)
+        return run in self._runnable
 
-    def _are_ready(self, names: Iterable[Name]) -> bool:
-        return all(map(self._compiler.is_ready, names))
-
-    def _stand_in(self, wanted: DummyRun) -> DummyRun | None:
+    def _fallback(self, wanted: DummyRun) -> DummyRun | None:
         """Returns the smallest step that is ready and can do the work of this one."""
         shape, logprobs = wanted.shape, wanted.logprobs
         if shape is None:
@@ -165,12 +157,12 @@ class Precompiler:
         return None
 
     def _padded(self, shape: Shape) -> Shape | None:
-        """Raises each size of the shape to the first whose programs are ready."""
-        for field in programs_by_size(shape, self._limits):
-            sizes = [size for size in getattr(self._buckets, field) if size >= getattr(shape, field)]
-            for size in sizes:
-                shape = shape._replace(**{field: size})
-                if self._are_ready(programs_by_size(shape, self._limits)[field]):
+        """Returns the shape with each size raised to the first whose programs are ready, if each has one."""
+        for ladder in dict.fromkeys(program.ladder for program in step_programs(shape, self._limits)):
+            for size in [size for size in getattr(self._buckets, ladder) if size >= getattr(shape, ladder)]:
+                shape = shape._replace(**{ladder: size})
+                keys = [program.key for program in step_programs(shape, self._limits) if program.ladder == ladder]
+                if all(map(self._compiler.is_ready, keys)):
                     break
             else:
                 return None
@@ -178,24 +170,24 @@ class Precompiler:
 
     def _padded_logprobs(self, shape: LogprobShape) -> LogprobShape | None:
         for size, top, _ in self._buckets.logprob_shapes():
-            if size >= shape.size and top >= shape.top and self._compiler.is_ready(("logprobs", size, top)):
+            if size >= shape.size and top >= shape.top and self._compiler.is_ready(logprobs_program(size, top).key):
                 return shape._replace(size=size, top=top)
         return None
 
-    def _request(self, dummy_run: DummyRun, thread: CompileThread, tasks: _Tasks) -> None:
-        if dummy_run not in tasks:
-            tasks[dummy_run] = thread.submit(functools.partial(self._understudy.dummy_step, dummy_run))
+    def _request(self, run: DummyRun, thread: CompileThread, tasks: _Tasks) -> None:
+        if run not in tasks:
+            tasks[run] = thread.submit(functools.partial(self._abstract_runner.compile, run))
 
-    def _wait_for(self, dummy_runs: Collection[DummyRun]) -> None:
-        if dummy_runs:
-            tasks = [URGENT.submit(functools.partial(self._understudy.dummy_step, one)) for one in dummy_runs]
-            self._compiler.wait(tasks, [name for one in dummy_runs for name in one.programs(self._limits)])
+    def _wait_for(self, runs: Collection[DummyRun]) -> None:
+        if runs:
+            tasks = [URGENT.submit(functools.partial(self._abstract_runner.compile, run)) for run in runs]
+            self._compiler.wait(tasks, [key for run in runs for key in run.programs(self._limits)])
 
     def _raise_failures(self) -> None:
-        """A program that cannot be compiled, as with a faulty proposer, fails the next step."""
+        """Raises the error of a program that could not be compiled in the background, as with a faulty proposer."""
         for tasks in (self._urgent, self._spare):
-            for dummy_run in [dummy_run for dummy_run, task in tasks.items() if task.done()]:
-                tasks.pop(dummy_run).result()
+            for run in [run for run, task in tasks.items() if task.done()]:
+                tasks.pop(run).result()
 
 
 def _cancel(*all_tasks: _Tasks) -> None:

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sdjax.cache.batch import NO_ROW, put_rows
-from sdjax.sampling import LogitsProcessors
+from sdjax.cache.batch import NO_ROW
 from sdjax.spec.requests import Requests
 from sdjax.spec.row_format import RowFormat
 
@@ -22,17 +21,17 @@ class Rows(NamedTuple):
     tokens: Int[Array, "rows width"]
     table: Int[Array, "rows pages"]
     distributions: Float[Array, "rows nodes vocab"] | None
-    processors: LogitsProcessors | None  # A step in which no request has rules is not given them.
 
     @classmethod
     def pack(cls, requests: Requests) -> "Rows":
         columns = [_to_bits(field).reshape(requests.num_rows, -1) for field in jax.tree.leaves(_small(requests))]
-        large = requests.tokens, requests.table, requests.draft.distributions, requests.processors
-        return cls(jnp.concatenate(columns, axis=1), *large)
+        return cls(jnp.concatenate(columns, axis=1), requests.tokens, requests.table, requests.draft.distributions)
 
     def unpack(self, form: RowFormat) -> Requests:
+        """Returns the requests, without their logits processors, which `DeviceState` holds apart."""
         examples, structure = jax.tree.flatten(_small(form.unused(1)))
-        fields, start = [], 0
+        fields = []
+        start = 0
         for example in examples:
             end = start + math.prod(example.shape)
             bits = self.columns[:, start:end].reshape(len(self.columns), *example.shape[1:])
@@ -40,23 +39,17 @@ class Rows(NamedTuple):
             start = end
         small = jax.tree.unflatten(structure, fields)
         draft = small.draft.replace(distributions=self.distributions)
-        return small.replace(tokens=self.tokens, table=self.table, draft=draft, processors=self.processors)
+        return small.replace(tokens=self.tokens, table=self.table, draft=draft)
 
     def take(self, index: Int[Array, " n"], form: RowFormat) -> Requests:
-        """As `Requests.take`."""
-        taken = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self._replace(processors=None))
-        requests, real = taken._replace(processors=self.processors).unpack(form), index < len(self.columns)
-        return requests.replace(row=jnp.where(real, requests.row, NO_ROW), done=requests.done | ~real)
-
-    def put(self, index: Int[Array, " n"], requests: Requests) -> "Rows":
-        """As `Requests.put`."""
-        new = Rows.pack(requests)
-        return put_rows(self._replace(processors=None), index, new._replace(processors=None))._replace(
-            processors=new.processors or self.processors
-        )
+        """Returns some of the rows, unpacked. An index past the end gives a padding row, which is done."""
+        requests = jax.tree.map(lambda field: field.at[index].get(mode="clip"), self).unpack(form)
+        is_real = index < len(self.columns)
+        return requests.replace(row=jnp.where(is_real, requests.row, NO_ROW), done=requests.done | ~is_real)
 
 
 def _small(requests: Requests) -> Any:
+    """Returns the requests with only the fields that become columns."""
     draft = requests.draft.replace(distributions=None)
     return requests.replace(tokens=None, table=None, draft=draft, processors=None, budget=None).with_filters(True)
 

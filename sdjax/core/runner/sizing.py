@@ -224,6 +224,7 @@ class _Sizer:
             pause_at=speculative.disable_by_batch_size,
             absorbs=proposer.absorbs,
             reads_features=bool(proposer.feature_layers),
+            reads_cache=proposer.reads_cache,
             shares_prefixes=draft_model is None or draft_model.shares_prefixes,
             observes=proposer.observes,
             serves_one_scope=not all(source.keeps_scopes_apart for source in proposer.source_proposers),
