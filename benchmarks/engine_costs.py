@@ -66,7 +66,7 @@ def prefix(args: argparse.Namespace) -> None:
 
 
 def host(args: argparse.Namespace) -> None:
-    """Host time in a decode step, with run-ahead. The model has 24 narrow layers: as many arrays, and no arithmetic."""
+    """Host time in an async decode step. The model has 24 narrow layers: as many arrays, and no arithmetic."""
     narrow = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 1024}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES["Qwen2.5-0.5B"] | narrow))

@@ -21,7 +21,7 @@ os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("SDJAX_NUM_THREADS", "1")  # Each core has a worker of its own.
-if not shutil.which("nvidia-smi"):  # The CUDA plugin is then there only to compile for cards that are absent.
+if not shutil.which("nvidia-smi"):  # The CUDA plugin is then there only to compile ahead of time for other cards.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 

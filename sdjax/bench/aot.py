@@ -1,4 +1,4 @@
-"""Compiles an engine's steps for a card that is not there, and reads what the compiler made of them."""
+"""Compiles an engine's steps ahead of time for a card, and reads what the compiler made of them."""
 
 import re
 from collections.abc import Callable
@@ -22,10 +22,13 @@ _OPERATION = re.compile(r" = .*? ([a-z][\w\-]*)\(")
 
 
 class CompiledStep(NamedTuple):
+    """The executables of one step."""
+
     programs: list[jax.stages.Compiled]  # There is one for each launch.
 
     @property
     def kernels(self) -> int:
+        """The number of kernels that the step runs."""
         return sum(len(kernels_of(program.as_text() or "")) for program in self.programs)
 
     @property
@@ -36,7 +39,7 @@ class CompiledStep(NamedTuple):
 
 
 class AotEngine:
-    """The engine's own runner, over shapes in place of arrays."""
+    """The engine's own runner over abstract arrays, for a card that is only described."""
 
     def __init__(self, sizing: Sizing, placement: Sharding) -> None:
         programs = sizing.programs
@@ -45,14 +48,16 @@ class AotEngine:
         self._runner = ModelRunner(*weights, programs, sizing.buckets, self._compiler)
 
     def compile(self, shape: Shape) -> CompiledStep:
+        """Compiles a step of this shape."""
         self._compiler.launched = []
         self._runner.dummy_run(DummyRun(shape))
         return CompiledStep(self._compiler.launched)
 
 
 def kernels_of(text: str) -> list[str]:
-    """The instructions of a compiled program that the GPU runs, each as often as it does."""
-    bodies, entry = {}, ""
+    """Returns the instructions of a compiled program that the GPU runs, each as often as it does."""
+    bodies = {}
+    entry = ""
     for is_entry, name, body in _COMPUTATION.findall(text):
         bodies[name] = body.splitlines()
         entry = name if is_entry else entry
@@ -78,7 +83,7 @@ def kernels_of(text: str) -> list[str]:
 
 
 def waits_for_device(kernel: str) -> bool:
-    """Whether this is a loop or a branch that depends on data. The host stops at one, which undoes run-ahead."""
+    """Returns whether this is a loop or a branch that depends on data. The host stops at one until the GPU is there."""
     found = _OPERATION.search(kernel)
     return found is not None and found[1] in ("while", "conditional")
 

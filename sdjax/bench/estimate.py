@@ -1,4 +1,4 @@
-"""Whether a model fits a card and what a step should cost there, with no GPU and no weights."""
+"""Estimates whether a model fits a card, and what a step costs there, with no GPU and no weights."""
 
 import dataclasses
 import math
@@ -13,14 +13,14 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, SingleDevi
 from sdjax.bench.aot import AotEngine
 from sdjax.bench.shapes import folder_for
 from sdjax.config import Options
-from sdjax.core.build import Blueprint
+from sdjax.core.build import EngineConfig
 from sdjax.core.runner.sizing import Sizing, size_engine
 from sdjax.core.runner.stages import Shape
 from sdjax.models import Checkpoint
 from sdjax.models.loading.checkpoint import with_stated_target
 from sdjax.models.loading.tensors import SHAPES_ONLY, check_load_format
 from sdjax.models.traffic import weights_read
-from sdjax.ops.backend import AXIS, WHOLE, Backend, choose_backend
+from sdjax.ops.backend import AXIS, WHOLE, Backend, aot_backend
 from sdjax.ops.quant.block_weights import Blocks
 from sdjax.ops.sharded import bytes_per_device
 from sdjax.platform import allocator
@@ -43,13 +43,22 @@ class StepEstimate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
+    """An engine's sizes on a card, and its steps as the compiler makes them."""
+
     card: GpuSpec
     sizing: Sizing
     engine: AotEngine | None  # It is there only if steps are to be compiled.
 
     @classmethod
     def of(cls, model: str, card: GpuSpec, compiles: bool = False, **keywords: Any) -> "Estimate":
-        """`keywords` are those of `LLM`. The model, and a drafter's, may also be the name of a built-in shape."""
+        """Sizes an engine for a card.
+
+        Args:
+            model: A folder, a hub id or the name of a built-in shape. A drafter's model may be one too.
+            card: The GPU to size for.
+            compiles: Whether steps are to be compiled, which needs the cuda extra.
+            **keywords: Those of `LLM`.
+        """
         options = Options.parse({"model": model, **keywords})
         count = options.tensor_parallel_size
         devices = aot_devices(card, count) if compiles else None
@@ -57,7 +66,7 @@ class Estimate:
         if count > 1:
             types = (AxisType.Auto,)
             mesh = Mesh(np.array(devices), (AXIS,), types) if devices else AbstractMesh((count,), (AXIS,), types)
-        backend = Backend("gpu", _kernels(options.kernels, compiles), mesh, card.arch)
+        backend = aot_backend(options.kernels, card.arch, mesh, compiles)
         sizing = _size(options, card, backend)
         if devices is None or sizing.problem:
             return cls(card, sizing, None)
@@ -65,7 +74,7 @@ class Estimate:
         return cls(card, sizing, AotEngine(sizing, placement))
 
     def summary(self) -> dict[str, Any]:
-        """Bytes are those of each device."""
+        """Returns the sizes as `sdjax estimate` reports them. Bytes are those of each device."""
         sizing, limits = self.sizing, self.sizing.limits
         return {
             "card": self.card.name,
@@ -84,6 +93,7 @@ class Estimate:
         }
 
     def decode_steps(self) -> list[StepEstimate]:
+        """Compiles and projects decode steps of 1, 8 and 64 requests."""
         counts = sorted({min(requests, self.sizing.limits.rows) for requests in _REQUESTS})
         return [self._step(requests, self.decode_shape(requests)) for requests in counts]
 
@@ -91,7 +101,10 @@ class Estimate:
         return self._step(self.sizing.limits.rows, self.sizing.buckets.largest_shape)
 
     def decode_shape(self, requests: int) -> Shape:
-        """With whole drafts, as far as they fit. The planner is taken to choose its smallest program."""
+        """Returns the shape of a decode step with whole drafts, as far as they fit.
+
+        The planner is taken to choose its smallest program.
+        """
         buckets, limits = self.sizing.buckets, self.sizing.limits
         whole = min(requests * (1 + limits.drafter.nodes), limits.max_decode_tokens)
         tokens = whole if limits.drafter.planned_depth is None else requests
@@ -109,9 +122,13 @@ class Estimate:
         )
 
     def _floor_seconds(self, requests: int, tokens: int) -> float:
-        """The target takes the longer of reading and arithmetic. A drafter reads its weights once for each level."""
+        """Returns the least time that a step can take.
+
+        The target takes the longer of reading and arithmetic. A drafter reads its weights once for each level.
+        """
         programs, card = self.sizing.programs, self.card
-        target, draft_model = programs.target, programs.proposer and programs.proposer.draft_model
+        target = programs.target
+        draft_model = programs.proposer and programs.proposer.draft_model
         cached = requests * self.sizing.request_bytes(CONTEXT)
         read = weights_read(target, tokens, bytes_per_device) + cached
         values = weights_read(target, 1, _count_values) // target.backend.shards
@@ -127,16 +144,6 @@ def _count_values(weights: Any) -> int:
     return sum(math.prod(leaf.shape) for leaf in leaves)
 
 
-def _kernels(option: str, compiles: bool) -> str:
-    if option not in ("auto", "triton", "reference"):
-        raise ValueError(f"on a GPU, kernels must be auto, triton or reference, not {option!r}")
-    if option == "reference":
-        return option
-    if compiles and choose_backend("triton").kernels != "triton":
-        raise ValueError("compiling for a card needs Triton: `pip install 'sdjax[cuda]'`")
-    return "triton"
-
-
 def _size(options: Options, card: GpuSpec, backend: Backend) -> Sizing:
     with tempfile.TemporaryDirectory() as scratch:
         options = with_stated_target(dataclasses.replace(options, model=folder_for(str(options.model), Path(scratch))))
@@ -146,9 +153,9 @@ def _size(options: Options, card: GpuSpec, backend: Backend) -> Sizing:
         checkpoint = Checkpoint.of(options)
         check_load_format(options.load_format, checkpoint)
         options = dataclasses.replace(options, load_format=SHAPES_ONLY, speculative_config=speculative)
-        blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), backend)
-        target, drafter = blueprint.load_target(), blueprint.load_drafter()
+        engine_config = EngineConfig.of(options, checkpoint, checkpoint.config(), backend)
+        target, drafter = engine_config.load_target(), engine_config.load_drafter()
     share = options.gpu_memory_utilization
     jaxs_limit = int(max(share, allocator.DEFAULT_SHARE) * card.memory_bytes)
     room = Room(int(share * card.memory_bytes), f"gpu_memory_utilization={share}", jaxs_limit)
-    return size_engine(options, target, drafter, blueprint.proposer, room.less(bytes_per_device((target, drafter))))
+    return size_engine(options, target, drafter, engine_config.proposer, room.less(bytes_per_device((target, drafter))))

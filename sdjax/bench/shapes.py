@@ -61,7 +61,7 @@ DRAFTER_SHAPES = {"EAGLE-3-8B": SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 1
 
 
 def folder_for(model: str, scratch: Path) -> str:
-    """For one of these names, a new folder in `scratch` with its config.json. Any other model comes back as it is."""
+    """Returns a new folder in `scratch` with a built-in shape's config.json. Any other model comes back as it is."""
     shapes = {name.lower(): fields for name, fields in (SHAPES | DRAFTER_SHAPES).items()}
     if not (fields := shapes.get(model.lower())):
         return model

@@ -1,4 +1,4 @@
-"""What one step of the whole engine costs, on dummy weights. It says nothing about acceptance."""
+"""Times one step of the whole engine, on dummy weights. It says nothing about acceptance."""
 
 import dataclasses
 import tempfile
@@ -22,12 +22,14 @@ from sdjax.spec import Draft, Proposer, Requests
 
 
 class Case(NamedTuple):
-    model: str  # a name in SHAPES, a folder or a hub id
+    """A step to time."""
+
+    model: str  # It is a name in SHAPES, a folder or a hub id.
     requests: int
-    tokens: int  # new ones for each request: 1 and its draft
-    context: int  # 0: the step is a prefill of `tokens`
-    draft: str | None = None  # a draft model. With none, drafts cost nothing to make.
-    depth: int | None = None  # of a tree. With none, the draft is a chain.
+    tokens: int  # Each request has this many new ones: 1 and its draft.
+    context: int  # At 0 the step is a prefill of `tokens`.
+    draft: str | None = None  # This is a draft model. With none, drafts cost nothing to make.
+    depth: int | None = None  # This is a tree's. With none, the draft is a chain.
 
     def __str__(self) -> str:
         work = (
@@ -37,9 +39,11 @@ class Case(NamedTuple):
 
 
 class StepCost(NamedTuple):
+    """What a step took, and the least that it could take."""
+
     case: Case
     seconds: float
-    floor_seconds: float  # the target's weights and cached keys and values, over the machine's bandwidth
+    floor_seconds: float  # The machine needs this long to read the target's weights and cached keys and values.
 
     def __str__(self) -> str:
         return f"{self.case!s:<58} {1e3 * self.seconds:9.2f} ms   floor {1e3 * self.floor_seconds:7.2f} ms"
@@ -72,7 +76,10 @@ class _Filler(Proposer):
 
 
 def cases_for(model: str | None) -> Sequence[Case]:
-    """With no model: every standard case on a GPU, and the smallest shape on a CPU."""
+    """Returns the cases to time.
+
+    With no model they are every standard one on a GPU, and the smallest shape on a CPU.
+    """
     on_cpu = default_device().platform == "cpu"
     if not on_cpu and (standard := [case for case in _GPU_CASES if model in (None, case.model)]):
         return standard
@@ -81,7 +88,7 @@ def cases_for(model: str | None) -> Sequence[Case]:
 
 
 def start_jax_for(options: dict[str, Any]) -> None:
-    """Measuring the machine would start JAX with a share of memory that ignores these `LLM` options."""
+    """Starts JAX with these `LLM` options' share of memory, which measuring the machine would ignore."""
     parsed = Options.parse({"model": "dummy"} | options)
     allocator.start_jax(parsed.gpu_memory_utilization, parsed.enable_sleep_mode)
 
@@ -89,7 +96,17 @@ def start_jax_for(options: dict[str, Any]) -> None:
 def step_costs(
     cases: Sequence[Case] | None = None, machine: Machine | None = None, **options: Any
 ) -> Iterator[StepCost]:
-    """Times each case on an engine of its own, made with these `LLM` options, with steps queued back to back."""
+    """Yields the cost of each case, timed on an engine of its own with steps queued back to back.
+
+    Args:
+        cases: The steps to time. By default they are the standard ones for this device.
+        machine: Its bandwidth gives each step's floor. By default it is measured.
+        **options: Keywords of `LLM`.
+
+    Example:
+        for cost in bench.step_costs(dtype="bfloat16"):
+            print(cost)
+    """
     start_jax_for(options)
     machine = machine or measure_machine()
     for case in cases or cases_for(None):
@@ -99,19 +116,18 @@ def step_costs(
 
 def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, Any]) -> StepCost:
     steps = 8 if default_device().platform == "cpu" else 100
-    model, speculative = folder_for(case.model, scratch), None
+    speculative = None
     if case.draft:
         shape = {"num_speculative_tokens": case.depth or case.tokens - 1, "num_tree_nodes": case.tokens - 1}
         speculative = {"model": folder_for(case.draft, scratch), **shape}
     elif case.context and case.tokens > 1:
         speculative = {"proposer": _Filler(case.tokens - 1)}
-    # Room for the steps before all have joined, and for a dummy draft model that is always right.
-    room = (steps + case.requests * (1 + case.context // 128) + 9) * (
-        case.tokens if case.draft else 1
-    ) + 2 * case.tokens
+    most_steps = steps + case.requests * (1 + case.context // 128) + 9  # Some pass before all requests are running.
+    tokens_per_step = case.tokens if case.draft else 1  # A dummy draft model may be always right.
+    room = most_steps * tokens_per_step + 2 * case.tokens
     own: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": speculative}
     sizes: dict[str, Any] = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
-    with LLM(model, **sizes | options | own) as llm:
+    with LLM(folder_for(case.model, scratch), **sizes | options | own) as llm:
         info = llm.llm_engine.info
         if info.longest_requests_at_once < case.requests:
             raise DoesNotFit(f"{case}: the KV cache holds only {info.kv_cache_tokens} tokens")

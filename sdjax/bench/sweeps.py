@@ -1,4 +1,4 @@
-"""Speed-up against draft length and against batch size, in the form that `sdjax.plot.speedups` draws.
+"""Measures speed-up against draft length and against batch size, in the form that `sdjax.plot.speedups` draws.
 
 The baseline is a second engine with no drafter, which takes turns with the one that has it.
 """
@@ -16,7 +16,7 @@ from sdjax.sampling_params import SamplingParams
 from sdjax.spec import Proposer
 
 _Config = Mapping[str, Any] | str
-_GPU_SHARE = 0.45  # for each of the two engines
+_GPU_SHARE = 0.45  # Each of the two engines gets this.
 
 
 def speedup_by_draft_length(
@@ -28,9 +28,23 @@ def speedup_by_draft_length(
     use_tqdm: bool = True,
     **options: Any,
 ) -> dict[int, float]:
-    """At batch size 1, with each length as the drafter's depth. `options` are keywords of `LLM`."""
+    """Returns the speed-up of a lone request at each draft length.
+
+    Args:
+        model: The target.
+        speculative_config: As for `LLM`, or a method's name.
+        lengths: Each becomes the drafter's depth.
+        prompts: By default they are sdjax's own.
+        params: By default they are greedy, with 96 tokens.
+        use_tqdm: Whether to show progress.
+        **options: Keywords of `LLM`.
+
+    Example:
+        bench.speedup_by_draft_length(model, {"model": draft_model}, [2, 4])
+    """
     configs = {length: _checked(speculative_config, length) for length in _sizes("lengths", lengths)}
-    texts, params, speedups = _prompts(prompts), _params(params), {}
+    texts, params = _prompts(prompts), _params(params)
+    speedups = {}
     with _engine(model, None, 1, options) as plain:
         for length, config in configs.items():
             with _engine(model, config, 1, options) as speculative:
@@ -47,9 +61,23 @@ def speedup_by_batch_size(
     use_tqdm: bool = True,
     **options: Any,
 ) -> dict[int, float]:
-    """Each size runs as many whole batches as the prompts fill. `options` are keywords of `LLM`."""
-    sizes, texts, params = _sizes("sizes", sizes), _prompts(prompts), _params(params)
-    if max(sizes) > len(texts):  # a drafter that remembers would know the answer to a repeated one
+    """Returns the speed-up at each batch size.
+
+    Args:
+        model: The target.
+        speculative_config: As for `LLM`, or a method's name.
+        sizes: Each runs as many whole batches as the prompts fill.
+        prompts: By default they are sdjax's own.
+        params: By default they are greedy, with 96 tokens.
+        use_tqdm: Whether to show progress.
+        **options: Keywords of `LLM`.
+
+    Example:
+        bench.speedup_by_batch_size(model, "auto", [1, 2])
+    """
+    sizes = _sizes("sizes", sizes)
+    texts, params = _prompts(prompts), _params(params)
+    if max(sizes) > len(texts):  # A drafter that remembers would know the answer to a repeated one.
         raise ValueError(f"a batch of {max(sizes)} needs that many prompts, but there are {len(texts)}; give more")
     config = _checked(speculative_config)
     with (
@@ -76,7 +104,7 @@ def _speedup(
 
 
 def _checked(config: _Config, depth: int | None = None) -> dict[str, Any]:
-    """A bad one is refused before any model is loaded. A string is a method."""
+    """Returns the config as a dict with this depth. A bad one is refused here, before any model is loaded."""
     if not isinstance(config, str | Mapping):
         raise ValueError(f"speculative_config must be a method's name or a dict, not {config!r}")
     keys: dict[str, Any] = {"method": config} if isinstance(config, str) else dict(config)

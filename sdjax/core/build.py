@@ -1,4 +1,4 @@
-"""From options to a running engine. Whatever can be refused is refused before any weights are fetched."""
+"""Builds a core from the options. Whatever can be refused is refused before any weights are fetched."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from sdjax.core.compilation.program_store import keep_jitted_functions, open_sto
 from sdjax.core.core import EngineCore
 from sdjax.core.messages import CoreInfo
 from sdjax.core.runner.model_runner import ModelRunner
-from sdjax.core.runner.sizing import DoesNotFit, Sizing, check_lengths, size_engine
+from sdjax.core.runner.sizing import Sizing, check_lengths, size_engine
 from sdjax.core.runner.sleep_manager import SleepManager
 from sdjax.core.runner.weights import Weights
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
@@ -36,7 +36,7 @@ from sdjax.text.grammar_compiler import GrammarCompiler
 logger = logging.getLogger(__name__)
 
 
-class Blueprint(NamedTuple):
+class EngineConfig(NamedTuple):
     """All that the options settle before any weights are read."""
 
     options: Options
@@ -48,8 +48,10 @@ class Blueprint(NamedTuple):
     proposer: Proposer | None
 
     @classmethod
-    def of(cls, options: Options, checkpoint: Checkpoint, config: DecoderConfig, backend: Backend) -> "Blueprint":
-        dtype, speculative = config.resolve_dtype(options.dtype), options.speculative_config
+    def of(cls, options: Options, checkpoint: Checkpoint, config: DecoderConfig, backend: Backend) -> "EngineConfig":
+        """Resolves the type and the drafter. Raises ValueError for sizes that the model cannot have."""
+        dtype = config.resolve_dtype(options.dtype)
+        speculative = options.speculative_config
         config.check_shards(backend.shards)
         check_lengths(options, config)
         if speculative is None:
@@ -73,7 +75,7 @@ class Blueprint(NamedTuple):
         return self._with_checked_cache(drafter, self.options.load_format)
 
     def _with_checked_cache(self, model: Any, load_format: str) -> Any:
-        """A model's kernels are checked as it loads, but only with a cache of its own type."""
+        """Returns the model with its kernels checked for an fp8 cache. Loading checks only a cache of its own type."""
         if self.options.caches_in_fp8 and load_format != SHAPES_ONLY and isinstance(model, NamedWeights):
             return with_checked_kernels(model, caches_in_fp8=True)
         return model
@@ -86,24 +88,25 @@ def build_core(
     vocabulary: Vocabulary | None,
     grammars: GrammarCompiler,
 ) -> EngineCore:
+    """Loads the weights, sizes the engine to the memory, and returns its core."""
     allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode)
     store = open_store()
     keep_jitted_functions(store)
     backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
-    blueprint = Blueprint.of(options, checkpoint, config, backend)
+    engine_config = EngineConfig.of(options, checkpoint, config, backend)
     speculative = options.speculative_config
     if speculative and speculative.model and vocabulary:
         draft = checkpoint.beside(speculative.model, speculative.revision)
         if options.tokenizer or options.tokenizer_revision or not draft.has_tokenizer_file_of(checkpoint):
             _check_same_tokens(vocabulary.tokenizer, checkpoint, draft)
     placement = backend.placement()
-    if not backend.on_cpu and blueprint.dtype == np.float32 and options.dtype == "auto":
+    if not backend.on_cpu and engine_config.dtype == np.float32 and options.dtype == "auto":
         logger.warning('The checkpoint is in float32. On a GPU, dtype="bfloat16" takes half the memory and is faster.')
 
     allocator.keep_freed_memory(*placement.device_set)
-    target, drafter, sizing, claim = _load_and_size(blueprint)
+    target, drafter, sizing, claim = _load_and_size(engine_config)
     _log_sizes(sizing, options.max_model_len or config.max_length)
-    _log_drafting_limit(blueprint, sizing.limits.max_model_len)
+    _log_drafting_limit(engine_config, sizing.limits.max_model_len)
     if options.enable_sleep_mode:
         target.pin()
         drafter.pin()
@@ -117,6 +120,7 @@ def build_core(
 
 
 def _describe(runner: ModelRunner, sizing: Sizing) -> CoreInfo:
+    """Returns what the front end needs to know of the core."""
     limits = runner.buckets.limits
     target = runner.programs.target
     proposer = runner.programs.proposer
@@ -144,24 +148,29 @@ def _describe(runner: ModelRunner, sizing: Sizing) -> CoreInfo:
     )
 
 
-def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing, claims.Claim | None]:
-    """A refusal frees what was loaded, since a notebook keeps the traceback while the user tries other options."""
-    options, device, placement = blueprint.options, default_device(), blueprint.backend.placement()
+def _load_and_size(engine_config: EngineConfig) -> tuple[Weights, Weights, Sizing, claims.Claim | None]:
+    """Loads target and drafter, and sizes the engine. On a CPU it also claims the pool's memory.
+
+    A refusal frees what was loaded, since a notebook keeps the traceback while the user tries other options.
+    """
+    options = engine_config.options
+    placement = engine_config.backend.placement()
     with contextlib.ExitStack() as undo:
-        _check_target_fits(blueprint, None)
-        drafter = Weights(blueprint.load_drafter, device, placement)
+        _check_target_fits(engine_config, None)
+        drafter = Weights(engine_config.load_drafter, default_device(), placement)
         undo.callback(drafter.drop)
         if drafter.abstract is not None:
-            _check_target_fits(blueprint, drafter.abstract)
-        target = Weights(blueprint.load_target, device, placement)
+            _check_target_fits(engine_config, drafter.abstract)
+        target = Weights(engine_config.load_target, default_device(), placement)
         undo.callback(target.drop)
         held = bytes_per_device((target.abstract, drafter.abstract))
-        on_cpu = blueprint.backend.on_cpu
+        on_cpu = engine_config.backend.on_cpu
         with claims.taking_turns() if on_cpu else contextlib.nullcontext():
             room = memory.room(placement.device_set, options.gpu_memory_utilization, held)
             if room and on_cpu:  # Replicas may share the machine.
                 room = room._replace(bytes=room.bytes // options.data_parallel_size)
-            sizing = _refuse_problem(size_engine(options, target.abstract, drafter.abstract, blueprint.proposer, room))
+            sizing = size_engine(options, target.abstract, drafter.abstract, engine_config.proposer, room)
+            sizing.check_fits()
             claim = claims.Claim(sizing.pool_bytes * len(placement.device_set)) if on_cpu else None
         undo.pop_all()
     if room and room.limit == allocator.limit_name() and sizing.fills_room:
@@ -170,22 +179,20 @@ def _load_and_size(blueprint: Blueprint) -> tuple[Weights, Weights, Sizing, clai
     return target, drafter, sizing, claim
 
 
-def _check_target_fits(blueprint: Blueprint, loaded_drafter: Any) -> None:
-    """Loading a model that is too large would end in XLA's own error, and only after the download."""
-    if blueprint.backend.on_cpu:
+def _check_target_fits(engine_config: EngineConfig, loaded_drafter: Any) -> None:
+    """Raises `DoesNotFit` if a GPU has no room for the target, judging by its shapes.
+
+    Loading a model that is too large would end in XLA's own error, and only after the download.
+    """
+    if engine_config.backend.on_cpu:
         return
-    options, proposer = blueprint.options, blueprint.proposer
+    options, proposer = engine_config.options, engine_config.proposer
     if loaded_drafter is None:
         options, proposer = dataclasses.replace(options, speculative_config=None), None
-    target, devices = blueprint.load_target(SHAPES_ONLY), blueprint.backend.placement().device_set
+    target = engine_config.load_target(SHAPES_ONLY)
+    devices = engine_config.backend.placement().device_set
     if room := memory.room(devices, options.gpu_memory_utilization, bytes_per_device(loaded_drafter)):
-        _refuse_problem(size_engine(options, target, loaded_drafter, proposer, room.less(bytes_per_device(target))))
-
-
-def _refuse_problem(sizing: Sizing) -> Sizing:
-    if sizing.problem:
-        raise DoesNotFit(sizing.problem)
-    return sizing
+        size_engine(options, target, loaded_drafter, proposer, room.less(bytes_per_device(target))).check_fits()
 
 
 def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
@@ -203,9 +210,9 @@ def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
     logger.info("A step holds up to %d requests and %d tokens", limits.rows, limits.tokens)
 
 
-def _log_drafting_limit(blueprint: Blueprint, max_model_len: int) -> None:
-    speculative = blueprint.options.speculative_config
-    draft_model = blueprint.proposer.draft_model if blueprint.proposer else None
+def _log_drafting_limit(engine_config: EngineConfig, max_model_len: int) -> None:
+    speculative = engine_config.options.speculative_config
+    draft_model = engine_config.proposer.draft_model if engine_config.proposer else None
     if not speculative or not speculative.model or speculative.max_model_len or not draft_model:
         return
     if draft_model.max_length and draft_model.max_length < max_model_len:
@@ -216,7 +223,10 @@ def _log_drafting_limit(blueprint: Blueprint, max_model_len: int) -> None:
 
 
 def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None:
-    """Added tokens may differ: models of one family often have a few of their own."""
+    """Raises ValueError if the draft model's tokenizer spells an id differently.
+
+    Added tokens may differ: models of one family often have a few of their own.
+    """
     if draft == target or not draft.has_tokenizer():
         return
     theirs = draft.tokenizer()

@@ -1,4 +1,4 @@
-"""The core's loop: schedule a step, launch it, read a step."""
+"""The core's loop: schedule a step, execute the model, sample tokens, and update the scheduler."""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping
@@ -26,7 +26,7 @@ _MASK_WAIT = 0.005  # With nothing to run but slow grammars, a step waits this m
 
 
 class EngineCore:
-    """The `Core` that runs a model. `messages.py` says what its methods do."""
+    """The `Core` that runs a model. `messages.py` describes its public methods and its control calls."""
 
     def __init__(
         self,
@@ -69,6 +69,7 @@ class EngineCore:
             self._grammars.add(Constraint(added, grammar, self._vocabulary))
 
     def compile_grammar(self, source: GrammarSource) -> Future[Any]:
+        """Starts compiling a grammar. While the result is held, `add` does not wait for this grammar."""
         return self._grammar_compiler.submit(source)
 
     def abort(self, ids: Collection[int]) -> None:
@@ -111,9 +112,10 @@ class EngineCore:
         return updates
 
     def _host_drafts_matter(self) -> bool:
-        """The host can revise a draft only if steps run one at a time, which costs every sequence a little.
+        """Returns whether steps should run one at a time, so that the host can revise drafts.
 
-        A prediction is always worth that. What grammars force is worth it when at least half the sequences have one.
+        That costs every sequence a little. A prediction is always worth it. What grammars force is worth it when at
+        least half the sequences have one.
         """
         if not (self._grammars or self._host_drafts) or not self.scheduler.limits.drafter.takes_host_drafts:
             return False
@@ -122,6 +124,7 @@ class EngineCore:
         return 2 * guided >= max(1, len(running)) or any(map(self._host_drafts.predicts, running))
 
     def _schedule(self, step_in_flight: bool) -> SchedulerOutput | None:
+        """Returns the next step's plan, leaving out the sequences that wait for a mask or a program."""
         held: set[int] = set()
         if self._grammars:
             ended = self._grammars.ended_ids()
@@ -155,7 +158,10 @@ class EngineCore:
         return updates
 
     def _inspect_drafts(self, plan: SchedulerOutput) -> None:
-        """No later step has been launched, so the new drafts can be read and revised, and the next plan is exact."""
+        """Reads the step's new drafts, tells the policy their sizes, and lets the host revise them.
+
+        No later step may have been launched. The next plan is then exact.
+        """
         policy = self.scheduler.policy
         guided = self._guided(plan)
         if not guided and not (policy.needs_sizes and any(drafting.drafts for drafting in plan.drafting)):
@@ -195,7 +201,7 @@ class EngineCore:
         return []
 
     def restart(self) -> None:
-        """An interrupt can fall between donating the device's state and getting it back."""
+        """Drops every sequence and frees the state. An interrupt can fall between donating that and getting it back."""
         self._in_flight = None
         self._grammars.clear()
         self._host_drafts.clear()
@@ -245,7 +251,7 @@ class EngineCore:
         self._sleep_manager.check_ready()
 
     def check_health(self) -> None:
-        """It lives as long as its process does."""
+        """Does nothing, since this core lives as long as its process does."""
 
     @property
     def target_is_updated(self) -> bool:

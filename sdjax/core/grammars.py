@@ -42,6 +42,7 @@ class Constraint:
 
     @property
     def is_slow(self) -> bool:
+        """Whether its masks take too long to be made within a step."""
         return self.overrun > _GRACE
 
     @property
@@ -53,23 +54,29 @@ class Constraint:
 
     @contextlib.contextmanager
     def charged(self, masks: int) -> Iterator[None]:
-        """Brings it up to date for some work. The thread's own time counts, so a busy machine makes no grammar slow."""
+        """Brings the constraint up to date, and charges it for time beyond what this many masks may take.
+
+        Only the thread's own time counts, so a busy machine makes no grammar slow.
+        """
         began = time.thread_time()
         self.output = self.sequence.output
         yield
         self.overrun = max(0.0, self.overrun + time.thread_time() - began - masks * _SLOW_MASK)
 
     def allows(self, path: _Path) -> bool:
+        """Returns whether the path's last token may follow those before it."""
         words = self._words
         if words and words.is_spoiled(words.tail(self.output, path[:-1]) + words.spelling(path[-1])):
             return False
         return self._matcher.allows(self.output, path) if self._matcher else True
 
     def forced_after(self, path: _Path) -> int | None:
+        """Returns the only token that may follow the path, or None if there are several."""
         closing = self._closing_after(path)
         return self._matcher.forced_after(self.output, path) if closing is None and self._matcher else closing
 
     def masks(self, paths: list[_Path], words: int) -> np.ndarray:
+        """Returns a mask of `words` words for each path, with a bit for each token that may follow it."""
         masks = np.full((len(paths), words), 2**32 - 1, np.uint32)
         if self._matcher:
             self._matcher.note_draft(paths)
@@ -82,7 +89,10 @@ class Constraint:
         return masks
 
     def _ban_words(self, words: WordFilter, mask: np.ndarray, path: _Path) -> None:
-        """Also bans a token after which the grammar would force a bad word, as among a few choices."""
+        """Clears the tokens that would complete a bad word.
+
+        Where the grammar leaves few choices, it also clears those after which the grammar would force one.
+        """
         tail = words.tail(self.output, path)
         allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
         allowed &= words.allowed_after(tail, len(allowed))
@@ -93,79 +103,84 @@ class Constraint:
         mask[...] = np.packbits(allowed, bitorder="little").view(np.uint32)
 
     def _closing_after(self, path: _Path) -> int | None:
+        """Returns the token that the thinking budget forces after the path, if it has run out."""
         if not self._budget or len(self.output) + len(path) < self._budget.tokens or min(path, default=0) < 0:
             return None
         return self._budget.forced_token([*self.output, *path], self._vocabulary)
 
 
 class Grammars:
+    """The constraints of a core's sequences. It is false while there are none."""
+
     def __init__(self, mask_words: int) -> None:
         self._mask_words = mask_words
-        self._followed: dict[int, Constraint] = {}
+        self._constraints: dict[int, Constraint] = {}
         self._background = Background()
 
     def __bool__(self) -> bool:
-        return bool(self._followed)
+        return bool(self._constraints)
 
     def add(self, constraint: Constraint) -> None:
-        self._followed[constraint.sequence.id] = constraint
+        self._constraints[constraint.sequence.id] = constraint
 
     def of(self, sequence: Sequence) -> Constraint | None:
-        return self._followed.get(sequence.id)
+        return self._constraints.get(sequence.id)
 
     def remove(self, ids: Iterable[int]) -> None:
         for one in ids:
-            followed = self._followed.pop(one, None)
-            if followed and followed.mask:
-                followed.mask.cancel()
+            constraint = self._constraints.pop(one, None)
+            if constraint and constraint.mask:
+                constraint.mask.cancel()
 
     def clear(self) -> None:
-        self.remove(list(self._followed))
+        self.remove(list(self._constraints))
 
     def slow_ids(self) -> list[int]:
-        return [one for one, followed in self._followed.items() if followed.is_slow]
+        return [one for one, constraint in self._constraints.items() if constraint.is_slow]
 
     def ended_ids(self) -> list[int]:
-        return [one for one, followed in self._followed.items() if followed.has_ended]
+        return [one for one, constraint in self._constraints.items() if constraint.has_ended]
 
     def start_slow_masks(self) -> set[int]:
-        """Returns the ids of the sequences whose next mask is not ready."""
+        """Starts each slow sequence's next mask in the background. Returns the ids of those that are not ready."""
         unready = set()
         for one in self.slow_ids():
-            followed = self._followed[one]
-            if followed.mask is None and not followed.sequence.in_flight:
-                followed.output = followed.sequence.output
-                followed.mask = self._background.submit(functools.partial(followed.masks, [()], self._mask_words))
-            if followed.mask is None or not followed.mask.done():
+            constraint = self._constraints[one]
+            if constraint.mask is None and not constraint.sequence.in_flight:
+                constraint.output = constraint.sequence.output
+                constraint.mask = self._background.submit(functools.partial(constraint.masks, [()], self._mask_words))
+            if constraint.mask is None or not constraint.mask.done():
                 unready.add(one)
         return unready
 
     def wait_for_any(self, ids: Iterable[int], seconds: float) -> None:
-        masks = [mask for one in ids if (mask := self._followed[one].mask)]
+        """Waits at most this long for a mask of one of these sequences."""
+        masks = [mask for one in ids if (mask := self._constraints[one].mask)]
         concurrent.futures.wait(masks, seconds, concurrent.futures.FIRST_COMPLETED)
 
     def are_needed_for(self, plan: SchedulerOutput) -> bool:
-        return bool(self._followed) and any(work.logits and work.id in self._followed for work in plan.scheduled)
+        """Returns whether the step samples for a constrained sequence."""
+        return bool(self._constraints) and any(work.logits and work.id in self._constraints for work in plan.scheduled)
 
     def masks(self, plan: SchedulerOutput, drafts: NewDrafts | None) -> dict[int, np.ndarray]:
         """Returns, by row, the masks of the root and of the nodes that the step verifies."""
         masks = {}
         for work in plan.scheduled:
-            followed = self._followed.get(work.id)
-            if followed is None or not work.logits:
+            constraint = self._constraints.get(work.id)
+            if constraint is None or not work.logits:
                 continue
-            if followed.mask:
-                masks[work.row] = followed.mask.result()
-                followed.mask = None
+            if constraint.mask:
+                masks[work.row] = constraint.mask.result()
+                constraint.mask = None
                 continue
             paths: list[_Path] = _paths(drafts.of(work.row))[: work.logits] if drafts else [()]
-            with followed.charged(len(paths)):
-                masks[work.row] = followed.masks(paths, self._mask_words)
+            with constraint.charged(len(paths)):
+                masks[work.row] = constraint.masks(paths, self._mask_words)
         return masks
 
 
 def _paths(draft: HostDraft) -> list[_Path]:
-    """They lead to the root and to each node."""
+    """Returns the tokens that lead to the root and to each node."""
     paths: list[_Path] = [()]
     for token, parent in zip(draft.tokens, draft.parents, strict=True):
         paths.append((*paths[parent + 1], token))

@@ -1,4 +1,4 @@
-"""What the scheduler works within."""
+"""The sizes that the scheduler and the runner work within."""
 
 import dataclasses
 import functools
@@ -18,18 +18,19 @@ class DrafterLimits:
     takes_host_drafts: bool = False  # The standard rejection sampler can verify only what the drafter itself drew.
     scratch: int = 0  # It writes this many slots past a sequence's length.
     drafting_limit: int = 0  # A longer sequence gets no draft.
-    prefill_limit: int = 2**30  # A longer sequence is not absorbed, though lookups may still draft for it.
+    prefill_limit: int = 2**30  # A longer sequence gets no draft prefill, and so only model-free drafts.
     pause_at: int | None = None  # Nothing is drafted while this many sequences run.
-    absorbs: bool = False  # It has to take in every committed token before it can draft.
-    reads_features: bool = False  # It can absorb a token only in the step that commits it.
+    absorbs: bool = False  # It needs a draft prefill of every committed token before it can draft.
+    reads_features: bool = False  # It can take in a token only in the step that commits it.
     reads_cache: bool = False  # It attends to the target's KV cache.
-    shares_prefixes: bool = True  # Otherwise it absorbs every prompt from its start.
+    shares_prefixes: bool = True  # Otherwise it takes in every prompt from its start.
     observes: bool = False  # It learns from the target's logits.
     serves_one_scope: bool = False  # A part of it cannot keep scopes apart, and works only for that at index 0.
-    planned_depth: int | None = None  # Under the planner, the drafter that absorbs goes at most this deep.
+    planned_depth: int | None = None  # Under the planner, the draft model goes at most this deep.
 
     @functools.cached_property
     def prefills_below(self) -> int:
+        """The length from which a sequence gets no draft prefill."""
         return min(self.drafting_limit, self.prefill_limit) if self.absorbs else 0
 
     def may_prefill(self, length: int) -> bool:
@@ -38,6 +39,8 @@ class DrafterLimits:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
+    """An engine's sizes, which are fixed when it is built."""
+
     rows: int
     tokens: int  # A step has at most this many.
     num_pages: int
@@ -53,7 +56,7 @@ class Limits:
     adapter_rank: int = 0
 
     def window_pages_for(self, length: int, step_tokens: int) -> int:
-        """The most that a sequence of this length holds, if the steps in flight add so many tokens to it."""
+        """Returns the most window pages that a sequence of this length holds, if steps in flight add `step_tokens`."""
         if not self.window:
             return 0
         return min(pages_for(length, self.page_size), 1 + pages_for(self.window + step_tokens, self.page_size))
@@ -64,38 +67,38 @@ class Limits:
 
     @property
     def longest_held(self) -> int:
-        """The pools can hold a sequence of this many tokens, if it is alone."""
+        """The longest sequence that the pools can hold, if it is alone."""
         length = self.num_pages * self.page_size
         return length if self.window_pages >= self.window_pages_for(length, 1) else self.window_pages * self.page_size
 
     @property
     def longest_requests_at_once(self) -> int:
-        """The pools can hold this many sequences of max_model_len, while they decode."""
+        """The number of decoding sequences of max_model_len that the pools can hold."""
         count = self.num_pages // pages_for(self.max_model_len, self.page_size)
         if not self.window:
             return count
         return min(count, self.window_pages // self.decoding_window_pages(self.max_model_len))
 
     def decoding_window_pages(self, length: int) -> int:
-        """Under run-ahead, two steps' drafts are in flight."""
+        """Returns the most window pages that a decoding sequence holds, with two steps' drafts in flight."""
         return self.window_pages_for(length, 2 * (1 + self.drafter.nodes))
 
     @functools.cached_property
     def max_new_pages(self) -> int:
-        """A sequence gains at most this many in a step: for the unread step's tokens, this one's, and a draft."""
+        """The most pages that a sequence gets in a step: for the tokens in flight, this step's, and a draft."""
         return pages_for(2 * (1 + self.drafter.nodes) + self.drafter.scratch, self.page_size)
 
     @functools.cached_property
     def max_decode_tokens(self) -> int:
-        """Drafts count among them, and shrink to fit."""
+        """The most tokens that decoding sequences have in a step. Drafts count among them, and shrink to fit."""
         return min(self.tokens, self.decode_tokens or self.tokens)
 
     @functools.cached_property
     def max_logits(self) -> int:
-        """A step needs one row of logits for each decoded token, and one at the end of each prompt."""
+        """The most rows of logits in a step: one for each decoded token, and one at the end of each prompt."""
         return min(self.tokens, self.rows * (1 + self.drafter.nodes), self.max_decode_tokens + self.rows)
 
     @functools.cached_property
     def draft_prefill_tokens(self) -> int:
-        """Beside a step's tokens, a drafter takes in the one that is sampled after each prompt."""
+        """The most tokens of draft prefill in a step: its own, and the one sampled after each prompt."""
         return self.tokens + self.rows

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 from sdjax import LLM, SamplingParams, StructuredOutputsParams, spec
 from sdjax.cli import main
 from sdjax.config import Options
-from sdjax.core.build import Blueprint
+from sdjax.core.build import EngineConfig
 from sdjax.core.runner.sizing import size_engine
 from sdjax.frontend.model_files import ModelFiles
 from sdjax.frontend.sharing import draft_scope
@@ -124,16 +124,16 @@ def parsed(**keywords):
     )
 
 
-def blueprint_of(options):
+def engine_config_of(options):
     files = ModelFiles.read(options)
-    return Blueprint.of(options, files.checkpoint, files.config, backend.choose_backend(options.kernels))
+    return EngineConfig.of(options, files.checkpoint, files.config, backend.choose_backend(options.kernels))
 
 
 def effects(**keywords):
     """Describes the engine that these keywords give. It is sized from outlines, so nothing is loaded or compiled."""
     options = dataclasses.replace(parsed(**keywords), load_format=SHAPES_ONLY)
-    blueprint = blueprint_of(options)
-    target, drafter, proposer = blueprint.load_target(), blueprint.load_drafter(), blueprint.proposer
+    engine_config = engine_config_of(options)
+    target, drafter, proposer = engine_config.load_target(), engine_config.load_drafter(), engine_config.proposer
     sizing = size_engine(options, target, drafter, proposer, None)
     assert not sizing.problem
     limits = sizing.limits.drafter
@@ -252,7 +252,7 @@ def test_lookups_share_between_requests_only_if_they_may(shares):
 
 @pytest.mark.parametrize("load_format", ["auto", "safetensors", "dummy"])
 def test_every_load_format_but_dummy_reads_the_stored_weights(load_format):
-    loaded = blueprint_of(parsed(load_format=load_format, kernels="reference")).load_target().tensors()
+    loaded = engine_config_of(parsed(load_format=load_format, kernels="reference")).load_target().tensors()
     stored = load_file(f"{MODEL}/model.safetensors")["lm_head.weight"].astype(np.float32)
     assert np.array_equal(loaded["lm_head.weight"], stored) == (load_format != "dummy")
 
@@ -279,10 +279,10 @@ def test_an_engine_with_vllms_idle_and_older_keywords_drafts_and_keeps_its_text(
 def test_a_cpu_build_is_chosen_by_its_name_where_it_can_run(kernels, monkeypatch):
     with jax.default_device(jax.devices("cpu")[0]):
         monkeypatch.setattr(backend, "_is_built", lambda name: True)
-        assert blueprint_of(parsed(kernels=kernels)).backend.kernels == kernels
+        assert engine_config_of(parsed(kernels=kernels)).backend.kernels == kernels
         monkeypatch.setattr(backend, "_is_built", lambda name: name != kernels)
         with pytest.raises(ValueError, match=f"kernels='{kernels}' cannot run on this machine"):
-            blueprint_of(parsed(kernels=kernels))
+            engine_config_of(parsed(kernels=kernels))
     with pytest.raises(ValueError, match=rf"\b{kernels}\b"):
         LLM(MODEL, skip_tokenizer_init=True, kernels="none of them")
 

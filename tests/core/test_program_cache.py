@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from sdjax.config import Options
-from sdjax.core.build import Blueprint
+from sdjax.core.build import EngineConfig
 from sdjax.core.compilation import executables, program_keys
 from sdjax.core.compilation.compiler import Compiler
 from sdjax.core.compilation.program_store import ProgramStore, open_store
@@ -203,10 +203,10 @@ def key_of_engine(model=None, **changes):
     options = Options.parse({"model": model or tiny()} | sizes | changes)
     checkpoint = Checkpoint.of(options)
     backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
-    blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), backend)
-    target = blueprint.load_target(SHAPES_ONLY)
-    drafter = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), blueprint.load_drafter())
-    programs = size_engine(options, target, drafter, blueprint.proposer, None).programs
+    engine_config = EngineConfig.of(options, checkpoint, checkpoint.config(), backend)
+    target = engine_config.load_target(SHAPES_ONLY)
+    drafter = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), engine_config.load_drafter())
+    programs = size_engine(options, target, drafter, engine_config.proposer, None).programs
     return program_keys.engine_key(programs.description, backend.placement())
 
 

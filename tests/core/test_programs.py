@@ -7,7 +7,7 @@ from tests.support.helpers import core_of, draft, generate, greedy, ids, small_l
 
 @pytest.mark.parametrize("options", [{}, {"kernels": "reference"}, {"like_gpu": True}], ids=str)
 @pytest.mark.matrix_except("{}")
-def test_no_program_copies_a_pool_or_the_rules(options):
+def test_no_program_copies_a_pool_or_the_logits_processors(options):
     """That is what would make a step's time grow with the pool, or with the rows that are not in use."""
     folder, sizes = tiny(vocab_size=32768), {"num_gpu_blocks_override": 20_000, "max_num_seqs": 256}
     llm = small_llm(

@@ -95,14 +95,14 @@ def test_a_decode_step_is_one_launch_for_1_8_and_64_requests(method):
 
 
 @dataclasses.dataclass(frozen=True)
-class ReadsRules(Ngram):
+class ReadsProcessors(Ngram):
     def propose(self, weights, state, requests):
         chain, state = super().propose(weights, state, requests)
         return chain.replace(count=jnp.where(requests.processors.min_length[requests.row] == 0, chain.count, 0)), state
 
 
-def test_a_proposer_may_read_the_rules_in_a_step_that_is_not_given_them():
-    llm = small_llm(tiny(), {"proposer": ReadsRules(3, shortest=1)}, like_gpu=True)
+def test_a_proposer_may_read_the_logits_processors_in_a_step_that_is_not_given_them():
+    llm = small_llm(tiny(), {"proposer": ReadsProcessors(3, shortest=1)}, like_gpu=True)
     assert generate(llm, [repetitive(70)], greedy(40)) == [reference_greedy(tiny(), repetitive(70), 40)]
     assert llm.spec_stats().num_accepted_tokens
 

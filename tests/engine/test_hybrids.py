@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from sdjax import SamplingParams, spec
 from sdjax.config import Options
-from sdjax.core.build import Blueprint
+from sdjax.core.build import EngineConfig
 from sdjax.models import Checkpoint, load_model
 from sdjax.ops.backend import choose_backend
 from tests.support.assistants import trained_mtp_head, with_mtp_head
@@ -175,8 +175,8 @@ def test_auto_learns_of_the_head_from_the_index_before_any_shard_is_there(name, 
     shutil.copy(f"{with_mtp_head('qwen3_5')[0]}/config.json", tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {name: "later.safetensors"}}))
     options, checkpoint = Options.parse({"model": tmp_path, "speculative_config": "auto"}), Checkpoint(tmp_path)
-    blueprint = Blueprint.of(options, checkpoint, checkpoint.config(), choose_backend())
-    assert type(blueprint.proposer.source_proposers[-1]).__name__ == last
+    engine_config = EngineConfig.of(options, checkpoint, checkpoint.config(), choose_backend())
+    assert type(engine_config.proposer.source_proposers[-1]).__name__ == last
 
 
 @pytest.mark.matrix

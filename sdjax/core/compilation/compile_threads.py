@@ -15,7 +15,7 @@ _exiting = threading.Event()
 
 
 class CompileThread:
-    """Runs tasks in order."""
+    """A thread that runs tasks in order."""
 
     def __init__(self, name: str) -> None:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
@@ -32,7 +32,7 @@ class CompileThread:
         return self._working.locked()
 
     def submit(self, task: Callable[[], _Result]) -> Future[_Result]:
-        """Cancelling the future saves the work if it has not begun."""
+        """Queues a task. Cancelling the future saves the work if it has not begun."""
         with self._starting:
             if self._thread.ident is None:
                 self._thread.start()
@@ -68,14 +68,14 @@ SPARE = CompileThread("sdjax-compiling-ahead")  # These only make steps faster.
 
 
 def check_not_exiting() -> None:
-    """A task calls this between programs."""
+    """Raises CancelledError if the process is ending. A task calls this between programs."""
     if _exiting.is_set():
         raise CancelledError("the process is ending")
 
 
 @atexit.register
 def _finish_current_programs() -> None:
-    """XLA crashes if the interpreter is torn down while it compiles."""
+    """Waits for the programs that are compiling, since XLA crashes if the interpreter is torn down meanwhile."""
     _exiting.set()
     try:
         URGENT.wait_for_task()

@@ -54,21 +54,24 @@ class Compiler:
         return len(self._executables)
 
     def for_other(self, description: Any) -> "Compiler":
+        """Returns a compiler for another engine on the same devices."""
         return Compiler(description, self.placement, self._mimics_gpu, self._store)
 
     def is_ready(self, name: Name) -> bool:
-        """Whether the program can run without being traced."""
+        """Returns whether the program can run without being traced."""
         if name in self._executables:
             return True
         key = self._key_of(name)
         return key is not None and executables.exists(key, self._store)
 
     def call(self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any) -> Any:
+        """Launches the function's executable, which is prepared on first use."""
         return self.prepare(function, *args, donate=donate, **static)(*args)
 
     def prepare(
         self, function: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (), **static: Any
     ) -> Compiled:
+        """Returns the function's executable for these static arguments, loading or compiling it if need be."""
         name = name_of(function, static)
         if name in self._executables:
             return self._executables[name]
@@ -102,6 +105,7 @@ class Compiler:
                 task.result()
 
     def _build(self, name: Name, program: Program) -> None:
+        """Traces and compiles a program, on a compile thread."""
         with self._locks[name]:
             if name in self._executables:
                 return
@@ -119,18 +123,20 @@ class Compiler:
             self._executables[name] = executable
 
     def _key_of(self, name: Name) -> str | None:
+        """Returns the key under which the program is kept, or None if this engine's programs have none."""
         if self._key is None:
             return None
         parts = self._key, program_keys.jax_settings(), name
         return f"{name[0]}-{hashlib.sha256(repr(parts).encode()).hexdigest()}"
 
     def _warn_once_if_slow(self, seconds: float) -> None:
-        before, self._silent_seconds = self._silent_seconds, self._silent_seconds + seconds
+        before = self._silent_seconds
+        self._silent_seconds += seconds
         if before <= _PATIENCE < self._silent_seconds:
             logger.warning("Compiling programs for this model, which can take minutes. Later runs reuse them.")
 
 
 def _progress_line(programs: int) -> tqdm:
-    """Programs differ too much in size for an estimate of the time that is left."""
+    """Returns a line that counts programs. They differ too much in size for an estimate of the time that is left."""
     text = "Compiling: {n} of {total} programs, {elapsed}"
     return tqdm(total=programs, bar_format=text, leave=False, miniters=0, mininterval=1)

@@ -62,7 +62,10 @@ class Program(NamedTuple):
             return jitted.lower(*self.args)
 
     def compile(self, lowered: Lowered) -> Compiled:
-        """It stays out of JAX's own cache: an executable that came from there loses its code if it is stored again."""
+        """Compiles the lowered program, outside JAX's own cache.
+
+        An executable that came from that cache loses its code if it is stored again.
+        """
         with jax_config.persistent_cache_min_compile_time_secs(math.inf):
             return lowered.compile(_GPU_OPTIONS if self.devices[0].platform == "gpu" else None)
 
@@ -77,6 +80,7 @@ def abstractify(tree: Any, placement: Sharding) -> Any:
 
 
 def exists(key: str, store: ProgramStore) -> bool:
+    """Returns whether `find` should succeed, without loading anything."""
     if key in _in_process:
         return True
     entry = store.get(key)
@@ -115,7 +119,10 @@ def keep(key: str, executable: Compiled, code_key: str | None, store: ProgramSto
 
 
 def _key_of_code(program: Program, lowered: Lowered) -> str | None:
-    """Returns None for a program that needs more than its code: a Python callback, or arrays that JAX passes in."""
+    """Returns the key of the lowered code.
+
+    A program that needs more than its code has none: one with a Python callback, or with arrays that JAX passes in.
+    """
     text = lowered.as_text()
     details: Any = lowered._lowering
     if _PYTHON_CALL.search(text) or details.const_args:
@@ -131,7 +138,8 @@ def _load(code_key: str, program: Program, results: Any, store: ProgramStore) ->
     serialized = store.get(code_key)
     if serialized is None:
         return None
-    args, devices = jax.tree.structure((program.args, {})), program.devices
+    args = jax.tree.structure((program.args, {}))
+    devices = program.devices
     try:
         return serialize_executable.deserialize_and_load(serialized, args, results, devices[0].client, devices)
     except jax.errors.JaxRuntimeError as error:  # A driver may refuse what another one has accepted.
@@ -140,7 +148,7 @@ def _load(code_key: str, program: Program, results: Any, store: ProgramStore) ->
 
 
 class _Pickler(pickle.Pickler):
-    """The structure of a program's results names the devices of a mesh."""
+    """Pickles devices by their ids. The structure of a program's results names the devices of a mesh."""
 
     def persistent_id(self, value: Any) -> int | None:
         return value.id if isinstance(value, jax.Device) else None

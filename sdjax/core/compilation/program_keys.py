@@ -51,7 +51,10 @@ def engine_key(description: Any, placement: Sharding) -> str | None:
 
 
 def sources_have_changed() -> bool:
-    """Whether they have since the import. The code that runs may then be the old one, the new one or some of each."""
+    """Returns whether a source file of sdjax has changed since the import.
+
+    The code that runs may then be the old one, the new one or some of each.
+    """
     return _source_times() != _TIMES_AT_IMPORT
 
 
@@ -61,7 +64,7 @@ def environment(placement: Sharding) -> tuple[Any, ...]:
 
 
 def devices_of(placement: Sharding) -> list[Any]:
-    """Returns them in the order in which a program uses them."""
+    """Returns the placement's devices, in the order in which a program uses them."""
     mesh: Any = placement.mesh if isinstance(placement, NamedSharding) else None
     return list(mesh.devices.flat if mesh else placement.device_set)
 
@@ -73,7 +76,7 @@ def jax_settings() -> str:
 
 
 def _global_value(holder: Any) -> Any:
-    """A plain flag has no other value."""
+    """Returns a setting's value outside any `with` block. A plain flag has no other value."""
     return holder.get_global() if hasattr(holder, "get_global") else holder.value
 
 

@@ -1,6 +1,7 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -58,6 +59,7 @@ class ModelRunner:
         self._limits = buckets.limits
         self._format = programs.row_format
         self._state = state
+        self._step_programs = functools.cache(functools.partial(step_programs, limits=self._limits))
         # Sleep and updates replace the arrays, so each launch looks them up anew.
         self._weights: dict[str, Callable[[], Any]] = {
             "target": lambda: target.arrays,
@@ -89,7 +91,7 @@ class ModelRunner:
         if self.programs.proposer and (takes_masks or any([work.needs.traced for work in plan.scheduled])):
             drafts = _send(self._launch_with(auxiliary.snapshot)["drafts"])
 
-        first, *remaining = step_programs(shape, self._limits)
+        first, *remaining = self._step_programs(shape)
         arrays = {"table": StepInput.pack(plan, self._limits)}
         arrays |= self._launch(first, arrays)
         return StartedStep(plan, drafts, remaining, logprob_shape, arrays)

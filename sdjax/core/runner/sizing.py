@@ -40,8 +40,8 @@ _HYBRID_TIERS = (_Tier(8, 256), _Tier(4, 256), _Tier(2, 256))  # Recurrent state
 _STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
 _HYBRID_STEPS_SHARE = 0.7  # Recurrent states count among the steps, though they do the work of a cache.
 _LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a whole token.
-# Window pages get this share of what they would if every page had a twin. Short requests then lose little room, and
-# the rest of the memory goes a long way for long ones.
+# Window pages get this share of what they would if there were one for every page. Short requests then lose little
+# room, and the rest of the memory goes a long way for long ones.
 _WINDOW_SHARE = 0.8
 _LEAST_SAVED_STATES = 4
 _MARGIN = 2**28  # This covers fragmentation, and the constants of the programs.
@@ -53,11 +53,11 @@ class DoesNotFit(ValueError):
 
 class PageBytes(NamedTuple):
     page: int  # One page takes these in the pools of target and drafter together.
-    twin: int  # Where sliding layers free their pages, they take these for one that is within a window.
+    window_page: int  # Where sliding layers free their pages, one of theirs takes these.
 
 
 class Sizing(NamedTuple):
-    """Bytes are those of each device."""
+    """An engine's programs, buckets and shares of memory. Bytes are those of each device."""
 
     programs: Programs
     buckets: Buckets
@@ -73,23 +73,31 @@ class Sizing(NamedTuple):
 
     @property
     def pool_bytes(self) -> int:
-        return self.limits.num_pages * self.page_bytes.page + self.limits.window_pages * self.page_bytes.twin
+        return self.limits.num_pages * self.page_bytes.page + self.limits.window_pages * self.page_bytes.window_page
 
     @property
     def cache_tokens(self) -> int:
-        """If every layer slides, only the tokens within windows take any room."""
+        """The tokens that the KV cache holds. If every layer slides, only those within windows take any room."""
         limits = self.limits
         all_slide = limits.window and all(self.programs.target.config.windows)
         return (limits.window_pages if all_slide else limits.num_pages) * limits.page_size
 
+    def check_fits(self) -> None:
+        if self.problem:
+            raise DoesNotFit(self.problem)
+
     def request_bytes(self, length: int) -> int:
-        """The KV that a request of this length holds while it decodes."""
-        window_table = self.limits.decoding_window_pages(length)
-        return pages_for(length, self.limits.page_size) * self.page_bytes.page + window_table * self.page_bytes.twin
+        """Returns the bytes of KV cache that a request of this length holds while it decodes."""
+        window_pages = self.limits.decoding_window_pages(length)
+        return (
+            pages_for(length, self.limits.page_size) * self.page_bytes.page + window_pages * self.page_bytes.window_page
+        )
 
 
 def check_lengths(options: Options, config: DecoderConfig) -> None:
-    length, tokens = options.max_model_len or config.max_length, options.max_num_batched_tokens
+    """Raises ValueError if the stated lengths exceed the model's context, or contradict each other."""
+    length = options.max_model_len or config.max_length
+    tokens = options.max_num_batched_tokens
     if length > config.max_length:
         raise ValueError(f"max_model_len={length} exceeds the model's context of {config.max_length}; lower it")
     if not options.enable_chunked_prefill and tokens and tokens < length:
@@ -101,7 +109,10 @@ def check_lengths(options: Options, config: DecoderConfig) -> None:
 def size_engine(
     options: Options, target: Decoder, drafter: Any, proposer: Proposer | None, room: Room | None
 ) -> Sizing:
-    """The models may be outlines. `room` is what their weights leave, or None if the device does not tell."""
+    """Returns an engine's sizes, or in `problem` why it does not fit.
+
+    The models may be abstract. `room` is what their weights leave, or None if the device does not tell.
+    """
     if room is None and not (options.kv_cache_memory_bytes or options.num_gpu_blocks_override):
         raise ValueError("cannot tell how much memory the device has; set kv_cache_memory_bytes")
     return _Sizer(options, target, drafter, proposer, room).sizing()
@@ -116,7 +127,7 @@ class _Sizer:
     room: Room | None
 
     def sizing(self) -> Sizing:
-        """With the largest steps that leave room for what the user has asked for."""
+        """Returns the sizes with the largest steps that leave room for what the user has asked for."""
         for tier in self._tiers():
             sizing = self._sizing_at(tier)
             if not sizing.problem:
@@ -145,7 +156,7 @@ class _Sizer:
         return bool(self.options.kv_cache_memory_bytes or self.options.num_gpu_blocks_override)
 
     def _tiers(self) -> Sequence[_Tier]:
-        """Those that are worth trying, from the largest down."""
+        """Returns the tiers that are worth trying, from the largest down."""
         tiers: tuple[_Tier, ...] = (_CPU_TIER,) if self.target.backend.on_cpu else _GPU_TIERS
         if self.target.config.is_recurrent:
             tiers += _HYBRID_TIERS
@@ -159,7 +170,10 @@ class _Sizer:
         return tiers[-1:]
 
     def _longest_that_fits(self, tier: _Tier, context: int, page_bytes: PageBytes) -> int:
-        """A longer context needs more pages. Without chunked prefill it also leaves less memory for them."""
+        """Returns the longest context, up to the model's, for which the KV cache has room.
+
+        A longer one needs more pages. Without chunked prefill it also leaves less memory for them.
+        """
         page_size = self.options.block_size
 
         def falls_short(pages: int) -> bool:
@@ -200,7 +214,7 @@ class _Sizer:
         return max(_LEAST_SAVED_STATES, rows // 2) if self.options.enable_prefix_caching else 1
 
     def _window(self) -> int | None:
-        """It is None if no request is long enough for a page to leave every window."""
+        """Returns the widest window, or None if no request is long enough for a page to leave every window."""
         config = self.target.config
         widest = max((window for window in config.windows if window), default=0)
         length = self.options.max_model_len or config.max_length
@@ -239,43 +253,50 @@ class _Sizer:
         return Programs(self.target, self.drafter, self.proposer, limits, bonus, processed, kv_dtype)
 
     def _with_pages(self, limits: Limits, page_bytes: PageBytes) -> Limits:
+        """Returns the limits with as many pages and window pages as the memory allows."""
         if pages := self.options.num_gpu_blocks_override:
             return dataclasses.replace(limits, num_pages=pages, window_pages=pages if limits.window else 0)
         budget = self.options.kv_cache_memory_bytes
         if not budget:
             assert self.room
             budget = memory.steady(self.room.bytes - self._step_bytes(limits))
-        window_table = self._least_window_pages(limits, budget, page_bytes) if limits.window else 0
-        pages = min((budget - window_table * page_bytes.twin) // page_bytes.page, self._useful_pages(limits))
+        window_pages = self._least_window_pages(limits, budget, page_bytes) if limits.window else 0
+        pages = min((budget - window_pages * page_bytes.window_page) // page_bytes.page, self._useful_pages(limits))
         if limits.window:  # They also get what the pages have no use for.
-            window_table = min(pages, (budget - pages * page_bytes.page) // page_bytes.twin)
-        return dataclasses.replace(limits, num_pages=pages, window_pages=window_table)
+            window_pages = min(pages, (budget - pages * page_bytes.page) // page_bytes.window_page)
+        return dataclasses.replace(limits, num_pages=pages, window_pages=window_pages)
 
     def _least_window_pages(self, limits: Limits, budget: int, page_bytes: PageBytes) -> int:
-        """They give way to a stated max_model_len, down to what one request needs to read its prompt."""
-        one_for_each = budget // (page_bytes.page + page_bytes.twin)
-        window_table = int(_WINDOW_SHARE * one_for_each)
+        """Returns the number of window pages to set aside first.
+
+        They give way to a stated max_model_len, down to what one request needs to read its prompt.
+        """
+        one_for_each = budget // (page_bytes.page + page_bytes.window_page)
+        window_pages = int(_WINDOW_SHARE * one_for_each)
         if self.options.max_model_len:
             for_one_request = pages_for(limits.max_model_len, limits.page_size) * page_bytes.page
-            window_table = min(window_table, (budget - for_one_request) // page_bytes.twin)
-        return min(one_for_each, max(window_table, limits.window_pages_for(limits.max_model_len, limits.tokens)))
+            window_pages = min(window_pages, (budget - for_one_request) // page_bytes.window_page)
+        return min(one_for_each, max(window_pages, limits.window_pages_for(limits.max_model_len, limits.tokens)))
 
     def _useful_pages(self, limits: Limits) -> int:
-        """The rows cannot fill more, and a slot's index must fit 30 bits."""
+        """Returns the most pages that are of use: the rows cannot fill more, and a slot's index must fit 30 bits."""
         of_all_rows = limits.rows * table_width(limits.max_model_len, limits.page_size, self.proposer)
         return min(of_all_rows, 2**30 // limits.page_size)
 
     def _page_bytes(self, limits: Limits) -> PageBytes:
         least = self._state_bytes(limits)
-        twin = self._state_bytes(limits, window_table=2) - least if limits.window else 0
-        return PageBytes(self._state_bytes(limits, pages=2) - least, twin)
+        window_page = self._state_bytes(limits, window_pages=2) - least if limits.window else 0
+        return PageBytes(self._state_bytes(limits, pages=2) - least, window_page)
 
-    def _state_bytes(self, limits: Limits, pages: int = 1, window_table: int = 1) -> int:
-        programs = self._programs(dataclasses.replace(limits, num_pages=pages, window_pages=window_table))
+    def _state_bytes(self, limits: Limits, pages: int = 1, window_pages: int = 1) -> int:
+        programs = self._programs(dataclasses.replace(limits, num_pages=pages, window_pages=window_pages))
         return bytes_per_device(jax.eval_shape(programs.allocate))
 
     def _step_bytes(self, limits: Limits) -> int:
-        """A CPU's pools get so small a share of its memory that only recurrent states count against it."""
+        """Returns the memory to keep free of the KV cache, for the rows and for running programs.
+
+        A CPU's pools get so small a share of its memory that only recurrent states count against it.
+        """
         if self.target.backend.on_cpu:
             return self._state_bytes(limits) if limits.saved_states else 0
         # While a program compiles, XLA times its products on copies of their operands.
@@ -285,7 +306,9 @@ class _Sizer:
         return self._state_bytes(limits) + max(tuning, running) + _MARGIN
 
     def _problem(self, sizing: Sizing) -> str | None:
-        limits, room, on_cpu = sizing.limits, self.room, self.target.backend.on_cpu
+        """Returns why an engine of these sizes cannot start, or None if it can."""
+        limits, room = sizing.limits, self.room
+        on_cpu = self.target.backend.on_cpu
         held = limits.longest_held
         request_bytes = sizing.request_bytes(limits.max_model_len)
         if held < limits.max_model_len and on_cpu and sizing.step_bytes and not self._pool_is_stated:
@@ -318,6 +341,7 @@ class _Sizer:
         )
 
     def _remedies(self, sizing: Sizing) -> list[str]:
+        """Returns the changes of options that would make the engine smaller."""
         options, held = self.options, sizing.limits.longest_held
         has_own_head = hasattr(self.drafter, "prefix_in_target")
         stated: tuple[str, ...] = (
@@ -344,7 +368,7 @@ class _Sizer:
 
 
 def temporary_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | None) -> int:
-    """A bound on what one program needs beside its arguments. The factors are fitted to programs compiled for GPUs."""
+    """Returns a bound on what a program needs beside its arguments. The factors are fitted to programs for GPUs."""
     drafted = limits.rows * (proposer.logits_per_request if proposer else 1)
     distributions = limits.rows * limits.drafter.nodes * (proposer.distribution_size or 0) if proposer else 0
     logits = max(limits.max_logits, drafted, min(256, limits.tokens)) * config.vocab_size

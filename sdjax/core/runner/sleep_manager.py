@@ -1,4 +1,4 @@
-"""Which parts of an engine are on the device: sleep, waking, and changes of weights."""
+"""Tracks which parts of an engine are on the device, through sleep, waking and changes of weights."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 
 class SleepManager:
+    """Moves a runner's weights and state off the device and back, and changes the weights."""
+
     def __init__(self, runner: ModelRunner, claim: Claim | None) -> None:
         self.asleep: set[str] = set()  # These are among PARTS.
         self._runner = runner
@@ -25,6 +27,7 @@ class SleepManager:
         self._devices = runner.compiler.placement.device_set
 
     def check_ready(self) -> None:
+        """Raises `EngineNotReadyError` if a part is asleep, or tensors are missing."""
         if self.asleep:
             raise EngineAsleepError(tuple(sorted(self.asleep)))
         for weights, flag in zip(self._models, ("", ", draft=True"), strict=True):
@@ -39,11 +42,13 @@ class SleepManager:
             raise EngineNotReadyError("the weights are asleep; call wake_up(tags=['weights']) first")
 
     def sleep(self, level: int) -> None:
+        """Frees the device. Level 1 keeps the weights on the host, and level 2 drops them."""
         self.asleep = set(PARTS)
         freed = self._runner.state_bytes + sum(weights.nbytes for weights in self._models if weights.arrays)
         drafter = self._runner.drafter
         # A drafter that has been tuned exists nowhere else, and no trainer will bring it back.
-        self.free(kept_on_host=self._models if level == 1 else [drafter] * drafter.is_updated)
+        tuned = [drafter] if drafter.is_updated else []
+        self.free(kept_on_host=self._models if level == 1 else tuned)
         in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
         logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
 
@@ -72,6 +77,7 @@ class SleepManager:
             self.asleep.remove("kv_cache")
 
     def check_weights(self, weights: Any, draft: bool) -> Mapping[str, Any]:
+        """Returns the tensors as `update_weights` takes them, or raises."""
         pairs = as_pairs(weights)
         tensors: dict[str, Any] = {}
         for model, own in self._routes(pairs, draft):
@@ -95,7 +101,10 @@ class SleepManager:
         return MemoryUse(self._runner.state_bytes, max(map(memory.peak_bytes, self._devices)))
 
     def _routes(self, pairs: list[tuple[str, Any]], draft: bool) -> list[tuple[Weights, list[tuple[str, Any]]]]:
-        """A drafter that lives in the target's checkpoint also gets its tensors from the target's updates."""
+        """Returns each model with its share of the tensors.
+
+        A drafter that lives in the target's checkpoint also gets its tensors from the target's updates.
+        """
         target, drafter = self._models
         prefix = getattr(drafter.abstract, "prefix_in_target", None)
         if draft or prefix is None:

@@ -18,20 +18,6 @@ from sdjax.spec.logprobs import LogprobBlock
 _WHOLE = 2**16  # This stands for a probability of 1.
 
 
-class _In:
-    """The columns of a step's input. The new pages take all from theirs on."""
-
-    TOKENS = 0
-    TOKEN_BUDGET = 1
-    DRAFTS = 2
-    OUTPUT_LOGPROBS = 3
-    PROMPT_LOGPROBS = 4
-    USE_DRAFT_MODEL = 5
-    P_MIN = 6
-    SCHEDULED = 7
-    NEW_PAGES = 8
-
-
 class _Out:
     """The columns of a report. The first four are the `Step`. The tokens and then the path take the rest."""
 
@@ -60,51 +46,53 @@ class StepInput(NamedTuple):
 
     @staticmethod
     def pack(plan: SchedulerOutput, limits: Limits) -> np.ndarray:
+        """Returns the plan as one table, with a column for each field and several for the last."""
         table = _blank_input(limits.rows, limits.max_new_pages).copy()
         if not plan.scheduled:
             return table
 
         _, row_numbers, tokens, _, _, scores_prompt, needs = zip(*plan.scheduled, strict=True)
         rows = np.array(row_numbers)
-        columns = table.T
-        columns[_In.SCHEDULED][: len(rows)] = sorted(row_numbers)
-        columns[_In.TOKENS][rows] = tokens
+        columns = _columns(table)
+        columns.scheduled[: len(rows)] = sorted(row_numbers)
+        columns.tokens[rows] = tokens
         if with_logprobs := [row for row, one in zip(row_numbers, needs, strict=True) if one.logprobs is not None]:
-            columns[_In.OUTPUT_LOGPROBS][with_logprobs] = True
+            columns.output_logprobs[with_logprobs] = True
         if any(scores_prompt):
-            columns[_In.PROMPT_LOGPROBS][rows] = scores_prompt
+            columns.prompt_logprobs[rows] = scores_prompt
         if plan.drafting:
             token_budgets, _, drafts, use_draft_model = zip(*plan.drafting, strict=True)
-            columns[_In.TOKEN_BUDGET][rows] = token_budgets
-            columns[_In.DRAFTS][rows] = drafts
+            columns.token_budget[rows] = token_budgets
+            columns.drafts[rows] = drafts
             if any(use_draft_model):
-                columns[_In.USE_DRAFT_MODEL][rows] = use_draft_model
+                columns.use_draft_model[rows] = use_draft_model
         if plan.draft_limits.p_min:
-            columns[_In.P_MIN] = plan.draft_limits.p_min * _WHOLE
+            columns.p_min[:] = plan.draft_limits.p_min * _WHOLE
         for row, pages in plan.cache.new_pages:
-            table[row, _In.NEW_PAGES : _In.NEW_PAGES + len(pages)] = pages
+            columns.new_pages[row, : len(pages)] = pages
         return table
 
-    @classmethod
-    def unpack(cls, table: Array) -> "StepInput":
-        return cls(
-            tokens=table[:, _In.TOKENS],
-            token_budget=table[:, _In.TOKEN_BUDGET],
-            drafts=table[:, _In.DRAFTS] > 0,
-            output_logprobs=table[:, _In.OUTPUT_LOGPROBS] > 0,
-            prompt_logprobs=table[:, _In.PROMPT_LOGPROBS] > 0,
-            use_draft_model=table[:, _In.USE_DRAFT_MODEL] > 0,
-            p_min=table[:, _In.P_MIN] / _WHOLE,
-            scheduled=table[:, _In.SCHEDULED],
-            new_pages=table[:, _In.NEW_PAGES :],
-        )
+    @staticmethod
+    def unpack(table: Array) -> "StepInput":
+        columns = _columns(table)
+        flags = {name: getattr(columns, name) > 0 for name in _FLAGS}
+        return columns._replace(p_min=columns.p_min / _WHOLE, **flags)
+
+
+_FLAGS = ("drafts", "output_logprobs", "prompt_logprobs", "use_draft_model")
+_NEW_PAGES = StepInput._fields.index("new_pages")
+
+
+def _columns(table: Any) -> Any:
+    """Returns a `StepInput` of the table's columns as they are. Those of a NumPy array are views."""
+    return StepInput._make([*(table[:, index] for index in range(_NEW_PAGES)), table[:, _NEW_PAGES:]])
 
 
 @functools.cache
 def _blank_input(rows: int, max_new_pages: int) -> np.ndarray:
-    table = np.zeros((rows, _In.NEW_PAGES + max_new_pages), np.int32)
-    table[:, _In.SCHEDULED] = NO_ROW
-    table[:, _In.NEW_PAGES :] = -1
+    table = np.zeros((rows, _NEW_PAGES + max_new_pages), np.int32)
+    _columns(table).scheduled[:] = NO_ROW
+    _columns(table).new_pages[:] = -1
     return table
 
 
@@ -123,7 +111,10 @@ class DraftSnapshot(NamedTuple):
 
 
 def pack_drafts(drafts: Mapping[int, HostDraft], limits: Limits) -> np.ndarray:
-    """A row has its draft's size, or -1 to keep the one that it has. Tokens, parents and the bits of probs follow."""
+    """Returns the drafts as one table.
+
+    A row has its draft's size, or -1 to keep the one that it has. Tokens, parents and the bits of probs follow.
+    """
     counts = np.full(limits.rows, -1, np.int32)
     fields = np.zeros((limits.rows, 3, limits.drafter.nodes), np.int32)
     for row, draft in drafts.items():
@@ -150,7 +141,7 @@ class Launched(NamedTuple):
         return self.report.is_ready()  # type: ignore[attr-defined, unused-ignore]
 
     def read(self) -> StepOutput:
-        """Waits for the step."""
+        """Waits for the step, and returns its results."""
         report = np.asarray(self.report)
         table = report.take([work.row for work in self.plan.scheduled], axis=0)
         columns = table.T[: _Out.TOKENS].tolist()
@@ -169,6 +160,7 @@ class Launched(NamedTuple):
         )
 
     def _record(self, report: np.ndarray, row: int) -> DraftRecord:
+        """Returns a traced row's draft, and what the step made of it."""
         if self.drafts is None:
             return DraftRecord()
         size, *fields = (np.asarray(field)[row] for field in self.drafts)
@@ -192,7 +184,7 @@ def pack_report(accepted: Accepted) -> Array:
 
 
 def unpack_report(report: Any) -> Accepted:
-    """It only slices and compares, so a NumPy array stays on the host."""
+    """Returns the report's fields. It only slices and compares, so a NumPy array stays on the host."""
     middle = (_Out.TOKENS + report.shape[1]) // 2
     return Accepted(
         step=unpack_step(report),
@@ -205,6 +197,6 @@ def unpack_report(report: Any) -> Accepted:
 
 
 def _read_logprobs(block: LogprobBlock) -> list[ScoredToken]:
-    """Leaves out padding, and dead ends at which no token was sampled."""
+    """Returns the scored tokens, without padding and without dead ends, at which no token was sampled."""
     columns = (np.asarray(column).tolist() for column in (block.row, block.position, *block.values))
     return [scored for scored in map(ScoredToken, *columns) if scored.row >= 0 and scored.token >= 0]

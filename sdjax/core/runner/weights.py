@@ -17,38 +17,46 @@ from sdjax.platform import memory
 
 
 class Weights:
-    arrays: tuple[jax.Array, ...]  # empty while asleep
-    _stored: list[Any]  # each on the device or on the host, so an interrupted move loses nothing
-    _on_device: int  # how many, from the first
+    """Holds a model's arrays, and moves, drops, reloads and updates them."""
+
+    arrays: tuple[jax.Array, ...]  # It is empty while they are asleep.
+    _stored: list[Any]  # Each is on the device or on the host, so an interrupted move loses nothing.
+    _on_device: int  # This many of those, from the first on, are on the device.
 
     def __init__(self, load: Callable[[], Any], device: jax.Device, placement: Sharding) -> None:
-        """`load` reads the model onto `device`, or returns None. What it does not split then goes to `placement`."""
-        self._load, self._device, self._placement = load, device, placement
+        """Reads the model.
+
+        `load` reads it onto `device`, or returns None. What it does not split then goes to `placement`.
+        """
+        self._load = load
+        self._device = device
+        self._placement = placement
         model = self._read()
         self._shardings = [leaf.sharding for leaf in jax.tree.leaves(model)]
         self.abstract: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
         self.nbytes = memory.bytes_of(model)
-        self.missing: set[str] = set()  # tensors that a level 2 sleep or an interrupted update has left without values
+        self.missing: set[str] = set()  # A level 2 sleep or an interrupted update has left these empty.
         self.is_updated = False
         self._hold(model)
 
     @property
     def placed_abstract(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """The shape, the type and the place of each of `arrays`, even while they are asleep."""
+        """The shape, the type and the placement of each of `arrays`, even while they are asleep."""
         pairs = zip(jax.tree.leaves(self.abstract), self._shardings, strict=True)
         return tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) for leaf, sharding in pairs)
 
     def part(self, abstract: Any) -> Callable[[], Any]:
-        """A quick way to get the present weights of a part of `abstract`."""
+        """Returns a quick function that gives the present weights of this part of `abstract`."""
         places = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(self.abstract))}
-        indices, structure = [places[id(leaf)] for leaf in jax.tree.leaves(abstract)], jax.tree.structure(abstract)
+        leaves, structure = jax.tree.flatten(abstract)
+        indices = [places[id(leaf)] for leaf in leaves]
         return lambda: jax.tree.unflatten(structure, [self.arrays[index] for index in indices])
 
     def model(self) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self.abstract), self.arrays)
 
     def offload(self) -> None:
-        """One array at a time, so that on CPU the weights are never held twice."""
+        """Moves the arrays to the host, one at a time, so that on a CPU the weights are never held twice."""
         self.arrays = ()
         pins = self._device.platform != "cpu"
         while self._on_device:
@@ -60,11 +68,16 @@ class Weights:
             array.delete()
 
     def drop(self) -> None:
-        on_device, self.arrays, self._stored, self._on_device = self._stored[: self._on_device], (), [], 0
+        """Frees the arrays, wherever they are."""
+        on_device = self._stored[: self._on_device]
+        self._let_go()
         memory.free(on_device)
 
     def restore(self) -> None:
-        """Dropped weights come from the checkpoint, unless they had been updated: then they wait for `update`."""
+        """Brings the arrays back to the device.
+
+        Dropped weights come from the checkpoint, unless they had been updated: then they wait for `update`.
+        """
         if not self._stored and not self.is_updated:
             return self.reload()
         if not self._stored:
@@ -77,9 +90,10 @@ class Weights:
         self.arrays = jax.block_until_ready(tuple(self._stored))
 
     def reload(self) -> None:
-        """If that fails the weights stay dropped, and `restore` tries again."""
+        """Reads the checkpoint again. If that fails the weights stay dropped, and `restore` tries again."""
         self.drop()
-        self.is_updated, self.missing = False, set()
+        self.is_updated = False
+        self.missing = set()
         model = self._read()
         shapes = [[(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)] for tree in (model, self.abstract)]
         if shapes[0] != shapes[1]:
@@ -87,7 +101,7 @@ class Weights:
         self._hold(model)
 
     def checked(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        """What `update` takes, from pairs of a Hugging Face name and an array."""
+        """Returns what `update` takes, from pairs of a Hugging Face name and an array, or raises ValueError."""
         if self.abstract is None:
             raise ValueError("draft=True needs a drafter that has weights")
         if fixed := self.abstract.prequantized_tensors():
@@ -102,7 +116,7 @@ class Weights:
         pieces: dict[str, dict[str, tuple[int, ...]]] = {}  # These stacks of experts are given in pieces.
         for pair in pairs:
             name = self.abstract.own_name(pair[0])
-            if name is None:  # a copy that checkpoints hold, and the model does not
+            if name is None:  # It is a copy that checkpoints hold, and the model does not.
                 continue
             if (stack := stack_name(name)) and stack in shapes and stack not in pieces:
                 pieces[stack] = pieces_of(stack, shapes[stack])
@@ -123,17 +137,19 @@ class Weights:
         return found
 
     def update(self, tensors: Mapping[str, Any]) -> None:
+        """Replaces these tensors. Those that an interrupt leaves without values stay in `missing`."""
         model = self.model()
         try:
-            self.is_updated, self.missing = True, self.missing | tensors.keys()
-            self.arrays, self._stored, self._on_device = (), [], 0  # so that each is freed as it is replaced
+            self.is_updated = True
+            self.missing = self.missing | tensors.keys()
+            self._let_go()  # Each array is then freed as it is replaced.
             for name in model.assign(tensors):
                 self.missing.discard(name)
         finally:
             self._hold(jax.tree.map(self._unless_lost, model))
 
     def pin(self) -> None:
-        """Pinning host memory is slow, and JAX keeps it for reuse: this moves the cost from the first sleep to now."""
+        """Pins host memory for the weights now, to spare the first sleep that time. JAX keeps it for reuse."""
         if self._device.platform != "cpu":
             copies = []
             for array in self.arrays:
@@ -144,11 +160,12 @@ class Weights:
 
     def _read(self) -> Any:
         with jax.default_device(self._device):
-            model, devices = self._load(), self._placement.device_set
+            model = self._load()
+        devices = self._placement.device_set
         return jax.tree.map(lambda x: x if x.devices() == devices else memory.to_device(x, self._placement), model)
 
     def _unless_lost(self, array: jax.Array) -> jax.Array:
-        """An interrupt can fall between donating an array and getting its successor."""
+        """Returns the array, or zeros if an interrupt fell between donating it and getting its successor."""
         if not array.is_deleted():
             return array
         self.missing = set(self.abstract.tensor_shapes())
@@ -156,10 +173,15 @@ class Weights:
 
     def _hold(self, model: Any) -> None:
         self._stored = jax.tree.leaves(model)
-        self._on_device, self.arrays = len(self._stored), jax.block_until_ready(tuple(self._stored))
+        self._on_device = len(self._stored)
+        self.arrays = jax.block_until_ready(tuple(self._stored))
+
+    def _let_go(self) -> None:
+        self.arrays, self._stored, self._on_device = (), [], 0
 
 
 def as_pairs(tensors: Any) -> list[tuple[str, Any]]:
+    """Returns (name, array) pairs from a model, a mapping or pairs, or raises ValueError."""
     if isinstance(tensors, NamedWeights):
         tensors = tensors.tensors()
     if isinstance(tensors, str | bytes | jax.Array | np.ndarray) or not isinstance(tensors, Iterable):
@@ -188,7 +210,10 @@ def _check_tensor(name: str, value: Any, shape: tuple[int, ...], holds_integers:
 
 
 def _check_finite(name: str, value: Any, dtype: np.dtype) -> None:
-    """The extremes are NaN if any value is. Unlike a test of each value, they need no array of the tensor's size."""
+    """Raises ValueError unless every value is finite in `dtype`.
+
+    The extremes are NaN if any value is. Unlike a test of each value, they need no array of the tensor's size.
+    """
     with np.errstate(invalid="ignore", over="ignore"):
         extremes = np.asarray(_extremes(value) if isinstance(value, jax.Array) else (value.min(), value.max()))
         if not np.isfinite(extremes.astype(dtype)).all():
