@@ -64,7 +64,7 @@ def test_contenders_take_turns_and_their_timings_add_up():
     assert report.summary("b") == bench.speed.Summary(5.0, 22 / 8, 10.0, 2.0, 2.5)
     assert report.summary("a", "y").prefill_tokens_per_second == 15
     assert report.same_outputs("b") == (0, 2)
-    assert "| 5.00     | 2.50 " in str(report)
+    assert "| all | b | 5.00 | 2.50 | 2.50 | 2.00 | 10.0 | 2.75 |" in " ".join(str(report).split())
 
 
 def test_measure_times_the_engine_with_and_without_its_drafter():
