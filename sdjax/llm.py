@@ -287,8 +287,6 @@ class LLM:
         """Runs the requests to their ends, and returns their outputs in order."""
         inbox = Inbox(shows_compiling=bool(use_tqdm))
         requests = [self._prepare(prompt, params, inbox) for prompt, params in checked]
-        for request in requests:
-            request.finish_with(requests[0])
         outputs: dict[RequestState, RequestOutput] = {}
         progress = Progress(sum(len(request.choices) for request in requests), use_tqdm)
         with contextlib.closing(progress), self._aborting_at_exit(inbox):

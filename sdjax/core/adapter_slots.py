@@ -10,7 +10,7 @@ _LOOK_AHEAD = 1024  # Only this many of the waiting sequences are considered.
 
 
 class AdapterSlots:
-    """It is part of the scheduler. An adapter stays in its slot until that is needed for another."""
+    """Gives each running adapter a slot. An adapter stays in its slot until that is needed for another."""
 
     def __init__(self, count: int, patience: int) -> None:
         self._patience = patience  # A sequence that finds no slot lets this many others pass, and prolong its wait.
@@ -43,13 +43,13 @@ class AdapterSlots:
         return is_new
 
     def release(self, sequence: Sequence) -> None:
-        """The device runs steps in order, so a step in flight ends before the slot is filled again."""
+        """Frees a sequence's hold on its slot. A step in flight runs before the slot is filled again."""
         if sequence.adapter_slot >= 0:
             self._users[sequence.adapter_slot] -= 1
             sequence.adapter_slot = -1
 
     def forget_all(self) -> None:
-        """No sequence may be running."""
+        """Empties every slot. No sequence may be running."""
         self._slots.clear()
 
     def _has_slot_for(self, sequence: Sequence) -> bool:

@@ -46,7 +46,6 @@ class NewSequence(NamedTuple):
     thinking_budget: ThinkingBudget | None = None
     prediction: Sequence[int] = ()
     adapter: Adapter | None = None  # The salt includes its digest.
-    call: int | None = None  # Sequences that share a number have one caller, who waits for the last of them.
 
 
 class DraftRecord(NamedTuple):

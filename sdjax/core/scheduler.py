@@ -178,7 +178,7 @@ class Scheduler:
             return [0] * len(decoding)
         free_rows = 0 if self._short_of_pages and self.running else len(self._free_rows)
         joining = list(itertools.islice(self._admissible(), free_rows))
-        self.policy.begin(self.running, joining, others_wait=len(self.waiting) > len(joining))
+        self.policy.begin(self.running, joining)
 
         prompt_tokens = sum(len(one.tokens) for one in joining[:1]) + sum(one.prefill_left for one in prefilling)
         prompt_tokens = min(prompt_tokens, self.limits.tokens - len(decoding))

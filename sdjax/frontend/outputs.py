@@ -58,11 +58,6 @@ class RequestState:
     def finished(self) -> bool:
         return len(self._finished_choices) == len(self.choices)
 
-    def finish_with(self, other: "RequestState") -> None:
-        """Notes, before it is submitted, that its caller needs it only once the other has finished too."""
-        for choice in self.choices:
-            choice.sequence = choice.sequence._replace(call=other.choices[0].sequence.id)
-
     def note_progress(self) -> None:
         """Marks a streamed request as changed.
 

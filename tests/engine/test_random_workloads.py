@@ -16,6 +16,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
+from sdjax.core.speculation.planner import Setting
 from sdjax.lora.request import LoRARequest
 from tests.support.adapters import adapter
 from tests.support.assistants import gemma_assistant, with_mtp_head
@@ -147,16 +148,13 @@ def tighten(core, built, slots, rng):
 
 def make_fickle(planner, depths, rng):
     """The planner's decisions follow the clock. Here it runs, and is then overruled at random."""
-    choose, share = planner.decide, planner.share
+    choose, share = planner.choose_setting, planner.nodes_to_verify
 
-    def any_choice(*load):
-        lookups = planner._has_lookups and rng.random() < 0.8
-        return choose(*load)._replace(
-            lookups=lookups,
-            depth=rng.choice([*depths, depths[-1]]),
-            scouting=rng.random() < 0.2,
-            reach=rng.choice([1, 1000, 1000]),
-        )
+    def any_choice(traffic):
+        choose(traffic)
+        setting = Setting(planner._has_model_free and rng.random() < 0.8, rng.choice([*depths, depths[-1]]))
+        planner.best = setting._replace(depth=0) if rng.random() < 0.2 else setting  # It then explores on one sequence.
+        return setting
 
     def any_share(gains, *load):
         return np.array(
@@ -166,7 +164,7 @@ def make_fickle(planner, depths, rng):
             ]
         )
 
-    planner.decide, planner.share = any_choice, any_share
+    planner.choose_setting, planner.nodes_to_verify = any_choice, any_share
 
 
 def update_to_same_weights(llm):

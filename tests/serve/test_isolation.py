@@ -34,8 +34,8 @@ class KnownMachine(CostModel):
 def on_a_known_machine(llm):
     core = core_of(llm)
     if planner := getattr(core.scheduler.policy, "planner", None):
-        planner.costs, planner.clock = KnownMachine(), lambda: 7
-        planner._step = planner._decode_steps = planner._network_steps = planner._largest_step = 1000
+        planner.costs, planner.random = KnownMachine(), lambda: 0.5
+        planner._timed_steps = 1000
         core._timer.read = lambda *_: 1.0
     return llm
 

@@ -127,7 +127,7 @@ def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     params = [SamplingParams(seed=i, temperature=i / 3, max_tokens=120) for i in range(4)]
     assert generate(timed_as_a_large_model(llm), prompts, params) == generate(plain_llm(tiny()), prompts, params)
     assert llm.spec_stats().tokens_per_step > 2
-    assert planner.decide(4, 0, 0).depth
+    assert planner.best.depth
 
 
 def test_the_clock_reaches_the_planner_and_compiling_does_not():

@@ -238,7 +238,7 @@ def timed_as_a_large_model(llm):
         type(planner).record(planner, load, 1 + 0.002 * load.tokens + 0.01 * load.passes, *counts)
 
     planner.record = record
-    planner.clock = int
+    planner.random = lambda: 1.0
     core_of(llm)._timer.read = lambda *_: None  # Otherwise the clock would decide which steps run ahead.
     return llm
 

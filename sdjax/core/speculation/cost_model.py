@@ -1,4 +1,4 @@
-"""What a step costs on this machine, learned from the steps that it runs. No JAX.
+"""What a step costs on this machine, learned from the steps that it runs.
 
 The time is linear in a few counts, and piecewise linear in the batch's tokens. A Kalman filter tracks the coefficients.
 Its prior holds no constants of any machine: only that neighbouring sizes cost alike, and that speed drifts.
@@ -10,51 +10,65 @@ import numpy as np
 
 _KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2**24], float)
 _SPANS = np.diff(_KNOTS)
+# The coefficients are a step of one token, a slope between each two knots, a row of logits, and each of `_counts`.
 _SLOPES = slice(1, len(_KNOTS))
-_NOISE = 0.08  # of one step's time
-_DRIFT = 0.01  # of the machine's speed, from step to step
-_OUTLIER = 2.0  # standard deviations, beyond which a time counts less
+_LOGITS = len(_KNOTS)
+_COUNTS = slice(_LOGITS + 1, _LOGITS + 6)
+
+_NOISE = 0.08  # One step's time is off by this share.
+_DRIFT = 0.01  # The machine's speed changes by this share from step to step.
+_OUTLIER = 2.0  # A time counts less if it is off by more than this many standard deviations.
 
 
 class StepLoad(NamedTuple):
     """A step's work. To ask for many steps' costs at once, the first two may be arrays."""
 
-    tokens: Any  # that the target pays for, which on a GPU includes padding
+    tokens: Any  # The target pays for these, which on a GPU includes padding.
     logits: Any
-    context: float = 0  # cached tokens that it reads
-    drafts: float = 0  # requests that are drafted for
-    passes: float = 0  # through the drafter's network
-    drafter_tokens: float = 0  # in those
+    context: float = 0  # It reads this many cached tokens.
+    drafts: float = 0  # This many requests are drafted for.
+    passes: float = 0  # The draft model runs this many times,
+    drafter_tokens: float = 0  # over this many tokens in all.
 
 
 class CostModel:
     def __init__(self) -> None:
-        self.steps, self._at_knots = 0, np.zeros(len(_KNOTS))
-        self._mean = self._rates = np.zeros(len(_KNOTS) + 6)
-        self._covariance = self._prior = np.zeros((len(self._mean),) * 2)
+        self.steps = 0
+        self._mean = np.zeros(_COUNTS.stop)
+        self._covariance = self._prior = np.zeros((_COUNTS.stop, _COUNTS.stop))
+        self._rates = self._mean  # These are the coefficients that predictions use.
+        self._at_knots = np.zeros(len(_KNOTS))
 
     def seconds(self, load: StepLoad) -> Any:
-        rates = self._rates
-        rest = rates[-5:] @ _counts(load)
-        return np.maximum(np.interp(load.tokens, _KNOTS, self._at_knots) + rates[-6] * load.logits + rest, 1e-9)
+        """Returns the time that a step is expected to take."""
+        tokens = np.interp(load.tokens, _KNOTS, self._at_knots)
+        others = self._rates[_LOGITS] * load.logits + self._rates[_COUNTS] @ _counts(load)
+        return np.maximum(tokens + others, 1e-9)
 
     def record(self, load: StepLoad, seconds: float) -> None:
+        """Updates the coefficients with a step's measured time."""
         if not self.steps:
             self._covariance = self._prior = _prior(load, seconds)
-        features = np.concatenate([[1], np.clip(load.tokens - _KNOTS[:-1], 0, _SPANS), [load.logits], _counts(load)])
+        self.steps += 1
+        spans = np.clip(load.tokens - _KNOTS[:-1], 0, _SPANS)
+        features = np.concatenate([[1], spans, [load.logits], _counts(load)])
         covariance = self._covariance + _DRIFT**2 * np.outer(self._mean, self._mean) + 1e-7 * self._prior
-        expected, leverage = features @ self._mean, covariance @ features
-        variance = features @ leverage + (_NOISE * (min(seconds, expected) if expected > 0 else seconds)) ** 2
+
+        expected = features @ self._mean
         error = seconds - expected
+        leverage = covariance @ features
+        noise = _NOISE * (min(seconds, expected) if expected > 0 else seconds)
+        variance = features @ leverage + noise**2
         variance *= max(1, abs(error) / (_OUTLIER * np.sqrt(variance)))
         self._mean = self._mean + leverage * error / variance
         self._covariance = covariance - np.outer(leverage, leverage) / variance
-        self._rates, self.steps = self._possible(), self.steps + 1
+
+        self._rates = self._non_negative()
         self._at_knots = self._rates[0] + np.concatenate([[0], np.cumsum(self._rates[_SLOPES] * _SPANS)])
 
-    def _possible(self) -> np.ndarray:
-        """The likeliest coefficients of which none is negative. Clipping alone would forget what has been measured."""
-        held = np.zeros(len(self._mean), bool)
+    def _non_negative(self) -> np.ndarray:
+        """Returns the likeliest coefficients of which none is negative. Clipping would forget what was measured."""
+        held = np.zeros(len(self._mean), bool)  # These are held at zero.
         rates = self._mean
         while (negative := (rates < 0) & ~held).any():
             held |= negative
@@ -69,9 +83,10 @@ def _counts(load: StepLoad) -> np.ndarray:
 
 
 def _prior(first: StepLoad, seconds: float) -> np.ndarray:
-    """In units of the first step, which may have been all reading of weights, or all arithmetic."""
-    token, octaves = seconds / first.tokens, np.log2(_KNOTS[:-1])
-    lone = np.sqrt(seconds * token)  # between the least and the most that a step of one token can take
+    """Returns the first covariance, in units of a first step that may have been all reading, or all arithmetic."""
+    token = seconds / first.tokens
+    lone = np.sqrt(seconds * token)  # This lies between the least and the most that a step of one token can take.
+    octaves = np.log2(_KNOTS[:-1])
     deviations = [seconds, *[token] * len(octaves), token / 5, lone / 20, lone / 10, token / 3, seconds / 4, token / 2]
     correlation = np.eye(len(deviations))
     correlation[_SLOPES, _SLOPES] = np.exp(-np.abs(octaves[:, None] - octaves[None, :]) / 8)

@@ -1,6 +1,6 @@
-"""Who is drafted for, and how much of each draft is verified. The scheduler asks, and the policy keeps the books.
+"""Which sequences are drafted for, and how much of each draft is verified. The scheduler asks, and the policy answers.
 
-`DraftPolicy` never drafts. `FixedDrafts` drafts as much as it can. `AdaptiveDrafts` follows the planner. No JAX.
+`DraftPolicy` never drafts. `FixedDrafts` drafts as much as it can. `AdaptiveDrafts` follows the planner.
 """
 
 from typing import Any, Protocol
@@ -11,12 +11,11 @@ from sdjax.core.limits import Limits
 from sdjax.core.messages import Scope
 from sdjax.core.scheduler_output import Drafting, DraftLimits, NewRow, ScheduledSequence, SchedulerOutput, StepOutput
 from sdjax.core.sequence import Sequence
-from sdjax.core.speculation.closed_batches import is_one_call, tokens_to_a_stop, worth_by_id
 from sdjax.core.speculation.cost_model import StepLoad
-from sdjax.core.speculation.planner import DraftDecision, Forecast, Planner
+from sdjax.core.speculation.forecast import Forecast
+from sdjax.core.speculation.planner import Planner, Traffic
 
-_NEAR_THE_END = 24  # This many tokens are too few for a trial, which first has to absorb the sequence.
-_STALE_WEIGHT = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
+_SMOOTHING = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
 
 
 class StepSizes(Protocol):
@@ -36,41 +35,39 @@ class StepSizes(Protocol):
         """Returns the tokens that this step pays for."""
 
 
-def policy_for(buckets: StepSizes, has_model_free: bool) -> "DraftPolicy":
-    if buckets.depths:
-        return AdaptiveDrafts(buckets, has_model_free)
-    return FixedDrafts(buckets.limits) if buckets.limits.drafter.nodes else DraftPolicy()
+def policy_for(sizes: StepSizes, has_model_free: bool) -> "DraftPolicy":
+    if sizes.depths:
+        return AdaptiveDrafts(sizes, has_model_free)
+    return FixedDrafts(sizes.limits) if sizes.limits.drafter.nodes else DraftPolicy()
 
 
 class DraftPolicy:
     """The methods stand in the order in which a step calls them."""
 
-    decision = DraftDecision(lookups=False)
+    draft_limits = DraftLimits()
     paused = False  # Nothing is drafted, since the drafter's programs are not ready.
     needs_sizes = False  # It plans better if it is told the new drafts' sizes.
 
-    @property
-    def draft_limits(self) -> DraftLimits:
-        return DraftLimits(self.decision.depth, self.decision.p_min)
-
-    def begin(self, running: list[Sequence], joining: list[Sequence], others_wait: bool = False) -> None:
-        """Settles `decision`, which is what the step drafts."""
+    def begin(self, running: list[Sequence], joining: list[Sequence]) -> None:
+        """Settles what the step drafts. The sequences in `joining` wait, and may be admitted in it."""
 
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
+        """Returns how many nodes of each sequence's draft to verify, beside this many tokens of prompts."""
         return [0] * len(decoding)
 
     def admit(self, new: NewRow) -> None:
-        """A sequence has taken a row."""
+        """Notes that a sequence has taken a row."""
 
     def prefills_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
-        """Whether the drafter will have absorbed the prompt as far as the target has, after this step."""
+        """Whether the draft model will have read the prompt as far as the target has, after this step."""
         return False
 
-    def assign(self, sequences: list[Sequence], work: list[ScheduledSequence], num_running: int) -> list[Drafting]:
+    def assign(self, sequences: list[Sequence], scheduled: list[ScheduledSequence], num_running: int) -> list[Drafting]:
+        """Returns what the drafter does for each scheduled sequence."""
         return []
 
     def draft_computed(self, plan: SchedulerOutput, place: int, length: int) -> int:
-        """How many tokens the drafter has absorbed of a sequence which that step brought to this length."""
+        """Returns how many tokens the draft model has read of a sequence which that step brought to this length."""
         return 0
 
     def learn(
@@ -81,7 +78,7 @@ class DraftPolicy:
         seconds: float | None,
         next_plan: SchedulerOutput | None,
     ) -> None:
-        """Takes a step's result and its time. With `stale`, the step that verifies its drafts is in flight."""
+        """Takes a step's result and its time. `next_plan` is that of the step after it, if that is in flight."""
 
     def note_sizes(self, plan: SchedulerOutput, counts: list[int]) -> None:
         """Takes the true size of each row's new draft."""
@@ -90,45 +87,46 @@ class DraftPolicy:
         """Whether there are to be no drafts under this load."""
         return True
 
-    def replace(self, row: int, gains: list[float]) -> None:
-        """The host has given this row another draft, whose nodes have these chances."""
+    def replace(self, row: int, accept_probs: list[float]) -> None:
+        """Notes that the host has given this row another draft, whose nodes have these acceptance probabilities."""
 
 
 class FixedDrafts(DraftPolicy):
+    """Keeps the books of each row: the size of its draft, and how far the draft model is behind."""
+
     needs_sizes = True
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.sizes = [0] * limits.rows  # Each row's draft on the device has at most this many nodes to verify.
-        self.backlogs = [0] * limits.rows  # The drafter has at most this many of each row's tokens still to absorb.
+        self.backlogs = [0] * limits.rows  # The draft model has at most this many of each row's tokens still to read.
 
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         return [self.sizes[sequence.row] for sequence in decoding]
 
     def admit(self, new: NewRow) -> None:
-        row = new.row
-        self.sizes[row] = 0
-        self.backlogs[row] = new.computed - new.draft_computed if self.limits.drafter.absorbs else 0
+        self.sizes[new.row] = 0
+        self.backlogs[new.row] = new.computed - new.draft_computed if self.limits.drafter.absorbs else 0
 
     def prefills_chunk(self, sequence: Sequence, num_sequences: int) -> bool:
         wanted = sequence.speculates and not self.is_paused(num_sequences)
-        return self._may_prefill(sequence) and self._absorbs(sequence, wanted) and not self.backlogs[sequence.row]
+        return self._may_prefill(sequence) and self._prefills(sequence, wanted) and not self.backlogs[sequence.row]
 
-    def assign(self, sequences: list[Sequence], work: list[ScheduledSequence], num_running: int) -> list[Drafting]:
-        """The drafter absorbs what the step commits. Where it has rested, it catches up with the room that is left."""
+    def assign(self, sequences: list[Sequence], scheduled: list[ScheduledSequence], num_running: int) -> list[Drafting]:
+        """The draft model reads what the step commits. It works off its backlog with the room that is left."""
         drafter = self.limits.drafter
         is_paused = self.is_paused(num_running)
         # After a prompt, the sampled token is one more than the batch has.
-        new_tokens = [one.tokens if one.decodes else one.tokens + one.logits for one in work]
+        new_tokens = [part.tokens if part.decodes else part.tokens + part.logits for part in scheduled]
         spare = self.limits.draft_prefill_tokens - sum(new_tokens)
         assigned = []
-        for sequence, (_, row, _, logits, *_), new in zip(sequences, work, new_tokens, strict=True):
+        for sequence, part, new in zip(sequences, scheduled, new_tokens, strict=True):
             length = len(sequence.tokens)
             wanted = sequence.speculates and not is_paused and length <= drafter.drafting_limit
             may_prefill = self._may_prefill(sequence)
             token_budget = 0
-            backlog = self.backlogs[row]
-            if may_prefill and self._absorbs(sequence, wanted):
+            backlog = self.backlogs[part.row]
+            if may_prefill and self._prefills(sequence, wanted):
                 caught_up = backlog if backlog < spare else spare
                 token_budget = new + caught_up
                 backlog -= caught_up
@@ -137,13 +135,13 @@ class FixedDrafts(DraftPolicy):
                 backlog = min(backlog + new, length + sequence.in_flight)
 
             drafts = use_draft_model = False
-            if wanted and logits:
+            if wanted and part.logits:
                 drafts, use_draft_model = self._who_drafts(sequence, may_prefill, token_budget > 0 and not backlog)
             assigned.append(Drafting(token_budget, backlog, drafts, use_draft_model))
-            self.sizes[row] = drafter.nodes if drafts else 0
+            self.sizes[part.row] = drafter.nodes if drafts else 0
             if token_budget and length + sequence.in_flight > sequence.slots and sequence.longest > sequence.slots:
                 backlog += 1  # The newest token may have no slot yet.
-            self.backlogs[row] = backlog
+            self.backlogs[part.row] = backlog
         return assigned
 
     def draft_computed(self, plan: SchedulerOutput, place: int, length: int) -> int:
@@ -152,27 +150,28 @@ class FixedDrafts(DraftPolicy):
         return length - drafting.backlog if drafting.token_budget and is_short_enough else 0
 
     def note_sizes(self, plan: SchedulerOutput, counts: list[int]) -> None:
-        for work in plan.scheduled:
-            self.sizes[work.row] = counts[work.row]
+        for part in plan.scheduled:
+            self.sizes[part.row] = counts[part.row]
 
-    def replace(self, row: int, gains: list[float]) -> None:
-        self.sizes[row] = len(gains)
+    def replace(self, row: int, accept_probs: list[float]) -> None:
+        self.sizes[row] = len(accept_probs)
 
     def is_paused(self, num_sequences: int) -> bool:
         pause_at = self.limits.drafter.pause_at
         return self.paused or (pause_at is not None and min(num_sequences, self.limits.rows) >= pause_at)
 
     def _may_prefill(self, sequence: Sequence) -> bool:
+        """Whether the draft model can serve this sequence at all."""
         drafter = self.limits.drafter
         return drafter.may_prefill(len(sequence.tokens)) and not (drafter.serves_one_scope and sequence.scope_index)
 
-    def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
-        """A draft model can skip steps and catch up later. A drafter that reads hidden states cannot."""
+    def _prefills(self, sequence: Sequence, wanted: bool) -> bool:
+        """Whether the draft model reads the sequence's new tokens. One that reads hidden states can never skip any."""
         return wanted or self.limits.drafter.reads_features
 
-    def _who_drafts(self, sequence: Sequence, may_prefill: bool, is_level: bool) -> tuple[bool, bool]:
-        """Returns `drafts` and `use_draft_model`. `is_level` says that the drafter will have absorbed every token."""
-        return is_level or not may_prefill, False
+    def _who_drafts(self, sequence: Sequence, may_prefill: bool, is_caught_up: bool) -> tuple[bool, bool]:
+        """Returns whether the sequence gets a draft, and whether the planner has the draft model contribute to it."""
+        return is_caught_up or not may_prefill, False
 
 
 class AdaptiveDrafts(FixedDrafts):
@@ -180,55 +179,40 @@ class AdaptiveDrafts(FixedDrafts):
 
     needs_sizes = False
 
-    def __init__(self, buckets: StepSizes, has_model_free: bool) -> None:
-        super().__init__(buckets.limits)
-        limits = buckets.limits
+    def __init__(self, sizes: StepSizes, has_model_free: bool) -> None:
+        super().__init__(sizes.limits)
+        limits = sizes.limits
         catches_up = limits.drafter.absorbs and not limits.drafter.reads_features
         self.planner = Planner(
-            buckets.depths[1:], has_model_free, catches_up, limits.max_decode_tokens, buckets.charged, limits.rows
+            sizes.depths[1:], has_model_free, catches_up, limits.max_decode_tokens, sizes.charged, limits.rows
         )
-        self.decision = DraftDecision(has_model_free)
-        self._buckets = buckets
-        self._scout: Sequence | None = None  # During a trial, the drafter that absorbs works for this one alone.
-        self._behind: dict[Sequence, int] = {}  # The drafter had this many tokens to absorb when the step began.
-        self._gains: list[np.ndarray | None] = [None] * limits.rows  # These are the chances of each row's nodes.
-        self._usual_gains = np.zeros(limits.drafter.nodes)
+        self._step_sizes = sizes
+        self._setting = self.planner.best
+        self._only_for: Sequence | None = None  # A paused draft model is explored on this sequence alone.
+        self._accept_probs: list[np.ndarray | None] = [None] * limits.rows  # These are of each row's nodes.
+        self._usual_probs = np.zeros(limits.drafter.nodes)  # These stand in for a row that has had no draft yet.
         self._scopes: set[Scope] = set()  # The last step's sequences had these.
 
-    def begin(self, running: list[Sequence], joining: list[Sequence], others_wait: bool = False) -> None:
-        self._behind = {
-            sequence: self.backlogs[sequence.row] + sequence.prefill_left
-            for sequence in running
-            if sequence.speculates and self._may_prefill(sequence)
-        }
-        self._scout = min(filter(self._can_scout, self._behind), key=self._behind.__getitem__, default=None)
-        least_lag = 0
-        if self._scout:
-            least_lag = self._behind[self._scout]
-        elif joining:
-            least_lag = len(joining[0].tokens)
-
+    def begin(self, running: list[Sequence], joining: list[Sequence]) -> None:
         batch = running + joining
-        context = _context(running)
-        self._follow_scopes(batch, least_lag)
-        if others_wait or len(batch) < 2 or not is_one_call(batch):
-            self.planner.worth = {}
-        elif any(self.sizes[sequence.row] for sequence in running) or self.planner.review_is_due(len(batch)):
-            self.planner.worth = worth_by_id(batch, self.planner.shared_part(len(batch), context), self.planner.speedup)
-        self.decision = self.planner.decide(len(batch), context, least_lag)
+        self._follow_scopes(batch)
+        served = [sequence for sequence in batch if sequence.speculates and self._may_prefill(sequence)]
+        traffic = Traffic(len(batch), _context(running), can_use_draft_model=bool(served) and not self.paused)
+        self._setting = self.planner.choose_setting(traffic)
+        self._only_for = self._explored_on(served)
+        self.draft_limits = DraftLimits(self._setting.depth, self.planner.p_min)
 
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         sizes = super().nodes_to_verify(decoding, prompt_tokens)
         if not any(sizes):
             return sizes
-        gains = np.stack([self._gains_of(sequence.row) for sequence in decoding])
-        gains = gains * np.array([[self.planner.worth.get(sequence.id, 1)] for sequence in decoding])
-        exists = np.arange(gains.shape[1])[None, :] < np.array(sizes)[:, None]
-        return self.planner.share(np.where(exists, gains, 0), _context(decoding), prompt_tokens).tolist()
+        probs = np.stack([self._probs_of(sequence.row) for sequence in decoding])
+        exists = np.arange(probs.shape[1])[None, :] < np.array(sizes)[:, None]
+        return self.planner.nodes_to_verify(np.where(exists, probs, 0), _context(decoding), prompt_tokens).tolist()
 
     def admit(self, new: NewRow) -> None:
         super().admit(new)
-        self._gains[new.row] = None
+        self._accept_probs[new.row] = None
 
     def learn(
         self,
@@ -238,93 +222,93 @@ class AdaptiveDrafts(FixedDrafts):
         seconds: float | None,
         next_plan: SchedulerOutput | None,
     ) -> None:
-        stale = next_plan is not None
-        if next_plan and _way(next_plan) != _way(plan):
-            seconds = None
-        self.planner.probe_steps = 3 if stale else 1
-        drafts = []
-        for sequence, work, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
+        forecasts = []
+        for sequence, part, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
             if output.forecast is None or not drafting.drafts or sequence.finish:
                 continue
-            draft = Forecast.unpack(output.forecast[work.row], sequence.id, sequence.given.scope)
-            drafts.append(draft)
-            before = self._gains_of(work.row)
-            self._gains[work.row] = before + _STALE_WEIGHT * (draft.gains - before) if stale else draft.gains
-        if drafts:
-            mean = np.mean([draft.gains for draft in drafts], axis=0)
-            self._usual_gains += _STALE_WEIGHT * (mean - self._usual_gains)
-            self.planner.note(drafts, plan.draft_limits)
+            forecast = Forecast.unpack(output.forecast[part.row], sequence.given.scope)
+            forecasts.append(forecast)
+            # If the next step is in flight, these drafts are being verified. They only hint at the ones after them.
+            before = self._probs_of(part.row)
+            smoothed = before + _SMOOTHING * (forecast.accept_probs - before)
+            self._accept_probs[part.row] = smoothed if next_plan else forecast.accept_probs
+        if forecasts:
+            mean = np.mean([forecast.accept_probs for forecast in forecasts], axis=0)
+            self._usual_probs += _SMOOTHING * (mean - self._usual_probs)
+            self.planner.record_drafts(forecasts, plan.draft_limits.depth)
 
-        levels = max((draft.levels for draft in drafts), default=0)
-        prompt_tokens = sum(work.tokens for work in plan.scheduled if not work.decodes)
+        # The time includes launching the next step, so it says little if that one runs other drafters.
+        if next_plan and _drafters_of(next_plan) != _drafters_of(plan):
+            seconds = None
+        levels = max((forecast.depth for forecast in forecasts), default=0)
+        prompt_tokens = sum(part.tokens for part in plan.scheduled if not part.decodes)
         self.planner.record(self._load(sequences, plan, levels), seconds, prompt_tokens, sum(map(len, output.tokens)))
 
     def note_sizes(self, plan: SchedulerOutput, counts: list[int]) -> None:
-        """The gains already say which nodes there are."""
+        """Does nothing, since the forecasts already say which nodes there are."""
 
-    def replace(self, row: int, gains: list[float]) -> None:
-        super().replace(row, gains)
-        self._gains[row] = np.pad(gains, (0, self.limits.drafter.nodes - len(gains)))
+    def replace(self, row: int, accept_probs: list[float]) -> None:
+        super().replace(row, accept_probs)
+        self._accept_probs[row] = np.pad(accept_probs, (0, self.limits.drafter.nodes - len(accept_probs)))
 
-    def is_deep(self, sequence: Sequence) -> bool:
-        """Whether the drafter that absorbs is to work for this sequence."""
-        if self._scout is None and self._can_scout(sequence):
-            self._scout = sequence
-        if not self.decision.depth:
-            return False
-        if self.decision.scouting:
-            return sequence is self._scout
-        length = len(sequence.tokens)
-        left = max(1, min(sequence.limit - length, tokens_to_a_stop(sequence)))
-        return self._behind.get(sequence, length) <= self.decision.reach * left
-
-    def _follow_scopes(self, batch: list[Sequence], backlog: int) -> None:
-        """How well a scope's text could be drafted must not show in the steps of those that come after it."""
+    def _follow_scopes(self, batch: list[Sequence]) -> None:
+        """Forgets the scopes that have left. How well their text could be drafted must not show in later steps."""
         scopes = {sequence.given.scope for sequence in batch}
         if self._scopes and self._scopes.isdisjoint(scopes):
-            self.planner.start_afresh(backlog)
-            self._usual_gains = np.zeros_like(self._usual_gains)
+            self.planner.forget_text()
+            self._usual_probs = np.zeros_like(self._usual_probs)
         elif not self._scopes <= scopes:
             self.planner.keep_drafts_of(scopes)
         self._scopes = scopes
 
-    def _absorbs(self, sequence: Sequence, wanted: bool) -> bool:
-        return self.limits.drafter.reads_features or (wanted and self.is_deep(sequence))
+    def _explored_on(self, served: list[Sequence]) -> Sequence | None:
+        """Returns the sequence on which a paused draft model is explored: the one of which it has least to read."""
+        if self.planner.best.depth or not self._setting.depth:
+            return None
+        return min(served, key=self._backlog_of, default=None)
 
-    def _who_drafts(self, sequence: Sequence, may_prefill: bool, is_level: bool) -> tuple[bool, bool]:
-        use_draft_model = is_level and self.is_deep(sequence)
-        return use_draft_model or self.decision.lookups, use_draft_model
+    def _backlog_of(self, sequence: Sequence) -> int:
+        """Returns how many tokens the draft model has to read before it can draft for a sequence."""
+        return len(sequence.tokens) if sequence.row < 0 else self.backlogs[sequence.row] + sequence.prefill_left
 
-    def _can_scout(self, sequence: Sequence) -> bool:
-        """A sequence that has only just begun always can, or short answers would never get a trial."""
-        length = len(sequence.tokens)
-        is_ending = sequence.limit - length < min(_NEAR_THE_END, length - sequence.prompt_length)
-        return not is_ending or self._behind.get(sequence, 0) < _NEAR_THE_END
+    def _uses_draft_model(self, sequence: Sequence) -> bool:
+        return self._setting.depth > 0 and self._only_for in (None, sequence)
 
-    def _gains_of(self, row: int) -> np.ndarray:
-        gains = self._gains[row]
-        return self._usual_gains if gains is None else gains
+    def _prefills(self, sequence: Sequence, wanted: bool) -> bool:
+        return self.limits.drafter.reads_features or (wanted and self._uses_draft_model(sequence))
+
+    def _who_drafts(self, sequence: Sequence, may_prefill: bool, is_caught_up: bool) -> tuple[bool, bool]:
+        use_draft_model = is_caught_up and self._uses_draft_model(sequence)
+        return use_draft_model or self._setting.model_free, use_draft_model
+
+    def _probs_of(self, row: int) -> np.ndarray:
+        probs = self._accept_probs[row]
+        return self._usual_probs if probs is None else probs
 
     def _load(self, sequences: list[Sequence], plan: SchedulerOutput, levels: int) -> StepLoad:
-        absorbed = 0
-        for work, drafting in zip(plan.scheduled, plan.drafting, strict=True):
-            # An allowance is only a bound. A drafter that keeps up absorbs about one token of a decode step.
-            keeps_up = work.decodes and drafting.token_budget == work.tokens
-            absorbed += 1 if keeps_up else drafting.token_budget
-        later_levels = max(0, levels - 1)  # The first level comes with absorbing the last token.
+        """Returns the work of a step in which the draft model went this many levels deep."""
+        prefilled = 0
+        for part, drafting in zip(plan.scheduled, plan.drafting, strict=True):
+            # A token budget is only a bound. A draft model that keeps up reads about one token of a decode step.
+            keeps_up = part.decodes and drafting.token_budget == part.tokens
+            prefilled += 1 if keeps_up else drafting.token_budget
+        later_levels = max(0, levels - 1)  # The first level comes with reading the last token.
+        decoding = [sequence for sequence, part in zip(sequences, plan.scheduled, strict=True) if part.decodes]
         return StepLoad(
-            tokens=self._buckets.charged_for(plan),
-            logits=sum(work.logits for work in plan.scheduled),
-            context=_context([one for one, work in zip(sequences, plan.scheduled, strict=True) if work.decodes]),
+            tokens=self._step_sizes.charged_for(plan),
+            logits=sum(part.logits for part in plan.scheduled),
+            context=_context(decoding),
             drafts=sum(drafting.drafts for drafting in plan.drafting),
-            passes=later_levels + (1 if absorbed else 0),
-            drafter_tokens=absorbed + later_levels * sum(drafting.use_draft_model for drafting in plan.drafting),
+            passes=later_levels + (1 if prefilled else 0),
+            drafter_tokens=prefilled + later_levels * sum(drafting.use_draft_model for drafting in plan.drafting),
         )
 
 
 def _context(sequences: list[Sequence]) -> int:
+    """Returns how many tokens these sequences have in the cache."""
     return sum(len(sequence.tokens) - sequence.prefill_left for sequence in sequences)
 
 
-def _way(plan: SchedulerOutput) -> tuple[int, bool]:
-    return plan.draft_limits.depth, any(drafting.drafts for drafting in plan.drafting)
+def _drafters_of(plan: SchedulerOutput) -> tuple[bool, int]:
+    """Returns whether a step drafts, and how deep its draft model may go."""
+    return any(drafting.drafts for drafting in plan.drafting), plan.draft_limits.depth

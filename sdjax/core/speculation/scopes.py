@@ -7,7 +7,7 @@ from sdjax.core.sequence import Sequence
 
 
 class Scopes:
-    """It is part of the scheduler. A scope keeps its index, and what was learned there, until another needs it.
+    """Gives each scope an index. A scope keeps it, and what was learned there, until another needs it.
 
     With `serves_one`, the drafter works only for index 0, which passes on whenever its holder has nothing running.
     """
