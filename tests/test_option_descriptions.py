@@ -96,7 +96,7 @@ def test_numpys_scalars_are_taken_and_lists_are_copied():
         ({"temperature": float("nan")}, "temperature must be a finite number, not nan"),
         ({"temperature": True}, "temperature must be a valid number, not True"),
         ({"stop": ["a", 3]}, "each item of stop must be a valid string, not 3"),
-        ({"stop": ["a"] * 1025}, "stop has too many items; the limit is 1024"),
+        ({"stop": ["a"] * 1025}, "stop has 1025 items; the limit is 1024"),
         ({"stop_token_ids": [1, -1]}, "each item of stop_token_ids must be at least 0, not -1"),
         ({"bad_words": "word"}, "bad_words must be a list, not 'word'"),
     ],

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from sdjax.errors import PromptTooLongError
+
 logger = logging.getLogger(__name__)
 
 _Class = TypeVar("_Class", bound=type)
@@ -107,7 +109,9 @@ def check_prompt(tokens: Any, vocab_size: int, max_model_len: int) -> list[int]:
     if not len(tokens):
         raise ValueError("the prompt is empty; give at least one token")
     if len(tokens) > max_model_len:
-        raise ValueError(f"the prompt has {len(tokens)} tokens, more than max_model_len={max_model_len}; shorten it")
+        raise PromptTooLongError(
+            f"the prompt has {len(tokens)} tokens, more than max_model_len={max_model_len}; shorten it"
+        )
     ids = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < vocab_size:

@@ -16,6 +16,7 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import pydantic
+from pydantic_core import PydanticKnownError
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -28,7 +29,7 @@ _WORDING = {
     "greater_than_equal": "must be at least {ge}, not {value}",
     "less_than_equal": "must be at most {le}, not {value}",
     "too_short": "must not be empty",
-    "too_long": "has too many items; the limit is {max_length}",
+    "too_long": "has {actual_length} items; the limit is {max_length}",
     "string_too_long": "has too many characters; the limit is {max_length}",
     "string_unicode": "must be a valid string, with no lone surrogate, not {value}",
     "value_error": "must be {error}, not {value}",
@@ -75,7 +76,16 @@ def must_be(expected: str, accepts: Callable[[Any], Any]) -> pydantic.PlainValid
 
 def items(most: int, least: int = 0) -> Any:
     """Returns metadata for an `Annotated` list of so many items. A tuple or a set will do, and the list is a copy."""
-    return pydantic.Field(min_length=least, max_length=most, strict=False, fail_fast=True)
+
+    def check_length(value: Any) -> Any:
+        """Refuses a long list before any item is looked at."""
+        if isinstance(value, list | tuple | set) and len(value) > most:
+            raise PydanticKnownError("too_long", {"field_type": "", "max_length": most, "actual_length": len(value)})
+        return value
+
+    field = pydantic.Field(min_length=least, max_length=most, strict=False, fail_fast=True)
+    field.metadata.append(pydantic.BeforeValidator(check_length))
+    return field
 
 
 Dictionary = Annotated[Mapping[str, Any], must_be("a dict", lambda value: isinstance(value, Mapping))]

@@ -32,7 +32,6 @@ class Wishes(NamedTuple):
 
     use: ToolUse = ToolUse()
     effort: str | None = None
-    asks_for_parts: bool = False  # It has no effect, since every reply is split.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,12 +1,11 @@
 """The core's loop: schedule a step, execute the model, sample tokens, and update the scheduler."""
 
-import contextlib
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from sdjax.core.grammars import Constraint, Grammars
-from sdjax.core.host_drafts import HostDrafts
+from sdjax.core.host_drafts import attribute_nodes, revise
 from sdjax.core.messages import CoreInfo, CoreLoad, MemoryUse, NewSequence, SequenceUpdate
 from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.model_runner import ModelRunner
@@ -14,7 +13,7 @@ from sdjax.core.runner.precompiler import Precompiler
 from sdjax.core.runner.sleep_manager import SleepManager
 from sdjax.core.runner.step_io import Launched
 from sdjax.core.scheduler import Scheduler
-from sdjax.core.scheduler_output import SchedulerOutput
+from sdjax.core.scheduler_output import HostDraft, SchedulerOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.policy import policy_for
 from sdjax.core.speculation.timer import StepTimer
@@ -46,7 +45,7 @@ class EngineCore:
         self._vocabulary = vocabulary
         self._grammar_compiler = compiler
         self._grammars = Grammars(runner.programs.mask_words)
-        self._host_drafts = HostDrafts(runner.buckets.limits.drafter)
+        self._host_drafts: dict[int, HostDraft] = {}  # By id, these are the next drafts that are not just a drafter's.
         self._timer = StepTimer()
         self._in_flight: Launched | None = None
         self._baseline: EngineCore | None = None
@@ -63,7 +62,6 @@ class EngineCore:
         added = Sequence(sequence, stops, allows_drafts=grammar is None or grammar.allows_drafts)
         self.scheduler.add(added)
         self.precompiler.add(added)
-        self._host_drafts.add(added)
         if added.needs.constrained:
             assert self._vocabulary
             self._grammars.add(Constraint(added, grammar, self._vocabulary))
@@ -75,7 +73,8 @@ class EngineCore:
     def abort(self, ids: Collection[int]) -> None:
         self.scheduler.abort(ids)
         self._grammars.remove(ids)
-        self._host_drafts.remove(ids)
+        for one in ids:
+            self._host_drafts.pop(one, None)
 
     def step(self, show_compiling: bool = False) -> list[SequenceUpdate]:
         """Schedules and launches one step, and returns the updates of the step that it has read.
@@ -85,7 +84,7 @@ class EngineCore:
         """
         self.runner.compiler.show_progress = show_compiling
         self._timer.enter(self._in_flight is not None, len(self.runner.compiler))
-        is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._host_drafts_matter()
+        is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._revising_pays()
         previous, self._in_flight = self._in_flight, None
         plan = self._schedule(previous is not None) if is_async or not previous else None
 
@@ -111,17 +110,16 @@ class EngineCore:
         self._timer.leave()
         return updates
 
-    def _host_drafts_matter(self) -> bool:
-        """Returns whether steps should run one at a time, so that the host can revise drafts.
+    def _revising_pays(self) -> bool:
+        """Returns whether steps should run one at a time, so that the host can add what grammars force to drafts.
 
-        That costs every sequence a little. A prediction is always worth it. What grammars force is worth it when at
-        least half the sequences have one.
+        That costs every sequence a little, and is worth it when at least half of them have a grammar.
         """
-        if not (self._grammars or self._host_drafts) or not self.scheduler.limits.drafter.takes_host_drafts:
+        if not self._grammars or not self.scheduler.limits.drafter.takes_host_drafts:
             return False
         running = self.scheduler.running
         guided = sum(sequence.given.grammar is not None and sequence.speculates for sequence in running)
-        return 2 * guided >= max(1, len(running)) or any(map(self._host_drafts.predicts, running))
+        return 2 * guided >= max(1, len(running))
 
     def _schedule(self, step_in_flight: bool) -> SchedulerOutput | None:
         """Returns the next step's plan, leaving out the sequences that wait for a mask or a program."""
@@ -147,55 +145,53 @@ class EngineCore:
         if self.runner.buckets.depths:  # Only the planner needs a step's time.
             seconds = self._timer.read(waited, len(self.runner.compiler))
         updates = self.scheduler.update(output, seconds)
-        if self._grammars or self._host_drafts:
+        if self._grammars:
+            self._grammars.remove([update.id for update in updates if update.finish])
+        if self._host_drafts or output.predicted:
             for update in updates:
-                self._host_drafts.note(update)
-            finished = [update.id for update in updates if update.finish]
-            self._grammars.remove(finished)
-            self._host_drafts.remove(finished)
+                verified = self._host_drafts.pop(update.id, None)
+                if verified and update.decoded:  # A preempted sequence has lost its draft.
+                    attribute_nodes(update, verified)
+                if update.id in output.predicted and not update.finish:
+                    self._host_drafts[update.id] = output.predicted[update.id]
         if is_latest:
             self._inspect_drafts(launched.plan)
         return updates
 
     def _inspect_drafts(self, plan: SchedulerOutput) -> None:
-        """Reads the step's new drafts, tells the policy their sizes, and lets the host revise them.
+        """Reads the step's new drafts, tells the policy their sizes, and lets grammars revise them.
 
         No later step may have been launched. The next plan is then exact.
         """
         policy = self.scheduler.policy
-        guided = self._guided(plan)
-        if not guided and not (policy.needs_sizes and any(drafting.drafts for drafting in plan.drafting)):
+        drafter = self.scheduler.limits.drafter
+        constraints = self._revising(plan)
+        if not constraints and not (policy.needs_sizes and any(one.drafts or one.predicts for one in plan.drafting)):
             return
         drafts = self.runner.read_drafts()
         policy.note_sizes(plan, drafts.counts)
         changed = {}
-        for sequence in guided:
-            constraint = self._grammars.of(sequence)
-            draft = drafts.of(sequence.row)
-            with constraint.charged(masks=1) if constraint else contextlib.nullcontext():
-                revised = self._host_drafts.revised(sequence, draft, constraint)
-            policy.replace(sequence.row, revised.gains())
+        for constraint in constraints:
+            sequence = constraint.sequence
+            draft = self._host_drafts.get(sequence.id) or drafts.of(sequence.row)
+            depth = min(drafter.depth, sequence.limit - len(sequence.tokens) - 1)
+            with constraint.charged(masks=1):
+                revised = revise(draft, constraint, drafter.nodes, depth)
+            self._host_drafts[sequence.id] = revised
+            policy.replace(sequence.row, revised.accept_probs())
             if revised != draft:
                 changed[sequence.row] = revised
         if changed:
             self.runner.put_drafts(changed)
 
-    def _guided(self, plan: SchedulerOutput) -> list[Sequence]:
-        """Returns the sequences whose next draft the host revises."""
-        if not (self._grammars or self._host_drafts) or not self.scheduler.limits.drafter.takes_host_drafts:
+    def _revising(self, plan: SchedulerOutput) -> list[Constraint]:
+        """Returns the constraints that revise their sequence's next draft."""
+        if not self._grammars or not self.scheduler.limits.drafter.takes_host_drafts:
             return []
         if self.scheduler.policy.is_paused(len(self.scheduler.running)):
             return []
-        guided = []
-        for work in plan.scheduled:
-            sequence = self.scheduler.sequences.get(work.id)
-            if sequence is None:
-                continue
-            constraint = self._grammars.of(sequence)
-            is_guided = not constraint.is_slow if constraint else self._host_drafts.predicts(sequence)
-            if is_guided and work.logits and sequence.speculates:
-                guided.append(sequence)
-        return guided
+        constraints = [self._grammars.of(work.id) for work in plan.scheduled if work.logits]
+        return [one for one in constraints if one and one.sequence.speculates and not one.is_slow]
 
     def take_lost(self) -> list[int]:
         return []

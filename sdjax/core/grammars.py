@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput
+from sdjax.core.scheduler_output import NewDrafts, SchedulerOutput
 from sdjax.core.sequence import Sequence
 from sdjax.text.background import Background
 from sdjax.text.bad_words import WordFilter
@@ -123,8 +123,8 @@ class Grammars:
     def add(self, constraint: Constraint) -> None:
         self._constraints[constraint.sequence.id] = constraint
 
-    def of(self, sequence: Sequence) -> Constraint | None:
-        return self._constraints.get(sequence.id)
+    def of(self, sequence_id: int) -> Constraint | None:
+        return self._constraints.get(sequence_id)
 
     def remove(self, ids: Iterable[int]) -> None:
         for one in ids:
@@ -173,15 +173,7 @@ class Grammars:
                 masks[work.row] = constraint.mask.result()
                 constraint.mask = None
                 continue
-            paths: list[_Path] = _paths(drafts.of(work.row))[: work.logits] if drafts else [()]
+            paths: list[_Path] = drafts.of(work.row).paths()[: work.logits] if drafts else [()]
             with constraint.charged(len(paths)):
                 masks[work.row] = constraint.masks(paths, self._mask_words)
         return masks
-
-
-def _paths(draft: HostDraft) -> list[_Path]:
-    """Returns the tokens that lead to the root and to each node."""
-    paths: list[_Path] = [()]
-    for token, parent in zip(draft.tokens, draft.parents, strict=True):
-        paths.append((*paths[parent + 1], token))
-    return paths

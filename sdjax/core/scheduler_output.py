@@ -7,6 +7,10 @@ import numpy as np
 
 from sdjax.core.messages import DraftRecord, NewSequence
 
+# A node's origin has these bits. One that a grammar has forced, and nothing else has drafted, has neither.
+FROM_DRAFTER = 1
+FROM_PREDICTION = 2
+
 
 class NewRow(NamedTuple):
     """A sequence that takes a row in this step, because it is new or was preempted."""
@@ -52,6 +56,7 @@ class Drafting(NamedTuple):
     backlog: int  # That leaves it at most this many tokens behind the target.
     drafts: bool
     use_draft_model: bool  # Under the planner: the draft model contributes, beside the model-free drafters.
+    predicts: bool  # Its prediction is merged into the draft, or is the whole draft if the drafter makes none.
 
 
 class DraftLimits(NamedTuple):
@@ -81,6 +86,8 @@ class SchedulerOutput(NamedTuple):
 
 
 class ScoredToken(NamedTuple):
+    """A committed token with its logprob, and the likeliest tokens at its position."""
+
     row: int
     position: int
     token: int
@@ -91,7 +98,7 @@ class ScoredToken(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    """The first four have an entry for each scheduled sequence."""
+    """The result of one step. The first four fields have an entry for each scheduled sequence."""
 
     tokens: list[list[int]]
     nodes: list[int]  # This many were verified.
@@ -100,6 +107,7 @@ class StepOutput(NamedTuple):
     scored: abc.Sequence[ScoredToken] = ()
     records: abc.Mapping[int, DraftRecord] = {}  # Traced sequences have these, by row.
     forecast: np.ndarray | None = None  # For the planner, this describes each row's new draft.
+    predicted: abc.Mapping[int, "HostDraft"] = {}  # By id, these are the new drafts that predictions have added to.
 
 
 class HostDraft(NamedTuple):
@@ -107,14 +115,22 @@ class HostDraft(NamedTuple):
 
     tokens: list[int]
     parents: list[int]
-    probs: list[float]
+    probs: list[float]  # Each is the node's chance if its parent is accepted.
+    origins: list[int]
 
-    def gains(self) -> list[float]:
+    def accept_probs(self) -> list[float]:
         """Returns each node's chance of being accepted."""
-        gains = [1.0]
+        probs = [1.0]
         for parent, prob in zip(self.parents, self.probs, strict=True):
-            gains.append(gains[parent + 1] * prob)
-        return gains[1:]
+            probs.append(probs[parent + 1] * prob)
+        return probs[1:]
+
+    def paths(self) -> list[tuple[int, ...]]:
+        """Returns the tokens that lead to the root and to each node."""
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            paths.append((*paths[parent + 1], token))
+        return paths
 
 
 class NewDrafts(NamedTuple):
@@ -124,11 +140,13 @@ class NewDrafts(NamedTuple):
     tokens: np.ndarray
     parents: np.ndarray | None  # Chains have none.
     probs: np.ndarray
+    origins: np.ndarray | None = None  # Without these, every node is the drafter's.
 
     def of(self, row: int) -> HostDraft:
-        """A faulty proposer may have written anything. The device reads its parents in the same way."""
+        """Returns one row's draft. A faulty proposer may have written anything, so it is clipped as on the device."""
         count = self.counts[row]
         before = np.arange(-1, count - 1)
         parents = before if self.parents is None else np.clip(self.parents[row, :count], -1, before)
         probs = np.clip(np.nan_to_num(self.probs[row, :count]), 0, 1)
-        return HostDraft(self.tokens[row, :count].tolist(), parents.tolist(), probs.tolist())
+        origins = [FROM_DRAFTER] * count if self.origins is None else self.origins[row, :count].tolist()
+        return HostDraft(self.tokens[row, :count].tolist(), parents.tolist(), probs.tolist(), origins)

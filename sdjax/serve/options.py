@@ -42,7 +42,7 @@ class ServeOptions:
     reasoning_parser: str | None = None
     """[The format of reasoning](agents.md#formats), if the one that is detected is wrong."""
     enable_auto_tool_choice: bool = False
-    """Has no effect. vLLM needs it for tools, which here always work."""
+    """Has no effect, since tools and reasoning need no flag."""
     exclude_tools_when_tool_choice_none: bool = False
     """With `tool_choice="none"`, the model is not shown the tools."""
     allowed_origins: _Names | None = None

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from sdjax.chat.tools import ToolUse
 from sdjax.chat.turns import Chats, Turn, Wishes
-from sdjax.errors import PromptTooLongError
 from sdjax.frontend.adapters import Lora
 from sdjax.frontend.inputs import InputProcessor, ResolvedParams
 from sdjax.frontend.llm_engine import LLMEngine
@@ -60,7 +59,7 @@ def prepare(request: ParsedRequest, context: ServerContext, id_prefix: str) -> G
     turn = None
     if isinstance(source, Conversation):
         turn = render(source, context)
-        prompts = [_read_turn(reader, turn, request.add_special_tokens, keep_last)]
+        prompts = [reader.read_text(turn.text, request.add_special_tokens, keep_last)]
     else:
         prompts = [_read(reader, one, request.add_special_tokens, keep_last) for one in source]
     client = context.client._replace(user=body.user_digest) if context.client else None
@@ -113,14 +112,6 @@ def _read(reader: PromptReader, given: Any, add_special_tokens: bool, keep_last:
     if isinstance(given, str):
         return reader.read_text(given, add_special_tokens, keep_last)
     return reader.read({"prompt_token_ids": given}, keep_last)
-
-
-def _read_turn(reader: PromptReader, turn: Turn, add_special_tokens: bool, keep_last: int | None) -> Prompt:
-    try:
-        return reader.read_text(turn.text, add_special_tokens, keep_last)
-    except ValueError as error:
-        reader.read_text(turn.text, add_special_tokens, keep_last=-1)  # This raises too, unless length was the fault.
-        raise PromptTooLongError(str(error)) from None
 
 
 def _resolve(params: SamplingParams, turn: Turn | None, context: ServerContext) -> ResolvedParams:

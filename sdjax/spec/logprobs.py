@@ -25,7 +25,7 @@ class Logprobs(NamedTuple):
     top: Float[Array, "n top"]
 
 
-class LogprobBlock(NamedTuple):
+class CommittedLogprobs(NamedTuple):
     row: Int[Array, " size"]  # -1 is padding, which comes last
     position: Int[Array, " size"]
     values: Logprobs
@@ -43,7 +43,7 @@ def committed_logprobs(
     top: int,
     processed: bool,
     masks: Masks | None = None,
-) -> LogprobBlock:
+) -> CommittedLogprobs:
     """Returns the logprobs of `size` committed positions after the first `skip`, each with its `top` likeliest tokens.
 
     `hidden` is the step's, and `requests` are as `commit` left them. The output projection runs again, on these rows
@@ -72,4 +72,4 @@ def committed_logprobs(
     tokens = requests.tokens.at[row, position].get(mode="clip")
     context = requests.context(row, position, row[:, None])
     values = map_rows(describe, runs.total, logits, tokens, depth >= 0, context)
-    return LogprobBlock(jnp.where(runs.live, row, -1), position, values)
+    return CommittedLogprobs(jnp.where(runs.live, row, -1), position, values)

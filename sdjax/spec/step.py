@@ -205,7 +205,7 @@ def commit(
 
 
 class Assignment(NamedTuple):
-    """What `propose` is to do. The engine uses it to let a drafter rest, and to compile the three parts apart."""
+    """What `propose` is to do. The engine uses it to pause a drafter, and to compile the three parts apart."""
 
     drafts: Bool[Array, " rows"]  # These requests are drafted for, and only they are observed.
     token_budget: Int[Array, " rows"]  # Each request absorbs at most this many tokens.

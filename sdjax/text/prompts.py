@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sdjax._utils.checks import check_prompt
+from sdjax.errors import PromptTooLongError
 from sdjax.text import conversations
 
 _MAX_SALT = 1024  # characters
@@ -111,7 +112,7 @@ class PromptReader:
         # The first test spares usual prompts the search for the longest token.
         if len(text) > 8 * self.max_model_len and len(text) > self._most_characters:
             if keep_last is None:
-                raise ValueError(
+                raise PromptTooLongError(
                     f"the prompt's {len(text)} characters cannot fit in max_model_len={self.max_model_len} tokens"
                 )
             kept = text[-2 * self._most_characters :]  # The cut may change the tokens beside it, and those are dropped.

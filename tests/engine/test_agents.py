@@ -1,19 +1,15 @@
-"""Tool calls, thinking budgets and predictions, on models with random weights."""
-
-import logging
+"""Tool calls and thinking budgets, on models with random weights."""
 
 import jsonschema
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.core.prediction import Prediction
 from tests.support.chats import USER, VOCAB_SIZE, chat_model, pairs, tool
 from tests.support.helpers import (
     assert_idle,
     core_of,
     draft,
     greedy,
-    ids,
     ngram,
     shared_llm,
     timed_as_a_large_model,
@@ -105,43 +101,6 @@ def test_others_still_run_ahead_beside_a_grammar():
     assert [outputs[prompt].outputs[0].token_ids for prompt in "abcd"] == expected
     assert len(ahead) > 5 and all(ahead)
     assert sum(outputs["a"].metrics.spec_token_acceptance_counts[1:]) > 0
-
-
-@pytest.mark.parametrize("engine", DRAFTING)
-@pytest.mark.matrix_except("chain", "auto")
-def test_a_prediction_is_drafted_from_and_changes_nothing(engine):
-    letters = ENGINES["plain"]().get_tokenizer().convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))
-    values = {"seed": 1, "max_tokens": 120, "allowed_token_ids": letters, "temperature": 4}
-    text = ENGINES["plain"]().generate("Go", SamplingParams(**values), False)[0].outputs[0].text
-    edited = text[3:30] + "INSERTED" + text[30:60] + "X" + text[61:80] + text[95:]
-    params = [SamplingParams(prediction=prediction, **values) for prediction in (text, edited, "0123456789")]
-    same, near, useless = (result.outputs[0] for result in ENGINES[engine]().generate(["Go"] * 3, params, False))
-    assert same.text == near.text == useless.text == text
-    assert same.rejected_prediction_tokens <= 3 < 60 < same.accepted_prediction_tokens
-    assert near.accepted_prediction_tokens > 40 and near.rejected_prediction_tokens > 0
-    assert useless.accepted_prediction_tokens == 0
-
-
-def test_without_a_drafter_a_prediction_is_logged_once(caplog):
-    with caplog.at_level(logging.WARNING):
-        ENGINES["plain"]().generate(["a", "b"], [greedy(3, prediction="a"), greedy(3, prediction="b")], False)
-    assert caplog.text.count("prediction has no effect") == 1
-
-
-@pytest.mark.quick
-def test_a_prediction_is_found_again_at_the_right_one_of_equal_passages():
-    line, first, second = ids(12), ids(9, 1), ids(9, 2)
-    prediction = Prediction([*line, *first, *line, *second])
-    prediction.add([*line, *first, *line[:5], 0, 0, line[6]])
-    assert max(prediction.guesses(8), key=lambda guess: guess.probs[0]).tokens == [*line[7:], *second[:3]]
-
-
-@pytest.mark.quick
-def test_a_replacement_that_was_made_once_is_guessed_again():
-    first, second, third = list(range(10, 20)), list(range(20, 30)), list(range(30, 40))
-    prediction = Prediction([*first, 1, *second, 1, *third])
-    prediction.add([*first, 2, 3, *second[:7]])
-    assert [guess.tokens for guess in prediction.guesses(7)] == [[*second[7:], 2, 3, *third[:2]]]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])

@@ -132,10 +132,10 @@ def test_a_huge_list_is_refused_by_its_length(server):
     many, message = [None] * 600_000, {"role": "user", "content": "a"}
     cases = [
         ("completions", {"prompt": many}, "600000 tokens"),
-        ("completions", {"prompt": "a", "stop_token_ids": many}, "600000 token ids"),
-        ("completions", {"prompt": "a", "allowed_token_ids": many}, "600000 token ids"),
+        ("completions", {"prompt": "a", "stop_token_ids": many}, "stop_token_ids has 600000 items"),
+        ("completions", {"prompt": "a", "allowed_token_ids": many}, "allowed_token_ids has 600000 items"),
         ("completions", {"prompt": "a", "logit_bias": dict.fromkeys(range(600_000))}, "600000 token ids"),
-        ("completions", {"prompt": "a", "structured_outputs": {"choice": many}}, "600000 strings"),
+        ("completions", {"prompt": "a", "structured_outputs": {"choice": many}}, "choice has 600000 items"),
         ("completions", with_properties(12_000), "12000 properties"),
         ("chat/completions", {"messages": many}, "600000 messages"),
         ("chat/completions", {"messages": [message | {"content": many}]}, "600001 messages"),

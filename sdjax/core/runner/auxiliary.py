@@ -1,5 +1,6 @@
 """The small programs that run between steps, each with the conditions under which it is needed."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from sdjax.core.limits import Limits
 from sdjax.core.runner.programs import MASKS_PER_UPLOAD, Arrays, Program, Programs
 from sdjax.core.runner.rows import Rows
 from sdjax.core.runner.step_io import DraftSnapshot, pack_drafts, unpack_drafts
+from sdjax.core.scheduler_output import FROM_DRAFTER, FROM_PREDICTION
 from sdjax.core.sequence import Sequence
 from sdjax.models.adapters import Bank, bank_of, fill_slot
 from sdjax.sampling import LogitsProcessors
@@ -22,8 +24,10 @@ from sdjax.sampling.masks import Masks
 from sdjax.spec import Requests
 from sdjax.spec.draft import Tree
 from sdjax.spec.proposer import ProposerState
+from sdjax.spec.proposers.prediction import Predictions, merge
 
 WINDOW_PAGES_PER_UPLOAD = 256
+PREDICTIONS_PER_LAUNCH = 16
 
 
 class Auxiliary(NamedTuple):
@@ -31,6 +35,11 @@ class Auxiliary(NamedTuple):
     dummy_inputs: Callable[[Programs], tuple]  # It returns inputs of the right shapes, to compile the program with.
     exists: Callable[[Limits], bool]  # It says whether such an engine has the program.
     is_needed_by: Callable[[Sequence], bool]  # It says whether the sequence has to wait for the program.
+
+    @property
+    def is_for_predictions(self) -> bool:
+        """Such a program is compiled for the first prediction, so that an engine which gets none pays nothing."""
+        return "predictions" in self.program.updates
 
 
 AUXILIARY: dict[str, Auxiliary] = {}
@@ -134,7 +143,7 @@ def snapshot(programs: Programs, rows: Rows, proposer: ProposerState, processors
     "rows",
     dummy_inputs=lambda programs: (pack_drafts({}, programs.limits),),
     exists=lambda limits: limits.drafter.takes_host_drafts,
-    is_needed_by=lambda sequence: sequence.needs.constrained or bool(sequence.given.prediction),
+    is_needed_by=lambda sequence: sequence.needs.constrained,
 )
 def put_drafts(programs: Programs, rows: Rows, table: Array) -> Arrays:
     """Replaces some rows' drafts with those of the host."""
@@ -142,6 +151,32 @@ def put_drafts(programs: Programs, rows: Rows, table: Array) -> Arrays:
     drafts = unpack_drafts(table, programs.limits.drafter.branches)
     index = jnp.where(drafts.count < 0, NO_ROW, requests.row)
     return {"rows": Rows.pack(requests.replace(draft=put_rows(requests.draft, index, drafts)))}
+
+
+_for_predictions = functools.partial(
+    _auxiliary,
+    "predictions",
+    exists=lambda limits: limits.drafter.takes_host_drafts,
+    is_needed_by=lambda sequence: bool(sequence.given.prediction),
+)
+
+
+@_for_predictions(dummy_inputs=lambda one: (np.zeros(1, np.int32), np.zeros((1, one.prediction.width), np.int32)))
+def admit_prediction(programs: Programs, predictions: Predictions, row: Array, tokens: Array) -> Arrays:
+    """Gives a row its prediction."""
+    return {"predictions": programs.prediction.put(predictions, row, tokens)}
+
+
+@_for_predictions("rows", dummy_inputs=lambda _: (np.zeros(PREDICTIONS_PER_LAUNCH, np.int32),))
+def predict(programs: Programs, rows: Rows, predictions: Predictions, index: Array) -> Arrays:
+    """Merges these rows' predictions into their drafts. Being apart, it leaves the step's own programs the same."""
+    requests = rows.unpack(programs.row_format)
+    predicted = requests.take(index)
+    guess, predictions = programs.prediction.propose(None, predictions, predicted)
+    draft, sources = merge(predicted.draft, guess)
+    origins = FROM_DRAFTER * sources[:, :, 0] + FROM_PREDICTION * sources[:, :, 1]
+    rows = Rows.pack(requests.replace(draft=put_rows(requests.draft, index, draft)))
+    return {"rows": rows, "predictions": predictions, "drafts": (draft, origins)}
 
 
 @_auxiliary("proposer", exists=lambda limits: limits.drafter.observes, is_needed_by=lambda sequence: False)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdjax.core.limits import Limits
-from sdjax.core.runner.auxiliary import auxiliary_names
+from sdjax.core.runner.auxiliary import AUXILIARY, auxiliary_names
 from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.stages import LogprobShape, Shape
 from sdjax.core.scheduler_output import SchedulerOutput
@@ -137,7 +137,7 @@ class Buckets:
 
     @property
     def num_programs(self) -> int:
-        """The number of programs that the engine can compile: those of the dummy runs, and `allocate`."""
+        """The number of programs that a warm-up compiles: those of the dummy runs, and `allocate`."""
         return 1 + len({key for run in self.dummy_runs() for key in run.programs(self.limits)})
 
     @property
@@ -167,7 +167,7 @@ class Buckets:
         draft_prefill = drafts = 0
         depth = None
         if plan.drafting:
-            token_budgets, _, drafted, use_draft_model = zip(*plan.drafting, strict=True)
+            token_budgets, _, drafted, use_draft_model, _ = zip(*plan.drafting, strict=True)
             draft_prefill = sum(token_budgets)
             drafts = sum(drafted)
             if self.depths:
@@ -240,10 +240,11 @@ class Buckets:
         yield from itertools.starmap(self._paused_shape, itertools.product(self.paused, self.filtered))
 
     def dummy_runs(self) -> list[DummyRun]:
-        """Returns dummy runs that between them launch every program but `allocate`."""
+        """Returns dummy runs that between them launch every program but `allocate` and those for predictions."""
         shapes = list(self.covering_shapes())
+        names = [name for name in auxiliary_names(self.limits) if not AUXILIARY[name].is_for_predictions]
         return [
-            *(DummyRun(auxiliary=name) for name in auxiliary_names(self.limits)),
+            *(DummyRun(auxiliary=name) for name in names),
             *map(DummyRun, shapes),
             *(DummyRun(shapes[0], logprobs) for logprobs in self.logprob_shapes()),
         ]

@@ -16,7 +16,7 @@ from sdjax.core.runner.buckets import Buckets
 from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.programs import MASKS_PER_UPLOAD, Arrays, DeviceState, Program, Programs
 from sdjax.core.runner.stages import LogprobShape, Shape, logprobs_program, step_programs
-from sdjax.core.runner.step_io import DraftSnapshot, Launched, StepInput, pack_drafts
+from sdjax.core.runner.step_io import DraftSnapshot, Launched, PredictedDrafts, StepInput, pack_drafts
 from sdjax.core.runner.weights import Weights
 from sdjax.core.scheduler_output import HostDraft, NewDrafts, NewRow, SchedulerOutput
 from sdjax.models.adapters import bank_of
@@ -110,8 +110,9 @@ class ModelRunner:
         for program in remaining:
             arrays |= self._launch(program, arrays)
         forecast = _send(arrays.get("forecast"))
+        predicted = self._predict(step.plan) if self.state.predictions else []
         self._copy_states(step.plan.cache.saves)
-        return Launched(step.plan, report, logprobs, forecast, step.drafts)
+        return Launched(step.plan, report, logprobs, forecast, step.drafts, predicted)
 
     def dummy_run(self, run: DummyRun) -> None:
         """Launches the run's programs.
@@ -122,6 +123,8 @@ class ModelRunner:
             self.sample_tokens(self.execute_model(SchedulerOutput(), run.shape, run.logprobs), {})
         else:
             entry = auxiliary.AUXILIARY[run.auxiliary]
+            if entry.is_for_predictions:
+                self._allocate_predictions()
             self._launch_with(entry.program, *entry.dummy_inputs(self.programs))
 
     def read_drafts(self) -> NewDrafts:
@@ -195,6 +198,23 @@ class ModelRunner:
         skips = np.arange(shape.launches, dtype=np.int32) * shape.size
         return [self._launch(program, arrays | {"skip": skip})["logprobs"] for skip in skips]
 
+    def _predict(self, plan: SchedulerOutput) -> list[PredictedDrafts]:
+        """Launches the merging of predictions into the step's new drafts."""
+        wanting = [work for work, drafting in zip(plan.scheduled, plan.drafting, strict=True) if drafting.predicts]
+        size = auxiliary.PREDICTIONS_PER_LAUNCH
+        launched = []
+        for start in range(0, len(wanting), size):
+            part = wanting[start : start + size]
+            index = np.full(size, NO_ROW, np.int32)
+            index[: len(part)] = [work.row for work in part]
+            drafts = _send(self._launch_with(auxiliary.predict, index)["drafts"])
+            launched.append(PredictedDrafts([work.id for work in part], *drafts))
+        return launched
+
+    def _allocate_predictions(self) -> None:
+        if self.state.predictions is None:
+            self._state = self.state.updated(predictions=self.compiler.call(self.programs.allocate_predictions))
+
     def _upload_masks(self, by_row: Mapping[int, np.ndarray]) -> Masks:
         """Copies the masks to the device, end to end, and returns them with the place of each row's first."""
         first: Any = np.full(self._limits.rows, -1, np.int32)
@@ -220,7 +240,7 @@ class ModelRunner:
             self._launch_with(auxiliary.copy_state, np.array(pair, np.int32))
 
     def _admit(self, new: NewRow) -> None:
-        """Writes a sequence into its row, with its adapter and its logits processors."""
+        """Writes a sequence into its row, with its adapter, its logits processors and its prediction."""
         given = new.given
         text = new.tokens, len(given.prompt)
         row: Any = self._format.row(*text, given.limit, given.params, (given.seed, given.choice), given.stop_ids)
@@ -239,6 +259,11 @@ class ModelRunner:
         if given.params.has_logits_processors:  # As in vLLM, min_tokens masks even an ignored EOS.
             processors = self._format.processors(*text, given.params, given.stop_ids | given.eos_ids, given.bad_tokens)
             self._launch_with(auxiliary.admit_processors, row.row, processors)
+        if given.prediction and self._limits.drafter.takes_host_drafts:
+            prediction = np.full((1, self.programs.prediction.width), -1, np.int32)
+            prediction[0, : len(given.prediction)] = given.prediction
+            self._allocate_predictions()
+            self._launch_with(auxiliary.admit_prediction, row.row, prediction)
 
 
 def _send(tree: _Tree) -> _Tree:

@@ -23,6 +23,7 @@ from sdjax.sampling.masks import Masks
 from sdjax.spec import Proposer
 from sdjax.spec.proposer import ProposerState
 from sdjax.spec.proposers.given import unwrapped
+from sdjax.spec.proposers.prediction import Prediction, Predictions
 from sdjax.spec.row_format import RowFormat
 
 MASKS_PER_UPLOAD = 32
@@ -42,6 +43,7 @@ class DeviceState(NamedTuple):
     features: Array | None
     masks: Masks  # Their `first` says that no request has any. A step with grammars passes its own.
     adapters: Bank
+    predictions: Predictions | None = None  # It is as large as the rows' tokens, so the first prediction allocates it.
 
     @property
     def window_table(self) -> Array | None:
@@ -88,6 +90,11 @@ class Programs:
     def feature_layers(self) -> tuple[int, ...]:
         return self.proposer.feature_layers if self.proposer else ()
 
+    @property
+    def prediction(self) -> Prediction:
+        """The proposer that drafts from requests' predictions."""
+        return Prediction(self.limits.drafter.depth, self.limits.max_model_len)
+
     def allocate(self) -> DeviceState:
         """Returns a state with empty pools, and no sequences in its rows."""
         limits = self.limits
@@ -116,6 +123,9 @@ class Programs:
             saved_states=limits.saved_states,
         )
         return self.target.make_cache(paging)
+
+    def allocate_predictions(self) -> Predictions:
+        return self.prediction.init(None, self._paging)
 
     def initial_proposer_state(self) -> ProposerState:
         if self.proposer is None:

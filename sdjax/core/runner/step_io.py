@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,7 +14,7 @@ from sdjax.core.limits import Limits
 from sdjax.core.messages import DraftRecord
 from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput, ScoredToken, StepOutput
 from sdjax.spec import Accepted, Draft, Step
-from sdjax.spec.logprobs import LogprobBlock
+from sdjax.spec.logprobs import CommittedLogprobs
 
 _WHOLE = 2**16  # This stands for a probability of 1.
 
@@ -61,7 +62,7 @@ class StepInput(NamedTuple):
         if any(scores_prompt):
             columns.prompt_logprobs[rows] = scores_prompt
         if plan.drafting:
-            token_budgets, _, drafts, use_draft_model = zip(*plan.drafting, strict=True)
+            token_budgets, _, drafts, use_draft_model, _ = zip(*plan.drafting, strict=True)
             columns.token_budget[rows] = token_budgets
             columns.drafts[rows] = drafts
             if any(use_draft_model):
@@ -110,6 +111,19 @@ class DraftSnapshot(NamedTuple):
         return NewDrafts(np.asarray(self.size).tolist(), tokens, parents, probs)
 
 
+class PredictedDrafts(NamedTuple):
+    """The new drafts of some sequences, with their predictions merged in."""
+
+    ids: list[int]
+    draft: Draft
+    origins: Array
+
+    def read(self) -> dict[int, HostDraft]:
+        draft, origins = jax.tree.map(np.asarray, (self.draft, self.origins))
+        drafts = NewDrafts(draft.count.tolist(), draft.tokens, draft.parents, draft.probs, origins)
+        return {one: drafts.of(place) for place, one in enumerate(self.ids)}
+
+
 def pack_drafts(drafts: Mapping[int, HostDraft], limits: Limits) -> np.ndarray:
     """Returns the drafts as one table.
 
@@ -133,9 +147,10 @@ class Launched(NamedTuple):
 
     plan: SchedulerOutput
     report: Array
-    logprobs: list[LogprobBlock]
+    logprobs: list[CommittedLogprobs]
     forecast: Array | None
     drafts: DraftSnapshot | None
+    predicted: list[PredictedDrafts]
 
     def is_ready(self) -> bool:
         return self.report.is_ready()  # type: ignore[attr-defined, unused-ignore]
@@ -154,9 +169,10 @@ class Launched(NamedTuple):
             nodes=columns[_Out.NODES],
             accepted=columns[_Out.DEPTH],
             broken=columns[_Out.BROKEN],
-            scored=[scored for block in self.logprobs for scored in _read_logprobs(block)],
+            scored=[scored for part in self.logprobs for scored in _read_logprobs(part)],
             records={work.row: self._record(report, work.row) for work in self.plan.scheduled if work.needs.traced},
             forecast=None if self.forecast is None else np.asarray(self.forecast),
+            predicted={one: draft for part in self.predicted for one, draft in part.read().items()},
         )
 
     def _record(self, report: np.ndarray, row: int) -> DraftRecord:
@@ -196,7 +212,7 @@ def unpack_report(report: Any) -> Accepted:
     )
 
 
-def _read_logprobs(block: LogprobBlock) -> list[ScoredToken]:
+def _read_logprobs(part: CommittedLogprobs) -> list[ScoredToken]:
     """Returns the scored tokens, without padding and without dead ends, at which no token was sampled."""
-    columns = (np.asarray(column).tolist() for column in (block.row, block.position, *block.values))
+    columns = (np.asarray(column).tolist() for column in (part.row, part.position, *part.values))
     return [scored for scored in map(ScoredToken, *columns) if scored.row >= 0 and scored.token >= 0]

@@ -134,11 +134,12 @@ class FixedDrafts(DraftPolicy):
             elif drafter.absorbs:
                 backlog = min(backlog + new, length + sequence.in_flight)
 
-            drafts = use_draft_model = False
+            drafts = use_draft_model = predicts = False
             if wanted and part.logits:
                 drafts, use_draft_model = self._who_drafts(sequence, may_prefill, token_budget > 0 and not backlog)
-            assigned.append(Drafting(token_budget, backlog, drafts, use_draft_model))
-            self.sizes[part.row] = drafter.nodes if drafts else 0
+                predicts = bool(sequence.given.prediction)
+            assigned.append(Drafting(token_budget, backlog, drafts, use_draft_model, predicts))
+            self.sizes[part.row] = drafter.nodes if drafts or predicts else 0
             if token_budget and length + sequence.in_flight > sequence.slots and sequence.longest > sequence.slots:
                 backlog += 1  # The newest token may have no slot yet.
             self.backlogs[part.row] = backlog
@@ -224,14 +225,18 @@ class AdaptiveDrafts(FixedDrafts):
     ) -> None:
         forecasts = []
         for sequence, part, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
-            if output.forecast is None or not drafting.drafts or sequence.finish:
+            if sequence.finish:
                 continue
-            forecast = Forecast.unpack(output.forecast[part.row], sequence.given.scope)
-            forecasts.append(forecast)
-            # If the next step is in flight, these drafts are being verified. They only hint at the ones after them.
-            before = self._probs_of(part.row)
-            smoothed = before + _SMOOTHING * (forecast.accept_probs - before)
-            self._accept_probs[part.row] = smoothed if next_plan else forecast.accept_probs
+            probs = None
+            if drafting.drafts and output.forecast is not None:
+                forecasts.append(Forecast.unpack(output.forecast[part.row], sequence.given.scope))
+                probs = forecasts[-1].accept_probs
+            if drafting.predicts:
+                probs = self._padded(output.predicted[part.id].accept_probs())
+            if probs is not None:
+                # If the next step is in flight, these drafts are being verified. They only hint at the ones after them.
+                before = self._probs_of(part.row)
+                self._accept_probs[part.row] = before + _SMOOTHING * (probs - before) if next_plan else probs
         if forecasts:
             mean = np.mean([forecast.accept_probs for forecast in forecasts], axis=0)
             self._usual_probs += _SMOOTHING * (mean - self._usual_probs)
@@ -249,7 +254,10 @@ class AdaptiveDrafts(FixedDrafts):
 
     def replace(self, row: int, accept_probs: list[float]) -> None:
         super().replace(row, accept_probs)
-        self._accept_probs[row] = np.pad(accept_probs, (0, self.limits.drafter.nodes - len(accept_probs)))
+        self._accept_probs[row] = self._padded(accept_probs)
+
+    def _padded(self, accept_probs: list[float]) -> np.ndarray:
+        return np.pad(accept_probs, (0, self.limits.drafter.nodes - len(accept_probs)))
 
     def _follow_scopes(self, batch: list[Sequence]) -> None:
         """Forgets the scopes that have left. How well their text could be drafted must not show in later steps."""
