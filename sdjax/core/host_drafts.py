@@ -29,15 +29,15 @@ def revise(draft: HostDraft, constraint: Constraint, nodes: int, depth: int) -> 
     for path, prob, origin in zip(draft.paths()[1:], draft.probs, draft.origins, strict=True):
         children[path[:-1]].setdefault(path[-1], (prob, origin))
 
-    revised = HostDraft([], [], [], [])
+    kept: list[_Candidate] = []
     candidates: list[_Candidate] = []
     last = _Candidate(-1.0, -1, (), 1.0, 0)
-    while len(revised.tokens) < nodes:
+    while len(kept) < nodes:
         if len(last.path) < depth:
             offered = children[last.path]
             if (forced := constraint.forced_after(last.path)) is not None:
                 offered = {forced: (1.0, offered[forced][1] if forced in offered else 0)}
-            parent = len(revised.tokens) - 1
+            parent = len(kept) - 1
             for token, (prob, origin) in offered.items():
                 heapq.heappush(candidates, _Candidate(last.cost * prob, parent, (*last.path, token), prob, origin))
         while candidates and not constraint.allows(candidates[0].path):
@@ -45,9 +45,11 @@ def revise(draft: HostDraft, constraint: Constraint, nodes: int, depth: int) -> 
         if not candidates:
             break
         last = heapq.heappop(candidates)
-        for field, value in zip(revised, (last.path[-1], last.parent, last.prob, last.origin), strict=True):
-            field.append(value)
-    return revised
+        kept.append(last)
+    tokens = [node.path[-1] for node in kept]
+    return HostDraft(
+        tokens, [node.parent for node in kept], [node.prob for node in kept], [node.origin for node in kept]
+    )
 
 
 def attribute_nodes(update: SequenceUpdate, draft: HostDraft) -> None:

@@ -12,9 +12,9 @@ _IDLE_SCOPES = 64  # Beside those that run, this many scopes keep what the draft
 class DrafterLimits:
     """What the host needs to know of the drafter. The default is no drafter."""
 
-    nodes: int = 0  # A draft has at most this many.
+    nodes: int = 0  # A draft has at most this many nodes.
     depth: int = 0
-    branches: bool = False
+    branches: bool = False  # Its drafts are trees. Otherwise they are chains.
     takes_host_drafts: bool = False  # The standard rejection sampler can verify only what the drafter itself drew.
     scratch: int = 0  # It writes this many slots past a sequence's length.
     drafting_limit: int = 0  # A longer sequence gets no draft.
@@ -34,6 +34,7 @@ class DrafterLimits:
         return min(self.drafting_limit, self.prefill_limit) if self.absorbs else 0
 
     def may_prefill(self, length: int) -> bool:
+        """Returns whether a sequence of this length can get a draft prefill."""
         return length < self.prefills_below
 
 
@@ -41,12 +42,12 @@ class DrafterLimits:
 class Limits:
     """An engine's sizes, which are fixed when it is built."""
 
-    rows: int
+    rows: int  # At most this many sequences run at once.
     tokens: int  # A step has at most this many.
     num_pages: int
     page_size: int
     max_model_len: int
-    chunked: bool = True
+    chunked: bool = True  # A prompt may be read over several steps.
     decode_tokens: int | None = None  # Decoding sequences take at most this many of a step's tokens.
     drafter: DrafterLimits = DrafterLimits()
     window: int | None = None  # If the sliding layers free their pages, this is their widest window.
@@ -63,6 +64,7 @@ class Limits:
 
     @property
     def scopes(self) -> int:
+        """The number of scopes for which the drafter has room."""
         return self.rows + _IDLE_SCOPES
 
     @property

@@ -16,7 +16,7 @@ from sdjax.models.config import DecoderConfig
 from sdjax.models.layers.decoder_layer import (
     LayerContext,
     empty_cache,
-    make_blocks,
+    make_layers,
     paged_contexts,
     run_layers,
     whole_contexts,
@@ -54,7 +54,7 @@ class Decoder(NamedWeights):
         body = source / "model"
         embedding = body.for_logits() if config.tied else body
         self.embed_tokens = Linear(embedding, config.hidden_size, {"embed_tokens": config.vocab_size})
-        self.layers = nnx.List(make_blocks(config, body))
+        self.layers = nnx.List(make_layers(config, body))
         self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps, offset=config.norm_offset)
         head = {"lm_head": config.vocab_size}
         self.lm_head = None if config.tied else Linear(source.for_logits(), config.hidden_size, head)

@@ -27,6 +27,11 @@ class MixerSpec:
         """How many values a token adds to the paged cache."""
         return 0
 
+    @property
+    def widest_activations(self) -> int:
+        """How many values a token has within the mixer at once, if more than in an MLP. Memory is kept for them."""
+        return 0
+
     def without_view(self) -> "MixerSpec":
         """Returns the spec without what only the mixer's view depends on. Layers that then match are traced once."""
         return self
@@ -106,6 +111,10 @@ class DeltaNetSpec(MixerSpec):
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
+    @property
+    def widest_activations(self) -> int:
+        return 2 * self.channels
+
     def splits_over(self, shards: int) -> bool:
         return not self.key_heads % shards
 
@@ -144,7 +153,7 @@ class LayerSpec:
     norm: NormSpec
     post_norm: NormSpec | None = None  # Each sublayer's output is normed too, before it joins the stream.
     residual_scale: float = 1.0  # It multiplies each sublayer's output.
-    block: Any = None  # This is a family's own subclass of `DecoderLayer`, where the fields above cannot say it all.
+    layer_class: Any = None  # A family has its own subclass of `DecoderLayer` where the fields above cannot say it all.
 
     def with_mixer(self, **changes: Any) -> "LayerSpec":
         """Returns the layer with these fields of its attention changed."""

@@ -1,4 +1,4 @@
-"""The planner aprobst make-believe machines and drafters, with no model."""
+"""The planner against make-believe machines and drafters, with no model."""
 
 import dataclasses
 import random

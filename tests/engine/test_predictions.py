@@ -65,7 +65,7 @@ def decode_steps(llm, *params):
     step = core.step
 
     def noting(*arguments):
-        decodes = core.scheduler.running and not core.scheduler.waiting
+        decodes = bool(core.scheduler.running) and not core.scheduler.waiting  # The list itself would fill.
         call.reset_mock()
         updates = step(*arguments)
         if decodes and call.called:

@@ -16,7 +16,7 @@ from sdjax.core.limits import DrafterLimits, Limits
 from sdjax.core.runner.buckets import Buckets
 from sdjax.core.runner.programs import Programs
 from sdjax.models import Decoder, DecoderConfig
-from sdjax.models.specs import DeltaNetSpec, LayerSpec
+from sdjax.models.specs import LayerSpec
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.quant.block_matrix import largest_operand
 from sdjax.ops.sharded import bytes_per_device
@@ -379,5 +379,4 @@ def temporary_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | 
 def _widest_activations(layer: LayerSpec, hidden_size: int) -> int:
     dense = layer.mlp.size if layer.mlp else 0
     sparse = layer.experts.chosen * (layer.experts.size + hidden_size // 2) if layer.experts else 0
-    recurrent = 2 * layer.mixer.channels if isinstance(layer.mixer, DeltaNetSpec) else 0
-    return max(dense + sparse, recurrent) + 2 * hidden_size
+    return max(dense + sparse, layer.mixer.widest_activations) + 2 * hidden_size

@@ -90,6 +90,7 @@ class Planner:
         self._window = max(_RECENT_DRAFTS, rows)
         self._timed_steps = 0.0
         self._has_explored_plain = False
+        self._has_timed_drafts = False
         self.forget_text()
 
     def forget_text(self) -> None:
@@ -153,6 +154,7 @@ class Planner:
         if seconds is not None:
             self.costs.record(load, seconds)
             self._timed_steps += _PROMPT_STEP_WEIGHT if prompt_tokens else 1
+            self._has_timed_drafts |= load.drafts > 0
         fade = 0.9995**new_tokens
         self._prompt_tokens = fade * self._prompt_tokens + prompt_tokens
         self._new_tokens = fade * self._new_tokens + new_tokens
@@ -203,7 +205,7 @@ class Planner:
         }
         if self._depths and traffic.can_use_draft_model:
             deepest = Setting(self._has_model_free, self._depths[-1])
-            if deepest != self.best and self._hoped_for_rate(traffic) > _MIN_SPEEDUP_TO_TRY * best_rate:
+            if deepest != self.best and self._is_promising(best_rate, traffic):
                 return deepest
             # At worst, its passes are wasted. A paused one is explored on a single request.
             wasted_seconds = self._drafting_seconds(0, deepest.depth, deepest.depth)
@@ -215,14 +217,20 @@ class Planner:
                 return setting
         return None
 
-    def _hoped_for_rate(self, traffic: Traffic) -> float:
-        """Returns the tokens a second if the draft model drafted as it last did, or well if that is not known."""
+    def _is_promising(self, best_rate: float, traffic: Traffic) -> bool:
+        """Whether the draft model would beat the best setting if it drafted as it last did, or well if it is untried."""
+        if not self._has_timed_drafts:  # Plain steps say too little of what a step with drafts costs.
+            return True
         deepest = self._depths[-1]
         forecasts: Sequence[Forecast] = self._by_depth[deepest]
         if len(forecasts) < _MIN_SAMPLES:
             levels = np.arange(1, deepest + 1)
             forecasts = [Forecast(_ASSUMED_ACCEPTANCE**levels, levels, np.zeros(deepest), deepest)]
-        return max(self._rate(forecasts, depth, traffic) for depth in self._depths)
+            # A reply that began by copying should not wait until its first drafts have left the window.
+            newest = list(self._recent)[-2 * _REVIEW_STEPS * traffic.requests :]
+            best_rate = min(best_rate, max(self._rate(newest, 0, traffic), self._plain_rate(traffic)))
+        hoped_for = max(self._rate(forecasts, depth, traffic) for depth in self._depths)
+        return hoped_for > _MIN_SPEEDUP_TO_TRY * best_rate
 
     def _break_even_probability(self, rate: float, traffic: Traffic) -> float:
         """Returns how likely a path has to be to pay for a further level: a pass, and a node for each request."""

@@ -166,7 +166,7 @@ def gemma4_layer(hf: Any, index: int, kv_from: int | None) -> LayerSpec:
         experts=experts,
         norm=NormSpec(hf.rms_norm_eps),
         post_norm=NormSpec(hf.rms_norm_eps),
-        block=_Layer,
+        layer_class=_Layer,
         input_size=getattr(hf, "hidden_size_per_layer_input", 0) or 0,
     )
 

@@ -84,11 +84,14 @@ class DecoderLayer(nnx.Module):
         return update if self.spec.residual_scale == 1 else update * self.spec.residual_scale
 
 
-def make_blocks(config: DecoderConfig, source: WeightSource, first: int = 0) -> list[DecoderLayer]:
+def make_layers(config: DecoderConfig, source: WeightSource, first: int = 0) -> list[DecoderLayer]:
     """Returns the layers from `first` on. `source` is that of the module which has `layers`."""
     config.check_shards(source.backend.shards)
     specs = list(enumerate(config.layers))[first:]
-    return [(spec.block or DecoderLayer)(spec, config.hidden_size, source / f"layers.{index}") for index, spec in specs]
+    return [
+        (spec.layer_class or DecoderLayer)(spec, config.hidden_size, source / f"layers.{index}")
+        for index, spec in specs
+    ]
 
 
 def empty_cache(config: DecoderConfig, dtype: np.dtype, backend: Backend, paging: Paging) -> KVCache:

@@ -16,7 +16,7 @@ from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
 from sdjax.models.families import complete
-from sdjax.models.layers.decoder_layer import empty_cache, make_blocks, paged_contexts, run_layers
+from sdjax.models.layers.decoder_layer import empty_cache, make_layers, paged_contexts, run_layers
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.norm import Residual
@@ -47,7 +47,7 @@ class DFlashLayers(Head):
         self.config = config
         self.fc = Linear(source, features * size, {"fc": size})
         self.hidden_norm = RMSNorm(source, "hidden_norm", size, config.norm_eps)
-        self.layers = nnx.List(make_blocks(config, source))
+        self.layers = nnx.List(make_layers(config, source))
         self.norm = RMSNorm(source, "norm", size, config.norm_eps)
 
     def own_name(self, name: str) -> str | None:

@@ -55,7 +55,7 @@ class _Convolutions(nnx.Module):
 
 class _Layer(DecoderLayer):
     def __init__(self, sizes: Sizes, spec: LayerSpec, hidden_size: int, source: WeightSource) -> None:
-        super().__init__(dataclasses.replace(spec, block=None), hidden_size, source)
+        super().__init__(dataclasses.replace(spec, layer_class=None), hidden_size, source)
         self.attention_conv = _Convolutions(sizes, hidden_size, source / "attention_conv")
         self.mlp_conv = _Convolutions(sizes, hidden_size, source / "mlp_conv")
 
@@ -91,7 +91,9 @@ class _LayerWith:
 
 class DFlash2Layers(dflash.DFlashLayers):
     def __init__(self, sizes: Sizes, config: DecoderConfig, source: WeightSource, *others: Any) -> None:
-        config = config.with_layers(dataclasses.replace(layer, block=_LayerWith(sizes)) for layer in config.layers)
+        config = config.with_layers(
+            dataclasses.replace(layer, layer_class=_LayerWith(sizes)) for layer in config.layers
+        )
         super().__init__(config, source, *others)
         self.candidate_selector = _Selector(sizes, config, source / "candidate_selector")
 

@@ -19,7 +19,7 @@ from sdjax.models.layers.decoder_layer import (
     DecoderLayer,
     LayerContext,
     empty_cache,
-    make_blocks,
+    make_layers,
     paged_contexts,
     run_layers,
 )
@@ -53,7 +53,7 @@ class EagleLayers(EagleHead):
         super().__init__(source, size, vocab if embeds else None, vocab if projects else None)
         self.config, self.feature_size = config, size
         self.fc = Linear(source, 2 * size, {"fc": size}, bias)
-        later = make_blocks(config, source, first=1)
+        later = make_layers(config, source, first=1)
         self.layers = nnx.List([DecoderLayer(config.layers[0], size, source / "layers.0", input_norm=False), *later])
 
     def __call__(

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from sdjax.models import DecoderConfig
 from sdjax.models.layers.attention import Attention
-from sdjax.models.layers.decoder_layer import LayerContext, make_blocks, run_layers
+from sdjax.models.layers.decoder_layer import LayerContext, make_layers, run_layers
 from sdjax.models.layers.feed_forward import MLP
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.tensors import Tensors
@@ -75,7 +75,7 @@ class Eagle3Layers(EagleHead):
         each = range(config.features * config.fc_norm)
         self.fc_norm = nnx.List([RMSNorm(source / "fc_norm", str(i), config.target_size, eps) for i in each])
         self.fc = Linear(source, self.feature_size, {"fc": size})
-        later = make_blocks(layers, source, first=1)
+        later = make_layers(layers, source, first=1)
         self.layers = nnx.List([_FirstLayer(config, source / "layers.0"), *later])
         self.norm = RMSNorm(source, "norm", size, eps)
 

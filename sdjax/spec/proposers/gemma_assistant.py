@@ -17,7 +17,7 @@ from sdjax.models import DecoderConfig
 from sdjax.models.families import complete
 from sdjax.models.families.gemma4 import gemma4_layer
 from sdjax.models.family import decoder_config, size_of
-from sdjax.models.layers.decoder_layer import make_blocks, paged_contexts
+from sdjax.models.layers.decoder_layer import make_layers, paged_contexts
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.tensors import Tensors
 from sdjax.models.specs import AttentionSpec
@@ -51,7 +51,7 @@ class AssistantLayers(Head):
         self.clusters = clusters
         self.embedding_scale = target.embedding_scale
         self.pre_projection = Linear(source, 2 * target.hidden_size, {"pre_projection": size})
-        self.layers = nnx.List(make_blocks(config, source))
+        self.layers = nnx.List(make_layers(config, source))
         self.norm = RMSNorm(source, "norm", size, config.norm_eps)
         self.post_projection = Linear(source, size, {"post_projection": target.hidden_size})
         self.output = Linear(source, size, {"embed_tokens" if config.tied else "lm_head": config.vocab_size})

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import Array
 
 from sdjax.models import DecoderConfig
-from sdjax.models.layers.decoder_layer import LayerContext, make_blocks, run_layers
+from sdjax.models.layers.decoder_layer import LayerContext, make_layers, run_layers
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.norm import Residual
@@ -41,7 +41,7 @@ class MTPLayers(EagleHead):
         self.pre_fc_norm_embedding = norm("pre_fc_norm_embedding")
         self.pre_fc_norm_hidden = norm("pre_fc_norm_hidden")
         self.fc = Linear(source, 2 * size, {"fc": size})
-        self.layers = nnx.List(make_blocks(config, source))
+        self.layers = nnx.List(make_layers(config, source))
         self.norm = norm("norm")
 
     def __call__(
