@@ -218,7 +218,7 @@ class Planner:
         return None
 
     def _is_promising(self, best_rate: float, traffic: Traffic) -> bool:
-        """Whether the draft model would beat the best setting if it drafted as it last did, or well if it is untried."""
+        """Whether the draft model would beat the best setting if it drafted as it last did, or well if untried."""
         if not self._has_timed_drafts:  # Plain steps say too little of what a step with drafts costs.
             return True
         deepest = self._depths[-1]
