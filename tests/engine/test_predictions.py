@@ -125,7 +125,9 @@ def test_a_prediction_works_beside_a_grammar_and_a_trace_tells_their_nodes_from_
     params = predicting(SamplingParams(seed=1, max_tokens=120, temperature=4, structured_outputs=constraint))
     text = params.prediction
     params = dataclasses.replace(params, prediction=text[:20] + "123" + text[20:].replace("FORCED", ""), trace=True)
-    output = outputs_of(ENGINES[engine](), params, *[letters()] * others)[0]
+    llm = ENGINES[engine]()
+    llm.reset_draft_history()  # Otherwise the drafter would know the text too.
+    output = outputs_of(llm, params, *[letters()] * others)[0]
     assert output.text == text
     assert 45 < output.accepted_prediction_tokens <= 80
     unclaimed = [node for step in output.trace.steps for node in step.draft if not node.proposers]

@@ -239,7 +239,7 @@ def timed_as_a_large_model(llm):
 
     planner.record = record
     planner.random = lambda: 1.0
-    core_of(llm)._timer.read = lambda *_: None  # Otherwise the clock would decide which steps run ahead.
+    core_of(llm)._timer.read = lambda *_: None  # Otherwise the clock would decide which steps are asynchronous.
     return llm
 
 
