@@ -152,7 +152,7 @@ def effects(**keywords):
         "planned": limits.planned_depth is not None,
         "depth": limits.depth,
         "nodes": limits.nodes,
-        "rests at": limits.pause_at,
+        "pauses at": limits.pause_at,
         "draft context": proposer.draft_model.max_length if limits.absorbs else None,
         "bonus": sizing.programs.bonus,
         "standard sampler": bool(proposer and proposer.distribution_size),
@@ -184,7 +184,7 @@ OPTIONS = [
     (speculation(method="mlp_speculator", model=STORED / "mlp_speculator"), {"proposers": ["MLPSpeculator"]}),
     (
         speculation(model="ngram", prompt_lookup_min=1, prompt_lookup_max=2, disable_by_batch_size=2),
-        {"sources": (spec.Ngram(8, 1, 2),), "rests at": 2},
+        {"sources": (spec.Ngram(8, 1, 2),), "pauses at": 2},
     ),
     (speculation(method="auto", adaptive=False, num_tree_nodes=3), {"planned": False, "nodes": 3}),
     (
@@ -244,7 +244,7 @@ def test_idle_options_change_nothing():
 
 
 @pytest.mark.parametrize("shares", [False, True])
-def test_lookups_share_between_requests_only_if_they_may(shares):
+def test_model_free_drafters_share_between_requests_only_if_they_may(shares):
     options = parsed(**speculation(method="auto", share_between_requests=shares))
     first, second = (draft_scope(options, Prompt(None, [1]), number) for number in range(2))
     assert (first == second) == shares

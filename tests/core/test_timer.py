@@ -10,7 +10,7 @@ from tests.support.helpers import core_of, greedy, ids, shared_llm, tiny
 
 
 def timed(step_seconds, caller_seconds):
-    """The times that the timer reports under run-ahead, with a simulated device and clock."""
+    """The times that the timer reports under async scheduling, with a simulated device and clock."""
     clock, steps, reported = mock.Mock(now=0.0), timer.StepTimer(), []
     clock.perf_counter = lambda: clock.now
     finishes = []  # These are the times at which the steps in flight end.

@@ -26,7 +26,7 @@ ENGINES = {
     "plain": lambda: shared_llm(chat_model()),
     "chain": lambda: shared_llm(chat_model(), ngram(4)),
     "auto": lambda: timed_as_a_large_model(shared_llm(chat_model(), "auto")),
-    "tree, running ahead": lambda: shared_llm(
+    "async tree": lambda: shared_llm(
         chat_model(),
         draft(tiny(noise=0.1, vocab_size=VOCAB_SIZE, max_position_embeddings=1024), num_tree_nodes=8),
         True,
@@ -58,7 +58,7 @@ def test_required_calls_fit_and_are_those_of_plain_decoding(engine):
     assert_idle(llm)
 
 
-@pytest.mark.parametrize("engine", ["chain", "tree, running ahead"])
+@pytest.mark.parametrize("engine", ["chain", "async tree"])
 @pytest.mark.matrix_except("chain")
 def test_text_that_a_grammar_forces_is_drafted(engine):
     llm, text = ENGINES[engine](), "No drafter could guess this."
@@ -87,10 +87,10 @@ def test_reasoning_ends_at_its_budget_and_a_grammar_starts_there(engine, constra
     assert engine == "plain" or llm.spec_stats().num_accepted_tokens > 3
 
 
-def test_others_still_run_ahead_beside_a_grammar():
+def test_others_stay_async_beside_a_grammar():
     params = [greedy(40, structured_outputs={"regex": "[a-f]{30}"}), *[greedy(99, ignore_eos=True)] * 3]
     expected = [result.outputs[0].token_ids for result in ENGINES["plain"]().generate(list("abcd"), params, False)]
-    llm = ENGINES["tree, running ahead"]()
+    llm = ENGINES["async tree"]()
     engine, outputs, ahead = llm.llm_engine, {}, []
     for prompt, own in zip("abcd", params, strict=True):
         engine.add_request(prompt, prompt, own)

@@ -1,4 +1,4 @@
-"""What only a GPU would do, run on any device: joined steps, its side of each branch, and 16-bit activations."""
+"""What only a GPU would do, run on any device: fused steps, its side of each branch, and 16-bit activations."""
 
 import dataclasses
 from unittest import mock

@@ -84,7 +84,7 @@ def test_a_request_can_turn_drafting_off():
 
 
 @pytest.mark.parametrize("like_gpu", [False, True])
-def test_drafting_rests_under_load_and_catches_up_afterwards(like_gpu):
+def test_drafting_pauses_under_load_and_catches_up_afterwards(like_gpu):
     llm = small_llm(tiny(), draft(tiny(), disable_by_batch_size=2), like_gpu)
     stream = llm.stream({"prompt_token_ids": ids(8)}, greedy(200))
     chunks = [next(stream) for _ in range(3)]

@@ -76,7 +76,7 @@ def test_it_is_the_best_allowed_token_of_transformers_logits():
         (lambda: draft(tiny(noise=0.1), num_tree_nodes=12), {"like_gpu": True, "num_gpu_blocks_override": 16}),
         (lambda: {"method": "auto", "adaptive": True}, {"num_gpu_blocks_override": 16}),
     ],
-    ids=["tree with run-ahead", "auto"],
+    ids=["async tree", "auto"],
 )
 @pytest.mark.matrix_except("auto")
 def test_speculation_writes_the_text_of_plain_constrained_decoding(config, options):
