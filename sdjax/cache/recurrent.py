@@ -35,7 +35,7 @@ class Places(struct.PyTreeNode):
     the batch's committed tokens, the history, or the pending nodes. The other two then say NO_ROW.
     """
 
-    spans: Int[Array, "rows 4"]  # These are the committed tokens, as `make_spans` lists them.
+    spans: Int[Array, "rows 4"]  # These are the committed tokens: see `make_spans` in `ops/recurrence.py`.
     in_batch: Int[Array, "size history"]  # These are the tokens before each one, the nearest first.
     in_history: Int[Array, "size history"]
     to_history: Int[Array, " size"]  # A token that is not among its row's last committed ones has NO_ROW.
@@ -73,7 +73,10 @@ class RecurrentState(abc.ABC):
     @property
     @abc.abstractmethod
     def history(self) -> int:
-        """How many tokens before each one the layer reads. `Places` finds them."""
+        """How many tokens before each one the layer reads. `Places` finds them.
+
+        It has to be at least 1 to find a node's parent, which is the root where `NodePlaces.before` says NO_ROW.
+        """
 
     @abc.abstractmethod
     def replay(self, places: Places, accepted: Int[Array, " size"]) -> "RecurrentState":

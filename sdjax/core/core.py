@@ -232,6 +232,7 @@ class EngineCore:
 
     def reset_draft_history(self) -> None:
         self.runner.forget()
+        self.scheduler.policy.forget_text()
 
     def sleep(self, level: int) -> None:
         self.reset_prefix_cache(recompute_running=True)
@@ -263,6 +264,8 @@ class EngineCore:
     def update_weights(self, tensors: Mapping[str, Any], draft: bool) -> None:
         self.reset_prefix_cache(recompute_running=True)
         self._sleep_manager.update_weights(tensors, draft)
+        if draft:
+            self.scheduler.policy.forget_text()
 
     def reload_weights(self) -> None:
         self._sleep_manager.check_weights_awake()

@@ -1,6 +1,7 @@
 """The planner against make-believe machines and drafters, with no model."""
 
 import dataclasses
+import itertools
 import random
 from unittest import mock
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from sdjax.core.speculation.cost_model import StepLoad
-from sdjax.core.speculation.forecast import Forecast
+from sdjax.core.speculation.forecast import Forecast, accept_probs_at
 from sdjax.core.speculation.planner import Planner, Setting, Traffic
 
 pytestmark = pytest.mark.quick
@@ -182,6 +183,28 @@ def test_a_draft_model_works_if_it_only_tells_which_of_the_model_free_drafters_g
         speedup, _, with_model = simulate(CPU, 1, 0.8, 200)
     assert speedup > 1.6
     assert with_model > 0.85
+
+
+def test_a_draft_model_is_not_explored_for_ever_on_a_request_that_copies():
+    copies = itertools.cycle([True, False, False, False])
+
+    def copied_by_one(rng, machine, quality, depth, p_min):
+        """The draft model is explored on the first request, which copies, and adds nothing."""
+        probs = 0.95 ** np.arange(1, 16) * next(copies)
+        return Forecast(probs, np.zeros(15), probs, depth)
+
+    planner = planner_for(H100.depths)
+    with (
+        mock.patch.dict(globals(), forecast=copied_by_one),
+        mock.patch.object(planner, "_drop_drafts_between") as tried,
+    ):
+        simulate(dataclasses.replace(H100, nodes=15), 4, 0.8, 300, planner)
+    assert 0 < sum(call.args[1] > 0 for call in tried.call_args_list) < 8
+
+
+def test_a_draft_model_gets_no_credit_for_what_a_prediction_supplies():
+    drafted = Forecast(0.9 ** np.arange(1, 6), np.arange(1, 6), np.zeros(5), 5).beside(0.98 ** np.arange(1, 5))
+    assert accept_probs_at(5, [drafted]).sum() == pytest.approx(accept_probs_at(0, [drafted]).sum(), abs=0.02)
 
 
 def test_the_newest_drafts_decide_at_any_batch_size():

@@ -53,6 +53,14 @@ def test_a_prediction_is_drafted_from_and_changes_nothing(engine):
     assert useless.accepted_prediction_tokens == 0
 
 
+def test_a_wrong_prediction_of_the_same_letters_soon_yields_to_a_good_drafter():
+    llm = shared_llm(chat_model(), draft(chat_model(), 4))
+    wrong = predicting(letters(seed=9)).prediction
+    (output,) = outputs_of(llm, letters(prediction=wrong))
+    assert output.text == predicting(letters()).prediction
+    assert llm.spec_stats().num_accepted_tokens > 60  # The drafter alone has 95.
+
+
 def test_without_a_drafter_a_prediction_is_logged_once(caplog):
     with caplog.at_level(logging.WARNING):
         shared_llm(chat_model()).generate(["a", "b"], [greedy(3, prediction="a"), greedy(3, prediction="b")], False)
@@ -95,6 +103,15 @@ def test_a_prediction_is_drafted_from_while_the_planner_has_paused_the_drafters(
         (output,) = outputs_of(llm, params)
     assert output.text == params.prediction
     assert output.accepted_prediction_tokens == llm.spec_stats().num_accepted_tokens > 60
+
+
+def test_the_planner_forgets_its_drafts_with_the_drafters_history():
+    llm = ENGINES["auto"]()
+    outputs_of(llm, predicting(letters(seed=5)))
+    planner = core_of(llm).scheduler.policy.planner
+    assert max(forecast.accept_probs.sum() for forecast in planner._recent) > 3
+    llm.reset_draft_history()
+    assert not planner._recent
 
 
 def test_each_request_has_only_its_own_prediction_and_an_engine_with_none_holds_none():

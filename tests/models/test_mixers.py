@@ -111,7 +111,7 @@ def read_summing_llama(hf):
 @pytest.fixture(scope="module", autouse=True)
 def registered():
     register_mixer(SumSpec, DecayingSum)
-    register_family(family.Family("llama", ("SummingForCausalLM",), read_summing_llama))
+    register_family(family.Family("llama", ("SummingLlamaForCausalLM",), read_summing_llama))
     yield
     known_families.cache_clear()
 
@@ -138,7 +138,7 @@ def summing_llama(noise=0.0):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny(noise=noise))
     model.model.layers[0].self_attn = TorchSum()
     folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
-    fields = model.config.to_dict() | {"architectures": ["SummingForCausalLM"], "sum_size": 24}
+    fields = model.config.to_dict() | {"architectures": ["SummingLlamaForCausalLM"], "sum_size": 24}
     (folder / "config.json").write_text(json.dumps(fields))
     save_file(model.state_dict(), folder / "model.safetensors")
     return str(folder), lambda tokens: model(torch.tensor([tokens]), use_cache=False).logits[0].detach().numpy()

@@ -96,6 +96,14 @@ def test_nothing_is_left_of_a_rows_last_prediction():
     assert Follower([7, 8, 1, 9], earlier.state).draft_after([7]) == [8, 1, 9]
 
 
+def test_a_long_run_of_accepted_tokens_is_no_replacement():
+    text = list(range(100, 160))
+    follower = Follower(text)
+    for length in (10, 29, 49):
+        follower.draft_after(text[:length])
+    assert (follower.state.progress.old == -1).all()
+
+
 def one_draft(tokens, probs, parents=None, width=4):
     tokens, probs, padded = (jnp.array([[*field, *[0] * width][:width]]) for field in (tokens, probs, parents or []))
     return Draft(tokens, probs, (probs > 0).sum(1), padded if parents else None)

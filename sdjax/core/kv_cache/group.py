@@ -28,9 +28,9 @@ class CacheGroup(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, sequence: Sequence, tokens: int) -> int:
-        """Makes room for the sequence's first `tokens` tokens, or as many as it can. Returns how many have room.
+        """Makes room for the sequence's first `tokens` tokens, if it can. Returns how many have room.
 
-        That may be more than was asked for, since room comes in whole pages.
+        That may be more than was asked for, since room comes in whole pages, or fewer if pages are short.
         """
 
     @abc.abstractmethod

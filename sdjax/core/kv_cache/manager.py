@@ -9,9 +9,10 @@ A model's layers fall into up to three groups, each with its own kind of state:
 A sequence has one page table, which is the full group's. The manager asks every group, and takes the least of their
 answers: a prefix is a hit only as far as all of them can go on from it, and a token has room only if it has in all.
 
-A page enters the prefix cache when it is full, under a hash of its tokens and of all before them. A drafter with a KV
-cache has its own pool behind the same page table. It may be behind the target, so the manager notes which cached pages
-are drafted, that is, filled in the drafter's pool too.
+A page enters the prefix cache when it is full, under a hash of its tokens, of all before them, and of the sequence's
+salt. A sequence whose salt is None shares nothing. A drafter with a KV cache has its own pool behind the same page
+table. It may be behind the target, so the manager notes which cached pages are drafted, that is, filled in the
+drafter's pool too.
 """
 
 from sdjax.core.kv_cache.full import FullAttentionGroup
@@ -77,9 +78,9 @@ class KVCacheManager:
         return self._full.take_page_table(sequence)
 
     def allocate(self, sequence: Sequence, tokens: int, lookahead: int = 0) -> int:
-        """Makes room for a sequence's first `tokens` tokens, or as many as it can. Returns how many of them have room.
+        """Makes room for a sequence's first `tokens` tokens, if it can. Returns how many of them have room.
 
-        The page table also grows to `lookahead` slots, which only the drafter writes.
+        The page table also grows to `lookahead` slots, which only the drafter writes. It gets all those pages or none.
         """
         self._full.allocate(sequence, max(tokens, lookahead))
         tokens = min(tokens, sequence.slots)

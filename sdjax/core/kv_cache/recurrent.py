@@ -2,8 +2,8 @@
 
 A sequence can go on from a prefix only where a checkpoint was saved, which is at the end of a page. A state weighs as
 much as thousands of tokens' keys and values, so a prompt saves at most two. One is near its end, for the next turn of a
-chat and for its other choices. The other is at the junction where it parts from an earlier prompt. Only a prompt's
-chunk saves, so no checkpoint has run past a stop string.
+chat and for its other choices. The other is at the junction where it parts from an earlier prompt. A decode step
+saves none, since its state may have taken in accepted tokens past a stop string, which the sequence does not keep.
 """
 
 import collections

@@ -303,7 +303,8 @@ class _Sizer:
         largest_matrix = largest_operand((self.target.layers, self.target.head, self.drafter))
         tuning = largest_matrix // self.target.backend.shards + 8 * limits.max_logits * self.target.config.vocab_size
         running = temporary_bytes(limits, self.target.config, self.proposer)
-        return self._state_bytes(limits) + max(tuning, running) + _MARGIN
+        predictions = 4 * limits.rows * limits.max_model_len if limits.drafter.takes_host_drafts else 0
+        return self._state_bytes(limits) + predictions + max(tuning, running) + _MARGIN
 
     def _problem(self, sizing: Sizing) -> str | None:
         """Returns why an engine of these sizes cannot start, or None if it can."""

@@ -22,6 +22,18 @@ class Forecast(NamedTuple):
         accept_probs, min_depths, model_free_probs = row[:-1].reshape(3, -1)
         return cls(accept_probs, min_depths, model_free_probs, int(row[-1]), scope)
 
+    def beside(self, predicted: Sequence[float]) -> "Forecast":
+        """Returns the forecast with a prediction's nodes, which have these probabilities and need no draft model.
+
+        The drafters' nodes are taken to count only where the prediction fails at once.
+        """
+        share = 1 - max(predicted, default=0)
+        probs = np.concatenate([predicted, share * self.accept_probs])
+        min_depths = np.concatenate([np.zeros(len(predicted)), self.min_depths])
+        model_free_probs = np.concatenate([predicted, share * self.model_free_probs])
+        best = np.argsort(-probs, kind="stable")[: len(self.accept_probs)]
+        return Forecast(probs[best], min_depths[best], model_free_probs[best], self.depth, self.scope)
+
 
 def accept_probs_at(depth: int, forecasts: Sequence[Forecast]) -> np.ndarray:
     """Returns what the nodes of these drafts would have been worth if the draft model had stopped at this depth."""

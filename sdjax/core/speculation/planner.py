@@ -14,14 +14,14 @@ known cost. So each review also chooses the state until the next one:
     exploiting   The best setting runs.
     exploring    Another one runs: the deepest, the model-free drafters alone, or plain decoding.
 
-**The budget.** An exploration has a price: the share of its time that it may lose against the best setting. A review
-starts it with such a probability that all of them cost at most `_EXPLORATION_BUDGET` of the time, on average. So a
-setting that is nearly as fast is tried often, and a hopeless one seldom. Two explorations do not wait for the budget:
-plain decoding in the first batch, and a draft model that promises to beat the best. It does so if it is untried and a
-good one would pay, or if its last drafts were far better than those of now, as when a reply has stopped copying.
+**The budget.** An exploration has a price: the time that it may lose against the best setting, for each second that
+the best would take. A review starts it with such a probability that all of them cost about `_EXPLORATION_BUDGET` of
+the time at most. So a setting that is nearly as fast is tried often, and a hopeless one seldom. Two explorations do
+not wait for the budget. Plain decoding is explored once, at the first review of a batch. A draft model is explored if
+it promises to beat the best, and is untried or was last tried while the model-free drafters did far better than now.
 
-What it knows of the machine lasts. What it has learned from text lasts only while that text's scope has requests.
-`benchmarks/planner.py` measures what each rule is worth.
+What it knows of the machine lasts. A draft is kept only while its scope has requests, and the choice of setting only
+while some scope carries over from step to step. `benchmarks/planner.py` measures what each rule is worth.
 """
 
 import collections
@@ -105,6 +105,7 @@ class Planner:
         self.exploring: Setting | None = None
         self.p_min = 0.2  # The draft model extends no path that is less likely than this.
         self._speedup = 1.0  # This is the best setting's, over plain decoding.
+        self._speedup_when_tried = 1.0  # It was this when the draft model last ran.
         self._steps_to_review = 0
 
     def keep_drafts_of(self, scopes: Container[Hashable]) -> None:
@@ -161,9 +162,12 @@ class Planner:
 
     def _review(self, traffic: Traffic) -> None:
         """Settles on the fastest setting, and chooses whether to explore another until the next review."""
+        has_tried = (self.exploring or self.best).depth > 0
         rates = self._rates(traffic)
         self.best = max(rates, key=rates.__getitem__)
         self._speedup = rates[self.best] / rates[Setting()]
+        if has_tried:
+            self._speedup_when_tried = self._speedup
         self.p_min = self._break_even_probability(rates[self.best], traffic)
         self.exploring = self._choose_exploration(rates, traffic)
         self._steps_to_review = _REVIEW_STEPS
@@ -229,6 +233,8 @@ class Planner:
             # A reply that began by copying should not wait until its first drafts have left the window.
             newest = list(self._recent)[-2 * _REVIEW_STEPS * traffic.requests :]
             best_rate = min(best_rate, max(self._rate(newest, 0, traffic), self._plain_rate(traffic)))
+        elif self._speedup_when_tried < _MIN_SPEEDUP_TO_TRY * self._speedup:  # The text has not become harder since.
+            return False
         hoped_for = max(self._rate(forecasts, depth, traffic) for depth in self._depths)
         return hoped_for > _MIN_SPEEDUP_TO_TRY * best_rate
 

@@ -9,7 +9,15 @@ import numpy as np
 
 from sdjax.core.limits import Limits
 from sdjax.core.messages import Scope
-from sdjax.core.scheduler_output import Drafting, DraftLimits, NewRow, ScheduledSequence, SchedulerOutput, StepOutput
+from sdjax.core.scheduler_output import (
+    FROM_PREDICTION,
+    Drafting,
+    DraftLimits,
+    NewRow,
+    ScheduledSequence,
+    SchedulerOutput,
+    StepOutput,
+)
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.cost_model import StepLoad
 from sdjax.core.speculation.forecast import Forecast
@@ -45,7 +53,7 @@ class DraftPolicy:
     """The methods stand in the order in which a step calls them."""
 
     draft_limits = DraftLimits()
-    paused = False  # Nothing is drafted, since the drafter's programs are not ready.
+    paused = False  # The core sets it while the drafter's programs are not ready. Nothing is then drafted.
     needs_sizes = False  # It plans better if it is told the new drafts' sizes.
 
     def begin(self, running: list[Sequence], joining: list[Sequence]) -> None:
@@ -89,6 +97,9 @@ class DraftPolicy:
 
     def replace(self, row: int, accept_probs: list[float]) -> None:
         """Notes that the host has given this row another draft, whose nodes have these acceptance probabilities."""
+
+    def forget_text(self) -> None:
+        """Forgets how well text could be drafted, as when the drafter has changed."""
 
 
 class FixedDrafts(DraftPolicy):
@@ -227,12 +238,19 @@ class AdaptiveDrafts(FixedDrafts):
         for sequence, part, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
             if sequence.finish:
                 continue
-            probs = None
+            probs = forecast = None
             if drafting.drafts and output.forecast is not None:
-                forecasts.append(Forecast.unpack(output.forecast[part.row], sequence.given.scope))
-                probs = forecasts[-1].accept_probs
+                forecast = Forecast.unpack(output.forecast[part.row], sequence.given.scope)
+                probs = forecast.accept_probs
             if drafting.predicts:
-                probs = self._padded(output.predicted[part.id].accept_probs())
+                merged = output.predicted[part.id]
+                probs = self._padded(merged.accept_probs())
+                predicted = [
+                    prob for prob, origin in zip(probs, merged.origins, strict=False) if origin & FROM_PREDICTION
+                ]
+                forecast = forecast and forecast.beside(predicted)
+            if forecast:
+                forecasts.append(forecast)
             if probs is not None:
                 # If the next step is in flight, these drafts are being verified. They only hint at the ones after them.
                 before = self._probs_of(part.row)
@@ -256,6 +274,10 @@ class AdaptiveDrafts(FixedDrafts):
         super().replace(row, accept_probs)
         self._accept_probs[row] = self._padded(accept_probs)
 
+    def forget_text(self) -> None:
+        self.planner.forget_text()
+        self._usual_probs = np.zeros_like(self._usual_probs)
+
     def _padded(self, accept_probs: list[float]) -> np.ndarray:
         return np.pad(accept_probs, (0, self.limits.drafter.nodes - len(accept_probs)))
 
@@ -263,8 +285,7 @@ class AdaptiveDrafts(FixedDrafts):
         """Forgets the scopes that have left. How well their text could be drafted must not show in later steps."""
         scopes = {sequence.given.scope for sequence in batch}
         if self._scopes and self._scopes.isdisjoint(scopes):
-            self.planner.forget_text()
-            self._usual_probs = np.zeros_like(self._usual_probs)
+            self.forget_text()
         elif not self._scopes <= scopes:
             self.planner.keep_drafts_of(scopes)
         self._scopes = scopes

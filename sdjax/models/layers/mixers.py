@@ -35,12 +35,16 @@ class Mixer(Protocol):
 
     @staticmethod
     def whole_view(spec: Any, positions: Array) -> Any:
-        """Returns the view of rows of whole sequences, each from a position of 0 on. The state then starts as None."""
+        """Returns the view of rows of whole sequences, each from a position of 0 on. The state then starts as None.
+
+        Only a pass without a cache needs it, as in training.
+        """
 
     def __call__(self, x: Array, view: Any, state: Any, live: Array | None, backend: Backend) -> tuple[Array, Any]:
         """Mixes [tokens, hidden], of which those from `live` on are padding.
 
-        Returns an update of the residual stream, as `Linear.update` gives it, and the new state.
+        Returns an update of the residual stream, which is [terms, tokens, hidden] as `Linear.update` gives it, and the
+        new state.
         """
 
 

@@ -9,6 +9,7 @@ The *anchor* is the place in the prediction up to which the output is known to h
 The draft goes on from the longest match of the output's last tokens, here "+=". A match that starts near the anchor
 counts for more, and a convincing one moves the anchor. What lay between the two was replaced, and is guessed to be
 replaced again, as in renaming. With no match, the draft goes on from the anchor.
+Each request counts how often its doubtful guesses were right, so a useless prediction soon yields to the drafter.
 
 The engine runs this proposer after the drafter, for the requests that have a prediction, and `merge` joins the drafts.
 """
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import Runs, put_rows
 from sdjax.cache.paged import Paging
@@ -34,6 +35,7 @@ _NEAR_BONUS = 4  # A match's evidence is its length, and this much more if it is
 _MIN_EVIDENCE_TO_MOVE = 6
 _REPLACEMENTS = 8  # A request remembers this many, in a hash table under the first token that each replaces.
 _ODDS_OF_REPEAT = 3.0  # These are the odds that a replacement is made again.
+_PRIOR_HITS = 0.5  # Before any doubtful guess is judged, this many are taken to have been expected and right.
 
 
 class Progress(NamedTuple):
@@ -43,12 +45,16 @@ class Progress(NamedTuple):
     anchor_output: Int[Array, "*rows"]  # The output had this many tokens when the anchor last moved.
     old: Int[Array, "*rows replacements edit"]
     new: Int[Array, "*rows replacements edit"]
+    doubted: Int[Array, "*rows 2"]  # The last draft's first token and its place in the output, if it was doubtful.
+    hits: Float[Array, "*rows 2"]  # This many doubtful guesses were right, and this many were expected to be.
 
     @classmethod
     def start(cls, rows: int) -> "Progress":
         zeros = jnp.zeros(rows, jnp.int32)
         none = jnp.full((rows, _REPLACEMENTS, _LONGEST_EDIT), -1, jnp.int32)
-        return cls(zeros, zeros, none, none)
+        return cls(
+            zeros, zeros, none, none, jnp.full((rows, 2), -1, jnp.int32), jnp.full((rows, 2), _PRIOR_HITS, jnp.float32)
+        )
 
 
 class Predictions(NamedTuple):
@@ -124,10 +130,22 @@ def _guess(
     has_match = evidence > 0
     tokens, is_replaced = _with_replacements(prediction, progress, jnp.where(has_match, end, resumed), depth)
 
+    is_doubtful = (evidence < _MIN_EVIDENCE_TO_MOVE) & (tokens[0] >= 0)
     evidence = jnp.where(has_match, evidence, _NEAR_BONUS) + jnp.arange(depth)  # Each accepted token adds to it.
     odds = jnp.where(is_replaced, _ODDS_OF_REPEAT, evidence**1.5 / 1.8)
     first_odds = jnp.where(has_match, odds[0], 0.5 / (1 + strayed))
-    return tokens, odds.at[0].set(first_odds), progress
+
+    # A doubtful guess is as likely as it claims, times the share of such claims that have come true.
+    token, place = progress.doubted
+    was_right = (token >= 0) & (_tokens_at(recent, written - 1 - place) == token)
+    right, expected = progress.hits[0] + was_right, progress.hits[1]
+    claimed = first_odds / (1 + first_odds)
+    prob = claimed * jnp.minimum(1, right / expected)
+    progress = progress._replace(
+        doubted=jnp.where(is_doubtful, jnp.stack([tokens[0], written]), -1),
+        hits=jnp.stack([right, expected + is_doubtful * claimed]),
+    )
+    return tokens, odds.at[0].set(jnp.where(is_doubtful, prob / (1 - prob), first_odds)), progress
 
 
 def _follow(prediction: Array, progress: Progress, recent: Array, written: Array) -> tuple[Progress, Array, Array]:
@@ -144,10 +162,10 @@ def _follow(prediction: Array, progress: Progress, recent: Array, written: Array
     old = jnp.where(offset < old_length, _tokens_at(prediction, progress.anchor + offset), -1)
     new = jnp.where(offset < new_length, _tokens_at(recent, matched + new_length - 1 - offset), -1)
     lengths = jnp.stack([old_length, new_length])
-    is_replacement = moves & (lengths.min() > 0) & (lengths.max() <= _LONGEST_EDIT)
+    is_replacement = moves & (lengths.min() > 0) & (lengths.max() <= _LONGEST_EDIT) & (old != new).any()
     slot = jnp.where(is_replacement, old[0] % _REPLACEMENTS, _REPLACEMENTS)
 
-    moved = Progress(
+    moved = progress._replace(
         anchor=jnp.where(moves, end, progress.anchor),
         anchor_output=jnp.where(moves, written, progress.anchor_output),
         old=progress.old.at[slot].set(old, mode="drop"),
