@@ -66,7 +66,7 @@ def register_family(family: Family) -> None:
 def _family_of(fields: Mapping[str, Any]) -> Family:
     model_type, architectures = fields.get("model_type"), fields.get("architectures")
     # An exact name goes before one that only ends like a family's.
-    for family in sorted(known_families(), key=lambda one: architectures not in ([name] for name in one.architectures)):
+    for family in sorted(known_families(), key=lambda one: architectures not in [[name] for name in one.architectures]):
         is_its_type = model_type is not None and model_type in (family.model_type, family.wrapper_type)
         if is_its_type and _names_the_family(architectures, family):
             return family
