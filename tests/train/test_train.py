@@ -188,7 +188,7 @@ def test_prompts_come_as_text_turns_or_messages_and_go_round_without_the_held_ou
     assert texts[3] == "<s>user: d" + "-" * 34 + "e\nbot:"
     assert texts[4:] == [*texts[1:4], texts[1]]
     assert tokenizer.decode(next(source.starting_at(6)).tokens) == texts[6]
-    (tmp_path / "p").write_text("one line")
+    (tmp_path / "p").write_text('{"prompt": "one line"}')
     with pytest.raises(ValueError, match="has changed"):
         next(source.starting_at(1))
 
