@@ -126,7 +126,11 @@ _WITHOUT = {
     "Pausing the model-free drafters": _changed(Planner, "choose_setting", lambda one: one._replace(model_free=True)),
     "Ending a draft where it stops paying": _always("p_min", 0.2),
     "Charging a draft model for reading prompts": _always("_prompt_tokens", 0.0),
-    "Crediting it for ranking the others' nodes": mock.patch.object(forecast, "_PROB_BINS", np.arange(0, 1, 1e-4)),
+    "Charging a paused one for its backlog": mock.patch.object(AdaptiveDrafts, "_backlog_share", lambda *_: 0),
+    "Reviewing when the load has doubled": _always("_reviewed_requests", 2**20),
+    "Crediting a draft model for ranking the others' nodes": mock.patch.object(
+        forecast, "_PROB_BINS", np.arange(0, 1, 1e-4)
+    ),
     "Smoothing forecasts that are a step old": mock.patch.object(policy, "_SMOOTHING", 1.0),
 }
 

@@ -207,6 +207,19 @@ def test_a_draft_model_gets_no_credit_for_what_a_prediction_supplies():
     assert accept_probs_at(5, [drafted]).sum() == pytest.approx(accept_probs_at(0, [drafted]).sum(), abs=0.02)
 
 
+def test_a_draft_model_is_paused_as_soon_as_a_batch_arrives_and_resumes_only_if_its_backlog_is_worth_reading():
+    planner = planner_for(CPU.depths)
+    simulate(CPU, 1, 0.8, 100, planner)
+    assert planner.best.depth
+    prompt = StepLoad(200, 1, drafts=1, passes=1, drafter_tokens=200)
+    planner.record(prompt, CPU.seconds(prompt), 0, 1)
+    planner._steps_to_review = 6
+    planner.random = lambda: 1.0
+    assert not planner.choose_setting(Traffic(32)).depth
+    for backlog, resumes in ((100, False), (0.1, True)):
+        assert any(planner.choose_setting(Traffic(1, backlog=backlog)).depth for _ in range(6)) == resumes
+
+
 def test_the_newest_drafts_decide_at_any_batch_size():
     planner = planner_for()
     simulate(CPU, 20, planner=planner, steps=30)

@@ -5,8 +5,9 @@ probabilities of the nodes that it verifies. `CostModel` gives its time. Both de
 
 - Each step verifies the likeliest nodes of the whole batch, for as long as a node yields more than the engine writes,
   at its present rate, in the time that the node adds.
-- Every few steps, a review replays recent drafts at today's costs and load under each `Setting`, and keeps the fastest.
-  A setting says whether the model-free drafters run, and how deep the draft model goes. A head counts as a draft model.
+- Every few steps, or when the load has doubled, a review replays recent drafts at today's costs and load under each
+  `Setting`, and keeps the fastest. A setting says whether the model-free drafters run, and how deep the draft model
+  goes. A head counts as a draft model.
 
 **The state machine.** A paused drafter leaves no drafts to be judged by, and a kind of step that never runs has no
 known cost. So each review also chooses the state until the next one:
@@ -57,6 +58,7 @@ class Traffic(NamedTuple):
     requests: int
     context: int = 0  # They have this many tokens in the cache, in all.
     can_use_draft_model: bool = True  # It can serve at least one of them.
+    backlog: float = 0  # To resume, it has to read this many tokens for each that they have yet to write.
 
 
 class Planner:
@@ -107,6 +109,7 @@ class Planner:
         self._speedup = 1.0  # This is the best setting's, over plain decoding.
         self._speedup_when_tried = 1.0  # It was this when the draft model last ran.
         self._steps_to_review = 0
+        self._reviewed_requests = 0
 
     def keep_drafts_of(self, scopes: Container[Hashable]) -> None:
         """Drops the drafts of all other scopes."""
@@ -118,7 +121,8 @@ class Planner:
     def choose_setting(self, traffic: Traffic) -> Setting:
         """Begins a step, and returns the drafters that run in it."""
         self._steps_to_review -= 1
-        if self._steps_to_review <= 0 and self._timed_steps >= _MIN_SAMPLES:
+        has_doubled = traffic.requests > 2 * self._reviewed_requests
+        if (self._steps_to_review <= 0 or has_doubled) and self._timed_steps >= _MIN_SAMPLES:
             self._review(traffic)
         return self.best if self.exploring is None else self.exploring
 
@@ -171,6 +175,7 @@ class Planner:
         self.p_min = self._break_even_probability(rates[self.best], traffic)
         self.exploring = self._choose_exploration(rates, traffic)
         self._steps_to_review = _REVIEW_STEPS
+        self._reviewed_requests = traffic.requests
 
         if self.exploring:
             self._drop_drafts_between(self.best.depth, self.exploring.depth)
@@ -268,8 +273,9 @@ class Planner:
             rate = tokens[np.arange(steps), counts].sum() / seconds[counts].sum()
         if not depth or not self._catches_up:
             return rate
-        # For each token that it helps with, the draft model also has to read its share of the prompts.
-        prefill_seconds = self._drafting_seconds(0, 0, 1) * self._prompt_tokens / self._new_tokens
+        # For each token that it helps with, the draft model also has to read its share of the prompts or backlogs.
+        to_read = max(self._prompt_tokens / self._new_tokens, traffic.backlog)
+        prefill_seconds = self._drafting_seconds(0, 0, 1) * to_read
         return 1 / (1 / rate + prefill_seconds)
 
     def _plain_rate(self, traffic: Traffic) -> float:

@@ -209,7 +209,7 @@ class AdaptiveDrafts(FixedDrafts):
         batch = running + joining
         self._follow_scopes(batch)
         served = [sequence for sequence in batch if sequence.speculates and self._may_prefill(sequence)]
-        traffic = Traffic(len(batch), _context(running), can_use_draft_model=bool(served) and not self.paused)
+        traffic = Traffic(len(batch), _context(running), bool(served) and not self.paused, self._backlog_share(served))
         self._setting = self.planner.choose_setting(traffic)
         self._only_for = self._explored_on(served)
         self.draft_limits = DraftLimits(self._setting.depth, self.planner.p_min)
@@ -295,6 +295,12 @@ class AdaptiveDrafts(FixedDrafts):
         if self.planner.best.depth or not self._setting.depth:
             return None
         return min(served, key=self._backlog_of, default=None)
+
+    def _backlog_share(self, served: list[Sequence]) -> float:
+        """Returns how many tokens a paused draft model has to read, for each that these sequences may still write."""
+        if self.planner.best.depth or not served:
+            return 0
+        return sum(map(self._backlog_of, served)) / sum(sequence.limit - len(sequence.tokens) for sequence in served)
 
     def _backlog_of(self, sequence: Sequence) -> int:
         """Returns how many tokens the draft model has to read before it can draft for a sequence."""
