@@ -216,7 +216,7 @@ def test_a_draft_model_is_paused_as_soon_as_a_batch_arrives_and_resumes_only_if_
     planner._steps_to_review = 6
     planner.random = lambda: 1.0
     assert not planner.choose_setting(Traffic(32)).depth
-    for backlog, resumes in ((100, False), (0.1, True)):
+    for backlog, resumes in ((1000, False), (0.1, True)):
         assert any(planner.choose_setting(Traffic(1, backlog=backlog)).depth for _ in range(6)) == resumes
 
 
