@@ -124,6 +124,14 @@ def test_a_draft_model_is_tried_if_only_plain_steps_have_been_timed(catches_up):
     assert any(depths)
 
 
+@pytest.mark.parametrize(("requests", "depth"), [(1, 5), (8, 0)])
+def test_while_compiling_keeps_steps_from_being_timed_only_a_small_batch_uses_the_draft_model(requests, depth):
+    planner = planner_for(CPU.depths)
+    for _ in range(3):
+        planner.record(StepLoad(requests, requests), None, 0, requests)
+    assert planner.choose_setting(Traffic(requests)).depth == depth
+
+
 def test_one_slow_step_does_not_leave_a_cold_batch_verifying_too_much():
     for seed in range(8):
         planner = planner_for()

@@ -20,6 +20,7 @@ the best would take. A review starts it with such a probability that all of them
 the time at most. So a setting that is nearly as fast is tried often, and a hopeless one seldom. Two explorations do
 not wait for the budget. Plain decoding is explored once, at the first review of a batch. A draft model is explored if
 it promises to beat the best, and is untried or was last tried while the model-free drafters did far better than now.
+Reviews begin when a few steps have been timed; `_while_untimed` covers the time before.
 
 What it knows of the machine lasts. A draft is kept only while its scope has requests, and the choice of setting only
 while some scope carries over from step to step. `benchmarks/planner.py` measures what each rule is worth.
@@ -91,6 +92,7 @@ class Planner:
         self._charged = charged
         self._window = max(_RECENT_DRAFTS, rows)
         self._timed_steps = 0.0
+        self._untimed_steps = 0
         self._has_explored_plain = False
         self._has_timed_drafts = False
         self.forget_text()
@@ -122,7 +124,9 @@ class Planner:
         """Begins a step, and returns the drafters that run in it."""
         self._steps_to_review -= 1
         has_doubled = traffic.requests > 2 * self._reviewed_requests
-        if (self._steps_to_review <= 0 or has_doubled) and self._timed_steps >= _MIN_SAMPLES:
+        if self._timed_steps < _MIN_SAMPLES:
+            self.exploring = self._while_untimed(traffic)
+        elif self._steps_to_review <= 0 or has_doubled:
             self._review(traffic)
         return self.best if self.exploring is None else self.exploring
 
@@ -160,9 +164,21 @@ class Planner:
             self.costs.record(load, seconds)
             self._timed_steps += _PROMPT_STEP_WEIGHT if prompt_tokens else 1
             self._has_timed_drafts |= load.drafts > 0
+        elif not prompt_tokens:
+            self._untimed_steps += 1
         fade = 0.9995**new_tokens
         self._prompt_tokens = fade * self._prompt_tokens + prompt_tokens
         self._new_tokens = fade * self._new_tokens + new_tokens
+
+    def _while_untimed(self, traffic: Traffic) -> Setting | None:
+        """Returns what to explore before any costs are known.
+
+        No step is timed while programs compile, which can take minutes. A small batch then trusts its draft model.
+        """
+        is_trusted = traffic.requests <= _MAX_SMALL_BATCH and self._untimed_steps >= _MIN_SAMPLES
+        if is_trusted and self._depths and traffic.can_use_draft_model:
+            return Setting(self._has_model_free, self._depths[-1])
+        return None
 
     def _review(self, traffic: Traffic) -> None:
         """Settles on the fastest setting, and chooses whether to explore another until the next review."""
