@@ -17,7 +17,7 @@ from sdjax.core.scheduler import Scheduler
 from sdjax.core.scheduler_output import SchedulerOutput, StepOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.cost_model import StepLoad
-from sdjax.core.speculation.policy import AdaptiveDrafts, DraftPolicy
+from sdjax.core.speculation.policy import AdaptiveDrafts, DraftPolicy, load_of
 
 MAX_TOKENS = 100
 STOP = 1
@@ -250,19 +250,9 @@ class Replay:
         ), depth
 
     def _load(self, plan: SchedulerOutput, levels: int) -> StepLoad:
-        prefilled = 0
-        for part, drafting in zip(plan.scheduled, plan.drafting, strict=False):
-            prefilled += 1 if part.decodes and drafting.token_budget == part.tokens else drafting.token_budget
-        later_levels = max(0, levels - 1)
         decoding = [self._rows[part.id] for part in plan.scheduled if part.decodes]
-        return StepLoad(
-            tokens=self._sizes.charged_for(plan),
-            logits=sum(part.logits for part in plan.scheduled),
-            context=sum(row.text.prompt_tokens + row.written for row in decoding),
-            drafts=sum(drafting.drafts for drafting in plan.drafting),
-            passes=later_levels + (prefilled > 0),
-            drafter_tokens=prefilled + later_levels * sum(drafting.use_draft_model for drafting in plan.drafting),
-        )
+        context = sum(row.text.prompt_tokens + row.written for row in decoding)
+        return load_of(plan, self._sizes.charged_for(plan), context, levels)
 
 
 def _write(row: _Row, count: int) -> list[int]:

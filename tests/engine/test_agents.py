@@ -4,16 +4,12 @@ import jsonschema
 import pytest
 
 from sdjax import SamplingParams
-from tests.support.chats import USER, VOCAB_SIZE, chat_model, pairs, tool
+from tests.support.chats import DRAFTING, USER, chat_model, pairs, tool
 from tests.support.helpers import (
     assert_idle,
     core_of,
-    draft,
     greedy,
-    ngram,
     shared_llm,
-    timed_as_a_large_model,
-    tiny,
 )
 
 TOOLS = [
@@ -22,17 +18,7 @@ TOOLS = [
 ]
 SCHEMAS = {one["function"]["name"]: one["function"]["parameters"] for one in TOOLS}
 OPEN = "{# <tool_call></think> #}{{ messages[0].content }}{{ '<think>' if add_generation_prompt }}"
-ENGINES = {
-    "plain": lambda: shared_llm(chat_model()),
-    "chain": lambda: shared_llm(chat_model(), ngram(4)),
-    "auto": lambda: timed_as_a_large_model(shared_llm(chat_model(), "auto")),
-    "async tree": lambda: shared_llm(
-        chat_model(),
-        draft(tiny(noise=0.1, vocab_size=VOCAB_SIZE, max_position_embeddings=1024), num_tree_nodes=8),
-        True,
-    ),
-}
-DRAFTING = list(ENGINES)[1:]
+ENGINES = {"plain": lambda: shared_llm(chat_model()), **DRAFTING}
 
 
 def calls_of(llm, **keywords):

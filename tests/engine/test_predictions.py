@@ -8,17 +8,11 @@ import pytest
 
 from sdjax import SamplingParams
 from sdjax.core.runner import auxiliary
-from tests.support.chats import VOCAB_SIZE, chat_model
-from tests.support.helpers import assert_idle, core_of, draft, greedy, ngram, shared_llm, timed_as_a_large_model, tiny
+from tests.support.chats import DRAFTING, chat_model
+from tests.support.helpers import assert_idle, core_of, draft, greedy, ngram, shared_llm, timed_as_a_large_model
 
 ENGINES = {
-    "chain": lambda: shared_llm(chat_model(), ngram(4)),
-    "auto": lambda: timed_as_a_large_model(shared_llm(chat_model(), "auto")),
-    "async tree": lambda: shared_llm(
-        chat_model(),
-        draft(tiny(noise=0.1, vocab_size=VOCAB_SIZE, max_position_embeddings=1024), num_tree_nodes=8),
-        True,
-    ),
+    **DRAFTING,
     "async auto": lambda: timed_as_a_large_model(
         shared_llm(chat_model(), {"method": "auto", "num_speculative_tokens": 4, "num_tree_nodes": 7}, True)
     ),

@@ -9,7 +9,16 @@ import transformers
 
 from sdjax import LLM
 from tests.support.fake_core import fake_cores
-from tests.support.helpers import FOLDER, copy_of, tiny, with_tokenizer
+from tests.support.helpers import (
+    FOLDER,
+    copy_of,
+    draft,
+    ngram,
+    shared_llm,
+    timed_as_a_large_model,
+    tiny,
+    with_tokenizer,
+)
 
 ORDINARY = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # Qwen's and SmolLM3's are added, but not special.
 SPECIAL = [
@@ -17,6 +26,16 @@ SPECIAL = [
     *("[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<|python_tag|>", "<|other|>"),
 ]
 VOCAB_SIZE = 288
+# Each returns an engine for `chat_model` with one kind of drafter.
+DRAFTING = {
+    "chain": lambda: shared_llm(chat_model(), ngram(4)),
+    "auto": lambda: timed_as_a_large_model(shared_llm(chat_model(), "auto")),
+    "async tree": lambda: shared_llm(
+        chat_model(),
+        draft(tiny(noise=0.1, vocab_size=VOCAB_SIZE, max_position_embeddings=1024), num_tree_nodes=8),
+        True,
+    ),
+}
 TEMPLATE = (
     "<s>{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"
     "{% for m in messages %}{{ m.role }}:{% if m.reasoning_content %} ({{ m.reasoning_content }}){% endif %}"

@@ -265,7 +265,9 @@ class AdaptiveDrafts(FixedDrafts):
             seconds = None
         levels = max((forecast.depth for forecast in forecasts), default=0)
         prompt_tokens = sum(part.tokens for part in plan.scheduled if not part.decodes)
-        self.planner.record(self._load(sequences, plan, levels), seconds, prompt_tokens, sum(map(len, output.tokens)))
+        decoding = [sequence for sequence, part in zip(sequences, plan.scheduled, strict=True) if part.decodes]
+        load = load_of(plan, self._step_sizes.charged_for(plan), _context(decoding), levels)
+        self.planner.record(load, seconds, prompt_tokens, sum(map(len, output.tokens)))
 
     def note_sizes(self, plan: SchedulerOutput, counts: list[int]) -> None:
         """Does nothing, since the forecasts already say which nodes there are."""
@@ -320,23 +322,24 @@ class AdaptiveDrafts(FixedDrafts):
         probs = self._accept_probs[row]
         return self._usual_probs if probs is None else probs
 
-    def _load(self, sequences: list[Sequence], plan: SchedulerOutput, levels: int) -> StepLoad:
-        """Returns the work of a step in which the draft model went this many levels deep."""
-        prefilled = 0
-        for part, drafting in zip(plan.scheduled, plan.drafting, strict=True):
-            # A token budget is only a bound. A draft model that keeps up reads about one token of a decode step.
-            keeps_up = part.decodes and drafting.token_budget == part.tokens
-            prefilled += 1 if keeps_up else drafting.token_budget
-        later_levels = max(0, levels - 1)  # The first level comes with reading the last token.
-        decoding = [sequence for sequence, part in zip(sequences, plan.scheduled, strict=True) if part.decodes]
-        return StepLoad(
-            tokens=self._step_sizes.charged_for(plan),
-            logits=sum(part.logits for part in plan.scheduled),
-            context=_context(decoding),
-            drafts=sum(drafting.drafts for drafting in plan.drafting),
-            passes=later_levels + (1 if prefilled else 0),
-            drafter_tokens=prefilled + later_levels * sum(drafting.use_draft_model for drafting in plan.drafting),
-        )
+
+def load_of(plan: SchedulerOutput, charged_tokens: int, context: int, levels: int) -> StepLoad:
+    """Returns the work of a step in which the draft model went this many levels deep."""
+    prefilled = 0
+    for place, drafting in enumerate(plan.drafting):
+        part = plan.scheduled[place]
+        # A token budget is only a bound. A draft model that keeps up reads about one token of a decode step.
+        keeps_up = part.decodes and drafting.token_budget == part.tokens
+        prefilled += 1 if keeps_up else drafting.token_budget
+    later_levels = max(0, levels - 1)  # The first level comes with reading the last token.
+    return StepLoad(
+        tokens=charged_tokens,
+        logits=sum(part.logits for part in plan.scheduled),
+        context=context,
+        drafts=sum(drafting.drafts for drafting in plan.drafting),
+        passes=later_levels + (1 if prefilled else 0),
+        drafter_tokens=prefilled + later_levels * sum(drafting.use_draft_model for drafting in plan.drafting),
+    )
 
 
 def _context(sequences: list[Sequence]) -> int:
