@@ -23,6 +23,13 @@ class GpuArch:
         major, minor = device.compute_capability.split(".")
         return cls(10 * int(major) + int(minor), device.core_count, device.shared_memory_per_block_optin)
 
+    @property
+    def threads_per_core(self) -> int:
+        """The most threads that one core holds at a time."""
+        if self.capability == 75:
+            return 1024
+        return 2048 if self.capability in (70, 80, 90, 100, 103) else 1536
+
 
 @dataclasses.dataclass(frozen=True)
 class GpuSpec:
@@ -38,8 +45,10 @@ GPU_SPECS = {
     "h100": GpuSpec("NVIDIA H100 80GB HBM3", GpuArch(90, 132, 232_448), 81_000 * _MIB, 3352e9, 989e12),
     "a100": GpuSpec("NVIDIA A100-SXM4-80GB", GpuArch(80, 108, 166_912), 81_000 * _MIB, 2039e9, 312e12),
     "l4": GpuSpec("NVIDIA L4", GpuArch(89, 58, 101_376), 22_500 * _MIB, 300e9, 121e12),
+    "rtx5090": GpuSpec("NVIDIA GeForce RTX 5090", GpuArch(120, 170, 101_376), 32_100 * _MIB, 1792e9, 209e12),
     "rtx4090": GpuSpec("NVIDIA GeForce RTX 4090", GpuArch(89, 128, 101_376), 24_100 * _MIB, 1008e9, 165e12),
     "rtx3090": GpuSpec("NVIDIA GeForce RTX 3090", GpuArch(86, 82, 101_376), 24_100 * _MIB, 936e9, 71e12),
+    "t4": GpuSpec("Tesla T4", GpuArch(75, 40, 65_536), 15_000 * _MIB, 320e9, 65e12),
 }
 
 
@@ -55,7 +64,7 @@ def aot_devices(card: GpuSpec, count: int = 1) -> Sequence[jax.Device]:
         gpu_device_info {{
           threads_per_block_limit: 1024
           threads_per_warp: 32
-          threads_per_core_limit: {2048 if arch.capability % 10 == 0 else 1536}
+          threads_per_core_limit: {arch.threads_per_core}
           shared_memory_per_block: 49152
           shared_memory_per_block_optin: {arch.shared_bytes}
           shared_memory_per_core: {arch.shared_bytes + 1024}
