@@ -135,6 +135,7 @@ def _describe(runner: ModelRunner, sizing: Sizing) -> CoreInfo:
         draft_depth=proposer.depth if proposer else 0,
         remembers=limits.drafter.observes,
         kernels=target.backend.kernels,
+        disabled_kernels=target.backend.disabled,
         on_cpu=target.backend.on_cpu,
         tensors=frozenset(target.tensor_shapes()),
         weight_bytes=runner.target.nbytes + runner.drafter.nbytes,

@@ -106,6 +106,7 @@ class CoreInfo(NamedTuple):
     draft_depth: int = 0
     remembers: bool = False  # The drafter learns from earlier requests.
     kernels: str = ""
+    disabled_kernels: frozenset[str] = frozenset()  # These operations of the target failed their check.
     on_cpu: bool = True
     tensors: frozenset[str] = frozenset()  # The names of the target's tensors.
     weight_bytes: int = 0  # Of the target and the drafter together.

@@ -211,8 +211,8 @@ def quantized_engine(on_gpu: bool) -> Result:
 
 
 def _check_kernels_run(llm: LLM) -> None:
-    if llm.llm_engine.info.kernels != choose_backend().kernels:
-        raise RuntimeError("a kernel failed its check at start-up, so the engine runs on the reference")
+    if disabled := sorted(llm.llm_engine.info.disabled_kernels):
+        raise RuntimeError(f"a kernel failed its check at start-up, so the reference runs for {', '.join(disabled)}")
 
 
 def engine(on_gpu: bool, dtype: str, drafts: str | None, fields: dict[str, Any] = tiny.LLAMA) -> Result:

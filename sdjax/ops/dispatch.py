@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -31,7 +31,7 @@ class KernelTable:
         name: The value of the `kernels` option that chooses it.
         operations: A function for each operation's name. It takes the arguments of the reference.
         supports: Says whether the function for this operation serves this backend, which may have a mesh, for one.
-        is_checked: Whether a model that loads compares the kernels with the reference, and falls back if they differ.
+        is_checked: Whether a model that loads compares each kernel with the reference, and drops one that differs.
         has_fast_int8: Whether int8 weights decode far faster than 16-bit ones.
     """
 
@@ -55,6 +55,7 @@ class Backend:
     mesh: Mesh | None = None  # A model's weights and cache are split over it.
     arch: GpuArch | None = None  # A GPU's kernels are sized for it.
     mimics_gpu: bool = False  # A CPU takes a GPU's branches and types, so that tests can run them.
+    disabled: frozenset[str] = frozenset()  # These operations run their reference, though the table has them.
     # Within a process the name tells tables apart. Between processes it does not, so a program's key reads this too.
     table: KernelTable = dataclasses.field(init=False, compare=False, repr=False)
 
@@ -63,11 +64,18 @@ class Backend:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves the table's functions out of a pickle."""
-        return Backend, (self.platform, self.kernels, self.mesh, self.arch, self.mimics_gpu)
+        return Backend, (self.platform, self.kernels, self.mesh, self.arch, self.mimics_gpu, self.disabled)
 
     def has_kernel(self, operation: str) -> bool:
         """Returns whether this operation runs a kernel of the table, and not its reference."""
+        if operation in self.disabled:
+            return False
         return operation in self.table.operations and self.table.supports(operation, self)
+
+    def without(self, operations: Iterable[str]) -> "Backend":
+        """Returns the same backend with the reference in place of these operations' kernels."""
+        in_table = self.table.operations.keys() & operations
+        return dataclasses.replace(self, disabled=self.disabled | in_table)
 
     @property
     def shards(self) -> int:
@@ -80,7 +88,7 @@ class Backend:
     @property
     def reference(self) -> "Backend":
         """The same backend with XLA's own operations in place of the kernels."""
-        return dataclasses.replace(self, kernels="reference", arch=None)
+        return dataclasses.replace(self, kernels="reference", arch=None, disabled=frozenset())
 
     def on_each_device(self, function: Callable[..., Any], given: Any, returned: Any) -> Callable[..., Any]:
         """Returns a function that each device calls on its own part of the arguments, since XLA cannot split a kernel.

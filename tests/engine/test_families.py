@@ -58,7 +58,7 @@ def test_the_gpus_kernels_and_flow(family):
     sizes = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16, "block_size": 4}
     config = {"method": "recycle", "num_speculative_tokens": 2, "num_tree_nodes": 3}
     llm = small_llm(tiny(family), config, like_gpu=True, kernels="triton", **sizes)
-    assert llm.llm_engine.info.kernels == "triton"
+    assert (llm.llm_engine.info.kernels, llm.llm_engine.info.disabled_kernels) == ("triton", set())
     for _ in range(2):  # The second time, the drafter knows the text.
         assert generate(llm, [ids(29)], greedy(6)) == [reference_greedy(tiny(family), ids(29), 6)]
     assert llm.spec_stats().num_accepted_tokens

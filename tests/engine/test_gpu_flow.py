@@ -116,6 +116,7 @@ def test_16_bit_activations_choose_the_tokens_of_transformers_up_to_rounding(dty
     llm = small_llm(tiny(), config, like_gpu=True, dtype=dtype, kernels=kernels, **sizes)
     runner = core_of(llm).runner
     assert (runner.state.hidden.dtype, runner.target.abstract.backend.kernels) == (dtype, kernels)
+    assert not runner.target.abstract.backend.disabled
     for prompt, output in zip(prompts, generate(llm, prompts, greedy(length)), strict=True):
         logits = reference_logits(tiny(), prompt + output)[len(prompt) - 1 : -1]
         assert (logits.max(1) - logits[np.arange(length), output]).max() < 20 * float(jnp.finfo(dtype).eps)

@@ -123,5 +123,5 @@ def test_the_gpu_kernels_run_an_export_with_an_fp8_cache_and_a_tree():
     llms = [small_llm(folder, config, kernels=kernels, kv_cache_dtype="fp8") for kernels in ("triton", "auto")]
     interpreted, usual = ([generate(llm, [ids(9)], greedy(6)) for _ in range(2)] for llm in llms)
     assert interpreted == usual
-    assert llms[0].llm_engine.info.kernels == "triton"
+    assert (llms[0].llm_engine.info.kernels, llms[0].llm_engine.info.disabled_kernels) == ("triton", set())
     assert llms[0].spec_stats().num_accepted_tokens

@@ -22,7 +22,6 @@ from tests.support.broken_kernels import BREAKS, broken
 from tests.support.exports import exported
 from tests.support.helpers import (
     backend_or_skip,
-    core_of,
     generate,
     greedy,
     ids,
@@ -152,14 +151,24 @@ def warnings_of(caplog):
     ]
 
 
+FALLING_BACK = {
+    "add and norm": {"add_and_norm"},
+    "rope and cache write": {"rotate_and_write"},
+    "attention": {"attention", "tile_tokens"},
+    "path move": {"keep_paths"},
+    "quantised product": {"block_product", "expert_product"},
+}
+
+
 @pytest.mark.parametrize("name", quick_among(BREAKS, "add and norm"))
 @pytest.mark.matrix_except("attention")
-def test_a_broken_kernel_is_found_at_start_up_and_the_reference_runs(name, caplog):
+def test_a_broken_kernel_is_found_at_start_up_and_falls_back_alone(name, caplog):
     folder, decoded = exported(tiny(), "W4A16") if name.startswith("quantised") else (tiny(), tiny())
     with broken(name), caplog.at_level(logging.WARNING):
         llm = small_llm(folder, kernels="triton")
         assert generate(llm, [ids(9)], greedy(6)) == [reference_greedy(decoded, ids(9), 6)]
-    assert core_of(llm).runner.target.abstract.backend.kernels == "reference"
+    info = llm.llm_engine.info
+    assert (info.kernels, info.disabled_kernels) == ("triton", FALLING_BACK[name])
     (line,) = warnings_of(caplog)
     assert f"The {name} kernel failed its check" in line
     assert "\n" not in line
@@ -172,7 +181,8 @@ def test_a_kernel_that_leaves_the_device_unusable_is_an_error_that_names_the_way
 
 
 def test_the_triton_kernels_pass_their_check(caplog):
-    assert load_model(tiny(), kernels="triton").backend.kernels == "triton"
+    backend = load_model(tiny(), kernels="triton").backend
+    assert (backend.kernels, backend.disabled) == ("triton", set())
     assert not warnings_of(caplog)
 
 

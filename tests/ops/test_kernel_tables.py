@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import pickle
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,9 +13,14 @@ import pytest
 
 from sdjax.core.compilation.program_keys import CannotBeKeyed, digest
 from sdjax.models import load_model
+from sdjax.models.loading.kernel_cases import KERNEL_CASES, QUANTIZED
+from sdjax.models.loading.kernel_check import OPERATIONS_OF
 from sdjax.ops import backend as backends
 from sdjax.ops.backend import Backend, KernelTable, aot_backend, choose_backend, register_kernels
-from sdjax.ops.dispatch import TABLES
+from sdjax.ops.dispatch import OPERATIONS, TABLES
+from sdjax.ops.experts import expert_product
+from sdjax.ops.norm import add_and_norm
+from sdjax.ops.quant.block_matrix import block_matrices, block_product, largest_operand
 from sdjax.platform import allocator, cuda, memory
 from sdjax.platform.gpu_specs import GPU_SPECS
 from tests.support.helpers import generate, greedy, ids, reference_greedy, small_llm, tiny
@@ -45,8 +51,37 @@ def test_a_table_of_one_operation_runs_a_model_and_the_rest_is_the_reference():
 
 def test_a_wrong_kernel_of_a_new_table_is_found_as_a_model_loads(caplog):
     register_kernels(KernelTable("no norm", {"add_and_norm": lambda x, update, weight, eps, backend: (x, x)}))
-    assert load_model(tiny(), kernels="no norm").backend.kernels == "reference"
+    assert not load_model(tiny(), kernels="no norm").backend.has_kernel("add_and_norm")
     assert "add and norm kernel failed its check" in caplog.text
+
+
+def refuse(*arguments, **keywords):
+    raise RuntimeError("too much shared memory")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "case", "left"),
+    [
+        ("expert_product", "experts", {"block_product", "add_and_norm"}),
+        ("block_product", "quantised product", {"add_and_norm"}),
+    ],
+)
+def test_quantised_matrices_keep_their_kernel_unless_it_is_the_one_that_failed(wrong, case, left, caplog):
+    sound = {one.__name__: one.__wrapped__ for one in (add_and_norm, block_product, expert_product)}
+    register_kernels(KernelTable(f"wrong {wrong}", sound | {wrong: refuse}))
+    model = load_model(tiny("qwen3_moe"), kernels=f"wrong {wrong}", quantization="int4")
+    assert set(filter(model.backend.has_kernel, sound)) == left
+    assert {matrix.backend for matrix in block_matrices(model)} == {model.backend}
+    assert re.findall("The (.*) kernel failed", caplog.text) == [case]
+    # The reference decodes a whole matrix, for which the engine has to keep room.
+    assert (largest_operand(block_matrices(model)) == 0) == ("block_product" in left)
+
+
+@quick
+def test_every_triton_kernel_has_a_case_that_can_disable_it():
+    assert OPERATIONS_OF.keys() == {*KERNEL_CASES, QUANTIZED}
+    covered = set().union(*OPERATIONS_OF.values())
+    assert TABLES["triton"].operations.keys() <= covered <= OPERATIONS
 
 
 @quick
@@ -62,7 +97,8 @@ def test_a_table_with_a_taken_name_or_an_unknown_operation_is_refused(name, oper
 @quick
 def test_no_two_tables_share_a_key_even_under_one_name():
     own = [Backend("cpu", name) for name in TABLES]
-    assert len(set(own)) == len(set(map(digest, own))) == len(TABLES)
+    own.append(Backend("cpu", "triton").without(["attention"]))
+    assert len(set(own)) == len(set(map(digest, own))) == len(TABLES) + 1
     assert pickle.loads(pickle.dumps(own)) == own
     keys = set()
     for operations in ({}, {"gated": TABLES["avx2"].operations["gated"]}):  # Each could be another process's.

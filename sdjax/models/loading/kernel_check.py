@@ -15,32 +15,55 @@ from sdjax.models.named import NamedWeights
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.backend import Backend
 from sdjax.ops.quant.block_forms import BlockForm
-from sdjax.ops.quant.block_matrix import block_matrices, with_reference_kernels
+from sdjax.ops.quant.block_matrix import block_matrices, with_backend
 
 logger = logging.getLogger(__name__)
 
 _Model = TypeVar("_Model", bound=NamedWeights)
 
+# If a case fails, these operations run their reference. Those that have to agree with each other go together.
+# The cases run in this order, each without what has failed before it, so a fault is charged to the first that meets it.
+OPERATIONS_OF = {
+    "add and norm": ("add_and_norm",),
+    "rope and cache write": ("rotate_and_write",),
+    "attention": ("attention", "tile_tokens"),
+    "path move": ("keep_paths",),
+    "experts": ("expert_product", "gated", "weighted_sum"),
+    "recurrence": ("advance_spans", "score_spans"),
+    QUANTIZED: ("make_block_matrix", "block_product", "expert_product"),
+}
+
 
 def with_checked_kernels(model: _Model, caches_in_fp8: bool = False) -> _Model:
-    """Checks the kernels that a model uses, and returns it. If one has failed, it uses the reference."""
+    """Checks the kernels that a model uses, and returns it with the reference in place of each that has failed."""
     backend = model.backend
     if not backend.table.is_checked:
         return model
+    shapes = _shapes_by_case(model, caches_in_fp8)
+    for name, operations in OPERATIONS_OF.items():
+        on_one_device = backend.unsharded
+        has_kernels = any(map(on_one_device.has_kernel, operations))
+        if has_kernels and not all(_passes(name, shape, on_one_device) for shape in shapes[name]):
+            backend = backend.without(operations)
+    if backend == model.backend:
+        return model
+    model.backend = backend
+    return with_backend(model, backend.unsharded)
+
+
+def _shapes_by_case(model: NamedWeights, caches_in_fp8: bool) -> dict[str, list[Any]]:
+    """Returns, for each case, the shapes at which the model uses its kernels."""
     config = getattr(model, "config", None)  # A drafter may have no decoder layers.
-    shapes = set()
+    layers = set()
     if isinstance(config, DecoderConfig):
-        shapes = {LayerShape.of(layer, config, model.dtype, backend) for layer in config.layers}
-    shapes = {dataclasses.replace(shape, caches_in_fp8=caches_in_fp8) for shape in shapes}
-    checks: list[tuple[str, Any]] = [(name, shape) for shape in shapes for name in KERNEL_CASES if shape.uses(name)]
+        layers = {LayerShape.of(layer, config, model.dtype, model.backend) for layer in config.layers}
+    layers = {dataclasses.replace(layer, caches_in_fp8=caches_in_fp8) for layer in layers}
+    shapes: dict[str, list[Any]] = {name: [layer for layer in layers if layer.uses(name)] for name in KERNEL_CASES}
 
     widths = {BlockForm.of(matrix.blocks): matrix.blocks.inputs for matrix in block_matrices(model)}
-    has_experts = any(shape.expert_size for shape in shapes)
-    checks += [(QUANTIZED, BlockShape(form, inputs, model.dtype, has_experts)) for form, inputs in widths.items()]
-    if all(_passes(name, shape, backend.unsharded) for name, shape in checks):
-        return model
-    model.backend = backend.reference
-    return with_reference_kernels(model)
+    has_experts = any(layer.expert_size for layer in layers)
+    shapes[QUANTIZED] = [BlockShape(form, inputs, model.dtype, has_experts) for form, inputs in widths.items()]
+    return shapes
 
 
 @functools.cache
@@ -53,7 +76,7 @@ def _passes(name: str, shape: LayerShape | BlockShape, backend: Backend) -> bool
             raise RuntimeError(
                 f'the {name} kernel has left the GPU unusable; start again with kernels="reference": {reason}'
             ) from error
-        logger.warning("The %s kernel failed its check, so XLA's slower reference runs: %s", name, reason)
+        logger.warning("The %s kernel failed its check, so XLA's slower reference replaces it: %s", name, reason)
         return False
     return True
 

@@ -101,11 +101,11 @@ def block_matrices(model: Any) -> list[BlockMatrix]:
     return list(filter(_is_block_matrix, jax.tree.leaves(model, is_leaf=_is_block_matrix)))
 
 
-def with_reference_kernels(model: Any) -> Any:
-    """Returns a pytree whose quantised matrices use the reference."""
+def with_backend(model: Any, backend: Backend) -> Any:
+    """Returns a pytree whose quantised matrices use this backend, which is that of one device."""
 
     def changed(value: Any) -> Any:
-        return value.replace(backend=value.backend.reference) if _is_block_matrix(value) else value
+        return value.replace(backend=backend) if _is_block_matrix(value) else value
 
     return jax.tree.map(changed, model, is_leaf=_is_block_matrix)
 
