@@ -30,6 +30,7 @@ _Name = Annotated[Name, must_be("a name or a path", lambda value: isinstance(val
 _Revision = Annotated[str, Field(min_length=1)]
 _Token = Annotated[str | bool, must_be("a string, True or False", lambda value: isinstance(value, str | bool))]
 _Length = Annotated[int, Field(ge=1, le=2**24)]
+_Count = Annotated[int, Field(ge=0, le=2**24)]
 _Devices = Annotated[int, Field(ge=1, le=1024)]
 _DraftSize = Annotated[int, Field(ge=1, le=63)]
 _NgramSize = Annotated[int, Field(ge=1, le=64)]
@@ -54,7 +55,11 @@ class SpeculativeConfig:
     """Whether the planner sizes the drafts. By default it does under "auto", and otherwise unless you give
     `num_speculative_tokens`, a `proposer` or the "standard" sampler."""
     quantization: str | None = None
-    """What the drafter's weights are rounded to at load: "int8", "int4" or "none"."""
+    """What the drafter's weights are rounded to at load: "int8", "int4" or "none". The [default](drafters.md#rounding)
+    depends on the method and the target."""
+    shortlist_size: _Count | None = None
+    """A head that borrows the target's output projection [drafts from this many likely tokens](drafters.md#shortlists),
+    and from the request's own. With 0 it drafts from all. By default it is 49,152, if the vocabulary is twice that."""
     draft_tensor_parallel_size: _Devices = 1
     """The drafter's devices: 1, or [as many as the target's](parallelism.md)."""
     share_between_requests: bool | None = None
@@ -122,6 +127,11 @@ class SpeculativeConfig:
         return self.is_auto or not fixed
 
     @property
+    def drafts_shape_text(self) -> bool:
+        """Whether a seed's text depends on the drafter's logits. No default may then trade them for speed."""
+        return self.rejection_sample_method == "standard"
+
+    @property
     def rounding(self) -> str | None:
         """What the drafter's weights are rounded to at load, if anything."""
         return rounding_of(self.quantization)
@@ -130,6 +140,7 @@ class SpeculativeConfig:
         """Raises if a key was given that has no meaning beside the others."""
         is_own = self.proposer is not None
         has_weights = self.model is not None or self.method == "mtp"
+        finds_head = self.is_auto and not is_own
         has_history = self.method in ("auto", "suffix", "recycle")
         # For each key, this says whether it has a meaning, and in words when it has none.
         meanings = {
@@ -141,7 +152,8 @@ class SpeculativeConfig:
             "prompt_lookup_max": (self.method == "ngram", "unless the method is 'ngram'"),
             "share_between_requests": (has_history or is_own, "except for 'auto', 'suffix', 'recycle' or a 'proposer'"),
             "revision": (self.model is not None, "without a 'model'"),
-            "quantization": (has_weights, "without a 'model'"),
+            "quantization": (has_weights or finds_head, "without a 'model'"),
+            "shortlist_size": (has_weights or finds_head or is_own, "without a 'model'"),
             "num_tree_nodes": (has_weights or has_history, "without a 'model'"),
         }
         for name, (has_meaning, where) in meanings.items():

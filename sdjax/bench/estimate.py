@@ -154,7 +154,8 @@ def _size(options: Options, card: GpuSpec, backend: Backend) -> Sizing:
         check_load_format(options.load_format, checkpoint)
         options = dataclasses.replace(options, load_format=SHAPES_ONLY, speculative_config=speculative)
         engine_config = EngineConfig.of(options, checkpoint, checkpoint.config(), backend)
-        target, drafter = engine_config.load_target(), engine_config.load_drafter()
+        drafter = engine_config.load_drafter()
+        target = engine_config.load_target(drafter=drafter)
     share = options.gpu_memory_utilization
     jaxs_limit = int(max(share, allocator.DEFAULT_SHARE) * card.memory_bytes)
     room = Room(int(share * card.memory_bytes), f"gpu_memory_utilization={share}", jaxs_limit)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from sdjax.core.runner.weights import Weights
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.adapters import adaptable_modules
 from sdjax.models.loading.kernel_check import with_checked_kernels
-from sdjax.models.loading.loader import load_decoder, rounding_for
+from sdjax.models.loading.loader import load_decoder, rounding_for, rounding_like
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.named import NamedWeights
 from sdjax.models.traffic import weights_read
@@ -29,7 +30,7 @@ from sdjax.platform import allocator, claims, memory
 from sdjax.platform.devices import default_device
 from sdjax.spec import Proposer
 from sdjax.spec.proposers.checkpoint import Drafter
-from sdjax.spec.proposers.registry import choose_drafter, with_forecasts
+from sdjax.spec.proposers.registry import choose_drafter, choose_shortlist, with_forecasts
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarCompiler
 
@@ -56,14 +57,19 @@ class EngineConfig(NamedTuple):
         check_lengths(options, config)
         if speculative is None:
             return cls(options, checkpoint, config, dtype, backend, None, None)
-        drafter = choose_drafter(speculative, config, checkpoint, options.load_format, backend.on_cpu)
+        head_rounding = None if backend.on_cpu else rounding_like(checkpoint, config, options.quantization, backend)
+        drafter = choose_drafter(speculative, config, checkpoint, options.load_format, backend.on_cpu, head_rounding)
         proposer = with_forecasts(drafter.proposer) if speculative.planned else drafter.proposer
         return cls(options, checkpoint, config, dtype, backend, drafter, proposer)
 
-    def load_target(self, load_format: str | None = None) -> Decoder:
+    def load_target(self, load_format: str | None = None, drafter: Any = None) -> Decoder:
+        """Loads the target, with the shortlist that suits the loaded `drafter`, which may be abstract."""
         load_format = load_format or self.options.load_format
         rounding = rounding_for(self.options.quantization, self.checkpoint)
-        target = load_decoder(self.checkpoint, self.config, self.dtype, self.backend, load_format, rounding)
+        shortlist = None
+        if self.drafter and (speculative := self.options.speculative_config):
+            shortlist = choose_shortlist(speculative, self.config, self.drafter, drafter)
+        target = load_decoder(self.checkpoint, self.config, self.dtype, self.backend, load_format, rounding, shortlist)
         return self._with_checked_cache(target, load_format)
 
     def load_drafter(self) -> Any:
@@ -162,7 +168,8 @@ def _load_and_size(engine_config: EngineConfig) -> tuple[Weights, Weights, Sizin
         undo.callback(drafter.drop)
         if drafter.abstract is not None:
             _check_target_fits(engine_config, drafter.abstract)
-        target = Weights(engine_config.load_target, default_device(), placement)
+        load_target = functools.partial(engine_config.load_target, drafter=drafter.abstract)
+        target = Weights(load_target, default_device(), placement)
         undo.callback(target.drop)
         held = bytes_per_device((target.abstract, drafter.abstract))
         on_cpu = engine_config.backend.on_cpu
@@ -190,7 +197,7 @@ def _check_target_fits(engine_config: EngineConfig, loaded_drafter: Any) -> None
     options, proposer = engine_config.options, engine_config.proposer
     if loaded_drafter is None:
         options, proposer = dataclasses.replace(options, speculative_config=None), None
-    target = engine_config.load_target(SHAPES_ONLY)
+    target = engine_config.load_target(SHAPES_ONLY, loaded_drafter)
     devices = engine_config.backend.placement().device_set
     if room := memory.room(devices, options.gpu_memory_utilization, bytes_per_device(loaded_drafter)):
         size_engine(options, target, loaded_drafter, proposer, room.less(bytes_per_device(target))).check_fits()

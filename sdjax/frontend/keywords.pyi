@@ -21,7 +21,11 @@ class SpeculativeKeys(TypedDict, total=False):
     """Whether the planner sizes the drafts. By default it does under "auto", and otherwise unless you give
     `num_speculative_tokens`, a `proposer` or the "standard" sampler."""
     quantization: str | None
-    """What the drafter's weights are rounded to at load: "int8", "int4" or "none"."""
+    """What the drafter's weights are rounded to at load: "int8", "int4" or "none". The default depends on the method
+    and the target."""
+    shortlist_size: int | None
+    """A head that borrows the target's output projection drafts from this many likely tokens, and from the request's
+    own. With 0 it drafts from all. By default it is 49,152, if the vocabulary is twice that."""
     draft_tensor_parallel_size: int | None
     """The drafter's devices: 1, or as many as the target's. The default is 1."""
     share_between_requests: bool | None

@@ -1,7 +1,7 @@
 """A causal language model, built from the specs of its layers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from sdjax.models.layers.decoder_layer import (
     run_layers,
     whole_contexts,
 )
+from sdjax.models.layers.shortlist import ShortlistCopy, ShortlistSpec
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.checkpoint import Checkpoint
 from sdjax.models.loading.saving import Origin, save
@@ -38,7 +39,7 @@ class SharedWeights(NamedTuple):
     """The parts of a target that its drafter may borrow."""
 
     embedding: Matrix  # It is as the checkpoint has it, before any scale or norm.
-    head: Matrix  # It gives the target's logits, with their scale and cap.
+    head: Matrix  # It gives the target's logits, with their scale and cap. It has the target's shortlist, if any.
 
 
 class Decoder(NamedWeights):
@@ -58,6 +59,7 @@ class Decoder(NamedWeights):
         self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps, offset=config.norm_offset)
         head = {"lm_head": config.vocab_size}
         self.lm_head = None if config.tied else Linear(source.for_logits(), config.hidden_size, head)
+        self.shortlist: ShortlistCopy | None = nnx.data(None)
 
     def __call__(
         self, tokens: Int[Array, "batch length"], attention_mask: Any = None, segment_ids: Any = None
@@ -130,7 +132,20 @@ class Decoder(NamedWeights):
 
     @property
     def shared(self) -> SharedWeights:
-        return SharedWeights(self.embed_tokens.matrix, self.head)
+        shortlist = self.shortlist() if self.shortlist else None
+        head = Unembedding.of(self.head, self.config.logit_scale, self.config.logit_cap, shortlist)
+        return SharedWeights(self.embed_tokens.matrix, head)
+
+    def add_shortlist(self, source: WeightSource, spec: ShortlistSpec) -> None:
+        """Reads a copy of the output projection's likeliest rows, which `assign` then keeps current."""
+        name = "lm_head.weight" if self.lm_head else "model.embed_tokens.weight"
+        self.shortlist = ShortlistCopy(source, name, self.config.hidden_size, spec)
+
+    def assign(self, tensors: Mapping[str, np.ndarray | Array]) -> Iterator[str]:
+        for name in super().assign(tensors):
+            if self.shortlist and name == self.shortlist.name:
+                self.shortlist.assign(tensors[name])
+            yield name
 
     def make_cache(self, paging: Paging) -> KVCache:
         """Returns an empty cache of these sizes."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flax import nnx
+import jax
 
 from sdjax.models.decoder import Decoder
 from sdjax.models.layers.feed_forward import ExpertMLPs
@@ -12,10 +12,15 @@ from sdjax.models.layers.feed_forward import ExpertMLPs
 def weights_read(model: Decoder, tokens: int, size_of: Callable[[Any], int]) -> int:
     """Returns how much of the weights a step of so many tokens reads, as `size_of` measures them.
 
-    Embeddings are only looked up. The tokens are taken to choose their experts independently of each other.
+    Embeddings are only looked up.
     """
-    total = float(size_of((model.layers, model.head)))
-    for _, module in nnx.iter_modules(model):
+    return parts_read((model.layers, model.head), tokens, size_of)
+
+
+def parts_read(parts: Any, tokens: int, size_of: Callable[[Any], int]) -> int:
+    """Returns how much of these modules so many tokens read, if they choose their experts independently."""
+    total = float(size_of(parts))
+    for module in jax.tree.leaves(parts, is_leaf=lambda value: isinstance(value, ExpertMLPs)):
         if isinstance(module, ExpertMLPs):
             unchosen = (1 - module.spec.chosen / module.spec.count) ** tokens
             total -= unchosen * size_of(module)

@@ -1,10 +1,11 @@
-"""An output projection whose logits are scaled or capped."""
+"""An output projection whose logits are scaled or capped, or which has a shortlist for drafters."""
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from sdjax.ops.linear import Matrix
+from sdjax.ops.shortlist import Shortlist
 
 
 class Unembedding(struct.PyTreeNode, Matrix):
@@ -13,13 +14,14 @@ class Unembedding(struct.PyTreeNode, Matrix):
     matrix: Matrix
     scale: float = struct.field(pytree_node=False)
     cap: float | None = struct.field(pytree_node=False)
+    shortlist: Shortlist | None = None  # Its rows are those of `matrix`, before the scale.
 
     @classmethod
-    def of(cls, matrix: Matrix, scale: float, cap: float | None) -> Matrix:
-        """Returns the matrix with this scale and cap, which replace any that it has."""
+    def of(cls, matrix: Matrix, scale: float, cap: float | None, shortlist: Shortlist | None = None) -> Matrix:
+        """Returns the matrix with this scale, cap and shortlist, which replace any that it has."""
         if isinstance(matrix, Unembedding):
             matrix = matrix.matrix
-        return cls(matrix, scale, cap) if scale != 1 or cap else matrix
+        return cls(matrix, scale, cap, shortlist) if scale != 1 or cap or shortlist else matrix
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
         return capped(self.matrix.apply(x, live) * self.scale, self.cap)

@@ -75,7 +75,7 @@ def test_mixed_types_give_the_logits_of_their_decoded_values_and_the_header_give
 
 
 def test_auto_finds_the_mtp_head_in_the_file():
-    llm = small_llm(str(STORED / "qwen3_5.gguf"), "auto")
+    llm = small_llm(str(STORED / "qwen3_5.gguf"), {"method": "auto", "quantization": "none"})
     weights = core_of(llm).runner.drafter
     got = weights.part(weights.abstract)().tensors()
     expected = {name: values for name, values in np.load(STORED / "qwen3_5.npz").items() if name != "logits"}

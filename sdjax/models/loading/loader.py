@@ -11,13 +11,15 @@ import numpy as np
 from sdjax.config import PREQUANTIZED, rounding_of
 from sdjax.models.config import DecoderConfig
 from sdjax.models.decoder import Decoder
+from sdjax.models.layers.decoder_layer import make_layers
+from sdjax.models.layers.shortlist import ShortlistSpec
 from sdjax.models.layers.weights import WeightSource
 from sdjax.models.loading.checkpoint import PICKLES, Checkpoint
 from sdjax.models.loading.kernel_check import with_checked_kernels
 from sdjax.models.loading.saving import Origin
 from sdjax.models.loading.tensors import SHAPES_ONLY, open_tensors
 from sdjax.ops.backend import Backend, choose_backend
-from sdjax.ops.quant.block_weights import Weight, each_array, form_of
+from sdjax.ops.quant.block_weights import BITS, Blocks, Weight, each_array, form_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +65,31 @@ def rounding_for(quantization: Any, checkpoint: Checkpoint) -> str | None:
     return rounding_of(quantization)
 
 
+def rounding_like(checkpoint: Checkpoint, config: DecoderConfig, quantization: Any, backend: Backend) -> str | None:
+    """Returns the rounding that matches a model's layers in width, be they stored quantised or rounded at load.
+
+    It is None for floats. No weights are fetched.
+    """
+    rounding = rounding_for(quantization, checkpoint)
+    if not checkpoint.is_prequantized:
+        return rounding
+    tensors = open_tensors(checkpoint, SHAPES_ONLY)
+    bits = []
+
+    def read(name: str, shape: tuple[int, ...]) -> Weight:
+        weight = tensors.read(name, shape)
+        if isinstance(weight, Blocks):
+            bits.append(BITS[weight.encoding])
+        return weight
+
+    middle = config.num_layers // 2  # The first and the last layers are often kept wider.
+    source = WeightSource(read, np.dtype(np.float32), backend.unsharded, "model.", abstract=True)
+    make_layers(config.with_layers(config.layers[: middle + 1]), source, first=middle)
+    if not bits:
+        return rounding
+    return "int4" if min(bits) < 8 else "int8"
+
+
 def load_decoder(
     checkpoint: Checkpoint,
     config: DecoderConfig,
@@ -70,6 +97,7 @@ def load_decoder(
     backend: Backend,
     load_format: str,
     rounding: str | None = None,
+    shortlist: ShortlistSpec | None = None,
 ) -> Decoder:
     """Builds the config's model from the checkpoint's tensors, and checks the kernels that it uses."""
     tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else PICKLES)
@@ -81,6 +109,8 @@ def load_decoder(
     abstract = load_format == SHAPES_ONLY
     source = WeightSource(tensors.read, dtype, backend, rounding=rounding, abstract=abstract)
     model = (config.decoder or Decoder)(config, source)
+    if shortlist:
+        model.add_shortlist(source, shortlist)
     tensors.check_all_read()
     if rounding and not abstract and model.prequantized_tensors():
         logger.warning("%s is quantised already, so only its other matrices are rounded to %s", checkpoint, rounding)

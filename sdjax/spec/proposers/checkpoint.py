@@ -28,6 +28,7 @@ class Drafter(NamedTuple):
 
     proposer: Proposer
     load: Callable[[np.dtype, Backend], Any] = lambda dtype, backend: None
+    rounding: str | None = None  # `load` rounds them to this.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ from sdjax.ops.unembedding import Unembedding
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Expansion
+from sdjax.spec.proposers.expansion import Expansion, Reads
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, FeatureProposer, Head
 from sdjax.spec.requests import Requests
 
@@ -86,7 +86,13 @@ class DFlash(FeatureProposer):
         pools: Any = state.layers
         return KVCache(tuple(pool.write(slots, one)[1] for pool, one in zip(pools, heads, strict=True)))
 
+    def reads(self, weights: BoundHead, requests: int) -> Reads:
+        own = weights.own
+        absorbing = own.fc, [layer.mixer.qkv_proj for layer in own.layers]
+        return Reads((), once=(absorbing, own.layers, weights.projection_reads(requests)))
+
     def propose(self, weights: BoundHead, state: KVCache, requests: Requests) -> tuple[Draft, KVCache]:
+        weights = weights.for_requests(requests)
         own, rows = weights.own, requests.num_rows
         alive = (~requests.done).astype(jnp.int32)
         runs = Runs.of(alive * self.block, rows * self.block)

@@ -15,7 +15,7 @@ from sdjax.ops.backend import Backend
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import AutoregressiveProposer, Expansion, Level
+from sdjax.spec.proposers.expansion import AutoregressiveProposer, Expansion, Level, Reads
 from sdjax.spec.requests import Requests
 
 
@@ -76,6 +76,9 @@ class DraftModel(AutoregressiveProposer):
             state.guessed.at[row].set(-1, mode="drop"),
             state.hidden.at[row].set(hidden[runs.first + runs.counts - 1], mode="drop"),
         )
+
+    def reads(self, weights: Decoder, requests: int) -> Reads:
+        return Reads((weights.layers, weights.head))
 
     def propose(self, weights: Decoder, state: State, requests: Requests) -> tuple[Draft, State]:
         def advance(cache: KVCache, parent: Array, level: Level) -> tuple[KVCache, Array]:

@@ -30,7 +30,7 @@ from sdjax.ops.norm import Residual
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Expansion, Level
+from sdjax.spec.proposers.expansion import Expansion, Level, Reads
 from sdjax.spec.proposers.features import BoundHead, FeatureProposer, Head
 from sdjax.spec.requests import Requests
 
@@ -41,6 +41,11 @@ class EagleHead(Head):
     def fuse(self, features: Array, live: Array | None) -> Array:
         """Turns the target's features into a state."""
         return features
+
+    @property
+    def fusing_modules(self) -> list[Any]:
+        """The large modules that only `fuse` uses."""
+        return []
 
     def readout(self, state: Array) -> Array:
         """Returns what goes to the output projection."""
@@ -129,7 +134,14 @@ class Eagle(FeatureProposer):
             page_feature,
         )
 
+    def reads(self, weights: BoundHead, requests: int) -> Reads:
+        projection, fusing = weights.projection_reads(requests), weights.own.fusing_modules
+        layers = [module for module in weights.own.without_tables() if module not in fusing]
+        return Reads((layers, projection.each_level), (fusing, projection.once))
+
     def propose(self, weights: BoundHead, state: State, requests: Requests) -> tuple[Draft, State]:
+        weights = weights.for_requests(requests)
+
         def logits(hidden: Array, depth: Array, live: Array) -> Array:
             return weights.project(weights.own.readout(hidden), live)
 

@@ -95,6 +95,10 @@ class Eagle3Layers(EagleHead):
         streams, written = run_layers(self.config, layers, Residual.start(state, self.backend), contexts, pools)
         return self.norm.after(streams[-1])[1] if self.settings.norm_output else streams[-1].total(), written
 
+    @property
+    def fusing_modules(self) -> list[Any]:
+        return [self.fc]
+
     def readout(self, state: Array) -> Array:
         return state if self.settings.norm_output else self.norm.after(Residual.start(state, self.backend))[1]
 

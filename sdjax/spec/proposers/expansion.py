@@ -52,6 +52,13 @@ class Expansion(NamedTuple):
     unrolled: bool = False  # for a drafter that has other weights at each depth
 
 
+class Reads(NamedTuple):
+    """The weights that drafting reads whole. A table in which it only looks rows up is not among them."""
+
+    each_level: Any
+    once: Any = ()  # in a step
+
+
 @dataclasses.dataclass(frozen=True)
 class AutoregressiveProposer(Proposer):
     """The base of drafters that extend a draft level by level. A subclass's `propose` calls `grow`."""
@@ -88,6 +95,10 @@ class AutoregressiveProposer(Proposer):
     def expanded_nodes(self) -> int:
         """How many of a request's nodes go through the drafter. Those of the last level never do."""
         return (self.depth - 1) * self.width
+
+    def reads(self, weights: Any, requests: int) -> Reads:
+        """Returns which of its bound `weights` it reads to draft for so many requests."""
+        return Reads(weights)
 
     def grow(self, requests: Requests, expansion: Expansion, ready: Array | bool = True) -> tuple[Draft, Any]:
         """Returns the drafts, which are empty for requests that are not `ready`, and the last carry."""

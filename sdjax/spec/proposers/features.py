@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sdjax.cache.batch import NO_ROW
@@ -12,8 +14,10 @@ from sdjax.cache.paged import Paging
 from sdjax.models.layers.weights import Linear, WeightSource
 from sdjax.models.named import NamedWeights
 from sdjax.ops.linear import Matrix
+from sdjax.ops.unembedding import Unembedding
 from sdjax.spec.proposer import News, per_request_state
-from sdjax.spec.proposers.expansion import AutoregressiveProposer
+from sdjax.spec.proposers.expansion import AutoregressiveProposer, Reads
+from sdjax.spec.proposers.shortlist import narrowed, own_count, shortlist_for
 from sdjax.spec.requests import Requests
 
 
@@ -54,6 +58,15 @@ class Head(NamedWeights):
         self.embed_tokens = Linear(source, hidden_size, {"embed_tokens": embeddings}) if embeddings else None
         self.lm_head = Linear(source, hidden_size, {"lm_head": outputs}) if outputs else None
 
+    @property
+    def borrows_projection(self) -> bool:
+        """Whether its logits come from the target's output projection."""
+        return self.lm_head is None
+
+    def without_tables(self) -> list[Any]:
+        """Returns its modules, other than an embedding or an output projection."""
+        return [module for name, module in nnx.iter_children(self) if name not in ("embed_tokens", "lm_head")]
+
     def spread(self, logits: Array) -> Array:
         return self.vocabulary.spread(logits) if self.vocabulary else logits
 
@@ -71,6 +84,23 @@ class BoundHead(NamedTuple):
 
     def project(self, hidden: Float[Array, "n hidden"], live: Array | None = None) -> Float[Array, "n vocab"]:
         return self.own.spread((self.own.lm_head.matrix if self.own.lm_head else self.head).apply(hidden, live))
+
+    def for_requests(self, requests: Requests) -> "BoundHead":
+        """Returns it with a borrowed projection narrowed to the target's shortlist and these requests' own tokens."""
+        if not self.own.borrows_projection:
+            return self
+        return self._replace(head=narrowed(self.head, requests, self.own.activation_dtype))
+
+    def projection_reads(self, requests: int) -> Reads:
+        """Returns what `project` reads, and what `for_requests` reads before it."""
+        if self.own.lm_head:
+            return Reads(self.own.lm_head)
+        shortlist = shortlist_for(self.head, requests)
+        if shortlist is None:
+            return Reads(self.head.matrix if isinstance(self.head, Unembedding) else self.head)
+        shape = requests * own_count(shortlist.tokens), self.own.hidden_size
+        own_rows = jax.ShapeDtypeStruct(shape, self.own.activation_dtype)
+        return Reads((shortlist.matrix, own_rows), once=own_rows)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,7 +25,7 @@ from sdjax.ops.norm import Residual
 from sdjax.platform.control import map_rows
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Expansion, Level
+from sdjax.spec.proposers.expansion import Expansion, Level, Reads
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, Head, LastFeatureProposer
 from sdjax.spec.requests import Requests
 
@@ -88,6 +88,10 @@ class AssistantLayers(Head):
 
         return map_rows(score, live, state, members[nearest].reshape(len(state), -1))
 
+    @property
+    def borrows_projection(self) -> bool:
+        return False
+
     def own_name(self, name: str) -> str | None:
         return None if name == "masked_embedding.token_ordering" else _rename(name, self.config.tied)
 
@@ -97,6 +101,10 @@ class GemmaAssistant(LastFeatureProposer):
     @property
     def reads_cache(self) -> bool:
         return True
+
+    def reads(self, weights: BoundHead, requests: int) -> Reads:
+        own = weights.own
+        return Reads((own.pre_projection, own.layers, own.post_projection, own.centroids or own.output))
 
     def propose(self, weights: BoundHead, state: Array, requests: Requests) -> tuple[Draft, Array]:
         own = weights.own

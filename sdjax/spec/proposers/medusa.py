@@ -15,7 +15,7 @@ from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.quant.block_weights import Weight
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Expansion
+from sdjax.spec.proposers.expansion import Expansion, Reads
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, Head, LastFeatureProposer
 from sdjax.spec.requests import Requests
 
@@ -51,6 +51,10 @@ class MedusaHeads(Head):
         own = heads if config.projection == "each" else ()
         self.lm_heads = nnx.List([Linear(source / "lm_heads", size, {str(i): outputs}) for i in own])
 
+    @property
+    def borrows_projection(self) -> bool:
+        return self.config.projection == "borrowed"
+
     def own_name(self, name: str) -> str | None:
         return _rename(name, self.config.projection != "each")
 
@@ -66,7 +70,13 @@ def head_logits(weights: BoundHead, head: int, x: Float[Array, "n hidden"], live
 
 @dataclasses.dataclass(frozen=True)
 class Medusa(LastFeatureProposer):
+    def reads(self, weights: BoundHead, requests: int) -> Reads:
+        own = weights.own
+        projection = Reads(own.lm_heads[0]) if own.lm_heads else weights.projection_reads(requests)
+        return Reads((own.blocks[0], projection.each_level), projection.once)
+
     def propose(self, weights: BoundHead, state: Array, requests: Requests) -> tuple[Draft, Array]:
+        weights = weights.for_requests(requests)
         hidden = requests.rows_of(state)
         live = (~requests.done).sum()
         expansion = Expansion(None, lambda _, depth, __: head_logits(weights, depth, hidden, live), unrolled=True)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.spec.draft import Draft
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
-from sdjax.spec.proposers.expansion import Expansion, Level
+from sdjax.spec.proposers.expansion import Expansion, Level, Reads
 from sdjax.spec.proposers.features import BoundHead, Head, LastFeatureProposer
 from sdjax.spec.requests import Requests
 
@@ -65,12 +65,19 @@ class MLPStages(Head):
     def logits(self, stage: int, state: Float[Array, "n inner"], live: Array | None = None) -> Float[Array, "n vocab"]:
         return _at(self.head, stage).matrix.apply(state, live)
 
+    @property
+    def borrows_projection(self) -> bool:
+        return False
+
     def own_name(self, name: str) -> str | None:
         return _rename(self.config, name)
 
 
 @dataclasses.dataclass(frozen=True)
 class MLPSpeculator(LastFeatureProposer):
+    def reads(self, weights: BoundHead, requests: int) -> Reads:
+        return Reads((weights.own.proj[-1], weights.own.head[-1]))
+
     def propose(self, weights: BoundHead, state: Array, requests: Requests) -> tuple[Draft, Array]:
         stages = weights.own
         root = stages.advance(0, requests.rows_of(state), requests.last_token, (~requests.done).sum())

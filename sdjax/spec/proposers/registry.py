@@ -8,18 +8,27 @@ from typing import Any
 from sdjax._utils.checks import note_no_effect
 from sdjax.config import Name, SpeculativeConfig
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
+from sdjax.models.layers.shortlist import ShortlistSpec
 from sdjax.spec.draft import MAX_NODES
 from sdjax.spec.proposer import Proposer, check_settings
 from sdjax.spec.proposers import dflash, dflash2, draft_model, eagle, eagle3, medusa, mlp_speculator, mtp
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
+from sdjax.spec.proposers.features import Head
 from sdjax.spec.proposers.given import unwrapped, with_weights
 from sdjax.spec.proposers.merged import Merged
 from sdjax.spec.proposers.ngram import Ngram
 from sdjax.spec.proposers.recycle import Recycle
+from sdjax.spec.proposers.shortlist import likely_tokens
 from sdjax.spec.proposers.suffix import Suffix
 
 _CPU_NODES = 15  # more rarely pay there, and building a tree takes time too
-_ENGINE_KEYS = ("adaptive", "disable_bonus_tokens", "disable_by_batch_size", "draft_tensor_parallel_size")
+_ENGINE_KEYS = (
+    "adaptive",
+    "disable_bonus_tokens",
+    "disable_by_batch_size",
+    "draft_tensor_parallel_size",
+    "shortlist_size",
+)
 
 # Each module has `recognizes(checkpoint)` and `prepare(checkpoint)`. The first that recognizes a checkpoint gets it,
 # and the last takes any.
@@ -36,9 +45,17 @@ _WITH_CHECKPOINT = {
 
 
 def choose_drafter(
-    options: SpeculativeConfig, target: DecoderConfig, target_files: Checkpoint | None, load_format: str, on_cpu: bool
+    options: SpeculativeConfig,
+    target: DecoderConfig,
+    target_files: Checkpoint | None,
+    load_format: str,
+    on_cpu: bool,
+    head_rounding: str | None = None,
 ) -> Drafter:
-    """Returns the drafter that the options describe. Weights are fetched only where config.json does not say enough."""
+    """Returns the drafter that the options describe. Weights are fetched only where config.json does not say enough.
+
+    `head_rounding` is the default for a drafter that reads the target's hidden states.
+    """
     if options.proposer is not None and not isinstance(options.proposer, Proposer):
         raise ValueError(f"speculative_config key 'proposer' must be an sdjax.spec.Proposer, not {options.proposer!r}")
     limit, nodes = options.max_model_len, options.num_tree_nodes
@@ -52,8 +69,9 @@ def choose_drafter(
         own = dataclasses.replace(options.proposer, max_length=limit) if limit else options.proposer
         drafter = with_weights(own, options.weights)
     elif checkpoint:
-        drafter = _from_checkpoint(checkpoint, target_files.name if target_files else "model", on_cpu)
+        drafter = _from_checkpoint(checkpoint, target_files.name if target_files else "model", on_cpu, head_rounding)
     else:
+        _refuse_keys_for_weights(options)
         drafter = Drafter(_model_free(options.method if not options.is_auto else "suffix", options, target, nodes))
     if options.is_auto:
         given = [drafter.proposer] if checkpoint or options.proposer else []
@@ -63,6 +81,19 @@ def choose_drafter(
         drafter = drafter._replace(proposer=Merged.of([*model_free, *given], nodes, limit))
     _check(drafter.proposer, options, target)
     return drafter
+
+
+def choose_shortlist(
+    options: SpeculativeConfig, target: DecoderConfig, drafter: Drafter, weights: Any
+) -> ShortlistSpec | None:
+    """Returns the shortlist that the target is to keep for a drafter with these weights, if any."""
+    if not isinstance(weights, Head) or not weights.borrows_projection:
+        return None
+    size = options.shortlist_size
+    if size is None and options.drafts_shape_text:
+        return None
+    tokens = likely_tokens(target.vocab_size, size)
+    return ShortlistSpec(tokens, drafter.rounding) if tokens else None
 
 
 def with_forecasts(proposer: Proposer) -> Proposer:
@@ -102,6 +133,15 @@ def _find_checkpoint(
     return own if own and (not options.is_auto or mtp.has_head(own)) else None
 
 
+def _refuse_keys_for_weights(options: SpeculativeConfig) -> None:
+    """Raises ValueError for the keys that "auto" takes in the hope of finding a head."""
+    for name in ("quantization", "shortlist_size"):
+        if getattr(options, name) is not None:
+            raise ValueError(
+                f"speculative_config key {name!r} has no meaning without a 'model' or a head in the target; remove it"
+            )
+
+
 def _model_free(method: str | None, options: SpeculativeConfig, target: DecoderConfig, nodes: int | None) -> Proposer:
     depth, limit = options.num_speculative_tokens, options.max_model_len
     deepest = min([nodes or MAX_NODES, *(max(1, window - 1) for window in target.windows if window)])
@@ -115,20 +155,27 @@ def _model_free(method: str | None, options: SpeculativeConfig, target: DecoderC
     return Ngram(depth or 8, shortest, options.prompt_lookup_max or shortest, max_length=limit)
 
 
-def _under_auto(checkpoint: DrafterCheckpoint, method: str, on_cpu: bool) -> DrafterCheckpoint:
+def _under_auto(checkpoint: DrafterCheckpoint, on_cpu: bool) -> DrafterCheckpoint:
     """Returns the checkpoint with the options that "auto" gives its draft model.
 
     The depth and the nodes that the user gives are the merged tree's. A CPU affords the draft model only a chain.
     """
     options = checkpoint.options
-    is_rounded = method == "draft_model" and not _is_packed(checkpoint.files)
-    own = dataclasses.replace(
-        options,
-        num_speculative_tokens=None,
-        num_tree_nodes=options.num_tree_nodes or (None if on_cpu else 32),
-        quantization=options.quantization or ("int8" if is_rounded else None),
-    )
+    nodes = options.num_tree_nodes or (None if on_cpu else 32)
+    own = dataclasses.replace(options, num_speculative_tokens=None, num_tree_nodes=nodes)
     return dataclasses.replace(checkpoint, options=own, deepest=options.num_speculative_tokens)
+
+
+def _with_rounding(checkpoint: DrafterCheckpoint, method: str, head_rounding: str | None) -> DrafterCheckpoint:
+    """Returns the checkpoint with the default `quantization` in its options, unless they state one."""
+    options = checkpoint.options
+    if options.quantization or options.drafts_shape_text:
+        return checkpoint
+    rounding = None if method == "draft_model" else head_rounding
+    is_in_target = options.model is None  # Even a packed target may have left its head in floats.
+    if options.is_auto and (is_in_target or (method == "draft_model" and not _is_packed(checkpoint.files))):
+        rounding = rounding or "int8"
+    return dataclasses.replace(checkpoint, options=dataclasses.replace(options, quantization=rounding))
 
 
 def _is_packed(files: Checkpoint) -> bool:
@@ -138,7 +185,9 @@ def _is_packed(files: Checkpoint) -> bool:
     return files.is_prequantized
 
 
-def _from_checkpoint(checkpoint: DrafterCheckpoint, target_name: Name, on_cpu: bool) -> Drafter:
+def _from_checkpoint(
+    checkpoint: DrafterCheckpoint, target_name: Name, on_cpu: bool, head_rounding: str | None
+) -> Drafter:
     @contextlib.contextmanager
     def naming_both() -> Iterator[None]:
         try:
@@ -158,10 +207,11 @@ def _from_checkpoint(checkpoint: DrafterCheckpoint, target_name: Name, on_cpu: b
             stated = found
         if stated not in (None, found) and found != "draft_model":
             raise ValueError(f"its checkpoint is for the method {found!r}, not {stated!r}; leave the method out")
-        configured = _under_auto(checkpoint, found, on_cpu) if checkpoint.options.is_auto else checkpoint
+        configured = _under_auto(checkpoint, on_cpu) if checkpoint.options.is_auto else checkpoint
+        configured = _with_rounding(configured, stated or found, head_rounding)
         drafter = _WITH_CHECKPOINT[stated or found].prepare(configured)
 
-    return Drafter(drafter.proposer, naming_both()(drafter.load))
+    return Drafter(drafter.proposer, naming_both()(drafter.load), configured.options.rounding)
 
 
 def _check(proposer: Proposer, options: SpeculativeConfig, target: DecoderConfig) -> None:

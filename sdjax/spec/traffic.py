@@ -1,0 +1,32 @@
+"""How many bytes of weights a drafter reads."""
+
+from typing import Any, NamedTuple
+
+from sdjax.models import Decoder
+from sdjax.models.traffic import parts_read
+from sdjax.ops.sharded import bytes_per_device
+from sdjax.spec.proposer import Proposer
+from sdjax.spec.proposers.expansion import AutoregressiveProposer
+
+
+class DrafterBytes(NamedTuple):
+    """What drafting reads on each device."""
+
+    level: int  # One more level of a draft reads this much.
+    step: int  # A step reads this much if it drafts to the full depth.
+
+
+def drafter_bytes(proposer: Proposer | None, weights: Any, target: Decoder, requests: int = 1) -> DrafterBytes:
+    """Returns the bytes of weights that drafting for so many requests reads, with those borrowed from the target.
+
+    `weights` are the drafter's, as they are loaded. They and the target may be abstract. A proposer that is not built
+    in is taken to read its own weights once a step.
+    """
+    if proposer is None or weights is None:
+        return DrafterBytes(0, 0)
+    source = proposer.draft_model or proposer
+    if not isinstance(source, AutoregressiveProposer):
+        return DrafterBytes(0, bytes_per_device(weights))
+    reads = source.reads(source.bind(weights, *target.shared), requests)
+    level = parts_read(reads.each_level, requests * source.width, bytes_per_device)
+    return DrafterBytes(level, source.depth * level + bytes_per_device(reads.once))
