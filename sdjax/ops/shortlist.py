@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from sdjax.ops.linear import Matrix
 
@@ -28,9 +28,10 @@ class LikelyTokens:
         """Returns whether each token is outside it."""
         return (tokens >= self._first) & (tokens < self._first + self._skipped)
 
-    def places(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-        """Returns where each token stands in `ids`. For one that it lacks, that means nothing."""
-        return jnp.where(tokens < self._first, tokens, tokens - self._skipped)
+    def spread(self, logits: Float[Array, "n size"]) -> Float[Array, "n vocab"]:
+        """Returns the logits of `ids` under those ids, with -inf for the tokens that it lacks."""
+        skipped = jnp.full((len(logits), self._skipped), -jnp.inf, logits.dtype)
+        return jnp.concatenate([logits[:, : self._first], skipped, logits[:, self._first :]], axis=1)
 
     @property
     def _first(self) -> int:

@@ -59,9 +59,14 @@ def short_loop(first: int, stop: int, body: Callable[[Any, _T], _T], value: _T) 
 
 
 def loop_while(
-    first: int, stop: int, wanted: Callable[[Any, _T], Array], body: Callable[[Any, _T], _T], value: _T
+    first: int,
+    stop: int,
+    wanted: Callable[[Any, _T], Array],
+    body: Callable[[Any, _T], _T],
+    value: _T,
+    unroll: bool = False,
 ) -> _T:
-    """Runs `fori_loop`, which a CPU leaves as soon as another round is not `wanted`."""
+    """Runs `fori_loop`, which a CPU leaves as soon as another round is not `wanted`. A GPU may `unroll` it."""
 
     def leaving_early(value: _T) -> _T:
         def goes_on(loop: tuple[Any, _T]) -> Array:
@@ -69,7 +74,7 @@ def loop_while(
 
         return jax.lax.while_loop(goes_on, lambda loop: (loop[0] + 1, body(*loop)), (first, value))[1]
 
-    return by_platform(value, cpu=leaving_early, gpu=lambda x: jax.lax.fori_loop(first, stop, body, x))
+    return by_platform(value, cpu=leaving_early, gpu=lambda x: jax.lax.fori_loop(first, stop, body, x, unroll=unroll))
 
 
 def once(function: Callable[[Array], Array], indices: Int[Array, " n"]) -> Array:

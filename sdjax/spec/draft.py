@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
@@ -9,6 +10,8 @@ from sdjax.ops.layout import MASK_BITS, pack_bits, unpack_bits
 from sdjax.platform.control import short_loop
 
 MAX_NODES = MASK_BITS - 1  # the root takes one bit of the attention mask
+# Row i has only bit i set. It is a constant, so that no kernel has to make it.
+_OWN_BITS = np.packbits(np.eye(MASK_BITS, dtype=bool), axis=1, bitorder="little").view("<i4")
 
 
 class Draft(struct.PyTreeNode):
@@ -45,7 +48,7 @@ class Tree(struct.PyTreeNode):
         node = jnp.broadcast_to(jnp.arange(size), (rows, size))
         before = jnp.maximum(node - 1, 0)
         if draft.parents is None:
-            return cls(before, pack_bits(jnp.broadcast_to(jnp.tri(size, dtype=bool), (rows, size, size))))
+            return cls(before, jnp.broadcast_to(_OWN_BITS[:size].cumsum(0, dtype=np.int32), (rows, size, 2)))
         parents = jnp.clip(jnp.pad(draft.parents + 1, ((0, 0), (1, 0))), 0, before)
 
         # Each round adds the ancestors of the farthest known ancestor, which doubles how far up a node's bits reach.
@@ -53,7 +56,7 @@ class Tree(struct.PyTreeNode):
             bits, far = reach
             return bits | _along_nodes(bits, far[..., None]), _along_nodes(far, far)
 
-        own = pack_bits(jnp.broadcast_to(jnp.eye(size, dtype=bool), (rows, size, size)))
+        own = jnp.broadcast_to(_OWN_BITS[:size], (rows, size, 2))
         bits, _ = short_loop(0, (size - 1).bit_length(), double_reach, (own, parents))
         return cls(parents, bits)
 
@@ -74,10 +77,10 @@ class Tree(struct.PyTreeNode):
     def paths(self, row: Int[Array, " n"], end: Int[Array, " n"]) -> Int[Array, "n tree"]:
         """Returns the path from the root to each `end`: its node at each depth, then zeros."""
         size = self.parents.shape[1]
-        node = jnp.broadcast_to(jnp.arange(size), (len(row), size))
-        words = jnp.take_along_axis(self.bits.at[row, end].get(mode="clip"), node // 32, 1)
-        depth = jnp.where(((words >> (node % 32)) & 1) == 1, self.depths[row], size)
-        return jnp.zeros_like(node).at[jnp.arange(len(row))[:, None], depth].set(node, mode="drop")
+        is_on_path = unpack_bits(self.bits.at[row, end].get(mode="clip"), size)
+        depth = jnp.where(is_on_path, self.depths[row], size)
+        node = jnp.arange(size)
+        return jnp.where(depth[:, None, :] == node[None, :, None], node[None, None, :], 0).sum(2)
 
 
 def _along_nodes(values: Array, nodes: Array) -> Array:

@@ -88,7 +88,7 @@ def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None
 def _without_root(bits: Int[Array, "size 2"]) -> Int[Array, "size 2"]:
     """Shifts 64 bits down by one."""
     shifted = jax.lax.shift_right_logical(bits, jnp.ones_like(bits))
-    return shifted.at[:, 0].add(bits[:, 1] << 31)
+    return shifted | jnp.pad(bits[:, 1:] << 31, ((0, 0), (0, 1)))
 
 
 def score(

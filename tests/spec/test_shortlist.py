@@ -41,7 +41,7 @@ def shortlist_of(llm):
 def test_a_requests_own_tokens_are_its_latest_rare_ones_and_each_comes_once():
     texts = [ids(40), [100, 3, 100, 255, 200, 100, 30, 29, 253, 254], [5]]
     tokens = jnp.array([text + [77] * (48 - len(text)) for text in texts])  # 77 is left from an earlier request.
-    got = own_tokens(tokens, jnp.array(list(map(len, texts))), LikelyTokens(SIZE, 256)).tolist()
+    got = own_tokens(tokens, jnp.array(list(map(len, texts))), LikelyTokens(SIZE, 256), OWN).tolist()
     assert got == [latest_rare(texts[0]), [253, 30, 100, 200] + [NO_ROW] * 4, [NO_ROW] * 8]
 
 

@@ -40,7 +40,8 @@ def test_the_27bs_head_reads_at_most_half_a_gigabyte_for_a_level_in_four_bits():
     assert read.level <= 0.5e9
     assert read.step == 5 * read.level + own_rows
     assert read_by(programs, 8).level == read.level + 7 * own_rows
-    assert read_by(programs, 64).level == bytes_per_device((programs.drafter, programs.target.head))
+    assert read_by(programs, 64).level == read.level + 15 * own_rows
+    assert read_by(programs, 128).level == bytes_per_device((programs.drafter, programs.target.head))
 
 
 @pytest.mark.parametrize(

@@ -73,11 +73,15 @@ def test_it_follows_a_policy_that_is_an_adapter_on_every_replica(drafter, monkey
     assert same_texts == texts
 
 
-@pytest.mark.parametrize(("family", "shards"), [("qwen3_5", 2), ("qwen3_5_moe", 1)])
+@pytest.mark.parametrize(
+    ("family", "shards", "keys"),
+    [("qwen3_5", 2, {}), ("qwen3_5_moe", 1, {}), ("qwen3_5", 1, {"quantization": "int4", "shortlist_size": 224})],
+    ids=str,
+)
 @pytest.mark.matrix
-def test_an_mtp_head_learns_the_texts_that_it_is_shown(family, shards):
+def test_an_mtp_head_learns_the_texts_that_it_is_shown(family, shards, keys):
     folder, _ = with_mtp_head(family, 256)
-    config = {"method": "mtp", "num_speculative_tokens": 1}
+    config = {"method": "mtp", "num_speculative_tokens": 1} | keys
     llm = small_llm(folder, config, max_model_len=LENGTH, tensor_parallel_size=shards)
     prompts = [ids(4, seed) for seed in range(10)]
     outputs = run(llm, prompts, PARAMS)

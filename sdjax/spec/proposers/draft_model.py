@@ -81,12 +81,15 @@ class DraftModel(AutoregressiveProposer):
         return Reads((weights.layers, weights.head))
 
     def propose(self, weights: Decoder, state: State, requests: Requests) -> tuple[Draft, State]:
+        def logits(hidden: Array, depth: Array, live: Array) -> Array:
+            return weights.logits(hidden, live)
+
         def advance(cache: KVCache, parent: Array, level: Level) -> tuple[KVCache, Array]:
             hidden, _, cache = weights.extend(cache, level.batch)
             return cache, hidden
 
         absorbed, root = requests.rows_of((state.absorbed, state.hidden))
-        expansion = Expansion(root, lambda hidden, _, live: weights.logits(hidden, live), advance, state.cache)
+        expansion = Expansion(root, logits, advance, state.cache, layers=weights.config.num_layers)
         draft, cache = self.grow(requests, expansion, ready=absorbed == requests.length)
         if not self.branches and not self.is_recurrent:
             row = jnp.where(draft.count > 0, requests.row, NO_ROW)

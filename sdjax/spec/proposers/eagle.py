@@ -149,7 +149,8 @@ class Eagle(FeatureProposer):
             return _extend(weights, cache, parent, level.batch)
 
         absorbed, root = requests.rows_of((state.absorbed, state.hidden))
-        draft, cache = self.grow(requests, Expansion(root, logits, advance, state.cache), absorbed == requests.length)
+        expansion = Expansion(root, logits, advance, state.cache, layers=weights.own.config.num_layers)
+        draft, cache = self.grow(requests, expansion, ready=absorbed == requests.length)
         return draft, state.replace(cache=cache)
 
 

@@ -24,6 +24,7 @@ from sdjax.spec.proposer import Proposer
 from sdjax.spec.requests import Requests
 
 _WIDEST = 10
+_MOST_UNROLLED = 8  # A GPU unrolls the levels if they run at most this many layers in all. More would slow compiling.
 
 
 class Level(NamedTuple):
@@ -50,6 +51,7 @@ class Expansion(NamedTuple):
     advance: Callable[[Any, Any, Level], tuple[Any, Any]] = lambda carry, state, level: (carry, state)
     carry: Any = None
     unrolled: bool = False  # for a drafter that has other weights at each depth
+    layers: int = 0  # how many decoder layers `advance` runs
 
 
 class Reads(NamedTuple):
@@ -267,12 +269,12 @@ def _levels(
     depth = min(proposer.depth, budget.depth) if budget else proposer.depth
     if expansion.unrolled:
         return functools.reduce(lambda loop, level: descend(level, loop), range(1, depth), loop)
-    if budget is None and expansion.carry is None:  # With no cache to carry, it has no layers to run.
-        return short_loop(1, depth, descend, loop)
+    # Unrolled, the levels need no counter and no copies, and share whatever does not depend on the depth.
+    is_short = (depth - 1) * expansion.layers <= _MOST_UNROLLED
     if budget is None:
-        return jax.lax.fori_loop(1, depth, descend, loop)
+        return (short_loop if is_short else jax.lax.fori_loop)(1, depth, descend, loop)
 
     def pays(level: Array, loop: Any) -> Array:
         return jnp.where(alive, chances(level, loop) - budget.p_min, 0).sum() > 0
 
-    return loop_while(1, depth, pays, descend, loop)
+    return loop_while(1, depth, pays, descend, loop, is_short)

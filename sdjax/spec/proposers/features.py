@@ -17,7 +17,7 @@ from sdjax.ops.linear import Matrix
 from sdjax.ops.unembedding import Unembedding
 from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.expansion import AutoregressiveProposer, Reads
-from sdjax.spec.proposers.shortlist import narrowed, own_count, shortlist_for
+from sdjax.spec.proposers.shortlist import narrowed, shortlist_for
 from sdjax.spec.requests import Requests
 
 
@@ -89,17 +89,17 @@ class BoundHead(NamedTuple):
         """Returns it with a borrowed projection narrowed to the target's shortlist and these requests' own tokens."""
         if not self.own.borrows_projection:
             return self
-        return self._replace(head=narrowed(self.head, requests, self.own.activation_dtype))
+        return self._replace(head=narrowed(self.head, requests, self.own.activation_dtype, self.own.backend.on_cpu))
 
     def projection_reads(self, requests: int) -> Reads:
         """Returns what `project` reads, and what `for_requests` reads before it."""
         if self.own.lm_head:
             return Reads(self.own.lm_head)
-        shortlist = shortlist_for(self.head, requests)
-        if shortlist is None:
+        chosen = shortlist_for(self.head, requests, self.own.backend.on_cpu)
+        if chosen is None:
             return Reads(self.head.matrix if isinstance(self.head, Unembedding) else self.head)
-        shape = requests * own_count(shortlist.tokens), self.own.hidden_size
-        own_rows = jax.ShapeDtypeStruct(shape, self.own.activation_dtype)
+        shortlist, count = chosen
+        own_rows = jax.ShapeDtypeStruct((requests * count, self.own.hidden_size), self.own.activation_dtype)
         return Reads((shortlist.matrix, own_rows), once=own_rows)
 
 

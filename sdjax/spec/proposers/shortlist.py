@@ -1,7 +1,7 @@
 """Drafting from a part of a large vocabulary: its likely tokens, and the other tokens that a request's text has.
 
-The target's output projection can be larger than all of a head's own weights, and each level reads it. Reading only
-the frequent rows is FR-Spec (Zhao et al. 2025). The request's own tokens bring in its language, names and identifiers.
+The target's output projection can be larger than all of a head's own weights, and each level reads it. The frequent
+rows serve most of any text. The request's own tokens bring in its language, its names and its identifiers.
 """
 
 import jax.numpy as jnp
@@ -17,9 +17,12 @@ from sdjax.ops.unembedding import Unembedding
 from sdjax.spec.requests import Requests
 
 _USUAL_SIZE = 3 * 2**14
-_MOST_OWN = 1024  # A request adds at most this many tokens,
-_LOOKS_BACK = 2**15  # which it finds among this many of its last.
-_MOST_GATHERED = 1 / 8  # A step gathers at most this share of the projection's rows, which bounds its memory.
+_LOOKS_BACK = 2**15  # A request's own tokens are found among this many of its last.
+# A step gathers this many rows for all its requests' own tokens. More would take memory on a GPU, and time on a CPU.
+_GATHERED = 2**14
+_GATHERED_ON_CPU = 2**12
+_MOST_OWN = 1024
+_LEAST_OWN = 256  # If a request's share is less, the step drafts from the whole vocabulary.
 
 
 def likely_tokens(vocab_size: int, size: int | None) -> LikelyTokens | None:
@@ -29,23 +32,17 @@ def likely_tokens(vocab_size: int, size: int | None) -> LikelyTokens | None:
     return LikelyTokens(size, vocab_size) if 0 < size < vocab_size else None
 
 
-def own_count(likely: LikelyTokens) -> int:
-    """Returns how many tokens a request may add to the likely ones."""
-    return min(_MOST_OWN, -(-likely.size // 4))
-
-
-def shortlist_for(head: Matrix, requests: int) -> Shortlist | None:
-    """Returns the projection's shortlist, unless it has none or so many requests would add too many rows."""
-    if not isinstance(head, Unembedding) or head.shortlist is None:
+def shortlist_for(head: Matrix, requests: int, on_cpu: bool) -> tuple[Shortlist, int] | None:
+    """Returns the shortlist that so many requests draft from, if any, and how many own tokens each adds to it."""
+    share = (_GATHERED_ON_CPU if on_cpu else _GATHERED) // requests
+    if not isinstance(head, Unembedding) or head.shortlist is None or share < _LEAST_OWN:
         return None
-    likely = head.shortlist.tokens
-    is_few = requests == 1 or requests * own_count(likely) <= _MOST_GATHERED * likely.vocab_size
-    return head.shortlist if is_few else None
+    return head.shortlist, min(share, _MOST_OWN, -(-head.shortlist.tokens.size // 4))
 
 
 def own_tokens(
-    tokens: Int[Array, "rows width"], length: Int[Array, " rows"], likely: LikelyTokens
-) -> Int[Array, "rows own"]:
+    tokens: Int[Array, "rows width"], length: Int[Array, " rows"], likely: LikelyTokens, count: int
+) -> Int[Array, "rows count"]:
     """Returns the latest different tokens of each text that are not among the likely ones, and then NO_ROW."""
     row = jnp.arange(len(tokens))[:, None]
     age = jnp.arange(min(_LOOKS_BACK, tokens.shape[1]))[None, :]
@@ -58,24 +55,19 @@ def own_tokens(
     is_latest = is_wanted & (least_age.at[row, token].get(mode="clip") == age)
 
     place = jnp.where(is_latest, is_latest.cumsum(1) - 1, NO_ROW)
-    return jnp.full((len(tokens), own_count(likely)), NO_ROW).at[row, place].set(token, mode="drop")
+    return jnp.full((len(tokens), count), NO_ROW).at[row, place].set(token, mode="drop")
 
 
-def narrowed(head: Matrix, requests: Requests, dtype: np.dtype) -> Matrix:
+def narrowed(head: Matrix, requests: Requests, dtype: np.dtype, on_cpu: bool) -> Matrix:
     """Returns the target's projection as these requests draft with it. Their own rows are gathered now, as `dtype`."""
-    shortlist = shortlist_for(head, requests.num_rows)
-    if shortlist is None:
+    chosen = shortlist_for(head, requests.num_rows, on_cpu)
+    if chosen is None:
         return head
     assert isinstance(head, Unembedding)
-    likely = shortlist.tokens
-    tokens = own_tokens(requests.tokens, requests.length, likely)
-    own_rows = head.matrix.take(tokens.reshape(-1)).astype(dtype).reshape(*tokens.shape, -1)
-
-    ids = jnp.broadcast_to(jnp.arange(likely.vocab_size), (len(tokens), likely.vocab_size))
-    columns = jnp.where(likely.lacks(ids), -1, likely.places(ids))
-    own_columns = likely.size + jnp.arange(tokens.shape[1])[None, :]
-    columns = columns.at[jnp.arange(len(tokens))[:, None], tokens].set(own_columns, mode="drop")
-    return Unembedding.of(_Narrowed(head.matrix, shortlist.matrix, own_rows, columns), head.scale, head.cap)
+    shortlist, count = chosen
+    tokens = own_tokens(requests.tokens, requests.length, shortlist.tokens, count)
+    rows = head.matrix.take(tokens.reshape(-1)).astype(dtype).reshape(*tokens.shape, -1)
+    return Unembedding.of(_Narrowed(head.matrix, shortlist, tokens, rows), head.scale, head.cap)
 
 
 class _Narrowed(struct.PyTreeNode, Matrix):
@@ -85,21 +77,22 @@ class _Narrowed(struct.PyTreeNode, Matrix):
     """
 
     whole: Matrix
-    likely: Matrix
+    shortlist: Shortlist
+    own_tokens: Int[Array, "rows own"]
     own_rows: Float[Array, "rows own hidden"]
-    columns: Int[Array, "rows vocab"]  # This is each token's place among the likely and then the own, or -1.
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
         """Returns the logits. Each request has equally many rows of `x`, which lie together."""
-        rows, dtype = len(self.own_rows), self.own_rows.dtype
-        by_request = x.reshape(rows, -1, x.shape[1]).astype(dtype)
-        own = jnp.einsum(
+        logits = self.shortlist.tokens.spread(self.shortlist.matrix.apply(x, live))
+
+        dtype = self.own_rows.dtype
+        by_request = x.reshape(len(self.own_rows), -1, x.shape[1]).astype(dtype)
+        own_logits = jnp.einsum(
             "rnh,roh->rno", by_request, self.own_rows, precision=precision(dtype), preferred_element_type=jnp.float32
         )
-        likely = self.likely.apply(x, live).reshape(*by_request.shape[:2], -1)
-        scored = jnp.concatenate([likely, own], axis=2).reshape(len(x), -1)
-        columns = self.columns.repeat(len(x) // rows, axis=0)
-        return jnp.where(columns >= 0, jnp.take_along_axis(scored, columns, 1, mode="clip"), -jnp.inf)
+        row = jnp.arange(len(x))[:, None]
+        tokens = self.own_tokens.repeat(by_request.shape[1], axis=0)
+        return logits.at[row, tokens].set(own_logits.reshape(tokens.shape), mode="drop")
 
     def take(self, rows: Array) -> Array:
         return self.whole.take(rows)
