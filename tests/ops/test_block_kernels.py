@@ -11,6 +11,7 @@ from sdjax.ops.attention import FLOAT8, KVPool
 from sdjax.ops.cpu import native
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
+from sdjax.ops.quant import rounding
 from sdjax.ops.quant.block_forms import COMMON_FORMS, BlockForm
 from sdjax.ops.quant.block_matrix import make_concatenated
 from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, reshaped
@@ -89,6 +90,13 @@ def test_pieces_of_the_inputs_keep_their_values(form, width):
 def test_a_cut_that_leaves_groups_too_small_is_refused():
     with pytest.raises(GroupIsCut, match="groups of 32 inputs cannot be cut into pieces of 24"):
         FORMS["Q4_K"].random(5, 96).columns(24, [0])
+
+
+def test_a_weight_that_is_rounded_in_many_pieces_keeps_their_order(monkeypatch):
+    weight = np.random.default_rng(0).normal(size=(14, 256)).astype(np.float32)
+    monkeypatch.setattr(rounding, "_AT_ONCE", 2 * 256)
+    apart = [round_to_blocks(rows, "int4").codes for rows in np.split(weight, 7)]
+    np.testing.assert_array_equal(round_to_blocks(weight, "int4").codes, np.concatenate(apart))
 
 
 @pytest.mark.quick

@@ -3,6 +3,7 @@
 Each 32 inputs get a scale and a minimum. Those are int8, under two factors for each 256 inputs.
 """
 
+import collections
 import functools
 
 import jax
@@ -14,6 +15,7 @@ from sdjax.ops.quant.block_weights import BITS, BLOCK, Blocks, concatenate, each
 
 _SUPER_GROUP = 256
 _AT_ONCE = 2**21  # This many values are rounded by one program, so that no device needs room for a whole tensor.
+_IN_FLIGHT = 4  # The device works on this many pieces while the host waits for the oldest.
 _REFITS = 3
 
 
@@ -21,7 +23,13 @@ def round_to_blocks(weight: np.ndarray | Array, encoding: str) -> Blocks:
     """Rounds a weight of [..., outputs, inputs] to this encoding. The result is on the host."""
     rows = weight.reshape(-1, weight.shape[-1])
     step = max(1, _AT_ONCE // rows.shape[1])
-    pieces = [jax.device_get(_round(rows[start : start + step], encoding)) for start in range(0, len(rows), step)]
+    pieces = []
+    in_flight: collections.deque[Blocks] = collections.deque()
+    for start in range(0, len(rows), step):
+        if len(in_flight) == _IN_FLIGHT:
+            pieces.append(jax.device_get(in_flight.popleft()))
+        in_flight.append(jax.copy_to_host_async(_round(rows[start : start + step], encoding)))
+    pieces += jax.device_get(list(in_flight))
     return reshaped(concatenate(pieces), *weight.shape[:-1])
 
 
