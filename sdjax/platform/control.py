@@ -1,6 +1,10 @@
 """Ways to skip needless work on CPU, where a branch is free and arithmetic is dear.
 
 On a GPU a data-dependent branch or loop stalls the host and undoes async scheduling, so there each just does the work.
+
+A counted loop costs a GPU a graph launch for each trip, so short ones are unrolled. XLA's own option for that,
+`xla_gpu_command_buffer_unroll_loops`, is no substitute: jax 0.10 forgets it in a stored program, and before jax 0.12 a
+program with nested loops gets no graph at all under it.
 """
 
 from collections.abc import Callable

@@ -2,7 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
+
+from sdjax.platform.control import by_platform
+
+_DIGIT_BITS = 2  # With 4, XLA takes three times as long to compile the search.
+_INFINITY = 0x7F800000  # These are its bits.
 
 
 def top_k(logits: Float[Array, "rows vocab"], k: Int[Array, " rows"]) -> Float[Array, "rows vocab"]:
@@ -21,13 +26,45 @@ def top_p(logits: Float[Array, "rows vocab"], p: Float[Array, " rows"]) -> Float
 def _cut_off(logits: Array, weights: Array, enough: Array) -> Float[Array, "rows 1"]:
     """Returns the highest value such that the logits at or above it weigh `enough`.
 
-    Non-negative floats order as their bits do, so the search fixes one bit of the distance below 0 at a time.
+    Non-negative floats order as their bits do, so the search fixes the bits of the distance below 0, highest first.
     """
-    distance = jax.lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
+    distance = jax.lax.bitcast_convert_type(jnp.abs(logits), jnp.uint32)
+    weights = jnp.broadcast_to(weights, logits.shape)
+    found = by_platform(distance, weights, enough, cpu=_search_by_bits, gpu=_search_by_digits)
+    return -jax.lax.bitcast_convert_type(jnp.minimum(found, _INFINITY), jnp.float32)[:, None]
+
+
+def _search_by_bits(distance: Array, weights: Array, enough: Array) -> UInt32[Array, " rows"]:
+    """Returns the largest distance such that those below it weigh less than `enough`. Each pass finds one bit."""
 
     def narrow(found: Array, bit: Array) -> tuple[Array, None]:
         short = jnp.where(distance < (found | bit)[:, None], weights, 0).sum(1) < enough
         return jnp.where(short, found | bit, found), None
 
-    found, _ = jax.lax.scan(narrow, jnp.zeros(len(logits), jnp.int32), 1 << jnp.arange(30, -1, -1))
-    return -jax.lax.bitcast_convert_type(jnp.minimum(found, 0x7F800000), jnp.float32)[:, None]
+    bits = 1 << jnp.arange(30, -1, -1, jnp.uint32)
+    return jax.lax.scan(narrow, jnp.zeros(len(distance), jnp.uint32), bits)[0]
+
+
+def _search_by_digits(distance: Array, weights: Array, enough: Array) -> UInt32[Array, " rows"]:
+    """Does the same for a GPU, where a pass costs its reading and a loop would cut the step's CUDA graph.
+
+    Each pass tries all the values of a digit at once, so there are few enough to unroll.
+    """
+
+    def narrow(_: Array, search: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Behind the barrier all passes look alike, so XLA compiles their kernels only once.
+        found, unit = jax.lax.optimization_barrier(search)
+        bounds = [found + digit * unit for digit in range(1, 2**_DIGIT_BITS)]
+        short = [(below < enough).astype(jnp.uint32) for below in _weights_below(distance, weights, bounds)]
+        return found + sum(short) * unit, unit >> _DIGIT_BITS
+
+    zeros = jnp.zeros(len(distance), jnp.uint32)
+    highest_unit = zeros + 2 ** (32 - _DIGIT_BITS)
+    return jax.lax.fori_loop(0, 32 // _DIGIT_BITS, narrow, (zeros, highest_unit), unroll=True)[0]
+
+
+def _weights_below(distance: Array, weights: Array, bounds: list[Array]) -> list[Array]:
+    """Returns each row's weight below each bound. It is one reduction with several sums, so it reads a row once."""
+    terms = [jnp.where(distance < bound[:, None], weights, 0) for bound in bounds]
+    zeros = [jnp.zeros((), weights.dtype)] * len(terms)
+    return jax.lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), (1,))

@@ -6,7 +6,8 @@ import torch
 from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from sdjax.sampling import Context, Sampling, noise, process, sample
+from sdjax.platform.control import gpu_branches
+from sdjax.sampling import Context, Sampling, filters, noise, process, sample
 from sdjax.sampling.processors import MAX_BAD_WORD_TOKENS, History
 from sdjax.spec.row_format import RowFormat
 
@@ -34,6 +35,19 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
     got = np.asarray(jax.jit(process)(logits, *sampling(16, 1000, 0.7, top_k, top_p, min_p)))
     np.testing.assert_array_equal(np.isfinite(got), expected.isfinite())
     np.testing.assert_allclose(jax.nn.softmax(got), expected.softmax(1), atol=1e-6)
+
+
+def test_a_gpus_search_by_digits_keeps_what_a_cpus_search_by_bits_keeps():
+    logits = 3 * np.random.default_rng(0).normal(size=(8, 1000)).astype(np.float32)
+    logits[:4] = logits[:4].round(1)  # These rows have ties.
+    logits[::2, 500:] = -np.inf
+    logits -= logits.max(1, keepdims=True)
+    k = np.array([0, 1, 7, 5000, 600, 20, 2, 999])
+    p = np.array([0.9, 1e-6, 1, 0.5, 0.99, 0.3, 0.7, 0.95], np.float32)
+    both = jax.jit(lambda: (filters.top_k(logits, k), filters.top_p(logits, p)))
+    expected = both()
+    with gpu_branches(True):
+        np.testing.assert_array_equal(both(), expected)
 
 
 def test_ties_at_the_kth_value_survive():

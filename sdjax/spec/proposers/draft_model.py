@@ -89,7 +89,7 @@ class DraftModel(AutoregressiveProposer):
             return cache, hidden
 
         absorbed, root = requests.rows_of((state.absorbed, state.hidden))
-        expansion = Expansion(root, logits, advance, state.cache, layers=weights.config.num_layers)
+        expansion = Expansion(root, logits, advance, state.cache)
         draft, cache = self.grow(requests, expansion, ready=absorbed == requests.length)
         if not self.branches and not self.is_recurrent:
             row = jnp.where(draft.count > 0, requests.row, NO_ROW)

@@ -149,7 +149,7 @@ class Eagle(FeatureProposer):
             return _extend(weights, cache, parent, level.batch)
 
         absorbed, root = requests.rows_of((state.absorbed, state.hidden))
-        expansion = Expansion(root, logits, advance, state.cache, layers=weights.own.config.num_layers)
+        expansion = Expansion(root, logits, advance, state.cache)
         draft, cache = self.grow(requests, expansion, ready=absorbed == requests.length)
         return draft, state.replace(cache=cache)
 

@@ -24,7 +24,7 @@ from sdjax.spec.proposer import Proposer
 from sdjax.spec.requests import Requests
 
 _WIDEST = 10
-_MOST_UNROLLED = 8  # A GPU unrolls the levels if they run at most this many layers in all. More would slow compiling.
+_MOST_UNROLLED = 8  # A GPU unrolls up to this many levels. Each costs XLA seconds to compile.
 
 
 class Level(NamedTuple):
@@ -51,7 +51,6 @@ class Expansion(NamedTuple):
     advance: Callable[[Any, Any, Level], tuple[Any, Any]] = lambda carry, state, level: (carry, state)
     carry: Any = None
     unrolled: bool = False  # for a drafter that has other weights at each depth
-    layers: int = 0  # how many decoder layers `advance` runs
 
 
 class Reads(NamedTuple):
@@ -269,8 +268,8 @@ def _levels(
     depth = min(proposer.depth, budget.depth) if budget else proposer.depth
     if expansion.unrolled:
         return functools.reduce(lambda loop, level: descend(level, loop), range(1, depth), loop)
-    # Unrolled, the levels need no counter and no copies, and share whatever does not depend on the depth.
-    is_short = (depth - 1) * expansion.layers <= _MOST_UNROLLED
+    # Unrolled, the levels stay in the step's one CUDA graph, and need no counter and no copies.
+    is_short = depth - 1 <= _MOST_UNROLLED or expansion.carry is None  # With no cache, a level is small.
     if budget is None:
         return (short_loop if is_short else jax.lax.fori_loop)(1, depth, descend, loop)
 

@@ -116,7 +116,7 @@ class GemmaAssistant(LastFeatureProposer):
 
         runs = Runs.of((~requests.done).astype(jnp.int32), requests.num_rows)
         root = own(weights.embed(requests.last_token), requests.rows_of(state), requests, runs)
-        expansion = Expansion(root, lambda node, depth, live: own.logits(node, live), advance, layers=len(own.layers))
+        expansion = Expansion(root, lambda node, depth, live: own.logits(node, live), advance)
         return self.grow(requests, expansion)[0], state
 
 
