@@ -23,9 +23,8 @@ from sdjax.models.traffic import weights_read
 from sdjax.ops.backend import AXIS, WHOLE, Backend, aot_backend
 from sdjax.ops.quant.block_weights import Blocks
 from sdjax.ops.sharded import bytes_per_device
-from sdjax.platform import allocator
 from sdjax.platform.gpu_specs import GpuSpec, aot_devices
-from sdjax.platform.memory import Room
+from sdjax.platform.memory import room_on_idle_card
 
 CONTEXT = 512  # A step is projected for requests of this many tokens.
 _REQUESTS = (1, 8, 64)
@@ -156,7 +155,5 @@ def _size(options: Options, card: GpuSpec, backend: Backend) -> Sizing:
         engine_config = EngineConfig.of(options, checkpoint, checkpoint.config(), backend)
         drafter = engine_config.load_drafter()
         target = engine_config.load_target(drafter=drafter)
-    share = options.gpu_memory_utilization
-    jaxs_limit = int(max(share, allocator.DEFAULT_SHARE) * card.memory_bytes)
-    room = Room(int(share * card.memory_bytes), f"gpu_memory_utilization={share}", jaxs_limit)
+    room = room_on_idle_card(card.memory_bytes, options.gpu_memory_utilization)
     return size_engine(options, target, drafter, engine_config.proposer, room.less(bytes_per_device((target, drafter))))

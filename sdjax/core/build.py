@@ -20,7 +20,7 @@ from sdjax.core.runner.weights import Weights
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.adapters import adaptable_modules
 from sdjax.models.loading.kernel_check import with_checked_kernels
-from sdjax.models.loading.loader import load_decoder, rounding_for, rounding_like
+from sdjax.models.loading.loader import choose_dtype, half_dtype, load_decoder, rounding_for, rounding_like
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.named import NamedWeights
 from sdjax.models.traffic import weights_read
@@ -51,7 +51,7 @@ class EngineConfig(NamedTuple):
     @classmethod
     def of(cls, options: Options, checkpoint: Checkpoint, config: DecoderConfig, backend: Backend) -> "EngineConfig":
         """Resolves the type and the drafter. Raises ValueError for sizes that the model cannot have."""
-        dtype = config.resolve_dtype(options.dtype)
+        dtype = choose_dtype(options.dtype, config, backend)
         speculative = options.speculative_config
         config.check_shards(backend.shards)
         check_lengths(options, config)
@@ -95,7 +95,7 @@ def build_core(
     grammars: GrammarCompiler,
 ) -> EngineCore:
     """Loads the weights, sizes the engine to the memory, and returns its core."""
-    allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode)
+    allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode, options.tensor_parallel_size)
     store = open_store()
     keep_jitted_functions(store)
     backend = dataclasses.replace(choose_backend(options.kernels), mesh=make_mesh(options.tensor_parallel_size))
@@ -107,11 +107,13 @@ def build_core(
             _check_same_tokens(vocabulary.tokenizer, checkpoint, draft)
     placement = backend.placement()
     if not backend.on_cpu and engine_config.dtype == np.float32 and options.dtype == "auto":
-        logger.warning('The checkpoint is in float32. On a GPU, dtype="bfloat16" takes half the memory and is faster.')
+        half = half_dtype(config, backend)
+        logger.warning('The checkpoint is in float32. On a GPU, dtype="%s" takes half the memory and is faster.', half)
 
     allocator.keep_freed_memory(*placement.device_set)
     target, drafter, sizing, claim = _load_and_size(engine_config)
     _log_sizes(sizing, options.max_model_len or config.max_length)
+    memory.warn_if_driver_is_short(placement.device_set)
     _log_drafting_limit(engine_config, sizing.limits.max_model_len)
     if options.enable_sleep_mode:
         target.pin()
@@ -181,7 +183,7 @@ def _load_and_size(engine_config: EngineConfig) -> tuple[Weights, Weights, Sizin
             sizing.check_fits()
             claim = claims.Claim(sizing.pool_bytes * len(placement.device_set)) if on_cpu else None
         undo.pop_all()
-    if room and room.limit == allocator.limit_name() and sizing.fills_room:
+    if room and room.limit in (allocator.limit_name(), memory.FREE_MEMORY) and sizing.fills_room:
         share = options.gpu_memory_utilization
         logger.warning("The engine gets less memory than gpu_memory_utilization=%s, because of %s", share, room.limit)
     return target, drafter, sizing, claim

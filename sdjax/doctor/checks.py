@@ -170,7 +170,7 @@ def _backend_with(kernels: str) -> Backend:
     backend = choose_backend(kernels)
     if backend.table.operations:
         return backend
-    if kernels == "auto" and not is_nvidia(default_device()):
+    if kernels == "auto" and (backend.before_ampere or not is_nvidia(default_device())):
         raise Skipped("there are no kernels to check")
     raise RuntimeError("the Triton kernels cannot be loaded; run `pip install 'sdjax[cuda]'`")
 

@@ -29,6 +29,7 @@ class DecoderConfig:
     norm_eps: float
     tied: bool
     stored_dtype: str = "float32"
+    overflows_float16: bool = False  # Its activations may be too large for that type, so "auto" never changes to it.
     norm_offset: float = 0.0  # It is added to the weights of the final norm.
     embedding_scale: float = 1.0
     embedding_holds_scale: bool = False  # In transformers, whoever borrows the embedding gets that scale with it.

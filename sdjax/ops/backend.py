@@ -45,11 +45,13 @@ def choose_backend(kernels: str = "auto") -> Backend:
     """Resolves the `kernels` option for JAX's default device.
 
     "auto" is the best build on a CPU, Triton on an NVIDIA GPU, and the reference on any other platform.
+    A GPU before Ampere gets the reference in place of Triton, which `choose_dtype` logs as a model loads.
     """
     if kernels not in ("auto", *TABLES):
         raise ValueError(f"kernels must be one of auto, {', '.join(TABLES)}, not {kernels!r}")
     device = default_device()
-    reference = Backend(device.platform, "reference", mimics_gpu=control.gpu_branches.value)
+    is_old = _is_before_ampere(device)
+    reference = Backend(device.platform, "reference", mimics_gpu=control.gpu_branches.value, before_ampere=is_old)
     if kernels == "auto" and reference.on_cpu:
         kernels = next(filter(_is_built, native.preferred()), "reference")
     elif kernels == "auto":
@@ -58,7 +60,7 @@ def choose_backend(kernels: str = "auto") -> Backend:
         raise ValueError(f"kernels={kernels!r} cannot run on this machine ({device.platform}); use 'auto'")
     if kernels != TRITON.name:
         return dataclasses.replace(reference, kernels=kernels)
-    arch = _arch_for_triton(device)
+    arch = None if is_old else _arch_for_triton(device)
     return dataclasses.replace(reference, kernels=kernels, arch=arch) if arch else reference
 
 
@@ -67,7 +69,10 @@ def aot_backend(kernels: str, arch: GpuArch, mesh: Any = None, compiles: bool = 
     names = ["auto", *(name for name in TABLES if name not in native.INSTRUCTION_SETS)]
     if kernels not in names:
         raise ValueError(f"on a GPU, kernels must be one of {', '.join(names)}, not {kernels!r}")
-    backend = Backend("gpu", TRITON.name if kernels == "auto" else kernels, mesh, arch)
+    kernels = TRITON.name if kernels == "auto" else kernels
+    if arch.before_ampere:
+        return Backend("gpu", "reference" if kernels == TRITON.name else kernels, mesh, before_ampere=True)
+    backend = Backend("gpu", kernels, mesh, arch)
     if compiles and backend.table is TRITON and not _arch_for_triton(default_device()):
         raise ValueError("compiling for a card needs Triton: `pip install 'sdjax[cuda]'`")
     return backend
@@ -87,6 +92,13 @@ def make_mesh(size: int) -> Mesh | None:
 @functools.cache
 def _is_built(instruction_set: str) -> bool:
     return instruction_set in native.supported() and bool(native.load(instruction_set))
+
+
+def _is_before_ampere(device: jax.Device) -> bool:
+    try:
+        return is_nvidia(device) and GpuArch.of(device).before_ampere
+    except (AttributeError, ValueError):  # The plugin cannot describe the GPU.
+        return False
 
 
 @functools.cache

@@ -56,6 +56,7 @@ class Backend:
     arch: GpuArch | None = None  # A GPU's kernels are sized for it.
     mimics_gpu: bool = False  # A CPU takes a GPU's branches and types, so that tests can run them.
     disabled: frozenset[str] = frozenset()  # These operations run their reference, though the table has them.
+    before_ampere: bool = False  # The GPU has no bfloat16 arithmetic, and runs no Triton kernel.
     # Within a process the name tells tables apart. Between processes it does not, so a program's key reads this too.
     table: KernelTable = dataclasses.field(init=False, compare=False, repr=False)
 
@@ -64,7 +65,7 @@ class Backend:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves the table's functions out of a pickle."""
-        return Backend, (self.platform, self.kernels, self.mesh, self.arch, self.mimics_gpu, self.disabled)
+        return Backend, tuple(getattr(self, field.name) for field in dataclasses.fields(self) if field.init)
 
     def has_kernel(self, operation: str) -> bool:
         """Returns whether this operation runs a kernel of the table, and not its reference."""

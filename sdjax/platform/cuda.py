@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 
 logger = logging.getLogger(__name__)
 
+# The driver takes memory outside JAX's pool for each new program's kernels and graphs, also in the middle of a request.
+DRIVER_RESERVE = 768 * 2**20
+CONTEXT_BYTES = 400 * 2**20  # An estimate assumes that the process's own context takes this much.
+
 _RELEASE_THRESHOLD = 4  # CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
 _RESERVED_MEM_CURRENT = 5  # CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
 
@@ -16,6 +20,11 @@ class Memory(NamedTuple):
     free: int
     total: int
     pooled: int  # The pool behind the cuda_async allocator holds this much.
+
+    @property
+    def spare(self) -> int:
+        """What JAX may still take."""
+        return max(0, self.free - DRIVER_RESERVE)
 
 
 def gpu_count() -> int:

@@ -24,6 +24,11 @@ class GpuArch:
         return cls(10 * int(major) + int(minor), device.core_count, device.shared_memory_per_block_optin)
 
     @property
+    def before_ampere(self) -> bool:
+        """Whether the card has no bfloat16 arithmetic, and XLA compiles no Triton kernel for it."""
+        return self.capability < 80
+
+    @property
     def threads_per_core(self) -> int:
         """The most threads that one core holds at a time."""
         if self.capability == 75:

@@ -16,6 +16,8 @@ from sdjax.platform.devices import default_device, is_nvidia
 
 logger = logging.getLogger(__name__)
 
+FREE_MEMORY = "the memory that other programs and the driver leave free"
+
 
 class Room(NamedTuple):
     """The memory that an engine's weights leave it, on each of its devices."""
@@ -77,6 +79,16 @@ def room(devices: Collection[jax.Device], utilization: float, weight_bytes: int)
     return min(filter(None, rooms)) if all(rooms) else None
 
 
+def room_on_idle_card(card_bytes: int, utilization: float) -> Room:
+    """Returns what `room` would find on a card that no other program uses, before any weights are loaded."""
+    spare = cuda.Memory(free=card_bytes - cuda.CONTEXT_BYTES, total=card_bytes, pooled=0).spare
+    at_most = min(spare, int(max(utilization, allocator.DEFAULT_SHARE) * card_bytes))
+    share = int(utilization * card_bytes)
+    if share > spare:
+        return Room(spare, FREE_MEMORY, at_most)
+    return Room(share, f"gpu_memory_utilization={utilization}", at_most)
+
+
 def steady(budget: int) -> int:
     """Rounds a budget down, since programs are compiled for one size of pool, and free memory differs at each start."""
     return _leading_bits(max(0, budget), 5)
@@ -87,6 +99,17 @@ def at_driver(device: jax.Device) -> cuda.Memory | None:
     return cuda.memory(device.local_hardware_id) if is_nvidia(device) else None
 
 
+def warn_if_driver_is_short(devices: Collection[jax.Device]) -> None:
+    """Logs a line if most of the driver's reserve is gone, as when JAX was started with too large a share."""
+    free = min((driver.free for driver in map(at_driver, devices) if driver), default=math.inf)
+    if free < cuda.DRIVER_RESERVE / 3:
+        logger.warning(
+            "Only %d MiB of the GPU are left for its driver, so a new program may fail to load. "
+            "Free some memory, or start JAX with a lower XLA_CLIENT_MEM_FRACTION.",
+            free / 2**20,
+        )
+
+
 def _gpu_room(device: jax.Device, utilization: float, weight_bytes: int) -> Room | None:
     stats, driver = device.memory_stats() or {}, at_driver(device)
     in_use = stats.get("bytes_in_use", weight_bytes)
@@ -95,7 +118,7 @@ def _gpu_room(device: jax.Device, utilization: float, weight_bytes: int) -> Room
         limits[allocator.limit_name()] = stats["bytes_limit"] - in_use
     if driver:
         held = max(stats.get("pool_bytes") or 0, driver.pooled)  # JAX's allocator may hold more than it uses.
-        limits["the memory that other programs leave free"] = driver.free + max(0, held - in_use)
+        limits[FREE_MEMORY] = driver.spare + max(0, held - in_use)
     if not limits:
         return None
     limit = min(limits, key=limits.__getitem__)

@@ -147,12 +147,12 @@ DEFAULTS = dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "num_gpu_blo
 
 
 def test_the_engine_takes_the_sizes_that_were_estimated(on_a_card, caplog):
-    card = mock.Mock(memory_bytes=360_000_000, arch=None)
-    on_a_card(int(0.9 * card.memory_bytes))
+    card, share = GPU_SPECS["l4"], 0.014
+    on_a_card(int(share * card.memory_bytes))
     with caplog.at_level(logging.WARNING):
         limits = core_of(small_llm(tiny(), "auto", **DEFAULTS)).scheduler.limits
     assert 'dtype="bfloat16"' in caplog.text
-    assert Estimate.of(tiny(), card, speculative_config="auto").sizing.limits == limits
+    assert Estimate.of(tiny(), card, speculative_config="auto", gpu_memory_utilization=share).sizing.limits == limits
 
 
 def test_the_engine_names_jaxs_limit_when_that_binds(on_a_card, caplog):

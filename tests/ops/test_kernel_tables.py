@@ -155,7 +155,8 @@ def test_triton_is_not_imported_until_a_kernel_is_traced():
     code = """
 import sys
 from sdjax.ops.backend import aot_backend, choose_backend
+from sdjax.platform.gpu_specs import GPU_SPECS
 choose_backend("reference")
-print(aot_backend("auto", None).has_kernel("attention"), "triton" in sys.modules)
+print(aot_backend("auto", GPU_SPECS["h100"].arch).has_kernel("attention"), "triton" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]

@@ -117,13 +117,15 @@ def test_a_cache_folder_is_private_or_refused(tmp_path, monkeypatch):
         (72, 16, 72, 7, 72 - 16, "gpu_memory_utilization=0.9"),  # JAX has been given the same share.
         (60, 16, 60, 19, 60 - 16, "XLA_CLIENT_MEM_FRACTION"),  # JAX had started with its own.
         (60, 46, 60, 19, 60 - 46, "XLA_CLIENT_MEM_FRACTION"),  # A trainer shares the process.
-        (80, 16, 16, 10, 10, "other programs"),
+        (80, 16, 16, 10, 9, "other programs"),  # The driver keeps 1.
+        (72, 16, 72, 0, 72 - 16, "gpu_memory_utilization=0.9"),  # What JAX holds already is of no use to the driver.
     ],
 )
 def test_a_gpu_offers_its_tightest_limit_and_names_it(monkeypatch, limit, in_use, held, driver_free, expected, named):
     stats = {"bytes_limit": limit, "bytes_in_use": in_use, "pool_bytes": held}
     device = SimpleNamespace(platform="gpu", client=CUDA, local_hardware_id=0, memory_stats=lambda: stats)
     monkeypatch.setattr(cuda, "memory", lambda ordinal: cuda.Memory(driver_free, 80, 0))
+    monkeypatch.setattr(cuda, "DRIVER_RESERVE", 1)
     room = memory.room([device], 0.9, weight_bytes=16)
     assert room.bytes == expected
     assert named in room.limit
@@ -140,8 +142,9 @@ def test_a_gpu_offers_its_tightest_limit_and_names_it(monkeypatch, limit, in_use
         ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, 0.9, {}),
     ],
 )
-def test_jaxs_limit_is_raised_but_never_lowered_nor_set_twice(before, utilization, added, monkeypatch):
+def test_on_an_idle_card_jaxs_limit_is_raised_but_never_lowered_nor_set_twice(before, utilization, added, monkeypatch):
     seen = []
+    monkeypatch.setattr(allocator, "_ordinals", list)
     monkeypatch.setattr(allocator, "_started_with", {})
     monkeypatch.setattr(allocator, "has_started", lambda: bool(seen))
     monkeypatch.setattr(jax, "devices", lambda: seen.append(dict(os.environ)))
@@ -150,6 +153,40 @@ def test_jaxs_limit_is_raised_but_never_lowered_nor_set_twice(before, utilizatio
         allocator.start_jax(0.99, sleeps=True)
         assert seen == [before | added]
         assert os.environ == before
+
+
+@pytest.mark.parametrize(
+    ("before", "utilization", "gpus", "share"),
+    [
+        ({}, 0.9, 1, "0.9"),  # The second card is not the engine's.
+        ({}, 0.9, 2, "0.623"),
+        ({}, 0.3, 2, "0.623"),  # JAX's pool doubles as it grows, up to its limit.
+        ({}, 0.9, 3, "0.001"),
+        ({"JAX_CUDA_VISIBLE_DEVICES": "1,2"}, 0.9, 1, "0.623"),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.8"}, 0.9, 2, "0.8"),
+        ({"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}, 0.9, 2, "0.9"),  # It takes only what arrays need.
+    ],
+)
+def test_jaxs_limit_is_lowered_to_what_the_fullest_card_can_spare(before, utilization, gpus, share, monkeypatch):
+    seen, free_mib = [], [9900, 7000, 500]
+    monkeypatch.setattr(cuda, "gpu_count", lambda: 3)
+    monkeypatch.setattr(cuda, "memory", lambda ordinal: cuda.Memory(free_mib[ordinal] << 20, 9990 << 20, 0))
+    monkeypatch.setattr(allocator, "_may_use_cuda", lambda: True)
+    monkeypatch.setattr(allocator, "_started_with", {})
+    monkeypatch.setattr(allocator, "_is_lowered", False)
+    monkeypatch.setattr(allocator, "has_started", lambda: False)
+    monkeypatch.setattr(jax, "devices", lambda: seen.append(os.environ["XLA_CLIENT_MEM_FRACTION"]))
+    with mock.patch.dict(os.environ, before, clear=True):
+        allocator.start_jax(utilization, sleeps=False, gpus=gpus)
+    assert seen == [share]
+    assert ("free when JAX started" in allocator.limit_name()) == (float(share) < 0.75)
+
+
+@pytest.mark.parametrize(("free_mib", "lines"), [(24, 1), (700, 0)])
+def test_a_driver_that_has_lost_its_reserve_gets_a_log_line(free_mib, lines, monkeypatch, caplog):
+    monkeypatch.setattr(memory, "at_driver", lambda device: cuda.Memory(free_mib << 20, 24_100 << 20, 0))
+    memory.warn_if_driver_is_short(jax.devices())
+    assert caplog.text.count(f"Only {free_mib} MiB") == lines
 
 
 def test_an_engine_sets_the_allocator_up_before_anything_starts_jax():

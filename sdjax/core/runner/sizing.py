@@ -16,6 +16,7 @@ from sdjax.core.limits import DrafterLimits, Limits
 from sdjax.core.runner.buckets import Buckets
 from sdjax.core.runner.programs import Programs
 from sdjax.models import Decoder, DecoderConfig
+from sdjax.models.loading.loader import half_dtype
 from sdjax.models.specs import LayerSpec
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.quant.block_matrix import largest_operand
@@ -303,6 +304,8 @@ class _Sizer:
         largest_matrix = largest_operand((self.target.layers, self.target.head, self.drafter))
         tuning = largest_matrix // self.target.backend.shards + 8 * limits.max_logits * self.target.config.vocab_size
         running = temporary_bytes(limits, self.target.config, self.proposer)
+        if self.target.backend.before_ampere and self.target.dtype.name == "bfloat16":
+            running += 2 * largest_matrix // self.target.backend.shards  # A product copies its matrix to float32.
         predictions = 4 * limits.rows * limits.max_model_len if limits.drafter.takes_host_drafts else 0
         return self._state_bytes(limits) + predictions + max(tuning, running) + _MARGIN
 
@@ -358,7 +361,7 @@ class _Sizer:
             "enable_chunked_prefill=True": not options.enable_chunked_prefill,
             "a smaller drafter": self.drafter is not None and not has_own_head,
             'the method "suffix", which leaves its MTP head out': has_own_head,
-            'dtype="bfloat16"': self.target.dtype.itemsize > 2,
+            f'dtype="{half_dtype(self.target.config, self.target.backend)}"': self.target.dtype.itemsize > 2,
             'quantization="int8"': options.quantization in (None, "none") and not self.target.prequantized_tensors(),
             'quantization="int4"': options.quantization != "int4" and not self.target.prequantized_tensors(),
             'kv_cache_dtype="fp8"': not options.caches_in_fp8 and held > 0,

@@ -131,6 +131,7 @@ def _gemma4(hf: Any) -> DecoderConfig:
         layers,
         embedding_scale=hf.hidden_size**0.5,
         embedding_holds_scale=True,
+        overflows_float16=True,
         logit_cap=hf.final_logit_softcapping,
         decoder=_WithLayerInputs if input_size else None,
         rename=_Rename(first_sharing),

@@ -40,7 +40,7 @@ def load_model(
 
     Args:
         model: A folder, a hub id, or a GGUF file.
-        dtype: The weights' type. "auto" is the checkpoint's own.
+        dtype: The weights' type. "auto" is the checkpoint's own, but float16 on a GPU that has no bfloat16.
         revision: A branch, tag or commit on the hub.
         load_format: "auto", "safetensors", "gguf", or "dummy" for random weights.
         kernels: The back end, as for `LLM`. Gradients on CPU need "reference".
@@ -49,11 +49,36 @@ def load_model(
     checkpoint = Checkpoint(model, revision)
     config = checkpoint.config()
     config = dataclasses.replace(config, suppressed_tokens=checkpoint.suppressed_tokens(config.vocab_size))
-    dtype = config.resolve_dtype(dtype)
+    backend = choose_backend(kernels)
+    dtype = choose_dtype(dtype, config, backend)
     rounding = rounding_for(quantization, checkpoint)
-    decoder = load_decoder(checkpoint, config, dtype, choose_backend(kernels), load_format, rounding)
+    decoder = load_decoder(checkpoint, config, dtype, backend, load_format, rounding)
     decoder.origin = Origin(checkpoint)
     return decoder
+
+
+def choose_dtype(option: Any, config: DecoderConfig, backend: Backend) -> np.dtype:
+    """Resolves the `dtype` option for this backend. On a GPU before Ampere, one log line says how the model runs."""
+    dtype = config.resolve_dtype(option)
+    if not backend.before_ampere:
+        return dtype
+    if dtype.name == "bfloat16" and isinstance(option, str) and option == "auto":
+        dtype = config.resolve_dtype(half_dtype(config, backend))
+    advice = ""
+    if dtype.name == "bfloat16":
+        risk = ", but this model may overflow in it" if config.overflows_float16 else ""
+        advice = f'; dtype="float16" is several times faster{risk}'
+    logger.warning(
+        "A GPU below compute capability 8.0 has no bfloat16 arithmetic and no Triton kernels. "
+        "The model runs in %s on the %s kernels%s.",
+        *(dtype, backend.kernels, advice),
+    )
+    return dtype
+
+
+def half_dtype(config: DecoderConfig, backend: Backend) -> str:
+    """Returns the name of the 16-bit type that suits this model on this backend."""
+    return "float16" if backend.before_ampere and not config.overflows_float16 else "bfloat16"
 
 
 def rounding_for(quantization: Any, checkpoint: Checkpoint) -> str | None:
