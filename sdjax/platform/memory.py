@@ -1,10 +1,12 @@
 """Device memory: how much there is, moving arrays in and out of it, and giving it back."""
 
+import contextlib
 import ctypes
 import logging
 import math
 import sys
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +19,7 @@ from sdjax.platform.devices import default_device, is_nvidia
 logger = logging.getLogger(__name__)
 
 FREE_MEMORY = "the memory that other programs and the driver leave free"
+_FREEING_SECONDS = 0.5  # If it takes longer, another thread has allocated meanwhile.
 
 
 class Room(NamedTuple):
@@ -69,6 +72,28 @@ def free(arrays: Iterable[jax.Array]) -> None:
     for array in arrays:
         if not array.is_deleted():
             array.delete()
+
+
+@contextlib.contextmanager
+def awaiting_free(arrays: Iterable[jax.Array]) -> Iterator[None]:
+    """Waits, after a block that deletes these arrays, until their devices have the memory back.
+
+    XLA lets go of a copy's source on a thread of its own, shortly after the copy is ready. `release` would miss it.
+    """
+    goals: dict[jax.Device, int] = {}
+    for array in arrays:
+        shard_bytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for device in filter(is_nvidia, array.sharding.device_set):
+            goals[device] = goals.get(device, _bytes_in_use(device)) - shard_bytes
+    yield
+    deadline = time.monotonic() + _FREEING_SECONDS
+    for device, goal in goals.items():
+        while _bytes_in_use(device) > max(0, goal) and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
+def _bytes_in_use(device: jax.Device) -> int:
+    return (device.memory_stats() or {}).get("bytes_in_use", 0)
 
 
 def room(devices: Collection[jax.Device], utilization: float, weight_bytes: int) -> Room | None:

@@ -59,13 +59,14 @@ class Weights:
         """Moves the arrays to the host, one at a time, so that on a CPU the weights are never held twice."""
         self.arrays = ()
         pins = self._device.platform != "cpu"
-        while self._on_device:
-            array = self._stored[self._on_device - 1]
-            copy = memory.pinned(array) if pins else None
-            pins = copy is not None  # XLA waits for seconds before it refuses, so one refusal has to do.
-            self._stored[self._on_device - 1] = copy if pins else memory.to_host(array)
-            self._on_device -= 1
-            array.delete()
+        with memory.awaiting_free(self._stored[: self._on_device]):
+            while self._on_device:
+                array = self._stored[self._on_device - 1]
+                copy = memory.pinned(array) if pins else None
+                pins = copy is not None  # XLA waits for seconds before it refuses, so one refusal has to do.
+                self._stored[self._on_device - 1] = copy if pins else memory.to_host(array)
+                self._on_device -= 1
+                array.delete()
 
     def drop(self) -> None:
         """Frees the arrays, wherever they are."""

@@ -27,9 +27,12 @@ def sleep_and_wake(others_mib, **options):
     llm, report = _start(enable_sleep_mode=True, **options)
     weights = _weights(llm)
     report["free_mib"] = {"started": free_mib()}
-    llm.sleep()
-    report["free_mib"]["asleep"] = free_mib()
-    llm.wake_up()
+    asleep = []
+    for _ in range(20):  # XLA frees on a thread of its own, so a single sleep may be lucky.
+        llm.sleep()
+        asleep.append(free_mib())
+        llm.wake_up()
+    report["free_mib"]["asleep"] = min(asleep)
     report["free_mib"]["awake"] = free_mib()
     report["keeps_weights"] = _weights(llm) == weights
     llm.sleep()
