@@ -80,7 +80,8 @@ def _fit_line(codes: Array, x: Array) -> tuple[Array, Array]:
         return (shares * values).sum(-1, keepdims=True)
 
     centred = codes - mean(codes)
-    slope = mean(centred * x) / jnp.maximum(mean(centred * centred), 1e-6)
+    # A group of equal weights has equal codes. Unless both are centred, their rounding errors would make a steep slope.
+    slope = mean(centred * (x - mean(x))) / jnp.maximum(mean(centred * centred), 1e-6)
     return slope, mean(x) - slope * mean(codes)
 
 
