@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from sdjax.ops import experts  # noqa: F401 (With the tables below, this defines all `OPERATIONS`.)
+from sdjax.ops import convolution, experts  # noqa: F401 (With the tables below, this defines all `OPERATIONS`.)
 from sdjax.ops.cpu import native
 from sdjax.ops.cpu.table import CPU_TABLES
 from sdjax.ops.dispatch import AXIS, OPERATIONS, TABLES, WHOLE, Backend, KernelTable
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 GPU_KERNELS = TRITON.name  # A CPU can interpret them.
 # Kernels that a CPU interprets get a small card's shared memory, and few cores, since each of their programs is slow.
-_INTERPRETED = GpuArch(capability=86, cores=4, shared_bytes=101_376)
+_INTERPRETED = GpuArch(capability=86, cores=4, shared_bytes=101_376, flops_per_byte=76)
 
 
 def register_kernels(table: KernelTable) -> None:

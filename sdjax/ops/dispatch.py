@@ -57,6 +57,7 @@ class Backend:
     mimics_gpu: bool = False  # A CPU takes a GPU's branches and types, so that tests can run them.
     disabled: frozenset[str] = frozenset()  # These operations run their reference, though the table has them.
     before_ampere: bool = False  # The GPU has no bfloat16 arithmetic, and runs no Triton kernel.
+    tilings: tuple[tuple[str, tuple[int, ...]], ...] = ()  # The card has timed these kernels, and chosen these tiles.
     # Within a process the name tells tables apart. Between processes it does not, so a program's key reads this too.
     table: KernelTable = dataclasses.field(init=False, compare=False, repr=False)
 
@@ -89,7 +90,7 @@ class Backend:
     @property
     def reference(self) -> "Backend":
         """The same backend with XLA's own operations in place of the kernels."""
-        return dataclasses.replace(self, kernels="reference", arch=None, disabled=frozenset())
+        return dataclasses.replace(self, kernels="reference", arch=None, disabled=frozenset(), tilings=())
 
     def on_each_device(self, function: Callable[..., Any], given: Any, returned: Any) -> Callable[..., Any]:
         """Returns a function that each device calls on its own part of the arguments, since XLA cannot split a kernel.

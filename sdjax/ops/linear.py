@@ -50,9 +50,14 @@ class Matrix(abc.ABC):
             product = own.apply(jnp.where(is_its, x, 0).sum(1))
             return jnp.where(is_its, product[:, None], results), None
 
-        stacked = reshaped(self, experts, -1)
-        empty = jnp.zeros((*chosen.shape, jax.tree.leaves(stacked)[0].shape[1]), jnp.float32)
+        stacked, outputs = self.by_expert(experts)
+        empty = jnp.zeros((*chosen.shape, outputs), jnp.float32)
         return jax.lax.scan(add_expert, empty, (jnp.arange(experts), stacked))[0]
+
+    def by_expert(self, experts: int) -> tuple["Matrix", int]:
+        """Returns one expert's matrix with a first axis for all of them on each array, and its number of outputs."""
+        stacked = reshaped(self, experts, -1)
+        return stacked, jax.tree.leaves(stacked)[0].shape[1]
 
     def cut(self, outputs: Array, sizes: Sequence[int]) -> list[Array]:
         """Cuts an array with a value for each output, such as a bias, into parts as `apply_parts` does."""
@@ -154,6 +159,11 @@ def make_matrix(parts: Sequence[np.ndarray], dtype: np.dtype, backend: Backend) 
     parts = [part.astype(dtype, copy=False) for part in parts]
     copies = len(parts) > 1 or backend.on_cpu  # The CPU device would adopt a part, which may be a mapped file.
     return DenseMatrix(memory.to_device(np.concatenate(parts) if copies else parts[0]), backend.on_cpu)
+
+
+def sum_terms(terms: Float[Array, "terms *shape"]) -> Float[Array, "*shape"]:
+    """Adds up a product's terms. XLA fuses plain additions into what reads them, which it may not do with a sum."""
+    return functools.reduce(jnp.add, terms)
 
 
 def starts_of(sizes: Iterable[int]) -> list[int]:

@@ -27,6 +27,11 @@ def rms_norm(
     return (y if bias is None else y + jnp.broadcast_to(bias, x.shape)).astype(x.dtype)
 
 
+def with_offset(weight: Array, offset: float) -> Array:
+    """Returns a norm's factors. Some families store them less 1."""
+    return weight.astype(jnp.float32) + offset if offset else weight
+
+
 @operation
 def normalize(x: Array, weight: Array | None, eps: float, backend: Backend) -> Array:
     """Divides each row of float32 by its root mean square, and multiplies it by the weight."""
@@ -35,10 +40,12 @@ def normalize(x: Array, weight: Array | None, eps: float, backend: Backend) -> A
 
 
 @operation
-def add_and_norm(x: Array, update: Array, weight: Array, eps: float, backend: Backend) -> Sequence[Array]:
+def add_and_norm(
+    x: Array, update: Array, weight: Array, offset: float, eps: float, backend: Backend
+) -> Sequence[Array]:
     """Returns x plus the terms of `update`, and the RMS norm of that sum."""
     total = Residual(x, update, backend).total()
-    return total, rms_norm(total, weight, eps)
+    return total, rms_norm(total, with_offset(weight, offset), eps)
 
 
 class Residual(struct.PyTreeNode):
@@ -57,7 +64,7 @@ class Residual(struct.PyTreeNode):
         """Returns the stream with its update added."""
         return self.x + self.update.sum(0).astype(self.x.dtype)
 
-    def total_and_norm(self, weight: Array, eps: float) -> tuple[Array, Array]:
+    def total_and_norm(self, weight: Array, eps: float, offset: float = 0.0) -> tuple[Array, Array]:
         """Returns `total`, and the RMS norm of that."""
-        total, normed = add_and_norm(self.x, self.update, weight, eps, self.backend)
+        total, normed = add_and_norm(self.x, self.update, weight, offset, eps, self.backend)
         return total, normed

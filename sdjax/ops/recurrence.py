@@ -14,7 +14,7 @@ Parents come before their children, so that is a triangular system. It is solved
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,10 +28,7 @@ _EXACT = jax.lax.Precision.HIGHEST
 
 
 class DeltaInputs(NamedTuple):
-    """The rule's inputs for each token, in float32. Value head h uses key head h
-
-    (value_heads / key_heads).
-    """
+    """The rule's inputs for each token, in float32. Value head h uses key head h // (value_heads / key_heads)."""
 
     q: Float[Array, "n key_heads key"]
     k: Float[Array, "n key_heads key"]
@@ -53,10 +50,13 @@ def make_spans(row: Array, first: Array, count: Array, is_new: Array | bool = Fa
 
 
 def advance(
-    states: States, inputs: DeltaInputs, spans: Int[Array, "spans 4"]
+    states: States, inputs: DeltaInputs, spans: Int[Array, "spans 4"], operand_dtype: Any = jnp.float32
 ) -> tuple[Float[Array, "n value_heads value"], States]:
-    """Takes each span's state through its inputs. Returns the outputs, which are undefined outside the spans."""
-    own = functools.partial(advance_spans, backend=states.backend)
+    """Takes each span's state through its inputs. Returns the outputs, which are undefined outside the spans.
+
+    A kernel may round the operands of a long span's products to `operand_dtype`. The state stays in float32.
+    """
+    own = functools.partial(advance_spans, operand_dtype=jnp.dtype(operand_dtype), backend=states.backend)
     out, data = states.backend.on_each_device(own, (COLUMNS, COLUMNS, WHOLE), COLUMNS)(states.data, inputs, spans)
     return out, states.replace(data=data)
 
@@ -107,7 +107,9 @@ def _rule(state: Array, token: tuple[DeltaInputs, Array]) -> tuple[Array, Array]
 
 
 @operation
-def advance_spans(states: Array, inputs: DeltaInputs, spans: Array, backend: Backend) -> Sequence[Array]:
+def advance_spans(
+    states: Array, inputs: DeltaInputs, spans: Array, operand_dtype: Any, backend: Backend
+) -> Sequence[Array]:
     """Does `advance` for one device's heads. The reference takes one token at a time."""
     inputs = _for_each_value_head(inputs)
     row, first, count, is_new = spans.T

@@ -13,8 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from sdjax.ops.attention import KVPool
 from sdjax.ops.dispatch import AXIS, COLUMNS, WHOLE, Backend
 from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, quantize, starts_of
+from sdjax.ops.quant.block_forms import BlockForm
 from sdjax.ops.quant.block_matrix import BlockMatrix, join, make_concatenated
-from sdjax.ops.quant.block_weights import Blocks, each_array, repeated_row, with_zero_rows
+from sdjax.ops.quant.block_tiles import Tiles
+from sdjax.ops.quant.block_weights import Blocks, repeated_row, with_zero_rows
 from sdjax.ops.recurrence import States
 from sdjax.platform.memory import bytes_of
 
@@ -115,11 +117,15 @@ def abstract_matrix(
         return repeated_row(part, -(-len(part) // count))
 
     def abstract(run: list[Any]) -> Matrix:
-        rows = count * sum(map(len, run))
-        stacked = each_array(lambda array: jax.ShapeDtypeStruct((rows, array.shape[1]), array.dtype), run[0])
-        if isinstance(stacked, Blocks):
-            return BlockMatrix(stacked, dtype, backend.unsharded)
-        return DenseMatrix(stacked.update(dtype=dtype), backend.on_cpu)
+        rows = sum(map(len, run))
+        if isinstance(run[0], Blocks):
+            own: Matrix = BlockMatrix(
+                Tiles.abstract(BlockForm.of(run[0]), rows, run[0].inputs), dtype, backend.unsharded
+            )
+        else:
+            array: Any = jax.ShapeDtypeStruct((rows, run[0].shape[1]), dtype)
+            own = DenseMatrix(array, backend.on_cpu)
+        return jax.tree.map(lambda array: array.update(shape=(count * len(array), *array.shape[1:])), own)
 
     matrix = join([own_slice(part) for part in parts], abstract)
     return ShardedMatrix(matrix, sizes, by_inputs, backend.mesh) if backend.mesh else matrix
@@ -153,6 +159,25 @@ def bytes_per_device(state: Any) -> int:
     """
     values = jax.tree.leaves(state, is_leaf=lambda value: _shards(value) > 1)
     return sum(bytes_of(value) // _shards(value) for value in values)
+
+
+def weight_matrices(weights: Any, but: Any = ()) -> list[tuple[BlockMatrix | DenseMatrix, tuple[int, int]]]:
+    """Returns each matrix that a GPU multiplies by, and the shape of one device's part. The arrays may be abstract.
+
+    Those within a value of the type `but` are left out.
+    """
+    found: list[tuple[BlockMatrix | DenseMatrix, tuple[int, int]]] = []
+    for value in jax.tree.leaves(weights, lambda one: isinstance(one, (BlockMatrix, DenseMatrix, ShardedMatrix, but))):
+        if isinstance(value, ShardedMatrix):
+            for matrix, (outputs, inputs) in weight_matrices(value.shards):
+                found.append(
+                    (matrix, (outputs // value.mesh.size if isinstance(matrix, DenseMatrix) else outputs, inputs))
+                )
+        elif isinstance(value, BlockMatrix):
+            found.append((value, value.tiles.shape))
+        elif isinstance(value, DenseMatrix):
+            found.append((value, (value.array.shape[0], value.array.shape[1])))
+    return found
 
 
 def _shards(value: Any) -> int:

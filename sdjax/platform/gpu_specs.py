@@ -12,16 +12,19 @@ _MIB = 2**20
 
 @dataclasses.dataclass(frozen=True)
 class GpuArch:
-    """What a kernel's grid and tiles depend on."""
+    """What a kernel's grid and tiles depend on, and the sizes of drafts."""
 
     capability: int  # 90 stands for compute capability 9.0.
     cores: int  # These are streaming multiprocessors.
     shared_bytes: int  # This is the most shared memory that one block may ask for.
+    flops_per_byte: float  # Its tensor cores do this much while it reads a byte.
 
     @classmethod
     def of(cls, device: jax.Device) -> "GpuArch":
         major, minor = device.compute_capability.split(".")
-        return cls(10 * int(major) + int(minor), device.core_count, device.shared_memory_per_block_optin)
+        capability = 10 * int(major) + int(minor)
+        balance = _flops_per_byte(device.device_kind, capability)
+        return cls(capability, device.core_count, device.shared_memory_per_block_optin, balance)
 
     @property
     def before_ampere(self) -> bool:
@@ -43,18 +46,32 @@ class GpuSpec:
     memory_bytes: int  # The driver keeps some of what the box says.
     bytes_per_second: float
     flops: float  # This is for dense products in 16 bits.
+    hertz: float
+
+
+def _card(
+    name: str, sizes: tuple[int, int, int], mib: int, bytes_per_second: float, flops: float, hertz: float
+) -> GpuSpec:
+    return GpuSpec(name, GpuArch(*sizes, flops / bytes_per_second), mib * _MIB, bytes_per_second, flops, hertz)
 
 
 # The figures are from NVIDIA's data sheets, but for the memory, which is about what CUDA reports on each card.
 GPU_SPECS = {
-    "h100": GpuSpec("NVIDIA H100 80GB HBM3", GpuArch(90, 132, 232_448), 81_000 * _MIB, 3352e9, 989e12),
-    "a100": GpuSpec("NVIDIA A100-SXM4-80GB", GpuArch(80, 108, 166_912), 81_000 * _MIB, 2039e9, 312e12),
-    "l4": GpuSpec("NVIDIA L4", GpuArch(89, 58, 101_376), 22_500 * _MIB, 300e9, 121e12),
-    "rtx5090": GpuSpec("NVIDIA GeForce RTX 5090", GpuArch(120, 170, 101_376), 32_100 * _MIB, 1792e9, 209e12),
-    "rtx4090": GpuSpec("NVIDIA GeForce RTX 4090", GpuArch(89, 128, 101_376), 24_100 * _MIB, 1008e9, 165e12),
-    "rtx3090": GpuSpec("NVIDIA GeForce RTX 3090", GpuArch(86, 82, 101_376), 24_100 * _MIB, 936e9, 71e12),
-    "t4": GpuSpec("Tesla T4", GpuArch(75, 40, 65_536), 15_000 * _MIB, 320e9, 65e12),
+    "h100": _card("NVIDIA H100 80GB HBM3", (90, 132, 232_448), 81_000, 3352e9, 989e12, 1.98e9),
+    "a100": _card("NVIDIA A100-SXM4-80GB", (80, 108, 166_912), 81_000, 2039e9, 312e12, 1.41e9),
+    "l4": _card("NVIDIA L4", (89, 58, 101_376), 22_500, 300e9, 121e12, 2.04e9),
+    "rtx5090": _card("NVIDIA GeForce RTX 5090", (120, 170, 101_376), 32_100, 1792e9, 209e12, 2.41e9),
+    "rtx4090": _card("NVIDIA GeForce RTX 4090", (89, 128, 101_376), 24_100, 1008e9, 165e12, 2.52e9),
+    "rtx3090": _card("NVIDIA GeForce RTX 3090", (86, 82, 101_376), 24_100, 936e9, 71e12, 1.695e9),
+    "t4": _card("Tesla T4", (75, 40, 65_536), 15_000, 320e9, 65e12, 1.59e9),
 }
+
+
+def _flops_per_byte(name: str, capability: int) -> float:
+    """Returns a listed card's own figure. Any other is taken to be like the weakest of its generation, or of all."""
+    cards = GPU_SPECS.values()
+    alike = [card for card in cards if card.name == name] or [one for one in cards if one.arch.capability == capability]
+    return min(card.arch.flops_per_byte for card in alike or cards)
 
 
 def aot_devices(card: GpuSpec, count: int = 1) -> Sequence[jax.Device]:

@@ -1,7 +1,6 @@
 """Whole steps go through XLA's GPU compiler for cards that are not here. It refuses what a real card would."""
 
 import functools
-import importlib.util
 import json
 
 import jax
@@ -17,15 +16,17 @@ from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend
 from sdjax.ops.layout import Layout
 from sdjax.ops.quant.block_forms import COMMON_FORMS
+from sdjax.ops.quant.block_tiles import Tiles
 from sdjax.ops.quant.block_weights import repeated_row
 from sdjax.ops.sharded import abstract_matrix, bytes_per_device, placed
 from sdjax.platform.gpu_specs import GPU_SPECS, aot_devices
+from tests.support.cards import needs_cuda_extra
 from tests.support.heads import LAYOUTS, head
 from tests.support.helpers import draft, tiny
 
 pytestmark = [
     pytest.mark.apart,
-    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs the cuda extra"),
+    needs_cuda_extra,
 ]
 
 PAGES = 2**15
@@ -56,16 +57,16 @@ def assert_sound(step):
 @pytest.mark.parametrize(
     ("card", "name", "requests", "options", "budget"),
     [
-        pytest.param("h100", "plain", 1, {}, 43, marks=pytest.mark.quick),
+        pytest.param("h100", "plain", 1, {}, 45, marks=pytest.mark.quick),
         ("h100", "auto", 1, {}, 213),
         ("h100", "eagle3", 1, {}, 154),
-        ("h100", "draft", 1, {}, 155),
+        ("h100", "draft", 1, {}, 161),
         ("h100", "medusa", 8, {"tensor_parallel_size": 2}, 132),
-        ("rtx4090", "auto with eagle3", 64, {}, 354),
-        ("rtx4090", "draft", 8, {"dtype": "float32"}, 172),
+        ("rtx4090", "auto with eagle3", 64, {}, 366),
+        ("rtx4090", "draft", 8, {"dtype": "float32"}, 178),
         ("rtx4090", "mlp_speculator", 1, {"quantization": "int8"}, 100),
         ("rtx3090", "dflash", 1, {"dtype": "float16"}, 119),
-        ("rtx3090", "eagle", 64, {}, 183),
+        ("rtx3090", "eagle", 64, {}, 194),
     ],
     ids=str,
 )
@@ -136,7 +137,26 @@ def test_a_quantised_product_fits_each_card_and_makes_no_copy_of_its_weight(form
     inputs = [jax.ShapeDtypeStruct((rows, 5120), dtype, sharding=whole) for rows in (1, 64, 256)]
     program = jax.jit(lambda matrix, inputs: [matrix.apply(x) for x in inputs]).lower(matrix, inputs).compile()
     assert program.as_text().count("multiply_blocks") >= 3
-    assert program.memory_analysis().temp_size_in_bytes < bytes_per_device(matrix) / 4
+    two_terms = 2 * 4 * 256 * 17408
+    assert program.memory_analysis().temp_size_in_bytes < two_terms + bytes_per_device(matrix) / 4
+
+
+@pytest.mark.matrix
+def test_laying_out_a_large_head_needs_no_room_beside_its_result():
+    whole = jax.sharding.SingleDeviceSharding(aot_devices(GPU_SPECS["rtx4090"])[0])
+    head = placed(repeated_row(COMMON_FORMS["Q6_K"].random(1, 5120), 248320), whole)
+    usage = Tiles.of.lower(head).compile().memory_analysis()
+    assert usage.temp_size_in_bytes < usage.output_size_in_bytes / 4
+
+
+@pytest.mark.matrix
+def test_the_27bs_step_with_its_head_has_at_most_1400_kernels():
+    options = {"quantization": "int4", "speculative_config": "auto"}
+    estimate = Estimate.of("Qwen3.5-27B", GPU_SPECS["rtx4090"], compiles=True, **options)
+    (program,) = estimate.engine.compile(estimate.decode_shape(1)).programs
+    kernels = kernels_of(program.as_text())
+    assert len(kernels) <= 1400
+    assert sum("share_out" in kernel for kernel in kernels) == 6  # One serves the target, and one each of five levels.
 
 
 @pytest.mark.parametrize(("family", "card"), [("qwen3_5", "rtx4090"), ("qwen3_moe", "h100"), ("gemma4_moe", "rtx3090")])
@@ -148,9 +168,10 @@ def test_a_step_in_four_bits_with_an_fp8_cache_unpacks_no_weight(family, card, t
     estimate = Estimate.of(str(tmp_path), GPU_SPECS[card], compiles=True, **options)
     step = estimate.engine.compile(estimate.decode_shape(1))
     text = "".join(program.as_text() for program in step.programs)
-    assert "multiply_blocks" in text and ("multiply_member_blocks" in text) == family.endswith("moe")
+    assert "multiply_blocks" in text and ("list_members" in text) == family.endswith("moe")
     assert not any(map(waits_for_device, kernels_of(text)))
-    assert step.temp_bytes < 2 * REAL_WIDTHS[family]["hidden_size"] ** 2  # That is a small matrix in 16 bits.
+    splits = 2 * GPU_SPECS[card].arch.cores * 8192 * 4  # Attention has room for a result from each of its programs.
+    assert step.temp_bytes < splits + REAL_WIDTHS[family]["hidden_size"] ** 2  # That is half a small matrix in 16 bits.
 
 
 @pytest.mark.matrix
@@ -175,6 +196,9 @@ def test_the_command_reports_the_launches_of_1_8_and_64_requests(capsys):
     steps = [(step["requests"], step["tokens"], step["launches"]) for step in report["steps"]]
     assert steps == [(1, 4, 1), (8, 32, 1), (64, 128, 1)]
     assert report["largest_step"]["launches"] == 3
+    (drafted,) = report["draft_steps"]
+    assert (drafted["tokens"], drafted["projected_ms"]) == (4, report["steps"][0]["projected_ms"])
+    assert 1 < drafted["plain_steps"] < 4
     for step in report["steps"]:
         assert step["kernels"] > 0 and step["projected_ms"] > 0
         assert 0 < step["temp_bytes"] < report["reserved_bytes"]

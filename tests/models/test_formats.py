@@ -1,5 +1,7 @@
 """Pre-quantised safetensors, against what compressed-tensors decodes and what transformers makes of that."""
 
+import dataclasses
+import functools
 import json
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from sdjax.models import Checkpoint, load_model
 from sdjax.models.loading.loader import load_decoder
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
+from sdjax.ops.quant.block_tiles import Tiles
 from sdjax.platform.memory import bytes_of
 from tests.support.exports import FORMATS, exported
 from tests.support.helpers import copy_of, ids, quick_among, reference_logits, tiny
@@ -61,7 +64,13 @@ def test_the_config_alone_gives_the_shapes_of_the_loaded_model(name):
     checkpoint = Checkpoint(exported(tiny(), name)[0])
     given = checkpoint, checkpoint.config(), jnp.dtype("bfloat16"), Backend("gpu", "reference")
     model, abstract, dummy = (load_decoder(*given, form) for form in ("auto", SHAPES_ONLY, "dummy"))
-    shapes = [[leaf.shape for leaf in jax.tree.leaves(one)] for one in (model, abstract, dummy)]
+
+    def outline(leaf):
+        """A config does not say which type its scales have."""
+        return (leaf.shape, dataclasses.replace(leaf.form, scales="")) if isinstance(leaf, Tiles) else leaf.shape
+
+    leaves = functools.partial(jax.tree.leaves, is_leaf=lambda value: isinstance(value, Tiles))
+    shapes = [list(map(outline, leaves(one))) for one in (model, abstract, dummy)]
     assert shapes[0] == shapes[1] == shapes[2]
 
 

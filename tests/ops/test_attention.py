@@ -1,13 +1,17 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
 from sdjax.ops.cpu import native
 from sdjax.ops.layout import Layout
+from sdjax.ops.triton.attention import plan_shares
+from tests.support.cards import backend_like, launches_of
 from tests.support.helpers import backend_or_skip
 
 # For each sequence: tokens already cached, new tokens, whether those form a random tree.
@@ -34,17 +38,43 @@ def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "dtype", "window", "cores"),
     [
-        pytest.param(3, 1, 64, "bfloat16", None, 17, id="three splits", marks=pytest.mark.quick),
-        pytest.param(2, 2, 80, "float32", 70, 50, id="more splits than blocks"),
+        pytest.param(3, 1, 64, "bfloat16", None, 17, id="some splits", marks=pytest.mark.quick),
+        pytest.param(2, 2, 80, "float32", 70, 50, id="more cores than keys need"),
         pytest.param(4, 2, 64, "float8_e4m3fn", None, 1, id="fp8"),
         pytest.param(18, 1, 512, "float32", 40, 1, id="more heads than a tile has rows"),
     ],
 )
-@pytest.mark.matrix_except("three splits", "fp8")
+@pytest.mark.matrix_except("some splits", "fp8")
 def test_the_gpu_kernel_matches_float64_however_its_work_is_shared(heads, kv_heads, size, dtype, window, cores):
     backend = backend_or_skip("triton")
     backend = dataclasses.replace(backend, arch=dataclasses.replace(backend.arch, cores=cores))
     compare_with_float64(backend, heads, kv_heads, size, dtype, window, 16)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("card", ["rtx3090", "rtx4090", "rtx5090", "h100"])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(24, 4, 256), (32, 8, 128)])
+@pytest.mark.parametrize("tokens", [1, 16, 64])
+def test_one_long_request_keeps_every_core_busy_however_many_rows_the_engine_has(card, heads, kv_heads, size, tokens):
+    """A step with a grammar has room for a tile in each of 256 rows. A short request beside it takes few programs."""
+    backend, interpreted = backend_like(card), backend_or_skip("triton")
+    tile = tile_tokens(backend, heads // kv_heads, size, tokens + 1)
+    counts, starts = np.zeros((2, 256), np.int32)
+    counts[[7, 200]], starts[[7, 200]] = (tokens, 1), (16_000, 40)
+    batch = TokenBatch.causal(
+        Runs.of(jnp.asarray(counts), 256), jnp.zeros((256, 1024), int), jnp.asarray(starts), jnp.zeros(256, int)
+    )
+    layout = batch.layout(tile, None)
+
+    pool = KVPool(jax.ShapeDtypeStruct((2**15, kv_heads, 2, size), np.float32), np.dtype(np.float32), 16, backend)
+    q = jax.ShapeDtypeStruct((256, heads, size), np.float32)
+    (plan, _), (attend, _), _ = launches_of(functools.partial(paged_attention, tile=tile), q, pool, layout)
+    programs = np.asarray(plan_shares(layout, plan.constants["SPLITS"], interpreted).programs)
+    sequence, _, _, _, _, splits = programs[programs[:, 2] > 0, :6].T
+    head_groups = attend.constants["HEAD_GROUPS"]
+    assert (sequence == 7).sum() * head_groups >= backend.arch.cores
+    assert (len(sequence) - 1) * head_groups <= 2 * backend.arch.cores
+    assert splits[sequence == 200].tolist() == [1]
 
 
 def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
@@ -83,6 +113,17 @@ def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
 
     exact = query_dtype == np.float32 or (backend.on_cpu and backend.kernels != "triton")
     np.testing.assert_allclose(np.asarray(got, np.float64)[: len(expected)], expected, atol=2e-5 if exact else 3e-2)
+
+
+def test_the_gpu_kernel_merges_more_splits_than_it_holds_at_once():
+    backend, rng = backend_or_skip("triton"), np.random.default_rng(0)
+    backend = dataclasses.replace(backend, arch=dataclasses.replace(backend.arch, cores=10))
+    q, data = 3 * rng.normal(size=(1, 2, 16)).astype(np.float32), rng.normal(size=(1600, 1, 2, 16)).astype(np.float32)
+    zero, end = np.zeros(1, np.int32), np.array([1600], np.int32)
+    layout = Layout(jnp.arange(100)[None], zero, end, np.zeros((1, 2), np.int32), jnp.array([[0, 0, 1, 1600]]))
+    got = jax.jit(paged_attention, static_argnums=3)(q, KVPool(data, data.dtype, 16, backend), layout, 8)
+    weights = np.exp(q[0].astype(np.float64) @ data[:, 0, 0].T / 4)
+    np.testing.assert_allclose(got[0], weights @ data[:, 0, 1] / weights.sum(1, keepdims=True), atol=2e-5)
 
 
 def test_the_cpu_kernel_refuses_a_tile_outside_the_batch():

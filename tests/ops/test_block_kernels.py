@@ -1,6 +1,8 @@
 """Products with quantised weights against float64, on every kind of kernel. test_formats.py checks the decoding."""
 
+import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +15,18 @@ from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
 from sdjax.ops.quant import rounding
 from sdjax.ops.quant.block_forms import COMMON_FORMS, BlockForm
-from sdjax.ops.quant.block_matrix import make_concatenated
-from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, reshaped
+from sdjax.ops.quant.block_matrix import BlockMatrix, make_concatenated
+from sdjax.ops.quant.block_tiles import Tiles
+from sdjax.ops.quant.block_weights import BITS, Blocks, GroupIsCut, reshaped
 from sdjax.ops.quant.rounding import round_to_blocks
 from tests.ops.test_experts import in_float64
+from tests.support.cards import backend_like, launches_of
 from tests.support.helpers import backend_or_skip, quick_among
 
 FORMS = COMMON_FORMS | {
     "a scale for each row": BlockForm("int8", 2**16, "float32", zero=128, zero_points="int8"),
     "groups of 48": BlockForm("int4", 48, "bfloat16", zero=8),
-    "Q2_K": COMMON_FORMS["Q4_K"]._replace(group=16),
+    "Q2_K": dataclasses.replace(COMMON_FORMS["Q4_K"], group=16),
 }
 KERNELS = quick_among(["reference", "triton", *native.INSTRUCTION_SETS], "reference", "triton", native.preferred()[0])
 apply = jax.jit(lambda matrix, x, live: matrix.apply(x, live))
@@ -77,6 +81,41 @@ def test_experts_match_float64_beside_padding_that_is_not_finite(kernels, form, 
     assert relative_error(run(*matrices, x, chosen, shares)[:-1], expected) < (1e-5 if dtype == "float32" else 3e-2)
 
 
+@pytest.mark.parametrize(("rows", "cores"), [(3, 1), (3, 2), (3, 7), (40, 3), (40, 12), (40, 100)])
+def test_the_gpu_product_matches_float64_wherever_its_tiles_are_cut(rows, cores):
+    blocks, backend = FORMS["W4A16"].random(190, 640), backend_or_skip("triton")
+    backend = dataclasses.replace(backend, arch=dataclasses.replace(backend.arch, cores=cores))
+    x = np.random.default_rng(1).normal(size=(rows, 640)).astype(np.float32)
+    got = apply(make_concatenated([blocks], x.dtype, backend), x, rows)
+    assert relative_error(got, x.astype(np.float64) @ blocks.decoded().T) < 1e-5
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("card", ["rtx3090", "rtx4090", "rtx5090", "h100"])
+def test_the_busiest_core_has_at_most_a_tenth_more_than_the_mean_of_a_27b_product(card):
+    """The shares are worked out from each launch, as the kernel does it. The cores get the programs in turn."""
+    backend = backend_like(card)
+    shapes = [(16480, 5120), (14336, 5120), (5120, 6144), (34816, 5120), (5120, 17408), (248320, 5120)]
+    for shape, rows in itertools.product(shapes, (1, 16, 32, 64, 128, 256, 2048)):
+        matrix = BlockMatrix(Tiles.abstract(FORMS["Q4_K"], *shape), jnp.dtype("bfloat16"), backend)
+        ((launch, _),) = launches_of(BlockMatrix.apply, matrix, jax.ShapeDtypeStruct((rows, shape[1]), matrix.dtype))
+        tiles = -(-rows // launch.constants["ROWS"]) * -(-shape[0] // launch.constants["COLUMNS"])
+        shares = list(map(len, np.array_split(np.zeros(tiles * shape[1] // 128, bool), launch.grid[0])))
+        by_core = np.bincount(np.arange(len(shares)) % backend.arch.cores, shares, backend.arch.cores)
+        assert by_core.max() <= 1.1 * by_core.mean(), (shape, rows)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("form", FORMS)
+def test_rows_of_a_gpus_tiles_can_be_overwritten_and_looked_up(form):
+    blocks = FORMS[form].random(150, 300)
+    matrix = make_concatenated([blocks[:100]], np.dtype(np.float32), backend_or_skip("reference"))
+    expected = np.concatenate([blocks[:30].decoded(), blocks[100:].decoded(), blocks[80:100].decoded()])
+    rows = np.array([99, 30, 79, 64, 0, 500])
+    got = jax.jit(BlockMatrix.take)(matrix.with_rows(30, blocks[100:]), rows)
+    assert relative_error(got, expected[np.minimum(rows, 99)]) < 1e-6
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("width", [48, 64, 384])
 @pytest.mark.parametrize("form", FORMS)
@@ -109,6 +148,16 @@ def test_rounding_to_four_bits_beats_the_range_of_each_group():
     low, step = groups.min(1, keepdims=True), np.ptp(groups, axis=1, keepdims=True) / 15
     plain = np.round((groups - low) / step) * step + low
     assert np.square(rounded[2:, :576].reshape(-1, 32) - groups).mean() < np.square(plain - groups).mean()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("encoding", ["int4", "int6"])
+def test_a_group_of_equal_weights_does_not_spoil_the_rounding_of_its_neighbours(encoding):
+    """The last 256 inputs share their factors' unit with the padding, and the first with a group like it."""
+    weight = np.random.default_rng(0).normal(size=(400, 576)).astype(np.float32)
+    weight[:, :32] = weight[:, :1]
+    step = np.ptp(weight, axis=1, keepdims=True) / (2 ** BITS[encoding] - 1)
+    assert (np.abs(round_to_blocks(weight, encoding).decoded() - weight) < 1.5 * step).all()
 
 
 def in_an_fp8_pool(kernels, keys, values):

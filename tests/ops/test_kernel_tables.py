@@ -50,7 +50,7 @@ def test_a_table_of_one_operation_runs_a_model_and_the_rest_is_the_reference():
 
 
 def test_a_wrong_kernel_of_a_new_table_is_found_as_a_model_loads(caplog):
-    register_kernels(KernelTable("no norm", {"add_and_norm": lambda x, update, weight, eps, backend: (x, x)}))
+    register_kernels(KernelTable("no norm", {"add_and_norm": lambda x, update, weight, offset, eps, backend: (x, x)}))
     assert not load_model(tiny(), kernels="no norm").backend.has_kernel("add_and_norm")
     assert "add and norm kernel failed its check" in caplog.text
 

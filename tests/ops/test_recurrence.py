@@ -79,3 +79,22 @@ def test_a_state_is_still_right_after_4000_tokens_and_other_rows_are_left_alone(
     np.testing.assert_allclose(out, outputs[count // 2 :], atol=3e-5)
     np.testing.assert_allclose(states.data[1], expected[count - 1], atol=3e-5)
     assert np.isnan(states.data[0]).all()
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_prompts_in_chunks_match_float64_up_to_their_rounding(repeated):
+    """More spans have work than the grid takes at once. One is too short for chunks, and none ends with a chunk."""
+    rng, backend = np.random.default_rng(2), backend_or_skip("triton")
+    data, inputs = rng.normal(size=(6, HEADS, KEY, VALUE)).astype(np.float32), random_inputs(rng, 230, repeated)
+    data[[1, 4]] = inputs.v[225:] = inputs.k[225:] = np.nan
+    spans = np.array(
+        [[0, 0, 150, 0], [1, 150, 0, 0], [2, 150, 3, 0], [3, 153, 17, 0], [4, 170, 35, 1], [5, 205, 20, 0]], np.int32
+    )
+    out, states = jax.jit(advance, static_argnums=3)(States(jnp.asarray(data), backend), inputs, spans, jnp.float16)
+    for row, first, count, is_new in spans[spans[:, 2] > 0]:
+        start = np.zeros_like(data[row]) if is_new else data[row]
+        outputs, expected = node_by_node(start, part(inputs, first, first + count), range(-1, count - 1))
+        tolerance = 3e-5 if count == 3 else 1e-2
+        np.testing.assert_allclose(out[first : first + count], outputs, atol=tolerance)
+        np.testing.assert_allclose(states.data[row], expected[count - 1], atol=tolerance)
+    assert np.isnan(states.data[1]).all()

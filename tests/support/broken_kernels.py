@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -18,9 +19,9 @@ def refuse(**constants):
 BREAKS = {
     "add and norm": ("norm", lambda **constants: constants | {"EPS": 1.0}),
     "rope and cache write": ("rotary", lambda **constants: constants | {"CAPACITY": 64}),
-    "attention": ("attention", lambda **constants: constants | ({"SPLITS": 1} if "AT_ONCE" in constants else {})),
+    "attention": ("attention", lambda **constants: constants | ({"PAGE": 8} if "PAGE" in constants else {})),
     "path move": ("paths", refuse),
-    "quantised product": ("block_linear", lambda **constants: constants | {"ZERO": 1}),
+    "quantised product": ("block_linear", lambda **constants: constants | {"FORM": replace(constants["FORM"], zero=1)}),
 }
 
 

@@ -15,23 +15,16 @@ from sdjax.cache.recurrent import Places, RecurrentState
 from sdjax.models.layers.weights import Linear, RMSNorm, Vector, WeightSource
 from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops.backend import Backend
+from sdjax.ops.convolution import Neighbours, PendingInputs, Projected, RawInputs, convolve, convolve_batch
+from sdjax.ops.linear import sum_terms
 from sdjax.ops.recurrence import DeltaInputs, States, advance, scan_sequences, score_nodes
 from sdjax.platform.control import after
-
-
-class RawInputs(NamedTuple):
-    """What a layer's first product gives for each token."""
-
-    channels: Float[Array, "n channels"]  # The convolution makes the queries, keys and values from these.
-    g: Float[Array, "n heads"]
-    beta: Float[Array, "n heads"]
 
 
 class Pending(NamedTuple):
     """The draft nodes that have been scored since the last commit."""
 
-    raw: RawInputs
-    taps: Float[Array, "channels taps"]  # These are the convolution's weights, which `commit` is not given.
+    inputs: PendingInputs
     # A drafter adds its nodes level by level, so it also keeps their finished inputs and their bits.
     finished: tuple[DeltaInputs, Int[Array, "nodes 2"]] | None
 
@@ -48,17 +41,23 @@ class DeltaState(struct.PyTreeNode, RecurrentState):
         return len(self.raw) // len(self.states.data)
 
     def extend(
-        self, places: Places, raw: RawInputs, taps: Float[Array, "channels taps"]
+        self, places: Places, source: Projected | Array
     ) -> tuple[Float[Array, "size heads value"], "DeltaState"]:
-        """Returns each token's output, and the state with the committed tokens taken in and the nodes pending."""
-        nodes, pending = places.nodes, self.pending
-        before = take_rows(raw.channels, places.in_batch) + take_rows(self.raw, places.in_history)
-        if nodes:
-            pending = Pending(put_rows(pending.raw, nodes.own, raw), taps, pending.finished)
-            before += take_rows(pending.raw.channels, nodes.before)
-        inputs = convolve(raw, before, taps, *self.states.data.shape[2:])
+        """Returns each token's output, and the state with the committed tokens taken in and the nodes pending.
 
-        out, states = advance(self.states, inputs, places.spans)
+        The tokens are new, or else `source` has their places among the pending.
+        """
+        nodes, backend = places.nodes, self.states.backend
+        among_nodes = (nodes.before, nodes.own) if nodes else (None, None)
+        neighbours = Neighbours(places.in_batch, places.in_history, *among_nodes)
+        _, _, key_size, value_size = self.states.data.shape
+        inputs, channels, kept = convolve_batch(
+            source, self.raw, self.pending.inputs, neighbours, key_size, value_size, backend
+        )
+        pending = self.pending._replace(inputs=kept)
+
+        operand_dtype = self.raw.dtype if isinstance(source, Projected) else jnp.float32  # Only a prompt may round.
+        out, states = advance(self.states, inputs, places.spans, operand_dtype)
         if nodes:
             if pending.finished is None:
                 scored = score_nodes(states, inputs, nodes.bits, nodes.spans_in_batch, nodes.width)
@@ -69,13 +68,12 @@ class DeltaState(struct.PyTreeNode, RecurrentState):
                 scored = take_rows(all_scored, nodes.own)
             out = jnp.where(nodes.own[:, None, None] == NO_ROW, out, scored)
         # Unless the write waits for what was read of the history, XLA copies all of it first.
-        history = put_rows(self.raw, after(out, places.to_history), raw.channels)
+        history = put_rows(self.raw, after(out, places.to_history), channels)
         return out, DeltaState(states, history, pending)
 
     def replay(self, places: Places, accepted: Int[Array, " size"]) -> "DeltaState":
         """Takes in these pending nodes as committed tokens."""
-        raw = RawInputs(*(take_rows(field, accepted) for field in self.pending.raw))
-        return self.extend(places, raw, self.pending.taps)[1]
+        return self.extend(places, accepted)[1]
 
     def copy_row(self, source: Int[Array, ""], destination: Int[Array, ""]) -> "DeltaState":
         def copied(array: Array, size: int) -> Array:
@@ -85,23 +83,6 @@ class DeltaState(struct.PyTreeNode, RecurrentState):
         return self.replace(
             states=self.states.replace(data=copied(self.states.data, 1)), raw=copied(self.raw, self.history)
         )
-
-
-def convolve(
-    raw: RawInputs, before: Float[Array, "size history channels"], taps: Array, key_size: int, value_size: int
-) -> DeltaInputs:
-    """Returns the rule's inputs, by the causal convolution over each token and those `before` it.
-
-    The last tap meets the token itself. Queries and keys then get a length of 1, and queries their scale.
-    """
-    size, heads = raw.g.shape
-    by_age = taps[:, ::-1].astype(jnp.float32)
-    recent = [raw.channels, *before.swapaxes(0, 1)]
-    mixed = jax.nn.silu(sum(by_age[None, :, age] * tokens for age, tokens in enumerate(recent)))
-    both = mixed[:, : -heads * value_size].reshape(size, 2, -1, key_size)
-    both *= jax.lax.rsqrt((both * both).sum(-1, keepdims=True) + 1e-6)
-    v = mixed[:, -heads * value_size :].reshape(size, heads, value_size)
-    return DeltaInputs(both[:, 0] * key_size**-0.5, both[:, 1], v, raw.g, raw.beta)
 
 
 class DeltaNet(nnx.Module):
@@ -136,7 +117,7 @@ class DeltaNet(nnx.Module):
         return DeltaState(
             States(wide((rows, spec.value_heads, spec.key_size, spec.value_size)), backend),
             jnp.zeros((rows * (spec.taps - 1), spec.channels), narrow),
-            Pending(raw, jnp.zeros((spec.channels, spec.taps), narrow), finished),
+            Pending(PendingInputs(raw, jnp.zeros((spec.channels, spec.taps), narrow)), finished),
         )
 
     @staticmethod
@@ -150,17 +131,15 @@ class DeltaNet(nnx.Module):
     def __call__(
         self, x: Array, view: Places | Array, state: DeltaState | None, live: Array | None, backend: Backend
     ) -> tuple[Array, DeltaState | None]:
-        cuts = np.cumsum([size for _, size in self.in_proj.parts])[:-1]
-        channels, gate, b, a = jnp.split(self.in_proj.in_float32(x, live), cuts, axis=1)
-        g = -jnp.exp(self.log_rate())[None, :] * jax.nn.softplus(a + self.step_bias()[None, :])
-        dtype = x.dtype if state is None else state.raw.dtype
-        raw = RawInputs(channels.astype(dtype), g, jax.nn.sigmoid(b))
-        taps = self.conv1d()[:, 0].astype(dtype)
+        terms = self.in_proj.update(x, live, backend)
+        taps = self.conv1d()[:, 0].astype(x.dtype if state is None else state.raw.dtype)
+        projected = Projected(terms, self.log_rate(), self.step_bias(), taps)
         if isinstance(view, Places):
             assert state is not None
-            out, state = state.extend(view, raw, taps)
+            out, state = state.extend(view, projected)
         else:
-            out = self._over_whole_rows(raw, taps, view)
+            out = self._over_whole_rows(projected.raw(), taps, view)
+        gate = sum_terms(terms[:, :, self.spec.channels : -2 * self.spec.value_heads])
         gated = self.norm(out).reshape(len(x), -1) * jax.nn.silu(gate)
         return self.out_proj.update(gated.astype(x.dtype), live, backend), state
 

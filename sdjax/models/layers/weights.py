@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.ops.backend import Backend
 from sdjax.ops.linear import Matrix, overwrite
 from sdjax.ops.low_rank import LowRank
-from sdjax.ops.norm import Residual, rms_norm
+from sdjax.ops.norm import Residual, rms_norm, with_offset
 from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, Weight, decoded
 from sdjax.ops.quant.rounding import abstract_rounded, round_to_blocks
 from sdjax.ops.sharded import abstract_matrix, make_sharded
@@ -142,7 +142,7 @@ class Linear(TensorOwner):
         return y if self.bias is None else y + self.bias[...][None, :]
 
     def update(self, x: Float[Array, "rows inputs"], live: Array | None, backend: Backend) -> Array:
-        """Returns the result as an update of the residual stream: terms in float32 that are still to be summed."""
+        """Returns the result as terms in float32 that are still to be summed, as the residual stream takes it."""
         if self.bias is None and not self.adapters:
             return self.matrix.apply_unsummed(x, live, backend)
         return self.in_float32(x, live)[None]
@@ -256,11 +256,11 @@ class RMSNorm(TensorOwner):
     def after(self, stream: Residual) -> tuple[Array, Array]:
         """Returns the stream's total, and the norm of that."""
         assert self.bias is None
-        return stream.total_and_norm(self.scales(), self.eps)
+        return stream.total_and_norm(self.weight[...], self.eps, self.offset)
 
     def scales(self) -> Float[Array, " size"]:
         """Returns the weight plus the offset. That is not added at loading, so the weight stays the checkpoint's."""
-        return self.weight[...].astype(jnp.float32) + self.offset if self.offset else self.weight[...]
+        return with_offset(self.weight[...], self.offset)
 
     def tensors(self) -> dict[str, Array]:
         return {name: param[...] for name, param in self._params().items()}

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sdjax.cache.batch import Runs, TokenBatch
+from sdjax.cache.batch import NO_ROW, Runs, TokenBatch
 from sdjax.cache.paged import NO_SLOT, KVCache
 from sdjax.models.config import DecoderConfig
 from sdjax.models.specs import AttentionSpec, DeltaNetSpec, LayerSpec
 from sdjax.ops.attention import FLOAT8, KVPool, paged_attention, tile_tokens
 from sdjax.ops.backend import Backend
+from sdjax.ops.convolution import Neighbours, PendingInputs, Projected, RawInputs, convolve_batch
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.heads import Heads
 from sdjax.ops.norm import Residual
@@ -25,6 +26,9 @@ from sdjax.ops.recurrence import DeltaInputs, States, advance, score_nodes
 
 QUANTIZED = "quantised product"
 _PAGE, _PAGES = 16, 12
+# Between them, these take each height of tile that a kernel has.
+_PRODUCT_ROWS = (3, 13, 27, 50, 70)
+_EXPERT_TOKENS = (3, 13, 27, 70)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +73,8 @@ class LayerShape:
     def uses(self, kernel: str) -> bool:
         if self.caches_in_fp8:
             return kernel in ("rope and cache write", "attention", "path move")
-        return bool({"experts": self.expert_size, "recurrence": self.recurrence}.get(kernel, True))
+        needs = {"experts": self.expert_size, "convolution": self.recurrence, "recurrence": self.recurrence}
+        return bool(needs.get(kernel, True))
 
 
 class BlockShape(NamedTuple):
@@ -118,7 +123,7 @@ def _contents(pool: KVPool) -> np.ndarray:
 def _add_and_norm(inputs: Inputs) -> Any:
     size = inputs.shape.hidden_size
     x, update = jnp.asarray(inputs.activations(3, size)), jnp.asarray(inputs.wide(4, 3, size))
-    norm = jax.jit(functools.partial(Residual.total_and_norm, eps=1e-6))
+    norm = jax.jit(functools.partial(Residual.total_and_norm, eps=1e-6, offset=0.5))
     return norm(Residual(x, update, inputs.backend), inputs.activations(size))
 
 
@@ -136,14 +141,11 @@ def _rotate_and_write(inputs: Inputs) -> Any:
 
 
 def _attention(inputs: Inputs) -> Any:
-    """Runs the kernel's four forms: small and large tiles, each with its keys split between cores and not."""
+    """Runs the small tiles and the large, each with a sequence that is split between cores and one that is not."""
     shape, backend = inputs.shape, inputs.backend
 
-    @functools.partial(jax.jit, static_argnames="split")
-    def attend(q: Array, pool: KVPool, counts: Array, split: bool) -> Array:
-        if backend.arch:
-            arch = dataclasses.replace(backend.arch, cores=4 * shape.heads * len(q) if split else 0)
-            pool = pool.replace(backend=dataclasses.replace(backend, arch=arch))
+    @jax.jit
+    def attend(q: Array, pool: KVPool, counts: Array) -> Array:
         runs = Runs.of(counts, len(q))
         batch = TokenBatch.causal(runs, jnp.asarray(inputs.table), jnp.array([150, 37]), jnp.zeros(len(q), jnp.int32))
         # The second row's tokens are siblings in a tree: each sees the first of them, and itself.
@@ -156,10 +158,9 @@ def _attention(inputs: Inputs) -> Any:
 
     pool, results = inputs.pool(), []
     # The tree is large enough for both words of a mask.
-    for counts, padding in (([1, 0], 0), ([5, 34], 1)):
+    for counts, padding in (([1, 0], 0), ([0, 1], 0), ([5, 34], 1)):
         q = inputs.activations(sum(counts) + padding, shape.heads, shape.head_size)
-        forms = [attend(q, pool, np.array(counts, np.int32), split and bool(backend.arch)) for split in (False, True)]
-        results.append([np.asarray(form)[: sum(counts)] for form in forms])
+        results.append(np.asarray(attend(q, pool, np.array(counts, np.int32)))[: sum(counts)])
     return results
 
 
@@ -179,11 +180,11 @@ def _experts(inputs: Inputs) -> Any:
 
 
 def _through_experts(weights: list[Any], stacking: Stacking, dtype: np.dtype, backend: Backend) -> Any:
-    """Runs the smallest tiles and the largest, each with an expert that nobody chooses and a token of padding."""
+    """Runs tiles of every height, each with an expert that nobody chooses and a token of padding."""
     matrices = [make_concatenated([weight], dtype, backend) for weight in weights]
     apply = jax.jit(functools.partial(apply_experts, stacking=stacking, activation="silu", backend=backend))
     rng, results = np.random.default_rng(1), []
-    for tokens in (3, 70):
+    for tokens in _EXPERT_TOKENS:
         chosen = np.stack([np.full(tokens, 3), np.arange(tokens) % 2], axis=1).astype(np.int32)
         chosen[-1] = NO_EXPERT
         x = rng.normal(size=(tokens, stacking.hidden_size)).astype(backend.activation_dtype(dtype))
@@ -192,11 +193,11 @@ def _through_experts(weights: list[Any], stacking: Stacking, dtype: np.dtype, ba
 
 
 def _quantized_products(shape: BlockShape, backend: Backend) -> Any:
-    """Multiplies a few rows, whose inputs are split between programs, and many, which have larger tiles."""
+    """Multiplies by tiles of every height."""
     rng = np.random.default_rng(0)
     matrix = make_concatenated([shape.form.random(136, shape.inputs)], shape.dtype, backend)
     multiply, dtype = jax.jit(type(matrix).apply), backend.activation_dtype(shape.dtype)
-    results = [multiply(matrix, rng.normal(size=(rows, shape.inputs)).astype(dtype)) for rows in (3, 70)]
+    results = [multiply(matrix, rng.normal(size=(rows, shape.inputs)).astype(dtype)) for rows in _PRODUCT_ROWS]
     if shape.has_experts:
         stacking = Stacking(4, 96, 128, 1)
         weights = [shape.form.random(*size) for size in (stacking.gate_up_shape, stacking.down_shape)]
@@ -204,25 +205,59 @@ def _quantized_products(shape: BlockShape, backend: Backend) -> Any:
     return results
 
 
-def _recurrence(inputs: Inputs) -> Any:
-    """Advances one state and starts another anew. The first then scores a tree that needs both words of its bits."""
+def _convolution(inputs: Inputs) -> Any:
+    """Takes a committed token and a chain of nodes after it. Then it takes two of those nodes again, as accepted."""
     spec = inputs.shape.recurrence
     assert spec
-    tokens, group = 40, spec.value_heads // spec.key_heads
+    spec = dataclasses.replace(spec, key_heads=1, value_heads=spec.value_heads // spec.key_heads)
+    tokens, slots, heads, before = 5, 7, spec.value_heads, spec.taps - 1
+    token = np.arange(tokens, dtype=np.int32)
+    earlier = token[:, None] - 1 - np.arange(before, dtype=np.int32)[None, :]
+    in_history = np.where(earlier < 0, slots + earlier, NO_ROW)
+    as_nodes = np.where(earlier > 0, earlier + 1, NO_ROW), np.where(token > 0, token + 1, NO_ROW)
+    first: Any = np.where(earlier == 0, 0, NO_ROW), in_history, *as_nodes
+    second: Any = np.where(earlier >= 0, earlier, NO_ROW), in_history, None, None
+
+    history, old_taps, taps = (
+        inputs.activations(*shape) for shape in [(slots, spec.channels)] + 2 * [(spec.channels, spec.taps)]
+    )
+    old: Any = inputs.activations(slots, spec.channels), *inputs.wide(2, slots, heads)
+    new: Any = 3 * inputs.wide(2, tokens, spec.channels + 2 * heads + 8), *inputs.wide(2, heads), taps
+    sizes: Any = {"key_size": spec.key_size, "value_size": spec.value_size, "backend": inputs.backend}
+    convolve = jax.jit(functools.partial(convolve_batch, **sizes))
+    scored = convolve(
+        Projected(*new), history, PendingInputs(RawInputs(*old), jnp.asarray(old_taps)), Neighbours(*first)
+    )
+    accepted = np.array([2, 4, NO_ROW, NO_ROW, NO_ROW], np.int32)
+    return scored, convolve(accepted, history, scored[2], Neighbours(*second))
+
+
+def _recurrence(inputs: Inputs) -> Any:
+    """Advances one state by a few tokens, and starts another with a prompt. The first then scores trees.
+
+    The larger tree needs both words of its bits.
+    """
+    spec = inputs.shape.recurrence
+    assert spec
+    tokens, group = 128, spec.value_heads // spec.key_heads
     q, k = inputs.wide(2, tokens, 1, spec.key_size) * spec.key_size**-0.5
     g, beta = np.abs(inputs.wide(2, tokens, group)) / 4
     v: Any = inputs.wide(tokens, group, spec.value_size)
     given = DeltaInputs(q, k, v, -g, beta)
     states = States(jnp.asarray(inputs.wide(3, group, spec.key_size, spec.value_size)), inputs.backend)
-    spans = np.array([[2, 0, 3, 0], [1, 3, 0, 0], [0, 3, 2, 1]], np.int32)
-    out, states = jax.jit(advance)(states, given, spans)
+    spans = np.array([[2, 0, 3, 0], [1, 3, 0, 0], [0, 3, 37, 1]], np.int32)
+    out, states = jax.jit(advance, static_argnums=3)(states, given, spans, inputs.dtype)
+    results = [np.asarray(out)[:40], states.data]
+
     paths = [1]
     for node in range(1, tokens - 1):
-        paths.append(paths[node // 2] | 1 << node)
+        paths.append((paths[node // 2] | 1 << node) % 2**64)
     bits = np.array([0, *paths], np.uint64).view(np.int32).reshape(tokens, 2)
     score = jax.jit(score_nodes, static_argnames="width")
-    scored = score(states, given, bits, np.array([[2, 1, tokens - 1, 0]], np.int32), width=tokens)
-    return np.asarray(out)[:5], states.data, np.asarray(scored)[1:]
+    for nodes in (15, 31, 39):
+        scored = score(states, given, bits, np.array([[2, 1, nodes, 0]], np.int32), width=nodes)
+        results.append(np.asarray(scored)[1 : 1 + nodes])
+    return results
 
 
 KERNEL_CASES: dict[str, Callable[[Inputs], Any]] = {
@@ -231,6 +266,7 @@ KERNEL_CASES: dict[str, Callable[[Inputs], Any]] = {
     "attention": _attention,
     "path move": _keep_paths,
     "experts": _experts,
+    "convolution": _convolution,
     "recurrence": _recurrence,
 }
 

@@ -14,7 +14,6 @@ from sdjax.models.loading.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShap
 from sdjax.models.named import NamedWeights
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.backend import Backend
-from sdjax.ops.quant.block_forms import BlockForm
 from sdjax.ops.quant.block_matrix import block_matrices, with_backend
 
 logger = logging.getLogger(__name__)
@@ -29,6 +28,7 @@ OPERATIONS_OF = {
     "attention": ("attention", "tile_tokens"),
     "path move": ("keep_paths",),
     "experts": ("expert_product", "gated", "weighted_sum"),
+    "convolution": ("convolve_batch",),
     "recurrence": ("advance_spans", "score_spans"),
     QUANTIZED: ("make_block_matrix", "block_product", "expert_product"),
 }
@@ -60,7 +60,7 @@ def _shapes_by_case(model: NamedWeights, caches_in_fp8: bool) -> dict[str, list[
     layers = {dataclasses.replace(layer, caches_in_fp8=caches_in_fp8) for layer in layers}
     shapes: dict[str, list[Any]] = {name: [layer for layer in layers if layer.uses(name)] for name in KERNEL_CASES}
 
-    widths = {BlockForm.of(matrix.blocks): matrix.blocks.inputs for matrix in block_matrices(model)}
+    widths = {matrix.tiles.form: matrix.tiles.shape[1] for matrix in block_matrices(model)}
     has_experts = any(layer.expert_size for layer in layers)
     shapes[QUANTIZED] = [BlockShape(form, inputs, model.dtype, has_experts) for form, inputs in widths.items()]
     return shapes

@@ -18,6 +18,7 @@ from sdjax.ops.dispatch import Backend, KernelTable
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import Layout
 from sdjax.ops.low_rank import LowRank
+from sdjax.ops.norm import with_offset
 from sdjax.ops.recurrence import DeltaInputs
 
 
@@ -26,8 +27,11 @@ def normalize(x: Array, weight: Array | None, eps: float, backend: Backend) -> A
     return kernel("norm", backend.kernels, x.shape)(x, factors, eps=np.float32(eps))
 
 
-def add_and_norm(x: Array, update: Array, weight: Array, eps: float, backend: Backend) -> Sequence[Array]:
-    return kernel("add_and_norm", backend.kernels, x.shape, x.shape)(x, update.sum(0), weight, eps=np.float32(eps))
+def add_and_norm(
+    x: Array, update: Array, weight: Array, offset: float, eps: float, backend: Backend
+) -> Sequence[Array]:
+    scales = with_offset(weight, offset)
+    return kernel("add_and_norm", backend.kernels, x.shape, x.shape)(x, update.sum(0), scales, eps=np.float32(eps))
 
 
 def gated(activation: str, gate: Array, up: Array, backend: Backend) -> Array:
@@ -92,7 +96,9 @@ def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype, backend: Backend) -
     return kernel("zeros", backend.kernels, jax.ShapeDtypeStruct(shape, dtype))()
 
 
-def advance_spans(states: Array, inputs: DeltaInputs, spans: Array, backend: Backend) -> Sequence[Array]:
+def advance_spans(
+    states: Array, inputs: DeltaInputs, spans: Array, operand_dtype: Any, backend: Backend
+) -> Sequence[Array]:
     return kernel("advance", backend.kernels, inputs.v, states, aliases={0: 1})(states, *inputs, spans)
 
 

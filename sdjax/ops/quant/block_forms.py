@@ -1,14 +1,16 @@
 """Random quantised weights of a given form, for checking and timing the kernels."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.ops.quant.block_weights import ARRAYS, BITS, Blocks, pack_codes
+from sdjax.ops.quant.block_weights import ARRAYS, BITS, BLOCK, LEAST_GROUP, Blocks, pack_codes
 
 
-class BlockForm(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class BlockForm:
     """All that selects a kernel's code for `Blocks`, apart from their shape. A factor is given by its type's name."""
 
     encoding: str
@@ -23,8 +25,23 @@ class BlockForm(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Blocks) -> "BlockForm":
-        values = {name: getattr(blocks, name) for name in cls._fields}
+        values = {field.name: getattr(blocks, field.name) for field in dataclasses.fields(cls)}
         return cls(**values | {name: values[name].dtype.name for name in ARRAYS if values.get(name) is not None})
+
+    @property
+    def run(self) -> int:
+        """How many inputs a GPU takes at once. They share their factors."""
+        return BLOCK if self.group % BLOCK == 0 and len(self.planes) == 1 else LEAST_GROUP
+
+    @property
+    def planes(self) -> dict[str, int]:
+        """How many bits of a code each array has. The first has the lowest."""
+        bits = BITS[self.encoding]
+        return {"codes": bits} if bits in (4, 8) else {"codes": 4, "high_bits": bits - 4}
+
+    def span_of(self, factor: str) -> int:
+        """Returns how many inputs share one of these factors."""
+        return self.super_group if factor.startswith("super") else self.group
 
     def random(self, outputs: int, inputs: int) -> Blocks:
         """Returns a random weight of this form, whose values are small enough for float16."""
@@ -32,11 +49,10 @@ class BlockForm(NamedTuple):
         codes = rng.integers(0, 2 ** BITS[self.encoding], (outputs, inputs), np.uint8)
         if self.encoding == "fp8":
             codes[codes & 0x7F == 0x7F] = 0  # These codes mean NaN.
-        fields: dict[str, Any] = self._asdict() | pack_codes(codes, BITS[self.encoding])
+        fields: dict[str, Any] = dataclasses.asdict(self) | pack_codes(codes, BITS[self.encoding])
         for name in ARRAYS:
             if kind := getattr(self, name, None):
-                span = self.super_group if name.startswith("super") else self.group
-                fields[name] = _random_factors(rng, (outputs, -(-inputs // span)), kind)
+                fields[name] = _random_factors(rng, (outputs, -(-inputs // self.span_of(name))), kind)
         return Blocks(inputs=inputs, **fields)
 
 

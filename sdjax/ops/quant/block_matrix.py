@@ -12,33 +12,43 @@ from flax import struct
 from jax import Array
 
 from sdjax.ops.dispatch import Backend, operation
-from sdjax.ops.linear import DenseMatrix, Matrix, make_matrix, overwrite, starts_of
+from sdjax.ops.linear import DenseMatrix, Matrix, make_matrix, starts_of, sum_terms
+from sdjax.ops.quant.block_tiles import Tiles
 from sdjax.ops.quant.block_weights import Blocks, Weight, concatenate, each_array, form_of
 from sdjax.platform import memory
 
 
 class BlockMatrix(struct.PyTreeNode, Matrix):
-    """A matrix that is held as `Blocks`, and multiplied by `block_product`."""
+    """A matrix that is held as `Tiles`, and multiplied by `block_product`."""
 
-    blocks: Blocks
+    tiles: Tiles
     dtype: np.dtype = struct.field(pytree_node=False)  # Weights are rounded to it, as a dense matrix's would be.
     backend: Backend = struct.field(pytree_node=False)
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
-        return self.apply_unsummed(x, live, self.backend).sum(0)
+        return sum_terms(self.apply_unsummed(x, live, self.backend))
 
     def apply_unsummed(self, x: Array, live: Array | None, backend: Backend) -> Array:
-        return block_product(self.blocks, x, self.dtype, self.backend)
+        return block_product(self.tiles, x, self.dtype, self.backend)
+
+    def by_expert(self, experts: int) -> tuple[Matrix, int]:
+        outputs, inputs = self.tiles.shape[0] // experts, self.tiles.shape[1]
+        arrays = jax.tree.map(lambda array: array.reshape(experts, -1, *array.shape[1:]), self.tiles.arrays)
+        return self.replace(tiles=self.tiles.replace(arrays=arrays, shape=(outputs, inputs))), outputs
 
     def take(self, rows: Array) -> Array:
-        return each_array(lambda array: array.at[rows].get(mode="clip"), self.blocks).decoded()
+        return self.tiles.take(rows)
 
     def dense(self) -> Array:
-        return self.blocks.decoded()
+        return self.tiles.decoded()
 
     def with_rows(self, start: int, values: Any) -> Matrix:
-        blocks = each_array(lambda old, new: overwrite(old, start, new, old.dtype), self.blocks, values)
-        return self.replace(blocks=blocks)
+        place = self.tiles.arrays["codes"].sharding
+        rows = each_array(lambda array: memory.to_device(array, place), values)
+        return self.replace(tiles=_with_rows(self.tiles, np.int32(start), rows))
+
+
+_with_rows = jax.jit(Tiles.with_rows, donate_argnums=0)
 
 
 class ConcatenatedMatrix(struct.PyTreeNode, Matrix):
@@ -61,21 +71,18 @@ class ConcatenatedMatrix(struct.PyTreeNode, Matrix):
 
 
 @operation
-def block_product(blocks: Blocks, x: Array, dtype: np.dtype, backend: Backend) -> Array:
+def block_product(weight: Tiles, x: Array, dtype: np.dtype, backend: Backend) -> Array:
     """Returns [terms, rows, outputs] in float32, whose sum is x times the transposed weight, rounded to `dtype`.
 
     The reference decodes the whole weight for each product.
     """
-    return DenseMatrix(blocks.decoded().astype(dtype), backend.on_cpu).apply(x)[None]
+    return DenseMatrix(weight.decoded().astype(dtype), backend.on_cpu).apply(x)[None]
 
 
 @operation
 def make_block_matrix(parts: Sequence[Blocks], dtype: np.dtype, backend: Backend) -> Matrix:
     """Stacks parts of one form into one matrix on the default device. A back end may return a type of its own."""
-    blocks = concatenate(parts)
-    if backend.on_cpu:  # The CPU device would adopt an array, which may be a mapped file.
-        blocks = each_array(np.array, blocks)
-    return BlockMatrix(each_array(memory.to_device, blocks), dtype, backend)
+    return BlockMatrix(Tiles.of(each_array(memory.to_device, concatenate(parts))), dtype, backend)
 
 
 def join(parts: Sequence[Weight], make: Callable[[list[Any]], Matrix]) -> Matrix:
@@ -116,7 +123,7 @@ def largest_operand(weights: Any) -> int:
     def size(leaf: Any) -> int:
         if _is_block_matrix(leaf) and leaf.backend.has_kernel("block_product"):
             return 0
-        return math.prod(leaf.blocks.shape if _is_block_matrix(leaf) else leaf.shape) * leaf.dtype.itemsize
+        return math.prod(leaf.tiles.shape if _is_block_matrix(leaf) else leaf.shape) * leaf.dtype.itemsize
 
     return max(map(size, jax.tree.leaves(weights, is_leaf=_is_block_matrix)))
 

@@ -31,7 +31,8 @@ TABLES = {
 
 _BY_GROUP = ("scales", "zero_points", "mins")
 _BY_SUPER_GROUP = ("super_scales", "super_mins")
-ARRAYS = ("codes", "high_bits", *_BY_GROUP, *_BY_SUPER_GROUP)
+FACTORS = (*_BY_GROUP, *_BY_SUPER_GROUP)
+ARRAYS = ("codes", "high_bits", *FACTORS)
 
 
 class GroupIsCut(ValueError):
@@ -88,7 +89,10 @@ class Blocks(struct.PyTreeNode):
 
     def decoded(self) -> Any:
         """Returns the weight in float32."""
-        codes = self.unpacked_codes()
+        return self.decode(self.unpacked_codes())
+
+    def decode(self, codes: Any) -> Any:
+        """Returns the weight that these codes, of one byte each, make with the factors."""
         table = TABLES.get(self.encoding)
         values = codes.astype(np.float32) if table is None else _numpy_for(codes).asarray(table)[codes]
         values = values - self.zero

@@ -1,56 +1,46 @@
 """Paged attention over prompts, chains and trees. `Layout` says what each token sees.
 
 One program takes a tile of tokens and one KV head. Its rows are those tokens times the query heads of that KV head, so
-they share one pass over the keys. When that leaves cores idle, the keys are split between several programs, and a
-second kernel merges their results (flash decoding: Dao et al. 2023).
+they share one pass over the keys. A tile that has more than its share of the step's keys is split between several
+programs, and `merge_splits` joins their results (flash decoding: Dao et al. 2023). `share_out` decides that on the
+device, from the lengths of the sequences that are there.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import triton
 import triton.language as tl
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from sdjax.ops.attention import FLOAT8, KVPool
 from sdjax.ops.dispatch import Backend
 from sdjax.ops.layout import Layout
-from sdjax.ops.triton.launch import LEAST_TILE, launch, tile_size
+from sdjax.ops.triton import pairs
+from sdjax.ops.triton.launch import InPlace, launch
 from sdjax.ops.triton.minifloats import from_float8, power_of_two
-from sdjax.platform.gpu_specs import GpuArch
+from sdjax.ops.triton.tilings import attention_tilings, attention_tokens
 
-_MOST_ROWS = 64
-_MOST_ACCUMULATED = 8192  # More values than this no longer fit in a program's registers.
-_MOST_SPLITS = 16
+_PROGRAMS_PER_CORE = 2
+_LEAST_KEYS = 64  # A split with fewer would cost more to merge than it saves.
+_MERGED_AT_ONCE = 4096  # A program of `merge_splits` holds this many values,
+_SPLITS_AT_ONCE = 16  # from this many splits.
+_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept times this, since a card has only powers of two.
+_FAULTY_EXPONENT = tl.constexpr(247)  # A key in float8 has this exponent if it is not finite.
 
 
-class Tiling(NamedTuple):
-    rows: int
-    group: int  # This many rows belong to each token.
-    dims: int  # This is the head size, padded.
-    block: int  # This many keys are taken at a time.
-    stages: int  # This many blocks are in flight.
+class Shares(NamedTuple):
+    """What each program does for one KV head. The splits come first, in order of their tiles."""
 
-    @classmethod
-    def choose(cls, tile: int, group: int, size: int, dtype: np.dtype, arch: GpuArch) -> "Tiling":
-        """Returns the tiling with the most keys at a time that the GPU's shared memory can hold."""
-        dims, group = tile_size(size), min(triton.next_power_of_2(group), _most_rows(size))
-        rows = max(LEAST_TILE, tile * group)
-        largest = min(64, max(LEAST_TILE, 16384 // (dims * dtype.itemsize)))
-        for block, stages in [(largest, 2), (max(LEAST_TILE, largest // 2), 2), (LEAST_TILE, 1)]:
-            queries, entries, weights = rows * dims, stages * 2 * block * dims, rows * block
-            if (queries + entries) * dtype.itemsize + 4 * (weights + rows) <= arch.shared_bytes:
-                return cls(rows, group, dims, block, stages)
-        raise ValueError(f"heads of size {size} in {dtype} need more than {arch.shared_bytes} bytes of shared memory")
+    # Each is a tile's four fields, then which of its splits this is, and how many it has. An idle one has no tokens.
+    programs: Int[Array, "programs 8"]
+    merges: Int[Array, " merges"]  # Each is the first program of a tile that is split, or -1.
 
 
 def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
-    """Returns how many tokens share a program. The smallest tile is a little faster, if it holds them all."""
-    group = triton.next_power_of_2(group)
-    rows = LEAST_TILE if tokens * group <= LEAST_TILE else _most_rows(size)
-    return max(1, rows // group)
+    return attention_tokens(group, size, tokens)
 
 
 def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backend) -> Array:
@@ -58,42 +48,113 @@ def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backen
     result_dtype = q.dtype
     if pool.dtype != FLOAT8:  # The kernel widens float8 to the queries' type, and takes any other as it is.
         q = q.astype(pool.dtype)
-    tokens, heads, size = q.shape
-    kv_heads, tiles = pool.data.shape[1], len(layout.tiles)
-    tiling = Tiling.choose(tile, heads // kv_heads, size, q.dtype, backend.arch)
-    shares = triton.cdiv(heads // kv_heads, tiling.group)  # A group with more heads than a tile has rows is shared out.
-    splits = max(1, min(_MOST_SPLITS, 2 * backend.arch.cores // (tiles * kv_heads * shares)))
+    _, heads, size = q.shape
+    kv_heads = pool.data.shape[1]
+    tiling = attention_tilings(tile, heads // kv_heads, size, q.dtype, pool.dtype, backend.arch).of(backend)
+    # A group with more heads than a tile has rows takes several programs.
+    head_groups = kv_heads * triton.cdiv(heads // kv_heads, tiling.group)
+    splits = max(2, _PROGRAMS_PER_CORE * backend.arch.cores // head_groups)
+    shares = plan_shares(layout, splits, backend)
 
-    whole = jax.ShapeDtypeStruct(q.shape, q.dtype)
-    parts = jax.ShapeDtypeStruct((splits, *q.shape), jnp.float32)
-    log_sums = jax.ShapeDtypeStruct((splits, tokens, heads), jnp.float32)
-    sizes = {"TOKENS": tokens, "HEADS": heads, "SIZE": size, "DIMS": tiling.dims, "SPLITS": splits}
-    outputs = launch(
+    parts = jax.ShapeDtypeStruct((splits, head_groups, tiling.rows, tiling.dims), jnp.float32)
+    log_sums = jax.ShapeDtypeStruct(parts.shape[:-1], jnp.float32)
+    sizes = {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_GROUPS": head_groups, "SIZE": size}
+    sizes |= {"DIMS": tiling.dims, "ROWS": tiling.rows, "GROUP": tiling.group}
+    out, parts, log_sums = launch(
         paged_attention,
         backend,
-        (tiles, kv_heads * shares, splits),
-        [q, pool.for_kernels, pool.exponents, *layout],
-        [whole, None] if splits == 1 else [parts, log_sums],
+        (len(shares.programs) * head_groups, 1, 1),
+        [q, pool.for_kernels, pool.exponents, layout.table, layout.low, layout.base, layout.bits, shares.programs],
+        [jax.ShapeDtypeStruct(q.shape, q.dtype), parts, log_sums],
+        warps=tiling.warps,
         stages=tiling.stages,
-        KV_HEADS=kv_heads,
-        SHARES=shares,
         TABLE_WIDTH=layout.table.shape[1],
         PAGE=pool.page_size,
-        ROWS=tiling.rows,
-        GROUP=tiling.group,
         BLOCK=tiling.block,
         **sizes,
     )
-    if splits > 1:
-        most = triton.next_power_of_2(splits)
-        at_once = max(1, min(triton.next_power_of_2(heads), 2048 // (most * tiling.dims)))
-        grid = (triton.cdiv(tokens * heads, at_once), 1, 1)
-        outputs = launch(merge_splits, backend, grid, outputs, [whole], MOST_SPLITS=most, AT_ONCE=at_once, **sizes)
-    return outputs[0].astype(result_dtype)
+    at_once = max(1, _MERGED_AT_ONCE // (_SPLITS_AT_ONCE * tiling.dims))
+    grid = (head_groups, len(shares.merges), tiling.rows // at_once)
+    operands = [parts, log_sums, *shares, out]
+    (out,) = launch(
+        merge_splits, backend, grid, operands, [InPlace(out)], AT_ONCE=at_once, SPLITS=_SPLITS_AT_ONCE, **sizes
+    )
+    return out.astype(result_dtype)
 
 
-def _most_rows(size: int) -> int:
-    return max(LEAST_TILE, min(_MOST_ROWS, _MOST_ACCUMULATED // tile_size(size)))
+def plan_shares(layout: Layout, splits: int, backend: Backend) -> Shares:
+    """Deals this many splits to the tiles, by their numbers of keys. XLA keeps one call for all of a step's layers."""
+    tiles = len(layout.tiles)
+    programs, merges = splits + tiles - 1, min(tiles, splits // 2)
+    outputs = [jax.ShapeDtypeStruct((programs, 8), jnp.int32), jax.ShapeDtypeStruct((merges,), jnp.int32)]
+    sizes = {"TILES": tiles, "SPLITS": splits, "PROGRAMS": programs, "MERGES": merges, "LEAST_KEYS": _LEAST_KEYS}
+    warps = min(max(triton.next_power_of_2(tiles) // 256, 4), 32)
+    return Shares(*launch(share_out, backend, (1, 1, 1), [layout.tiles, layout.low], outputs, warps, **sizes))
+
+
+@triton.jit
+def share_out(
+    tiles_ptr,
+    low_ptr,
+    programs_ptr,
+    merges_ptr,
+    TILES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    MERGES: tl.constexpr,
+    LEAST_KEYS: tl.constexpr,
+):
+    """Writes the `Shares`. Every reduction names its axis, since jax 0.12 cannot parse one that does not."""
+    tile = tl.arange(0, triton.next_power_of_2(TILES))
+    count = tl.load(tiles_ptr + 4 * tile + 2, tile < TILES, 0)
+    is_live = count > 0
+    sequence = tl.load(tiles_ptr + 4 * tile, is_live, 0)
+    first = tl.load(tiles_ptr + 4 * tile + 1, is_live, 0)
+    end = tl.load(tiles_ptr + 4 * tile + 3, is_live, 0)
+
+    most = tl.cdiv(tl.maximum(end - tl.load(low_ptr + first, is_live, 0), 0), LEAST_KEYS)
+    deserved = tl.minimum(most * SPLITS // tl.maximum(tl.sum(most, 0), 1), most)
+    splits = tl.where(is_live, tl.maximum(deserved, 1), 0)
+    is_split = splits > 1
+    as_split, as_whole = tl.where(is_split, splits, 0), tl.where(is_split, 0, splits)
+    ends = tl.where(is_split, tl.cumsum(as_split, 0), tl.sum(as_split, 0) + tl.cumsum(as_whole, 0))
+
+    for split in range(tl.max(splits, 0)):
+        fields, exists = programs_ptr + 8 * (ends - splits + split), split < splits
+        tl.store(fields, sequence, exists)
+        tl.store(fields + 1, first, exists)
+        tl.store(fields + 2, count, exists)
+        tl.store(fields + 3, end, exists)
+        tl.store(fields + 4, split, exists)
+        tl.store(fields + 5, splits, exists)
+    tl.store(merges_ptr + tl.cumsum(is_split.to(tl.int32), 0) - 1, ends - splits, is_split)
+
+    idle = tl.arange(0, triton.next_power_of_2(PROGRAMS))
+    tl.store(programs_ptr + 8 * idle + 2, 0, (idle >= tl.sum(splits, 0)) & (idle < PROGRAMS))
+    tl.store(merges_ptr + idle, -1, (idle >= tl.sum(is_split.to(tl.int32), 0)) & (idle < MERGES))
+
+
+@triton.jit
+def _rows_of(
+    head_group,
+    row,
+    first,
+    count,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+):
+    """Returns which of a tile's rows are live, their tokens, and their places among all tokens' heads.
+
+    A row that is not live repeats the tile's first.
+    """
+    PER_KV_HEAD: tl.constexpr = HEAD_GROUPS // KV_HEADS
+    member = head_group % PER_KV_HEAD * GROUP + row % GROUP
+    live = (row // GROUP < count) & (member < HEADS // KV_HEADS)
+    token = tl.where(live, first + row // GROUP, first)
+    head = head_group // PER_KV_HEAD * (HEADS // KV_HEADS) + tl.where(live, member, 0)
+    return live, token, (token * HEADS + head).to(tl.int64)
 
 
 @triton.jit
@@ -105,96 +166,130 @@ def paged_attention(
     low_ptr,
     base_ptr,
     bits_ptr,
-    tiles_ptr,
+    programs_ptr,
     out_ptr,
+    parts_ptr,
     log_sums_ptr,
-    TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     DIMS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SHARES: tl.constexpr,
-    TABLE_WIDTH: tl.constexpr,
-    PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     GROUP: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
+    CAPABILITY: tl.constexpr,
 ):
-    tile = tiles_ptr + 4 * tl.program_id(0)
-    sequence, first, count, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-    kv_head, share, split = tl.program_id(1) // SHARES, tl.program_id(1) % SHARES, tl.program_id(2)
+    """Attends with one program of the `Shares`. A whole tile's result goes to `out`, and a split's to `parts`."""
+    head_group = tl.program_id(0) % HEAD_GROUPS
+    fields = programs_ptr + 8 * (tl.program_id(0) // HEAD_GROUPS)
+    sequence, first, count, end = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+    split, splits = tl.load(fields + 4), tl.load(fields + 5)
+    if count == 0:
+        return
 
-    # A row that is not live repeats the tile's first, and is not stored.
+    kv_head = head_group // (HEAD_GROUPS // KV_HEADS)
     row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
-    member = share * GROUP + row % GROUP
-    live = (row // GROUP < count) & (member < HEADS // KV_HEADS)
-    token = tl.where(live, first + row // GROUP, first)
-    place = (token * HEADS + kv_head * (HEADS // KV_HEADS) + tl.where(live, member, 0)).to(tl.int64)
+    live, token, place = _rows_of(head_group, row, first, count, HEADS, KV_HEADS, HEAD_GROUPS, GROUP)
     q = tl.load(q_ptr + place[:, None] * SIZE + dim, dim < SIZE, 0.0)
     low, base = tl.load(low_ptr + token), tl.load(base_ptr + token)
     low_bits, high_bits = tl.load(bits_ptr + 2 * token), tl.load(bits_ptr + 2 * token + 1)
 
-    # Every reduction names its axis, since jax 0.12 cannot parse one that does not.
-    start, stop = tl.min(low, 0) // BLOCK, tl.cdiv(end, BLOCK)
-    blocks = tl.cdiv(tl.maximum(stop - start, 0), SPLITS)
+    start = tl.min(low, 0) // BLOCK
+    blocks = tl.maximum(tl.cdiv(end, BLOCK) - start, 0)
     weighted = tl.zeros((ROWS, DIMS), tl.float32)
     top = tl.full((ROWS,), -1e30, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    for block in range(start + split * blocks, tl.minimum(start + (split + 1) * blocks, stop)):
+    totals = tl.zeros((ROWS, BLOCK), tl.float32)  # To sum them in the loop, the warps would have to meet.
+    for block in range(start + split * blocks // splits, start + (split + 1) * blocks // splits):
         index = block * BLOCK + tl.arange(0, BLOCK)
         owned = tl.minimum(index, end - 1)  # Another request's slots may hold NaN.
         page = tl.load(table_ptr + sequence * TABLE_WIDTH + owned // PAGE)
         slot = page.to(tl.int64) * PAGE + owned % PAGE  # A pool can hold more than 2**31 values.
-        entry = pool_ptr + (slot[:, None] * KV_HEADS + kv_head) * 2 * SIZE + dim
+        head = slot[:, None] * KV_HEADS + kv_head
+        entry = pool_ptr + head * 2 * SIZE + dim
         keys, values = tl.load(entry, dim < SIZE, 0), tl.load(entry + SIZE, dim < SIZE, 0)
         if exponents_ptr is not None:
-            exponents = exponents_ptr + (slot * KV_HEADS + kv_head) * 2
-            keys = (from_float8(keys) * power_of_two(tl.load(exponents))[:, None]).to(q.dtype)
-            values = (from_float8(values) * power_of_two(tl.load(exponents + 1))[:, None]).to(q.dtype)
+            key_exponent = tl.load(exponents_ptr + 2 * head)
+            key_scale = tl.where(key_exponent == _FAULTY_EXPONENT, float("nan"), power_of_two(key_exponent))
+            keys = _widened(keys, key_scale, q.dtype, CAPABILITY)
+            value_scale = power_of_two(tl.load(exponents_ptr + 2 * head + 1))
 
         node = index[None, :] - base[:, None]
         ancestor = ((tl.where(node < 32, low_bits[:, None], high_bits[:, None]) >> (node & 31)) & 1) == 1
         seen = (index[None, :] >= low[:, None]) & ((node < 0) | ((node < 64) & ancestor))
-        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * SIZE**-0.5
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * (SIZE**-0.5 * _LOG2_E)
+        scores = tl.where(seen, scores, float("-inf"))
 
-        new_top = tl.maximum(top, tl.max(tl.where(seen, scores, -1e30), 1))
-        weights = tl.exp(tl.where(seen, scores - new_top[:, None], -1e30))
-        decay = tl.exp(top - new_top)
-        weighted = weighted * decay[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
-        total = total * decay + tl.sum(weights, 1)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)[:, None]
+        if exponents_ptr is not None:  # By now the values can have the shared memory of the widened keys.
+            values = _widened(values, value_scale, q.dtype, CAPABILITY)
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * decay, input_precision="ieee")
+        totals = totals * decay + weights
         top = new_top
 
-    total = tl.maximum(total, 1e-30)
-    place += split * TOKENS * HEADS
-    tl.store(out_ptr + place[:, None] * SIZE + dim, weighted / total[:, None], live[:, None] & (dim < SIZE))
-    if SPLITS > 1:
-        tl.store(log_sums_ptr + place, top + tl.log(total), live)
+    total = tl.maximum(tl.sum(totals, 1), 1e-30)
+    weighted /= total[:, None]
+    if splits == 1:
+        tl.store(out_ptr + place[:, None] * SIZE + dim, weighted, live[:, None] & (dim < SIZE))
+    else:
+        part = tl.program_id(0) * ROWS + row
+        tl.store(parts_ptr + part[:, None] * DIMS + dim, weighted, live[:, None])
+        tl.store(log_sums_ptr + part, top + tl.log2(total), live)
+
+
+@triton.jit
+def _widened(bits, scale, DTYPE: tl.constexpr, CAPABILITY: tl.constexpr):
+    """Returns float8 times a power of two."""
+    if tl.float32 == DTYPE or CAPABILITY < 80:
+        values = (from_float8(bits) * scale).to(DTYPE)
+    else:
+        values = pairs.scaled_float8(bits, scale, DTYPE, CAPABILITY)
+    return values
 
 
 @triton.jit
 def merge_splits(
     parts_ptr,
     log_sums_ptr,
+    programs_ptr,
+    merges_ptr,
+    old_out_ptr,
     out_ptr,
-    TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     DIMS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
     AT_ONCE: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
-    """Averages the splits' results for some heads, each weighted by its share of the softmax."""
-    head = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)
-    split, dim = tl.arange(0, MOST_SPLITS), tl.arange(0, DIMS)
-    place = split[None, :] * TOKENS * HEADS + head[:, None]
-    present = (split[None, :] < SPLITS) & (head[:, None] < TOKENS * HEADS)
+    """Averages the splits' results for some of a tile's rows, each weighted by its share of the softmax."""
+    program = tl.load(merges_ptr + tl.program_id(1))
+    if program < 0:
+        return
 
-    log_sums = tl.load(log_sums_ptr + place, present, -1e30)
-    weights = tl.exp(log_sums - tl.max(log_sums, 1)[:, None])
-    inside = present[:, :, None] & (dim[None, None, :] < SIZE)
-    parts = tl.load(parts_ptr + place[:, :, None] * SIZE + dim[None, None, :], inside, 0.0)
-    merged = tl.sum(parts * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    stored = (head[:, None] < TOKENS * HEADS) & (dim[None, :] < SIZE)
-    tl.store(out_ptr + head[:, None] * SIZE + dim[None, :], merged, stored)
+    fields = programs_ptr + 8 * program
+    first, count, splits = tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 5)
+    row, dim = tl.program_id(2) * AT_ONCE + tl.arange(0, AT_ONCE), tl.arange(0, DIMS)[None, :]
+    live, _, place = _rows_of(tl.program_id(0), row, first, count, HEADS, KV_HEADS, HEAD_GROUPS, GROUP)
+    weighted = tl.zeros((AT_ONCE, DIMS), tl.float32)
+    top = tl.full((AT_ONCE,), -1e30, tl.float32)
+    total = tl.zeros((AT_ONCE,), tl.float32)
+    for done in range(0, splits, SPLITS):
+        split = done + tl.arange(0, SPLITS)[None, :]
+        part = ((program + split) * HEAD_GROUPS + tl.program_id(0)) * ROWS + row[:, None]
+        present = live[:, None] & (split < splits)
+        log_sums = tl.load(log_sums_ptr + part, present, -1e30)
+        parts = tl.load(parts_ptr + part[:, :, None] * DIMS + dim[None, :, :], present[:, :, None], 0.0)
+
+        new_top = tl.maximum(top, tl.max(log_sums, 1))
+        weights, decay = tl.exp2(log_sums - new_top[:, None]), tl.exp2(top - new_top)
+        weighted = weighted * decay[:, None] + tl.sum(parts * weights[:, :, None], 1)
+        total = total * decay + tl.sum(weights, 1)
+        top = new_top
+    tl.store(out_ptr + place[:, None] * SIZE + dim, weighted / total[:, None], live[:, None] & (dim < SIZE))

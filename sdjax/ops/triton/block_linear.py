@@ -1,11 +1,11 @@
-"""Products with quantised weights, which are unpacked in registers. `Blocks` describes them.
+"""Products with quantised weights, which are unpacked in registers.
 
-A byte's low nibble is among the first 16 inputs of its block, and its high nibble among the last 16. So each step is
-two products, one for each half, and no codes have to change places. The weights are the left operand, which is the one
-that tensor cores take from registers. A few tokens then fill a tile as well as many do.
+The weights are the left operand, which is the one that tensor cores take from registers. A few tokens then fill a tile
+as well as many do. `ProductPlan` says how the tiles are shared out among the cores.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,216 +15,154 @@ import triton.language as tl
 from jaxtyping import Array, Float
 
 from sdjax.ops.dispatch import Backend
-from sdjax.ops.quant.block_weights import ARRAYS, BITS, BLOCK, TABLES, Blocks
-from sdjax.ops.triton.launch import launch, tile_size
-from sdjax.ops.triton.minifloats import from_float4, from_float8
-
-_MOST_TERMS = 8
-_PROGRAMS_PER_CORE = 2  # One program alone cannot keep a core's share of the memory busy.
-
-
-class _Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    blocks: int  # A step takes this many blocks of inputs.
-    warps: int
-    stages: int
-
-    @classmethod
-    def choose(cls, rows: int, x: Array) -> "_Tiling":
-        """Returns the tiling for so many rows.
-
-        Many rows share the work of unpacking. With few, long steps keep more of the weights in flight.
-        """
-        if x.dtype.itemsize > 2:
-            return cls(min(32, tile_size(rows)), 64, 2, warps=4, stages=2)
-        if rows > 64:
-            return cls(128, 128, 2, warps=8, stages=3)
-        return cls(tile_size(rows), 64, 4, warps=4, stages=3)
+from sdjax.ops.quant.block_tiles import Tiles
+from sdjax.ops.quant.block_weights import ARRAYS
+from sdjax.ops.triton.launch import launch
+from sdjax.ops.triton.tilings import ProductPlan
+from sdjax.ops.triton.unpacking import BYTE_SHIFTS, STEP, shrinkage, unpack
 
 
-def block_product(blocks: Blocks, x: Array, dtype: np.dtype, backend: Backend) -> Array:
-    """Returns the terms of a product.
-
-    Where the tiles would leave cores idle, the inputs are split between programs, and each gives one term.
-    """
-    assert backend.arch
-    x = x.astype(dtype)
-    rows, outputs = len(x), len(blocks)
-    tiling = _Tiling.choose(rows, x)
-    tiles = triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs)
-    steps = triton.cdiv(blocks.inputs, BLOCK * tiling.blocks)
-    wanted = triton.cdiv(_PROGRAMS_PER_CORE * backend.arch.cores, tiles[0] * tiles[1])
-    steps_per_term = triton.cdiv(steps, min(wanted, _MOST_TERMS))
-    terms = triton.cdiv(steps, steps_per_term)
-    out = jax.ShapeDtypeStruct((terms, rows, outputs), jnp.float32)
-    sizes = {"TOKENS": rows, "OUTPUTS": outputs, "STEPS": steps_per_term}
-    return _launch(multiply_blocks, backend, (*tiles, terms), blocks, [x], out, tiling, **sizes)
+def block_product(weight: Tiles, x: Array, dtype: np.dtype, backend: Backend) -> Array:
+    """Returns the terms of a product."""
+    plan = ProductPlan.of(weight.form, weight.shape, len(x), dtype, backend)
+    return _multiply(weight, x.astype(dtype), (None, None), plan, (len(x), weight.shape[0]), backend)
 
 
 def grouped_product(
-    blocks: Blocks, x: Float[Array, "tokens each inputs"], groups: tuple[Array, Array], choices: int, backend: Backend
-) -> Float[Array, "tokens choices outputs"]:
+    weight: Tiles, x: Float[Array, "tokens each inputs"], groups: tuple[Array, Array], choices: int, backend: Backend
+) -> Float[Array, "terms tokens choices outputs"]:
     """Multiplies each expert's members by its quantised weights. `groups` is the `Groups` of `experts.py`."""
-    tokens, each, inputs = x.shape
-    experts = len(groups[0])
-    outputs = len(blocks) // experts
-    tiling = _Tiling.choose(min(64, 2 * triton.cdiv(tokens * choices, experts)), x)
-    out = jax.ShapeDtypeStruct((tokens, choices, outputs), jnp.float32)
-    steps = triton.cdiv(inputs, BLOCK * tiling.blocks)
-    sizes = {"TOKENS": tokens, "OUTPUTS": outputs, "STEPS": steps, "SHARING": choices // each}
-    grid = (outputs // tiling.outputs, experts, 1)
-    return _launch(multiply_member_blocks, backend, grid, blocks, [x, *groups], out, tiling, **sizes)
+    tokens, experts = len(x), len(groups[0])
+    outputs, inputs = weight.shape[0] // experts, weight.shape[1]
+    plan = ProductPlan.for_experts(weight.form, (experts, outputs, inputs), (tokens, choices), x.dtype, backend)
+    return _multiply(weight, x, groups, plan, (tokens, choices, outputs), backend)
 
 
-def _launch(
-    kernel: Any,
-    backend: Backend,
-    grid: tuple[int, int, int],
-    blocks: Blocks,
-    inputs: list[Array],
-    out: jax.ShapeDtypeStruct,
-    tiling: _Tiling,
-    **sizes: int,
+def _multiply(
+    weight: Tiles, x: Array, groups: Sequence[Any], plan: ProductPlan, shape: tuple[int, ...], backend: Backend
 ) -> Array:
-    table = jnp.asarray(TABLES["iq4"]) if blocks.encoding == "iq4" else None
+    tiling, inputs, outputs = plan.tiling, weight.shape[1], shape[-1]
+    out = jax.ShapeDtypeStruct((plan.terms, *shape), jnp.float32)
+    places = out.size // plan.terms // outputs
     return launch(
-        kernel,
+        multiply_blocks,
         backend,
-        grid,
-        [*(getattr(blocks, name) for name in ARRAYS), table, *inputs],
+        (plan.programs, 1, 1),
+        [*map(weight.arrays.get, ARRAYS), BYTE_SHIFTS, x, *groups],
         [out],
         warps=tiling.warps,
         stages=tiling.stages,
-        ENCODING=blocks.encoding,
-        BITS=BITS[blocks.encoding],
-        INPUTS=blocks.inputs,
-        GROUP=blocks.group,
-        SUPER_GROUP=blocks.super_group,
-        ZERO=blocks.zero,
+        registers=tiling.registers,
+        FORM=weight.form,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        EXPERTS=weight.shape[0] // outputs,
+        TOKENS=len(x),
+        PLACES=places,
+        SHARING=places * inputs // x.size,
         ROWS=tiling.rows,
-        COLUMNS=tiling.outputs,
-        BLOCKS=tiling.blocks,
-        **sizes,
+        COLUMNS=tiling.columns,
+        PROGRAMS=plan.programs,
+        STRETCH=plan.stretch,
+        TERMS=plan.terms,
     )[0]
 
 
-# fmt: off
 @triton.jit
 def multiply_blocks(
-    codes_ptr, high_bits_ptr, scales_ptr, zero_points_ptr, mins_ptr, super_scales_ptr, super_mins_ptr, table_ptr,
-    x_ptr, out_ptr,
-    ENCODING: tl.constexpr, BITS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, SUPER_GROUP: tl.constexpr,
-    ZERO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, STEPS: tl.constexpr,
+    codes_ptr,
+    high_bits_ptr,
+    scales_ptr,
+    zero_points_ptr,
+    mins_ptr,
+    super_scales_ptr,
+    super_mins_ptr,
+    shifts_ptr,
+    x_ptr,
+    members_ptr,
+    counts_ptr,
+    out_ptr,
+    FORM: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    PLACES: tl.constexpr,
+    SHARING: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    STRETCH: tl.constexpr,
+    TERMS: tl.constexpr,
+    CAPABILITY: tl.constexpr,
 ):
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    term = tl.program_id(2)
-    # Rows and columns past the end repeat the last, and are not stored.
-    x_rows = x_ptr + tl.minimum(row, TOKENS - 1).to(tl.int64) * INPUTS
-    total = _product(
-        codes_ptr, high_bits_ptr, scales_ptr, zero_points_ptr, mins_ptr, super_scales_ptr, super_mins_ptr, table_ptr,
-        x_rows, tl.minimum(column, OUTPUTS - 1).to(tl.int64), term * STEPS,
-        ENCODING, BITS, INPUTS, GROUP, SUPER_GROUP, ZERO, ROWS, COLUMNS, BLOCKS, STEPS,
+    """Takes one program's share of the steps of all tiles. A tile is a batch of ROWS rows, by COLUMNS outputs.
+
+    A term has PLACES rows, and SHARING consecutive ones have the same input. With experts, a batch has members of one.
+    """
+    arrays = (
+        codes_ptr,
+        high_bits_ptr,
+        scales_ptr,
+        zero_points_ptr,
+        mins_ptr,
+        super_scales_ptr,
+        super_mins_ptr,
+        shifts_ptr,
     )
-    place = (term * TOKENS + row[None, :]).to(tl.int64) * OUTPUTS + column[:, None]
-    tl.store(out_ptr + place, total, (row[None, :] < TOKENS) & (column[:, None] < OUTPUTS))
-
-
-@triton.jit
-def multiply_member_blocks(
-    codes_ptr, high_bits_ptr, scales_ptr, zero_points_ptr, mins_ptr, super_scales_ptr, super_mins_ptr, table_ptr,
-    x_ptr, members_ptr, counts_ptr, out_ptr,
-    ENCODING: tl.constexpr, BITS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, SUPER_GROUP: tl.constexpr,
-    ZERO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, STEPS: tl.constexpr, SHARING: tl.constexpr,
-):
-    expert = tl.program_id(1)
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    count = tl.load(counts_ptr + expert)
-    for first in range(0, count, ROWS):
-        rank = first + tl.arange(0, ROWS)
-        place = tl.load(members_ptr + expert * TOKENS + tl.minimum(rank, count - 1)).to(tl.int64)
-        total = _product(
-            codes_ptr, high_bits_ptr, scales_ptr, zero_points_ptr, mins_ptr, super_scales_ptr, super_mins_ptr,
-            table_ptr, x_ptr + place // SHARING * INPUTS, expert.to(tl.int64) * OUTPUTS + column, 0,
-            ENCODING, BITS, INPUTS, GROUP, SUPER_GROUP, ZERO, ROWS, COLUMNS, BLOCKS, STEPS,
-        )
-        tl.store(out_ptr + place[None, :] * OUTPUTS + column[:, None], total, rank[None, :] < count)
-
-
-@triton.jit
-def _product(
-    codes_ptr, high_bits_ptr, scales_ptr, zero_points_ptr, mins_ptr, super_scales_ptr, super_mins_ptr, table_ptr,
-    x_rows, outputs, first_step,
-    ENCODING: tl.constexpr, BITS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, SUPER_GROUP: tl.constexpr,
-    ZERO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr,
-):
-    """Returns [COLUMNS, ROWS]."""
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    within = tl.arange(0, BLOCKS * 16)
-    for step in range(first_step, first_step + STEPS):
-        block = step * BLOCKS + tl.arange(0, BLOCKS)
-        for half in tl.static_range(2):
-            start = block * 32 + half * 16
-            scale = _factor(scales_ptr, super_scales_ptr, outputs, start, INPUTS, GROUP, SUPER_GROUP)
-            codes = _codes(codes_ptr, high_bits_ptr, outputs, block, half, BITS, INPUTS)
-            values = _values(codes, table_ptr, ENCODING, ZERO)
-            if zero_points_ptr is not None:
-                values -= _factor(zero_points_ptr, None, outputs, start, INPUTS, GROUP, SUPER_GROUP)
-            weights = values * scale
-            if mins_ptr is not None:
-                weights -= _factor(mins_ptr, super_mins_ptr, outputs, start, INPUTS, GROUP, SUPER_GROUP)
-            index = (step * BLOCKS + within // 16) * 32 + half * 16 + within % 16
-            x = tl.load(x_rows[None, :] + index[:, None], index[:, None] < INPUTS, 0.0)
-            total = tl.dot(tl.reshape(weights.to(x.dtype), (COLUMNS, BLOCKS * 16)), x, total, input_precision="ieee")
-    return total
-# fmt: on
-
-
-@triton.jit
-def _codes(codes_ptr, high_bits_ptr, outputs, block, HALF: tl.constexpr, BITS: tl.constexpr, INPUTS: tl.constexpr):
-    """Returns [outputs, blocks, 16]. The halves load the same bytes, and the compiler keeps one load of the two."""
-    ROW_BLOCKS: tl.constexpr = (INPUTS + 31) // 32
-    number = outputs[:, None, None] * ROW_BLOCKS + block[None, :, None]
-    present = block[None, :, None] < ROW_BLOCKS
-    byte = tl.arange(0, 16)[None, None, :]
-    if BITS == 8:
-        codes = tl.load(codes_ptr + number * 32 + HALF * 16 + byte, present, 0).to(tl.int32)
+    STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
+    if counts_ptr is None:
+        batches = tl.cdiv(TOKENS, ROWS)
     else:
-        codes = tl.load(codes_ptr + number * 16 + byte, present, 0).to(tl.int32) >> HALF * 4 & 15
-    if high_bits_ptr is not None:
-        HIGH: tl.constexpr = BITS - 4
-        plane = tl.load(high_bits_ptr + number * (4 * HIGH) + byte % (4 * HIGH), present, 0).to(tl.int32)
-        codes |= (plane >> (HALF * 4 + byte // (4 * HIGH) * HIGH) & (1 << HIGH) - 1) << 4
-    return codes
+        each = tl.arange(0, triton.next_power_of_2(EXPERTS))
+        own_batches = tl.cdiv(tl.load(counts_ptr + each, each < EXPERTS, 0), ROWS)
+        ends = tl.cumsum(own_batches, 0)
+        batches = tl.sum(own_batches, 0)
+    all_steps = batches * tl.cdiv(OUTPUTS, COLUMNS) * STEPS
+    programs = tl.minimum(all_steps // STRETCH, PROGRAMS)
+
+    program = tl.program_id(0)
+    if program < programs:
+        stretch, longer = all_steps // programs, all_steps % programs
+        first = program * stretch + tl.minimum(program, longer)
+        stop = (program + 1) * stretch + tl.minimum(program + 1, longer)
+        for tile in range(first // STEPS, tl.cdiv(stop, STEPS)):
+            batch = tile % batches
+            column = tile // batches * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+            # Rows and columns past the end repeat others, and are not stored.
+            output = column if OUTPUTS % COLUMNS == 0 else column % (tl.cdiv(OUTPUTS, 64) * 64)
+            if counts_ptr is None:
+                rank, count = batch * ROWS + tl.arange(0, ROWS)[None, :], TOKENS
+                place = tl.minimum(rank, count - 1).to(tl.int64)
+            else:
+                expert = tl.sum((ends <= batch).to(tl.int32), 0)
+                earlier = tl.max(tl.where(ends <= batch, ends, 0), 0)
+                rank, count = (batch - earlier) * ROWS + tl.arange(0, ROWS)[None, :], tl.load(counts_ptr + expert)
+                place = tl.load(members_ptr + expert * TOKENS + tl.minimum(rank, count - 1)).to(tl.int64)
+                output += expert * OUTPUTS
+
+            start = tl.cast(tile * STEPS, tl.int32)
+            steps = tl.maximum(first - start, 0), tl.minimum(stop - start, STEPS)
+            total = _sum_steps(arrays, x_ptr + place // SHARING * INPUTS, output, steps, FORM, INPUTS, CAPABILITY)
+
+            first_program = tl.maximum(start // (stretch + 1), (start - longer) // stretch)
+            term = tl.cast(program - first_program, tl.int64)
+            results, is_stored = out_ptr + place * OUTPUTS + column, (rank < count) & (column < OUTPUTS)
+            tl.store(results + term * (PLACES * OUTPUTS), total, is_stored)
+            if steps[1] == STEPS:  # The program that ends a tile clears its other terms.
+                for unused in range(term + 1, TERMS):
+                    tl.store(results + unused * (PLACES * OUTPUTS), 0.0, is_stored)
 
 
 @triton.jit
-def _values(codes, table_ptr, ENCODING: tl.constexpr, ZERO: tl.constexpr):
-    if ENCODING == "fp8":
-        values = from_float8(codes)
-    elif ENCODING == "fp4":
-        values = from_float4(codes)
-    elif ENCODING == "iq4":
-        values = tl.load(table_ptr + codes)
-    else:  # A code in the mantissa of 2 ** 23 is added to it. A conversion would take several times as long.
-        values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO)
-    return values
-
-
-@triton.jit
-def _factor(own_ptr, super_ptr, outputs, start, INPUTS: tl.constexpr, GROUP: tl.constexpr, SUPER_GROUP: tl.constexpr):
-    """Returns [outputs, blocks, 1], for the 16 inputs from each start on."""
-    factor = _load_factor(own_ptr, outputs, start, INPUTS, GROUP)
-    if super_ptr is not None:
-        factor *= _load_factor(super_ptr, outputs, start, INPUTS, SUPER_GROUP)
-    return factor
-
-
-@triton.jit
-def _load_factor(pointer, outputs, start, INPUTS: tl.constexpr, GROUP: tl.constexpr):
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    stored = tl.load(pointer + outputs[:, None, None] * GROUPS + tl.minimum(start // GROUP, GROUPS - 1)[None, :, None])
-    return from_float8(stored) if stored.dtype == tl.uint8 else stored.to(tl.float32)
+def _sum_steps(arrays, x_rows, output, steps, FORM: tl.constexpr, INPUTS: tl.constexpr, CAPABILITY: tl.constexpr):
+    """Returns [outputs, rows], for a column of outputs and a row of pointers to inputs."""
+    RUN: tl.constexpr = FORM.run
+    total = tl.zeros((output.shape[0], x_rows.shape[1]), tl.float32)
+    for step in range(steps[0], steps[1]):
+        for offset in tl.static_range(0, STEP, RUN):
+            index = step * STEP + offset + tl.arange(0, RUN)[:, None]
+            x = tl.load(x_rows + index) if INPUTS % STEP.value == 0 else tl.load(x_rows + index, index < INPUTS, 0.0)
+            weights = unpack(arrays, output, step, offset, FORM, INPUTS, x.dtype, CAPABILITY)
+            total = tl.dot(weights, x, total, input_precision="ieee")
+    return total * shrinkage(FORM, x_rows.dtype.element_ty, CAPABILITY)

@@ -2,6 +2,7 @@
 
 A first kernel lists each expert's tokens. In the second, a program takes one expert and a block of its outputs, and
 goes through that list. The programs of an expert that nobody has chosen end at once, and read none of its weights.
+Quantised experts have the kernel of `block_linear.py`.
 """
 
 from collections.abc import Callable
@@ -14,13 +15,13 @@ import triton.language as tl
 from jaxtyping import Array, Float, Int
 
 from sdjax.ops.dispatch import Backend
-from sdjax.ops.linear import DenseMatrix
+from sdjax.ops.linear import DenseMatrix, sum_terms
 from sdjax.ops.quant.block_matrix import BlockMatrix
 from sdjax.ops.triton import block_linear
-from sdjax.ops.triton.launch import launch, tile_size
+from sdjax.ops.triton.launch import launch
+from sdjax.ops.triton.tilings import expert_rows, expert_tilings, tile_size
 
 _OUTPUTS = 64  # A program computes this many.
-_STEP_BYTES = 256  # It takes this much of each input row at a time.
 
 
 class Groups(NamedTuple):
@@ -38,7 +39,9 @@ def expert_product(
 
     def multiply(matrix: DenseMatrix | BlockMatrix, x: Array) -> Array:
         if isinstance(matrix, BlockMatrix):
-            return block_linear.grouped_product(matrix.blocks, x.astype(matrix.dtype), groups, choices, backend)
+            return sum_terms(
+                block_linear.grouped_product(matrix.tiles, x.astype(matrix.dtype), groups, choices, backend)
+            )
         return grouped_product(matrix.array, x, groups, choices, backend)
 
     return multiply
@@ -54,21 +57,22 @@ def grouped_product(
     tokens, each, inputs = x.shape
     experts = len(groups.counts)
     outputs = len(weights) // experts
-    usual_members = triton.cdiv(tokens * choices, experts)
+    tiling = expert_tilings(expert_rows(tokens, choices, experts), weights.dtype).of(backend)
     return launch(
         multiply_members,
         backend,
         (outputs // _OUTPUTS, experts, 1),
         [x if weights.dtype == jnp.int8 else x.astype(weights.dtype), weights, *groups],
         [jax.ShapeDtypeStruct((tokens, choices, outputs), jnp.float32)],
-        stages=3,
+        warps=tiling.warps,
+        stages=tiling.stages,
         TOKENS=tokens,
         SHARING=choices // each,
         INPUTS=inputs,
         OUTPUTS=outputs,
-        ROWS=min(64, tile_size(2 * usual_members)),
+        ROWS=tiling.rows,
         COLUMNS=_OUTPUTS,
-        STEP=min(_STEP_BYTES // x.dtype.itemsize, tile_size(inputs)),
+        STEP=min(tiling.step_bytes // x.dtype.itemsize, tile_size(inputs)),
     )[0]
 
 

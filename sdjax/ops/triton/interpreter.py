@@ -6,11 +6,12 @@ both interpret a kernel and compile it.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,10 @@ import triton.language as tl
 from triton.runtime import JITFunction
 from triton.runtime import interpreter as triton_interpreter
 
+if TYPE_CHECKING:
+    from sdjax.ops.triton.launch import Launch
+
+_NO_CARD = 0  # With this as its `CAPABILITY` a kernel uses no assembly, which the interpreter cannot run.
 # The interpreter replaces the functions of `triton.language` while it runs, so nothing else may use them meanwhile.
 LANGUAGE_LOCK = threading.Lock()
 
@@ -26,32 +31,35 @@ LANGUAGE_LOCK = threading.Lock()
 warnings.filterwarnings("ignore", "All-NaN slice", RuntimeWarning, triton_interpreter.__name__)
 
 
-def run(
-    kernel: JITFunction,
-    grid: tuple[int, int, int],
-    structure: Any,
-    results: Sequence[jax.ShapeDtypeStruct],
-    aliases: Mapping[int, int],
-    constants: Mapping[str, Any],
-    *operands: Any,
-) -> list[np.ndarray]:
+def call(launch: "Launch", *operands: Any) -> Any:
+    """Adds the launch to the program that is being traced, as a call of Python, and returns its results."""
+    return jax.pure_callback(functools.partial(_run, launch), launch.results, *operands)
+
+
+def _run(launch: "Launch", *operands: Any) -> tuple[np.ndarray, ...]:
     """Runs the kernel at each point of the grid, and returns its outputs.
 
     What the kernel leaves unwritten holds NaN, and a load or store outside its arrays is an IndexError.
     """
     inputs = [_widened(np.array(operand)) for operand in operands]
-    outputs = [_widened(np.full(result.shape, np.nan, result.dtype)) for result in results]
-    for operand, result in aliases.items():
+    outputs = [_widened(_unset(result)) for result in launch.results]
+    for operand, result in launch.aliases.items():
         outputs[result] = inputs[operand]
-    arguments = jax.tree.unflatten(structure, [_pointer(array) for array in (*inputs, *outputs)])
+    arguments = jax.tree.unflatten(launch.structure, [_pointer(array) for array in (*inputs, *outputs)])
+    constants = launch.constants_for(_NO_CARD)
 
     builder = triton_interpreter.interpreter_builder
-    with LANGUAGE_LOCK, _interpreting(kernel, [*inputs, *outputs]), np.errstate(all="ignore"):
-        builder.set_grid_dim(*grid)
-        for point in itertools.product(*map(range, grid)):
+    with LANGUAGE_LOCK, _interpreting(launch.kernel, [*inputs, *outputs]), np.errstate(all="ignore"):
+        builder.set_grid_dim(*launch.grid)
+        for point in itertools.product(*map(range, launch.grid)):
             builder.set_grid_idx(*point)
-            kernel(*arguments, **constants)
-    return [output.astype(result.dtype) for output, result in zip(outputs, results, strict=True)]
+            launch.kernel(*arguments, **constants)
+    return tuple(output.astype(result.dtype) for output, result in zip(outputs, launch.results, strict=True))
+
+
+def _unset(result: jax.ShapeDtypeStruct) -> np.ndarray:
+    """Returns an array with every bit set, which is NaN in any float."""
+    return np.full(result.size * result.dtype.itemsize, 0xFF, np.uint8).view(result.dtype).reshape(result.shape)
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
@@ -86,7 +94,7 @@ def _interpreting(kernel: JITFunction, arrays: Sequence[np.ndarray]) -> Iterator
 
     rewritten: dict[Any, Any] = {}
 
-    def call(function: JITFunction, *arguments: Any, **keywords: Any) -> Any:
+    def interpreted(function: JITFunction, *arguments: Any, **keywords: Any) -> Any:
         if function.fn not in rewritten:
             rewritten[function.fn] = triton_interpreter.InterpretedFunction(function.fn).rewrite()
         return rewritten[function.fn](*arguments, **keywords)
@@ -95,7 +103,7 @@ def _interpreting(kernel: JITFunction, arrays: Sequence[np.ndarray]) -> Iterator
         for function in (kernel, tl.sum):  # Triton's library reaches the language through another module.
             scope = triton_interpreter._patch_lang(function.fn)  # noqa: SLF001
             undo.callback(scope.restore)
-        scope.set_attr(JITFunction, "__call__", call)
+        scope.set_attr(JITFunction, "__call__", interpreted)
         # Outside Triton's debug mode, nothing reads the results of its slow checks for overflow.
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         scope.set_attr(builder, "create_masked_load", checked_load)

@@ -9,7 +9,7 @@ from sdjax.ops.dispatch import WHOLE, Backend
 from sdjax.ops.triton.launch import launch
 
 
-def add_and_norm(x: Array, update: Array, weight: Array, eps: float, backend: Backend) -> list[Array]:
+def add_and_norm(x: Array, update: Array, weight: Array, offset: float, eps: float, backend: Backend) -> list[Array]:
     rows, size = x.shape
     block = triton.next_power_of_2(size)
     outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype)] * 2
@@ -17,7 +17,7 @@ def add_and_norm(x: Array, update: Array, weight: Array, eps: float, backend: Ba
     sizes = {"TERMS": len(update), "ROWS": rows, "SIZE": size, "BLOCK": block}
 
     def on_one_device(*inputs: Array) -> list[Array]:
-        return launch(add_norm, backend, (rows, 1, 1), inputs, outputs, warps, EPS=eps, **sizes)
+        return launch(add_norm, backend, (rows, 1, 1), inputs, outputs, warps, OFFSET=offset, EPS=eps, **sizes)
 
     return backend.on_each_device(on_one_device, WHOLE, WHOLE)(x, update, weight)
 
@@ -33,6 +33,7 @@ def add_norm(
     ROWS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
     EPS: tl.constexpr,
 ):
     column = tl.arange(0, BLOCK)
@@ -46,5 +47,5 @@ def add_norm(
     tl.store(sum_ptr + place, total, inside)
 
     wide = total.to(tl.float32)
-    weight = tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + column, inside, 0.0).to(tl.float32) + OFFSET
     tl.store(normed_ptr + place, wide * tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + EPS) * weight, inside)

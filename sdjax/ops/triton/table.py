@@ -15,6 +15,7 @@ _FILES = {
     "keep_paths": "paths",
     "block_product": "block_linear",
     "expert_product": "experts",
+    "convolve_batch": "convolution",
     "advance_spans": "recurrence",
     "score_spans": "recurrence",
 }
