@@ -43,6 +43,7 @@ class AotEngine:
 
     def __init__(self, sizing: Sizing, placement: Sharding) -> None:
         programs = sizing.programs
+        self.placement = placement
         self._compiler = _Recorder(placement)
         weights = _abstract_weights(programs.target, placement), _abstract_weights(programs.drafter, placement)
         self._runner = ModelRunner(*weights, programs, sizing.buckets, self._compiler)

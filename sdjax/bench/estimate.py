@@ -1,16 +1,15 @@
 """Estimates whether a model fits a card, and what a step costs there, with no GPU and no weights."""
 
 import dataclasses
-import math
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, SingleDeviceSharding
 
 from sdjax.bench.aot import AotEngine
+from sdjax.bench.projection import Projection
 from sdjax.bench.shapes import folder_for
 from sdjax.config import Options
 from sdjax.core.build import EngineConfig
@@ -19,16 +18,12 @@ from sdjax.core.runner.stages import Shape
 from sdjax.models import Checkpoint
 from sdjax.models.loading.checkpoint import with_stated_target
 from sdjax.models.loading.tensors import SHAPES_ONLY, check_load_format
-from sdjax.models.traffic import weights_read
 from sdjax.ops.backend import AXIS, WHOLE, Backend, aot_backend
-from sdjax.ops.quant.block_weights import Blocks
 from sdjax.ops.sharded import bytes_per_device
 from sdjax.platform.gpu_specs import GpuSpec, aot_devices
 from sdjax.platform.memory import room_on_idle_card
 
-CONTEXT = 512  # A step is projected for requests of this many tokens.
 _REQUESTS = (1, 8, 64)
-_SECONDS_PER_KERNEL = 2e-6  # A bare model's steps on an H100 took this much longer than their floor.
 
 
 class StepEstimate(NamedTuple):
@@ -38,6 +33,12 @@ class StepEstimate(NamedTuple):
     kernels: int
     temp_bytes: int
     projected_ms: float
+
+
+class DraftEstimate(NamedTuple):
+    tokens: int
+    projected_ms: float
+    plain_steps: float  # A step has to yield more tokens than this, or its drafts do not pay.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +95,10 @@ class Estimate:
     def decode_steps(self) -> list[StepEstimate]:
         """Compiles and projects decode steps of 1, 8 and 64 requests."""
         counts = sorted({min(requests, self.sizing.limits.rows) for requests in _REQUESTS})
-        return [self._step(requests, self.decode_shape(requests)) for requests in counts]
+        return [self.step(requests, self.decode_shape(requests)) for requests in counts]
 
     def largest_step(self) -> StepEstimate:
-        return self._step(self.sizing.limits.rows, self.sizing.buckets.largest_shape)
+        return self.step(self.sizing.limits.rows, self.sizing.buckets.largest_shape)
 
     def decode_shape(self, requests: int) -> Shape:
         """Returns the shape of a decode step with whole drafts, as far as they fit.
@@ -111,36 +112,29 @@ class Estimate:
         assert shape
         return shape
 
-    def _step(self, requests: int, shape: Shape) -> StepEstimate:
+    def draft_steps(self) -> list[DraftEstimate]:
+        """Compiles and projects one request's step at each size that it can have with drafts."""
+        assert self.engine
+        buckets, drafter = self.sizing.buckets, self.sizing.limits.drafter
+        whole = min(1 + drafter.nodes, self.sizing.limits.max_decode_tokens)
+        sizes = [whole] if drafter.planned_depth is None else range(2, 1 + whole)
+        shapes = {buckets.fused_shape_for(1, tokens, True, False, drafter.planned_depth) for tokens in sizes}
+        programs = self.sizing.programs.without_drafter()
+        plain_sizing = self.sizing._replace(programs=programs, buckets=buckets.for_other(programs.limits))
+        plain = Estimate(self.card, plain_sizing, AotEngine(plain_sizing, self.engine.placement))
+        plain_ms = plain.step(1, plain.decode_shape(1)).projected_ms
+        steps = sorted(self.step(1, shape) for shape in shapes if shape)
+        return [DraftEstimate(one.tokens, one.projected_ms, round(one.projected_ms / plain_ms, 2)) for one in steps]
+
+    def step(self, requests: int, shape: Shape) -> StepEstimate:
+        """Compiles and projects a step of this shape."""
         assert self.engine
         step = self.engine.compile(shape)
         kernels = step.kernels
-        seconds = self._floor_seconds(requests, shape.tokens) + _SECONDS_PER_KERNEL * kernels
+        seconds = Projection(self.card, self.sizing).seconds(requests, shape, kernels)
         return StepEstimate(
             requests, shape.tokens, len(step.programs), kernels, step.temp_bytes, round(1e3 * seconds, 2)
         )
-
-    def _floor_seconds(self, requests: int, tokens: int) -> float:
-        """Returns the least time that a step can take.
-
-        The target takes the longer of reading and arithmetic. A drafter reads its weights once for each level.
-        """
-        programs, card = self.sizing.programs, self.card
-        target = programs.target
-        draft_model = programs.proposer and programs.proposer.draft_model
-        cached = requests * self.sizing.request_bytes(CONTEXT)
-        read = weights_read(target, tokens, bytes_per_device) + cached
-        values = weights_read(target, 1, _count_values) // target.backend.shards
-        seconds = max(read / card.bytes_per_second, 2 * values * tokens / card.flops)
-        if draft_model and programs.drafter is not None:
-            passes = draft_model.depth if draft_model.scratch or draft_model.reads_cache else 1
-            seconds += passes * bytes_per_device(programs.drafter) / card.bytes_per_second
-        return seconds
-
-
-def _count_values(weights: Any) -> int:
-    leaves = jax.tree.leaves(weights, is_leaf=lambda value: isinstance(value, Blocks))
-    return sum(math.prod(leaf.shape) for leaf in leaves)
 
 
 def _size(options: Options, card: GpuSpec, backend: Backend) -> Sizing:

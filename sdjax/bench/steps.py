@@ -28,14 +28,29 @@ class Case(NamedTuple):
     requests: int
     tokens: int  # Each request has this many new ones: 1 and its draft.
     context: int  # At 0 the step is a prefill of `tokens`.
-    draft: str | None = None  # This is a draft model. With none, drafts cost nothing to make.
+    draft: str | None = None  # This is a draft model, "mtp" or "auto". With none, drafts cost nothing to make.
     depth: int | None = None  # This is a tree's. With none, the draft is a chain.
+    quantization: str | None = None
 
     def __str__(self) -> str:
-        work = (
-            f"{self.requests} x {self.tokens}, context {self.context}" if self.context else f"prefill of {self.tokens}"
-        )
-        return f"{self.model}, {work}" + (f", {self.draft} {'tree' if self.depth else 'draft'}" if self.draft else "")
+        model = f"{self.model} in {self.quantization}" if self.quantization else self.model
+        if not self.context:
+            return f"{model}, prefill of {self.tokens}"
+        if self.draft == "auto":
+            return f'{model}, {self.requests} x "auto", context {self.context}'
+        drafts = f", {self.draft} {'tree' if self.depth else 'draft'}" if self.draft else ""
+        return f"{model}, {self.requests} x {self.tokens}, context {self.context}{drafts}"
+
+    def speculative_config(self, scratch: Path) -> Any:
+        """Returns the drafter that makes such steps. Under "auto", `tokens` is only the most that a step may have."""
+        if self.draft == "auto":
+            return "auto"
+        shape = {"num_speculative_tokens": self.depth or self.tokens - 1, "num_tree_nodes": self.tokens - 1}
+        if self.draft == "mtp":
+            return {"method": "mtp", **shape}
+        if self.draft:
+            return {"model": folder_for(self.draft, scratch), **shape}
+        return {"proposer": _Filler(self.tokens - 1)} if self.context and self.tokens > 1 else None
 
 
 class StepCost(NamedTuple):
@@ -44,6 +59,7 @@ class StepCost(NamedTuple):
     case: Case
     seconds: float
     floor_seconds: float  # The machine needs this long to read the target's weights and cached keys and values.
+    drafted: float = 0  # On average, a draft had this many nodes.
 
     def __str__(self) -> str:
         return f"{self.case!s:<58} {1e3 * self.seconds:9.2f} ms   floor {1e3 * self.floor_seconds:7.2f} ms"
@@ -60,6 +76,7 @@ _GPU_CASES = (
     Case("Llama-3.1-8B", 1, 5, 512, "Llama-3.2-1B"),
     Case("Llama-3.1-8B", 1, 6, 512, "EAGLE-3-8B"),
     Case("Llama-3.1-8B", 1, 33, 512, "EAGLE-3-8B", depth=5),
+    Case("Llama-3.1-8B", 1, 64, 512, "auto"),
 )
 
 
@@ -116,24 +133,22 @@ def step_costs(
 
 def _step_cost(case: Case, machine: Machine, scratch: Path, options: dict[str, Any]) -> StepCost:
     steps = 8 if default_device().platform == "cpu" else 100
-    speculative = None
-    if case.draft:
-        shape = {"num_speculative_tokens": case.depth or case.tokens - 1, "num_tree_nodes": case.tokens - 1}
-        speculative = {"model": folder_for(case.draft, scratch), **shape}
-    elif case.context and case.tokens > 1:
-        speculative = {"proposer": _Filler(case.tokens - 1)}
     most_steps = steps + case.requests * (1 + case.context // 128) + 9  # Some pass before all requests are running.
     tokens_per_step = case.tokens if case.draft else 1  # A dummy draft model may be always right.
     room = most_steps * tokens_per_step + 2 * case.tokens
-    own: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": speculative}
+    own: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True}
+    own["speculative_config"] = case.speculative_config(scratch)
     sizes: dict[str, Any] = {"max_model_len": case.context + room, "max_num_seqs": case.requests}
+    sizes["quantization"] = case.quantization
     with LLM(folder_for(case.model, scratch), **sizes | options | own) as llm:
         info = llm.llm_engine.info
         if info.longest_requests_at_once < case.requests:
             raise DoesNotFit(f"{case}: the KV cache holds only {info.kv_cache_tokens} tokens")
         seconds = _time_decode(llm.llm_engine, case, steps) if case.context else _time_prefill(llm, case)
+        stats = llm.spec_stats()
+        drafted = stats.num_draft_tokens / max(1, stats.num_drafts)
         cached = case.requests * info.kv_bytes_read(case.context)
-        return StepCost(case, seconds, (info.step_bytes + cached) / machine.bytes_per_second)
+        return StepCost(case, seconds, (info.step_bytes + cached) / machine.bytes_per_second, drafted)
 
 
 def _time_decode(engine: LLMEngine, case: Case, steps: int) -> float:

@@ -6,7 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from sdjax.bench.estimate import CONTEXT, Estimate
+from sdjax.bench.estimate import Estimate
+from sdjax.bench.projection import CONTEXT
 from sdjax.bench.shapes import SHAPES
 from sdjax.cli import flags
 from sdjax.platform import allocator, gpu_specs
@@ -27,11 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not allocator.has_started():
         gpu_specs.start_without_gpu()
-    estimate = Estimate.of(args.model, gpu_specs.GPU_SPECS[args.card], args.compile, **flags.engine_options(args))
+    card, options = gpu_specs.GPU_SPECS[args.card], flags.engine_options(args)
+    estimate = Estimate.of(args.model, card, args.compile, **options)
     report = estimate.summary()
     if args.compile and report["fits"]:
         report["steps"] = [step._asdict() for step in estimate.decode_steps()]
         report["largest_step"] = estimate.largest_step()._asdict()
+        if estimate.sizing.limits.drafter.nodes:
+            report["draft_steps"] = [step._asdict() for step in estimate.draft_steps()]
     elif args.compile:
         report["steps"] = []
     flags.show(json.dumps(report, indent=2) if args.json else _as_text(args.model, report))
@@ -58,5 +62,9 @@ def _as_text(model: str, report: dict[str, Any]) -> str:
         steps = [*(("decode", step) for step in report["steps"]), ("largest", report["largest_step"])]
         rows = [[name, *map(step.get, _COUNTS), step["temp_bytes"] / 1e6, step["projected_ms"]] for name, step in steps]
         lines += ["", tabulate(rows, ["step", *_COUNTS, "temporary MB", "projected ms"], "plain", floatfmt=".2f")]
+        if "draft_steps" in report:
+            rows = [list(step.values()) for step in report["draft_steps"]]
+            headers = ["tokens of one request with drafts", "projected ms", "plain steps"]
+            lines += ["", tabulate(rows, headers, "plain", floatfmt=".2f")]
         lines.append(f"The times are projections for contexts of {CONTEXT} tokens, not measurements.")
     return "\n".join(lines)

@@ -11,6 +11,7 @@ import numpy as np
 from sdjax.config import Options
 from sdjax.core.compilation.compiler import Compiler
 from sdjax.core.compilation.program_store import keep_jitted_functions, open_store
+from sdjax.core.compilation.tuning import tuned_backend
 from sdjax.core.core import EngineCore
 from sdjax.core.messages import CoreInfo
 from sdjax.core.runner.model_runner import ModelRunner
@@ -111,6 +112,10 @@ def build_core(
         logger.warning('The checkpoint is in float32. On a GPU, dtype="%s" takes half the memory and is faster.', half)
 
     allocator.keep_freed_memory(*placement.device_set)
+    _check_target_fits(engine_config, None)
+    if not backend.on_cpu:
+        outline = engine_config.load_target(SHAPES_ONLY)
+        engine_config = engine_config._replace(backend=tuned_backend(outline, options.caches_in_fp8, store))
     target, drafter, sizing, claim = _load_and_size(engine_config)
     _log_sizes(sizing, options.max_model_len or config.max_length)
     memory.warn_if_driver_is_short(placement.device_set)
@@ -165,7 +170,6 @@ def _load_and_size(engine_config: EngineConfig) -> tuple[Weights, Weights, Sizin
     options = engine_config.options
     placement = engine_config.backend.placement()
     with contextlib.ExitStack() as undo:
-        _check_target_fits(engine_config, None)
         drafter = Weights(engine_config.load_drafter, default_device(), placement)
         undo.callback(drafter.drop)
         if drafter.abstract is not None:

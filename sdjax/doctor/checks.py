@@ -17,11 +17,16 @@ import numpy as np
 from sdjax.bench.machine import measure_machine, product_seconds
 from sdjax.bench.shapes import folder_for
 from sdjax.bench.steps import Case, start_jax_for, step_costs
+from sdjax.core.compilation.program_store import open_store
+from sdjax.core.compilation.tuning import choose_tilings
 from sdjax.core.runner.sizing import DoesNotFit
 from sdjax.doctor import tiny
 from sdjax.llm import LLM
+from sdjax.models import Checkpoint
 from sdjax.models.loading.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape
 from sdjax.models.loading.kernel_check import check_kernel
+from sdjax.models.loading.loader import load_decoder
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops.backend import GPU_KERNELS, Backend, choose_backend
 from sdjax.ops.cpu import native
@@ -43,10 +48,14 @@ _GPU_LAYERS = (
     LayerShape(5120, 24, 4, 256, False, True, jnp.dtype("bfloat16"), caches_in_fp8=True),
 )
 _SMALL_LAYERS = (_SMALL_LAYER, dataclasses.replace(_SMALL_LAYER, caches_in_fp8=True))
+_LARGE_MODEL = "Qwen3.5-27B"
 # Each has the milliseconds that a bare JAX model took on an H100 80 GB, with no sampling and no engine around it.
 # The most telling come first, since there may not be time for all.
 _GPU_STEPS = {
     Case("Llama-3.1-8B", 1, 1, 512): 5.82,
+    Case("Llama-3.1-8B", 1, 64, 512, "auto"): None,
+    Case(_LARGE_MODEL, 1, 1, 512, quantization="int4"): None,
+    Case(_LARGE_MODEL, 1, 64, 512, "auto", quantization="int4"): None,
     Case("Llama-3.1-8B", 1, 33, 512, "EAGLE-3-8B", depth=5): None,
     Case("Qwen2.5-3B", 1, 6, 512, "Qwen2.5-0.5B"): 7.68,
     Case("Llama-3.1-8B", 1, 64, 512): 6.99,
@@ -67,6 +76,7 @@ class Check(NamedTuple):
     run: Callable[[], Result]
     alone: bool = False  # It needs a process in which JAX has not started, and leaves it unfit for others.
     is_timing: bool = False  # It is left out when the run has taken too long.
+    is_slow: bool = False  # It loads and compiles a large model, so it may take longer before it counts as hung.
 
 
 def checks_for(on_gpu: bool) -> list[Check]:
@@ -92,7 +102,10 @@ def checks_for(on_gpu: bool) -> list[Check]:
     ]
     if on_gpu:
         checks.append(Check("memory", partial(largest_step, "Llama-3.1-8B", speculative_config="auto")))
-        checks += [Check(f"step: {case}", partial(step_cost, case), is_timing=True) for case in _GPU_STEPS]
+        checks.append(Check("tilings", partial(tilings, _LARGE_MODEL, "int4")))
+        for case in _GPU_STEPS:
+            is_slow = case.model == _LARGE_MODEL
+            checks.append(Check(f"step: {case}", partial(step_cost, case), is_timing=True, is_slow=is_slow))
     return checks
 
 
@@ -275,6 +288,22 @@ def largest_step(model: str, **options: Any) -> Result:
     return summary, {"kv_cache_tokens": tokens, "max_num_seqs": rows, "peak_bytes": peak}
 
 
+def tilings(model: str, quantization: str) -> Result:
+    """Reports the tilings that this card chooses for a model, and times them if it has not yet done so."""
+    start_jax_for({})
+    with tempfile.TemporaryDirectory() as scratch:
+        files = Checkpoint(folder_for(model, Path(scratch)))
+        outline = load_decoder(
+            files, files.config(), jnp.dtype("bfloat16"), choose_backend(), SHAPES_ONLY, quantization
+        )
+    winners = choose_tilings(outline, False, open_store())
+    if not winners:
+        raise Skipped("tilings are timed only for the Triton kernels, and only if compiled programs are kept")
+    faster = [f"{one.name}: {one.tiling}, {one.speedup} times as fast" for one in winners if one.speedup > 1]
+    summary = f"of {len(winners)} kernels of {model}, {len(faster)} have a better tiling than their default"
+    return "; ".join([summary, *faster]), {one.name: one._asdict() for one in winners}
+
+
 def step_cost(case: Case) -> Result:
     """Times one step, and compares it with the least that the machine's limits allow."""
     start_jax_for({})
@@ -285,6 +314,9 @@ def step_cost(case: Case) -> Result:
         raise Skipped("it does not fit this card") from error
     details = {"ms": 1e3 * cost.seconds, "floor_ms": 1e3 * cost.floor_seconds, **dataclasses.asdict(machine)}
     summary = f"{details['ms']:.2f} ms, over a floor of {details['floor_ms']:.2f} ms"
+    if case.draft == "auto":
+        summary += f", with {cost.drafted:.0f} nodes to a draft"
+        details["nodes"] = cost.drafted
     if "H100" in default_device().device_kind and (bare := _GPU_STEPS.get(case)):
         summary += f"; a bare model takes {bare} ms on an H100"
         details["bare_model_ms"] = bare

@@ -23,7 +23,7 @@ _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "triton"
 _SETTINGS = ("XLA_", "JAX_", "SDJAX_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 _CHECK_SECONDS = 300  # A check that takes longer has hung.
 _EXIT_SECONDS = 5
-_TIMING_SECONDS = 450  # No timing is begun once the whole run has taken this long.
+_TIMING_SECONDS = 900  # No timing is begun once the whole run has taken this long.
 
 
 class Finding(NamedTuple):
@@ -56,7 +56,7 @@ def examine() -> Generator[Finding, None, None]:
             if check.is_timing and time.monotonic() >= deadline:
                 yield Finding(check.name, "skipped", 0.0, "the time for timings is spent", {})
             else:
-                yield worker.run(check, _CHECK_SECONDS)
+                yield worker.run(check, _CHECK_SECONDS * (3 if check.is_slow else 1))
     finally:
         worker.stop()
 

@@ -1,5 +1,6 @@
 """How many bytes of weights a drafter reads."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sdjax.models import Decoder
@@ -16,17 +17,23 @@ class DrafterBytes(NamedTuple):
     step: int  # A step reads this much if it drafts to the full depth.
 
 
-def drafter_bytes(proposer: Proposer | None, weights: Any, target: Decoder, requests: int = 1) -> DrafterBytes:
+def drafter_bytes(
+    proposer: Proposer | None,
+    weights: Any,
+    target: Decoder,
+    requests: int = 1,
+    size_of: Callable[[Any], int] = bytes_per_device,
+) -> DrafterBytes:
     """Returns the bytes of weights that drafting for so many requests reads, with those borrowed from the target.
 
     `weights` are the drafter's, as they are loaded. They and the target may be abstract. A proposer that is not built
-    in is taken to read its own weights once a step.
+    in is taken to read its own weights once a step. `size_of` may measure the weights in another way than bytes.
     """
     if proposer is None or weights is None:
         return DrafterBytes(0, 0)
     source = proposer.draft_model or proposer
     if not isinstance(source, AutoregressiveProposer):
-        return DrafterBytes(0, bytes_per_device(weights))
+        return DrafterBytes(0, size_of(weights))
     reads = source.reads(source.bind(weights, *target.shared), requests)
-    level = parts_read(reads.each_level, requests * source.width, bytes_per_device)
-    return DrafterBytes(level, source.depth * level + bytes_per_device(reads.once))
+    level = parts_read(reads.each_level, requests * source.width, size_of)
+    return DrafterBytes(level, source.depth * level + size_of(reads.once))

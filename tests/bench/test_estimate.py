@@ -24,6 +24,7 @@ from sdjax.platform.gpu_specs import GPU_SPECS
 from tests.support.helpers import core_of, draft, small_llm, tiny
 
 quick = pytest.mark.quick
+QWEN = "Qwen3.5-27B"
 LLAMA, WEIGHTS, TOKEN = "Llama-3.1-8B", 2 * 8_030_261_248, 2 * 32 * 8 * 128 * 2  # Meta's count, and a token's KV bytes
 
 
@@ -94,18 +95,71 @@ def test_a_drafter_takes_its_weights_and_its_own_cache(capsys):
 
 
 @quick
-def test_a_projection_is_the_longer_of_reading_and_arithmetic_and_then_the_kernels():
+def projecting(model, card, kernels, **options):
+    """Returns an estimate whose steps are taken to have so many kernels, so that nothing is compiled."""
+    engine = mock.Mock()
+    engine.compile.return_value = mock.Mock(programs=[None], kernels=kernels, temp_bytes=0)
+    return dataclasses.replace(Estimate.of(model, GPU_SPECS[card], **options), engine=engine)
+
+
+def test_a_projection_joins_reading_and_arithmetic_and_then_adds_the_kernels():
     """Worked out by hand for Llama-3.1-8B on an H100, which reads 3,352 GB and does 989 TFLOP in a second.
 
-    A step reads 15.01 GB of weights and 0.067 GB for each request: 4.50, 4.64 and 5.76 ms for 1, 8 and 64 requests.
-    The arithmetic of 2,048 tokens is 30.7 TFLOP, or 31.08 ms. 500 kernels add 1 ms.
+    A step reads 15.01 GB of weights and 0.067 GB for each request: 4.50, 4.64, 5.76 and 9.60 ms for 1, 8, 64 and 256.
+    The arithmetic of 64 tokens takes 0.97 ms, and that of 2,048 takes 31.08. 500 kernels add 1 ms.
     """
-    engine = mock.Mock()
-    engine.compile.return_value = mock.Mock(programs=[None], kernels=500)
-    estimate = dataclasses.replace(Estimate.of(LLAMA, GPU_SPECS["h100"]), engine=engine)
+    estimate = projecting(LLAMA, "h100", 500)
     steps = [*estimate.decode_steps(), estimate.largest_step()]
     assert [step.tokens for step in steps] == [1, 8, 64, 2048]
-    assert [step.projected_ms for step in steps] == pytest.approx([5.50, 5.64, 6.76, 32.08], abs=0.011)
+    assert [step.projected_ms for step in steps] == pytest.approx([5.50, 5.64, 6.84, 33.53], abs=0.011)
+
+
+def test_a_projection_counts_the_drafters_share_of_the_head_and_the_recurrent_states():
+    """An RTX 4090 reads 1,008 GB in a second, and is far from bound by arithmetic at two tokens.
+
+    A level reads 0.464 GB. The 48 states have 0.154 GB, which drafts go through three more times.
+    """
+    options = {"quantization": "int4", "max_num_seqs": 1}
+    chain = {"method": "mtp", "num_speculative_tokens": 1}
+    (plain,), (drafted,) = (
+        projecting(QWEN, "rtx4090", 0, speculative_config=one, **options).decode_steps() for one in (None, chain)
+    )
+    assert drafted.projected_ms - plain.projected_ms == pytest.approx((0.464 + 3 * 0.154) / 1.008, rel=0.1)
+
+
+def test_a_t4_is_projected_to_pay_for_its_copies_of_each_matrix():
+    """It copies bfloat16 to float32 and reads that, and it writes out what is quantised."""
+    kinds = [{}, {"dtype": "bfloat16"}, {"quantization": "int4"}]
+    half, bfloat, rounded = (projecting("Llama-3.2-1B", "t4", 0, **one).decode_steps()[0].projected_ms for one in kinds)
+    assert bfloat / half == pytest.approx(5, rel=0.02)
+    assert rounded / half > 2
+
+
+@pytest.mark.parametrize(
+    ("card", "quantization", "tokens", "most_plain_steps"),
+    [
+        ("rtx3090", "int4", 16, 1.6),
+        ("rtx4090", "int4", 16, 1.4),
+        ("rtx5090", "int4", 16, 1.4),
+        ("h100", "int4", 32, 1.4),
+        ("h100", None, 64, 1.4),
+    ],
+)
+def test_the_smallest_step_with_drafts_follows_the_card_and_the_format(card, quantization, tokens, most_plain_steps):
+    """The counts of kernels are those of the whole model's steps, rounded against the drafts."""
+    estimate = projecting(QWEN, card, 1400, quantization=quantization, speculative_config="auto")
+    with mock.patch("sdjax.bench.estimate.AotEngine", lambda *_: projecting(QWEN, "h100", 650).engine):
+        smallest, *larger = estimate.draft_steps()
+    assert smallest.tokens == tokens
+    assert 1 < smallest.plain_steps <= most_plain_steps
+    assert all(step.plain_steps > smallest.plain_steps for step in larger)
+    assert max(step.tokens for step in (smallest, *larger)) >= 64
+
+    spec, weights = GPU_SPECS[card], 25.6e9  # A token multiplies so many.
+    assert (
+        2 * weights * tokens / spec.flops
+        <= weights_read(estimate.sizing.programs.target, 1, bytes_per_device) / spec.bytes_per_second
+    )
 
 
 @quick

@@ -39,7 +39,8 @@ def all_buckets(drafter, launch_bound):
         SIZES, [(20, {}), (1000, {}), (1000, EXTRAS)]
     ):
         limits = limits_for(drafter, rows, tokens, decode_tokens, **extras)
-        yield Buckets.choose(limits, top, launch_bound)
+        for free_tokens in (16, 32, 64) if launch_bound and limits.drafter.planned_depth is not None else (64,):
+            yield Buckets.choose(limits, top, launch_bound, free_tokens)
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)

@@ -125,3 +125,11 @@ def test_a_t4_gets_float16_and_the_reference_at_once_as_estimated(driver, folder
         target = sizing.programs.target
         assert (target.dtype, target.backend.kernels) == ("float16", "reference")
         assert sizing.cache_tokens == report["kv_cache_tokens"]
+
+
+@pytest.mark.matrix
+def test_a_card_times_its_tilings_once_and_then_takes_a_quantised_step_in_one_graph(driver, folders):
+    first, second = (driver.run(engines.tuned_step, CARD, USED_MIB[0], model=folders["target"]) for _ in range(2))
+    assert (first["timed"], second["timed"]) == (4, 0)
+    assert first["tilings"] == second["tilings"] == [["product of int4 in groups of 32, 16 rows", [16, 64, 4, 3, 4]]]
+    assert first["launches"] == ONE_GRAPH

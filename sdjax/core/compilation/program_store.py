@@ -31,6 +31,10 @@ class ProgramStore:
         self._room = 0  # It can take this many bytes before it looks at the folder's size again.
         self._has_warned = False
 
+    @property
+    def keeps_files(self) -> bool:
+        return self._path is not None
+
     def __contains__(self, key: str) -> bool:
         return self._path is not None and os.path.exists(self._path / key)
 
@@ -108,7 +112,7 @@ def keep_jitted_functions(store: ProgramStore) -> None:
     """
     config: Any = jax.config
     cache: Any = compilation_cache
-    if config.jax_compilation_cache_dir is not None or store._path is None:
+    if config.jax_compilation_cache_dir is not None or not store.keeps_files:
         return
     config.update("jax_compilation_cache_dir", str(store._path))
     config.update("jax_persistent_cache_min_compile_time_secs", 0.02)

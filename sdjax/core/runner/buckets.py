@@ -6,6 +6,7 @@ keep it within `MAX_PROGRAMS`.
 
 import bisect
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from sdjax.core.scheduler_output import SchedulerOutput
 
 MAX_PROGRAMS = 60
 MAX_FUSED_REQUESTS = 64  # With more, a step outlasts its launches.
+LEAST_FREE_TOKENS, MOST_FREE_TOKENS = 16, 64
+_LEAST_TOKENS_EACH = 4  # However the planned sizes shrink, each request keeps room for this many.
 _USUAL_TOP = 20  # A larger `max_logprobs` gets a program of its own.
 _MIN_FALLBACK_TOKENS = 256  # A fallback bucket has room for this many tokens, so that one serves most prompts.
 
@@ -38,8 +41,8 @@ _CPU_LADDERS: tuple[_Ladders, ...] = (
     {"tokens": (*_series(1)[:8], *_series(256, 4)), "logits": (*_series(1)[:6], *_series(64, 4))},
     {"logits": (1, 4, 16, 64, 256), "draft_prefill": (16, 256, 4096), "drafts": (1, 4, 16, 64)},
 )
-# "planned" has the requests and tokens of fused steps under the planner. They start large, since a GPU verifies 128
-# tokens in little more time than one. Most steps are fused, so those sizes give way late.
+# "planned" has the requests and tokens of fused steps under the planner, for a card that verifies `MOST_FREE_TOKENS`
+# in little more time than one. They shrink on one that does not. Most steps are fused, so those sizes give way late.
 _GPU_LADDERS: tuple[_Ladders, ...] = (
     {
         "tokens": (*_series(16), *_series(192)),
@@ -91,12 +94,15 @@ class Buckets:
     pays_for_padding: bool = False
 
     @classmethod
-    def choose(cls, limits: Limits, max_logprobs: int, launch_bound: bool) -> "Buckets":
+    def choose(
+        cls, limits: Limits, max_logprobs: int, launch_bound: bool, free_tokens: int = MOST_FREE_TOKENS
+    ) -> "Buckets":
         """Returns the finest buckets that need at most `MAX_PROGRAMS`.
 
         A GPU is `launch_bound`: launches are dear, and small batches cost the same. On a CPU it is the other way round.
+        `free_tokens` is how many a GPU can multiply while it reads the weights, as a power of two.
         """
-        build = cls._for_gpu if launch_bound else cls._for_cpu
+        build: Any = functools.partial(cls._for_gpu, free_tokens=free_tokens) if launch_bound else cls._for_cpu
         ladders: _Ladders = {}
         for coarser in _GPU_LADDERS if launch_bound else _CPU_LADDERS:
             ladders |= coarser
@@ -104,6 +110,10 @@ class Buckets:
             if buckets.num_programs <= MAX_PROGRAMS:
                 break
         return buckets
+
+    def for_other(self, limits: Limits) -> "Buckets":
+        """Returns the buckets of an engine like this one, but with other limits."""
+        return self.choose(limits, self.tops[-1], self.pays_for_padding)
 
     @classmethod
     def _for_cpu(cls, limits: Limits, ladders: _Ladders, tops: tuple[int, ...]) -> "Buckets":
@@ -118,7 +128,7 @@ class Buckets:
         )
 
     @classmethod
-    def _for_gpu(cls, limits: Limits, ladders: _Ladders, tops: tuple[int, ...]) -> "Buckets":
+    def _for_gpu(cls, limits: Limits, ladders: _Ladders, tops: tuple[int, ...], free_tokens: int) -> "Buckets":
         deepest = limits.drafter.planned_depth
         most_fused = min(limits.rows, MAX_FUSED_REQUESTS)
         # A head's levels cost so little that it is not worth the programs to stop halfway. A draft model's do not.
@@ -130,7 +140,7 @@ class Buckets:
             logprob_sizes=_up_to([16], min(256, limits.tokens)),
             tops=tuple(sorted({0, *tops})),
             depths=() if deepest is None else _up_to([0, *halfway], deepest),
-            fused=_fused_buckets(limits, ladders["planned"], most_fused),
+            fused=_fused_buckets(limits, _shrunk(ladders["planned"], free_tokens), most_fused),
             paused=_up_to(ladders["paused"], most_fused) if limits.drafter.nodes else (),
             pays_for_padding=True,
         )
@@ -273,6 +283,14 @@ def _stage_sizes(
         (*draft_prefill[:-1], limits.draft_prefill_tokens) if limits.drafter.absorbs else (0,),
         _up_to(ladders["drafts"], limits.rows) if limits.drafter.nodes else (0,),
     )
+
+
+def _shrunk(planned: Iterable[tuple[int, int]], free_tokens: int) -> list[tuple[int, int]]:
+    """Returns the planned sizes for a card with this many free tokens."""
+    return [
+        (requests, max(tokens * free_tokens // MOST_FREE_TOKENS, _LEAST_TOKENS_EACH * requests))
+        for requests, tokens in planned
+    ]
 
 
 def _fused_buckets(limits: Limits, planned: Iterable[tuple[int, int]], most_requests: int) -> tuple[FusedBucket, ...]:

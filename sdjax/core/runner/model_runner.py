@@ -1,6 +1,5 @@
 """Owns what is on the device, and launches each step's programs without waiting for them."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +9,6 @@ import numpy as np
 
 from sdjax.cache.batch import NO_ROW
 from sdjax.core.compilation.compiler import Compiler
-from sdjax.core.limits import DrafterLimits
 from sdjax.core.runner import auxiliary
 from sdjax.core.runner.buckets import Buckets
 from sdjax.core.runner.dummy_runs import DummyRun
@@ -166,9 +164,8 @@ class ModelRunner:
 
     def without_drafter(self) -> "ModelRunner":
         """Returns the runner that these options would have without speculation. It shares the weights."""
-        limits = dataclasses.replace(self._limits, drafter=DrafterLimits())
-        programs = dataclasses.replace(self.programs, drafter=None, proposer=None, limits=limits, bonus=True)
-        buckets = Buckets.choose(limits, self.buckets.tops[-1], self.buckets.pays_for_padding)
+        programs = self.programs.without_drafter()
+        buckets = self.buckets.for_other(programs.limits)
         return ModelRunner(self.target, self.drafter, programs, buckets, self.compiler.for_other(programs.description))
 
     def _launch(self, program: Program, arrays: Arrays) -> Arrays:

@@ -14,7 +14,7 @@ from jax import Array
 
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.core.compilation.compiler import Name
-from sdjax.core.limits import Limits
+from sdjax.core.limits import DrafterLimits, Limits
 from sdjax.core.runner.rows import Rows
 from sdjax.models.adapters import Bank, empty_bank
 from sdjax.models.decoder import Decoder
@@ -68,6 +68,11 @@ class Programs:
     bonus: bool = True
     processed_logprobs: bool = False
     kv_dtype: np.dtype | None = None  # By default each model's cache has the type of its weights.
+
+    def without_drafter(self) -> "Programs":
+        """Returns the programs that the same options would have without speculation."""
+        limits = dataclasses.replace(self.limits, drafter=DrafterLimits())
+        return dataclasses.replace(self, drafter=None, proposer=None, limits=limits, bonus=True)
 
     @property
     def description(self) -> Any:

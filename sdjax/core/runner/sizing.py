@@ -5,6 +5,7 @@ It needs only the shapes of the weights, so `sdjax estimate` gets the same answe
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +14,15 @@ import jax
 from sdjax.cache.pages import pages_for
 from sdjax.config import Options
 from sdjax.core.limits import DrafterLimits, Limits
-from sdjax.core.runner.buckets import Buckets
+from sdjax.core.runner.buckets import LEAST_FREE_TOKENS, MOST_FREE_TOKENS, Buckets
 from sdjax.core.runner.programs import Programs
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.models.loading.loader import half_dtype
 from sdjax.models.specs import LayerSpec
+from sdjax.models.traffic import weights_read
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.quant.block_matrix import largest_operand
-from sdjax.ops.sharded import bytes_per_device
+from sdjax.ops.sharded import bytes_per_device, weight_matrices
 from sdjax.platform import memory
 from sdjax.platform.memory import Room
 from sdjax.spec import Proposer
@@ -145,7 +147,7 @@ class _Sizer:
 
         limits = self._with_pages(self._limits(tier, length), page_bytes)
         top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
-        buckets = Buckets.choose(limits, top, self.target.backend.like_gpu)
+        buckets = Buckets.choose(limits, top, self.target.backend.like_gpu, free_tokens(self.target))
         weight_bytes = bytes_per_device((self.target, self.drafter))
         fills_room = not self._pool_is_stated and limits.num_pages < self._useful_pages(limits)
         step_bytes = self._step_bytes(limits)
@@ -369,6 +371,19 @@ class _Sizer:
             "more GPUs with tensor_parallel_size": True,
         }
         return [remedy for remedy, helps in remedies.items() if helps]
+
+
+def free_tokens(target: Decoder) -> int:
+    """Returns how many tokens a GPU verifies in little more time than one, as a power of two.
+
+    Their arithmetic takes at most half as long as reading the weights, since the two never overlap completely.
+    """
+    arch = target.backend.arch
+    if arch is None or target.backend.on_cpu:
+        return MOST_FREE_TOKENS
+    weights = weights_read(target, 1, lambda parts: sum(math.prod(shape) for _, shape in weight_matrices(parts)))
+    break_even = arch.flops_per_byte * weights_read(target, 1, bytes_per_device) / (2 * weights)
+    return min(max(2 ** math.floor(math.log2(break_even / 2)), LEAST_FREE_TOKENS), MOST_FREE_TOKENS)
 
 
 def temporary_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | None) -> int:

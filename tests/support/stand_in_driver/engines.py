@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from sdjax import LLM
+from sdjax.core.compilation import tuning
 from sdjax.core.compilation.executables import Program
 from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.models.loading import kernel_check
@@ -47,6 +48,29 @@ def plain_step(**options):
     runner.dummy_run(DummyRun(runner.buckets.fused_shape_for(1, 1, False, False, None)))
     runner.wait()
     return report | {"imports_triton": "sdjax.ops.triton.launch" in sys.modules}
+
+
+def tuned_step(**options):
+    """Reports the tilings of an engine in 4 bits, on a card where the third tiling of one trial is the fastest."""
+    seconds, trials_for, programs = tuning._seconds, tuning.trials_for, []
+
+    def rigged(program, operands):
+        seconds(program, operands)
+        programs.extend({program} - set(programs))
+        return 1 if programs.index(program) == 2 else 2
+
+    tuning._seconds, tuning._LEAST_MODEL_BYTES = rigged, 0
+    tuning.trials_for = lambda *arguments: trials_for(*arguments)[:1]
+    tuning.check_kernel = lambda *arguments: 0
+    llm, _ = _start(quantization="int4", max_num_seqs=16, max_model_len=512, **options)
+    runner = _runner(llm)
+
+    def step():
+        runner.dummy_run(DummyRun(runner.buckets.fused_shape_for(16, 16, False, False, None)))
+        runner.wait()
+
+    step()
+    return {"timed": len(programs), "tilings": runner.programs.target.backend.tilings, "launches": launches_of(step)}
 
 
 def _start(skips_check=True, **options):
