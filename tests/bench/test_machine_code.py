@@ -189,9 +189,20 @@ def test_a_prompts_token_costs_the_recurrence_far_less_in_chunks(card):
     assert all(launch.grid[2] <= 6 for launch, _ in launches)  # That is not one for each of the 128 rows.
 
 
+# For each small kernel, this is the most instructions that it may have in all, and the fewest warps for a core.
+SMALL = {
+    "add_norm": (520, 32),
+    "convolve_heads": (2600, 16),
+    "rope_write": (920, 20),
+    "share_out": (340, 32),
+    "merge_splits": (520, 24),
+    "move_paths": (110, 32),
+}
+
+
 @pytest.mark.parametrize("tokens", [16, 256])
 @pytest.mark.matrix
-def test_the_small_kernels_of_a_step_do_not_spill(tokens, tmp_path):
+def test_the_small_kernels_of_a_step_keep_their_budgets(tokens, tmp_path):
     config = SHAPES["Qwen3.5-27B"] | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     backend, files = backend_like("rtx4090"), Checkpoint(str(tmp_path))
@@ -200,11 +211,16 @@ def test_the_small_kernels_of_a_step_do_not_spill(tokens, tmp_path):
     def read_prompt(model):
         runs, start = Runs.of(jnp.array([tokens]), tokens), jnp.zeros(1, jnp.int32)
         batch = TokenBatch.causal(runs, jnp.arange(16)[None], start, jnp.zeros(tokens, jnp.int32))
-        return model.extend(model.make_cache(Paging(rows=1, num_pages=16)), batch)
+        *results, cache = model.extend(model.make_cache(Paging(rows=1, num_pages=16)), batch)
+        return results, cache.keep_paths(batch.table, start, jnp.arange(16)[None], start + 3, most=16)
 
     jax.clear_caches()  # A layer is traced only once.
     launches = launches_of(read_prompt, model)
     jax.clear_caches()
     small = {launch.kernel.__name__: (launch, operands) for launch, operands in launches}
-    for name in ("add_norm", "convolve_heads", "rope_write", "share_out", "merge_splits"):
-        assert count(*small[name], "rtx4090", per_trip=None).spilled_bytes == 0, name
+    for name, (instructions, warps) in SMALL.items():
+        kernel = compile_launch(*small[name], "rtx4090")
+        code = machine_code(kernel, "rtx4090")
+        assert code.length <= instructions, name
+        assert code.programs_per_core * kernel.threads // 32 >= warps, name
+        assert code.spilled_bytes == 0, name

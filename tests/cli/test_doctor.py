@@ -7,6 +7,7 @@ import pytest
 
 from sdjax.bench.steps import Case
 from sdjax.cli import main
+from sdjax.core.compilation.tuning import Winner
 from sdjax.doctor import checks, examination
 from sdjax.doctor.checks import Check
 from tests.support.broken_kernels import crash, run_broken
@@ -71,6 +72,23 @@ def test_a_step_is_timed_and_one_that_does_not_fit_is_skipped(monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(checks.Skipped, match="does not fit"):
             patch.setattr(checks, "step_costs", functools.partial(checks.step_costs, num_gpu_blocks_override=pages))
             checks.step_cost(Case(tiny(), 8, 3, 16))
+
+
+@pytest.mark.matrix
+def test_a_step_is_timed_with_auto_in_four_bits():
+    summary, details = checks.step_cost(Case(tiny(), 1, 64, 16, "auto", quantization="int4"))
+    assert details["ms"] > details["floor_ms"] > 0
+    assert summary.endswith(f"with {details['nodes']:.0f} nodes to a draft")
+
+
+def test_the_tilings_that_a_card_has_chosen_are_reported(monkeypatch):
+    with pytest.raises(checks.Skipped, match="only for the Triton kernels"):
+        checks.tilings(tiny(), "int4")
+    winners = [Winner("product", (16, 64, 4, 3, 4), 1.2), Winner("attention", (16, 8, 256, 32, 4, 3), 1)]
+    monkeypatch.setattr(checks, "choose_tilings", lambda *_: winners)
+    summary, details = checks.tilings(tiny(), "int4")
+    assert summary.endswith("1 have a better tiling than their default; product: (16, 64, 4, 3, 4), 1.2 times as fast")
+    assert details["attention"]["tiling"] == winners[1].tiling
 
 
 def test_the_largest_step_is_run_beside_the_pool():

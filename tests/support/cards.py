@@ -26,7 +26,7 @@ needs_cuda_extra = pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"
 
 # conftest.py turns these off for all other programs.
 _AS_FOR_USERS = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
-_THUNK = r"{name}\w* grid: .*? threads: \[(\d+),.*?shared_memory: (\d+)"
+_THUNK = r"{name}.*threads\D+(\d+),.*(?:shared_memory: |shmem_bytes=)(\d+)"  # jax 0.12 has the second wording.
 
 
 class Kernel(NamedTuple):
@@ -46,7 +46,7 @@ def compile_launch(launch, operands, card):
     program = jax.jit(functools.partial(launch.on_gpu, spec.arch.capability), donate_argnums=tuple(launch.aliases))
     # A program that came from JAX's cache would leave no files.
     with tempfile.TemporaryDirectory() as folder, jax_config.persistent_cache_min_compile_time_secs(math.inf):
-        program.lower(*arguments).compile({"xla_dump_to": folder} | _AS_FOR_USERS)
+        program.lower(*arguments).compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"} | _AS_FOR_USERS)
         (text,) = [text for path in Path(folder).glob("*.ptx") if f".entry {name}" in (text := path.read_text())]
         thunks = next(Path(folder).glob("*thunk_sequence.txt")).read_text()
     threads, shared_bytes = re.search(_THUNK.format(name=name), thunks).groups()

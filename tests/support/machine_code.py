@@ -22,7 +22,7 @@ class MachineCode(NamedTuple):
     spilled_bytes: int
     programs_per_core: int
     loops: list[list[str]]  # These are the opcodes of each innermost loop, with the longest loop first.
-    text: str
+    length: int  # This is the number of all its instructions.
 
 
 def machine_code(kernel, card):
@@ -35,7 +35,8 @@ def machine_code(kernel, card):
         usage = subprocess.check_output([tools / "cuobjdump", "-res-usage", binary.name], text=True)
         text = subprocess.check_output([tools / "nvdisasm", "-c", binary.name], text=True)
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return MachineCode(registers, spilled, _programs_per_core(kernel, registers, card), _innermost_loops(text), text)
+    programs = _programs_per_core(kernel, registers, card)
+    return MachineCode(registers, spilled, programs, _innermost_loops(text), len(_INSTRUCTION.findall(text)))
 
 
 def _folders(package):

@@ -73,8 +73,9 @@ def unpack(
     """
     codes_ptr, high_bits_ptr, scales_ptr, zero_points_ptr, mins_ptr, super_scales_ptr, super_mins_ptr, shifts = arrays
     place = output, tl.cast(step, tl.uint32) * STEP, shifts
+    ENCODING: tl.constexpr = FORM.encoding
     IN_PAIRS: tl.constexpr = _takes_pairs(DTYPE, CAPABILITY)
-    UNIT: tl.constexpr = pairs.unit_of(FORM.encoding, DTYPE) if IN_PAIRS else 1.0
+    UNIT: tl.constexpr = pairs.unit_of(ENCODING, DTYPE) if IN_PAIRS else 1.0
     SHRUNK: tl.constexpr = 1 / shrinkage(FORM, DTYPE, CAPABILITY)
     scale = _factor(scales_ptr, super_scales_ptr, place, OFFSET, FORM, INPUTS, "scales", UNIT * SHRUNK)
     zero = tl.full(scale.shape, FORM.zero / UNIT, tl.float32)
@@ -95,15 +96,15 @@ def unpack(
         high_bits >>= _shift_to(step % 2, place).to(tl.uint16)
 
     if IN_PAIRS:
-        values = pairs.from_codes(codes, high_bits, FORM.encoding, SHIFT, HIGH_SHIFT, DTYPE)
-        ADDED: tl.constexpr = pairs.offset_of(FORM.encoding, DTYPE)
+        values = pairs.from_codes(codes, high_bits, ENCODING, SHIFT, HIGH_SHIFT, DTYPE)
+        ADDED: tl.constexpr = pairs.offset_of(ENCODING, DTYPE)
         if zero_points_ptr is not None or ADDED + FORM.zero != 0:  # These are whole numbers, so this is exact.
             values = pairs.multiply_add(zero + ADDED, tl.full(zero.shape, -1, tl.float32), values, DTYPE)
         weights = pairs.multiply_add(values, scale, addend, DTYPE)
     else:
         codes = codes.to(tl.int32) >> SHIFT & 2**BITS - 1
         codes |= (high_bits.to(tl.int32) >> HIGH_SHIFT & 2**HIGH_BITS - 1) << 4
-        weights = ((_values(codes, FORM.encoding) - zero) * scale + addend).to(DTYPE)
+        weights = ((_values(codes, ENCODING) - zero) * scale + addend).to(DTYPE)
     return weights
 
 
@@ -141,12 +142,13 @@ def _factor(
 
     The runs of a step mostly share their super group, so the constant goes to that.
     """
-    common = TIMES * (256.0 if getattr(FORM, NAME) == "uint8" else 1.0)
+    KIND: tl.constexpr = getattr(FORM, NAME)
+    common = TIMES * (256.0 if KIND == "uint8" else 1.0)
     if super_ptr is not None:
-        KIND: tl.constexpr = FORM.super_scales if NAME == "scales" else FORM.super_mins
-        common *= _stored_factor(super_ptr, place, OFFSET, KIND, FORM.super_group, INPUTS)
-        common *= 256.0 if KIND == "uint8" else 1.0
-    return _stored_factor(own_ptr, place, OFFSET, getattr(FORM, NAME), FORM.group, INPUTS) * common
+        SUPER_KIND: tl.constexpr = FORM.super_scales if NAME == "scales" else FORM.super_mins
+        common *= _stored_factor(super_ptr, place, OFFSET, SUPER_KIND, FORM.super_group, INPUTS)
+        common *= 256.0 if SUPER_KIND == "uint8" else 1.0
+    return _stored_factor(own_ptr, place, OFFSET, KIND, FORM.group, INPUTS) * common
 
 
 @triton.jit

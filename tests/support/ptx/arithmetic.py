@@ -101,12 +101,14 @@ def _convert(threads, instruction):
 def _compare(threads, instruction):
     test = instruction.modifiers[0]
     result, *sources = instruction.operands
-    a, b = (threads.get(source, instruction.type) for source in sources)
+    a, b = (threads.get(source, instruction.type) for source in sources[:2])
     has_nan = (a != a) | (b != b)
     if test in ("nan", "num"):
         holds = has_nan == (test == "nan")
     else:  # A test such as "ltu" also holds for NaN.
         holds = _COMPARISONS[test[:2]](a, b) | (has_nan & test.endswith("u"))
+    if len(sources) == 3:
+        holds = OPERATIONS[instruction.modifiers[1]](holds, threads.holds(sources[2]))
     threads.set(result, holds, "pred")
 
 

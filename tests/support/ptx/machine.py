@@ -31,8 +31,8 @@ def _run_to_the_end(program, threads):
         instruction = program.instructions[counter]
         threads.active = counters == counter
         counters += threads.active
-        if guard := instruction.guard:
-            threads.active &= threads.get(guard.lstrip("!"), "pred") != guard.startswith("!")
+        if instruction.guard:
+            threads.active &= threads.holds(instruction.guard)
 
         if instruction.name == "bra":
             counters[threads.active] = program.labels[instruction.operands[0]]

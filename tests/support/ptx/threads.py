@@ -44,6 +44,10 @@ class Threads:
     def get(self, operand, kind):
         return decode(self.bits(operand), kind)
 
+    def holds(self, predicate):
+        """Returns a predicate, or with "!" before it the opposite."""
+        return self.get(predicate.lstrip("!"), "pred") != predicate.startswith("!")
+
     def set_bits(self, register, bits):
         self._registers[register] = bits if self.active.all() else np.where(self.active, bits, self.bits(register))
 

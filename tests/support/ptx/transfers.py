@@ -58,8 +58,10 @@ def _copy_asynchronously(threads, instruction):
         _start_copy(threads, *instruction.operands)
 
 
-def _start_copy(threads, destination, source, size, size_to_read=None):
-    reads = threads.active & (threads.get(size_to_read or size, "u32") > 0)  # The others copy zeros.
+def _start_copy(threads, destination, source, size, limit=None):
+    """A thread copies zeros if its limit is a size of 0, or a predicate that holds."""
+    limit = limit or size
+    reads = threads.active & (~threads.holds(limit) if limit.startswith("%p") else threads.get(limit, "u32") > 0)
     data = threads.load(False, threads.address(source, False), int(size, 0), reads)
     addresses = threads.address(destination, True)
     threads.store(True, addresses, np.full_like(data, UNSET), threads.active)
