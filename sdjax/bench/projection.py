@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from sdjax.cache.recurrent import RecurrentState
 from sdjax.core.runner.sizing import Sizing
 from sdjax.core.runner.stages import Shape
+from sdjax.models.layers.feed_forward import ExpertMLPs
 from sdjax.models.traffic import weights_read
 from sdjax.ops.linear import DenseMatrix
 from sdjax.ops.quant.block_matrix import BlockMatrix
@@ -41,7 +43,7 @@ class Projection:
         # A state is read and written. With drafts it is read again for their nodes, and then replays the accepted.
         states = self._state_bytes * (5 if shape.drafts else 2)
         moved += requests * (self.sizing.request_bytes(CONTEXT) + states)
-        return self._overlapped(moved, weights_read(target, 1, functools.partial(self._arithmetic, rows=tokens)))
+        return self._overlapped(moved, weights_read(target, tokens, functools.partial(self._arithmetic, rows=tokens)))
 
     def _drafter(self, shape: Shape) -> float:
         programs = self.sizing.programs
@@ -69,35 +71,55 @@ class Projection:
 
     def _bytes_moved(self, weights: Any, rows: int) -> int:
         """Returns the bytes of these weights, and of what their products write on the way to a result."""
-        moved = bytes_per_device(weights)
-        for matrix, (outputs, inputs) in weight_matrices(weights):
-            if plan := _plan_of(matrix, rows):
-                moved += 4 * rows * outputs * (plan.terms - 1)
+        moved = float(bytes_per_device(weights))
+        for matrix, (outputs, inputs), own_rows, plan in _products(weights, rows):
+            if plan:
+                moved += 4 * own_rows * outputs * (plan.terms - 1)
             elif isinstance(matrix, BlockMatrix):  # The reference writes the whole matrix out, and reads it again.
                 moved += 2 * matrix.dtype.itemsize * outputs * inputs
             if self.card.arch.before_ampere and _dtype_of(matrix) == jnp.bfloat16:  # So it does with a float32 copy.
                 moved += 2 * 4 * outputs * inputs
-        return moved
+        return round(moved)
 
     def _arithmetic(self, weights: Any, rows: int) -> int:
         """Returns the picoseconds for which these weights' products keep the busiest core at work."""
         card, seconds = self.card, 0.0
-        for matrix, shape in weight_matrices(weights):
-            if plan := _plan_of(matrix, rows):
-                unpacked = math.prod(shape) * -(-rows // plan.tiling.rows)
+        for _, shape, own_rows, plan in _products(weights, rows):
+            if plan:
+                unpacked = math.prod(shape) * math.ceil(own_rows / plan.tiling.rows)
                 multiplying = 2 * plan.tiling.rows / card.flops
                 unpacking = _INSTRUCTIONS_PER_WEIGHT / (_LANES * card.arch.cores * card.hertz)
                 seconds += unpacked * max(multiplying, unpacking) * plan.imbalance(card.arch.cores)
             else:
-                seconds += 2 * math.prod(shape) * rows / card.flops
+                seconds += 2 * math.prod(shape) * own_rows / card.flops
         return round(seconds * _PICOSECONDS)
 
 
-def _plan_of(matrix: BlockMatrix | DenseMatrix, rows: int) -> ProductPlan | None:
-    """Returns how a product with this matrix is shared out, or None if XLA does the multiplying."""
-    if isinstance(matrix, BlockMatrix) and matrix.backend.arch and matrix.backend.has_kernel("block_product"):
-        return ProductPlan.of(matrix.tiles.form, matrix.tiles.shape, rows, matrix.dtype, matrix.backend)
-    return None
+class _Product(NamedTuple):
+    matrix: BlockMatrix | DenseMatrix
+    shape: tuple[int, int]
+    rows: float  # An expert that is chosen at all has this many, on average.
+    plan: ProductPlan | None  # Only a quantised matrix that has a kernel has one.
+
+
+def _products(weights: Any, rows: int) -> Iterator[_Product]:
+    """Yields the products of so many rows with these weights. `weights_read` takes off the unchosen experts."""
+    for matrix, shape in weight_matrices(weights, outside=ExpertMLPs):
+        plan = None
+        if isinstance(matrix, BlockMatrix) and matrix.backend.has_kernel("block_product"):
+            plan = ProductPlan.of(matrix.tiles.form, shape, rows, matrix.dtype, matrix.backend)
+        yield _Product(matrix, shape, rows, plan)
+
+    leaves = jax.tree.leaves(weights, is_leaf=lambda value: isinstance(value, ExpertMLPs))
+    for module in (leaf for leaf in leaves if isinstance(leaf, ExpertMLPs)):
+        count, chosen = module.spec.count, module.spec.chosen
+        members = rows * chosen / (count * (1 - (1 - chosen / count) ** rows))
+        for matrix, shape in weight_matrices(module):
+            plan = None
+            if isinstance(matrix, BlockMatrix) and matrix.backend.has_kernel("expert_product"):
+                each = (count, shape[0] // count, shape[1])
+                plan = ProductPlan.for_experts(matrix.tiles.form, each, (rows, chosen), matrix.dtype, matrix.backend)
+            yield _Product(matrix, shape, members, plan)
 
 
 def _dtype_of(matrix: BlockMatrix | DenseMatrix) -> Any:

@@ -69,7 +69,7 @@ class EngineConfig(NamedTuple):
         rounding = rounding_for(self.options.quantization, self.checkpoint)
         shortlist = None
         if self.drafter and (speculative := self.options.speculative_config):
-            shortlist = choose_shortlist(speculative, self.config, self.drafter, drafter)
+            shortlist = choose_shortlist(speculative, self.config, self.drafter, drafter, self.backend.shards)
         target = load_decoder(self.checkpoint, self.config, self.dtype, self.backend, load_format, rounding, shortlist)
         return self._with_checked_cache(target, load_format)
 

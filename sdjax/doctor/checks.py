@@ -299,7 +299,7 @@ def tilings(model: str, quantization: str) -> Result:
     winners = choose_tilings(outline, False, open_store())
     if not winners:
         raise Skipped("tilings are timed only for the Triton kernels, and only if compiled programs are kept")
-    faster = [f"{one.name}: {one.tiling}, {one.speedup} times as fast" for one in winners if one.speedup > 1]
+    faster = [f"{one.name}: {one.tiling}, {one.speedup} times as fast" for one in winners if not one.is_default]
     summary = f"of {len(winners)} kernels of {model}, {len(faster)} have a better tiling than their default"
     return "; ".join([summary, *faster]), {one.name: one._asdict() for one in winners}
 

@@ -112,7 +112,7 @@ def abstract_matrix(
         return QuantizedMatrix(abstract_matrix(parts, np.dtype(np.int8), backend, False, by_inputs), scales)
 
     def own_slice(part: Any) -> Any:
-        if by_inputs:
+        if by_inputs and count > 1:
             return repeated_row(_split(part[:1], count, by_inputs)[0], len(part))
         return repeated_row(part, -(-len(part) // count))
 
@@ -161,13 +161,15 @@ def bytes_per_device(state: Any) -> int:
     return sum(bytes_of(value) // _shards(value) for value in values)
 
 
-def weight_matrices(weights: Any, but: Any = ()) -> list[tuple[BlockMatrix | DenseMatrix, tuple[int, int]]]:
+def weight_matrices(weights: Any, outside: Any = ()) -> list[tuple[BlockMatrix | DenseMatrix, tuple[int, int]]]:
     """Returns each matrix that a GPU multiplies by, and the shape of one device's part. The arrays may be abstract.
 
-    Those within a value of the type `but` are left out.
+    Only those count that lie outside any value of the type `outside`.
     """
     found: list[tuple[BlockMatrix | DenseMatrix, tuple[int, int]]] = []
-    for value in jax.tree.leaves(weights, lambda one: isinstance(one, (BlockMatrix, DenseMatrix, ShardedMatrix, but))):
+    for value in jax.tree.leaves(
+        weights, lambda one: isinstance(one, (BlockMatrix, DenseMatrix, ShardedMatrix, outside))
+    ):
         if isinstance(value, ShardedMatrix):
             for matrix, (outputs, inputs) in weight_matrices(value.shards):
                 found.append(

@@ -24,19 +24,19 @@ _SHARE, _OLDER_SHARE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTIO
 _PINNED_GB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 _started_with: dict[str, str] = {}
-_is_lowered = False  # Whether other programs left JAX less than the share that it would have had.
+_share_was_lowered = False  # Whether other programs left JAX less than the share that it would have had.
 
 
 def start_jax(utilization: float, sleeps: bool, gpus: int = 1) -> None:
     """Starts JAX so that an engine can have this share of the first `gpus` GPUs. It does nothing if JAX has started."""
-    global _is_lowered
+    global _share_was_lowered
     if has_started():
         return
     added = {name: value for name, value in _settings(utilization, sleeps).items() if name not in os.environ}
     if _has_own_pool(added) and not _user_has_set_share():
         spare = _spare_share(gpus)
-        _is_lowered = spare < max(utilization, DEFAULT_SHARE)
-        if _is_lowered:
+        _share_was_lowered = spare < max(utilization, DEFAULT_SHARE)
+        if _share_was_lowered:
             added[_SHARE] = str(spare)
     os.environ.update(added)
     try:
@@ -97,7 +97,7 @@ def _ordinals() -> list[int]:
 
 def limit_name() -> str:
     """Returns what messages call JAX's limit on a GPU's memory."""
-    if _is_lowered:
+    if _share_was_lowered:
         return "the memory that was free when JAX started"
     variable = _OLDER_SHARE if _OLDER_SHARE in os.environ else _SHARE
     return f"JAX's own limit (set {variable} before JAX starts)"

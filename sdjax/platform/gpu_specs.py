@@ -32,6 +32,16 @@ class GpuArch:
         return self.capability < 80
 
     @property
+    def multiplies_asynchronously(self) -> bool:
+        """Whether its tensor cores read shared memory on their own, as the H100's do. That takes one more buffer."""
+        return self.capability // 10 == 9 or self.has_tensor_memory
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether its tensor cores keep their operands in a memory of their own, as the B200's do."""
+        return self.capability // 10 in (10, 11)
+
+    @property
     def threads_per_core(self) -> int:
         """The most threads that one core holds at a time."""
         if self.capability == 75:
@@ -57,6 +67,7 @@ def _card(
 
 # The figures are from NVIDIA's data sheets, but for the memory, which is about what CUDA reports on each card.
 GPU_SPECS = {
+    "b200": _card("NVIDIA B200", (100, 148, 232_448), 182_000, 8000e9, 2250e12, 1.965e9),
     "h100": _card("NVIDIA H100 80GB HBM3", (90, 132, 232_448), 81_000, 3352e9, 989e12, 1.98e9),
     "a100": _card("NVIDIA A100-SXM4-80GB", (80, 108, 166_912), 81_000, 2039e9, 312e12, 1.41e9),
     "l4": _card("NVIDIA L4", (89, 58, 101_376), 22_500, 300e9, 121e12, 2.04e9),

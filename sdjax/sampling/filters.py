@@ -1,37 +1,57 @@
 """top-k and top-p, by searching for the cut-off: several times cheaper than sorting the vocabulary."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from sdjax.platform.control import by_platform
 
-_DIGIT_BITS = 2  # With 4, XLA takes three times as long to compile the search.
+_BIN_WIDTH = 1 / 16  # A rough cut may also keep tokens that are up to 6% less likely than the last that it should.
 _INFINITY = 0x7F800000  # These are its bits.
 
 
-def top_k(logits: Float[Array, "rows vocab"], k: Int[Array, " rows"]) -> Float[Array, "rows vocab"]:
+def top_k(
+    logits: Float[Array, "rows vocab"], k: Int[Array, " rows"], rough: bool = False
+) -> Float[Array, "rows vocab"]:
     """Keeps the k best and their ties; k = 0 keeps all. Each row's largest logit must be 0."""
-    cut = _cut_off(logits, jnp.float32(1), k.astype(jnp.float32))
+    cut = _cut_off(logits, jnp.float32(1), k.astype(jnp.float32), rough)
     return jnp.where((logits < cut) & (k > 0)[:, None], -jnp.inf, logits)
 
 
-def top_p(logits: Float[Array, "rows vocab"], p: Float[Array, " rows"]) -> Float[Array, "rows vocab"]:
+def top_p(
+    logits: Float[Array, "rows vocab"], p: Float[Array, " rows"], rough: bool = False
+) -> Float[Array, "rows vocab"]:
     """Keeps the fewest best that hold a share p of the probability. Each row's largest logit must be 0."""
     weights = jnp.exp(logits)
-    cut = _cut_off(logits, weights, p * weights.sum(1))
+    cut = _cut_off(logits, weights, p * weights.sum(1), rough)
     return jnp.where((logits < cut) & (p < 1)[:, None], -jnp.inf, logits)
 
 
-def _cut_off(logits: Array, weights: Array, enough: Array) -> Float[Array, "rows 1"]:
+def _cut_off(logits: Array, weights: Array, enough: Array, rough: bool) -> Float[Array, "rows 1"]:
     """Returns the highest value such that the logits at or above it weigh `enough`.
 
-    Non-negative floats order as their bits do, so the search fixes the bits of the distance below 0, highest first.
+    If it may be `rough`, a GPU returns one that is a little lower, and takes two passes in place of sixteen.
     """
-    distance = jax.lax.bitcast_convert_type(jnp.abs(logits), jnp.uint32)
-    weights = jnp.broadcast_to(weights, logits.shape)
-    found = by_platform(distance, weights, enough, cpu=_search_by_bits, gpu=_search_by_digits)
-    return -jax.lax.bitcast_convert_type(jnp.minimum(found, _INFINITY), jnp.float32)[:, None]
+    distance, weights = jnp.abs(logits), jnp.broadcast_to(weights, logits.shape)
+    on_cpu = functools.partial(_exact_distance, _search_by_bits)
+    on_gpu = _rough_distance if rough else functools.partial(_exact_distance, _search_by_digits)
+    return -by_platform(distance, weights, enough, cpu=on_cpu, gpu=on_gpu)[:, None]
+
+
+def _exact_distance(search: Callable[..., Array], distance: Array, weights: Array, enough: Array) -> Array:
+    """Non-negative floats order as their bits do, so the search fixes the bits of the distance, highest first."""
+    found = search(jax.lax.bitcast_convert_type(distance, jnp.uint32), weights, enough)
+    return jax.lax.bitcast_convert_type(jnp.minimum(found, _INFINITY), jnp.float32)
+
+
+def _rough_distance(distance: Array, weights: Array, enough: Array) -> Array:
+    """Sorts the distances into 256 bins, of which the last has all that are far. Returns the end of the right bin."""
+    bins = jnp.minimum(distance / _BIN_WIDTH, 255).astype(jnp.uint32)
+    found = _search_by_digits(bins, weights, enough, bits=8, digit_bits=4)
+    return jnp.where(found < 255, (found + 1) * _BIN_WIDTH, jnp.inf)
 
 
 def _search_by_bits(distance: Array, weights: Array, enough: Array) -> UInt32[Array, " rows"]:
@@ -45,22 +65,25 @@ def _search_by_bits(distance: Array, weights: Array, enough: Array) -> UInt32[Ar
     return jax.lax.scan(narrow, jnp.zeros(len(distance), jnp.uint32), bits)[0]
 
 
-def _search_by_digits(distance: Array, weights: Array, enough: Array) -> UInt32[Array, " rows"]:
+def _search_by_digits(
+    distance: Array, weights: Array, enough: Array, bits: int = 32, digit_bits: int = 2
+) -> UInt32[Array, " rows"]:
     """Does the same for a GPU, where a pass costs its reading and a loop would cut the step's CUDA graph.
 
-    Each pass tries all the values of a digit at once, so there are few enough to unroll.
+    Each pass tries all the values of a digit at once, so there are few enough to unroll. With 4 bits to a digit in
+    place of 2, XLA takes three times as long to compile a pass.
     """
 
     def narrow(_: Array, search: tuple[Array, Array]) -> tuple[Array, Array]:
         # Behind the barrier all passes look alike, so XLA compiles their kernels only once.
         found, unit = jax.lax.optimization_barrier(search)
-        bounds = [found + digit * unit for digit in range(1, 2**_DIGIT_BITS)]
+        bounds = [found + digit * unit for digit in range(1, 2**digit_bits)]
         short = [(below < enough).astype(jnp.uint32) for below in _weights_below(distance, weights, bounds)]
-        return found + sum(short) * unit, unit >> _DIGIT_BITS
+        return found + sum(short) * unit, unit >> digit_bits
 
     zeros = jnp.zeros(len(distance), jnp.uint32)
-    highest_unit = zeros + 2 ** (32 - _DIGIT_BITS)
-    return jax.lax.fori_loop(0, 32 // _DIGIT_BITS, narrow, (zeros, highest_unit), unroll=True)[0]
+    highest_unit = zeros + 2 ** (bits - digit_bits)
+    return jax.lax.fori_loop(0, bits // digit_bits, narrow, (zeros, highest_unit), unroll=True)[0]
 
 
 def _weights_below(distance: Array, weights: Array, bounds: list[Array]) -> list[Array]:

@@ -24,6 +24,7 @@ class Sampling(struct.PyTreeNode):
     has_logits_processors: Bool[Array, " rows"]
     filtered: bool = struct.field(pytree_node=False, default=True)  # False compiles no logits processors or filters
     suppressed: tuple[int, ...] = struct.field(pytree_node=False, default=())  # The model may never write these.
+    filters_roughly: bool = struct.field(pytree_node=False, default=False)  # top-k and top-p may keep a few more.
 
     def take(self, rows: Int[Array, " n"]) -> "Sampling":
         return jax.tree.map(lambda values: values[rows], self)
@@ -41,6 +42,10 @@ class Context(struct.PyTreeNode):
     row: Int[Array, " n"]  # in the `LogitsProcessors`
     position: Int[Array, " n"]  # of the token to be sampled
     history: History
+
+    def for_guessing(self) -> "Context":
+        """Returns it for a drafter that only guesses the target's token, and so can do with cheaper filters."""
+        return self.replace(sampling=self.sampling.replace(filters_roughly=True))
 
     def with_stream(self, stream: int) -> "Context":
         """Returns it with noise that is independent of the target's and of any other stream's."""
@@ -62,9 +67,10 @@ def process(logits: Float[Array, "n vocab"], context: Context, processors: Logit
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
     logits = (logits - logits.max(1, keepdims=True)) / temperature[:, None]  # shifted first, so nothing overflows
     if sampling.filtered:
+        rough = sampling.filters_roughly
         logits = jnp.where(logits < jnp.log(sampling.min_p)[:, None], -jnp.inf, logits)
-        logits = only_if((sampling.top_k > 0).any(), lambda x: filters.top_k(x, sampling.top_k), logits)
-        logits = only_if((sampling.top_p < 1).any(), lambda x: filters.top_p(x, sampling.top_p), logits)
+        logits = only_if((sampling.top_k > 0).any(), lambda x: filters.top_k(x, sampling.top_k, rough), logits)
+        logits = only_if((sampling.top_p < 1).any(), lambda x: filters.top_p(x, sampling.top_p, rough), logits)
     return logits
 
 

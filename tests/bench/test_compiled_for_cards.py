@@ -156,7 +156,26 @@ def test_the_27bs_step_with_its_head_has_at_most_1400_kernels():
     (program,) = estimate.engine.compile(estimate.decode_shape(1)).programs
     kernels = kernels_of(program.as_text())
     assert len(kernels) <= 1400
+    assert " while(" not in program.as_text()  # Any loop would cut the step's CUDA graph.
     assert sum("share_out" in kernel for kernel in kernels) == 6  # One serves the target, and one each of five levels.
+
+
+@pytest.mark.matrix
+def test_filters_add_few_kernels_to_each_level_of_a_draft(tmp_path):
+    """The vocabulary has its real size, by which XLA chooses how to reduce. Most of these are the target's filters."""
+    (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS["qwen3_5"] | {"vocab_size": 248_320}))
+    tree = {"method": "mtp", "num_speculative_tokens": 5, "num_tree_nodes": 15}
+    estimate = Estimate.of(str(tmp_path), GPU_SPECS["rtx4090"], compiles=True, speculative_config=tree, max_num_seqs=1)
+    assert estimate.engine.compile(estimate.decode_shape(1)._replace(filtered=True)).kernels <= 510
+
+
+@pytest.mark.matrix
+def test_the_largest_step_in_four_bits_compiles_for_a_b200(tmp_path):
+    """Its tensor cores have a memory of their own, which large tiles overflow."""
+    (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS["qwen3_5"]))
+    estimate = Estimate.of(str(tmp_path), GPU_SPECS["b200"], compiles=True, quantization="int4", max_num_seqs=8)
+    step = estimate.engine.compile(estimate.sizing.buckets.largest_shape)
+    assert any("multiply_blocks" in program.as_text() for program in step.programs)
 
 
 @pytest.mark.parametrize(("family", "card"), [("qwen3_5", "rtx4090"), ("qwen3_moe", "h100"), ("gemma4_moe", "rtx3090")])

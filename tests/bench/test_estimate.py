@@ -10,9 +10,11 @@ import jax
 import pytest
 
 from sdjax.bench.estimate import Estimate
+from sdjax.bench.projection import Projection
 from sdjax.bench.shapes import folder_for
 from sdjax.cli import main
 from sdjax.core import build
+from sdjax.core.runner.stages import Shape
 from sdjax.models import Checkpoint
 from sdjax.models.loading.loader import load_decoder
 from sdjax.models.loading.tensors import SHAPES_ONLY
@@ -94,7 +96,6 @@ def test_a_drafter_takes_its_weights_and_its_own_cache(capsys):
     assert report["request_bytes"] == 131072 * (TOKEN + 2 * 16 * 8 * 64 * 2)
 
 
-@quick
 def projecting(model, card, kernels, **options):
     """Returns an estimate whose steps are taken to have so many kernels, so that nothing is compiled."""
     engine = mock.Mock()
@@ -102,6 +103,7 @@ def projecting(model, card, kernels, **options):
     return dataclasses.replace(Estimate.of(model, GPU_SPECS[card], **options), engine=engine)
 
 
+@quick
 def test_a_projection_joins_reading_and_arithmetic_and_then_adds_the_kernels():
     """Worked out by hand for Llama-3.1-8B on an H100, which reads 3,352 GB and does 989 TFLOP in a second.
 
@@ -125,6 +127,18 @@ def test_a_projection_counts_the_drafters_share_of_the_head_and_the_recurrent_st
         projecting(QWEN, "rtx4090", 0, speculative_config=one, **options).decode_steps() for one in (None, chain)
     )
     assert drafted.projected_ms - plain.projected_ms == pytest.approx((0.464 + 3 * 0.154) / 1.008, rel=0.1)
+
+
+def test_a_projection_unpacks_every_expert_that_some_token_chooses():
+    """16 tokens choose 64% of 29 billion weights, and one token 6%. An H100 takes 0.15 ms to unpack a billion."""
+    sizing = Estimate.of("Qwen3-30B-A3B", GPU_SPECS["h100"], quantization="int4").sizing
+    projection = Projection(dataclasses.replace(GPU_SPECS["h100"], bytes_per_second=1e30), sizing)
+    one, many = (1e3 * projection.seconds(1, Shape(tokens, tokens, 0, 0, False, None), 0) for tokens in (1, 16))
+    assert many - one == pytest.approx((0.644 - 0.0625) * 29 * 0.1495, rel=0.1)
+
+
+def test_a_width_that_is_no_whole_group_can_be_sized_in_four_bits():
+    assert Estimate.of(tiny(intermediate_size=40), GPU_SPECS["h100"], quantization="int4").summary()["fits"]
 
 
 def test_a_t4_is_projected_to_pay_for_its_copies_of_each_matrix():

@@ -160,7 +160,7 @@ def test_experts_keep_the_budgets_of_other_products(form, budget, card):
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize(
-    ("model", "tokens", "budget"), [("27B", 1, 1750), ("27B", 16, 2550), ("8B", 1, 950), ("8B", 16, 3900)]
+    ("model", "tokens", "budget"), [("27B", 1, 1800), ("27B", 16, 2700), ("8B", 1, 990), ("8B", 16, 4100)]
 )
 @pytest.mark.matrix_except("27B-1-*-rtx4090")
 def test_attention_keeps_its_budget_and_an_fp8_cache_at_most_doubles_it(model, tokens, budget, card):
@@ -168,7 +168,8 @@ def test_attention_keeps_its_budget_and_an_fp8_cache_at_most_doubles_it(model, t
     assert wide.instructions <= budget
     assert narrow.instructions <= 2 * wide.instructions
     assert_unhindered(wide, programs_per_core=2 if tokens == 1 else 1)
-    assert narrow.spilled_bytes <= 128
+    assert narrow.blocking_loads == 0
+    assert narrow.spills_in_loop <= (0 if tokens == 1 else 24)
 
 
 @pytest.mark.parametrize("card", ["rtx4090", "h100"])

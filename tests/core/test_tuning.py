@@ -98,8 +98,30 @@ def test_a_winner_that_fails_its_check_gives_way_to_the_default(model, store, ca
     assert "the default stays" in caplog.text
 
 
+def test_a_card_with_no_room_for_a_trial_keeps_the_default(model, store, card, monkeypatch, caplog):
+    def refuse(operands):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(tuning, "_zeros", refuse)
+    assert tuning.tuned_backend(model, False, store) == model.backend
+    assert "could not be timed" in caplog.text
+
+
+def test_a_replica_that_is_second_to_finish_takes_the_tilings_of_the_first(model, store, card, monkeypatch):
+    run_trials, first = tuning._run_trials, []
+
+    def while_another_finishes(trials, backend):
+        monkeypatch.setattr(tuning, "_run_trials", run_trials)
+        first.extend(tuning.choose_tilings(model, False, store))
+        return [tuning.Winner(PRODUCT, (16, 128, 4, 3, 3), 1.05)]
+
+    monkeypatch.setattr(tuning, "_run_trials", while_another_finishes)
+    assert tuning.choose_tilings(model, False, store) == first
+
+
 def test_another_cache_or_card_is_timed_anew_and_nothing_is_timed_that_cannot_be_kept(model, store, card, tmp_path):
-    assert tuning.choose_tilings(model, False, ProgramStore(None, 0)) == card.timed == []
+    for folder in (None, tmp_path / "config.json/programs"):
+        assert tuning.choose_tilings(model, False, ProgramStore(folder, 2**20)) == card.timed == []
     other = outline(tmp_path, "Qwen3.5-27B", "int4", backend_like("rtx3090"))
     for arguments in [(model, False), (model, True), (other, False)]:
         card.timed = []

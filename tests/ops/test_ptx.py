@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import triton
+import triton.language as tl
 
 from sdjax.models.loading.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape
 from sdjax.models.loading.kernel_check import OPERATIONS_OF, check_kernel
 from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops.quant.block_forms import COMMON_FORMS, BlockForm
 from sdjax.ops.quant.block_matrix import make_concatenated
+from sdjax.ops.triton.launch import launch
 from sdjax.ops.triton.table import TRITON
 from tests.support.cards import backend_like, needs_cuda_extra, running_ptx
 
@@ -113,6 +116,25 @@ def as_one_program(name, text):
 def test_a_damaged_kernel_fails(change, fault):
     with running_ptx("rtx4090", change), pytest.raises(Exception, match=fault):
         check_kernel("add and norm", dataclasses.replace(QWEN, hidden_size=4096), backend_like("rtx4090"))
+
+
+@triton.jit
+def reverse(x_ptr, scratch_ptr, out_ptr):
+    place = tl.arange(0, 128)
+    tl.store(scratch_ptr + place, tl.load(x_ptr + place))
+    tl.debug_barrier()
+    tl.store(out_ptr + place, tl.load(scratch_ptr + 127 - place))
+
+
+def test_warps_that_meet_in_global_memory_need_their_barrier():
+    def run(**options):
+        with running_ptx("rtx4090", **options):
+            x = jnp.arange(128)
+            return np.asarray(launch(reverse, backend_like("rtx4090"), (1, 1, 1), [x], [x, x])[1])
+
+    np.testing.assert_array_equal(run(), np.arange(128)[::-1])
+    with pytest.raises(Exception, match="a race on array 1"):
+        run(change=without_barriers)
 
 
 def test_a_product_that_does_not_wait_for_its_copies_fails():

@@ -81,3 +81,16 @@ def test_greedy_takes_the_first_largest_and_nan_is_reported():
     assert tokens[:2].tolist() == [700, 999]
     assert 0 <= tokens[2] < 1000
     assert np.isnan(probs).tolist() == [False, False, True]
+
+
+def test_a_gpus_rough_filters_keep_all_that_the_exact_ones_do_and_little_more():
+    logits = 3 * np.random.default_rng(0).normal(size=(6, 5000)).astype(np.float32)
+    logits -= logits.max(1, keepdims=True)
+    logits[0, 3000:] = -np.inf
+    k, p = np.array([1, 20, 0, 300, 4999, 5000]), np.array([0.01, 0.8, 0.95, 1, 0.5, 0.999999], np.float32)
+    for cut, limit in ((filters.top_k, k), (filters.top_p, p)):
+        with gpu_branches(True):
+            exact, rough = (np.isfinite(cut(jnp.asarray(logits), limit, rough)) for rough in (False, True))
+        last = np.where(exact, logits, np.inf).min(1, keepdims=True)
+        assert (rough >= exact).all()
+        assert ((logits >= last - 1 / 16) | (last < -15.9))[rough].all()

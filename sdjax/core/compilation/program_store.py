@@ -31,9 +31,16 @@ class ProgramStore:
         self._room = 0  # It can take this many bytes before it looks at the folder's size again.
         self._has_warned = False
 
-    @property
-    def keeps_files(self) -> bool:
-        return self._path is not None
+    def takes_files(self) -> bool:
+        """Returns whether what is put now will be kept, by trying."""
+        if self._path is None:
+            return False
+        try:
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self._path, buffering=0) as file:
+                return bool(file.write(b"0"))
+        except OSError:
+            return False
 
     def __contains__(self, key: str) -> bool:
         return self._path is not None and os.path.exists(self._path / key)
@@ -112,7 +119,7 @@ def keep_jitted_functions(store: ProgramStore) -> None:
     """
     config: Any = jax.config
     cache: Any = compilation_cache
-    if config.jax_compilation_cache_dir is not None or not store.keeps_files:
+    if config.jax_compilation_cache_dir is not None or store._path is None:
         return
     config.update("jax_compilation_cache_dir", str(store._path))
     config.update("jax_persistent_cache_min_compile_time_secs", 0.02)

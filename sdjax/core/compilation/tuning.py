@@ -24,7 +24,6 @@ from sdjax.models.loading.kernel_check import check_kernel
 from sdjax.models.loading.kernel_trials import Trial, trials_for
 from sdjax.ops.backend import GPU_KERNELS, Backend
 from sdjax.ops.sharded import bytes_per_device
-from sdjax.platform import memory
 from sdjax.platform.devices import default_device
 
 logger = logging.getLogger(__name__)
@@ -42,11 +41,15 @@ class Winner(NamedTuple):
     tiling: tuple[int, ...]
     speedup: float  # This is over the default.
 
+    @property
+    def is_default(self) -> bool:
+        return self.speedup == 1
+
 
 def tuned_backend(model: Decoder, caches_in_fp8: bool, store: ProgramStore) -> Backend:
     """Returns the backend of an abstract model, with the tilings that its card has chosen."""
     winners = choose_tilings(model, caches_in_fp8, store)
-    return _with_tilings(model.backend, [winner for winner in winners if winner.speedup > 1])
+    return _with_tilings(model.backend, [winner for winner in winners if not winner.is_default])
 
 
 def choose_tilings(model: Decoder, caches_in_fp8: bool, store: ProgramStore) -> list[Winner]:
@@ -60,25 +63,27 @@ def choose_tilings(model: Decoder, caches_in_fp8: bool, store: ProgramStore) -> 
     trials = trials_for(model, caches_in_fp8)
     work = [(trial.choice, jax.tree.leaves(trial.operands)) for trial in trials]
     key = program_keys.engine_key(("tilings", backend, work), backend.placement())
-    if key is None or not store.keeps_files:
+    if key is None or not (key in store or store.takes_files()):
         return []
     if (stored := store.get(key)) is None:
         logger.info("Timing the tilings of %d kernels on this card, which takes up to a minute once", len(trials))
-        stored = json.dumps(_run_trials(trials, backend)).encode()
+        own = json.dumps(_run_trials(trials, backend)).encode()
+        stored = store.get(key) or own  # Replicas time at once. All take the first result, so that they share programs.
         store.put(key, stored)
     return [Winner(name, tuple(tiling), speedup) for name, tiling, speedup in json.loads(stored)]
 
 
 def _run_trials(trials: Sequence[Trial], backend: Backend) -> list[Winner]:
     started, winners = time.monotonic(), []
-    for done, trial in enumerate(trials):
-        if (time.monotonic() - started) * (done + 1) > _SECONDS * max(1, done):
-            break
+    for trial in trials:
         winners.append(_fastest(trial, backend))
+        spent = time.monotonic() - started
+        if spent + spent / len(winners) > _SECONDS:
+            break
     tuned = _with_tilings(backend, winners)
     is_sound = functools.cache(functools.partial(_is_sound, backend=tuned))
     pairs = zip(winners, trials, strict=False)
-    return [winner for winner, trial in pairs if winner.speedup == 1 or is_sound(*trial.case)]
+    return [winner for winner, trial in pairs if winner.is_default or is_sound(*trial.case)]
 
 
 def _fastest(trial: Trial, backend: Backend) -> Winner:
@@ -87,9 +92,11 @@ def _fastest(trial: Trial, backend: Backend) -> Winner:
     candidates = [_with_tilings(backend, [default._replace(tiling=tiling)]) for tiling in tilings]
     with ThreadPoolExecutor(len(candidates)) as threads:
         programs = list(threads.map(functools.partial(_compile, trial, default_device()), candidates))
-    operands = _zeros(trial.operands)
-    rounds = [[_seconds(program, operands) if program else math.inf for program in programs] for _ in range(_ROUNDS)]
-    memory.free(jax.tree.leaves(operands))
+    try:
+        rounds = _time_in_turns(programs, _zeros(trial.operands))
+    except jax.errors.JaxRuntimeError as error:  # Other programs may leave the card no room for the operands.
+        logger.warning("The tilings of the %s could not be timed, so the default stays: %s", name, error)
+        return default
 
     seconds = [min(own) for own in zip(*rounds, strict=True)]
     best = seconds.index(min(seconds))
@@ -106,6 +113,10 @@ def _compile(trial: Trial, device: Any, backend: Backend) -> Any:
     except Exception as error:  # Triton and XLA each fail in ways of their own.
         logger.debug("%s cannot be compiled: %s", backend.tilings, error)
         return None
+
+
+def _time_in_turns(programs: Sequence[Any], operands: tuple[Any, ...]) -> list[list[float]]:
+    return [[_seconds(program, operands) if program else math.inf for program in programs] for _ in range(_ROUNDS)]
 
 
 def _zeros(operands: Any) -> Any:

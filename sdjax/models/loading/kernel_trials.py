@@ -68,7 +68,7 @@ def _products(model: Decoder, rows: int, backend: Backend) -> Iterator[Trial]:
     """Yields a trial for each form of quantised matrix, on the shapes that hold the most weights."""
     assert backend.arch
     weights: Any = collections.defaultdict(collections.Counter)
-    for matrix, shape in weight_matrices((model.layers, model.head), but=ExpertMLPs):
+    for matrix, shape in weight_matrices((model.layers, model.head), outside=ExpertMLPs):
         if isinstance(matrix, BlockMatrix):
             weights[matrix.tiles.form][shape] += math.prod(shape)
 

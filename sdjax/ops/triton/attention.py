@@ -211,10 +211,8 @@ def paged_attention(
         entry = pool_ptr + head * 2 * SIZE + dim
         keys, values = tl.load(entry, dim < SIZE, 0), tl.load(entry + SIZE, dim < SIZE, 0)
         if exponents_ptr is not None:
-            key_exponent = tl.load(exponents_ptr + 2 * head)
-            key_scale = tl.where(key_exponent == _FAULTY_EXPONENT, float("nan"), power_of_two(key_exponent))
+            key_scale, value_scale = _scales(exponents_ptr, head, PAGE * KV_HEADS % 2 == 0)
             keys = _widened(keys, key_scale, q.dtype, CAPABILITY)
-            value_scale = power_of_two(tl.load(exponents_ptr + 2 * head + 1))
 
         node = index[None, :] - base[:, None]
         ancestor = ((tl.where(node < 32, low_bits[:, None], high_bits[:, None]) >> (node & 31)) & 1) == 1
@@ -238,6 +236,20 @@ def paged_attention(
         part = tl.program_id(0) * ROWS + row
         tl.store(parts_ptr + part[:, None] * DIMS + dim, weighted, live[:, None])
         tl.store(log_sums_ptr + part, top + tl.log2(total), live)
+
+
+@triton.jit
+def _scales(exponents_ptr, head, IN_PAIRS: tl.constexpr):
+    """Returns the scales of these heads' keys and values.
+
+    Only whole words can be loaded ahead, so it takes two heads' exponents at once if the pool's heads come in pairs.
+    """
+    if IN_PAIRS:
+        both = tl.load(exponents_ptr.to(tl.pointer_type(tl.int32)) + (head >> 1)) >> (head.to(tl.int32) & 1) * 16
+    else:
+        both = tl.load(exponents_ptr.to(tl.pointer_type(tl.int16)) + head).to(tl.int32)
+    key, value = both & 0xFF, (both >> 8) & 0xFF
+    return tl.where(key == _FAULTY_EXPONENT, float("nan"), power_of_two(key)), power_of_two(value)
 
 
 @triton.jit

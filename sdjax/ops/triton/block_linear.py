@@ -63,7 +63,7 @@ def _multiply(
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         PROGRAMS=plan.programs,
-        STRETCH=plan.stretch,
+        LEAST_STRETCH=plan.stretch,
         TERMS=plan.terms,
     )[0]
 
@@ -92,7 +92,7 @@ def multiply_blocks(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PROGRAMS: tl.constexpr,
-    STRETCH: tl.constexpr,
+    LEAST_STRETCH: tl.constexpr,
     TERMS: tl.constexpr,
     CAPABILITY: tl.constexpr,
 ):
@@ -119,13 +119,12 @@ def multiply_blocks(
         ends = tl.cumsum(own_batches, 0)
         batches = tl.sum(own_batches, 0)
     all_steps = batches * tl.cdiv(OUTPUTS, COLUMNS) * STEPS
-    programs = tl.minimum(all_steps // STRETCH, PROGRAMS)
+    programs = tl.minimum(all_steps // LEAST_STRETCH, PROGRAMS)
 
     program = tl.program_id(0)
     if program < programs:
         stretch, longer = all_steps // programs, all_steps % programs
-        first = program * stretch + tl.minimum(program, longer)
-        stop = (program + 1) * stretch + tl.minimum(program + 1, longer)
+        first, stop = _first_step(program, stretch, longer), _first_step(program + 1, stretch, longer)
         for tile in range(first // STEPS, tl.cdiv(stop, STEPS)):
             batch = tile % batches
             column = tile // batches * COLUMNS + tl.arange(0, COLUMNS)[:, None]
@@ -145,13 +144,27 @@ def multiply_blocks(
             steps = tl.maximum(first - start, 0), tl.minimum(stop - start, STEPS)
             total = _sum_steps(arrays, x_ptr + place // SHARING * INPUTS, output, steps, FORM, INPUTS, CAPABILITY)
 
-            first_program = tl.maximum(start // (stretch + 1), (start - longer) // stretch)
-            term = tl.cast(program - first_program, tl.int64)
+            term = tl.cast(program - _program_of(start, stretch, longer), tl.int64)
             results, is_stored = out_ptr + place * OUTPUTS + column, (rank < count) & (column < OUTPUTS)
             tl.store(results + term * (PLACES * OUTPUTS), total, is_stored)
             if steps[1] == STEPS:  # The program that ends a tile clears its other terms.
                 for unused in range(term + 1, TERMS):
                     tl.store(results + unused * (PLACES * OUTPUTS), 0.0, is_stored)
+
+
+@triton.jit
+def _first_step(program, stretch, longer):
+    """Returns where a program starts. Each has `stretch` steps, and the first `longer` of them have one more."""
+    return program * stretch + tl.minimum(program, longer)
+
+
+@triton.jit
+def _program_of(step, stretch, longer):
+    """Returns the program that takes a step.
+
+    The first guess is right among the longer programs, and the second after them. The wrong one is never larger.
+    """
+    return tl.maximum(step // (stretch + 1), (step - longer) // stretch)
 
 
 @triton.jit

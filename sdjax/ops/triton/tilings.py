@@ -62,7 +62,7 @@ class ProductTiling(NamedTuple):
         bits = 6 if form.encoding == "int5" else BITS[form.encoding]  # It loads its high bits twice.
         weights = self.columns * (PRODUCT_STEP * bits // 8 + 4 * words)
         inputs = self.rows * PRODUCT_STEP * dtype.itemsize
-        return (self.stages - 1) * (weights + inputs) + inputs * (arch.capability // 10 in (9, 10))
+        return (self.stages - 1) * (weights + inputs) + (inputs if arch.multiplies_asynchronously else 0)
 
 
 # For each number of rows, these are columns, warps, stages, and the most programs for a core.
@@ -82,7 +82,8 @@ def product_tilings(form: BlockForm, rows: int, dtype: np.dtype, arch: GpuArch, 
         rows = min(32, tile_size(rows))
         return Choice(f"{kind} in {dtype}", [ProductTiling(rows, 64, 4, 2, 2)])
     least = 256 // form.run  # With fewer, a thread's part of a run would be too small to load ahead.
-    rows = min(max(least, _next_power_of_two(rows)), PRODUCT_ROWS[-1])
+    most = 64 if arch.has_tensor_memory else PRODUCT_ROWS[-1]  # That memory has no room for a step of larger tiles.
+    rows = min(max(least, _next_power_of_two(rows)), most)
     tilings = []
     for sizes in _PRODUCT_TILINGS[rows]:
         tiling = ProductTiling(rows, *sizes)
@@ -141,7 +142,8 @@ class ProductPlan(NamedTuple):
         tiles = usual * across
         whole = cls(tiling, most * across, 1, tiles, steps, steps)
         most_programs = tiles * steps // -(-steps // (_MOST_TERMS - 1))
-        programs = min(tiling.per_core, most_programs // arch.cores) * arch.cores or most_programs
+        per_core = min(tiling.per_core, most_programs // arch.cores)
+        programs = per_core * arch.cores if per_core else most_programs
         if steps == 1 or (tiles >= programs and whole.imbalance(arch.cores) <= _EVEN_ENOUGH):
             return whole
         stretch = min(tiles * steps // programs, steps)
@@ -204,12 +206,16 @@ def attention_tilings(tokens: int, group: int, size: int, dtype: np.dtype, cache
     smaller = max(LEAST_TILE, largest // 2)
 
     def held(tiling: AttentionTiling) -> int:
-        buffers = tiling.buffers + (arch.capability // 10 in (9, 10) and rows == 64)
-        entries = tiling.block * dims * (2 * buffers * cache.itemsize + dtype.itemsize * (cache != dtype))
-        return _programs_held(entries + rows * dims * dtype.itemsize + 4 * rows * (tiling.block + 1), arch)
+        buffers = tiling.buffers + 1 if arch.multiplies_asynchronously and rows == 64 else tiling.buffers
+        entries = 2 * buffers * tiling.block * dims * cache.itemsize
+        widened = 0 if cache == dtype else tiling.block * dims * dtype.itemsize
+        queries, weights = rows * dims * dtype.itemsize, 4 * rows * (tiling.block + 1)
+        return _programs_held(entries + widened + queries + weights, arch)
 
     def drawbacks(tiling: AttentionTiling) -> tuple[bool, bool]:
-        return held(tiling) == tiling.buffers == 1, tiling.block < 8 * tiling.warps
+        waits_for_loads = held(tiling) == 1 and tiling.buffers == 1
+        repeats_work = tiling.block < 8 * tiling.warps
+        return waits_for_loads, repeats_work
 
     sizes = dict.fromkeys([(largest, 4, 3), (largest, 8, 5), (smaller, 4, 3), (largest, 4, 5), (smaller, 4, 5)])
     tilings = [tiling for one in sizes if held(tiling := AttentionTiling(rows, group, dims, *one))]

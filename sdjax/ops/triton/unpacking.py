@@ -72,28 +72,28 @@ def unpack(
     `arrays` points to each of `ARRAYS` and then to `BYTE_SHIFTS`. `output` is a column of the outputs' numbers.
     """
     codes_ptr, high_bits_ptr, scales_ptr, zero_points_ptr, mins_ptr, super_scales_ptr, super_mins_ptr, shifts = arrays
-    place = output, tl.cast(step, tl.uint32) * STEP, shifts
+    reading = output, tl.cast(step, tl.uint32) * STEP, shifts  # Each load needs the outputs and the first input.
     ENCODING: tl.constexpr = FORM.encoding
     IN_PAIRS: tl.constexpr = _takes_pairs(DTYPE, CAPABILITY)
     UNIT: tl.constexpr = pairs.unit_of(ENCODING, DTYPE) if IN_PAIRS else 1.0
     SHRUNK: tl.constexpr = 1 / shrinkage(FORM, DTYPE, CAPABILITY)
-    scale = _factor(scales_ptr, super_scales_ptr, place, OFFSET, FORM, INPUTS, "scales", UNIT * SHRUNK)
+    scale = _factor(scales_ptr, super_scales_ptr, reading, OFFSET, FORM, INPUTS, "scales", UNIT * SHRUNK)
     zero = tl.full(scale.shape, FORM.zero / UNIT, tl.float32)
     if zero_points_ptr is not None:
-        zero += _factor(zero_points_ptr, None, place, OFFSET, FORM, INPUTS, "zero_points", 1 / UNIT)
+        zero += _factor(zero_points_ptr, None, reading, OFFSET, FORM, INPUTS, "zero_points", 1 / UNIT)
     addend = tl.zeros_like(scale)
     if mins_ptr is not None:
-        addend = _factor(mins_ptr, super_mins_ptr, place, OFFSET, FORM, INPUTS, "mins", -SHRUNK)
+        addend = _factor(mins_ptr, super_mins_ptr, reading, OFFSET, FORM, INPUTS, "mins", -SHRUNK)
 
     RUN: tl.constexpr = FORM.run
     BITS: tl.constexpr = _plane_bits(FORM, "codes")
     HIGH_BITS: tl.constexpr = _plane_bits(FORM, "high_bits")
     SHIFT: tl.constexpr = OFFSET // RUN * BITS % 16
     HIGH_SHIFT: tl.constexpr = OFFSET // RUN * HIGH_BITS % 16
-    codes = _load_unit(codes_ptr, place, OFFSET, RUN * 16 // BITS, RUN, INPUTS)
-    high_bits = _load_unit(high_bits_ptr, place, OFFSET, RUN * 16 // HIGH_BITS, RUN, INPUTS) if HIGH_BITS else codes
+    codes = _load_unit(codes_ptr, reading, OFFSET, RUN * 16 // BITS, RUN, INPUTS)
+    high_bits = _load_unit(high_bits_ptr, reading, OFFSET, RUN * 16 // HIGH_BITS, RUN, INPUTS) if HIGH_BITS else codes
     if HIGH_BITS == 1:  # A step takes only one byte of each item.
-        high_bits >>= _shift_to(step % 2, place).to(tl.uint16)
+        high_bits >>= _shift_to(step % 2, reading).to(tl.uint16)
 
     if IN_PAIRS:
         values = pairs.from_codes(codes, high_bits, ENCODING, SHIFT, HIGH_SHIFT, DTYPE)
@@ -109,9 +109,9 @@ def unpack(
 
 
 @triton.jit
-def _load_unit(pointer, place, OFFSET: tl.constexpr, SPAN: tl.constexpr, ITEMS: tl.constexpr, INPUTS: tl.constexpr):
+def _load_unit(pointer, reading, OFFSET: tl.constexpr, SPAN: tl.constexpr, ITEMS: tl.constexpr, INPUTS: tl.constexpr):
     """Returns [outputs, ITEMS], from an array with a unit for each SPAN inputs. Past a row's end it takes the last."""
-    output, start, _ = place
+    output, start, _ = reading
     UNITS: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
     unit = ((start + _rounded_down(OFFSET, SPAN)) // SPAN).to(tl.int32)
     if INPUTS % STEP.value != 0:
@@ -121,9 +121,9 @@ def _load_unit(pointer, place, OFFSET: tl.constexpr, SPAN: tl.constexpr, ITEMS: 
 
 
 @triton.jit
-def _shift_to(byte, place):
+def _shift_to(byte, reading):
     """Returns a column of 8 * byte."""
-    output, _, shifts_ptr = place
+    output, _, shifts_ptr = reading
     return tl.load(shifts_ptr + tl.zeros_like(output) + byte)
 
 
@@ -131,7 +131,7 @@ def _shift_to(byte, place):
 def _factor(
     own_ptr,
     super_ptr,
-    place,
+    reading,
     OFFSET: tl.constexpr,
     FORM: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -146,21 +146,23 @@ def _factor(
     common = TIMES * (256.0 if KIND == "uint8" else 1.0)
     if super_ptr is not None:
         SUPER_KIND: tl.constexpr = FORM.super_scales if NAME == "scales" else FORM.super_mins
-        common *= _stored_factor(super_ptr, place, OFFSET, SUPER_KIND, FORM.super_group, INPUTS)
+        common *= _stored_factor(super_ptr, reading, OFFSET, SUPER_KIND, FORM.super_group, INPUTS)
         common *= 256.0 if SUPER_KIND == "uint8" else 1.0
-    return _stored_factor(own_ptr, place, OFFSET, KIND, FORM.group, INPUTS) * common
+    return _stored_factor(own_ptr, reading, OFFSET, KIND, FORM.group, INPUTS) * common
 
 
 @triton.jit
-def _stored_factor(pointer, place, OFFSET: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr):
+def _stored_factor(
+    pointer, reading, OFFSET: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr
+):
     """Returns a column of float32. A float8 comes as 1 / 256 of its value."""
     BYTES: tl.constexpr = _bytes_of(KIND)
     SPAN: tl.constexpr = GROUP * 4 // BYTES
-    word = _load_unit(pointer, place, OFFSET, SPAN, 1, INPUTS)
+    word = _load_unit(pointer, reading, OFFSET, SPAN, 1, INPUTS)
     STAYS: tl.constexpr = STEP % SPAN == 0 or BYTES == 4 or GROUP >= INPUTS  # It has one place in every step's word.
     BYTE: tl.constexpr = OFFSET // GROUP * BYTES % 4 if STAYS else 0
     if not STAYS:
-        word >>= _shift_to((place[1] + _rounded_down(OFFSET, GROUP)) // GROUP * BYTES % 4, place)
+        word >>= _shift_to((reading[1] + _rounded_down(OFFSET, GROUP)) // GROUP * BYTES % 4, reading)
 
     if KIND == "float32":
         factor = word.to(tl.float32, bitcast=True)
@@ -171,8 +173,9 @@ def _stored_factor(pointer, place, OFFSET: tl.constexpr, KIND: tl.constexpr, GRO
     elif KIND == "int8":
         factor = (word >> 8 * BYTE).to(tl.int8).to(tl.float32)
     else:  # Two float8 at a time move to the places of two float16.
-        high_bytes = word << 8 - 8 * (BYTE % 2)
-        halves = high_bytes & 0x80008000 - 2**32 | high_bytes >> 1 & 0x3F803F80
+        high_bytes = word << (8 - 8 * (BYTE % 2))
+        signs, sizes = high_bytes & (0x80008000 - 2**32), (high_bytes >> 1) & 0x3F803F80
+        halves = signs | sizes
         factor = (halves >> 16 * (BYTE // 2)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     return factor
 

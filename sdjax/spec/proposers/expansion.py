@@ -125,7 +125,9 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, expansion:
             token, logprob = _likeliest(logits, context, 1)
             token, prob = token[:, 0], jnp.exp(logprob[:, 0])
         elif draft.distributions is None:
-            token, prob = sample(logits[:, : proposer.vocab_size], context, requests.processors, runs.total)
+            token, prob = sample(
+                logits[:, : proposer.vocab_size], context.for_guessing(), requests.processors, runs.total
+            )
         else:
             logits = logits[:, : proposer.vocab_size]
             token, prob, q = rejection.propose(logits, context, requests.processors, runs.total)
@@ -232,7 +234,7 @@ def _children(logits: Array, context: Context, requests: Requests, live: Array, 
         logprob = jnp.where(jnp.isnan(logprob), -jnp.inf, logprob)
         return jnp.pad(token, padding), jnp.pad(logprob, padding, constant_values=-jnp.inf)
 
-    return map_rows(rank, live, logits, context)
+    return map_rows(rank, live, logits, context.for_guessing())
 
 
 def _likeliest(candidates: Candidates, context: Context, count: int) -> tuple[Array, Array]:

@@ -84,13 +84,14 @@ def choose_drafter(
 
 
 def choose_shortlist(
-    options: SpeculativeConfig, target: DecoderConfig, drafter: Drafter, weights: Any
+    options: SpeculativeConfig, target: DecoderConfig, drafter: Drafter, weights: Any, shards: int
 ) -> ShortlistSpec | None:
     """Returns the shortlist that the target is to keep for a drafter with these weights, if any."""
     if not isinstance(weights, Head) or not weights.borrows_projection:
         return None
     size = options.shortlist_size
-    if size is None and options.drafts_shape_text:
+    # Over several devices, each step would send the rows of the requests' own tokens to all of them.
+    if size is None and (options.drafts_shape_text or shards > 1):
         return None
     tokens = likely_tokens(target.vocab_size, size)
     return ShortlistSpec(tokens, drafter.rounding) if tokens else None

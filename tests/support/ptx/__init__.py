@@ -4,6 +4,7 @@ It has the instructions that sdjax's kernels use, and names any other. It checks
 
 - that each access is aligned, and lies within its array or within the program's shared memory;
 - that no warp uses shared memory that another has used since their last barrier, unless both only read it;
+- that no warp reads a byte of an output that another has written since their last barrier;
 - that no program uses a byte of an output that another program writes;
 - that nothing reads an asynchronous copy before waiting for it. Until then its destination holds NaN.
 

@@ -26,25 +26,33 @@ class GlobalMemory:
         # For each byte of an output, these have the program that used it, counted from 1.
         self._writer = {number: np.zeros(len(self._arrays[number]), np.int32) for number in numbers}
         self._reader = {number: np.zeros(len(self._arrays[number]), np.int32) for number in numbers}
+        self._written_by = {number: np.zeros(len(self._arrays[number]), np.int32) for number in numbers}  # See `load`.
 
     @staticmethod
     def address_of(number):
         return number + 1 << _ARRAY_SHIFT
 
-    def load(self, addresses, size, programs):
-        """Returns [threads, size] bytes. `programs` has each thread's program."""
+    def load(self, addresses, size, programs, turns):
+        """Returns [threads, size] bytes.
+
+        `programs` has each thread's program. `turns` has its warp, plus 32 for each barrier that it has passed.
+        """
         data = np.empty((len(addresses), size), np.uint8)
         for number, threads, index in self._by_array(addresses, size):
             data[threads] = self._arrays[number][index]
             if number in self._writer:
                 self._note_read(number, index, 1 + programs[threads, None])
+                writer, own = self._written_by[number][index], turns[threads, None]
+                if ((self._writer[number][index] != 0) & (writer // 32 == own // 32) & (writer != own)).any():
+                    raise Fault(f"a race on array {number}: a warp reads what another has just written")
         return data
 
-    def store(self, addresses, data, programs):
+    def store(self, addresses, data, programs, turns):
         for number, threads, index in self._by_array(addresses, data.shape[1]):
             if number not in self._writer:
                 raise Fault(f"a store to input {number}")
             self._note_write(number, index, 1 + programs[threads, None])
+            self._written_by[number][index] = turns[threads, None]
             self._arrays[number][index] = data[threads]
 
     def _by_array(self, addresses, size):

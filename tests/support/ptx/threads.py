@@ -18,6 +18,7 @@ class Threads:
         self.program = each // threads  # This counts within these programs,
         self.number = numbers[self.program]  # and this within the grid.
         self.warp = each % threads // WARP
+        self.turn = self.warp.copy()  # Each barrier adds `WARP` to this, which is more than any warp's number.
         self.lane = each % WARP
         self.active = np.ones(len(each), bool)  # These take the present instruction.
         self.memory = memory
@@ -65,11 +66,11 @@ class Threads:
         if is_shared:
             data[mask] = self.shared.load(addresses[mask], size, self.program[mask], self.warp[mask])
         else:
-            data[mask] = self.memory.load(addresses[mask], size, self.number[mask])
+            data[mask] = self.memory.load(addresses[mask], size, self.number[mask], self.turn[mask])
         return data
 
     def store(self, is_shared, addresses, data, mask):
         if is_shared:
             self.shared.store(addresses[mask], data[mask], self.program[mask], self.warp[mask])
         else:
-            self.memory.store(addresses[mask], data[mask], self.number[mask])
+            self.memory.store(addresses[mask], data[mask], self.number[mask], self.turn[mask])

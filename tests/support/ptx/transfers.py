@@ -83,6 +83,7 @@ def _barrier(threads, instruction):
     by_program = threads.active.reshape(-1, threads.per_program)
     if (by_program.any(1) != by_program.all(1)).any():
         raise Fault("a barrier that only some of a program's threads reach")
+    threads.turn += WARP * threads.active
     threads.shared.synchronize(by_program.all(1))
 
 
