@@ -76,7 +76,8 @@ def test_a_step_is_timed_and_one_that_does_not_fit_is_skipped(monkeypatch):
 
 @pytest.mark.matrix
 def test_a_step_is_timed_with_auto_in_four_bits():
-    summary, details = checks.step_cost(Case(tiny(), 1, 64, 16, "auto", quantization="int4"))
+    model = tiny(max_position_embeddings=4096)
+    summary, details = checks.step_cost(Case(model, 1, 64, 16, "auto", quantization="int4"))
     assert details["ms"] > details["floor_ms"] > 0
     assert summary.endswith(f"with {details['nodes']:.0f} nodes to a draft")
 
