@@ -2,7 +2,15 @@
 
 
 class PromptTooLongError(ValueError):
-    """The prompt has more tokens than `max_model_len`."""
+    """The prompt has more tokens than `max_model_len`. Of a text too long to tokenize, `tokens` is a lower bound."""
+
+    def __init__(self, message: str, tokens: int, max_model_len: int) -> None:
+        super().__init__(message, tokens, max_model_len)
+        self.tokens = tokens
+        self.max_model_len = max_model_len
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class EngineNotReadyError(RuntimeError):

@@ -109,9 +109,8 @@ def check_prompt(tokens: Any, vocab_size: int, max_model_len: int) -> list[int]:
     if not len(tokens):
         raise ValueError("the prompt is empty; give at least one token")
     if len(tokens) > max_model_len:
-        raise PromptTooLongError(
-            f"the prompt has {len(tokens)} tokens, more than max_model_len={max_model_len}; shorten it"
-        )
+        message = f"the prompt has {len(tokens)} tokens, more than max_model_len={max_model_len}; shorten it"
+        raise PromptTooLongError(message, len(tokens), max_model_len)
     ids = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < vocab_size:

@@ -60,15 +60,6 @@ def arguments_rule(schema: dict[str, Any], form: CallFormat, lark: Lark) -> str:
         raise ValueError(f"its schema is invalid: {error}") from error
 
 
-def as_json(arguments: str, quote: str) -> str:
-    """Mends bare arguments for transformers' parser, which takes neither keys such as -n nor Python's None."""
-    pieces = arguments.split(quote)
-    for index in range(0, len(pieces), 2):
-        keyed = re.sub(rf"(?<=[{{,])\s*({_BARE_KEY})\s*:", r'"\1":', pieces[index])
-        pieces[index] = re.sub(r"(?<=[:,\[])None\b", "null", keyed)
-    return quote.join(pieces)
-
-
 def _without_annotations(schema: Any) -> Any:
     """Returns the schema without the keywords that pydantic and zod write, and that rule nothing out."""
     if isinstance(schema, list):

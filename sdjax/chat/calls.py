@@ -8,10 +8,11 @@ import json
 import re
 import secrets
 import sys
+from collections.abc import Collection
 from typing import Any
 
-from sdjax.chat.arguments import as_json
 from sdjax.chat.dialect import CALLS_FIELD, NO_ANCHOR, Dialect
+from sdjax.chat.mending import mended, separated
 from sdjax.chat.schemas import argument_types
 from sdjax.chat.tools import ToolUse
 from sdjax.outputs import ToolCall
@@ -25,11 +26,11 @@ class CallReader:
 
     def __init__(self, dialect: Dialect, use: ToolUse) -> None:
         self._field = dialect.template["fields"][CALLS_FIELD]
-        self._whole_body = dialect.calls.whole_body if dialect.knows_calls else None
-        self._quote = dialect.calls.quote if dialect.knows_calls else ""
+        self._form = dialect.calls if dialect.knows_calls else None
         self._id_length = dialect.calls.id_length
-        self._names = {tool.name for tool in use.tools}
-        self._types = [{"name": tool.name, "parameters": argument_types(tool.parameters)} for tool in use.tools]
+        schemas = {tool.name: argument_types(tool.parameters) for tool in use.tools}
+        self._types = [{"name": name, "parameters": schema} for name, schema in schemas.items()]
+        self._keys = {name: schema["properties"] for name, schema in schemas.items()}
 
     def outer_field(self) -> dict[str, Any]:
         """Returns the field of the outer template, which marks a call out.
@@ -56,34 +57,45 @@ class CallReader:
         """
         from transformers.utils.chat_parsing import parse_response
 
-        can_be_open = not is_cut and self._field.get("content") in _SELF_DELIMITING
+        form = self._form
+        whole_body = form and form.whole_body
+        can_be_open = not is_cut and (whole_body or self._field.get("content") in _SELF_DELIMITING)
         has_closing = bool(_pattern(self._field, "close"))
         if not closing and not can_be_open and (is_cut or has_closing):
             return []
-        if self._whole_body and not re.fullmatch(self._whole_body, body, re.DOTALL):
+        if form:
+            body = mended(body, form, self._keys_of_tool_in(opening))
+        if whole_body and not re.fullmatch(whole_body, body, re.DOTALL):
             return []
-        body = as_json(body, self._quote) if self._quote else body
         field = {key: value for key, value in self._field.items() if key not in BORDERS} | {"repeats": True}
         field["open_pattern"] = _pattern(self._field, "open") or r"\A"
         if closing:  # The body may spell the marker, so only the last one counts.
             field["close_pattern"] = rf"(?:{_pattern(self._field, 'close')})\Z"
         template = NO_ANCHOR | {"fields": {CALLS_FIELD: field}}
+        bodies = separated(body) if form and not form.is_marked else [body]
         try:
-            message = parse_response(opening + body + closing, template, prefix="", tools=self._types)
-            return [self._call(function) for function in _functions(message[CALLS_FIELD])]
+            parsed = [parse_response(opening + one + closing, template, prefix="", tools=self._types) for one in bodies]
+            return [self._call(function) for message in parsed for function in _functions(message[CALLS_FIELD])]
         except (ValueError, LookupError, TypeError, RecursionError, OverflowError):
             return []
+
+    def _keys_of_tool_in(self, opening: str) -> Collection[str]:
+        """Returns the names of the arguments of the tool that a call's opening names, if it names one."""
+        names = (word for word in reversed(re.split(r'[<>="]', opening)) if word in self._keys)
+        return self._keys.get(next(names, ""), ())
 
     def _call(self, function: dict[str, Any]) -> ToolCall:
         """Returns a parsed function as a call with a new id. Raises if it is none."""
         name = function["name"]
         arguments = function.get("arguments", function.get("parameters"))
-        if arguments is None and name in self._names:
+        if arguments is None and name in self._keys:
             arguments = {}
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
         if not isinstance(name, str) or not name or not isinstance(arguments, dict):
             raise ValueError("it is no call")
+        if self._form and not self._form.is_marked and name not in self._keys:
+            raise ValueError("it is an answer")
         call_id = secrets.token_hex(12)[: self._id_length] if self._id_length else f"call_{secrets.token_hex(12)}"
         return ToolCall.of(call_id, name, json.dumps(_finite(arguments), ensure_ascii=False, allow_nan=False))
 

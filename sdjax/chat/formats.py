@@ -44,6 +44,7 @@ class CallFormat(Format):
     tags: tuple[str, str] = ("", "")
     quote: str = ""
     whole_body: str | None = None  # If the field's parser would skip damaged text, a sound call matches this regex.
+    is_marked: bool = True  # Otherwise a call is told from an answer in JSON only by the name of a tool.
     follows_text: bool = True  # Otherwise a reply is either calls or text.
     text_opening: str = ""  # A reply that is text begins with this.
     text_field: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -192,13 +193,15 @@ CALL_FORMATS = (
         names=("llama3_json",),
         signs=("<|start_header_id|>",),
         field={
-            "open_pattern": r'(?:\A|(?<=</think>))\s{0,8}(?:<\|python_tag\|>\s{0,8})?(?=\{\s{0,16}"name"\s?:)',
+            "open_pattern": r"(?:\A|(?<=</think>))\s{0,8}(?:<\|python_tag\|>\s{0,8})?"
+            r'(?=\{\s{0,16}(?:"type": ?"function",\s{0,16})?"name"\s?:)',
             **_WHOLE,
         },
         marker='{"name":',
         head=f' "{NAME}", "parameters": ',
         tail="}",
         between=None,
+        is_marked=False,
         follows_text=False,
     ),
 )

@@ -1,34 +1,67 @@
 """Fits a conversation with tools and reasoning to a model's chat template."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from sdjax.chat.abilities import Abilities
 from sdjax.chat.dialect import REASONING_FIELDS, Dialect
 from sdjax.chat.tools import ToolUse
 from sdjax.text.conversations import PAST_CALLS, TOOLS, plain_message, role_part
 
+SYSTEM_ROLES = ("system", "developer")
+
 _Message = dict[str, Any]
 
 
-def normalized(conversation: Sequence[Any], dialect: Dialect) -> list[_Message]:
-    """Returns the messages in a form that templates take.
+def normalized(conversation: Sequence[Any], dialect: Dialect, abilities: Abilities) -> list[_Message]:
+    """Returns the messages in a form that the template takes.
 
     Agents send several system messages, or several of the user's in a row, which many templates refuse. Those are
-    merged.
+    merged. A system message after a tool's result joins that result: as a turn of its own, it would make templates
+    drop the reasoning of the running task, and so lose the cached prefix.
     """
     messages: list[_Message] = []
     for given in conversation:
         message = plain_message(_normalized(given, dialect))
-        roles = {one["role"] for one in (*messages[-1:], message)}
-        is_more_system = len(messages) == 1 and roles <= {"system", "developer"}
-        is_out_of_turn = bool(messages) and message["role"] == "user" and roles <= {"user", "tool"}
-        if is_more_system or (is_out_of_turn and dialect.calls.alternates):
+        last_role = messages[-1]["role"] if messages else None
+        joins_last = False
+        if message["role"] in SYSTEM_ROLES and messages:
+            joins_last = last_role == "tool" or (len(messages) == 1 and last_role in SYSTEM_ROLES)
+            if not joins_last and not abilities.late_system:
+                message["role"] = "user"
+        is_out_of_turn = message["role"] == "user" and last_role in ("user", "tool")
+        if joins_last or (is_out_of_turn and dialect.calls.alternates):
             messages[-1]["content"] += "\n\n" + message["content"]
         else:
             messages.append(message)
-    return messages
+    return messages if abilities.parallel_calls else _with_single_calls(messages)
+
+
+def _with_single_calls(messages: list[_Message]) -> list[_Message]:
+    """Returns the messages with each call in a message of its own, which its result follows."""
+    separated: list[_Message] = []
+    runs = [list(run) for _, run in itertools.groupby(messages, lambda message: message["role"] == "tool")]
+    for run in runs:
+        if run[0]["role"] != "tool" or not separated:
+            separated += run
+            continue
+        calls = _separate_calls(separated.pop())
+        places = {str(call["tool_calls"][0].get("id")): place for place, call in enumerate(calls) if len(calls) > 1}
+        results = sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+        separated += filter(None, itertools.chain.from_iterable(itertools.zip_longest(calls, results)))
+    return [single for message in separated for single in _separate_calls(message)]
+
+
+def _separate_calls(message: _Message) -> list[_Message]:
+    """Returns a message for each of this one's calls, if it has several. The first keeps the text."""
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
+        return [message]
+    later = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return [message | {"tool_calls": calls[:1]}, *later]
 
 
 def _normalized(message: Any, dialect: Dialect) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from sdjax.chat import history
+from sdjax.chat.abilities import Abilities, takes_variables
 from sdjax.chat.calls import CallReader
 from sdjax.chat.dialect import Dialect, check_parser_names
 from sdjax.chat.lark import Lark
@@ -32,6 +33,7 @@ class Wishes(NamedTuple):
 
     use: ToolUse = ToolUse()
     effort: str | None = None
+    default_variables: Mapping[str, Any] = {}  # The template gets these unless the effort or the request sets them.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,9 +46,8 @@ class Chats:
     model_type: str
     call_parser: str | None = None
     reasoning_parser: str | None = None
-    _dialects: dict[str, Dialect] = dataclasses.field(
-        default_factory=dict, init=False
-    )  # It caches the latest, by its template.
+    # It caches what is known of the latest template, by that template's text.
+    _known: dict[str, tuple[Dialect, Abilities]] = dataclasses.field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         check_parser_names(self.call_parser, self.reasoning_parser)
@@ -63,11 +64,15 @@ class Chats:
         """Renders a conversation. The options are those of the tokenizer's `apply_chat_template`."""
         conversations.check_conversation(messages)
         options = dict(template_options)
-        dialect = self._dialect(self.reader.chat_template(options))
+        template = self.reader.chat_template(options)
+        dialect, abilities = self._facts_of(template)
         if wishes.effort is not None:
-            options = _effort_variables(wishes.effort, dialect) | options
-        messages = history.normalized(messages, dialect)
-        complete = functools.partial(history.completed, dialect=dialect, use=wishes.use) if wishes.use.tools else None
+            options = self._effort_variables(wishes.effort, template, dialect) | options
+        options = dict(wishes.default_variables) | options
+        messages = history.normalized(messages, dialect, abilities)
+        # An agent that asks for a summary sends its past calls, and no tools.
+        uses_tools = wishes.use.tools or any(message.get("tool_calls") for message in messages)
+        complete = functools.partial(history.completed, dialect=dialect, use=wishes.use) if uses_tools else None
         text = self.reader.render(messages, options, complete)
         if not dialect.marks_text:
             return Turn(self, text, dialect, wishes.use, Thinking.OVER)
@@ -92,18 +97,36 @@ class Chats:
     def budget_after(self, prompt: list[int], tokens: int) -> ThinkingBudget | None:
         """Returns the budget for a prompt that did not come as a conversation."""
         assert self.vocabulary
-        dialect = self._dialect(self.reader.chat_template({}))
+        dialect, _ = self._facts_of(self.reader.chat_template({}))
         end = self.vocabulary.decode(prompt[-_PROMPT_END:]).rstrip()
         is_open = dialect.reasoning is not None and end.endswith(dialect.reasoning.opening.strip())
         return _budget(tokens, dialect, Thinking.OPEN if is_open else Thinking.POSSIBLE, self.vocabulary)
 
-    def _dialect(self, chat_template: str) -> Dialect:
-        if (dialect := self._dialects.get(chat_template)) is None:
-            parsers = self.call_parser, self.reasoning_parser
-            dialect = Dialect.of(self.reader.tokenizer, chat_template, self.model_type, *parsers)
-            self._dialects.clear()
-            self._dialects[chat_template] = dialect
-        return dialect
+    def _facts_of(self, template: str) -> tuple[Dialect, Abilities]:
+        if (facts := self._known.get(template)) is None:
+            tokenizer = self.reader.tokenizer
+            dialect = Dialect.of(tokenizer, template, self.model_type, self.call_parser, self.reasoning_parser)
+            facts = dialect, Abilities.of(tokenizer, template)
+            self._known.clear()
+            self._known[template] = facts
+        return facts
+
+    def _effort_variables(self, effort: str, template: str, dialect: Dialect) -> dict[str, Any]:
+        """Returns the variables that give the template this reasoning effort, or the nearest one that it takes."""
+        if effort not in EFFORTS:
+            raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {str(effort)[:80]!r}")
+        name = dialect.reasoning.effort_variable if dialect.reasoning else "reasoning_effort"
+
+        def variables(level: str) -> dict[str, Any]:
+            return {"enable_thinking": effort != "none", "reasoning_effort": level, name: level}
+
+        # Of two that are equally near, the higher comes first.
+        by_nearness = sorted(reversed(EFFORTS), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
+        taken = (level for level in by_nearness if takes_variables(self.reader.tokenizer, template, variables(level)))
+        nearest = next(taken, effort)
+        if nearest != effort:
+            _note_other_effort(effort, nearest)
+        return variables(nearest)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -154,12 +177,9 @@ class Turn:
         return self.chats.vocabulary
 
 
-def _effort_variables(effort: str, dialect: Dialect) -> dict[str, Any]:
-    """Returns the variables through which chat templates take a reasoning effort."""
-    if effort not in EFFORTS:
-        raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {str(effort)[:80]!r}")
-    name = dialect.reasoning.effort_variable if dialect.reasoning else "reasoning_effort"
-    return {"enable_thinking": effort != "none", "reasoning_effort": effort, name: effort}
+@functools.cache
+def _note_other_effort(asked: str, used: str) -> None:
+    logger.warning("The chat template refuses the reasoning effort %r, and gets %r instead", asked, used)
 
 
 def _thinking_after(begun: str, dialect: Dialect) -> Thinking:

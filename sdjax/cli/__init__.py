@@ -1,6 +1,5 @@
 """The `sdjax` command."""
 
-import argparse
 import logging
 import os
 import sys
@@ -10,6 +9,7 @@ from typing import NoReturn
 from sdjax import __version__
 from sdjax._utils import command
 from sdjax.cli import bench, bench_serve, chat, doctor, estimate, generate, run_batch, serve, train
+from sdjax.compat.command_line import FlexibleArgumentParser
 
 _COMMANDS = {
     "generate": generate,
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:2] == ["bench", "serve"]:
         argv[:2] = ["bench serve"]
-    parser = argparse.ArgumentParser(prog="sdjax", description="Speculative decoding for language models, in JAX.")
+    parser = FlexibleArgumentParser(prog="sdjax", description="Speculative decoding for language models, in JAX.")
     parser.add_argument("--version", action="version", version=f"sdjax {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name, module in _COMMANDS.items():

@@ -10,7 +10,17 @@ from typing import Any
 from sdjax.frontend.flags import add_engine_flags, add_group, engine_options, given
 from sdjax.sampling_params import SamplingParams
 
-__all__ = ["add_flags", "add_group", "engine_options", "given", "harmless", "sampling_values", "show"]
+__all__ = [
+    "add_flags",
+    "add_group",
+    "add_model",
+    "engine_options",
+    "given",
+    "harmless",
+    "sampling_values",
+    "show",
+    "take_model",
+]
 
 _SAMPLING_NAMES = ("temperature", "top_p", "top_k", "max_tokens", "ignore_eos")
 _SAMPLING = [field for field in dataclasses.fields(SamplingParams) if field.name in _SAMPLING_NAMES]
@@ -21,6 +31,23 @@ def add_flags(parser: argparse.ArgumentParser, sampling: bool = True, without: C
     if sampling:
         add_group(parser, "sampling", _SAMPLING)
     add_engine_flags(parser, without)
+
+
+def add_model(parser: argparse.ArgumentParser, meaning: str) -> None:
+    """Adds the model as an argument that may be left out, and as vLLM's `--model`."""
+    parser.add_argument("model", nargs="?", help=meaning)
+    parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
+
+
+def take_model(args: argparse.Namespace) -> str | None:
+    """Returns the model that is named, if any. One that follows a flag with several values is taken from those."""
+    if model := args.model or args.model_flag:
+        return model
+    lists = [getattr(args, name, None) or [] for name in ("served_model_name", "api_key")]
+    longer = [values for values in lists if len(values) > 1]
+    if len(longer) > 1:
+        raise ValueError("name the model before the flags that take several values")
+    return longer[0].pop() if longer else None
 
 
 def sampling_values(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:

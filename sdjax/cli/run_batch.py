@@ -21,8 +21,7 @@ _OPTIONS = [*_CHAT_OPTIONS, "served_model_name", "lora_modules"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a hub id or a folder; by default the one that the requests name")
-    parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)  # This is vLLM's way to name it.
+    flags.add_model(parser, "a hub id or a folder; by default the one that the requests name")
     parser.add_argument("-i", "--input-file", "--input", required=True, metavar="FILE", help="requests, in JSON Lines")
     parser.add_argument("-o", "--output-file", "--output", required=True, metavar="FILE", help="a new file for results")
     parser.add_argument("--resume", action="store_true", help=results.RESUME_HELP)
@@ -35,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
         from sdjax.serve import batch
     except ImportError as error:
         raise ValueError(f"batches need {error.name}; install sdjax's `serve` extra") from error
+    given_model = flags.take_model(args)
     options = ServeOptions(**flags.given(args, _OPTIONS))
     jobs = batch.read_jobs(read_json_lines(args.input_file))
     if not any(job.problem is None for job in jobs):
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("the output file must not be the input file")
     adapters = {request.lora_name: request.lora_path for request in options.lora_requests()}
     named = (job.model for job in jobs if job.model and job.model not in adapters)
-    model = args.model or args.model_flag or next(named, None)
+    model = given_model or next(named, None)
     if model is None:
         raise ValueError("name the model, as an argument or in the requests' bodies")
     engine_options = flags.engine_options(args)

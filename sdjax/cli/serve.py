@@ -22,15 +22,14 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a hub id or a folder")
+    flags.add_model(parser, "a hub id or a folder")
     flags.add_group(parser, "server", _FIELDS)
     flags.add_flags(parser, sampling=False, without=["chat_template", "tool_call_parser", "reasoning_parser"])
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.model is None and len(args.api_key or ()) > 1:  # The flag takes all the words after it.
-        args.model = args.api_key.pop()
-    if args.model is None:
+    model = flags.take_model(args)
+    if model is None:
         raise ValueError("name the model to serve")
     try:
         from sdjax.serve import server
@@ -45,10 +44,10 @@ def run(args: argparse.Namespace) -> None:
     if options.lora_modules:
         engine_options.setdefault("enable_lora", True)
     if options.sleep_after_idle:
-        parsed = Options.parse({"model": args.model, **engine_options})
+        parsed = Options.parse({"model": model, **engine_options})
         if not parsed.has_replicas:  # Their front end must leave the GPUs alone.
             allocator.start_jax(parsed.gpu_memory_utilization, sleeps=True)
-    with LLM(args.model, **engine_options) as llm:
+    with LLM(model, **engine_options) as llm:
         if command.IS_COMMAND:  # Until it is ready no request runs, and closing would wait for the whole warm-up.
             command.exit_on_ctrl_c()
         running = server.Server(llm, **keywords)

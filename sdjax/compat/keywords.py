@@ -8,6 +8,7 @@ from typing import Any
 
 # Options that only tune vLLM's internals, with their types.
 NO_EFFECT: dict[str, Any] = {
+    "attention_backend": str,
     "compilation_config": Any,
     "disable_chunked_mm_input": bool,
     "disable_custom_all_reduce": bool,
@@ -15,7 +16,9 @@ NO_EFFECT: dict[str, Any] = {
     "enforce_eager": bool,
     "language_model_only": bool,  # sdjax never loads more than the language model.
     "limit_mm_per_prompt": Any,
+    "mm_encoder_tp_mode": str,
     "model_impl": str,
+    "moe_backend": str,
     "tokenizer_mode": str,
     "trust_remote_code": bool,
 }

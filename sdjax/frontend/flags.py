@@ -8,22 +8,29 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from sdjax.compat import keywords as vllm
+from sdjax.compat.command_line import integer, json_or_text
 from sdjax.config import Options
 
 _ENGINE = [field for field in dataclasses.fields(Options) if field.name != "model"]
 _VLLM = (*vllm.SHORTHANDS, *vllm.NO_EFFECT, *vllm.OFF_IN_OPTIONS)
-_SEVERAL_VALUES = {"lora_modules": "NAME=FOLDER", "api_key": "KEY"}
+_SEVERAL_VALUES = {"lora_modules": "NAME=FOLDER", "api_key": "KEY", "served_model_name": "NAME"}
+_SHORT_FLAGS = {
+    "compilation_config": ["-cc"],
+    "data_parallel_size": ["-dp"],
+    "pipeline_parallel_size": ["-pp"],
+    "quantization": ["-q"],
+    "speculative_config": ["-sc"],
+    "tensor_parallel_size": ["-tp"],
+}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     """Adds a flag for each keyword of `LLM`, but for the fields that `without` names. The help hides vLLM's own."""
     add_group(parser, "engine (the keywords of LLM)", [field for field in _ENGINE if field.name not in without])
-    parser.add_argument("-tp", dest="tensor_parallel_size", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("-dp", dest="data_parallel_size", type=int, help=argparse.SUPPRESS)
     for name in _VLLM:
         is_switch = vllm.NO_EFFECT.get(name) is bool or vllm.OFF_IN_OPTIONS.get(name) is False
-        parsing: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _json_or_text}
-        parser.add_argument(flag_of(name), help=argparse.SUPPRESS, **parsing)
+        parsing: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": json_or_text}
+        parser.add_argument(flag_of(name), *_SHORT_FLAGS.get(name, ()), help=argparse.SUPPRESS, **parsing)
 
 
 def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]]) -> None:
@@ -33,7 +40,7 @@ def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[data
         meaning = field.metadata.get("help")
         if meaning and field.default is not None:
             meaning += f" (default: {field.default})"
-        group.add_argument(flag_of(field.name), help=meaning, **_parsing(field))
+        group.add_argument(flag_of(field.name), *_SHORT_FLAGS.get(field.name, ()), help=meaning, **_parsing(field))
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -56,13 +63,13 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
     if field.name in _SEVERAL_VALUES:
         return {"nargs": "+", "action": "extend", "metavar": _SEVERAL_VALUES[field.name]}
     if field.name == "max_model_len":  # It may be "auto".
-        return {"type": _json, "metavar": "INT"}
-    if field.name == "speculative_config" or Mapping in kinds or list in kinds:
+        return {"type": _length, "metavar": "INT"}
+    if field.name == "speculative_config" or {Mapping, dict, list} & set(kinds):
         return {"type": _json, "metavar": "JSON"}
     if bool in kinds and str not in kinds:
         return {"action": argparse.BooleanOptionalAction}
     kind = next((kind for kind in (int, float) if kind in kinds), str)
-    return {"type": kind, "metavar": kind.__name__.upper()}
+    return {"type": integer if kind is int else kind, "metavar": kind.__name__.upper()}
 
 
 def _types_in(annotation: Any) -> list[Any]:
@@ -75,16 +82,14 @@ def _types_in(annotation: Any) -> list[Any]:
     return [origin or annotation]
 
 
-def _json_or_text(text: str) -> Any:
+def _length(text: str) -> int | str:
     try:
-        return json.loads(text)
-    except ValueError:
-        return text
+        return text if text == "auto" else integer(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither auto nor a number such as 4096 or 32k") from error
 
 
 def _json(text: str) -> Any:
-    if text.isdecimal():  # JSON allows no leading zeros.
-        return int(text)
     try:
         return text if text == "auto" else json.loads(text)
     except ValueError as error:

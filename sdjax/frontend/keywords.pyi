@@ -158,6 +158,8 @@ class Keywords(TypedDict, total=False):
     """Stands for the key `num_speculative_tokens` of `speculative_config`."""
     speculative_draft_tensor_parallel_size: int | None
     """Stands for the key `draft_tensor_parallel_size` of `speculative_config`."""
+    attention_backend: str | None
+    """Only tunes vLLM, and has no effect."""
     compilation_config: Any
     """Only tunes vLLM, and has no effect."""
     disable_chunked_mm_input: bool | None
@@ -172,7 +174,11 @@ class Keywords(TypedDict, total=False):
     """Only tunes vLLM, and has no effect."""
     limit_mm_per_prompt: Any
     """Only tunes vLLM, and has no effect."""
+    mm_encoder_tp_mode: str | None
+    """Only tunes vLLM, and has no effect."""
     model_impl: str | None
+    """Only tunes vLLM, and has no effect."""
+    moe_backend: str | None
     """Only tunes vLLM, and has no effect."""
     tokenizer_mode: str | None
     """Only tunes vLLM, and has no effect."""

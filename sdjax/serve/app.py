@@ -18,6 +18,7 @@ from sdjax.serve import prometheus
 from sdjax.serve.access import client_of, guard
 from sdjax.serve.admission import AdmissionControl
 from sdjax.serve.api import APIS, Api, tokens
+from sdjax.serve.api.responses.stored import StoredResponses
 from sdjax.serve.constraints import ConstraintQueue
 from sdjax.serve.encoding import Json, json_response
 from sdjax.serve.errors import REFUSED, Refusal
@@ -46,6 +47,7 @@ def make_app(llm: AsyncLLM, admission: AdmissionControl, options: ServeOptions) 
 
     context = ServerContext.of(llm.llm_engine, options, admission.check_room)
     _add_text_routes(app, llm, admission, context)
+    _add_store_routes(app, context)
     _add_status_routes(app, llm, admission, context)
     if llm.llm_engine.options.enable_sleep_mode:
         _add_sleep_routes(app, llm, admission)
@@ -61,7 +63,7 @@ def _add_text_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, c
 
     async def generate(api: Api, request: Request) -> Any:
         admission.check_room()
-        generation, writer = await read(request, api.read)
+        generation, writer = await read(request, api)
         params = generation.resolved
         if params.source:
             grammar = await while_connected(request.receive, constraints.compile(params.source))
@@ -81,11 +83,25 @@ def _add_text_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, c
         app.add_route(path, functools.partial(use_tokenizer, route), ["POST"])
 
 
+def _add_store_routes(app: FastAPI, context: ServerContext) -> None:
+    def stored(request: Request) -> StoredResponses:
+        return StoredResponses(context.store, client_of(request.scope).key)
+
+    @app.get("/v1/responses/{response_id}")
+    def retrieve(response_id: str, request: Request) -> Response:
+        return json_response(stored(request).response(response_id))
+
+    @app.delete("/v1/responses/{response_id}")
+    def delete(response_id: str, request: Request) -> Response:
+        stored(request).delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
 def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, context: ServerContext) -> None:
     name = context.model_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sdjax"}
-    card["max_model_len"] = llm.model_config.max_model_len
-    cards = {own: card | {"id": own, "parent": name} if lora else card for own, lora in context.models.items()}
+    card |= {"root": name, "max_model_len": llm.model_config.max_model_len}
+    cards = {own: card | {"id": own, "parent": name if lora else None} for own, lora in context.models.items()}
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

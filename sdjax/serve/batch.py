@@ -122,7 +122,7 @@ def _problem(value: Any) -> str | None:
 def _start(job: Job, engine: LLMEngine, context: ServerContext, inbox: Inbox) -> tuple[_Running, list[RequestState]]:
     if job.problem:
         raise ValueError(job.problem)
-    generation, writer = APIS[job.url].read(job.body, context)
+    generation, writer = APIS[job.url](job.body, context)
     params = engine.inputs.resolve(generation.resolved)
     kind = RequestOutputKind.FINAL_ONLY
     requests = [engine.prepare(generation.id, prompt, params, inbox, kind) for prompt in generation.prompts]

@@ -2,7 +2,7 @@
 
 A chat's reply that reasons and then calls a tool may come as:
 
-    Delta, Opened(reasoning), Grew;  Delta, Grew;  Delta, Idle;  Delta, Closed, Opened(call), Grew, Closed;  Finished
+    Started;  Idle;  Delta, Opened(reasoning), Grew;  Delta;  Delta, Closed, Opened(call), Grew, Closed;  Finished
 """
 
 import dataclasses
@@ -28,6 +28,10 @@ class Segment:
     call: ToolCall  # It is empty unless this is a call.
     text: str = ""  # A call's text is its arguments.
     is_cut: bool = False  # The limit on tokens has ended it.
+
+
+class Started:
+    """The first event of a stream, which comes before the model has read the prompt."""
 
 
 class Delta(NamedTuple):
@@ -61,7 +65,7 @@ class Closed(NamedTuple):
 
 
 class Idle:
-    """The event for a stream that has nothing to send, as while the parser holds a long call back."""
+    """The event for a stream that has long sent nothing: its request waits, or the parser holds a call back."""
 
 
 class Finished:
@@ -74,4 +78,4 @@ class Failed(NamedTuple):
     refusal: Refusal
 
 
-Event = Delta | Opened | Grew | Closed | Idle | Finished | Failed
+Event = Started | Delta | Opened | Grew | Closed | Idle | Finished | Failed

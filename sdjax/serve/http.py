@@ -14,15 +14,18 @@ from starlette.types import Message, Receive, Scope, Send
 from sdjax.frontend.engine_thread import OutputStream, Placed
 from sdjax.serve.admission import AdmissionControl
 from sdjax.serve.api import Writer
-from sdjax.serve.encoding import Json, encode, encode_in_pieces
+from sdjax.serve.encoding import Json, encode, encode_in_pieces, framed
 from sdjax.serve.errors import REFUSED, Refusal
-from sdjax.serve.events import Event, Failed, Finished, Idle
+from sdjax.serve.events import Event, Failed, Finished, Idle, Started
 from sdjax.serve.generation import Generation, check_not_aborted
 from sdjax.serve.options import ServeOptions
 
 _Result = TypeVar("_Result")
 _Encoder = Callable[[Json], bytes]
 
+KEEP_ALIVE_SECONDS = 10.0  # Agents and proxies drop a stream that is silent for a minute or five.
+
+_COMMENT = b": keep-alive\n\n"  # It stands in where an API has no event for waiting.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _LARGE_BODY = 2**20
 # Large bodies and heavy replies each have one thread, so they delay only their like.
@@ -125,25 +128,36 @@ class Answer:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         last: Event = Finished()
         try:
-            while self.stream.unfinished:
-                outputs = await self.stream.read()
-                body = await self._format(outputs, self._framed) or self._framed([Idle()], encode)
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                check_not_aborted(outputs)
+            await self._send_events(send)
         except REFUSED as error:
             last = Failed(Refusal.of(error))
         self.admission.release(self.stream)
         body = self._framed([last], encode) + self.writer.END
         await send({"type": "http.response.body", "body": body, "more_body": False})
 
+    async def _send_events(self, send: Send) -> None:
+        """Sends all events but the last. It is never silent for longer than `KEEP_ALIVE_SECONDS`."""
+        clock = asyncio.get_running_loop().time
+
+        async def send_body(body: bytes) -> float:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            return clock() + KEEP_ALIVE_SECONDS
+
+        deadline = await send_body(self._framed([Started()], encode))
+        while self.stream.unfinished:
+            outputs: Placed = []
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    outputs = await self.stream.read()
+            if body := await self._format(outputs, self._framed):
+                deadline = await send_body(body)
+            elif not outputs or clock() >= deadline:
+                deadline = await send_body(self._framed([Idle()], encode) or _COMMENT)
+            check_not_aborted(outputs)
+
     def _framed(self, events: Iterable[Event], encoder: _Encoder) -> bytes:
-        """Returns the events' chunks as server-sent events. A chunk that has a type is named for it."""
-        frames = []
-        for event in events:
-            for chunk in self.writer.chunks(event):
-                name = b"event: %s\n" % chunk["type"].encode() if "type" in chunk else b""
-                frames.append(b"%sdata: %s\n\n" % (name, encoder(chunk)))
-        return b"".join(frames)
+        """Returns the events' chunks as server-sent events."""
+        return b"".join(framed(chunk, encoder) for event in events for chunk in self.writer.chunks(event))
 
     async def _format(self, outputs: Placed, write: Callable[[Iterable[Event], _Encoder], bytes]) -> bytes:
         """Returns what `write` makes of the outputs' events, on another thread if that takes long."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, SkipValidation
 
-from sdjax._utils.fields import documented, items, validate
+from sdjax._utils.fields import Dictionary, documented, items, validate
 from sdjax.chat.dialect import check_parser_names
 from sdjax.lora.request import LoRARequest
 
@@ -31,18 +31,22 @@ class ServeOptions:
     api_key: SkipValidation[str | Sequence[str] | None] = dataclasses.field(default=None, repr=False)
     """One or more keys, which guard every route but `/health`, as a bearer token or as `x-api-key`. Clients with
     different keys share nothing. The command also reads `SDJAX_API_KEY`, or else `VLLM_API_KEY`; `Server` does not."""
-    served_model_name: _Text | None = None
-    """The name that clients use, if not the model's own. Any other name gets a 404."""
+    served_model_name: _Text | Annotated[list[_Text], items(2**16)] | None = None
+    """One or more names that clients use, if not the model's own. Any other name gets a 404."""
     lora_modules: Annotated[list[Any], items(2**16)] | None = None
     """[Adapters](lora.md) to serve beside the base, each as `NAME=FOLDER`. vLLM's JSON form works too."""
     chat_template: _Text | None = None
     """A Jinja template to use in place of the tokenizer's, as a file or as text."""
+    default_chat_template_kwargs: Dictionary | None = None
+    """Variables of the chat template, such as `{"enable_thinking": false}`, for requests that do not set them."""
     tool_call_parser: str | None = None
     """[The format of tool calls](agents.md#formats), if the one that is detected is wrong."""
     reasoning_parser: str | None = None
     """[The format of reasoning](agents.md#formats), if the one that is detected is wrong."""
     enable_auto_tool_choice: bool = False
     """Has no effect, since tools and reasoning need no flag."""
+    enable_prompt_tokens_details: bool = False
+    """Has no effect, since usage always counts the cached tokens."""
     exclude_tools_when_tool_choice_none: bool = False
     """With `tool_choice="none"`, the model is not shown the tools."""
     allowed_origins: _Names | None = None
@@ -60,6 +64,8 @@ class ServeOptions:
     """How many requests may wait while `max_num_seqs` run. Each of a request's `n` choices counts."""
     max_body_bytes: Annotated[int, Field(ge=1)] = 2**24
     """The size of the largest request."""
+    max_stored_bytes: Annotated[int, Field(ge=0)] = 2**26
+    """The memory, for each API key, that keeps [recent responses](agents.md#stored-responses). 0 keeps none."""
     client_timeout: Annotated[float, Field(gt=0, le=10**6)] = 30.0
     """The seconds in which a request's headers have to arrive, and for which a client may stop sending or reading."""
     drain_timeout: Annotated[float, Field(ge=0, le=10**6)] = 60.0
@@ -80,6 +86,11 @@ class ServeOptions:
         if not keys or not all(isinstance(key, str) and key.strip() for key in keys):
             raise ValueError("api_key must be a string that is not empty and more than white space, or a list of such")
         return [key.strip() for key in keys]
+
+    def model_names(self) -> list[str]:
+        """Returns the names in `served_model_name`."""
+        given = self.served_model_name or []
+        return [given] if isinstance(given, str) else given
 
     def lora_requests(self) -> list[LoRARequest]:
         """Returns a request for each adapter in `lora_modules`."""

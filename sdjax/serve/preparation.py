@@ -18,6 +18,7 @@ from sdjax.serve.errors import Refusal
 from sdjax.serve.generation import Generation, ParsedRequest
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.protocol import Conversation
+from sdjax.serve.store import Store
 from sdjax.text.conversations import read_template
 from sdjax.text.prompts import Client, Prompt, PromptReader
 
@@ -34,19 +35,22 @@ class ServerContext(NamedTuple):
     check_room: Callable[[int], None]  # It raises a `Refusal` unless that many choices can be taken.
     chats: Chats
     options: ServeOptions
+    store: Store
     client: Client | None = None  # A batch file has none, since it is the owner's.
 
     @classmethod
     def of(cls, engine: LLMEngine, options: ServeOptions, check_room: Callable[[int], None]) -> "ServerContext":
         """Reads the chat template and the adapters that the options name."""
-        name = options.served_model_name or engine.model_config.model
+        names = options.model_names() or [engine.model_config.model]
         chats = engine.inputs.chats.with_parsers(options.tool_call_parser, options.reasoning_parser)
-        models: dict[str, Lora | None] = {name: None}
+        models: dict[str, Lora | None] = dict.fromkeys(names)
         for request in options.lora_requests():
             if request.lora_name in models:
                 raise ValueError(f"lora_modules would give two models the name {request.lora_name!r}")
             models[request.lora_name] = engine.adapters.resolve(request)
-        return cls(engine.inputs, name, models, read_template(options.chat_template), check_room, chats, options)
+        template = read_template(options.chat_template)
+        store = Store(options.max_stored_bytes)
+        return cls(engine.inputs, names[0], models, template, check_room, chats, options, store)
 
 
 def prepare(request: ParsedRequest, context: ServerContext, id_prefix: str) -> Generation:
@@ -67,7 +71,7 @@ def prepare(request: ParsedRequest, context: ServerContext, id_prefix: str) -> G
 
     model_name = body.model or context.model_name
     resolved = _resolve(params, turn, context)._replace(lora=context.models[model_name], chats=context.chats)
-    request_id = f"{id_prefix}-{secrets.token_hex(12)}"
+    request_id = f"{id_prefix}{secrets.token_hex(12)}"
     generation = Generation(request_id, model_name, request, prompts, resolved, context.inputs.vocabulary)
     if _most_logprobs(generation, reader.max_model_len) > _MAX_LOGPROBS:
         raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
@@ -91,7 +95,8 @@ def render(conversation: Conversation, context: ServerContext) -> Turn:
     }
     if use.tools and not hides_tools:
         options["tools"] = [tool.for_template() for tool in use.tools]
-    return context.chats.turn(conversation.messages, variables | options, Wishes(use, conversation.reasoning_effort))
+    wishes = Wishes(use, conversation.reasoning_effort, context.options.default_chat_template_kwargs or {})
+    return context.chats.turn(conversation.messages, variables | options, wishes)
 
 
 def _sampling_params(request: ParsedRequest, context: ServerContext) -> SamplingParams:

@@ -1,12 +1,15 @@
 """The models that the APIs' JSON bodies have in common, and the wording of their errors.
 
-Every field is honoured, or refused by name. A field marked `SkipValidation` is checked by the library, where `LLM`'s
-arguments are checked too. That looks at a list's length before its items, so a huge list costs nothing to refuse.
+A hint is ignored, and a field that would change the text is honoured, or refused by name. A field marked
+`SkipValidation` is checked by the library, where `LLM`'s arguments are checked too. That looks at a list's length
+before its items, so a huge list costs nothing to refuse.
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
+import logging
 import reprlib
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -17,13 +20,19 @@ from pydantic import Field, SkipValidation
 from sdjax.sampling_params import SamplingParams
 from sdjax.serve.errors import Refusal
 
+logger = logging.getLogger(__name__)
+
 _MAX_FIELDS = 256
 
 # Each API has its own fields for the first two, and the others mean nothing over HTTP.
 _NOT_SHARED = {"max_tokens", "logprobs", "detokenize", "trace", "output_kind"}
 SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - _NOT_SHARED
 
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "request_id")  # They only label a request.
+# These label a request, or say how to schedule, cache or bill it. No chat template reads `verbosity`.
+_HINTS = (
+    *("user", "metadata", "safety_identifier", "request_id", "store", "service_tier", "priority", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),
+)
 # Today's clients of OpenAI and vLLM send these defaults. On a route that lacks the field, they ask for nothing.
 _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
@@ -35,12 +44,9 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "suffix": ("",),
     "best_of": (1,),
-    "store": (False, True),
     "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "priority": (0,),
 }
 
 TemplateVariables = Annotated[dict[Any, Any], Field(max_length=_MAX_FIELDS)]
@@ -62,7 +68,7 @@ class Object(pydantic.BaseModel, extra="forbid", strict=True):
 
     @classmethod
     def _has_effect(cls, name: str, value: Any) -> bool:
-        is_harmless = name in _LABELS or name in cls.HINTS or value in _WITHOUT_EFFECT.get(name, ())
+        is_harmless = name in _HINTS or name in cls.HINTS or value in _WITHOUT_EFFECT.get(name, ())
         return not is_harmless or name in cls.model_fields
 
 
@@ -116,6 +122,24 @@ class GenerationBody(Body, extra="allow"):
         stated = (self.user, self.safety_identifier, in_metadata)
         names = sorted({json.dumps(one) for one in stated if one is not None})
         return hashlib.sha256("\n".join(names).encode()).hexdigest()
+
+
+class AgentBody(GenerationBody):
+    """The body of a route whose clients add fields with every release. An unknown one is ignored, and logged once."""
+
+    @classmethod
+    def _has_effect(cls, name: str, value: Any) -> bool:
+        if not super()._has_effect(name, value):
+            return False
+        is_known = name in cls.model_fields or name in SAMPLING_FIELDS or name in _WITHOUT_EFFECT
+        if not is_known:
+            _note_ignored(name[:100])
+        return is_known
+
+
+@functools.lru_cache(maxsize=_MAX_FIELDS)
+def _note_ignored(name: str) -> None:
+    logger.warning("The field %a is unknown, and is ignored", name)
 
 
 class ResponseFormat(Object):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -112,9 +113,9 @@ class PromptReader:
         # The first test spares usual prompts the search for the longest token.
         if len(text) > 8 * self.max_model_len and len(text) > self._most_characters:
             if keep_last is None:
-                raise PromptTooLongError(
-                    f"the prompt's {len(text)} characters cannot fit in max_model_len={self.max_model_len} tokens"
-                )
+                message = f"the prompt's {len(text)} characters cannot fit in max_model_len={self.max_model_len} tokens"
+                fewest_tokens = math.ceil(len(text) * self.max_model_len / self._most_characters)
+                raise PromptTooLongError(message, fewest_tokens, self.max_model_len)
             kept = text[-2 * self._most_characters :]  # The cut may change the tokens beside it, and those are dropped.
         return self._checked(text, self.encode(kept, "the prompt", add_special_tokens), keep_last)
 

@@ -61,7 +61,7 @@ def test_a_call_that_is_cut_anywhere_is_text_and_no_call(form, ending):
         ("hermes", '<tool_call>{"arguments": {}}</tool_call>'),
         ("hermes", "<tool_call>3</tool_call>"),
         ("hermes", "<tool_call></tool_call>"),
-        ("qwen3_xml", "<tool_call>\n<function=edit>\n<parameter=code>\nx\n</function>\n</tool_call>"),
+        ("qwen3_xml", "<tool_call>\n<function=edit>\n<parameter=code>\nx\n</tool_call>"),
         ("qwen3_xml", "<tool_call>\n<function=edit>\njunk<parameter=line>\n1\n</parameter>\n</function>\n</tool_call>"),
         ("gemma4", '<|tool_call>call:edit{code:<|"|>x}<tool_call|>'),
     ],
@@ -83,7 +83,12 @@ def test_text_around_calls_is_kept_with_its_indentation():
 
 
 @pytest.mark.parametrize(
-    ("form", "text"), [("llama3_json", '{"name": "Ada", "age": 3}'), ("hermes", " a <think>b</think> \n")]
+    ("form", "text"),
+    [
+        ("llama3_json", '{"name": "Ada", "age": 3}'),
+        ("llama3_json", '{"name": "resnet", "parameters": {}}'),
+        ("hermes", " a <think>b</think> \n"),
+    ],
 )
 def test_an_answer_that_only_resembles_markup_is_the_whole_content(form, text):
     llm, script = scripted(form)

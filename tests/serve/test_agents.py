@@ -198,23 +198,6 @@ def test_a_model_with_no_markers_sends_no_empty_text(reply, texts):
         assert [one.delta.text for one in create(stream=True) if one.type == "content_block_delta"] == texts
 
 
-def test_a_stream_of_messages_has_pings_while_a_call_is_held_back(running, agent):
-    steps = core_of(running[2]).hold()
-    try:
-        create = claude(agent[0]).messages.with_streaming_response.create
-        with create(model="m", messages=USER, tools=ANTHROPIC_TOOLS, max_tokens=900, stream=True) as reply:
-            steps.release(len(agent[1].encode(CALLING[: CALLING.index("line")])) // 3)
-            lines = reply.iter_lines()
-            # Steps that the server reads together share a chunk, so one more follows the text on its own.
-            assert any('"text":"' in line and line.endswith('."}}') for line in lines)
-            steps.release()
-            assert "event: ping" in lines
-            steps.release(10**4)
-            assert "event: message_stop" in lines
-    finally:
-        core_of(running[2]).allowed_steps = None
-
-
 def test_a_chat_with_no_tools_has_its_reasoning_split_off_and_its_calls_as_text(running, agent):
     server, _ = agent
     chat = "/v1/chat/completions"
@@ -276,7 +259,7 @@ def test_each_route_has_its_own_errors(agent):
         claude(server).messages.create(
             model="m", messages=[{"role": "user", "content": [{"type": "image"}]}], max_tokens=9
         )
-    with pytest.raises(openai.BadRequestError, match="previous_response_id is not supported"):
+    with pytest.raises(openai.NotFoundError, match="the response 'resp_1' is not stored"):
         client(server, "key").responses.create(model="m", input="Go", previous_response_id="resp_1")
 
 

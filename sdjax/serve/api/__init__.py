@@ -1,7 +1,7 @@
 """The APIs that generate text. Each has a parser for its requests, and a writer for its replies."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol, TypeVar
 
 from sdjax.serve.api import chat, completions, messages, responses
 from sdjax.serve.encoding import Json
@@ -9,6 +9,8 @@ from sdjax.serve.events import Event
 from sdjax.serve.generation import Generation, ParsedRequest
 from sdjax.serve.preparation import ServerContext, prepare
 from sdjax.serve.protocol import GenerationBody
+
+_Body = TypeVar("_Body", bound=GenerationBody)
 
 
 class Writer(Protocol):
@@ -23,24 +25,29 @@ class Writer(Protocol):
         """Returns the reply to a request that is not streamed, from all its events."""
 
 
-class Api(NamedTuple):
-    """One API. `parse` and `writer` both take an instance of `body`."""
-
-    id_prefix: str
-    body: type[GenerationBody]
-    parse: Callable[[Any], ParsedRequest]
-    writer: Callable[[Any, Generation], Writer]
-
-    def read(self, raw: bytes, context: ServerContext) -> tuple[Generation, Writer]:
-        """Parses and prepares a request's body. Returns what is to run, and the writer for its reply."""
-        body = self.body.read(raw, context.models)
-        generation = prepare(self.parse(body), context, self.id_prefix)
-        return generation, self.writer(body, generation)
+# It parses and prepares a request's body, and returns what is to run and the writer for its reply.
+Api = Callable[[bytes, ServerContext], tuple[Generation, Writer]]
 
 
-APIS = {
-    "/v1/chat/completions": Api("chatcmpl", chat.ChatBody, chat.parse, chat.writer),
-    "/v1/completions": Api("cmpl", completions.CompletionBody, completions.parse, completions.writer),
-    "/v1/responses": Api("resp", responses.ResponsesBody, responses.parse, responses.ResponsesWriter),
-    "/v1/messages": Api("msg", messages.MessagesBody, messages.parse, messages.MessagesWriter),
+def _api(
+    id_prefix: str,
+    body_class: type[_Body],
+    parse: Callable[[_Body], ParsedRequest],
+    writer: Callable[[_Body, Generation], Writer],
+) -> Api:
+    """Returns an API whose requests stand alone."""
+
+    def read(raw: bytes, context: ServerContext) -> tuple[Generation, Writer]:
+        body = body_class.read(raw, context.models)
+        generation = prepare(parse(body), context, id_prefix)
+        return generation, writer(body, generation)
+
+    return read
+
+
+APIS: dict[str, Api] = {
+    "/v1/chat/completions": _api("chatcmpl-", chat.ChatBody, chat.parse, chat.writer),
+    "/v1/completions": _api("cmpl-", completions.CompletionBody, completions.parse, completions.writer),
+    "/v1/responses": responses.read,
+    "/v1/messages": _api("msg_", messages.MessagesBody, messages.parse, messages.MessagesWriter),
 }

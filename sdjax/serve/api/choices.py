@@ -3,14 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
+import pydantic
+
+from sdjax import __version__
 from sdjax.outputs import Logprob
 from sdjax.serve.encoding import Json
+from sdjax.serve.errors import Refusal
 from sdjax.serve.events import Delta, Event, Failed, Finished, Logprobs
 from sdjax.serve.generation import Generation
 from sdjax.serve.protocol import GenerationBody, Object, ResponseFormat
 
+_FINGERPRINT = f"sdjax-{__version__}"
 _MINUS_INFINITY = -9999.0  # JSON has no infinity.
 
 
@@ -27,6 +32,12 @@ class ChoicesBody(GenerationBody):
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_stream_for_its_options(self) -> Self:
+        if self.stream_options.model_fields_set and not self.stream:
+            raise Refusal(400, "stream_options needs stream=true", "stream_options")
+        return self
 
 
 @dataclasses.dataclass
@@ -62,7 +73,8 @@ class ChoicesWriter:
         if self.has_one_prompt and deltas:
             more |= self._prompt_fields(deltas[0])
         head = {"id": generation.id, "object": self.object_name, "created": generation.created}
-        return head | {"model": generation.model_name, "choices": list(map(self._choice, deltas)), **more}
+        head |= {"model": generation.model_name, "system_fingerprint": _FINGERPRINT}
+        return head | {"choices": list(map(self._choice, deltas)), **more}
 
     def _choice(self, delta: Delta) -> Json:
         output = delta.output
@@ -75,7 +87,7 @@ class ChoicesWriter:
 
     def _prompt_fields(self, delta: Delta) -> Json:
         """Returns what the client has asked to know of the prompt, which comes with a choice's first delta."""
-        fields: Json = {}
+        fields: Json = {} if self.body.stream else {"prompt_logprobs": None}
         if delta.is_first and self.body.return_token_ids:
             fields["prompt_token_ids"] = delta.result.prompt_token_ids
         if delta.is_first and delta.prompt_logprobs and "prompt_logprobs" in self.body.sampling:

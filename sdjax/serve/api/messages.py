@@ -11,9 +11,9 @@ from sdjax.serve.api import translation
 from sdjax.serve.api.translation import MAX_ITEMS, Content, ContentPart, Item
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
-from sdjax.serve.events import Closed, Delta, Event, Failed, Finished, Grew, Idle, Opened, Segment
+from sdjax.serve.events import Closed, Event, Failed, Finished, Grew, Idle, Opened, Segment, Started
 from sdjax.serve.generation import Generation, ParsedRequest
-from sdjax.serve.protocol import Conversation, GenerationBody, Object, ResponseFormat, TemplateVariables
+from sdjax.serve.protocol import AgentBody, Conversation, ResponseFormat, TemplateVariables
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code begins its system prompt with such a block. It keeps changing, which would defeat the prefix cache.
@@ -24,6 +24,7 @@ _DELTAS = {
     "content": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_SKIPPED_BLOCKS = ("tool_addition", "tool_removal")  # The model finds its tools in `tools`.
 _SIGNATURE = "unsigned"  # Clients drop a thinking block that has none, and the server checks none.
 
 
@@ -50,7 +51,7 @@ class _Tool(Item):
     strict: bool = False
 
 
-class _ToolChoice(Object):
+class _ToolChoice(Item):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -66,15 +67,15 @@ class _Format(Item):
     json_schema: SkipValidation[Json] = Field(alias="schema")
 
 
-class _OutputConfig(Object):
+class _OutputConfig(Item):
     effort: str | None = None
     format: _Format | None = None
 
 
-class MessagesBody(GenerationBody):
+class MessagesBody(AgentBody):
     """The body of a request to /v1/messages or /v1/messages/count_tokens."""
 
-    HINTS = ("cache_control", "context_management", "service_tier")
+    HINTS = ("cache_control", "context_management")
 
     messages: list[_Message] = Field(min_length=1, max_length=MAX_ITEMS)
     system: Content = ""
@@ -142,6 +143,8 @@ def _translated(message: _Message) -> list[Json]:
             calls.append({"id": part.id, "type": "function", "function": function})
         elif part.type in ("thinking", "redacted_thinking"):
             thoughts.append(part.thinking)
+        elif part.type in _SKIPPED_BLOCKS:
+            translation.note_skipped_item(part.type)
         else:
             texts.append(part)
     if results and not texts:
@@ -169,7 +172,7 @@ class MessagesWriter:
 
     def chunks(self, event: Event) -> Iterator[Json]:
         match event:
-            case Delta(is_first=True):
+            case Started():
                 yield {"type": "message_start", "message": self._empty_message()}
             case Opened(segment):
                 yield {"type": "content_block_start", "index": segment.index, "content_block": _described(segment)}
@@ -209,7 +212,9 @@ class MessagesWriter:
         """Returns the fields that say why the message has ended."""
         choice = self._generation.choices[0]
         if choice.latest.finish_reason == "length":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            has_all_tokens = self._generation.output_tokens == self._generation.params.max_tokens
+            reason = "max_tokens" if has_all_tokens else "model_context_window_exceeded"
+            return {"stop_reason": reason, "stop_sequence": None}
         if any(segment.kind == "call" for segment in choice.segments):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(choice.latest.stop_reason, str):

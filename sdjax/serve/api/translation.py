@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from sdjax.chat.history import SYSTEM_ROLES
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.protocol import Conversation, GenerationBody, Object
@@ -26,6 +27,7 @@ class ContentPart(Item):
     type: str
     text: str = ""
     refusal: str = ""  # Responses has a refusal's text here.
+    tool_name: str = ""  # A search for tools answers with such references.
 
 
 Content = str | Annotated[list[ContentPart], Field(max_length=MAX_ITEMS)]
@@ -35,14 +37,21 @@ def conversation_of(body: GenerationBody, messages: list[Json], **fields: Any) -
     """Returns the conversation with these messages and other fields, whose types the body has checked."""
     if body.sampling.get("n", 1) != 1 or "prompt_logprobs" in body.sampling:
         raise Refusal(400, "this route has one reply and no logprobs, so it takes neither n nor prompt_logprobs")
-    return Conversation.model_construct(messages=_with_system_first(messages), **fields)
+    said = [message for message in messages if message["content"] or message["role"] not in SYSTEM_ROLES]
+    return Conversation.model_construct(messages=said, **fields)
 
 
 def tool_result(content: Content, text_types: Collection[str]) -> str:
     """Returns a tool's result as text, with a note for each other part. Refusing one would fail every later turn."""
     if isinstance(content, str):
         return content
-    return "\n".join(part.text if part.type in text_types else _left_out(part.type[:80]) for part in content)
+    return "\n".join(part.text if part.type in text_types else _note_for(part) for part in content)
+
+
+def _note_for(part: ContentPart) -> str:
+    if part.type == "tool_reference":  # The request has that tool among its tools.
+        return f"The tool {part.tool_name} can now be called."
+    return _left_out(part.type[:80])
 
 
 @functools.lru_cache(maxsize=64)
@@ -57,13 +66,7 @@ def note_skipped_tool(kind: str) -> None:
     logger.warning("Tools of the type %a are skipped; the model is shown only functions", kind[:80])
 
 
-def _with_system_first(messages: list[Json]) -> list[Json]:
-    """Drops empty system messages, and makes a user's of those in mid-conversation, which many templates refuse."""
-    kept: list[Json] = []
-    for message in messages:
-        if message["role"] not in ("system", "developer"):
-            kept.append(message)
-        elif message["content"]:
-            is_late = kept and kept[-1]["role"] != "system"
-            kept.append(message | {"role": "user" if is_late else "system"})
-    return kept
+@functools.lru_cache(maxsize=64)
+def note_skipped_item(kind: str) -> None:
+    """Warns, once for each type, that a part of a history which no model here has written is skipped."""
+    logger.warning("Items of the type %a are skipped in histories", kind[:80])

@@ -1,0 +1,159 @@
+"""The body of a request to /v1/responses, and its translation into a chat."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SkipValidation
+
+from sdjax.serve.api.responses.tools import Offered, Tools, custom_arguments, function_name, offered
+from sdjax.serve.api.translation import MAX_ITEMS, Content, Item, conversation_of, note_skipped_item, tool_result
+from sdjax.serve.encoding import Json
+from sdjax.serve.errors import Refusal
+from sdjax.serve.generation import ParsedRequest
+from sdjax.serve.protocol import AgentBody, ResponseFormat, TemplateVariables
+
+_INPUT_TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+
+
+class InputItem(Item):
+    type: str = "message"
+    id: str = ""
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: Content = ""
+    summary: Content = ""
+    call_id: str = ""
+    namespace: str = ""
+    name: str = ""
+    arguments: str | Json = "{}"  # Some skipped calls have an object.
+    input: str = ""  # A custom tool takes this.
+    output: Content = ""
+    tools: Tools = Field(default=[])
+
+
+class _Reasoning(Item):
+    """The settings for reasoning. A reply has the reasoning itself, so asking for a summary changes nothing."""
+
+    effort: str | None = None
+
+
+class _Format(Item):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = ""
+    strict: bool = False
+    json_schema: SkipValidation[Json | None] = Field(default=None, alias="schema")
+
+
+class _TextOptions(Item):
+    format: _Format = _Format()
+
+
+class ResponsesBody(AgentBody):
+    """The body of a request to /v1/responses."""
+
+    # `max_tool_calls` counts only calls of the tools that are skipped.
+    HINTS = ("stream_options", "client_metadata", "context_management", "max_tool_calls")
+
+    input: str | Annotated[list[InputItem], Field(max_length=MAX_ITEMS)]
+    instructions: str | None = None
+    tools: Tools = Field([])
+    tool_choice: SkipValidation[str | Json | None] = None
+    parallel_tool_calls: bool = True
+    max_output_tokens: int | None = Field(None, ge=1)
+    reasoning: _Reasoning = _Reasoning()
+    text: _TextOptions = _TextOptions()
+    chat_template_kwargs: TemplateVariables = Field({})
+    previous_response_id: str | None = None
+    store: bool = True
+    conversation: object = None
+    prompt: object = None
+    include: list[str] = Field([], max_length=64)
+    # Any other value of these asks for something that sdjax lacks.
+    background: Literal[False] = False
+    truncation: Literal["disabled"] = "disabled"
+    top_logprobs: Literal[0] = 0
+
+    def items(self) -> list[InputItem]:
+        """Returns the input as items."""
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def offered_tools(self) -> list[Offered]:
+        """Returns the tools that the model may call. Items of the input add to them, and replace their namesakes."""
+        own = list(offered(self.tools))
+        added = {one.function_name: one for item in self.items() for one in offered(item.tools)}
+        return [one for one in own if one.function_name not in added] + list(added.values())
+
+
+def parse(body: ResponsesBody) -> ParsedRequest:
+    """Translates the body into a chat."""
+    for name in body.model_fields_set & {"conversation", "prompt"}:
+        raise Refusal(400, f"{name} is not supported; send all turns as input, or a previous_response_id", name)
+    if "message.output_text.logprobs" in body.include:
+        raise Refusal(400, "include cannot ask for logprobs; /v1/chat/completions has them", "include")
+    wanted = body.text.format
+    if wanted.type == "json_schema" and wanted.json_schema is None:
+        raise Refusal(400, "text.format of the type json_schema needs a schema", "text.format")
+    conversation = conversation_of(
+        body,
+        _messages(body),
+        tools=[one.function() for one in body.offered_tools()],
+        tool_choice=_tool_choice(body.tool_choice),
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=body.reasoning.effort,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+    response_format = ResponseFormat(type=wanted.type, json_schema={"schema": wanted.json_schema})
+    return ParsedRequest(body, conversation, {"max_tokens": body.max_output_tokens}, response_format)
+
+
+def _tool_choice(choice: Any) -> Any:
+    """Returns the choice as a chat's, where a custom tool or one in a namespace is a plain function."""
+    if not isinstance(choice, dict) or choice.get("type") not in ("function", "custom") or "name" not in choice:
+        return choice
+    name = function_name(str(choice.get("namespace") or ""), choice["name"])
+    return {"type": "function", "name": name}
+
+
+def _messages(body: ResponsesBody) -> list[Json]:
+    """Returns the input as a chat's messages. The reasoning, text and calls of one reply are items in a row."""
+    messages: list[Json] = [{"role": "system", "content": body.instructions or ""}]
+
+    def reply() -> Json:
+        if messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": "", "tool_calls": []})
+        return messages[-1]
+
+    for index, item in enumerate(body.items()):
+        if item.type == "reasoning":
+            thoughts = [reply().get("reasoning"), _text(item.content) or _text(item.summary)]
+            reply()["reasoning"] = "\n".join(filter(None, thoughts))
+        elif item.type in ("function_call", "custom_tool_call"):
+            arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
+            function = {"name": function_name(item.namespace, item.name), "arguments": arguments}
+            reply()["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
+            result = tool_result(item.output, _INPUT_TEXT_TYPES)
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
+        elif item.type == "agent_message":  # Another agent has written it.
+            messages.append({"role": "user", "content": tool_result(item.content, _INPUT_TEXT_TYPES)})
+        elif item.type in ("additional_tools", "tool_search_output"):
+            continue  # Their tools are among those offered.
+        elif item.type.endswith(("_call", "_call_output")):  # It is the work of a tool that is skipped.
+            note_skipped_item(item.type)
+        elif item.type != "message":
+            raise Refusal(400, f"input[{index}] has the type {item.type[:80]!r}, which is not supported", "input")
+        elif not {"role", "content"} <= item.model_fields_set:
+            raise Refusal(400, f"input[{index}] is a message, and needs a role and content", "input")
+        elif item.role == "assistant":
+            texts = [reply()["content"], _text(item.content)]
+            reply()["content"] = "\n".join(filter(None, texts))
+        else:
+            messages.append({"role": item.role, "content": _text(item.content)})
+    return messages
+
+
+def _text(content: Content) -> str:
+    if isinstance(content, str):
+        return content
+    for part in content:
+        if part.type not in _INPUT_TEXT_TYPES:
+            raise Refusal(400, f"input's parts must be text; the type {part.type[:80]!r} is not supported", "input")
+    return "\n".join(part.text or part.refusal for part in content)

@@ -1,0 +1,58 @@
+"""One client's stored responses, and the parts of a request that refer to them."""
+
+import dataclasses
+import reprlib
+
+from sdjax.serve.api.responses.request import InputItem, ResponsesBody
+from sdjax.serve.encoding import Json, encode
+from sdjax.serve.errors import Refusal
+from sdjax.serve.store import Store
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredResponses:
+    """The store as one API key sees it. A response's entry has all of its input, so it outlasts those before it."""
+
+    store: Store
+    key: str
+
+    def keep(self, body: ResponsesBody, response: Json) -> None:
+        """Stores a finished response, and each item of its output."""
+        items = [item.model_dump(exclude_unset=True) for item in body.items()]
+        self.store.put(self.key, response["id"], {"object": "response", "input": items, "response": response})
+        for item in response["output"]:
+            self.store.put(self.key, item["id"], {"object": "item", "item": item})
+
+    def response(self, response_id: str) -> Json:
+        """Returns a response as it was sent."""
+        return self._entry("response", response_id, None)["response"]
+
+    def delete(self, response_id: str) -> None:
+        """Forgets a response and its items."""
+        for item in self.response(response_id)["output"]:
+            self.store.delete(self.key, item["id"])
+        self.store.delete(self.key, response_id)
+
+    def completed(self, body: ResponsesBody, max_bytes: int) -> ResponsesBody:
+        """Returns the body with the items that it refers to in its input. References may add `max_bytes` in all."""
+        items = []
+        if body.previous_response_id is not None:
+            previous = self._entry("response", body.previous_response_id, "previous_response_id")
+            items = [InputItem.model_validate(item) for item in [*previous["input"], *previous["response"]["output"]]]
+        added_bytes = 0
+        for item in body.items():
+            if item.type == "item_reference" or item.model_fields_set == {"id"}:
+                stored = self._entry("item", item.id, "input")["item"]
+                added_bytes += len(encode(stored))
+                if added_bytes > max_bytes:
+                    raise Refusal(413, f"the items that the input refers to are longer than {max_bytes} bytes", "input")
+                item = InputItem.model_validate(stored)
+            items.append(item)
+        return body.model_copy(update={"input": items})
+
+    def _entry(self, kind: str, entry_id: str, field: str | None) -> Json:
+        entry = self.store.get(self.key, entry_id)
+        if entry is None or entry["object"] != kind:
+            message = f"the {kind} {reprlib.repr(entry_id)} is not stored; a server keeps only its recent ones"
+            raise Refusal(404, message, field)
+        return entry

@@ -1,0 +1,96 @@
+"""The tools of /v1/responses, as the plain functions that a model is shown.
+
+A tool in a namespace is named `namespace__tool`. A custom tool, which takes free text, is a function of one string.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, SkipValidation
+
+from sdjax.chat.tools import MAX_TOOLS
+from sdjax.serve.api.translation import Item, note_skipped_tool
+from sdjax.serve.encoding import Json
+
+_CUSTOM_ARGUMENT = "input"
+
+
+class _CustomFormat(Item):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Member(Item):
+    type: str = "function"
+    name: str = ""
+    description: str = ""
+    parameters: SkipValidation[Json | None] = None
+    strict: bool = False
+    format: _CustomFormat = _CustomFormat()
+
+
+class Tool(_Member):
+    """A function, a custom tool, a namespace of those, or a tool that only OpenAI's servers run."""
+
+    tools: list[_Member] = Field([], max_length=MAX_TOOLS)
+
+
+Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS)]
+
+
+class Offered(NamedTuple):
+    """A tool that the model may call, and the namespace in which the client knows it."""
+
+    tool: _Member
+    namespace: str = ""
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether it takes free text."""
+        return self.tool.type == "custom"
+
+    @property
+    def function_name(self) -> str:
+        """The name by which the model calls it."""
+        return function_name(self.namespace, self.tool.name)
+
+    def function(self) -> Json:
+        """Returns the function that the model is shown. A custom tool's grammar is described, and not enforced."""
+        tool = self.tool
+        described = {"name": self.function_name, "description": tool.description, "strict": tool.strict}
+        if not self.is_custom:
+            return described | {"parameters": tool.parameters}
+        text = {"type": "string"}
+        if tool.format.definition:
+            text["description"] = f"It follows this {tool.format.syntax} grammar:\n{tool.format.definition}"
+        schema = {"type": "object", "properties": {_CUSTOM_ARGUMENT: text}, "required": [_CUSTOM_ARGUMENT]}
+        return described | {"parameters": schema}
+
+
+def offered(tools: list[Tool]) -> Iterator[Offered]:
+    """Yields the tools that a model can call, and logs the types of the others."""
+    for tool in tools:
+        members = [Offered(member, tool.name) for member in tool.tools] if tool.type == "namespace" else [Offered(tool)]
+        for one in members:
+            if one.tool.type in ("function", "custom"):
+                yield one
+            else:
+                note_skipped_tool(one.tool.type)
+
+
+def function_name(namespace: str, name: str) -> str:
+    """Returns the name by which the model knows a tool."""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def custom_arguments(text: str) -> str:
+    """Returns the arguments of a call that gives a custom tool this text."""
+    return json.dumps({_CUSTOM_ARGUMENT: text}, ensure_ascii=False)
+
+
+def custom_text(arguments: str) -> str:
+    """Returns the text that a call gives a custom tool. If the model wrote other arguments, the tool gets them all."""
+    parsed = json.loads(arguments or "{}")
+    text = parsed.get(_CUSTOM_ARGUMENT)
+    return text if isinstance(text, str) and len(parsed) == 1 else arguments
