@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from sdjax.platform.control import by_platform
 
-_BIN_WIDTH = 1 / 16  # A rough cut may also keep tokens that are up to 6% less likely than the last that it should.
+_BIN_BITS = 16
+_BIN_WIDTH = 2**-12  # A rough cut may also keep tokens that are up to 0.03% less likely than the last that it should.
 _INFINITY = 0x7F800000  # These are its bits.
 
 
@@ -33,7 +34,7 @@ def top_p(
 def _cut_off(logits: Array, weights: Array, enough: Array, rough: bool) -> Float[Array, "rows 1"]:
     """Returns the highest value such that the logits at or above it weigh `enough`.
 
-    If it may be `rough`, a GPU returns one that is a little lower, and takes two passes in place of sixteen.
+    If it may be `rough`, a GPU returns one that is a little lower, and takes four passes in place of sixteen.
     """
     distance, weights = jnp.abs(logits), jnp.broadcast_to(weights, logits.shape)
     on_cpu = functools.partial(_exact_distance, _search_by_bits)
@@ -48,10 +49,11 @@ def _exact_distance(search: Callable[..., Array], distance: Array, weights: Arra
 
 
 def _rough_distance(distance: Array, weights: Array, enough: Array) -> Array:
-    """Sorts the distances into 256 bins, of which the last has all that are far. Returns the end of the right bin."""
-    bins = jnp.minimum(distance / _BIN_WIDTH, 255).astype(jnp.uint32)
-    found = _search_by_digits(bins, weights, enough, bits=8, digit_bits=4)
-    return jnp.where(found < 255, (found + 1) * _BIN_WIDTH, jnp.inf)
+    """Sorts the distances into bins, of which the last has all that are far. Returns the end of the right bin."""
+    last_bin = 2**_BIN_BITS - 1
+    bins = jnp.minimum(distance / _BIN_WIDTH, last_bin).astype(jnp.uint32)
+    found = _search_by_digits(bins, weights, enough, bits=_BIN_BITS, digit_bits=4)
+    return jnp.where(found < last_bin, (found + 1) * _BIN_WIDTH, jnp.inf)
 
 
 def _search_by_bits(distance: Array, weights: Array, enough: Array) -> UInt32[Array, " rows"]:

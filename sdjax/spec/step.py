@@ -190,7 +190,8 @@ def commit(
         runs = Runs.of(computed_nodes, most)
         node = accepted.path.at[runs.row, runs.index + 1].get(mode="clip")
         batch = TokenBatch.causal(runs, requests.table, requests.length, node, requests.row)
-        cache = cache.replay(batch, step.first_node[runs.row] + node - 1)
+        # Padding has the root for its node, which is not among the pending.
+        cache = cache.replay(batch, jnp.where(node > 0, step.first_node[runs.row] + node - 1, NO_ROW))
 
     is_kept = offset < count[:, None]
     row = jnp.arange(requests.num_rows)[:, None]

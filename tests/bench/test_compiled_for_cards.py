@@ -166,7 +166,7 @@ def test_filters_add_few_kernels_to_each_level_of_a_draft(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS["qwen3_5"] | {"vocab_size": 248_320}))
     tree = {"method": "mtp", "num_speculative_tokens": 5, "num_tree_nodes": 15}
     estimate = Estimate.of(str(tmp_path), GPU_SPECS["rtx4090"], compiles=True, speculative_config=tree, max_num_seqs=1)
-    assert estimate.engine.compile(estimate.decode_shape(1)._replace(filtered=True)).kernels <= 510
+    assert estimate.engine.compile(estimate.decode_shape(1)._replace(filtered=True)).kernels <= 565
 
 
 @pytest.mark.matrix

@@ -173,7 +173,7 @@ def test_jaxs_limit_is_lowered_to_what_the_fullest_card_can_spare(before, utiliz
     monkeypatch.setattr(cuda, "memory", lambda ordinal: cuda.Memory(free_mib[ordinal] << 20, 9990 << 20, 0))
     monkeypatch.setattr(allocator, "_may_use_cuda", lambda: True)
     monkeypatch.setattr(allocator, "_started_with", {})
-    monkeypatch.setattr(allocator, "_is_lowered", False)
+    monkeypatch.setattr(allocator, "_share_was_lowered", False)
     monkeypatch.setattr(allocator, "has_started", lambda: False)
     monkeypatch.setattr(jax, "devices", lambda: seen.append(os.environ["XLA_CLIENT_MEM_FRACTION"]))
     with mock.patch.dict(os.environ, before, clear=True):

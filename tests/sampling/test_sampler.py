@@ -93,4 +93,4 @@ def test_a_gpus_rough_filters_keep_all_that_the_exact_ones_do_and_little_more():
             exact, rough = (np.isfinite(cut(jnp.asarray(logits), limit, rough)) for rough in (False, True))
         last = np.where(exact, logits, np.inf).min(1, keepdims=True)
         assert (rough >= exact).all()
-        assert ((logits >= last - 1 / 16) | (last < -15.9))[rough].all()
+        assert ((logits >= last - 2**-12) | (last < -15.9))[rough].all()
