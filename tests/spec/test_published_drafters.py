@@ -9,7 +9,17 @@ from sdjax import spec
 from sdjax.models import load_model
 from tests.support.drafts import run_checking_drafts
 from tests.support.heads import head
-from tests.support.helpers import copy_of, draft, generate, greedy, ids, reference_greedy, small_llm, tiny
+from tests.support.helpers import (
+    copy_of,
+    draft,
+    generate,
+    greedy,
+    ids,
+    reference_greedy,
+    small_llm,
+    timed_as_a_large_model,
+    tiny,
+)
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -102,7 +112,7 @@ def test_a_short_context_is_logged_and_can_be_raised(tmp_path, caplog):
 def test_a_speculators_checkpoint_as_the_model_brings_its_target(tmp_path):
     stated = {"verifier": {"name_or_path": target()}, "proposal_methods": [{"speculative_tokens": 2}]}
     folder, prompt = changed("eagle3", "speculators", tmp_path, speculators_config=stated), ids(9, vocab=8)
-    llm = small_llm(folder, max_model_len=64)
+    llm = timed_as_a_large_model(small_llm(folder, max_model_len=64))
     assert generate(llm, [prompt], greedy(40)) == [reference_greedy(target(), prompt, 40)]
     assert llm.spec_stats().num_accepted_tokens
     assert llm.llm_engine.model_config.model == folder
