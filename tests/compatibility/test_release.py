@@ -83,6 +83,7 @@ GONE_FLAGS = {f"--{no}{name.replace('_', '-')}" for name in GONE_OPTIONS for no 
 WIDENED = {
     "serve": {
         "--api-key": {"values": "+", "default": None, "required": False},
+        "--served-model-name": {"values": "+", "default": None, "required": False},
         "argument 1": {"values": "?", "default": None, "required": False},
     }
 }
