@@ -3,34 +3,69 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-_WORD = "sdjax_probe"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+_WORD, _NAME = "sdjax_probe", "sdjax_tool"
 _USER = {"role": "user", "content": "Hi"}
+_REPLY = {"role": "assistant", "content": "Hello"}
 
 
 class Abilities(NamedTuple):
     """Which of the things that agents' histories hold a template takes as they are."""
 
-    late_system: bool  # It writes a system message in mid-conversation.
-    parallel_calls: bool  # It writes several calls of one message, if it writes calls at all.
+    late_system: bool  # It writes a system message in mid-conversation, at its place.
+    no_user: bool  # It takes a conversation that begins with the model's own message.
+    lone_results: bool  # It writes a tool's result that follows no call.
+    call_text: str  # It writes a past call so, with all that surrounds that. This is empty if it writes none.
+    # These are true if it writes no calls.
+    parallel_calls: bool  # It writes several calls of one message.
+    text_before_calls: bool  # It writes a message's text before its calls.
+    text_arguments: bool  # It writes arguments that are no JSON object.
 
     @classmethod
     def of(cls, tokenizer: Any, template: str) -> "Abilities":
         """Tries the template."""
 
-        def writes(*messages: Mapping[str, Any]) -> bool:
-            return _WORD in (_written(tokenizer, template, [_USER, *messages]) or "")
+        def text(*messages: Mapping[str, Any]) -> str:
+            choices: list[list[Any] | None] = [None, []]  # Some templates need a list of tools, and others refuse one.
+            tried = (_written(tokenizer, template, list(messages), tools=tools) for tools in choices)
+            return next(filter(None, tried), "")
 
-        late_system = writes({"role": "assistant", "content": "Hello"}, {"role": "system", "content": _WORD}, _USER)
-        return cls(late_system, writes(_calling("other", _WORD)) or not writes(_calling(_WORD)))
+        call_text = text(_USER, _calling(_NAME))
+        has_calls = _NAME in call_text
+        result = {"role": "tool", "tool_call_id": "0" * 9, "content": _WORD}
+        before_call, _, _ = text(_USER, _calling(_NAME) | {"content": _WORD}).partition(_NAME)
+        system = {"role": "system", "content": _WORD}
+        _, _, after_reply = text(_USER, _REPLY, system, _USER).rpartition(_REPLY["content"])
+        others = (_calling(_NAME, arguments=arguments) for arguments in (_WORD, [_WORD]))
+        return cls(
+            late_system=_WORD in after_reply,
+            no_user=_NAME in text(_calling(_NAME), result) if has_calls else bool(text(_REPLY)),
+            lone_results=_WORD in text(_USER, _REPLY, result),
+            call_text=call_text if has_calls else "",
+            parallel_calls=not has_calls or _NAME in text(_USER, _calling("other", _NAME)),
+            text_before_calls=not has_calls or _WORD in before_call,
+            text_arguments=not has_calls or all(_WORD in text(_USER, other) for other in others),
+        )
 
 
-def takes_variables(tokenizer: Any, template: str, variables: Mapping[str, Any]) -> bool:
-    """Returns whether the template writes a prompt with these values of its variables."""
-    return _written(tokenizer, template, [_USER], add_generation_prompt=True, **variables) is not None
+def effort_variables(effort: str, level: str, name: str) -> dict[str, Any]:
+    """Returns the variables that give a template this level, for a request that asks for that effort."""
+    return {"enable_thinking": effort != "none", "reasoning_effort": level, name: level}
 
 
-def _calling(*names: str) -> dict[str, Any]:
-    functions = [{"name": name, "arguments": {}} for name in names]
+def nearest_effort(tokenizer: Any, template: str, effort: str, name: str) -> str:
+    """Returns the effort nearest to this one that the template takes in its variable of that name."""
+    # Of two that are equally near, the higher comes first.
+    for level in sorted(reversed(EFFORTS), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort))):
+        variables = effort_variables(effort, level, name)
+        if _written(tokenizer, template, [_USER], add_generation_prompt=True, **variables) is not None:
+            return level
+    return effort
+
+
+def _calling(*names: str, arguments: Any = None) -> dict[str, Any]:
+    functions = [{"name": name, "arguments": arguments or {}} for name in names]
     calls = [{"id": f"{place:09}", "type": "function", "function": one} for place, one in enumerate(functions)]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 

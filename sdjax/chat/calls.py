@@ -1,131 +1,262 @@
-"""Finds where each tool call starts and ends, and reads it. A call that is malformed or cut is no call.
+"""Reads tool calls while the model writes them. A call that is malformed or cut is no call.
 
-`ResponseParser` raises in mid-stream when a call is malformed, and takes one that is cut for complete. So it is run
-twice. An outer template only marks calls out, as raw text. The real field then reads each one on its own.
+transformers' `ResponseParser` raises when a call is malformed, takes one that is cut for complete, and gives none
+before its end. So it only finds where a call begins, and a `CallScan` takes over from there.
 """
 
+import dataclasses
 import json
-import re
 import secrets
-import sys
-from collections.abc import Collection
+from collections.abc import Iterator
 from typing import Any
 
-from sdjax.chat.dialect import CALLS_FIELD, NO_ANCHOR, Dialect
-from sdjax.chat.mending import mended, separated
+from sdjax.chat.cursor import END, Cursor, MalformedError, Step, plain
+from sdjax.chat.dialect import CALLS_FIELD, NO_ANCHOR, Dialect, border_pattern
+from sdjax.chat.formats import Spelling
 from sdjax.chat.schemas import argument_types
 from sdjax.chat.tools import ToolUse
-from sdjax.outputs import ToolCall
-
-_SELF_DELIMITING = ("json", "python-call-list")  # Such content cannot be cut and still be parsed.
-BORDERS = ("open", "open_pattern", "close", "close_pattern")
+from sdjax.chat.values import JsonReader, TagReader, typed
 
 
-class CallReader:
-    """Reads the calls of one dialect, and gives their arguments the types that the request's tools state."""
+class CallRules:
+    """What counts as a call in the replies to one request.
 
-    def __init__(self, dialect: Dialect, use: ToolUse) -> None:
-        self._field = dialect.template["fields"][CALLS_FIELD]
-        self._form = dialect.calls if dialect.knows_calls else None
-        self._id_length = dialect.calls.id_length
-        schemas = {tool.name: argument_types(tool.parameters) for tool in use.tools}
-        self._types = [{"name": name, "parameters": schema} for name, schema in schemas.items()]
-        self._keys = {name: schema["properties"] for name, schema in schemas.items()}
+    A slip gets past the grammar. So it counts only for a tool whose arguments are free, and not in a reply whose text
+    is constrained, where it is an answer.
+    """
 
-    def outer_field(self) -> dict[str, Any]:
-        """Returns the field of the outer template, which marks a call out.
-
-        Its value has the call's `opening`, `body` and `closing`. The last is empty if the call never closed.
-        """
-        field: dict[str, Any] = {
-            "open_pattern": f"(?P<sdjax_opening>{_pattern(self._field, 'open') or ''})(?P<sdjax_closing>)",
-            "content_args": {"strip": False},
-            "transform": {"opening": "{sdjax_opening}", "body": "{content}", "closing": "{sdjax_closing}"},
+    def __init__(self, dialect: Dialect, use: ToolUse, has_answer: bool) -> None:
+        self.dialect = dialect
+        self.is_parallel = use.parallel
+        self.types = {
+            tool.name: {key: one["type"] for key, one in argument_types(tool.parameters)["properties"].items()}
+            for tool in use.tools
         }
-        if closing := _pattern(self._field, "close"):
-            field["close_pattern"] = f"(?P<sdjax_closing>{closing})"
-        return field
+        takes_slips = use.mode == "auto" and not has_answer
+        self.loose_tools = {tool.name for tool in use.allowed if takes_slips and not tool.strict}
+        self.spellings = [one for one in dialect.calls.spellings if self.loose_tools or not one.is_slip]
 
-    def is_closing(self, text: str) -> bool:
-        """Whether the text is part of the marker that closes a call."""
-        return bool(text) and text in (_pattern(self._field, "close") or "").replace("\\", "")
+    @property
+    def start(self) -> str:
+        """The pattern at which a scan begins."""
+        form = self.dialect.calls
+        if not self.dialect.knows_calls:
+            return border_pattern(self.dialect.template["fields"][CALLS_FIELD], "open") or "(?s:.)"
+        unmarked = [one.opening for one in self.spellings if one.is_slip and form.follows_text]
+        return "|".join([form.start, *unmarked])
 
-    def read(self, opening: str, body: str, closing: str, is_cut: bool) -> list[ToolCall]:
-        """Returns the calls in what was marked out, or none if it is malformed.
+    @property
+    def closing(self) -> str:
+        """The pattern of the marker that closes a call, which is empty if there is none."""
+        if self.dialect.knows_calls:
+            return self.dialect.calls.closing
+        return border_pattern(self.dialect.template["fields"][CALLS_FIELD], "close") or ""
 
-        `is_cut` says that the model was stopped within it.
-        """
+    def new_id(self) -> str:
+        """Returns an id for a call, of the kind that the model's template takes."""
+        unique, length = secrets.token_hex(12), self.dialect.calls.id_length
+        return unique[:length] if length else f"call_{unique}"
+
+
+@dataclasses.dataclass
+class Call:
+    """A call, as far as it has been read."""
+
+    id: str
+    is_slip: bool = False  # It lacks a marker.
+    name: str = ""
+    members: list[str] = dataclasses.field(default_factory=list)  # These pieces stand between the arguments' braces.
+    is_begun: bool = False  # A stream has had its start, and `members` has only what is new since.
+
+
+class CallScan:
+    """Reads from where a call may begin up to its end, or up to where it proves to be none."""
+
+    def __init__(self, rules: CallRules) -> None:
+        self.rest: str | None = None  # When the scan is over, this is the text that follows it.
+        self._rules = rules
+        self._form = rules.dialect.calls
+        self._cursor = Cursor()
+        self._steps = self._calls() if rules.dialect.knows_calls else self._by_own_field()
+        self._open: list[Call] = []  # What follows these has yet to show that they are calls.
+        self._ready: list[Call] = []
+        self._settled = 0  # The text up to here has become calls.
+
+    def add(self, text: str) -> Iterator[Call | str]:
+        """Reads more text. Yields the calls that it completes, and then any text that has proved to be none."""
+        cursor = self._cursor
+        cursor.text += text
+        refused = ""
+        try:
+            next(self._steps)
+        except StopIteration:
+            self.rest = cursor.text[cursor.place :]
+        except (MalformedError, RecursionError):
+            end = max(cursor.place, 1)
+            refused, self.rest = cursor.text[self._settled : end], cursor.text[end:]
+        ready, self._ready = self._ready, []
+        yield from ready
+        if refused:
+            yield plain(refused)
+
+    @property
+    def has_name(self) -> bool:
+        """Whether a call that is being read has named its tool."""
+        return any(call.name for call in self._open)
+
+    @property
+    def being_written(self) -> Call | None:
+        """The call that is being read, if it has begun properly and names its tool."""
+        is_only = len(self._open) == 1 and self._open[0].name and not self._open[0].is_slip
+        return self._open[0] if is_only else None
+
+    def content_if_cut(self) -> str:
+        """Returns what is content if the reply is cut here. That is nothing, if a marker or a name shows a call."""
+        is_marked = self._form.is_marked and not any(call.is_slip for call in self._open)
+        return "" if self.has_name or is_marked else plain(self._cursor.text[self._settled :])
+
+    def _calls(self) -> Step[None]:
+        """Reads a call. One with no closing marker counts if the reply ends there, or another call follows."""
+        cursor, form = self._cursor, self._form
+        while True:
+            spelling = yield from self._opened_call()
+            if spelling.closing and (yield from cursor.take(rf"\s*(?:{spelling.closing})")):
+                return self._confirm()
+            if not spelling.closing and form.is_marked:  # Its end is known only by the JSON's.
+                yield from cursor.peek(".")
+                return self._confirm()
+            for call in self._open:
+                self._check(call.name in self._rules.types)
+            yield from cursor.take(r"[\s;]{0,128}+(?=.)")
+            if (yield from cursor.peek(f"{END}|{form.start}" if form.is_marked else END)):
+                for call in self._open:
+                    call.is_slip = True
+                return self._confirm()
+
+    def _opened_call(self) -> Step[Spelling]:
+        """Reads a call up to its closing marker, and returns how it is spelled."""
+        for spelling in self._rules.spellings:
+            if opening := (yield from self._cursor.take(rf"\s*(?:{spelling.opening})")):
+                break
+        else:
+            raise MalformedError("no call begins here")
+        if name := opening.groupdict().get("name"):
+            call = self._begin(spelling)
+            self._name(call, plain(name))
+            types = self._rules.types.get(call.name, {})
+            if self._form.arguments == "tags":
+                yield from TagReader(self._cursor, self._form, types).arguments(call.members.append)
+            else:
+                yield from JsonReader(self._cursor, self._form).arguments(types, call.members.append)
+        elif (yield from self._cursor.take(r"\s*\[")):
+            yield from self._object(self._begin(spelling))
+            while (yield from self._cursor.expect(r"\s*([,\]])"))[1] == ",":
+                if not spelling.closing:
+                    self._confirm()
+                yield from self._object(self._begin(spelling))
+        else:
+            yield from self._object(self._begin(spelling))
+        return spelling
+
+    def _object(self, call: Call) -> Step[None]:
+        """Reads a call that is a JSON object, with a name and arguments in either order."""
+        cursor = self._cursor
+        reader = JsonReader(cursor, self._form)
+        seen: set[str] = set()
+        early = []  # Arguments that come before the name, or as a string, are read afterwards.
+
+        def member(key: str) -> Step[None]:
+            key = "arguments" if key == "parameters" else key
+            self._check(key not in seen)
+            seen.add(key)
+            if key == "name":
+                self._name(call, (yield from reader.text()))
+            elif key == "function":
+                yield from reader.members(member, _ignore)
+            elif key in ("type", "id"):
+                yield from reader.value(_ignore)
+            elif key != "arguments":
+                raise MalformedError("this would be lost")
+            elif (yield from cursor.peek(r'\s*"')):
+                early.append((yield from reader.text()))
+            elif call.name and (yield from cursor.peek(r"\s*\{")):
+                yield from reader.arguments(self._rules.types.get(call.name, {}), call.members.append)
+            else:
+                early.append((yield from reader.source()))
+
+        yield from reader.members(member, _ignore)
+        self._check(bool(call.name) and ("arguments" in seen or call.name in self._rules.types))
+        if early and early != ["null"]:
+            whole = Cursor(plain(early[0]) + END)
+            yield from JsonReader(whole, self._form).arguments(
+                self._rules.types.get(call.name, {}), call.members.append
+            )
+            yield from whole.expect(rf"\s*{END}")
+
+    def _by_own_field(self) -> Step[None]:
+        """Reads calls of a format that only the checkpoint's response template knows, once they are whole."""
         from transformers.utils.chat_parsing import parse_response
 
-        form = self._form
-        whole_body = form and form.whole_body
-        can_be_open = not is_cut and (whole_body or self._field.get("content") in _SELF_DELIMITING)
-        has_closing = bool(_pattern(self._field, "close"))
-        if not closing and not can_be_open and (is_cut or has_closing):
-            return []
-        if form:
-            body = mended(body, form, self._keys_of_tool_in(opening))
-        if whole_body and not re.fullmatch(whole_body, body, re.DOTALL):
-            return []
-        field = {key: value for key, value in self._field.items() if key not in BORDERS} | {"repeats": True}
-        field["open_pattern"] = _pattern(self._field, "open") or r"\A"
-        if closing:  # The body may spell the marker, so only the last one counts.
-            field["close_pattern"] = rf"(?:{_pattern(self._field, 'close')})\Z"
-        template = NO_ANCHOR | {"fields": {CALLS_FIELD: field}}
-        bodies = separated(body) if form and not form.is_marked else [body]
+        cursor = self._cursor
+        field = self._rules.dialect.template["fields"][CALLS_FIELD]
+        closing = self._rules.closing
+        yield from cursor.take(border_pattern(field, "open") or "")
+        found = yield from cursor.find(closing or END)
+        cursor.place = found.end()
+        is_whole = found[0] != END or not closing or field.get("content") in ("json", "python-call-list")
+        self._check(is_whole)  # Other kinds of content would be parsed although they have been broken off.
+        template = NO_ANCHOR | {"fields": {CALLS_FIELD: field | {"repeats": True}}}
         try:
-            parsed = [parse_response(opening + one + closing, template, prefix="", tools=self._types) for one in bodies]
-            return [self._call(function) for message in parsed for function in _functions(message[CALLS_FIELD])]
-        except (ValueError, LookupError, TypeError, RecursionError, OverflowError):
-            return []
+            message = parse_response(cursor.text[: cursor.place].removesuffix(END), template, prefix="")
+            self._open = list(map(self._parsed_call, _functions(message[CALLS_FIELD])))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise MalformedError(str(error)) from error
+        self._confirm()
 
-    def _keys_of_tool_in(self, opening: str) -> Collection[str]:
-        """Returns the names of the arguments of the tool that a call's opening names, if it names one."""
-        names = (word for word in reversed(re.split(r'[<>="]', opening)) if word in self._keys)
-        return self._keys.get(next(names, ""), ())
+    def _parsed_call(self, function: dict[str, Any]) -> Call:
+        """Returns the call for a function that `parse_response` has read."""
+        name = plain(function["name"])
+        arguments = function.get("arguments", function.get("parameters")) or {}
+        types = self._rules.types.get(name, {})
+        members = []
+        for key, value in (json.loads(arguments) if isinstance(arguments, str) else arguments).items():
+            is_text = isinstance(value, str) and "string" not in types.get(key, ("string",))
+            written = typed(plain(value), types[key]) if is_text else _json(value)
+            members.append(f"{_json(key)}: {written}")
+        return Call(self._rules.new_id(), name=name, members=[", ".join(members)])
 
-    def _call(self, function: dict[str, Any]) -> ToolCall:
-        """Returns a parsed function as a call with a new id. Raises if it is none."""
-        name = function["name"]
-        arguments = function.get("arguments", function.get("parameters"))
-        if arguments is None and name in self._keys:
-            arguments = {}
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if not isinstance(name, str) or not name or not isinstance(arguments, dict):
-            raise ValueError("it is no call")
-        if self._form and not self._form.is_marked and name not in self._keys:
-            raise ValueError("it is an answer")
-        call_id = secrets.token_hex(12)[: self._id_length] if self._id_length else f"call_{secrets.token_hex(12)}"
-        return ToolCall.of(call_id, name, json.dumps(_finite(arguments), ensure_ascii=False, allow_nan=False))
+    def _begin(self, spelling: Spelling) -> Call:
+        self._open.append(Call(self._rules.new_id(), spelling.is_slip))
+        return self._open[-1]
+
+    def _name(self, call: Call, name: str) -> None:
+        """Gives the call its name. Without a marker, only the name of a tool shows that it is one."""
+        self._check(
+            name in self._rules.loose_tools if call.is_slip else self._form.is_marked or name in self._rules.types
+        )
+        call.name = name
+
+    def _confirm(self) -> None:
+        self._ready += self._open
+        self._open = []
+        self._settled = self._cursor.place
+
+    @staticmethod
+    def _check(is_call: bool) -> None:
+        if not is_call:
+            raise MalformedError("it is no call")
 
 
-def _pattern(field: dict[str, Any], border: str) -> str | None:
-    """Returns the regex of a field's "open" or "close" marker, if it has that."""
-    if border not in field:
-        return field.get(f"{border}_pattern")
-    literals = [field[border]] if isinstance(field[border], str) else field[border]
-    return "|".join(map(re.escape, sorted(literals, key=len, reverse=True)))
+def _ignore(text: str) -> None:
+    pass
+
+
+def _json(value: Any) -> str:
+    return plain(json.dumps(value, ensure_ascii=False, allow_nan=False))
 
 
 def _functions(value: Any) -> list[dict[str, Any]]:
     """Returns the calls in a parsed value as a flat list. A format may put several between one pair of markers."""
     if isinstance(value, list):
         return [function for item in value for function in _functions(item)]
-    if not isinstance(value, dict):
-        raise ValueError("it is no call")
     return _functions(value["function"]) if isinstance(value.get("function"), dict | list) else [value]
-
-
-def _finite(value: Any) -> Any:
-    """Returns the value with each infinity replaced by the largest float.
-
-    JSON can write a number that is too large for a float, but not the infinity that Python reads it as.
-    """
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    if isinstance(value, float) and abs(value) > sys.float_info.max:
-        return sys.float_info.max if value > 0 else -sys.float_info.max
-    return value

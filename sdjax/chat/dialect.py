@@ -1,11 +1,10 @@
 """Which formats a model speaks, and the response template that parses them."""
 
-import copy
 import dataclasses
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from sdjax._utils.checks import did_you_mean
@@ -19,6 +18,7 @@ from sdjax.chat.formats import (
     CallFormat,
     Format,
     ReasoningFormat,
+    Spelling,
 )
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Checkpoints use each of these names.
@@ -35,7 +35,7 @@ class Dialect:
     tokenizer: Any
     calls: CallFormat
     reasoning: ReasoningFormat | None
-    template: dict[str, Any]  # This is a response template.
+    template: dict[str, Any]  # This is a response template. It has a field for calls only if the checkpoint has.
     is_own: bool = False  # The template is the checkpoint's.
     knows_calls: bool = True  # Otherwise the template parses calls of some format other than `calls`.
 
@@ -51,7 +51,7 @@ class Dialect:
         stated_reasoning = named(REASONING_FORMATS, reasoning_parser, "reasoning_parser")
         calls = _choose(stated_calls or CALL_FORMATS, chat_template, model_type) or (stated_calls or [HERMES])[0]
         reasoning = stated_reasoning[0] if stated_reasoning else _choose(REASONING_FORMATS, chat_template, model_type)
-        ours = {CALLS_FIELD: calls.field} | ({REASONING_FIELDS[0]: reasoning.field} if reasoning else {})
+        ours = {REASONING_FIELDS[0]: reasoning.field} if reasoning else {}
         own = getattr(tokenizer, "response_template", None)
         if own is None:
             return cls(tokenizer, calls, reasoning, NO_ANCHOR | {"fields": ours | {"content": calls.text_field}})
@@ -73,21 +73,35 @@ class Dialect:
         return bool(self.reasoning or self.is_own or self.calls.text_opening)
 
     @functools.cached_property
-    def spelling(self) -> str:
-        """The template as text, which holds every marker that it looks for."""
-        return json.dumps(self.template, ensure_ascii=False).replace("\\", "")
+    def markers(self) -> dict[int, str]:
+        """The added tokens that its formats use, by their ids."""
+        form = self.calls
+        written = [self.template, form.start, form.spellings, form.tags, form.quote, form.verbatim, form.tail]
+        text = json.dumps(written, ensure_ascii=False).replace("\\", "")
+        added = {token: one.content.strip() for token, one in self.tokenizer.added_tokens_decoder.items()}
+        return {token: marker for token, marker in added.items() if len(marker) > 2 and marker in text}
 
-    @functools.cached_property
-    def parsing_tokenizer(self) -> Any:
-        """A copy of the tokenizer, with which `ResponseParser` takes a marker that has a token only as that token."""
-        tokenizer = copy.copy(self.tokenizer)
-        added = [text for text in tokenizer.added_tokens_encoder if len(text.strip()) > 2 and text in self.spelling]
-        tokenizer.chat_control_tokens = [*(tokenizer.chat_control_tokens or ()), *added]
-        return tokenizer
+    def call_ends_reasoning(self, tokens: Collection[str]) -> bool:
+        """Whether a call may begin in open reasoning. For a grammar's sake, both markers have `tokens`, or neither."""
+        if not (self.reasoning and self.knows_calls and self.calls.follows_text):
+            return False
+        return (self.calls.marker in tokens) == (self.reasoning.closing in tokens)
+
+    def is_written_in(self, text: str) -> bool:
+        """Whether the text has a call that is properly spelled in this dialect."""
+        return re.search(self.calls.spellings[0].opening, text) is not None
 
     def write_calls(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         """Returns calls, each a name and its arguments, as the model would write them."""
         return _write(self.calls, calls)
+
+
+def border_pattern(field: dict[str, Any], border: str) -> str | None:
+    """Returns the regex of a field's "open" or "close" marker, if it has that."""
+    if border not in field:
+        return field.get(f"{border}_pattern")
+    literals = [field[border]] if isinstance(field[border], str) else field[border]
+    return "|".join(map(re.escape, sorted(literals, key=len, reverse=True)))
 
 
 def named(formats: Sequence[_Format], name: Any, option: str) -> list[_Format]:
@@ -147,7 +161,9 @@ def _calls_of(field: dict[str, Any], usual: CallFormat) -> CallFormat | None:
     opening, closing = field.get("open"), field.get("close")
     if isinstance(opening, str) and isinstance(closing, str):
         like_hermes = {"marker": opening, "head": HERMES.head.lstrip(), "tail": "}" + closing, "between": opening}
-        candidates.append(dataclasses.replace(HERMES, **like_hermes))  # type: ignore[arg-type]
+        spelling = Spelling(re.escape(opening), re.escape(closing))
+        read = {"start": spelling.opening, "spellings": (spelling,)}
+        candidates.append(dataclasses.replace(HERMES, **like_hermes, **read))  # type: ignore[arg-type]
     template = NO_ANCHOR | {"fields": {CALLS_FIELD: field}}
     for form in candidates:
         try:

@@ -1,10 +1,10 @@
 """How each kind of model writes its reasoning and its tool calls. This is only data.
 
-A format's `field` is a field of a response template, as transformers' `ResponseParser` takes it.
+A `field` is a field of a response template, as transformers' `ResponseParser` takes it.
 """
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 NAME, KEY = "$NAME", "$KEY"  # These stand for a tool's name and for an argument's.
 
@@ -16,17 +16,25 @@ class Format:
     names: tuple[str, ...]  # These are vLLM's names for its parser.
     signs: tuple[str, ...]  # A chat template that has all of these uses it.
     families: tuple[str, ...] = ()  # If the template has no signs, a model_type that starts with one of these does.
-    field: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ReasoningFormat(Format):
     """Reasoning is written as: opening text closing after."""
 
+    field: dict[str, Any]
     opening: str
     closing: str
     after: str = ""  # This stands between the reasoning and the rest of the reply.
     effort_variable: str = "reasoning_effort"  # The chat template reads it.
+
+
+class Spelling(NamedTuple):
+    """The regexes around a call's arguments. If `opening` has no group `name`, the whole call is JSON."""
+
+    opening: str
+    closing: str = ""
+    is_slip: bool = False  # The model was not asked to write this, and a grammar does not take it for a call.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,7 +51,10 @@ class CallFormat(Format):
     arguments: Literal["json", "tags", "bare"] = "json"
     tags: tuple[str, str] = ("", "")
     quote: str = ""
-    whole_body: str | None = None  # If the field's parser would skip damaged text, a sound call matches this regex.
+    verbatim: tuple[str, str] = ("", "")  # A value between tags may also stand between these.
+    # These say how a reply is read.
+    start: str  # A call begins at this regex.
+    spellings: tuple[Spelling, ...]  # The first is the proper one.
     is_marked: bool = True  # Otherwise a call is told from an answer in JSON only by the name of a tool.
     follows_text: bool = True  # Otherwise a reply is either calls or text.
     text_opening: str = ""  # A reply that is text begins with this.
@@ -51,50 +62,47 @@ class CallFormat(Format):
     # These say what its chat templates take.
     id_length: int | None = None  # A call's id has this many letters and digits.
     alternates: bool = False  # A user's message may not follow another, or a tool's.
-    text_beside_calls: bool = True  # Otherwise a past reply that has both would end the model's turn.
+
+    @property
+    def closing(self) -> str:
+        """The regex of the marker that closes a call, which is empty if there is none."""
+        return self.spellings[0].closing
 
 
-def _tagged(opening: str, closing: str, padding: str, end: str) -> tuple[dict[str, Any], str]:
-    """Returns a field's keys for arguments between tags, and `whole_body`. A value loses only its `padding`."""
-    next_tag = opening.partition(KEY)[0]
-
-    def argument(key: str, value: str) -> str:
-        start = opening.replace(KEY, rf'({key}[^>"\n]+)')
-        return rf"{start}{padding}({value}.*?){padding}{closing}(?=\s*(?:{next_tag}|{end}))"
-
-    whole_body = rf"(?>\s*{argument('?:', '?:')})*\s*{end}\s*"
-    return {"content": "xml-inline", "content_args": {"tag_pattern": argument("?P<key>", "?P<value>")}}, whole_body
-
-
-_WHOLE = {"transform": {"function": "{content}"}, "content": "json"}
-_NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
+_NAME = r'(?P<name>[^\s<>"\[\]{}\ud800-\udfff]{1,256})'
 _JSON_HEAD = f'{{"name": "{NAME}", "arguments": '
-_QWEN_TAGS, _QWEN_BODY = _tagged(f"<parameter={KEY}>", "</parameter>", r"\n?", "</function>")
-_MUSE_TAGS, _MUSE_BODY = _tagged(f'<atem:parameter name="{KEY}">', "</atem:parameter>", "", "</atem:invoke>")
+_JSON_CALL = r'(?=\{\s{0,16}(?:"type": ?"function",\s{0,16})?"name"\s?:)'
+_PYTHON_TAG = r"(?:<\|python_tag\|>\s{0,8})?"
 _MUSE_START = r"(?:<\|eom\|>)?(?:<\|start\|>assistant)? ?to="
+_MUSE_CALL = _MUSE_START + r"(?!(?:user|self)<)[^\s<]{1,256}<\|message\|>"
+_FUNCTIONARY_CALL = rf"(?:\A|>>>)(?!all\n){_NAME}\n(?=\{{)"
+_HARMONY_START = r"(?:<\|end\|>)?(?:<\|start\|>assistant)?"
+_HARMONY_CALL = _HARMONY_START + r"(?:<\|channel\|>(?:commentary|analysis))? to=functions\."
+_HARMONY_TYPE = r"\s*(?:<\|channel\|>commentary\s*)?(?:<\|constrain\|>\s*)?(?:json)?<\|message\|>"
+_DEEPSEEK = "<\uff5ctool▁{}\uff5c>".format
 
 HERMES = CallFormat(
     names=("hermes", "granite4"),
     signs=("<tool_call>",),
-    field={"open": "<tool_call>", "close": "</tool_call>", **_WHOLE},
     marker="<tool_call>",
     head="\n" + _JSON_HEAD,
     tail="}\n</tool_call>",
     between="\n<tool_call>",
+    start="<tool_call>",
+    spellings=(
+        Spelling(r"<tool_call>(?=\s*[{\[])", "</tool_call>"),
+        Spelling(_JSON_CALL, "</tool_call>", is_slip=True),
+    ),
 )
 _MISTRAL = CallFormat(
     names=("mistral",),
     signs=("[TOOL_CALLS]", "[ARGS]"),
-    field={
-        "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\s\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
-        "close_pattern": r"(?=\[TOOL_CALLS\])",
-        "content": "json",
-        **_NAMED,
-    },
     marker="[TOOL_CALLS]",
     head=f"{NAME}[ARGS]",
     tail="",
     between="[TOOL_CALLS]",
+    start=r"\[TOOL_CALLS\]",
+    spellings=(Spelling(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]"),),
     id_length=9,
     alternates=True,
 )
@@ -105,104 +113,164 @@ CALL_FORMATS = (
         names=("qwen3_xml", "qwen3_coder"),
         signs=("<tool_call>", "<parameter="),
         families=("qwen3_5",),
-        field={
-            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            "close": "</tool_call>",
-            **_QWEN_TAGS,
-            **_NAMED,
-        },
-        whole_body=_QWEN_BODY,
         marker="<tool_call>",
         head=f"\n<function={NAME}>\n",
         tail="</function>\n</tool_call>",
         between="\n<tool_call>",
         arguments="tags",
         tags=(f"<parameter={KEY}>\n", "\n</parameter>\n"),
+        start="<tool_call>",
+        spellings=(
+            Spelling(rf"<tool_call>\s*<function={_NAME}>", "</tool_call>"),
+            Spelling(f"<function={_NAME}>", "</tool_call>", is_slip=True),
+            HERMES.spellings[0]._replace(is_slip=True),
+        ),
+    ),
+    CallFormat(
+        names=("minicpm5",),
+        signs=('<function name="', '<param name="'),
+        marker="<function",
+        head=f' name="{NAME}">',
+        tail="</function>",
+        between="\n<function",
+        arguments="tags",
+        tags=(f'<param name="{KEY}">', "</param>"),
+        verbatim=("<![CDATA[", "]]>"),
+        start='<function name="',
+        spellings=(Spelling(f'<function name="{_NAME}">'),),
     ),
     HERMES,
     CallFormat(
         names=("gemma4",),
         signs=("<|tool_call>",),
         families=("gemma4",),
-        field={
-            "open_pattern": r"<\|tool_call>call:(?P<name>[^\s{<]+)",
-            "close": "<tool_call|>",
-            "content": "json",
-            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-            **_NAMED,
-        },
         marker="<|tool_call>",
         head=f"call:{NAME}",
         tail="<tool_call|>",
         between="<|tool_call>",
         arguments="bare",
         quote='<|"|>',
-        text_beside_calls=False,
+        start=r"<\|tool_call>",
+        spellings=(
+            Spelling(rf"<\|tool_call>\s*call:{_NAME}(?=\s*\{{)", r"<tool_call\|>"),
+            Spelling(rf"\bcall:{_NAME}(?=\{{)", r"<tool_call\|>", is_slip=True),
+        ),
     ),
     CallFormat(
         names=("muse_glimmer",),
         signs=("<atem:invoke",),
         families=("muse_glimmer",),
-        field={
-            "open_pattern": _MUSE_START
-            + r'[^\s<]+<\|message\|>\s*<atem:function_calls>\s*<atem:invoke name="(?P<name>[^"\n]+)">',
-            "close": "</atem:function_calls>",
-            **_MUSE_TAGS,
-            **_NAMED,
-        },
-        whole_body=_MUSE_BODY,
         marker=" to=",
         head=f'{NAME}<|message|><atem:function_calls>\n<atem:invoke name="{NAME}">\n',
         tail="</atem:invoke>\n</atem:function_calls>",
         between="<|eom|><|start|>assistant to=",
         arguments="tags",
         tags=(f'<atem:parameter name="{KEY}">', "</atem:parameter>\n"),
+        start=_MUSE_CALL,
+        spellings=(
+            Spelling(rf'{_MUSE_CALL}\s*<atem:function_calls>\s*<atem:invoke name="{_NAME}">', "</atem:function_calls>"),
+        ),
         follows_text=False,
         text_opening=" to=user<|message|>",
         text_field={"close_pattern": _MUSE_START + r"user<\|message\|>"},
     ),
     dataclasses.replace(_MISTRAL, signs=("[CALL_ID]", "[ARGS]"), head=f"{NAME}[CALL_ID]call00001[ARGS]"),
     _MISTRAL,
-    CallFormat(
-        names=("mistral",),
+    dataclasses.replace(
+        _MISTRAL,
         signs=("[TOOL_CALLS]",),
         families=("mistral",),
-        field={"open": "[TOOL_CALLS]", **_WHOLE},
-        marker="[TOOL_CALLS]",
         before="[",
         head=_JSON_HEAD,
         tail="}",
         between=", ",
         after="]",
-        id_length=9,
-        alternates=True,
+        spellings=(Spelling(r"\[TOOL_CALLS\](?=\s*[{\[])"),),
     ),
     CallFormat(
         names=("granite",),
         signs=("<|start_of_role|>",),
         families=("granite",),
-        field={"open": "<|tool_call|>", **_WHOLE},
         marker="<|tool_call|>",
         before="[",
         head=_JSON_HEAD,
         tail="}",
         between=", ",
         after="]",
+        start=r"<\|tool_call\|>",
+        spellings=(Spelling(r"<\|tool_call\|>"),),
+    ),
+    CallFormat(
+        names=("functionary",),
+        signs=("<|start_header_id|>", "<function="),
+        marker="<function=",
+        head=f"{NAME}>",
+        tail="</function>",
+        between="<function=",
+        start="<function=",
+        spellings=(Spelling(f"<function={_NAME}>", "</function>"),),
+    ),
+    CallFormat(  # Its prompts end with the first `>>>`.
+        names=("functionary",),
+        signs=("<|start_header_id|>", ">>>all"),
+        marker="",
+        head=f"{NAME}\n",
+        tail="",
+        between=">>>",
+        start=_FUNCTIONARY_CALL,
+        spellings=(Spelling(_FUNCTIONARY_CALL),),
+        follows_text=False,
+        text_opening="all\n",
+        text_field={"close_pattern": r"(?:\A|>>>)all\n"},
+    ),
+    CallFormat(
+        names=("firefunction",),
+        signs=("<|start_header_id|>", "functools["),
+        marker="functools[",
+        head=_JSON_HEAD,
+        tail="}",
+        between=", ",
+        after="]",
+        start=r"functools\[",
+        spellings=(Spelling(r"functools(?=\[)"),),
+    ),
+    CallFormat(
+        names=("harmony",),
+        signs=("<|channel|>commentary",),
+        marker="<|channel|>commentary to=functions.",
+        head=f"{NAME} <|constrain|>json<|message|>",
+        tail="",
+        between="<|end|><|start|>assistant<|channel|>commentary to=functions.",
+        start=_HARMONY_CALL,
+        spellings=(Spelling(_HARMONY_CALL + _NAME + _HARMONY_TYPE),),
+        follows_text=False,
+        text_opening="<|channel|>final<|message|>",
+        text_field={"close_pattern": _HARMONY_START + r"<\|channel\|>(?:final|commentary)<\|message\|>"},
     ),
     CallFormat(
         names=("llama3_json",),
         signs=("<|start_header_id|>",),
-        field={
-            "open_pattern": r"(?:\A|(?<=</think>))\s{0,8}(?:<\|python_tag\|>\s{0,8})?"
-            r'(?=\{\s{0,16}(?:"type": ?"function",\s{0,16})?"name"\s?:)',
-            **_WHOLE,
-        },
         marker='{"name":',
         head=f' "{NAME}", "parameters": ',
         tail="}",
         between=None,
+        start=r"(?:\A|(?<=</think>))\s{0,8}" + _PYTHON_TAG + _JSON_CALL,
+        spellings=(Spelling(_PYTHON_TAG + r'(?=\{"name":)'), Spelling(_PYTHON_TAG + _JSON_CALL, is_slip=True)),
         is_marked=False,
         follows_text=False,
+    ),
+    # The templates of DeepSeek's distilled models show no tools, so those are asked for HERMES. Their own form is read.
+    dataclasses.replace(
+        HERMES,
+        signs=(_DEEPSEEK("sep"), "```json"),
+        spellings=(
+            *HERMES.spellings,
+            Spelling(
+                rf"(?:{_DEEPSEEK('calls▁begin')})?{_DEEPSEEK('call▁begin')}function{_DEEPSEEK('sep')}{_NAME}\s*```json",
+                rf"```\s*{_DEEPSEEK('call▁end')}\s*(?:{_DEEPSEEK('calls▁end')}|(?={_DEEPSEEK('call▁begin')}))",
+                is_slip=True,
+            ),
+        ),
     ),
 )
 
@@ -233,6 +301,14 @@ REASONING_FORMATS = (
         closing="<|eom|>",
         after="<|start|>assistant",
         effort_variable="reasoning_strength",
+    ),
+    ReasoningFormat(
+        names=("harmony",),
+        signs=("<|channel|>analysis",),
+        field={"open_pattern": _HARMONY_START + r"<\|channel\|>analysis<\|message\|>", "close": "<|end|>"},
+        opening="<|channel|>analysis<|message|>",
+        closing="<|end|>",
+        after="<|start|>assistant",
     ),
     ReasoningFormat(
         names=("mistral",),

@@ -1,106 +1,90 @@
-"""Fits a conversation with tools and reasoning to a model's chat template."""
+"""Fits a conversation with tools and reasoning to a model's chat template, by moving and joining its messages."""
 
 import hashlib
 import itertools
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sdjax.chat.abilities import Abilities
 from sdjax.chat.dialect import REASONING_FIELDS, Dialect
-from sdjax.chat.tools import ToolUse
-from sdjax.text.conversations import PAST_CALLS, TOOLS, plain_message, role_part
+from sdjax.text.conversations import plain_message
 
 SYSTEM_ROLES = ("system", "developer")
+GO_ON = {"role": "user", "content": "Go on."}  # It stands in where a template needs a user's message.
 
-_Message = dict[str, Any]
-
-
-def normalized(conversation: Sequence[Any], dialect: Dialect, abilities: Abilities) -> list[_Message]:
-    """Returns the messages in a form that the template takes.
-
-    Agents send several system messages, or several of the user's in a row, which many templates refuse. Those are
-    merged. A system message after a tool's result joins that result: as a turn of its own, it would make templates
-    drop the reasoning of the running task, and so lose the cached prefix.
-    """
-    messages: list[_Message] = []
-    for given in conversation:
-        message = plain_message(_normalized(given, dialect))
-        last_role = messages[-1]["role"] if messages else None
-        joins_last = False
-        if message["role"] in SYSTEM_ROLES and messages:
-            joins_last = last_role == "tool" or (len(messages) == 1 and last_role in SYSTEM_ROLES)
-            if not joins_last and not abilities.late_system:
-                message["role"] = "user"
-        is_out_of_turn = message["role"] == "user" and last_role in ("user", "tool")
-        if joins_last or (is_out_of_turn and dialect.calls.alternates):
-            messages[-1]["content"] += "\n\n" + message["content"]
-        else:
-            messages.append(message)
-    return messages if abilities.parallel_calls else _with_single_calls(messages)
+Message = dict[str, Any]
 
 
-def _with_single_calls(messages: list[_Message]) -> list[_Message]:
-    """Returns the messages with each call in a message of its own, which its result follows."""
-    separated: list[_Message] = []
-    runs = [list(run) for _, run in itertools.groupby(messages, lambda message: message["role"] == "tool")]
-    for run in runs:
-        if run[0]["role"] != "tool" or not separated:
-            separated += run
-            continue
-        calls = _separate_calls(separated.pop())
-        places = {str(call["tool_calls"][0].get("id")): place for place, call in enumerate(calls) if len(calls) > 1}
-        results = sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
-        separated += filter(None, itertools.chain.from_iterable(itertools.zip_longest(calls, results)))
-    return [single for message in separated for single in _separate_calls(message)]
+def normalized(conversation: Sequence[Any], dialect: Dialect, abilities: Abilities) -> list[Message]:
+    """Returns the messages in a form that the template takes."""
+    messages = [plain_message(_normalized(given, dialect, abilities)) for given in conversation]
+    has_tools = any(message["role"] == "tool" or calls_of(message) for message in messages)
+    messages = _joined(messages, dialect, abilities)
+    if has_tools and (dialect.calls.alternates or not abilities.no_user):
+        messages = with_user_first(messages)
+    if not abilities.text_before_calls and dialect.is_written_in(abilities.call_text):
+        messages = _without_text_beside_calls(messages)
+    return messages if abilities.parallel_calls else list(_with_single_calls(messages))
 
 
-def _separate_calls(message: _Message) -> list[_Message]:
-    """Returns a message for each of this one's calls, if it has several. The first keeps the text."""
+def calls_of(message: Message) -> list[Any]:
+    """Returns a message's calls, or none if they are not in OpenAI's shape."""
     calls = message.get("tool_calls")
-    if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
-        return [message]
-    later = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
-    return [message | {"tool_calls": calls[:1]}, *later]
+    return list(calls) if isinstance(calls, list | tuple) and all(isinstance(one, Mapping) for one in calls) else []
 
 
-def _normalized(message: Any, dialect: Dialect) -> Any:
+def arguments_of(function: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a past call's arguments as an object. Any other text that a model wrote becomes its one value."""
+    given = function.get("arguments") or {}
+    try:
+        parsed = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        parsed = None
+    return dict(parsed) if isinstance(parsed, Mapping) else {"arguments": given}
+
+
+def as_users(result: Message) -> Message:
+    """Returns a tool's result as a message of the user's."""
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
+def with_user_first(messages: list[Message]) -> list[Message]:
+    """Returns the messages with one of the user's before all but the system's, as after a summary there may be none."""
+    start = int(messages[0]["role"] in SYSTEM_ROLES)
+    is_asked = [message["role"] for message in messages[start : start + 1]] == ["user"]
+    return messages if is_asked else [*messages[:start], dict(GO_ON), *messages[start:]]
+
+
+def paragraphs(*texts: str) -> str:
+    """Returns the texts that are not empty, with a blank line between them."""
+    return "\n\n".join(filter(None, texts))
+
+
+def _normalized(message: Any, dialect: Dialect, abilities: Abilities) -> Any:
     """Returns one message without the empty fields that clients send back, and with its reasoning under each name."""
     if not isinstance(message, Mapping):
         return message
     message = {key: value for key, value in message.items() if value is not None and (value != [] or key == "content")}
     if message.get("role") == "assistant":
         message.setdefault("content", "")
-    reasoning = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
-    if message.get("tool_calls") and not dialect.calls.text_beside_calls:
-        reasoning = f"{reasoning or ''}\n{plain_message(message)['content']}".strip()
-        message["content"] = ""
-    if reasoning:
+    if reasoning := _reasoning_of(message):
         message |= dict.fromkeys(REASONING_FIELDS, reasoning)
-    if length := dialect.calls.id_length:
-        if "tool_call_id" in message:
-            message["tool_call_id"] = _short_id(message["tool_call_id"], length)
-        if isinstance(calls := message.get("tool_calls"), list) and all(isinstance(call, Mapping) for call in calls):
-            message["tool_calls"] = [{**call, "id": _short_id(call.get("id"), length)} for call in calls]
+    length = dialect.calls.id_length
+    if length and "tool_call_id" in message:
+        message["tool_call_id"] = _short_id(message["tool_call_id"], length)
+    if calls := [dict(call) for call in calls_of(message)]:
+        message["tool_calls"] = calls
+    for call in calls:
+        if length:
+            call["id"] = _short_id(call.get("id"), length)
+        if not abilities.text_arguments and isinstance(function := call.get("function"), Mapping):
+            call["function"] = {**function, "arguments": arguments_of(function)}
     return message
 
 
-def completed(messages: list[_Message], left_out: Collection[str], dialect: Dialect, use: ToolUse) -> list[_Message]:
-    """Writes into the messages' text what the template has no place for."""
-    if PAST_CALLS in left_out:
-        messages = [_with_calls_as_text(message, dialect) for message in messages]
-    if role_part("tool") in left_out:
-        messages = [_as_users(message) if message["role"] == "tool" else message for message in messages]
-    if TOOLS in left_out:
-        has_system = messages[0]["role"] == "system"
-        own = [messages[0]["content"]] if has_system else []
-        system = {"role": "system", "content": "\n\n".join([*own, _instructions(dialect, use)])}
-        messages = [system, *messages[has_system:]]
-    if role_part("system") in left_out and [message["role"] for message in messages[:2]] == ["system", "user"]:
-        system, first, *rest = messages
-        if all(message["role"] != "system" for message in rest):
-            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
-    return messages
+def _reasoning_of(message: Message) -> Any:
+    return next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
 
 
 def _short_id(given: Any, length: int) -> str:
@@ -109,32 +93,70 @@ def _short_id(given: Any, length: int) -> str:
     return text if len(text) == length and text.isalnum() else hashlib.sha256(ascii(text).encode()).hexdigest()[:length]
 
 
-def _with_calls_as_text(message: _Message, dialect: Dialect) -> _Message:
-    """Returns the message with its calls written into its content."""
-    if not message.get("tool_calls"):
-        return message
-    calls = []
-    for call in message["tool_calls"]:
-        function = call.get("function", call)
-        arguments = function.get("arguments") or {}
-        try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except ValueError:
-            arguments = {"arguments": arguments}
-        calls.append((function["name"], arguments))
-    others = {key: value for key, value in message.items() if key != "tool_calls"}
-    return others | {"content": "\n".join(filter(None, [message["content"], dialect.write_calls(calls)]))}
+def _joined(given: list[Message], dialect: Dialect, abilities: Abilities) -> list[Message]:
+    """Returns the messages with each in a role that the template takes at its place, or joined to the one before.
+
+    Agents send several system messages, or several of one role in a row, which many templates refuse. A system message
+    after a tool's result joins that result: as a turn of its own, it would make templates drop the reasoning of the
+    running task, and so lose the cached prefix.
+    """
+    messages: list[Message] = []
+    for message in given:
+        last = messages[-1] if messages else {"role": None}
+        if message["role"] == "tool" and last["role"] != "tool" and not calls_of(last) and not abilities.lone_results:
+            message = as_users(message)
+        joins_last = False
+        if message["role"] in SYSTEM_ROLES and messages:
+            joins_last = last["role"] == "tool" or (len(messages) == 1 and last["role"] in SYSTEM_ROLES)
+            if not joins_last and not abilities.late_system:
+                message["role"] = "user"
+        if dialect.calls.alternates:
+            if message["role"] == "assistant" and not message["content"] and not calls_of(message):
+                continue
+            joins_last |= message["role"] == "user" and last["role"] in ("user", "tool")
+            if message["role"] == last["role"] == "assistant" and not calls_of(last):
+                messages.append(dict(GO_ON))
+        if joins_last:
+            last["content"] += "\n\n" + message["content"]
+        else:
+            messages.append(message)
+    return messages or given
 
 
-def _as_users(message: _Message) -> _Message:
-    """Returns a tool's result as a message of the user's."""
-    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+def _without_text_beside_calls(messages: list[Message]) -> list[Message]:
+    """Returns the messages for a template that would drop such text, or end the model's turn after it.
+
+    The text goes to the start of the reply that closes its turn. In a turn that has no such reply yet, it becomes
+    reasoning. Templates drop that once the user has spoken again, so then it goes before the user's words.
+    """
+    moved: list[Message] = []
+    waiting: list[Message] = []  # These have text beside calls, and their turn is still open.
+    for message in messages:
+        if calls_of(message):
+            waiting += [message] if message["content"] else []
+        elif waiting and message["role"] in ("assistant", "user"):
+            said = paragraphs(*(one["content"] for one in waiting))
+            for one in waiting:
+                one["content"] = ""
+            waiting = []
+            if message["role"] == "assistant":
+                message["content"] = paragraphs(said, message["content"])
+            else:
+                moved.append({"role": "assistant", "content": said})
+        moved.append(message)
+    for one in waiting:
+        one |= dict.fromkeys(REASONING_FIELDS, f"{_reasoning_of(one)}\n{one['content']}".strip()) | {"content": ""}
+    return moved
 
 
-def _instructions(dialect: Dialect, use: ToolUse) -> str:
-    """Returns a system prompt's text that lists the tools, and shows how to call one."""
-    described = "\n".join(json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in use.tools)
-    example = dialect.write_calls([("tool_name", {"argument_name": "value"})])
-    return (
-        f"You can call these tools:\n{described}\n\nWrite a call in this form, and then wait for its result:\n{example}"
-    )
+def _with_single_calls(messages: list[Message]) -> Iterator[Message]:
+    """Yields the messages with each call in a message of its own, which its result follows."""
+    starts = [place for place, message in enumerate(messages) if place == 0 or message["role"] != "tool"]
+    for start, end in itertools.pairwise([*starts, len(messages)]):
+        message, *results = messages[start:end]
+        calls = calls_of(message)
+        singles = [message | {"tool_calls": calls[:1]} if calls else message]
+        singles += [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+        yield from filter(None, itertools.chain.from_iterable(itertools.zip_longest(singles, results)))

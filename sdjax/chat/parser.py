@@ -8,11 +8,18 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from sdjax.chat.calls import BORDERS, CallReader
-from sdjax.chat.dialect import CALLS_FIELD, REASONING_FIELDS, Dialect
+from sdjax.chat.calls import Call, CallRules, CallScan
+from sdjax.chat.cursor import BREAK, END, bounded, plain
+from sdjax.chat.dialect import CALLS_FIELD, NO_ANCHOR, REASONING_FIELDS, Dialect, border_pattern
+from sdjax.chat.reply_text import ReplyText, Trimmer, Uncut
 from sdjax.outputs import CompletionOutput, ToolCall
 from sdjax.sampling_params import SamplingParams
-from sdjax.text.detokenizer import Detokenizer, Vocabulary
+from sdjax.text.detokenizer import Vocabulary
+
+# A stream gets a call's start once its arguments have this many characters. A shorter one waits until it is whole,
+# since what has been sent cannot be taken back if it proves malformed.
+_LONG_CALL = 256
+_BORDERS = ("open", "open_pattern", "close", "close_pattern")
 
 
 class Text(NamedTuple):
@@ -22,11 +29,19 @@ class Text(NamedTuple):
     text: str
 
 
-Part = Text | ToolCall
+class CallPiece(NamedTuple):
+    """A whole call, or in a stream a piece of a long one. A call that gets no last piece is broken off."""
+
+    call: ToolCall  # Its arguments are only this piece of their JSON.
+    is_first: bool = True
+    is_last: bool = True
+
+
+Part = Text | CallPiece
 
 
 class Message(NamedTuple):
-    """A whole reply, or a chunk of one, by kind."""
+    """A whole reply, or a chunk of one, by kind. A chunk has the pieces of calls."""
 
     reasoning: str | None
     content: str | None  # It is None if there are only calls, or only reasoning.
@@ -40,7 +55,7 @@ class Message(NamedTuple):
             if isinstance(part, Text):
                 texts[part.kind].append(part.text)
             else:
-                calls.append(part)
+                calls.append(part.call)
         reasoning, content = ("".join(pieces) for pieces in texts.values())
         return cls(reasoning or None, content or (None if calls or reasoning else ""), calls)
 
@@ -48,35 +63,38 @@ class Message(NamedTuple):
 class ReplyParser:
     """Parses the reply of one choice.
 
-    With no `calls`, whatever looks like a call is content. `prefix` is what the prompt has written of the reply.
+    With no `rules`, whatever looks like a call is content. `prefix` is what the prompt has written of the reply.
+    If it `streams`, it gives a long call in pieces.
     """
 
     def __init__(
         self,
         dialect: Dialect,
-        calls: CallReader | None,
+        rules: CallRules | None,
         prefix: str,
         vocabulary: Vocabulary,
         prompt: list[int],
         params: SamplingParams,
+        streams: bool,
     ) -> None:
-        from transformers.utils.chat_parsing import ResponseParser
-
         self.reasoning_tokens = 0
         self._dialect = dialect
-        self._calls = calls
+        self._rules = rules
         self._vocabulary = vocabulary
         self._params = params
-        self._uncut = _Uncut(vocabulary, prompt, params) if params.stop else None
-        self._trimmers = {"reasoning": _Trimmer(True), "content": _Trimmer(dialect.is_own)}
+        self._streams = streams
+        self._uncut = Uncut(vocabulary, prompt, params) if params.stop else None
+        self._text = ReplyText(vocabulary, dialect.markers)
+        self._trimmers = {"reasoning": Trimmer(True), "content": Trimmer(dialect.is_own)}
+        self._field: str | None = None  # The outer parser has this one open.
+        self._scan: CallScan | None = None
+        self._has_called = False
+        self._found: collections.deque[Text | Call] = collections.deque()  # These have not been given out yet.
 
-        template = _outer_template(dialect, calls)
-        self._parser = ResponseParser(template, prefix, tokenizer=dialect.parsing_tokenizer)
-        last = self._parser.initial_events[-1:]
-        self._field: str | None = next((event["field"] for event in last if event["type"] != "region_close"), None)
+        self._template = _outer_template(dialect, rules, vocabulary)
+        self._start_outer(self._template, prefix)
         if self._field == CALLS_FIELD:  # Only the model can begin a call.
-            self._parser = ResponseParser(template, "", tokenizer=dialect.parsing_tokenizer)
-            self._field = None
+            self._start_outer(self._template, "")
 
     def add(self, output: CompletionOutput) -> list[Part]:
         """Returns the parts that an output completes. The output must hold only what is new."""
@@ -84,131 +102,157 @@ class ReplyParser:
         ended_itself = output.finish_reason == "stop" and not isinstance(output.stop_reason, str)
         hides_last = ended_itself and not self._params.include_stop_str_in_output
         shown = tokens[:-1] if hides_last else tokens
-        parts: list[Part] = []
         for token in self._uncut.add(shown, output) if self._uncut else shown:
             if self._is_shown(token):
-                parts += self._parts(self._parser.feed([token]), is_cut=False)
-            self.reasoning_tokens += self._field in REASONING_FIELDS
+                self._read(self._text.add(token))
+            self.reasoning_tokens += self._is_reasoning
         if hides_last and self._closes_call(tokens[-1]):
-            parts += self._parts(self._parser.feed(tokens[-1:]), is_cut=False)
+            self._read(self._text.add(tokens[-1]))
         if output.finished():
-            parts += self._parts(self._parser.finalize()[1], is_cut=not ended_itself)
-            parts += self._text("content", self._trimmers["content"].rest())
-        return parts
+            self._finish(is_cut=not ended_itself)
+        return list(self._parts(output.finished()))
 
-    def _closes_call(self, stop_token: int) -> bool:
-        """Whether the token that stopped the reply also ends the call that is open."""
-        return self._field == CALLS_FIELD and bool(
-            self._calls and self._calls.is_closing(self._vocabulary.spell(stop_token))
-        )
+    def _parts(self, is_finished: bool) -> Iterator[Part]:
+        """Yields what has been found. A slip, and all after it, waits to see whether the reply ends by itself."""
+        while self._found and (is_finished or not _is_slip(self._found[0])):
+            found = self._found.popleft()
+            yield found if isinstance(found, Text) else _piece(found, is_last=True)
+        call = self._scan.being_written if self._scan and self._streams and not self._found else None
+        if call and self._may_call and sum(map(len, call.members)) >= (1 if call.is_begun else _LONG_CALL):
+            yield _piece(call, is_last=False)
 
-    def _is_shown(self, token: int) -> bool:
-        """Whether the parser gets this token. It gets a skipped special token only if that is a marker."""
-        is_skipped = self._params.skip_special_tokens and token in self._vocabulary.special_ids
-        return not is_skipped or self._is_marker(token)
+    def _read(self, text: str) -> None:
+        """Gives the text to the scan of a call, or else to the outer parser, until all of it has been taken."""
+        while text:
+            text = self._read_call(self._scan, text) if self._scan else self._read_events(self._outer.feed(text))
 
-    def _is_marker(self, token: int) -> bool:
-        return self._vocabulary.spell(token).strip() in self._dialect.spelling
-
-    def _parts(self, events: list[dict[str, Any]], is_cut: bool) -> Iterator[Part]:
-        """Yields the parts in the events of `ResponseParser`, and notes which field is open."""
+    def _read_events(self, events: list[dict[str, Any]]) -> str:
+        """Takes the events of `ResponseParser`, and returns the text of a call that has begun."""
         for event in events:
             field = event["field"]
             self._field = None if event["type"] == "region_close" else field
             kind: Any = "reasoning" if field in REASONING_FIELDS else "content"
-            if field == CALLS_FIELD:
-                if event["type"] == "region_close":
-                    yield from self._call(event["value"], is_cut)
-            elif event["type"] == "region_chunk":
-                yield from self._text(kind, self._trimmers[kind].add(event["text"]))
-            elif kind == "reasoning":
-                self._trimmers["reasoning"].mark()
+            if event["type"] != "region_chunk":
+                if kind == "reasoning":
+                    self._trimmers["reasoning"].mark()
+                    self._trimmers["content"].mark()
+            elif field == CALLS_FIELD:
+                assert self._rules
+                self._scan = CallScan(self._rules)
+                return str(event["text"])
+            elif not self._is_late_closing(event["text"]):
+                self._add_text(kind, plain(event["text"]))
+        return ""
+
+    def _read_call(self, scan: CallScan, text: str) -> str:
+        """Gives the text to the scan. If that is then over, returns the text that follows it."""
+        for found in scan.add(text):
+            if isinstance(found, str):
+                self._add_text("content", found)
+                continue
+            self._trimmers["content"].mark()
+            self._found += [found] if self._may_call else []
+            self._has_called = True
+        if scan.rest is None:
+            return ""
+        self._scan = None
+        # After a prefix, a parser takes nothing for the reply's start.
+        self._start_outer(NO_ANCHOR | {"fields": self._template["fields"]}, prefix=BREAK)
+        return scan.rest.removesuffix(END)
+
+    def _finish(self, is_cut: bool) -> None:
+        """Reads what was held back for more text. A call that is cut is dropped, and so are the slips before it."""
+        self._read(self._text.rest())
+        while True:
+            if not self._scan:
+                _, events = self._outer.finalize()
+                begun = self._read_events([event for event in events if not (is_cut and self._is_markup(event))])
+                if not begun:
+                    break
+                self._read(begun)
+            elif not is_cut:
+                self._read(END)
+            elif content := self._scan.content_if_cut():
+                self._add_text("content", content)
+                break
+            else:
                 self._trimmers["content"].mark()
+                break
+        self._scan = None
+        if rest := self._trimmers["content"].rest():
+            self._found.append(Text("content", rest))
+        self._found = collections.deque(found for found in self._found if not (is_cut and _is_slip(found)))
 
-    def _call(self, found: dict[str, str], is_cut: bool) -> Iterator[Part]:
-        """Yields the calls in what was marked out as one, or else its text as content."""
-        assert self._calls
-        content = self._trimmers["content"]
-        if calls := self._calls.read(**found, is_cut=is_cut):
-            content.mark()
-            yield from calls
-        else:
-            yield from self._text("content", content.add(found["opening"] + found["body"] + found["closing"]))
+    def _add_text(self, kind: Any, text: str) -> None:
+        if shown := self._trimmers[kind].add(text):
+            self._found.append(Text(kind, shown))
 
-    def _text(self, kind: Any, text: str) -> list[Part]:
-        return [Text(kind, text)] if text else []
+    def _start_outer(self, template: dict[str, Any], prefix: str) -> None:
+        """Starts a parser for all but the calls, and notes which field the prefix leaves open."""
+        from transformers.utils.chat_parsing import ResponseParser
+
+        self._outer = ResponseParser(template, prefix)
+        last = self._outer.initial_events[-1:]
+        self._field = next((event["field"] for event in last if event["type"] != "region_close"), None)
+
+    @property
+    def _is_reasoning(self) -> bool:
+        """Whether the last token is reasoning. The outer parser may report a closing marker only with the next."""
+        reasoning = self._dialect.reasoning
+        return self._field in REASONING_FIELDS and not (reasoning and self._text.recent.endswith(reasoning.closing))
+
+    @property
+    def _may_call(self) -> bool:
+        return bool(self._rules and (self._rules.is_parallel or not self._has_called))
+
+    def _is_markup(self, event: dict[str, Any]) -> bool:
+        """Whether text that the outer parser has held back for what might follow has a marker."""
+        return any(marker in event.get("text", "") for marker in self._text.markers.values())
+
+    def _is_late_closing(self, text: str) -> bool:
+        """Whether the model closes its reasoning only after a call, which has ended that already."""
+        reasoning = self._dialect.reasoning
+        return bool(reasoning and self._has_called and text.strip() == reasoning.closing)
+
+    def _closes_call(self, stop_token: int) -> bool:
+        """Whether the token that stopped the reply also ends the call that is open."""
+        if not self._scan or not self._rules:
+            return False
+        text = self._vocabulary.spell(stop_token)
+        return bool(text) and text in self._rules.closing.replace("\\", "")
+
+    def _is_shown(self, token: int) -> bool:
+        """Whether the token is parsed. A special one that is to be skipped is, if it is a marker or part of a call."""
+        is_skipped = self._params.skip_special_tokens and token in self._vocabulary.special_ids
+        return not is_skipped or token in self._dialect.markers or bool(self._scan and self._scan.has_name)
 
 
-def _outer_template(dialect: Dialect, calls: CallReader | None) -> dict[str, Any]:
-    """Returns the response template with every field as plain text, so that parsing cannot fail."""
+def _is_slip(found: Text | Call) -> bool:
+    return isinstance(found, Call) and found.is_slip
+
+
+def _piece(call: Call, is_last: bool) -> CallPiece:
+    """Takes what is new of a call's arguments. They are valid JSON only with the last piece."""
+    is_first, call.is_begun = not call.is_begun, True
+    arguments = "".join(["{" if is_first else "", *call.members, "}" if is_last else ""])
+    call.members.clear()
+    return CallPiece(ToolCall.of(call.id, call.name, arguments), is_first, is_last)
+
+
+def _outer_template(dialect: Dialect, rules: CallRules | None, vocabulary: Vocabulary) -> dict[str, Any]:
+    """Returns the response template with every field as plain text, so that parsing cannot fail.
+
+    Its field for calls never closes, and so passes on all the text from a call's start.
+    """
     fields = {}
     for name, field in dialect.template["fields"].items():
-        if name != CALLS_FIELD:
-            fields[name] = {key: field[key] for key in BORDERS if key in field} | {"transform": "{content}"}
-        elif calls:
-            fields[name] = calls.outer_field()
+        if name == CALLS_FIELD:
+            continue
+        fields[name] = {key: field[key] for key in _BORDERS if key in field} | {"transform": "{content}"}
+        if name in REASONING_FIELDS and rules and dialect.call_ends_reasoning(vocabulary.markers):
+            fields[name].pop("close", None)
+            closing = border_pattern(field, "close") or "(?!)"
+            fields[name]["close_pattern"] = f"{closing}|(?={bounded(dialect.calls.spellings[0].opening)})"
+    if rules:
+        fields[CALLS_FIELD] = {"open_pattern": f"(?={bounded(rules.start)})", "transform": "{content}"}
     return dialect.template | {"fields": fields, "defaults": {}}
-
-
-class _Trimmer:
-    """Drops the blank lines around markers. The indentation of a text's first line stays."""
-
-    def __init__(self, follows_marker: bool) -> None:
-        self._follows_marker = follows_marker
-        self._has_text = False
-        self._held = ""
-
-    def mark(self) -> None:
-        """Notes a marker, which drops the white space that was held before it."""
-        self._follows_marker = True
-        self._held = ""
-
-    def add(self, text: str) -> str:
-        """Returns what can be shown now. White space at the end is held, since a marker may follow it."""
-        text = self._held + text
-        ready = text.rstrip()
-        self._held = text[len(ready) :]
-        if ready and self._follows_marker:
-            blank_lines = ready[: len(ready) - len(ready.lstrip())].rfind("\n") + 1
-            ready = ("\n" if self._has_text else "") + ready[blank_lines:]
-            self._follows_marker = False
-        self._has_text |= bool(ready)
-        return ready
-
-    def rest(self) -> str:
-        """Returns the white space that is still held at the reply's end, unless it follows a marker."""
-        return "" if self._follows_marker else self._held
-
-
-class _Uncut:
-    """Holds tokens back until their text is known not to belong to a stop string."""
-
-    def __init__(self, vocabulary: Vocabulary, prompt: list[int], params: SamplingParams) -> None:
-        self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, prompt, params)
-        self._runs: collections.deque[tuple[list[int], int]] = collections.deque()  # Each has the end of its text.
-        self._unfinished: list[int] = []  # These tokens hold the start of a character.
-        self._settled = 0  # The output's text is this long.
-        self._released = 0
-
-    def add(self, tokens: list[int], output: CompletionOutput) -> list[int]:
-        """Takes an output's new tokens, and returns those whose text the outputs have now shown."""
-        for token in tokens:
-            before = len(self._detokenizer.text)
-            self._detokenizer.add([token], last=False)
-            self._unfinished.append(token)
-            if len(self._detokenizer.text) > before or token in self._vocabulary.special_ids:
-                self._runs.append((self._unfinished, len(self._detokenizer.text)))
-                self._unfinished = []
-        self._settled += len(output.text)
-        if output.finished() and not isinstance(output.stop_reason, str):
-            return [token for run, _ in self._runs for token in run] + self._unfinished
-
-        released = []
-        while self._runs and self._runs[0][1] <= self._settled:
-            run, self._released = self._runs.popleft()
-            released += run
-        if output.finished():  # The stop string began within a token.
-            rest = self._detokenizer.text[self._released : self._settled]
-            released += self._vocabulary.encode_within_text(rest) if rest else []
-        return released

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from sdjax.chat import history
-from sdjax.chat.abilities import Abilities, takes_variables
-from sdjax.chat.calls import CallReader
+from sdjax.chat import as_text, history
+from sdjax.chat.abilities import EFFORTS, Abilities, effort_variables, nearest_effort
+from sdjax.chat.calls import CallRules
 from sdjax.chat.dialect import Dialect, check_parser_names
 from sdjax.chat.lark import Lark
 from sdjax.chat.parser import ReplyParser
@@ -24,7 +25,6 @@ from sdjax.text.thinking import ThinkingBudget
 
 logger = logging.getLogger(__name__)
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _PROMPT_END = 16  # This many tokens show whether a prompt has opened reasoning.
 
 
@@ -34,6 +34,14 @@ class Wishes(NamedTuple):
     use: ToolUse = ToolUse()
     effort: str | None = None
     default_variables: Mapping[str, Any] = {}  # The template gets these unless the effort or the request sets them.
+
+
+class _Facts(NamedTuple):
+    """What is known of a chat template."""
+
+    dialect: Dialect
+    abilities: Abilities
+    efforts: dict[str, str]  # For each that has been asked for, this has the nearest that the template takes.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +55,7 @@ class Chats:
     call_parser: str | None = None
     reasoning_parser: str | None = None
     # It caches what is known of the latest template, by that template's text.
-    _known: dict[str, tuple[Dialect, Abilities]] = dataclasses.field(default_factory=dict, init=False)
+    _known: dict[str, _Facts] = dataclasses.field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         check_parser_names(self.call_parser, self.reasoning_parser)
@@ -65,15 +73,13 @@ class Chats:
         conversations.check_conversation(messages)
         options = dict(template_options)
         template = self.reader.chat_template(options)
-        dialect, abilities = self._facts_of(template)
+        facts = self._facts_of(template)
+        dialect = facts.dialect
         if wishes.effort is not None:
-            options = self._effort_variables(wishes.effort, template, dialect) | options
+            options = self._effort_variables(wishes.effort, template, facts) | options
         options = dict(wishes.default_variables) | options
-        messages = history.normalized(messages, dialect, abilities)
-        # An agent that asks for a summary sends its past calls, and no tools.
-        uses_tools = wishes.use.tools or any(message.get("tool_calls") for message in messages)
-        complete = functools.partial(history.completed, dialect=dialect, use=wishes.use) if uses_tools else None
-        text = self.reader.render(messages, options, complete)
+        messages = history.normalized(messages, dialect, facts.abilities)
+        text, render = self._rendered(messages, options, facts, wishes.use)
         if not dialect.marks_text:
             return Turn(self, text, dialect, wishes.use, Thinking.OVER)
 
@@ -84,7 +90,7 @@ class Chats:
             if begun.strip() and thinking is Thinking.POSSIBLE:
                 thinking = Thinking.OVER
         else:
-            before = self.reader.render(messages, options | {"add_generation_prompt": False}, complete)
+            before = render(add_generation_prompt=False)
             begun = text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (these are no paths)
             thinking = _thinking_after(begun, dialect)
         return Turn(self, text, dialect, wishes.use, thinking, begun)
@@ -97,36 +103,60 @@ class Chats:
     def budget_after(self, prompt: list[int], tokens: int) -> ThinkingBudget | None:
         """Returns the budget for a prompt that did not come as a conversation."""
         assert self.vocabulary
-        dialect, _ = self._facts_of(self.reader.chat_template({}))
+        dialect = self._facts_of(self.reader.chat_template({})).dialect
         end = self.vocabulary.decode(prompt[-_PROMPT_END:]).rstrip()
         is_open = dialect.reasoning is not None and end.endswith(dialect.reasoning.opening.strip())
         return _budget(tokens, dialect, Thinking.OPEN if is_open else Thinking.POSSIBLE, self.vocabulary)
 
-    def _facts_of(self, template: str) -> tuple[Dialect, Abilities]:
+    def _facts_of(self, template: str) -> _Facts:
         if (facts := self._known.get(template)) is None:
             tokenizer = self.reader.tokenizer
             dialect = Dialect.of(tokenizer, template, self.model_type, self.call_parser, self.reasoning_parser)
-            facts = dialect, Abilities.of(tokenizer, template)
+            facts = _Facts(dialect, Abilities.of(tokenizer, template), {})
             self._known.clear()
             self._known[template] = facts
         return facts
 
-    def _effort_variables(self, effort: str, template: str, dialect: Dialect) -> dict[str, Any]:
+    def _rendered(
+        self, messages: list[history.Message], options: dict[str, Any], facts: _Facts, use: ToolUse
+    ) -> tuple[str, Callable[..., str]]:
+        """Returns the conversation's text, and a function that writes it in the same way with other options.
+
+        A refusal would fail all of an agent's later turns. So a template that refuses a history with tools gets it as
+        plain turns, and one that refuses the tools gets them as text. Its refusal stands only if none of that helps.
+        """
+        complete = functools.partial(as_text.completed, dialect=facts.dialect, abilities=facts.abilities, use=use)
+        # An agent that asks for a summary sends its past calls, and no tools.
+        uses_tools = use.tools or any(message.get("tool_calls") for message in messages)
+
+        def render(plain_turns: bool, tools_as_text: bool, **changes: Any) -> str:
+            written = as_text.in_turns(messages, facts.dialect) if plain_turns else messages
+            if tools_as_text:
+                written = complete(written, [conversations.TOOLS] if use.tools else [])
+                changes["tools"] = []
+            return self.reader.render(written, options | changes, complete if uses_tools else None)
+
+        refusals = []
+        for way in itertools.product([False, True] if uses_tools else [False], repeat=2):
+            try:
+                return render(*way), functools.partial(render, *way)
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                refusals.append(error)
+        raise refusals[0]
+
+    def _effort_variables(self, effort: str, template: str, facts: _Facts) -> dict[str, Any]:
         """Returns the variables that give the template this reasoning effort, or the nearest one that it takes."""
         if effort not in EFFORTS:
             raise ValueError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {str(effort)[:80]!r}")
-        name = dialect.reasoning.effort_variable if dialect.reasoning else "reasoning_effort"
-
-        def variables(level: str) -> dict[str, Any]:
-            return {"enable_thinking": effort != "none", "reasoning_effort": level, name: level}
-
-        # Of two that are equally near, the higher comes first.
-        by_nearness = sorted(reversed(EFFORTS), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
-        taken = (level for level in by_nearness if takes_variables(self.reader.tokenizer, template, variables(level)))
-        nearest = next(taken, effort)
-        if nearest != effort:
-            _note_other_effort(effort, nearest)
-        return variables(nearest)
+        reasoning = facts.dialect.reasoning
+        name = reasoning.effort_variable if reasoning else "reasoning_effort"
+        if effort not in facts.efforts:
+            nearest = facts.efforts[effort] = nearest_effort(self.reader.tokenizer, template, effort, name)
+            if nearest != effort:
+                logger.warning(
+                    "The chat template refuses the reasoning effort %r, and gets %r instead", effort, nearest
+                )
+        return effort_variables(effort, facts.efforts[effort], name)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,6 +169,7 @@ class Turn:
     use: ToolUse
     thinking: Thinking
     begun: str = ""  # The prompt has written this much of the reply.
+    has_answer: bool = False  # The request has a constraint for the reply's text.
 
     def grammar(self, answer: GrammarSource | None) -> GrammarSource | None:
         """Returns the reply's grammar, if it needs one. `answer`, the request's own, holds for the content alone."""
@@ -151,35 +182,38 @@ class Turn:
         if self.use.mode == "required":
             answer = None
         lark = Lark(self._vocabulary.markers, self.chats.eos_ids)
-        frame = reply_grammar(dialect, self.thinking, self.use, answer is not None, lark)
+        frame = reply_grammar(dialect, self.thinking, self.use, answer is not None, self._call_ends_reasoning, lark)
         return GrammarSource.framed(frame, answer)
 
     def budget(self, tokens: int) -> ThinkingBudget | None:
         """Returns what ends the reply's reasoning after so many tokens, or None if it will have none."""
-        return _budget(tokens, self.dialect, self.thinking, self._vocabulary)
+        vocabulary = self._vocabulary
+        budget = _budget(tokens, self.dialect, self.thinking, vocabulary)
+        if budget and self._call_ends_reasoning:
+            return budget._replace(call=tuple(vocabulary.encode_within_text(self.dialect.calls.marker)))
+        return budget
 
-    def parser(self, prompt: list[int], params: SamplingParams) -> ReplyParser | None:
+    def parser(self, prompt: list[int], params: SamplingParams, streams: bool = False) -> ReplyParser | None:
         """Returns a new parser for one choice's reply, or None if all of the reply's text is content."""
         if not params.detokenize or not (self.dialect.marks_text or self.use.allowed):
             return None
         reasoning = self.dialect.reasoning
         prefix = reasoning.opening + "\n" if reasoning and self.thinking is Thinking.OPEN else ""
         prefix = self.begun if self.dialect.is_own else prefix
-        return ReplyParser(self.dialect, self._calls, prefix, self._vocabulary, prompt, params)
+        return ReplyParser(self.dialect, self._rules, prefix, self._vocabulary, prompt, params, streams)
 
     @functools.cached_property
-    def _calls(self) -> CallReader | None:
-        return CallReader(self.dialect, self.use) if self.use.allowed else None
+    def _rules(self) -> CallRules | None:
+        return CallRules(self.dialect, self.use, self.has_answer) if self.use.allowed else None
+
+    @property
+    def _call_ends_reasoning(self) -> bool:
+        return bool(self.use.allowed) and self.dialect.call_ends_reasoning(self._vocabulary.markers)
 
     @property
     def _vocabulary(self) -> Vocabulary:
         assert self.chats.vocabulary
         return self.chats.vocabulary
-
-
-@functools.cache
-def _note_other_effort(asked: str, used: str) -> None:
-    logger.warning("The chat template refuses the reasoning effort %r, and gets %r instead", asked, used)
 
 
 def _thinking_after(begun: str, dialect: Dialect) -> Thinking:

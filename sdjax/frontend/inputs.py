@@ -1,6 +1,7 @@
 """Checks prompts and sampling parameters against the model, and makes a core's sequences of them."""
 
 import array
+import dataclasses
 import functools
 import itertools
 import logging
@@ -44,6 +45,7 @@ class ResolvedParams(NamedTuple):
         if source and self.params.ignore_eos:
             raise ValueError("ignore_eos cannot stand beside tools that a grammar enforces, since that ends with EOS")
         grammar = self.grammar if source == self.source else None
+        turn = dataclasses.replace(turn, has_answer=self.source is not None)
         return self._replace(source=source, grammar=grammar, turn=turn)
 
 

@@ -27,7 +27,7 @@ class Segment:
     kind: Literal["reasoning", "content", "call"]
     call: ToolCall  # It is empty unless this is a call.
     text: str = ""  # A call's text is its arguments.
-    is_cut: bool = False  # The limit on tokens has ended it.
+    is_cut: bool = False  # The limit on tokens has ended it, or it is a call that has not come to a sound end.
 
 
 class Started:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from sdjax.chat.parser import Part, ReplyParser, Text
+from sdjax.chat.parser import CallPiece, Part, ReplyParser, Text
 from sdjax.frontend.engine_thread import Placed
 from sdjax.frontend.inputs import ResolvedParams
 from sdjax.outputs import CompletionOutput, RequestOutput, ToolCall
@@ -109,7 +109,7 @@ class Generation:
         number = self._choice_number(place, output)
         is_first = number not in self.choices
         if is_first:
-            parser = turn.parser(result.prompt_token_ids, self.params) if turn else None
+            parser = turn.parser(result.prompt_token_ids, self.params, self.request.body.stream) if turn else None
             self.choices[number] = ChoiceState(parser, output)
         choice = self.choices[number]
         choice.latest = output
@@ -137,21 +137,24 @@ def check_not_aborted(outputs: Placed) -> None:
 def _segment_events(segments: list[Segment], delta: Delta) -> Iterator[Event]:
     """Adds the delta's parts to its choice's segments, and yields each change. Only the last segment is ever open."""
     for part in delta.parts:
-        continues = isinstance(part, Text) and segments and segments[-1].kind == part.kind
+        if isinstance(part, Text):
+            continues = bool(segments) and segments[-1].kind == part.kind
+            opened, text = Segment(len(segments), part.kind, ToolCall()), part.text
+        else:
+            continues = not part.is_first
+            opened, text = Segment(len(segments), "call", part.call), part.call.function.arguments
         if not continues:
             if segments:
                 yield Closed(segments[-1])
-            index = len(segments)
-            opened = Segment(index, part.kind, ToolCall()) if isinstance(part, Text) else Segment(index, "call", part)
             segments.append(opened)
             yield Opened(opened)
-        text = part.text if isinstance(part, Text) else part.function.arguments
         segments[-1].text += text
+        segments[-1].is_cut = isinstance(part, CallPiece) and not part.is_last
         yield Grew(segments[-1], text)
 
     reason = delta.output.finish_reason
     if segments and reason in ("stop", "length"):
-        segments[-1].is_cut = reason == "length" and segments[-1].kind != "call"  # The parser yields only whole calls.
+        segments[-1].is_cut |= reason == "length" and segments[-1].kind != "call"
         yield Closed(segments[-1])
 
 

@@ -16,6 +16,7 @@ class ThinkingBudget(NamedTuple):
     tokens: int  # Reasoning may take this many.
     opening: bytes  # The output begins with this if the model reasons. It is empty if the prompt has opened reasoning.
     closing: tuple[int, ...]  # These tokens end reasoning.
+    call: tuple[int, ...] = ()  # These begin a tool call, which ends it too.
 
     def forced_token(self, output: Sequence[int], vocabulary: Vocabulary) -> int | None:
         """Returns the token of `closing` that has to follow this output, if the budget ends here."""
@@ -54,9 +55,14 @@ class ThinkingBudget(NamedTuple):
         return None
 
     def _is_closed(self, reasoning: Sequence[int], vocabulary: Vocabulary) -> bool:
-        if len(self.closing) == 1:
-            return self.closing[0] in reasoning
-        return _bytes_of(self.closing, vocabulary) in _bytes_of(reasoning, vocabulary)
+        return any(_holds(reasoning, marker, vocabulary) for marker in (self.closing, self.call) if marker)
+
+
+def _holds(tokens: Sequence[int], marker: Sequence[int], vocabulary: Vocabulary) -> bool:
+    """Whether the tokens have the marker. One that has no token of its own may be spelled in any way."""
+    if len(marker) == 1:
+        return marker[0] in tokens
+    return _bytes_of(marker, vocabulary) in _bytes_of(tokens, vocabulary)
 
 
 def _bytes_of(tokens: Sequence[int], vocabulary: Vocabulary) -> bytes:

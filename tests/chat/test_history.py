@@ -1,5 +1,8 @@
 """Whatever an agent's history holds fits a template, whatever that refuses."""
 
+import random
+import re
+
 import pytest
 
 from tests.support.chats import TEMPLATE, TOOLS, USER, scripted
@@ -76,3 +79,88 @@ def test_a_template_gets_the_nearest_effort_that_it_takes(asked, used):
         "{% endif %}{{ messages[0].content }} {{ reasoning_effort }}"
     )
     assert prompt_of(template, USER, reasoning_effort=asked) == f"Go {used}"
+
+
+# As Gemma's does, it keeps only the running task's reasoning, and would end the model's turn at text beside a call.
+LIKE_GEMMA = (
+    "{% set asked = namespace(at=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set asked.at = loop.index %}{% endif %}{% endfor %}"
+    "{% for m in messages %}{% if m.reasoning and loop.index > asked.at %}({{ m.reasoning }}){% endif %}"
+    "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{}<tool_call|>{% endfor %}"
+    "{% if m.content %}[{{ m.content }}]{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        ([], "[Go](B is cheaper.)CALL[A]"),
+        ([{"role": "assistant", "content": "Done."}, *USER], "[Go]CALL[A][B is cheaper.\n\nDone.][Go]"),
+        (USER, "[Go]CALL[A][B is cheaper.][Go]"),
+    ],
+    ids=["running", "answered", "interrupted"],
+)
+def test_text_beside_a_call_stays_in_the_prompt(later, expected):
+    prompt = prompt_of(LIKE_GEMMA, [*USER, calling("a", text="B is cheaper."), result("a"), *later])
+    assert prompt == expected.replace("CALL", "<|tool_call>call:a{}<tool_call|>")
+
+
+def test_a_model_that_is_told_a_form_sees_its_past_calls_in_that():
+    own_form = "{% for m in messages %}{{ m.content }}"
+    own_form += "{% for c in m.tool_calls %}@{{ c.function.name }}{% endfor %}{% endfor %}"
+    prompt = prompt_of(own_form, [*USER, calling("a"), result("a")], tools=TOOLS)
+    assert prompt.endswith(
+        'Go<tool_call>\n{"name": "a", "arguments": {}}\n</tool_call><tool_response>\nA\n</tool_response>'
+    )
+
+
+@pytest.mark.parametrize("arguments", ['{"path": "half', '["half"]'])
+def test_a_past_call_with_broken_arguments_keeps_them_and_its_form(arguments):
+    by_items = TEMPLATE.replace("| tojson }}{% endfor", "| items | list }}{% endfor")
+    broken = calling("a")
+    broken["tool_calls"][0]["function"]["arguments"] = arguments
+    assert f"assistant: a[('arguments', '{arguments}')]" in prompt_of(by_items, [*USER, broken, result("a")])
+
+
+def test_a_history_that_a_summary_has_left_without_a_question_gets_one():
+    needs_user = refusing("m == messages[0] and m.role != 'user'")
+    assert prompt_of(needs_user, [calling("a"), result("a")]) == "<s>user: Go on.\nassistant: a{}\ntool: A\nbot:"
+
+
+def test_a_result_whose_call_is_gone_is_a_users_message_and_the_others_stay():
+    template = TEMPLATE.replace("{{ m.content }}", "{{ m.content if m.role != 'tool' or loop.previtem.tool_calls }}")
+    prompt = prompt_of(template, [*USER, result("z"), calling("a"), result("a")])
+    assert prompt.endswith("user: <tool_response>\nZ\n</tool_response>\nassistant: a{}\ntool: A\nbot:")
+
+
+STRICT = {
+    "in turns": "{% for m in messages if m.role != 'system' %}"
+    "{{ raise_exception('no') if (m.role == 'user') != (loop.index is odd) or not m.content }}{% endfor %}" + TEMPLATE,
+    "no tools": "{{ raise_exception('no') if tools }}" + TEMPLATE,
+    "answered calls": "{% for m in messages %}"
+    "{{ raise_exception('no') if m.tool_calls and (loop.last or loop.nextitem.role != 'tool') }}{% endfor %}"
+    + TEMPLATE,
+}
+
+
+@pytest.mark.parametrize("template", STRICT.values(), ids=STRICT)
+def test_no_generated_history_is_refused_or_loses_a_word(template):
+    llm, script = scripted(template, stride=999)
+    rng = random.Random(0)
+    for _ in range(40):
+        words = [f"word{place}." for place in range(rng.randrange(1, 8))]
+        kinds = [
+            lambda word: calling("a", text=word),
+            lambda word: calling(word, "b"),
+            lambda word: result("a") | {"content": word},
+            *(lambda word, role=role: {"role": role, "content": word} for role in ("user", "assistant", "system")),
+        ]
+        history = [rng.choice(kinds)(word) for word in words]
+        llm.chat(history, tools=TOOLS, use_tqdm=False)
+        assert re.findall(r"word\d\.", script.prompt) == words, history
+        assert "get-time" in script.prompt
+
+
+def test_a_refusal_that_no_fitting_mends_is_reported():
+    with pytest.raises(ValueError, match="refused the conversation: no"):
+        prompt_of(refusing("'Go' in m.content"), [*USER, calling("a"), result("a")], tools=TOOLS)

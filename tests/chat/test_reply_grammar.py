@@ -11,7 +11,7 @@ import pytest
 from sdjax import SamplingParams
 from sdjax.chat.lark import without
 from sdjax.text.grammar import GrammarMatcher
-from tests.support.chats import FORMATS, TOOLS, USER, VOCAB_SIZE, pairs, scripted, thought, tool
+from tests.support.chats import FORMATS, TEXT_OPENINGS, TOOLS, USER, VOCAB_SIZE, pairs, scripted, thought, tool
 
 pytestmark = pytest.mark.quick
 
@@ -97,6 +97,8 @@ class Follower:
             '<|"|>',
             "\n</parameter>",
             "</atem:parameter>",
+            "</param>",
+            "<|end|>",
         ]
         closings, pending = [[1], *map(self.script.encode, texts)], []
         while tokens[-1:] != [1]:
@@ -127,7 +129,7 @@ def test_every_reply_that_is_required_to_call_has_calls_that_fit(form, has_marke
 @pytest.mark.parametrize("form", FORMATS)
 def test_each_choice_takes_what_it_should(form, has_markers):
     calls, thinking = FORMATS[form][1], thought(form)
-    text = " to=user<|message|>Hi <t" if form == "muse_glimmer" else "Hi <t"
+    text = TEXT_OPENINGS.get(form, "") + "Hi <t"
     wrong = calls.replace("3", "true")
     is_single = form == "llama3_json"
     strict = [{**one, "function": one["function"] | {"strict": True}} for one in TOOLS]
@@ -142,6 +144,28 @@ def test_each_choice_takes_what_it_should(form, has_markers):
         follower = Follower(form, has_markers, **{"tools": TOOLS} | keywords)
         for reply in taken + refused:
             assert follower.takes(reply) == (reply in taken), (keywords, reply)
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("form", ["hermes", "qwen3_xml", "gemma4"])
+@pytest.mark.parametrize("keywords", [{"tool_choice": "required"}, {"parallel_tool_calls": False}])
+def test_a_call_ends_the_reasoning_and_is_held_to_the_rules(form, has_markers, keywords):
+    follower = Follower(form, has_markers, tools=[tool("a", {"x": SHORT}, strict=True)], **keywords)
+    unclosed = thought(form).partition("see.")[0]
+    call = CALL_WITH_TEXT[form] % "b"
+    assert follower.takes(unclosed + call)
+    assert not follower.takes(unclosed + CALL_WITH_TEXT[form] % "too long")
+    assert follower.takes(f"{unclosed}{call}{'' if form == 'gemma4' else chr(10)}{call}") == ("tool_choice" in keywords)
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+def test_a_thinking_budget_forces_nothing_into_a_call(has_markers):
+    llm, script = scripted(has_markers=has_markers)
+    llm.chat(USER, SamplingParams(thinking_token_budget=20), tools=TOOLS, use_tqdm=False)
+    budget, vocabulary = script.sequence.thinking_budget, llm.llm_engine.inputs.vocabulary
+    for text, is_forced in [("Hm. " * 9, True), ("Hm. " + FORMATS["hermes"][1], False)]:
+        tokens = script.encode("<think>" + text)
+        assert any(budget.forced_token(tokens[:count], vocabulary) for count in range(len(tokens))) == is_forced
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -5,9 +5,11 @@ import random
 
 import pytest
 
-from sdjax import SamplingParams
+from sdjax import CompletionOutput, SamplingParams
+from sdjax.chat.parser import CallPiece
+from sdjax.chat.tools import ToolUse
 from sdjax.chat.turns import Wishes
-from tests.support.chats import FORMATS, USER, pairs, scripted, tool
+from tests.support.chats import FORMATS, USER, pairs, scripted, thought, tool
 
 pytestmark = pytest.mark.quick
 
@@ -30,6 +32,14 @@ PIECES = [
     "é",
     "<",
     ";",
+    "😀",
+    "\x01",
+    "<|other|>",
+    "<tool_call>",
+    "</tool_call>x",
+    "</function>x",
+    "</parameter>x",
+    "<tool_call|>x",
 ]
 
 
@@ -55,14 +65,25 @@ def generated_calls(count):
 
 
 class Model:
-    def __init__(self, form):
-        self.llm, self.script = scripted(form, stride=999)
+    def __init__(self, form, has_markers=True):
+        self.llm, self.script = scripted(form, has_markers, stride=999)
         self.write = self.llm.llm_engine.inputs.chats.turn(USER, {}, Wishes()).dialect.write_calls
 
-    def calls_in(self, reply, offered, max_tokens=2000):
+    def output(self, reply, offered, max_tokens=2000, constraint=None, **keywords):
         self.script.reply = reply
-        params = SamplingParams(max_tokens=max_tokens)
-        return pairs(self.llm.chat(USER, params, tools=[offered], use_tqdm=False)[0].outputs[0].tool_calls)
+        params = SamplingParams(max_tokens=max_tokens, structured_outputs=constraint)
+        return self.llm.chat(USER, params, tools=[offered], use_tqdm=False, **keywords)[0].outputs[0]
+
+    def calls_in(self, reply, offered, max_tokens=2000):
+        return pairs(self.output(reply, offered, max_tokens).tool_calls)
+
+    def pieces(self, tokens, offered, reason="stop"):
+        """Streams the tokens one by one, and returns the pieces of calls."""
+        turn = self.llm.llm_engine.inputs.chats.turn(USER, {}, Wishes(ToolUse.read([offered])))
+        parser = turn.parser([0], SamplingParams(), streams=True)
+        outputs = [CompletionOutput(0, "", [token]) for token in tokens]
+        outputs.append(CompletionOutput(0, "", [1] * (reason == "stop"), finish_reason=reason))
+        return [part for output in outputs for part in parser.add(output) if isinstance(part, CallPiece)]
 
 
 def without(text, marker, place):
@@ -103,3 +124,151 @@ def test_a_value_may_spell_an_opening_tag(spelled):
 def test_llama_may_state_a_type_and_join_its_calls():
     reply = '{"type": "function", "name": "f", "parameters": {"a": "; {"}}; {"name": "f", "parameters": {}};'
     assert Model("llama3_json").calls_in(reply, tool("f", {})) == [("f", {"a": "; {"}), ("f", {})]
+
+
+OPENERS = {
+    "hermes": ("<tool_call>", "</tool_call>"),
+    "qwen3_xml": ("<tool_call>", "</tool_call>"),
+    "gemma4": ("<|tool_call>", "<tool_call|>"),
+}
+READ = tool("f", {"path": {"type": "string"}})
+CALL = ("f", {"path": "a"})
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("form", OPENERS)
+def test_markers_may_be_missing_unless_the_reply_is_cut(form, has_markers):
+    model, (opening, closing) = Model(form, has_markers), OPENERS[form]
+    for offered, arguments in generated_calls(8):
+        call = ("f", arguments)
+        whole = model.write([call])
+        inner = whole.removeprefix(opening).removesuffix(closing)
+        for text, count in [(inner + closing, 1), (inner, 1), (inner + inner, 2), (opening + inner + whole, 2)]:
+            got = model.output("So:\n" + text, offered)
+            assert (got.content, pairs(got.tool_calls)) == ("So:", [call] * count), text
+        for text in (inner + closing, inner, opening + inner):
+            tokens = model.script.encode("So:\n" + text)
+            got = model.output(tokens, offered, max_tokens=len(tokens))
+            assert (got.content, got.tool_calls) == ("So:", []), text
+
+
+@pytest.mark.parametrize("form", OPENERS)
+def test_what_lacks_its_markers_is_text_unless_it_is_plainly_a_call(form):
+    model, (opening, closing) = Model(form), OPENERS[form]
+    inner = model.write([CALL]).removeprefix(opening).removesuffix(closing).strip()
+    strict = tool("f", {"path": {"type": "string"}}, strict=True)
+    for text, offered, keywords in [
+        (f"Write this:\n```\n{inner}\n{inner}\n```", READ, {}),
+        (f"{inner} would do it.", READ, {}),
+        (inner, tool("other", {}), {}),
+        (opening + inner, tool("other", {}), {}),
+        (inner, strict, {}),  # No grammar has checked it.
+        (inner, READ, {"constraint": {"regex": "(?s).*"}}),
+    ]:
+        got = model.output(text, offered, **keywords)
+        assert (got.content, got.tool_calls) == (text, [])
+    assert pairs(model.output(inner + inner, READ, parallel_tool_calls=False).tool_calls) == [CALL]
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("form", OPENERS)
+def test_a_call_ends_the_reasoning_and_a_mention_of_its_marker_does_not(form, has_markers):
+    model, (opening, _) = Model(form, has_markers), OPENERS[form]
+    closing = "<channel|>" if form == "gemma4" else "</think>"
+    unclosed = thought(form).partition(closing)[0] + f"Use {opening} now.\n"
+    for ending in ["", closing] if has_markers else [""]:
+        got = model.output(unclosed + model.write([CALL]) + ending, READ)
+        assert (got.reasoning, got.content, pairs(got.tool_calls)) == (f"Let me see.\nUse {opening} now.", None, [CALL])
+
+
+@pytest.mark.parametrize(
+    ("text", "kinds", "expected"),
+    [
+        *((text, ["string"], json.dumps(text)) for text in ("7", "true", "null", '"a"', "[1]")),
+        *((text, ["string", "number"], json.dumps(text)) for text in ("007", "1.10", "1e3", " 7", "1_000", "NaN")),
+        *((text, ["number"], text) for text in ("7", "1.10", "0.12345678901234567890123")),
+        *((text, ["integer"], json.dumps(text)) for text in ("007", "1_000", "1.5")),
+        ("7", ["string", "integer"], "7"),
+        ("3.0", ["integer"], "3"),
+        ("None", ["string", "null"], "null"),
+        ("None yet", ["string", "null"], '"None yet"'),
+        ("True", ["boolean"], "true"),
+        ("['a', True]", ["array"], '["a", true]'),
+    ],
+)
+def test_tagged_text_gets_its_arguments_type_only_if_it_spells_that(text, kinds, expected):
+    model = Model("qwen3_xml")
+    (call,) = model.output(model.write([("f", {"x": text})]), tool("f", {"x": {"type": kinds}})).tool_calls
+    assert call.function.arguments == f'{{"x": {expected}}}'
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ('{"arguments": {"n": "3", "path": "3"}, "name": "f"}', {"n": 3, "path": "3"}),
+        ('{"name": "f", "arguments": "{\\"n\\": \\"03\\"}"}', {"n": "03"}),
+        ('{"type": "function", "function": {"name": "f", "arguments": {"path": "a\nb\\u00e9"}}}', {"path": "a\nbé"}),
+        ('{"name": "f"}', {}),
+        (
+            '{"name": "f", "arguments": {"n": 1}, "path": "a"}',
+            None,
+        ),  # The brace is misplaced, and `path` would be lost.
+        ('{"name": "f", "arguments": {"path": "\\d"}}', None),
+    ],
+)
+def test_a_call_in_json_may_take_other_shapes(body, expected):
+    offered = tool("f", {"n": {"type": "integer"}, "path": {"type": "string"}})
+    got = Model("hermes").calls_in(f"<tool_call>{body}</tool_call>", offered)
+    assert got == ([] if expected is None else [("f", expected)])
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_long_call_is_streamed_and_is_json_only_once_it_is_whole(form):
+    model, rng = Model(form), random.Random(0)
+    plain = [piece for piece in PIECES if "</" not in piece]  # The parser has to see what follows a closing tag.
+    arguments = {"path": "".join(rng.choices(plain, k=150)), "n": [1, {"a": None}]}
+    offered = tool("f", {"path": {"type": ["string", "null"]}, "n": {"type": "array"}})
+    tokens = model.script.encode(model.write([("f", arguments)]))
+
+    def joined(pieces):
+        return "".join(piece.call.function.arguments for piece in pieces)
+
+    pieces = model.pieces(tokens, offered)
+    assert len(pieces) > 30 and len({piece.call.id for piece in pieces}) == 1
+    assert [(one.is_first, one.is_last) for one in pieces] == [
+        (place == 0, place == len(pieces) - 1) for place in range(len(pieces))
+    ]
+    assert json.loads(joined(pieces)) == arguments
+    assert joined(pieces) == model.output(tokens, offered).tool_calls[0].function.arguments
+    for count, reason in [(len(tokens) - 1, "length"), (len(tokens) * 3 // 4, "stop")]:
+        broken = model.pieces(tokens[:count], offered, reason)
+        assert broken and not any(piece.is_last for piece in broken)
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(joined(broken))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_reply_that_loses_any_one_token_never_raises_and_keeps_the_call_before(form):
+    model = Model(form)
+    first = model.script.encode(model.write([CALL]))
+    tokens = model.script.encode(model.write([CALL, ("f", {"path": "b"})]))
+    is_held = form in ("llama3_json", "granite", "older mistral", "firefunction")  # Only its end shows a call there.
+    for place in range(len(first) + 2 * is_held, len(tokens), 2):
+        got = model.output(tokens[:place] + tokens[place + 1 :], READ)
+        assert pairs(got.tool_calls)[:1] == [CALL] or (form == "llama3_json" and got.content)
+
+
+def test_deepseeks_own_spelling_is_read_too():
+    def marker(name):
+        return f"<\uff5ctool▁{name}\uff5c>"
+
+    model = Model("{{ messages[0].content }}{# ```json " + marker("sep") + " #}")
+    one = f'{marker("call▁begin")}function{marker("sep")}f\n```json\n{{"path": "a"}}\n```{marker("call▁end")}'
+    got = model.output(f"{marker('calls▁begin')}{one}\n{one}{marker('calls▁end')}", READ)
+    assert (got.content, pairs(got.tool_calls)) == (None, [CALL, CALL])
+
+
+def test_a_call_that_runs_into_endless_white_space_is_given_up():
+    model = Model("hermes")
+    text = '<tool_call>{"name": "f", "arguments": ' + " " * 200 + "{}}</tool_call>"
+    assert model.output(text, READ).content == text

@@ -24,6 +24,7 @@ ORDINARY = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # Qwen's and 
 SPECIAL = [
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|message|>", "<|eom|>", "<|start|>"),
     *("[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<|python_tag|>", "<|other|>"),
+    *("<|channel|>", "<|constrain|>", "<|end|>"),
 ]
 VOCAB_SIZE = 288
 # Each returns an engine for `chat_model` with one kind of drafter.
@@ -99,11 +100,35 @@ FORMATS = {
     "mistral": ("[TOOL_CALLS][ARGS]", f"[TOOL_CALLS]edit[ARGS]{_JSON}[TOOL_CALLS]get-time[ARGS]{{}}"),
     "older mistral": ("[TOOL_CALLS]", f"[TOOL_CALLS]{_LIST}"),
     "granite": ("<|start_of_role|>", f"<|tool_call|>{_LIST}"),
+    "minicpm5": (
+        '<function name="<param name="',
+        f'<function name="edit"><param name="code"><![CDATA[{CODE}]]></param><param name="line">3</param>'
+        '<param name="tags">["x", "7"]</param><param name="title">12</param></function>\n'
+        '<function name="get-time"></function>',
+    ),
+    "functionary": (
+        "<|start_header_id|><function=",
+        f"<function=edit>{_JSON}</function><function=get-time>{{}}</function>",
+    ),
+    "functionary 3.2": ("<|start_header_id|>>>>all", f"edit\n{_JSON}>>>get-time\n{{}}"),
+    "firefunction": ("<|start_header_id|>functools[", f"functools{_LIST}"),
+    "harmony": (
+        "<|channel|>commentary<|channel|>analysis",
+        f"<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{_JSON}<|end|><|start|>assistant"
+        "<|channel|>commentary to=functions.get-time <|constrain|>json<|message|>{}",
+    ),
     "llama3_json": ("<|start_header_id|>", f'{{"name": "edit", "parameters": {_JSON}}}'),
 }
 _THOUGHTS = {
     "gemma4": "<|channel>thought\nLet me see.\n<channel|>",
     "muse_glimmer": " to=self<|message|>Let me see.<|eom|><|start|>assistant",
+    "harmony": "<|channel|>analysis<|message|>Let me see.<|end|><|start|>assistant",
+    "functionary 3.2": "",
+}
+TEXT_OPENINGS = {
+    "muse_glimmer": " to=user<|message|>",
+    "harmony": "<|channel|>final<|message|>",
+    "functionary 3.2": "all\n",
 }
 
 

@@ -4,7 +4,7 @@ import collections
 
 from pydantic import Field
 
-from sdjax.chat.parser import Message, Text
+from sdjax.chat.parser import CallPiece, Message, Text
 from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, finite, likeliest_first, speller
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
@@ -48,14 +48,15 @@ class _Messages:
         self._body = body
         self._generation = generation
         self._spell = speller(body, generation)
-        self._calls: collections.Counter[int] = collections.Counter()  # Each choice has made this many.
+        self._calls: collections.Counter[int] = collections.Counter()  # Each choice has begun this many.
+        self._has_called: set[int] = set()  # These choices have completed one.
 
     def describe(self, delta: Delta) -> Json:
         output = delta.output
         choice: Json = {"delta" if self._body.stream else "message": self._message(delta), "logprobs": None}
         if output.logprobs is not None:
             choice["logprobs"] = {"content": list(map(self._with_likeliest, output.token_ids, output.logprobs))}
-        if self._calls[delta.choice] and output.finish_reason == "stop":
+        if delta.choice in self._has_called and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
 
@@ -70,11 +71,18 @@ class _Messages:
             message["content"] = content
         if reasoning is not None or is_whole:
             message["reasoning"] = reasoning
-        if calls:
-            numbered = enumerate(calls, self._calls[delta.choice])
-            message["tool_calls"] = calls if is_whole else [{"index": number, **call} for number, call in numbered]
-            self._calls[delta.choice] += len(calls)
+        pieces = [part for part in parts if isinstance(part, CallPiece)]
+        if pieces:
+            message["tool_calls"] = calls if is_whole else [self._streamed(piece, delta.choice) for piece in pieces]
+        if any(piece.is_last for piece in pieces):
+            self._has_called.add(delta.choice)
         return message
+
+    def _streamed(self, piece: CallPiece, choice: int) -> Json:
+        """Returns a piece of a call. Only the first has the call's id and name, since clients join what they get."""
+        self._calls[choice] += piece.is_first
+        new = piece.call if piece.is_first else {"function": {"arguments": piece.call.function.arguments}}
+        return {"index": self._calls[choice] - 1, **new}
 
     def _with_likeliest(self, token: int, logprobs: Logprobs) -> Json:
         likeliest = likeliest_first(logprobs)[: self._generation.params.logprobs]

@@ -1,6 +1,7 @@
 """Anthropic's POST /v1/messages. A content block here is one of that API's."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
@@ -215,7 +216,7 @@ class MessagesWriter:
             has_all_tokens = self._generation.output_tokens == self._generation.params.max_tokens
             reason = "max_tokens" if has_all_tokens else "model_context_window_exceeded"
             return {"stop_reason": reason, "stop_sequence": None}
-        if any(segment.kind == "call" for segment in choice.segments):
+        if any(segment.kind == "call" and not segment.is_cut for segment in choice.segments):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(choice.latest.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.latest.stop_reason}
@@ -232,9 +233,14 @@ class MessagesWriter:
         }
 
 
+def _finite(digits: str) -> float:
+    """Returns a JSON number as the nearest float. JSON cannot write the infinity that Python makes of a large one."""
+    return max(-sys.float_info.max, min(float(digits), sys.float_info.max))
+
+
 def _described(segment: Segment) -> Json:
     if segment.kind == "call":
-        arguments = json.loads(segment.text or "{}")
+        arguments = json.loads(segment.text or "{}", parse_float=_finite)
         return {"type": "tool_use", "id": segment.call.id, "name": segment.call.function.name, "input": arguments}
     if segment.kind == "reasoning":
         return {"type": "thinking", "thinking": segment.text, "signature": _SIGNATURE if segment.text else ""}

@@ -4,6 +4,7 @@ A tool in a namespace is named `namespace__tool`. A custom tool, which takes fre
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
@@ -14,6 +15,8 @@ from sdjax.serve.api.translation import Item, note_skipped_tool
 from sdjax.serve.encoding import Json
 
 _CUSTOM_ARGUMENT = "input"
+_BEFORE_TEXT = f'{{"{_CUSTOM_ARGUMENT}": "'
+_WITHIN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+')
 
 
 class _CustomFormat(Item):
@@ -94,3 +97,20 @@ def custom_text(arguments: str) -> str:
     parsed = json.loads(arguments or "{}")
     text = parsed.get(_CUSTOM_ARGUMENT)
     return text if isinstance(text, str) and len(parsed) == 1 else arguments
+
+
+class CustomTextStream:
+    """Gives a custom tool's text piece by piece, while the arguments that hold it are being written."""
+
+    def __init__(self) -> None:
+        self._given = len(_BEFORE_TEXT)  # The text up to this place in the arguments has been given.
+
+    def new_text(self, arguments: str, is_whole: bool) -> str:
+        """Returns what the arguments so far add to the text."""
+        if is_whole and self._given == len(_BEFORE_TEXT):
+            return custom_text(arguments)
+        found = _WITHIN_STRING.match(arguments, self._given)
+        if not found or not arguments.startswith(_BEFORE_TEXT):
+            return ""
+        self._given = found.end()
+        return str(json.loads(f'"{found[0]}"'))

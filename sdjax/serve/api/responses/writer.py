@@ -1,5 +1,6 @@
 """The replies of /v1/responses."""
 
+import collections
 import itertools
 import secrets
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sdjax.serve.api.responses.request import ResponsesBody
-from sdjax.serve.api.responses.tools import custom_text
+from sdjax.serve.api.responses.tools import CustomTextStream, custom_text
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import ContextOverflow
 from sdjax.serve.events import Closed, Event, Failed, Finished, Grew, Idle, Opened, Segment, Started
@@ -75,6 +76,7 @@ class ResponsesWriter:
         self._generation = generation
         self._tools = {one.function_name: one for one in body.offered_tools()}
         self._sequence_numbers = itertools.count()
+        self._custom_texts: dict[int, CustomTextStream] = collections.defaultdict(CustomTextStream)
 
     def chunks(self, event: Event) -> Iterator[Json]:
         match event:
@@ -89,7 +91,7 @@ class ResponsesWriter:
                 if segment.kind != "call":
                     yield self._chunk("content_part.added", **self._place(segment), part=_part(segment))
             case Grew(segment) if self._is_custom(segment):
-                text = custom_text(segment.text)
+                text = self._custom_texts[segment.index].new_text(segment.text, is_whole=not segment.is_cut)
                 yield self._chunk("custom_tool_call_input.delta", **self._place(segment), delta=text)
             case Grew(segment, text):
                 yield self._text_chunk("delta", segment, delta=text)
@@ -166,7 +168,8 @@ class ResponsesWriter:
         if (called := self._tools.get(name)) and called.namespace:
             call |= {"name": called.tool.name, "namespace": called.namespace}
         if self._is_custom(segment):
-            return call | {"type": "custom_tool_call", "input": custom_text(segment.text)}
+            # A client might run the start of a text that was broken off. Half a JSON object does no such harm.
+            return call | {"type": "custom_tool_call", "input": "" if segment.is_cut else custom_text(segment.text)}
         return call | {"arguments": segment.text}
 
     def _is_custom(self, segment: Segment) -> bool:
