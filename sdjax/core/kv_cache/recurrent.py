@@ -4,6 +4,9 @@ A sequence can go on from a prefix only where a checkpoint was saved, which is a
 much as thousands of tokens' keys and values, so a prompt saves at most two. One is near its end, for the next turn of a
 chat and for its other choices. The other is at the junction where it parts from an earlier prompt. A decode step
 saves none, since its state may have taken in accepted tokens past a stop string, which the sequence does not keep.
+
+Each step of an agent's task extends the prompt before it, and supersedes that prompt's checkpoint. The task's first
+checkpoint stays, since chat templates rewrite all of a task, without its reasoning, once the user asks again.
 """
 
 import collections
@@ -22,6 +25,8 @@ _UNSETTLED_TOKENS = 6
 class _Checkpoint(NamedTuple):
     hashes: list[bytes]  # These are of all the pages before the state. The last is its key.
     is_junction: bool
+    prompt_end: tuple[int, ...] = ()  # The prompt went on with these tokens, and one that may merge with the next.
+    task: bytes = b""  # This is the key of the task's first checkpoint.
 
 
 class _Saved(NamedTuple):
@@ -73,15 +78,19 @@ class RecurrentGroup(CacheGroup):
         to_save = []
         if shared < hit.matched < settled and self._is_junction(hashes[: hit.matched]):
             to_save.append(_Checkpoint(hashes[: hit.matched], is_junction=True))
+        restored = self._saved[hashes[shared - 1]] if shared else None
+        task = restored.checkpoint.task if restored and self._extends(sequence, restored.checkpoint) else b""
         if shared < settled:
-            to_save.append(_Checkpoint(hashes[:settled], is_junction=False))
+            prompt_end = tuple(sequence.tokens[settled * self._page_size : -1])
+            to_save.append(_Checkpoint(hashes[:settled], False, prompt_end, task or hashes[settled - 1]))
         self._to_save[sequence] = to_save
-        if shared:
+        if restored:
             key = hashes[shared - 1]
-            saved = self._saved[key]
-            self._restores.append((saved.row, sequence.row))
-            is_superseded = bool(to_save) and not saved.checkpoint.is_junction  # It was a chat's last turn.
-            self._saved.move_to_end(key, last=not is_superseded)
+            self._restores.append((restored.row, sequence.row))
+            if not to_save or restored.checkpoint.is_junction:
+                self._saved.move_to_end(key)
+            elif key != task:  # It is superseded. A task's first keeps its place, and so goes only if all are busy.
+                self._saved.move_to_end(key, last=False)
         return True
 
     def allocate(self, sequence: Sequence, tokens: int) -> int:
@@ -97,6 +106,8 @@ class RecurrentGroup(CacheGroup):
         key = checkpoint.hashes[-1]
         if key not in self._saved:
             row = self._take_row()
+            if checkpoint.task in self._saved:
+                self._saved.move_to_end(checkpoint.task)
             self._saved[key] = _Saved(row, checkpoint)
             self._being_saved.add(key)
             self._saves.append((sequence.row, row))
@@ -118,6 +129,11 @@ class RecurrentGroup(CacheGroup):
             return self._free_rows.pop()
         _, evicted = self._saved.popitem(last=False)
         return evicted.row
+
+    def _extends(self, sequence: Sequence, checkpoint: _Checkpoint) -> bool:
+        """Whether the sequence begins with all of the prompt that saved the checkpoint."""
+        start = len(checkpoint.hashes) * self._page_size
+        return tuple(sequence.tokens[start : start + len(checkpoint.prompt_end)]) == checkpoint.prompt_end
 
     def _is_ready(self, key: bytes) -> bool:
         return key in self._saved and key not in self._being_saved
