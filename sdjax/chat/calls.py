@@ -7,10 +7,10 @@ before its end. So it only finds where a call begins, and a `CallScan` takes ove
 import dataclasses
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from sdjax.chat.cursor import END, Cursor, MalformedError, Step, plain
+from sdjax.chat.cursor import BREAK, END, Cursor, MalformedError, Step, plain
 from sdjax.chat.dialect import CALLS_FIELD, NO_ANCHOR, Dialect, border_pattern
 from sdjax.chat.formats import Spelling
 from sdjax.chat.schemas import argument_types
@@ -27,6 +27,7 @@ class CallRules:
 
     def __init__(self, dialect: Dialect, use: ToolUse, has_answer: bool) -> None:
         self.dialect = dialect
+        self.own_field: dict[str, Any] = dialect.template["fields"].get(CALLS_FIELD, {})  # It is the checkpoint's.
         self.is_parallel = use.parallel
         self.types = {
             tool.name: {key: one["type"] for key, one in argument_types(tool.parameters)["properties"].items()}
@@ -40,17 +41,18 @@ class CallRules:
     def start(self) -> str:
         """The pattern at which a scan begins."""
         form = self.dialect.calls
+        own = border_pattern(self.own_field, "open")
         if not self.dialect.knows_calls:
-            return border_pattern(self.dialect.template["fields"][CALLS_FIELD], "open") or "(?s:.)"
+            return own or "(?s:.)"
         unmarked = [one.opening for one in self.spellings if one.is_slip and form.follows_text]
-        return "|".join([form.start, *unmarked])
+        return "|".join(filter(None, [form.start, own, *unmarked]))
 
     @property
     def closing(self) -> str:
         """The pattern of the marker that closes a call, which is empty if there is none."""
         if self.dialect.knows_calls:
             return self.dialect.calls.closing
-        return border_pattern(self.dialect.template["fields"][CALLS_FIELD], "close") or ""
+        return border_pattern(self.own_field, "close") or ""
 
     def new_id(self) -> str:
         """Returns an id for a call, of the kind that the model's template takes."""
@@ -70,14 +72,18 @@ class Call:
 
 
 class CallScan:
-    """Reads from where a call may begin up to its end, or up to where it proves to be none."""
+    """Reads from where a call may begin up to its end, or up to where it proves to be none.
 
-    def __init__(self, rules: CallRules) -> None:
+    With `names`, only calls of those tools count.
+    """
+
+    def __init__(self, rules: CallRules, names: Collection[str] | None) -> None:
+        self._names = rules.types if names is None and not rules.dialect.calls.is_marked else names
         self.rest: str | None = None  # When the scan is over, this is the text that follows it.
         self._rules = rules
         self._form = rules.dialect.calls
         self._cursor = Cursor()
-        self._steps = self._calls() if rules.dialect.knows_calls else self._by_own_field()
+        self._steps = self._read()
         self._open: list[Call] = []  # What follows these has yet to show that they are calls.
         self._ready: list[Call] = []
         self._settled = 0  # The text up to here has become calls.
@@ -97,7 +103,7 @@ class CallScan:
         ready, self._ready = self._ready, []
         yield from ready
         if refused:
-            yield plain(refused)
+            yield refused
 
     @property
     def has_name(self) -> bool:
@@ -110,10 +116,27 @@ class CallScan:
         is_only = len(self._open) == 1 and self._open[0].name and not self._open[0].is_slip
         return self._open[0] if is_only else None
 
-    def content_if_cut(self) -> str:
-        """Returns what is content if the reply is cut here. That is nothing, if a marker or a name shows a call."""
-        is_marked = self._form.is_marked and not any(call.is_slip for call in self._open)
-        return "" if self.has_name or is_marked else plain(self._cursor.text[self._settled :])
+    @property
+    def is_plainly_a_call(self) -> bool:
+        """Whether a marker or a tool's name shows that what is being read was meant as a call."""
+        return self.has_name or (self._form.is_marked and not any(call.is_slip for call in self._open))
+
+    @property
+    def unsettled_text(self) -> str:
+        """The text that has not become calls."""
+        return self._cursor.text[self._settled :]
+
+    def _read(self) -> Step[None]:
+        """Reads by the format. A checkpoint's own field for JSON may take more than that, and so gets a second try."""
+        if self._rules.dialect.knows_calls:
+            try:
+                return (yield from self._calls())
+            except MalformedError:
+                has_left = self._settled or any(call.is_begun or call.is_slip for call in self._open)
+                if has_left or self._rules.own_field.get("content") != "json":
+                    raise
+            self._cursor.place, self._open = 0, []
+        yield from self._by_own_field()
 
     def _calls(self) -> Step[None]:
         """Reads a call. One with no closing marker counts if the reply ends there, or another call follows."""
@@ -145,7 +168,9 @@ class CallScan:
             self._name(call, plain(name))
             types = self._rules.types.get(call.name, {})
             if self._form.arguments == "tags":
-                yield from TagReader(self._cursor, self._form, types).arguments(call.members.append)
+                yield from TagReader(self._cursor, self._form, types, call.name in self._rules.loose_tools).arguments(
+                    call.members.append
+                )
             else:
                 yield from JsonReader(self._cursor, self._form).arguments(types, call.members.append)
         elif (yield from self._cursor.take(r"\s*\[")):
@@ -162,21 +187,22 @@ class CallScan:
         """Reads a call that is a JSON object, with a name and arguments in either order."""
         cursor = self._cursor
         reader = JsonReader(cursor, self._form)
+        needs_arguments = call.is_slip and self._form.is_marked
         seen: set[str] = set()
         early = []  # Arguments that come before the name, or as a string, are read afterwards.
 
         def member(key: str) -> Step[None]:
-            key = "arguments" if key == "parameters" else key
+            # In a call with no marker, "parameters" would take a tool's definition for a call.
+            key = "arguments" if key == "parameters" and not needs_arguments else key
             self._check(key not in seen)
             seen.add(key)
             if key == "name":
                 self._name(call, (yield from reader.text()))
             elif key == "function":
                 yield from reader.members(member, _ignore)
-            elif key in ("type", "id"):
-                yield from reader.value(_ignore)
             elif key != "arguments":
-                raise MalformedError("this would be lost")
+                self._check(key in ("type", "id") or (self._form.is_marked and not call.is_slip))
+                yield from reader.value(_ignore)
             elif (yield from cursor.peek(r'\s*"')):
                 early.append((yield from reader.text()))
             elif call.name and (yield from cursor.peek(r"\s*\{")):
@@ -185,7 +211,9 @@ class CallScan:
                 early.append((yield from reader.source()))
 
         yield from reader.members(member, _ignore)
-        self._check(bool(call.name) and ("arguments" in seen or call.name in self._rules.types))
+        others = seen - {"name", "arguments", "function", "type", "id"}
+        self._check(bool(call.name) and others.isdisjoint(self._rules.types.get(call.name, ())))  # Those would be lost.
+        self._check("arguments" in seen or (call.name in self._rules.types and not others and not needs_arguments))
         if early and early != ["null"]:
             whole = Cursor(plain(early[0]) + END)
             yield from JsonReader(whole, self._form).arguments(
@@ -198,10 +226,14 @@ class CallScan:
         from transformers.utils.chat_parsing import parse_response
 
         cursor = self._cursor
-        field = self._rules.dialect.template["fields"][CALLS_FIELD]
-        closing = self._rules.closing
-        yield from cursor.take(border_pattern(field, "open") or "")
+        field = self._rules.own_field
+        closing = border_pattern(field, "close")
+        yield from cursor.expect(border_pattern(field, "open") or "")
         found = yield from cursor.find(closing or END)
+        while found[0] != END and not found.re.match(cursor.text + BREAK, found.start()):  # It only saw the text's end.
+            cursor.place = found.start()
+            yield
+            found = yield from cursor.find(closing or END)
         cursor.place = found.end()
         is_whole = found[0] != END or not closing or field.get("content") in ("json", "python-call-list")
         self._check(is_whole)  # Other kinds of content would be parsed although they have been broken off.
@@ -219,6 +251,7 @@ class CallScan:
         arguments = function.get("arguments", function.get("parameters")) or {}
         types = self._rules.types.get(name, {})
         members = []
+        self._check(self._names is None or name in self._names)
         for key, value in (json.loads(arguments) if isinstance(arguments, str) else arguments).items():
             is_text = isinstance(value, str) and "string" not in types.get(key, ("string",))
             written = typed(plain(value), types[key]) if is_text else _json(value)
@@ -226,14 +259,14 @@ class CallScan:
         return Call(self._rules.new_id(), name=name, members=[", ".join(members)])
 
     def _begin(self, spelling: Spelling) -> Call:
-        self._open.append(Call(self._rules.new_id(), spelling.is_slip))
+        is_slip = spelling.is_slip or any(call.is_slip for call in self._open)
+        self._open.append(Call(self._rules.new_id(), is_slip))
         return self._open[-1]
 
     def _name(self, call: Call, name: str) -> None:
         """Gives the call its name. Without a marker, only the name of a tool shows that it is one."""
-        self._check(
-            name in self._rules.loose_tools if call.is_slip else self._form.is_marked or name in self._rules.types
-        )
+        names = self._rules.loose_tools if call.is_slip else self._names
+        self._check(names is None or name in names)
         call.name = name
 
     def _confirm(self) -> None:

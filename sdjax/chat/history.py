@@ -21,7 +21,8 @@ def normalized(conversation: Sequence[Any], dialect: Dialect, abilities: Abiliti
     messages = [plain_message(_normalized(given, dialect, abilities)) for given in conversation]
     has_tools = any(message["role"] == "tool" or calls_of(message) for message in messages)
     messages = _joined(messages, dialect, abilities)
-    if has_tools and (dialect.calls.alternates or not abilities.no_user):
+    has_user = any(message["role"] == "user" for message in messages)
+    if has_tools and (dialect.calls.alternates or not (has_user or abilities.no_user)):
         messages = with_user_first(messages)
     if not abilities.text_before_calls and dialect.is_written_in(abilities.call_text):
         messages = _without_text_beside_calls(messages)
@@ -157,6 +158,9 @@ def _with_single_calls(messages: list[Message]) -> Iterator[Message]:
         calls = calls_of(message)
         singles = [message | {"tool_calls": calls[:1]} if calls else message]
         singles += [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
-        places = {str(call.get("id")): place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
-        yield from filter(None, itertools.chain.from_iterable(itertools.zip_longest(singles, results)))
+        places = {str(call.get("id")): place for place, call in enumerate(calls) if call.get("id")}
+        answers: list[list[Message]] = [[] for _ in singles]
+        for count, result in enumerate(results):  # One with an unknown id answers the call at its own place.
+            answers[places.get(str(result.get("tool_call_id")), min(count, len(singles) - 1))].append(result)
+        for single, own in zip(singles, answers, strict=True):
+            yield from [single, *own]

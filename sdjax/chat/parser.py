@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 from sdjax.chat.calls import Call, CallRules, CallScan
 from sdjax.chat.cursor import BREAK, END, bounded, plain
-from sdjax.chat.dialect import CALLS_FIELD, NO_ANCHOR, REASONING_FIELDS, Dialect, border_pattern
-from sdjax.chat.reply_text import ReplyText, Trimmer, Uncut
+from sdjax.chat.dialect import CALLS_FIELD, NO_ANCHOR, REASONING_FIELDS, Dialect
+from sdjax.chat.reply_text import OpenReasoning, ReplyText, Trimmer, Uncut
 from sdjax.outputs import CompletionOutput, ToolCall
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.detokenizer import Vocabulary
@@ -19,6 +19,8 @@ from sdjax.text.detokenizer import Vocabulary
 # A stream gets a call's start once its arguments have this many characters. A shorter one waits until it is whole,
 # since what has been sent cannot be taken back if it proves malformed.
 _LONG_CALL = 256
+# This ends a streamed call that proves malformed. Some clients take any start of JSON, and none begins like this.
+_SPOILER = "\n,,"
 _BORDERS = ("open", "open_pattern", "close", "close_pattern")
 
 
@@ -89,9 +91,13 @@ class ReplyParser:
         self._field: str | None = None  # The outer parser has this one open.
         self._scan: CallScan | None = None
         self._has_called = False
-        self._found: collections.deque[Text | Call] = collections.deque()  # These have not been given out yet.
+        may_call_early = rules and dialect.call_ends_reasoning(vocabulary.markers)
+        self._reasoning = OpenReasoning(dialect.calls.spellings[0].opening if may_call_early else "(?!)")
+        self._tokens_before_call = 0  # This many tokens of reasoning came before what it holds.
+        self._awaits_call = False  # What it held is being read. Up to a call, that is still reasoning.
+        self._found: collections.deque[Part | Call] = collections.deque()  # These have not been given out yet.
 
-        self._template = _outer_template(dialect, rules, vocabulary)
+        self._template = _outer_template(dialect, rules)
         self._start_outer(self._template, prefix)
         if self._field == CALLS_FIELD:  # Only the model can begin a call.
             self._start_outer(self._template, "")
@@ -105,18 +111,22 @@ class ReplyParser:
         for token in self._uncut.add(shown, output) if self._uncut else shown:
             if self._is_shown(token):
                 self._read(self._text.add(token))
-            self.reasoning_tokens += self._is_reasoning
-        if hides_last and self._closes_call(tokens[-1]):
+            self.reasoning_tokens += self._field in REASONING_FIELDS
+            self._tokens_before_call = self._tokens_before_call if self._reasoning.held else self.reasoning_tokens
+        if hides_last and self._scan and self._is_closing(self._vocabulary.spell(tokens[-1])):
             self._read(self._text.add(tokens[-1]))
         if output.finished():
-            self._finish(is_cut=not ended_itself)
+            stop_string = output.stop_reason if isinstance(output.stop_reason, str) else ""
+            self._finish(
+                is_cut=not (ended_itself or self._is_closing(stop_string, whole=True)), keeps_markup=bool(stop_string)
+            )
         return list(self._parts(output.finished()))
 
     def _parts(self, is_finished: bool) -> Iterator[Part]:
         """Yields what has been found. A slip, and all after it, waits to see whether the reply ends by itself."""
         while self._found and (is_finished or not _is_slip(self._found[0])):
             found = self._found.popleft()
-            yield found if isinstance(found, Text) else _piece(found, is_last=True)
+            yield _piece(found, is_last=True) if isinstance(found, Call) else found
         call = self._scan.being_written if self._scan and self._streams and not self._found else None
         if call and self._may_call and sum(map(len, call.members)) >= (1 if call.is_begun else _LONG_CALL):
             yield _piece(call, is_last=False)
@@ -131,61 +141,96 @@ class ReplyParser:
         for event in events:
             field = event["field"]
             self._field = None if event["type"] == "region_close" else field
-            kind: Any = "reasoning" if field in REASONING_FIELDS else "content"
             if event["type"] != "region_chunk":
-                if kind == "reasoning":
+                if field in REASONING_FIELDS and event["type"] == "region_open":
+                    self._end_reasoning()
                     self._trimmers["reasoning"].mark()
+                if field in REASONING_FIELDS:
                     self._trimmers["content"].mark()
+            elif field in REASONING_FIELDS:
+                self._add_text("reasoning", self._reasoning.add(event["text"]))
             elif field == CALLS_FIELD:
-                assert self._rules
-                self._scan = CallScan(self._rules)
+                self._end_reasoning()
+                self._scan = self._new_scan()
                 return str(event["text"])
-            elif not self._is_late_closing(event["text"]):
-                self._add_text(kind, plain(event["text"]))
+            else:
+                if event["text"].strip():
+                    self._end_reasoning()
+                self._add_text("content", event["text"])
         return ""
+
+    def _end_reasoning(self) -> None:
+        """Gives out the reasoning that was held. An answer follows, so any call in it was only a draft."""
+        self._add_text("reasoning", self._reasoning.take())
+
+    def _new_scan(self) -> CallScan:
+        rules = self._rules
+        assert rules
+        if self._awaits_call:
+            return CallScan(rules, rules.types)
+        is_misplaced = not self._dialect.calls.is_marked and self._trimmers["content"].has_text
+        return CallScan(rules, rules.loose_tools if is_misplaced else None)
 
     def _read_call(self, scan: CallScan, text: str) -> str:
         """Gives the text to the scan. If that is then over, returns the text that follows it."""
         for found in scan.add(text):
             if isinstance(found, str):
+                if (broken := scan.being_written) and broken.is_begun:
+                    broken.members.append(_SPOILER)
+                    self._found.append(_piece(broken, is_last=False))
                 self._add_text("content", found)
                 continue
+            if self._awaits_call:
+                self._awaits_call = False
+                self.reasoning_tokens = self._tokens_before_call
             self._trimmers["content"].mark()
             self._found += [found] if self._may_call else []
             self._has_called = True
         if scan.rest is None:
             return ""
         self._scan = None
-        # After a prefix, a parser takes nothing for the reply's start.
-        self._start_outer(NO_ANCHOR | {"fields": self._template["fields"]}, prefix=BREAK)
+        self._restart_outer()
         return scan.rest.removesuffix(END)
 
-    def _finish(self, is_cut: bool) -> None:
-        """Reads what was held back for more text. A call that is cut is dropped, and so are the slips before it."""
+    def _finish(self, is_cut: bool, keeps_markup: bool) -> None:
+        """Reads what was held back for more text. If the reply is cut, an open call is none, and nor is any slip."""
         self._read(self._text.rest())
-        while True:
-            if not self._scan:
-                _, events = self._outer.finalize()
-                begun = self._read_events([event for event in events if not (is_cut and self._is_markup(event))])
-                if not begun:
-                    break
-                self._read(begun)
-            elif not is_cut:
-                self._read(END)
-            elif content := self._scan.content_if_cut():
-                self._add_text("content", content)
-                break
-            else:
-                self._trimmers["content"].mark()
-                break
-        self._scan = None
+        self._read_to_end(is_cut, keeps_markup)
+        if self._reasoning.has_call and not is_cut:
+            self._awaits_call = True
+            self._restart_outer()
+            self._read(self._reasoning.take())
+            self._read_to_end(is_cut, keeps_markup)
+        self._end_reasoning()
         if rest := self._trimmers["content"].rest():
             self._found.append(Text("content", rest))
         self._found = collections.deque(found for found in self._found if not (is_cut and _is_slip(found)))
 
-    def _add_text(self, kind: Any, text: str) -> None:
-        if shown := self._trimmers[kind].add(text):
+    def _read_to_end(self, is_cut: bool, keeps_markup: bool) -> None:
+        drops_markup = is_cut and not keeps_markup
+        while not (self._scan and is_cut):
+            if self._scan:
+                self._read(END)
+                continue
+            _, events = self._outer.finalize()
+            begun = self._read_events([event for event in events if not (drops_markup and self._is_markup(event))])
+            if not begun:
+                return
+            self._read(begun)
+        if drops_markup and self._scan.is_plainly_a_call:
+            self._trimmers["content"].mark()
+        else:
+            self._add_text("content", self._scan.unsettled_text)
+        self._scan = None
+
+    def _add_text(self, kind: Literal["reasoning", "content"], text: str) -> None:
+        kind = "reasoning" if self._awaits_call else kind
+        if shown := self._trimmers[kind].add(plain(text)):
             self._found.append(Text(kind, shown))
+
+    def _restart_outer(self) -> None:
+        """Starts the outer parser anew in mid-reply. After a prefix, it takes nothing for the reply's start."""
+        self._start_outer(NO_ANCHOR | {"fields": self._template["fields"]}, prefix=BREAK)
 
     def _start_outer(self, template: dict[str, Any], prefix: str) -> None:
         """Starts a parser for all but the calls, and notes which field the prefix leaves open."""
@@ -196,12 +241,6 @@ class ReplyParser:
         self._field = next((event["field"] for event in last if event["type"] != "region_close"), None)
 
     @property
-    def _is_reasoning(self) -> bool:
-        """Whether the last token is reasoning. The outer parser may report a closing marker only with the next."""
-        reasoning = self._dialect.reasoning
-        return self._field in REASONING_FIELDS and not (reasoning and self._text.recent.endswith(reasoning.closing))
-
-    @property
     def _may_call(self) -> bool:
         return bool(self._rules and (self._rules.is_parallel or not self._has_called))
 
@@ -209,17 +248,10 @@ class ReplyParser:
         """Whether text that the outer parser has held back for what might follow has a marker."""
         return any(marker in event.get("text", "") for marker in self._text.markers.values())
 
-    def _is_late_closing(self, text: str) -> bool:
-        """Whether the model closes its reasoning only after a call, which has ended that already."""
-        reasoning = self._dialect.reasoning
-        return bool(reasoning and self._has_called and text.strip() == reasoning.closing)
-
-    def _closes_call(self, stop_token: int) -> bool:
-        """Whether the token that stopped the reply also ends the call that is open."""
-        if not self._scan or not self._rules:
-            return False
-        text = self._vocabulary.spell(stop_token)
-        return bool(text) and text in self._rules.closing.replace("\\", "")
+    def _is_closing(self, text: str, whole: bool = False) -> bool:
+        """Whether the text that stopped the reply is the marker that closes a call, or if not `whole`, part of that."""
+        closing = self._rules.closing.replace("\\", "") if self._rules else ""
+        return bool(text.strip()) and (text.strip() == closing if whole else text in closing)
 
     def _is_shown(self, token: int) -> bool:
         """Whether the token is parsed. A special one that is to be skipped is, if it is a marker or part of a call."""
@@ -227,7 +259,7 @@ class ReplyParser:
         return not is_skipped or token in self._dialect.markers or bool(self._scan and self._scan.has_name)
 
 
-def _is_slip(found: Text | Call) -> bool:
+def _is_slip(found: Part | Call) -> bool:
     return isinstance(found, Call) and found.is_slip
 
 
@@ -239,20 +271,15 @@ def _piece(call: Call, is_last: bool) -> CallPiece:
     return CallPiece(ToolCall.of(call.id, call.name, arguments), is_first, is_last)
 
 
-def _outer_template(dialect: Dialect, rules: CallRules | None, vocabulary: Vocabulary) -> dict[str, Any]:
+def _outer_template(dialect: Dialect, rules: CallRules | None) -> dict[str, Any]:
     """Returns the response template with every field as plain text, so that parsing cannot fail.
 
     Its field for calls never closes, and so passes on all the text from a call's start.
     """
     fields = {}
     for name, field in dialect.template["fields"].items():
-        if name == CALLS_FIELD:
-            continue
-        fields[name] = {key: field[key] for key in _BORDERS if key in field} | {"transform": "{content}"}
-        if name in REASONING_FIELDS and rules and dialect.call_ends_reasoning(vocabulary.markers):
-            fields[name].pop("close", None)
-            closing = border_pattern(field, "close") or "(?!)"
-            fields[name]["close_pattern"] = f"{closing}|(?={bounded(dialect.calls.spellings[0].opening)})"
+        if name != CALLS_FIELD:
+            fields[name] = {key: field[key] for key in _BORDERS if key in field} | {"transform": "{content}"}
     if rules:
         fields[CALLS_FIELD] = {"open_pattern": f"(?={bounded(rules.start)})", "transform": "{content}"}
     return dialect.template | {"fields": fields, "defaults": {}}

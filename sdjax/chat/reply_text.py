@@ -4,46 +4,74 @@ import collections
 import re
 from collections.abc import Mapping
 
-from sdjax.chat.cursor import BREAK
+import regex
+
+from sdjax.chat.cursor import BREAK, bounded
 from sdjax.outputs import CompletionOutput
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.detokenizer import Detokenizer, Vocabulary
 
 _LONGEST_MARKER = 64
+_WITH_SPECIAL_TOKENS = SamplingParams(skip_special_tokens=False)
 
 
 class ReplyText:
     """Decodes token by token. A marker that has a token, but is spelled in others, gets a `BREAK` before its end."""
 
     def __init__(self, vocabulary: Vocabulary, markers: Mapping[int, str]) -> None:
-        from tokenizers.decoders import DecodeStream
-
-        self._vocabulary = vocabulary
         self.markers = {token: text for token, text in markers.items() if text in vocabulary.markers}
-        self._stream = DecodeStream(skip_special_tokens=False)
+        self._detokenizer = Detokenizer(vocabulary, [], _WITH_SPECIAL_TOKENS)
         self._spelled = re.compile("|".join(map(re.escape, self.markers.values())) or "(?!)")
-        self.recent = ""  # This is the end of the text, in which a marker's spelling may have begun.
-        self._unfinished: list[int] = []  # These tokens hold the start of a character.
+        self._recent = ""  # This is the end of the text, in which a marker's spelling may have begun.
 
     def add(self, token: int) -> str:
         """Returns the text that the token completes."""
-        text = self._stream.step(self._vocabulary.tokenizer.backend_tokenizer, token) or ""
-        self._unfinished = [] if text else [*self._unfinished, token]
-        known = len(self.recent)
+        text = self._decoded([token], last=False)
+        known = len(self._recent)
         if token in self.markers:
-            self.recent = (self.recent + text)[-_LONGEST_MARKER:]
+            self._recent = (self._recent + text)[-_LONGEST_MARKER:]
             return text
 
         def broken(marker: re.Match[str]) -> str:
             return marker[0][:-1] + BREAK + marker[0][-1] if marker.end() > known else marker[0]
 
-        window = self._spelled.sub(broken, self.recent + text)
-        self.recent = window[-_LONGEST_MARKER:]
+        window = self._spelled.sub(broken, self._recent + text)
+        self._recent = window[-_LONGEST_MARKER:]
         return window[known:]
 
     def rest(self) -> str:
         """Returns the text of a last character that is not whole."""
-        return self._vocabulary.decode(self._unfinished)
+        return self._decoded([], last=True)
+
+    def _decoded(self, tokens: list[int], last: bool) -> str:
+        self._detokenizer.add(tokens, last)
+        text, self._detokenizer.text = self._detokenizer.text, ""
+        return text
+
+
+class OpenReasoning:
+    """Holds reasoning back from where a call begins in it, since only the rest of the reply shows if that is one."""
+
+    def __init__(self, opening: str) -> None:
+        self.held = ""
+        self.has_call = False
+        self._opening = regex.compile(bounded(opening))
+
+    def add(self, text: str) -> str:
+        """Takes more reasoning, and returns what can be shown now."""
+        self.held += text
+        if self.has_call:
+            return ""
+        found = self._opening.search(self.held, partial=True)
+        self.has_call = bool(found and not found.partial)
+        end = found.start() if found else len(self.held)
+        shown, self.held = self.held[:end], self.held[end:]
+        return shown
+
+    def take(self) -> str:
+        """Returns what is held, and starts afresh."""
+        held, self.held, self.has_call = self.held, "", False
+        return held
 
 
 class Trimmer:
@@ -51,7 +79,7 @@ class Trimmer:
 
     def __init__(self, follows_marker: bool) -> None:
         self._follows_marker = follows_marker
-        self._has_text = False
+        self.has_text = False
         self._held = ""
 
     def mark(self) -> None:
@@ -66,9 +94,9 @@ class Trimmer:
         self._held = text[len(ready) :]
         if ready and self._follows_marker:
             blank_lines = ready[: len(ready) - len(ready.lstrip())].rfind("\n") + 1
-            ready = ("\n" if self._has_text else "") + ready[blank_lines:]
+            ready = ("\n" if self.has_text else "") + ready[blank_lines:]
             self._follows_marker = False
-        self._has_text |= bool(ready)
+        self.has_text |= bool(ready)
         return ready
 
     def rest(self) -> str:

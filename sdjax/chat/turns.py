@@ -12,6 +12,7 @@ from sdjax.chat import as_text, history
 from sdjax.chat.abilities import EFFORTS, Abilities, effort_variables, nearest_effort
 from sdjax.chat.calls import CallRules
 from sdjax.chat.dialect import Dialect, check_parser_names
+from sdjax.chat.formats import NAME
 from sdjax.chat.lark import Lark
 from sdjax.chat.parser import ReplyParser
 from sdjax.chat.reply_grammar import Thinking, reply_grammar
@@ -134,7 +135,9 @@ class Chats:
             if tools_as_text:
                 written = complete(written, [conversations.TOOLS] if use.tools else [])
                 changes["tools"] = []
-            return self.reader.render(written, options | changes, complete if uses_tools else None)
+            text = self.reader.render(written, options | changes, complete if uses_tools else None)
+            # A call's JSON, or a result that an agent has cut short, may hold half of a surrogate pair.
+            return text.encode(errors="backslashreplace").decode() if uses_tools else text
 
         refusals = []
         for way in itertools.product([False, True] if uses_tools else [False], repeat=2):
@@ -190,7 +193,9 @@ class Turn:
         vocabulary = self._vocabulary
         budget = _budget(tokens, self.dialect, self.thinking, vocabulary)
         if budget and self._call_ends_reasoning:
-            return budget._replace(call=tuple(vocabulary.encode_within_text(self.dialect.calls.marker)))
+            form = self.dialect.calls
+            head = form.before + form.head.partition(NAME)[0]
+            return budget._replace(call=(form.marker.encode(), head.encode()))
         return budget
 
     def parser(self, prompt: list[int], params: SamplingParams, streams: bool = False) -> ReplyParser | None:

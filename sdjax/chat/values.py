@@ -40,8 +40,8 @@ def typed(text: str, types: Collection[str]) -> str:
         return _json(text)
     if kind in types:
         return spelled
-    if kind == "number" and "integer" in types and not may_be_text and value.is_integer():
-        return str(int(value))
+    if kind == "number" and "integer" in types and not may_be_text and re.fullmatch(r"-?\d+\.0+", spelled):
+        return spelled.partition(".")[0]
     return _json(text)
 
 
@@ -94,15 +94,15 @@ class JsonReader:
             else:
                 yield from self.value(write)
 
-        yield from self.members(member, write)
+        yield from self.members(member, write, types)
 
-    def members(self, read_value: Callable[[str], Step[None]], write: Write) -> Step[None]:
+    def members(self, read_value: Callable[[str], Step[None]], write: Write, known: Collection[str] = ()) -> Step[None]:
         """Reads an object, and writes its keys and commas. `read_value` gets each key, and reads what follows it."""
         yield from self._cursor.expect(r"\s*\{")
         if (yield from self._cursor.take(r"\s*\}")):
             return
         while True:
-            key = yield from self._key()
+            key = yield from self._key(known)
             write(f"{_json(key)}: ")
             yield from read_value(key)
             if (yield from self._cursor.expect(r"\s*([,}])"))[1] == "}":
@@ -139,12 +139,14 @@ class JsonReader:
         yield from self._string(pieces.append)
         return str(json.loads("".join(pieces)))
 
-    def _key(self) -> Step[str]:
+    def _key(self, known: Collection[str]) -> Step[str]:
         cursor = self._cursor
         if self._has_bare_keys and not (yield from cursor.peek(rf'\s*(?:"|{self._quote})')):
-            # A template writes any key bare, such as `Due Date` or `xml:lang`. So it ends at the last colon.
+            # A template writes any key bare, such as `Due Date` or `xml:lang`. An unknown one ends at the last colon.
+            any_known = "|".join(map(re.escape, sorted(known, key=len, reverse=True))) or "(?!)"
             run = yield from cursor.peek(rf'[^"{{}},{END}]{{0,1024}}+(?=.)')
-            key = run[0].rpartition(":")[0] if run else ""
+            stated = yield from cursor.peek(rf"\s*(?:{any_known})(?=:)")
+            key = stated[0] if stated else run[0].rpartition(":")[0] if run else ""
             cursor.place += len(key)
             key = plain(key).strip()
         else:
@@ -182,14 +184,15 @@ class TagReader:
 
     A value may spell any tag, and a model may leave a closing one out. So an opening tag ends a value only if it names
     an argument of the tool that the call does not give in the proper way. Likewise, the tag that ends the arguments
-    ends a value only if no closing tag follows in this call.
+    ends a value only if no closing tag follows in this call. Nothing is mended unless the reader `mends`.
     """
 
-    def __init__(self, cursor: Cursor, form: CallFormat, types: Types) -> None:
+    def __init__(self, cursor: Cursor, form: CallFormat, types: Types, mends: bool) -> None:
         self._cursor = cursor
         self._form = form
         self._types = types
-        self._missing = set(types)  # The call has not given these so far.
+        self._mends = mends
+        self._missing = set(types if mends else ())  # The call has not given these so far.
         opening, closing = form.tags
         self._before_key, _, self._after_key = map(re.escape, opening.strip().partition(KEY))
         self._opening = rf'{self._before_key}(?P<key>[^>"\n]{{1,1024}}){self._after_key}'
@@ -197,16 +200,23 @@ class TagReader:
         self._own_end = re.escape(form.tail.split()[0])
         self._end = f"(?:{self._own_end}|(?={form.closing or '(?!)'}))"
         self._has_padding = opening.endswith("\n")
+        self._another_call = "|".join([form.start, *(spelling.opening for spelling in form.spellings)])
+
+    def _after_value(self, has_lines: bool) -> str:
+        """Returns the pattern of all that may end a value. If it `has_lines`, each tag should begin one."""
         padding = r"\n?" if self._has_padding else ""
-        line_start = r"\n?(?<=\n)" if "\n" in closing else ""
-        self._after_value = "|".join(
-            [
-                rf"(?P<proper>{padding}{self._closing})(?=\s*(?:{self._before_key}|{self._end}))",
-                f"{line_start}(?={self._opening})",
-                rf"\n?(?=(?P<end>{self._own_end}))",
-                _next_call(form),
-            ]
-        )
+        line_start = r"\n?(?<=\n)" if has_lines else ""
+        any_missing = "|".join(map(re.escape, sorted(self._missing))) or "(?!)"
+        endings = [rf"(?P<proper>{padding}{self._closing})(?=\s*(?:{self._before_key}|{self._end}))"]
+        slips = [
+            f"{line_start}(?={self._opening})",
+            rf"\n?(?=(?P<end>{self._own_end}))",
+            # After these, the call is malformed. The model has begun another, or has misspelled an argument's tag.
+            _next_call(self._form),
+            rf"{self._closing}\s*(?={self._form.spellings[0].opening})",
+            rf"{self._closing}\s*(?=[^\n>]{{0,32}}?(?:{any_missing})\W?>)",
+        ]
+        return "|".join(endings + slips * self._mends)
 
     def arguments(self, write: Write) -> Step[None]:
         """Reads the arguments, and writes them as an object's members."""
@@ -222,35 +232,44 @@ class TagReader:
     def _value(self, types: Collection[str], write: Write) -> Step[None]:
         """Reads a value. One that can only be text is written as it comes."""
         cursor = self._cursor
-        if self._has_padding:
-            yield from cursor.take(r"\n")
+        has_lines = bool((yield from cursor.take(r"\n"))) if self._has_padding else "\n" in self._form.tags[1]
         opening, closing = map(re.escape, self._form.verbatim)
         is_verbatim = opening and (yield from cursor.take(opening))
         may_be_null = "null" in types and (yield from cursor.peek("null|None"))
         if not is_verbatim and (may_be_null or set(types) - {"null"} != {"string"}):
             pieces: list[str] = []
-            yield from self._text(pieces.append)
+            yield from self._text(has_lines, pieces.append)
             write(typed("".join(pieces), types))
             return
         write('"')
         if is_verbatim:
             yield from cursor.through(closing + self._closing, _escaping(write))
         else:
-            yield from self._text(_escaping(write))
+            yield from self._text(has_lines, _escaping(write))
         write('"')
 
-    def _text(self, passed: Write) -> Step[None]:
+    def _text(self, has_lines: bool, passed: Write) -> Step[None]:
         """Reads up to a value's end, and past its closing tag."""
         cursor = self._cursor
         while True:
-            found = yield from cursor.through(self._after_value, passed)
+            found = yield from cursor.through(self._after_value(has_lines), passed)
             if found["proper"]:
                 return
             if not found["key"] and not found["end"]:
                 raise MalformedError("a value has no end")
             if (yield from self._is_next_argument(found["key"]) if found["key"] else self._is_last_tag()):
-                return
+                return self._check_end(found.start())
             passed(found[0] + (yield from cursor.expect("."))[0])
+
+    def _check_end(self, end: int) -> None:
+        """Raises if a value that lacks its closing tag ends with a damaged one, which would become part of it."""
+        pieces = re.findall(r"[\w:]+|.", self._form.tags[1].strip())
+        damaged = [
+            *("".join(pieces[:place] + pieces[place + 1 :]) for place in range(len(pieces))),
+            "".join(pieces[2:]),
+        ]
+        if self._cursor.text.endswith(tuple(damaged), 0, end):
+            raise MalformedError("a closing tag is damaged")
 
     def _is_next_argument(self, key: str) -> Step[bool]:
         """Whether the tag that comes next opens this argument. Otherwise it is part of a value."""
@@ -265,8 +284,8 @@ class TagReader:
         """Whether the tag that comes next ends the arguments. Otherwise it is part of a value."""
         form = self._form
         if form.closing and not (
-            yield from self._cursor.peek(rf"{self._own_end}\s*(?:{form.closing}|{form.start}|{END})")
+            yield from self._cursor.peek(rf"{self._own_end}\s*(?:{form.closing}|{self._another_call}|{END})")
         ):
             return False
-        found = yield from self._cursor.find(f"(?P<proper>{self._closing})|{form.start}")
+        found = yield from self._cursor.find(f"(?P<proper>{self._closing})|{self._another_call}")
         return not found["proper"]

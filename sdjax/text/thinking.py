@@ -16,7 +16,8 @@ class ThinkingBudget(NamedTuple):
     tokens: int  # Reasoning may take this many.
     opening: bytes  # The output begins with this if the model reasons. It is empty if the prompt has opened reasoning.
     closing: tuple[int, ...]  # These tokens end reasoning.
-    call: tuple[int, ...] = ()  # These begin a tool call, which ends it too.
+    # A tool call ends it too. This has the marker that begins one, and what follows that up to the tool's name.
+    call: tuple[bytes, bytes] | None = None
 
     def forced_token(self, output: Sequence[int], vocabulary: Vocabulary) -> int | None:
         """Returns the token of `closing` that has to follow this output, if the budget ends here."""
@@ -55,14 +56,19 @@ class ThinkingBudget(NamedTuple):
         return None
 
     def _is_closed(self, reasoning: Sequence[int], vocabulary: Vocabulary) -> bool:
-        return any(_holds(reasoning, marker, vocabulary) for marker in (self.closing, self.call) if marker)
+        if self._has_call(reasoning, vocabulary):
+            return True
+        if len(self.closing) == 1:
+            return self.closing[0] in reasoning
+        return _bytes_of(self.closing, vocabulary) in _bytes_of(reasoning, vocabulary)
 
-
-def _holds(tokens: Sequence[int], marker: Sequence[int], vocabulary: Vocabulary) -> bool:
-    """Whether the tokens have the marker. One that has no token of its own may be spelled in any way."""
-    if len(marker) == 1:
-        return marker[0] in tokens
-    return _bytes_of(marker, vocabulary) in _bytes_of(tokens, vocabulary)
+    def _has_call(self, reasoning: Sequence[int], vocabulary: Vocabulary) -> bool:
+        """Whether a call has begun, or may be beginning. A mere mention of its marker is none."""
+        if self.call is None:
+            return False
+        marker, head = (b"".join(part.split()) for part in self.call)
+        _, *after_markers = b"".join(_bytes_of(reasoning, vocabulary).split()).split(marker)
+        return any(text.startswith(head) or head.startswith(text) for text in after_markers)
 
 
 def _bytes_of(tokens: Sequence[int], vocabulary: Vocabulary) -> bytes:

@@ -64,6 +64,15 @@ def test_parallel_calls_take_turns_where_a_template_has_room_for_one():
     assert "assistant: So a{}b{}c{}\ntool: B\n" in prompt_of(TEMPLATE, history, tools=TOOLS)
 
 
+def test_a_result_follows_its_own_call_when_another_has_none():
+    prompt = prompt_of(refusing("m.tool_calls | length > 1"), [*USER, calling("a", "b"), result("b")])
+    assert prompt.endswith("assistant: a{}\nassistant: b{}\ntool: B\nbot:")
+
+
+def test_half_a_surrogate_pair_in_an_agents_history_is_written_as_its_escape():
+    assert "tool: \\ud83d\n" in prompt_of(TEMPLATE, [*USER, calling("a"), result("a") | {"content": "\ud83d"}])
+
+
 def test_past_calls_reach_the_model_when_no_tools_are_offered():
     only_text = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     assert '{"name": "a", "arguments": {}}' in prompt_of(only_text, [*USER, calling("a"), result("a"), *USER])

@@ -156,6 +156,22 @@ def test_the_checkpoints_own_template_is_used_unless_a_parser_is_named():
     assert (got.reasoning, pairs(got.tool_calls)) == ("Hm", CALLS)
 
 
+@pytest.mark.parametrize(
+    ("field", "reply"),
+    [
+        ({"open": "CALL", "close_pattern": "END|$"}, 'CALL{"name": "get-time", "arguments": {}}'),
+        ({"open": ["<tool_call>", "<call>"], "close": "</tool_call>"}, '<call>{"name": "get-time"}</tool_call>'),
+        ({"open": "CALL", "close": "END", "content_args": {"unquoted_keys": True}}, 'CALL{name: "get-time"}END'),
+    ],
+)
+def test_a_checkpoints_own_field_reads_all_that_it_says(field, reply):
+    calls = field | {"content": "json", "transform": {"function": "{content}"}}
+    llm, script = scripted(response_template={"start_anchor": "bot:", "fields": {"tool_calls": calls, "content": {}}})
+    script.reply = "So" + reply
+    got = reply_to(llm)
+    assert (got.content, pairs(got.tool_calls)) == ("So", [("get-time", {})])
+
+
 def test_reasoning_that_the_prompt_opened_is_split_off():
     llm, script = scripted(TEMPLATE.replace("bot:", "bot:<think>\n"))
     script.reply = "Hm\n</think>\n\nSo"

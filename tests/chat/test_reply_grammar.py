@@ -163,7 +163,11 @@ def test_a_thinking_budget_forces_nothing_into_a_call(has_markers):
     llm, script = scripted(has_markers=has_markers)
     llm.chat(USER, SamplingParams(thinking_token_budget=20), tools=TOOLS, use_tqdm=False)
     budget, vocabulary = script.sequence.thinking_budget, llm.llm_engine.inputs.vocabulary
-    for text, is_forced in [("Hm. " * 9, True), ("Hm. " + FORMATS["hermes"][1], False)]:
+    for text, is_forced in [
+        ("Hm. " * 9, True),
+        ("<tool_call>? " + "Hm. " * 9, True),
+        ("Hm. " + FORMATS["hermes"][1], False),
+    ]:
         tokens = script.encode("<think>" + text)
         assert any(budget.forced_token(tokens[:count], vocabulary) for count in range(len(tokens))) == is_forced
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -176,9 +177,87 @@ def test_a_call_ends_the_reasoning_and_a_mention_of_its_marker_does_not(form, ha
     model, (opening, _) = Model(form, has_markers), OPENERS[form]
     closing = "<channel|>" if form == "gemma4" else "</think>"
     unclosed = thought(form).partition(closing)[0] + f"Use {opening} now.\n"
-    for ending in ["", closing] if has_markers else [""]:
+    for ending in ["", closing + "\n"]:
         got = model.output(unclosed + model.write([CALL]) + ending, READ)
         assert (got.reasoning, got.content, pairs(got.tool_calls)) == (f"Let me see.\nUse {opening} now.", None, [CALL])
+
+
+@pytest.mark.parametrize("form", OPENERS)
+def test_a_call_that_reasoning_only_quotes_or_drafts_is_reasoning(form):
+    model = Model(form)
+    closing = "<channel|>" if form == "gemma4" else "</think>"
+    opened, call, example = thought(form).partition(closing)[0], model.write([CALL]), model.write([("example", {})])
+    for reasoning, rest, expected in [
+        (f"{call} Yes.", closing + call, (None, [CALL])),
+        (f"{call} No.", closing + "Hello.", ("Hello.", [])),
+        (f"{example} So.", call, (None, [CALL])),
+        (example, "", (None, [])),
+    ]:
+        got = model.output(opened + reasoning + rest, READ)
+        assert (got.reasoning, got.content, pairs(got.tool_calls)) == (f"Let me see.\n{reasoning}", *expected)
+    got = model.output(opened + call, READ, max_tokens=len(model.script.encode(opened + call)))
+    assert (got.reasoning, got.content, got.tool_calls) == (f"Let me see.\n{call}", None, [])
+
+
+BOTH = tool("f", {"path": {"type": "string"}, "limit": {"type": "integer"}})
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen3_xml", "gemma4", "minicpm5", "muse_glimmer"])
+def test_a_call_that_loses_a_word_of_its_markup_is_whole_or_none(form):
+    model, call = Model(form), ("f", {"path": "a", "limit": 3})
+    words = re.findall(r'<\|?[\w"]+\|?>|</?|[\w:]+|.', model.write([call]), re.DOTALL)
+    for place, word in enumerate(words):
+        if not re.search(r"\b(a|3|f|path|limit)\b", word):
+            damaged = "".join(words[:place] + words[place + 1 :])
+            assert model.calls_in(damaged, BOTH) in ([], [call]), damaged
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "expected"),
+    [
+        (
+            "qwen3_xml",
+            "<function=f><parameter=path>a<parameter=limit>3</parameter></function>",
+            [{"path": "a", "limit": 3}],
+        ),
+        ("qwen3_xml", "<function=f>\n<parameter=path>\na\n</function>\n<function=f>\n</function>", [{"path": "a"}, {}]),
+        ("qwen3_xml", "<function=f>\n<parameter=path>\na\n</parameter>\n<tool_call>\n<function=f>\n</function>", [{}]),
+        ("qwen3_xml", "<function=f>\n<parameter=path>\na\n</parameter>\n<limit>\n3\n</parameter>\n</function>", []),
+        ("gemma4", "call:f{path:localhost:8080}", []),
+        ("hermes", 'You want {"name": "f"}', []),
+        ("hermes", 'It is {"name": "f", "parameters": {"type": "object"}}', []),
+        ("hermes", '<tool_call>{"index": 0, "name": "f", "arguments": {}}</tool_call>', [{}]),
+    ],
+)
+def test_a_slip_never_gives_other_arguments(form, text, expected):
+    assert Model(form).calls_in(text, BOTH) == [("f", arguments) for arguments in expected]
+
+
+def test_gemmas_key_may_hold_anything_if_the_tool_has_it():
+    model, call = Model("gemma4"), ("f", {"Last, First": 1, "/users/{id}": 2})
+    assert model.calls_in(model.write([call]), tool("f", {key: {} for key in call[1]})) == [call]
+
+
+def test_nothing_that_a_grammar_has_not_checked_calls_a_strict_tool():
+    model, pay = Model("llama3_json"), '{"name": "pay", "parameters": {"x": 1}}'
+    for text in ('{"type": "function", "name": "f", "parameters": {}}; ' + pay, "Hm</think>" + pay):
+        model.script.reply = text
+        tools = [READ, tool("pay", {}, strict=True)]
+        (got,) = model.llm.chat(USER, SamplingParams(max_tokens=900), tools=tools, use_tqdm=False)[0].outputs
+        assert (got.content, got.tool_calls) == (text, [])
+    model, call = Model("qwen3_xml"), ("f", {"path": "a\n<parameter=limit>\nb"})
+    assert pairs(model.output(model.write([call]), BOTH, tool_choice="required").tool_calls) == [call]
+
+
+@pytest.mark.parametrize(
+    ("stop", "content", "calls"),
+    [("</tool_call>", None, [CALL]), ('"path', '<tool_call>\n{"name": "f", "arguments": {', [])],
+)
+def test_a_stop_string_loses_no_call_silently(stop, content, calls):
+    model = Model("hermes")
+    model.script.reply = model.write([CALL])
+    (got,) = model.llm.chat(USER, SamplingParams(max_tokens=900, stop=stop), tools=[READ], use_tqdm=False)[0].outputs
+    assert (got.content, pairs(got.tool_calls)) == (content, calls)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +268,7 @@ def test_a_call_ends_the_reasoning_and_a_mention_of_its_marker_does_not(form, ha
         *((text, ["number"], text) for text in ("7", "1.10", "0.12345678901234567890123")),
         *((text, ["integer"], json.dumps(text)) for text in ("007", "1_000", "1.5")),
         ("7", ["string", "integer"], "7"),
-        ("3.0", ["integer"], "3"),
+        ("9007199254740993.0", ["integer"], "9007199254740993"),
         ("None", ["string", "null"], "null"),
         ("None yet", ["string", "null"], '"None yet"'),
         ("True", ["boolean"], "true"),

@@ -76,3 +76,11 @@ def test_a_tasks_start_outlives_the_short_requests_that_an_agent_sends_on_the_si
 def test_as_many_agents_as_states_each_keep_their_latest():
     in_turns = itertools.chain.from_iterable(zip(*(agent(seed, [8]) for seed in range(4)), strict=True))
     assert max(shortfalls(in_turns)) < LONGEST_REPLY
+
+
+@pytest.mark.parametrize(("agents", "states"), [(3, 4), (12, 16)])
+def test_the_starts_of_tasks_give_way_to_agents_that_take_no_turns(agents, states):
+    steps = [agent(seed, [20]) for seed in range(agents)]
+    order = random.Random(0).sample(steps * 21, 21 * agents)
+    misses = sum(tokens >= LONGEST_REPLY for tokens in shortfalls(map(next, order), states))
+    assert misses <= agents // 3  # An agent that has sent only one request looks like a request on the side.

@@ -17,13 +17,14 @@ WRITE = tool("write", {"input": {"type": "string"}})
 FUNCTION = WRITE["function"]
 CALLS = [("write", {"input": TEXT}), ("write", {"input": "short"})]
 REPLY = "".join(f"<tool_call>{json.dumps({'name': name, 'arguments': given})}</tool_call>" for name, given in CALLS)
+MALFORMED = '<tool_call>{"name": "write", "arguments": {"input": "%s", "keep": "\\d"}}</tool_call>' % ("a" * 900)
 CUT = 600  # The first call has more tokens.
 
 
 @pytest.fixture(scope="module")
 def server():
     llm, script = scripted(stride=7)
-    script.reply = REPLY
+    script.reply = lambda prompt: MALFORMED if "Slip" in prompt else REPLY
     core_of(llm).seconds = 0.002  # A stream joins the steps that it has fallen behind.
     with Server(llm, port=0, served_model_name="m") as running:
         yield running
@@ -58,6 +59,13 @@ def test_messages(server, is_cut):
         message = stream.get_final_message()
     assert message.stop_reason == ("max_tokens" if is_cut else "tool_use")
     assert [(block.name, block.input) for block in message.content] == ([("write", {})] if is_cut else CALLS)
+
+
+def test_a_client_that_takes_any_start_of_json_does_not_take_a_malformed_call(server):
+    messages = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0).messages
+    asked = {"messages": [{"role": "user", "content": "Slip"}], "tools": [{"name": "write", "input_schema": {}}]}
+    with messages.stream(model="m", max_tokens=3000, **asked) as stream, pytest.raises(ValueError, match="line"):
+        stream.get_final_message()
 
 
 @pytest.mark.parametrize("is_cut", [False, True])

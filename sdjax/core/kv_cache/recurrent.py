@@ -32,6 +32,7 @@ class _Checkpoint(NamedTuple):
 class _Saved(NamedTuple):
     row: int  # Checkpoints lie in further rows, after those of the running sequences.
     checkpoint: _Checkpoint
+    is_superseded: bool = False
 
 
 class RecurrentGroup(CacheGroup):
@@ -88,9 +89,12 @@ class RecurrentGroup(CacheGroup):
             key = hashes[shared - 1]
             self._restores.append((restored.row, sequence.row))
             if not to_save or restored.checkpoint.is_junction:
+                self._saved[key] = restored._replace(is_superseded=False)
                 self._saved.move_to_end(key)
-            elif key != task:  # It is superseded. A task's first keeps its place, and so goes only if all are busy.
-                self._saved.move_to_end(key, last=False)
+            elif key != task:  # A new question also supersedes the task that began here.
+                for old in [key, *(other for other, saved in self._saved.items() if saved.checkpoint.task == key)]:
+                    self._saved[old] = self._saved[old]._replace(is_superseded=True)
+                    self._saved.move_to_end(old, last=False)
         return True
 
     def allocate(self, sequence: Sequence, tokens: int) -> int:
@@ -124,11 +128,17 @@ class RecurrentGroup(CacheGroup):
         return updates
 
     def _take_row(self) -> int:
-        """Returns a row for a checkpoint, and evicts the least recently used if none is free."""
+        """Returns a row for a checkpoint, and evicts the least recently used if none is free.
+
+        If that is the latest of an agent's task, which its next step needs, the start of some task goes instead.
+        """
         if self._free_rows:
             return self._free_rows.pop()
-        _, evicted = self._saved.popitem(last=False)
-        return evicted.row
+        key, oldest = next(iter(self._saved.items()))
+        if not oldest.is_superseded and oldest.checkpoint.task not in (key, b""):
+            tasks = (saved.checkpoint.task for other, saved in self._saved.items() if saved.checkpoint.task != other)
+            key = next(filter(self._is_ready, tasks), key)
+        return self._saved.pop(key).row
 
     def _extends(self, sequence: Sequence, checkpoint: _Checkpoint) -> bool:
         """Whether the sequence begins with all of the prompt that saved the checkpoint."""

@@ -16,7 +16,7 @@ from sdjax.serve.encoding import Json
 
 _CUSTOM_ARGUMENT = "input"
 _BEFORE_TEXT = f'{{"{_CUSTOM_ARGUMENT}": "'
-_WITHIN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+')
+_WITHIN_STRING = re.compile(r'(?:[^"\\\n]++|\\.)*+')
 
 
 class _CustomFormat(Item):
