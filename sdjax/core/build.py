@@ -230,10 +230,7 @@ def _log_drafting_limit(engine_config: EngineConfig, max_model_len: int) -> None
     if not speculative or not speculative.model or speculative.max_model_len or not draft_model:
         return
     if draft_model.max_length and draft_model.max_length < max_model_len:
-        remedy = "; the speculative_config key max_model_len raises that" if draft_model.feature_layers else ""
-        logger.warning(
-            "%s drafts only up to its context of %d tokens%s", speculative.model, draft_model.max_length, remedy
-        )
+        logger.warning("%s drafts only up to its context of %d tokens", speculative.model, draft_model.max_length)
 
 
 def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None:

@@ -22,7 +22,8 @@ _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "target_parameters"),
     *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "arrow_config"),
 )
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # Others, such as PiSSA, rewrite the base.
+# Other starts, such as PiSSA, rewrite the base.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _LARGEST = float(np.finfo(np.float16).max)  # One infinite factor would spoil the requests of every adapter.
 
 

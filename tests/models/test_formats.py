@@ -135,6 +135,8 @@ def group_with(**weights):
         ("gptq", {"bits": 3}, "bits=3"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq", {"dynamic": {"(": {}}}, "invalid"),
+        ("gptq", {"quant_method": "auto-round", "data_type": "mx_fp"}, "mx_fp"),
+        ("gptq", {"quant_method": "auto-round", "packing_format": "auto_round:mlx"}, "auto_round:mlx"),
         ("awq", {"version": "gemv"}, "gemv"),
         ("awq", {"group_size": 24}, "group size of 24"),
         ("fp8", {"fmt": "e5m2"}, "e5m2"),
@@ -163,6 +165,52 @@ def test_older_exports_state_their_format_in_a_file_of_its_own(tmp_path, name, f
     fields = {key: value for key, value in stated_config(name).items() if key != "quant_method"}
     (tmp_path / file).write_text(json.dumps({"quantization": fields} if name == "modelopt" else fields))
     assert_same_model(tmp_path, decoded, 1e-2)
+
+
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
+NVFP4_LAYERS = {
+    f"model.layers.{layer}.{module}_proj": {"quant_algo": "nvfp4"}
+    for layer in range(2)
+    for module in ("self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down")
+}
+UNREAD_LAYERS = {name: {"quant_algo": "UNHEARD_OF"} for name in ("mtp.fc", "model.visual.merger")}
+
+
+@pytest.mark.parametrize(
+    ("name", "stated"),
+    [
+        ("gptq", AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}),
+        ("gptq_v2", AUTO_ROUND | {"packing_format": "auto_round:gptqmodel"}),
+        ("gptq_8", AUTO_ROUND | {"extra_config": {".*mlp.*": {"bits": 8}, r".*attn\..*": {"bits": 8}}}),
+        ("awq", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
+        ("awq", {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": False}),
+        ("FP8", {"producer": {"name": "modelopt"}, "quant_algo": "W8A16_FP8"}),
+        (
+            "modelopt",
+            {
+                "quant_method": "modelopt",
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": NVFP4_LAYERS | UNREAD_LAYERS,
+            },
+        ),
+    ],
+)
+def test_other_tools_name_the_same_tensors_in_their_own_way(tmp_path, name, stated):
+    folder, _ = exported(tiny(), name)
+    copy_of(folder, tmp_path, quantization_config=stated)
+    got, expected = (load_model(one, kernels="reference").layers for one in (tmp_path, folder))
+    assert jax.tree.all(jax.tree.map(np.array_equal, got, expected))
+
+
+def test_modelopts_tiles_have_scales_of_four_axes(tmp_path):
+    folder = tiny(intermediate_size=256)
+    name = "model.layers.0.mlp.up_proj.weight"
+    file = Path(copy_of(folder, tmp_path, quantization_config={"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}))
+    tensors = {key: value.clone() for key, value in load_file(file / "model.safetensors").items()}
+    codes, scales = (tensors[name] * 100).to(torch.float8_e4m3fn), torch.tensor([0.5, 0.25])
+    save_file(tensors | {name: codes, f"{name}_scale": scales.reshape(2, 1, 1, 1)}, file / "model.safetensors")
+    got = load_model(tmp_path, dtype="float32", kernels="reference").tensors()[name]
+    np.testing.assert_array_equal(got, codes.float() * scales.repeat_interleave(128)[:, None])
 
 
 @pytest.mark.quick

@@ -15,12 +15,24 @@ import transformers
 from sdjax.models import Checkpoint, load_model
 from sdjax.models.families import known_families
 from sdjax.models.loading.gguf.header import read_header
+from sdjax.models.loading.gguf.lattices import LATTICES
+from sdjax.models.loading.gguf.names import GgufName
 from sdjax.models.loading.gguf.quants import _QUANTIZED, read_tensor
 from sdjax.models.loading.loader import load_decoder
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
+from sdjax.ops.quant.block_matrix import make_concatenated
 from tests.gguf_files import STORED, TOKENS, quantized, read, write
-from tests.support.helpers import SMOL, core_of, generate, greedy, quick_among, small_llm, within_memory
+from tests.support.helpers import (
+    SMOL,
+    backend_or_skip,
+    core_of,
+    generate,
+    greedy,
+    quick_among,
+    small_llm,
+    within_memory,
+)
 
 quick = pytest.mark.quick
 FAMILIES = sorted(file.stem for file in STORED.glob("*.gguf"))
@@ -48,6 +60,24 @@ def test_each_type_decodes_as_the_gguf_package_does(tmp_path, kind):
     write(tmp_path / "one.gguf", {"general.architecture": "llama"}, {"weight": (rows[sound], kind)})
     got = read_tensor(read_header([tmp_path / "one.gguf"]).tensor("weight")).decoded()
     np.testing.assert_allclose(got, expected[sound], rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", LATTICES)
+@pytest.mark.parametrize("kernels", ["auto", "triton"])
+@pytest.mark.matrix_except("auto-IQ3_S")
+def test_the_kernels_multiply_by_a_lattices_weights(tmp_path, kernels, kind):
+    number = gguf.GGMLQuantizationType[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (32, 2, gguf.GGML_QUANT_SIZES[number][1]), np.uint8)
+    blocks[..., :2] = np.array([0.001], np.float16).view(np.uint8)
+    rows = blocks.reshape(32, -1)
+    write(tmp_path / "one.gguf", {"general.architecture": "llama"}, {"weight": (rows, kind)})
+    weight = read_tensor(read_header([tmp_path / "one.gguf"]).tensor("weight"))
+    x = np.random.default_rng(1).normal(size=(3, 512)).astype(jnp.bfloat16).astype(np.float32)
+    got = jax.jit(lambda matrix: matrix.apply(x))(
+        make_concatenated([weight], jnp.dtype("bfloat16"), backend_or_skip(kernels))
+    )
+    expected = x @ gguf.dequantize(rows, number).T
+    np.testing.assert_allclose(got, expected, atol=0.02 * np.abs(expected).max())
 
 
 @quick
@@ -99,7 +129,7 @@ def edited(tmp_path, metadata=None, **tensors):
         ({"blk__1__attn_k__weight": np.ones((8, 32), np.float32)}, r"blk\.1\.attn_k\.weight .* has shape"),
         ({"blk__2__attn_k__weight": np.ones((8, 32), np.float32)}, r"no use for.*blk\.2\.attn_k\.weight"),
         ({"blk__0__ffn_up__weight": (np.full((32, 34), 255, np.uint8), "Q8_0")}, r"ffn_up\.weight .* not finite"),
-        ({"blk__0__ffn_up__weight": (np.ones((32, 66), np.uint8), "IQ2_XXS")}, r"ffn_up\.weight is stored as IQ2_XXS"),
+        ({"blk__0__ffn_up__weight": (np.ones((32, 56), np.uint8), "IQ1_M")}, r"ffn_up\.weight is stored as IQ1_M"),
         ({"token_embd__weight": None}, r"token_embd\.weight is missing"),
         ({"rope_freqs__weight": np.full(4, 3, np.float32)}, r"rope_freqs\.weight"),
         ({"metadata": {"general.architecture": "mamba"}}, "'mamba' is not supported"),
@@ -192,6 +222,26 @@ def test_a_file_that_changes_during_sleep_is_read_afresh(tmp_path):
 def test_rounding_a_quantised_file_is_logged(caplog):
     load_model(quantized("llama")[0], quantization="int4", kernels="reference")
     assert "is quantised already" in caplog.text
+
+
+@quick
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["dflash-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "dspark-m-Q8_0.gguf", "m-Q8_0.gguf"], "m-Q8_0.gguf"),
+        (["imatrix-Q8_0.gguf", "m-Q8_0_XL.gguf", "m-Q8_0-imat.gguf"], "m-Q8_0-imat.gguf"),
+        (["m-Q8_0-imat.gguf", "m-Q8_0.gguf"], "m-Q8_0.gguf"),
+    ],
+)
+def test_a_name_passes_over_drafters_and_finds_its_type_within_a_files_name(files, chosen):
+    assert GgufName.parse("some/repo:Q8_0").choose(files) == chosen
+
+
+@quick
+def test_towers_in_the_models_file_are_not_read(tmp_path):
+    tower = np.ones((8, 32), np.float32)
+    file = edited(tmp_path, v__blk__0__attn_q__weight=tower, a__conv1d__weight=tower, mm__0__weight=tower)
+    np.testing.assert_array_equal(logits_of(file), logits_of(LLAMA))
 
 
 def tokenizer_metadata(tokenizer, pre):

@@ -35,6 +35,23 @@ def test_shards_load_whole_and_a_missing_one_is_named(tmp_path):
         load_model(tmp_path)
 
 
+def test_an_index_may_list_the_usual_file_beside_others_and_none_outside_the_folder(tmp_path):
+    tensors = load_file(f"{tiny()}/model.safetensors")
+    edited(tiny(), tmp_path, lambda kept: kept.pop("lm_head.weight"))
+    (tmp_path / "more").mkdir()
+    save_file({"lm_head.weight": tensors["lm_head.weight"]}, tmp_path / "more/head.safetensors")
+
+    def load_with(head_file):
+        files = dict.fromkeys(tensors, "model.safetensors") | {"lm_head.weight": head_file}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        return load_model(tmp_path)
+
+    np.testing.assert_equal(jax.device_get(tensors_of(load_with("more/head.safetensors"))), tensors)
+    for outside in (f"../{tmp_path.name}/more/head.safetensors", str(tmp_path / "more/head.safetensors")):
+        with pytest.raises(ValueError, match="lacks"):
+            load_with(outside)
+
+
 def test_tied_embeddings_with_and_without_a_stored_head(tmp_path):
     folder = tiny(tie_word_embeddings=True)
     embedding = load_file(f"{folder}/model.safetensors")["model.embed_tokens.weight"]

@@ -83,29 +83,65 @@ def test_a_window_of_no_stated_size_is_refused(tmp_path):
     ("fields", "layers"),
     [
         ({"eagle_config": {IDS: [1, 2, 3]}}, (2, 3, 4)),
-        ({"eagle_config": {IDS: [2, 3, 4]}}, (2, 3, 4)),
+        ({"eagle_config": {IDS: [0, 2, 3]}}, (1, 3, 4)),
+        (
+            {"eagle_config": {IDS: [2, 2, 2]}},
+            (3, 3, 3),
+        ),  # Without a base model's name, they are not those of `sdjax train`.
         ({IDS: [1, 2, 3]}, (1, 2, 3)),
     ],
     ids=str,
 )
-def test_only_nested_layer_ids_that_start_at_1_count_outputs(fields, layers, tmp_path):
+def test_only_nested_layer_ids_count_outputs(fields, layers, tmp_path):
     assert loaded(changed("eagle3", "authors", tmp_path, **fields))[0].feature_layers == layers
 
 
 @pytest.mark.quick
 def test_the_nested_ids_of_a_drafter_trained_for_two_layers_keep_their_meaning(tmp_path):
-    folder = changed("eagle3", "authors", tmp_path, eagle_config={IDS: [1, 1, 0]})
+    folder = changed("eagle3", "authors", tmp_path, eagle_config={IDS: [1, 1, 0]}, base_model_name_or_path="m")
     assert spec.load_drafter(load_model(tiny(vocab_size=8)), model=folder)[0].feature_layers == (1, 1, 0)
 
 
-def test_a_short_context_is_logged_and_can_be_raised(tmp_path, caplog):
+def test_a_head_drafts_past_the_context_in_its_config(tmp_path):
     folder = changed("eagle3", "authors", tmp_path, max_position_embeddings=16)
-    small_llm(target(), draft(folder), max_model_len=64)
-    assert "drafts only up to its context of 16 tokens; the speculative_config key max_model_len" in caplog.text
-    caplog.clear()
-    llm = small_llm(target(), draft(folder, max_model_len=64), max_model_len=64)
+    llm = small_llm(target(), draft(folder), max_model_len=64)
     run_checking_drafts(llm, head("eagle3", "authors", target()).reference, [ids(20, vocab=8)], greedy(8))
-    assert "drafts only" not in caplog.text
+    assert llm.spec_stats().num_draft_tokens
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("method", "fields", "message"),
+    [
+        ("dflash", {"dflash_config": {"projector_type": "domino"}}, "projector_type='domino'"),
+        ("dflash", {"is_neox_style": False}, "is_neox_style=False"),
+        ("dflash", {"dflash_config": {"attention_value_scale": 0.5}}, "attention_value_scale"),
+        ("dflash", {"use_gemma_norm": True}, "use_gemma_norm"),
+        ("eagle3", {"architectures": ["PEagleDraftModel"], "draft_vocab_size": 8}, "P-EAGLE"),
+    ],
+)
+def test_a_key_that_would_change_the_maths_is_refused_before_any_weights_are_read(method, fields, message, tmp_path):
+    folder = changed(method, "authors", tmp_path, **fields)
+    for file in [*tmp_path.glob("*.safetensors"), *tmp_path.glob("*.bin")]:
+        file.unlink()
+    with pytest.raises(ValueError, match=message):
+        loaded(folder)
+
+
+@pytest.mark.quick
+def test_dflash_takes_windows_from_its_layer_types_and_a_scale_for_its_logits(tmp_path):
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6, "use_sliding_window": False}
+    proposer, weights = loaded(changed("dflash", "authors", tmp_path, logit_scale=0.5, **layers))
+    assert (weights.own.config.windows, proposer.causal, proposer.logit_scale) == ((6, None), (True, False), 0.5)
+    (tmp_path / "mask_embedding.pt").touch()
+    with pytest.raises(ValueError, match="mask_embedding"):
+        loaded(tmp_path)
+
+
+@pytest.mark.quick
+def test_a_norms_flag_may_stand_under_eagle_config(tmp_path):
+    with pytest.raises(ValueError, match="lacks the tensor input_norm"):
+        loaded(changed("eagle3", "authors", tmp_path, eagle_config={"norm_before_fc": True}))
 
 
 @pytest.mark.matrix

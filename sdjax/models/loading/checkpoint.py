@@ -22,6 +22,7 @@ from sdjax.models.loading.gguf.header import Header, read_header
 from sdjax.models.loading.gguf.names import GgufName, all_parts
 from sdjax.models.loading.gguf.tokenizer import has_tokenizer, read_tokenizer
 
+_WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -152,8 +153,10 @@ class Checkpoint:
 
     def weight_files(self, others: Sequence[str] = ()) -> list[Path]:
         """Returns its safetensors, or else the first of `others` that it has. An index stands for its shards."""
-        names = ("model.safetensors", INDEX, *others)
+        names = (_WEIGHTS, INDEX, *others)
         if file := self._first_of(names):
+            if file.name == _WEIGHTS and self._is_one_of_several(_WEIGHTS):
+                return self._shards(INDEX)
             return self._shards(file.name) if file.name.endswith(".index.json") else [file]
         advice = "" if others else "; only safetensors weights are read"
         raise ValueError(f"{self} has neither {' nor '.join(names)}{advice}")
@@ -175,6 +178,12 @@ class Checkpoint:
             place = "" if self._folder else "is no folder, and on the hub it "
             raise ValueError(f"{self} {place}has no {names[bool(config)]}; give a folder that PEFT has saved")
         return self._json(names[0]) or {}, config, tensors
+
+    def has_file(self, name: str) -> bool:
+        """Whether it has this file, which few checkpoints do. If the hub fails, it is taken to have none."""
+        with contextlib.suppress(ValueError):
+            return self._file(name) is not None
+        return False
 
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.gguf) if self.gguf else bool(self._first_of(_TOKENIZER_FILES))
@@ -250,11 +259,7 @@ class Checkpoint:
             if holder.get(key):
                 return holder[key]
         for name, method in _QUANTIZATION_FILES.items():
-            try:
-                self._file(name)
-            except ValueError:  # The hub has failed. Few models have this file, and their tensors would be refused.
-                continue
-            if own := self._json(name):
+            if self.has_file(name) and (own := self._json(name)):
                 return {"quant_method": method} | own
         return None
 
@@ -284,13 +289,21 @@ class Checkpoint:
             except (ArithmeticError, LookupError, TypeError) as error:
                 raise ValueError(f"a key has an invalid value: {error}") from error
 
+    def _is_one_of_several(self, name: str) -> bool:
+        """Whether the index lists this file. Quantisers keep its name when they put an MTP head in a second one."""
+        try:
+            return name in (self.weight_map() or {}).values()
+        except ValueError:  # The hub has failed, or the index is a damaged leftover. A missing tensor would be named.
+            return False
+
     def _shards(self, index: str) -> list[Path]:
         """Fetches the files that an index lists."""
         files = []
         for name in sorted(set((self.weight_map(index) or {}).values())):
             if index == INDEX and not name.endswith(".safetensors"):
                 raise ValueError(f"{index} of {self} lists {name}, which is no safetensors file")
-            if Path(name).name != name or not (file := self._file(name)):
+            is_inside = not Path(name).is_absolute() and ".." not in Path(name).parts
+            if not is_inside or not (file := self._file(name)):
                 raise ValueError(f"{self} lacks {name}, which its {index} lists; download the checkpoint again")
             files.append(file)
         return files

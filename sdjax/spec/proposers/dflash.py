@@ -28,6 +28,16 @@ from sdjax.spec.proposers.expansion import Expansion, Reads
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, FeatureProposer, Head
 from sdjax.spec.requests import Requests
 
+# Any other value of these would change what the drafter computes. DSpark and Domino have a projector.
+_ONLY_USUAL = {
+    "projector_type": None,
+    "sample_from_anchor": False,
+    "is_neox_style": True,
+    "attention_value_scale": 1,
+    "use_gemma_norm": False,
+    "attention_sink_bias": False,
+    "add_swa_attention_sink_bias": False,
+}
 _MUSE = "muse_glimmer_assistant"
 _MUSE_NAMES = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}
 
@@ -136,11 +146,15 @@ def prepare(
 ) -> Drafter:
     if checkpoint.fields.get("model_type") == _MUSE:
         checkpoint = dataclasses.replace(checkpoint, fields=_as_qwen3(checkpoint))
-    config, target, fields = checkpoint.layer_config(), checkpoint.target, own_fields(checkpoint)
+    fields = own_fields(checkpoint)
+    for name, usual in _ONLY_USUAL.items():
+        if fields.get(name) not in (None, usual):
+            raise ValueError(f"{name}={fields[name]!r} is not supported")
+    if "sliding_attention" in (checkpoint.fields.get("layer_types") or ()):  # As in vLLM, no switch is needed.
+        checkpoint = dataclasses.replace(checkpoint, fields={**checkpoint.fields, "use_sliding_window": True})
+    config, target = checkpoint.layer_config(), checkpoint.target
     checkpoint.expect("hidden_size", config.hidden_size, target.hidden_size)
     checkpoint.expect("number of target layers", fields.get("num_target_layers"), target.num_layers)
-    if fields.get("sample_from_anchor"):
-        raise ValueError(f"sample_from_anchor={fields['sample_from_anchor']!r} is not supported")
     if "speculators_model_type" in fields:
         layers = checkpoint.feature_layers("aux_hidden_state_layer_ids", fields.get("aux_hidden_state_layer_ids"))
     else:  # the authors count layers' outputs
@@ -149,6 +163,8 @@ def prepare(
     config = _with_stated_windows(config, fields)
 
     def build(tensors: Tensors, source: WeightSource) -> DFlashLayers:
+        if checkpoint.files.has_file("mask_embedding.pt"):
+            raise ValueError("a mask_embedding.pt, which replaces the mask token's embedding, is not supported")
         outputs, vocabulary = checkpoint.vocabulary(tensors)
         embeds = tensors.has("embed_tokens.weight", False)
         projects = vocabulary or tensors.has("lm_head.weight", False)
@@ -162,13 +178,14 @@ def prepare(
     is_scaled = target.embedding_holds_scale and "speculators_model_type" not in fields
     borrowed_scale = target.embedding_scale if is_scaled else 1
     proposer = kind(
-        **checkpoint.proposer_settings(block - 1, config.max_length),
+        **checkpoint.proposer_settings(block - 1),
         layers=layers,
         block=block,
         mask_token=check_int("mask_token_id", fields.get("mask_token_id"), 0, target.vocab_size - 1),
         causal=causal,
         embedding_scale=check_float("input_embedding_scale", fields.get("input_embedding_scale") or borrowed_scale, 0),
-        logit_scale=check_float("output_multiplier", fields.get("output_multiplier") or 1, 0),
+        logit_scale=check_float("output_multiplier", fields.get("output_multiplier") or 1, 0)
+        * check_float("logit_scale", fields.get("logit_scale") or 1, 0),
         logit_cap=check_float("final_logit_softcapping", fields.get("final_logit_softcapping") or 0, 0) or None,
     )
     return Drafter(proposer, checkpoint.loader(build, _rename))

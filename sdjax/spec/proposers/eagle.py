@@ -179,7 +179,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         projects = tensors.has("lm_head.weight", False)
         return EagleLayers(config, source, bias, embeds, projects)
 
-    proposer = Eagle(**checkpoint.proposer_settings(context=config.max_length), layers=(target.num_layers,))
+    proposer = Eagle(**checkpoint.proposer_settings(), layers=(target.num_layers,))
     return Drafter(proposer, checkpoint.loader(build, _rename))
 
 

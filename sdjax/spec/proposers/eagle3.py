@@ -127,13 +127,15 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     fields, config, target = checkpoint.fields, checkpoint.layer_config(), checkpoint.target
+    if fields.get("architectures") == ["PEagleDraftModel"] or fields.get("speculators_model_type") == "peagle":
+        raise ValueError("P-EAGLE, which drafts all its tokens at once, is not supported")
     stated_size = checkpoint.size("target_hidden_size", config.hidden_size)
     checkpoint.expect("target_hidden_size", stated_size, target.hidden_size)
     nested = fields["eagle_config"] if isinstance(fields.get("eagle_config"), dict) else {}
     if nested.get("use_aux_hidden_state") is False:
         raise ValueError("use_aux_hidden_state=false is not supported")
     layers = _feature_layers(checkpoint, nested.get(_LAYER_IDS))
-    flags = {name: bool(fields.get(name)) for name in _FLAGS}
+    flags = {name: bool(fields.get(name) or nested.get(name)) for name in _FLAGS}
 
     def build(tensors: Tensors, source: WeightSource) -> Eagle3Layers:
         outputs, vocabulary = checkpoint.vocabulary(tensors)
@@ -143,22 +145,22 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         sizes = len(layers), target.hidden_size, outputs if projects else None
         return Eagle3Layers(Eagle3Config(config, *sizes, vocabulary, embeds, **flags), source)
 
-    proposer = Eagle(**checkpoint.proposer_settings(context=config.max_length), layers=layers)
+    proposer = Eagle(**checkpoint.proposer_settings(), layers=layers)
     return Drafter(proposer, checkpoint.loader(build, _rename))
 
 
 def _feature_layers(checkpoint: DrafterCheckpoint, nested_ids: Any) -> tuple[int, ...]:
     """Returns the target's layers whose inputs it reads.
 
-    SpecForge nests ids that count the layers' outputs, and that start at 1. All others count their inputs.
-    `sdjax train` has also nested its ids, which start at 1 on a target of two layers.
+    Ids under `eagle_config` count the layers' outputs, and others their inputs. Format 1 of `sdjax train` may also
+    have nested ids that count inputs. It names its base model, which other trainers do not.
     """
     if ids := checkpoint.fields.get(_LAYER_IDS):
         return checkpoint.feature_layers(_LAYER_IDS, ids)
-    layers = checkpoint.feature_layers(_LAYER_IDS, nested_ids or default_layers(checkpoint.target))
-    if nested_ids and layers[0] == 1 and layers != trained_layers(checkpoint.target):
-        return checkpoint.feature_layers(_LAYER_IDS, nested_ids, shift=1)
-    return layers
+    if not nested_ids:
+        return checkpoint.feature_layers(_LAYER_IDS, default_layers(checkpoint.target))
+    is_ours = "base_model_name_or_path" in checkpoint.fields and nested_ids == list(trained_layers(checkpoint.target))
+    return checkpoint.feature_layers(_LAYER_IDS, nested_ids, shift=0 if is_ours else 1)
 
 
 def _rename(name: str) -> str | None:

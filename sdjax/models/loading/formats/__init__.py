@@ -3,17 +3,18 @@
 import re
 from typing import Any
 
-from sdjax.models.loading.formats import awq, compressed_tensors, fp8, gptq, modelopt
+from sdjax.models.loading.formats import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
 from sdjax.models.loading.formats.scheme import Scheme
 
-_FORMATS = (awq, compressed_tensors, fp8, gptq, modelopt)
+_FORMATS = (auto_round, awq, compressed_tensors, fp8, gptq, modelopt)
 
 
 def read_scheme(config: Any) -> Scheme:
     """Returns the scheme of a `quantization_config`, and refuses whatever it cannot read."""
     method = config
     if isinstance(config, dict):
-        method = config.get("quant_method") or config.get("quant_library") or "unnamed"
+        producer = config["producer"].get("name") if isinstance(config.get("producer"), dict) else None
+        method = config.get("quant_method") or config.get("quant_library") or producer or "unnamed"
     known = next((one for one in _FORMATS if str(method).lower() in one.METHODS), None)
     if known is None or not isinstance(config, dict):
         names = ", ".join(one.METHODS[0] for one in _FORMATS)

@@ -36,13 +36,16 @@ class Awq:
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme:
+    reader = reader_of(config)
+    return Scheme(lambda _: reader, head_or_any_in(config, "modules_to_not_convert"))
+
+
+def reader_of(config: dict[str, Any]) -> Awq:
+    """Returns the reader. AutoRound says `zero_point=false` of symmetric weights, and still stores zero points."""
     bits = config.get("bits", config.get("w_bit"))
     if bits != 4:
         raise ValueError(f"bits={bits!r} is not supported; only 4 is")
     version = str(config.get("version") or config.get("format") or "gemm").lower()
     if version != "gemm":
         raise ValueError(f"version={version!r} is not supported; only gemm is")
-    if config.get("zero_point") is False:
-        raise ValueError("zero_point=false is not supported")
-    reader = Awq(group_size(config.get("group_size", config.get("q_group_size"))))
-    return Scheme(lambda _: reader, head_or_any_in(config, "modules_to_not_convert"))
+    return Awq(group_size(config.get("group_size", config.get("q_group_size"))))

@@ -35,9 +35,9 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
 
     The first pattern of `dynamic` that fits a module changes its fields, or after "-:" leaves it out.
     """
-    usual = _reader(config)
+    usual = reader_of(config)
     rules = [
-        (re.compile(re.sub("^[-+]:", "", pattern)), None if pattern.startswith("-:") else _reader(config | changes))
+        (re.compile(re.sub("^[-+]:", "", pattern)), None if pattern.startswith("-:") else reader_of(config | changes))
         for pattern, changes in (config.get("dynamic") or {}).items()
     ]
 
@@ -50,7 +50,8 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
     return Scheme(lambda module: stated_reader(module) or usual, leaves_out)
 
 
-def _reader(config: dict[str, Any]) -> Gptq:
+def reader_of(config: dict[str, Any]) -> Gptq:
+    """Returns the reader for a module with these settings."""
     if config.get("bits") not in (4, 8):
         raise ValueError(f"bits={config.get('bits')!r} is not supported; only 4 and 8 are")
     group = group_size(config.get("group_size"))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import re
 from typing import Any
 
 import numpy as np
@@ -38,27 +39,40 @@ _READERS: dict[str, Reader] = {
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
     "FP8": ScaledBytes(),
+    "W8A16_FP8": ScaledBytes(),
     "FP8_PER_CHANNEL_PER_TOKEN": ScaledBytes(),
+    "FP8_PB_WO": ScaledBytes(128, 128),
+    "FP8_BLOCK_SCALES": ScaledBytes(128, 128),
 }
+_WRAPPED = re.compile(r"^language_model\.model\.")  # transformers has had the two parts of this in either order.
+_NEVER_READ = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector)(\.|$)")
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme:
     config = config | (config.get("quantization") or {})  # hf_quant_config.json nests its fields.
     is_mixed = config.get("quant_algo") == "MIXED_PRECISION"
     usual = None if is_mixed else _reader(config)
-    layers = {name: _reader(own) for name, own in config["quantized_layers"].items()} if is_mixed else {}
+    stated = {_in_one_order(name): own for name, own in config["quantized_layers"].items()} if is_mixed else {}
+    for name, own in stated.items():
+        if not _NEVER_READ.search(name) and not name.startswith("mtp."):  # Only a drafter reads the latter.
+            _reader(own)
     patterns = names_in(config, "exclude_modules", "ignore")
 
     def reader_for(module: str) -> Reader | None:
         """Returns the module's reader. One entry may stand for all the experts of a layer."""
-        experts = "".join(module.partition(".experts")[:2])
-        return layers.get(module) or layers.get(experts) or usual
+        name = _in_one_order(module)
+        own = stated.get(name) or stated.get("".join(name.partition(".experts")[:2]))
+        return _reader(own) if own else usual
 
     return Scheme(reader_for, lambda module: any(fnmatch.fnmatchcase(module, pattern) for pattern in patterns))
 
 
+def _in_one_order(name: str) -> str:
+    return _WRAPPED.sub("model.language_model.", name)
+
+
 def _reader(config: dict[str, Any]) -> Reader:
-    algorithm = config.get("quant_algo")
+    algorithm = str(config.get("quant_algo")).upper()
     if algorithm not in _READERS:
         raise ValueError(f"quant_algo={algorithm!r} is not supported; only {', '.join(_READERS)} are")
     if _READERS[algorithm] is _NVFP4 and config.get("group_size") not in (None, NVFP4_GROUP):

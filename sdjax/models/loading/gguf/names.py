@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_NOT_THE_MODEL = re.compile(r"mmproj|^mtp-", re.IGNORECASE)  # These hold a vision tower, or a drafter alone.
+# These hold a vision tower, a drafter alone, or the statistics by which the weights were rounded.
+_NOT_THE_MODEL = re.compile(r"mmproj|^(mtp|dflash|eagle3|dspark)-|^imatrix", re.IGNORECASE)
 
 
 class GgufName(NamedTuple):
@@ -32,11 +33,13 @@ class GgufName(NamedTuple):
         return None
 
     def choose(self, files: Iterable[str]) -> str:
-        """Picks the one that ends in the quantisation's name, from those that the place has."""
+        """Picks the one that ends in the quantisation's name, or else has it within, from those that the place has."""
         models = [one for one in files if one.lower().endswith(".gguf")]
         models = [one for one in models if not _NOT_THE_MODEL.search(PurePosixPath(one).name)]
-        ending = re.compile(rf"(^|[-._/]){re.escape(self.quant or '')}\.gguf$", re.IGNORECASE)
-        if found := [one for one in models if ending.search(_PART.sub("", one))]:
+        for rest in ("", r"[-.][^/]*"):
+            ending = re.compile(rf"(^|[-._/]){re.escape(self.quant or '')}{rest}\.gguf$", re.IGNORECASE)
+            if not (found := [one for one in models if ending.search(_PART.sub("", one))]):
+                continue
             names = {_PART.sub("", one) for one in found}
             # A publisher's own variant of a type has a tag before its name, as in UD-Q4_K_M.
             plain = min(names, key=len)

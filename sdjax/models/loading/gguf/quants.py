@@ -3,12 +3,14 @@
 A decoder gets the fields of some blocks, each as [rows, blocks, ...]. `d` and `m` are float16 factors.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from sdjax.models.loading.gguf import lattices
 from sdjax.models.loading.gguf.header import TensorInfo
 from sdjax.ops.quant.block_weights import Blocks, Weight, concatenate, reshaped, unpack_plane
 
@@ -129,4 +131,8 @@ _QUANTIZED: dict[str, tuple[dict[str, int], Callable[[_Fields], Blocks]]] = {
     "IQ4_NL": ({"d": 2, "q": 16}, _iq4_nl),
     "IQ4_XS": ({"d": 2, "s_high": 2, "s": 4, "q": 128}, _iq4_xs),
     "MXFP4": ({"e": 1, "q": 16}, _mxfp4),
+    **{
+        kind: ({"d": 2, "q": size}, functools.partial(lattices.decode, kind))
+        for kind, size in {"IQ3_S": 108, "IQ3_XXS": 96, "IQ2_S": 80, "IQ2_XS": 72, "IQ2_XXS": 64, "IQ1_S": 48}.items()
+    },
 }

@@ -25,6 +25,7 @@ _OUTSIDE_LAYERS = {
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
+_TOWERS = ("v.", "a.", "mm.")  # Ollama keeps those for images and sound in the model's file, with their projections.
 _MLP = {"ffn_gate": "gate_proj", "ffn_up": "up_proj", "ffn_down": "down_proj"}
 _GEMMA_NORMS = {
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
@@ -44,7 +45,7 @@ class _Recipe(NamedTuple):
 
 class GgufTensors:
     def __init__(self, header: Header, config: DecoderConfig) -> None:
-        self._tensors = dict(header.tensors)
+        self._tensors = {name: one for name, one in header.tensors.items() if not name.startswith(_TOWERS)}
         self._interleaves_rope = form_of_file(header)[1].interleaves_rope
         self._recipes: dict[str, _Recipe] = {}
         self._stored_prefix = self._prefix = ""

@@ -27,9 +27,8 @@ def read_tokenizer(header: Header) -> Any:
     tokens = field("ggml.tokens")
     ids = {name: field(f"ggml.{kind}_token_id") for name, kind in _SPECIAL.items()}
     special = {name: tokens[index] for name, index in ids.items() if index is not None and 0 <= index < len(tokens)}
-    usually_adds_bos = field("ggml.model") == "llama" or field("ggml.pre") in _WITH_BOS
-    # Gemma's own tokenizer adds no BOS, since its chat template writes one, though the file says to add it.
-    adds_bos = field("ggml.add_bos_token", usually_adds_bos) and field("ggml.model") != "gemma4"
+    usually_adds_bos = field("ggml.model") in ("llama", "gemma4") or field("ggml.pre") in _WITH_BOS
+    adds_bos = field("ggml.add_bos_token", usually_adds_bos)
     return PreTrainedTokenizerFast(
         tokenizer_object=_backend(header),
         chat_template=_chat_templates(header),
