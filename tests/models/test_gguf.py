@@ -1,5 +1,6 @@
 """GGUF files, against the gguf package's decoder and against files that llama.cpp's converter wrote."""
 
+import io
 import json
 import shutil
 import struct
@@ -170,8 +171,33 @@ def test_a_damaged_header_is_read_or_refused_and_never_a_crash(tmp_path):
     assert refused > 30
 
 
+def stream_from(folder, monkeypatch):
+    """Has the hub's file system open the files of some/repo in this folder."""
+
+    def open_file(hub, path, revision):
+        data = (folder / path.removeprefix("some/repo/")).read_bytes()
+        return type("File", (io.BytesIO,), {"size": len(data)})(data)
+
+    monkeypatch.setattr(huggingface_hub.HfFileSystem, "open", open_file)
+
+
+@quick
+def test_a_file_on_the_hub_is_refused_by_its_header_before_any_part_is_downloaded(tmp_path, monkeypatch):
+    metadata, tensors = read(LLAMA)
+    last = {"blk.1.ffn_up.weight": (np.ones((32, 56), np.uint8), "IQ1_M")}
+    write(tmp_path / "m-Q4_K.gguf", metadata, tensors | last, split_max_tensors=9)
+    stream_from(tmp_path, monkeypatch)
+    monkeypatch.setattr(
+        huggingface_hub, "list_repo_files", lambda repo, **options: [one.name for one in tmp_path.iterdir()]
+    )
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **options: pytest.fail("it was downloaded"))
+    with pytest.raises(ValueError, match="stored as IQ1_M"):
+        Checkpoint("some/repo:Q4_K").config()
+
+
 @quick
 def test_a_name_picks_its_file_from_a_folder_or_a_repo_and_finds_all_its_parts(tmp_path, monkeypatch):
+    stream_from(tmp_path, monkeypatch)
     (tmp_path / "Q4_K_M").mkdir()
     write(tmp_path / "Q4_K_M" / "tiny-Q4_K_M.gguf", *read(LLAMA), split_max_tensors=9)
     for name in ("tiny-Q4_K.gguf", "mmproj-Q4_K_M.gguf", "tiny-BF16.gguf", "checksum"):

@@ -17,8 +17,8 @@ from sdjax.models.families import read_config
 from sdjax.models.loading.fingerprints import fingerprint, model_files_in
 from sdjax.models.loading.formats import read_scheme
 from sdjax.models.loading.formats.scheme import Scheme
-from sdjax.models.loading.gguf.config import config_fields, generation_fields
-from sdjax.models.loading.gguf.header import Header, read_header
+from sdjax.models.loading.gguf.config import check_header, config_fields, generation_fields
+from sdjax.models.loading.gguf.header import Header, read_header, read_streamed_header
 from sdjax.models.loading.gguf.names import GgufName, all_parts
 from sdjax.models.loading.gguf.tokenizer import has_tokenizer, read_tokenizer
 
@@ -115,8 +115,11 @@ class Checkpoint:
 
     def gguf_files(self, name: GgufName) -> list[Path]:
         """Returns the parts of the GGUF model that the name means. This checkpoint must be the name's `place`."""
+        parts = all_parts(name.file or name.choose(self._list_files()))
+        for header in filter(None, map(self._header_on_hub, parts)):
+            check_header(header)
         files = []
-        for part in all_parts(name.file or name.choose(self._list_files())):
+        for part in parts:
             if not (file := self._file(part)):
                 raise ValueError(f"{self} lacks {part}, which is a part of the model")
             files.append(file)
@@ -278,6 +281,21 @@ class Checkpoint:
                     raise ValueError(f"{str(self)!r} is no folder, and the hub cannot list it: {error}") from error
                 folder = Path(cached)
         return [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+
+    def _header_on_hub(self, name: str) -> Header | None:
+        """Fetches only the header of a GGUF file that is not cached. If that fails, the download will say why."""
+        import huggingface_hub
+
+        options = self._hub_options
+        if self._folder or huggingface_hub.try_to_load_from_cache(str(self), name, options["cache_dir"], self.revision):
+            return None
+        try:
+            with huggingface_hub.HfFileSystem(token=self.token).open(f"{self}/{name}", revision=self.revision) as file:
+                return read_streamed_header(file, name, file.size)
+        except ValueError:
+            raise
+        except Exception:  # Its HTTP client has errors of its own.
+            return None
 
     def _gguf_json(self, header: Header, name: str) -> dict[str, Any] | None:
         """Returns what such a file beside the original checkpoint would hold."""

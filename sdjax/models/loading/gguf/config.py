@@ -35,15 +35,22 @@ def form_of_file(header: Header) -> tuple[str, GgufForm]:
     return forms[header.architecture]
 
 
-def config_fields(header: Header) -> dict[str, Any]:
-    """Returns the config.json that the file stands for, and refuses what is not supported."""
-    model_type, form = form_of_file(header)
+def check_header(header: Header) -> None:
+    """Refuses what is not supported, as far as the header of any one part of a model shows that."""
+    if header.architecture:  # Only the first part names it.
+        form_of_file(header)
     for tensor in header.tensors.values():
         check_kind(tensor)
     if rotated := [key for key in header.metadata if "hadamard" in key]:
         raise ValueError(f"{rotated[0]} says that the weights are rotated, which is not supported")
     if header.get("attention.causal") is False:
         raise ValueError("attention.causal=false is not supported, since that model is not causal")
+
+
+def config_fields(header: Header) -> dict[str, Any]:
+    """Returns the config.json that the file stands for, and refuses what is not supported."""
+    model_type, form = form_of_file(header)
+    check_header(header)
     heads = header["attention.head_count"]
     fields = {
         "model_type": model_type,

@@ -116,15 +116,25 @@ def read_header(files: Sequence[Path]) -> Header:
     return Header(metadata, tensors)
 
 
+def read_streamed_header(stream: BinaryIO, name: str, size: int) -> Header:
+    """Reads one file's header from its start. Its tensors cannot be read."""
+    metadata, tensors = _parse(stream, Path(name), size)
+    return Header(metadata, {tensor.name: tensor for tensor in tensors})
+
+
 @functools.lru_cache(maxsize=4)
 def _read_file(file: Path, size: int, modified: int) -> tuple[dict[str, Any], list[TensorInfo]]:
     with file.open("rb") as stream:
-        if stream.read(4) != b"GGUF":
-            raise ValueError(f"{file} is not a GGUF file; if git fetched it, it may be only a pointer to one")
-        try:
-            metadata, tensors = _Parser(stream, file, size).header()
-        except EOFError as error:
-            raise ValueError(f"{file} is truncated or damaged within its header; download it again") from error
+        return _parse(stream, file, size)
+
+
+def _parse(stream: BinaryIO, file: Path, size: int) -> tuple[dict[str, Any], list[TensorInfo]]:
+    if stream.read(4) != b"GGUF":
+        raise ValueError(f"{file} is not a GGUF file; if git fetched it, it may be only a pointer to one")
+    try:
+        metadata, tensors = _Parser(stream, file, size).header()
+    except EOFError as error:
+        raise ValueError(f"{file} is truncated or damaged within its header; download it again") from error
     for tensor in tensors:
         if tensor.end > size:
             raise ValueError(f"{file} is truncated: it ends before the tensor {tensor.name} does; download it again")
