@@ -1,7 +1,7 @@
 """A causal language model, built from the specs of its layers."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,7 @@ from sdjax.models.layers.shortlist import ShortlistCopy, ShortlistSpec
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.checkpoint import Checkpoint
 from sdjax.models.loading.saving import Origin, save
-from sdjax.models.named import NamedWeights
+from sdjax.models.named import NamedWeights, Place
 from sdjax.models.packing import Packing
 from sdjax.ops.backend import Backend
 from sdjax.ops.linear import Matrix
@@ -137,15 +137,15 @@ class Decoder(NamedWeights):
         return SharedWeights(self.embed_tokens.matrix, head)
 
     def add_shortlist(self, source: WeightSource, spec: ShortlistSpec) -> None:
-        """Reads a copy of the output projection's likeliest rows, which `assign` then keeps current."""
+        """Reads a copy of the output projection's likeliest rows, which updates then keep current."""
         name = "lm_head.weight" if self.lm_head else "model.embed_tokens.weight"
         self.shortlist = ShortlistCopy(source, name, self.config.hidden_size, spec)
 
-    def assign(self, tensors: Mapping[str, np.ndarray | Array]) -> Iterator[str]:
-        for name in super().assign(tensors):
-            if self.shortlist and name == self.shortlist.name:
-                self.shortlist.assign(tensors[name])
-            yield name
+    def places(self) -> dict[str, list[Place]]:
+        places = super().places()
+        if self.shortlist:
+            places[self.shortlist.name].append(Place(self.shortlist, self.shortlist.name))
+        return places
 
     def make_cache(self, paging: Paging) -> KVCache:
         """Returns an empty cache of these sizes."""

@@ -1,12 +1,19 @@
 """A model's weights by the names that its checkpoint gives them."""
 
-from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
 from jax import Array
 
 from sdjax.models.layers.weights import TensorOwner, WeightSource
+
+
+class Place(NamedTuple):
+    """Where a model holds a tensor. `layer.assign(name, value, dtype)` overwrites it."""
+
+    layer: Any  # It is a pytree, and a part of the model's.
+    name: str
 
 
 class NamedWeights(nnx.Module):
@@ -44,13 +51,10 @@ class NamedWeights(nnx.Module):
         """Returns the name in `tensors` for a checkpoint's name, or None if the model leaves that out."""
         return name
 
-    def assign(self, tensors: Mapping[str, np.ndarray | Array]) -> Iterator[str]:
-        """Overwrites some of the weights, and yields each name when that is done. The old arrays are given up."""
-        for prefix, layer in self.owners():
-            for name in layer.tensor_shapes():
-                if prefix + name in tensors:
-                    layer.assign(name, tensors[prefix + name], self.dtype)
-                    yield prefix + name
+    def places(self) -> dict[str, list[Place]]:
+        """Returns, for each of `tensors`, the places that an update has to write."""
+        owners = self.owners()
+        return {prefix + name: [Place(layer, name)] for prefix, layer in owners for name in layer.tensor_shapes()}
 
     def _prefix(self, path: tuple[object, ...]) -> str:
         """Returns how the names start in the layer at this path."""

@@ -71,7 +71,9 @@ def test_every_weight_has_transformers_name(family):
     theirs = {model.own_name(name): value for name, value in reference_model(tiny(family)).state_dict().items()}
     theirs.pop(None, None)
     assert model.tensor_shapes() == {name: tuple(value.shape) for name, value in theirs.items()}
-    assert sorted(model.assign({name: np.zeros(value.shape) for name, value in theirs.items()})) == sorted(theirs)
+    assert sorted(model.places()) == sorted(theirs)
+    for name, (place,) in model.places().items():
+        place.layer.assign(place.name, np.zeros(theirs[name].shape), model.dtype)
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(model))
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file
 
 from sdjax import SamplingParams
@@ -225,3 +226,18 @@ def test_a_paused_request_has_for_each_token_the_logprob_of_the_weights_that_mad
     np.testing.assert_allclose(got, by_version[versions, range(60)], atol=2e-4)
     assert np.abs(got - by_version[0]).max() > 0.05
     assert llm.spec_stats().num_accepted_tokens
+
+
+def test_a_call_with_one_tensor_puts_only_its_layer_together():
+    """Trainers send tensors one by one, so work on the whole model in each call would grow with its square."""
+    llm = small_llm(tiny())
+    first, *others = tensors(tiny(seed=1)).items()
+    llm.update_weights([first])
+    with (
+        mock.patch.object(nnx, "iter_modules", side_effect=AssertionError("the model was searched")),
+        mock.patch.object(jax.tree, "unflatten", wraps=jax.tree.unflatten) as unflatten,
+    ):
+        for pair in others:
+            llm.update_weights([pair])
+    assert max(call.args[0].num_leaves for call in unflatten.call_args_list) <= 2
+    assert text(llm) == reference_greedy(tiny(seed=1), PROMPT, 24)

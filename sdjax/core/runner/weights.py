@@ -1,8 +1,9 @@
 """One model's weights as a flat tuple: on the device, asleep on the host, or dropped."""
 
+import functools
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,17 @@ from jax.sharding import Sharding
 from sdjax._utils.checks import did_you_mean
 from sdjax._utils.torch_tensors import from_torch
 from sdjax.models.loading.expert_names import pieces_of, stack_name, stacked
-from sdjax.models.named import NamedWeights
+from sdjax.models.named import NamedWeights, Place
 from sdjax.platform import memory
+
+
+class _Catalog(NamedTuple):
+    """What an abstract model says of its tensors. Finding that out takes longer than updating one of them."""
+
+    shapes: dict[str, tuple[int, ...]]
+    integers: set[str]
+    prequantized: list[str]
+    places: dict[str, list[Place]]
 
 
 class Weights:
@@ -47,9 +57,7 @@ class Weights:
 
     def part(self, abstract: Any) -> Callable[[], Any]:
         """Returns a quick function that gives the present weights of this part of `abstract`."""
-        places = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(self.abstract))}
-        leaves, structure = jax.tree.flatten(abstract)
-        indices = [places[id(leaf)] for leaf in leaves]
+        indices, structure = self._flatten(abstract)
         return lambda: jax.tree.unflatten(structure, [self.arrays[index] for index in indices])
 
     def model(self) -> Any:
@@ -82,7 +90,7 @@ class Weights:
         if not self._stored and not self.is_updated:
             return self.reload()
         if not self._stored:
-            self.missing = set(self.abstract.tensor_shapes())
+            self.missing = set(self._catalog.shapes)
             self._stored = [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self.abstract)]
         while self._on_device < len(self._stored):
             index = self._on_device
@@ -105,13 +113,13 @@ class Weights:
         """Returns what `update` takes, from pairs of a Hugging Face name and an array, or raises ValueError."""
         if self.abstract is None:
             raise ValueError("draft=True needs a drafter that has weights")
-        if fixed := self.abstract.prequantized_tensors():
+        if fixed := self._catalog.prequantized:
             raise ValueError(
                 f"update_weights cannot change a pre-quantised checkpoint, and {fixed[0]} is stored quantised; "
                 'load the unquantised model, with quantization="int4" or "int8" if it has to be small'
             )
-        shapes = self.abstract.tensor_shapes()
-        integers = self.abstract.integer_tensors()
+        shapes = dict(self._catalog.shapes)
+        integers = self._catalog.integers
         found: dict[str, Any] = {}
         given_as: dict[str, str] = {}
         pieces: dict[str, dict[str, tuple[int, ...]]] = {}  # These stacks of experts are given in pieces.
@@ -139,15 +147,17 @@ class Weights:
 
     def update(self, tensors: Mapping[str, Any]) -> None:
         """Replaces these tensors. Those that an interrupt leaves without values stay in `missing`."""
-        model = self.model()
         try:
             self.is_updated = True
             self.missing = self.missing | tensors.keys()
-            self._let_go()  # Each array is then freed as it is replaced.
-            for name in model.assign(tensors):
+            self.arrays = ()  # Each array is then freed as it is replaced.
+            for name, value in tensors.items():
+                for place in self._catalog.places[name]:
+                    self._write(place, value)
                 self.missing.discard(name)
         finally:
-            self._hold(jax.tree.map(self._unless_lost, model))
+            self._stored = [self._unless_lost(array) for array in self._stored]
+            self.arrays = jax.block_until_ready(tuple(self._stored))
 
     def pin(self) -> None:
         """Pins host memory for the weights now, to spare the first sleep that time. JAX keeps it for reuse."""
@@ -159,6 +169,30 @@ class Weights:
                 copies.append(copy)
             memory.free(copies)
 
+    @functools.cached_property
+    def _catalog(self) -> _Catalog:
+        model = self.abstract
+        return _Catalog(model.tensor_shapes(), model.integer_tensors(), model.prequantized_tensors(), model.places())
+
+    @functools.cached_property
+    def _leaf_indices(self) -> dict[int, int]:
+        return {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(self.abstract))}
+
+    def _flatten(self, part: Any) -> tuple[list[int], Any]:
+        """Returns where the leaves of a part of `abstract` are among the arrays, and the part's structure."""
+        leaves, structure = jax.tree.flatten(part)
+        return [self._leaf_indices[id(leaf)] for leaf in leaves], structure
+
+    def _write(self, place: Place, value: Any) -> None:
+        """Overwrites one tensor. Only its layer is put together, so the cost does not grow with the model."""
+        indices, structure = self._flatten(place.layer)
+        layer = jax.tree.unflatten(structure, [self._stored[index] for index in indices])
+        try:
+            layer.assign(place.name, value, self.abstract.dtype)
+        finally:
+            for index, array in zip(indices, jax.tree.leaves(layer), strict=True):
+                self._stored[index] = array
+
     def _read(self) -> Any:
         with jax.default_device(self._device):
             model = self._load()
@@ -169,7 +203,7 @@ class Weights:
         """Returns the array, or zeros if an interrupt fell between donating it and getting its successor."""
         if not array.is_deleted():
             return array
-        self.missing = set(self.abstract.tensor_shapes())
+        self.missing = set(self._catalog.shapes)
         return memory.to_device(np.zeros(array.shape, array.dtype), array.sharding)
 
     def _hold(self, model: Any) -> None:

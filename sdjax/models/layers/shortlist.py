@@ -37,7 +37,7 @@ class ShortlistCopy(nnx.Module):
     def __call__(self) -> Shortlist:
         return Shortlist(self.weight.get_value(), self.tokens)
 
-    def assign(self, whole: np.ndarray | Array) -> None:
+    def assign(self, name: str, whole: np.ndarray | Array, dtype: np.dtype) -> None:
         """Takes its rows from a new value of the whole tensor."""
         rows = as_held(whole[self.tokens.ids], self.encoding)
         self.weight.set_value(self.weight.get_value().with_rows(0, rows))

@@ -1,14 +1,13 @@
 """The weights that a user passes beside a proposer of their own: any pytree of arrays."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdjax.models.named import NamedWeights
+from sdjax.models.named import NamedWeights, Place
 from sdjax.spec.proposer import Proposer
 from sdjax.spec.proposers.checkpoint import Drafter
 from sdjax.spec.proposers.features import BoundHead
@@ -35,15 +34,16 @@ class GivenWeights:
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(self.tree)}
 
-    def assign(self, tensors: Mapping[str, Any]) -> Iterator[str]:
-        """Replaces the named arrays, and then yields their names."""
+    def places(self) -> dict[str, list[Place]]:
+        return {name: [Place(self, name)] for name in self.tensor_shapes()}
+
+    def assign(self, name: str, value: Any, dtype: np.dtype) -> None:
+        """Replaces the named array. It keeps its own type, whatever `dtype` is."""
 
         def replaced(path: Any, old: jax.Array) -> jax.Array:
-            new = tensors.get(_name(path))
-            return old if new is None else jax.device_put(np.array(new, old.dtype), old.sharding)
+            return jax.device_put(np.array(value, old.dtype), old.sharding) if _name(path) == name else old
 
         self.tree = jax.tree.map_with_path(replaced, self.tree)
-        yield from tensors
 
 
 def with_weights(proposer: Proposer, weights: Any) -> Drafter:
