@@ -18,7 +18,8 @@ class Logprob:
     Attributes:
         logprob: The natural logarithm of its probability.
         rank: Its place among all tokens. The likeliest token's is 1.
-        decoded_token: Its text, unless nothing is detokenized.
+        decoded_token: Its text, unless nothing is detokenized. It is empty if the token ends inside a character, and
+            the token that finishes the character has the text of both.
     """
 
     logprob: float

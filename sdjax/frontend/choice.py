@@ -2,13 +2,13 @@
 
 import collections
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sdjax.core.messages import Finish, NewSequence, SequenceUpdate, Start, TokenLogprobs
 from sdjax.frontend.tracer import Tracer
 from sdjax.outputs import CompletionOutput
-from sdjax.text.detokenizer import Detokenizer, Vocabulary
+from sdjax.text.detokenizer import SPELLING_CONTEXT, Detokenizer, Vocabulary
 
 
 class _Extent(NamedTuple):
@@ -56,11 +56,12 @@ class Choice:
         """Appends what a step has added. If that is interrupted, the same tokens may be applied again."""
         if self.start is None:
             assert update.start
-            self._spell(update.start.prompt_logprobs or [])
+            self._spell(update.start.prompt_logprobs or [], (), self.sequence.prompt)
             self.start = update.start
             self.first_token_time = now
         if update.logprobs:
-            self._spell(update.logprobs)
+            before = [*self.sequence.prompt[-SPELLING_CONTEXT:], *self.tokens[-SPELLING_CONTEXT:]]
+            self._spell(update.logprobs, before, update.tokens)
             self._logprobs[len(self.tokens) :] = update.logprobs
         if self._tracer and update.draft and update.tokens:
             self._tracer.record(update.draft, update.tokens, len(self.tokens), update.finish is not None)
@@ -156,12 +157,16 @@ class Choice:
             self._detokenizer = detokenizer
         return detokenizer.text
 
-    def _spell(self, entries: Iterable[TokenLogprobs | None]) -> None:
-        """Fills in the `decoded_token` of each logprob."""
-        if self._vocabulary:
-            for entry in filter(None, entries):
-                for token, logprob in entry.items():
-                    logprob.decoded_token = self._vocabulary.spell(token)
+    def _spell(self, entries: Iterable[TokenLogprobs | None], before: Sequence[int], tokens: Sequence[int]) -> None:
+        """Fills in the `decoded_token` of each logprob. The entries are those of `tokens`, which follow `before`."""
+        if self._vocabulary is None:
+            return
+        recent = collections.deque(before, maxlen=SPELLING_CONTEXT)
+        for entry, chosen in zip(entries, tokens, strict=False):
+            context = list(recent)
+            for token, logprob in (entry or {}).items():
+                logprob.decoded_token = self._vocabulary.spell_after(token, context)
+            recent.append(chosen)
 
 
 def acceptance_counts(tallies: Iterable[dict[int, int]], depth: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Turns a request's tokens into text as they arrive."""
 
+import codecs
 import functools
 import itertools
 import re
@@ -8,6 +9,7 @@ from typing import Any
 
 from sdjax.sampling_params import SamplingParams
 
+SPELLING_CONTEXT = 32  # At most this many tokens in a row can hand their text on to the next.
 _CONTEXT = 12  # This many earlier tokens are decoded along, since a token's spelling can depend on them.
 _INCOMPLETE = "\ufffd"
 _MAX_INCOMPLETE = 3  # An unfinished character has at most this many bytes.
@@ -40,6 +42,26 @@ class Vocabulary:
         if token not in self._spellings:
             self._spellings[token] = self._decode([*self.anchor, token]).removeprefix(self._decode(self.anchor))
         return self._spellings[token]
+
+    def spell_after(self, token: int, before: Sequence[int]) -> str:
+        """Returns the text that the token completes, given the last `SPELLING_CONTEXT` tokens before it.
+
+        A token that ends inside a character completes none. Its text goes to the next token that ends on one.
+        """
+        spelling = self.spell(token)
+        if _INCOMPLETE not in spelling:
+            return spelling
+        if self._ends_inside_character([*before[-_MAX_INCOMPLETE:], token]):
+            return ""
+        start = len(before)
+        while self._ends_inside_character(before[:start]):
+            start -= 1
+        return b"".join(map(self.bytes_of, [*before[start:], token])).decode(errors="ignore")
+
+    def _ends_inside_character(self, tokens: Sequence[int]) -> bool:
+        last_bytes = b"".join(map(self.bytes_of, tokens[-_MAX_INCOMPLETE:]))
+        _, decoded_bytes = codecs.utf_8_decode(last_bytes, "ignore", False)
+        return decoded_bytes < len(last_bytes)
 
     def bytes_of(self, token: int) -> bytes:
         """Returns the token's bytes. Unlike `spell`, it is exact for a token that holds only part of a character."""
