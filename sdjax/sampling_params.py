@@ -16,6 +16,7 @@ from sdjax.structured import StructuredOutputsParams
 __all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 _MAX_TOKEN_IDS = 2**19  # This is twice the largest vocabulary in use.
+MAX_LOGPROB_TOKEN_IDS = 256
 _MAX_BIAS = 100.0
 _GREEDY_BELOW = 1e-5
 
@@ -82,6 +83,9 @@ class SamplingParams:
     """How many of the likeliest tokens to report beside each generated one; -1 is all."""
     prompt_logprobs: _CountOrAll | None = None
     """How many of the likeliest tokens to report beside each of the prompt's; -1 is all."""
+    logprob_token_ids: Annotated[list[_TokenId], items(MAX_LOGPROB_TOKEN_IDS)] | None = None
+    """Tokens to report beside each generated one, in place of the likeliest. There may be up to `max_logprobs`, and at
+    most 256. `logprobs` must be None or their number."""
     detokenize: bool = True
     """Whether tokens are turned into text."""
     skip_special_tokens: bool = True
@@ -128,6 +132,11 @@ class SamplingParams:
             raise ValueError(f"min_tokens must be at most max_tokens={self.max_tokens}, not {self.min_tokens}")
         if self.truncate_prompt_tokens == 0:
             raise ValueError("truncate_prompt_tokens must be at least 1, or -1 for max_model_len, not 0")
+        if self.logprob_token_ids and self.logprobs not in (None, len(self.logprob_token_ids)):
+            raise ValueError(
+                f"logprobs={self.logprobs} cannot stand beside {len(self.logprob_token_ids)} logprob_token_ids, "
+                "which take the place of the likeliest tokens; leave it out"
+            )
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
 
@@ -141,17 +150,19 @@ class SamplingParams:
         return dataclasses.replace(self)  # Checking a list or a dict copies it.
 
     def checked(self, vocab_size: int) -> "SamplingParams":
-        """Returns a clone whose token ids are known to be in the vocabulary, and in which -1 logprobs are all of it."""
+        """Returns a clone whose token ids are known to be in the vocabulary, and whose logprobs are plain counts."""
         params = self.clone()
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(params, name) == -1:
                 setattr(params, name, vocab_size)
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
             ids = getattr(params, name) or ()
             if outside := [token for token in ids if token >= vocab_size]:
                 raise ValueError(f"{name} has the ids {outside[:5]}, outside the vocabulary of {vocab_size}")
             if isinstance(ids, list):
                 setattr(params, name, list(dict.fromkeys(ids)))
+        if params.logprob_token_ids:
+            params.logprobs = len(params.logprob_token_ids)
         return params
 
     def length_limit(self, prompt_length: int, max_model_len: int) -> int:

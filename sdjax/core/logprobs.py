@@ -24,6 +24,6 @@ def logprobs_by_row(
 
 def _entry(scored: ScoredToken, count: int) -> TokenLogprobs:
     entry = {scored.token: Logprob(scored.logprob, scored.rank)}
-    for rank, (token, logprob) in enumerate(zip(scored.top_ids[:count], scored.top_logprobs, strict=False), 1):
+    for token, logprob, rank in zip(scored.top_ids[:count], scored.top_logprobs, scored.top_ranks, strict=False):
         entry[token] = Logprob(logprob, rank)
     return entry

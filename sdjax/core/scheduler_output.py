@@ -35,6 +35,7 @@ class Needs(NamedTuple):
     traced: bool = False
     logprobs: int | None = None  # These two are the numbers of likeliest tokens that it wants.
     prompt_logprobs: int | None = None
+    logprob_token_ids: tuple[int, ...] = ()  # Its output reports these in place of the likeliest.
 
 
 class ScheduledSequence(NamedTuple):
@@ -86,7 +87,7 @@ class SchedulerOutput(NamedTuple):
 
 
 class ScoredToken(NamedTuple):
-    """A committed token with its logprob, and the likeliest tokens at its position."""
+    """A committed token with its logprob, and the likeliest tokens at its position or those that were named."""
 
     row: int
     position: int
@@ -95,6 +96,7 @@ class ScoredToken(NamedTuple):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+    top_ranks: list[int]
 
 
 class StepOutput(NamedTuple):

@@ -19,7 +19,8 @@ class Sequence:
         self.prompt_length = len(given.prompt)
         constrained = any(one is not None for one in (given.grammar, given.thinking_budget, given.bad_words))
         filtered = params.is_filtered or params.has_logits_processors or constrained
-        self.needs = Needs(filtered, constrained, params.trace, params.logprobs, params.prompt_logprobs)
+        named = tuple(params.logprob_token_ids or ())
+        self.needs = Needs(filtered, constrained, params.trace, params.logprobs, params.prompt_logprobs, named)
         self.speculates = params.speculate and allows_drafts and given.limit > self.prompt_length + 1
 
         self.tokens = [*given.prompt, *given.output]

@@ -103,6 +103,8 @@ def _sampling_params(request: ParsedRequest, context: ServerContext) -> Sampling
     """Returns the request's sampling parameters. What it leaves out comes from the model's generation config."""
     defaults: dict[str, Any] = {"max_tokens": None} | context.inputs.sampling_defaults
     given = request.body.sampling | {name: value for name, value in request.sampling.items() if value is not None}
+    if given.get("logprob_token_ids") and given.pop("logprobs", None) is None:  # The ids take the count's place.
+        raise Refusal(400, "logprob_token_ids needs logprobs, on a route that has them", "logprob_token_ids")
     wanted = request.response_format
     if wanted.type != "text" and "structured_outputs" in given:
         raise Refusal(400, "give response_format or structured_outputs, not both", "response_format")

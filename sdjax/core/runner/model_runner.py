@@ -14,7 +14,7 @@ from sdjax.core.runner.buckets import Buckets
 from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.programs import MASKS_PER_UPLOAD, Arrays, DeviceState, Program, Programs
 from sdjax.core.runner.stages import LogprobShape, Shape, logprobs_program, step_programs
-from sdjax.core.runner.step_io import DraftSnapshot, Launched, PredictedDrafts, StepInput, pack_drafts
+from sdjax.core.runner.step_io import DraftSnapshot, Launched, PredictedDrafts, StepInput, pack_drafts, pack_named_ids
 from sdjax.core.runner.weights import Weights
 from sdjax.core.scheduler_output import HostDraft, NewDrafts, NewRow, SchedulerOutput
 from sdjax.models.adapters import bank_of
@@ -104,7 +104,7 @@ class ModelRunner:
             arrays |= self._launch(next(remaining), arrays)
         # What the host reads comes before the drafter's work, so that it need not wait for that.
         report = _send(arrays["report"])
-        logprobs = _send(self._logprobs(step.logprob_shape, arrays)) if step.logprob_shape else []
+        logprobs = _send(self._logprobs(step.plan, step.logprob_shape, arrays)) if step.logprob_shape else []
         for program in remaining:
             arrays |= self._launch(program, arrays)
         forecast = _send(arrays.get("forecast"))
@@ -190,8 +190,9 @@ class ModelRunner:
         """Launches an auxiliary program, whose last arguments are these inputs from the host."""
         return self._launch(program, dict(zip(reversed(program.reads), reversed(inputs), strict=False)))
 
-    def _logprobs(self, shape: LogprobShape, arrays: Arrays) -> list[Any]:
+    def _logprobs(self, plan: SchedulerOutput, shape: LogprobShape, arrays: Arrays) -> list[Any]:
         program = logprobs_program(shape.size, shape.top)
+        arrays = arrays | {"named_ids": pack_named_ids(plan, self._limits, shape.top)}
         skips = np.arange(shape.launches, dtype=np.int32) * shape.size
         return [self._launch(program, arrays | {"skip": skip})["logprobs"] for skip in skips]
 

@@ -300,11 +300,11 @@ def logprobs_program(size: int, top: int) -> Program:
         requests = rows.unpack(programs.row_format).replace(processors=arrays["processors"])
         accepted = unpack_report(arrays["report"])
         asked = StepInput.unpack(arrays["table"])
-        wanted = asked.prompt_logprobs, asked.output_logprobs
+        wanted = asked.prompt_logprobs, asked.output_logprobs, arrays["named_ids"]
         logprobs = committed_logprobs(
             head, hidden, requests, accepted, *wanted, skip, size, top, programs.processed_logprobs, masks
         )
         return {"logprobs": logprobs}
 
-    reads = "head", "rows", "processors", "report", "table", "hidden", "masks", "skip"
+    reads = "head", "rows", "processors", "report", "table", "hidden", "masks", "named_ids", "skip"
     return Program("logprobs", run, (), reads, {"size": size, "top": top})

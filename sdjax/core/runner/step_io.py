@@ -13,6 +13,7 @@ from sdjax.cache.batch import NO_ROW
 from sdjax.core.limits import Limits
 from sdjax.core.messages import DraftRecord
 from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput, ScoredToken, StepOutput
+from sdjax.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from sdjax.spec import Accepted, Draft, Step
 from sdjax.spec.logprobs import CommittedLogprobs
 
@@ -140,6 +141,15 @@ def pack_drafts(drafts: Mapping[int, HostDraft], limits: Limits) -> np.ndarray:
 def unpack_drafts(table: Array, branches: bool) -> Draft:
     tokens, parents, probs = jnp.split(table[:, 1:], 3, axis=1)
     return Draft(tokens, probs.view(jnp.float32), table[:, 0], parents if branches else None)
+
+
+def pack_named_ids(plan: SchedulerOutput, limits: Limits, top: int) -> np.ndarray:
+    """Returns each row's `logprob_token_ids`, padded with -1, for a program that reports `top` tokens."""
+    table = np.full((limits.rows, min(top, MAX_LOGPROB_TOKEN_IDS)), -1, np.int32)
+    for work in plan.scheduled:
+        if work.logits and (ids := work.needs.logprob_token_ids):
+            table[work.row, : len(ids)] = ids
+    return table
 
 
 class Launched(NamedTuple):

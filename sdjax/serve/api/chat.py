@@ -85,7 +85,8 @@ class _Messages:
         return {"index": self._calls[choice] - 1, **new}
 
     def _with_likeliest(self, token: int, logprobs: Logprobs) -> Json:
-        likeliest = likeliest_first(logprobs)[: self._generation.params.logprobs]
+        params = self._generation.params
+        likeliest = likeliest_first(logprobs)[: None if params.logprob_token_ids else params.logprobs]
         return self._token(token, logprobs) | {"top_logprobs": [self._token(other, logprobs) for other in likeliest]}
 
     def _token(self, token: int, logprobs: Logprobs) -> Json:
