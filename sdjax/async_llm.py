@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import weakref
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from sdjax._utils.checks import check_bool, check_switched_off
@@ -12,6 +12,7 @@ from sdjax.compat.keywords import OFF_IN_ADD_REQUEST
 from sdjax.errors import EngineDeadError, EngineNotReadyError
 from sdjax.frontend.engine_args import EngineArgs
 from sdjax.frontend.engine_thread import EngineThread, OutputStream
+from sdjax.frontend.inputs import check_priority
 from sdjax.frontend.llm_engine import LLMEngine, check_level, check_mode, check_request_ids
 from sdjax.frontend.outputs import RequestState
 from sdjax.lora.request import LoRARequest
@@ -71,6 +72,8 @@ class AsyncLLM:
         request_id: str,
         *,
         lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = 0,
         **unsupported: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Runs one request, and yields its outputs. Cancelling or closing the generator aborts the request.
@@ -80,14 +83,17 @@ class AsyncLLM:
             sampling_params: How to sample. Its `output_kind` says what each output holds.
             request_id: The name by which `abort` finds the request. Requests may share one.
             lora_request: The adapter to run under, if any.
+            tokenization_kwargs: As for `LLM.generate`, and so is `priority`.
             **unsupported: vLLM's other arguments, which must be switched off.
         """
         check_switched_off(unsupported, OFF_IN_ADD_REQUEST, "argument")
+        check_priority(priority, 1)
+        settings = sampling_params, lora_request, tokenization_kwargs
         call = object()
         self._preparing[call] = request_id
         try:
             request = await asyncio.to_thread(
-                lambda: self.prepare(request_id, prompt, self.llm_engine.resolve(sampling_params, lora_request))
+                lambda: self.prepare(request_id, prompt, self.llm_engine.resolve(*settings))
             )
         finally:
             was_aborted = self._preparing.pop(call, None) is None

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from sdjax._utils.checks import check_int, note_no_effect, taking_switched_off
+from sdjax._utils.checks import check_bool, check_int, check_switched_off, note_no_effect, taking_switched_off
 from sdjax._utils.fields import Dictionary, documented, must_be, validate
 from sdjax.compat import keywords as vllm
 
@@ -186,6 +186,9 @@ class Options:
     """The [format of tool calls](agents.md#formats), in place of the one that is detected."""
     reasoning_parser: str | None = None
     """The [format of reasoning](agents.md#formats), in place of the one that is detected."""
+    structured_outputs_config: Dictionary | None = None
+    """vLLM's dict. `{"disable_any_whitespace": True}` sets that for the JSON of every request's `structured_outputs`.
+    "reasoning_parser" stands for the option of that name, and "backend" has no effect."""
     hf_token: _Token | None = dataclasses.field(default=None, repr=False)
     """The hub's token, for the target, the tokenizer and the drafter; by default the one that its library finds."""
     download_dir: _Name | None = None
@@ -272,6 +275,10 @@ class Options:
             del given["max_model_len"]
         if (keys := vllm.speculative_keys(keywords)) is not None:
             given["speculative_config"] = SpeculativeConfig.parse(keys)
+        structured = given.get("structured_outputs_config")
+        parser = structured.get("reasoning_parser") if isinstance(structured, Mapping) else None
+        if parser and given.setdefault("reasoning_parser", parser) != parser:
+            raise ValueError("reasoning_parser differs from that of structured_outputs_config; remove one")
         for name, value in vllm.ALSO_OFF.items():
             if given.get(name) == value:
                 del given[name]
@@ -291,6 +298,7 @@ class Options:
                 f"max_num_seqs={self.max_num_seqs} is more than max_num_batched_tokens={self.max_num_batched_tokens}, "
                 "and each running request needs a token of every step; raise the latter"
             )
+        _check_structured_outputs_config(self.structured_outputs_config or {})
         if not self.enable_lora:
             unused = {name: getattr(self, name) for name in ("max_loras", "max_lora_rank", "max_cpu_loras")}
             note_no_effect(unused, "without enable_lora=True")
@@ -303,6 +311,10 @@ class Options:
     @property
     def caches_in_fp8(self) -> bool:
         return self.kv_cache_dtype != "auto"
+
+    @property
+    def writes_compact_json(self) -> bool:
+        return bool((self.structured_outputs_config or {}).get("disable_any_whitespace"))
 
     @property
     def lora_slots(self) -> int:
@@ -328,6 +340,15 @@ def rounding_of(quantization: Any) -> str | None:
             "A pre-quantised checkpoint is found from its files"
         )
     return None if quantization == "none" else quantization
+
+
+def _check_structured_outputs_config(keys: Mapping[str, Any]) -> None:
+    known = "backend", "disable_any_whitespace", "reasoning_parser"
+    others = {str(name): value for name, value in keys.items() if name not in known}
+    check_switched_off(others, vllm.OFF_IN_STRUCTURED_OUTPUTS_CONFIG, "structured_outputs_config key", known)
+    check_bool("disable_any_whitespace", keys.get("disable_any_whitespace") or False)
+    if keys.get("backend") not in (None, "auto", "guidance"):
+        note_no_effect({"backend": keys["backend"]}, "in structured_outputs_config, since llguidance is the only one")
 
 
 def _effective(keywords: Mapping[str, Any]) -> dict[str, Any]:

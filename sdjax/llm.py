@@ -13,10 +13,11 @@ from sdjax.chat.tools import ToolUse
 from sdjax.chat.turns import Wishes
 from sdjax.compat.keywords import OFF_IN_GENERATE
 from sdjax.config import Name, Options
-from sdjax.frontend.engine_args import showing_options
-from sdjax.frontend.inputs import ResolvedParams
-from sdjax.frontend.llm_engine import LLMEngine
+from sdjax.frontend.engine_args import EngineArgs, showing_options
+from sdjax.frontend.inputs import ResolvedParams, check_priority
+from sdjax.frontend.llm_engine import LLMEngine, ModelConfig
 from sdjax.frontend.outputs import Inbox, RequestState
+from sdjax.frontend.tokenization import Tokenization
 from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
 from sdjax.outputs import RequestOutput, SpecStats
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Loras = LoRARequest | Sequence[LoRARequest | None] | None
+_Priority = int | Sequence[int] | None
 _Bar = bool | Callable[..., Any]
 _Checked = list[tuple[Prompt, ResolvedParams]]
 
@@ -52,6 +54,21 @@ class LLM:
         self.llm_engine = LLMEngine(Options.parse({"model": model, "tokenizer": tokenizer, **keywords}))
         self._request_ids = map(str, itertools.count())
 
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """Builds an `LLM` from `EngineArgs`, which holds the constructor's arguments."""
+        if not isinstance(engine_args, EngineArgs):
+            raise ValueError(f"engine_args must be sdjax.EngineArgs, not {type(engine_args).__name__}")
+        return cls(**vars(engine_args))
+
+    @property
+    def model_config(self) -> ModelConfig:
+        """The model's name, and the longest request."""
+        return self.llm_engine.model_config
+
+    def __repr__(self) -> str:
+        return f"LLM(model={self.model_config.model!r})"
+
     def generate(
         self,
         prompts: Any,
@@ -59,6 +76,8 @@ class LLM:
         use_tqdm: _Bar = True,
         *,
         lora_request: _Loras = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: _Priority = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Completes one prompt or a list of them, and returns the results in the same order.
@@ -68,6 +87,9 @@ class LLM:
             sampling_params: One for all prompts, or one for each. None takes the model's generation config.
             use_tqdm: Whether to show a progress bar, or a function that makes one as `tqdm` does.
             lora_request: The adapter of all prompts, or one for each.
+            tokenization_kwargs: How prompts are tokenized and cut, such as
+                `{"truncate_prompt_tokens": 512, "truncation_side": "right"}`.
+            priority: vLLM's. It has no effect, since requests run in the order of their arrival.
 
         Raises:
             ValueError: If any prompt or parameter is bad. No request has started then.
@@ -77,10 +99,17 @@ class LLM:
                 print(result.outputs[0].text)
         """
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
-        return self._run(self._check_prompts(prompts, sampling_params, lora_request), use_tqdm)
+        checked = self._check_prompts(prompts, sampling_params, lora_request, tokenization_kwargs)
+        check_priority(priority, len(checked))
+        return self._run(checked, use_tqdm)
 
     def as_completed(
-        self, prompts: Any, sampling_params: _Params = None, *, lora_request: _Loras = None
+        self,
+        prompts: Any,
+        sampling_params: _Params = None,
+        *,
+        lora_request: _Loras = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[tuple[int, RequestOutput], None, None]:
         """Yields each prompt's index and result as it finishes. Closing the generator aborts the rest.
 
@@ -90,7 +119,7 @@ class LLM:
             for index, result in llm.as_completed(prompts):
                 print(index, result.outputs[0].text)
         """
-        return self._as_completed(self._check_prompts(prompts, sampling_params, lora_request))
+        return self._as_completed(self._check_prompts(prompts, sampling_params, lora_request, tokenization_kwargs))
 
     def chat(
         self,
@@ -108,6 +137,8 @@ class LLM:
         reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template_content_format: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: _Priority = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Replies to one conversation or a list of them, through the model's chat template.
@@ -116,7 +147,8 @@ class LLM:
 
         Args:
             messages: A list of dicts with a "role" and a "content", or a list of such lists.
-            sampling_params: As for `generate`, and so are `use_tqdm` and `lora_request`.
+            sampling_params: As for `generate`, and so are `use_tqdm`, `lora_request`, `tokenization_kwargs` and
+                `priority`.
             chat_template: A Jinja template to use in place of the engine's.
             add_generation_prompt: Ends the prompt with the start of the assistant's turn.
             continue_final_message: Goes on with the last message. It needs `add_generation_prompt=False`.
@@ -150,10 +182,13 @@ class LLM:
 
         def read(conversation: Any, resolved: ResolvedParams) -> tuple[Prompt, ResolvedParams]:
             turn = inputs.chats.turn(conversation, template, Wishes(use, reasoning_effort))
-            prompt = inputs.reader.read_text(turn.text, False, resolved.params.truncate_prompt_tokens)
+            prompt = resolved.tokenization.read_rendered(
+                inputs.reader, turn.text, resolved.params.truncate_prompt_tokens
+            )
             return prompt, inputs.resolve(resolved.in_turn(turn))
 
-        checked = self._check(conversations, sampling_params, lora_request, read, "conversation")
+        checked = self._check(conversations, sampling_params, lora_request, tokenization_kwargs, read, "conversation")
+        check_priority(priority, len(checked))
         results = self._run(checked, use_tqdm)
         for result, (_, resolved) in zip(results, checked, strict=True):
             _split_replies(result, resolved)
@@ -165,6 +200,8 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
         **unsupported: Any,
     ) -> Generator[RequestOutput, None, None]:
         """Completes one prompt, and yields outputs that hold only what is new. Closing the generator aborts it.
@@ -177,7 +214,8 @@ class LLM:
         """
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
         self.llm_engine.check_ready()
-        params = self.llm_engine.resolve(sampling_params, lora_request)
+        check_priority(priority, 1)
+        params = self.llm_engine.resolve(sampling_params, lora_request, tokenization_kwargs)
         request = self._prepare(prompt, params, Inbox(), RequestOutputKind.DELTA)
         return self._stream(request)
 
@@ -259,23 +297,31 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _check_prompts(self, prompts: Any, params: _Params, loras: _Loras) -> _Checked:
+    def _check_prompts(self, prompts: Any, params: _Params, loras: _Loras, tokenization_kwargs: Any) -> _Checked:
         several = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes)
 
         def read(prompt: Any, resolved: ResolvedParams) -> tuple[Prompt, ResolvedParams]:
-            return self.llm_engine.inputs.reader.read(prompt, resolved.params.truncate_prompt_tokens), resolved
+            return self.llm_engine.inputs.read(prompt, resolved), resolved
 
-        return self._check(prompts if several else [prompts], params, loras, read, "prompt")
+        return self._check(prompts if several else [prompts], params, loras, tokenization_kwargs, read, "prompt")
 
     def _check(
-        self, items: Sequence[Any], given: _Params, loras: _Loras, read: Callable[..., Any], noun: str
+        self,
+        items: Sequence[Any],
+        given: _Params,
+        loras: _Loras,
+        tokenization_kwargs: Any,
+        read: Callable[..., Any],
+        noun: str,
     ) -> _Checked:
         """Returns each prompt or conversation as `read` gives it, with its parameters, before any of them runs."""
         engine = self.llm_engine
         engine.check_ready()
         params = _for_each_prompt(engine.inputs.resolve, given, len(items), "sampling_params")
         adapters = _for_each_prompt(engine.adapters.resolver(), loras, len(items), "lora_request")
-        params = [one._replace(lora=lora) for one, lora in zip(params, adapters, strict=True)]
+        tokenization = Tokenization.parse(tokenization_kwargs, engine.info.max_model_len)
+        pairs = zip(params, adapters, strict=True)
+        params = [one._replace(lora=lora, tokenization=tokenization) for one, lora in pairs]
         return _each(read, list(zip(items, params, strict=True)), noun)
 
     def _prepare(

@@ -24,6 +24,7 @@ NO_EFFECT: dict[str, Any] = {
 }
 OFF_IN_OPTIONS: dict[str, Any] = {
     "allowed_local_media_path": "",
+    "config_format": "auto",
     "convert": "auto",
     "cpu_offload_gb": 0,
     "enable_expert_parallel": False,
@@ -33,7 +34,8 @@ OFF_IN_OPTIONS: dict[str, Any] = {
     "runner": "auto",
     "scheduling_policy": "fcfs",
 }
-ALSO_OFF = {"convert": "none", "runner": "generate"}  # These values mean the same as those above.
+# These values mean the same as the defaults.
+ALSO_OFF = {"config_format": "hf", "convert": "none", "load_format": "hf", "runner": "generate"}
 # Keywords of `LLM`, and the keys of speculative_config that they stand for.
 SHORTHANDS = {
     "spec_method": "method",
@@ -47,13 +49,12 @@ MTP_NAMES = ("qwen3_next_mtp", "qwen3_5_mtp")  # vLLM takes these for the method
 NGRAM_NAMES = ("ngram", "[ngram]")  # It takes these as a drafter's model, for the method "ngram".
 
 OFF_IN_SPECULATION = {"disable_padded_drafter_batch": False, "parallel_drafting": False}
-OFF_IN_GENERATE = {"chat_template_content_format": "auto"} | dict.fromkeys(
-    ("mm_processor_kwargs", "priority", "tokenization_kwargs")
-)
-OFF_IN_ADD_REQUEST = {"priority": 0, "data_parallel_rank": 0, "tokenization_kwargs": None, "trace_headers": None}
+OFF_IN_GENERATE = {"chat_template_content_format": "auto", "mm_processor_kwargs": None}
+OFF_IN_ADD_REQUEST = {"data_parallel_rank": 0, "trace_headers": None}
 OFF_IN_RESET = {"reset_connector": False}
 OFF_IN_SAMPLING = {"flat_logprobs": False, "extra_args": None, "logits_processors": None}
 OFF_IN_STRUCTURED_OUTPUTS = {"disable_additional_properties": False, "disable_fallback": False, "structural_tag": None}
+OFF_IN_STRUCTURED_OUTPUTS_CONFIG = {"disable_additional_properties": False, "enable_in_reasoning": False}
 
 
 def speculative_keys(keywords: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -9,14 +9,16 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sdjax._utils.checks import note_no_effect
+from sdjax._utils.checks import check_int, note_no_effect
 from sdjax.chat.turns import Chats, Turn
 from sdjax.config import Options
 from sdjax.core.messages import NewSequence
 from sdjax.frontend.adapters import Lora
 from sdjax.frontend.sharing import draft_scope, page_salt
+from sdjax.frontend.tokenization import Tokenization
 from sdjax.sampling.processors import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.sampling_params import SamplingParams
+from sdjax.structured import StructuredOutputsParams
 from sdjax.text.bad_words import BadWords
 from sdjax.text.grammar import Grammar
 from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
@@ -38,6 +40,7 @@ class ResolvedParams(NamedTuple):
     turn: Turn | None = None
     lora: Lora | None = None
     chats: Chats | None = None  # A server may have other parsers than its engine.
+    tokenization: Tokenization = Tokenization()
 
     def in_turn(self, turn: Turn) -> "ResolvedParams":
         """Returns the parameters for the reply to a chat. Its grammar may still have to be compiled."""
@@ -98,6 +101,8 @@ class InputProcessor:
         if params.seed == -1:
             _warn_of_minus_one()
         most = self._options.max_logprobs  # With -1, there is no limit.
+        if 0 <= most < (named := len(params.logprob_token_ids or ())):
+            raise ValueError(f"logprob_token_ids has {named} ids, more than max_logprobs={most}; raise that in LLM")
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(params, name) or 0
             if 0 <= most < count:
@@ -116,8 +121,12 @@ class InputProcessor:
                 banned |= self._eos_ids.union(params.stop_token_ids or ())
             if banned.issuperset(params.allowed_token_ids):
                 raise ValueError("bad_words or min_tokens rule out all of allowed_token_ids; allow another token")
-        source = GrammarSource.of(params.structured_outputs) if params.structured_outputs else None
+        source = self._grammar_source(params.structured_outputs) if params.structured_outputs else None
         return ResolvedParams(params, bad_tokens, source, bad_words, prediction=self._prediction(params))
+
+    def read(self, prompt: Any, resolved: ResolvedParams) -> Prompt:
+        """Checks and tokenizes a prompt, and cuts it as the parameters ask."""
+        return resolved.tokenization.read(self.reader, prompt, resolved.params.truncate_prompt_tokens)
 
     def sequences(self, prompt: Prompt, resolved: ResolvedParams) -> list[NewSequence]:
         """Returns a sequence for each choice. A request without a seed draws the engine's next."""
@@ -152,6 +161,13 @@ class InputProcessor:
             )
             for choice, sequence_id in enumerate(ids)
         ]
+
+    def _grammar_source(self, wanted: StructuredOutputsParams) -> GrammarSource:
+        """Returns the source of a constraint. JSON follows the engine's setting, unless it has a pattern of its own."""
+        is_json = wanted.json is not None or wanted.json_object
+        if is_json and self._options.writes_compact_json and not wanted.whitespace_pattern:
+            wanted = dataclasses.replace(wanted, disable_any_whitespace=True)
+        return GrammarSource.of(wanted)
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         stated = frozenset(params.stop_token_ids or ())
@@ -210,6 +226,20 @@ class InputProcessor:
                 words[ids] = None
         assert len(words) <= MAX_BAD_WORDS, "SamplingParams allows half as many words"
         return list(words)
+
+
+def check_priority(priority: Any, count: int) -> None:
+    """Checks vLLM's `priority` of `count` prompts. As under its default policy, it changes no order."""
+    values = priority if isinstance(priority, list | tuple) else [0 if priority is None else priority] * count
+    if len(values) != count:
+        raise ValueError(f"there are {count} prompts but {len(values)} priorities; give one, or one per prompt")
+    if any([check_int("priority", value) for value in values]):
+        _warn_of_priority()
+
+
+@functools.cache
+def _warn_of_priority() -> None:
+    logger.warning("priority has no effect, since requests run in the order of their arrival")
 
 
 @functools.cache

@@ -68,6 +68,9 @@ class Keywords(TypedDict, total=False):
     """The format of tool calls, in place of the one that is detected."""
     reasoning_parser: str | None
     """The format of reasoning, in place of the one that is detected."""
+    structured_outputs_config: Mapping[str, Any] | None
+    """vLLM's dict. `{"disable_any_whitespace": True}` sets that for the JSON of every request's `structured_outputs`.
+    "reasoning_parser" stands for the option of that name, and "backend" has no effect."""
     hf_token: str | bool | None
     """The hub's token, for the target, the tokenizer and the drafter; by default the one that its library finds."""
     download_dir: str | PathLike[str] | None
@@ -186,6 +189,8 @@ class Keywords(TypedDict, total=False):
     """Only tunes vLLM, and has no effect."""
     allowed_local_media_path: str | None
     """An option of vLLM's that sdjax takes only as ""."""
+    config_format: str | None
+    """An option of vLLM's that sdjax takes only as "auto"."""
     convert: str | None
     """An option of vLLM's that sdjax takes only as "auto"."""
     cpu_offload_gb: int | None

@@ -18,12 +18,14 @@ from sdjax.frontend.adapters import Adapters
 from sdjax.frontend.choice import Choice
 from sdjax.frontend.engine_args import EngineArgs
 from sdjax.frontend.forking import check_not_forked
-from sdjax.frontend.inputs import InputProcessor, ResolvedParams
+from sdjax.frontend.inputs import InputProcessor, ResolvedParams, check_priority
 from sdjax.frontend.lock import YieldingLock
+from sdjax.frontend.model_executor import ModelExecutor
 from sdjax.frontend.model_files import ModelFiles
 from sdjax.frontend.outputs import Inbox, RequestState
 from sdjax.frontend.requests import RequestTable
 from sdjax.frontend.statistics import Statistics
+from sdjax.frontend.tokenization import Tokenization
 from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
 from sdjax.models.loading.checkpoint import with_stated_target
@@ -107,6 +109,9 @@ class LLMEngine:
         params: SamplingParams,
         arrival_time: float | None = None,
         lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        priority: int | None = 0,
         **unsupported: Any,
     ) -> str:
         """Checks and queues a request, and returns its id.
@@ -117,10 +122,12 @@ class LLMEngine:
             params: How to sample. Its `output_kind` says what each output holds.
             arrival_time: When it arrived, as `time.time()` gives it, for the metrics. The default is now.
             lora_request: The adapter to run under, if any.
+            tokenization_kwargs: As for `LLM.generate`, and so is `priority`.
             **unsupported: vLLM's other arguments, which must be switched off.
         """
         check_switched_off(unsupported, vllm.OFF_IN_ADD_REQUEST, "argument")
-        request = self.prepare(request_id, prompt, self.resolve(params, lora_request), self._inbox)
+        check_priority(priority, 1)
+        request = self.prepare(request_id, prompt, self.resolve(params, lora_request, tokenization_kwargs), self._inbox)
         if arrival_time is not None:
             request.arrival_time = check_float("arrival_time", arrival_time, 0)
         self.submit([request])
@@ -162,9 +169,10 @@ class LLMEngine:
 
     # Requests by handle. Each caller that shares the engine with others has an inbox of its own.
 
-    def resolve(self, params: Any, lora_request: Any) -> ResolvedParams:
-        """Checks sampling parameters and an adapter, and returns what `prepare` takes as its `params`."""
-        return self.inputs.resolve(params)._replace(lora=self.adapters.resolve(lora_request))
+    def resolve(self, params: Any, lora_request: Any, tokenization_kwargs: Any = None) -> ResolvedParams:
+        """Checks a request's settings, and returns what `prepare` takes as its `params`."""
+        tokenization = Tokenization.parse(tokenization_kwargs, self.info.max_model_len)
+        return self.inputs.resolve(params)._replace(lora=self.adapters.resolve(lora_request), tokenization=tokenization)
 
     def prepare(
         self, request_id: str, prompt: Any, params: Any, inbox: Inbox, kind: RequestOutputKind | None = None
@@ -173,7 +181,7 @@ class LLMEngine:
         if not isinstance(request_id, str):
             raise ValueError(f"request_id must be a string, not {request_id!r}")
         resolved = self.inputs.resolve(params)
-        read = self.inputs.reader.read(prompt, resolved.params.truncate_prompt_tokens)
+        read = self.inputs.read(prompt, resolved)
         choices = [
             Choice(sequence, self.inputs.vocabulary, self.info.proposers)
             for sequence in self.inputs.sequences(read, resolved)
@@ -312,6 +320,11 @@ class LLMEngine:
         return [None]
 
     @property
+    def model_executor(self) -> ModelExecutor:
+        """vLLM's way to `update_weights`, which TRL takes."""
+        return ModelExecutor(self.update_weights)
+
+    @property
     def weight_version(self) -> int:
         """The number of calls that have changed the target's weights."""
         return self._requests.weight_version
@@ -364,6 +377,9 @@ class LLMEngine:
         recompute = check_bool("reset_running_requests", reset_running_requests or False)
         self._change_core("reset_prefix_cache", recompute)
         return True
+
+    def reset_encoder_cache(self) -> None:
+        """Does nothing, since no model here has an encoder. TRL calls it after each update."""
 
     def reset_draft_history(self) -> None:
         """Empties what "auto", "suffix" and "recycle" have kept of earlier requests' text."""

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sdjax._utils.checks import check_prompt
 from sdjax.errors import PromptTooLongError
 from sdjax.text import conversations
+from sdjax.text.truncation import Side, Spared, cut
 
 _MAX_SALT = 1024  # characters
 
@@ -29,6 +30,7 @@ class Prompt:
     token_ids: list[int]
     cache_salt: str | None = None  # Prompts share cached pages only if theirs are equal.
     client: Client | None = None  # None for the engine's owner.
+    spared: Spared = dataclasses.field(default_factory=Spared)
 
     def salted(self, salt: Any) -> "Prompt":
         """Returns a copy with this `cache_salt`, which it checks."""
@@ -38,7 +40,10 @@ class Prompt:
 
 
 class PromptReader:
-    """Checks and tokenizes prompts for one model. A method's `keep_last` is `truncate_prompt_tokens`."""
+    """Checks and tokenizes prompts for one model.
+
+    A method's `limit` is `truncate_prompt_tokens`, and its `side` is `truncation_side`.
+    """
 
     def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int, chat_template: str | None = None) -> None:
         self.vocab_size = vocab_size
@@ -46,29 +51,29 @@ class PromptReader:
         self._tokenizer = tokenizer
         self._chat_template = chat_template
 
-    def read(self, prompt: Any, keep_last: int | None = None) -> Prompt:
+    def read(self, prompt: Any, limit: int | None = None, side: Side | None = None) -> Prompt:
         """Reads a prompt in any form that `LLM.generate` takes."""
         if isinstance(prompt, Prompt):
             return prompt
         if isinstance(prompt, str):
-            return self.read_text(prompt, add_special_tokens=True, keep_last=keep_last)
+            return self.read_text(prompt, add_special_tokens=True, limit=limit, side=side)
         if isinstance(prompt, Mapping):
             given = {key: value for key, value in prompt.items() if value is not None}
             if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
                 raise ValueError(f"prompt keys {sorted(map(str, unknown))} are not supported")
             if "prompt_token_ids" in given:
-                read = self._checked(given.get("prompt"), given["prompt_token_ids"], keep_last)
+                read = self._checked(given.get("prompt"), given["prompt_token_ids"], limit, side)
                 return read.salted(given.get("cache_salt"))
             if isinstance(given.get("prompt"), str):
-                return self.read(given["prompt"], keep_last).salted(given.get("cache_salt"))
+                return self.read(given["prompt"], limit, side).salted(given.get("cache_salt"))
         raise ValueError(
             f"a prompt is a string, {{'prompt': ...}} or {{'prompt_token_ids': [...]}}, not {reprlib.repr(prompt)}"
         )
 
-    def read_chat(self, messages: Any, template_options: Mapping[str, Any], keep_last: int | None = None) -> Prompt:
+    def read_chat(self, messages: Any, template_options: Mapping[str, Any], limit: int | None = None) -> Prompt:
         """Reads a conversation through the chat template."""
         text = self.render(messages, template_options)
-        return self.read_text(text, add_special_tokens=False, keep_last=keep_last)  # The template writes any BOS.
+        return self.read_text(text, add_special_tokens=False, limit=limit)  # The template writes any BOS.
 
     def read_turn(self, text: str) -> Prompt:
         """Reads the text as a user's turn, if the model has a chat template."""
@@ -105,27 +110,36 @@ class PromptReader:
             raise ValueError(f"{noun} is not valid Unicode: character {error.start} is a lone surrogate") from None
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def read_text(self, text: str, add_special_tokens: bool, keep_last: int | None = None) -> Prompt:
+    def read_text(
+        self, text: str, add_special_tokens: bool, limit: int | None = None, side: Side | None = None
+    ) -> Prompt:
         """Reads a text. One that is far too long is refused, or cut, before time is spent on tokenizing it."""
         if not text:
             raise ValueError("the prompt is empty; give at least one token")
         kept = text
         # The first test spares usual prompts the search for the longest token.
         if len(text) > 8 * self.max_model_len and len(text) > self._most_characters:
-            if keep_last is None:
+            if limit is None:
                 message = f"the prompt's {len(text)} characters cannot fit in max_model_len={self.max_model_len} tokens"
                 fewest_tokens = math.ceil(len(text) * self.max_model_len / self._most_characters)
                 raise PromptTooLongError(message, fewest_tokens, self.max_model_len)
-            kept = text[-2 * self._most_characters :]  # The cut may change the tokens beside it, and those are dropped.
-        return self._checked(text, self.encode(kept, "the prompt", add_special_tokens), keep_last)
+            # The cut may change the tokens beside it, and those are dropped.
+            kept = cut(text, 2 * self._most_characters, side)
+        added = self.encode("", "the prompt", add_special_tokens) if side else []
+        return self._checked(text, self.encode(kept, "the prompt", add_special_tokens), limit, side, added)
 
-    def _checked(self, text: str | None, ids: Any, keep_last: int | None) -> Prompt:
-        count = self.max_model_len if keep_last == -1 else keep_last
+    def _checked(
+        self, text: str | None, ids: Any, limit: int | None, side: Side | None, added: Sequence[int] = ()
+    ) -> Prompt:
+        """Returns the prompt, cut to its limit. That spares the `added` special tokens, if they fit."""
+        count = self.max_model_len if limit == -1 else limit
         is_sequence = isinstance(ids, list | tuple) or getattr(ids, "ndim", 0) > 0
+        spared = Spared()
         if count and is_sequence and len(ids) > count:
-            ids = ids[-count:]
+            spared = Spared.of(ids, added if len(added) <= count else ())
+            ids = spared.cut(ids, count, side) if any(spared) else cut(ids, count, side)
             text = None  # It is no longer the text of the tokens.
-        return Prompt(text, check_prompt(ids, self.vocab_size, self.max_model_len))
+        return Prompt(text, check_prompt(ids, self.vocab_size, self.max_model_len), spared=spared)
 
     @functools.cached_property
     def _most_characters(self) -> int:

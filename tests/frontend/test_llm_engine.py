@@ -115,7 +115,7 @@ def test_later_changes_to_the_params_do_not_reach_a_request(engine):
         (lambda engine: engine.add_request(7, "a", SamplingParams()), "request_id must be a string"),
         (lambda engine: engine.add_request("r", ["a"], SamplingParams()), "a prompt is a string"),
         (lambda engine: engine.add_request("r", "a", {"n": 1}), "SamplingParams"),
-        (lambda engine: engine.add_request("r", "a", SamplingParams(), priority=1), "priority"),
+        (lambda engine: engine.add_request("r", "a", SamplingParams(), data_parallel_rank=1), "data_parallel_rank"),
         (lambda engine: engine.add_request("r", "a", SamplingParams(), arrival_time="now"), "arrival_time"),
         (lambda engine: engine.abort_request([7]), "a request id is a string"),
         (lambda engine: engine.sleep(mode="later"), "mode must be"),
