@@ -114,6 +114,7 @@ class RequestTable:
         request.note_finish(choice)
         if request.finished:
             self.unfinished.pop(request, None)
+            self._statistics[choice.replica].all_finished(request.choices)
         self._choices.pop(choice.sequence.id, None)
         self._owners.pop(choice.sequence.id, None)
         self._statistics[choice.replica].finished(choice, request.arrival_time)

@@ -25,8 +25,15 @@ _HISTOGRAMS = {
     "request_time_per_output_token_seconds": _SECONDS,
     "e2e_request_latency_seconds": _SECONDS,
     "request_queue_time_seconds": _SECONDS,
+    "request_prefill_time_seconds": _SECONDS,
+    "request_decode_time_seconds": _SECONDS,
+    "request_inference_time_seconds": _SECONDS,
     "request_prompt_tokens": _TOKENS,
     "request_generation_tokens": _TOKENS,
+    "request_max_num_generation_tokens": _TOKENS,
+    "request_params_max_tokens": _TOKENS,
+    "request_params_n": _TOKENS,
+    "iteration_tokens_total": _TOKENS,
 }
 
 
@@ -63,7 +70,9 @@ class Statistics:
 
     def stepped(self, choices: list[Choice], updates: list[SequenceUpdate], now: float) -> None:
         """Counts a step's updates. Call it before the choices apply them."""
-        self._counters["generation_tokens"] += sum([len(update.tokens) for update in updates])
+        generated = sum([len(update.tokens) for update in updates])
+        self._counters["generation_tokens"] += generated
+        self._histograms["iteration_tokens_total"].add(generated + _prefilled_tokens(choices, updates))
         for earlier, alike in itertools.groupby([choice.last_token_time for choice in choices]):
             if earlier is not None:
                 self._histograms["inter_token_latency_seconds"].add(now - earlier, len(list(alike)))
@@ -89,9 +98,21 @@ class Statistics:
         self._histograms["e2e_request_latency_seconds"].add(choice.finished_time - arrival_time)
         self._histograms["request_prompt_tokens"].add(len(choice.sequence.prompt))
         self._histograms["request_generation_tokens"].add(len(choice.tokens))
-        if len(choice.tokens) > 1 and choice.first_token_time and choice.last_token_time:
-            seconds = choice.last_token_time - choice.first_token_time
-            self._histograms["request_time_per_output_token_seconds"].add(seconds / (len(choice.tokens) - 1))
+        self._histograms["request_params_max_tokens"].add(choice.sequence.limit - len(choice.sequence.prompt))
+        if not (choice.start and choice.first_token_time and choice.last_token_time):
+            return
+        prefill = choice.first_token_time - choice.start.scheduled_time
+        decode = choice.last_token_time - choice.first_token_time
+        self._histograms["request_prefill_time_seconds"].add(prefill)
+        self._histograms["request_decode_time_seconds"].add(decode)
+        self._histograms["request_inference_time_seconds"].add(prefill + decode)
+        if len(choice.tokens) > 1:
+            self._histograms["request_time_per_output_token_seconds"].add(decode / (len(choice.tokens) - 1))
+
+    def all_finished(self, choices: list[Choice]) -> None:
+        """Counts a request whose choices have all ended."""
+        self._histograms["request_params_n"].add(len(choices))
+        self._histograms["request_max_num_generation_tokens"].add(max(len(choice.tokens) for choice in choices))
 
     def read(self, whole: CoreLoad, model_name: str) -> list[metrics.Metric]:
         """Returns this replica's metrics. `whole` is the load of the whole engine."""
@@ -142,6 +163,15 @@ class Statistics:
             line += f", system efficiency: {recent.system_efficiency:.3f}"
         logger.info(line)
         self.restart_log()
+
+
+def _prefilled_tokens(choices: list[Choice], updates: list[SequenceUpdate]) -> int:
+    """Returns how many tokens were computed for the prompts that this step has completed."""
+    return sum(
+        len(choice.sequence.prompt) - update.start.cached_tokens
+        for choice, update in zip(choices, updates, strict=True)
+        if update.start and not choice.start
+    )
 
 
 def _show_log() -> None:
