@@ -21,6 +21,7 @@ Complete = Callable[[list[_Message], list[str]], list[_Message]]
 PAST_CALLS, TOOLS = "past tool_calls", "tools"
 
 _MAX_ITEMS = 2**16
+_TEXT_KEYS = frozenset({"text", "refusal"})  # A part of a message has its text under one of these.
 _DEVELOPER = re.compile("[\"']developer[\"']")
 
 
@@ -91,11 +92,13 @@ def plain_message(message: Any) -> _Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message is a dict with a 'role' and a 'content', not {reprlib.repr(message)}")
     content = message.get("content")
+    if not content and message.get("refusal"):  # OpenAI's models answer so, and a history may have come from one.
+        content = message["refusal"]
     if content is None and message.get("tool_calls"):
         content = ""
     if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        others = [part.get("type") for part in content if isinstance(part, Mapping) and "text" not in part]
+        texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part for part in content]
+        others = [part.get("type") for part in content if isinstance(part, Mapping) and _TEXT_KEYS.isdisjoint(part)]
         if others:
             raise ValueError(f"a message's parts must be text; the type {reprlib.repr(others[0])} is not supported")
         if all(isinstance(text, str) for text in texts):
