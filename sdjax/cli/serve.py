@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import time
+from typing import Any
 
 from sdjax._utils import command
 from sdjax.cli import flags
@@ -35,13 +36,12 @@ def run(args: argparse.Namespace) -> None:
         from sdjax.serve import server
     except ImportError as error:
         raise ValueError(f"the server needs {error.name}; install sdjax's `serve` extra") from error
-    keywords = flags.given(args, [field.name for field in _FIELDS])
-    keywords.setdefault("api_key", os.environ.get("SDJAX_API_KEY", os.environ.get("VLLM_API_KEY") or None))
+    keywords = server_keywords(args)
     options = ServeOptions(**keywords)
     server.listen(options).close()  # A bad address or template should fail before the model is loaded.
     read_template(options.chat_template)
     engine_options = flags.engine_options(args) | {"chat_template": None}  # The server applies it.
-    if options.lora_modules:
+    if options.lora_modules or args.allow_runtime_lora_updating:
         engine_options.setdefault("enable_lora", True)
     if options.sleep_after_idle:
         parsed = Options.parse({"model": model, **engine_options})
@@ -61,6 +61,14 @@ def run(args: argparse.Namespace) -> None:
             logger.info("Draining; a second signal ends the server at once")
         finally:
             running.close()
+
+
+def server_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the keywords of `Server` that the flags give, or else the environment."""
+    updates_adapters = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
+    api_key = os.environ.get("SDJAX_API_KEY", os.environ.get("VLLM_API_KEY") or None)
+    from_environment = {"api_key": api_key, "allow_runtime_lora_updating": updates_adapters}
+    return from_environment | flags.given(args, [field.name for field in _FIELDS])
 
 
 def _catch_once() -> list[int]:

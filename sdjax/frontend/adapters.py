@@ -53,16 +53,15 @@ class Adapters:
             return None
         if not isinstance(request, LoRARequest):
             raise ValueError(f"lora_request must be sdjax.lora.request.LoRARequest, not {type(request).__name__}")
-        if not self._is_enabled:
-            raise ValueError(f"the adapter {request.lora_name!r} needs an engine with enable_lora=True")
         with self._lock:
             kept = self._kept.get(request.lora_int_id)
             if kept is None or not kept.serves(request):
-                try:
-                    kept = self._kept[request.lora_int_id] = self._read(request)
-                except ValueError as error:
-                    raise ValueError(f"the adapter {request.lora_name!r} is refused: {error}") from error
+                kept = self._kept[request.lora_int_id] = self._read(request)
         return Lora(request, kept.lora.adapter)
+
+    def read(self, request: LoRARequest) -> Lora:
+        """Reads an adapter past the cache, for a caller that keeps it itself."""
+        return self._read(request).lora
 
     def resolver(self) -> Callable[[Any], Lora | None]:
         """Returns a `resolve` for the many requests of one call. It reads each adapter once, however few are kept."""
@@ -88,6 +87,14 @@ class Adapters:
             return set(self._kept)
 
     def _read(self, request: LoRARequest) -> _Kept:
+        if not self._is_enabled:
+            raise ValueError(f"the adapter {request.lora_name!r} needs an engine with enable_lora=True")
+        try:
+            return self._read_values(request)
+        except ValueError as error:
+            raise ValueError(f"the adapter {request.lora_name!r} is refused: {error}") from error
+
+    def _read_values(self, request: LoRARequest) -> _Kept:
         overrides = {"base_model_name_or_path": request.base_model_name} if request.base_model_name else {}
         if isinstance(request.lora_path, Mapping):
             adapter = self._reader.read_arrays({**(request.peft_config or {}), **overrides}, request.lora_path)

@@ -29,6 +29,8 @@ def guard(app: Starlette, options: ServeOptions) -> None:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     hosts = {_name_in(host) for host in [options.host, socket.gethostname(), *(options.allowed_hosts or [])]}
     app.add_middleware(_Check, functools.partial(_check_origin_and_host, options, hosts))
+    if prefix := options.root_path.rstrip("/"):
+        app.add_middleware(_WithoutPrefix, prefix)
 
 
 def client_of(scope: Scope) -> Client:
@@ -47,6 +49,19 @@ class _Check:
         refusal = self.objection(scope) if scope["type"] == "http" else None
         respond = refusal.response(scope) if refusal else self.app
         await respond(scope, receive, send)
+
+
+@dataclasses.dataclass
+class _WithoutPrefix:
+    """Middleware that takes a prefix off a request's path, so that the checks see the route's own."""
+
+    app: ASGIApp
+    prefix: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path", "").startswith(f"{self.prefix}/"):
+            scope = {**scope, "path": scope["path"].removeprefix(self.prefix)}
+        await self.app(scope, receive, send)
 
 
 def _check_key(digests: list[str], scope: Scope) -> Refusal | None:

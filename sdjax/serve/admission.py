@@ -33,6 +33,7 @@ class AdmissionControl:
         self._load = 0  # This is the sum of those.
         self._idle_since = time.monotonic()
         self._slept_when_idle = False  # The next request wakes it.
+        self._refuses_while_paused = False  # A pause in the mode "keep" queues new requests instead.
         self._sleep_lock = asyncio.Lock()  # It is held while the engine falls asleep or wakes.
 
     async def run(self) -> None:
@@ -67,6 +68,8 @@ class AdmissionControl:
     def check_room(self, choices: int = 1) -> None:
         """Raises unless that many choices can be taken. Any thread may call it, before work is spent on a request."""
         self.check_health()
+        if self._refuses_while_paused:
+            raise Refusal(503, "generation is paused; POST /resume first")
         if choices > self._capacity:
             raise Refusal(400, f"prompts times n is {choices}, but this server takes at most {self._capacity}", "n")
         if self._load + choices > self._capacity:
@@ -107,6 +110,17 @@ class AdmissionControl:
         """Wakes the parts of the engine that `tags` names, or all of them."""
         async with self._sleep_lock:
             await self._wake(tags)
+
+    async def pause(self, mode: str, clear_cache: bool) -> None:
+        """Stops generation until `resume`. It returns once no request runs, which with the mode "wait" takes long."""
+        self.check_health()
+        self._refuses_while_paused = mode != "keep"
+        await self._llm.pause_generation(mode=mode, clear_cache=clear_cache)
+
+    async def resume(self) -> None:
+        """Ends a pause."""
+        self._refuses_while_paused = False
+        await self._llm.resume_generation()
 
     def _die(self, error: Exception) -> None:
         logger.error("The engine has died", exc_info=error)

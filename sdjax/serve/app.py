@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
@@ -19,10 +18,14 @@ from sdjax.serve.access import client_of, guard
 from sdjax.serve.admission import AdmissionControl
 from sdjax.serve.api import APIS, Api, tokens
 from sdjax.serve.api.responses.stored import StoredResponses
+from sdjax.serve.api.responses.writer import ResponsesWriter
+from sdjax.serve.background import BackgroundResponses
 from sdjax.serve.constraints import ConstraintQueue
+from sdjax.serve.control import add_control_routes
 from sdjax.serve.encoding import Json, json_response
 from sdjax.serve.errors import REFUSED, Refusal
 from sdjax.serve.http import Answer, parse_body, while_connected
+from sdjax.serve.models import ServedModels
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.preparation import ServerContext
 
@@ -46,19 +49,30 @@ def make_app(llm: AsyncLLM, admission: AdmissionControl, options: ServeOptions) 
     guard(app, options)
 
     context = ServerContext.of(llm.llm_engine, options, admission.check_room)
-    _add_text_routes(app, llm, admission, context)
-    _add_store_routes(app, context)
-    _add_status_routes(app, llm, admission, context)
+    served = ServedModels(context.models, llm.llm_engine.adapters, llm.model_config.max_model_len)
+    background = BackgroundResponses()
+    _add_text_routes(app, llm, admission, context, served, background)
+    _add_model_routes(app, served, options)
+    _add_store_routes(app, context, background)
+    _add_status_routes(app, llm, admission, context.model_name)
     if llm.llm_engine.options.enable_sleep_mode:
-        _add_sleep_routes(app, llm, admission)
+        add_control_routes(app, llm, admission)
     return app
 
 
-def _add_text_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, context: ServerContext) -> None:
+def _add_text_routes(
+    app: FastAPI,
+    llm: AsyncLLM,
+    admission: AdmissionControl,
+    context: ServerContext,
+    served: ServedModels,
+    background: BackgroundResponses,
+) -> None:
     constraints = ConstraintQueue(context.inputs.grammars)
 
     async def read(request: Request, parse: Callable[[bytes, ServerContext], _Result]) -> _Result:
-        own = context._replace(client=client_of(request.scope))
+        client = client_of(request.scope)
+        own = context._replace(client=client, models=served.of(client.key))
         return await parse_body(request, context.options, lambda body: parse(body, own))
 
     async def generate(api: Api, request: Request) -> Any:
@@ -72,7 +86,10 @@ def _add_text_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, c
         requests = await asyncio.to_thread(
             lambda: [llm.prepare(generation.id, prompt, params, kind) for prompt in generation.prompts]
         )
-        return Answer(generation, writer, OutputStream(requests), admission, context.options.client_timeout)
+        answer = Answer(generation, writer, OutputStream(requests), admission, context.options.client_timeout)
+        if isinstance(writer, ResponsesWriter) and writer.is_background:
+            return json_response(await background.start(_stored(context, request), answer, writer))
+        return answer
 
     async def use_tokenizer(route: Callable[[bytes, ServerContext], Json], request: Request) -> Response:
         return json_response(await read(request, route))
@@ -83,26 +100,50 @@ def _add_text_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, c
         app.add_route(path, functools.partial(use_tokenizer, route), ["POST"])
 
 
-def _add_store_routes(app: FastAPI, context: ServerContext) -> None:
-    def stored(request: Request) -> StoredResponses:
-        return StoredResponses(context.store, client_of(request.scope).key)
-
+def _add_store_routes(app: FastAPI, context: ServerContext, background: BackgroundResponses) -> None:
     @app.get("/v1/responses/{response_id}")
     def retrieve(response_id: str, request: Request) -> Response:
-        return json_response(stored(request).response(response_id))
+        return json_response(_stored(context, request).response(response_id))
+
+    @app.post("/v1/responses/{response_id}/cancel")
+    async def cancel(response_id: str, request: Request) -> Response:
+        stored = _stored(context, request)
+        await background.cancel(stored, response_id)
+        response = await asyncio.to_thread(stored.response, response_id)
+        if not response["background"]:
+            raise Refusal(400, "only a response in the background can be cancelled")
+        return json_response(response)
 
     @app.delete("/v1/responses/{response_id}")
-    def delete(response_id: str, request: Request) -> Response:
-        stored(request).delete(response_id)
+    async def delete(response_id: str, request: Request) -> Response:
+        stored = _stored(context, request)
+        await background.cancel(stored, response_id)  # Otherwise its end would store it again.
+        await asyncio.to_thread(stored.delete, response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
-def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, context: ServerContext) -> None:
-    name = context.model_name
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sdjax"}
-    card |= {"root": name, "max_model_len": llm.model_config.max_model_len}
-    cards = {own: card | {"id": own, "parent": name if lora else None} for own, lora in context.models.items()}
+def _add_model_routes(app: FastAPI, served: ServedModels, options: ServeOptions) -> None:
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        return json_response({"object": "list", "data": list(served.cards(client_of(request.scope).key).values())})
 
+    @app.get("/v1/models/{model:path}")
+    async def model(model: str, request: Request) -> Response:
+        cards = served.cards(client_of(request.scope).key)
+        if model not in cards:
+            raise Refusal(404, f"there is no such model; this server has {', '.join(map(repr, cards))}", "model")
+        return json_response(cards[model])
+
+    async def change(how: Callable[[str, bytes], str], request: Request) -> Response:
+        reply = await parse_body(request, options, functools.partial(how, client_of(request.scope).key))
+        return Response(reply, media_type="text/plain")
+
+    if options.allow_runtime_lora_updating:
+        app.add_route("/v1/load_lora_adapter", functools.partial(change, served.load), ["POST"])
+        app.add_route("/v1/unload_lora_adapter", functools.partial(change, served.unload), ["POST"])
+
+
+def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl, model_name: str) -> None:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         admission.check_health()
@@ -113,23 +154,13 @@ def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl,
     async def version() -> Response:
         return json_response({"version": sdjax.__version__})
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": list(cards.values())})
-
-    @app.get("/v1/models/{model:path}")
-    async def model(model: str) -> Response:
-        if model not in cards:
-            raise Refusal(404, f"there is no such model; this server has {', '.join(map(repr, cards))}", "model")
-        return json_response(cards[model])
-
     @app.get("/metrics")
     async def metrics() -> Response:
         if not admission.ready.is_set():
             admission.check_health()
         found = await llm.get_metrics()
         for one in found:
-            one.labels["model_name"] = name
+            one.labels["model_name"] = model_name
         return Response(prometheus.render(found), media_type=prometheus.CONTENT_TYPE)
 
     @app.post("/reset_prefix_cache")
@@ -138,30 +169,8 @@ def _add_status_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl,
         return Response()
 
 
-def _add_sleep_routes(app: FastAPI, llm: AsyncLLM, admission: AdmissionControl) -> None:
-    def refuse_others(request: Request, *names: str) -> None:
-        for other in request.query_params.keys() - names:
-            raise Refusal(400, f"the parameter {other!r} is not supported", other[:100])
-
-    @app.post("/sleep")
-    async def sleep(request: Request) -> Response:
-        refuse_others(request, "level", "mode")
-        levels = request.query_params.getlist("level") or ["1"]
-        if levels not in (["1"], ["2"]):
-            raise Refusal(400, "level must be 1 or 2", "level")
-        await admission.sleep(int(levels[0]), request.query_params.get("mode", "abort"))
-        return Response()
-
-    @app.post("/wake_up")
-    async def wake_up(request: Request) -> Response:
-        refuse_others(request, "tags")
-        tags = [tag for given in request.query_params.getlist("tags") for tag in given.split(",")]
-        await admission.wake_up(tags or None)
-        return Response()
-
-    @app.get("/is_sleeping")
-    async def is_sleeping() -> Response:
-        return json_response({"is_sleeping": await llm.is_sleeping()})
+def _stored(context: ServerContext, request: Request) -> StoredResponses:
+    return StoredResponses(context.store, client_of(request.scope).key)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

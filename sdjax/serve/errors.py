@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape, and on its route in Anthropic's."""
 
 import logging
+from collections.abc import Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -66,10 +67,10 @@ class ContextOverflow(Refusal):
 
     CODE = "context_length_exceeded"
 
-    def __init__(self, error: PromptTooLongError) -> None:
+    def __init__(self, error: PromptTooLongError, chunks: Sequence[Json] = ()) -> None:
         super().__init__(400, f"this model's maximum context length is {error.max_model_len} tokens: {error}")
         self.error = error
-        self.chunks: list[Json] = []
+        self.chunks = chunks
 
     def body(self) -> Json:
         return {"error": super().body()["error"] | {"code": self.CODE}}

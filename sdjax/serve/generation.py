@@ -16,6 +16,7 @@ from sdjax.frontend.inputs import ResolvedParams
 from sdjax.outputs import CompletionOutput, RequestOutput, ToolCall
 from sdjax.serve.errors import Refusal
 from sdjax.serve.events import Closed, Delta, Event, Grew, Logprobs, Opened, Segment
+from sdjax.serve.options import ServeOptions
 from sdjax.serve.protocol import Conversation, GenerationBody, ResponseFormat
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.prompts import Prompt
@@ -36,6 +37,8 @@ class ParsedRequest(NamedTuple):
     add_special_tokens: bool = False  # A chat template writes its own.
     returns_prompt: bool = False  # The reply repeats the prompt, as text or as token ids.
     scores_only: bool = False  # The client wants no output. The engine always samples one token, which is dropped.
+    conversation_settings: Conversation | None = None  # If there are any, each prompt is a list of messages.
+    parses_singly: bool = False  # The writer has to know which token has written which text.
 
 
 @dataclasses.dataclass
@@ -57,6 +60,7 @@ class Generation:
     prompts: list[Prompt]
     resolved: ResolvedParams  # Its grammar still has to be compiled.
     vocabulary: Vocabulary | None
+    options: ServeOptions
 
     def __post_init__(self) -> None:
         self.params = self.resolved.params
@@ -83,7 +87,8 @@ class Generation:
             self._cached_tokens[place] = result.num_cached_tokens
             if result.prompt_logprobs:  # Only the first result has them, and a choice may begin later.
                 self._prompt_logprobs[place] = result.prompt_logprobs
-            for output in result.outputs:
+            singly = self.request.parses_singly and self._is_parsed()
+            for output in _single_tokens(result.outputs) if singly else result.outputs:
                 delta = self._delta(place, result, _without_tokens(output) if self.request.scores_only else output)
                 yield delta
                 yield from _segment_events(self.choices[delta.choice].segments, delta)
@@ -100,9 +105,11 @@ class Generation:
                 if shows_prompt and self._choice_number(place, output) not in self.choices:
                     entries += len(result.prompt_token_ids) * (1 + (params.prompt_logprobs or 0))
         setup = _PARSER_COST * (params.n - len(self.choices))
+        return entries > _MANY_ENTRIES or (self._is_parsed() and max(tokens, setup) > _MANY_TOKENS)
+
+    def _is_parsed(self) -> bool:
         turn = self.resolved.turn
-        is_parsed = turn is not None and bool(turn.dialect.marks_text or turn.use.allowed)
-        return entries > _MANY_ENTRIES or (is_parsed and max(tokens, setup) > _MANY_TOKENS)
+        return turn is not None and bool(turn.dialect.marks_text or turn.use.allowed)
 
     def _delta(self, place: int, result: RequestOutput, output: CompletionOutput) -> Delta:
         turn = self.resolved.turn
@@ -130,7 +137,7 @@ def check_not_aborted(outputs: Placed) -> None:
     for _, result in outputs:
         for output in result.outputs:
             if output.finish_reason == "abort":
-                cause = output.error or "the server has gone to sleep, or is shutting down"
+                cause = output.error or "the server has paused or gone to sleep, or is shutting down"
                 raise Refusal(500 if output.error else 503, f"the request was aborted: {cause}")
 
 
@@ -156,6 +163,15 @@ def _segment_events(segments: list[Segment], delta: Delta) -> Iterator[Event]:
     if segments and reason in ("stop", "length"):
         segments[-1].is_cut |= reason == "length" and segments[-1].kind != "call"
         yield Closed(segments[-1])
+
+
+def _single_tokens(outputs: list[CompletionOutput]) -> Iterator[CompletionOutput]:
+    """Yields outputs of one token each, for a parser. The last of an output's has all of its text, and its end."""
+    for output in outputs:
+        tokens, logprobs = output.token_ids, output.logprobs or []
+        for place in range(len(tokens) - 1):
+            yield CompletionOutput(output.index, "", tokens[place : place + 1], logprobs=logprobs[place : place + 1])
+        yield dataclasses.replace(output, token_ids=tokens[-1:], logprobs=logprobs[-1:])
 
 
 def _without_tokens(output: CompletionOutput) -> CompletionOutput:

@@ -103,20 +103,25 @@ class Answer:
             with contextlib.suppress(OSError, ClientDisconnect):
                 await while_connected(receive, self._answer(scope, receive, send_in_time))
         finally:
-            self.admission.release(self.stream)
+            self.release()
+
+    def release(self) -> None:
+        """Frees the request's room, and aborts what is left of it. A second call does nothing."""
+        self.admission.release(self.stream)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await self.admission.submit(self.stream)
             if self.generation.request.body.stream:
                 return await self._send_stream(send)
-            response = Response(await self._whole_reply(), media_type="application/json")
+            response = Response(await self.whole_reply(), media_type="application/json")
         except REFUSED as error:
             response = Refusal.of(error).response(scope)
-        self.admission.release(self.stream)  # This comes before the client can know, and send its next request.
+        self.release()  # This comes before the client can know, and send its next request.
         await response(scope, receive, send)
 
-    async def _whole_reply(self) -> bytes:
+    async def whole_reply(self) -> bytes:
+        """Waits for a request that the engine has taken, and returns its reply."""
         outputs: Placed = []
         while self.stream.unfinished:
             outputs += await self.stream.read()
@@ -131,7 +136,7 @@ class Answer:
             await self._send_events(send)
         except REFUSED as error:
             last = Failed(Refusal.of(error))
-        self.admission.release(self.stream)
+        self.release()
         body = self._framed([last], encode) + self.writer.END
         await send({"type": "http.response.body", "body": body, "more_body": False})
 

@@ -28,6 +28,8 @@ class ServeOptions:
     """The address to listen on. There is no TLS, so put a proxy in front for other hosts."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on. 0 takes a free one."""
+    root_path: Annotated[str, Field(pattern="^(/[^/?#]+)*/?$")] = ""
+    """A prefix such as "/llm" under which the routes are found too, for a proxy that passes it on."""
     api_key: SkipValidation[str | Sequence[str] | None] = dataclasses.field(default=None, repr=False)
     """One or more keys, which guard every route but `/health`, as a bearer token or as `x-api-key`. Clients with
     different keys share nothing. The command also reads `SDJAX_API_KEY`, or else `VLLM_API_KEY`; `Server` does not."""
@@ -35,6 +37,9 @@ class ServeOptions:
     """One or more names that clients use, if not the model's own. Any other name gets a 404."""
     lora_modules: Annotated[list[Any], items(2**16)] | None = None
     """[Adapters](lora.md) to serve beside the base, each as `NAME=FOLDER`. vLLM's JSON form works too."""
+    allow_runtime_lora_updating: bool = False
+    """Lets clients [load and unload adapters](lora.md#in-a-running-server), from any folder that the server can read or
+    from the hub. The command also reads `VLLM_ALLOW_RUNTIME_LORA_UPDATING`."""
     chat_template: _Text | None = None
     """A Jinja template to use in place of the tokenizer's, as a file or as text."""
     default_chat_template_kwargs: Dictionary | None = None
@@ -49,6 +54,12 @@ class ServeOptions:
     """Has no effect, since usage always counts the cached tokens."""
     exclude_tools_when_tool_choice_none: bool = False
     """With `tool_choice="none"`, the model is not shown the tools."""
+    enable_force_include_usage: bool = False
+    """Every chunk of a completion's or chat's stream has the usage so far, whatever `stream_options` says."""
+    enable_per_request_metrics: bool = False
+    """A completion or chat with one choice has [its times](#a-requests-times) beside its usage."""
+    return_tokens_as_token_ids: bool = False
+    """Logprobs name their tokens as "token_id:7", unless the request sets the field of this name to false."""
     allowed_origins: _Names | None = None
     """The web origins whose pages may call the server, such as `["*"]`. Any other `Origin` is refused."""
     allowed_hosts: _Names | None = None

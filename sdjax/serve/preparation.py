@@ -16,11 +16,13 @@ from sdjax.sampling_params import SamplingParams
 from sdjax.serve.constraints import check_properties
 from sdjax.serve.errors import Refusal
 from sdjax.serve.generation import Generation, ParsedRequest
+from sdjax.serve.models import Models
 from sdjax.serve.options import ServeOptions
 from sdjax.serve.protocol import Conversation
 from sdjax.serve.store import Store
 from sdjax.text.conversations import read_template
 from sdjax.text.prompts import Client, Prompt, PromptReader
+from sdjax.text.truncation import Side
 
 _MAX_LOGPROBS = 2**22  # One reply holds at most this many.
 
@@ -30,7 +32,7 @@ class ServerContext(NamedTuple):
 
     inputs: InputProcessor
     model_name: str
-    models: dict[str, Lora | None]  # These are the base and each adapter, by the name that clients use.
+    models: Models
     chat_template: str | None
     check_room: Callable[[int], None]  # It raises a `Refusal` unless that many choices can be taken.
     chats: Chats
@@ -56,23 +58,23 @@ class ServerContext(NamedTuple):
 def prepare(request: ParsedRequest, context: ServerContext, id_prefix: str) -> Generation:
     """Returns the request, ready to run once its grammar is compiled. This can be slow, and any thread may do it."""
     body, source, reader = request.body, request.source, context.inputs.reader
-    params = _sampling_params(request, context)
+    params = sampling_params(request, context)
     context.check_room(params.n * (len(source) if isinstance(source, list) else 1))
 
-    keep_last = params.truncate_prompt_tokens
-    turn = None
-    if isinstance(source, Conversation):
-        turn = render(source, context)
-        prompts = [reader.read_text(turn.text, request.add_special_tokens, keep_last)]
-    else:
-        prompts = [_read(reader, one, request.add_special_tokens, keep_last) for one in source]
+    limit, side = params.truncate_prompt_tokens, body.truncation_side
+    turns = _turns(request, context)
+    texts = source if isinstance(source, list) and not turns else [turn.text for turn in turns]
+    prompts = [_read(reader, one, request.add_special_tokens, limit, side) for one in texts]
     client = context.client._replace(user=body.user_digest) if context.client else None
     prompts = [dataclasses.replace(prompt.salted(body.cache_salt), client=client) for prompt in prompts]
 
     model_name = body.model or context.model_name
-    resolved = _resolve(params, turn, context)._replace(lora=context.models[model_name], chats=context.chats)
+    resolved = _resolve(params, turns[0] if turns else None, context)
+    resolved = resolved._replace(lora=context.models[model_name], chats=context.chats)
     request_id = f"{id_prefix}{secrets.token_hex(12)}"
-    generation = Generation(request_id, model_name, request, prompts, resolved, context.inputs.vocabulary)
+    generation = Generation(
+        request_id, model_name, request, prompts, resolved, context.inputs.vocabulary, context.options
+    )
     if _most_logprobs(generation, reader.max_model_len) > _MAX_LOGPROBS:
         raise Refusal(400, f"the reply could hold more than {_MAX_LOGPROBS} logprobs; ask for less", "logprobs")
     return generation
@@ -99,7 +101,19 @@ def render(conversation: Conversation, context: ServerContext) -> Turn:
     return context.chats.turn(conversation.messages, variables | options, wishes)
 
 
-def _sampling_params(request: ParsedRequest, context: ServerContext) -> SamplingParams:
+def _turns(request: ParsedRequest, context: ServerContext) -> list[Turn]:
+    """Returns the request's conversations, rendered. Their replies begin alike, so any of them stands for all."""
+    if isinstance(request.source, Conversation):
+        return [render(request.source, context)]
+    if (settings := request.conversation_settings) is None:
+        return []
+    turns = [render(settings.model_copy(update={"messages": messages}), context) for messages in request.source]
+    if len({(turn.thinking, turn.begun if turn.dialect.is_own else "") for turn in turns}) > 1:
+        raise Refusal(400, "these conversations begin their replies differently; send them apart", "messages")
+    return turns
+
+
+def sampling_params(request: ParsedRequest, context: ServerContext) -> SamplingParams:
     """Returns the request's sampling parameters. What it leaves out comes from the model's generation config."""
     defaults: dict[str, Any] = {"max_tokens": None} | context.inputs.sampling_defaults
     given = request.body.sampling | {name: value for name, value in request.sampling.items() if value is not None}
@@ -115,10 +129,10 @@ def _sampling_params(request: ParsedRequest, context: ServerContext) -> Sampling
     return SamplingParams(**defaults | given)
 
 
-def _read(reader: PromptReader, given: Any, add_special_tokens: bool, keep_last: int | None) -> Prompt:
+def _read(reader: PromptReader, given: Any, add_special_tokens: bool, limit: int | None, side: Side | None) -> Prompt:
     if isinstance(given, str):
-        return reader.read_text(given, add_special_tokens, keep_last)
-    return reader.read({"prompt_token_ids": given}, keep_last)
+        return reader.read_text(given, add_special_tokens, limit, side)
+    return reader.read({"prompt_token_ids": given}, limit, side)
 
 
 def _resolve(params: SamplingParams, turn: Turn | None, context: ServerContext) -> ResolvedParams:

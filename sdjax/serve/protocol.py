@@ -19,6 +19,7 @@ from pydantic import Field, SkipValidation
 
 from sdjax.sampling_params import SamplingParams
 from sdjax.serve.errors import Refusal
+from sdjax.text.truncation import Side
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} -
 _HINTS = (
     *("user", "metadata", "safety_identifier", "request_id", "store", "service_tier", "priority", "verbosity"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),
+    "id_slot",
 )
 # Today's clients of OpenAI and vLLM send these defaults. On a route that lacks the field, they ask for nothing.
 _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
@@ -48,6 +50,7 @@ _WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "length_penalty": (1,),
 }
+_JSON_TYPES = ("json_object", "json_schema")
 
 TemplateVariables = Annotated[dict[Any, Any], Field(max_length=_MAX_FIELDS)]
 
@@ -98,6 +101,7 @@ class GenerationBody(Body, extra="allow"):
 
     stream: bool = False
     cache_salt: str | None = None
+    truncation_side: Side | None = None
     # Each API names the user in one of these. They are only hashed, so any JSON will do.
     user: object = None
     safety_identifier: object = None
@@ -147,6 +151,18 @@ class ResponseFormat(Object):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[Any, Any] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_a_bare_schema(cls, fields: Any) -> Any:
+        """Takes a `schema` that stands beside the type, as llama.cpp's clients send it."""
+        if not isinstance(fields, dict) or fields.get("schema") is None or fields.get("type") not in _JSON_TYPES:
+            return fields
+        others = {name: value for name, value in fields.items() if name != "schema"}
+        return others | {
+            "type": "json_schema",
+            "json_schema": fields.get("json_schema") or {"schema": fields["schema"]},
+        }
 
     @pydantic.model_validator(mode="after")
     def _has_its_schema(self) -> Self:

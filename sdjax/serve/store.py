@@ -5,7 +5,7 @@ import threading
 
 from cachetools import LRUCache
 
-from sdjax.serve.encoding import Json, encode
+from sdjax.serve.encoding import Json
 
 
 class Store:
@@ -19,12 +19,17 @@ class Store:
         self._by_key: dict[str, LRUCache[str, bytes]] = {}
         self._lock = threading.Lock()
 
-    def put(self, key: str, entry_id: str, entry: Json) -> None:
-        """Keeps the entry, unless it alone is larger than the store."""
-        encoded = encode(entry)
-        if len(encoded) <= self._max_bytes:
-            with self._lock:
+    def put(self, key: str, entry_id: str, encoded: bytes) -> None:
+        """Keeps an entry's JSON, unless it alone is larger than the store. An earlier one of that id goes anyway."""
+        with self._lock:
+            self._entries(key).pop(entry_id, None)
+            if len(encoded) <= self._max_bytes:
                 self._entries(key)[entry_id] = encoded
+
+    def has(self, key: str, entry_id: str) -> bool:
+        """Returns whether this key has an entry of that id."""
+        with self._lock:
+            return entry_id in self._entries(key)
 
     def get(self, key: str, entry_id: str) -> Json | None:
         """Returns the entry, or None if this key has none of that id."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
-from sdjax.serve.api import chat, completions, messages, responses
+from sdjax.serve.api import chat, chat_batch, completions, messages, responses
 from sdjax.serve.encoding import Json
 from sdjax.serve.events import Event
 from sdjax.serve.generation import Generation, ParsedRequest
@@ -47,6 +47,7 @@ def _api(
 
 APIS: dict[str, Api] = {
     "/v1/chat/completions": _api("chatcmpl-", chat.ChatBody, chat.parse, chat.writer),
+    "/v1/chat/completions/batch": _api("chatcmpl-", chat_batch.BatchBody, chat_batch.parse, chat_batch.writer),
     "/v1/completions": _api("cmpl-", completions.CompletionBody, completions.parse, completions.writer),
     "/v1/responses": responses.read,
     "/v1/messages": _api("msg_", messages.MessagesBody, messages.parse, messages.MessagesWriter),

@@ -1,16 +1,18 @@
 """POST /v1/chat/completions."""
 
 import collections
+import functools
 
 from pydantic import Field
 
 from sdjax.chat.parser import CallPiece, Message, Text
-from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, finite, likeliest_first, speller
+from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, speller, with_likeliest
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
-from sdjax.serve.events import Delta, Logprobs
+from sdjax.serve.events import Delta
 from sdjax.serve.generation import Generation, ParsedRequest
 from sdjax.serve.protocol import Conversation
+from sdjax.text.conversations import plain_message
 
 
 class ChatBody(ChoicesBody, Conversation, extra="allow"):
@@ -19,7 +21,8 @@ class ChatBody(ChoicesBody, Conversation, extra="allow"):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
+    top_logprobs: int = Field(0, ge=-1)  # With -1, they are those of all tokens.
+    echo: bool = False
     add_special_tokens: bool = False
     include_reasoning: bool = True
 
@@ -41,15 +44,21 @@ def writer(body: ChatBody, generation: Generation) -> ChoicesWriter:
     return ChoicesWriter(body, generation, object_name, _Messages(body, generation).describe, has_one_prompt=True)
 
 
+def _last_reply(body: ChatBody) -> str:
+    """Returns the text that `echo` repeats, which is the last message's if the assistant wrote that."""
+    assert body.messages
+    last = body.messages[-1]
+    return plain_message(last)["content"] if last["role"] == "assistant" and last.get("content") else ""
+
+
 class _Messages:
     """Describes each delta as the assistant's message, or in a stream as what is new in it."""
 
     def __init__(self, body: ChatBody, generation: Generation) -> None:
         self._body = body
-        self._generation = generation
-        self._spell = speller(body, generation)
         self._calls: collections.Counter[int] = collections.Counter()  # Each choice has begun this many.
         self._has_called: set[int] = set()  # These choices have completed one.
+        self._with_likeliest = functools.partial(with_likeliest, generation, speller(body, generation))
 
     def describe(self, delta: Delta) -> Json:
         output = delta.output
@@ -62,6 +71,8 @@ class _Messages:
 
     def _message(self, delta: Delta) -> Json:
         parts = delta.parts
+        if delta.is_first and self._body.echo:
+            parts = [Text("content", _last_reply(self._body)), *parts]
         if not self._body.include_reasoning:
             parts = [part for part in parts if not isinstance(part, Text) or part.kind != "reasoning"]
         reasoning, content, calls = Message.of(parts)
@@ -83,14 +94,3 @@ class _Messages:
         self._calls[choice] += piece.is_first
         new = piece.call if piece.is_first else {"function": {"arguments": piece.call.function.arguments}}
         return {"index": self._calls[choice] - 1, **new}
-
-    def _with_likeliest(self, token: int, logprobs: Logprobs) -> Json:
-        params = self._generation.params
-        likeliest = likeliest_first(logprobs)[: None if params.logprob_token_ids else params.logprobs]
-        return self._token(token, logprobs) | {"top_logprobs": [self._token(other, logprobs) for other in likeliest]}
-
-    def _token(self, token: int, logprobs: Logprobs) -> Json:
-        text = self._spell(token)
-        vocabulary = self._generation.vocabulary
-        data = vocabulary.bytes_of(token) if vocabulary else text.encode()
-        return {"token": text, "logprob": finite(logprobs[token]), "bytes": list(data)}

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import pydantic
 
 from sdjax import __version__
 from sdjax.outputs import Logprob
+from sdjax.serve.api.timings import Timings
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.events import Delta, Event, Failed, Finished, Logprobs
@@ -17,6 +18,7 @@ from sdjax.serve.protocol import GenerationBody, Object, ResponseFormat
 
 _FINGERPRINT = f"sdjax-{__version__}"
 _MINUS_INFINITY = -9999.0  # JSON has no infinity.
+_BARE_CONSTRAINTS = {"grammar": "grammar", "json_schema": "json"}  # Each is this key of `structured_outputs`.
 
 
 class _StreamOptions(Object):
@@ -25,19 +27,36 @@ class _StreamOptions(Object):
     include_obfuscation: bool = False  # Nothing is padded either way.
 
 
+_ALL_USAGE = _StreamOptions(include_usage=True, continuous_usage_stats=True)
+
+
 class ChoicesBody(GenerationBody):
     """The fields that both routes take."""
 
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: _StreamOptions = _StreamOptions()
+    return_prompt_text: bool = False
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # By default the server's option decides.
 
-    @pydantic.model_validator(mode="after")
-    def _has_a_stream_for_its_options(self) -> Self:
-        if self.stream_options.model_fields_set and not self.stream:
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_bare_constraints(cls, fields: Any) -> Any:
+        """Takes llama.cpp's fields `grammar` and `json_schema` as `structured_outputs`."""
+        given = [name for name in _BARE_CONSTRAINTS if isinstance(fields, dict) and fields.get(name) is not None]
+        if not given:
+            return fields
+        if len(given) > 1 or fields.get("structured_outputs") is not None:
+            raise Refusal(400, "give only one of grammar, json_schema and structured_outputs", given[0])
+        (name,) = given
+        return fields | {name: None, "structured_outputs": {_BARE_CONSTRAINTS[name]: fields[name]}}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _has_a_stream_for_its_options(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("stream_options") and not fields.get("stream"):
             raise Refusal(400, "stream_options needs stream=true", "stream_options")
-        return self
+        return fields
 
 
 @dataclasses.dataclass
@@ -50,23 +69,24 @@ class ChoicesWriter:
     describe: Callable[[Delta], Json]  # It returns the fields of a choice that only this route has.
     has_one_prompt: bool  # If so, what is said of the prompt stands beside the choices, and not in each.
     END: bytes = b"data: [DONE]\n\n"
+    _timings: Timings = dataclasses.field(default_factory=Timings, init=False)
 
     def chunks(self, event: Event) -> Iterator[Json]:
-        options = self.body.stream_options
+        options = _ALL_USAGE if self.generation.options.enable_force_include_usage else self.body.stream_options
         match event:
             case Delta() if options.include_usage:
                 yield self._reply([event], usage=self._usage() if options.continuous_usage_stats else None)
             case Delta():
                 yield self._reply([event])
             case Finished() if options.include_usage:
-                yield self._reply([], usage=self._usage())
+                yield self._reply([], usage=self._usage()) | self._metrics(leaves_out_unknown=True)
             case Failed(refusal):
                 yield refusal.body()
 
     def whole(self, events: Iterable[Event]) -> Json:
         deltas = [event for event in events if isinstance(event, Delta)]
         deltas.sort(key=lambda delta: delta.choice)
-        return self._reply(deltas, usage=self._usage())
+        return self._reply(deltas, usage=self._usage()) | self._metrics(leaves_out_unknown=False)
 
     def _reply(self, deltas: list[Delta], **more: Any) -> Json:
         generation = self.generation
@@ -77,22 +97,32 @@ class ChoicesWriter:
         return head | {"choices": list(map(self._choice, deltas)), **more}
 
     def _choice(self, delta: Delta) -> Json:
+        self._timings.note(delta, self.body.stream)
         output = delta.output
         choice: Json = {"index": delta.choice, "finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
-        if self.body.return_token_ids:
-            choice["token_ids"] = output.token_ids
+        if self.body.return_token_ids or not self.body.stream:
+            choice["token_ids"] = output.token_ids if self.body.return_token_ids else None
         if not self.has_one_prompt:
             choice |= self._prompt_fields(delta)
         return choice | self.describe(delta)
 
     def _prompt_fields(self, delta: Delta) -> Json:
         """Returns what the client has asked to know of the prompt, which comes with a choice's first delta."""
-        fields: Json = {} if self.body.stream else {"prompt_logprobs": None}
+        fields: Json = {} if self.body.stream else {"prompt_logprobs": None, "prompt_token_ids": None}
         if delta.is_first and self.body.return_token_ids:
             fields["prompt_token_ids"] = delta.result.prompt_token_ids
+        if delta.is_first and self.body.return_prompt_text:
+            fields["prompt_text"] = delta.result.prompt
         if delta.is_first and delta.prompt_logprobs and "prompt_logprobs" in self.body.sampling:
             fields["prompt_logprobs"] = [_by_id(logprobs) if logprobs else None for logprobs in delta.prompt_logprobs]
         return fields
+
+    def _metrics(self, leaves_out_unknown: bool) -> Json:
+        """Returns the field with the request's times, if the server reports them. Several choices have none."""
+        if not self.generation.options.enable_per_request_metrics or len(self.generation.choices) != 1:
+            return {}
+        times = self._timings.report().items()
+        return {"metrics": {name: value for name, value in times if value is not None or not leaves_out_unknown}}
 
     def _usage(self) -> Json:
         generation = self.generation
@@ -114,9 +144,21 @@ class ChoicesWriter:
 
 def speller(body: ChoicesBody, generation: Generation) -> Callable[[int], str]:
     """Returns the function that names a token in logprobs, by its text or by its id."""
-    if generation.vocabulary and not body.return_tokens_as_token_ids:
+    by_id = body.return_tokens_as_token_ids
+    if generation.vocabulary and not (generation.options.return_tokens_as_token_ids if by_id is None else by_id):
         return generation.vocabulary.spell
     return "token_id:{}".format
+
+
+def with_likeliest(generation: Generation, spell: Callable[[int], str], token: int, logprobs: Logprobs) -> Json:
+    """Returns a token's logprob and those of the likeliest at its position, as chats and responses have them."""
+
+    def described(one: int) -> Json:
+        data = generation.vocabulary.bytes_of(one) if generation.vocabulary else spell(one).encode()
+        return {"token": spell(one), "logprob": finite(logprobs[one]), "bytes": list(data)}
+
+    likeliest = likeliest_first(logprobs)[: generation.params.logprobs]
+    return described(token) | {"top_logprobs": list(map(described, likeliest))}
 
 
 def likeliest_first(logprobs: Logprobs) -> list[int]:

@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import Field
 
-from sdjax.outputs import RequestOutput
 from sdjax.sampling_params import SamplingParams
 from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, finite, likeliest_first, speller
 from sdjax.serve.encoding import Json
@@ -60,13 +59,14 @@ class _Texts:
 
     def __init__(self, body: CompletionBody, generation: Generation) -> None:
         self._echoes = body.echo
+        self._prompts = generation.prompts
         self._params = generation.params
         self._vocabulary = generation.vocabulary
         self._spell = speller(body, generation)
         self._sent: dict[int, _Sent] = {}  # This is by choice.
 
     def describe(self, delta: Delta) -> Json:
-        echo = self._prompt_text(delta.result) if self._echoes and delta.is_first else ""
+        echo = self._prompt_text(delta) if self._echoes and delta.is_first else ""
         logprobs = None if self._params.logprobs is None else self._logprobs(delta, len(echo))
         return {"text": echo + delta.output.text, "logprobs": logprobs}
 
@@ -79,8 +79,8 @@ class _Texts:
         sent.characters += echoed + len(output.text)
 
         scores = delta.prompt_logprobs if self._echoes and delta.is_first else []
-        pairs = list(zip(prompt, scores, strict=False))
-        offsets = self._prompt_offsets(delta.result)[: len(pairs)] if pairs else []
+        pairs = list(zip(prompt, scores, strict=False))[self._echoed(delta)]
+        offsets = self._prompt_offsets(delta)[: len(pairs)] if pairs else []
         pairs += zip(output.token_ids, output.logprobs or (), strict=False)
         in_output = sent.offsets.of(output.token_ids) if sent.offsets else [0] * len(output.token_ids)
         offsets += [sent.echoed + offset for offset in in_output]
@@ -89,24 +89,35 @@ class _Texts:
         return {
             "tokens": [self._spell(token) for token, _ in pairs],
             "token_logprobs": [finite(logprobs[token]) if logprobs else None for token, logprobs in pairs],
-            "top_logprobs": [self._by_spelling(logprobs) if logprobs else None for _, logprobs in pairs],
+            "top_logprobs": [self._by_spelling(token, logprobs) if logprobs else None for token, logprobs in pairs],
             "text_offset": offsets,
         }
 
-    def _prompt_text(self, result: RequestOutput) -> str:
-        return result.prompt or (self._vocabulary.decode(result.prompt_token_ids) if self._vocabulary else "")
+    def _echoed(self, delta: Delta) -> slice:
+        """Returns the place of the prompt's tokens that are echoed, which are all but those that a cut has spared."""
+        prompt = self._prompts[delta.choice // self._params.n]
+        return prompt.spared.between(len(prompt.token_ids))
 
-    def _prompt_offsets(self, result: RequestOutput) -> list[int]:
+    def _prompt_text(self, delta: Delta) -> str:
+        tokens = delta.result.prompt_token_ids[self._echoed(delta)]
+        return delta.result.prompt or (self._vocabulary.decode(tokens) if self._vocabulary else "")
+
+    def _prompt_offsets(self, delta: Delta) -> list[int]:
         """Returns where each of the prompt's tokens begins in its echo."""
-        tokens = result.prompt_token_ids
+        result = delta.result
+        tokens = result.prompt_token_ids[self._echoed(delta)]
         if self._vocabulary is None:
             return [0] * len(tokens)
         offsets = offsets_in_text(self._vocabulary.tokenizer, result.prompt, tokens) if result.prompt else None
         return offsets or Offsets(self._vocabulary, [], SamplingParams(skip_special_tokens=False)).of(tokens)
 
-    def _by_spelling(self, logprobs: Logprobs) -> dict[str, float]:
-        """Returns the logprobs by their tokens' text. Of tokens that are spelled alike, the likeliest stays."""
+    def _by_spelling(self, chosen: int, logprobs: Logprobs) -> dict[str, float]:
+        """Returns the logprobs by their tokens' text, with the chosen token's first.
+
+        Of tokens that are spelled alike, the likeliest stays.
+        """
         found: dict[str, float] = {}
         for token in likeliest_first(logprobs):
             found.setdefault(self._spell(token), finite(logprobs[token]))
-        return found
+        spelling = self._spell(chosen)
+        return {spelling: found[spelling]} | found

@@ -1,9 +1,10 @@
-"""POST /tokenize, /detokenize and /v1/messages/count_tokens, which need only the tokenizer."""
+"""POST /tokenize, /detokenize and the routes that count a conversation's tokens. They need only the tokenizer."""
 
 from pydantic import Field
 
 from sdjax._utils.checks import check_int
-from sdjax.serve.api import messages
+from sdjax.serve.api import chat, messages, responses
+from sdjax.serve.api.responses.request import conversation
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.preparation import ServerContext, render
@@ -47,14 +48,36 @@ def detokenize(raw: bytes, context: ServerContext) -> Json:
 
 
 def count_tokens(raw: bytes, context: ServerContext) -> Json:
-    """Returns the length of a conversation for /v1/messages. It may exceed the model's, as a client wants to learn."""
-    body = messages.MessagesBody.read(raw, context.models)
+    """Returns the length of the prompt of a request to /v1/messages."""
+    return _count(messages.conversation(messages.MessagesBody.read(raw, context.models)), context)
+
+
+def count_chat_tokens(raw: bytes, context: ServerContext) -> Json:
+    """Returns the length of the prompt of a request to /v1/chat/completions."""
+    body = chat.ChatBody.read(raw, context.models)
+    return _count(body, context, body.add_special_tokens)
+
+
+def count_response_tokens(raw: bytes, context: ServerContext) -> Json:
+    """Returns the length of the prompt of a request to /v1/responses."""
+    body = responses.read_body(raw, context)
+    return {"object": "response.input_tokens"} | _count(conversation(body, body.offered_tools()), context)
+
+
+def _count(counted: Conversation, context: ServerContext, add_special_tokens: bool = False) -> Json:
+    """Returns the length of a conversation. It may exceed the model's, as a client wants to learn."""
     reader = context.inputs.reader
-    text = render(messages.conversation(body), context).text
+    text = render(counted, context).text
     longest = max(_MAX_TEXT, 8 * reader.max_model_len)
     if len(text) > longest:
         raise Refusal(400, f"the conversation has {len(text)} characters; the limit is {longest}", "messages")
-    return {"input_tokens": len(reader.encode(text, "the conversation", add_special_tokens=False))}
+    return {"input_tokens": len(reader.encode(text, "the conversation", add_special_tokens))}
 
 
-ROUTES = {"/tokenize": tokenize, "/detokenize": detokenize, "/v1/messages/count_tokens": count_tokens}
+ROUTES = {
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+    "/v1/messages/count_tokens": count_tokens,
+    "/v1/chat/completions/input_tokens": count_chat_tokens,
+    "/v1/responses/input_tokens": count_response_tokens,
+}

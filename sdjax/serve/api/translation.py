@@ -36,7 +36,9 @@ Content = str | Annotated[list[ContentPart], Field(max_length=MAX_ITEMS)]
 def conversation_of(body: GenerationBody, messages: list[Json], **fields: Any) -> Conversation:
     """Returns the conversation with these messages and other fields, whose types the body has checked."""
     if body.sampling.get("n", 1) != 1 or "prompt_logprobs" in body.sampling:
-        raise Refusal(400, "this route has one reply and no logprobs, so it takes neither n nor prompt_logprobs")
+        raise Refusal(
+            400, "this route has one reply and no scores of the prompt, so it takes neither n nor prompt_logprobs"
+        )
     said = [message for message in messages if message["content"] or message["role"] not in SYSTEM_ROLES]
     return Conversation.model_construct(messages=said, **fields)
 

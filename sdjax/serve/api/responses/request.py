@@ -2,14 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SkipValidation
+from pydantic import Field, SkipValidation, field_validator
 
-from sdjax.serve.api.responses.tools import Offered, Tools, custom_arguments, function_name, offered
+from sdjax.serve.api.responses.tools import (
+    SEARCH,
+    Offered,
+    Tools,
+    custom_arguments,
+    function_name,
+    offered,
+    search_result,
+)
 from sdjax.serve.api.translation import MAX_ITEMS, Content, Item, conversation_of, note_skipped_item, tool_result
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.generation import ParsedRequest
-from sdjax.serve.protocol import AgentBody, ResponseFormat, TemplateVariables
+from sdjax.serve.protocol import AgentBody, Conversation, ResponseFormat, TemplateVariables
 
 _INPUT_TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
@@ -23,7 +31,8 @@ class InputItem(Item):
     call_id: str = ""
     namespace: str = ""
     name: str = ""
-    arguments: str | Json = "{}"  # Some skipped calls have an object.
+    execution: str = ""  # It says who has run a search for tools.
+    arguments: str | Json = "{}"  # Calls of other kinds than functions have an object.
     input: str = ""  # A custom tool takes this.
     output: Content = ""
     tools: Tools = Field(default=[])
@@ -38,6 +47,7 @@ class _Reasoning(Item):
 class _Format(Item):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = ""
+    description: str | None = None
     strict: bool = False
     json_schema: SkipValidation[Json | None] = Field(default=None, alias="schema")
 
@@ -66,10 +76,20 @@ class ResponsesBody(AgentBody):
     conversation: object = None
     prompt: object = None
     include: list[str] = Field([], max_length=64)
-    # Any other value of these asks for something that sdjax lacks.
-    background: Literal[False] = False
-    truncation: Literal["disabled"] = "disabled"
-    top_logprobs: Literal[0] = 0
+    top_logprobs: int = Field(0, ge=0)
+    background: bool = False
+    truncation: Literal["disabled"] = "disabled"  # The other value asks for something that sdjax lacks.
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _with_a_mode(cls, choice: Any) -> Any:
+        is_subset = isinstance(choice, dict) and choice.get("type") == "allowed_tools"
+        return {"mode": "auto"} | choice if is_subset else choice
+
+    @property
+    def has_logprobs(self) -> bool:
+        """Whether the response's text comes with logprobs."""
+        return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
 
     def items(self) -> list[InputItem]:
         """Returns the input as items."""
@@ -82,30 +102,37 @@ class ResponsesBody(AgentBody):
         return [one for one in own if one.function_name not in added] + list(added.values())
 
 
-def parse(body: ResponsesBody) -> ParsedRequest:
-    """Translates the body into a chat."""
-    for name in body.model_fields_set & {"conversation", "prompt"}:
-        raise Refusal(400, f"{name} is not supported; send all turns as input, or a previous_response_id", name)
-    if "message.output_text.logprobs" in body.include:
-        raise Refusal(400, "include cannot ask for logprobs; /v1/chat/completions has them", "include")
+def parse(body: ResponsesBody, tools: list[Offered]) -> ParsedRequest:
+    """Translates the body, which offers these tools, into a chat."""
     wanted = body.text.format
     if wanted.type == "json_schema" and wanted.json_schema is None:
         raise Refusal(400, "text.format of the type json_schema needs a schema", "text.format")
-    conversation = conversation_of(
+    if body.has_logprobs and body.sampling.get("stop"):
+        raise Refusal(400, "this route has no logprobs beside stop strings; /v1/chat/completions has", "stop")
+    response_format = ResponseFormat(type=wanted.type, json_schema={"schema": wanted.json_schema})
+    sampling = {"max_tokens": body.max_output_tokens, "logprobs": body.top_logprobs if body.has_logprobs else None}
+    return ParsedRequest(body, conversation(body, tools), sampling, response_format, parses_singly=body.has_logprobs)
+
+
+def conversation(body: ResponsesBody, tools: list[Offered]) -> Conversation:
+    """Returns the conversation of the body, which offers these tools."""
+    for name in body.model_fields_set & {"conversation", "prompt"}:
+        raise Refusal(400, f"{name} is not supported; send all turns as input, or a previous_response_id", name)
+    return conversation_of(
         body,
         _messages(body),
-        tools=[one.function() for one in body.offered_tools()],
+        tools=[one.function() for one in tools],
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort,
         chat_template_kwargs=body.chat_template_kwargs,
     )
-    response_format = ResponseFormat(type=wanted.type, json_schema={"schema": wanted.json_schema})
-    return ParsedRequest(body, conversation, {"max_tokens": body.max_output_tokens}, response_format)
 
 
 def _tool_choice(choice: Any) -> Any:
     """Returns the choice as a chat's, where a custom tool or one in a namespace is a plain function."""
+    if choice == {"type": SEARCH}:
+        return {"type": "function", "name": SEARCH}
     if not isinstance(choice, dict) or choice.get("type") not in ("function", "custom") or "name" not in choice:
         return choice
     name = function_name(str(choice.get("namespace") or ""), choice["name"])
@@ -129,11 +156,16 @@ def _messages(body: ResponsesBody) -> list[Json]:
             arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
             function = {"name": function_name(item.namespace, item.name), "arguments": arguments}
             reply()["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
+        elif item.type == "tool_search_call" and item.execution == "client":
+            function = {"name": SEARCH, "arguments": item.arguments}
+            reply()["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
         elif item.type in ("function_call_output", "custom_tool_call_output"):
             result = tool_result(item.output, _INPUT_TEXT_TYPES)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
         elif item.type == "agent_message":  # Another agent has written it.
             messages.append({"role": "user", "content": tool_result(item.content, _INPUT_TEXT_TYPES)})
+        elif item.type == "tool_search_output" and item.execution == "client":
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": search_result(item.tools)})
         elif item.type in ("additional_tools", "tool_search_output"):
             continue  # Their tools are among those offered.
         elif item.type.endswith(("_call", "_call_output")):  # It is the work of a tool that is skipped.

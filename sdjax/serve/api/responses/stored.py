@@ -2,6 +2,7 @@
 
 import dataclasses
 import reprlib
+from collections.abc import Callable
 
 from sdjax.serve.api.responses.request import InputItem, ResponsesBody
 from sdjax.serve.encoding import Json, encode
@@ -16,12 +17,24 @@ class StoredResponses:
     store: Store
     key: str
 
-    def keep(self, body: ResponsesBody, response: Json) -> None:
-        """Stores a finished response, and each item of its output."""
-        items = [item.model_dump(exclude_unset=True) for item in body.items()]
-        self.store.put(self.key, response["id"], {"object": "response", "input": items, "response": response})
-        for item in response["output"]:
-            self.store.put(self.key, item["id"], {"object": "item", "item": item})
+    def keeper(self, body: ResponsesBody) -> Callable[[Json], None]:
+        """Returns the function that stores the body's response, and each item of its output.
+
+        The event loop calls that, so the history, which may be long, is encoded now.
+        """
+        history = b",".join(encode(item.model_dump(exclude_unset=True)) for item in body.items())
+
+        def keep(response: Json) -> None:
+            entry = b'{"object":"response","input":[%s],"response":%s}' % (history, encode(response))
+            self.store.put(self.key, response["id"], entry)
+            for item in response["output"]:
+                self.store.put(self.key, item["id"], encode({"object": "item", "item": item}))
+
+        return keep
+
+    def has(self, response_id: str) -> bool:
+        """Returns whether anything is stored under this id."""
+        return self.store.has(self.key, response_id)
 
     def response(self, response_id: str) -> Json:
         """Returns a response as it was sent."""
@@ -38,6 +51,8 @@ class StoredResponses:
         items = []
         if body.previous_response_id is not None:
             previous = self._entry("response", body.previous_response_id, "previous_response_id")
+            if previous["response"]["status"] == "queued":
+                raise Refusal(400, "the previous response has not finished yet", "previous_response_id")
             items = [InputItem.model_validate(item) for item in [*previous["input"], *previous["response"]["output"]]]
         added_bytes = 0
         for item in body.items():

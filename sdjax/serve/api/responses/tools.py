@@ -1,6 +1,7 @@
 """The tools of /v1/responses, as the plain functions that a model is shown.
 
 A tool in a namespace is named `namespace__tool`. A custom tool, which takes free text, is a function of one string.
+A search for more tools, which the client runs, is the function `tool_search`.
 """
 
 import json
@@ -14,9 +15,16 @@ from sdjax.chat.tools import MAX_TOOLS
 from sdjax.serve.api.translation import Item, note_skipped_tool
 from sdjax.serve.encoding import Json
 
+SEARCH = "tool_search"  # This is the tool's type, and its name as a function.
+
 _CUSTOM_ARGUMENT = "input"
 _BEFORE_TEXT = f'{{"{_CUSTOM_ARGUMENT}": "'
 _WITHIN_STRING = re.compile(r'(?:[^"\\\n]++|\\.)*+')
+# A search that the client does not describe is shown as this function.
+_PLAIN_SEARCH = {
+    "description": "Finds more tools. Those that it finds can then be called.",
+    "parameters": {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
+}
 
 
 class _CustomFormat(Item):
@@ -30,6 +38,7 @@ class _Member(Item):
     description: str = ""
     parameters: SkipValidation[Json | None] = None
     strict: bool = False
+    execution: str = "server"
     format: _CustomFormat = _CustomFormat()
 
 
@@ -54,14 +63,21 @@ class Offered(NamedTuple):
         return self.tool.type == "custom"
 
     @property
+    def is_search(self) -> bool:
+        """Whether it is a search for more tools that the client runs."""
+        return self.tool.type == SEARCH and self.tool.execution == "client"
+
+    @property
     def function_name(self) -> str:
         """The name by which the model calls it."""
-        return function_name(self.namespace, self.tool.name)
+        return SEARCH if self.is_search else function_name(self.namespace, self.tool.name)
 
     def function(self) -> Json:
         """Returns the function that the model is shown. A custom tool's grammar is described, and not enforced."""
         tool = self.tool
         described = {"name": self.function_name, "description": tool.description, "strict": tool.strict}
+        if self.is_search and tool.parameters is None:
+            return described | _PLAIN_SEARCH | ({"description": tool.description} if tool.description else {})
         if not self.is_custom:
             return described | {"parameters": tool.parameters}
         text = {"type": "string"}
@@ -76,10 +92,16 @@ def offered(tools: list[Tool]) -> Iterator[Offered]:
     for tool in tools:
         members = [Offered(member, tool.name) for member in tool.tools] if tool.type == "namespace" else [Offered(tool)]
         for one in members:
-            if one.tool.type in ("function", "custom"):
+            if one.tool.type in ("function", "custom") or one.is_search:
                 yield one
             else:
                 note_skipped_tool(one.tool.type)
+
+
+def search_result(found: list[Tool]) -> str:
+    """Returns what the model is told of a search. The tools themselves join those that it is shown."""
+    names = [one.function_name for one in offered(found)]
+    return f"These tools can now be called: {', '.join(names)}." if names else "No tool was found."
 
 
 def function_name(namespace: str, name: str) -> str:

@@ -1,0 +1,48 @@
+"""The logprobs of a response's text, which leave out its reasoning, its calls and their markers."""
+
+from sdjax.serve.api.choices import with_likeliest
+from sdjax.serve.encoding import Json
+from sdjax.serve.events import Delta, Event, Grew, Segment
+from sdjax.serve.generation import Generation
+
+
+class TextLogprobs:
+    """Gives each piece of content the logprobs of the tokens that wrote it.
+
+    It needs every event, and from a reply that is parsed, one token in each `Delta`.
+    """
+
+    def __init__(self, generation: Generation) -> None:
+        self.latest: list[Json] = []  # These belong to the text of the last `Grew`.
+        self._generation = generation
+        self._waiting: list[Json] = []  # The parser has shown nothing since these tokens came.
+        self._by_segment: dict[int, list[Json]] = {}
+
+    def note(self, event: Event) -> None:
+        """Takes the next event."""
+        match event:
+            case Delta(output=output) if output.logprobs:
+                pairs = list(zip(output.token_ids, output.logprobs, strict=True))
+                shown = pairs[:-1] if output.finish_reason == "stop" else pairs  # The last token has stopped it.
+                assert self._generation.vocabulary
+                spell = self._generation.vocabulary.spell
+                self._waiting += [with_likeliest(self._generation, spell, *pair) for pair in shown]
+            case Grew(segment, text):
+                is_first = segment.index not in self._by_segment
+                self.latest = _last_that_spell(self._waiting, text) if is_first else self._waiting
+                self._waiting = []
+                self._by_segment.setdefault(segment.index, []).extend(self.latest)
+
+    def of(self, segment: Segment) -> list[Json]:
+        """Returns the logprobs of a segment's text so far."""
+        return list(self._by_segment.get(segment.index, ()))
+
+
+def _last_that_spell(tokens: list[Json], text: str) -> list[Json]:
+    """Returns the last tokens that are as long as the text. Those before them are markers and blank lines."""
+    missing = len(text.encode())
+    start = len(tokens)
+    while start and missing > 0:
+        start -= 1
+        missing -= len(tokens[start]["bytes"])
+    return tokens[start:]
