@@ -104,8 +104,15 @@ class Generation:
                 entries += 1 + len(output.token_ids) * (1 + (params.logprobs or 0))
                 if shows_prompt and self._choice_number(place, output) not in self.choices:
                     entries += len(result.prompt_token_ids) * (1 + (params.prompt_logprobs or 0))
+        if self.request.parses_singly and self._has_ended(outputs):
+            entries += self.output_tokens * (1 + (params.logprobs or 0))  # The last events repeat all logprobs.
         setup = _PARSER_COST * (params.n - len(self.choices))
         return entries > _MANY_ENTRIES or (self._is_parsed() and max(tokens, setup) > _MANY_TOKENS)
+
+    def _has_ended(self, outputs: Placed) -> bool:
+        """Returns whether any choice has ended, with these outputs or before."""
+        earlier = [choice.latest for choice in self.choices.values()]
+        return any(result.finished for _, result in outputs) or any(output.finished() for output in earlier)
 
     def _is_parsed(self) -> bool:
         turn = self.resolved.turn

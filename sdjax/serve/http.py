@@ -137,7 +137,7 @@ class Answer:
         except REFUSED as error:
             last = Failed(Refusal.of(error))
         self.release()
-        body = self._framed([last], encode) + self.writer.END
+        body = await self._format([], lambda _, encoder: self._framed([last], encoder)) + self.writer.END
         await send({"type": "http.response.body", "body": body, "more_body": False})
 
     async def _send_events(self, send: Send) -> None:

@@ -1,11 +1,12 @@
 """What /v1/responses has beyond a plain reply: logprobs, the background, and a search for tools."""
 
 import json
+import threading
 
 import openai
 import pytest
 
-from sdjax.serve import Server
+from sdjax.serve import Server, encoding, http
 from tests.support.chats import scripted
 from tests.support.helpers import core_of
 from tests.support.serving import ask, client, eventually
@@ -59,6 +60,20 @@ def test_logprobs_are_those_of_the_text_and_of_nothing_else(served, reply, text)
     assert [spelled(delta["logprobs"]) for delta in deltas] == [delta["delta"] for delta in deltas]
     (done,) = (event for event in events if event["type"] == "response.output_text.done")
     assert [one for delta in deltas for one in delta["logprobs"]] == done["logprobs"] == part["logprobs"]
+
+
+def test_the_last_events_of_a_stream_with_many_logprobs_are_written_off_the_event_loop(served, monkeypatch):
+    server, script, _ = served
+    script.reply = "a" * 200
+    threads = {}
+
+    def framed(chunk, encoder):
+        threads[chunk["type"]] = threading.current_thread().name
+        return encoding.framed(chunk, encoder)
+
+    monkeypatch.setattr(http, "framed", framed)
+    events_of(server, top_logprobs=20, store=False)
+    assert threads["response.created"] != threads["response.output_item.done"] == threads["response.completed"]
 
 
 def ended(responses, response_id):
