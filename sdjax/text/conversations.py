@@ -102,7 +102,7 @@ def plain_message(message: Any) -> _Message:
         if others:
             raise ValueError(f"a message's parts must be text; the type {reprlib.repr(others[0])} is not supported")
         if all(isinstance(text, str) for text in texts):
-            content = "\n".join(texts)  # type: ignore[arg-type]
+            content = "\n".join(texts)
     if not isinstance(content, str):
         raise ValueError(f"a message's content is a string or a list of text parts, not {reprlib.repr(content)}")
     # Llama's template takes any message with the key "tool_calls" for a call.

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 
@@ -51,12 +51,13 @@ class ChoicesBody(GenerationBody):
         (name,) = given
         return fields | {name: None, "structured_outputs": {_BARE_CONSTRAINTS[name]: fields[name]}}
 
-    @pydantic.model_validator(mode="before")
+    @pydantic.model_validator(mode="wrap")
     @classmethod
-    def _has_a_stream_for_its_options(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("stream_options") and not fields.get("stream"):
+    def _has_a_stream_for_its_options(cls, fields: Any, validate: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
+        body = validate(fields)
+        if fields.get("stream_options") and not body.stream:  # Options that are null count too, as in vLLM.
             raise Refusal(400, "stream_options needs stream=true", "stream_options")
-        return fields
+        return body
 
 
 @dataclasses.dataclass
