@@ -158,7 +158,8 @@ def with_likeliest(generation: Generation, spell: Callable[[int], str], token: i
         data = generation.vocabulary.bytes_of(one) if generation.vocabulary else spell(one).encode()
         return {"token": spell(one), "logprob": finite(logprobs[one]), "bytes": list(data)}
 
-    likeliest = likeliest_first(logprobs)[: generation.params.logprobs]
+    params = generation.params
+    likeliest = likeliest_first(logprobs)[: None if params.logprob_token_ids else params.logprobs]
     return described(token) | {"top_logprobs": list(map(described, likeliest))}
 
 
