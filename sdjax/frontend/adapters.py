@@ -91,7 +91,7 @@ class Adapters:
             raise ValueError(f"the adapter {request.lora_name!r} needs an engine with enable_lora=True")
         try:
             return self._read_values(request)
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             raise ValueError(f"the adapter {request.lora_name!r} is refused: {error}") from error
 
     def _read_values(self, request: LoRARequest) -> _Kept:

@@ -239,8 +239,8 @@ class Checkpoint:
 
     @functools.cached_property
     def _folder(self) -> Path | None:
-        path = Path(self.name).expanduser()
-        return path.absolute() if path.is_dir() else None
+        path = os.path.expanduser(self.name)  # `Path` raises at an unknown user, or a name that is too long.
+        return Path(path).absolute() if os.path.isdir(path) else None
 
     @functools.cached_property
     def _fetched(self) -> dict[str, Path | None]:
