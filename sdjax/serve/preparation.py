@@ -2,9 +2,10 @@
 
 import dataclasses
 import inspect
+import itertools
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from sdjax.chat.tools import ToolUse
@@ -62,14 +63,13 @@ def prepare(request: ParsedRequest, context: ServerContext, id_prefix: str) -> G
     context.check_room(params.n * (len(source) if isinstance(source, list) else 1))
 
     limit, side = params.truncate_prompt_tokens, body.truncation_side
-    turns = _turns(request, context)
-    texts = source if isinstance(source, list) and not turns else [turn.text for turn in turns]
-    prompts = [_read(reader, one, request.add_special_tokens, limit, side) for one in texts]
+    turn, given = _turn_and_prompts(request, context)
+    prompts = [_read(reader, one, request.add_special_tokens, limit, side) for one in given]
     client = context.client._replace(user=body.user_digest) if context.client else None
     prompts = [dataclasses.replace(prompt.salted(body.cache_salt), client=client) for prompt in prompts]
 
     model_name = body.model or context.model_name
-    resolved = _resolve(params, turns[0] if turns else None, context)
+    resolved = _resolve(params, turn, context)
     resolved = resolved._replace(lora=context.models[model_name], chats=context.chats)
     request_id = f"{id_prefix}{secrets.token_hex(12)}"
     generation = Generation(
@@ -101,16 +101,26 @@ def render(conversation: Conversation, context: ServerContext) -> Turn:
     return context.chats.turn(conversation.messages, variables | options, wishes)
 
 
-def _turns(request: ParsedRequest, context: ServerContext) -> list[Turn]:
-    """Returns the request's conversations, rendered. Their replies begin alike, so any of them stands for all."""
+def _turn_and_prompts(request: ParsedRequest, context: ServerContext) -> tuple[Turn | None, Iterable[Any]]:
+    """Returns the turn that stands for all of the request's conversations, if it has any, and its prompts.
+
+    Each conversation of a batch repeats the tools, so it is rendered only when the one before it has been read.
+    """
     if isinstance(request.source, Conversation):
-        return [render(request.source, context)]
+        turn = render(request.source, context)
+        return turn, [turn.text]
     if (settings := request.conversation_settings) is None:
-        return []
-    turns = [render(settings.model_copy(update={"messages": messages}), context) for messages in request.source]
-    if len({(turn.thinking, turn.begun if turn.dialect.is_own else "") for turn in turns}) > 1:
+        return None, request.source
+    turns = (render(settings.model_copy(update={"messages": messages}), context) for messages in request.source)
+    first = next(turns)
+    return first, itertools.chain([first.text], (_text_if_alike(turn, first) for turn in turns))
+
+
+def _text_if_alike(turn: Turn, first: Turn) -> str:
+    """Returns a turn's prompt, if its reply begins as that of the first does."""
+    if turn.thinking != first.thinking or (turn.dialect.is_own and turn.begun != first.begun):
         raise Refusal(400, "these conversations begin their replies differently; send them apart", "messages")
-    return turns
+    return turn.text
 
 
 def sampling_params(request: ParsedRequest, context: ServerContext) -> SamplingParams:

@@ -1,9 +1,11 @@
 """The fields, flags and metrics that vLLM and llama.cpp add to OpenAI's two routes for completions."""
 
+from unittest import mock
+
 import openai
 import pytest
 
-from sdjax.serve import Server
+from sdjax.serve import Server, preparation
 from sdjax.text.truncation import Spared
 from tests.support.chats import USER, scripted
 from tests.support.serving import ask, client, sample
@@ -128,6 +130,13 @@ def test_a_batch_answers_each_conversation(served):
 def test_a_bad_batch_is_refused_with_its_cause(served, fields, cause):
     status, refusal = ask(served[0], f"{CHAT}/batch", fields)
     assert status == 400 and cause in refusal["error"]["message"]
+
+
+def test_a_batch_is_rendered_no_further_than_its_first_prompt_that_is_too_long(served):
+    long = [{"role": "user", "content": "a" * 5000}]
+    with mock.patch.object(preparation, "render", wraps=preparation.render) as render:
+        status, refusal = ask(served[0], f"{CHAT}/batch", {"messages": [USER, long, USER, USER]})
+    assert (status, refusal["error"]["code"], render.call_count) == (400, "context_length_exceeded", 2)
 
 
 def test_llama_cpps_ways_to_give_a_constraint_mean_what_vllms_do(served):
