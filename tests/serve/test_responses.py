@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from sdjax.serve import Server, encoding, http
-from tests.support.chats import scripted
+from tests.support.chats import TEMPLATE, scripted
 from tests.support.helpers import core_of
 from tests.support.serving import ask, client, eventually
 
@@ -60,6 +60,20 @@ def test_logprobs_are_those_of_the_text_and_of_nothing_else(served, reply, text)
     assert [spelled(delta["logprobs"]) for delta in deltas] == [delta["delta"] for delta in deltas]
     (done,) = (event for event in events if event["type"] == "response.output_text.done")
     assert [one for delta in deltas for one in delta["logprobs"]] == done["logprobs"] == part["logprobs"]
+
+
+@pytest.mark.parametrize("is_parsed", [False, True])
+def test_logprobs_leave_out_a_token_only_if_the_text_does(is_parsed):
+    llm, script = scripted() if is_parsed else scripted(TEMPLATE.replace("<think></think>", ""), has_markers=False)
+    script.reply = "ab<s>cd"
+    with Server(llm, port=0) as server:
+        for text, fields in [
+            ("abcd", {}),
+            ("ab<s>cd", {"skip_special_tokens": False}),
+            ("abc", {"stop_token_ids": script.encode("c"), "include_stop_str_in_output": True}),
+        ]:
+            (part,) = ask(server, "/v1/responses", {"input": "Go"} | LOGPROBS | fields)[1]["output"][0]["content"]
+            assert spelled(part["logprobs"]) == part["text"] == text
 
 
 def test_the_last_events_of_a_stream_with_many_logprobs_are_written_off_the_event_loop(served, monkeypatch):
@@ -117,6 +131,13 @@ def test_a_failure_in_the_background_is_stored_with_its_cause(served):
     responses = client(server).responses
     failed = ended(responses, responses.create(input="Go", background=True).id)
     assert failed.status == "failed" and "overflowed" in failed.error.message
+
+
+def test_a_response_that_fits_the_store_is_not_pushed_out_by_its_own_items(served):
+    server, script, _ = served
+    script.reply = "é" * 400
+    responses = client(server).responses
+    assert responses.retrieve(responses.create(input="Go").id).output_text == script.reply
 
 
 def test_a_response_that_outgrows_the_store_does_not_stay_queued(served):
@@ -191,3 +212,8 @@ def test_a_response_repeats_its_settings_with_their_defaults(served):
     response = events_of(served[0], tools=[FIND], tool_choice=allowed, text=text, metadata={"a": "b"})[0]["response"]
     assert (response["tool_choice"], response["metadata"]) == (allowed | {"mode": "auto"}, {"a": "b"})
     assert response["text"]["format"] == text["format"] | {"description": None, "strict": False}
+
+
+def test_a_response_repeats_only_the_strings_of_its_metadata(served):
+    metadata = {"a": "b", "not JSON": float("nan"), "nested": [{}]}
+    assert events_of(served[0], metadata=metadata)[0]["response"]["metadata"] == {"a": "b"}

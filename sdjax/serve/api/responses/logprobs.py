@@ -23,7 +23,8 @@ class TextLogprobs:
         match event:
             case Delta(output=output) if output.logprobs:
                 pairs = list(zip(output.token_ids, output.logprobs, strict=True))
-                shown = pairs[:-1] if output.finish_reason == "stop" else pairs  # The last token has stopped it.
+                hides_last = output.finish_reason == "stop" and not self._generation.params.include_stop_str_in_output
+                shown = [pair for pair in (pairs[:-1] if hides_last else pairs) if not self._is_skipped(pair[0])]
                 assert self._generation.vocabulary
                 spell = self._generation.vocabulary.spell
                 self._waiting += [with_likeliest(self._generation, spell, *pair) for pair in shown]
@@ -36,6 +37,13 @@ class TextLogprobs:
     def of(self, segment: Segment) -> list[Json]:
         """Returns the logprobs of a segment's text so far."""
         return list(self._by_segment.get(segment.index, ()))
+
+    def _is_skipped(self, token: int) -> bool:
+        """Returns whether it is a special token that no text shows. A parser may show one of its markers."""
+        generation, turn = self._generation, self._generation.resolved.turn
+        assert generation.vocabulary and turn
+        is_marker = generation.choices[0].parser is not None and token in turn.dialect.markers
+        return generation.params.skip_special_tokens and token in generation.vocabulary.special_ids and not is_marker
 
 
 def _last_that_spell(tokens: list[Json], text: str) -> list[Json]:

@@ -25,10 +25,10 @@ class StoredResponses:
         history = b",".join(encode(item.model_dump(exclude_unset=True)) for item in body.items())
 
         def keep(response: Json) -> None:
-            entry = b'{"object":"response","input":[%s],"response":%s}' % (history, encode(response))
-            self.store.put(self.key, response["id"], entry)
             for item in response["output"]:
                 self.store.put(self.key, item["id"], encode({"object": "item", "item": item}))
+            entry = b'{"object":"response","input":[%s],"response":%s}' % (history, encode(response))
+            self.store.put(self.key, response["id"], entry)  # It comes last, so that its items cannot push it out.
 
         return keep
 

@@ -40,6 +40,7 @@ def _blank_response(body: ResponsesBody, response_id: str, created: int, params:
     """Returns a response in progress, with all that is known before the prompt is read."""
     wanted = body.text.format
     text_format = wanted.model_dump(by_alias=True) if wanted.type == "json_schema" else {"type": wanted.type}
+    metadata = body.metadata if isinstance(body.metadata, dict) else {}
     return {
         "id": response_id,
         "object": "response",
@@ -66,7 +67,7 @@ def _blank_response(body: ResponsesBody, response_id: str, created: int, params:
         "truncation": body.truncation,
         "top_logprobs": body.top_logprobs,
         "service_tier": "default",
-        "metadata": body.metadata if isinstance(body.metadata, dict) else {},
+        "metadata": {name: value for name, value in metadata.items() if isinstance(value, str)},
         "safety_identifier": None,
         "prompt_cache_key": None,
     }
