@@ -126,8 +126,6 @@ class SamplingParams:
             self.logit_bias = _checked_biases(self.logit_bias)
         if self.structured_outputs is not None:
             self.structured_outputs = StructuredOutputsParams.parse(self.structured_outputs)
-            if self.ignore_eos:
-                raise ValueError("ignore_eos cannot stand beside structured_outputs, which end with EOS")
         if self.max_tokens and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens must be at most max_tokens={self.max_tokens}, not {self.min_tokens}")
         if self.truncate_prompt_tokens == 0:

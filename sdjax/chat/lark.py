@@ -1,52 +1,21 @@
-"""Writes a grammar in llguidance's dialect of Lark.
+"""Writes the grammar of a chat's reply, whose markers may be tokens of their own."""
 
-Its lexer is greedy and never goes back. So of the literals that can come next, none may begin with another.
-"""
-
-import json
 import re
 from collections.abc import Collection, Mapping
 
-ANY_TEXT = "/(?s:.*)/"
-NOTHING = '""'
+from sdjax.text.schema.rules import ANY_TEXT, NOTHING, Rules, literal
 
 
-class Lark:
+class Lark(Rules):
     """A grammar that is being written.
 
     `markers` are the tokenizer's added tokens. A format that has one of them means the token, not its spelling.
     """
 
     def __init__(self, markers: Mapping[str, int], eos_ids: Collection[int]) -> None:
+        super().__init__()
         self._markers = markers
         self._eos_ids = eos_ids
-        self._lines: dict[str, str] = {}
-        self._names: dict[tuple[str, str], str] = {}
-
-    def text(self, start: str) -> str:
-        """Returns the whole grammar, with this expression as its start."""
-        return "\n".join([f"start: {start}", *self._lines.values()])
-
-    def rule(self, expression: str) -> str:
-        """Returns the name of a rule for the expression. Equal expressions share one."""
-        return self._named("rule_{}", expression)
-
-    def terminal(self, expression: str) -> str:
-        """Returns the name of a terminal for the expression. Equal expressions share one."""
-        return self._named("TERMINAL_{}", expression)
-
-    def reserve(self) -> str:
-        """Returns the name of a rule that may refer to itself. `define` has to follow."""
-        name = f"rule_{len(self._lines)}"
-        self._lines[name] = ""
-        return name
-
-    def define(self, name: str, expression: str) -> None:
-        self._lines[name] = f"{name}: {expression}"
-
-    def any_of(self, expressions: list[str]) -> str:
-        """Returns the name of a rule that has these alternatives."""
-        return self.rule(" | ".join(expressions))
 
     def markup(self, text: str) -> str:
         """Returns the expression for a piece of a format."""
@@ -78,24 +47,6 @@ class Lark:
         found = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
         return [piece for piece in pieces if piece]
-
-    def _named(self, form: str, expression: str, options: str = "") -> str:
-        key = form + options, expression
-        if key not in self._names:
-            name = self._names[key] = form.format(len(self._lines))
-            self._lines[name] = f"{name}{options}: {expression}"
-        return self._names[key]
-
-
-def literal(text: str) -> str:
-    """Returns the expression for exactly this text."""
-    return json.dumps(text, ensure_ascii=False)
-
-
-def regex(pattern: str) -> str:
-    """Returns the expression for a regular expression."""
-    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
-    return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
 
 
 def without(text: str) -> str:

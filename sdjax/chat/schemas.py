@@ -1,23 +1,19 @@
-"""Reads a tool's JSON schema, for the formats whose arguments are not JSON."""
+"""Reads the types of a tool's arguments, for the formats that write them as text. It takes any schema."""
 
-import urllib.parse
 from typing import Any
+
+from sdjax.text.schema.references import pointed_to
 
 JSON_TYPES = ("null", "integer", "number", "boolean", "object", "array", "string")  # Text is tried as each in turn.
 _PYTHON_TYPES = {type(None): "null", int: "integer", float: "number", bool: "boolean", dict: "object", list: "array"}
 
 
-def referred(reference: Any, root: dict[str, Any]) -> Any:
-    """Returns the part of the schema that a `$ref` points to."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        raise ValueError(f"the reference {reference!r} is not supported; only those within the schema are")
-    found: Any = root
-    for step in urllib.parse.unquote(reference).split("/")[1:]:
-        try:
-            found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            raise ValueError(f"the reference {reference!r} leads nowhere") from None
-    return found
+def _referred(reference: str, root: dict[str, Any]) -> Any:
+    """Returns the part of the schema that a `$ref` points to, or None if that is no pointer into it."""
+    try:
+        return pointed_to(reference, root) if reference == "#" or reference.startswith("#/") else None
+    except (LookupError, TypeError, ValueError):
+        return None
 
 
 def types_of(schema: Any, root: dict[str, Any], seen: set[str] | None = None) -> set[str]:
@@ -37,8 +33,8 @@ def types_of(schema: Any, root: dict[str, Any], seen: set[str] | None = None) ->
             return set()
         seen.add(reference)
         try:
-            return types_of(referred(reference, root), root, seen)
-        except (ValueError, RecursionError):
+            return types_of(_referred(reference, root), root, seen)
+        except RecursionError:
             pass
     return set(JSON_TYPES)
 
@@ -54,10 +50,7 @@ def argument_types(parameters: dict[str, Any]) -> dict[str, Any]:
         objects += _listed(one, "anyOf") + _listed(one, "oneOf") + _listed(one, "allOf")
         if isinstance(reference := one.get("$ref"), str) and reference not in followed:
             followed.add(reference)
-            try:
-                objects.append(referred(reference, parameters))
-            except ValueError:
-                continue
+            objects.append(_referred(reference, parameters))
         for key, schema in one["properties"].items() if isinstance(one.get("properties"), dict) else ():
             properties[key] = properties.get(key, set()) | types_of(schema, parameters)
     ordered = {key: {"type": [name for name in JSON_TYPES if name in types]} for key, types in properties.items()}

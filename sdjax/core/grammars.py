@@ -18,6 +18,7 @@ from sdjax.core.sequence import Sequence
 from sdjax.text.background import Background
 from sdjax.text.bad_words import WordFilter
 from sdjax.text.detokenizer import Vocabulary
+from sdjax.text.ending import Ending
 from sdjax.text.grammar import Grammar, GrammarMatcher, allow_only
 
 _Path = tuple[int, ...]
@@ -36,9 +37,11 @@ class Constraint:
         self.overrun = max(0.0, grammar.first_mask_seconds - _GRACE) if grammar else 0.0
         self.mask: concurrent.futures.Future[np.ndarray] | None = None  # A slow one's next mask is made here.
         self._matcher = GrammarMatcher(grammar) if grammar else None
-        self._budget = sequence.given.thinking_budget
-        self._words = WordFilter(sequence.given.bad_words, vocabulary) if sequence.given.bad_words else None
+        given = sequence.given
+        self._budget = given.thinking_budget
+        self._words = WordFilter(given.bad_words, vocabulary) if given.bad_words else None
         self._vocabulary = vocabulary
+        self._ending = Ending(given.params, given.eos_ids, given.stop_ids) if grammar else None
 
     @property
     def is_slow(self) -> bool:
@@ -86,6 +89,8 @@ class Constraint:
                 allow_only(mask, closing)
             elif self._words:
                 self._ban_words(self._words, mask, path)
+            if self._ending:
+                self._ending.put_off(mask, len(self.output) + len(path))
         return masks
 
     def _ban_words(self, words: WordFilter, mask: np.ndarray, path: _Path) -> None:

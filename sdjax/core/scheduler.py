@@ -336,8 +336,10 @@ def _why_no_token(sequence: Sequence) -> str:
     given, params = sequence.given, sequence.given.params
     if not (given.grammar or given.thinking_budget or params.allowed_token_ids):
         return "the target's logits are not finite (float16 overflows easily; try bfloat16)"
-    names = ("structured_outputs", "thinking_token_budget", "allowed_token_ids", "bad_words", "min_tokens")
+    names = ("structured_outputs", "thinking_token_budget", "allowed_token_ids", "bad_words")
     causes = [name for name in names if getattr(params, name)]
+    if params.min_tokens and not given.grammar:
+        causes.append("min_tokens")
     if given.grammar and not params.structured_outputs:
         causes.insert(0, "tools")
     return f"no token is allowed here by its {' and '.join(causes)}"

@@ -147,8 +147,9 @@ class NewDrafts(NamedTuple):
     def of(self, row: int) -> HostDraft:
         """Returns one row's draft. A faulty proposer may have written anything, so it is clipped as on the device."""
         count = self.counts[row]
-        before = np.arange(-1, count - 1)
-        parents = before if self.parents is None else np.clip(self.parents[row, :count], -1, before)
-        probs = np.clip(np.nan_to_num(self.probs[row, :count]), 0, 1)
+        # Every row with a grammar comes here twice in a step, and for so few nodes lists are quicker than numpy.
+        stated = range(-1, count - 1) if self.parents is None else self.parents[row, :count].tolist()
+        parents = [min(max(parent, -1), node - 1) for node, parent in enumerate(stated)]
+        probs = [min(prob, 1.0) if prob > 0 else 0.0 for prob in self.probs[row, :count].tolist()]  # NaN becomes 0.
         origins = [FROM_DRAFTER] * count if self.origins is None else self.origins[row, :count].tolist()
-        return HostDraft(self.tokens[row, :count].tolist(), parents.tolist(), probs.tolist(), origins)
+        return HostDraft(self.tokens[row, :count].tolist(), parents, probs, origins)

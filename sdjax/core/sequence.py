@@ -90,7 +90,7 @@ class Sequence:
         """Returns why it ends with this token, if it does. A stop outranks the length limit."""
         given = self.given
         if token in given.stop_ids:
-            is_eos = token in given.eos_ids and not given.params.ignore_eos
+            is_eos = token in given.eos_ids and (given.grammar is not None or not given.params.ignore_eos)
             return Finish("stop", None if is_eos else token)
         is_last = len(self.tokens) >= self.limit
         if self._stops and (stop := self._stops.add(token, is_last)):

@@ -45,8 +45,6 @@ class ResolvedParams(NamedTuple):
     def in_turn(self, turn: Turn) -> "ResolvedParams":
         """Returns the parameters for the reply to a chat. Its grammar may still have to be compiled."""
         source = turn.grammar(self.source)
-        if source and self.params.ignore_eos:
-            raise ValueError("ignore_eos cannot stand beside tools that a grammar enforces, since that ends with EOS")
         grammar = self.grammar if source == self.source else None
         turn = dataclasses.replace(turn, has_answer=self.source is not None)
         return self._replace(source=source, grammar=grammar, turn=turn)
@@ -133,6 +131,8 @@ class InputProcessor:
         params = resolved.params
         ids = [next(self._ids) for _ in range(params.n)]
         stop_ids = self._stop_ids(params)
+        if resolved.source:  # Nothing can follow a grammar's EOS, so that is never ignored.
+            stop_ids |= self._eos_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         adapter = resolved.lora.adapter if resolved.lora else None
         salt = page_salt(self._options, prompt, adapter, params.n)

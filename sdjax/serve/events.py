@@ -6,7 +6,9 @@ A chat's reply that reasons and then calls a tool may come as:
 """
 
 import dataclasses
-from typing import Literal, NamedTuple
+import json
+import sys
+from typing import Any, Literal, NamedTuple
 
 from sdjax.chat.parser import Part
 from sdjax.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
@@ -28,6 +30,15 @@ class Segment:
     call: ToolCall  # It is empty unless this is a call.
     text: str = ""  # A call's text is its arguments.
     is_cut: bool = False  # The limit on tokens has ended it, or it is a call that has not come to a sound end.
+
+    def arguments(self) -> dict[str, Any]:
+        """Returns a call's arguments, or none unless they are whole."""
+        return {} if self.is_cut else json.loads(self.text or "{}", parse_float=_finite)
+
+
+def _finite(digits: str) -> float:
+    """Returns a JSON number as the nearest float. JSON cannot write the infinity that Python makes of a large one."""
+    return max(-sys.float_info.max, min(float(digits), sys.float_info.max))
 
 
 class Started:

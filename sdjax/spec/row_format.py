@@ -122,12 +122,17 @@ class RowFormat:
         params: SamplingParams,
         stop_ids: Collection[int],
         bad_words: Sequence[Sequence[int]],
+        end_ids: Collection[int] = (),
     ) -> LogitsProcessors:
-        """Returns one request's logits processors. `tokens` are its prompt and its output so far."""
+        """Returns one request's logits processors. `tokens` are its prompt and its output so far.
+
+        `stop_ids` are masked until min_tokens, and `end_ids` are allowed beside allowed_token_ids.
+        """
         new: Any = self.no_processors(1)
         if params.allowed_token_ids:
             new.bias[0] = -np.inf
             new.bias[0, list(params.allowed_token_ids)] = 0
+            new.bias[0, [token for token in end_ids if token < self.vocab_size]] = 0
         if params.logit_bias:
             new.bias[0, list(params.logit_bias)] += list(params.logit_bias.values())
         new.stops[0, [token for token in stop_ids if token < self.vocab_size]] = True

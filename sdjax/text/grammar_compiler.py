@@ -4,6 +4,7 @@ llguidance's time can grow with the square of a constraint's size, and it cannot
 have a thread of their own, where they delay only each other.
 """
 
+import contextlib
 import functools
 import importlib
 import json
@@ -20,11 +21,14 @@ from sdjax._utils.checks import note_no_effect
 from sdjax.structured import StructuredOutputsParams
 from sdjax.text.background import Background
 from sdjax.text.grammar import Grammar
+from sdjax.text.schema.scalars import check_step
+from sdjax.text.schema.writer import answer_grammar
 
 ANSWER = "@answer"
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"  # Unbounded, a small model may write nothing else.
 _LARGE_CHARACTERS = 2**13
 _KEPT_GRAMMARS = 32
+_ADVICE = re.compile(r"either increase limits\..*|fuel exhausted.*")  # sdjax does not offer those settings.
 
 
 class GrammarSource(NamedTuple):
@@ -116,16 +120,44 @@ class GrammarCompiler:
         if source.frame:
             noun = "tools" if source.kind == "none" else "structured_outputs or tools"
         try:
-            matcher = self._library.LLMatcher(tokenizer, self._translate(source), log_level=0)
-            matcher.compute_bitmask()
+            matcher = self._start(source)
         except ValueError as error:
-            raise ValueError(f"{noun} cannot be used: {str(error)[:500]}") from error
-        if matcher.is_error():
-            raise ValueError(f"{noun} cannot be used: {_cause(matcher.get_error(), source)}")
+            raise ValueError(f"{noun} cannot be used: {_cause(str(error), source)}") from error
         grammar = Grammar(matcher, tokenizer, self._eos_ids)
         with self._lock:
             self._recent[source] = self._in_use[source] = grammar
         return grammar
+
+    def _start(self, source: GrammarSource) -> Any:
+        """Returns a matcher at the start of the grammar.
+
+        llguidance compiles most schemas itself, and does so without holding the GIL. It refuses those that it cannot
+        enforce, and their grammars are written here.
+        """
+        if source.kind != "json":
+            return self._matcher(source)
+        has_dead_end = False
+
+        def checked(part: dict[str, Any]) -> Any:
+            # If its patterns match only listed keys, llguidance allows a comma that no key can follow.
+            nonlocal has_dead_end
+            has_dead_end |= (
+                part.get("additionalProperties") is False and {"properties", "patternProperties"} <= part.keys()
+            )
+            return check_step(part)
+
+        schema = json.loads(source.text, object_hook=checked)
+        if not has_dead_end:
+            with contextlib.suppress(ValueError):
+                return self._matcher(source)
+        return self._matcher(source._replace(kind="lark", text=answer_grammar(schema, source.whitespace)))
+
+    def _matcher(self, source: GrammarSource) -> Any:
+        matcher = self._library.LLMatcher(self._tokenizer, self._translate(source), log_level=0)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
 
     def _translate(self, source: GrammarSource) -> str:
         """Returns the source in llguidance's own format, with its constraint inside its frame."""
@@ -150,6 +182,8 @@ class GrammarCompiler:
 
 def _cause(error: str, source: GrammarSource) -> str:
     """Returns llguidance's error, cut short, and without the quoted lines of a grammar that the user did not write."""
-    if source.kind == "none":
+    error = error.partition("\n<state>")[0]
+    error = _ADVICE.sub("it is too complex for llguidance's lexer", error)
+    if source.kind in ("none", "json"):
         error = "\n".join(line for line in error.splitlines() if not re.match(r"\s*\d* *\|", line))
     return error[:500].strip()

@@ -252,7 +252,6 @@ def test_mistral_gets_ids_of_nine_characters():
         ({"tool_choice": "auto", "tools": TOOLS * 2}, "two that are named 'edit'"),
         ({"tool_choice": "auto", "tools": [{"name": "a", "parameters": {"type": "string"}}]}, "schema of an object"),
         ({"reasoning_effort": "some"}, "reasoning_effort must be"),
-        ({"tool_choice": "required", "params": SamplingParams(ignore_eos=True)}, "ignore_eos"),
     ],
 )
 def test_bad_wishes_are_refused(keywords, message):

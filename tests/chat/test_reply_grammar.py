@@ -5,13 +5,12 @@ import json
 import re
 
 import jsonschema
-import numpy as np
 import pytest
 
 from sdjax import SamplingParams
 from sdjax.chat.lark import without
-from sdjax.text.grammar import GrammarMatcher
-from tests.support.chats import FORMATS, TEXT_OPENINGS, TOOLS, USER, VOCAB_SIZE, pairs, scripted, thought, tool
+from tests.support.chats import FORMATS, TEXT_OPENINGS, TOOLS, USER, pairs, scripted, thought, tool
+from tests.support.follower import Follower
 
 pytestmark = pytest.mark.quick
 
@@ -58,56 +57,6 @@ CALL_WITH_TEXT = {
     ),
 }
 SCHEMAS = {one["function"]["name"]: one["function"]["parameters"] for one in HARD}
-
-
-class Follower:
-    """It has the grammar that the engine would follow for such a request."""
-
-    def __init__(self, form, has_markers=True, structured_outputs=None, **keywords):
-        self.llm, self.script = scripted(form, has_markers, stride=999)
-        self.params = SamplingParams(max_tokens=3000, structured_outputs=structured_outputs)
-        self.keywords = keywords
-        self.read("")
-        self.grammar = self.llm.llm_engine.inputs.grammars.submit(self.script.sequence.grammar).result()
-
-    def read(self, reply):
-        self.script.reply = reply
-        return self.llm.chat(USER, self.params, use_tqdm=False, **self.keywords)[0].outputs[0]
-
-    def allowed(self, matcher, tokens):
-        masks = np.empty((1, VOCAB_SIZE // 32), np.uint32)
-        matcher.fill(masks, tokens)
-        return np.flatnonzero(np.unpackbits(masks.view(np.uint8), bitorder="little"))
-
-    def takes(self, text):
-        tokens, matcher = [*self.script.encode(text), 1], GrammarMatcher(self.grammar)
-        return all(token in self.allowed(matcher, tokens[:place]) for place, token in enumerate(tokens))
-
-    def walk(self, seed):
-        """Writes at random. Now and then it writes a closing mark, where it can, so that it comes to an end."""
-        rng, matcher, tokens = np.random.default_rng(seed), GrammarMatcher(self.grammar), []
-        texts = [
-            '"',
-            "}",
-            "]",
-            ":",
-            "</think>",
-            "<channel|>",
-            "<|eom|>",
-            '<|"|>',
-            "\n</parameter>",
-            "</atem:parameter>",
-            "</param>",
-            "<|end|>",
-        ]
-        closings, pending = [[1], *map(self.script.encode, texts)], []
-        while tokens[-1:] != [1]:
-            allowed = self.allowed(matcher, tokens)
-            if not pending and len(allowed) > 40 and rng.random() < 0.5:
-                pending = list(closings[rng.integers(len(closings))])
-            pending = pending if pending and pending[0] in allowed else [int(rng.choice(allowed))]
-            tokens.append(pending.pop(0))
-        return tokens[:-1]
 
 
 @pytest.mark.parametrize("has_markers", [True, False])
@@ -205,8 +154,8 @@ def test_a_requests_own_constraint_starts_after_reasoning(constraint, answer, ha
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"not": {"const": 1}}, "not"),
+        ({"type": "array", "unevaluatedItems": False}, "unevaluatedItems"),
+        ({"type": "integer", "not": {"multipleOf": 2}}, "no multiple of 2"),
         ({"$ref": "other.json"}, "other.json"),
         ({"type": "string", "maxLength": "3"}, "maxLength"),
     ],
@@ -224,6 +173,7 @@ def test_long_bounds_and_patterns_mean_the_same_in_every_format(form, has_marker
         ({"maxLength": 10_000}, ["<<a"], []),
         ({"pattern": r"^[\d-]\w$"}, ["1a", "-_"], ["\u0661a", "1é"]),
         ({"pattern": r"^a$|b[$|]"}, ["a", "cb$c"], ["ac", "ca", "b"]),
+        ({"pattern": r"(^a|,b)(?!c)"}, ["a", "x,bd"], ["xa", "ac", ",bc"]),
     ]:
         follower = Follower(
             form, has_markers, tools=[tool("a", {"x": {"type": "string"} | schema})], tool_choice="required"
@@ -232,12 +182,13 @@ def test_long_bounds_and_patterns_mean_the_same_in_every_format(form, has_marker
             assert follower.takes(CALL_WITH_TEXT[form] % value) == (value in taken), (schema, value)
 
 
-def test_an_anchor_in_a_group_is_refused_by_name():
-    with pytest.raises(ValueError, match=r"a group holds \^ or \$"):
-        Follower("qwen3_xml", tools=[tool("a", {"x": {"type": "string", "pattern": "(^a)"}})], tool_choice="required")
-
-
 def test_text_without_a_marker_is_any_that_lacks_it():
     lacks = re.compile(re.sub(r"x\{(..)\}", r"x\1", without("<ab").strip("/")))
     for text in map("".join, itertools.product("<ab\n", repeat=6)):
         assert bool(lacks.fullmatch(text)) == ("<ab" not in text)
+
+
+def test_an_object_whose_patterns_match_only_listed_keys_has_no_dead_end():
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    follower = Follower("hermes", structured_outputs={"json": schema | {"patternProperties": {"^a$": {}}}})
+    assert {follower.read(follower.walk(seed)).content.strip()[-1] for seed in range(12)} == {"}"}

@@ -1,6 +1,7 @@
 """A long call's arguments reach the official clients while they are written, and half of them never look whole."""
 
 import json
+import sys
 
 import anthropic
 import pytest
@@ -18,13 +19,14 @@ FUNCTION = WRITE["function"]
 CALLS = [("write", {"input": TEXT}), ("write", {"input": "short"})]
 REPLY = "".join(f"<tool_call>{json.dumps({'name': name, 'arguments': given})}</tool_call>" for name, given in CALLS)
 MALFORMED = '<tool_call>{"name": "write", "arguments": {"input": "%s", "keep": "\\d"}}</tool_call>' % ("a" * 900)
+LARGE = '<tool_call>{"name": "write", "arguments": {"n": 1e999}}</tool_call>'
 CUT = 600  # The first call has more tokens.
 
 
 @pytest.fixture(scope="module")
 def server():
     llm, script = scripted(stride=7)
-    script.reply = lambda prompt: MALFORMED if "Slip" in prompt else REPLY
+    script.reply = lambda prompt: MALFORMED if "Slip" in prompt else LARGE if "Large" in prompt else REPLY
     core_of(llm).seconds = 0.002  # A stream joins the steps that it has fallen behind.
     with Server(llm, port=0, served_model_name="m") as running:
         yield running
@@ -59,6 +61,12 @@ def test_messages(server, is_cut):
         message = stream.get_final_message()
     assert message.stop_reason == ("max_tokens" if is_cut else "tool_use")
     assert [(block.name, block.input) for block in message.content] == ([("write", {})] if is_cut else CALLS)
+
+
+def test_a_number_too_large_for_a_float_stays_json(server):
+    asked = {"messages": [{"role": "user", "content": "Large"}], "tools": [{"name": "write", "input_schema": {}}]}
+    messages = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0).messages
+    assert messages.create(model="m", max_tokens=99, **asked).content[0].input == {"n": sys.float_info.max}
 
 
 def test_a_client_that_takes_any_start_of_json_does_not_take_a_malformed_call(server):

@@ -47,6 +47,19 @@ def test_a_constraint_that_fails_does_not_stop_the_next(compiled):
     assert compiled(regex="a").allows_drafts
 
 
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "string", "minLength": 10**9, "pattern": "a"}, "it is too complex for llguidance's lexer"),
+        ({"type": "integer", "multipleOf": 123456789}, "it has too many digits"),
+        ({"oneOf": [{"type": "null"}, {"const": None}]}, "no value fits the schema"),
+    ],
+)
+def test_a_schemas_error_ends_with_its_cause(compiled, schema, cause):
+    with pytest.raises(ValueError, match=rf"{cause}\Z"):
+        compiled(json=schema)
+
+
 def test_the_process_ends_while_a_constraint_compiles():
     script = """
 import threading

@@ -254,8 +254,11 @@ class ModelRunner:
                 self._launch_with(auxiliary.put_adapter, np.int32(new.adapter_slot), single)
         new_scope = np.int32(new.scope_index if new.begins_scope else NO_ROW)
         self._launch_with(auxiliary.admit, row, np.array([new.draft_computed], np.int32), new_scope)
-        if given.params.has_logits_processors:  # As in vLLM, min_tokens masks even an ignored EOS.
-            processors = self._format.processors(*text, given.params, given.stop_ids | given.eos_ids, given.bad_tokens)
+        if given.params.has_logits_processors:
+            # As in vLLM, min_tokens masks even an ignored EOS. Under a grammar, the host's masks say when it may end.
+            stop_ids = () if given.grammar else given.stop_ids | given.eos_ids
+            end_ids = given.eos_ids if given.grammar else ()
+            processors = self._format.processors(*text, given.params, stop_ids, given.bad_tokens, end_ids)
             self._launch_with(auxiliary.admit_processors, row.row, processors)
         if given.prediction and self._limits.drafter.takes_host_drafts:
             prediction = np.full((1, self.programs.prediction.width), -1, np.int32)

@@ -281,7 +281,9 @@ class AdaptiveDrafts(FixedDrafts):
         self._usual_probs = np.zeros_like(self._usual_probs)
 
     def _padded(self, accept_probs: list[float]) -> np.ndarray:
-        return np.pad(accept_probs, (0, self.limits.drafter.nodes - len(accept_probs)))
+        padded = np.zeros(self.limits.drafter.nodes)
+        padded[: len(accept_probs)] = accept_probs
+        return padded
 
     def _follow_scopes(self, batch: list[Sequence]) -> None:
         """Forgets the scopes that have left. How well their text could be drafted must not show in later steps."""

@@ -1,7 +1,5 @@
 """Anthropic's POST /v1/messages. A content block here is one of that API's."""
 
-import json
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
@@ -233,14 +231,9 @@ class MessagesWriter:
         }
 
 
-def _finite(digits: str) -> float:
-    """Returns a JSON number as the nearest float. JSON cannot write the infinity that Python makes of a large one."""
-    return max(-sys.float_info.max, min(float(digits), sys.float_info.max))
-
-
 def _described(segment: Segment) -> Json:
     if segment.kind == "call":
-        arguments = json.loads(segment.text or "{}", parse_float=_finite)
+        arguments = segment.arguments()
         return {"type": "tool_use", "id": segment.call.id, "name": segment.call.function.name, "input": arguments}
     if segment.kind == "reasoning":
         return {"type": "thinking", "thinking": segment.text, "signature": _SIGNATURE if segment.text else ""}

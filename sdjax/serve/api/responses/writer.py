@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import json
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -194,7 +193,7 @@ class ResponsesWriter:
         if (called := self._tools.get(name)) and called.namespace:
             call |= {"name": called.tool.name, "namespace": called.namespace}
         if self._is_search(segment):
-            arguments = {} if segment.is_cut else json.loads(segment.text or "{}")
+            arguments = segment.arguments()
             return {
                 "type": "tool_search_call",
                 "call_id": segment.call.id,
