@@ -60,7 +60,9 @@ def test_offsets_cut_the_text_into_its_tokens(served, tokenizer, as_text, step):
     assert (offsets[0], offsets[len(prompt)], offsets) == (0, len(echo), sorted(offsets))
     spans = [text[start:end] for start, end in zip(offsets, [*offsets[1:], len(text)], strict=True)]
     for place, (token, span) in enumerate(zip(tokens, spans, strict=True)):
-        if token in tokenizer.all_special_tokens:
+        if "\ufffd" in token:  # The last piece of a character gets all of it.
+            assert span in ("", *"猫と犬🐢é\ufffd")
+        elif token in tokenizer.all_special_tokens:
             assert span == (token if place < len(prompt) and not as_text else "")
         else:  # SentencePiece puts a space before a text.
             assert span == token or (place, token, span) == (0, " ", "")

@@ -6,7 +6,7 @@ import functools
 from pydantic import Field
 
 from sdjax.chat.parser import CallPiece, Message, Text
-from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, with_likeliest
+from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, speller, with_likeliest
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.events import Delta
@@ -58,7 +58,7 @@ class _Messages:
         self._body = body
         self._calls: collections.Counter[int] = collections.Counter()  # Each choice has begun this many.
         self._has_called: set[int] = set()  # These choices have completed one.
-        self._with_likeliest = functools.partial(with_likeliest, generation, body.return_tokens_as_token_ids)
+        self._with_likeliest = functools.partial(with_likeliest, generation, speller(body, generation))
 
     def describe(self, delta: Delta) -> Json:
         output = delta.output

@@ -143,22 +143,20 @@ class ChoicesWriter:
         return usage
 
 
-def spelled(token: int, logprobs: Logprobs | None, generation: Generation, as_id: bool | None) -> str:
-    """Returns the text that a token completes, or its id. If `as_id` is None, the server's option decides."""
-    as_id = generation.options.return_tokens_as_token_ids if as_id is None else as_id
-    if as_id or not generation.vocabulary:
-        return f"token_id:{token}"
-    decoded = logprobs[token].decoded_token if logprobs else None  # A prompt's first token has no logprobs.
-    return generation.vocabulary.spell_after(token, ()) if decoded is None else decoded
+def speller(body: ChoicesBody, generation: Generation) -> Callable[[int], str]:
+    """Returns the function that names a token in logprobs, by its text or by its id."""
+    by_id = body.return_tokens_as_token_ids
+    if generation.vocabulary and not (generation.options.return_tokens_as_token_ids if by_id is None else by_id):
+        return generation.vocabulary.spell
+    return "token_id:{}".format
 
 
-def with_likeliest(generation: Generation, as_ids: bool | None, token: int, logprobs: Logprobs) -> Json:
+def with_likeliest(generation: Generation, spell: Callable[[int], str], token: int, logprobs: Logprobs) -> Json:
     """Returns a token's logprob and those of the likeliest at its position, as chats and responses have them."""
 
     def described(one: int) -> Json:
-        name = spelled(one, logprobs, generation, as_ids)
-        data = generation.vocabulary.bytes_of(one) if generation.vocabulary else name.encode()
-        return {"token": name, "logprob": finite(logprobs[one]), "bytes": list(data)}
+        data = generation.vocabulary.bytes_of(one) if generation.vocabulary else spell(one).encode()
+        return {"token": spell(one), "logprob": finite(logprobs[one]), "bytes": list(data)}
 
     params = generation.params
     likeliest = likeliest_first(logprobs)[: None if params.logprob_token_ids else params.logprobs]

@@ -1,13 +1,12 @@
 """POST /v1/completions."""
 
 import dataclasses
-import functools
 from typing import Any
 
 from pydantic import Field
 
 from sdjax.sampling_params import SamplingParams
-from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, finite, likeliest_first, spelled
+from sdjax.serve.api.choices import ChoicesBody, ChoicesWriter, finite, likeliest_first, speller
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.events import Delta, Logprobs
@@ -63,7 +62,7 @@ class _Texts:
         self._prompts = generation.prompts
         self._params = generation.params
         self._vocabulary = generation.vocabulary
-        self._spell = functools.partial(spelled, generation=generation, as_id=body.return_tokens_as_token_ids)
+        self._spell = speller(body, generation)
         self._sent: dict[int, _Sent] = {}  # This is by choice.
 
     def describe(self, delta: Delta) -> Json:
@@ -88,7 +87,7 @@ class _Texts:
         if output.finished():  # A stop string may have cut the last tokens off.
             offsets = [min(offset, sent.characters) for offset in offsets]
         return {
-            "tokens": [self._spell(token, logprobs) for token, logprobs in pairs],
+            "tokens": [self._spell(token) for token, _ in pairs],
             "token_logprobs": [finite(logprobs[token]) if logprobs else None for token, logprobs in pairs],
             "top_logprobs": [self._by_spelling(token, logprobs) if logprobs else None for token, logprobs in pairs],
             "text_offset": offsets,
@@ -119,6 +118,6 @@ class _Texts:
         """
         found: dict[str, float] = {}
         for token in likeliest_first(logprobs):
-            found.setdefault(self._spell(token, logprobs), finite(logprobs[token]))
-        spelling = self._spell(chosen, logprobs)
+            found.setdefault(self._spell(token), finite(logprobs[token]))
+        spelling = self._spell(chosen)
         return {spelling: found[spelling]} | found

@@ -25,7 +25,9 @@ class TextLogprobs:
                 pairs = list(zip(output.token_ids, output.logprobs, strict=True))
                 hides_last = output.finish_reason == "stop" and not self._generation.params.include_stop_str_in_output
                 shown = [pair for pair in (pairs[:-1] if hides_last else pairs) if not self._is_skipped(pair[0])]
-                self._waiting += [with_likeliest(self._generation, False, *pair) for pair in shown]
+                assert self._generation.vocabulary
+                spell = self._generation.vocabulary.spell
+                self._waiting += [with_likeliest(self._generation, spell, *pair) for pair in shown]
             case Grew(segment, text):
                 is_first = segment.index not in self._by_segment
                 self.latest = _last_that_spell(self._waiting, text) if is_first else self._waiting
