@@ -29,10 +29,7 @@ class CallRules:
         self.dialect = dialect
         self.own_field: dict[str, Any] = dialect.template["fields"].get(CALLS_FIELD, {})  # It is the checkpoint's.
         self.is_parallel = use.parallel
-        self.types = {
-            tool.name: {key: one["type"] for key, one in argument_types(tool.parameters)["properties"].items()}
-            for tool in use.tools
-        }
+        self.types = {tool.name: argument_types(tool.parameters) for tool in use.tools}
         takes_slips = use.mode == "auto" and not has_answer
         self.loose_tools = {tool.name for tool in use.allowed if takes_slips and not tool.strict}
         self.spellings = [one for one in dialect.calls.spellings if self.loose_tools or not one.is_slip]

@@ -4,8 +4,8 @@ from typing import Any
 
 from sdjax.text.schema.references import pointed_to
 
-JSON_TYPES = ("null", "integer", "number", "boolean", "object", "array", "string")  # Text is tried as each in turn.
-_PYTHON_TYPES = {type(None): "null", int: "integer", float: "number", bool: "boolean", dict: "object", list: "array"}
+JSON_TYPES = ("null", "integer", "number", "boolean", "object", "array", "string")
+TYPE_NAMES = {type(None): "null", int: "integer", float: "number", bool: "boolean", dict: "object", list: "array"}
 
 
 def _referred(reference: str, root: dict[str, Any]) -> Any:
@@ -25,7 +25,7 @@ def types_of(schema: Any, root: dict[str, Any], seen: set[str] | None = None) ->
         types = {name for name in JSON_TYPES if name == stated or (isinstance(stated, list) and name in stated)}
         return (types | {"integer"} if "number" in types else types) or set(JSON_TYPES)
     if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
-        return {_PYTHON_TYPES.get(type(value), "string") for value in values}
+        return {TYPE_NAMES.get(type(value), "string") for value in values}
     if branches := _listed(schema, "anyOf") or _listed(schema, "oneOf") or _listed(schema, "allOf")[:1]:
         return set().union(*(types_of(branch, root, seen) for branch in branches))
     if isinstance(reference := schema.get("$ref"), str):
@@ -39,8 +39,8 @@ def types_of(schema: Any, root: dict[str, Any], seen: set[str] | None = None) ->
     return set(JSON_TYPES)
 
 
-def argument_types(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Returns a schema that states each argument's types outright, which is all that `ResponseParser` reads."""
+def argument_types(parameters: dict[str, Any]) -> dict[str, list[str]]:
+    """Returns the types that each argument may have, in a fixed order."""
     objects: list[Any] = [parameters]
     properties: dict[str, set[str]] = {}
     followed = set()
@@ -53,8 +53,7 @@ def argument_types(parameters: dict[str, Any]) -> dict[str, Any]:
             objects.append(_referred(reference, parameters))
         for key, schema in one["properties"].items() if isinstance(one.get("properties"), dict) else ():
             properties[key] = properties.get(key, set()) | types_of(schema, parameters)
-    ordered = {key: {"type": [name for name in JSON_TYPES if name in types]} for key, types in properties.items()}
-    return {"type": "object", "properties": ordered}
+    return {key: [name for name in JSON_TYPES if name in types] for key, types in properties.items()}
 
 
 def _listed(schema: dict[str, Any], keyword: str) -> list[Any]:

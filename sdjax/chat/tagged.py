@@ -35,7 +35,7 @@ class TaggedArguments:
     """Writes one tool's arguments. It leaves the values that are JSON to the writer."""
 
     def __init__(self, schema: dict[str, Any], form: CallFormat, writer: Writer, lark: Lark) -> None:
-        self._types = {key: one["type"] for key, one in argument_types(schema)["properties"].items()}
+        self._types = argument_types(schema)
         self._opening, self._closing = form.tags
         self._writer = writer
         self._lark = lark

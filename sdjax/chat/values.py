@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from sdjax.chat.cursor import END, Cursor, MalformedError, Step, plain
 from sdjax.chat.formats import KEY, CallFormat
+from sdjax.chat.schemas import TYPE_NAMES
 
 Write = Callable[[str], object]
 Types = Mapping[str, Collection[str]]  # These are the JSON types that each argument of a tool may have.
@@ -20,7 +21,6 @@ _NUMBER = (
 )
 _HALF = "u[dD][89abAB][0-9a-fA-F]{2}"  # A character of two escapes begins so, and is taken whole.
 _ESCAPE = rf'["\\/bfnrt]|{_HALF}(?:\\u[0-9a-fA-F]{{4}}|(?=[^\\]|\\[^u]))|(?!{_HALF})u[0-9a-fA-F]{{4}}'
-_TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 def typed(text: str, types: Collection[str]) -> str:
@@ -35,7 +35,7 @@ def typed(text: str, types: Collection[str]) -> str:
         value = json.loads(spelled, parse_constant=_refuse)
     except (ValueError, RecursionError):
         return (None if may_be_text else _from_python(spelled, types)) or _json(text)
-    kind = _TYPE_NAMES.get(type(value))
+    kind = TYPE_NAMES.get(type(value))
     if may_be_text and kind not in ("array", "object") and text not in (str(value), _json(value)):
         return _json(text)
     if kind in types:
@@ -49,7 +49,7 @@ def _from_python(text: str, types: Collection[str]) -> str | None:
     """Returns the JSON of a list or a dict in Python's syntax, in which some templates write them."""
     try:
         value = ast.literal_eval(text) if text.startswith(("[", "{")) else ""
-        return json.dumps(value, ensure_ascii=False, allow_nan=False) if _TYPE_NAMES.get(type(value)) in types else None
+        return json.dumps(value, ensure_ascii=False, allow_nan=False) if TYPE_NAMES.get(type(value)) in types else None
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None
 

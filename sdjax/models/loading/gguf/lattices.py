@@ -4,6 +4,7 @@ The `gguf` package decodes them. Each weight is then a block's factor, times its
 integer. So plain integer codes hold them exactly, in more bits than the file has.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -31,10 +32,13 @@ LATTICES = {
     "IQ2_XXS": Lattice("int8", 32, 1 / 8),
     "IQ1_S": Lattice("int4", 32, 1 / 8, is_odd=True),
 }
-# For each number that is no larger than a scale times a code, this has its largest divisor that a scale can be.
-_SCALE_OF = np.array(
-    [max(one for one in range(1, _LARGEST_SCALE + 1, 2) if number % one == 0) for number in range(2048)]
-)
+
+
+@functools.cache
+def _scale_table() -> np.ndarray:
+    """Returns, for each number that is no larger than a scale times a code, its largest divisor that a scale can be."""
+    scales = range(1, _LARGEST_SCALE + 1, 2)
+    return np.array([max(scale for scale in scales if number % scale == 0) for number in range(2048)])
 
 
 def decode(kind: str, fields: dict[str, np.ndarray]) -> Blocks:
@@ -47,7 +51,7 @@ def decode(kind: str, fields: dict[str, np.ndarray]) -> Blocks:
     unscaled = np.concatenate([ones, fields["q"].reshape(rows, blocks, -1)], axis=2).reshape(rows, -1)
     multiples = gguf.dequantize(unscaled, gguf.GGMLQuantizationType[kind]) / lattice.unit
     groups = multiples.astype(np.int16).reshape(rows, -1, lattice.group)
-    scales = _SCALE_OF[np.gcd.reduce(groups, axis=2)].astype(np.int8)
+    scales = _scale_table()[np.gcd.reduce(groups, axis=2)].astype(np.int8)
     values = (groups // scales[..., None]).reshape(rows, -1)
 
     factors = fields["d"].astype(np.float32) * lattice.unit
