@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from sdjax.images import PromptImage
 from sdjax.outputs import Logprob
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.bad_words import BadWords
@@ -46,6 +47,7 @@ class NewSequence(NamedTuple):
     thinking_budget: ThinkingBudget | None = None
     prediction: Sequence[int] = ()
     adapter: Adapter | None = None  # The salt includes its digest.
+    images: Sequence[PromptImage] = ()  # They are in the order of their places.
 
 
 class DraftRecord(NamedTuple):
