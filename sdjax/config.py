@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, InstanceOf
 
 from sdjax._utils.checks import check_bool, check_int, check_switched_off, note_no_effect, taking_switched_off
-from sdjax._utils.fields import Dictionary, documented, must_be, validate
+from sdjax._utils.fields import Dictionary, documented, items, must_be, validate
 from sdjax.compat import keywords as vllm
 
 _MODEL_FREE = ("ngram", "suffix", "recycle")
@@ -23,11 +23,13 @@ PREQUANTIZED = (
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"),
     *("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "gguf"),
 )
+_MAX_IMAGES = 100
 
 Name = str | os.PathLike[str]
 
 _Name = Annotated[Name, must_be("a name or a path", lambda value: isinstance(value, str | os.PathLike) and value)]
 _Revision = Annotated[str, Field(min_length=1)]
+_Host = Annotated[str, must_be("a host's name, with no scheme or path", lambda value: _is_host(value))]
 _Token = Annotated[str | bool, must_be("a string, True or False", lambda value: isinstance(value, str | bool))]
 _Length = Annotated[int, Field(ge=1, le=2**24)]
 _Count = Annotated[int, Field(ge=0, le=2**24)]
@@ -254,6 +256,18 @@ class Options:
     max_cpu_loras: Annotated[int, Field(ge=1, le=2**16)] | None = None
     """The adapters that stay in host memory between requests; by default 8, or `max_loras` if that is more. The server
     keeps all of its own."""
+    language_model_only: bool = False
+    """Takes no [images](images.md), so the vision tower is never loaded and no memory is kept for it."""
+    limit_mm_per_prompt: Dictionary | None = None
+    """The most [images in a prompt](images.md#limits), as in `{"image": 4}`; by default 100. With 0 it is the same as
+    `language_model_only`."""
+    mm_processor_kwargs: Dictionary | None = None
+    """Settings of the model's image processor, such as `{"do_image_splitting": False}`. A request may have its own."""
+    allowed_media_domains: Annotated[list[_Host], items(2**16)] | None = None
+    """The hosts from which [a chat's images are fetched](images.md#urls-and-files). Without it the server fetches from
+    none, and `LLM.chat` from any."""
+    allowed_local_media_path: _Name | None = None
+    """The folder within which a chat may name an image's file. Without it, no file is read."""
     async_scheduling: bool | None = None
     """Launches the next step before the last is read. By default it is on for a GPU and off for a CPU."""
     max_logprobs: Annotated[int, Field(ge=-1)] = 20
@@ -299,6 +313,9 @@ class Options:
                 "and each running request needs a token of every step; raise the latter"
             )
         _check_structured_outputs_config(self.structured_outputs_config or {})
+        _image_limit(self.limit_mm_per_prompt or {})
+        if self.allowed_local_media_path and not os.path.isdir(os.path.expanduser(self.allowed_local_media_path)):
+            raise ValueError(f"allowed_local_media_path={os.fspath(self.allowed_local_media_path)!r} is no folder")
         if not self.enable_lora:
             unused = {name: getattr(self, name) for name in ("max_loras", "max_lora_rank", "max_cpu_loras")}
             note_no_effect(unused, "without enable_lora=True")
@@ -315,6 +332,11 @@ class Options:
     @property
     def writes_compact_json(self) -> bool:
         return bool((self.structured_outputs_config or {}).get("disable_any_whitespace"))
+
+    @property
+    def max_images(self) -> int:
+        """The most images in a prompt. With 0, the vision tower is not needed."""
+        return 0 if self.language_model_only else _image_limit(self.limit_mm_per_prompt or {})
 
     @property
     def lora_slots(self) -> int:
@@ -340,6 +362,21 @@ def rounding_of(quantization: Any) -> str | None:
             "A pre-quantised checkpoint is found from its files"
         )
     return None if quantization == "none" else quantization
+
+
+def _is_host(value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and set(value).isdisjoint("/@* ,")
+
+
+def _image_limit(limits: Mapping[str, Any]) -> int:
+    """Checks `limit_mm_per_prompt`, and returns its count of images. As in vLLM, a count may stand in a dict."""
+    counts = {}
+    for kind, limit in limits.items():
+        if kind not in ("image", "video", "audio"):
+            raise ValueError(f"limit_mm_per_prompt key {kind!r} is not supported; use 'image'")
+        count = limit.get("count", _MAX_IMAGES) if isinstance(limit, Mapping) else limit
+        counts[kind] = check_int(f"limit_mm_per_prompt[{kind!r}]", count, 0)
+    return counts.get("image", _MAX_IMAGES)
 
 
 def _check_structured_outputs_config(keys: Mapping[str, Any]) -> None:

@@ -277,13 +277,13 @@ def test_harmless_and_switched_off_options_are_accepted(caplog):
     small_llm(
         tiny(),
         enforce_eager=True,
-        language_model_only=True,
+        trust_remote_code=True,
         enable_lora=False,
         quantization=None,
         seed=None,
         tensor_parallel_size=1,
     )
-    assert caplog.messages == ["These options have no effect in sdjax: enforce_eager, language_model_only"]
+    assert caplog.messages == ["These options have no effect in sdjax: enforce_eager, trust_remote_code"]
 
 
 def test_an_option_that_another_overrules_is_logged(caplog):

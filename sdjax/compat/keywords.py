@@ -14,8 +14,6 @@ NO_EFFECT: dict[str, Any] = {
     "disable_custom_all_reduce": bool,
     "distributed_executor_backend": Any,
     "enforce_eager": bool,
-    "language_model_only": bool,  # sdjax never loads more than the language model.
-    "limit_mm_per_prompt": Any,
     "mm_encoder_tp_mode": str,
     "model_impl": str,
     "moe_backend": str,
@@ -23,7 +21,6 @@ NO_EFFECT: dict[str, Any] = {
     "trust_remote_code": bool,
 }
 OFF_IN_OPTIONS: dict[str, Any] = {
-    "allowed_local_media_path": "",
     "config_format": "auto",
     "convert": "auto",
     "cpu_offload_gb": 0,
@@ -35,7 +32,13 @@ OFF_IN_OPTIONS: dict[str, Any] = {
     "scheduling_policy": "fcfs",
 }
 # These values mean the same as the defaults.
-ALSO_OFF = {"config_format": "hf", "convert": "none", "load_format": "hf", "runner": "generate"}
+ALSO_OFF = {
+    "allowed_local_media_path": "",
+    "config_format": "hf",
+    "convert": "none",
+    "load_format": "hf",
+    "runner": "generate",
+}
 # Keywords of `LLM`, and the keys of speculative_config that they stand for.
 SHORTHANDS = {
     "spec_method": "method",

@@ -13,7 +13,12 @@ from sdjax.config import Options
 
 _ENGINE = [field for field in dataclasses.fields(Options) if field.name != "model"]
 _VLLM = (*vllm.SHORTHANDS, *vllm.NO_EFFECT, *vllm.OFF_IN_OPTIONS)
-_SEVERAL_VALUES = {"lora_modules": "NAME=FOLDER", "api_key": "KEY", "served_model_name": "NAME"}
+_SEVERAL_VALUES = {
+    "allowed_media_domains": "HOST",
+    "api_key": "KEY",
+    "lora_modules": "NAME=FOLDER",
+    "served_model_name": "NAME",
+}
 _SHORT_FLAGS = {
     "compilation_config": ["-cc"],
     "data_parallel_size": ["-dp"],

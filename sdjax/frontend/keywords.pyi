@@ -137,6 +137,18 @@ class Keywords(TypedDict, total=False):
     max_cpu_loras: int | None
     """The adapters that stay in host memory between requests; by default 8, or `max_loras` if that is more. The server
     keeps all of its own."""
+    language_model_only: bool | None
+    """Takes no images, so the vision tower is never loaded and no memory is kept for it. The default is False."""
+    limit_mm_per_prompt: Mapping[str, Any] | None
+    """The most images in a prompt, as in `{"image": 4}`; by default 100. With 0 it is the same as
+    `language_model_only`."""
+    mm_processor_kwargs: Mapping[str, Any] | None
+    """Settings of the model's image processor, such as `{"do_image_splitting": False}`. A request may have its own."""
+    allowed_media_domains: list[str] | None
+    """The hosts from which a chat's images are fetched. Without it the server fetches from none, and `LLM.chat` from
+    any."""
+    allowed_local_media_path: str | PathLike[str] | None
+    """The folder within which a chat may name an image's file. Without it, no file is read."""
     async_scheduling: bool | None
     """Launches the next step before the last is read. By default it is on for a GPU and off for a CPU."""
     max_logprobs: int | None
@@ -173,10 +185,6 @@ class Keywords(TypedDict, total=False):
     """Only tunes vLLM, and has no effect."""
     enforce_eager: bool | None
     """Only tunes vLLM, and has no effect."""
-    language_model_only: bool | None
-    """Only tunes vLLM, and has no effect."""
-    limit_mm_per_prompt: Any
-    """Only tunes vLLM, and has no effect."""
     mm_encoder_tp_mode: str | None
     """Only tunes vLLM, and has no effect."""
     model_impl: str | None
@@ -187,8 +195,6 @@ class Keywords(TypedDict, total=False):
     """Only tunes vLLM, and has no effect."""
     trust_remote_code: bool | None
     """Only tunes vLLM, and has no effect."""
-    allowed_local_media_path: str | None
-    """An option of vLLM's that sdjax takes only as ""."""
     config_format: str | None
     """An option of vLLM's that sdjax takes only as "auto"."""
     convert: str | None
