@@ -1,5 +1,8 @@
 """A prompt's images as plain data, on their way from the front end to the vision tower."""
 
+import functools
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +41,12 @@ class PromptImage:
     positions: np.ndarray
     """The rising positions of the placeholder tokens, one for each embedding. Text tokens may lie between tiles."""
 
+    @functools.cached_property
+    def key(self) -> bytes:
+        """A hash of the image and its place, which tells apart prompts that have the same tokens."""
+        parts = self.image.digest, repr(self.image.grid).encode(), self.positions.astype(np.int64).tobytes()
+        return hashlib.blake2b(b"".join(parts), digest_size=20).digest()
+
     @property
     def start(self) -> int:
         return int(self.positions[0])
@@ -45,3 +54,8 @@ class PromptImage:
     @property
     def end(self) -> int:
         return int(self.positions[-1]) + 1
+
+
+def keys_between(images: Iterable[PromptImage], start: int, end: int) -> bytes:
+    """Returns the keys of the images that begin from `start` to `end`, which a hash of those tokens has to cover."""
+    return b"".join([placed.key for placed in images if start <= placed.start < end])

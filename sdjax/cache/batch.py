@@ -5,7 +5,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.ops.layout import Layout
 
@@ -57,6 +57,14 @@ class NodeRuns(struct.PyTreeNode):
     width: int = struct.field(pytree_node=False)  # No row has more nodes.
 
 
+class ImageTokens(struct.PyTreeNode):
+    """Which of a batch's tokens stand for parts of images."""
+
+    is_image: Bool[Array, " size"]
+    embeddings: Float[Array, "size hidden"]  # The vision tower's, which replace those tokens' own.
+    ends: Int[Array, " size"] | None  # In a sliding layer, such a token also sees the later ones up to here.
+
+
 class TokenBatch(struct.PyTreeNode):
     """A flat batch of tokens. Each row's run goes to consecutive cache indices, from `start` on."""
 
@@ -64,13 +72,15 @@ class TokenBatch(struct.PyTreeNode):
     table: Int[Array, "rows pages"]
     start: Int[Array, " rows"]
     tokens: Int[Array, " size"]
-    positions: Int[Array, " size"]  # These are for rope. A draft node's follows from its depth, not its index.
+    positions: Int[Array, " size"]  # These are in the text. A draft node's follows from its depth, not its index.
     base: Int[Array, " size"]  # It and `bits` say what a token sees, as in `Layout`.
     bits: Int[Array, "size 2"]
     first_seen: int = struct.field(pytree_node=False, default=0)  # No token sees a cache index below this.
     sees_ahead: bool = struct.field(pytree_node=False, default=False)
     state_row: Int[Array, " rows"] | None = None  # Each run's recurrent state is in this row, by default its own.
     nodes: NodeRuns | None = None  # By default, every token is committed.
+    images: ImageTokens | None = None
+    shifted_positions: Int[Array, "*axes size"] | None = None  # These are for rope, if images make them differ.
 
     @classmethod
     def causal(
@@ -84,6 +94,23 @@ class TokenBatch(struct.PyTreeNode):
     def seeing_whole_runs(self) -> "TokenBatch":
         """Returns the batch in which each token also sees the later ones of its run."""
         return self.replace(base=(self.start + self.runs.counts)[self.runs.row], sees_ahead=True)
+
+    def seeing_whole_images(self) -> "TokenBatch":
+        """Returns the batch in which an image's tokens see each other, if the model wants that."""
+        if self.images is None or self.images.ends is None:
+            return self
+        return self.replace(base=jnp.maximum(self.base, self.images.ends), sees_ahead=True)
+
+    def shifted(self, rope_shift: Int[Array, " rows"] | None) -> "TokenBatch":
+        """Returns the batch with each row's positions for rope moved by this much."""
+        if rope_shift is None:
+            return self
+        shift = jnp.where(self.runs.live, rope_shift[self.runs.row], 0)
+        return self.replace(shifted_positions=jnp.maximum(self.positions + shift, 0))
+
+    @property
+    def rope_positions(self) -> Int[Array, "*axes size"]:
+        return self.positions if self.shifted_positions is None else self.shifted_positions
 
     @property
     def indices(self) -> Int[Array, " size"]:

@@ -13,7 +13,9 @@ from sdjax.core.compilation.compiler import Compiler
 from sdjax.core.compilation.program_store import keep_jitted_functions, open_store
 from sdjax.core.compilation.tuning import tuned_backend
 from sdjax.core.core import EngineCore
+from sdjax.core.limits import Limits
 from sdjax.core.messages import CoreInfo
+from sdjax.core.runner.image_encoder import ImageEncoder
 from sdjax.core.runner.model_runner import ModelRunner
 from sdjax.core.runner.sizing import Sizing, check_lengths, size_engine
 from sdjax.core.runner.sleep_manager import SleepManager
@@ -24,6 +26,7 @@ from sdjax.models.loading.kernel_check import with_checked_kernels
 from sdjax.models.loading.loader import choose_dtype, half_dtype, load_decoder, rounding_for, rounding_like
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.named import NamedWeights
+from sdjax.models.towers import load_tower
 from sdjax.models.traffic import weights_read
 from sdjax.ops.backend import Backend, choose_backend, make_mesh
 from sdjax.ops.sharded import bytes_per_device
@@ -81,6 +84,20 @@ class EngineConfig(NamedTuple):
         drafter = self.drafter.load(self.dtype, self.backend if split else self.backend.unsharded)
         return self._with_checked_cache(drafter, self.options.load_format)
 
+    def image_encoders(self, limits: Limits, compiler: Compiler) -> list[ImageEncoder]:
+        """Returns an encoder for the target if it takes images, and one for a draft model that sees them too."""
+        checkpoints = [self.checkpoint] if limits.takes_images else []
+        speculative = self.options.speculative_config
+        if limits.drafter.sees_images and speculative and speculative.model:
+            checkpoints.append(self.checkpoint.beside(speculative.model, speculative.revision))
+        encoders = []
+        for checkpoint in checkpoints:
+            spec = (self.config if checkpoint is self.checkpoint else checkpoint.config()).vision
+            assert spec
+            load = functools.partial(load_tower, checkpoint, self.dtype, self.backend, self.options.load_format)
+            encoders.append(ImageEncoder(spec, load, compiler))
+        return encoders
+
     def _with_checked_cache(self, model: Any, load_format: str) -> Any:
         """Returns the model with its kernels checked for an fp8 cache. Loading checks only a cache of its own type."""
         if self.options.caches_in_fp8 and load_format != SHAPES_ONLY and isinstance(model, NamedWeights):
@@ -125,7 +142,8 @@ def build_core(
         drafter.pin()
 
     compiler = Compiler(sizing.programs.description, placement, backend.mimics_gpu, store)
-    runner = ModelRunner(target, drafter, sizing.programs, sizing.buckets, compiler)
+    encoders = engine_config.image_encoders(sizing.limits, compiler)
+    runner = ModelRunner(target, drafter, sizing.programs, sizing.buckets, compiler, encoders=encoders)
     async_scheduling = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
     return EngineCore(
         runner, SleepManager(runner, claim), _describe(runner, sizing), async_scheduling, vocabulary, grammars
@@ -158,6 +176,8 @@ def _describe(runner: ModelRunner, sizing: Sizing) -> CoreInfo:
         ),
         drafter_class=type(runner.drafter.abstract).__name__,
         takes_predictions=limits.drafter.takes_host_drafts,
+        takes_images=limits.takes_images,
+        max_image_tokens=limits.longest_chunk if limits.whole_images else None,
         adaptable_modules=adaptable_modules(target) if limits.adapter_slots else {},
     )
 

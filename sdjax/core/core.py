@@ -6,6 +6,7 @@ from typing import Any
 
 from sdjax.core.grammars import Constraint, Grammars
 from sdjax.core.host_drafts import attribute_nodes, revise
+from sdjax.core.image_arrivals import ImageArrivals
 from sdjax.core.messages import CoreInfo, CoreLoad, MemoryUse, NewSequence, SequenceUpdate
 from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.model_runner import ModelRunner
@@ -41,6 +42,7 @@ class EngineCore:
         self.runner = runner
         self.scheduler = _scheduler_for(runner)
         self.precompiler = Precompiler(runner)
+        self._image_arrivals = ImageArrivals(runner.encoders)
         self._sleep_manager = sleep_manager
         self._vocabulary = vocabulary
         self._grammar_compiler = compiler
@@ -62,6 +64,8 @@ class EngineCore:
         added = Sequence(sequence, stops, allows_drafts=grammar is None or grammar.allows_drafts)
         self.scheduler.add(added)
         self.precompiler.add(added)
+        if sequence.images:
+            self._image_arrivals.add(sequence)
         if added.needs.constrained:
             assert self._vocabulary
             self._grammars.add(Constraint(added, grammar, self._vocabulary))
@@ -83,6 +87,8 @@ class EngineCore:
         for the host. This works because a plan holds only bounds, and the device knows each sequence's true length.
         """
         self.runner.compiler.show_progress = show_compiling
+        if self._image_arrivals.ids and (failed := self._await_towers()):
+            return failed
         self._timer.enter(self._in_flight is not None, len(self.runner.compiler))
         is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._revising_pays()
         previous, self._in_flight = self._in_flight, None
@@ -100,7 +106,7 @@ class EngineCore:
             if takes_masks:
                 masks = self._grammars.masks(plan, started.drafts.read() if started.drafts else None)
             launched = self.runner.sample_tokens(started, masks)
-        if self.precompiler.is_compiling:
+        if self.precompiler.is_compiling or (plan and (plan.images or plan.draft_images)):
             self._timer.discard()
 
         self._in_flight = launched if is_async else None
@@ -109,6 +115,14 @@ class EngineCore:
             updates = self._update(due, is_latest=self._in_flight is None)
         self._timer.leave()
         return updates
+
+    def _await_towers(self) -> list[SequenceUpdate]:
+        """Waits for the vision towers if nothing else can run. Ends the sequences whose tower has failed to load."""
+        if self._in_flight is None and self.scheduler.sequences.keys() <= set(self._image_arrivals.ids):
+            self._image_arrivals.wait()
+        failed = [update for update in self._image_arrivals.release() if update.id in self.scheduler.sequences]
+        self.abort([update.id for update in failed])
+        return failed
 
     def _revising_pays(self) -> bool:
         """Returns whether steps should run one at a time, so that the host can add what grammars force to drafts.
@@ -132,7 +146,7 @@ class EngineCore:
             held = self._grammars.start_slow_masks()
         arriving = self.precompiler.hold_arrivals(self.scheduler.running, self.scheduler.waiting)
         self.scheduler.policy.paused = not self.precompiler.can_draft()
-        plan = self.scheduler.schedule(held | arriving)
+        plan = self.scheduler.schedule(held.union(arriving, self._image_arrivals.ids))
         if held and not plan and not step_in_flight:
             self._grammars.wait_for_any(held, _MASK_WAIT)
         return plan
@@ -229,6 +243,9 @@ class EngineCore:
             self._in_flight = None
             self.scheduler.preempt_all()
         self.scheduler.kv_cache.reset_prefix_cache()
+        self._image_arrivals.wait()  # Sleep and changes of weights come here first, and must find the towers settled.
+        for encoder in self.runner.encoders:
+            encoder.forget()
 
     def reset_draft_history(self) -> None:
         self.runner.forget()
@@ -310,6 +327,7 @@ class EngineCore:
 
     def shutdown(self) -> None:
         self.restart()
+        self._image_arrivals.wait()
         self._sleep_manager.close()
 
 

@@ -24,6 +24,7 @@ class DrafterLimits:
     reads_features: bool = False  # It can take in a token only in the step that commits it.
     reads_cache: bool = False  # It attends to the target's KV cache.
     shares_prefixes: bool = True  # Otherwise it takes in every prompt from its start.
+    sees_images: bool = False  # It has a vision tower of its own.
     observes: bool = False  # It learns from the target's logits.
     serves_one_scope: bool = False  # A part of it cannot keep scopes apart, and works only for that at index 0.
     planned_depth: int | None = None  # Under the planner, the draft model goes at most this deep.
@@ -55,12 +56,21 @@ class Limits:
     saved_states: int = 0  # If the target has recurrent layers, the prefix cache has this many states of theirs.
     adapter_slots: int = 0  # This many LoRA adapters can run at once.
     adapter_rank: int = 0
+    takes_images: bool = False
+    whole_images: bool = False  # An image's tokens see each other, so no chunk may end among them.
 
     def window_pages_for(self, length: int, step_tokens: int) -> int:
         """Returns the most window pages that a sequence of this length holds, if steps in flight add `step_tokens`."""
         if not self.window:
             return 0
         return min(pages_for(length, self.page_size), 1 + pages_for(self.window + step_tokens, self.page_size))
+
+    @property
+    def longest_chunk(self) -> int:
+        """The most tokens that a step can take of any prompt, if that is alone."""
+        if self.window and self.window_pages < self.window_pages_for(self.max_model_len, self.tokens):
+            return max(1, min(self.tokens, (self.window_pages - 1) * self.page_size - self.window))
+        return self.tokens
 
     @property
     def scopes(self) -> int:

@@ -116,6 +116,8 @@ class CoreInfo(NamedTuple):
     kv_layers: tuple[tuple[int, int | None], ...] = ()  # Each layer's bytes for a token on a device, and its window.
     drafter_class: str = ""  # The class name of the drafter's model.
     takes_predictions: bool = False
+    takes_images: bool = False
+    max_image_tokens: int | None = None  # If a step has to take an image whole, none may have more tokens.
     adaptable_modules: Mapping[str, tuple[int, int]] = {}  # The outputs and inputs of each.
 
     def kv_bytes_read(self, context: int) -> int:

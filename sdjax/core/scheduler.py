@@ -11,7 +11,7 @@ from sdjax.core.kv_cache.manager import KVCacheManager
 from sdjax.core.limits import Limits
 from sdjax.core.logprobs import logprobs_by_row
 from sdjax.core.messages import Finish, SequenceUpdate, Start, TokenLogprobs
-from sdjax.core.scheduler_output import NewRow, ScheduledSequence, SchedulerOutput, StepOutput
+from sdjax.core.scheduler_output import Drafting, ImageStretch, NewRow, ScheduledSequence, SchedulerOutput, StepOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.policy import DraftPolicy
 from sdjax.core.speculation.scopes import Scopes
@@ -92,15 +92,21 @@ class Scheduler:
         ]
         budget = self.limits.tokens - len(sequences) - sum(sizes)
         admitted = []
+        images = []
         while budget:
             if prefilling:
                 sequence = prefilling.pop(0)
+                if self._shortest_chunk(sequence, sequence.prefilled) > budget:
+                    break
             elif self.num_preemptions == preemptions and (new := self._admit(budget, held)):
                 admitted.append(new)
                 sequence = self.running[-1]
             else:
                 break
+            start = sequence.prefilled
             chunk = self._next_chunk(sequence, budget)
+            if start < sequence.images_end:
+                images.append(ImageStretch(sequence.row, start, sequence.prefilled, sequence.given.images))
             budget -= chunk.tokens
             scheduled.append(chunk)
             sequences.append(sequence)
@@ -111,7 +117,9 @@ class Scheduler:
             sequence.in_flight += part.logits
         cache_updates = self.kv_cache.take_updates([part.row for part in scheduled])
         drafting = self.policy.assign(sequences, scheduled, len(self.running))
-        plan = SchedulerOutput(admitted, scheduled, cache_updates, drafting, self.policy.draft_limits)
+        draft_images = _draft_stretches(sequences, drafting) if self.limits.drafter.sees_images else ()
+        draft_limits = self.policy.draft_limits
+        plan = SchedulerOutput(admitted, scheduled, cache_updates, drafting, draft_limits, images, draft_images)
         self._in_flight.append((plan, sequences))
         return plan
 
@@ -162,7 +170,9 @@ class Scheduler:
             if ends_in_flight or sequence.id in held:
                 continue
             if length + sequence.in_flight > sequence.room:
-                needed = length - sequence.prefill_left + 1 if sequence.prefill_left else sequence.longest
+                needed = sequence.longest
+                if sequence.prefill_left:
+                    needed = sequence.prefilled + self._shortest_chunk(sequence, sequence.prefilled)
                 while self.kv_cache.allocate(sequence, needed) < needed:
                     if self._in_flight:
                         return None
@@ -183,7 +193,11 @@ class Scheduler:
         prompt_tokens = sum(len(one.tokens) for one in joining[:1]) + sum(one.prefill_left for one in prefilling)
         prompt_tokens = min(prompt_tokens, self.limits.tokens - len(decoding))
         wanted = self.policy.nodes_to_verify(decoding, prompt_tokens)
-        wanted = _shrink(wanted, self.limits.max_decode_tokens - len(decoding))
+        room = self.limits.max_decode_tokens
+        if self.limits.whole_images and prefilling:  # Drafts must not keep an image waiting.
+            image_tokens = self._shortest_chunk(prefilling[0], prefilling[0].prefilled)
+            room = max(len(decoding), min(room, self.limits.tokens - image_tokens))
+        wanted = _shrink(wanted, room - len(decoding))
         return list(map(self._fit_draft, decoding, wanted))
 
     def _fit_draft(self, sequence: Sequence, nodes: int) -> int:
@@ -211,17 +225,19 @@ class Scheduler:
         hit = self.kv_cache.longest_hit(sequence)
         computed = len(hit.pages) * self.limits.page_size
         prefill = len(sequence.tokens) - computed
-        if prefill > budget and not self.limits.chunked:
+        shortest = self._shortest_chunk(sequence, computed) if self.limits.chunked else prefill
+        if shortest > budget:
             return None
 
         sequence.row = self._free_rows[-1]
-        self._short_of_pages = not self.kv_cache.admit(sequence, hit)
+        self._short_of_pages = not self.kv_cache.admit(sequence, hit, self._shortest_chunk(sequence, computed))
         if self._short_of_pages:
             sequence.row = -1
             return None
         self._free_rows.pop()
         self._reserve_scratch(sequence)
         sequence.prefill_left = prefill
+        sequence.draft_prefilled = hit.drafted * self.limits.page_size
         if sequence.scheduled_time is None:
             sequence.scheduled_time = time.time()
             sequence.cached_tokens = computed
@@ -235,7 +251,7 @@ class Scheduler:
             sequence.row,
             self.kv_cache.take_page_table(sequence),
             computed,
-            draft_computed=hit.drafted * self.limits.page_size,
+            draft_computed=sequence.draft_prefilled,
             scope_index=sequence.scope_index,
             begins_scope=begins_scope,
             adapter_slot=sequence.adapter_slot,
@@ -251,11 +267,18 @@ class Scheduler:
         if sequence.speculates and length <= drafter.drafting_limit:
             self.kv_cache.allocate(sequence, 0, lookahead=min(length + 1, sequence.limit - 1) + drafter.scratch)
 
+    def _shortest_chunk(self, sequence: Sequence, start: int) -> int:
+        """Returns the fewest tokens that a chunk from `start` can have: one, or an image that must stay whole."""
+        placed = sequence.image_across(start + 1) if self.limits.whole_images else None
+        return placed.end - start if placed else 1
+
     def _next_chunk(self, sequence: Sequence, budget: int) -> ScheduledSequence:
         """Schedules as much of a sequence's prompt as the budget and the cache allow."""
         length = len(sequence.tokens)
-        start = length - sequence.prefill_left
+        start = sequence.prefilled
         end = self.kv_cache.allocate_chunk(sequence, min(length, start + budget))
+        if self.limits.whole_images and (placed := sequence.image_across(end)):
+            end = placed.start
         sequence.prefill_left = length - end
 
         # Each layer writes before it attends, so a later sequence of this very step can share these pages.
@@ -291,6 +314,17 @@ class Scheduler:
         self._free_rows.append(sequence.row)
         sequence.row = -1
         sequence.in_flight = 0
+
+
+def _draft_stretches(sequences: list[Sequence], drafting: list[Drafting]) -> list[ImageStretch]:
+    """Returns the stretches with images that the draft model reads in a step, and notes how far it has come."""
+    stretches = []
+    for sequence, work in zip(sequences, drafting, strict=True):
+        start = sequence.draft_prefilled
+        if work.token_budget and start < sequence.images_end:
+            sequence.draft_prefilled = min(start + work.token_budget, sequence.prefilled)
+            stretches.append(ImageStretch(sequence.row, start, sequence.draft_prefilled, sequence.given.images))
+    return stretches
 
 
 def _append_output(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdjax.core.messages import DraftRecord, NewSequence
+from sdjax.images import PromptImage
 
 # A node's origin has these bits. One that a grammar has forced, and nothing else has drafted, has neither.
 FROM_DRAFTER = 1
@@ -76,6 +77,15 @@ class CacheUpdates(NamedTuple):
     saves: abc.Sequence[tuple[int, int]] = ()  # and after it.
 
 
+class ImageStretch(NamedTuple):
+    """The tokens of a prompt that a model reads in this step, if they begin before its last image ends."""
+
+    row: int
+    start: int
+    end: int
+    images: abc.Sequence[PromptImage]  # These are all of the prompt's.
+
+
 class SchedulerOutput(NamedTuple):
     """The plan of one step. Its counts are upper bounds, since an earlier step may still be in flight."""
 
@@ -84,6 +94,8 @@ class SchedulerOutput(NamedTuple):
     cache: CacheUpdates = CacheUpdates()
     drafting: abc.Sequence[Drafting] = ()  # There is one for each scheduled sequence, or none without a drafter.
     draft_limits: DraftLimits = DraftLimits()
+    images: abc.Sequence[ImageStretch] = ()  # These are the target's,
+    draft_images: abc.Sequence[ImageStretch] = ()  # and these the draft model's, if it sees images.
 
 
 class ScoredToken(NamedTuple):

@@ -5,6 +5,7 @@ import hashlib
 
 from sdjax.core.messages import Finish, NewSequence, TokenLogprobs
 from sdjax.core.scheduler_output import Needs
+from sdjax.images import PromptImage, keys_between
 from sdjax.text.stops import StopFinder
 
 
@@ -17,6 +18,7 @@ class Sequence:
         self.id = given.id
         self.limit = given.limit
         self.prompt_length = len(given.prompt)
+        self.images_end = given.images[-1].end if given.images else 0
         constrained = any(one is not None for one in (given.grammar, given.thinking_budget, given.bad_words))
         filtered = params.is_filtered or params.has_logits_processors or constrained
         named = tuple(params.logprob_token_ids or ())
@@ -41,6 +43,7 @@ class Sequence:
         self.scope_index = 0
         self.prefill_left = 0  # No launched step has taken these tokens yet.
         self.in_flight = 0
+        self.draft_prefilled = 0  # Launched steps give the draft model this many tokens. It is kept up to `images_end`.
 
         # These are the KV cache manager's.
         self.pages: list[int] = []
@@ -59,18 +62,30 @@ class Sequence:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
 
     @property
+    def prefilled(self) -> int:
+        """The position at which its next chunk starts."""
+        return len(self.tokens) - self.prefill_left
+
+    @property
     def longest(self) -> int:
         """The greatest length that it can have on the device and still be running."""
         length = len(self.tokens) + self.in_flight
         return length if length < self.limit else self.limit - 1
 
+    def image_across(self, cut: int) -> PromptImage | None:
+        """Returns the image that has tokens both before this position and from it on, if there is one."""
+        return next((placed for placed in self.given.images if placed.start < cut < placed.end), None)
+
     def page_hashes(self, count: int, page_size: int) -> list[bytes]:
-        """Returns the hashes of its first `count` pages. Each covers the salt and all the tokens up to its end."""
+        """Returns the hashes of its first `count` pages. Each covers the salt, tokens and images up to its end."""
         hashes = self._page_hashes
         for index in range(len(hashes), count):
             previous = hashes[-1] if hashes else self.given.salt or b""
-            tokens = array.array("i", self.tokens[index * page_size : (index + 1) * page_size])
-            hashes.append(hashlib.blake2b(previous + tokens.tobytes(), digest_size=20).digest())
+            start, end = index * page_size, (index + 1) * page_size
+            content = array.array("i", self.tokens[start:end]).tobytes()
+            if start < self.images_end:
+                content += keys_between(self.given.images, start, end)
+            hashes.append(hashlib.blake2b(previous + content, digest_size=20).digest())
         return hashes[: max(0, count)]
 
     def append(self, tokens: list[int]) -> list[int]:

@@ -34,6 +34,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     embedding_holds_scale: bool = False  # In transformers, whoever borrows the embedding gets that scale with it.
     embedding_norm: bool = False  # Embeddings go through an RMS norm with no weight.
+    pad_token_id: int = 0  # If layers have embeddings of their own, an image's tokens get this token's.
     logit_scale: float = 1.0
     logit_cap: float | None = None  # The scaled logits become cap * tanh(logits / cap).
     suppressed_tokens: tuple[int, ...] = ()  # The generation config says that these are never to be sampled.
@@ -57,6 +58,11 @@ class DecoderConfig:
     def is_recurrent(self) -> bool:
         """Whether any layer has a recurrent state in place of attention."""
         return len(self.attention_specs) < self.num_layers
+
+    @property
+    def has_multimodal_rope(self) -> bool:
+        """Whether rope tells an image's rows and columns apart, so that an image shifts the later positions."""
+        return any(spec.rope.axes for spec in self.attention_specs)
 
     @property
     def windows(self) -> tuple[int | None, ...]:

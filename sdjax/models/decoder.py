@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from sdjax.cache.batch import TokenBatch
+from sdjax.cache.batch import ImageTokens, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers.decoder_layer import (
@@ -115,7 +115,7 @@ class Decoder(NamedWeights):
         The auxiliary ones are the inputs of `feature_layers`, joined; layer `num_layers` is the final hidden state.
         """
         contexts = paged_contexts(self.config, cache, batch)
-        streams, states = self._run(batch.tokens, contexts, cache.layers, self.backend)
+        streams, states = self._run(batch.tokens, contexts, cache.layers, self.backend, batch.images)
         _, hidden = self.norm.after(streams[-1])
         features = [hidden if i == self.config.num_layers else streams[i].total() for i in feature_layers]
         return hidden, jnp.concatenate([hidden[:, :0], *features], axis=1), cache.replace(layers=states)
@@ -172,13 +172,21 @@ class Decoder(NamedWeights):
         return self.norm(streams[-1].total()).reshape(*packing.tokens.shape, -1)
 
     def _run(
-        self, tokens: Array, contexts: list[LayerContext], states: Sequence[object], backend: Backend
+        self,
+        tokens: Array,
+        contexts: list[LayerContext],
+        states: Sequence[object],
+        backend: Backend,
+        images: ImageTokens | None = None,
     ) -> tuple[list[Residual], tuple]:
         embedded = self.embed_tokens.embed(tokens).astype(self.activation_dtype)
         if self.config.embedding_scale != 1:
             embedded *= self.rounded(self.config.embedding_scale)
         if self.config.embedding_norm:
             embedded = rms_norm(embedded, None, self.config.norm_eps, backend)
+        if images:
+            embedded = jnp.where(images.is_image[:, None], images.embeddings, embedded)
+            tokens = jnp.where(images.is_image, self.config.pad_token_id, tokens)
         inputs = self.layer_inputs(tokens, embedded, contexts[0].live, backend)
         contexts = [context._replace(layer_input=own) for context, own in zip(contexts, inputs, strict=True)]
         return run_layers(self.config, self.layers, Residual.start(embedded, backend), contexts, states)

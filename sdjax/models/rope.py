@@ -1,9 +1,8 @@
 """Rotary position embeddings, with the scalings that stretch a model's context."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.platform.control import once
 
 Settings = Mapping[str, Any]
+Positions = Int[Array, "*axes tokens"]  # Only a multimodal rope takes three axes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Rope:
     magnitude: float  # It scales queries and keys alike.
     max_length: int
     fields: Settings = dataclasses.field(default_factory=dict, compare=False)  # These say it in a config.json.
+    axes: tuple[int, ...] = ()  # In a multimodal rope, each pair follows the time (0), the row (1) or the column (2).
 
     @classmethod
     def from_settings(cls, settings: Settings, head_size: int, max_positions: int) -> "Rope":
@@ -46,9 +47,15 @@ class Rope:
         settings = {"rope_type": "proportional", "rope_theta": 1.0, "partial_rotary_factor": 0.0}
         return Rope.from_settings(settings, 2 * len(self.frequencies), self.max_length)
 
-    def angles(self, positions: Int[Array, " tokens"], head_size: int | None = None) -> Float[Array, "2 tokens 1 half"]:
+    def interleaving(self, sections: Sequence[int]) -> "Rope":
+        """Returns a multimodal rope whose pairs take the axes in turn. Row and column stop after their sections."""
+        pairs = range(len(self.frequencies))
+        return dataclasses.replace(self, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in pairs))
+
+    def angles(self, positions: Positions, head_size: int | None = None) -> Float[Array, "2 tokens 1 half"]:
         """Returns the cosines and sines for these positions. A larger head's other pairs do not turn."""
-        angle = positions.astype(jnp.float32)[:, None, None] * np.array([[self.frequencies]], np.float32)
+        by_pair = positions[:, None] if positions.ndim == 1 else positions[np.array(self.axes)].T
+        angle = by_pair.astype(jnp.float32)[:, None, :] * np.array([[self.frequencies]], np.float32)
         cos, sin = jnp.cos(angle) * self.magnitude, jnp.sin(angle) * self.magnitude
         still = head_size // 2 - len(self.frequencies) if head_size else 0
         if still:
@@ -56,9 +63,9 @@ class Rope:
             cos, sin = jnp.pad(cos, padding, constant_values=1), jnp.pad(sin, padding)
         return jnp.stack([cos, sin])
 
-    def shared_angles(self, positions: Int[Array, " tokens"], head_size: int) -> Float[Array, "2 tokens 1 half"]:
+    def shared_angles(self, positions: Positions, head_size: int) -> Float[Array, "2 tokens 1 half"]:
         """Returns `angles` in a form that XLA cannot compute again in each layer."""
-        return once(functools.partial(self.angles, head_size=head_size), positions)
+        return once(lambda flat: self.angles(flat.reshape(positions.shape), head_size), positions.reshape(-1))
 
 
 _Scaled = tuple[np.ndarray, float, float]  # These are the frequencies, the magnitude and the context's length.

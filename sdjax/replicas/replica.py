@@ -8,6 +8,7 @@ from concurrent.futures import Future
 import cachetools
 
 from sdjax.core.messages import CoreInfo, CoreLoad, NewSequence
+from sdjax.images import keys_between
 from sdjax.replicas.keeper import Keeper, Offer
 from sdjax.replicas.worker import Reply, Status
 
@@ -16,13 +17,14 @@ _KEPT_ADAPTERS = 16
 
 
 def prefix_keys(sequence: NewSequence, page_size: int) -> list[int]:
-    """Returns a key for each full page of the prompt, which stands for all the tokens up to there."""
+    """Returns a key for each full page of the prompt, which stands for all the tokens and images up to there."""
     if sequence.salt is None:
         return []
     prompt = tuple(sequence.prompt)
     keys = [hash(sequence.salt)]
     for end in range(page_size, len(prompt), page_size):
-        keys.append(hash((keys[-1], prompt[end - page_size : end])))
+        images = keys_between(sequence.images, end - page_size, end)
+        keys.append(hash((keys[-1], prompt[end - page_size : end], images)))
     return keys[1:]
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sdjax._utils.checks import check_int
 from sdjax.cache.batch import NO_ROW, Runs
+from sdjax.cache.images import ImageInputs
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.models import DecoderConfig
 from sdjax.ops.linear import Matrix
@@ -30,6 +31,7 @@ class News(NamedTuple):
     features: Float[Array, "size features"]
     # Each request may absorb this many tokens, `size` in all. One with a backlog gets more than the step committed.
     token_budget: Int[Array, " rows"]
+    images: ImageInputs | None = None  # A proposer that `sees_images` gets these when it absorbs an image's tokens.
 
     def committed(self, requests: Requests) -> tuple[Runs, Int[Array, " size"]]:
         """Returns the positions whose features the step computed and kept: a run for each request, and each one."""
@@ -125,6 +127,11 @@ class Proposer(abc.ABC):
     @property
     def observes(self) -> bool:
         return type(self).observe is not Proposer.observe
+
+    @property
+    def sees_images(self) -> bool:
+        """Whether its weights have a vision tower, whose embeddings it absorbs in place of an image's placeholders."""
+        return False
 
     @property
     def keeps_scopes_apart(self) -> bool:

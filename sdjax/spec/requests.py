@@ -45,6 +45,7 @@ class Requests(struct.PyTreeNode):
     budget: DraftBudget | None = None
     cache: KVCache | None = None  # The target's is here while a proposer that `reads_cache` drafts.
     adapter: Int[Array, " rows"] | None = None  # In an engine with LoRA, this is each request's slot, or -1.
+    rope_shift: Int[Array, " rows"] | None = None  # A multimodal rope adds this to positions after the last image.
 
     @property
     def num_rows(self) -> int:

@@ -28,6 +28,7 @@ class RowFormat:
     proposer: Proposer | None
     has_adapters: bool = False
     suppressed: tuple[int, ...] = ()
+    shifts_rope: bool = False
 
     @property
     def table_width(self) -> int:
@@ -71,6 +72,7 @@ class RowFormat:
             ),
             processors=None,  # type: ignore[arg-type]
             adapter=full(value=-1) if self.has_adapters else None,
+            rope_shift=full() if self.shifts_rope else None,
         )
 
     def no_processors(self, rows: int, xp: Any = np) -> LogitsProcessors:

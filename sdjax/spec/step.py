@@ -38,6 +38,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import NO_ROW, NodeRuns, Runs, TokenBatch, put_rows
+from sdjax.cache.images import ImageInputs
 from sdjax.cache.paged import KVCache
 from sdjax.models import Decoder
 from sdjax.ops.linear import Matrix
@@ -68,7 +69,7 @@ def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None
     tokens = TokenBatch.causal(runs, requests.table, start, ids, requests.row)
     width = requests.draft.tokens.shape[1]
     if not width:
-        return Batch(step, tokens)
+        return Batch(step, tokens.shifted(requests.rope_shift))
 
     # A node takes the next free slot. Its position comes from its depth, and it attends to its ancestors alone.
     tree = Tree.of(requests.draft)
@@ -82,7 +83,7 @@ def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None
         bits=jnp.where(is_node[:, None], tree.bits[row, node], 0),
     )
     nodes = NodeRuns(known, jnp.zeros_like(known), step.first_node, _without_root(tokens.bits), width)
-    return Batch(step, tokens.replace(nodes=nodes))
+    return Batch(step, tokens.replace(nodes=nodes).shifted(requests.rope_shift))
 
 
 def _without_root(bits: Int[Array, "size 2"]) -> Int[Array, "size 2"]:
@@ -213,6 +214,7 @@ class Assignment(NamedTuple):
     observes: bool = False
     absorbs: bool = False
     max_drafts: int = 0  # This is a static bound on the sum of `drafts`. At 0 nothing is drafted.
+    images: ImageInputs | None = None  # These are among the tokens that a draft model absorbs.
 
     @classmethod
     def everything(cls, step: Step, size: int) -> "Assignment":
@@ -251,7 +253,8 @@ def propose(
             raise ValueError(f"{name} absorbs at most a token for each row of the features; pass those of `score`")
         if proposer.feature_layers and not features.shape[1]:
             raise ValueError(f"{name} reads the target's features; pass its feature_layers to `score`")
-        state = absorb(proposer, weights, state, requests, News(accepted, features, assignment.token_budget))
+        news = News(accepted, features, assignment.token_budget, assignment.images)
+        state = absorb(proposer, weights, state, requests, news)
 
     if assignment.max_drafts:
         if proposer.reads_cache and cache is None:

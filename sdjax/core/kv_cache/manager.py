@@ -9,10 +9,10 @@ A model's layers fall into up to three groups, each with its own kind of state:
 A sequence has one page table, which is the full group's. The manager asks every group, and takes the least of their
 answers: a prefix is a hit only as far as all of them can go on from it, and a token has room only if it has in all.
 
-A page enters the prefix cache when it is full, under a hash of its tokens, of all before them, and of the sequence's
-salt. A sequence whose salt is None shares nothing. A drafter with a KV cache has its own pool behind the same page
-table. It may be behind the target, so the manager notes which cached pages are drafted, that is, filled in the
-drafter's pool too.
+A page enters the prefix cache when it is full, under a hash of its tokens and images, of all before them, and of
+the sequence's salt. A sequence whose salt is None shares nothing. A drafter with a KV cache has its own pool behind the
+same page table. It may be behind the target, so the manager notes which cached pages are drafted, that is, filled in
+the drafter's pool too.
 """
 
 from sdjax.core.kv_cache.full import FullAttentionGroup
@@ -63,12 +63,15 @@ class KVCacheManager:
             pages = pages[:usable]
         return PrefixHit(pages, matched, min(drafted, len(pages)) if self._drafter.shares_prefixes else 0)
 
-    def admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        """Starts a sequence, which has its row, from its hit. Returns False, and keeps nothing, without room."""
-        if not all(group.admit(sequence, hit) for group in self._groups):
+    def admit(self, sequence: Sequence, hit: PrefixHit, tokens: int = 1) -> bool:
+        """Starts a sequence, which has its row, from its hit.
+
+        Returns False, and keeps nothing, without room for this many more tokens.
+        """
+        needed = len(hit.pages) * self._page_size + tokens
+        if not all(group.admit(sequence, hit) for group in self._groups) or self.allocate(sequence, needed) < needed:
             self.free(sequence)
             return False
-        sequence.room = len(hit.pages) * self._page_size
         sequence.cached_pages = len(hit.pages)
         sequence.drafted_pages = hit.drafted
         return True

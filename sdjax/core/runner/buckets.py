@@ -184,7 +184,13 @@ class Buckets:
                 depth = plan.draft_limits.depth if any(use_draft_model) else 0
 
         # A grammar's masks are made while the target runs, so its steps are never fused.
-        if may_fuse and self.fused and all(decodes) and not any(one.constrained for one in needs):
+        if (
+            may_fuse
+            and self.fused
+            and all(decodes)
+            and not plan.draft_images
+            and not any(one.constrained for one in needs)
+        ):
             shape = self.fused_shape_for(len(plan.scheduled), tokens, drafts > 0, filtered, depth)
             if shape and draft_prefill <= shape.draft_prefill:
                 return shape
@@ -197,6 +203,8 @@ class Buckets:
             drafts and _fit(self.drafts, drafts),
             filtered,
             depth,
+            images=bool(plan.images),
+            draft_images=bool(plan.draft_images),
         )
 
     def fused_shape_for(

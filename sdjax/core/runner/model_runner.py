@@ -8,15 +8,18 @@ import jax
 import numpy as np
 
 from sdjax.cache.batch import NO_ROW
+from sdjax.cache.images import ImageInputs
 from sdjax.core.compilation.compiler import Compiler
 from sdjax.core.runner import auxiliary
 from sdjax.core.runner.buckets import Buckets
 from sdjax.core.runner.dummy_runs import DummyRun
+from sdjax.core.runner.image_encoder import ImageEncoder
+from sdjax.core.runner.image_inputs import image_inputs, rope_shift
 from sdjax.core.runner.programs import MASKS_PER_UPLOAD, Arrays, DeviceState, Program, Programs
 from sdjax.core.runner.stages import LogprobShape, Shape, logprobs_program, step_programs
 from sdjax.core.runner.step_io import DraftSnapshot, Launched, PredictedDrafts, StepInput, pack_drafts, pack_named_ids
 from sdjax.core.runner.weights import Weights
-from sdjax.core.scheduler_output import HostDraft, NewDrafts, NewRow, SchedulerOutput
+from sdjax.core.scheduler_output import HostDraft, ImageStretch, NewDrafts, NewRow, SchedulerOutput
 from sdjax.models.adapters import bank_of
 from sdjax.platform import memory
 from sdjax.sampling.masks import Masks
@@ -28,6 +31,7 @@ class StartedStep(NamedTuple):
     """A step whose target has been launched: what `execute_model` hands on to `sample_tokens`."""
 
     plan: SchedulerOutput
+    shape: Shape
     drafts: DraftSnapshot | None  # These are the drafts that it verifies, if masks or a trace need them.
     remaining: Sequence[Program]
     logprob_shape: LogprobShape | None
@@ -48,7 +52,9 @@ class ModelRunner:
         buckets: Buckets,
         compiler: Compiler,
         state: DeviceState | None = None,
+        encoders: Sequence[ImageEncoder] = (),
     ) -> None:
+        self.encoders = encoders  # The target's comes first, if it takes images, and then the draft model's.
         self.target = target
         self.drafter = drafter
         self.programs = programs
@@ -91,8 +97,10 @@ class ModelRunner:
 
         first, *remaining = self._step_programs(shape)
         arrays = {"table": StepInput.pack(plan, self._limits)}
+        if shape.images:
+            arrays["images"] = self._image_inputs(0, plan.images, shape.tokens)
         arrays |= self._launch(first, arrays)
-        return StartedStep(plan, drafts, remaining, logprob_shape, arrays)
+        return StartedStep(plan, shape, drafts, remaining, logprob_shape, arrays)
 
     def sample_tokens(self, step: StartedStep, masks: Mapping[int, np.ndarray]) -> Launched:
         """Launches the rest of the step. `masks` has, for each constrained row, those of the root and of each node."""
@@ -105,6 +113,8 @@ class ModelRunner:
         # What the host reads comes before the drafter's work, so that it need not wait for that.
         report = _send(arrays["report"])
         logprobs = _send(self._logprobs(step.plan, step.logprob_shape, arrays)) if step.logprob_shape else []
+        if step.shape.draft_images:
+            arrays["draft_images"] = self._image_inputs(1, step.plan.draft_images, step.shape.draft_prefill)
         for program in remaining:
             arrays |= self._launch(program, arrays)
         forecast = _send(arrays.get("forecast"))
@@ -166,7 +176,8 @@ class ModelRunner:
         """Returns the runner that these options would have without speculation. It shares the weights."""
         programs = self.programs.without_drafter()
         buckets = self.buckets.for_other(programs.limits)
-        return ModelRunner(self.target, self.drafter, programs, buckets, self.compiler.for_other(programs.description))
+        compiler = self.compiler.for_other(programs.description)
+        return ModelRunner(self.target, self.drafter, programs, buckets, compiler, encoders=self.encoders[:1])
 
     def _launch(self, program: Program, arrays: Arrays) -> Arrays:
         """Launches a program, updates the state, and returns the other results.
@@ -189,6 +200,11 @@ class ModelRunner:
     def _launch_with(self, program: Program, *inputs: Any) -> Arrays:
         """Launches an auxiliary program, whose last arguments are these inputs from the host."""
         return self._launch(program, dict(zip(reversed(program.reads), reversed(inputs), strict=False)))
+
+    def _image_inputs(self, index: int, stretches: Sequence[ImageStretch], size: int) -> ImageInputs:
+        """Encodes the images in these stretches, for the target (0) or the draft model (1). A dummy run has none."""
+        model = (self.programs.target, self.programs.drafter)[index]
+        return image_inputs(model, stretches, self._limits.rows, size, lambda *part: self.encoders[index].embed(*part))
 
     def _logprobs(self, plan: SchedulerOutput, shape: LogprobShape, arrays: Arrays) -> list[Any]:
         program = logprobs_program(shape.size, shape.top)
@@ -247,6 +263,8 @@ class ModelRunner:
         row.computed[0] = new.computed
         row.capacity[0] = len(new.pages) * self._limits.page_size
         row.table[0, : len(new.pages)] = new.pages
+        if self._format.shifts_rope:
+            row.rope_shift[0] = rope_shift(given.images)
         if given.adapter:
             row.adapter[0] = new.adapter_slot
             if new.loads_adapter:

@@ -128,6 +128,10 @@ class Precompiler:
         plain = fallback._replace(draft_prefill=draft_prefill, drafts=0, depth=None)
         waits_for_drafter = sequence.speculates and (sequence.needs.traced or not self._buckets.depths)
         needs.append(DummyRun(fallback if waits_for_drafter else plain))
+        if sequence.images_end:
+            needs.append(DummyRun(plain._replace(images=True)))
+            if sequence.speculates and self._limits.drafter.sees_images:
+                needs.append(DummyRun(plain._replace(draft_prefill=fallback.draft_prefill, draft_images=True)))
         for top in (sequence.needs.logprobs, sequence.needs.prompt_logprobs):
             if top is not None:
                 needs.append(DummyRun(plain, self._buckets.logprob_fallback_for(top)))

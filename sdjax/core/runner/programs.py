@@ -85,7 +85,8 @@ class Programs:
         limits = self.limits
         config = self.target.config
         sizes = limits.max_model_len, limits.page_size, config.vocab_size
-        return RowFormat(*sizes, self.proposer, limits.adapter_slots > 0, config.suppressed_tokens)
+        shifts_rope = limits.takes_images and config.has_multimodal_rope
+        return RowFormat(*sizes, self.proposer, limits.adapter_slots > 0, config.suppressed_tokens, shifts_rope)
 
     @property
     def mask_words(self) -> int:

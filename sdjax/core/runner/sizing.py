@@ -19,6 +19,7 @@ from sdjax.core.runner.programs import Programs
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.models.loading.loader import half_dtype
 from sdjax.models.specs import LayerSpec
+from sdjax.models.towers import TowerBytes, VisionSpec, tower_bytes
 from sdjax.models.traffic import weights_read
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.quant.block_matrix import largest_operand
@@ -47,6 +48,7 @@ _LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmeti
 # room, and the rest of the memory goes a long way for long ones.
 _WINDOW_SHARE = 0.8
 _LEAST_SAVED_STATES = 4
+_ALIGNMENT = 64  # A step that is enlarged for an image has a multiple of this many tokens.
 _MARGIN = 2**28  # This covers fragmentation, and the constants of the programs.
 
 
@@ -118,7 +120,27 @@ def size_engine(
     """
     if room is None and not (options.kv_cache_memory_bytes or options.num_gpu_blocks_override):
         raise ValueError("cannot tell how much memory the device has; set kv_cache_memory_bytes")
-    return _Sizer(options, target, drafter, proposer, room).sizing()
+    towers = _towers_bytes(options, target, drafter, proposer)
+    return _Sizer(options, target, drafter, proposer, room and room.less(towers.weights), towers).sizing()
+
+
+def _vision(options: Options, config: DecoderConfig) -> VisionSpec | None:
+    """Returns the spec of the model's tower under these options, or None if the engine takes no images."""
+    if config.vision is None or not options.max_images:
+        return None
+    return config.vision.with_processor_kwargs(options.mm_processor_kwargs)
+
+
+def _drafter_sees(options: Options, proposer: Proposer | None) -> bool:
+    draft_model = proposer.draft_model if proposer else None
+    return bool(options.max_images and draft_model and draft_model.sees_images)
+
+
+def _towers_bytes(options: Options, target: Decoder, drafter: Any, proposer: Proposer | None) -> TowerBytes:
+    """Returns the memory to keep for the vision towers, which are loaded only when an image needs them."""
+    configs = [target.config, drafter.config] if _drafter_sees(options, proposer) else [target.config]
+    each = [tower_bytes(dataclasses.replace(one, vision=_vision(options, one)), target.dtype) for one in configs]
+    return TowerBytes(sum(one.weights for one in each), max(one.working for one in each))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +150,7 @@ class _Sizer:
     drafter: Any
     proposer: Proposer | None
     room: Room | None
+    towers: TowerBytes
 
     def sizing(self) -> Sizing:
         """Returns the sizes with the largest steps that leave room for what the user has asked for."""
@@ -148,7 +171,7 @@ class _Sizer:
         limits = self._with_pages(self._limits(tier, length), page_bytes)
         top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
         buckets = Buckets.choose(limits, top, self.target.backend.like_gpu, free_tokens(self.target))
-        weight_bytes = bytes_per_device((self.target, self.drafter))
+        weight_bytes = bytes_per_device((self.target, self.drafter)) + self.towers.weights
         fills_room = not self._pool_is_stated and limits.num_pages < self._useful_pages(limits)
         step_bytes = self._step_bytes(limits)
         sizing = Sizing(self._programs(limits), buckets, weight_bytes, step_bytes, page_bytes, fills_room, None)
@@ -191,7 +214,11 @@ class _Sizer:
     def _limits(self, tier: _Tier, length: int) -> Limits:
         """Returns limits that have no pages yet."""
         options = self.options
+        vision = _vision(options, self.target.config)
+        whole_images = bool(vision and vision.bidirectional)
         tokens = options.max_num_batched_tokens or max(tier.tokens, options.max_num_seqs or 0)
+        if vision and whole_images and not options.max_num_batched_tokens:  # An image has to fit beside the decodes.
+            tokens = max(tokens, _ALIGNMENT * pages_for(vision.max_image_tokens + tier.rows, _ALIGNMENT))
         if not options.enable_chunked_prefill:
             tokens = max(tokens, length)
         rows = options.max_num_seqs or min(tier.rows, tokens)
@@ -209,6 +236,8 @@ class _Sizer:
             saved_states=self._saved_states(rows),
             adapter_slots=options.lora_slots,
             adapter_rank=options.lora_rank,
+            takes_images=vision is not None,
+            whole_images=whole_images,
         )
 
     def _saved_states(self, rows: int) -> int:
@@ -243,6 +272,7 @@ class _Sizer:
             reads_features=bool(proposer.feature_layers),
             reads_cache=proposer.reads_cache,
             shares_prefixes=draft_model is None or draft_model.shares_prefixes,
+            sees_images=_drafter_sees(self.options, proposer),
             observes=proposer.observes,
             serves_one_scope=not all(source.keeps_scopes_apart for source in proposer.source_proposers),
             planned_depth=deepest if speculative.planned else None,
@@ -309,7 +339,7 @@ class _Sizer:
         if self.target.backend.before_ampere and self.target.dtype.name == "bfloat16":
             running += 2 * largest_matrix // self.target.backend.shards  # A product copies its matrix to float32.
         predictions = 4 * limits.rows * limits.max_model_len if limits.drafter.takes_host_drafts else 0
-        return self._state_bytes(limits) + predictions + max(tuning, running) + _MARGIN
+        return self._state_bytes(limits) + predictions + max(tuning, running, self.towers.working) + _MARGIN
 
     def _problem(self, sizing: Sizing) -> str | None:
         """Returns why an engine of these sizes cannot start, or None if it can."""
@@ -361,6 +391,7 @@ class _Sizer:
             f"max_model_len={held} or less": 0 < held < sizing.limits.max_model_len,
             **{f"a lower {name}": bool(getattr(options, name)) for name in stated},
             "enable_chunked_prefill=True": not options.enable_chunked_prefill,
+            "language_model_only=True, which takes no images": sizing.limits.takes_images,
             "a smaller drafter": self.drafter is not None and not has_own_head,
             'the method "suffix", which leaves its MTP head out': has_own_head,
             f'dtype="{half_dtype(self.target.config, self.target.backend)}"': self.target.dtype.itemsize > 2,

@@ -15,6 +15,8 @@ from sdjax.platform.claims import Claim
 
 logger = logging.getLogger(__name__)
 
+_Pairs = list[tuple[str, Any]]  # These are tensors with their names.
+
 
 class SleepManager:
     """Moves a runner's weights and state off the device and back, and changes the weights."""
@@ -23,15 +25,24 @@ class SleepManager:
         self.asleep: set[str] = set()  # These are among PARTS.
         self._runner = runner
         self._claim = claim  # On CPU, other engines leave its pool this memory.
-        self._models = runner.target, runner.drafter
         self._devices = runner.compiler.placement.device_set
+
+    @property
+    def _towers(self) -> list[Weights]:
+        """The vision towers that have been loaded."""
+        return [encoder.weights for encoder in self._runner.encoders if encoder.weights]
+
+    @property
+    def _models(self) -> list[Weights]:
+        return [self._runner.target, self._runner.drafter, *self._towers]
 
     def check_ready(self) -> None:
         """Raises `EngineNotReadyError` if a part is asleep, or tensors are missing."""
         if self.asleep:
             raise EngineAsleepError(tuple(sorted(self.asleep)))
-        for weights, flag in zip(self._models, ("", ", draft=True"), strict=True):
+        for weights in self._models:
             if weights.missing:
+                flag = ", draft=True" if weights is self._runner.drafter else ""
                 raise EngineNotReadyError(
                     f"{len(weights.missing)} tensors, such as {min(weights.missing)}, are missing after sleep(level=2) "
                     f"or an interrupted update; call update_weights(...{flag}) or collective_rpc('reload_weights')"
@@ -45,9 +56,8 @@ class SleepManager:
         """Frees the device. Level 1 keeps the weights on the host, and level 2 drops them."""
         self.asleep = set(PARTS)
         freed = self._runner.state_bytes + sum(weights.nbytes for weights in self._models if weights.arrays)
-        drafter = self._runner.drafter
-        # A drafter that has been tuned exists nowhere else, and no trainer will bring it back.
-        tuned = [drafter] if drafter.is_updated else []
+        # A drafter or a tower that has been tuned may exist nowhere else, and a trainer need not bring it back.
+        tuned = [weights for weights in (self._runner.drafter, *self._towers) if weights.is_updated]
         self.free(kept_on_host=self._models if level == 1 else tuned)
         in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
         logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
@@ -100,12 +110,23 @@ class SleepManager:
     def memory_use(self) -> MemoryUse:
         return MemoryUse(self._runner.state_bytes, max(map(memory.peak_bytes, self._devices)))
 
-    def _routes(self, pairs: list[tuple[str, Any]], draft: bool) -> list[tuple[Weights, list[tuple[str, Any]]]]:
+    def _routes(self, pairs: _Pairs, draft: bool) -> list[tuple[Weights, _Pairs]]:
         """Returns each model with its share of the tensors.
 
-        A drafter that lives in the target's checkpoint also gets its tensors from the target's updates.
+        A vision tower is loaded to take its tensors, since later images must meet the new ones.
         """
-        target, drafter = self._models
+        routes = []
+        encoders = self._runner.encoders
+        for encoder in encoders[1:] if draft else encoders[:1]:
+            if own := [pair for pair in pairs if encoder.owns(pair[0])]:
+                self.check_weights_awake()
+                routes.append((encoder.loaded(), own))
+                pairs = [pair for pair in pairs if not encoder.owns(pair[0])]
+        return routes + self._text_routes(pairs, draft)
+
+    def _text_routes(self, pairs: _Pairs, draft: bool) -> list[tuple[Weights, _Pairs]]:
+        """A drafter that lives in the target's checkpoint also gets its tensors from the target's updates."""
+        target, drafter = self._runner.target, self._runner.drafter
         prefix = getattr(drafter.abstract, "prefix_in_target", None)
         if draft or prefix is None:
             return [(drafter if draft else target, pairs)]

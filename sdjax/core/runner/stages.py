@@ -39,6 +39,8 @@ class Shape(NamedTuple):
     filtered: bool  # Sampling has filters, logits processors and masks.
     depth: int | None = None  # Under the planner, the draft model goes at most this deep.
     fused_rows: int = 0  # Unless this is 0, the step is one program over this many rows.
+    images: bool = False  # The target reads images.
+    draft_images: bool = False  # The draft model does.
 
 
 class LogprobShape(NamedTuple):
@@ -62,6 +64,8 @@ def _stages(shape: Shape, limits: Limits) -> list[_Stage]:
     """Returns the stages of a step, in order."""
     drafter = limits.drafter
     features = ("features",) if drafter.reads_features else ()
+    images = ("images",) if shape.images else ()
+    draft_images = ("draft_images",) if shape.draft_images else ()
     commits_to_cache = drafter.branches or (drafter.nodes and limits.saved_states)
     # Model-free drafters have no logits to filter, so one separate program serves them in both variants.
     drafts_filtered = shape.filtered or (shape.depth == 0 and not shape.fused_rows)
@@ -69,9 +73,9 @@ def _stages(shape: Shape, limits: Limits) -> list[_Stage]:
         _Stage(
             _score,
             "tokens",
-            {"size": shape.tokens},
+            {"size": shape.tokens} | dict.fromkeys(images, True),
             updates=("cache", "rows", "hidden", *features),
-            reads=("target", "adapters", "table"),
+            reads=("target", "adapters", "table", *images),
             returns=("scored", "table"),  # The table is then on the device.
         ),
         _Stage(
@@ -92,9 +96,9 @@ def _stages(shape: Shape, limits: Limits) -> list[_Stage]:
         _Stage(
             _draft_prefill,
             "draft_prefill",
-            {"size": shape.draft_prefill},
+            {"size": shape.draft_prefill} | dict.fromkeys(draft_images, True),
             updates=("proposer",),
-            reads=("drafter", "shared", "rows", "processors", "report", "table", *features),
+            reads=("drafter", "shared", "rows", "processors", "report", "table", *features, *draft_images),
         ),
         _Stage(
             _draft,
@@ -115,6 +119,8 @@ class _Step:
     programs: Programs
     requests: Requests
     table: Any = None  # It is a packed `StepInput`.
+    images: Any = None  # These two are `ImageInputs`.
+    draft_images: Any = None
     # These two are flat tuples of weights: to flatten a model at every launch would cost milliseconds.
     target: Any = None
     drafter: Any = None
@@ -139,7 +145,7 @@ class _Step:
         return StepInput.unpack(self.table)
 
 
-def _score(step: _Step, size: int) -> None:
+def _score(step: _Step, size: int, images: bool = False) -> None:
     """Runs the target. The logits are left to `_accept`, whose size is that of the roots and nodes alone."""
     programs = step.programs
     model = _with_weights(programs.target, step.target)
@@ -147,7 +153,8 @@ def _score(step: _Step, size: int) -> None:
     batch = make_batch(step.requests, size, step.asked.tokens)
     if step.requests.adapter is not None:
         attach(model, step.adapters, step.requests.adapter[batch.tokens.runs.row])
-    step.hidden, step.features, step.cache = model.extend(step.cache, batch.tokens, programs.feature_layers)
+    tokens = step.images.into(batch.tokens) if images else batch.tokens
+    step.hidden, step.features, step.cache = model.extend(step.cache, tokens, programs.feature_layers)
     step.scored = batch.step
     step.head, step.shared = model.head, model.shared
 
@@ -172,10 +179,10 @@ def _observe(step: _Step, size: int) -> None:
     _propose(step, None, step.logits[:size], observes=True)
 
 
-def _draft_prefill(step: _Step, size: int) -> None:
+def _draft_prefill(step: _Step, size: int, draft_images: bool = False) -> None:
     """Lets the drafter take in committed tokens. The features tell it how many it can, even if they have no width."""
     features = step.features[:size] if step.programs.feature_layers else jnp.zeros((size, 0))
-    _propose(step, features, None, absorbs=True)
+    _propose(step, features, None, absorbs=True, images=step.draft_images if draft_images else None)
 
 
 def _draft(step: _Step, size: int, filtered: bool, depth: int | None) -> None:

@@ -132,6 +132,7 @@ def _gemma4(hf: Any) -> DecoderConfig:
         embedding_scale=hf.hidden_size**0.5,
         embedding_holds_scale=True,
         overflows_float16=True,
+        pad_token_id=hf.pad_token_id or 0,
         logit_cap=hf.final_logit_softcapping,
         decoder=_WithLayerInputs if input_size else None,
         rename=_Rename(first_sharing),

@@ -8,6 +8,8 @@ from sdjax.models.family import Family, activation_of, attention, decoder_config
 from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.specs import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, NormSpec
 
+_USUAL_SECTIONS = (11, 11, 10)
+
 
 def _qwen3_5(hf: Any) -> DecoderConfig:
     gate = getattr(hf, "output_gate_type", None) or "silu"
@@ -30,7 +32,7 @@ def _qwen3_5(hf: Any) -> DecoderConfig:
 
 
 def _attention_layer(hf: Any) -> LayerSpec:
-    """Returns a full attention layer. For text, its multimodal rope has three equal positions, and so is ordinary."""
+    """Returns a full attention layer."""
     share = hf.rope_parameters.get("partial_rotary_factor", 1.0)
     rotary_size = int(size_of(hf, "head_dim") * share)
     if rotary_size % 2 or not 0 < rotary_size <= hf.head_dim:
@@ -38,6 +40,10 @@ def _attention_layer(hf: Any) -> LayerSpec:
     rope = {name: value for name, value in hf.rope_parameters.items() if not name.startswith(("partial", "mrope"))}
     own = {"qk_norm": "weighted", "norm_offset": 1.0, "gate": "q_proj", "rotary_size": rotary_size}
     mixer = attention(hf, rope, **own)
+    sections = hf.rope_parameters.get("mrope_section") or _USUAL_SECTIONS
+    if len(sections) < 3:
+        raise ValueError(f"mrope_section must have a size for time, rows and columns, not {sections!r}")
+    mixer = dataclasses.replace(mixer, rope=mixer.rope.interleaving(sections))
     norm = NormSpec(hf.rms_norm_eps, offset=1.0)
     if hf.model_type == "qwen3_5_text":
         return LayerSpec(mixer=mixer, mlp=MLPSpec(size_of(hf, "intermediate_size")), norm=norm)

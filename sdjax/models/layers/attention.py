@@ -112,7 +112,9 @@ class Attention(nnx.Module):
 
     @staticmethod
     def paged_view(spec: AttentionSpec, cache: KVCache, state: KVPool, batch: TokenBatch) -> AttentionView:
-        angles = spec.rope.shared_angles(batch.positions, spec.head_size)
+        angles = spec.rope.shared_angles(batch.rope_positions, spec.head_size)
+        if spec.window:
+            batch = batch.seeing_whole_images()
         return AttentionView(angles, Paged.of(spec, cache, state, batch))
 
     @staticmethod

@@ -32,9 +32,11 @@ class DraftModel(AutoregressiveProposer):
 
     Attributes:
         is_recurrent: The model has recurrent layers. Their states take in no guesses, and share no prefixes.
+        sees_images: The model has a vision tower that takes the target's tiles.
     """
 
     is_recurrent: bool = False
+    sees_images: bool = False
 
     @property
     def shares_prefixes(self) -> bool:
@@ -68,7 +70,8 @@ class DraftModel(AutoregressiveProposer):
         runs = news.unabsorbed(requests, start)
 
         tokens = requests.tokens.at[runs.row, start[runs.row] + runs.index].get(mode="clip")
-        hidden, _, cache = weights.extend(state.cache, TokenBatch.causal(runs, requests.table, start, tokens, row))
+        batch = self._after_images(TokenBatch.causal(runs, requests.table, start, tokens, row), requests)
+        hidden, _, cache = weights.extend(state.cache, news.images.into(batch) if news.images else batch)
         row = jnp.where(runs.counts > 0, row, NO_ROW)
         return State(
             cache,
@@ -85,7 +88,7 @@ class DraftModel(AutoregressiveProposer):
             return weights.logits(hidden, live)
 
         def advance(cache: KVCache, parent: Array, level: Level) -> tuple[KVCache, Array]:
-            hidden, _, cache = weights.extend(cache, level.batch)
+            hidden, _, cache = weights.extend(cache, self._after_images(level.batch, requests))
             return cache, hidden
 
         absorbed, root = requests.rows_of((state.absorbed, state.hidden))
@@ -96,6 +99,10 @@ class DraftModel(AutoregressiveProposer):
             fed_back = jnp.where(jnp.arange(self.depth)[None, :] < draft.count[:, None] - 1, draft.tokens, -1)
             state = state.replace(guessed=state.guessed.at[row].set(fed_back, mode="drop"))
         return draft, state.replace(cache=cache)
+
+    def _after_images(self, batch: TokenBatch, requests: Requests) -> TokenBatch:
+        """Returns the batch with the positions that its rope gives the text after a prompt's images."""
+        return batch.shifted(requests.rope_shift) if self.sees_images else batch
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
@@ -112,4 +119,6 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         return load_decoder(checkpoint.files, config, dtype, backend, checkpoint.load_format, rounding)
 
     settings = checkpoint.proposer_settings(context=config.max_length)
-    return Drafter(DraftModel(**settings, is_recurrent=config.is_recurrent), load)
+    theirs = checkpoint.target.vision
+    sees_images = bool(config.vision and theirs and config.vision.takes_tiles_of(theirs))
+    return Drafter(DraftModel(**settings, is_recurrent=config.is_recurrent, sees_images=sees_images), load)
