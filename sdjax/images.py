@@ -24,6 +24,8 @@ class ProcessedImage:
     tiles: tuple[Tile, ...]
     grid: tuple[int, int] | None = None
     """The rows and columns of its tokens, if the text model's rope tells them apart."""
+    token_ids: tuple[int, ...] = ()
+    """What its placeholder becomes in a prompt: an image token for each embedding, and any marks around them."""
 
     @property
     def num_tokens(self) -> int:

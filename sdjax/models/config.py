@@ -9,6 +9,7 @@ import numpy as np
 
 from sdjax.models.rope import Rope
 from sdjax.models.specs import AttentionSpec, LayerSpec
+from sdjax.models.vision_spec import VisionSpec
 
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -38,6 +39,7 @@ class DecoderConfig:
     logit_cap: float | None = None  # The scaled logits become cap * tanh(logits / cap).
     suppressed_tokens: tuple[int, ...] = ()  # The generation config says that these are never to be sampled.
     mtp_layer: LayerSpec | None = None  # The checkpoint may hold a head for multi-token prediction, with this layer.
+    vision: VisionSpec | None = None  # The checkpoint has this tower for images.
     decoder: Any = None  # This is a family's own subclass of `Decoder`, where these fields cannot say it all.
     # This gives our name for a checkpoint's tensor, or None to leave it out.
     rename: Callable[[str], str | None] = _same_name

@@ -3,13 +3,14 @@
 `hf` is always transformers' config object, with the family's defaults filled in.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sdjax.models.config import DecoderConfig
 from sdjax.models.loading.gguf.header import GgufForm
 from sdjax.models.rope import Rope
 from sdjax.models.specs import AttentionSpec, LayerSpec, MLPSpec, NormSpec
+from sdjax.models.vision_spec import VisionSpec
 from sdjax.ops.tokenwise import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
@@ -24,6 +25,8 @@ class Family(NamedTuple):
     read: Callable[[Any], DecoderConfig]  # It raises ValueError for whatever it does not implement.
     wrapper_type: str | None = None  # This is the model_type of a multimodal model that has it as `text_config`.
     gguf: GgufForm | None = None
+    # This reads the wrapper's tower from its whole config.json. It raises ValueError too.
+    read_vision: Callable[[Mapping[str, Any]], VisionSpec] | None = None
 
 
 def decoder_config(hf: Any, layers: Iterable[LayerSpec], **changes: Any) -> DecoderConfig:

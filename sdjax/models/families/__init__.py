@@ -4,16 +4,20 @@ import copy
 import dataclasses
 import functools
 import importlib
+import logging
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 from sdjax.models.config import DTYPES, DecoderConfig
 from sdjax.models.family import Family
+from sdjax.models.vision_spec import VisionSpec
+
+logger = logging.getLogger(__name__)
 
 
 def read_config(fields: Mapping[str, Any]) -> DecoderConfig:
-    """Returns what a whole config.json describes. A multimodal wrapper is read as its text model."""
+    """Returns what a whole config.json describes. A multimodal wrapper is read as its text model and its tower."""
     family = _family_of(fields)
     is_wrapped = fields["model_type"] == family.wrapper_type
     hf = complete(text_fields(fields) | {"model_type": family.model_type} if is_wrapped else fields)
@@ -21,6 +25,8 @@ def read_config(fields: Mapping[str, Any]) -> DecoderConfig:
         config = family.read(hf)
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"a field is missing or invalid: {error}") from error
+    if is_wrapped:
+        config = dataclasses.replace(config, vision=_vision_of(family, fields, config))
     stored_dtype = str(hf.dtype).removeprefix("torch.")
     return dataclasses.replace(config, stored_dtype=stored_dtype if stored_dtype in DTYPES else "float32")
 
@@ -61,6 +67,19 @@ def register_family(family: Family) -> None:
     transformers has to know its `model_type`. The architecture tells it from another family of that type.
     """
     known_families().append(family)
+
+
+def _vision_of(family: Family, fields: Mapping[str, Any], text: DecoderConfig) -> VisionSpec | None:
+    """Returns the wrapper's tower, or None if it has none that can run. Its text model works all the same."""
+    if not family.read_vision or not fields.get("vision_config"):
+        return None
+    try:
+        vision = family.read_vision(fields)
+        vision.check_fits(text.vocab_size, text.hidden_size)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        logger.info("The model will take no images, since its vision_config is not supported: %s", error)
+        return None
+    return vision
 
 
 def _family_of(fields: Mapping[str, Any]) -> Family:

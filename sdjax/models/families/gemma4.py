@@ -20,6 +20,7 @@ from sdjax.models.layers.feed_forward import ExpertMLPs, choose_experts, router_
 from sdjax.models.layers.weights import Linear, RMSNorm, Vector, WeightSource
 from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.specs import ExpertsSpec, LayerSpec, MLPSpec, NormSpec
+from sdjax.models.towers.gemma4 import read_unified_vision, read_vision
 from sdjax.ops.backend import Backend
 from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.tokenwise import gated
@@ -216,11 +217,13 @@ FAMILIES = (
         _gemma4,
         "gemma4",
         GgufForm("gemma4", _from_gguf),
+        read_vision,
     ),
     Family(
         "gemma4_unified_text",
         ("Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedForCausalLM"),
         _gemma4,
         "gemma4_unified",
+        read_vision=read_unified_vision,
     ),
 )

@@ -7,6 +7,7 @@ from sdjax.models.config import DecoderConfig
 from sdjax.models.family import Family, activation_of, attention, decoder_config, size_of, text_tensor
 from sdjax.models.loading.gguf.header import GgufForm, Header
 from sdjax.models.specs import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, NormSpec
+from sdjax.models.towers.qwen3_5 import read_vision
 
 
 def _qwen3_5(hf: Any) -> DecoderConfig:
@@ -83,6 +84,7 @@ FAMILIES = (
         _qwen3_5,
         "qwen3_5",
         GgufForm("qwen35", _from_gguf),
+        read_vision,
     ),
     Family(
         "qwen3_5_moe_text",
@@ -90,5 +92,6 @@ FAMILIES = (
         _qwen3_5,
         "qwen3_5_moe",
         GgufForm("qwen35moe", _moe_from_gguf),
+        read_vision,
     ),
 )

@@ -225,7 +225,7 @@ class Vector(TensorOwner):
         self.wide = wide
         if wide:
             source = dataclasses.replace(source, dtype=np.dtype(np.float32))
-        self.values = nnx.Param(source.vector([source.tensor(name, *shape)]))
+        self.values = nnx.Param(source.vector([np.atleast_1d(source.tensor(name, *shape))]))
 
     def __call__(self) -> Array:
         return self.values[...]

@@ -63,6 +63,11 @@ def open_tensors(
     return _Stored(checkpoint, listed, rename, {})
 
 
+def unstored_floats(load_format: str) -> Tensors:
+    """Returns the tensors for "dummy" or `SHAPES_ONLY`, of a part that quantisers leave as floats."""
+    return (_Shapes if load_format == SHAPES_ONLY else _Random)(lambda name, shape: None)
+
+
 def check_load_format(load_format: str, checkpoint: Checkpoint) -> None:
     if load_format not in LOAD_FORMATS:
         raise ValueError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, not {load_format!r}")
