@@ -42,6 +42,11 @@ class VisionSpec:
     def patches_per_token(self) -> int:
         return self.merge_size**2
 
+    def takes_tiles_of(self, other: "VisionSpec") -> bool:
+        """Returns whether this tower can encode what the other's processor makes, into as many embeddings."""
+        sizes = [(spec.tower, spec.patch_size, spec.merge_size, spec.max_tile_tokens) for spec in (self, other)]
+        return sizes[0] == sizes[1]
+
     def abstract_tile(self, tokens: int | None = None) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the arrays of a tile that has room for this many tokens. By default it is the largest."""
         patches = (tokens or self.max_tile_tokens) * self.patches_per_token

@@ -41,7 +41,7 @@ def image_inputs(model: Decoder, stretches: Sequence[ImageStretch], rows: int, s
             inputs.is_image[places] = True
             inputs.embeddings[places] = embed(placed.image, low, high)
             if inputs.ends is not None:
-                inputs.ends[places] = placed.end
+                inputs.ends[places] = min(placed.end, end)  # Only a draft model's stretch can end inside an image.
         first += end - start
     return inputs
 
