@@ -79,7 +79,7 @@ class AsyncLLM:
         """Runs one request, and yields its outputs. Cancelling or closing the generator aborts the request.
 
         Args:
-            prompt: A string, {"prompt": ...} or {"prompt_token_ids": [...]}.
+            prompt: A prompt in any form that `LLM.generate` takes.
             sampling_params: How to sample. Its `output_kind` says what each output holds.
             request_id: The name by which `abort` finds the request. Requests may share one.
             lora_request: The adapter to run under, if any.

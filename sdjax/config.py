@@ -262,7 +262,7 @@ class Options:
     """The most [images in a prompt](images.md#limits), as in `{"image": 4}`; by default 100. With 0 it is the same as
     `language_model_only`."""
     mm_processor_kwargs: Dictionary | None = None
-    """Settings of the model's image processor, such as `{"do_image_splitting": False}`. A request may have its own."""
+    """Settings of the model's image processor, such as `{"do_image_splitting": False}`. A prompt may have its own."""
     allowed_media_domains: Annotated[list[_Host], items(2**16)] | None = None
     """The hosts from which [a chat's images are fetched](images.md#urls-and-files). Without it the server fetches from
     none, and `LLM.chat` from any."""

@@ -1,6 +1,6 @@
 """The forms of a prompt, beside a plain string."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class TextPrompt(TypedDict):
@@ -8,6 +8,8 @@ class TextPrompt(TypedDict):
 
     prompt: str
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any] | None]  # Its "image" is one image, or a list of them.
+    mm_processor_kwargs: NotRequired[dict[str, Any] | None]
 
 
 class TokensPrompt(TypedDict):
@@ -16,3 +18,5 @@ class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # It is only handed back, in the output.
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any] | None]
+    mm_processor_kwargs: NotRequired[dict[str, Any] | None]

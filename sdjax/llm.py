@@ -22,6 +22,7 @@ from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
+from sdjax.text.image_reader import Attachments
 from sdjax.text.prompts import Prompt
 
 if TYPE_CHECKING:
@@ -78,18 +79,21 @@ class LLM:
         lora_request: _Loras = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: _Priority = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Completes one prompt or a list of them, and returns the results in the same order.
 
         Args:
-            prompts: Each is a string, `{"prompt": ...}` or `{"prompt_token_ids": [...]}`.
+            prompts: Each is a string, `{"prompt": ...}` or `{"prompt_token_ids": [...]}`. A dict may also have
+                `"multi_modal_data": {"image": ...}`, with an image or a list of them.
             sampling_params: One for all prompts, or one for each. None takes the model's generation config.
             use_tqdm: Whether to show a progress bar, or a function that makes one as `tqdm` does.
             lora_request: The adapter of all prompts, or one for each.
             tokenization_kwargs: How prompts are tokenized and cut, such as
                 `{"truncate_prompt_tokens": 512, "truncation_side": "right"}`.
             priority: vLLM's. It has no effect, since requests run in the order of their arrival.
+            mm_processor_kwargs: Settings of the image processor, for the prompts that have none of their own.
 
         Raises:
             ValueError: If any prompt or parameter is bad. No request has started then.
@@ -99,7 +103,7 @@ class LLM:
                 print(result.outputs[0].text)
         """
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
-        checked = self._check_prompts(prompts, sampling_params, lora_request, tokenization_kwargs)
+        checked = self._check_prompts(prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs)
         check_priority(priority, len(checked))
         return self._run(checked, use_tqdm)
 
@@ -139,6 +143,7 @@ class LLM:
         chat_template_content_format: str | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: _Priority = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Replies to one conversation or a list of them, through the model's chat template.
@@ -146,9 +151,10 @@ class LLM:
         Beside its whole `text`, each output has that text's parts: `reasoning`, `content` and `tool_calls`.
 
         Args:
-            messages: A list of dicts with a "role" and a "content", or a list of such lists.
-            sampling_params: As for `generate`, and so are `use_tqdm`, `lora_request`, `tokenization_kwargs` and
-                `priority`.
+            messages: A list of dicts with a "role" and a "content", or a list of such lists. A content may be a list
+                of parts, each text or an image.
+            sampling_params: As for `generate`, and so are `use_tqdm`, `lora_request`, `tokenization_kwargs`,
+                `priority` and `mm_processor_kwargs`.
             chat_template: A Jinja template to use in place of the engine's.
             add_generation_prompt: Ends the prompt with the start of the assistant's turn.
             continue_final_message: Goes on with the last message. It needs `add_generation_prompt=False`.
@@ -157,16 +163,16 @@ class LLM:
             parallel_tool_calls: With False, a reply has at most one call.
             reasoning_effort: Goes to the template. "none" turns thinking off, and any other value turns it on.
             chat_template_kwargs: Further variables for the template.
-            chat_template_content_format: Only "auto" or "string", since messages are text.
+            chat_template_content_format: "auto", "string" or "openai". Each gives the template the form that it takes.
 
         Example:
             (result,) = llm.chat([{"role": "user", "content": "Name three rivers."}], SamplingParams(max_tokens=64))
             print(result.outputs[0].content)
         """
         check_switched_off(unsupported, OFF_IN_GENERATE, "argument")
-        if chat_template_content_format not in (None, "auto", "string"):
+        if chat_template_content_format not in (None, "auto", "string", "openai"):
             raise ValueError(
-                f"chat_template_content_format={chat_template_content_format!r} is not supported; use 'string'"
+                f"chat_template_content_format={chat_template_content_format!r} is not supported; use 'auto'"
             )
         template = {
             "chat_template": chat_template,
@@ -182,9 +188,9 @@ class LLM:
 
         def read(conversation: Any, resolved: ResolvedParams) -> tuple[Prompt, ResolvedParams]:
             turn = inputs.chats.turn(conversation, template, Wishes(use, reasoning_effort))
-            prompt = resolved.tokenization.read_rendered(
-                inputs.reader, turn.text, resolved.params.truncate_prompt_tokens
-            )
+            limit = resolved.params.truncate_prompt_tokens
+            attached = Attachments(turn.images, mm_processor_kwargs)
+            prompt = resolved.tokenization.read_rendered(inputs.reader, turn.text, limit, attached)
             return prompt, inputs.resolve(resolved.in_turn(turn))
 
         checked = self._check(conversations, sampling_params, lora_request, tokenization_kwargs, read, "conversation")
@@ -297,10 +303,14 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _check_prompts(self, prompts: Any, params: _Params, loras: _Loras, tokenization_kwargs: Any) -> _Checked:
+    def _check_prompts(
+        self, prompts: Any, params: _Params, loras: _Loras, tokenization_kwargs: Any, mm_processor_kwargs: Any = None
+    ) -> _Checked:
         several = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes)
 
         def read(prompt: Any, resolved: ResolvedParams) -> tuple[Prompt, ResolvedParams]:
+            if isinstance(prompt, Mapping) and prompt.get("mm_processor_kwargs") is None:
+                prompt = {**prompt, "mm_processor_kwargs": mm_processor_kwargs}
             return self.llm_engine.inputs.read(prompt, resolved), resolved
 
         return self._check(prompts if several else [prompts], params, loras, tokenization_kwargs, read, "prompt")

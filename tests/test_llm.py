@@ -140,7 +140,7 @@ def test_the_progress_bar_shows_both_speeds(llm, capsys):
         ({"prompt_token_ids": [-1]}, "-1 is outside"),
         ({"prompt_token_ids": [1.5]}, "1.5"),
         ({"prompt_token_ids": "12"}, "list of integers"),
-        ({"prompt": "a", "multi_modal_data": {}}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": b""}}, "multi_modal_data"),
         (7, "a prompt is a string"),
         (None, "a prompt is a string"),
     ],

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from sdjax.text import templates
+
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _WORD, _NAME = "sdjax_probe", "sdjax_tool"
@@ -73,6 +75,6 @@ def _calling(*names: str, arguments: Any = None) -> dict[str, Any]:
 def _written(tokenizer: Any, template: str, messages: list[Any], **options: Any) -> str | None:
     """Returns the conversation's text, or None if the template refuses it."""
     try:
-        return str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
+        return templates.write(tokenizer, messages, chat_template=template, **options)
     except Exception:  # A template can raise anything.
         return None

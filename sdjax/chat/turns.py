@@ -5,10 +5,10 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sdjax.chat import as_text, history
+from sdjax.chat import as_text, history, image_parts
 from sdjax.chat.abilities import EFFORTS, Abilities, effort_variables, nearest_effort
 from sdjax.chat.calls import CallRules
 from sdjax.chat.dialect import Dialect, check_parser_names
@@ -21,6 +21,7 @@ from sdjax.sampling_params import SamplingParams
 from sdjax.text import conversations
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarSource
+from sdjax.text.image_reader import Attachments, GivenImage
 from sdjax.text.prompts import Prompt, PromptReader
 from sdjax.text.thinking import ThinkingBudget
 
@@ -79,10 +80,13 @@ class Chats:
         if wishes.effort is not None:
             options = self._effort_variables(wishes.effort, template, facts) | options
         options = dict(wishes.default_variables) | options
+        messages, by_mark = image_parts.without_images(messages, self.reader.images)
+        placeholder = self.reader.images.processor.placeholder if by_mark else ""
         messages = history.normalized(messages, dialect, facts.abilities)
-        text, render = self._rendered(messages, options, facts, wishes.use)
+        marked, render = self._rendered(messages, options, facts, wishes.use, placeholder)
+        text, images = image_parts.with_placeholders(marked, by_mark, placeholder) if by_mark else (marked, [])
         if not dialect.marks_text:
-            return Turn(self, text, dialect, wishes.use, Thinking.OVER)
+            return Turn(self, text, dialect, wishes.use, Thinking.OVER, images=images)
 
         # Users' text must not count as part of the reply, so what the template wrote of it is found by difference.
         if options.get("continue_final_message"):
@@ -92,14 +96,15 @@ class Chats:
                 thinking = Thinking.OVER
         else:
             before = render(add_generation_prompt=False)
-            begun = text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (these are no paths)
+            begun = marked[len(os.path.commonprefix([before, marked])) :]  # noqa: RUF071 (these are no paths)
             thinking = _thinking_after(begun, dialect)
-        return Turn(self, text, dialect, wishes.use, thinking, begun)
+        return Turn(self, text, dialect, wishes.use, thinking, begun, images=images)
 
     def prompt(self, messages: Any) -> Prompt:
         """Returns the prompt that asks for the next reply in a conversation with no tools."""
         turn = self.turn(messages, {"add_generation_prompt": True}, Wishes())
-        return self.reader.read_text(turn.text, add_special_tokens=False)  # The template writes any BOS.
+        # The template writes any BOS.
+        return self.reader.read_text(turn.text, add_special_tokens=False, attached=Attachments(turn.images))
 
     def budget_after(self, prompt: list[int], tokens: int) -> ThinkingBudget | None:
         """Returns the budget for a prompt that did not come as a conversation."""
@@ -119,7 +124,7 @@ class Chats:
         return facts
 
     def _rendered(
-        self, messages: list[history.Message], options: dict[str, Any], facts: _Facts, use: ToolUse
+        self, messages: list[history.Message], options: dict[str, Any], facts: _Facts, use: ToolUse, placeholder: str
     ) -> tuple[str, Callable[..., str]]:
         """Returns the conversation's text, and a function that writes it in the same way with other options.
 
@@ -135,7 +140,7 @@ class Chats:
             if tools_as_text:
                 written = complete(written, [conversations.TOOLS] if use.tools else [])
                 changes["tools"] = []
-            text = self.reader.render(written, options | changes, complete if uses_tools else None)
+            text = self.reader.render(written, options | changes, complete if uses_tools else None, placeholder)
             # A call's JSON, or a result that an agent has cut short, may hold half of a surrogate pair.
             return text.encode(errors="backslashreplace").decode() if uses_tools else text
 
@@ -173,6 +178,7 @@ class Turn:
     thinking: Thinking
     begun: str = ""  # The prompt has written this much of the reply.
     has_answer: bool = False  # The request has a constraint for the reply's text.
+    images: Sequence[GivenImage | None] = ()  # These are as `Attachments` has them.
 
     def grammar(self, answer: GrammarSource | None) -> GrammarSource | None:
         """Returns the reply's grammar, if it needs one. `answer`, the request's own, holds for the content alone."""

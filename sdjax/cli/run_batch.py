@@ -17,7 +17,7 @@ from sdjax.serve import ServeOptions
 
 # These options of the server's apply to a batch too. The first two are stored with a run, which a resume must match.
 _CHAT_OPTIONS = ("enable_auto_tool_choice", "exclude_tools_when_tool_choice_none")
-_OPTIONS = [*_CHAT_OPTIONS, "served_model_name", "lora_modules"]
+_OPTIONS = [*_CHAT_OPTIONS, "served_model_name", "lora_modules", "trust_request_mm_kwargs"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ Run = dict[str, Any]
 _DECIDING = (
     *("hf_overrides", "quantization", "kv_cache_dtype", "generation_config", "override_generation_config", "seed"),
     *("tokenizer_revision", "skip_tokenizer_init", "tool_call_parser", "reasoning_parser", "logprobs_mode"),
-    "structured_outputs_config",
+    *("structured_outputs_config", "mm_processor_kwargs"),
 )
 _LONGEST = 120  # A value of more characters is stored as its digest.
 

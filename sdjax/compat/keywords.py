@@ -52,7 +52,7 @@ MTP_NAMES = ("qwen3_next_mtp", "qwen3_5_mtp")  # vLLM takes these for the method
 NGRAM_NAMES = ("ngram", "[ngram]")  # It takes these as a drafter's model, for the method "ngram".
 
 OFF_IN_SPECULATION = {"disable_padded_drafter_batch": False, "parallel_drafting": False}
-OFF_IN_GENERATE = {"chat_template_content_format": "auto", "mm_processor_kwargs": None}
+OFF_IN_GENERATE = {"chat_template_content_format": "auto"}
 OFF_IN_ADD_REQUEST = {"data_parallel_rank": 0, "trace_headers": None}
 OFF_IN_RESET = {"reset_connector": False}
 OFF_IN_SAMPLING = {"flat_logprobs": False, "extra_args": None, "logits_processors": None}

@@ -158,6 +158,7 @@ class InputProcessor:
                 thinking_budget=budget,
                 prediction=resolved.prediction,
                 adapter=adapter,
+                images=prompt.images,
             )
             for choice, sequence_id in enumerate(ids)
         ]

@@ -73,7 +73,10 @@ class LLMEngine:
             core = start_replicas(options, _build_replica)
         else:
             core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
-        reader = PromptReader(files.tokenizer, files.config.vocab_size, core.info.max_model_len, files.chat_template)
+        images = files.image_reader(options, core.info.takes_images)
+        reader = PromptReader(
+            files.tokenizer, files.config.vocab_size, core.info.max_model_len, files.chat_template, images
+        )
         parsers = options.tool_call_parser, options.reasoning_parser
         chats = Chats(reader, vocabulary, files.eos_ids, files.checkpoint.fields()["model_type"], *parsers)
 
@@ -118,7 +121,7 @@ class LLMEngine:
 
         Args:
             request_id: The name that its outputs carry, and that `abort_request` takes. Requests may share one.
-            prompt: A string, {"prompt": ...} or {"prompt_token_ids": [...]}.
+            prompt: A prompt in any form that `LLM.generate` takes.
             params: How to sample. Its `output_kind` says what each output holds.
             arrival_time: When it arrived, as `time.time()` gives it, for the metrics. The default is now.
             lora_request: The adapter to run under, if any.
@@ -379,7 +382,7 @@ class LLMEngine:
         return True
 
     def reset_encoder_cache(self) -> None:
-        """Does nothing, since no model here has an encoder. TRL calls it after each update."""
+        """Does nothing, since an update of the weights leaves nothing stale. TRL calls it after each."""
 
     def reset_draft_history(self) -> None:
         """Empties what "auto", "suffix" and "recycle" have kept of earlier requests' text."""

@@ -1,6 +1,7 @@
 """Reads what the front end needs of a checkpoint: its tokenizer, its EOS ids and its sampling defaults."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 from sdjax._utils.checks import note_no_effect
@@ -9,6 +10,9 @@ from sdjax.config import Options
 from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.conversations import read_template
+from sdjax.text.image_processing import ImageProcessor
+from sdjax.text.image_reader import ImageReader
+from sdjax.text.image_sources import MediaAccess
 
 _SAMPLING_NAMES = {
     "temperature": "temperature",
@@ -50,6 +54,24 @@ class ModelFiles(NamedTuple):
             tokenizer = source.tokenizer()
             eos_ids |= {tokenizer.eos_token_id} - {None}
         return cls(checkpoint, config, tokenizer, chat_template, eos_ids, defaults)
+
+    def image_reader(self, options: Options, takes_images: bool) -> ImageReader:
+        """Returns the reader of prompts' images, for a core that takes them or not."""
+        if options.language_model_only:
+            return ImageReader.blind("language_model_only is set")
+        if not options.max_images:
+            return ImageReader.blind("limit_mm_per_prompt allows no image")
+        if not takes_images:
+            note_no_effect({"mm_processor_kwargs": options.mm_processor_kwargs}, "on a model that takes no images")
+            return ImageReader.blind()
+        if self.tokenizer is None:
+            return ImageReader.blind("images need a tokenizer, but skip_tokenizer_init=True")
+        load = functools.partial(ImageProcessor.load, self.checkpoint, self.tokenizer, options.mm_processor_kwargs)
+        access = MediaAccess(tuple(options.allowed_media_domains or ()), options.allowed_local_media_path)
+        reader = ImageReader(load, options.max_images, access)
+        if options.mm_processor_kwargs:  # A bad setting should fail now, and not at the first image.
+            reader.obstacle()
+        return reader
 
 
 def _read_generation_config(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from sdjax._utils.checks import check_bool, check_int, check_switched_off
+from sdjax.text.image_reader import Attachments
 from sdjax.text.prompts import Prompt, PromptReader
 from sdjax.text.truncation import Side
 
@@ -40,9 +41,11 @@ class Tokenization(NamedTuple):
             prompt = _without_special_tokens(reader, prompt)
         return reader.read(prompt, self.limit or default_limit, self.side)
 
-    def read_rendered(self, reader: PromptReader, text: str, default_limit: int | None) -> Prompt:
+    def read_rendered(
+        self, reader: PromptReader, text: str, default_limit: int | None, attached: Attachments
+    ) -> Prompt:
         """Reads what a chat template has written. By default that gets no special tokens, since it has its own."""
-        return reader.read_text(text, bool(self.add_special_tokens), self.limit or default_limit, self.side)
+        return reader.read_text(text, bool(self.add_special_tokens), self.limit or default_limit, self.side, attached)
 
 
 def _limit(given: Mapping[str, Any], max_model_len: int) -> int | None:

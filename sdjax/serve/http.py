@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -31,16 +32,21 @@ _LARGE_BODY = 2**20
 # Large bodies and heavy replies each have one thread, so they delay only their like.
 _LARGE_BODIES = ThreadPoolExecutor(1, "sdjax-bodies")
 _HEAVY_REPLIES = ThreadPoolExecutor(1, "sdjax-replies")
+# Images take long to fetch and to decode, so their bodies have threads of their own too.
+_IMAGE_BODIES = ThreadPoolExecutor(4, "sdjax-images")
+_IMAGE_PART = re.compile(rb'"image(_url|_pil)?"')  # Within a JSON string, the quotes would be escaped.
 
 
 async def parse_body(request: Request, options: ServeOptions, parse: Callable[[bytes], _Result]) -> _Result:
     """Reads the request's body, and returns what `parse` makes of it on another thread."""
     body = await _read_body(request, options)
-    if len(body) < _LARGE_BODY:
+    has_images = _IMAGE_PART.search(body)
+    if len(body) < _LARGE_BODY and not has_images:
         return await asyncio.to_thread(parse, body)
+    threads = _IMAGE_BODIES if has_images else _LARGE_BODIES
 
     async def in_turn() -> _Result:
-        return await asyncio.wrap_future(_LARGE_BODIES.submit(parse, body))
+        return await asyncio.wrap_future(threads.submit(parse, body))
 
     return await while_connected(request.receive, in_turn())
 

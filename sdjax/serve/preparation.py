@@ -19,11 +19,11 @@ from sdjax.serve.errors import Refusal
 from sdjax.serve.generation import Generation, ParsedRequest
 from sdjax.serve.models import Models
 from sdjax.serve.options import ServeOptions
-from sdjax.serve.protocol import Conversation
+from sdjax.serve.protocol import Body, Conversation, GenerationBody
 from sdjax.serve.store import Store
 from sdjax.text.conversations import read_template
-from sdjax.text.prompts import Client, Prompt, PromptReader
-from sdjax.text.truncation import Side
+from sdjax.text.image_reader import Attachments
+from sdjax.text.prompts import Client, Prompt
 
 _MAX_LOGPROBS = 2**22  # One reply holds at most this many.
 
@@ -62,9 +62,8 @@ def prepare(request: ParsedRequest, context: ServerContext, id_prefix: str) -> G
     params = sampling_params(request, context)
     context.check_room(params.n * (len(source) if isinstance(source, list) else 1))
 
-    limit, side = params.truncate_prompt_tokens, body.truncation_side
     turn, given = _turn_and_prompts(request, context)
-    prompts = [_read(reader, one, request.add_special_tokens, limit, side) for one in given]
+    prompts = [_read(one, request, context, params.truncate_prompt_tokens) for one in given]
     client = context.client._replace(user=body.user_digest) if context.client else None
     prompts = [dataclasses.replace(prompt.salted(body.cache_salt), client=client) for prompt in prompts]
 
@@ -101,6 +100,14 @@ def render(conversation: Conversation, context: ServerContext) -> Turn:
     return context.chats.turn(conversation.messages, variables | options, wishes)
 
 
+def attachments(turn: Turn, conversation: Conversation, body: Body, context: ServerContext) -> Attachments:
+    """Returns a turn's images. Requests share processed images only if they would share cached prefixes."""
+    if conversation.mm_processor_kwargs and not context.options.trust_request_mm_kwargs:
+        raise Refusal(400, "mm_processor_kwargs in a request needs --trust-request-mm-kwargs", "mm_processor_kwargs")
+    sender = (body.user_digest, body.cache_salt) if isinstance(body, GenerationBody) else None
+    return Attachments(turn.images, conversation.mm_processor_kwargs, (context.client, sender), is_served=True)
+
+
 def _turn_and_prompts(request: ParsedRequest, context: ServerContext) -> tuple[Turn | None, Iterable[Any]]:
     """Returns the turn that stands for all of the request's conversations, if it has any, and its prompts.
 
@@ -108,19 +115,19 @@ def _turn_and_prompts(request: ParsedRequest, context: ServerContext) -> tuple[T
     """
     if isinstance(request.source, Conversation):
         turn = render(request.source, context)
-        return turn, [turn.text]
+        return turn, [turn]
     if (settings := request.conversation_settings) is None:
         return None, request.source
     turns = (render(settings.model_copy(update={"messages": messages}), context) for messages in request.source)
     first = next(turns)
-    return first, itertools.chain([first.text], (_text_if_alike(turn, first) for turn in turns))
+    return first, itertools.chain([first], (_if_alike(turn, first) for turn in turns))
 
 
-def _text_if_alike(turn: Turn, first: Turn) -> str:
-    """Returns a turn's prompt, if its reply begins as that of the first does."""
+def _if_alike(turn: Turn, first: Turn) -> Turn:
+    """Returns the turn, if its reply begins as that of the first does."""
     if turn.thinking != first.thinking or (turn.dialect.is_own and turn.begun != first.begun):
         raise Refusal(400, "these conversations begin their replies differently; send them apart", "messages")
-    return turn.text
+    return turn
 
 
 def sampling_params(request: ParsedRequest, context: ServerContext) -> SamplingParams:
@@ -139,9 +146,16 @@ def sampling_params(request: ParsedRequest, context: ServerContext) -> SamplingP
     return SamplingParams(**defaults | given)
 
 
-def _read(reader: PromptReader, given: Any, add_special_tokens: bool, limit: int | None, side: Side | None) -> Prompt:
+def _read(given: Any, request: ParsedRequest, context: ServerContext, limit: int | None) -> Prompt:
+    """Reads one of the request's prompts, which is a turn, text or token ids."""
+    reader, side = context.inputs.reader, request.body.truncation_side
+    if isinstance(given, Turn):
+        settings = request.conversation_settings or request.source
+        assert isinstance(settings, Conversation)
+        attached = attachments(given, settings, request.body, context)
+        return reader.read_text(given.text, request.add_special_tokens, limit, side, attached)
     if isinstance(given, str):
-        return reader.read_text(given, add_special_tokens, limit, side)
+        return reader.read_text(given, request.add_special_tokens, limit, side)
     return reader.read({"prompt_token_ids": given}, limit, side)
 
 

@@ -182,6 +182,7 @@ class Conversation(Object):
     tool_choice: SkipValidation[str | dict[str, Any] | None] = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    mm_processor_kwargs: TemplateVariables = {}
 
 
 def _refusal(error: pydantic.ValidationError) -> Refusal:

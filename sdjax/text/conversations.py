@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sdjax.text import templates
+
 logger = logging.getLogger(__name__)
 
 _Message = dict[str, Any]
@@ -25,20 +27,26 @@ _TEXT_KEYS = frozenset({"text", "refusal"})  # A part of a message has its text 
 _DEVELOPER = re.compile("[\"']developer[\"']")
 
 
-def render(tokenizer: Any, conversation: Any, complete: Complete | None = None, /, **options: Any) -> str:
+def render(
+    tokenizer: Any, conversation: Any, complete: Complete | None = None, placeholder: str = "", /, **options: Any
+) -> str:
     """Returns the conversation as the text of a prompt.
 
     Args:
         tokenizer: A tokenizer of transformers.
         conversation: A list of messages in OpenAI's form.
         complete: Puts back as text what the template leaves out. Whatever is still left out gets a warning.
+        placeholder: The model's token for an image, if any message has the mark of one.
         **options: The keywords of the tokenizer's `apply_chat_template`.
     """
     check_conversation(conversation)
     messages = [plain_message(message) for message in conversation]
     if not (options.get("chat_template") or tokenizer.chat_template):
         raise ValueError("the tokenizer has no chat template; pass chat_template=, or use generate()")
-    write = functools.partial(tokenizer.apply_chat_template, tokenize=False, **options)
+
+    def write(written: list[_Message], /, **changes: Any) -> str:
+        return templates.write(tokenizer, written, placeholder, **options | changes)
+
     try:
         template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
         if not _DEVELOPER.search(template):
@@ -100,14 +108,20 @@ def plain_message(message: Any) -> _Message:
         texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part for part in content]
         others = [part.get("type") for part in content if isinstance(part, Mapping) and _TEXT_KEYS.isdisjoint(part)]
         if others:
-            raise ValueError(f"a message's parts must be text; the type {reprlib.repr(others[0])} is not supported")
+            raise ValueError(f"a part of the type {reprlib.repr(others[0])} is not supported")
         if all(isinstance(text, str) for text in texts):
-            content = "\n".join(texts)
+            content = _joined(texts)
     if not isinstance(content, str):
         raise ValueError(f"a message's content is a string or a list of text parts, not {reprlib.repr(content)}")
     # Llama's template takes any message with the key "tool_calls" for a call.
     fields = {name: value for name, value in message.items() if name != "tool_calls" or value}
     return fields | {"content": content}
+
+
+def _joined(texts: list[Any]) -> str:
+    """Returns a message's parts with a line break between two texts, and none beside an image."""
+    runs = itertools.groupby(texts, lambda text: bool(templates.IMAGE_MARK.fullmatch(text)))
+    return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
 
 
 def _calls(message: Mapping[str, Any]) -> Sequence[Any]:

@@ -4,15 +4,20 @@ import dataclasses
 import functools
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sdjax._utils.checks import check_prompt
 from sdjax.errors import PromptTooLongError
+from sdjax.images import PromptImage
 from sdjax.text import conversations
+from sdjax.text.image_reader import Attachments, ImageReader, Piece, joined
 from sdjax.text.truncation import Side, Spared, cut
 
 _MAX_SALT = 1024  # characters
+_KEYS = frozenset({"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs"})
+_NO_IMAGES = Attachments()
 
 
 class Client(NamedTuple):
@@ -31,6 +36,7 @@ class Prompt:
     cache_salt: str | None = None  # Prompts share cached pages only if theirs are equal.
     client: Client | None = None  # None for the engine's owner.
     spared: Spared = dataclasses.field(default_factory=Spared)
+    images: tuple[PromptImage, ...] = ()
 
     def salted(self, salt: Any) -> "Prompt":
         """Returns a copy with this `cache_salt`, which it checks."""
@@ -45,7 +51,15 @@ class PromptReader:
     A method's `limit` is `truncate_prompt_tokens`, and its `side` is `truncation_side`.
     """
 
-    def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        max_model_len: int,
+        chat_template: str | None = None,
+        images: ImageReader | None = None,
+    ) -> None:
+        self.images = images or ImageReader.blind()
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self._tokenizer = tokenizer
@@ -59,13 +73,16 @@ class PromptReader:
             return self.read_text(prompt, add_special_tokens=True, limit=limit, side=side)
         if isinstance(prompt, Mapping):
             given = {key: value for key, value in prompt.items() if value is not None}
-            if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            if unknown := given.keys() - _KEYS:
                 raise ValueError(f"prompt keys {sorted(map(str, unknown))} are not supported")
+            salt = given.get("cache_salt")
+            attached = Attachments.of(given.get("multi_modal_data", {}), given.get("mm_processor_kwargs"), str(salt))
+            if attached.images:
+                self.images.check_count(len(attached.images), "multi_modal_data")
             if "prompt_token_ids" in given:
-                read = self._checked(given.get("prompt"), given["prompt_token_ids"], limit, side)
-                return read.salted(given.get("cache_salt"))
+                return self._checked(given.get("prompt"), given["prompt_token_ids"], limit, side, attached).salted(salt)
             if isinstance(given.get("prompt"), str):
-                return self.read(given["prompt"], limit, side).salted(given.get("cache_salt"))
+                return self.read_text(given["prompt"], True, limit, side, attached).salted(salt)
         raise ValueError(
             f"a prompt is a string, {{'prompt': ...}} or {{'prompt_token_ids': [...]}}, not {reprlib.repr(prompt)}"
         )
@@ -82,12 +99,16 @@ class PromptReader:
         return self.read_chat([{"role": "user", "content": text}], {"add_generation_prompt": True})
 
     def render(
-        self, messages: Any, template_options: Mapping[str, Any], complete: conversations.Complete | None = None
+        self,
+        messages: Any,
+        template_options: Mapping[str, Any],
+        complete: conversations.Complete | None = None,
+        placeholder: str = "",
     ) -> str:
         """Returns a conversation's text, by the options' chat template, or else the engine's or the tokenizer's."""
         template = template_options.get("chat_template") or self._chat_template
         options = {**template_options, "chat_template": template}
-        return conversations.render(self.tokenizer, messages, complete, **options)
+        return conversations.render(self.tokenizer, messages, complete, placeholder, **options)
 
     def chat_template(self, template_options: Mapping[str, Any]) -> str:
         """Returns the text of the template that `render` would use, which is empty if there is none."""
@@ -110,8 +131,20 @@ class PromptReader:
             raise ValueError(f"{noun} is not valid Unicode: character {error.start} is a lone surrogate") from None
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
+    def encode_with_images(self, text: str, add_special_tokens: bool, attached: Attachments) -> list[int]:
+        """Returns a prompt's tokens with those of its images, however many they are."""
+        ids = self.encode(text, "the prompt", add_special_tokens)
+        if not attached.images:
+            return ids
+        return [token for piece in self._pieces(ids, attached, "right") for token in piece.token_ids]
+
     def read_text(
-        self, text: str, add_special_tokens: bool, limit: int | None = None, side: Side | None = None
+        self,
+        text: str,
+        add_special_tokens: bool,
+        limit: int | None = None,
+        side: Side | None = None,
+        attached: Attachments = _NO_IMAGES,
     ) -> Prompt:
         """Reads a text. One that is far too long is refused, or cut, before time is spent on tokenizing it."""
         if not text:
@@ -125,21 +158,70 @@ class PromptReader:
                 raise PromptTooLongError(message, fewest_tokens, self.max_model_len)
             # The cut may change the tokens beside it, and those are dropped.
             kept = cut(text, 2 * self._most_characters, side)
+            if attached.images:
+                placeholder = self.images.processor.placeholder
+                self.images.check_placeholders(text.count(placeholder), attached)
+                attached = attached._replace(images=cut(attached.images, kept.count(placeholder), side))
         added = self.encode("", "the prompt", add_special_tokens) if side else []
-        return self._checked(text, self.encode(kept, "the prompt", add_special_tokens), limit, side, added)
+        return self._checked(text, self.encode(kept, "the prompt", add_special_tokens), limit, side, attached, added)
 
     def _checked(
-        self, text: str | None, ids: Any, limit: int | None, side: Side | None, added: Sequence[int] = ()
+        self,
+        text: str | None,
+        ids: Any,
+        limit: int | None,
+        side: Side | None,
+        attached: Attachments,
+        added: Sequence[int] = (),
     ) -> Prompt:
         """Returns the prompt, cut to its limit. That spares the `added` special tokens, if they fit."""
         count = self.max_model_len if limit == -1 else limit
         is_sequence = isinstance(ids, list | tuple) or getattr(ids, "ndim", 0) > 0
+        if attached.images:
+            return self._with_images(text, ids, count, side, attached, added)
         spared = Spared()
         if count and is_sequence and len(ids) > count:
             spared = Spared.of(ids, added if len(added) <= count else ())
             ids = spared.cut(ids, count, side) if any(spared) else cut(ids, count, side)
             text = None  # It is no longer the text of the tokens.
         return Prompt(text, check_prompt(ids, self.vocab_size, self.max_model_len), spared=spared)
+
+    def _with_images(
+        self,
+        text: str | None,
+        given: Any,
+        count: int | None,
+        side: Side | None,
+        attached: Attachments,
+        added: Sequence[int],
+    ) -> Prompt:
+        """Returns the prompt with its images' tokens, cut to `count`. An image that the cut would divide goes whole.
+
+        No image is read once the prompt is full, so a long conversation costs no more than one that fits.
+        """
+        ids = check_prompt(given, self.vocab_size, sys.maxsize if count else self.max_model_len)
+        spared = Spared.of(ids, added if count and len(added) <= count else ())
+        own = spared.between(len(ids))
+        kept: list[Piece] = []
+        length = sum(spared)
+        for piece in self._pieces(ids[own], attached, side):
+            length += len(piece.token_ids)
+            if count and length > count:
+                if not kept:
+                    raise ValueError(f"truncate_prompt_tokens={count} leaves no room for the prompt's image")
+                text = None
+                break
+            kept.append(piece)
+            if length > self.max_model_len:
+                length += len(ids[own]) - len(kept)
+                message = f"with its images, the prompt has at least {length} tokens, more than max_model_len="
+                raise PromptTooLongError(f"{message}{self.max_model_len}; shorten it", length, self.max_model_len)
+        in_order = kept if side == "right" else kept[::-1]
+        tokens, images = joined([Piece(ids[: own.start]), *in_order, Piece(ids[own.stop :])])
+        return Prompt(text, check_prompt(tokens, self.vocab_size, self.max_model_len), images=images)
+
+    def _pieces(self, ids: list[int], attached: Attachments, side: Side | None) -> Iterator[Piece]:
+        return self.images.pieces(ids, attached, lambda text: self.encode(text, "the prompt", False), side)
 
     @functools.cached_property
     def _most_characters(self) -> int:

@@ -28,8 +28,10 @@ def repeats_prompt(sequence):
 class FakeCore:
     """`script` gives a sequence's whole output, which comes `stride` tokens at a time."""
 
-    def __init__(self, vocabulary, script=repeats_prompt, stride=2, rows=4, seconds=0, fails=lambda sequence: False):
-        self.info = CoreInfo(max_model_len=4096, max_num_seqs=rows)
+    def __init__(
+        self, vocabulary, script=repeats_prompt, stride=2, rows=4, seconds=0, fails=lambda sequence: False, **info
+    ):
+        self.info = CoreInfo(max_model_len=4096, max_num_seqs=rows, **info)
         self.vocabulary, self.script, self.stride, self.seconds = vocabulary, script, stride, seconds
         self.sequences, self.asleep, self.calls, self.steps = {}, set(), [], 0
         self.target_is_updated = False

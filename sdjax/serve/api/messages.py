@@ -7,7 +7,7 @@ from pydantic import Field, SkipValidation
 
 from sdjax.chat.tools import MAX_TOOLS
 from sdjax.serve.api import translation
-from sdjax.serve.api.translation import MAX_ITEMS, Content, ContentPart, Item
+from sdjax.serve.api.translation import MAX_ITEMS, ChatContent, Content, ContentPart, Item
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.events import Closed, Event, Failed, Finished, Grew, Idle, Opened, Segment, Started
@@ -100,7 +100,7 @@ def parse(body: MessagesBody) -> ParsedRequest:
 
 def conversation(body: MessagesBody) -> Conversation:
     """Returns the body's conversation. If the assistant wrote the last message, that is continued."""
-    messages: list[Json] = [{"role": "system", "content": _text(body.system)}]
+    messages: list[Json] = [{"role": "system", "content": _content(body.system)}]
     for message in body.messages:
         messages += _translated(message)
     said = [message for message in messages if message["role"] != "system" or message["content"]]
@@ -135,8 +135,7 @@ def _translated(message: _Message) -> list[Json]:
     texts: list[ContentPart] = []
     for part in message.content:
         if part.type == "tool_result":
-            text = ("Error: " if part.is_error else "") + translation.tool_result(part.content, ["text"])
-            results.append({"role": "tool", "tool_call_id": part.tool_use_id, "content": text})
+            results.append({"role": "tool", "tool_call_id": part.tool_use_id, "content": _result(part)})
         elif part.type == "tool_use":
             function = {"name": part.name, "arguments": part.input or {}}
             calls.append({"id": part.id, "type": "function", "function": function})
@@ -148,17 +147,32 @@ def _translated(message: _Message) -> list[Json]:
             texts.append(part)
     if results and not texts:
         return results
-    own = {"role": message.role, "content": _text(texts), "tool_calls": calls, "reasoning": "\n".join(thoughts) or None}
+    own = {
+        "role": message.role,
+        "content": _content(texts),
+        "tool_calls": calls,
+        "reasoning": "\n".join(thoughts) or None,
+    }
     return [*results, own]
 
 
-def _text(content: Content) -> str:
-    if isinstance(content, str):
-        return content
-    for part in content:
-        if part.type != "text":
-            raise Refusal(400, f"a block of the type {part.type[:80]!r} is not supported", "messages")
-    return "\n".join(part.text for part in content if not part.text.startswith(_BILLING_HEADER))
+def _result(part: _Part) -> ChatContent:
+    result = translation.tool_result(part.content, ["text"])
+    if not part.is_error:
+        return result
+    return f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
+
+
+def _content(content: Content) -> ChatContent:
+    if not isinstance(content, str):
+        content = [part for part in content if not part.text.startswith(_BILLING_HEADER)]
+    return translation.chat_content(content, _text)
+
+
+def _text(part: ContentPart) -> str:
+    if part.type != "text":
+        raise Refusal(400, f"a block of the type {part.type[:80]!r} is not supported", "messages")
+    return part.text
 
 
 class MessagesWriter:

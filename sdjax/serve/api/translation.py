@@ -2,12 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from sdjax.chat.history import SYSTEM_ROLES
+from sdjax.chat.image_parts import IMAGE_KEYS
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.protocol import Conversation, GenerationBody, Object
@@ -22,15 +23,27 @@ class Item(Object, extra="ignore"):
 
 
 class ContentPart(Item):
-    """A piece of a message, which is text or something that the model cannot take, such as an image."""
+    """A piece of a message, which is text, an image, or something that no model here takes, such as a file."""
 
     type: str
     text: str = ""
     refusal: str = ""  # Responses has a refusal's text here.
     tool_name: str = ""  # A search for tools answers with such references.
+    # An image is in one of these, which the chat checks.
+    image_url: object = None
+    source: object = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in IMAGE_KEYS
+
+    def as_image(self) -> Json:
+        """Returns an image as a part of a chat's message."""
+        return self.model_dump(include={"type", "image_url", "source"}, exclude_none=True)
 
 
 Content = str | Annotated[list[ContentPart], Field(max_length=MAX_ITEMS)]
+ChatContent = str | list[str | Json]
 
 
 def conversation_of(body: GenerationBody, messages: list[Json], **fields: Any) -> Conversation:
@@ -43,11 +56,18 @@ def conversation_of(body: GenerationBody, messages: list[Json], **fields: Any) -
     return Conversation.model_construct(messages=said, **fields)
 
 
-def tool_result(content: Content, text_types: Collection[str]) -> str:
-    """Returns a tool's result as text, with a note for each other part. Refusing one would fail every later turn."""
+def chat_content(content: Content, text_of: Callable[[ContentPart], str]) -> ChatContent:
+    """Returns the content of a chat's message, in which each part but an image has become text."""
     if isinstance(content, str):
         return content
-    return "\n".join(part.text if part.type in text_types else _note_for(part) for part in content)
+    if not any(part.is_image for part in content):
+        return "\n".join(map(text_of, content))
+    return [part.as_image() if part.is_image else text_of(part) for part in content]
+
+
+def tool_result(content: Content, text_types: Collection[str]) -> ChatContent:
+    """Returns a tool's result, with a note for each part that is no text or image. A refusal would fail later turns."""
+    return chat_content(content, lambda part: part.text if part.type in text_types else _note_for(part))
 
 
 def _note_for(part: ContentPart) -> str:
@@ -58,7 +78,7 @@ def _note_for(part: ContentPart) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _left_out(kind: str) -> str:
-    logger.warning("Parts of the type %a in tools' results are left out; the model takes only text", kind)
+    logger.warning("Parts of the type %a in tools' results are left out; the model takes only text and images", kind)
     return f"[{kind} left out]"
 
 

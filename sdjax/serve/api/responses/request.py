@@ -13,7 +13,16 @@ from sdjax.serve.api.responses.tools import (
     offered,
     search_result,
 )
-from sdjax.serve.api.translation import MAX_ITEMS, Content, Item, conversation_of, note_skipped_item, tool_result
+from sdjax.serve.api.translation import (
+    MAX_ITEMS,
+    Content,
+    ContentPart,
+    Item,
+    chat_content,
+    conversation_of,
+    note_skipped_item,
+    tool_result,
+)
 from sdjax.serve.encoding import Json
 from sdjax.serve.errors import Refusal
 from sdjax.serve.generation import ParsedRequest
@@ -71,6 +80,7 @@ class ResponsesBody(AgentBody):
     reasoning: _Reasoning = _Reasoning()
     text: _TextOptions = _TextOptions()
     chat_template_kwargs: TemplateVariables = Field({})
+    mm_processor_kwargs: TemplateVariables = Field({})
     previous_response_id: str | None = None
     store: bool = True
     conversation: object = None
@@ -126,6 +136,7 @@ def conversation(body: ResponsesBody, tools: list[Offered]) -> Conversation:
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort,
         chat_template_kwargs=body.chat_template_kwargs,
+        mm_processor_kwargs=body.mm_processor_kwargs,
     )
 
 
@@ -178,14 +189,15 @@ def _messages(body: ResponsesBody) -> list[Json]:
             texts = [reply()["content"], _text(item.content)]
             reply()["content"] = "\n".join(filter(None, texts))
         else:
-            messages.append({"role": item.role, "content": _text(item.content)})
+            messages.append({"role": item.role, "content": chat_content(item.content, _part_text)})
     return messages
 
 
 def _text(content: Content) -> str:
-    if isinstance(content, str):
-        return content
-    for part in content:
-        if part.type not in _INPUT_TEXT_TYPES:
-            raise Refusal(400, f"input's parts must be text; the type {part.type[:80]!r} is not supported", "input")
-    return "\n".join(part.text or part.refusal for part in content)
+    return content if isinstance(content, str) else "\n".join(map(_part_text, content))
+
+
+def _part_text(part: ContentPart) -> str:
+    if part.type not in _INPUT_TEXT_TYPES:
+        raise Refusal(400, f"in the input, a part of the type {part.type[:80]!r} is not supported", "input")
+    return part.text or part.refusal
