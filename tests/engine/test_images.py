@@ -194,7 +194,7 @@ def test_towers_count_in_the_memory_budget_unless_the_engine_takes_no_images():
 
     def weight_bytes(**changes):
         options = dataclasses.replace(llm.llm_engine.options, **changes)
-        room = Room(2**30, 2**30, "the test")
+        room = Room(2**30, "the test", 2**30)
         return size_engine(options, programs.target, programs.drafter, programs.proposer, room).weight_bytes
 
     loaded = sum(encoder.weights.nbytes for encoder in runner.encoders)
