@@ -18,7 +18,7 @@ def padded_tokens(count: int) -> int:
 def stated_size(settings: Mapping[str, Any], edge: str, alias: str | None = None) -> int | None:
     """Returns `size[edge]` of these `mm_processor_kwargs`, or its alias, or None if they have neither."""
     size = settings.get("size") or {}
-    if not isinstance(size, Mapping):
+    if not isinstance(size, Mapping) or size.keys() - {"shortest_edge", "longest_edge"}:
         raise ValueError(f"size in mm_processor_kwargs must be a dict such as {{{edge!r}: 1024}}, not {size!r}")
     name, value = (alias, settings[alias]) if alias and settings.get(alias) is not None else (edge, size.get(edge))
     if value is not None and (type(value) is not int or value < 1):

@@ -12,6 +12,7 @@ import numpy as np
 from sdjax.models.config import DecoderConfig
 from sdjax.models.loading.kernel_cases import KERNEL_CASES, QUANTIZED, BlockShape, LayerShape, run_case
 from sdjax.models.named import NamedWeights
+from sdjax.models.vision_spec import VisionSpec
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.backend import Backend
 from sdjax.ops.quant.block_matrix import block_matrices, with_backend
@@ -59,6 +60,9 @@ def _shapes_by_case(model: NamedWeights, caches_in_fp8: bool) -> dict[str, list[
         layers = {LayerShape.of(layer, config, model.dtype, model.backend) for layer in config.layers}
     layers = {dataclasses.replace(layer, caches_in_fp8=caches_in_fp8) for layer in layers}
     shapes: dict[str, list[Any]] = {name: [layer for layer in layers if layer.uses(name)] for name in KERNEL_CASES}
+    if isinstance(tower := getattr(model, "spec", None), VisionSpec) and tower.num_layers:
+        sizes = tower.hidden_size, tower.heads, tower.kv_heads, tower.head_size
+        shapes["attention"].append(LayerShape(*sizes, qkv_bias=False, qk_norm=False, dtype=model.dtype))
 
     widths = {matrix.tiles.form: matrix.tiles.shape[1] for matrix in block_matrices(model)}
     has_experts = any(layer.expert_size for layer in layers)

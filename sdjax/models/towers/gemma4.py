@@ -115,7 +115,7 @@ class _Tower(Tower):
         spec = self.spec
         rows, columns = patches.positions.T
         channels_last = values.swapaxes(1, 2).reshape(len(values), -1)
-        x = self.input_proj.in_float32(2 * (channels_last - 0.5), patches.live)
+        x = self.input_proj.in_float32((2 * channels_last - 1).astype(self.activation_dtype), patches.live)
         x += self.position_table.embed(columns)
         x += self.position_table.embed(spec.num_positions + rows)
         angles = axial_angles(patches.positions, spec.head_size, spec.rope_theta)
@@ -124,7 +124,7 @@ class _Tower(Tower):
         pooled = x.reshape(-1, spec.patches_per_token, spec.hidden_size).mean(1) * spec.hidden_size**0.5
         if spec.standardizes:
             pooled = (pooled - self.std_bias()[None, :]) * self.std_scale()[None, :]
-        return self.projection(rms_norm(pooled, None, spec.norm_eps, patches.backend))
+        return self.projection(rms_norm(pooled, None, spec.norm_eps, patches.backend).astype(self.activation_dtype))
 
 
 class _UnifiedTower(Tower):

@@ -29,9 +29,10 @@ class Cut(NamedTuple):
 class ImageProcessor(abc.ABC):
     """Prepares images for one model.
 
-    processor = ImageProcessor.load("HuggingFaceTB/SmolVLM-256M-Instruct", tokenizer)
-    image = processor.process(PIL.Image.open("cat.png"))
-    token_ids, placed = processor.place(tokenizer.encode(processor.placeholder + "What is this?"), [image])
+    Example:
+        processor = ImageProcessor.load("HuggingFaceTB/SmolVLM-256M-Instruct", tokenizer)
+        image = processor.process(PIL.Image.open("cat.png"))
+        token_ids, placed = processor.place(tokenizer.encode(processor.placeholder + "What is this?"), [image])
     """
 
     TRANSFORMERS_CLASSES: ClassVar[dict[str, str]]  # For each model_type that it serves, this class resizes.

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from sdjax.image_sizes import padded_tokens, pixel_limit, stated_max_pixels, stated_size
 from sdjax.text.image_processing.processor import CHANNELS, Cut, ImageProcessor
 
@@ -34,11 +36,26 @@ class QwenProcessor(ImageProcessor):
                 f"max_pixels={most} is over the engine's limit of {self._pixel_limit}; "
                 "raise max_pixels in the engine's mm_processor_kwargs"
             )
+        patches = self._patches_of(image, size={"shortest_edge": least, "longest_edge": most}, do_resize=True)
+        rows, columns = (count // self._merge_size for count in patches.shape[:2])
+        if rows * columns > self.max_image_tokens:
+            rows, columns = _within(rows, columns, self.max_image_tokens)
+            side = self._patch_size * self._merge_size
+            patches = self._patches_of(image.resize((columns * side, rows * side)), do_resize=False)
+        tile = self._tile(patches, self._merge_size, room=padded_tokens(rows * columns))
+        return Cut([tile], [self.image_token_id] * tile.num_tokens, (rows, columns))
+
+    def _patches_of(self, image: "Image", **resizing: Any) -> np.ndarray:
         merge = self._merge_size
         sizes = {"patch_size": self._patch_size, "merge_size": merge, "temporal_patch_size": 1}  # The tower repeats it.
-        resized = self._resized(image, size={"shortest_edge": least, "longest_edge": most}, do_resize=True, **sizes)
-        rows, columns = (int(count) // merge for count in resized["image_grid_thw"][0, 1:])
-        by_token = resized["pixel_values"].reshape(rows, columns, merge, merge, CHANNELS, -1)
-        patches = by_token.swapaxes(1, 2).reshape(rows * merge, columns * merge, CHANNELS, -1)
-        tile = self._tile(patches, merge, room=padded_tokens(rows * columns))
-        return Cut([tile], [self.image_token_id] * tile.num_tokens, (rows, columns))
+        resized = self._resized(image, **resizing, **sizes)
+        rows, columns = resized["image_grid_thw"][0, 1:]
+        by_token = resized["pixel_values"].reshape(rows // merge, columns // merge, merge, merge, CHANNELS, -1)
+        return by_token.swapaxes(1, 2).reshape(rows, columns, CHANNELS, -1)
+
+
+def _within(rows: int, columns: int, limit: int) -> tuple[int, int]:
+    """Shortens a grid's longer side until it fits. transformers rounds a thin or enlarged image up, past a limit."""
+    while rows * columns > limit:
+        rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
+    return rows, columns
