@@ -66,7 +66,10 @@ class ModelFiles(NamedTuple):
             return ImageReader.blind()
         if self.tokenizer is None:
             return ImageReader.blind("images need a tokenizer, but skip_tokenizer_init=True")
-        load = functools.partial(ImageProcessor.load, self.checkpoint, self.tokenizer, options.mm_processor_kwargs)
+        files = self.checkpoint
+        hub = {"revision": files.revision, "token": files.token, "cache_dir": files.download_dir}
+        settings = options.mm_processor_kwargs
+        load = functools.partial(ImageProcessor.load, files.name, self.tokenizer, settings, files.fields(), **hub)
         access = MediaAccess(tuple(options.allowed_media_domains or ()), options.allowed_local_media_path)
         reader = ImageReader(load, options.max_images, access)
         if options.mm_processor_kwargs:  # A bad setting should fail now, and not at the first image.
