@@ -116,7 +116,7 @@ class ImageReader:
         self, ids: Sequence[int], attached: Attachments, encode: Callable[[str], list[int]], side: Side | None
     ) -> Iterator[Piece]:
         """Yields a piece for each token, from the end that a cut on this side keeps. An image is read in its turn."""
-        placeholder, placeholder_id = self.processor.placeholder, self.processor.placeholder_id
+        placeholder, placeholder_id = self.processor.placeholder, self.processor.image_token_id
         self.check_placeholders(ids.count(placeholder_id), attached)
         order = iter if side == "right" else reversed
         images = order(attached.images)
