@@ -186,7 +186,7 @@ _REAL_TOWERS = {
 
 @pytest.mark.parametrize("family", _REAL_TOWERS)
 @pytest.mark.parametrize("card", ["cpu", *(pytest.param(one, marks=needs_cuda_extra) for one in ("rtx4090", "t4"))])
-@pytest.mark.matrix_except("rtx4090-qwen3_5", "cpu-qwen3_5")
+@pytest.mark.matrix_except("cpu-qwen3_5")
 def test_the_largest_tile_compiles_and_stays_within_its_budget(card, family, tmp_path):
     fields = Checkpoint(tiny_vision(family)).fields()
     fields["vision_config"] |= _REAL_TOWERS[family]

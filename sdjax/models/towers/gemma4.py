@@ -97,6 +97,7 @@ def _rotate_halves(x: Array, angles: Array) -> Array:
 class _Tower(Tower):
     MODULES = ("vision_tower", "embed_vision")
     LAYERS = "vision_tower.encoder.layers"
+    INNER_ARRAYS = 5
     spec: _Spec
 
     def __init__(self, spec: _Spec, source: WeightSource) -> None:
@@ -185,9 +186,14 @@ def read_vision(fields: Mapping[str, Any]) -> VisionSpec:
 
 def read_unified_vision(fields: Mapping[str, Any]) -> VisionSpec:
     hf = vision_config(fields)
-    no_layers = dict.fromkeys(("num_layers", "heads", "kv_heads", "head_size", "intermediate_size"), 0)
-    sizes = {"hidden_size": size_of(hf, "mm_embed_dim"), "num_positions": size_of(hf, "mm_posemb_size")}
-    return _Spec(**_common_fields(fields, hf) | no_layers | sizes, tower=_UnifiedTower)
+    no_layers: dict[str, Any] = dict.fromkeys(("num_layers", "heads", "kv_heads", "head_size", "intermediate_size"), 0)
+    return _Spec(
+        **_common_fields(fields, hf),
+        **no_layers,
+        tower=_UnifiedTower,
+        hidden_size=size_of(hf, "mm_embed_dim"),
+        num_positions=size_of(hf, "mm_posemb_size"),
+    )
 
 
 def _common_fields(fields: Mapping[str, Any], hf: Any) -> dict[str, Any]:

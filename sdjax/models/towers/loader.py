@@ -11,7 +11,6 @@ from sdjax.models.layers.weights import WeightSource
 from sdjax.models.loading.checkpoint import PICKLES, Checkpoint
 from sdjax.models.loading.kernel_check import with_checked_kernels
 from sdjax.models.loading.tensors import SHAPES_ONLY, open_tensors, unstored_floats
-from sdjax.models.towers.attention import BLOCK
 from sdjax.models.towers.tower import Tower
 from sdjax.models.vision_spec import CHANNELS, VisionSpec
 from sdjax.ops.backend import Backend
@@ -65,8 +64,8 @@ def _weight_bytes(spec: VisionSpec, dtype: np.dtype) -> int:
 
 
 def _working_bytes(spec: VisionSpec) -> int:
-    """Counts the arrays that are live in a layer, a block of scores, the tile and its embeddings, all as float32."""
-    in_layer = 3 * spec.intermediate_size + 8 * spec.heads * spec.head_size
-    per_patch = in_layer + 2 * BLOCK + 3 * CHANNELS * spec.patch_size**2
-    per_token = spec.patches_per_token * per_patch + 4 * spec.output_size
+    """Counts the arrays that are live in an MLP, which is the peak, and the tile and its embeddings, as float32."""
+    in_mlp = spec.tower.INNER_ARRAYS * spec.intermediate_size + 3 * spec.heads * spec.head_size
+    per_patch = in_mlp + 2 * CHANNELS * spec.patch_size**2
+    per_token = spec.patches_per_token * per_patch + 2 * (spec.hidden_size + spec.output_size)
     return 4 * spec.max_tile_tokens * per_token

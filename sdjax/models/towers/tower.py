@@ -30,6 +30,7 @@ class Tower(NamedWeights):
 
     MODULES: ClassVar[tuple[str, ...]]  # A tensor is the tower's if its name goes through one of these.
     LAYERS: ClassVar[str]  # This is the name of the list of layers.
+    INNER_ARRAYS: ClassVar[int] = 2  # For its memory: this many arrays of an MLP's inner width exist at once.
 
     def __init__(self, spec: VisionSpec, source: WeightSource) -> None:
         super().__init__(source)

@@ -125,7 +125,7 @@ class ImageProcessor(abc.ABC):
         positions = grid.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
         pixels = patches[positions[:, 0], positions[:, 1]].astype(np.uint8)
         padding = (0, ((room or tokens) - tokens) * merge_size**2)
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "pixels": np.pad(pixels, (padding, (0, 0), (0, 0))),
             "positions": np.pad(positions, (padding, (0, 0)), constant_values=-1),
             "levels": self._levels,
