@@ -2,11 +2,12 @@
 
 import concurrent.futures
 import logging
+import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 
 from sdjax.core.compilation.compile_threads import URGENT
-from sdjax.core.messages import Finish, NewSequence, SequenceUpdate
+from sdjax.core.messages import Finish, NewSequence, SequenceUpdate, Start
 from sdjax.core.runner.image_encoder import ImageEncoder
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ class ImageArrivals:
             if error := self._tasks.pop(one).exception():
                 finish = Finish("abort", error=f"the vision tower cannot be loaded: {error}")
                 logger.error("A request was aborted: %s", finish.error)
-                failed.append(SequenceUpdate(one, [], decoded=False, emitted=0, finish=finish))
+                failed.append(
+                    SequenceUpdate(one, [], decoded=False, emitted=0, start=Start(time.time(), 0), finish=finish)
+                )
         return failed
 
     def wait(self) -> None:

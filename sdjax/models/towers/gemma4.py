@@ -14,7 +14,7 @@ from sdjax.models.families import complete, text_fields
 from sdjax.models.family import activation_of, size_of
 from sdjax.models.layers.weights import Linear, RMSNorm, Vector, WeightSource
 from sdjax.models.towers.attention import attend
-from sdjax.models.towers.layers import LayerNorm, axial_angles, reshaping
+from sdjax.models.towers.layers import LayerNorm, ReshapedLinear, axial_angles
 from sdjax.models.towers.tower import Patches, Tower, vision_config
 from sdjax.models.vision_spec import CHANNELS, VisionSpec
 from sdjax.ops.heads import rotate
@@ -104,8 +104,8 @@ class _Tower(Tower):
         super().__init__(spec, source)
         size, embedder = spec.hidden_size, "vision_tower.patch_embedder"
         self.input_proj = Linear(source, CHANNELS * spec.patch_size**2, {f"{embedder}.input_proj": size})
-        table = reshaping(source, (2, spec.num_positions, size), ending="")
-        self.position_table = Linear(table, size, {f"{embedder}.position_embedding_table": 2 * spec.num_positions})
+        table = f"{embedder}.position_embedding_table"
+        self.position_table = ReshapedLinear(source, table, (2, spec.num_positions, size), output_axes=2, ending="")
         self.layers = nnx.List([_Layer(spec, own) for own in self.layer_sources(source)])
         if spec.standardizes:
             self.std_bias = Vector(source, "vision_tower.std_bias", size, wide=True)
@@ -140,8 +140,8 @@ class _UnifiedTower(Tower):
         self.patch_ln1 = LayerNorm(source, "patch_ln1", inputs, _LAYER_NORM_EPS)
         self.patch_dense = Linear(source, inputs, {"patch_dense": size}, bias=True)
         self.patch_ln2 = LayerNorm(source, "patch_ln2", size, _LAYER_NORM_EPS)
-        table = reshaping(source, (spec.num_positions, 2, size), ending="")
-        self.position_table = Linear(table, size, {"pos_embedding": 2 * spec.num_positions})
+        shape = spec.num_positions, 2, size
+        self.position_table = ReshapedLinear(source, "pos_embedding", shape, output_axes=2, ending="")
         self.pos_norm = LayerNorm(source, "pos_norm", size, _LAYER_NORM_EPS)
         self.projection = Linear(source, size, {"embedding_projection": spec.output_size})
 

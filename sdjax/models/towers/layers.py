@@ -30,23 +30,47 @@ class LayerNorm(RMSNorm):
         return super().__call__(x - x.mean(-1, keepdims=True), backend).astype(self.weight[...].dtype)
 
 
-def reshaping(source: WeightSource, stored_shape: tuple[int, ...], ending: str = ".weight") -> WeightSource:
-    """Returns a source for a layer whose weight is stored in another shape, and perhaps with another `ending`.
+class ReshapedLinear(Linear):
+    """A `Linear` whose weight a checkpoint has in another shape, and perhaps under a name with another `ending`.
 
-    With it a convolution over whole patches, or a table with three axes, is read as a `Linear`.
+    So are held a convolution whose stride is its kernel, and a table with three axes. The first `output_axes` of the
+    stored shape make up the outputs.
     """
 
-    def read(name: str, shape: tuple[int, ...]) -> Weight:
-        if not name.endswith(".weight"):
-            return source.read(name, shape)
-        return decoded(source.read(name.removesuffix(".weight") + ending, stored_shape)).reshape(shape)
+    def __init__(
+        self,
+        source: WeightSource,
+        name: str,
+        stored_shape: tuple[int, ...],
+        output_axes: int = 1,
+        bias: bool = False,
+        ending: str = ".weight",
+    ) -> None:
+        def read(full_name: str, shape: tuple[int, ...]) -> Weight:
+            if not full_name.endswith(".weight"):
+                return source.read(full_name, shape)
+            return decoded(source.read(full_name.removesuffix(".weight") + ending, stored_shape)).reshape(shape)
 
-    return dataclasses.replace(source, read=read)
+        outputs, inputs = math.prod(stored_shape[:output_axes]), math.prod(stored_shape[output_axes:])
+        super().__init__(dataclasses.replace(source, read=read), inputs, {name: outputs}, bias)
+        self.held_name = f"{name}.weight"
+        self.stored_name = name + ending
+        self.stored_shape = stored_shape
 
+    def tensors(self) -> dict[str, Array]:
+        tensors = super().tensors()
+        tensors[self.stored_name] = tensors.pop(self.held_name).reshape(self.stored_shape)
+        return tensors
 
-def patch_projection(source: WeightSource, name: str, outputs: int, kernel: tuple[int, ...]) -> Linear:
-    """Returns a convolution whose stride is its kernel, as the product that it is."""
-    return Linear(reshaping(source, (outputs, *kernel)), math.prod(kernel), {name: outputs}, bias=True)
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = super().tensor_shapes()
+        del shapes[self.held_name]
+        return shapes | {self.stored_name: self.stored_shape}
+
+    def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
+        if name == self.stored_name:
+            name, value = self.held_name, value.reshape(-1, self.inputs)
+        super().assign(name, value, dtype)
 
 
 def axial_angles(

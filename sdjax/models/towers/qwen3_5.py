@@ -13,7 +13,7 @@ from jax import Array
 from sdjax.image_sizes import padded_tokens, pixel_limit
 from sdjax.models.family import activation_of, size_of
 from sdjax.models.layers.weights import Linear, WeightSource
-from sdjax.models.towers.layers import EncoderLayer, LayerNames, LayerNorm, axial_angles, patch_projection
+from sdjax.models.towers.layers import EncoderLayer, LayerNames, LayerNorm, ReshapedLinear, axial_angles
 from sdjax.models.towers.tower import Patches, Tower, vision_config
 from sdjax.models.vision_spec import CHANNELS, VisionSpec
 
@@ -41,7 +41,7 @@ class _Tower(Tower):
         super().__init__(spec, source)
         size, merged = spec.hidden_size, spec.patches_per_token * spec.hidden_size
         kernel = (CHANNELS, spec.frames, spec.patch_size, spec.patch_size)
-        self.patch_embed = patch_projection(source, "visual.patch_embed.proj", size, kernel)
+        self.patch_embed = ReshapedLinear(source, "visual.patch_embed.proj", (size, *kernel), bias=True)
         self.pos_embed = Linear(source, size, {"visual.pos_embed": spec.num_positions})
         self.layers = nnx.List([EncoderLayer(spec, _NAMES, own) for own in self.layer_sources(source)])
         self.norm = LayerNorm(source, "visual.merger.norm", size, spec.norm_eps)

@@ -11,7 +11,7 @@ from sdjax.image_sizes import MOST_CROPS_PER_SIDE
 from sdjax.models.families import text_fields
 from sdjax.models.family import activation_of, size_of
 from sdjax.models.layers.weights import Linear, WeightSource
-from sdjax.models.towers.layers import EncoderLayer, LayerNames, LayerNorm, patch_projection
+from sdjax.models.towers.layers import EncoderLayer, LayerNames, LayerNorm, ReshapedLinear
 from sdjax.models.towers.tower import Patches, Tower, vision_config
 from sdjax.models.vision_spec import CHANNELS, VisionSpec
 
@@ -38,7 +38,9 @@ class _Tower(Tower):
         super().__init__(spec, source)
         size, kernel = spec.hidden_size, (CHANNELS, spec.patch_size, spec.patch_size)
         self.side = spec.side
-        self.patch_embedding = patch_projection(source, "vision_model.embeddings.patch_embedding", size, kernel)
+        self.patch_embedding = ReshapedLinear(
+            source, "vision_model.embeddings.patch_embedding", (size, *kernel), bias=True
+        )
         self.position_embedding = Linear(source, size, {"vision_model.embeddings.position_embedding": spec.side**2})
         self.layers = nnx.List([EncoderLayer(spec, _NAMES, own) for own in self.layer_sources(source)])
         self.norm = LayerNorm(source, "vision_model.post_layernorm", size, spec.norm_eps)
