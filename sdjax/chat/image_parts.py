@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sdjax.text.image_reader import GivenImage, ImageReader, image_name
-from sdjax.text.templates import IMAGE_MARK, image_mark
+from sdjax.text.templates import IMAGE_MARK, Placeholder, image_mark
 
 logger = logging.getLogger(__name__)
 
@@ -58,11 +58,13 @@ def without_images(conversation: Sequence[Any], reader: ImageReader) -> tuple[li
 
 
 def with_placeholders(
-    text: str, images: Mapping[str, GivenImage], placeholder: str
+    text: str, images: Mapping[str, GivenImage], placeholder: Placeholder | None
 ) -> tuple[str, list[GivenImage | None]]:
     """Returns a prompt with the placeholder for each mark, and the image, if any, of each placeholder in it."""
-    found = re.finditer(f"{IMAGE_MARK.pattern}|{re.escape(placeholder)}", text)
-    return IMAGE_MARK.sub(lambda _: placeholder, text), [images.get(one[0]) for one in found]
+    if placeholder is None:
+        return text, []
+    found = re.finditer(f"{IMAGE_MARK.pattern}|{re.escape(placeholder.token)}", text)
+    return IMAGE_MARK.sub(lambda _: placeholder.token, text), [images.get(one[0]) for one in found]
 
 
 def _image_parts(conversation: Sequence[Any]) -> list[_Found]:

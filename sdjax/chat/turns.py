@@ -23,6 +23,7 @@ from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarSource
 from sdjax.text.image_reader import Attachments, GivenImage
 from sdjax.text.prompts import Prompt, PromptReader
+from sdjax.text.templates import Placeholder
 from sdjax.text.thinking import ThinkingBudget
 
 logger = logging.getLogger(__name__)
@@ -81,10 +82,10 @@ class Chats:
             options = self._effort_variables(wishes.effort, template, facts) | options
         options = dict(wishes.default_variables) | options
         messages, by_mark = image_parts.without_images(messages, self.reader.images)
-        placeholder = self.reader.images.processor.placeholder if by_mark else ""
+        placeholder = self.reader.placeholder if by_mark else None
         messages = history.normalized(messages, dialect, facts.abilities)
         marked, render = self._rendered(messages, options, facts, wishes.use, placeholder)
-        text, images = image_parts.with_placeholders(marked, by_mark, placeholder) if by_mark else (marked, [])
+        text, images = image_parts.with_placeholders(marked, by_mark, placeholder)
         if not dialect.marks_text:
             return Turn(self, text, dialect, wishes.use, Thinking.OVER, images=images)
 
@@ -124,7 +125,12 @@ class Chats:
         return facts
 
     def _rendered(
-        self, messages: list[history.Message], options: dict[str, Any], facts: _Facts, use: ToolUse, placeholder: str
+        self,
+        messages: list[history.Message],
+        options: dict[str, Any],
+        facts: _Facts,
+        use: ToolUse,
+        placeholder: Placeholder | None,
     ) -> tuple[str, Callable[..., str]]:
         """Returns the conversation's text, and a function that writes it in the same way with other options.
 

@@ -143,7 +143,7 @@ class Keywords(TypedDict, total=False):
     """The most images in a prompt, as in `{"image": 4}`; by default 100. With 0 it is the same as
     `language_model_only`."""
     mm_processor_kwargs: Mapping[str, Any] | None
-    """Settings of the model's image processor, such as `{"do_image_splitting": False}`. A request may have its own."""
+    """Settings of the model's image processor, such as `{"do_image_splitting": False}`. A prompt may have its own."""
     allowed_media_domains: list[str] | None
     """The hosts from which a chat's images are fetched. Without it the server fetches from none, and `LLM.chat` from
     any."""

@@ -73,7 +73,7 @@ class ModelFiles(NamedTuple):
         access = MediaAccess(tuple(options.allowed_media_domains or ()), options.allowed_local_media_path)
         reader = ImageReader(load, options.max_images, access)
         if options.mm_processor_kwargs:  # A bad setting should fail now, and not at the first image.
-            reader.obstacle()
+            _ = reader.processor
         return reader
 
 

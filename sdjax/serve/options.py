@@ -61,7 +61,7 @@ class ServeOptions:
     return_tokens_as_token_ids: bool = False
     """Logprobs name their tokens as "token_id:7", unless the request sets the field of this name to false."""
     trust_request_mm_kwargs: bool = False
-    """Lets a request have its own `mm_processor_kwargs`, with which it can make an image take any time and memory."""
+    """Lets a request have its own [`mm_processor_kwargs`](images.md#in-a-prompt)."""
     allowed_origins: _Names | None = None
     """The web origins whose pages may call the server, such as `["*"]`. Any other `Origin` is refused."""
     allowed_hosts: _Names | None = None

@@ -105,7 +105,7 @@ def attachments(turn: Turn, conversation: Conversation, body: Body, context: Ser
     if conversation.mm_processor_kwargs and not context.options.trust_request_mm_kwargs:
         raise Refusal(400, "mm_processor_kwargs in a request needs --trust-request-mm-kwargs", "mm_processor_kwargs")
     sender = (body.user_digest, body.cache_salt) if isinstance(body, GenerationBody) else None
-    return Attachments(turn.images, conversation.mm_processor_kwargs, (context.client, sender), is_served=True)
+    return Attachments(turn.images, conversation.mm_processor_kwargs or None, (context.client, sender), is_served=True)
 
 
 def _turn_and_prompts(request: ParsedRequest, context: ServerContext) -> tuple[Turn | None, Iterable[Any]]:

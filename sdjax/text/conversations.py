@@ -28,7 +28,12 @@ _DEVELOPER = re.compile("[\"']developer[\"']")
 
 
 def render(
-    tokenizer: Any, conversation: Any, complete: Complete | None = None, placeholder: str = "", /, **options: Any
+    tokenizer: Any,
+    conversation: Any,
+    complete: Complete | None = None,
+    placeholder: templates.Placeholder | None = None,
+    /,
+    **options: Any,
 ) -> str:
     """Returns the conversation as the text of a prompt.
 
@@ -36,7 +41,7 @@ def render(
         tokenizer: A tokenizer of transformers.
         conversation: A list of messages in OpenAI's form.
         complete: Puts back as text what the template leaves out. Whatever is still left out gets a warning.
-        placeholder: The model's token for an image, if any message has the mark of one.
+        placeholder: The model's text for an image, if any message has the mark of one.
         **options: The keywords of the tokenizer's `apply_chat_template`.
     """
     check_conversation(conversation)

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.util
 import os
 import reprlib
 import threading
@@ -92,15 +91,18 @@ class ImageReader:
         """Returns why no image can be taken, which is empty if they can. This loads the processor."""
         if self._obstacle:
             return self._obstacle
-        if importlib.util.find_spec("PIL") is None:
-            return "images need Pillow; install sdjax's `images` extra"
-        with self._loading_lock:
-            return "" if self._load_processor() else "the checkpoint has no image processor"
+        try:
+            _ = self.processor
+        except ValueError as error:
+            return str(error)
+        return ""
 
     @property
     def processor(self) -> ImageProcessor:
-        processor = self._load_processor()
-        assert processor, "`obstacle` is asked first"
+        with self._loading_lock:
+            processor = self._load_processor()
+        if processor is None:
+            raise ValueError("the checkpoint has no image processor")
         return processor
 
     def check_count(self, count: int, noun: str) -> None:
@@ -112,19 +114,34 @@ class ImageReader:
                 f"there are {count} images, more than the limit of {self.max_images} (limit_mm_per_prompt)"
             )
 
+    def collapsed(self, ids: list[int], attached: Attachments) -> list[int]:
+        """Returns the tokens with one placeholder for each image, since transformers' processor gives all of theirs."""
+        token = self.processor.image_token_id
+        if ids.count(token) <= len(attached.images):
+            return ids
+        _, placed = self.processor.place(ids, [self._processed(given, attached) for given in attached.images if given])
+        ids = list(ids)
+        for one in reversed(placed):
+            start = one.start - one.image.token_ids.index(token)
+            ids[start : start + len(one.image.token_ids)] = [token]
+        return ids
+
     def pieces(
-        self, ids: Sequence[int], attached: Attachments, encode: Callable[[str], list[int]], side: Side | None
+        self, ids: Sequence[int], attached: Attachments, as_text: Sequence[int], side: Side | None
     ) -> Iterator[Piece]:
-        """Yields a piece for each token, from the end that a cut on this side keeps. An image is read in its turn."""
-        placeholder, placeholder_id = self.processor.placeholder, self.processor.placeholder_id
-        self.check_placeholders(ids.count(placeholder_id), attached)
-        order = iter if side == "right" else reversed
-        images = order(attached.images)
-        for token in order(ids):
-            if token != placeholder_id:
+        """Yields a piece for each token, from the end that a cut on this side keeps. An image is read in its turn.
+
+        A placeholder that is only a user's text becomes the tokens `as_text`.
+        """
+        placeholder = self.processor.image_token_id
+        self.check_placeholders(ids.count(placeholder), attached)
+        step = 1 if side == "right" else -1
+        images = iter(attached.images[::step])
+        for token in ids[::step]:
+            if token != placeholder:
                 yield Piece([token])
             elif (given := next(images)) is None:
-                yield Piece(encode(placeholder[:1]) + encode(placeholder[1:]))  # The halves are ordinary text.
+                yield Piece(as_text)
             else:
                 expanded, (image,) = self.processor.place([token], [self._processed(given, attached)])
                 yield Piece(expanded, image)
@@ -133,17 +150,15 @@ class ImageReader:
         """Raises unless the prompt, which has so many placeholders, has one for each image."""
         if count != len(attached.images):
             raise ValueError(
-                f"the prompt has {len(attached.images)} images but {count} of the placeholder "
-                f"{self.processor.placeholder!r}; write it once for each image"
+                f"the prompt has {count} image placeholders but {len(attached.images)} images; "
+                f"write {self.processor.placeholder} once for each image"
             )
 
     def _processed(self, given: GivenImage, attached: Attachments) -> ProcessedImage:
         settings = attached.processor_kwargs
-        if not isinstance(settings, Mapping | None):
-            raise ValueError(f"mm_processor_kwargs must be a dict, not {reprlib.repr(settings)}")
         try:
             digest, picture = self._identified(given.source, attached.is_served)
-            key = attached.owner, digest, repr(settings or None)
+            key = attached.owner, digest, repr(settings)
             with self._cache_lock:
                 image = self._cache.get(key)
             image = image or self.processor.process(picture(), settings)

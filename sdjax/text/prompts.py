@@ -13,6 +13,7 @@ from sdjax.errors import PromptTooLongError
 from sdjax.images import PromptImage
 from sdjax.text import conversations
 from sdjax.text.image_reader import Attachments, ImageReader, Piece, joined
+from sdjax.text.templates import Placeholder
 from sdjax.text.truncation import Side, Spared, cut
 
 _MAX_SALT = 1024  # characters
@@ -103,7 +104,7 @@ class PromptReader:
         messages: Any,
         template_options: Mapping[str, Any],
         complete: conversations.Complete | None = None,
-        placeholder: str = "",
+        placeholder: Placeholder | None = None,
     ) -> str:
         """Returns a conversation's text, by the options' chat template, or else the engine's or the tokenizer's."""
         template = template_options.get("chat_template") or self._chat_template
@@ -122,6 +123,15 @@ class PromptReader:
         if self._tokenizer is None:
             raise ValueError("there is no tokenizer (skip_tokenizer_init=True); pass {'prompt_token_ids': [...]}")
         return self._tokenizer
+
+    @property
+    def placeholder(self) -> Placeholder:
+        """The text that stands for an image. The model must take images."""
+        processor = self.images.processor
+        token = self.tokenizer.convert_ids_to_tokens(processor.image_token_id)
+        if not token or token not in processor.placeholder:
+            raise ValueError(f"the tokenizer lacks the model's token for an image, as in {processor.placeholder}")
+        return Placeholder(token, processor.placeholder)
 
     def encode(self, text: str, noun: str, add_special_tokens: bool) -> list[int]:
         """Returns the text's tokens. `noun` names the text in the error for invalid Unicode."""
@@ -159,7 +169,7 @@ class PromptReader:
             # The cut may change the tokens beside it, and those are dropped.
             kept = cut(text, 2 * self._most_characters, side)
             if attached.images:
-                placeholder = self.images.processor.placeholder
+                placeholder = self.placeholder.token
                 self.images.check_placeholders(text.count(placeholder), attached)
                 attached = attached._replace(images=cut(attached.images, kept.count(placeholder), side))
         added = self.encode("", "the prompt", add_special_tokens) if side else []
@@ -200,6 +210,7 @@ class PromptReader:
         No image is read once the prompt is full, so a long conversation costs no more than one that fits.
         """
         ids = check_prompt(given, self.vocab_size, sys.maxsize if count else self.max_model_len)
+        ids = self.images.collapsed(ids, attached)
         spared = Spared.of(ids, added if count and len(added) <= count else ())
         own = spared.between(len(ids))
         kept: list[Piece] = []
@@ -221,7 +232,9 @@ class PromptReader:
         return Prompt(text, check_prompt(tokens, self.vocab_size, self.max_model_len), images=images)
 
     def _pieces(self, ids: list[int], attached: Attachments, side: Side | None) -> Iterator[Piece]:
-        return self.images.pieces(ids, attached, lambda text: self.encode(text, "the prompt", False), side)
+        token = self.placeholder.token
+        as_text = [one for half in (token[:1], token[1:]) for one in self.encode(half, "the prompt", False)]
+        return self.images.pieces(ids, attached, as_text, side)
 
     @functools.cached_property
     def _most_characters(self) -> int:

@@ -16,18 +16,18 @@ import cachetools
 
 _SECRET = secrets.token_hex(12)
 _SPELLED = f"sdjax{_SECRET}spelled"  # While the template runs, this stands in for a placeholder in a user's text.
-_BEFORE, _AFTER = "sdjax_before", "sdjax_after"
+_PROBE = "sdjax_probe"
 
 IMAGE_MARK = re.compile(rf"(sdjax{_SECRET}image\d+x)")
 
 _Message = Mapping[str, Any]
 
 
-class _Form(NamedTuple):
-    """How a template takes a message's content."""
+class Placeholder(NamedTuple):
+    """How a model's prompts stand for an image."""
 
-    needs_parts: bool  # It drops or refuses a string.
-    image: str  # It writes this for a user's image. That is empty if it takes none.
+    token: str  # The image's own tokens replace this one.
+    framed: str  # It is the token with any that surround it.
 
 
 def image_mark(number: int) -> str:
@@ -35,43 +35,42 @@ def image_mark(number: int) -> str:
     return f"sdjax{_SECRET}image{number}x"
 
 
-def write(tokenizer: Any, messages: Sequence[_Message], placeholder: str = "", /, **options: Any) -> str:
+def write(
+    tokenizer: Any, messages: Sequence[_Message], placeholder: Placeholder | None = None, /, **options: Any
+) -> str:
     """Returns the messages' text. It raises whatever the template raises.
 
     Args:
         tokenizer: A tokenizer of transformers.
         messages: Each has a string as its content.
-        placeholder: The model's token for an image, if any message has the mark of one.
+        placeholder: The model's text for an image, if any message has the mark of one.
         **options: The keywords of the tokenizer's `apply_chat_template`.
     """
     template = tokenizer.get_chat_template(options.pop("chat_template", None), options.get("tools"))
-    form = _form_of(tokenizer, template)
     if placeholder:
-        messages, options = _escaped([messages, options], placeholder)
+        messages, options = _escaped([messages, options], placeholder.token)
 
     def apply(contents: Sequence[Any]) -> str:
-        if form.needs_parts:
+        if _needs_parts(tokenizer, template):
             contents = [[_text_part(one)] if isinstance(one, str) else one for one in contents]
         shaped = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
         return str(tokenizer.apply_chat_template(shaped, chat_template=template, tokenize=False, **options))
 
     if not placeholder:
         return apply([message["content"] for message in messages])
-    return _with_images(apply, messages, form, placeholder).replace(_SPELLED, placeholder)
+    return _with_images(apply, messages, placeholder).replace(_SPELLED, placeholder.token)
 
 
-def _with_images(apply: Callable[[list[Any]], str], messages: Sequence[_Message], form: _Form, placeholder: str) -> str:
+def _with_images(apply: Callable[[list[Any]], str], messages: Sequence[_Message], placeholder: Placeholder) -> str:
     """Returns the text of messages that have images.
 
-    Many templates write only a user's images. Any other then goes into its message's text, as a user's is written.
+    Many templates write only a user's images, and some write none. The others then go into their messages' text.
     """
-    takes_images = form.image.count(placeholder) == 1
-    spelling = form.image if takes_images else placeholder
 
     def as_text(content: str) -> str:
-        return IMAGE_MARK.sub(lambda mark: spelling.replace(placeholder, mark[0]), content)
+        return IMAGE_MARK.sub(lambda mark: placeholder.framed.replace(placeholder.token, mark[0]), content)
 
-    for roles in ({message["role"] for message in messages}, {"user"}) if takes_images else ():
+    for roles in ({message["role"] for message in messages}, {"user"}):
         contents: list[Any] = []
         marks = []
         for message in messages:
@@ -79,7 +78,7 @@ def _with_images(apply: Callable[[list[Any]], str], messages: Sequence[_Message]
             contents.append(_as_parts(message["content"]) if found else as_text(message["content"]))
             marks += found
         with contextlib.suppress(Exception):  # A template can raise anything.
-            first, *rest = apply(contents).split(placeholder)
+            first, *rest = apply(contents).split(placeholder.token)
             if len(rest) == len(marks):
                 return first + "".join(mark + text for mark, text in zip(marks, rest, strict=True))
     return apply([as_text(message["content"]) for message in messages])
@@ -104,17 +103,14 @@ def _escaped(value: Any, placeholder: str) -> Any:
 
 
 @cachetools.cached(cachetools.LRUCache(16), key=lambda tokenizer, template: template, lock=threading.Lock())
-def _form_of(tokenizer: Any, template: str) -> _Form:
-    """Tries the template with a user's message in each form."""
+def _needs_parts(tokenizer: Any, template: str) -> bool:
+    """Returns whether the template writes a user's text only if that is a part."""
 
-    def text(content: Any) -> str:
+    def writes(content: Any) -> bool:
         messages = [{"role": "user", "content": content}]
         try:
-            return str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
+            return _PROBE in tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
         except Exception:
-            return ""
+            return False
 
-    with_image = text([_text_part(_BEFORE), {"type": "image"}, _text_part(_AFTER)])
-    image = re.search(f"{_BEFORE}(.*){_AFTER}", with_image, re.DOTALL)
-    needs_parts = _BEFORE not in text(_BEFORE) and _BEFORE in text([_text_part(_BEFORE)])
-    return _Form(needs_parts, image[1] if image else "")
+    return not writes(_PROBE) and writes([_text_part(_PROBE)])

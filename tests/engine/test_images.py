@@ -89,7 +89,9 @@ def test_the_logits_and_the_text_are_those_of_transformers_cold_and_from_the_cac
 def test_different_images_with_the_same_text_share_no_page_from_the_first_that_differs(name):
     llm, folder, family = engine_for(name)
     first = ask(llm, family)
-    places = np.flatnonzero(np.array(first.prompt_token_ids) == core_of(llm).runner.programs.target.config.vision.image_token_id)
+    places = np.flatnonzero(
+        np.array(first.prompt_token_ids) == core_of(llm).runner.programs.target.config.vision.image_token_id
+    )
     second_start = places[-1] - np.flatnonzero(np.diff(places)[::-1] > 6)[0] if name != "smolvlm" else None
     for changed in (0, 1):
         images = list(IMAGES)
@@ -133,7 +135,10 @@ def test_drafters_without_a_tower_draft_too(kind):
     }[kind]()
     llm = small_llm(folder, config, **SMALL)
     params = SamplingParams(seed=1, max_tokens=40, allowed_token_ids=[70, 71, 72])
-    assert ask(llm, "idefics3", params=params).outputs == ask(engine_for("smolvlm", False)[0], "idefics3", params=params).outputs
+    assert (
+        ask(llm, "idefics3", params=params).outputs
+        == ask(engine_for("smolvlm", False)[0], "idefics3", params=params).outputs
+    )
     assert llm.spec_stats().num_accepted_tokens
     assert len(core_of(llm).runner.encoders) == 1
 
@@ -174,7 +179,9 @@ def test_new_weights_reach_the_tower_even_before_its_first_image(family):
 def test_a_tower_that_cannot_be_loaded_fails_only_the_requests_with_images(tmp_path, caplog):
     folder = copy_of(tiny_vision(), tmp_path)
     tensors = load_file(f"{folder}/model.safetensors")
-    save_file({name: value for name, value in tensors.items() if "connector" not in name}, f"{folder}/model.safetensors")
+    save_file(
+        {name: value for name, value in tensors.items() if "connector" not in name}, f"{folder}/model.safetensors"
+    )
     llm = small_llm(folder, **SMALL)
     engine = llm.llm_engine
     engine.add_request("image", {"prompt": text_for("idefics3"), "multi_modal_data": {"image": IMAGES}}, greedy(4))

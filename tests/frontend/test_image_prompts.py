@@ -64,7 +64,7 @@ def assert_as_in_transformers(sequence, family, text, images, **options):
     folder = tiny_vision(family)
     expected = reference_inputs(folder, text, images, **options)["input_ids"][0].numpy()
     assert list(sequence.prompt) == expected.tolist()
-    placeholder = shared(family)[0].llm_engine.inputs.reader.images.processor.placeholder_id
+    placeholder = shared(family)[0].llm_engine.inputs.reader.images.processor.image_token_id
     positions = np.concatenate([placed.positions for placed in sequence.images])
     np.testing.assert_array_equal(positions, np.flatnonzero(expected == placeholder))
 
@@ -76,6 +76,10 @@ def test_a_prompt_and_a_chat_have_the_tokens_of_transformers(family):
     sequence = run(text, images, family=family)
     assert_as_in_transformers(sequence, family, text, images)
     assert digests(sequence)[0] == digests(sequence)[2] != digests(sequence)[1]
+
+    llm, sequences = shared(family)
+    llm.generate({"prompt_token_ids": sequence.prompt, "multi_modal_data": {"image": images}}, use_tqdm=False)
+    assert_as_in_transformers(sequences[-1], family, text, images)
 
     written, sequence = chat([user("A", FIRST, "and", SECOND, FIRST, "?")], shared(family))
     assert written == f"<s>user: {text}\nbot:"
@@ -133,8 +137,8 @@ def test_the_processors_settings_come_from_the_prompt_the_call_or_the_engine():
 @pytest.mark.parametrize(
     ("text", "data", "message"),
     [
-        ("a", {"image": FIRST}, "1 images but 0 of the placeholder"),
-        (IMAGE * 2, {"image": FIRST}, "1 images but 2 of the placeholder"),
+        ("a", {"image": FIRST}, "0 image placeholders but 1 images"),
+        (IMAGE * 2, {"image": FIRST}, "2 image placeholders but 1 images"),
         (IMAGE * 2, {"image": [b"junk", FIRST]}, "image 1 of 2 cannot be used: it is broken"),
         (IMAGE, {"image": [b"junk"] * 101}, "101 images, more than the limit of 100"),
         (IMAGE, {"image": "cat.png"}, "allowed_local_media_path"),
