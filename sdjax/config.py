@@ -21,7 +21,7 @@ _METHODS = ("auto", *_MODEL_FREE, *_WITH_WEIGHTS)  # They are named here, so tha
 # vLLM takes these as `quantization`, for a checkpoint that is quantised so.
 PREQUANTIZED = (
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"),
-    *("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "gguf"),
+    *("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4", "gguf"),
 )
 
 Name = str | os.PathLike[str]

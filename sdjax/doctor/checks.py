@@ -32,6 +32,7 @@ from sdjax.ops.backend import GPU_KERNELS, Backend, choose_backend
 from sdjax.ops.cpu import native
 from sdjax.ops.quant.block_forms import COMMON_FORMS
 from sdjax.ops.sharded import make_sharded
+from sdjax.ops.tokenwise import SwigluClamp
 from sdjax.platform import cuda, memory
 from sdjax.platform.devices import default_device, is_nvidia
 
@@ -40,14 +41,20 @@ Result = tuple[str, dict[str, Any]]
 _RECURRENCE = DeltaNetSpec(key_heads=16, value_heads=48, key_size=128, value_size=128, taps=4)
 _SMALL_RECURRENCE = dataclasses.replace(_RECURRENCE, value_heads=16, key_size=24, value_size=72)
 _SMALL_LAYER = LayerShape(192, 6, 2, 64, True, True, jnp.dtype("bfloat16"), 2.0, True, 48, _SMALL_RECURRENCE)
+_LIKE_GPT_OSS: dict[str, Any] = {"sinks": True, "expert_bias": True, "expert_clamp": SwigluClamp(7.0, 1.702)}
 _GPU_LAYERS = (
     LayerShape(4096, 32, 8, 128, False, False, jnp.dtype("bfloat16"), expert_size=768, recurrence=_RECURRENCE),
     LayerShape(896, 14, 2, 64, True, False, jnp.dtype("float16"), expert_size=512),
     LayerShape(2560, 8, 4, 256, False, True, jnp.dtype("float32"), expert_size=352),
     LayerShape(2560, 8, 2, 512, False, True, jnp.dtype("bfloat16"), 512**0.5, True, expert_size=704),
     LayerShape(5120, 24, 4, 256, False, True, jnp.dtype("bfloat16"), caches_in_fp8=True),
+    LayerShape(2880, 64, 8, 64, True, False, jnp.dtype("bfloat16"), expert_size=360, **_LIKE_GPT_OSS),
 )
-_SMALL_LAYERS = (_SMALL_LAYER, dataclasses.replace(_SMALL_LAYER, caches_in_fp8=True))
+_SMALL_LAYERS = (
+    _SMALL_LAYER,
+    dataclasses.replace(_SMALL_LAYER, caches_in_fp8=True),
+    dataclasses.replace(_SMALL_LAYER, recurrence=None, **_LIKE_GPT_OSS),
+)
 _LARGE_MODEL = "Qwen3.5-27B"
 # Each has the milliseconds that a bare JAX model took on an H100 80 GB, with no sampling and no engine around it.
 # The most telling come first, since there may not be time for all.

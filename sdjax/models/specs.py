@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from sdjax.models.rope import Rope
-from sdjax.ops.tokenwise import Activation
+from sdjax.ops.tokenwise import Activation, SwigluClamp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,7 @@ class AttentionSpec(MixerSpec):
     gate: Literal["gate_proj", "q_proj"] | None = None
     rotary_size: int | None = None  # Rope turns only this many of a head's first dimensions.
     norm_offset: float = 0.0  # It is added to the weights of the queries' and keys' norms.
+    sinks: bool = False  # Each head has a learned score that joins its softmax, and has no value.
     kv_from: int | None = None  # It has only queries, and reads the keys and values of this earlier layer.
 
     def __post_init__(self) -> None:
@@ -135,6 +136,9 @@ class ExpertsSpec:
     chosen: int  # Each token goes through this many.
     size: int
     activation: Activation = "silu"
+    clamp: SwigluClamp | None = None  # With this, `clamped_swiglu` takes the activation's place.
+    bias: bool = False  # The router and both of an expert's products have one.
+    interleaved: bool = False  # The checkpoint has the experts as gpt-oss does; see `interleaved.py`.
     renormalizes: bool = True  # The chosen experts' probabilities are divided by their sum.
     shared_size: int = 0  # Every token also goes through an MLP of this size, under a gate of its own.
     module: str = "mlp"  # The checkpoint has the experts and their router under this name.

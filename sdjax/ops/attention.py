@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int, UInt8
 
-from sdjax.ops.dispatch import COLUMNS, WHOLE, Backend, operation, precision
+from sdjax.ops.dispatch import AXIS, COLUMNS, WHOLE, Backend, operation, precision
 from sdjax.ops.heads import Heads
 from sdjax.ops.layout import MASK_BITS, MASKED, Layout
 
@@ -133,15 +134,23 @@ def _powers_of_two(exponents: Array) -> Array:
 
 
 def paged_attention(
-    q: Float[Array, "tokens heads size"], pool: KVPool, layout: Layout, tile: int
+    q: Float[Array, "tokens heads size"],
+    pool: KVPool,
+    layout: Layout,
+    tile: int,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "tokens heads size"]:
-    """Returns each token's attention over what the layout lets it see. Tokens in no tile are undefined."""
+    """Returns each token's attention over what the layout lets it see. Tokens in no tile are undefined.
+
+    A head's sink is one more score in its softmax, which is not scaled and has no value.
+    """
     attend = functools.partial(attention, tile=tile, backend=pool.backend)
-    return pool.backend.on_each_device(attend, (COLUMNS, COLUMNS, WHOLE), COLUMNS)(q, pool, layout)
+    given = COLUMNS, COLUMNS, WHOLE, PartitionSpec(AXIS)
+    return pool.backend.on_each_device(attend, given, COLUMNS)(q, pool, layout, sinks)
 
 
 @operation
-def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backend) -> Array:
+def attention(q: Array, pool: KVPool, layout: Layout, sinks: Array | None, tile: int, backend: Backend) -> Array:
     """Does `paged_attention` for one device's heads.
 
     The reference gathers a chunk of keys at a time, so its cost follows the longest sequence and not the table's width.
@@ -175,7 +184,10 @@ def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backen
         return acc, new_top, total * decay + weights.sum(-1, keepdims=True)
 
     column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    empty = jnp.zeros(queries.shape, jnp.float32), column + MASKED, column
+    top, total = column + MASKED, column
+    if sinks is not None:
+        top, total = column + sinks.reshape(1, 1, kv_heads, -1, 1), column + 1
+    empty = jnp.zeros(queries.shape, jnp.float32), top, total
     acc, _, total = jax.lax.fori_loop(0, -(-end.max() // _KEYS_AT_ONCE), fold, empty)
     out = (acc / jnp.maximum(total, 1e-30)).astype(q.dtype).reshape(*token.shape, heads, size)
     return jnp.zeros_like(q).at[token].set(out, mode="drop")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
@@ -15,7 +16,7 @@ from sdjax.ops.dispatch import AXIS, WHOLE, Backend, operation
 from sdjax.ops.linear import Matrix, QuantizedMatrix
 from sdjax.ops.quant.block_weights import each_array, reshaped, with_zero_rows
 from sdjax.ops.sharded import ShardedMatrix
-from sdjax.ops.tokenwise import Activation, gated, weighted_sum
+from sdjax.ops.tokenwise import Activation, SwigluClamp, clamped_swiglu, gated, weighted_sum
 
 NO_EXPERT = -1
 _ROWS = 64  # Each expert's rows are padded to a multiple of this, which is what the kernels take at a time.
@@ -49,9 +50,9 @@ class Stacking(NamedTuple):
 
     def gate_up_tensor(self, rows: Array) -> Array:
         """Undoes `gate_up_rows`."""
-        own = rows.reshape(self.shards, self.experts, -1, self.hidden_size)[:, :, : 2 * self.own_size]
+        own = rows.reshape(self.shards, self.experts, -1, rows.shape[1])[:, :, : 2 * self.own_size]
         by_expert = own.reshape(self.shards, self.experts, 2, self.own_size, -1).transpose(1, 2, 0, 3, 4)
-        return by_expert.reshape(self.experts, 2 * self.size, self.hidden_size)
+        return by_expert.reshape(self.experts, 2 * self.size, -1)
 
     def down_rows(self, tensor: Any) -> Any:
         """Returns the tensor as rows, expert by expert."""
@@ -59,7 +60,7 @@ class Stacking(NamedTuple):
 
     def down_tensor(self, rows: Array) -> Array:
         """Undoes `down_rows`."""
-        return rows.reshape(self.experts, -1, self.size)[:, : self.hidden_size]
+        return rows.reshape(self.experts, -1, rows.shape[1])[:, : self.hidden_size]
 
 
 class _Stack(NamedTuple):
@@ -67,11 +68,12 @@ class _Stack(NamedTuple):
 
     values: Matrix
     scales: Array | None
+    bias: Array | None
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "_Stack":
+    def of(cls, matrix: Matrix, bias: Array | None) -> "_Stack":
         values, scales = (matrix.integers, matrix.scales) if isinstance(matrix, QuantizedMatrix) else (matrix, None)
-        return cls(values.shards if isinstance(values, ShardedMatrix) else values, scales)
+        return cls(values.shards if isinstance(values, ShardedMatrix) else values, scales, bias)
 
 
 def apply_experts(
@@ -81,31 +83,40 @@ def apply_experts(
     chosen: Int[Array, "tokens chosen"],
     weights: Float[Array, "tokens chosen"],
     stacking: Stacking,
-    activation: Activation,
+    activation: Activation | SwigluClamp,
     backend: Backend,
+    biases: tuple[Array | None, Array | None] = (None, None),
 ) -> Float[Array, "tokens hidden"]:
     """Returns the weighted sum of each token's experts, in float32.
 
     A token's experts must differ. The result of one that chooses `NO_EXPERT` is undefined.
+    `biases` have a value for each row of `gate_up` and of `down`.
     """
 
     def on_one_device(gate_up: _Stack, down: _Stack, x: Array, chosen: Array, weights: Array) -> Array:
         multiply = expert_product(chosen, stacking.experts, backend)
 
-        def product(stack: _Stack, inputs: Array) -> Array:
+        def product(stack: _Stack, inputs: Array, sharers: int = 1) -> Array:
+            """Multiplies by the chosen experts. So many devices' results will be summed, so they share the bias."""
             outputs = multiply(stack.values, inputs)
-            return outputs if stack.scales is None else outputs * stack.scales.reshape(stacking.experts, -1)[chosen]
+            if stack.scales is not None:
+                outputs *= stack.scales.reshape(stacking.experts, -1)[chosen]
+            if stack.bias is not None:
+                outputs += stack.bias.reshape(stacking.experts, -1)[chosen].astype(jnp.float32) / sharers
+            return outputs
 
         size = stacking.own_size
         both = product(gate_up, x[:, None])
-        inner = gated(activation, both[..., :size], both[..., size : 2 * size], backend).astype(x.dtype)
-        total = weighted_sum(product(down, inner)[..., : stacking.hidden_size], weights, backend)
+        activate: Any = clamped_swiglu if isinstance(activation, SwigluClamp) else gated
+        inner = activate(activation, both[..., :size], both[..., size : 2 * size], backend).astype(x.dtype)
+        total = weighted_sum(product(down, inner, stacking.shards)[..., : stacking.hidden_size], weights, backend)
         return jax.lax.psum(total, AXIS) if backend.mesh else total
 
     split: Any = PartitionSpec(AXIS)
     whole: Any = WHOLE
-    given = _Stack(split, split), _Stack(split, whole), WHOLE, WHOLE, WHOLE
-    return backend.on_each_device(on_one_device, given, WHOLE)(_Stack.of(gate_up), _Stack.of(down), x, chosen, weights)
+    given = _Stack(split, split, split), _Stack(split, whole, whole), WHOLE, WHOLE, WHOLE
+    stacks = map(_Stack.of, (gate_up, down), biases)
+    return backend.on_each_device(on_one_device, given, WHOLE)(*stacks, x, chosen, weights)
 
 
 @operation

@@ -34,8 +34,8 @@ Shape = jax.ShapeDtypeStruct
 BF16, F16 = jnp.dtype("bfloat16"), jnp.dtype("float16")
 CARDS = ["rtx3090", "rtx4090", "rtx5090", "h100"]
 FORMS = COMMON_FORMS | {name: BlockForm.of(abstract_rounded((1, 256), name)) for name in ("int4", "int6")}
-FOUR_BITS = ["int4", "W4A16", "NVFP4", "Q4_K", "IQ4_XS"]
-HEADS = {"27B": (24, 4, 256), "8B": (32, 8, 128)}
+FOUR_BITS = ["int4", "W4A16", "NVFP4", "MXFP4", "Q4_K", "IQ4_XS"]
+HEADS = {"27B": (24, 4, 256), "8B": (32, 8, 128), "gpt-oss": (64, 8, 64)}
 
 
 class Counted(NamedTuple):
@@ -90,14 +90,15 @@ def experts(card, form, tokens):
     )
 
 
-def attention(card, model, tokens, cache):
+def attention(card, model, tokens, cache, has_sinks=False):
     (heads, kv_heads, size), backend = HEADS[model], backend_like(card)
     tile = tile_tokens(backend, heads // kv_heads, size, tokens)
     data = Shape((2**15, kv_heads, 2, size), backend.storage_dtype(cache))
     pool = KVPool(data, cache, 16, backend, exponents=Shape(data.shape[:-1], jnp.uint8) if cache == FLOAT8 else None)
     shapes = [(1, 2048), (tokens,), (tokens,), (tokens, 2), (-(-tokens // tile), 4)]
     layout = Layout(*(Shape(shape, jnp.int32) for shape in shapes))
-    attend = functools.partial(paged_attention, tile=tile)
+    sinks = jnp.zeros(heads) if has_sinks else None
+    attend = functools.partial(paged_attention, tile=tile, sinks=sinks)
     _, (launch, operands), _ = launches_of(attend, Shape((tokens, heads, size), BF16), pool, layout)
     return count(launch, operands, card, launch.constants["BLOCK"])
 
@@ -150,7 +151,7 @@ def test_a_core_holds_the_programs_that_each_tiling_gives_it(card, form, rows):
 
 
 @pytest.mark.parametrize("card", ["rtx4090", "h100"])
-@pytest.mark.parametrize(("form", "budget"), [("int4", 5), ("FP8", 4), (None, 2.5)])
+@pytest.mark.parametrize(("form", "budget"), [("int4", 5), ("MXFP4", 5), ("FP8", 4), (None, 2.5)])
 @pytest.mark.matrix
 def test_experts_keep_the_budgets_of_other_products(form, budget, card):
     counted = experts(card, form, tokens=16)
@@ -170,6 +171,15 @@ def test_attention_keeps_its_budget_and_an_fp8_cache_at_most_doubles_it(model, t
     assert_unhindered(wide, programs_per_core=2 if tokens == 1 else 1)
     assert narrow.blocking_loads == 0
     assert narrow.spills_in_loop <= (0 if tokens == 1 else 24)
+
+
+@pytest.mark.parametrize("card", ["rtx4090", "h100"])
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.matrix
+def test_sinks_add_nothing_to_attentions_loop(tokens, card):
+    plain, with_sinks = (attention(card, "gpt-oss", tokens, BF16, has_sinks) for has_sinks in (False, True))
+    assert with_sinks.instructions <= 1.03 * plain.instructions
+    assert_unhindered(with_sinks)
 
 
 @pytest.mark.parametrize("card", ["rtx4090", "h100"])

@@ -52,7 +52,7 @@ def test_text_and_logprobs_cold_and_cached_plain_and_with_a_tree(family):
     assert 0 < llm.spec_stats().num_accepted_tokens < llm.spec_stats().num_draft_tokens
 
 
-@pytest.mark.parametrize("family", ["gemma4_moe", "gemma4_e", "muse_glimmer", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma4_moe", "gemma4_e", "muse_glimmer", "qwen3_5", "gpt_oss"])
 @pytest.mark.matrix
 def test_the_gpus_kernels_and_flow(family):
     sizes = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16, "block_size": 4}
@@ -77,7 +77,7 @@ def test_every_weight_has_transformers_name(family):
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(model))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gemma4_e"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gemma4_e", "gpt_oss"])
 @pytest.mark.matrix_except("qwen3_moe")
 def test_updates_take_the_names_of_files_and_of_modules_after_a_level_2_sleep(family):
     """Qwen's files hold each expert apart, Granite's have older names, and Gemma's have a wrapper's."""
@@ -95,7 +95,8 @@ def test_updates_take_the_names_of_files_and_of_modules_after_a_level_2_sleep(fa
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize(
-    ("family", "size"), [("gemma4_moe", 4), ("granitemoe", 2), ("gemma4_e", 2), ("muse_glimmer", 2), ("qwen3_5_moe", 2)]
+    ("family", "size"),
+    [("gemma4_moe", 4), ("granitemoe", 2), ("gemma4_e", 2), ("muse_glimmer", 2), ("qwen3_5_moe", 2), ("gpt_oss", 4)],
 )
 @pytest.mark.matrix
 def test_tensor_parallelism(family, size):
@@ -116,6 +117,7 @@ def test_tensor_parallelism(family, size):
         ("gemma4", {"use_bidirectional_attention": "all"}, "not causal"),
         ("gemma4", {"num_kv_shared_layers": 1}, "leaves no full_attention layer"),
         ("granitemoe", {"num_experts_per_tok": 7}, "cannot choose 7 of 6 experts"),
+        ("gpt_oss", {"swiglu_limit": 0.0}, "swiglu_limit must be positive"),
         ("granite", {"logits_scaling": 0.0}, "logits_scaling must be positive"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step must be a positive integer"),
         ("smollm3", {"no_rope_layers": [1]}, "num_hidden_layers=2, but other fields describe 1"),
@@ -138,7 +140,7 @@ def test_a_wrapper_takes_overrides_and_eos_from_its_text_model_and_refuses_image
         llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "gemma4_moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "gemma4_moe", "gpt_oss"])
 def test_int8_experts_stay_near_the_floats(family):
     tokens = np.array([ids(60)])
     logits = np.asarray(jax.jit(lambda model: model(tokens))(load_model(tiny(family), quantization="int8")))[0]

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from tests.gguf_files import STORED, TOKENS
 from tests.support import helpers
 from tests.support.assistants import MTPHead
+from tests.support.exports import with_mxfp4_experts
 
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -42,6 +43,7 @@ CHANGES = {
     "muse_glimmer": {"head_dim": 8},
     "qwen3_5": HYBRID,
     "qwen3_5_moe": HYBRID | {"num_experts": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "gpt_oss": {"head_dim": 8, "num_local_experts": 3, "swiglu_limit": 7.0},
     "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
 }
 
@@ -59,6 +61,10 @@ def record(family: str) -> None:
     np.savez_compressed(STORED / f"{family}.npz", **expected)
 
     fields = json.loads((folder / "config.json").read_text())
+    if family == "gpt_oss":  # The converter repacks the published format, and the logits are of what that decodes to.
+        packed, decoded = with_mxfp4_experts(str(folder))
+        np.savez_compressed(STORED / f"{family}.npz", logits=helpers.reference_logits(decoded, TOKENS))
+        folder = Path(packed)
     converter = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
     # Gemma's converter cuts the embedding to the size of the tokenizer.
     vocabulary = {"model": {"vocab": list(range(SIZES["vocab_size"]))}, "added_tokens": []}

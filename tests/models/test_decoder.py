@@ -82,7 +82,7 @@ def test_rope_scalings(scaling):
     assert_logits_match(tiny(rope_parameters={"rope_theta": 500000.0, **scaling}), ids(300), atol=5e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma4_moe", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma4_moe", "qwen3_5", "gpt_oss"])
 @pytest.mark.matrix_except("qwen2")
 def test_gradients_equal_torch(family):
     folder, tokens = tiny(family), ids(40)

@@ -35,6 +35,17 @@ def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window
     compare_with_float64(backend_or_skip(kernels), heads, kv_heads, size, dtype, window, page)
 
 
+@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+@pytest.mark.quick
+def test_a_sink_counts_once_in_its_heads_softmax(kernels):
+    """The GPU's kernel splits the longer sequences. One sink takes nearly all, and one takes nothing."""
+    backend = backend_or_skip(kernels)
+    if backend.arch:
+        backend = dataclasses.replace(backend, arch=dataclasses.replace(backend.arch, cores=30))
+    sinks = np.array([4, -1, 95, 2.5, -np.inf, 6], np.float32)
+    compare_with_float64(backend, 6, 2, 16, "float32", None, 16, sinks)
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "dtype", "window", "cores"),
     [
@@ -77,7 +88,7 @@ def test_one_long_request_keeps_every_core_busy_however_many_rows_the_engine_has
     assert splits[sequence == 200].tolist() == [1]
 
 
-def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
+def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page, sinks=None):
     dtype, rng = jnp.dtype(dtype), np.random.default_rng(0)
     query_dtype = jnp.dtype("float32") if dtype.itemsize == 1 else dtype
     q = rng.normal(size=(130, heads, size)).astype(query_dtype)
@@ -100,7 +111,8 @@ def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
             entries = data[slots[seen]].astype(np.float64) * scales[slots[seen], ..., None]
             k, v = np.repeat(entries, heads // kv_heads, 1).transpose(2, 1, 0, 3)
             weights = np.exp(np.einsum("hd,hsd->hs", q[len(fields)].astype(np.float64), k) / np.sqrt(size))
-            expected.append(np.einsum("hs,hsd->hd", weights / weights.sum(1, keepdims=True), v))
+            totals = weights.sum(1) + (0 if sinks is None else np.exp(sinks.astype(np.float64)))
+            expected.append(np.einsum("hs,hsd->hd", weights / totals[:, None], v))
             bits = sum(1 << node for node in paths[i]) if is_tree else 0
             fields.append((seen[0], cached if is_tree else cached + i + 1, bits % 2**32, bits >> 32))
     fields = np.array(fields + [(0, 0, 0, 0)] * (len(q) - len(fields)), np.uint32).view(np.int32)
@@ -108,7 +120,7 @@ def compare_with_float64(backend, heads, kv_heads, size, dtype, window, page):
     pool = KVPool(data.view(backend.storage_dtype(dtype)), dtype, page, backend, exponents=exponents)
 
     got = jax.jit(paged_attention, static_argnums=3)(
-        q.astype(backend.activation_dtype(query_dtype)), pool, layout, tile
+        q.astype(backend.activation_dtype(query_dtype)), pool, layout, tile, sinks
     )
 
     exact = query_dtype == np.float32 or (backend.on_cpu and backend.kernels != "triton")

@@ -11,6 +11,7 @@ from sdjax.ops.backend import make_mesh
 from sdjax.ops.cpu import native
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.sharded import make_sharded
+from sdjax.ops.tokenwise import SwigluClamp
 from tests.support.helpers import backend_or_skip
 
 pytestmark = pytest.mark.quick
@@ -33,14 +34,16 @@ def inputs(tokens):
     return x[:tokens], chosen[:tokens], rng.random((70, 3), np.float32)[:tokens]
 
 
-def made(gate_up, down, backend, quantized=False):
+def made(gate_up, down, backend, quantized=False, activation="silu", **options):
     stacking = Stacking(EXPERTS, SIZE, HIDDEN, backend.shards)
     matrices = (
         make_sharded([stacking.gate_up_rows(gate_up)], gate_up.dtype, backend, quantized, by_inputs=False),
         make_sharded([stacking.down_rows(down)], down.dtype, backend, quantized, by_inputs=True),
     )
     matrices = jax.tree.map(lambda x: x if len(x.devices()) > 1 else jax.device_put(x, backend.placement()), matrices)
-    apply = jax.jit(functools.partial(apply_experts, stacking=stacking, activation="silu", backend=backend))
+    apply = jax.jit(
+        functools.partial(apply_experts, stacking=stacking, activation=activation, backend=backend, **options)
+    )
     return lambda *arguments: np.asarray(apply(*matrices, *arguments))
 
 
@@ -59,6 +62,22 @@ def test_experts_match_float64_beside_padding_that_is_not_finite(kernels, kind):
     expected = in_float64(*weights, x[:-2], chosen[:-2], shares[:-2])
     error = np.abs(apply(x, chosen, shares)[:-2] - expected).max() / np.abs(expected).max()
     assert error < {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3, "int8": 3e-2}[kind]
+
+
+@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+def test_biases_and_the_clamped_swiglu_match_float64(kernels):
+    (gate_up, down), (x, chosen, shares) = tensors(np.float32), inputs(9)
+    first, second = (np.random.default_rng(2).normal(size=one.shape[:2]).astype(np.float32) for one in (gate_up, down))
+    stacking = Stacking(EXPERTS, SIZE, HIDDEN, 1)
+    biases = stacking.gate_up_rows(first[..., None])[:, 0], stacking.down_rows(second[..., None])[:, 0]
+    apply = made(
+        gate_up, down, backend_or_skip(kernels), activation=SwigluClamp(1.5, 1.702), biases=jax.device_put(biases)
+    )
+
+    gate, up = np.split(np.einsum("th,tkoh->tko", x, gate_up.astype(np.float64)[chosen]) + first[chosen], 2, axis=2)
+    gate, up = np.minimum(gate, 1.5), np.clip(up, -1.5, 1.5)
+    outputs = np.einsum("tki,tkhi->tkh", gate * expit(1.702 * gate) * (up + 1), down[chosen]) + second[chosen]
+    np.testing.assert_allclose(apply(x, chosen, shares), np.einsum("tk,tkh->th", shares, outputs), atol=3e-5)
 
 
 @pytest.mark.parametrize("kernels", native.INSTRUCTION_SETS)

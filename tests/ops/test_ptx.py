@@ -31,6 +31,8 @@ CASES = {name: (name, LLAMA if name in ("attention", "experts") else QWEN) for n
     "fp8 cache write": ("rope and cache write", dataclasses.replace(QWEN, caches_in_fp8=True)),
     "fp8 attention": ("attention", dataclasses.replace(QWEN, caches_in_fp8=True)),
     "quantised": (QUANTIZED, BlockShape(COMMON_FORMS["Q4_K"], 384, BF16, has_experts=True)),
+    "attention with sinks": ("attention", LayerShape(2880, 8, 1, 64, True, False, BF16, sinks=True)),
+    "MXFP4": (QUANTIZED, BlockShape(COMMON_FORMS["MXFP4"], 320, BF16, has_experts=True)),
 }
 FORMS = COMMON_FORMS | {
     "GPTQ in 8 bits": BlockForm("int8", 128, "float16", zero=128, zero_points="int8"),
@@ -48,7 +50,9 @@ def test_every_kernel_has_a_case():
     [(card, case) for card in CARDS[:2] for case in CASES]
     + [(card, case) for card in CARDS[2:] for case in ("fp8 attention", "quantised")],
 )
-@pytest.mark.matrix_except("rtx4090-add and norm", "rtx4090-attention", "rtx4090-convolution")
+@pytest.mark.matrix_except(
+    "rtx4090-add and norm", "rtx4090-attention", "rtx4090-attention with sinks", "rtx4090-convolution"
+)
 def test_a_kernel_passes_its_check(card, case):
     with running_ptx(card) as kernels:
         check_kernel(*CASES[case], backend_like(card, cores=8))
@@ -63,7 +67,7 @@ def multiply(card, blocks, x, **options):
 
 @pytest.mark.parametrize(("card", "dtype"), [("rtx3090", BF16), ("h100", F16)], ids=["bfloat16", "float16"])
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.matrix_except("W4A16-float16", "Q4_K-bfloat16")
+@pytest.mark.matrix_except("W4A16-float16", "Q4_K-bfloat16", "MXFP4-bfloat16")
 def test_a_product_matches_float64_where_no_size_is_a_whole_tile(form, card, dtype):
     blocks = FORMS[form].random(150, 600)
     x = np.random.default_rng(0).normal(size=(11, 600)).astype(dtype)

@@ -12,6 +12,7 @@ from compressed_tensors.entrypoints.convert.converters import AutoAWQConverter, 
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.helpers import FOLDER, copy_of
 
@@ -25,8 +26,9 @@ SCHEMES = {
     "FP8_DYNAMIC": ("FP8_DYNAMIC", "float-quantized", {}),
     "FP8_BLOCK": ("FP8_BLOCK", "float-quantized", {"block_structure": [16, 32]}),
     "NVFP4": ("NVFP4A16", "nvfp4-pack-quantized", {}),
+    "MXFP4": ("MXFP4A16", "mxfp4-pack-quantized", {}),
 }
-OTHERS = ("awq", "gptq", "gptq_v2", "gptq_8", "fp8", "modelopt", "mixed")
+OTHERS = ("awq", "gptq", "gptq_v2", "gptq_8", "fp8", "modelopt", "modelopt_mxfp4", "mixed")
 FORMATS = (*SCHEMES, *OTHERS)
 _GROUP = 32
 
@@ -44,6 +46,20 @@ def exported(folder, name):
             del packed[key]
             packed |= {f"{module}.{part}": value for part, value in parts.items()}
     return _saved(folder, packed, quantization_config=config), _saved(folder, decoded)
+
+
+@functools.cache
+def with_mxfp4_experts(folder):
+    """Returns a copy of a gpt-oss in the published format, and one with the weights that transformers decodes."""
+    packed = load_file(f"{folder}/model.safetensors")
+    decoded = dict(packed)
+    for key in [key for key in packed if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        weight = packed.pop(key).transpose(1, 2)
+        parts = _compressed(weight.flatten(0, 1), scheme_of("MXFP4"))
+        blocks = packed[f"{key}_blocks"] = parts["weight_packed"].reshape(*weight.shape[:2], -1, 16)
+        scales = packed[f"{key}_scales"] = parts["weight_scale"].reshape(blocks.shape[:-1])
+        decoded[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return _saved(folder, packed, quantization_config={"quant_method": "mxfp4"}), _saved(folder, decoded)
 
 
 def _saved(folder, tensors, **config_changes):
@@ -64,6 +80,8 @@ def _exporter(name):
         return {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 32]}, _native_fp8
     if name == "modelopt":
         return {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}, _modelopt
+    if name == "modelopt_mxfp4":
+        return {"quant_method": "modelopt", "quant_algo": "MXFP4", "ignore": ["lm_head"]}, _modelopt_mxfp4
     bits, version = 8 if name == "gptq_8" else 4, "gptq_v2" if name == "gptq_v2" else "gptq"
     config = {"quant_method": "gptq", "bits": bits, "group_size": _GROUP, "checkpoint_format": version}
     return config, functools.partial(_gptq, bits, version)
@@ -164,6 +182,12 @@ def _native_fp8(module, weight):
     compressed = _compressed(weight, scheme_of("FP8_BLOCK"))
     parts = {"weight": compressed["weight"], "weight_scale_inv": compressed["weight_scale"]}
     return parts, _converted(FP8BlockDequantizer(weight_block_size=(16, 32), dtype=torch.float32), parts)["weight"]
+
+
+def _modelopt_mxfp4(module, weight):
+    """ModelOpt packs MXFP4 as compressed-tensors does, under the weight's own name."""
+    parts, values = _round_trip(weight, scheme_of("MXFP4"))
+    return {"weight": parts["weight_packed"], "weight_scale": parts["weight_scale"]}, values
 
 
 def _modelopt(module, weight):

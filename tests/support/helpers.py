@@ -45,6 +45,7 @@ _GEMMA = {
     **{"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24, "final_logit_softcapping": 4.0},
     **{"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "tie_word_embeddings": False},
 }
+_UNROUNDED_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "truncate": False}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 24},
@@ -70,6 +71,10 @@ FAMILIES = {
     "qwen3_5_moe": _HYBRID
     | {"model_type": "qwen3_5_moe_text", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
     | {"shared_expert_intermediate_size": 24},
+    "gpt_oss": {
+        **{"head_dim": 32, "sliding_window": 24, "swiglu_limit": 1.5, "rope_parameters": _UNROUNDED_YARN},
+        **{"num_local_experts": 6, "num_experts_per_tok": 2},
+    },
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
 }
 # A test writes these as the text model of a wrapper, with this small a tower beside it.

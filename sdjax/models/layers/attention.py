@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from sdjax.cache.batch import TokenBatch
 from sdjax.cache.paged import KVCache, Paging
-from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
+from sdjax.models.layers.weights import Linear, RMSNorm, Vector, WeightSource
 from sdjax.models.specs import AttentionSpec
 from sdjax.ops.attention import FLOAT8, KVPool, paged_attention, tile_tokens, untouched_zeros
 from sdjax.ops.backend import Backend
@@ -23,7 +23,7 @@ from sdjax.ops.layout import MASKED, Layout
 class Attend(Protocol):
     """Returns the heads' attention and the new state. Heads that have only queries read another layer's state."""
 
-    def __call__(self, heads: Heads, state: Any) -> tuple[Array, Any]: ...
+    def __call__(self, heads: Heads, state: Any, sinks: Array | None) -> tuple[Array, Any]: ...
 
 
 class Paged(struct.PyTreeNode):
@@ -41,9 +41,9 @@ class Paged(struct.PyTreeNode):
         slots = cache.slots(batch.table, batch.runs.row, batch.indices, batch.runs.live)
         return cls(slots, batch.layout(tile, spec.window), tile)
 
-    def __call__(self, heads: Heads, state: KVPool) -> tuple[Array, KVPool]:
+    def __call__(self, heads: Heads, state: KVPool, sinks: Array | None) -> tuple[Array, KVPool]:
         q, pool = state.write(self.slots, heads) if heads.has_keys else (state.queries(heads), state)
-        return paged_attention(q, pool, self.layout, self.tile), pool
+        return paged_attention(q, pool, self.layout, self.tile, sinks), pool
 
 
 class Whole(struct.PyTreeNode):
@@ -52,7 +52,7 @@ class Whole(struct.PyTreeNode):
     positions: Array  # These are by row, and count from the start of each token's own sequence.
     window: int | None = struct.field(pytree_node=False)
 
-    def __call__(self, heads: Heads, state: Any) -> tuple[Array, Any]:
+    def __call__(self, heads: Heads, state: Any, sinks: Array | None) -> tuple[Array, Any]:
         q, *state = heads.finished() if heads.has_keys else (heads.queries(), *state)
         kv_heads, size = state[0].shape[1:]
         length = self.positions.shape[1]
@@ -62,7 +62,10 @@ class Whole(struct.PyTreeNode):
         behind = jnp.arange(length)[None, :, None] - jnp.arange(length)[None, None, :]
         seen = (behind >= 0) & (behind <= self.positions[:, :, None]) & (behind < (self.window or length))
         scores = jnp.where(seen[:, None, None], product("bthgd,bshd->bhgts", queries, k) * size**-0.5, MASKED)
-        out = product("bhgts,bshd->bthgd", jax.nn.softmax(scores).astype(v.dtype), v)
+        if sinks is not None:
+            column = jnp.broadcast_to(sinks.reshape(1, kv_heads, -1, 1, 1), (*scores.shape[:-1], 1))
+            scores = jnp.concatenate([scores, column.astype(jnp.float32)], axis=-1)
+        out = product("bhgts,bshd->bthgd", jax.nn.softmax(scores)[..., :length].astype(v.dtype), v)
         return out.reshape(q.shape).astype(q.dtype), state
 
 
@@ -97,6 +100,7 @@ class Attention(nnx.Module):
         norm = functools.partial(RMSNorm, source, size=spec.head_size, eps=eps, offset=spec.norm_offset)
         self.q_norm = norm("q_norm") if spec.qk_norm == "weighted" else None
         self.k_norm = norm("k_norm") if spec.qk_norm == "weighted" and has_keys else None
+        self.sinks = Vector(source, "sinks", spec.heads, wide=True) if spec.sinks else None
 
     @staticmethod
     def empty_state(spec: AttentionSpec, dtype: np.dtype, backend: Backend, paging: Paging) -> KVPool | None:
@@ -124,7 +128,7 @@ class Attention(nnx.Module):
         self, x: Array, view: AttentionView, state: Any, live: Array | None, backend: Backend
     ) -> tuple[Array, Any]:
         heads, gate = self.project(x, view.angles, live, backend)
-        out, state = view.attend(heads, state)
+        out, state = view.attend(heads, state, self.sinks() if self.sinks else None)
         out = out.reshape(len(x), -1)
         if gate is not None:
             out = (out * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)

@@ -1,6 +1,7 @@
 """The feed-forward sublayers: a gated MLP, and a mixture of them."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,16 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from sdjax.models.interleaved import from_stored, stored_shape, to_stored
 from sdjax.models.layers.weights import Linear, TensorOwner, WeightSource, as_held
 from sdjax.models.specs import ExpertsSpec, MLPSpec
 from sdjax.ops.backend import Backend
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
-from sdjax.ops.quant.block_weights import Blocks, repeated_row
+from sdjax.ops.linear import overwrite
+from sdjax.ops.quant.block_weights import BLOCK, Blocks, repeated_row, reshaped, with_zero_inputs, with_zero_rows
 from sdjax.ops.tokenwise import gated, softmax
+
+_GATE_UP, _DOWN, _BIAS = "experts.gate_up_proj", "experts.down_proj", "_bias"
 
 
 class MLP(nnx.Module):
@@ -29,42 +34,88 @@ class MLP(nnx.Module):
 
 
 class ExpertMLPs(TensorOwner):
-    """A layer's experts. They are stacked as in transformers: [experts, outputs, inputs], with gate before up."""
+    """A layer's experts. They are stacked as in transformers: [experts, outputs, inputs], with gate before up.
+
+    A source gives them in that layout. `tensors` and `assign` have the checkpoint's own, which may be `interleaved`.
+    """
 
     def __init__(self, spec: ExpertsSpec, hidden_size: int, source: WeightSource) -> None:
         self.spec = spec
         self.stacking = Stacking(spec.count, spec.size, hidden_size, source.backend.shards)
-        gate_up, down = (source.weight(name, *shape) for name, shape in self.tensor_shapes().items())
+        shapes = self._shapes()
+        gate_up, down = (source.weight(name, *shapes[name]) for name in (_GATE_UP, _DOWN))
         self.is_prequantized = isinstance(gate_up, Blocks) or isinstance(down, Blocks)
         self.encoding = source.block_encoding
         if source.abstract:  # Rearranging them would fill them in.
+            gate_up, down = repeated_row(gate_up, 1), repeated_row(down, 1)
+        # MXFP4 experts are widened with zeros until each device has whole blocks. gpt-oss has 90 of those.
+        if isinstance(down, Blocks) and down.has_exponents and not spec.size % BLOCK:
+            added = -spec.size % (BLOCK * self.stacking.shards)
+            self.stacking = self.stacking._replace(size=spec.size + added)
+            down = with_zero_inputs(down, added)
+        if source.abstract:
             gate_up = repeated_row(gate_up, self.stacking.gate_up_shape[0])
             down = repeated_row(down, self.stacking.down_shape[0])
         else:
-            gate_up, down = self.stacking.gate_up_rows(gate_up), self.stacking.down_rows(down)
-        self.gate_up = nnx.Param(source.matrix({"experts.gate_up_proj": gate_up}, by_inputs=False))
-        self.down = nnx.Param(source.matrix({"experts.down_proj": down}, by_inputs=True))
+            gate_up, down = self._rows(_GATE_UP, gate_up), self._rows(_DOWN, down)
+        self.gate_up = nnx.Param(source.matrix({_GATE_UP: gate_up}, by_inputs=False))
+        self.down = nnx.Param(source.matrix({_DOWN: down}, by_inputs=True))
+
+        def bias(name: str) -> nnx.Param:
+            return nnx.Param(source.vector([self._rows(name, source.tensor(name, *shapes[name]))]))
+
+        self.gate_up_bias = bias(_GATE_UP + _BIAS) if spec.bias else None
+        self.down_bias = bias(_DOWN + _BIAS) if spec.bias else None
 
     def __call__(self, x: Array, chosen: Array, weights: Array, backend: Backend) -> Float[Array, "tokens hidden"]:
         matrices = self.gate_up.get_value(), self.down.get_value()
-        return apply_experts(*matrices, x, chosen, weights, self.stacking, self.spec.activation, backend)
+        biases: Any = tuple(None if bias is None else bias[...] for bias in (self.gate_up_bias, self.down_bias))
+        activation = self.spec.clamp or self.spec.activation
+        return apply_experts(*matrices, x, chosen, weights, self.stacking, activation, backend, biases)
 
     def tensors(self) -> dict[str, Array]:
-        return {
-            "experts.gate_up_proj": self.stacking.gate_up_tensor(self.gate_up.get_value().dense()),
-            "experts.down_proj": self.stacking.down_tensor(self.down.get_value().dense()),
-        }
+        tensors = {name: self._tensor(name) for name in self._shapes()}
+        return {name: to_stored(name, one) for name, one in tensors.items()} if self.spec.interleaved else tensors
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        count, size, hidden_size, _ = self.stacking
-        return {"experts.gate_up_proj": (count, 2 * size, hidden_size), "experts.down_proj": (count, hidden_size, size)}
+        shapes = self._shapes()
+        return {name: stored_shape(shape) for name, shape in shapes.items()} if self.spec.interleaved else shapes
 
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
-        if name == "experts.gate_up_proj":
-            param, rows = self.gate_up, self.stacking.gate_up_rows(value)
+        param = self._param(name)
+        rows = self._rows(name, from_stored(name, value) if self.spec.interleaved else value)
+        if name.endswith(_BIAS):
+            param.set_value(overwrite(param.get_value(), 0, rows, dtype))
         else:
-            param, rows = self.down, self.stacking.down_rows(value)
-        param.set_value(param.get_value().with_rows(0, as_held(rows, self.encoding)))
+            param.set_value(param.get_value().with_rows(0, as_held(rows, self.encoding)))
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns each tensor's shape in the usual layout."""
+        count, size, hidden_size = self.spec.count, self.spec.size, self.stacking.hidden_size
+        shapes: dict[str, Any] = {_GATE_UP: (count, 2 * size, hidden_size), _DOWN: (count, hidden_size, size)}
+        return shapes | {name + _BIAS: shape[:2] for name, shape in shapes.items() if self.spec.bias}
+
+    def _param(self, name: str) -> Any:
+        biases = {_GATE_UP + _BIAS: self.gate_up_bias, _DOWN + _BIAS: self.down_bias}
+        return {_GATE_UP: self.gate_up, _DOWN: self.down, **biases}[name]
+
+    def _rows(self, name: str, tensor: Any) -> Any:
+        """Returns a weight as the rows of its matrix, or a bias as a value for each of those."""
+        if name.endswith(_BIAS):
+            return self._rows(name.removesuffix(_BIAS), tensor[..., None])[:, 0]
+        if name == _DOWN:
+            return self.stacking.down_rows(tensor)
+        halves = reshaped(tensor, self.spec.count, 2, self.spec.size)
+        return self.stacking.gate_up_rows(with_zero_rows(halves, self.stacking.size - self.spec.size))
+
+    def _tensor(self, name: str) -> Array:
+        """Returns a tensor in the usual layout."""
+        held, shape = self._param(name).get_value(), self._shapes()[name]
+        rows = held[:, None] if name.endswith(_BIAS) else held.dense()
+        if name.startswith(_DOWN):
+            return self.stacking.down_tensor(rows)[..., : self.spec.size].reshape(shape)
+        halves = reshaped(self.stacking.gate_up_tensor(rows), self.spec.count, 2, -1)
+        return halves[:, :, : self.spec.size].reshape(shape)
 
 
 class MixtureOfExperts(nnx.Module):
@@ -72,7 +123,7 @@ class MixtureOfExperts(nnx.Module):
 
     def __init__(self, spec: ExpertsSpec, hidden_size: int, source: WeightSource) -> None:
         self.spec = spec
-        self.router = router_projection(source, spec.router, hidden_size, spec.count)
+        self.router = router_projection(source, spec.router, hidden_size, spec.count, spec.bias)
         self.experts = ExpertMLPs(spec, hidden_size, source)
         if spec.shared_size:
             self.shared_expert = MLP(MLPSpec(spec.shared_size, spec.activation), hidden_size, source / "shared_expert")
@@ -88,10 +139,10 @@ class MixtureOfExperts(nnx.Module):
         return total[None]
 
 
-def router_projection(source: WeightSource, name: str, hidden_size: int, outputs: int) -> Linear:
+def router_projection(source: WeightSource, name: str, hidden_size: int, outputs: int, bias: bool = False) -> Linear:
     """Returns a router's product. A near-tie in it changes much, so it is neither quantised nor split."""
     whole = dataclasses.replace(source.unquantized(), backend=source.backend.unsharded)
-    return Linear(whole, hidden_size, {name: outputs})
+    return Linear(whole, hidden_size, {name: outputs}, bias)
 
 
 def choose_experts(

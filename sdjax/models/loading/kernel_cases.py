@@ -23,6 +23,7 @@ from sdjax.ops.norm import Residual
 from sdjax.ops.quant.block_forms import BlockForm
 from sdjax.ops.quant.block_matrix import make_concatenated
 from sdjax.ops.recurrence import DeltaInputs, States, advance, score_nodes
+from sdjax.ops.tokenwise import Activation, SwigluClamp
 
 QUANTIZED = "quantised product"
 _PAGE, _PAGES = 16, 12
@@ -47,6 +48,9 @@ class LayerShape:
     expert_size: int = 0
     recurrence: DeltaNetSpec | None = None
     caches_in_fp8: bool = False
+    sinks: bool = False
+    expert_bias: bool = False
+    expert_clamp: SwigluClamp | None = None
 
     @classmethod
     def of(cls, layer: LayerSpec, config: DecoderConfig, dtype: np.dtype, backend: Backend) -> "LayerShape":
@@ -62,13 +66,17 @@ class LayerShape:
             dtype=dtype,
             query_scale=mixer.query_scale,
             value_norm=mixer.value_norm,
+            sinks=mixer.sinks,
             expert_size=layer.experts.size // backend.shards if layer.experts else 0,
+            expert_bias=bool(layer.experts and layer.experts.bias),
+            expert_clamp=layer.experts.clamp if layer.experts else None,
             recurrence=layer.mixer if isinstance(layer.mixer, DeltaNetSpec) else None,
         )
 
     def __str__(self) -> str:
         cache = " with an fp8 cache" if self.caches_in_fp8 else ""
-        return f"{self.heads} heads of {self.head_size} in {self.dtype}{cache}"
+        sinks = " and their sinks" if self.sinks else ""
+        return f"{self.heads} heads of {self.head_size}{sinks} in {self.dtype}{cache}"
 
     def uses(self, kernel: str) -> bool:
         if self.caches_in_fp8:
@@ -143,6 +151,7 @@ def _rotate_and_write(inputs: Inputs) -> Any:
 def _attention(inputs: Inputs) -> Any:
     """Runs the small tiles and the large, each with a sequence that is split between cores and one that is not."""
     shape, backend = inputs.shape, inputs.backend
+    sinks: Any = 4 + 2 * inputs.wide(shape.heads) if shape.sinks else None  # These weigh about as much as all the keys.
 
     @jax.jit
     def attend(q: Array, pool: KVPool, counts: Array) -> Array:
@@ -154,7 +163,7 @@ def _attention(inputs: Inputs) -> Any:
         in_tree = runs.row == 1
         batch = batch.replace(base=jnp.where(in_tree, 37, batch.base), bits=jnp.where(in_tree[:, None], bits, 0))
         tile = tile_tokens(backend, shape.heads // shape.kv_heads, shape.head_size, len(q))
-        return paged_attention(q, pool, batch.layout(tile, window=120), tile)
+        return paged_attention(q, pool, batch.layout(tile, window=120), tile, sinks)
 
     pool, results = inputs.pool(), []
     # The tree is large enough for both words of a mask.
@@ -176,19 +185,28 @@ def _experts(inputs: Inputs) -> Any:
     shape = inputs.shape
     stacking = Stacking(4, shape.expert_size, shape.hidden_size, 1)
     weights = [inputs.wide(*size) * size[1] ** -0.5 for size in (stacking.gate_up_shape, stacking.down_shape)]
-    return _through_experts(weights, stacking, shape.dtype, inputs.backend)
+    biases = tuple(inputs.activations(len(weight)) if shape.expert_bias else None for weight in weights)
+    clamp = shape.expert_clamp and shape.expert_clamp._replace(limit=1.0)  # Random inputs seldom reach a model's own.
+    return _through_experts(weights, stacking, shape.dtype, inputs.backend, clamp or "silu", biases)
 
 
-def _through_experts(weights: list[Any], stacking: Stacking, dtype: np.dtype, backend: Backend) -> Any:
+def _through_experts(
+    weights: list[Any],
+    stacking: Stacking,
+    dtype: np.dtype,
+    backend: Backend,
+    activation: Activation | SwigluClamp = "silu",
+    biases: Any = (None, None),
+) -> Any:
     """Runs tiles of every height, each with an expert that nobody chooses and a token of padding."""
     matrices = [make_concatenated([weight], dtype, backend) for weight in weights]
-    apply = jax.jit(functools.partial(apply_experts, stacking=stacking, activation="silu", backend=backend))
+    apply = jax.jit(functools.partial(apply_experts, stacking=stacking, activation=activation, backend=backend))
     rng, results = np.random.default_rng(1), []
     for tokens in _EXPERT_TOKENS:
         chosen = np.stack([np.full(tokens, 3), np.arange(tokens) % 2], axis=1).astype(np.int32)
         chosen[-1] = NO_EXPERT
         x = rng.normal(size=(tokens, stacking.hidden_size)).astype(backend.activation_dtype(dtype))
-        results.append(np.asarray(apply(*matrices, x, chosen, rng.random((tokens, 2), np.float32)))[:-1])
+        results.append(np.asarray(apply(*matrices, x, chosen, rng.random((tokens, 2), np.float32), biases=biases))[:-1])
     return results
 
 

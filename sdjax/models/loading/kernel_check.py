@@ -27,7 +27,7 @@ OPERATIONS_OF = {
     "rope and cache write": ("rotate_and_write",),
     "attention": ("attention", "tile_tokens"),
     "path move": ("keep_paths",),
-    "experts": ("expert_product", "gated", "weighted_sum"),
+    "experts": ("expert_product", "gated", "clamped_swiglu", "weighted_sum"),
     "convolution": ("convolve_batch",),
     "recurrence": ("advance_spans", "score_spans"),
     QUANTIZED: ("make_block_matrix", "block_product", "expert_product"),

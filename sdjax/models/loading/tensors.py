@@ -1,6 +1,7 @@
 """Where a model's tensors come from: a checkpoint's files, one tensor at a time, or random numbers."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Protocol
@@ -8,8 +9,10 @@ from typing import Protocol
 import jax.numpy as jnp
 import numpy as np
 
+from sdjax.models.interleaved import from_stored, stored_shape
 from sdjax.models.loading.checkpoint import Checkpoint
 from sdjax.models.loading.expert_names import pieces_of, stacked
+from sdjax.models.loading.formats.mxfp4 import MXFP4_GROUP, groups_in_row, mxfp4_blocks
 from sdjax.models.loading.formats.samples import sampler
 from sdjax.models.loading.formats.scheme import WORDS, Module
 from sdjax.models.loading.gguf.tensors import GgufTensors
@@ -97,6 +100,8 @@ class _Stored:
         self._unread = set(self.entries)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if self._is_interleaved(name):
+            return from_stored(name, self._read_interleaved(name, shape))
         if name not in self.entries and any(self.has(piece, False) for piece in pieces_of(name, shape)):
             return stacked(name, shape, self.read)
         if (codes := self._codes_name(name)) and len(shape) == 2 and (scheme := self.checkpoint.scheme):
@@ -133,6 +138,23 @@ class _Stored:
             raise ValueError(f"{label} in {self.checkpoint} has shape {found}, but {config} implies {shape}")
         self._unread.discard(name)
         return load()
+
+    def _is_interleaved(self, name: str) -> bool:
+        """Returns whether this is a stack of experts, or its bias, in gpt-oss's layout. GGUF has the usual one."""
+        return ".experts." in name and not self.checkpoint.gguf and self._interleaves_experts
+
+    @functools.cached_property
+    def _interleaves_experts(self) -> bool:
+        """Whether the experts are gpt-oss's, which alone have biases."""
+        return any(name.endswith(("experts.gate_up_proj_bias", "experts.down_proj_bias")) for name in self.entries)
+
+    def _read_interleaved(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if f"{name}_blocks" not in self.entries:
+            return self.take(name, stored_shape(shape), FLOATS, "these experts must be floats or MXFP4")
+        groups, advice = (*shape[:-1], groups_in_row(name, shape[-1])), "MXFP4 is stored as U8"
+        pairs = self.take(f"{name}_blocks", (*groups, MXFP4_GROUP // 2), ("U8",), advice)
+        exponents = self.take(f"{name}_scales", groups, ("U8",), advice)
+        return mxfp4_blocks(f"{name}_scales in {self.checkpoint}", pairs, exponents)
 
     def _codes_name(self, name: str) -> str | None:
         """Returns the tensor that has this weight's codes, if it is quantised."""

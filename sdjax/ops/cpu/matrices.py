@@ -173,7 +173,7 @@ def _format(blocks: Blocks) -> tuple[int, ...]:
     for name in ARRAYS:
         if name in sections:
             dtype = getattr(blocks, name).dtype
-            storage = native.storage_code(jnp.dtype("float8_e4m3fn") if dtype == np.uint8 else dtype)
+            storage = native.storage_code(blocks.byte_type if dtype == np.uint8 else dtype)
             numbers += [sections[name].start, int(storage)]
         else:
             numbers += [-1, -1]

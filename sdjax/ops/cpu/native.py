@@ -26,10 +26,10 @@ INSTRUCTION_SETS = {
     "avx2": ("avx2", "fma", "f16c"),
     "portable": (),
 }
-_STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_e4m3fn": 4}
+_STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_e4m3fn": 4, "float8_e8m0fnu": 5}
 _OPERATIONS = (
     *("linear", "attention", "experts", "advance", "score_nodes", "rotate_and_write", "low_rank"),
-    *("norm", "add_and_norm", "gate", "softmax", "weighted_sum", "move_slots", "zeros"),
+    *("norm", "add_and_norm", "gate", "clamped_swiglu", "softmax", "weighted_sum", "move_slots", "zeros"),
 )
 _BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
 _SOURCES = Path(__file__).with_name("csrc")

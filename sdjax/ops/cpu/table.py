@@ -20,6 +20,7 @@ from sdjax.ops.layout import Layout
 from sdjax.ops.low_rank import LowRank
 from sdjax.ops.norm import with_offset
 from sdjax.ops.recurrence import DeltaInputs
+from sdjax.ops.tokenwise import SwigluClamp
 
 
 def normalize(x: Array, weight: Array | None, eps: float, backend: Backend) -> Array:
@@ -37,6 +38,12 @@ def add_and_norm(
 def gated(activation: str, gate: Array, up: Array, backend: Backend) -> Array:
     both = jnp.concatenate([gate, up], axis=-1)  # If they are the halves of one product, XLA copies nothing.
     return kernel("gate", backend.kernels, gate.shape)(both, is_gelu=activation == "gelu")
+
+
+def clamped_swiglu(clamp: SwigluClamp, gate: Array, up: Array, backend: Backend) -> Array:
+    both = jnp.concatenate([gate, up], axis=-1)
+    activate = kernel("clamped_swiglu", backend.kernels, gate.shape)
+    return activate(both, limit=np.float32(clamp.limit), alpha=np.float32(clamp.alpha))
 
 
 def softmax(logits: Array, backend: Backend) -> Array:
@@ -79,9 +86,10 @@ def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
     return min(tokens, 32)
 
 
-def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backend) -> Array:
+def attention(q: Array, pool: KVPool, layout: Layout, sinks: Array | None, tile: int, backend: Backend) -> Array:
     attend = kernel("attention", backend.kernels, q.shape)
-    arrays = q.astype(jnp.float32), *layout, *jax.tree.leaves(pool)
+    sinks = jnp.zeros(0) if sinks is None else sinks
+    arrays = q.astype(jnp.float32), sinks.astype(jnp.float32), *layout, *jax.tree.leaves(pool)
     return attend(*arrays, storage=storage_code(pool.dtype), page_size=np.int32(pool.page_size)).astype(q.dtype)
 
 
@@ -111,6 +119,7 @@ _FOR_SAME_BITS = (
     normalize,
     add_and_norm,
     gated,
+    clamped_swiglu,
     softmax,
     weighted_sum,
     low_rank_terms,

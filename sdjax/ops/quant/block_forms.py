@@ -22,6 +22,7 @@ class BlockForm:
     super_group: int = 0
     super_scales: str | None = None
     super_mins: str | None = None
+    has_exponents: bool = False
 
     @classmethod
     def of(cls, blocks: Blocks) -> "BlockForm":
@@ -53,6 +54,8 @@ class BlockForm:
         for name in ARRAYS:
             if kind := getattr(self, name, None):
                 fields[name] = _random_factors(rng, (outputs, -(-inputs // self.span_of(name))), kind)
+        if self.has_exponents:
+            fields["scales"] = rng.integers(117, 123, fields["scales"].shape, np.uint8)
         return Blocks(inputs=inputs, **fields)
 
 
@@ -69,6 +72,7 @@ _K_FACTORS: dict[str, Any] = {"scales": "int8", "super_group": 256, "super_scale
 COMMON_FORMS = {
     "W4A16": BlockForm("int4", 128, "bfloat16", zero=8, zero_points="int8"),
     "NVFP4": BlockForm("fp4", 16, "uint8", super_group=2**16, super_scales="float32"),
+    "MXFP4": BlockForm("fp4", 32, "uint8", has_exponents=True),
     "FP8": BlockForm("fp8", 128, "float32"),
     "Q4_K": BlockForm("int4", 32, mins="int8", super_mins="float16", **_K_FACTORS),
     "Q5_1": BlockForm("int5", 32, "float16", mins="float16"),

@@ -43,6 +43,7 @@ class Blocks(struct.PyTreeNode):
     """A weight of [..., outputs, inputs]. Its arrays differ only in their last axis, and may be NumPy's or JAX's.
 
     A factor is float32, float16, bfloat16 or int8, or else uint8, which holds the bits of a float8 (e4m3).
+    With `has_exponents` those bits are e8m0, a power of two, as in MXFP4. Then the scales are the only factors.
     A row's last block, group and super group may be short.
     """
 
@@ -58,6 +59,7 @@ class Blocks(struct.PyTreeNode):
     super_group: int = struct.field(pytree_node=False, default=0)  # It is a multiple of the group, if there is one.
     super_scales: Any = None
     super_mins: Any = None
+    has_exponents: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def pack(cls, encoding: str, codes: Any, **fields: Any) -> "Blocks":
@@ -73,6 +75,11 @@ class Blocks(struct.PyTreeNode):
         """A value that is equal for weights which can be the rows of one matrix."""
         arrays, structure = jax.tree.flatten(self)
         return structure, *(array.dtype for array in arrays)
+
+    @property
+    def byte_type(self) -> np.dtype:
+        """The type whose bits a factor of uint8 holds."""
+        return jnp.dtype("float8_e8m0fnu" if self.has_exponents else "float8_e4m3fn")
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -128,7 +135,7 @@ class Blocks(struct.PyTreeNode):
         return self.replace(inputs=inputs, **planes, **factors)
 
     def _for_each_input(self, by_group: Any, by_super_group: Any) -> Any:
-        factors = _widened(by_group)
+        factors = _powers_of_two(by_group) if self.has_exponents else _widened(by_group)
         if by_super_group is not None:
             groups = np.arange(factors.shape[-1])
             factors = factors * _widened(by_super_group)[..., groups * self.group // self.super_group]
@@ -171,6 +178,16 @@ def with_zero_rows(weight: Any, count: int) -> Any:
         return _numpy_for(array).pad(array, [(0, 0)] * (array.ndim - 2) + [(0, count), (0, 0)])
 
     return each_array(padded, weight) if count else weight
+
+
+def with_zero_inputs(blocks: Blocks, count: int) -> Blocks:
+    """Returns the weight with this many more inputs. Its groups must stay whole, and it has no super groups."""
+
+    def padded(array: np.ndarray) -> np.ndarray:
+        added = array.shape[-1] * count // blocks.inputs
+        return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, added)])
+
+    return each_array(padded, blocks).replace(inputs=blocks.inputs + count) if count else blocks
 
 
 def repeated_row(weight: Weight, *leading: int) -> Any:
@@ -217,6 +234,11 @@ def _widened(factors: Any) -> Any:
     if factors.dtype == np.uint8:
         return _numpy_for(factors).asarray(TABLES["fp8"])[factors]
     return factors.astype(np.float32)
+
+
+def _powers_of_two(exponents: Any) -> Any:
+    """Decodes e8m0. The least exponent gives zero, as in the kernels, since XLA flushes 2 ** -127 to that."""
+    return (exponents.astype(np.int32) << 23).view(np.float32)
 
 
 def _numpy_for(array: Any) -> Any:

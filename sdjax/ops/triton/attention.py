@@ -43,7 +43,7 @@ def tile_tokens(backend: Backend, group: int, size: int, tokens: int) -> int:
     return attention_tokens(group, size, tokens)
 
 
-def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backend) -> Array:
+def attention(q: Array, pool: KVPool, layout: Layout, sinks: Array | None, tile: int, backend: Backend) -> Array:
     assert backend.arch
     result_dtype = q.dtype
     if pool.dtype != FLOAT8:  # The kernel widens float8 to the queries' type, and takes any other as it is.
@@ -60,11 +60,12 @@ def attention(q: Array, pool: KVPool, layout: Layout, tile: int, backend: Backen
     log_sums = jax.ShapeDtypeStruct(parts.shape[:-1], jnp.float32)
     sizes = {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_GROUPS": head_groups, "SIZE": size}
     sizes |= {"DIMS": tiling.dims, "ROWS": tiling.rows, "GROUP": tiling.group}
+    seen = layout.table, layout.low, layout.base, layout.bits
     out, parts, log_sums = launch(
         paged_attention,
         backend,
         (len(shares.programs) * head_groups, 1, 1),
-        [q, pool.for_kernels, pool.exponents, layout.table, layout.low, layout.base, layout.bits, shares.programs],
+        [q, pool.for_kernels, pool.exponents, sinks, *seen, shares.programs],
         [jax.ShapeDtypeStruct(q.shape, q.dtype), parts, log_sums],
         warps=tiling.warps,
         stages=tiling.stages,
@@ -162,6 +163,7 @@ def paged_attention(
     q_ptr,
     pool_ptr,
     exponents_ptr,
+    sinks_ptr,
     table_ptr,
     low_ptr,
     base_ptr,
@@ -228,7 +230,16 @@ def paged_attention(
         totals = totals * decay + weights
         top = new_top
 
-    total = tl.maximum(tl.sum(totals, 1), 1e-30)
+    total = tl.sum(totals, 1)
+    if sinks_ptr is not None:  # Only a tile's first split counts them.
+        sinks = tl.load(sinks_ptr + place.to(tl.int32) % HEADS).to(tl.float32) * _LOG2_E
+        sinks = tl.where(split == 0, sinks, float("-inf"))
+        top_of_all = tl.maximum(top, sinks)
+        share = tl.exp2(top - top_of_all)
+        weighted *= share[:, None]
+        total = total * share + tl.exp2(sinks - top_of_all)
+        top = top_of_all
+    total = tl.maximum(total, 1e-30)
     weighted /= total[:, None]
     if splits == 1:
         tl.store(out_ptr + place[:, None] * SIZE + dim, weighted, live[:, None] & (dim < SIZE))

@@ -142,7 +142,7 @@ def _factor(
 
     The runs of a step mostly share their super group, so the constant goes to that.
     """
-    KIND: tl.constexpr = getattr(FORM, NAME)
+    KIND: tl.constexpr = "float8_e8m0fnu" if FORM.has_exponents else getattr(FORM, NAME)
     common = TIMES * (256.0 if KIND == "uint8" else 1.0)
     if super_ptr is not None:
         SUPER_KIND: tl.constexpr = FORM.super_scales if NAME == "scales" else FORM.super_mins
@@ -155,7 +155,7 @@ def _factor(
 def _stored_factor(
     pointer, reading, OFFSET: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr
 ):
-    """Returns a column of float32. A float8 comes as 1 / 256 of its value."""
+    """Returns a column of float32. A float8 (e4m3) comes as 1 / 256 of its value."""
     BYTES: tl.constexpr = _bytes_of(KIND)
     SPAN: tl.constexpr = GROUP * 4 // BYTES
     word = _load_unit(pointer, reading, OFFSET, SPAN, 1, INPUTS)
@@ -172,6 +172,9 @@ def _stored_factor(
         factor = (word >> 8 * BYTE).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif KIND == "int8":
         factor = (word >> 8 * BYTE).to(tl.int8).to(tl.float32)
+    elif KIND == "float8_e8m0fnu":
+        moved = word >> 1 if BYTE == 3 else word << (23 - 8 * BYTE)
+        factor = (moved & 0x7F800000).to(tl.float32, bitcast=True)
     else:  # Two float8 at a time move to the places of two float16.
         high_bytes = word << (8 - 8 * (BYTE % 2))
         signs, sizes = high_bytes & (0x80008000 - 2**32), (high_bytes >> 1) & 0x3F803F80

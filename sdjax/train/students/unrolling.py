@@ -43,7 +43,7 @@ def unroll(layers: Any, inputs: TrainingBatch, depth: int, thin: bool) -> list[A
     return readouts
 
 
-def _attend(seen: Array, heads: Heads, earlier: _Entries) -> tuple[Array, _Entries]:
+def _attend(seen: Array, heads: Heads, earlier: _Entries, sinks: None) -> tuple[Array, _Entries]:
     """Attends to the first step's entries of the text so far, and the later steps' entries of the query's own slot."""
     batch, count, _ = seen.shape
     q, k, v = heads.finished()

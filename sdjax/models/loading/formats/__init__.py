@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from sdjax.models.loading.formats import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
+from sdjax.models.loading.formats import auto_round, awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from sdjax.models.loading.formats.scheme import Scheme
 
-_FORMATS = (auto_round, awq, compressed_tensors, fp8, gptq, modelopt)
+_FORMATS = (auto_round, awq, compressed_tensors, fp8, gptq, modelopt, mxfp4)
 
 
 def read_scheme(config: Any) -> Scheme:

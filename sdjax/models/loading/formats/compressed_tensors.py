@@ -1,4 +1,4 @@
-"""The files of llm-compressor: FP8, int8, packed integers and NVFP4, in groups of modules."""
+"""The files of llm-compressor: FP8, int8, packed integers, NVFP4 and MXFP4, in groups of modules."""
 
 import dataclasses
 import re
@@ -6,6 +6,7 @@ from typing import Any
 
 from sdjax.models.loading.formats.fp8 import ScaledBytes, in_tiles
 from sdjax.models.loading.formats.modelopt import NVFP4_GROUP, Nvfp4
+from sdjax.models.loading.formats.mxfp4 import MXFP4_GROUP, Mxfp4
 from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, fields_of, group_size, integer_blocks, names_in
 from sdjax.ops.quant.block_weights import Blocks
 
@@ -78,6 +79,8 @@ def _reader(weights: dict[str, Any], form: str | None) -> Reader:
     group = group_size(weights.get("group_size"))
     if form == "nvfp4-pack-quantized" and group == NVFP4_GROUP:
         return Nvfp4("weight_packed", "weight_global_scale", global_divides=True)
+    if form == "mxfp4-pack-quantized" and group == MXFP4_GROUP and is_symmetric:
+        return Mxfp4("weight_packed")
     if form == "pack-quantized" and bits in (4, 8) and not is_float and strategy not in ("tensor", "block"):
         return PackedIntegers(bits, group, is_symmetric)
     if form in _BYTE_FORMATS and (bits == 8 or not is_float) and strategy != "tensor_group":

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sdjax.models.loading.formats.fp8 import ScaledBytes
+from sdjax.models.loading.formats.mxfp4 import MXFP4_GROUP, Mxfp4
 from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, fields_of, names_in
 from sdjax.ops.quant.block_weights import Blocks, whole_row
 
@@ -38,6 +39,7 @@ _NVFP4 = Nvfp4("weight", "weight_scale_2", global_divides=False)
 _READERS: dict[str, Reader] = {
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
+    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), Mxfp4("weight")),
     "FP8": ScaledBytes(),
     "W8A16_FP8": ScaledBytes(),
     "FP8_PER_CHANNEL_PER_TOKEN": ScaledBytes(),
@@ -77,4 +79,6 @@ def _reader(config: dict[str, Any]) -> Reader:
         raise ValueError(f"quant_algo={algorithm!r} is not supported; only {', '.join(_READERS)} are")
     if _READERS[algorithm] is _NVFP4 and config.get("group_size") not in (None, NVFP4_GROUP):
         raise ValueError(f"NVFP4 with group_size={config['group_size']!r} is not supported; only {NVFP4_GROUP} is")
+    if isinstance(_READERS[algorithm], Mxfp4) and config.get("group_size") not in (None, MXFP4_GROUP):
+        raise ValueError(f"MXFP4 with group_size={config['group_size']!r} is not supported; only {MXFP4_GROUP} is")
     return _READERS[algorithm]

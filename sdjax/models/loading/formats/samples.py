@@ -46,5 +46,8 @@ class _RandomModule(Module):
         dtype = {"U8": np.uint8, "I8": np.int8}.get(kinds[0], np.int32)
         return rng.integers(0, 2**32, shape).astype(dtype)
 
+    def exponents(self, part: str, shape: tuple[int, ...]) -> np.ndarray:
+        return np.full(shape, 120, np.uint8)
+
     def scales(self, part: str, shape: tuple[int, ...]) -> np.ndarray:
         return np.full(shape, 1 if shape == (1,) else 0.002, jnp.bfloat16)

@@ -39,6 +39,10 @@ class Module(abc.ABC):
             raise ValueError(f"{self.name}.{part} has values that are not finite")
         return bits
 
+    def exponents(self, part: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Reads powers of two (e8m0) as bytes."""
+        return self.read(part, shape, ("U8",))
+
     def groups(self, stated: int | None) -> tuple[int, int]:
         """Returns the size of a group, and how many a row has. None stands for a whole row."""
         size = stated or whole_row(self.inputs)

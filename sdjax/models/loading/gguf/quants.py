@@ -35,6 +35,8 @@ def read_tensor(tensor: TensorInfo) -> Weight:
             fields[name] = fields[name].view(np.float16)
             if not np.isfinite(fields[name]).all():
                 raise ValueError(f"{tensor.name} in {tensor.file} has scales that are not finite; download it again")
+        if "e" in fields and fields["e"].max() == 0xFF:
+            raise ValueError(f"{tensor.name} in {tensor.file} has scales that are not finite; download it again")
         pieces.append(decode(fields))
     return reshaped(concatenate(pieces), *tensor.shape[:-1])
 
@@ -112,8 +114,7 @@ def _iq4_xs(fields: _Fields) -> Blocks:
 
 
 def _mxfp4(fields: _Fields) -> Blocks:
-    """Decodes MXFP4, whose scale is the exponent of a bfloat16."""
-    return _nibbles("fp4", fields, scales=(fields["e"].astype(np.uint16) << 7).view(jnp.bfloat16))
+    return _nibbles("fp4", fields, scales=fields["e"], has_exponents=True)
 
 
 # Each type has the bytes of a block's fields, in their order, and its decoder.

@@ -87,7 +87,7 @@ class GgufTensors:
         first, *others = (self._tensors[stored] for stored in recipe.stored)
         shape = list(first.shape)
         for other in others:
-            if other.shape != first.shape or len(shape) != 3:
+            if other.shape != first.shape or len(shape) != (2 if other.name.endswith(".bias") else 3):
                 raise ValueError(
                     f"{other.name} in {other.file} has shape {other.shape}, but {first.name} has {first.shape}"
                 )
@@ -163,6 +163,7 @@ class GgufTensors:
         self._add("attn_v", "self_attn.v_proj")
         self._add("attn_output", "self_attn.o_proj")
         self._add("attn_gate", "self_attn.gate_proj")
+        self._add_one("attn_sinks.weight", "self_attn.sinks")
         for norm in ("q_norm", "k_norm"):
             self._add(f"attn_{norm}", f"self_attn.{norm}", change=_less(spec.norm_offset))
             if spec.qk_norm == "plain":  # The converter makes up constant weights, and the config has their value.
@@ -204,8 +205,10 @@ class GgufTensors:
         self._add_one("ffn_down_exps.weight", f"{module}experts.down_proj")
         is_fused = f"{self._stored_prefix}ffn_gate_up_exps.weight" in self._tensors
         parts = ["gate_up"] if is_fused else ["gate", "up"]
-        stored = tuple(f"{self._stored_prefix}ffn_{part}_exps.weight" for part in parts)
-        self._recipes[f"{self._prefix}{module}experts.gate_up_proj"] = _Recipe(stored)
+        for kind, suffix in (("weight", ""), ("bias", "_bias")):
+            stored = tuple(f"{self._stored_prefix}ffn_{part}_exps.{kind}" for part in parts)
+            self._recipes[f"{self._prefix}{module}experts.gate_up_proj{suffix}"] = _Recipe(stored)
+        self._add_one("ffn_down_exps.bias", f"{module}experts.down_proj_bias")
         self._add("ffn_gate_inp_shexp", f"{module}shared_expert_gate", new_axis=0)
         for part, name in _MLP.items():
             self._add(f"{part}_shexp", f"{module}shared_expert.{name}")

@@ -13,7 +13,7 @@ constexpr int kChunk = 4 * kLanes;  // head sizes are padded to this
 constexpr float kMasked = -1e30f;
 
 struct Attention {
-  const float* q;
+  const float *q, *sinks;  // The latter has a score for each head, or is null.
   const int32_t *table, *low, *base, *bits, *tiles;
   const uint8_t* exponents;  // In float8, these give the scale of each key and each value.
   float* out;
@@ -93,6 +93,8 @@ void attend_tile(const Attention& a, const T* pool, int64_t tile, int64_t head) 
   static thread_local std::vector<Softmax> softmax;
   scratch.assign(2 * (rows + kBlock) * padded / kLanes, Vec{});
   softmax.assign(rows, Softmax{});
+  if (a.sinks)  // A sink is a first key, whose value is zero.
+    for (int64_t row = 0; row < rows; row++) softmax[row] = {a.sinks[head * group + row % group], 1};
   float *q = reinterpret_cast<float*>(scratch.data()), *acc = q + rows * padded;
   float *keys = acc + rows * padded, *values = keys + kBlock * padded;  // keys are [vector, position, lane]
   const float scale = 1 / __builtin_sqrtf(a.size);
@@ -154,13 +156,17 @@ void attend_tile(const Attention& a, const T* pool, int64_t tile, int64_t head) 
   }
 }
 
-// The last arguments are the pool's data and, in float8, its exponents.
-ffi::Error PagedAttention(Floats q, Ints table, Ints low, Ints base, Ints bits, Ints tiles, ffi::RemainingArgs arrays,
-                          ffi::Result<Floats> out, int32_t storage, int32_t page_size) {
+// Empty sinks stand for none. The last arguments are the pool's data and, in float8, its exponents.
+ffi::Error PagedAttention(Floats q, Floats sinks, Ints table, Ints low, Ints base, Ints bits, Ints tiles,
+                          ffi::RemainingArgs arrays, ffi::Result<Floats> out, int32_t storage, int32_t page_size) {
+  const bool has_sinks = sinks.element_count();
+  if (has_sinks && int64_t(sinks.element_count()) != q.dimensions()[1])
+    return ffi::Error::InvalidArgument("attention: each head needs one sink");
   if (arrays.size() != 1u + (storage == kFloat8)) return ffi::Error::InvalidArgument("attention: only float8 has exponents");
   const ffi::AnyBuffer kv = arrays.get<ffi::AnyBuffer>(0).value();
   const uint8_t* exponents = storage == kFloat8 ? arrays.get<Bytes>(1).value().typed_data() : nullptr;
-  const Attention a{q.typed_data(), table.typed_data(), low.typed_data(), base.typed_data(), bits.typed_data(),
+  const Attention a{q.typed_data(), has_sinks ? sinks.typed_data() : nullptr,
+                    table.typed_data(), low.typed_data(), base.typed_data(), bits.typed_data(),
                     tiles.typed_data(), exponents, out->typed_data(), q.dimensions()[1], kv.dimensions()[1],
                     q.dimensions()[2], table.dimensions()[1], kv.dimensions()[0] / page_size, page_size};
   std::vector<int64_t> live;

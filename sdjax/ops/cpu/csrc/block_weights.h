@@ -140,6 +140,8 @@ class Factors {
     if (section.storage == kFloat16) return widen_panel<Float16>(from, index);
     if (section.storage == kBFloat16) return widen_panel<BFloat16>(from, index);
     if (section.storage == kFloat8) return widen_panel<Float8>(from, index);
+    if constexpr (E == Encoding::kFp4)  // Only MXFP4 has these, so the other encodings do not pay for the test.
+      if (section.storage == kExponent) return widen_panel<Exponent>(from, index);
     return widen_panel<float>(from, index);
   }
 

@@ -22,7 +22,7 @@ using Ints = ffi::Buffer<ffi::S32>;
 using Bytes = ffi::Buffer<ffi::U8>;
 
 // These are native.py's storage codes.
-constexpr int32_t kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kInt8 = 3, kFloat8 = 4;
+constexpr int32_t kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kInt8 = 3, kFloat8 = 4, kExponent = 5;
 
 // Calls f with a typed pointer to a buffer of 16-bit or 32-bit floats.
 template <class F>

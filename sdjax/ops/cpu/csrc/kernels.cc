@@ -32,8 +32,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_linear, Linear,
                                   .Attr<int32_t>("storage"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_attention, PagedAttention,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                                  .RemainingArgs().Ret<Floats>().Attr<int32_t>("storage").Attr<int32_t>("page_size"));
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                                  .Arg<Ints>().RemainingArgs().Ret<Floats>().Attr<int32_t>("storage")
+                                  .Attr<int32_t>("page_size"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_experts, Experts,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
@@ -54,6 +55,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_add_and_norm, AddAndNorm,
                                   .Attr<float>("eps"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_gate, Gate, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Attr<bool>("is_gelu"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_clamped_swiglu, ClampedSwiglu,
+                              ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Attr<float>("limit").Attr<float>("alpha"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_softmax, SoftmaxOfRows, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 

@@ -43,6 +43,7 @@ constexpr float kRound = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest in
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 struct Float8 { uint8_t bits; };  // This is e4m3.
+struct Exponent { uint8_t bits; };  // This is e8m0: a power of two, as a float32's bits of its exponent.
 
 template <class V>
 inline V load(const void* from) {
@@ -82,16 +83,20 @@ inline Vec widen(const Float16* from) {
 #endif
 }
 
-inline Vec widen(const int8_t* from) {
+inline Whole load_bytes(const void* from) {
 #if defined(__AVX512F__)
-  const Whole whole = (Whole)_mm512_cvtepi8_epi32(load<__m128i>(from));
+  return (Whole)_mm512_cvtepi8_epi32(load<__m128i>(from));
 #elif defined(__AVX2__)
-  const Whole whole = (Whole)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+  return (Whole)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
 #else
-  const Whole whole = __builtin_convertvector(load<LaneBytes>(from), Whole);
+  return __builtin_convertvector(load<LaneBytes>(from), Whole);
 #endif
-  return __builtin_convertvector(whole, Vec);
 }
+
+inline Vec widen(const int8_t* from) { return __builtin_convertvector(load_bytes(from), Vec); }
+
+// The least exponent gives zero, which is what XLA makes of 2^-127 too.
+inline Vec widen(const Exponent* from) { return (Vec)(((Bits)load_bytes(from) & 0xFF) << 23); }
 
 // Its exponent and mantissa, in the place of a float16's, give 1 / 256 of its value. This is wrong for NaN.
 inline Halves as_small_halves(const Float8* from) {

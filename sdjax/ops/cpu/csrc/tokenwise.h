@@ -62,14 +62,29 @@ inline Vec gelu(Vec x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x *
 inline Vec silu(Vec x) { return x * sigmoid(x); }
 
 // Each row of the input has the gates, and then the values that they scale.
-ffi::Error Gate(Floats both, ffi::Result<Floats> out, bool is_gelu) {
+template <class F>
+ffi::Error map_gates(const Floats& both, ffi::Result<Floats>& out, const F& gated) {
   const int64_t size = out->dimensions().back();
   for_each_token(out->element_count() / size, 2 * size, [&](int64_t token) {
     const float* gates = both.typed_data() + 2 * token * size;
-    auto gated = [&](Vec gate, Vec up) { return (is_gelu ? gelu(gate) : silu(gate)) * up; };
     map_vectors(size, out->typed_data() + token * size, gated, gates, gates + size);
   });
   return ffi::Error::Success();
+}
+
+ffi::Error Gate(Floats both, ffi::Result<Floats> out, bool is_gelu) {
+  return map_gates(both, out, [&](Vec gate, Vec up) { return (is_gelu ? gelu(gate) : silu(gate)) * up; });
+}
+
+// NaN stays NaN.
+inline Vec at_most(Vec x, float limit) { return select((Bits)(x > limit), Vec{} + limit, x); }
+
+ffi::Error ClampedSwiglu(Floats both, ffi::Result<Floats> out, float limit, float alpha) {
+  return map_gates(both, out, [&](Vec gate, Vec up) {
+    gate = at_most(gate, limit);
+    up = -at_most(-at_most(up, limit), limit);
+    return gate * sigmoid(alpha * gate) * (up + 1.f);
+  });
 }
 
 ffi::Error SoftmaxOfRows(Floats logits, ffi::Result<Floats> out) {
