@@ -11,6 +11,7 @@ _CONTEXTS = {
     "qwen3_5_text": 262144,
     "gemma4_text": 262144,
     "muse_glimmer_text": 131072,
+    "gpt_oss": 131072,
 }
 _GEMMA = {
     "sliding_window": 1024,
@@ -56,6 +57,8 @@ SHAPES = {
     "Gemma-4-E4B": _shape("gemma4_text", 42, 2560, 10240, 8, 2, 262144, tied=True)
     | {"max_position_embeddings": 131072, "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0},
     "Muse-Glimmer-30B": _shape("muse_glimmer_text", 52, 6656, 19968, 32, 2, 202048, tied=False),
+    "gpt-oss-20b": _shape("gpt_oss", 24, 2880, 2880, 64, 8, 201088, tied=False)
+    | {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
 }
 DRAFTER_SHAPES = {"EAGLE-3-8B": SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 1, "draft_vocab_size": 32000}}
 

@@ -1,6 +1,6 @@
 """What a chat template can write, which is found out by giving it short conversations."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -19,7 +19,7 @@ class Abilities(NamedTuple):
     call_text: str  # It writes a past call so, with all that surrounds that. This is empty if it writes none.
     # These are true if it writes no calls.
     parallel_calls: bool  # It writes several calls of one message.
-    text_before_calls: bool  # It writes a message's text before its calls.
+    text_before_calls: bool  # It writes a message's text before its calls, also if it has reasoning.
     text_arguments: bool  # It writes arguments that are no JSON object.
 
     @classmethod
@@ -34,7 +34,7 @@ class Abilities(NamedTuple):
         call_text = text(_USER, _calling(_NAME))
         has_calls = _NAME in call_text
         result = {"role": "tool", "tool_call_id": "0" * 9, "content": _WORD}
-        before_call, _, _ = text(_USER, _calling(_NAME) | {"content": _WORD}).partition(_NAME)
+        before_call, _, _ = text(_USER, _calling(_NAME) | {"content": _WORD, "thinking": "Hm"}).partition(_NAME)
         system = {"role": "system", "content": _WORD}
         _, _, after_reply = text(_USER, _REPLY, system, _USER).rpartition(_REPLY["content"])
         others = (_calling(_NAME, arguments=arguments) for arguments in (_WORD, [_WORD]))
@@ -54,10 +54,10 @@ def effort_variables(effort: str, level: str, name: str) -> dict[str, Any]:
     return {"enable_thinking": effort != "none", "reasoning_effort": level, name: level}
 
 
-def nearest_effort(tokenizer: Any, template: str, effort: str, name: str) -> str:
-    """Returns the effort nearest to this one that the template takes in its variable of that name."""
+def nearest_effort(tokenizer: Any, template: str, effort: str, name: str, known: Sequence[str]) -> str:
+    """Returns the `known` effort nearest to this one that the template takes in its variable of that name."""
     # Of two that are equally near, the higher comes first.
-    for level in sorted(reversed(EFFORTS), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort))):
+    for level in sorted(reversed(known), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort))):
         variables = effort_variables(effort, level, name)
         if _written(tokenizer, template, [_USER], add_generation_prompt=True, **variables) is not None:
             return level

@@ -11,6 +11,7 @@ from sdjax._utils.checks import did_you_mean
 from sdjax.chat.arguments import written
 from sdjax.chat.formats import (
     CALL_FORMATS,
+    HARMONY_ENDS,
     HERMES,
     NAME,
     OWN_TEMPLATE_NAMES,
@@ -120,6 +121,13 @@ def check_parser_names(call_parser: Any, reasoning_parser: Any) -> None:
     """Raises if either names no parser. None is no name."""
     named(CALL_FORMATS, call_parser, "tool_call_parser")
     named(REASONING_FORMATS, reasoning_parser, "reasoning_parser")
+
+
+def reply_end_ids(tokenizer: Any) -> set[int]:
+    """Returns the tokens that end a reply by the tokenizer alone: its EOS, and Harmony's if it has all of those."""
+    added = tokenizer.get_added_vocab()
+    harmony = [added[end] for end in HARMONY_ENDS] if added.keys() >= set(HARMONY_ENDS) else []
+    return {tokenizer.eos_token_id, *harmony} - {None}
 
 
 def _choose(formats: Sequence[_Format], chat_template: str, model_type: str) -> _Format | None:

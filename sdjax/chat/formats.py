@@ -27,6 +27,7 @@ class ReasoningFormat(Format):
     closing: str
     after: str = ""  # This stands between the reasoning and the rest of the reply.
     effort_variable: str = "reasoning_effort"  # The chat template reads it.
+    efforts: tuple[str, ...] = ()  # If there are any, the model knows only these, whatever its template takes.
 
 
 class Spelling(NamedTuple):
@@ -59,6 +60,7 @@ class CallFormat(Format):
     follows_text: bool = True  # Otherwise a reply is either calls or text.
     text_opening: str = ""  # A reply that is text begins with this.
     text_field: dict[str, Any] = dataclasses.field(default_factory=dict)
+    preamble: tuple[str, str] | None = None  # Text between these two may come before the calls, or before the answer.
     # These say what its chat templates take.
     id_length: int | None = None  # A call's id has this many letters and digits.
     alternates: bool = False  # A user's message may not follow another, or a tool's.
@@ -77,8 +79,11 @@ _MUSE_START = r"(?:<\|eom\|>)?(?:<\|start\|>assistant)? ?to="
 _MUSE_CALL = _MUSE_START + r"(?!(?:user|self)<)[^\s<]{1,256}<\|message\|>"
 _FUNCTIONARY_CALL = rf"(?:\A|>>>)(?!all\n){_NAME}\n(?=\{{)"
 _HARMONY_START = r"(?:<\|end\|>)?(?:<\|start\|>assistant)?"
-_HARMONY_CALL = _HARMONY_START + r"(?:<\|channel\|>(?:commentary|analysis))? to=functions\."
-_HARMONY_TYPE = r"\s*(?:<\|channel\|>commentary\s*)?(?:<\|constrain\|>\s*)?(?:json)?<\|message\|>"
+_HARMONY_CHANNEL = r"<\|channel\|>(?:commentary|analysis)"
+# A call names its recipient after its channel, or before it.
+_HARMONY_CALL = _HARMONY_START + rf"(?:{_HARMONY_CHANNEL} to=| to=(?=functions\.))"
+_HARMONY_TYPE = r"\s*(?:<\|constrain\|>\s*)?\w{0,16}\s*<\|message\|>"
+_HARMONY_HEAD = rf"{_NAME}(?=[\s<])\s*(?:{_HARMONY_CHANNEL})?{_HARMONY_TYPE}"
 _DEEPSEEK = "<\uff5ctool▁{}\uff5c>".format
 
 HERMES = CallFormat(
@@ -237,15 +242,20 @@ CALL_FORMATS = (
     CallFormat(
         names=("harmony",),
         signs=("<|channel|>commentary",),
+        families=("gpt_oss",),
         marker="<|channel|>commentary to=functions.",
         head=f"{NAME} <|constrain|>json<|message|>",
         tail="",
         between="<|end|><|start|>assistant<|channel|>commentary to=functions.",
         start=_HARMONY_CALL,
-        spellings=(Spelling(_HARMONY_CALL + _NAME + _HARMONY_TYPE),),
+        spellings=(
+            Spelling(rf"{_HARMONY_CALL}functions\.{_HARMONY_HEAD}"),
+            Spelling(_HARMONY_CALL + _HARMONY_HEAD, is_slip=True),
+        ),
         follows_text=False,
         text_opening="<|channel|>final<|message|>",
-        text_field={"close_pattern": _HARMONY_START + r"<\|channel\|>(?:final|commentary)<\|message\|>"},
+        text_field={"close_pattern": _HARMONY_START + r"<\|channel\|>(?:final|commentary)" + _HARMONY_TYPE},
+        preamble=("<|channel|>commentary<|message|>", "<|end|><|start|>assistant"),
     ),
     CallFormat(
         names=("llama3_json",),
@@ -305,10 +315,12 @@ REASONING_FORMATS = (
     ReasoningFormat(
         names=("harmony",),
         signs=("<|channel|>analysis",),
+        families=("gpt_oss",),
         field={"open_pattern": _HARMONY_START + r"<\|channel\|>analysis<\|message\|>", "close": "<|end|>"},
         opening="<|channel|>analysis<|message|>",
         closing="<|end|>",
         after="<|start|>assistant",
+        efforts=("low", "medium", "high"),
     ),
     ReasoningFormat(
         names=("mistral",),
@@ -318,6 +330,9 @@ REASONING_FORMATS = (
         closing="[/THINK]",
     ),
 )
+
+# A reply in Harmony ends with one of these. Some generation configs lack the second, which follows a call.
+HARMONY_ENDS = ("<|return|>", "<|call|>")
 
 # These name the checkpoint's own response template, which is what sdjax takes by default.
 OWN_TEMPLATE_NAMES = ("hf", "openai", "openai_gptoss")

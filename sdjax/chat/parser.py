@@ -145,7 +145,7 @@ class ReplyParser:
                 if field in REASONING_FIELDS and event["type"] == "region_open":
                     self._end_reasoning()
                     self._trimmers["reasoning"].mark()
-                if field in REASONING_FIELDS:
+                if field in REASONING_FIELDS or self._follows_preamble(event):
                     self._trimmers["content"].mark()
             elif field in REASONING_FIELDS:
                 self._add_text("reasoning", self._reasoning.add(event["text"]))
@@ -158,6 +158,11 @@ class ReplyParser:
                     self._end_reasoning()
                 self._add_text("content", event["text"])
         return ""
+
+    def _follows_preamble(self, event: dict[str, Any]) -> bool:
+        """Whether the event opens a second message of text, which then starts on a line of its own."""
+        has_preamble = self._dialect.calls.preamble and self._trimmers["content"].has_text
+        return bool(has_preamble) and (event["field"], event["type"]) == ("content", "region_open")
 
     def _end_reasoning(self) -> None:
         """Gives out the reasoning that was held. An answer follows, so any call in it was only a draft."""

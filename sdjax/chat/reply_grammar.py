@@ -129,4 +129,15 @@ def _free_reply(dialect: Dialect, thinking: Thinking, calls: _Calls, lark: Lark)
     else:
         lead = lark.through(form.marker) if form.follows_text else lark.terminal(f"{_BREAK} {literal(form.marker)}")
         called = f"{lead} {calls.after('')}"
-    return thinking, lark.any_of([text, called])
+    return thinking, f"{_preamble(form, lark)} {lark.any_of([text, called])}".lstrip()
+
+
+def _preamble(form: CallFormat, lark: Lark) -> str:
+    """Returns the expression for what a format lets the model say before its calls, which it may also leave out."""
+    if form.preamble is None:
+        return ""
+    opening, closing = form.preamble
+    text = (
+        f"{_text_without(closing, lark)} {lark.markup(closing)}" if lark.tokens_in(closing) else lark.through(closing)
+    )
+    return f"({lark.markup(opening)} {text})?"

@@ -154,10 +154,13 @@ class Chats:
         reasoning = facts.dialect.reasoning
         name = reasoning.effort_variable if reasoning else "reasoning_effort"
         if effort not in facts.efforts:
-            nearest = facts.efforts[effort] = nearest_effort(self.reader.tokenizer, template, effort, name)
+            known = reasoning.efforts if reasoning and reasoning.efforts else EFFORTS
+            nearest = facts.efforts[effort] = nearest_effort(self.reader.tokenizer, template, effort, name, known)
             if nearest != effort:
                 logger.warning(
-                    "The chat template refuses the reasoning effort %r, and gets %r instead", effort, nearest
+                    "The model does not take the reasoning effort %r, and gets %r instead",
+                    effort,
+                    nearest,
                 )
         return effort_variables(effort, facts.efforts[effort], name)
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from sdjax._utils.checks import note_no_effect
-from sdjax.chat.dialect import check_parser_names
+from sdjax.chat.dialect import check_parser_names, reply_end_ids
 from sdjax.config import Options
 from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.sampling_params import SamplingParams
@@ -48,7 +48,7 @@ class ModelFiles(NamedTuple):
             is_own = not options.tokenizer and revision == options.revision
             source = checkpoint if is_own else checkpoint.beside(options.tokenizer or options.model, revision)
             tokenizer = source.tokenizer()
-            eos_ids |= {tokenizer.eos_token_id} - {None}
+            eos_ids |= reply_end_ids(tokenizer)
         return cls(checkpoint, config, tokenizer, chat_template, eos_ids, defaults)
 
 

@@ -28,7 +28,7 @@ class DecoderConfig:
     max_length: int
     norm_eps: float
     tied: bool
-    stored_dtype: str = "float32"
+    stored_dtype: str = "float32"  # What a family sets here holds only if config.json names no type.
     overflows_float16: bool = False  # Its activations may be too large for that type, so "auto" never changes to it.
     norm_offset: float = 0.0  # It is added to the weights of the final norm.
     embedding_scale: float = 1.0

@@ -22,7 +22,7 @@ def read_config(fields: Mapping[str, Any]) -> DecoderConfig:
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"a field is missing or invalid: {error}") from error
     stored_dtype = str(hf.dtype).removeprefix("torch.")
-    return dataclasses.replace(config, stored_dtype=stored_dtype if stored_dtype in DTYPES else "float32")
+    return dataclasses.replace(config, stored_dtype=stored_dtype if stored_dtype in DTYPES else config.stored_dtype)
 
 
 def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,9 @@ def _gpt_oss(hf: Any) -> DecoderConfig:
     )
     mixer = attention(hf, hf.rope_parameters, sinks=True)
     layer = LayerSpec(mixer=mixer, mlp=None, experts=experts, norm=NormSpec(hf.rms_norm_eps))
-    return decoder_config(hf, [layer.with_mixer(window=window) for window in windows_of(hf)], overflows_float16=True)
+    layers = [layer.with_mixer(window=window) for window in windows_of(hf)]
+    # The published configs name no type.
+    return decoder_config(hf, layers, stored_dtype="bfloat16", overflows_float16=True)
 
 
 def _from_gguf(header: Header, common: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _YARN = {"attn_factor": "attention_factor", "beta_fast": "beta_fast", "beta_slow
 # A file names one EOS token, where a checkpoint lists several. llama.cpp also stops at control tokens like these.
 _ENDS = (
     *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
-    *("<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("<eos>", "<turn|>", "<|tool_response>"),
 )
 _CONTROL, _USER_DEFINED = 3, 4
 

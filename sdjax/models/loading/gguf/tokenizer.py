@@ -10,7 +10,7 @@ _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad
 _LIKE_GPT2 = (None, "default", "gpt-2")
 _DIGITS_APART = ("smollm", "refact", "starcoder")
 _WITH_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")  # The file need not say so.
-_WHOLE_WORDS_FIRST = (*_WITH_BOS, "smaug-bpe", "llama4")
+_WHOLE_WORDS_FIRST = (*_WITH_BOS, "smaug-bpe", "llama4", "gpt-4o")
 _IN_NFC = ("qwen2", "deepseek-r1-qwen", "qwen35")
 
 
