@@ -102,6 +102,7 @@ REAL_WIDTHS = {
     "gemma4_e": two_layers("Gemma-4-E4B", vocab_size_per_layer_input=4096, num_kv_shared_layers=2)
     | {"num_hidden_layers": 4, "layer_types": 2 * BOTH_KINDS["layer_types"]},
     "muse_glimmer": two_layers("Muse-Glimmer-30B"),
+    "gpt_oss": two_layers("gpt-oss-20b"),
 }
 
 
@@ -113,7 +114,7 @@ def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[family]))
     tree = {"method": "suffix", "num_speculative_tokens": 2, "num_tree_nodes": 7}
     options = {
-        "h100": {"speculative_config": tree if family in ("qwen3_5", "gemma4_moe") else None},
+        "h100": {"speculative_config": tree if family in ("qwen3_5", "gemma4_moe", "gpt_oss") else None},
         "rtx4090": {"quantization": "int8"},
         "rtx3090": {},
     }[card]
@@ -123,6 +124,7 @@ def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_pat
     text = "".join(program.as_text() for program in step.programs)
     assert not any(waits_for_device(kernel) for one in step.programs for kernel in kernels_of(one.as_text()))
     assert "paged_attention" in text and ("multiply_members" in text) == family.endswith("moe")
+    assert ("multiply_blocks" in text) == (family == "gpt_oss")
     assert step.temp_bytes <= temporary_bytes(sizing.limits, sizing.programs.target.config, sizing.programs.proposer)
 
 

@@ -20,7 +20,7 @@ from sdjax.core.speculation.planner import Setting
 from sdjax.lora.request import LoRARequest
 from tests.support.adapters import adapter
 from tests.support.assistants import gemma_assistant, with_mtp_head
-from tests.support.exports import FORMATS, exported
+from tests.support.exports import FORMATS, exported, with_mxfp4_experts
 from tests.support.heads import LAYOUTS, head
 from tests.support.helpers import (
     FAMILIES,
@@ -70,6 +70,8 @@ ENGINES |= {
     "hybrid tree": lambda: (draft(tiny("qwen3_5_moe", noise=0.05), num_tree_nodes=7), SMALL),
     "hybrid head": lambda: ({"method": "mtp", "num_speculative_tokens": 2, "num_tree_nodes": 7}, SMALL),
 }
+FAMILY_OF["sinks and MXFP4"] = "gpt_oss"
+ENGINES["sinks and MXFP4"] = lambda: (draft(head("eagle3", "3.1", tiny("gpt_oss")).folder, num_tree_nodes=7), SMALL)
 # The heads share the code that grows chains and trees, so they take turns. `test_heads.py` has each with both.
 for (method, layouts), nodes in zip(LAYOUTS.items(), itertools.cycle([None, 7])):
     ENGINES[f"{method} {'tree' if nodes else 'chain'}"] = lambda method=method, layout=layouts[1], nodes=nodes: (
@@ -85,13 +87,16 @@ MODEL_OPTIONS = {
     "recycle": {"dtype": "float16", "quantization": "int8"},
     "windows and experts": BFLOAT16,
     "shared windows": BFLOAT16,
+    "sinks and MXFP4": BFLOAT16,
 }
 FORMAT_OF = {}
 if "SDJAX_TEST_REQUESTS" in os.environ:
     for family in FAMILIES:
         FAMILY_OF[family] = family
         ENGINES[family] = lambda family=family: (draft(tiny(family, noise=0.05), num_tree_nodes=7), SMALL)
-        MODEL_OPTIONS[family] = {} if family.startswith("qwen3_5") else BFLOAT16 | ({} if "moe" in family else LORA)
+        MODEL_OPTIONS[family] = (
+            {} if family.startswith("qwen3_5") else BFLOAT16 | ({} if "moe" in family or family == "gpt_oss" else LORA)
+        )
     for form, family in zip(FORMATS, itertools.cycle(["llama", "qwen2"])):
         FORMAT_OF[form], FAMILY_OF[form], MODEL_OPTIONS[form] = form, family, BFLOAT16
         ENGINES[form] = ENGINES[family]
@@ -280,7 +285,7 @@ DRIVERS = (drive_streams, drive_engine, drive_async)
 
 
 @pytest.mark.parametrize("name", quick_among(ENGINES, "draft tree"))
-@pytest.mark.matrix_except("ngram", "draft tree")
+@pytest.mark.matrix_except("ngram", "draft tree", "sinks and MXFP4")
 @pytest.mark.apart
 def test_every_request_equals_its_solo_plain_run(name):
     check_random_workloads(name)
@@ -296,6 +301,7 @@ def check_random_workloads(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
     family = FAMILY_OF.get(name, "llama")
     base = with_mtp_head(family, 256)[0] if name == "hybrid head" else tiny(family)
+    base = with_mxfp4_experts(base)[0] if name == "sinks and MXFP4" else base
     folder = with_tokenizer(exported(base, FORMAT_OF[name])[0] if name in FORMAT_OF else base)
     shared = MODEL_OPTIONS.get(name, {})
     loras = [LoRARequest(str(n), n, adapter(base, n)) for n in (1, 2, 3) if "enable_lora" in shared]

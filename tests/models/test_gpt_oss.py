@@ -17,8 +17,20 @@ from sdjax.ops.backend import Backend, make_mesh
 from sdjax.ops.quant.block_matrix import block_matrices
 from sdjax.platform.memory import bytes_of
 from tests.models.test_formats import assert_same_model
+from tests.support.drafts import run_checking_drafts
 from tests.support.exports import with_mxfp4_experts
-from tests.support.helpers import backend_or_skip, copy_of, ids, reference_logits, tiny
+from tests.support.heads import head
+from tests.support.helpers import (
+    backend_or_skip,
+    copy_of,
+    draft,
+    greedy,
+    ids,
+    reference_greedy,
+    reference_logits,
+    small_llm,
+    tiny,
+)
 
 DOWN = "model.layers.0.mlp.experts.down_proj"
 
@@ -41,6 +53,29 @@ def test_a_weight_takes_four_bits_and_a_quarter(load_format):
     )
     layers, experts, weights = 2, 6, 3 * 128 * 128
     assert bytes_of(block_matrices(model)) == layers * experts * weights * 4.25 / 8
+
+
+@pytest.mark.quick
+def test_a_config_that_names_no_type_runs_in_bfloat16(tmp_path):
+    assert Checkpoint(copy_of(tiny("gpt_oss"), tmp_path, dtype=None)).config().resolve_dtype("auto") == jnp.bfloat16
+
+
+@pytest.mark.parametrize(("kernels", "new_tokens"), [("auto", 12), ("triton", 3)])
+@pytest.mark.matrix_except("auto-*")
+def test_eagle3_drafts_as_its_reference_does_and_the_text_is_transformers(kernels, new_tokens, tmp_path):
+    """The head names the layers by their outputs, as the published one does. With 8 tokens it is sometimes right."""
+    folder, decoded = published(vocab_size=8, num_hidden_layers=5, sliding_window=8)
+    made = head("eagle3", "authors", decoded)
+    drafter = copy_of(made.folder, tmp_path, eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 1, 1]})
+    sizes = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16, "block_size": 4}
+    llm = small_llm(folder, draft(drafter, 2, num_tree_nodes=5), kernels=kernels, **sizes)
+    prompt = ids(21, vocab=8)
+    for cached in (0, 16):
+        (result,) = run_checking_drafts(llm, made.reference, [prompt], greedy(new_tokens))
+        assert result.num_cached_tokens >= cached
+        assert result.outputs[0].token_ids == reference_greedy(decoded, prompt, new_tokens)
+    assert not llm.llm_engine.info.disabled_kernels
+    assert llm.spec_stats().num_accepted_tokens
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
