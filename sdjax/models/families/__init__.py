@@ -28,7 +28,7 @@ def read_config(fields: Mapping[str, Any]) -> DecoderConfig:
     if is_wrapped:
         config = dataclasses.replace(config, vision=_vision_of(family, fields, config))
     stored_dtype = str(hf.dtype).removeprefix("torch.")
-    return dataclasses.replace(config, stored_dtype=stored_dtype if stored_dtype in DTYPES else "float32")
+    return dataclasses.replace(config, stored_dtype=stored_dtype if stored_dtype in DTYPES else config.stored_dtype)
 
 
 def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
