@@ -82,7 +82,7 @@ def _drafts(llm: LLM, prompts: list[list[int]], temperature: float, depth: int) 
         for sequence, part, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
             by_position = seen.setdefault(sequence.id, {})
             if drafting.drafts and drafting.use_draft_model == bool(depth) and not sequence.finish:
-                by_position[len(sequence.output)] = drafts.of(part.row).paths()[1:], output.forecast[part.row, :-1]
+                by_position[len(sequence.output)] = drafts.of(part.row).paths()[1:], output.forecast[part.row, :-2]
 
     llm.reset_draft_history()
     setting = Setting(True, depth)

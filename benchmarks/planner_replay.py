@@ -213,7 +213,7 @@ class Replay:
 
     def _execute(self, plan: SchedulerOutput) -> tuple[StepOutput, float]:
         """Returns a step's result, and the time that the planner sees."""
-        forecast = np.zeros((self._sizes.limits.rows, 3 * self._nodes + 1))
+        forecast = np.zeros((self._sizes.limits.rows, 3 * self._nodes + 2))
         tokens, verified, accepted = [], [], []
         for place, part in enumerate(plan.scheduled):
             row = self._rows[part.id]
@@ -224,7 +224,7 @@ class Replay:
             if plan.drafting and plan.drafting[place].drafts:
                 depth = plan.draft_limits.depth * plan.drafting[place].use_draft_model
                 row.draft, levels = self._draft(row, depth, plan.draft_limits.p_min)
-                forecast[part.row, :-1] = row.draft.forecast.reshape(-1) if row.draft else 0
+                forecast[part.row, :-2] = row.draft.forecast.reshape(-1) if row.draft else 0
                 forecast[part.row, -1] = levels
 
         seconds = self.machine.seconds(self._load(plan, int(forecast[:, -1].max())))

@@ -16,7 +16,7 @@ from sdjax._utils.fields import Dictionary, documented, must_be, validate
 from sdjax.compat import keywords as vllm
 
 _MODEL_FREE = ("ngram", "suffix", "recycle")
-_WITH_WEIGHTS = ("draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "dflash2", "mtp")
+_WITH_WEIGHTS = ("draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "dflash2", "dspark", "mtp")
 _METHODS = ("auto", *_MODEL_FREE, *_WITH_WEIGHTS)  # They are named here, so that a typo is refused before any download.
 # vLLM takes these as `quantization`, for a checkpoint that is quantised so.
 PREQUANTIZED = (
@@ -44,9 +44,9 @@ class SpeculativeConfig:
 
     method: str | None = None
     """One of "auto", "ngram", "suffix", "recycle", "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3",
-    "dflash", "dflash2" and "mtp". By default it is detected from `model`."""
+    "dflash", "dflash2", "dspark" and "mtp". By default it is detected from `model`."""
     model: _Name | None = None
-    """The drafter's checkpoint: a hub id or a folder."""
+    """The drafter's checkpoint: a hub id, a folder or [a GGUF file](drafters.md#gguf)."""
     revision: _Revision | None = None
     """That checkpoint's branch, tag or commit on the hub."""
     num_speculative_tokens: _DraftSize | None = None

@@ -18,8 +18,10 @@ from sdjax.core.runner.model_runner import ModelRunner
 from sdjax.core.runner.sizing import Sizing, check_lengths, size_engine
 from sdjax.core.runner.sleep_manager import SleepManager
 from sdjax.core.runner.weights import Weights
+from sdjax.core.speculation.watch import AcceptanceWatch, likely_causes
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.adapters import adaptable_modules
+from sdjax.models.loading.gguf.drafters import is_drafter
 from sdjax.models.loading.kernel_check import with_checked_kernels
 from sdjax.models.loading.loader import choose_dtype, half_dtype, load_decoder, rounding_for, rounding_like
 from sdjax.models.loading.tensors import SHAPES_ONLY
@@ -127,9 +129,19 @@ def build_core(
     compiler = Compiler(sizing.programs.description, placement, backend.mimics_gpu, store)
     runner = ModelRunner(target, drafter, sizing.programs, sizing.buckets, compiler)
     async_scheduling = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
+    watch = _watch_for(engine_config, drafter.abstract)
     return EngineCore(
-        runner, SleepManager(runner, claim), _describe(runner, sizing), async_scheduling, vocabulary, grammars
+        runner, SleepManager(runner, claim), _describe(runner, sizing), async_scheduling, vocabulary, grammars, watch
     )
+
+
+def _watch_for(engine_config: EngineConfig, weights: Any) -> AcceptanceWatch | None:
+    """Returns the watch over a drafter that was loaded from a checkpoint. Random weights are meant to be wrong."""
+    drafter = engine_config.drafter
+    if drafter is None or drafter.name is None or engine_config.options.load_format == "dummy":
+        return None
+    causes = likely_causes(bool(drafter.proposer.feature_layers), weights.activation_dtype.name, drafter.rounding)
+    return AcceptanceWatch(drafter.name, causes)
 
 
 def _describe(runner: ModelRunner, sizing: Sizing) -> CoreInfo:
@@ -239,6 +251,8 @@ def _check_same_tokens(ours: Any, target: Checkpoint, draft: Checkpoint) -> None
     Added tokens may differ: models of one family often have a few of their own.
     """
     if draft == target or not draft.has_tokenizer():
+        return
+    if draft.gguf and is_drafter(draft.gguf):  # The converter gives a head a copy of its target's tokenizer.
         return
     theirs = draft.tokenizer()
     added = ours.added_tokens_decoder.keys() | theirs.added_tokens_decoder.keys()

@@ -17,6 +17,7 @@ from sdjax.core.scheduler_output import HostDraft, SchedulerOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.policy import policy_for
 from sdjax.core.speculation.timer import StepTimer
+from sdjax.core.speculation.watch import AcceptanceWatch
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
 from sdjax.text.stops import StopFinder
@@ -35,11 +36,13 @@ class EngineCore:
         async_scheduling: bool,
         vocabulary: Vocabulary | None,
         compiler: GrammarCompiler,
+        watch: AcceptanceWatch | None = None,
     ) -> None:
         self.info = info
         self.async_scheduling = async_scheduling
         self.runner = runner
-        self.scheduler = _scheduler_for(runner)
+        self._watch = watch or AcceptanceWatch()
+        self.scheduler = _scheduler_for(runner, self._watch)
         self.precompiler = Precompiler(runner)
         self._sleep_manager = sleep_manager
         self._vocabulary = vocabulary
@@ -266,6 +269,7 @@ class EngineCore:
         self._sleep_manager.update_weights(tensors, draft)
         if draft:
             self.scheduler.policy.forget_text()
+            self._watch.restart()
 
     def reload_weights(self) -> None:
         self._sleep_manager.check_weights_awake()
@@ -313,7 +317,7 @@ class EngineCore:
         self._sleep_manager.close()
 
 
-def _scheduler_for(runner: ModelRunner) -> Scheduler:
+def _scheduler_for(runner: ModelRunner, watch: AcceptanceWatch) -> Scheduler:
     proposer = runner.programs.proposer
     has_model_free = proposer is not None and not all(source.absorbs for source in proposer.source_proposers)
-    return Scheduler(runner.buckets.limits, policy_for(runner.buckets, has_model_free))
+    return Scheduler(runner.buckets.limits, policy_for(runner.buckets, has_model_free, watch))

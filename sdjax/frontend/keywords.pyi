@@ -10,9 +10,9 @@ from typing import Any, Literal, TypedDict
 class SpeculativeKeys(TypedDict, total=False):
     method: str | None
     """One of "auto", "ngram", "suffix", "recycle", "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3",
-    "dflash", "dflash2" and "mtp". By default it is detected from `model`."""
+    "dflash", "dflash2", "dspark" and "mtp". By default it is detected from `model`."""
     model: str | PathLike[str] | None
-    """The drafter's checkpoint: a hub id or a folder."""
+    """The drafter's checkpoint: a hub id, a folder or a GGUF file."""
     revision: str | None
     """That checkpoint's branch, tag or commit on the hub."""
     num_speculative_tokens: int | None

@@ -19,6 +19,7 @@ from sdjax.spec.draft import MAX_NODES, Draft
 from sdjax.spec.requests import Requests
 
 ProposerState: TypeAlias = PyTree  # Its form is the proposer's own, and never changes.
+LAST_OUTPUT = -1  # Among `feature_layers`, this is the last layer's output before the final norm.
 _Init = TypeVar("_Init", bound=Callable[..., Any])
 
 
@@ -100,7 +101,10 @@ class Proposer(abc.ABC):
 
     @property
     def feature_layers(self) -> tuple[int, ...]:
-        """The target's layers whose inputs `absorb` gets as features."""
+        """The target's layers whose inputs `absorb` gets as features.
+
+        `num_layers` is the final hidden state, and -1 is that before its norm.
+        """
         return ()
 
     @property
@@ -243,8 +247,8 @@ def check_settings(proposer: Proposer, target: DecoderConfig) -> None:
         raise ValueError(
             f"a proposer needs 1 <= depth <= nodes <= {MAX_NODES}, not {proposer.depth} and {proposer.nodes}"
         )
-    if not all(0 <= layer <= target.num_layers for layer in proposer.feature_layers):
-        raise ValueError(f"feature_layers={proposer.feature_layers} must lie between 0 and {target.num_layers}")
+    if not all(LAST_OUTPUT <= layer <= target.num_layers for layer in proposer.feature_layers):
+        raise ValueError(f"feature_layers={proposer.feature_layers} must lie between -1 and {target.num_layers}")
     # A window cuts by slot, which within a tree is not the position.
     if proposer.branches and any(window and window <= proposer.depth for window in target.windows):
         raise ValueError(f"trees of depth={proposer.depth} do not fit in the target's sliding window; lower the depth")

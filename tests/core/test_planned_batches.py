@@ -44,7 +44,7 @@ class Engine:
         return self.qualities[work.id % len(self.qualities)] ** np.arange(1, NODES + 1)
 
     def step(self):
-        plan, forecast = self.scheduler.schedule(), np.zeros((ROWS, 3 * NODES + 1))
+        plan, forecast = self.scheduler.schedule(), np.zeros((ROWS, 3 * NODES + 2))
         nodes = [work.tokens - 1 if work.decodes else 0 for work in plan.scheduled]
         accepted = [
             int((self.chances(w)[:n] > self.rng.random()).sum()) for w, n in zip(plan.scheduled, nodes, strict=True)

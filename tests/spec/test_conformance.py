@@ -31,6 +31,7 @@ CONFIGS = {
     "standard": lambda: draft(folder(), rejection_sample_method="standard"),
     "eagle3": lambda: draft(head("eagle3", "speculators", folder()).folder, num_tree_nodes=7),
     "dflash": lambda: draft(head("dflash", "speculators", folder()).folder),
+    "dspark": lambda: draft(head("dspark", "speculators", folder()).folder, num_tree_nodes=7),
     "medusa": lambda: draft(head("medusa", "vllm", folder()).folder),
 }
 

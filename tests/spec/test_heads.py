@@ -203,7 +203,7 @@ def test_a_drafter_for_another_target_is_refused_naming_both(method, wrong):
         ("eagle3", {}, {}, {"t2d": np.ones(8, bool)}, "different tokens"),
         ("eagle3", {}, {}, {"d2t": None}, "lacks the tensor d2t"),
         ("dflash", {}, {"mask_token_id": None}, {}, "mask_token_id"),
-        ("dflash", {}, {"sample_from_anchor": True}, {}, "sample_from_anchor"),
+        ("dflash", {}, {"use_aux_hidden_state": False}, {}, "use_aux_hidden_state"),
     ],
 )
 def test_a_bad_drafter_is_refused(method, keys, fields, tensors, message, tmp_path):

@@ -1,21 +1,27 @@
 """What published drafters' configs say, beyond the layouts of `heads.py`."""
 
 import json
+import warnings
 from pathlib import Path
 
+import jax
 import pytest
+from safetensors.numpy import save_file
 
 from sdjax import spec
 from sdjax.models import load_model
+from sdjax.platform.control import gpu_branches
 from tests.support.drafts import run_checking_drafts
 from tests.support.heads import head
 from tests.support.helpers import (
     copy_of,
+    core_of,
     draft,
     generate,
     greedy,
     ids,
     reference_greedy,
+    run,
     small_llm,
     timed_as_a_large_model,
     tiny,
@@ -89,10 +95,13 @@ def test_a_window_of_no_stated_size_is_refused(tmp_path):
             (3, 3, 3),
         ),  # Without a base model's name, they are not those of `sdjax train`.
         ({IDS: [1, 2, 3]}, (1, 2, 3)),
+        ({IDS: [1, 2, 5]}, (1, 2, -1)),  # The last layer's output is taken before the final norm.
+        ({"target_layer_ids": [0, 2, 4]}, (1, 3, -1)),
+        ({"eagle_config": {"layer_ids": [0, 2, 4]}}, (0, 2, 4)),
     ],
     ids=str,
 )
-def test_only_nested_layer_ids_count_outputs(fields, layers, tmp_path):
+def test_each_key_of_layer_ids_counts_as_its_trainers_do(fields, layers, tmp_path):
     assert loaded(changed("eagle3", "authors", tmp_path, **fields))[0].feature_layers == layers
 
 
@@ -117,6 +126,12 @@ def test_a_head_drafts_past_the_context_in_its_config(tmp_path):
         ("dflash", {"is_neox_style": False}, "is_neox_style=False"),
         ("dflash", {"dflash_config": {"attention_value_scale": 0.5}}, "attention_value_scale"),
         ("dflash", {"use_gemma_norm": True}, "use_gemma_norm"),
+        ("dflash", {"rope_is_neox_style": False}, "rope_is_neox_style=False"),
+        ("dflash", {"architectures": ["DSpineDraftModel"]}, "DSpine"),
+        ("dflash", {"target_hidden_size": 32}, "target_hidden_size"),
+        ("eagle3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("eagle3", {"use_aux_hidden_state": False}, "use_aux_hidden_state"),
+        ("eagle3", {"partial_rotary_factor": 0.2}, "partial_rotary_factor=0.2 must leave an even part"),
         ("eagle3", {"architectures": ["PEagleDraftModel"], "draft_vocab_size": 8}, "P-EAGLE"),
     ],
 )
@@ -142,6 +157,44 @@ def test_dflash_takes_windows_from_its_layer_types_and_a_scale_for_its_logits(tm
 def test_a_norms_flag_may_stand_under_eagle_config(tmp_path):
     with pytest.raises(ValueError, match="lacks the tensor input_norm"):
         loaded(changed("eagle3", "authors", tmp_path, eagle_config={"norm_before_fc": True}))
+
+
+def test_a_bfloat16_head_drafts_beside_a_float16_target_where_float16_would_overflow(tmp_path):
+    """Its context is normed after `fc`, so a larger `fc` changes nothing but the range that it needs."""
+    made = head("dflash", "authors", target())
+    folder = changed("dflash", "authors", tmp_path, dtype="bfloat16")
+    save_file(made.tensors | {"fc.weight": made.tensors["fc.weight"] * 2**16}, f"{folder}/model.safetensors")
+    llm = small_llm(target(), draft(folder, 1), like_gpu=True, dtype="float16", max_model_len=64)
+    prompt = ids(9, vocab=8)
+    (result,) = run(llm, [prompt], greedy(50))
+    text = prompt + list(result.outputs[0].token_ids)
+    right, length = 0, len(prompt) + 1
+    while length < len(text):
+        is_right = made.reference(text[:length], []).argmax() == text[length]
+        right, length = right + is_right, length + 1 + is_right
+    assert right >= 3 and abs(llm.spec_stats().num_accepted_tokens - right) <= 1
+    assert core_of(llm).runner.drafter.abstract.dtype.name == "bfloat16"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa", "mlp_speculator", "dspark"])
+def test_every_head_takes_a_float16_targets_features_in_its_own_type(method, tmp_path):
+    folder = changed(method, "tied" if method == "mlp_speculator" else "authors", tmp_path, dtype="bfloat16")
+    with gpu_branches(True):
+        model = load_model(target(), dtype="float16")
+    proposer, weights = spec.load_drafter(model, model=folder, num_speculative_tokens=2)
+    assert weights.own.activation_dtype.name == "bfloat16"
+
+    def step(cache, requests, state):
+        batch = spec.make_batch(requests, 8)
+        logits, features, cache = spec.score(model, cache, batch, proposer.feature_layers)
+        accepted = spec.accept(logits, batch.step, requests)
+        return spec.propose(proposer, weights, state, spec.commit(cache, requests, accepted)[1], accepted, features)[1]
+
+    cache, requests, state = spec.start(model, [ids(7, vocab=8)], greedy(), proposer, weights)
+    with warnings.catch_warnings(action="error"):  # JAX warns of a scatter that would narrow a type.
+        after = jax.eval_shape(step, cache, requests, state)
+    assert [leaf.dtype for leaf in jax.tree.leaves(after)] == [leaf.dtype for leaf in jax.tree.leaves(state)]
 
 
 @pytest.mark.matrix

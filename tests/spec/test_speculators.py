@@ -1,5 +1,7 @@
 """Checkpoints that the `speculators` package writes, against its own logits. `make test` installs it."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -86,6 +88,28 @@ def test_eagle3(flags, layer_fields, tmp_path):
 
 
 @pytest.mark.matrix
+def test_eagle3_with_a_partial_rope(tmp_path):
+    """The rope is as `speculators` trains with it when told to keep Qwen3.5's, and as vLLM runs it."""
+    from speculators.models.eagle3 import rotary_partial
+
+    target, logits = Target(tiny(vocab_size=8, num_hidden_layers=5)), []
+    rope = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 0]}
+    fields = {"rope_theta": 50.0, "rope_parameters": rope}
+    model = written("eagle3", tmp_path, "llama", target, fields, eagle_aux_hidden_state_layer_ids=LAYERS)
+    model.rotary_emb.inv_freq = 50.0 ** -torch.tensor([0, 0.5])
+    model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output))
+
+    def reference(text, path):
+        tokens = torch.tensor([text[1:] + path])
+        model(padded_features(target, text, tokens.shape[1]), tokens, torch.zeros_like(tokens), ttt_steps=len(path) + 1)
+        return target.spread(logits[-1][0, len(text) - 2].numpy())
+
+    turn = rotary_partial.partial_neox_apply_rotary_pos_emb
+    with mock.patch("transformers.models.llama.modeling_llama.apply_rotary_pos_emb", turn):
+        check(tmp_path, target, reference)
+
+
+@pytest.mark.matrix
 def test_dflash(tmp_path):
     """With full attention: in training, `speculators` starts a window at the block, and sdjax at each token."""
     target, block = Target(tiny(vocab_size=8, num_hidden_layers=5)), 5
@@ -100,6 +124,26 @@ def test_dflash(tmp_path):
         )
         outputs = model._backbone_forward(features, tokens, anchor, features[..., :64], 0 * tokens, max_anchors=1)
         return target.spread(outputs[1][0, 1 + len(path)].numpy())
+
+    check(tmp_path, target, reference)
+
+
+@pytest.mark.parametrize(("kind", "from_anchor"), [("vanilla", True), ("rnn", False)])
+@pytest.mark.matrix_except("rnn-False")
+def test_dspark(kind, from_anchor, tmp_path):
+    target, block = Target(tiny(vocab_size=8, num_hidden_layers=5)), 4
+    fields = {"aux_hidden_state_layer_ids": LAYERS, "block_size": block, "mask_token_id": 3}
+    fields |= {"markov_rank": 12, "markov_head_type": kind, "sample_from_anchor": from_anchor}
+    model = written("dspark", tmp_path, "qwen3", target, {}, **fields)
+    scored = []
+
+    def reference(text, path):
+        tokens = torch.tensor([text + path + [0] * (block - len(path))])
+        features = padded_features(target, text, tokens.shape[1])
+        anchor = torch.arange(tokens.shape[1])[None] == len(text) - 1
+        with mock.patch("speculators.models.dspark.core.compute_metrics", lambda *args, **_: (scored.append(args), 0)):
+            model(features, tokens, anchor, features[..., :64], 0 * tokens, max_anchors=1)
+        return target.spread(scored.pop()[0][0, len(path) + (not from_anchor)].numpy())
 
     check(tmp_path, target, reference)
 

@@ -5,8 +5,11 @@ As in `heads.py`, a reference takes the committed text and a path of draft token
 
 import copy
 import functools
+import json
 import tempfile
+from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
@@ -90,6 +93,41 @@ def muse_reference(target_folder, folder):
         return target.lm_head(hidden)[0].double().numpy()
 
     return lambda text, path: block_logits(tuple(text))[1 + len(path)]
+
+
+@functools.cache
+def gemma_dspark():
+    """Returns a folder and a reference. transformers has no DSpark, so this one is put together from Gemma's layers."""
+    body = reference_model(tiny("gemma4", seed=1, vocab_size=8)).model
+    target, layer = reference_model(small_vocabulary("gemma4")), copy.deepcopy(body.layers[1])
+    shapes = {"fc": (64, 128), "lm_head": (8, 64), "markov_head.markov_w1": (8, 32), "markov_head.markov_w2": (8, 32)}
+    rng = np.random.default_rng(0)
+    own = {name: torch.tensor(0.15 * rng.normal(size=shape), dtype=torch.float32) for name, shape in shapes.items()}
+
+    @torch.no_grad()
+    def reference(text, path):
+        states = target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        context = body.layers[0].input_layernorm(torch.cat(states[:2], -1) @ own["fc"].T)
+        x = torch.cat([context, body.embed_tokens(torch.tensor([[text[-1], 3, 3]]))], 1)
+        angles = body.rotary_emb(x, torch.arange(x.shape[1])[None], "full_attention")
+        with layer.input_layernorm.register_forward_hook(lambda _, __, y: torch.cat([context, y[:, -3:]], 1)):
+            x = layer(x, position_embeddings=angles, attention_mask=torch.zeros(1, 1, 1, 1), shared_kv_states={})
+        logits = 4 * torch.tanh(own["lm_head"] @ body.norm(x)[0, len(path) - 3] / 4)
+        return (logits + own["markov_head.markov_w2"] @ own["markov_head.markov_w1"][(text + path)[-1]]).numpy()
+
+    own |= {"embed_tokens": body.embed_tokens.weight, "norm": body.norm.weight}
+    own["hidden_norm"] = body.layers[0].input_layernorm.weight
+    tensors = {f"{name}.weight": value for name, value in own.items()}
+    tensors |= {f"layers.0.{name}": value for name, value in layer.state_dict().items()}
+    config = FAMILIES["gemma4"] | {"architectures": ["Gemma4DSparkModel"], "layer_types": ["full_attention"]}
+    config |= {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 512}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-6}
+    config |= {"block_size": 3, "mask_token_id": 3, "target_layer_ids": [-1, 0], "markov_rank": 32}
+    config["rope_parameters"] = body.config.rope_parameters
+    folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
+    save_file({name: value.detach().numpy() for name, value in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder), reference
 
 
 def small_vocabulary(family):

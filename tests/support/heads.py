@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
-from scipy.special import erf, softmax
+from scipy.special import erf, expit, softmax
 
 from tests.support.helpers import FOLDER, reference_model
 
@@ -112,9 +112,11 @@ class Target:
 
 @functools.lru_cache(maxsize=64)
 def _hidden_states(folder, tokens):
-    with torch.no_grad():
-        states = reference_model(folder)(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-    return [state[0].double().numpy() for state in states]
+    """Each layer's input, the last one's output, and that after the final norm."""
+    model, unnormed = reference_model(folder), []
+    with torch.no_grad(), model.model.norm.register_forward_pre_hook(lambda _, inputs: unnormed.extend(inputs)):
+        *inputs, normed = model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    return [state[0].double().numpy() for state in (*inputs, *unnormed, normed)]
 
 
 def medusa(target, w, layout):
@@ -261,6 +263,36 @@ def dflash(target, w, layout):
         target.vocabulary_tensors(),
         "model.safetensors",
     )
+
+
+def dspark(target, w, layout):
+    """The authors' layout drafts from the last token's own slot too, and has its own tables and a gate."""
+    authors, block, mask_token, rank = layout == "authors", 4, 3, 32
+
+    def reference(text, path):
+        context = w.norm("hidden_norm", w.linear("fc", target.features(text, [1, 5]), H))
+        embedding = w("embed_tokens.weight", target.vocab, H) if authors else target.embedding
+        x = embedding[[text[-1]] + [mask_token] * (block - 1)]
+        y = w.norm("layers.0.input_layernorm", x)
+        x = w.with_mlp("layers.0", x + w.attention("layers.0.self_attn", y, np.concatenate([context, y]), True, True))
+        x = w.norm("norm", x[len(path) + (not authors)])
+        code = w("markov_head.markov_w1.weight", target.vocab, rank)[(text + path)[-1]]
+        w.linear("confidence_head.proj", np.concatenate([x, code]), 1, bias=True)
+        if authors:
+            code = code * expit(w.linear("markov_head.gate_proj", np.concatenate([x, code]), rank, bias=True))
+        outputs = target.vocab if authors else len(target.some_ids)
+        logits = w.linear("lm_head", x, outputs) + w.linear("markov_head.markov_w2", code, outputs)
+        return logits if authors else target.spread(logits)
+
+    config = {"block_size": block, "mask_token_id": mask_token, "markov_rank": rank, "enable_confidence_head": True}
+    if authors:
+        config |= {"target_layer_ids": [0, 4], "markov_head_type": "gated", "num_anchors": 512}
+        config |= target.layer_config("qwen3", 1, architectures=["Qwen3DSparkModel"])
+        return reference, config, {}, "model.safetensors"
+    config |= {"speculators_model_type": "dspark", "architectures": ["DSparkSpeculator"]}
+    config |= {"aux_hidden_state_layer_ids": [1, 5], "draft_vocab_size": len(target.some_ids)}
+    config["transformer_layer_config"] = target.layer_config("qwen3", 1)
+    return reference, config, target.vocabulary_tensors(), "model.safetensors"
 
 
 LAYOUTS = {

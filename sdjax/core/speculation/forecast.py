@@ -16,11 +16,12 @@ class Forecast(NamedTuple):
     model_free_probs: np.ndarray  # The model-free drafters alone give it this probability.
     depth: int  # The draft model went this deep.
     scope: Hashable = None
+    guess: int = -1  # This is the draft model's likeliest first token, or -1 if it drafted none.
 
     @classmethod
     def unpack(cls, row: np.ndarray, scope: Hashable) -> "Forecast":
-        accept_probs, min_depths, model_free_probs = row[:-1].reshape(3, -1)
-        return cls(accept_probs, min_depths, model_free_probs, int(row[-1]), scope)
+        accept_probs, min_depths, model_free_probs = row[:-2].reshape(3, -1)
+        return cls(accept_probs, min_depths, model_free_probs, int(row[-1]), scope, int(row[-2]))
 
     def beside(self, predicted: Sequence[float]) -> "Forecast":
         """Returns the forecast with a prediction's nodes, which have these probabilities and need no draft model.
@@ -32,7 +33,9 @@ class Forecast(NamedTuple):
         min_depths = np.concatenate([np.zeros(len(predicted)), self.min_depths])
         model_free_probs = np.concatenate([predicted, share * self.model_free_probs])
         best = np.argsort(-probs, kind="stable")[: len(self.accept_probs)]
-        return Forecast(probs[best], min_depths[best], model_free_probs[best], self.depth, self.scope)
+        return self._replace(
+            accept_probs=probs[best], min_depths=min_depths[best], model_free_probs=model_free_probs[best]
+        )
 
 
 def accept_probs_at(depth: int, forecasts: Sequence[Forecast]) -> np.ndarray:

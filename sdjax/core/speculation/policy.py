@@ -22,6 +22,7 @@ from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.cost_model import StepLoad
 from sdjax.core.speculation.forecast import Forecast
 from sdjax.core.speculation.planner import Planner, Traffic
+from sdjax.core.speculation.watch import NO_GUESS, AcceptanceWatch
 
 _SMOOTHING = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
 
@@ -43,10 +44,10 @@ class StepSizes(Protocol):
         """Returns the tokens that this step pays for."""
 
 
-def policy_for(sizes: StepSizes, has_model_free: bool) -> "DraftPolicy":
+def policy_for(sizes: StepSizes, has_model_free: bool, watch: AcceptanceWatch | None = None) -> "DraftPolicy":
     if sizes.depths:
-        return AdaptiveDrafts(sizes, has_model_free)
-    return FixedDrafts(sizes.limits) if sizes.limits.drafter.nodes else DraftPolicy()
+        return AdaptiveDrafts(sizes, has_model_free, watch)
+    return FixedDrafts(sizes.limits, watch) if sizes.limits.drafter.nodes else DraftPolicy()
 
 
 class DraftPolicy:
@@ -107,8 +108,9 @@ class FixedDrafts(DraftPolicy):
 
     needs_sizes = True
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, watch: AcceptanceWatch | None = None) -> None:
         self.limits = limits
+        self.watch = watch or AcceptanceWatch()
         self.sizes = [0] * limits.rows  # Each row's draft on the device has at most this many nodes to verify.
         self.backlogs = [0] * limits.rows  # The draft model has at most this many of each row's tokens still to read.
 
@@ -161,9 +163,31 @@ class FixedDrafts(DraftPolicy):
         is_short_enough = length <= self.limits.drafter.prefills_below
         return length - drafting.backlog if drafting.token_budget and is_short_enough else 0
 
+    def learn(
+        self,
+        sequences: list[Sequence],
+        plan: SchedulerOutput,
+        output: StepOutput,
+        seconds: float | None,
+        next_plan: SchedulerOutput | None,
+    ) -> None:
+        """Tells the watch how the drafts fared. A grammar or a prediction may have added to one, which is left out."""
+        if not self.watch.is_open:
+            return
+        for sequence, part, tokens, accepted in zip(
+            sequences, plan.scheduled, output.tokens, output.accepted, strict=True
+        ):
+            if sequence.finish or not tokens or sequence.given.grammar or sequence.given.prediction:
+                continue
+            self.watch.note_token(part.row, part.id, tokens[0])
+            if part.decodes and part.tokens > 1:
+                self.watch.record(accepted > 0)
+
     def note_sizes(self, plan: SchedulerOutput, counts: list[int]) -> None:
-        for part in plan.scheduled:
+        for part, drafting in zip(plan.scheduled, plan.drafting, strict=True):
             self.sizes[part.row] = counts[part.row]
+            if self.watch.is_open and drafting.drafts and not counts[part.row]:  # No step will verify this draft.
+                self.watch.note_guess(part.row, part.id, NO_GUESS)
 
     def replace(self, row: int, accept_probs: list[float]) -> None:
         self.sizes[row] = len(accept_probs)
@@ -191,8 +215,8 @@ class AdaptiveDrafts(FixedDrafts):
 
     needs_sizes = False
 
-    def __init__(self, sizes: StepSizes, has_model_free: bool) -> None:
-        super().__init__(sizes.limits)
+    def __init__(self, sizes: StepSizes, has_model_free: bool, watch: AcceptanceWatch | None = None) -> None:
+        super().__init__(sizes.limits, watch)
         limits = sizes.limits
         catches_up = limits.drafter.absorbs and not limits.drafter.reads_features
         self.planner = Planner(
@@ -211,6 +235,10 @@ class AdaptiveDrafts(FixedDrafts):
         served = [sequence for sequence in batch if sequence.speculates and self._may_prefill(sequence)]
         traffic = Traffic(len(batch), _context(running), bool(served) and not self.paused, self._backlog_share(served))
         self._setting = self.planner.choose_setting(traffic)
+        is_paused = not self._setting.depth and self.planner.exploring is None
+        if is_paused and traffic.can_use_draft_model and self.watch.claim_step():
+            # The planner drops a bad draft model within a few drafts, so it is explored until the watch has a verdict.
+            self._setting = self._setting._replace(depth=self._step_sizes.depths[-1])
         self._only_for = self._explored_on(served)
         self.draft_limits = DraftLimits(self._setting.depth, self.planner.p_min)
 
@@ -234,6 +262,8 @@ class AdaptiveDrafts(FixedDrafts):
         seconds: float | None,
         next_plan: SchedulerOutput | None,
     ) -> None:
+        if self.watch.is_open:
+            self._watch_guesses(sequences, plan, output)
         forecasts = []
         for sequence, part, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
             if sequence.finish:
@@ -279,6 +309,17 @@ class AdaptiveDrafts(FixedDrafts):
     def forget_text(self) -> None:
         self.planner.forget_text()
         self._usual_probs = np.zeros_like(self._usual_probs)
+
+    def _watch_guesses(self, sequences: list[Sequence], plan: SchedulerOutput, output: StepOutput) -> None:
+        """Tells the watch of the draft model's own guesses, which the merged drafts may not even hold."""
+        for sequence, part, drafting, tokens in zip(
+            sequences, plan.scheduled, plan.drafting, output.tokens, strict=True
+        ):
+            if sequence.finish or not tokens:
+                continue
+            self.watch.note_token(part.row, part.id, tokens[0])
+            if drafting.use_draft_model and output.forecast is not None:
+                self.watch.note_guess(part.row, part.id, Forecast.unpack(output.forecast[part.row], None).guess)
 
     def _padded(self, accept_probs: list[float]) -> np.ndarray:
         padded = np.zeros(self.limits.drafter.nodes)

@@ -18,8 +18,9 @@ from sdjax.models.loading.fingerprints import fingerprint, model_files_in
 from sdjax.models.loading.formats import read_scheme
 from sdjax.models.loading.formats.scheme import Scheme
 from sdjax.models.loading.gguf.config import check_header, config_fields, generation_fields
+from sdjax.models.loading.gguf.drafters import check_drafter_header, drafter_fields, is_drafter
 from sdjax.models.loading.gguf.header import Header, read_header, read_streamed_header
-from sdjax.models.loading.gguf.names import GgufName, all_parts
+from sdjax.models.loading.gguf.names import GgufName, all_parts, mtp_file_for, name_for
 from sdjax.models.loading.gguf.tokenizer import has_tokenizer, read_tokenizer
 
 _WEIGHTS = "model.safetensors"
@@ -117,13 +118,25 @@ class Checkpoint:
         """Returns the parts of the GGUF model that the name means. This checkpoint must be the name's `place`."""
         parts = all_parts(name.file or name.choose(self._list_files()))
         for header in filter(None, map(self._header_on_hub, parts)):
-            check_header(header)
+            (check_drafter_header if is_drafter(header) else check_header)(header)
         files = []
         for part in parts:
             if not (file := self._file(part)):
                 raise ValueError(f"{self} lacks {part}, which is a part of the model")
             files.append(file)
         return files
+
+    def mtp_sibling(self) -> "Checkpoint | None":
+        """Returns the `mtp-` file that was published beside its GGUF file, if any. That file is not yet fetched."""
+        if (name := GgufName.parse(self.name)) is None:
+            return None
+        place, own = self.beside(name.place, self.revision), self._gguf_parts[0]
+        if folder := place._folder:  # noqa: SLF001
+            files = os.listdir(folder) if name.file else place._list_files()  # noqa: SLF001
+            found = mtp_file_for(own.name, files, is_only_model=False)
+            return self.beside(folder / found) if found else None
+        found = mtp_file_for(own.name, place._list_files(), is_only_model=True)  # noqa: SLF001
+        return self.beside(name_for(name.place, found), self.revision) if found else None
 
     def generation_config(self, required: bool = False) -> dict[str, Any]:
         """Returns the fields of generation_config.json, with config.json's EOS ids if it names none."""
@@ -302,7 +315,8 @@ class Checkpoint:
         with self._naming_config():
             try:
                 if name == "config.json":
-                    return _overridden(config_fields(header), self.overrides or {})
+                    fields = drafter_fields(header) if is_drafter(header) else config_fields(header)
+                    return _overridden(fields, self.overrides or {})
                 return generation_fields(header) if name == "generation_config.json" else None
             except (ArithmeticError, LookupError, TypeError) as error:
                 raise ValueError(f"a key has an invalid value: {error}") from error

@@ -12,6 +12,7 @@ from sdjax.models.loading.checkpoint import Checkpoint
 from sdjax.models.loading.expert_names import pieces_of, stacked
 from sdjax.models.loading.formats.samples import sampler
 from sdjax.models.loading.formats.scheme import WORDS, Module
+from sdjax.models.loading.gguf.drafters import DrafterTensors, is_drafter
 from sdjax.models.loading.gguf.tensors import GgufTensors
 from sdjax.models.loading.stored import FLOATS, INTEGERS, Entry, list_tensors
 from sdjax.ops.quant.block_weights import Blocks, Weight, repeated_row
@@ -53,7 +54,9 @@ def open_tensors(
     """Returns the tensors for this load format. `rename` gives a stored tensor's own name, or None to leave it out."""
     if load_format != SHAPES_ONLY:
         check_load_format(load_format, checkpoint)
-    in_gguf = GgufTensors(checkpoint.gguf, checkpoint.config()) if checkpoint.gguf else None
+    in_gguf: GgufTensors | DrafterTensors | None = None
+    if header := checkpoint.gguf:
+        in_gguf = DrafterTensors(header) if is_drafter(header) else GgufTensors(header, checkpoint.config())
     if load_format in (SHAPES_ONLY, "dummy"):
         sample = in_gguf.first_row if in_gguf else sampler(checkpoint.scheme, checkpoint.fields())
         return (_Shapes if load_format == SHAPES_ONLY else _Random)(sample)

@@ -21,22 +21,22 @@ from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.tensors import Tensors
 from sdjax.ops.norm import Residual
 from sdjax.ops.unembedding import Unembedding
-from sdjax.spec.draft import Draft
+from sdjax.spec.draft import MAX_NODES, Draft
 from sdjax.spec.proposer import News, per_request_state
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import Expansion, Reads
 from sdjax.spec.proposers.features import BoundHead, DraftVocabulary, FeatureProposer, Head
 from sdjax.spec.requests import Requests
 
-# Any other value of these would change what the drafter computes. DSpark and Domino have a projector.
-_ONLY_USUAL = {
-    "projector_type": None,
-    "sample_from_anchor": False,
-    "is_neox_style": True,
-    "attention_value_scale": 1,
-    "use_gemma_norm": False,
-    "attention_sink_bias": False,
-    "add_swa_attention_sink_bias": False,
+# These have a `dflash_config` too, and modules that DFlash lacks.
+_OTHER_METHODS = ("Domino", "DSpine", "LiLiCorr", "XPress", "DFlash2Beam", "DFlash2Ricursive")
+_UNREAD = ("verifier_", "confidence_head.", "confidence_proj.")  # These are copies of the target's, and DSpark's.
+# The first of these keys that a config has names the target's layers. Its shift makes them count layers' inputs.
+_LAYER_KEYS = {
+    "aux_hidden_state_layer_ids": 0,
+    "target_layer_ids": 1,
+    "dspark_target_layer_ids": 1,
+    "eagle_aux_hidden_state_layer_ids": 0,
 }
 _MUSE = "muse_glimmer_assistant"
 _MUSE_NAMES = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}
@@ -72,6 +72,7 @@ class DFlash(FeatureProposer):
     """
 
     block: int = 16
+    first_slot: int = 1  # This slot of the block guesses the next token: the first mask's, or the last token's own.
     mask_token: int = 0
     causal: tuple[bool, ...] = ()  # for each layer; otherwise the block's tokens all see each other
     embedding_scale: float = 1.0
@@ -82,6 +83,11 @@ class DFlash(FeatureProposer):
     def scratch(self) -> int:
         return self.block - 1
 
+    @property
+    def logits_per_request(self) -> int:
+        # It also holds the logits of every slot. The engine counts on four arrays for each row that is sampled from.
+        return self.width + self.depth // 4
+
     @per_request_state
     def init(self, weights: BoundHead, paging: Paging) -> KVCache:
         return empty_cache(weights.own.config, weights.own.dtype, weights.own.backend, paging)
@@ -89,10 +95,14 @@ class DFlash(FeatureProposer):
     def absorb(self, weights: BoundHead, state: KVCache, requests: Requests, news: News) -> KVCache:
         own = weights.own
         runs, position = news.committed(requests)
-        context = own.hidden_norm(own.fc(news.features_at(runs.row, position), runs.total))
+        features = weights.in_own_type(news).features_at(runs.row, position)
+        context = own.hidden_norm(own.fc(features, runs.total))
         slots = state.slots(requests.table, runs.row, position, runs.live)
-        angles = own.config.rope.shared_angles(jnp.where(runs.live, position, 0), own.config.head_size)
-        heads = (layer.mixer.project(context, angles, runs.total, own.backend)[0] for layer in own.layers)
+        position = jnp.where(runs.live, position, 0)
+        ropes = [(spec.rope, spec.head_size) for spec in own.config.attention_specs]
+        angles = {(rope, size): rope.shared_angles(position, size) for rope, size in dict.fromkeys(ropes)}
+        layers = zip(own.layers, ropes, strict=True)
+        heads = (layer.mixer.project(context, angles[rope], runs.total, own.backend)[0] for layer, rope in layers)
         pools: Any = state.layers
         return KVCache(tuple(pool.write(slots, one)[1] for pool, one in zip(pools, heads, strict=True)))
 
@@ -114,14 +124,15 @@ class DFlash(FeatureProposer):
         embedded = Residual.start(weights.embed(tokens) * self.embedding_scale, own.backend)
         streams, pools = run_layers(own.config, own.layers, embedded, contexts, state.layers)
         states = streams[-1].total().reshape(rows, self.block, -1)
-        hidden = own.norm(states[:, 1 : 1 + self.depth])
+        hidden = own.norm(states[:, : self.first_slot + self.depth])
+        guessing = hidden[:, self.first_slot :].reshape(rows * self.depth, -1)
         head = Unembedding.of(own.lm_head.matrix if own.lm_head else weights.head, self.logit_scale, self.logit_cap)
-        logits = own.spread(head.apply(hidden.reshape(rows * self.depth, -1), alive.sum() * self.depth))
+        logits = own.spread(head.apply(guessing, alive.sum() * self.depth))
         expansion = self.expansion(own, requests, hidden, logits.reshape(rows, self.depth, -1))
         return self.grow(requests, expansion)[0], KVCache(pools)
 
     def expansion(self, own: Any, requests: Requests, hidden: Array, logits: Array) -> Expansion:
-        """Returns how drafts grow from each request's states and logits by depth. Here no parent matters."""
+        """Returns how drafts grow from each request's states by slot and logits by depth. No parent matters."""
         return Expansion(None, lambda _, depth, __: logits[:, depth])
 
 
@@ -131,34 +142,28 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
     return is_named or "dflash_config" in fields
 
 
-def own_fields(checkpoint: DrafterCheckpoint) -> dict[str, Any]:
-    """Returns the fields of config.json, with those that the authors nest brought to the top."""
-    nested = checkpoint.fields.get("dflash_config")
-    return {**checkpoint.fields, **(nested if isinstance(nested, dict) else {})}
-
-
 def block_size(fields: Mapping[str, Any]) -> int:
     return check_int("block_size", fields.get("block_size", 8 if "speculators_model_type" in fields else 16), 2, 64)
 
 
 def prepare(
-    checkpoint: DrafterCheckpoint, kind: type[DFlash] = DFlash, make_layers: Callable[..., DFlashLayers] = DFlashLayers
+    checkpoint: DrafterCheckpoint,
+    kind: type[DFlash] = DFlash,
+    make_layers: Callable[..., DFlashLayers] = DFlashLayers,
+    projector: str | None = None,
 ) -> Drafter:
+    """Sets up DFlash, or a method that extends it with a `kind` of proposer, its layers and its `projector_type`."""
     if checkpoint.fields.get("model_type") == _MUSE:
         checkpoint = dataclasses.replace(checkpoint, fields=_as_qwen3(checkpoint))
-    fields = own_fields(checkpoint)
-    for name, usual in _ONLY_USUAL.items():
-        if fields.get(name) not in (None, usual):
-            raise ValueError(f"{name}={fields[name]!r} is not supported")
+    fields = checkpoint.flat_fields
+    _refuse_other_methods(checkpoint, projector)
     if "sliding_attention" in (checkpoint.fields.get("layer_types") or ()):  # As in vLLM, no switch is needed.
         checkpoint = dataclasses.replace(checkpoint, fields={**checkpoint.fields, "use_sliding_window": True})
-    config, target = checkpoint.layer_config(), checkpoint.target
+    config, target = checkpoint.layer_config(allows_gemma=True), checkpoint.target
     checkpoint.expect("hidden_size", config.hidden_size, target.hidden_size)
     checkpoint.expect("number of target layers", fields.get("num_target_layers"), target.num_layers)
-    if "speculators_model_type" in fields:
-        layers = checkpoint.feature_layers("aux_hidden_state_layer_ids", fields.get("aux_hidden_state_layer_ids"))
-    else:  # the authors count layers' outputs
-        layers = checkpoint.feature_layers("target_layer_ids", fields.get("target_layer_ids"), shift=1)
+    checkpoint.expect("target_hidden_size", fields.get("target_hidden_size"), target.hidden_size)
+    layers = _feature_layers(checkpoint)
     causal = _causal_layers(config, fields)
     config = _with_stated_windows(config, fields)
 
@@ -166,36 +171,56 @@ def prepare(
         if checkpoint.files.has_file("mask_embedding.pt"):
             raise ValueError("a mask_embedding.pt, which replaces the mask token's embedding, is not supported")
         outputs, vocabulary = checkpoint.vocabulary(tensors)
-        embeds = tensors.has("embed_tokens.weight", False)
-        projects = vocabulary or tensors.has("lm_head.weight", False)
+        embeds = tensors.has("embed_tokens.weight", bool(fields.get("has_embed_tokens")))
+        projects = vocabulary or tensors.has("lm_head.weight", bool(fields.get("has_own_lm_head")))
         # Some releases of `speculators` say "llama" for layers that have Qwen3's norms.
         qk_norm = "weighted" if tensors.has("layers.0.self_attn.q_norm.weight", config.qk_norm) else None
         own = config.with_layers(layer.with_mixer(qk_norm=qk_norm) for layer in config.layers)
         return make_layers(own, source, len(layers), embeds, outputs if projects else None, vocabulary)
 
     block = block_size(fields)
+    first_slot = 0 if fields.get("sample_from_anchor") else 1
     # `speculators` trains on a copy of the embedding's weights, and the authors on the target's own module.
     is_scaled = target.embedding_holds_scale and "speculators_model_type" not in fields
-    borrowed_scale = target.embedding_scale if is_scaled else 1
+    usual_scale = target.embedding_scale if is_scaled else config.embedding_scale
     proposer = kind(
-        **checkpoint.proposer_settings(block - 1),
+        **checkpoint.proposer_settings(min(block - first_slot, MAX_NODES)),
         layers=layers,
         block=block,
+        first_slot=first_slot,
         mask_token=check_int("mask_token_id", fields.get("mask_token_id"), 0, target.vocab_size - 1),
         causal=causal,
-        embedding_scale=check_float("input_embedding_scale", fields.get("input_embedding_scale") or borrowed_scale, 0),
-        logit_scale=check_float("output_multiplier", fields.get("output_multiplier") or 1, 0)
-        * check_float("logit_scale", fields.get("logit_scale") or 1, 0),
+        embedding_scale=check_float("input_embedding_scale", fields.get("input_embedding_scale") or usual_scale, 0),
+        logit_scale=check_float("output_multiplier", fields.get("output_multiplier") or 1, 0) * checkpoint.logit_scale,
         logit_cap=check_float("final_logit_softcapping", fields.get("final_logit_softcapping") or 0, 0) or None,
     )
     return Drafter(proposer, checkpoint.loader(build, _rename))
 
 
+def _refuse_other_methods(checkpoint: DrafterCheckpoint, projector: str | None) -> None:
+    fields = checkpoint.flat_fields
+    checkpoint.refuse_unusual({"projector_type": projector, "use_aux_hidden_state": True})
+    if fields.get("attention_mode") not in (None, "gqa", "mha"):
+        raise ValueError(f"attention_mode={fields['attention_mode']!r} is not supported")
+    for name in _OTHER_METHODS:
+        if name.lower() in str(fields.get("architectures")).lower():
+            raise ValueError(f"{name}, which extends DFlash, is not supported")
+
+
+def _feature_layers(checkpoint: DrafterCheckpoint) -> tuple[int, ...]:
+    """Returns the target's layers whose inputs it reads. The authors count layers' outputs."""
+    fields = checkpoint.flat_fields
+    for name, shift in _LAYER_KEYS.items():
+        if fields.get(name):
+            return checkpoint.feature_layers(name, fields[name], shift)
+    raise ValueError("config.json must list the target's layers, as target_layer_ids or aux_hidden_state_layer_ids")
+
+
 def _causal_layers(config: DecoderConfig, fields: Mapping[str, Any]) -> tuple[bool, ...]:
     """Returns whether each layer is causal. Unless the checkpoint says, those with a window are, as in vLLM."""
-    stated = fields.get("causal")
-    if stated is None:
-        stated = False if fields.get("sliding_window_non_causal") else fields.get("is_causal")
+    stated = fields.get("causal") if fields.get("is_causal") is None else fields["is_causal"]
+    if stated is None and fields.get("sliding_window_non_causal"):
+        stated = False
     return tuple(window is not None if stated is None else bool(stated) for window in config.windows)
 
 
@@ -223,4 +248,4 @@ def _as_qwen3(checkpoint: DrafterCheckpoint) -> dict[str, Any]:
 
 
 def _rename(name: str) -> str | None:
-    return None if name.startswith("verifier_") else _MUSE_NAMES.get(name, name)
+    return None if name.startswith(_UNREAD) else _MUSE_NAMES.get(name, name)

@@ -105,7 +105,7 @@ class DFlash2(dflash.DFlash):
         selector = own.candidate_selector
         rows, depths, vocab_size = logits.shape
         best, tokens = top_k(logits.reshape(rows * depths, -1), selector.candidates)
-        projected = selector.hidden_projection.matrix.apply(hidden.reshape(rows * depths, -1))
+        projected = selector.hidden_projection.matrix.apply(hidden[:, self.first_slot :].reshape(rows * depths, -1))
         fits = projected[:, None] * selector.successors()[tokens]
 
         def after(parent: Array, depth: Any, live: Array) -> Array:
@@ -123,7 +123,7 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
 
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
-    fields, target = dflash.own_fields(checkpoint), checkpoint.target
+    fields, target = checkpoint.flat_fields, checkpoint.target
     block = dflash.block_size(fields)
     sizes = Sizes(
         block=block,

@@ -85,6 +85,8 @@ class State(struct.PyTreeNode):
 class Eagle(FeatureProposer):
     """Drafts with an `EagleHead`, which has a KV cache of its own."""
 
+    logit_scale: float = 1.0
+
     @property
     def scratch(self) -> int:
         return self.expanded_nodes
@@ -104,6 +106,7 @@ class Eagle(FeatureProposer):
         return state.replace(absorbed=state.absorbed.at[row].set(cached))
 
     def absorb(self, weights: BoundHead, state: State, requests: Requests, news: News) -> State:
+        news = weights.in_own_type(news)
         step = news.accepted.step
         page_size = state.cache.page_size
         each = jnp.arange(requests.num_rows)
@@ -143,7 +146,7 @@ class Eagle(FeatureProposer):
         weights = weights.for_requests(requests)
 
         def logits(hidden: Array, depth: Array, live: Array) -> Array:
-            return weights.project(weights.own.readout(hidden), live)
+            return weights.project(weights.own.readout(hidden), live) * self.logit_scale
 
         def advance(cache: KVCache, parent: Array, level: Level) -> tuple[KVCache, Array]:
             return _extend(weights, cache, parent, level.batch)
@@ -179,7 +182,7 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
         projects = tensors.has("lm_head.weight", False)
         return EagleLayers(config, source, bias, embeds, projects)
 
-    proposer = Eagle(**checkpoint.proposer_settings(), layers=(target.num_layers,))
+    proposer = Eagle(**checkpoint.proposer_settings(), layers=(target.num_layers,), logit_scale=checkpoint.logit_scale)
     return Drafter(proposer, checkpoint.loader(build, _rename))
 
 

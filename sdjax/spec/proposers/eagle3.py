@@ -126,37 +126,41 @@ def recognizes(checkpoint: DrafterCheckpoint) -> bool:
 
 
 def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
-    fields, config, target = checkpoint.fields, checkpoint.layer_config(), checkpoint.target
+    fields, target = checkpoint.fields, checkpoint.target
     if fields.get("architectures") == ["PEagleDraftModel"] or fields.get("speculators_model_type") == "peagle":
         raise ValueError("P-EAGLE, which drafts all its tokens at once, is not supported")
+    checkpoint.refuse_unusual({"use_aux_hidden_state": True, "parallel_drafting": False})
+    config = checkpoint.layer_config()
     stated_size = checkpoint.size("target_hidden_size", config.hidden_size)
     checkpoint.expect("target_hidden_size", stated_size, target.hidden_size)
     nested = fields["eagle_config"] if isinstance(fields.get("eagle_config"), dict) else {}
-    if nested.get("use_aux_hidden_state") is False:
-        raise ValueError("use_aux_hidden_state=false is not supported")
     layers = _feature_layers(checkpoint, nested.get(_LAYER_IDS))
     flags = {name: bool(fields.get(name) or nested.get(name)) for name in _FLAGS}
 
     def build(tensors: Tensors, source: WeightSource) -> Eagle3Layers:
         outputs, vocabulary = checkpoint.vocabulary(tensors)
         same_size = config.hidden_size == target.hidden_size
-        embeds = tensors.has("embed_tokens.weight", False) or not same_size
+        embeds = tensors.has("embed_tokens.weight", bool(fields.get("has_embed_tokens"))) or not same_size
         projects = tensors.has("lm_head.weight", True) or vocabulary or not same_size
         sizes = len(layers), target.hidden_size, outputs if projects else None
         return Eagle3Layers(Eagle3Config(config, *sizes, vocabulary, embeds, **flags), source)
 
-    proposer = Eagle(**checkpoint.proposer_settings(), layers=layers)
+    proposer = Eagle(**checkpoint.proposer_settings(), layers=layers, logit_scale=checkpoint.logit_scale)
     return Drafter(proposer, checkpoint.loader(build, _rename))
 
 
 def _feature_layers(checkpoint: DrafterCheckpoint, nested_ids: Any) -> tuple[int, ...]:
     """Returns the target's layers whose inputs it reads.
 
-    Ids under `eagle_config` count the layers' outputs, and others their inputs. Format 1 of `sdjax train` may also
-    have nested ids that count inputs. It names its base model, which other trainers do not.
+    `target_layer_ids` and the usual key under `eagle_config` count the layers' outputs, and other keys their inputs.
+    Format 1 of `sdjax train` may also have nested ids that count inputs. It names its base model, which other trainers
+    do not.
     """
     if ids := checkpoint.fields.get(_LAYER_IDS):
         return checkpoint.feature_layers(_LAYER_IDS, ids)
+    for name, shift in (("target_layer_ids", 1), ("layer_ids", 0)):
+        if ids := checkpoint.flat_fields.get(name):
+            return checkpoint.feature_layers(name, ids, shift)
     if not nested_ids:
         return checkpoint.feature_layers(_LAYER_IDS, default_layers(checkpoint.target))
     is_ours = "base_model_name_or_path" in checkpoint.fields and nested_ids == list(trained_layers(checkpoint.target))

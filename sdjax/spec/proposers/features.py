@@ -82,6 +82,10 @@ class BoundHead(NamedTuple):
         own = self.own.embed_tokens
         return (own.embed(tokens) if own else self.embedding.take(tokens)).astype(self.own.activation_dtype)
 
+    def in_own_type(self, news: News) -> News:
+        """Returns the news with its features in the head's type, which may not be the target's."""
+        return news._replace(features=news.features.astype(self.own.activation_dtype))
+
     def project(self, hidden: Float[Array, "n hidden"], live: Array | None = None) -> Float[Array, "n vocab"]:
         return self.own.spread((self.own.lm_head.matrix if self.own.lm_head else self.head).apply(hidden, live))
 
@@ -126,5 +130,5 @@ class LastFeatureProposer(FeatureProposer):
         return jnp.zeros((paging.rows, weights.own.hidden_size), weights.own.activation_dtype)
 
     def absorb(self, weights: BoundHead, state: Array, requests: Requests, news: News) -> Array:
-        last = news.features_at(jnp.arange(requests.num_rows), requests.computed - 1)
+        last = weights.in_own_type(news).features_at(jnp.arange(requests.num_rows), requests.computed - 1)
         return state.at[jnp.where(news.token_budget > 0, requests.row, NO_ROW)].set(last, mode="drop")

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from sdjax.models import DecoderConfig
+from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.models.layers.decoder_layer import LayerContext, make_layers, run_layers
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
+from sdjax.models.loading.gguf.drafters import is_mtp_head_alone
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.norm import Residual
 from sdjax.spec.proposers import gemma_assistant
@@ -62,8 +63,13 @@ class MTP(Eagle):
 
 
 def recognizes(checkpoint: DrafterCheckpoint) -> bool:
-    """Returns whether it is an assistant. A model with a head may be meant as a draft model, so it needs "mtp"."""
-    return gemma_assistant.recognizes(checkpoint)
+    """Returns whether it is an assistant, or a head alone. A model with a head may be meant as a draft model."""
+    return gemma_assistant.recognizes(checkpoint) or _is_head_alone(checkpoint)
+
+
+def may_have_sibling(files: Checkpoint) -> bool:
+    """Returns whether it is a GGUF file of a family whose heads are published as `mtp-` files."""
+    return files.gguf is not None and str(files.gguf.architecture).startswith(("qwen35", "gemma4"))
 
 
 def has_head(checkpoint: DrafterCheckpoint) -> bool:
@@ -83,11 +89,23 @@ def prepare(checkpoint: DrafterCheckpoint) -> Drafter:
     if gemma_assistant.recognizes(checkpoint):
         return gemma_assistant.prepare(checkpoint)
     target = checkpoint.target
-    if target.mtp_layer is None or not has_head(checkpoint):
+    if _is_head_alone(checkpoint):  # The target's file then says nothing of a head.
+        stated = checkpoint.files.config()
+        for name in ("hidden_size", "vocab_size", "num_layers"):
+            checkpoint.expect(name, getattr(stated, name), getattr(target, name))
+        layer = stated.mtp_layer
+    else:
+        layer = target.mtp_layer if has_head(checkpoint) else None
+    if layer is None:
         raise ValueError("the method 'mtp' takes a Gemma 4 assistant, or a checkpoint with one layer of mtp.* tensors")
-    config = target.with_layers([target.mtp_layer])
+    config = target.with_layers([layer])
     proposer = MTP(**checkpoint.proposer_settings(), layers=(target.num_layers,))
     return Drafter(proposer, checkpoint.loader(lambda tensors, source: MTPLayers(config, source), _rename))
+
+
+def _is_head_alone(checkpoint: DrafterCheckpoint) -> bool:
+    header = checkpoint.files.gguf
+    return header is not None and is_mtp_head_alone(header)
 
 
 def _rename(name: str) -> str | None:

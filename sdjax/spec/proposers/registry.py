@@ -2,16 +2,21 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator
 from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
 
 from sdjax._utils.checks import note_no_effect
 from sdjax.config import Name, SpeculativeConfig
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.layers.shortlist import ShortlistSpec
+from sdjax.ops.backend import Backend
 from sdjax.spec.draft import MAX_NODES
 from sdjax.spec.proposer import Proposer, check_settings
-from sdjax.spec.proposers import dflash, dflash2, draft_model, eagle, eagle3, medusa, mlp_speculator, mtp
+from sdjax.spec.proposers import dflash, dflash2, draft_model, dspark, eagle, eagle3, medusa, mlp_speculator, mtp
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.features import Head
 from sdjax.spec.proposers.given import unwrapped, with_weights
@@ -21,6 +26,8 @@ from sdjax.spec.proposers.recycle import Recycle
 from sdjax.spec.proposers.shortlist import likely_tokens
 from sdjax.spec.proposers.suffix import Suffix
 
+logger = logging.getLogger(__name__)
+
 _CPU_NODES = 15  # more rarely pay there, and building a tree takes time too
 _ENGINE_KEYS = (
     "adaptive",
@@ -29,12 +36,14 @@ _ENGINE_KEYS = (
     "draft_tensor_parallel_size",
     "shortlist_size",
 )
+_OF_SPECULATORS = ("eagle3", "dflash", "dflash2", "dspark")
 
 # Each module has `recognizes(checkpoint)` and `prepare(checkpoint)`. The first that recognizes a checkpoint gets it,
 # and the last takes any.
 _WITH_CHECKPOINT = {
     "medusa": medusa,
     "mlp_speculator": mlp_speculator,
+    "dspark": dspark,
     "dflash2": dflash2,
     "dflash": dflash,
     "mtp": mtp,
@@ -130,8 +139,32 @@ def _find_checkpoint(
         return None
     if target_files is None and not options.is_auto:
         raise ValueError("outside the engine, the method 'mtp' needs the target's checkpoint as its 'model'")
-    own = target_files and DrafterCheckpoint(options, target_files, {}, target, load_format)
-    return own if own and (not options.is_auto or mtp.has_head(own)) else None
+    if target_files is None:
+        return None
+    own = DrafterCheckpoint(options, target_files, {}, target, load_format)
+    if mtp.has_head(own):
+        return own
+    return _sibling_of(own) or (None if options.is_auto else own)
+
+
+def _sibling_of(own: DrafterCheckpoint) -> DrafterCheckpoint | None:
+    """Returns the `mtp-` file beside the target's GGUF file, if any. "auto" goes on without one that it cannot use."""
+    if not mtp.may_have_sibling(own.files):
+        return None
+    try:
+        if (files := own.files.mtp_sibling()) is None:
+            return None
+        sibling = dataclasses.replace(own, files=files, fields=files.fields())
+        if not mtp.recognizes(sibling):
+            raise ValueError(f"{files} holds no MTP head alone")
+        mtp.prepare(sibling)
+    except (ValueError, OSError) as error:
+        if not own.options.is_auto:
+            raise ValueError(f"the mtp- file beside {own.files} cannot draft for it: {error}") from error
+        logger.warning("The mtp- file beside %s is not used: %s", own.files, error)
+        return None
+    logger.info("%s drafts for the target", files)
+    return sibling
 
 
 def _refuse_keys_for_weights(options: SpeculativeConfig) -> None:
@@ -198,8 +231,8 @@ def _from_checkpoint(
 
     with naming_both():
         kind = checkpoint.fields.get("speculators_model_type")
-        if kind not in (None, "eagle3", "dflash", "dflash2"):
-            raise ValueError(f"speculators_model_type {kind!r} is not supported; only eagle3, dflash and dflash2 are")
+        if kind not in (None, *_OF_SPECULATORS):
+            raise ValueError(f"speculators_model_type {kind!r} is not supported; only {', '.join(_OF_SPECULATORS)} are")
         found = "mtp"
         if checkpoint.options.model is not None:
             found = next(name for name, one in _WITH_CHECKPOINT.items() if one.recognizes(checkpoint))
@@ -212,7 +245,21 @@ def _from_checkpoint(
         configured = _with_rounding(configured, stated or found, head_rounding)
         drafter = _WITH_CHECKPOINT[stated or found].prepare(configured)
 
-    return Drafter(drafter.proposer, naming_both()(drafter.load), configured.options.rounding)
+    @naming_both()
+    def load(dtype: np.dtype, backend: Backend) -> Any:
+        return drafter.load(_dtype_beside(dtype, checkpoint, drafter.proposer, backend), backend)
+
+    return Drafter(drafter.proposer, load, configured.options.rounding, str(checkpoint.files))
+
+
+def _dtype_beside(target: np.dtype, checkpoint: DrafterCheckpoint, proposer: Proposer, backend: Backend) -> np.dtype:
+    """Returns a drafter's type, given its target's. A head that was trained in bfloat16 may overflow in float16.
+
+    One that attends to the target's cache needs that cache's type, and a GPU before Ampere has no bfloat16.
+    """
+    is_head = bool(proposer.feature_layers) and not proposer.reads_cache
+    may_overflow = is_head and checkpoint.is_bfloat16 and backend.activation_dtype(target) == np.float16
+    return np.dtype(jnp.bfloat16) if may_overflow and not backend.before_ampere else target
 
 
 def _check(proposer: Proposer, options: SpeculativeConfig, target: DecoderConfig) -> None:

@@ -47,15 +47,18 @@ def check_header(header: Header) -> None:
         raise ValueError("attention.causal=false is not supported, since that model is not causal")
 
 
-def config_fields(header: Header) -> dict[str, Any]:
-    """Returns the config.json that the file stands for, and refuses what is not supported."""
+def config_fields(header: Header, vocab_size: int | None = None) -> dict[str, Any]:
+    """Returns the config.json that the file stands for, and refuses what is not supported.
+
+    A file that may have no embedding needs a `vocab_size`.
+    """
     model_type, form = form_of_file(header)
     check_header(header)
     heads = header["attention.head_count"]
     fields = {
         "model_type": model_type,
         "dtype": _dtype(header),
-        "vocab_size": header.tensor("token_embd.weight").shape[0],
+        "vocab_size": vocab_size or header.tensor("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "num_hidden_layers": header["block_count"] - header.get("nextn_predict_layers", 0),
         "max_position_embeddings": header["context_length"],

@@ -9,6 +9,11 @@ from typing import NamedTuple
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # These hold a vision tower, a drafter alone, or the statistics by which the weights were rounded.
 _NOT_THE_MODEL = re.compile(r"mmproj|^(mtp|dflash|eagle3|dspark)-|^imatrix", re.IGNORECASE)
+_DRAFTER = re.compile(r"(mtp|dflash|eagle3|dspark)(-|$)", re.IGNORECASE)
+# A file's name ends in its type, such as UD-Q4_K_M.
+_TYPE = re.compile(
+    r"([-._](?:UD|i1))?[-._](?P<type>(?:I?Q|TQ|B?F|MXFP|NVFP|FP)(?P<bits>\d+)\w*)(-imat)?$", re.IGNORECASE
+)
 
 
 class GgufName(NamedTuple):
@@ -33,11 +38,20 @@ class GgufName(NamedTuple):
         return None
 
     def choose(self, files: Iterable[str]) -> str:
-        """Picks the one that ends in the quantisation's name, or else has it within, from those that the place has."""
-        models = [one for one in files if one.lower().endswith(".gguf")]
-        models = [one for one in models if not _NOT_THE_MODEL.search(PurePosixPath(one).name)]
+        """Picks the one that ends in the quantisation's name, or else has it within, from those that the place has.
+
+        A drafter's file is meant if the name begins as that does, as in dflash-Q8_0, or if there is no other.
+        """
+        ggufs = {one: PurePosixPath(one).name for one in files if one.lower().endswith(".gguf")}
+        drafters = {one: kind[1].lower() for one, name in ggufs.items() if (kind := _DRAFTER.match(name))}
+        models = [one for one, name in ggufs.items() if not _NOT_THE_MODEL.search(name)] or list(drafters)
+        quant = self.quant or ""
+        if (kind := _DRAFTER.match(quant)) and kind[1].lower() in drafters.values():
+            models = [one for one, its_kind in drafters.items() if its_kind == kind[1].lower()]
+            quant = quant[kind.end() :]
         for rest in ("", r"[-.][^/]*"):
-            ending = re.compile(rf"(^|[-._/]){re.escape(self.quant or '')}{rest}\.gguf$", re.IGNORECASE)
+            wanted = rf"(^|[-._/]){re.escape(quant)}{rest}" if quant else ""
+            ending = re.compile(rf"{wanted}\.gguf$", re.IGNORECASE)
             if not (found := [one for one in models if ending.search(_PART.sub("", one))]):
                 continue
             names = {_PART.sub("", one) for one in found}
@@ -53,6 +67,39 @@ class GgufName(NamedTuple):
             return min(one for one in found if _PART.sub("", one) == plain)
         others = ", ".join(sorted({_PART.sub("", one) for one in models})) or "none"
         raise ValueError(f"{self.place} has no GGUF file for {self.quant}; it has {others}")
+
+
+def name_for(place: str, file: str) -> str:
+    """Returns the name that means this file of a repository."""
+    return f"{place}:{_stem(file)}"
+
+
+def mtp_file_for(model: str, files: Iterable[str], is_only_model: bool) -> str | None:
+    """Picks the `mtp-` file for a model's file: the one of its type, or else of the nearest width.
+
+    It has to be named after the model, unless the files are known to be for one model, as a repository's are.
+    """
+    name, kind, bits = _name_and_type(_stem(model))
+    ggufs = [one for one in files if one.lower().endswith(".gguf")]
+    heads = {one: _name_and_type(_stem(one)) for one in ggufs if _stem(one).lower().startswith("mtp-")}
+    own = [one for one, (its_name, _, _) in heads.items() if its_name == f"mtp-{name}"]
+
+    def distance(one: str) -> tuple[bool, int, str]:
+        _, its_kind, its_bits = heads[one]
+        return its_kind != kind, abs(its_bits - bits), one
+
+    return min(own or (heads if is_only_model else ()), key=distance, default=None)
+
+
+def _stem(file: str) -> str:
+    return PurePosixPath(_PART.sub("", file)).stem
+
+
+def _name_and_type(stem: str) -> tuple[str, str, int]:
+    """Splits a file's name into the model's, its type and that type's bits. One with no type counts as 8 bits."""
+    if found := _TYPE.search(stem):
+        return stem[: found.start()].lower(), found["type"].lower(), int(found["bits"])
+    return stem.lower(), "", 8
 
 
 def all_parts(file: str) -> list[str]:

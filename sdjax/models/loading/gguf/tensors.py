@@ -44,12 +44,15 @@ class _Recipe(NamedTuple):
 
 
 class GgufTensors:
-    def __init__(self, header: Header, config: DecoderConfig) -> None:
+    def __init__(self, header: Header, config: DecoderConfig, more_names: dict[str, str] | None = None) -> None:
+        """Indexes the tensors of a model with this config. `more_names` renames others, as a drafter has them."""
         self._tensors = {name: one for name, one in header.tensors.items() if not name.startswith(_TOWERS)}
         self._interleaves_rope = form_of_file(header)[1].interleaves_rope
         self._recipes: dict[str, _Recipe] = {}
         self._stored_prefix = self._prefix = ""
         self._tensors.pop("rope_freqs.weight", None)  # The config has what it says.
+        for stored, name in (more_names or {}).items():
+            self._add_one(stored, name)
         for stored, name in _OUTSIDE_LAYERS.items():
             self._add(stored, name, change=_less(config.norm_offset if stored == "output_norm" else 0))
         for index, layer in enumerate(config.layers):

@@ -23,8 +23,8 @@ class State(struct.PyTreeNode):
     sources: tuple[Any, ...]
     calibration: Calibration
     evidence: Evidence
-    # A row holds the four fields of the planner's `Forecast` side by side, so that the host reads one array.
-    forecast: Float[Array, "rows 3*nodes+1"]
+    # A row holds the planner's `Forecast`, with its fields side by side, so that the host reads one array.
+    forecast: Float[Array, "rows 3*nodes+2"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Merged(Proposer):
         paths = jnp.zeros((paging.rows, sum(source.nodes for source in self.sources)), jnp.uint32)
         odds = jnp.zeros((*paths.shape, len(sources)))
         evidence = Evidence(jnp.full(paging.rows, -1, jnp.int32), paths, jnp.zeros_like(paths), odds)
-        return State(sources, calibration, evidence, forecast=jnp.zeros((paging.rows, 3 * self.nodes + 1)))
+        return State(sources, calibration, evidence, forecast=jnp.zeros((paging.rows, 3 * self.nodes + 2)))
 
     def reset(self, state: State, row: Array, cached: Array) -> State:
         evidence = state.evidence.replace(start=state.evidence.start.at[row].set(-1, mode="drop"))
@@ -149,9 +149,11 @@ class Merged(Proposer):
         """Describes the chosen nodes for the planner, and what the draft model has added to them."""
         model_free_odds = jnp.zeros(nodes.path.shape)
         model_levels = jnp.zeros(len(place), jnp.int32)
+        model_guess = jnp.full(len(place), -1)
         for index, source in enumerate(self.sources):
             if source.absorbs:
                 model_levels += _depth(drafts[index])
+                model_guess = jnp.where(drafts[index].count > 0, drafts[index].tokens[:, 0], -1)
             else:
                 model_free_odds += nodes.odds[:, :, index]
         levels_needed = jnp.take_along_axis(jnp.where(model_free_odds > 0, 0, nodes.ancestry.sum(2)), place, 1)
@@ -159,7 +161,7 @@ class Merged(Proposer):
         if self.absorbs and len(self.sources) > 1:
             logprobs = trees.path_logprobs(nodes, trees.normalize(model_free_odds, nodes.parent))
             model_free_chances = jnp.exp(jnp.take_along_axis(logprobs, place, 1))
-        return jnp.column_stack([chances, levels_needed, model_free_chances, model_levels])
+        return jnp.column_stack([chances, levels_needed, model_free_chances, model_guess, model_levels])
 
     def _each(self, state: State, change: Any) -> State:
         return state.replace(sources=tuple(map(change, self.sources, state.sources)))
