@@ -13,12 +13,13 @@ from sdjax.bench.projection import Projection
 from sdjax.bench.shapes import folder_for
 from sdjax.config import Options
 from sdjax.core.build import EngineConfig
-from sdjax.core.runner.sizing import Sizing, size_engine
+from sdjax.core.runner.sizing import Sizing
 from sdjax.core.runner.stages import Shape
 from sdjax.models import Checkpoint
 from sdjax.models.loading.checkpoint import with_stated_target
 from sdjax.models.loading.tensors import SHAPES_ONLY, check_load_format
 from sdjax.ops.backend import AXIS, WHOLE, Backend, aot_backend
+from sdjax.ops.host_table import host_bytes
 from sdjax.ops.sharded import bytes_per_device
 from sdjax.platform.gpu_specs import GpuSpec, aot_devices
 from sdjax.platform.memory import room_on_idle_card
@@ -81,6 +82,7 @@ class Estimate:
             "fits": sizing.problem is None,
             "problem": sizing.problem,
             "weight_bytes": sizing.weight_bytes,
+            "host_bytes": host_bytes(sizing.programs.target),
             "reserved_bytes": sizing.step_bytes,
             "kv_cache_bytes": sizing.pool_bytes,
             "kv_cache_tokens": sizing.cache_tokens,
@@ -148,6 +150,5 @@ def _size(options: Options, card: GpuSpec, backend: Backend) -> Sizing:
         options = dataclasses.replace(options, load_format=SHAPES_ONLY, speculative_config=speculative)
         engine_config = EngineConfig.of(options, checkpoint, checkpoint.config(), backend)
         drafter = engine_config.load_drafter()
-        target = engine_config.load_target(drafter=drafter)
-    room = room_on_idle_card(card.memory_bytes, options.gpu_memory_utilization)
-    return size_engine(options, target, drafter, engine_config.proposer, room.less(bytes_per_device((target, drafter))))
+        room = room_on_idle_card(card.memory_bytes, options.gpu_memory_utilization)
+        return engine_config.fitted(drafter, room.less(bytes_per_device(drafter)))[1]

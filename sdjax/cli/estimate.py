@@ -51,6 +51,8 @@ def _as_text(model: str, report: dict[str, Any]) -> str:
         ["KV cache", report["kv_cache_bytes"] / 1e9, f"GB, which is {report['kv_cache_tokens']:,} tokens"],
     ]
     lines = [f"{model} fits an {report['card']}. On each device:", tabulate(sizes, tablefmt="plain", floatfmt=".2f")]
+    if report["host_bytes"]:
+        lines.append(f"Its embedding takes {report['host_bytes'] / 1e9:.2f} GB of the host's memory.")
     if report["window_tokens"]:
         lines.append(f"In sliding layers it holds {report['window_tokens']:,} tokens, which are those within windows.")
     lines += [

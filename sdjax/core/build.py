@@ -26,9 +26,11 @@ from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.named import NamedWeights
 from sdjax.models.traffic import weights_read
 from sdjax.ops.backend import Backend, choose_backend, make_mesh
+from sdjax.ops.host_table import host_bytes
 from sdjax.ops.sharded import bytes_per_device
 from sdjax.platform import allocator, claims, memory
 from sdjax.platform.devices import default_device
+from sdjax.platform.mapped import can_map
 from sdjax.spec import Proposer
 from sdjax.spec.proposers.checkpoint import Drafter
 from sdjax.spec.proposers.registry import choose_drafter, choose_shortlist, with_forecasts
@@ -48,6 +50,7 @@ class EngineConfig(NamedTuple):
     backend: Backend
     drafter: Drafter | None
     proposer: Proposer | None
+    saves_memory: bool = False  # `fitted` sets it. See `WeightSource`.
 
     @classmethod
     def of(cls, options: Options, checkpoint: Checkpoint, config: DecoderConfig, backend: Backend) -> "EngineConfig":
@@ -70,8 +73,20 @@ class EngineConfig(NamedTuple):
         shortlist = None
         if self.drafter and (speculative := self.options.speculative_config):
             shortlist = choose_shortlist(speculative, self.config, self.drafter, drafter, self.backend.shards)
-        target = load_decoder(self.checkpoint, self.config, self.dtype, self.backend, load_format, rounding, shortlist)
+        given = self.checkpoint, self.config, self.dtype, self.backend
+        target = load_decoder(*given, load_format, rounding, shortlist, self.saves_memory)
         return self._with_checked_cache(target, load_format)
+
+    def fitted(self, drafter: Any, room: memory.Room, may_save: bool = True) -> tuple["EngineConfig", Sizing]:
+        """Sizes an engine on a GPU by its target's shapes. Only if memory is short does the result save some.
+
+        `room` is what the drafter leaves. The drafter may be abstract.
+        """
+        target = self.load_target(SHAPES_ONLY, drafter)
+        sizing = size_engine(self.options, target, drafter, self.proposer, room.less(bytes_per_device(target)))
+        if may_save and sizing.is_short(self.options):
+            return self._replace(saves_memory=True).fitted(drafter, room, may_save=False)
+        return self, sizing
 
     def load_drafter(self) -> Any:
         speculative = self.options.speculative_config
@@ -112,7 +127,11 @@ def build_core(
         logger.warning('The checkpoint is in float32. On a GPU, dtype="%s" takes half the memory and is faster.', half)
 
     allocator.keep_freed_memory(*placement.device_set)
-    _check_target_fits(engine_config, None)
+    if speculative:  # A target that cannot fit alone is refused before its drafter is fetched.
+        alone = dataclasses.replace(options, speculative_config=None)
+        _fit_target(engine_config._replace(options=alone, drafter=None, proposer=None), None)
+    else:
+        engine_config = _fit_target(engine_config, None)
     if not backend.on_cpu:
         outline = engine_config.load_target(SHAPES_ONLY)
         engine_config = engine_config._replace(backend=tuned_backend(outline, options.caches_in_fp8, store))
@@ -172,8 +191,8 @@ def _load_and_size(engine_config: EngineConfig) -> tuple[Weights, Weights, Sizin
     with contextlib.ExitStack() as undo:
         drafter = Weights(engine_config.load_drafter, default_device(), placement)
         undo.callback(drafter.drop)
-        if drafter.abstract is not None:
-            _check_target_fits(engine_config, drafter.abstract)
+        if options.speculative_config:
+            engine_config = _fit_target(engine_config, drafter.abstract)
         load_target = functools.partial(engine_config.load_target, drafter=drafter.abstract)
         target = Weights(load_target, default_device(), placement)
         undo.callback(target.drop)
@@ -193,20 +212,20 @@ def _load_and_size(engine_config: EngineConfig) -> tuple[Weights, Weights, Sizin
     return target, drafter, sizing, claim
 
 
-def _check_target_fits(engine_config: EngineConfig, loaded_drafter: Any) -> None:
-    """Raises `DoesNotFit` if a GPU has no room for the target, judging by its shapes.
+def _fit_target(engine_config: EngineConfig, loaded_drafter: Any) -> EngineConfig:
+    """Settles how a GPU is to hold the target, judging by its shapes. Raises `DoesNotFit` if there is no room for it.
 
     Loading a model that is too large would end in XLA's own error, and only after the download.
     """
     if engine_config.backend.on_cpu:
-        return
-    options, proposer = engine_config.options, engine_config.proposer
-    if loaded_drafter is None:
-        options, proposer = dataclasses.replace(options, speculative_config=None), None
-    target = engine_config.load_target(SHAPES_ONLY, loaded_drafter)
+        return engine_config
     devices = engine_config.backend.placement().device_set
-    if room := memory.room(devices, options.gpu_memory_utilization, bytes_per_device(loaded_drafter)):
-        size_engine(options, target, loaded_drafter, proposer, room.less(bytes_per_device(target))).check_fits()
+    room = memory.room(devices, engine_config.options.gpu_memory_utilization, bytes_per_device(loaded_drafter))
+    if room is None:
+        return engine_config
+    engine_config, sizing = engine_config.fitted(loaded_drafter, room, all(map(can_map, devices)))
+    sizing.check_fits()
+    return engine_config
 
 
 def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
@@ -215,6 +234,8 @@ def _log_sizes(sizing: Sizing, wanted_length: int) -> None:
         logger.warning(
             "max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_length, limits.max_model_len
         )
+    if on_host := host_bytes(sizing.programs.target):
+        logger.info("Memory is short, so the embedding's %.2f GB stay in the host's memory", on_host / 1e9)
     logger.info("The KV cache holds %d tokens in %.2f GB", sizing.cache_tokens, sizing.pool_bytes / 1e9)
     if limits.window:
         logger.info(

@@ -49,6 +49,7 @@ class Limits:
     max_model_len: int
     chunked: bool = True  # A prompt may be read over several steps.
     decode_tokens: int | None = None  # Decoding sequences take at most this many of a step's tokens.
+    logprob_tokens: int = 256  # One launch on a GPU computes the logprobs of at most this many.
     drafter: DrafterLimits = DrafterLimits()
     window: int | None = None  # If the sliding layers free their pages, this is their widest window.
     window_pages: int = 0  # Their pools then have this many.

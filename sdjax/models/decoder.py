@@ -52,8 +52,9 @@ class Decoder(NamedWeights):
         super().__init__(source)
         self.config = config
         self.origin = Origin()
+        self.saves_memory = source.saves_memory
         body = source / "model"
-        embedding = body.for_logits() if config.tied else body
+        embedding = body.for_logits() if config.tied else body.for_lookup()
         self.embed_tokens = Linear(embedding, config.hidden_size, {"embed_tokens": config.vocab_size})
         self.layers = nnx.List(make_layers(config, body))
         self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps, offset=config.norm_offset)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from sdjax.ops.attention import KVPool
 from sdjax.ops.dispatch import AXIS, COLUMNS, WHOLE, Backend
+from sdjax.ops.host_table import HostTable
 from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, quantize, starts_of
 from sdjax.ops.quant.block_forms import BlockForm
 from sdjax.ops.quant.block_matrix import BlockMatrix, join, make_concatenated
@@ -157,8 +158,8 @@ def bytes_per_device(state: Any) -> int:
 
     The arrays may be abstract.
     """
-    values = jax.tree.leaves(state, is_leaf=lambda value: _shards(value) > 1)
-    return sum(bytes_of(value) // _shards(value) for value in values)
+    values = jax.tree.leaves(state, is_leaf=lambda value: isinstance(value, HostTable) or _shards(value) > 1)
+    return sum(bytes_of(value) // _shards(value) for value in values if not isinstance(value, HostTable))
 
 
 def weight_matrices(weights: Any, outside: Any = ()) -> list[tuple[BlockMatrix | DenseMatrix, tuple[int, int]]]:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import logging
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ CONTEXT_BYTES = 400 * 2**20  # An estimate assumes that the process's own contex
 
 _RELEASE_THRESHOLD = 4  # CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
 _RESERVED_MEM_CURRENT = 5  # CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+_PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
 
 
 class Memory(NamedTuple):
@@ -70,17 +72,44 @@ def trim_pool(ordinal: int) -> None:
         logger.warning("Freed GPU memory could not be returned to the driver: %s", error)
 
 
+def pinned_bytes(size: int, ordinal: int) -> Any:
+    """Returns a buffer of the host that every GPU can read. It is freed with its last reference.
+
+    JAX must be using the GPU `ordinal`, since the memory belongs to that one's context.
+    """
+    address = ctypes.c_void_p()
+    with _in_context(ordinal):
+        _call("cuMemHostAlloc", ctypes.byref(address), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
+    assert address.value
+    buffer = (ctypes.c_uint8 * size).from_address(address.value)
+    weakref.finalize(buffer, _free_pinned, address, ordinal).atexit = False
+    return buffer
+
+
+def _free_pinned(address: ctypes.c_void_p, ordinal: int) -> None:
+    with _in_context(ordinal):
+        _call("cuCtxSynchronize")  # XLA lets go of an array as soon as the programs that read it are queued.
+        _call("cuMemFreeHost", address)
+
+
 @contextlib.contextmanager
 def _default_pool(ordinal: int) -> Iterator[ctypes.c_void_p]:
-    device, context, pool = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
+    pool = ctypes.c_void_p()
+    with _in_context(ordinal) as device:
+        _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), device)
+        yield pool
+
+
+@contextlib.contextmanager
+def _in_context(ordinal: int) -> Iterator[ctypes.c_int]:
+    device, context = ctypes.c_int(), ctypes.c_void_p()
     _call("cuDeviceGet", ctypes.byref(device), ordinal)
     with contextlib.ExitStack() as undo:
         _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
         undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
         _call("cuCtxPushCurrent_v2", context)
         undo.callback(_call, "cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
-        _call("cuDeviceGetDefaultMemPool", ctypes.byref(pool), device)
-        yield pool
+        yield device
 
 
 def _call(name: str, *arguments: Any) -> None:

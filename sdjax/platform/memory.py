@@ -61,7 +61,7 @@ def pinned(array: jax.Array) -> jax.Array | None:
         return None
 
 
-def to_host(array: jax.Array) -> np.ndarray:
+def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
     """Returns a writable copy on the host."""
     copy = host_empty(array.shape, array.dtype)
     copy[...] = array

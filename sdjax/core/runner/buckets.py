@@ -137,7 +137,7 @@ class Buckets:
             limits,
             *_stage_sizes(limits, ladders),
             filtered=(False, True),
-            logprob_sizes=_up_to([16], min(256, limits.tokens)),
+            logprob_sizes=_up_to([16], min(limits.logprob_tokens, limits.tokens)),
             tops=tuple(sorted({0, *tops})),
             depths=() if deepest is None else _up_to([0, *halfway], deepest),
             fused=_fused_buckets(limits, _shrunk(ladders["planned"], free_tokens), most_fused),

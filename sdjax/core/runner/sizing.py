@@ -31,22 +31,26 @@ from sdjax.spec.row_format import table_width
 
 
 class _Tier(NamedTuple):
-    """The defaults of max_num_seqs and max_num_batched_tokens."""
+    """The defaults of max_num_seqs and max_num_batched_tokens, and the other sizes that give way with them."""
 
     rows: int
     tokens: int
+    decode_tokens: int = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a token.
+    saved_states: int = 4  # More rows get more of both.
 
 
 _CPU_TIER = _Tier(32, 256)
 _GPU_TIERS = (_Tier(256, 2048), _Tier(128, 2048), _Tier(64, 1024), _Tier(32, 512), _Tier(16, 256))
 _HYBRID_TIERS = (_Tier(8, 256), _Tier(4, 256), _Tier(2, 256))  # Recurrent states make rows large.
+# A hybrid that is short of memory goes on to these. Their logits are those of one whole draft.
+_LEAN_TIERS = (_Tier(2, 256, decode_tokens=64), _Tier(2, 256, decode_tokens=64, saved_states=2))
+_WANTED_CONTEXT = 2**15  # With less, and no max_model_len to go by, a GPU is short of memory.
 _STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
 _HYBRID_STEPS_SHARE = 0.7  # Recurrent states count among the steps, though they do the work of a cache.
-_LEAST_DECODE_TOKENS = 512  # Beyond about this many a GPU is bound by arithmetic, and a draft node costs a whole token.
 # Window pages get this share of what they would if there were one for every page. Short requests then lose little
 # room, and the rest of the memory goes a long way for long ones.
 _WINDOW_SHARE = 0.8
-_LEAST_SAVED_STATES = 4
+_LOGPROB_TOKENS = 256
 _MARGIN = 2**28  # This covers fragmentation, and the constants of the programs.
 
 
@@ -84,6 +88,12 @@ class Sizing(NamedTuple):
         limits = self.limits
         all_slide = limits.window and all(self.programs.target.config.windows)
         return (limits.window_pages if all_slide else limits.num_pages) * limits.page_size
+
+    def is_short(self, options: Options) -> bool:
+        """Returns whether the engine does not fit, or memory has cut its context to less than most users need."""
+        wanted = min(_WANTED_CONTEXT, self.programs.target.config.max_length)
+        is_cut = self.fills_room and not options.max_model_len and self.limits.max_model_len < wanted
+        return is_cut or bool(self.problem)
 
     def check_fits(self) -> None:
         if self.problem:
@@ -131,9 +141,11 @@ class _Sizer:
 
     def sizing(self) -> Sizing:
         """Returns the sizes with the largest steps that leave room for what the user has asked for."""
-        for tier in self._tiers():
+        # Fewer rows leave a hybrid much more context. They would only slow any other model down.
+        seeks_context = self.target.saves_memory and self.target.config.is_recurrent
+        for tier in (*self._tiers(), *(_LEAN_TIERS if seeks_context else ())):
             sizing = self._sizing_at(tier)
-            if not sizing.problem:
+            if not (sizing.is_short(self.options) if seeks_context else sizing.problem):
                 break
         return sizing
 
@@ -199,22 +211,23 @@ class _Sizer:
         return Limits(
             rows=rows,
             tokens=tokens,
-            decode_tokens=None if whole_step else max(_LEAST_DECODE_TOKENS, 4 * rows),
+            decode_tokens=None if whole_step else max(tier.decode_tokens, 4 * rows),
+            logprob_tokens=min(_LOGPROB_TOKENS, tier.decode_tokens),
             num_pages=0,
             page_size=options.block_size,
             max_model_len=length,
             chunked=options.enable_chunked_prefill,
             drafter=self._drafter_limits(length),
             window=self._window(),
-            saved_states=self._saved_states(rows),
+            saved_states=self._saved_states(tier, rows),
             adapter_slots=options.lora_slots,
             adapter_rank=options.lora_rank,
         )
 
-    def _saved_states(self, rows: int) -> int:
+    def _saved_states(self, tier: _Tier, rows: int) -> int:
         if not self.target.config.is_recurrent:
             return 0
-        return max(_LEAST_SAVED_STATES, rows // 2) if self.options.enable_prefix_caching else 1
+        return max(tier.saved_states, rows // 2) if self.options.enable_prefix_caching else 1
 
     def _window(self) -> int | None:
         """Returns the widest window, or None if no request is long enough for a page to leave every window."""
@@ -390,7 +403,7 @@ def temporary_bytes(limits: Limits, config: DecoderConfig, proposer: Proposer | 
     """Returns a bound on what a program needs beside its arguments. The factors are fitted to programs for GPUs."""
     drafted = limits.rows * (proposer.logits_per_request if proposer else 1)
     distributions = limits.rows * limits.drafter.nodes * (proposer.distribution_size or 0) if proposer else 0
-    logits = max(limits.max_logits, drafted, min(256, limits.tokens)) * config.vocab_size
+    logits = max(limits.max_logits, drafted, min(limits.logprob_tokens, limits.tokens)) * config.vocab_size
     activations = limits.tokens * max(_widest_activations(layer, config.hidden_size) for layer in config.layers)
     return 16 * max(logits, activations) + 8 * distributions + 8 * limits.rows * limits.max_model_len
 

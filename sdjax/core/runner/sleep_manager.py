@@ -50,6 +50,7 @@ class SleepManager:
         tuned = [drafter] if drafter.is_updated else []
         self.free(kept_on_host=self._models if level == 1 else tuned)
         in_use = sum(array.nbytes for array in jax.live_arrays() if array.sharding.memory_kind == "device")
+        in_use -= sum(weights.mapped_bytes for weights in self._models if level == 1)
         logger.info("Sleep freed %.2f GB; %.2f GB of JAX arrays are still in use", freed / 1e9, in_use / 1e9)
 
     def free(self, kept_on_host: Collection[Weights] = ()) -> None:

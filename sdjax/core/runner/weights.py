@@ -14,7 +14,9 @@ from sdjax._utils.checks import did_you_mean
 from sdjax._utils.torch_tensors import from_torch
 from sdjax.models.loading.expert_names import pieces_of, stack_name, stacked
 from sdjax.models.named import NamedWeights, Place
+from sdjax.ops.host_table import host_bytes, leaves_on_host
 from sdjax.platform import memory
+from sdjax.platform.mapped import to_mapped
 
 
 class _Catalog(NamedTuple):
@@ -44,7 +46,9 @@ class Weights:
         model = self._read()
         self._shardings = [leaf.sharding for leaf in jax.tree.leaves(model)]
         self.abstract: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
-        self.nbytes = memory.bytes_of(model)
+        self._is_mapped = leaves_on_host(model)  # These arrays are in the host's memory, also while they are awake.
+        self.mapped_bytes = host_bytes(model)
+        self.nbytes = memory.bytes_of(model) - self.mapped_bytes
         self.missing: set[str] = set()  # A level 2 sleep or an interrupted update has left these empty.
         self.is_updated = False
         self._hold(model)
@@ -67,8 +71,11 @@ class Weights:
         """Moves the arrays to the host, one at a time, so that on a CPU the weights are never held twice."""
         self.arrays = ()
         pins = self._device.platform != "cpu"
-        with memory.awaiting_free(self._stored[: self._on_device]):
+        with memory.awaiting_free(self._in_device_memory(self._stored[: self._on_device])):
             while self._on_device:
+                if self._is_mapped[self._on_device - 1]:
+                    self._on_device -= 1
+                    continue
                 array = self._stored[self._on_device - 1]
                 copy = memory.pinned(array) if pins else None
                 pins = copy is not None  # XLA waits for seconds before it refuses, so one refusal has to do.
@@ -94,7 +101,10 @@ class Weights:
             self._stored = [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self.abstract)]
         while self._on_device < len(self._stored):
             index = self._on_device
-            self._stored[index] = memory.to_device(self._stored[index], self._shardings[index])
+            if not self._is_mapped[index]:
+                self._stored[index] = memory.to_device(self._stored[index], self._shardings[index])
+            elif isinstance(self._stored[index], np.ndarray):
+                self._stored[index] = to_mapped(self._stored[index], self._shardings[index])
             self._on_device += 1
         self.arrays = jax.block_until_ready(tuple(self._stored))
 
@@ -163,7 +173,7 @@ class Weights:
         """Pins host memory for the weights now, to spare the first sleep that time. JAX keeps it for reuse."""
         if self._device.platform != "cpu":
             copies = []
-            for array in self.arrays:
+            for array in self._in_device_memory(self.arrays):
                 if (copy := memory.pinned(array)) is None:
                     break
                 copies.append(copy)
@@ -177,6 +187,10 @@ class Weights:
     @functools.cached_property
     def _leaf_indices(self) -> dict[int, int]:
         return {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(self.abstract))}
+
+    def _in_device_memory(self, arrays: Iterable[Any]) -> list[Any]:
+        """Returns those that are not mapped, of the model's first so many arrays."""
+        return [array for array, is_mapped in zip(arrays, self._is_mapped, strict=False) if not is_mapped]
 
     def _flatten(self, part: Any) -> tuple[list[int], Any]:
         """Returns where the leaves of a part of `abstract` are among the arrays, and the part's structure."""

@@ -89,7 +89,7 @@ class _WithLayerInputs(Decoder):
         assert isinstance(first, _LayerSpec)
         body = source / "model"
         width = config.num_layers * first.input_size
-        self.embed_tokens_per_layer = Linear(body, width, {"embed_tokens_per_layer": config.vocab_size})
+        self.embed_tokens_per_layer = Linear(body.for_lookup(), width, {"embed_tokens_per_layer": config.vocab_size})
         self.per_layer_model_projection = Linear(body, config.hidden_size, {"per_layer_model_projection": width})
         self.per_layer_projection_norm = RMSNorm(body, "per_layer_projection_norm", first.input_size, config.norm_eps)
 

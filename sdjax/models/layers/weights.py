@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,18 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sdjax.ops.backend import Backend
+from sdjax.ops.host_table import abstract_host_table, make_host_table
 from sdjax.ops.linear import Matrix, overwrite
 from sdjax.ops.low_rank import LowRank
 from sdjax.ops.norm import Residual, rms_norm, with_offset
+from sdjax.ops.quant.block_matrix import ConcatenatedMatrix
 from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, Weight, decoded
 from sdjax.ops.quant.rounding import abstract_rounded, round_to_blocks
 from sdjax.ops.sharded import abstract_matrix, make_sharded
 from sdjax.platform import memory
+
+_PIECE_BYTES = 2**28
+_PIECE_ROWS = 128  # A piece has a multiple of this, so that it is whole tiles of a product.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,10 @@ class WeightSource:
     prefix: str = ""
     rounding: str | None = None  # Matrices of floats are rounded to this: "int8", or an encoding of `Blocks`.
     abstract: bool = False  # Each weight is only a shape and a type.
+    # An embedding then stays in the host's memory. A head is held in pieces, since XLA needs room for a copy of the
+    # largest matrix while it compiles.
+    saves_memory: bool = False
+    use: Literal["layer", "lookup", "logits"] = "layer"
 
     def __truediv__(self, name: str) -> "WeightSource":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
@@ -41,7 +50,11 @@ class WeightSource:
 
     def for_logits(self) -> "WeightSource":
         """Returns the source for a head, in which four bits cost far more accuracy than they save memory."""
-        return dataclasses.replace(self, rounding="int6") if self.rounding == "int4" else self
+        return dataclasses.replace(self, use="logits", rounding="int6" if self.rounding == "int4" else self.rounding)
+
+    def for_lookup(self) -> "WeightSource":
+        """Returns the source for an embedding that nothing is multiplied by."""
+        return dataclasses.replace(self, use="lookup")
 
     def tensor(self, name: str, *shape: int) -> np.ndarray:
         """Reads a tensor as floats."""
@@ -59,12 +72,31 @@ class WeightSource:
         """Stacks the rows of the named parts."""
         weights = [self._rounded(part) for part in parts.values()]
         to_int8 = self.rounding == "int8" and not any(isinstance(weight, Blocks) for weight in weights)
+        if self.saves_memory and self.use == "lookup":
+            return self._host_table(weights[0], to_int8)
+        make = abstract_matrix if self.abstract else make_sharded
+        if self.saves_memory and self.use == "logits" and len(starts := self._piece_starts(weights[0])) > 1:
+            pieces = [weights[0][start : start + starts.step] for start in starts]
+            matrices = tuple(make([piece], self.dtype, self.backend, to_int8, by_inputs) for piece in pieces)
+            return ConcatenatedMatrix(matrices, tuple(starts))
         try:
-            make = abstract_matrix if self.abstract else make_sharded
             return make(weights, self.dtype, self.backend, to_int8, by_inputs)
         except GroupIsCut as error:
             name = self.prefix + next(iter(parts))
             raise ValueError(f"{name} cannot be split over {self.backend.shards} devices: {error}") from error
+
+    def _host_table(self, weight: Weight, to_int8: bool) -> Matrix:
+        if self.abstract:
+            return abstract_host_table(weight, self.dtype, to_int8)
+        return make_host_table(weight, self.dtype, self.backend.placement(), to_int8)
+
+    def _piece_starts(self, head: Weight) -> range:
+        """Returns the first row of each of a head's pieces. One that XLA does not multiply itself stays whole."""
+        rows, inputs = head.shape
+        if isinstance(head, Blocks) and self.backend.has_kernel("block_product"):
+            return range(1)
+        fitting = _PIECE_BYTES * self.backend.shards // (inputs * self.dtype.itemsize)
+        return range(0, rows, max(_PIECE_ROWS, fitting - fitting % _PIECE_ROWS))
 
     def _rounded(self, weight: Weight) -> Weight:
         if isinstance(weight, Blocks) or not (encoding := self.block_encoding):

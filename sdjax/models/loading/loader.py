@@ -123,6 +123,7 @@ def load_decoder(
     load_format: str,
     rounding: str | None = None,
     shortlist: ShortlistSpec | None = None,
+    saves_memory: bool = False,
 ) -> Decoder:
     """Builds the config's model from the checkpoint's tensors, and checks the kernels that it uses."""
     tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else PICKLES)
@@ -132,7 +133,7 @@ def load_decoder(
         config = dataclasses.replace(config, tied=False)  # A head of its own outranks the flag, as in transformers.
     del head
     abstract = load_format == SHAPES_ONLY
-    source = WeightSource(tensors.read, dtype, backend, rounding=rounding, abstract=abstract)
+    source = WeightSource(tensors.read, dtype, backend, rounding=rounding, abstract=abstract, saves_memory=saves_memory)
     model = (config.decoder or Decoder)(config, source)
     if shortlist:
         model.add_shortlist(source, shortlist)

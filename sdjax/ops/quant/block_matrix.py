@@ -52,7 +52,7 @@ _with_rows = jax.jit(Tiles.with_rows, donate_argnums=0)
 
 
 class ConcatenatedMatrix(struct.PyTreeNode, Matrix):
-    """A fused projection whose pieces are quantised in different ways, or not at all."""
+    """A matrix in pieces of rows: a fused projection whose parts have different forms, or a very large head."""
 
     pieces: tuple[Matrix, ...]
     starts: tuple[int, ...] = struct.field(pytree_node=False)
@@ -68,6 +68,12 @@ class ConcatenatedMatrix(struct.PyTreeNode, Matrix):
 
     def dense(self) -> Array:
         return jnp.concatenate([piece.dense().astype(jnp.float32) for piece in self.pieces])
+
+    def with_rows(self, start: int, values: Any) -> Matrix:
+        """Returns the matrix with all its rows replaced."""
+        assert start == 0
+        bounds = zip(self.pieces, self.starts, (*self.starts[1:], None), strict=True)
+        return self.replace(pieces=tuple(piece.with_rows(0, values[first:end]) for piece, first, end in bounds))
 
 
 @operation
