@@ -115,6 +115,21 @@ def test_sleep_hands_the_memory_back_to_the_driver_and_waking_takes_it_again(sle
 
 
 @pytest.mark.matrix
+def test_an_embedding_on_the_host_takes_none_of_the_card_and_a_step_is_still_one_graph(driver, folders, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"tie_word_embeddings": False}))
+    options = {"speculative_config": {"model": folders["head"], "num_speculative_tokens": 2}, "max_num_seqs": 1}
+    roomy = Estimate.of(str(tmp_path), CARD, **options).summary()
+    options["gpu_memory_utilization"] = (roomy["weight_bytes"] + roomy["reserved_bytes"]) / CARD.memory_bytes
+    report = driver.run(engines.embedding_on_host, CARD, USED_MIB[0], model=str(tmp_path), **options)
+    estimate = Estimate.of(str(tmp_path), CARD, **options).summary()
+    assert report["mapped_mib"] == estimate["host_bytes"] / 2**20 > 30
+    assert report["kv_cache_tokens"] == estimate["kv_cache_tokens"]
+    assert report["taken_mib"] < report["device_mib"] + report["mapped_mib"] / 2
+    assert report["launches"] == report["launches_after"] == ONE_GRAPH
+    assert report["keeps_values"]
+
+
+@pytest.mark.matrix
 def test_a_t4_gets_float16_and_the_reference_at_once_as_estimated(driver, folders):
     report = driver.run(engines.plain_step, T4, USED_MIB[0], model=folders["target"])
     assert (report["dtype"], report["kernels"], report["imports_triton"]) == ("float16", "reference", False)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sdjax import LLM
 from sdjax.core.compilation import tuning
@@ -39,6 +40,28 @@ def sleep_and_wake(others_mib, **options):
     llm.sleep()
     report["free_mib_when_full"] = {used: _free_when_full(used) for used in others_mib}
     return report
+
+
+def embedding_on_host(**options):
+    """Reports on an engine whose card has no room for its embedding, through a step, an update and a sleep."""
+    before = free_mib()
+    llm, report = _start(enable_sleep_mode=True, **options)
+    runner = _runner(llm)
+    report["taken_mib"] = before - free_mib()
+    report["launches"] = _step(llm, 1)["launches"]
+
+    shape = runner.target.abstract.embed_tokens.matrix.rows.shape
+    values = np.resize(np.arange(251).astype(jnp.bfloat16), shape)
+    llm.update_weights({"model.embed_tokens.weight": values})
+    llm.sleep()
+    llm.wake_up()
+    table = runner.target.model().embed_tokens.matrix.rows
+    report["keeps_values"] = table.dtype == jnp.bfloat16 and np.array_equal(table, values)
+    report["launches_after"] = _step(llm, 1)["launches"]
+    return report | {
+        "mapped_mib": runner.target.mapped_bytes / 2**20,
+        "device_mib": (runner.target.nbytes + runner.drafter.nbytes + runner.state_bytes) / 2**20,
+    }
 
 
 def plain_step(**options):
