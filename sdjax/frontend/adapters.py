@@ -1,17 +1,21 @@
 """Reads the LoRA adapters that requests name, and caches them in host memory."""
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cachetools
+import numpy as np
 
 from sdjax.config import Options
 from sdjax.core.messages import Adapter
 from sdjax.frontend.model_files import ModelFiles
 from sdjax.frontend.peft import PeftReader
 from sdjax.lora.request import LoRARequest
+from sdjax.models.loading.checkpoint import PICKLES
+from sdjax.models.loading.tensors import open_tensors
 
 _USUALLY_KEPT = 8
 
@@ -43,7 +47,8 @@ class Adapters:
     def __init__(self, options: Options, files: ModelFiles, modules: Mapping[str, tuple[int, int]]) -> None:
         self._is_enabled = options.enable_lora
         self._checkpoint = files.checkpoint
-        self._reader = PeftReader(str(files.checkpoint), modules, files.config.rename, options.lora_rank)
+        base_floats = functools.partial(_base_floats, options, files)
+        self._reader = PeftReader(str(files.checkpoint), modules, files.config.rename, options.lora_rank, base_floats)
         self._kept = cachetools.LRUCache[int, _Kept](options.max_cpu_loras or max(options.lora_slots, _USUALLY_KEPT))
         self._lock = threading.Lock()
 
@@ -111,3 +116,12 @@ def _stamp(file: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_mtime_ns, status.st_size
+
+
+def _base_floats(options: Options, files: ModelFiles, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Reads the base's head or embedding. Returns None if it is quantised or random, or may be on another machine."""
+    if options.load_format == "dummy" or options.data_parallel_backend == "ray" or files.checkpoint.gguf:
+        return None
+    tensors = open_tensors(files.checkpoint, options.load_format, files.config.rename, PICKLES)
+    weight = tensors.read(name if tensors.has(name, True) else "model.embed_tokens.weight", shape)
+    return weight if isinstance(weight, np.ndarray) else None

@@ -16,6 +16,9 @@ from sdjax.core.messages import Adapter
 from sdjax.models.loading.stored import FLOATS, Entry, list_tensors
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(?:\.default)?\.weight")
+# Beside an adapter of lm_head, PEFT saves the base's own head and embedding.
+_BASE_COPY = re.compile(r"(?:base_model\.model\.)?(?P<module>.*(?:lm_head|embed_tokens))(?:\.base_layer)?\.weight")
+_COMPARED_AT_ONCE = 1024
 _HUB_ID = re.compile(r"\w[\w.-]*/(?P<name>[\w.-]+)(?::\w+)?")
 # With any of these, PEFT computes something else than the base's product plus a scaled B A x.
 _VARIANTS = (
@@ -35,6 +38,7 @@ class PeftReader:
     modules: Mapping[str, tuple[int, int]]  # The outputs and inputs of each module that can be adapted.
     rename: Callable[[str], str | None]
     max_rank: int
+    base_floats: Callable[[str, tuple[int, ...]], np.ndarray | None]  # It reads a tensor of the base, if it can.
 
     def read_file(self, config: Mapping[str, Any], file: Path) -> Adapter:
         return self._read(config, list_tensors(file))
@@ -48,6 +52,9 @@ class PeftReader:
         self._check_base(stated)
         halves: dict[str, dict[str, Entry]] = {}
         for name, entry in entries.items():
+            if copy := _BASE_COPY.fullmatch(name):
+                self._check_copy(copy["module"], entry)
+                continue
             found = _FACTOR.fullmatch(name)
             if not found:
                 raise ValueError(f"its tensor {name} is no lora_A or lora_B of a linear layer")
@@ -92,11 +99,25 @@ class PeftReader:
                 f"if those are one model, give base_model_name={self.base!r}"
             )
 
+    def _check_copy(self, module: str, entry: Entry) -> None:
+        """Refuses a head or an embedding that is not the base's. PEFT would load it in place of that."""
+        advice = "merge the adapter into its base"
+        if entry.kind not in FLOATS or entry.shape != self.modules["lm_head"]:
+            raise ValueError(f"its {module} is {entry.shape}, but {self.modules['lm_head']} in {self.base}; {advice}")
+        name = "lm_head.weight" if module.endswith("lm_head") else "model.embed_tokens.weight"
+        if (ours := self.base_floats(name, entry.shape)) is None:
+            return
+        theirs = entry.load()
+        for start in range(0, len(ours), _COMPARED_AT_ONCE):
+            first, second = (one[start : start + _COMPARED_AT_ONCE].astype(np.float32) for one in (ours, theirs))
+            if not np.allclose(first, second, rtol=2**-7, atol=1e-6):  # Either may have been rounded to 16 bits.
+                raise ValueError(f"it holds other weights for {module} than {self.base} has; {advice}")
+
     def _check_shapes(self, module: str, own: str, pair: Mapping[str, Entry], origin: str) -> None:
         if own not in self.modules:
             raise ValueError(
                 f"its target {module} is no layer of {self.base} that can be adapted, "
-                f"as embeddings, lm_head and experts cannot{origin}"
+                f"as embeddings and experts cannot{origin}"
             )
         if len(pair) < 2:
             raise ValueError(f"its {module} has lora_{min(pair)} alone")

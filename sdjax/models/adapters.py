@@ -11,9 +11,11 @@ from jaxtyping import Array, Int
 
 from sdjax.models.decoder import Decoder
 from sdjax.models.layers.weights import Linear
+from sdjax.ops.linear import Matrix
 from sdjax.ops.low_rank import LowRank
+from sdjax.ops.unembedding import with_adapters
 
-_NOT_ADAPTED = ("embed_tokens", "embed_tokens_per_layer", "lm_head")
+_NOT_IN_LAYERS = ("embed_tokens", "embed_tokens_per_layer", "lm_head")
 
 
 class Stack(NamedTuple):
@@ -23,13 +25,22 @@ class Stack(NamedTuple):
     up: Any  # [projections, slots, rank, outputs]
 
 
-Bank = tuple[Stack, ...]
+Bank = tuple[Stack, ...]  # The last stack is the head's.
+
+
+class _Projection(NamedTuple):
+    names: tuple[str, ...]  # These are the Hugging Face names of its parts.
+    linear: Linear
 
 
 def adaptable_modules(model: Decoder) -> dict[str, tuple[int, int]]:
     """Returns the outputs and inputs of each, by its Hugging Face name."""
-    linears = [pair for group in _groups(model) for pair in group]
-    return {prefix + name: (size, linear.inputs) for prefix, linear in linears for name, size in linear.parts}
+    return {
+        name: (size, linear.inputs)
+        for group in _groups(model)
+        for names, linear in group
+        for name, (_, size) in zip(names, linear.parts, strict=True)
+    }
 
 
 def empty_bank(model: Decoder, slots: int, rank: int, xp: Any = jnp) -> Bank:
@@ -46,11 +57,11 @@ def bank_of(model: Decoder, factors: Mapping[str, tuple[np.ndarray, np.ndarray]]
     """Returns a bank of one slot, on the host. What the adapter leaves out is zero."""
     bank = empty_bank(model, 1, rank, np)
     for stack, group in zip(bank, _groups(model), strict=True):
-        for place, (prefix, linear) in enumerate(group):
+        for place, (names, linear) in enumerate(group):
             ups = np.split(stack.up[place, 0], np.cumsum(linear.widths)[:-1], axis=1)
-            for part, (name, _) in enumerate(linear.parts):
-                if prefix + name in factors:
-                    down, up = factors[prefix + name]
+            for part, name in enumerate(names):
+                if name in factors:
+                    down, up = factors[name]
                     stack.down[place, part, 0, : len(down)] = down
                     ups[part][: len(down)] = linear.with_head_copies(part, up).T
     return bank
@@ -68,15 +79,23 @@ def fill_slot(bank: Bank, slot: Int[Array, ""], single: Bank) -> Bank:
 
 def attach(model: Decoder, bank: Bank, slot: Int[Array, " tokens"]) -> None:
     """Has the model run each token under the adapter in its slot. It must be a traced function's copy of the model."""
-    for stack, group in zip(bank, _groups(model), strict=True):
+    for stack, group in zip(bank[:-1], _groups(model)[:-1], strict=True):
         for place, (_, linear) in enumerate(group):
             linear.adapters = nnx.data(LowRank(stack.down[place], stack.up[place], slot, model.backend))
 
 
-def _groups(model: Decoder) -> list[list[tuple[str, Linear]]]:
-    """Returns the adaptable projections with their prefixes, grouped by shape."""
+def adapted_head(model: Decoder, head: Matrix, bank: Bank, slot: Int[Array, " requests"] | None) -> Matrix:
+    """Returns the model's head under each request's adapter, if the engine has slots. The model may be abstract."""
+    if slot is None:
+        return head
+    return with_adapters(head, LowRank(bank[-1].down[0], bank[-1].up[0], slot, model.backend))
+
+
+def _groups(model: Decoder) -> list[list[_Projection]]:
+    """Returns the layers' projections, grouped by shape, and then the head, which may be the embedding too."""
     groups = collections.defaultdict(list)
     for prefix, linear in model.owners():
-        if isinstance(linear, Linear) and linear.parts[0][0] not in _NOT_ADAPTED:
-            groups[linear.inputs, *linear.widths].append((prefix, linear))
-    return list(groups.values())
+        if isinstance(linear, Linear) and linear.parts[0][0] not in _NOT_IN_LAYERS:
+            names = tuple(prefix + name for name, _ in linear.parts)
+            groups[linear.inputs, *linear.widths].append(_Projection(names, linear))
+    return [*groups.values(), [_Projection(("lm_head",), model.lm_head or model.embed_tokens)]]

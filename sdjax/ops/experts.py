@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from sdjax.ops.dispatch import AXIS, WHOLE, Backend, operation
 from sdjax.ops.linear import Matrix, QuantizedMatrix
 from sdjax.ops.quant.block_weights import each_array, reshaped, with_zero_rows
+from sdjax.ops.quant.permuted import with_permuted_inputs
 from sdjax.ops.sharded import ShardedMatrix
 from sdjax.ops.tokenwise import Activation, gated, weighted_sum
 
@@ -90,7 +91,7 @@ def apply_experts(
     """
 
     def on_one_device(gate_up: _Stack, down: _Stack, x: Array, chosen: Array, weights: Array) -> Array:
-        multiply = expert_product(chosen, stacking.experts, backend)
+        multiply = with_permuted_inputs(expert_product(chosen, stacking.experts, backend), chosen)
 
         def product(stack: _Stack, inputs: Array) -> Array:
             outputs = multiply(stack.values, inputs)

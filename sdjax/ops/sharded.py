@@ -18,6 +18,7 @@ from sdjax.ops.quant.block_forms import BlockForm
 from sdjax.ops.quant.block_matrix import BlockMatrix, join, make_concatenated
 from sdjax.ops.quant.block_tiles import Tiles
 from sdjax.ops.quant.block_weights import Blocks, repeated_row, with_zero_rows
+from sdjax.ops.quant.permuted import PermutedMatrix
 from sdjax.ops.recurrence import States
 from sdjax.platform.memory import bytes_of
 
@@ -123,6 +124,9 @@ def abstract_matrix(
             own: Matrix = BlockMatrix(
                 Tiles.abstract(BlockForm.of(run[0]), rows, run[0].inputs), dtype, backend.unsharded
             )
+            if order := run[0].order:
+                orders: Any = jax.ShapeDtypeStruct(order.array.shape, np.int32)
+                own = PermutedMatrix(own, orders, rows, order.is_slice)
         else:
             array: Any = jax.ShapeDtypeStruct((rows, run[0].shape[1]), dtype)
             own = DenseMatrix(array, backend.on_cpu)

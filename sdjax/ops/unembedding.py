@@ -1,10 +1,11 @@
-"""An output projection whose logits are scaled or capped, or which has a shortlist for drafters."""
+"""An output projection whose logits are scaled or capped, or which has adapters or a shortlist for drafters."""
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from sdjax.ops.linear import Matrix
+from sdjax.ops.low_rank import LowRank
 from sdjax.ops.shortlist import Shortlist
 
 
@@ -15,6 +16,7 @@ class Unembedding(struct.PyTreeNode, Matrix):
     scale: float = struct.field(pytree_node=False)
     cap: float | None = struct.field(pytree_node=False)
     shortlist: Shortlist | None = None  # Its rows are those of `matrix`, before the scale.
+    adapters: LowRank | None = None  # Their slots are those of the requests, until `for_rows` gives each row its own.
 
     @classmethod
     def of(cls, matrix: Matrix, scale: float, cap: float | None, shortlist: Shortlist | None = None) -> Matrix:
@@ -24,13 +26,28 @@ class Unembedding(struct.PyTreeNode, Matrix):
         return cls(matrix, scale, cap, shortlist) if scale != 1 or cap or shortlist else matrix
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
-        return capped(self.matrix.apply(x, live) * self.scale, self.cap)
+        logits = self.matrix.apply(x, live)
+        if self.adapters:
+            logits += self.adapters.terms(x, [logits.shape[1]])[0]
+        return capped(logits * self.scale, self.cap)
 
     def take(self, rows: Array) -> Array:
         return self.matrix.take(rows).astype(jnp.float32) * self.scale
 
     def dense(self) -> Array:
         return self.matrix.dense().astype(jnp.float32) * self.scale
+
+
+def with_adapters(head: Matrix, adapters: LowRank) -> Matrix:
+    """Returns the head under these adapters, which have a slot for each request. Only `for_rows` can use it."""
+    return (head if isinstance(head, Unembedding) else Unembedding(head, 1, None)).replace(adapters=adapters)
+
+
+def for_rows(head: Matrix, request: Array) -> Matrix:
+    """Returns the head for hidden states that belong to these requests."""
+    if not isinstance(head, Unembedding) or head.adapters is None:
+        return head
+    return head.replace(adapters=head.adapters.replace(slot=head.adapters.slot[request]))
 
 
 def capped(logits: Array, cap: float | None) -> Array:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sdjax.cache.batch import Runs
 from sdjax.ops.linear import Matrix
+from sdjax.ops.unembedding import for_rows
 from sdjax.platform.control import map_rows, only_if
 from sdjax.sampling import Context, process
 from sdjax.sampling.masks import Masks
@@ -60,6 +61,7 @@ def committed_logprobs(
     row = runs.row
     depth = runs.index - in_prompt[row]  # It is negative in the prompt.
     position = step.start[row] + jnp.where(depth < 0, runs.index + 1, step.known[row] + depth)
+    head = for_rows(head, row)
     logits = head.apply(hidden.at[accepted.batch_index(row, position - 1)].get(mode="clip"), runs.total)
     if processed and masks:
         masked = masks.apply(logits, row, accepted.path.at[row, jnp.maximum(depth, 0)].get(mode="clip"))

@@ -41,6 +41,7 @@ from sdjax.cache.batch import NO_ROW, NodeRuns, Runs, TokenBatch, put_rows
 from sdjax.cache.paged import KVCache
 from sdjax.models import Decoder
 from sdjax.ops.linear import Matrix
+from sdjax.ops.unembedding import for_rows
 from sdjax.sampling import rejection, sample
 from sdjax.spec.batch import Accepted, Batch, Step
 from sdjax.spec.draft import Tree
@@ -106,6 +107,7 @@ def step_logits(
     head: Matrix, hidden: Float[Array, "tokens hidden"], step: Step, size: int
 ) -> Float[Array, "size vocab"]:
     """Projects the final hidden states of the roots and nodes onto the vocabulary."""
+    head = for_rows(head, Runs.of(step.num_logits, size).row)
     return head.apply(hidden[step.scored(size)], step.num_logits.sum())
 
 

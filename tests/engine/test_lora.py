@@ -12,7 +12,7 @@ from sdjax import SamplingParams
 from sdjax.frontend import peft
 from sdjax.lora.request import LoRARequest
 from sdjax.models import load_model
-from tests.support.adapters import adapter, peft_logprobs
+from tests.support.adapters import adapter, peft_logits, peft_logprobs
 from tests.support.helpers import (
     assert_idle,
     copy_of,
@@ -67,6 +67,31 @@ def test_adapters_equal_pefts_alone_and_in_a_batch_with_the_base_and_more_adapte
     assert_equal_to_peft(llm, base, [adapter(base)])
     assert_equal_to_peft(llm, base, [adapter(base), None, partial, adapter(base, 2), None, adapter(base)])
     assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("qwen2", {"like_gpu": True}), ("gemma4", {}), ("granite", {"tensor_parallel_size": 2})],
+)
+@pytest.mark.matrix_except("llama-*")
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_of_the_head_equals_pefts_under_speculation(family, options):
+    """Qwen's head is tied, Gemma's is capped, and Granite's is scaled."""
+    base = tiny(family)
+    folders = [adapter(base, target_modules=["lm_head"]), None, adapter(base, 1, target_modules=["v_proj", "lm_head"])]
+    llm = small_llm(base, draft(base, num_tree_nodes=6), **LORA, **options)
+    assert_equal_to_peft(llm, base, folders)
+    for folder, result in zip(
+        folders, run(llm, [ids(9)] * 3, greedy(16), list(map(request, folders, (1, 2, 3)))), strict=True
+    ):
+        tokens = result.outputs[0].token_ids
+        assert peft_logits(base, folder, ids(9) + tokens)[8:].argmax(1).tolist() == tokens
+    assert llm.spec_stats().num_accepted_tokens > 20
+
+
+@pytest.mark.parametrize("start", ["mica", "nora"])
+def test_starts_that_leave_the_base_alone_are_plain_adapters(start):
+    assert_equal_to_peft(shared_llm(tiny(), **LORA), tiny(), [adapter(tiny(), init_lora_weights=start)])
 
 
 @pytest.mark.matrix
@@ -176,7 +201,8 @@ def without(part):
     [
         (lambda _: adapter(tiny(), r=16), "rank 16, more than max_lora_rank=8"),
         (lambda path: changed(adapter(tiny()), path, r=2), "rank 4, but its config says r=2"),
-        (lambda _: adapter(tiny(), target_modules=["lm_head"]), "lm_head"),
+        (lambda _: adapter(tiny(seed=1), target_modules=["lm_head"]), "other weights for"),
+        (lambda _: adapter(tiny(vocab_size=260), target_modules=["lm_head"]), r"is \(260, 64\), but \(256, 64\)"),
         (lambda _: adapter(tiny(), target_modules=["embed_tokens"]), "embed_tokens"),
         (lambda _: adapter(tiny(), use_dora=True), "use_dora is not supported"),
         (lambda _: adapter(tiny(), modules_to_save=["norm"]), "modules_to_save is not supported"),

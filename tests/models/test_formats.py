@@ -49,6 +49,7 @@ def test_weights_and_logits_are_those_of_an_independent_decoder_and_the_weights_
     [
         ("qwen2", "awq", {}),
         ("qwen3_moe", "gptq", {"moe_intermediate_size": 32}),
+        ("qwen3_moe", "gptq_act_order", {"moe_intermediate_size": 64}),
         ("qwen3_5", "fp8", {"linear_value_head_dim": 24}),
         ("qwen3_5_moe", "FP8_DYNAMIC", {}),
         ("gemma4_e", "W4A16", {}),
@@ -59,7 +60,7 @@ def test_biases_experts_recurrent_layers_and_wrappers(family, name, sizes):
     assert assert_same_model(*exported(tiny(family, **sizes), name)).prequantized_tensors()
 
 
-@pytest.mark.parametrize("name", ["W4A16_ASYM", "awq", "fp8", "modelopt", "mixed"])
+@pytest.mark.parametrize("name", ["W4A16_ASYM", "awq", "fp8", "modelopt", "mixed", "MXFP8"])
 def test_the_config_alone_gives_the_shapes_of_the_loaded_model(name):
     checkpoint = Checkpoint(exported(tiny(), name)[0])
     given = checkpoint, checkpoint.config(), jnp.dtype("bfloat16"), Backend("gpu", "reference")
@@ -98,7 +99,9 @@ def changed(part, change):
         ("W4A16", changed("weight_shape", lambda x: x + 1), f"{Q}.weight_shape is"),
         ("W4A16", changed("weight_zero_point", lambda _: torch.ones(8, 2).int()), f"no use for.*{Q}.weight_zero_point"),
         ("awq", changed("qzeros", lambda x: x[:1]), f"{Q}.qzeros .* has shape"),
-        ("gptq", changed("g_idx", lambda x: x.flip(0)), f"{Q}.g_idx .* act-order"),
+        ("gptq", changed("g_idx", lambda x: x * 0), f"{Q}.g_idx does not give each group 32"),
+        ("gptq_act_order", lambda tensors: tensors.pop(f"{Q}.g_idx"), f"lacks the tensor {Q}.g_idx"),
+        ("MXFP8", changed("weight_scale", lambda x: x | 255), f"{Q}.weight_scale has .* not finite"),
         ("gptq", changed("bias", lambda _: torch.ones(64)), f"no use for.*{Q}.bias"),
         ("fp8", changed("weight", lambda x: (x.float() * torch.nan).to(x.dtype)), f"{Q}.weight has .* not finite"),
         ("fp8", changed("weight", lambda x: x.float()), f"no use for.*{Q}.weight_scale_inv"),
@@ -131,7 +134,6 @@ def group_with(**weights):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("gptq", {"desc_act": True}, "act-order"),
         ("gptq", {"bits": 3}, "bits=3"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq", {"dynamic": {"(": {}}}, "invalid"),
@@ -142,7 +144,8 @@ def group_with(**weights):
         ("fp8", {"fmt": "e5m2"}, "e5m2"),
         ("fp8", {"weight_block_size": 128}, "rows, columns"),
         ("modelopt", {"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
-        ("W4A16", group_with(actorder="group"), "act-order"),
+        ("W8A8", group_with(actorder="group"), "act-order"),
+        ("modelopt", {"quant_algo": "INT8_PB_WO"}, "needs a group_size"),
         ("W4A16", group_with(num_bits=3), "int3"),
         ("W4A16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("W4A16", {"transform_config": {"config_groups": {}}}, "rotates"),

@@ -16,11 +16,16 @@ def adapter(base, seed=0, **config):
     return _adapted(base, seed, json.dumps(config, sort_keys=True))[0]
 
 
-def peft_logprobs(base, folder, tokens):
-    """Returns the logprob of each token but the first. With no folder they are the base's."""
+def peft_logits(base, folder, tokens):
+    """Returns the logits for each token but the first. With no folder they are the base's."""
     model = _MODELS[folder] if folder else reference_model(base)
     with torch.no_grad():
-        scores = model(input_ids=torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        return model(input_ids=torch.tensor([tokens])).logits[0, :-1]
+
+
+def peft_logprobs(base, folder, tokens):
+    """Returns the logprob of each token but the first."""
+    scores = peft_logits(base, folder, tokens).log_softmax(-1)
     return scores.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0].tolist()
 
 

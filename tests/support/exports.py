@@ -3,6 +3,7 @@
 import functools
 import json
 import tempfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +25,22 @@ SCHEMES = {
     "FP8": ("FP8", "float-quantized", {}),
     "FP8_DYNAMIC": ("FP8_DYNAMIC", "float-quantized", {}),
     "FP8_BLOCK": ("FP8_BLOCK", "float-quantized", {"block_structure": [16, 32]}),
+    "MXFP8": ("MXFP8A16", "mxfp8-quantized", {}),
     "NVFP4": ("NVFP4A16", "nvfp4-pack-quantized", {}),
 }
-OTHERS = ("awq", "gptq", "gptq_v2", "gptq_8", "fp8", "modelopt", "mixed")
+ACT_ORDERS = ("gptq_act_order", "W4A16_act_order")
+OTHERS = (
+    "awq",
+    "gptq",
+    "gptq_v2",
+    "gptq_8",
+    "fp8",
+    "modelopt",
+    "mixed",
+    "modelopt_mxfp8",
+    "modelopt_int8",
+    *ACT_ORDERS,
+)
 FORMATS = (*SCHEMES, *OTHERS)
 _GROUP = 32
 
@@ -56,6 +70,14 @@ def _exporter(name):
     """Returns a quantization_config, and a function from a module and its weight to its tensors and their values."""
     if name in SCHEMES:
         return _config(scheme_of(name)), lambda _, weight: _round_trip(weight, scheme_of(name))
+    if name in ACT_ORDERS:
+        return _act_order(name.removesuffix("_act_order"))
+    if name == "modelopt_mxfp8":
+        return {"quant_method": "modelopt", "quant_algo": "MXFP8"}, _exporter("MXFP8")[1]
+    if name == "modelopt_int8":
+        scheme = scheme_of("W8A8", strategy="group", group_size=_GROUP)
+        config = {"quant_method": "modelopt", "quant_algo": "INT8_PB_WO", "group_size": _GROUP}
+        return config, lambda _, weight: _round_trip(weight, scheme)
     if name == "mixed":
         return _mixed()
     if name == "awq":
@@ -94,6 +116,35 @@ def _mixed():
         return None if part == "k_proj" else _round_trip(weight, schemes.get(part, scheme_of("W4A16")))
 
     return _config(scheme_of("W4A16"), *schemes.values(), ignore=["lm_head", "re:.*k_proj"]), quantize
+
+
+def _act_order(name):
+    """Groups the inputs in a random order, and stores the codes in the inputs' own.
+
+    Projections of one input share their order, as in real files. The keys have another, as they could.
+    """
+    config, in_turn = _exporter(name)
+    if name == "gptq":
+        config["desc_act"] = True
+    else:
+        config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+
+    def quantize(module, weight):
+        shared = module.replace("up_proj", "gate_proj").replace("v_proj", "q_proj")
+        order = np.random.default_rng(zlib.crc32(shared.encode())).permutation(weight.shape[1])
+        parts, values = in_turn(module, weight[:, order])
+        place = np.argsort(order)
+        words = parts["qweight"].T if name == "gptq" else parts["weight_packed"]
+        codes = (words[..., None].long() >> torch.arange(0, 32, 4) & 15).reshape(len(words), -1)
+        words, groups = _words(codes[:, place], 4), torch.tensor(place // _GROUP, dtype=torch.int32)
+        own = (
+            {"qweight": words.T, "g_idx": groups}
+            if name == "gptq"
+            else {"weight_packed": words, "weight_g_idx": groups}
+        )
+        return parts | own, values[:, place]
+
+    return config, quantize
 
 
 def _round_trip(weight, scheme):

@@ -21,7 +21,7 @@ from sdjax.core.limits import Limits
 from sdjax.core.runner.programs import Arrays, Program, Programs
 from sdjax.core.runner.rows import Rows
 from sdjax.core.runner.step_io import StepInput, pack_report, pack_step, unpack_report, unpack_step
-from sdjax.models.adapters import attach
+from sdjax.models.adapters import adapted_head, attach
 from sdjax.spec import Draft, Requests
 from sdjax.spec.logprobs import committed_logprobs
 from sdjax.spec.proposers.given import unwrapped
@@ -79,7 +79,7 @@ def _stages(shape: Shape, limits: Limits) -> list[_Stage]:
             "logits",
             {"size": shape.logits, "filtered": shape.filtered},
             updates=("cache", "rows", "processors") if commits_to_cache else ("rows", "processors"),
-            reads=("head", "scored", "hidden", "masks"),
+            reads=("head", "adapters", "scored", "hidden", "masks"),
             returns=("report", "logits") if drafter.observes else ("report",),
         ),
         _Stage(
@@ -154,7 +154,8 @@ def _score(step: _Step, size: int) -> None:
 
 def _accept(step: _Step, size: int, filtered: bool) -> None:
     """Verifies the drafts, samples, and commits the new tokens."""
-    step.logits = step_logits(step.head, step.hidden, step.scored, size)
+    head = adapted_head(step.programs.target, step.head, step.adapters, step.requests.adapter)
+    step.logits = step_logits(head, step.hidden, step.scored, size)
     if filtered and step.masks is not None:
         runs = Runs.of(step.scored.num_logits, size)
         step.logits = step.masks.apply(step.logits, runs.row, runs.index)
@@ -301,10 +302,11 @@ def logprobs_program(size: int, top: int) -> Program:
         accepted = unpack_report(arrays["report"])
         asked = StepInput.unpack(arrays["table"])
         wanted = asked.prompt_logprobs, asked.output_logprobs, arrays["named_ids"]
+        head = adapted_head(programs.target, head, arrays["adapters"], requests.adapter)
         logprobs = committed_logprobs(
             head, hidden, requests, accepted, *wanted, skip, size, top, programs.processed_logprobs, masks
         )
         return {"logprobs": logprobs}
 
-    reads = "head", "rows", "processors", "report", "table", "hidden", "masks", "named_ids", "skip"
+    reads = "head", "adapters", "rows", "processors", "report", "table", "hidden", "masks", "named_ids", "skip"
     return Program("logprobs", run, (), reads, {"size": size, "top": top})

@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sdjax.ops.quant.block_weights import concatenate, decoded, form_of, reshaped
+import numpy as np
+
+from sdjax.ops.quant.block_weights import Blocks, InputOrder, concatenate, decoded, form_of, reshaped
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +34,22 @@ def pieces_of(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
 def stacked(name: str, shape: tuple[int, ...], read: Callable[[str, tuple[int, ...]], Any]) -> Any:
     """Reads the pieces of a stacked tensor, and joins them."""
     pieces = [read(*piece) for piece in pieces_of(name, shape).items()]
-    return reshaped(concatenate(in_one_form(name, pieces)), *shape[:-1])
+    return reshaped(concatenate(in_one_form(name, _with_shared_orders(pieces, shape[0]))), *shape[:-1])
+
+
+def _with_shared_orders(pieces: list[Any], experts: int) -> list[Any]:
+    """Gives each piece the orders of inputs of all the experts, so that pieces with act-order have one form.
+
+    They stay as they are if an expert's gate and up differ in their order, or if their forms differ in more.
+    """
+    if not all(isinstance(piece, Blocks) for piece in pieces) or not any(piece.order for piece in pieces):
+        return pieces
+    orders = np.stack([piece.order.array[0] if piece.order else np.arange(piece.inputs) for piece in pieces])
+    by_expert = orders.reshape(experts, -1, orders.shape[1])
+    order = InputOrder.of(by_expert[:, 0])
+    shared = [piece.replace(order=order) for piece in pieces]
+    is_one_form = all(piece.form == shared[0].form for piece in shared)
+    return shared if is_one_form and (by_expert == by_expert[:, :1]).all() else pieces
 
 
 def in_one_form(name: str, pieces: list[Any]) -> list[Any]:

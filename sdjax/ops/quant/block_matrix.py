@@ -15,6 +15,7 @@ from sdjax.ops.dispatch import Backend, operation
 from sdjax.ops.linear import DenseMatrix, Matrix, make_matrix, starts_of, sum_terms
 from sdjax.ops.quant.block_tiles import Tiles
 from sdjax.ops.quant.block_weights import Blocks, Weight, concatenate, each_array, form_of
+from sdjax.ops.quant.permuted import PermutedMatrix
 from sdjax.platform import memory
 
 
@@ -104,7 +105,12 @@ def make_concatenated(parts: Sequence[Weight], dtype: np.dtype, backend: Backend
     """Stacks parts of any form into one matrix on the default device."""
 
     def make(run: list[Any]) -> Matrix:
-        return (make_block_matrix if isinstance(run[0], Blocks) else make_matrix)(run, dtype, backend)
+        if not isinstance(run[0], Blocks):
+            return make_matrix(run, dtype, backend)
+        matrix = make_block_matrix([part.replace(order=None) for part in run], dtype, backend)
+        if (order := run[0].order) is None:
+            return matrix
+        return PermutedMatrix(matrix, memory.to_device(order.array.copy()), sum(map(len, run)), order.is_slice)
 
     return join(parts, make)
 

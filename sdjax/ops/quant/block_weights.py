@@ -10,7 +10,7 @@ i % (4 b) from bit b * (i // (4 b)) on. Five and six bits are two such planes: t
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,23 @@ class GroupIsCut(ValueError):
     """A cut between columns would leave groups that are too small for the kernels."""
 
 
+class InputOrder(NamedTuple):
+    """The input that each column of a weight belongs to, for each of its experts. It is hashable, to be in a form."""
+
+    data: bytes
+    experts: int
+    is_slice: bool  # The weight is some of another's columns, and these are that one's inputs.
+
+    @classmethod
+    def of(cls, orders: np.ndarray, is_slice: bool = False) -> "InputOrder":
+        return cls(orders.astype(np.int32).tobytes(), len(orders), is_slice)
+
+    @property
+    def array(self) -> np.ndarray:
+        """The orders as [experts, columns]."""
+        return np.frombuffer(self.data, np.int32).reshape(self.experts, -1)
+
+
 class Blocks(struct.PyTreeNode):
     """A weight of [..., outputs, inputs]. Its arrays differ only in their last axis, and may be NumPy's or JAX's.
 
@@ -52,6 +69,7 @@ class Blocks(struct.PyTreeNode):
     codes: Any  # This is the plane of the low four bits, or of all eight.
     scales: Any
     high_bits: Any = None
+    order: InputOrder | None = struct.field(pytree_node=False, default=None)  # Act-order's columns are sorted by group.
     zero: int = struct.field(pytree_node=False, default=0)
     zero_points: Any = None
     mins: Any = None
@@ -89,7 +107,12 @@ class Blocks(struct.PyTreeNode):
 
     def decoded(self) -> Any:
         """Returns the weight in float32."""
-        return self.decode(self.unpacked_codes())
+        values = self.decode(self.unpacked_codes())
+        if self.order is None:
+            return values
+        by_expert = values.reshape(self.order.experts, -1, self.inputs)
+        columns = np.argsort(self.order.array, axis=1)[:, None]
+        return _numpy_for(values).take_along_axis(by_expert, columns, axis=2).reshape(values.shape)
 
     def decode(self, codes: Any) -> Any:
         """Returns the weight that these codes, of one byte each, make with the factors."""
@@ -125,7 +148,8 @@ class Blocks(struct.PyTreeNode):
             planes = pack_codes(pick(self.unpacked_codes()), BITS[self.encoding])
         else:
             planes = jax.tree.map(pick, {"codes": self.codes, "high_bits": self.high_bits})
-        return self.replace(inputs=inputs, **planes, **factors)
+        order = self.order and InputOrder.of(pick(self.order.array), is_slice=True)
+        return self.replace(inputs=inputs, order=order, **planes, **factors)
 
     def _for_each_input(self, by_group: Any, by_super_group: Any) -> Any:
         factors = _widened(by_group)

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from sdjax.models.loading.formats.fp8 import ScaledBytes, in_tiles
+from sdjax.models.loading.formats.fp8 import MX_GROUP, Mxfp8, ScaledBytes, in_tiles
 from sdjax.models.loading.formats.modelopt import NVFP4_GROUP, Nvfp4
 from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, fields_of, group_size, integer_blocks, names_in
 from sdjax.ops.quant.block_weights import Blocks
@@ -20,11 +20,10 @@ class PackedIntegers:
     bits: int
     group: int | None
     is_symmetric: bool
+    has_act_order: bool = False
 
     def __call__(self, module: Module) -> Blocks:
         outputs, inputs, per_word = module.outputs, module.inputs, 32 // self.bits
-        if module.size("weight_g_idx"):
-            raise ValueError(f"{module.name}.weight_g_idx reorders the inputs, and act-order is not supported")
         if module.size("weight_shape"):
             stated = tuple(module.read("weight_shape", (2,), ("I64", "I32")).tolist())
             if stated != (outputs, inputs):
@@ -37,7 +36,9 @@ class PackedIntegers:
             packed = module.read("weight_zero_point", (-(-outputs // per_word), groups))
             zero_points = fields_of(packed.T, self.bits).T[:outputs]
         codes = fields_of(words, self.bits)[:, :inputs]
-        return integer_blocks(codes, self.bits, zero_points, group=group, scales=scales)
+        is_ordered = self.has_act_order or module.size("weight_g_idx")
+        order = module.input_order("weight_g_idx", group) if is_ordered else None
+        return integer_blocks(codes, self.bits, zero_points, order, group=group, scales=scales)
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme:
@@ -71,15 +72,18 @@ def _names(target: str, module: str) -> bool:
 
 
 def _reader(weights: dict[str, Any], form: str | None) -> Reader:
-    if weights.get("actorder") in (True, "group", "dynamic"):
-        raise ValueError(f"actorder={weights['actorder']!r} (act-order) is not supported; 'weight' and 'static' are")
+    has_act_order = weights.get("actorder") in (True, "group", "dynamic")  # The other kinds leave the groups whole.
+    if has_act_order and form != "pack-quantized":
+        raise ValueError(f"act-order by groups is supported only in the format 'pack-quantized', not {form!r}")
     is_float, bits = weights.get("type") == "float", weights.get("num_bits")
     is_symmetric, strategy = weights.get("symmetric", True), weights.get("strategy")
     group = group_size(weights.get("group_size"))
     if form == "nvfp4-pack-quantized" and group == NVFP4_GROUP:
         return Nvfp4("weight_packed", "weight_global_scale", global_divides=True)
     if form == "pack-quantized" and bits in (4, 8) and not is_float and strategy not in ("tensor", "block"):
-        return PackedIntegers(bits, group, is_symmetric)
+        return PackedIntegers(bits, group, is_symmetric, has_act_order and bool(group))
+    if form == "mxfp8-quantized" and group == MX_GROUP and is_symmetric:
+        return Mxfp8()
     if form in _BYTE_FORMATS and (bits == 8 or not is_float) and strategy != "tensor_group":
         if strategy == "block":
             return in_tiles(weights.get("block_structure"), is_float=is_float, is_symmetric=is_symmetric)

@@ -3,13 +3,15 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from sdjax._utils.checks import check_int
-from sdjax.models.loading.formats.scheme import Module, Scheme, group_size, head_or_any_in, integer_blocks
+from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, group_size, head_or_any_in, integer_blocks
 from sdjax.ops.quant.block_weights import Blocks
 
-METHODS = ("fp8", "fbgemm_fp8")
+METHODS = ("fp8", "fbgemm_fp8", "mxfp8")
+MX_GROUP = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,20 @@ class ScaledBytes:
         return integer_blocks(_unsigned(values), 8, zero_points, group=group, scales=scales)
 
 
+@dataclasses.dataclass(frozen=True)
+class Mxfp8:
+    """Reads e4m3 with a power of two for each 32 inputs. The file has its exponent, which is that of a bfloat16."""
+
+    def __call__(self, module: Module) -> Blocks:
+        values = module.float8_bits("weight", (module.outputs, module.inputs))
+        name = "weight_scale_inv" if module.size("weight_scale_inv") else "weight_scale"
+        exponents = module.read(name, (module.outputs, module.groups(MX_GROUP)[1]), ("U8",))
+        if exponents.max() == 0xFF:
+            raise ValueError(f"{module.name}.{name} has values that are not finite")
+        scales = (exponents.astype(np.uint16) << 7).view(jnp.bfloat16)
+        return Blocks.pack("fp8", values, group=MX_GROUP, scales=scales)
+
+
 def in_tiles(tile: Any, **settings: bool) -> ScaledBytes:
     if not isinstance(tile, list) or len(tile) != 2:
         raise ValueError(f"a block of weights must be given as [rows, columns], not {tile!r}")
@@ -52,7 +68,9 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
     if config.get("fmt", "e4m3") != "e4m3":
         raise ValueError(f"fmt={config['fmt']!r} is not supported; only e4m3 is")
     tile = config.get("weight_block_size")
-    reader = in_tiles(tile) if tile else ScaledBytes()
+    reader: Reader = in_tiles(tile) if tile else ScaledBytes()
+    if str(config.get("quant_method")).lower() == "mxfp8":
+        reader = Mxfp8()
     return Scheme(lambda _: reader, head_or_any_in(config, "modules_to_not_convert", "ignored_layers"))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sdjax.models.loading.formats.fp8 import ScaledBytes
-from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, fields_of, names_in
+from sdjax.models.loading.formats.fp8 import Mxfp8, ScaledBytes
+from sdjax.models.loading.formats.scheme import Module, Reader, Scheme, fields_of, group_size, names_in
 from sdjax.ops.quant.block_weights import Blocks, whole_row
 
 METHODS = ("modelopt", "modelopt_fp4", "modelopt_mixed")
@@ -43,6 +43,8 @@ _READERS: dict[str, Reader] = {
     "FP8_PER_CHANNEL_PER_TOKEN": ScaledBytes(),
     "FP8_PB_WO": ScaledBytes(128, 128),
     "FP8_BLOCK_SCALES": ScaledBytes(128, 128),
+    "MXFP8": Mxfp8(),
+    "INT8_PB_WO": ScaledBytes(1, is_float=False),  # The config has its group.
 }
 _WRAPPED = re.compile(r"^language_model\.model\.")  # transformers has had the two parts of this in either order.
 _NEVER_READ = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector)(\.|$)")
@@ -75,6 +77,10 @@ def _reader(config: dict[str, Any]) -> Reader:
     algorithm = str(config.get("quant_algo")).upper()
     if algorithm not in _READERS:
         raise ValueError(f"quant_algo={algorithm!r} is not supported; only {', '.join(_READERS)} are")
+    if algorithm == "INT8_PB_WO":
+        if not config.get("group_size"):
+            raise ValueError("INT8_PB_WO needs a group_size")
+        return ScaledBytes(1, group_size(config["group_size"]), is_float=False)
     if _READERS[algorithm] is _NVFP4 and config.get("group_size") not in (None, NVFP4_GROUP):
         raise ValueError(f"NVFP4 with group_size={config['group_size']!r} is not supported; only {NVFP4_GROUP} is")
     return _READERS[algorithm]

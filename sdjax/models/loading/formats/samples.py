@@ -39,10 +39,15 @@ class _RandomModule(Module):
     def size(self, part: str) -> int:
         return 0
 
+    def input_order(self, part: str, group: int) -> np.ndarray:
+        return np.random.default_rng(0).permutation(self.inputs)
+
     def read(self, part: str, shape: tuple[int, ...], kinds: Sequence[str] = WORDS) -> np.ndarray:
         rng = np.random.default_rng(0)
         if "F8_E4M3" in kinds:
             return (rng.normal(size=shape) * (0.01 if "scale" in part else 10)).astype(jnp.float8_e4m3fn)
+        if part == "weight_scale":  # These are MXFP8's exponents.
+            return np.full(shape, 118, np.uint8)
         dtype = {"U8": np.uint8, "I8": np.int8}.get(kinds[0], np.int32)
         return rng.integers(0, 2**32, shape).astype(dtype)
 

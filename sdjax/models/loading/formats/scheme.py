@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from sdjax.ops.quant.block_weights import LEAST_GROUP, Blocks, unpack_plane, whole_row
+from sdjax.ops.quant.block_weights import LEAST_GROUP, Blocks, InputOrder, unpack_plane, whole_row
 
 WORDS = ("I32", "U32")
 
@@ -44,6 +44,14 @@ class Module(abc.ABC):
         size = stated or whole_row(self.inputs)
         return size, -(-self.inputs // size)
 
+    def input_order(self, part: str, group: int) -> np.ndarray | None:
+        """Reads each input's group, and returns the inputs sorted by that. Returns None if they are sorted already."""
+        groups = self.read(part, (self.inputs,), ("I32", "I64"))
+        order, in_turn = np.argsort(groups, kind="stable"), np.arange(self.inputs)
+        if (groups[order] != in_turn // group).any():
+            raise ValueError(f"{self.name}.{part} does not give each group {group} inputs, as its group size implies")
+        return None if (order == in_turn).all() else order
+
 
 class Reader(Hashable, Protocol):
     def __call__(self, module: Module) -> Blocks: ...
@@ -74,8 +82,16 @@ def fields_of(words: np.ndarray, bits: int) -> np.ndarray:
     return packed if bits == 8 else unpack_plane(packed, bits, run=1)
 
 
-def integer_blocks(codes: np.ndarray, bits: int, zero_points: np.ndarray | None, **fields: Any) -> Blocks:
-    """Builds a weight from unsigned codes and zero points. With no zero points, the middle code stands for zero."""
+def integer_blocks(
+    codes: np.ndarray, bits: int, zero_points: np.ndarray | None, order: np.ndarray | None = None, **fields: Any
+) -> Blocks:
+    """Builds a weight from unsigned codes and zero points. With no zero points, the middle code stands for zero.
+
+    `order` is that of `Module.input_order`.
+    """
+    if order is not None:
+        codes = codes.take(order, axis=1)
+        fields["order"] = InputOrder.of(order[None])
     middle = 2 ** (bits - 1)
     if zero_points is not None:
         fields["zero_points"] = (zero_points.astype(np.int16) - middle).astype(np.int8)
