@@ -14,8 +14,7 @@ from sdjax.core.messages import Adapter
 from sdjax.frontend.model_files import ModelFiles
 from sdjax.frontend.peft import PeftReader
 from sdjax.lora.request import LoRARequest
-from sdjax.models.loading.checkpoint import PICKLES
-from sdjax.models.loading.tensors import open_tensors
+from sdjax.models.loading.loader import open_decoder_tensors
 
 _USUALLY_KEPT = 8
 
@@ -122,6 +121,6 @@ def _base_floats(options: Options, files: ModelFiles, name: str, shape: tuple[in
     """Reads the base's head or embedding. Returns None if it is quantised or random, or may be on another machine."""
     if options.load_format == "dummy" or options.data_parallel_backend == "ray" or files.checkpoint.gguf:
         return None
-    tensors = open_tensors(files.checkpoint, options.load_format, files.config.rename, PICKLES)
+    tensors = open_decoder_tensors(files.checkpoint, files.config, options.load_format)
     weight = tensors.read(name if tensors.has(name, True) else "model.embed_tokens.weight", shape)
     return weight if isinstance(weight, np.ndarray) else None

@@ -14,6 +14,7 @@ import numpy as np
 from sdjax._utils.checks import check_float, check_int
 from sdjax.core.messages import Adapter
 from sdjax.models.loading.stored import FLOATS, Entry, list_tensors
+from sdjax.models.loading.tensor_names import usual_name
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(?:\.default)?\.weight")
 # Beside an adapter of lm_head, PEFT saves the base's own head and embedding.
@@ -65,7 +66,9 @@ class PeftReader:
         origin = f"; it was made for {stated}" if stated and stated != self.base else ""
         factors = {}
         for module, pair in sorted(halves.items()):
-            if own := self.rename(f"{module}.weight"):  # Otherwise it is of a part that never runs, such as a tower.
+            if own := self.rename(
+                usual_name(f"{module}.weight")
+            ):  # Otherwise it is of a part that never runs, such as a tower.
                 own = own.removesuffix(".weight")
                 self._check_shapes(module, own, pair, origin)
                 factors[own] = _scaled(module, pair, config)

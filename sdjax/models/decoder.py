@@ -25,6 +25,7 @@ from sdjax.models.layers.shortlist import ShortlistCopy, ShortlistSpec
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.checkpoint import Checkpoint
 from sdjax.models.loading.saving import Origin, save
+from sdjax.models.loading.tensor_names import usual_name, with_body_prefix
 from sdjax.models.named import NamedWeights, Place
 from sdjax.models.packing import Packing
 from sdjax.ops.backend import Backend
@@ -161,7 +162,7 @@ class Decoder(NamedWeights):
         return float(np.asarray(scale, self.dtype))
 
     def own_name(self, name: str) -> str | None:
-        own = self.config.rename(name)
+        own = self.config.rename(with_body_prefix(usual_name(name)))
         return "model.embed_tokens.weight" if own == "lm_head.weight" and self.config.tied else own
 
     def _prefix(self, path: tuple[object, ...]) -> str:

@@ -34,6 +34,7 @@ from tests.support.helpers import (
     small_llm,
     within_memory,
 )
+from tests.support.tokenizer_kinds import byte_tokenizer
 
 quick = pytest.mark.quick
 FAMILIES = sorted(file.stem for file in STORED.glob("*.gguf"))
@@ -56,6 +57,8 @@ def test_each_type_decodes_as_the_gguf_package_does(tmp_path, kind):
         expected = gguf.dequantize(rows, number)
     if kind == "MXFP4":  # Its smallest exponent is below the range of a normal float.
         expected[(rows[:, ::block_bytes] == 0).any(1)] = np.nan
+    if kind == "NVFP4":  # The package reads a NaN with a sign as 480, which no quantiser writes.
+        expected[(rows.reshape(200, -1, block_bytes)[..., :4] == 0xFF).any((1, 2))] = np.nan
     sound = np.isfinite(expected).all(1)
     assert sound.sum() > 20
     write(tmp_path / "one.gguf", {"general.architecture": "llama"}, {"weight": (rows[sound], kind)})
@@ -63,13 +66,16 @@ def test_each_type_decodes_as_the_gguf_package_does(tmp_path, kind):
     np.testing.assert_allclose(got, expected[sound], rtol=1e-6)
 
 
-@pytest.mark.parametrize("kind", LATTICES)
+@pytest.mark.parametrize("kind", [*LATTICES, "TQ1_0"])
 @pytest.mark.parametrize("kernels", ["auto", "triton"])
 @pytest.mark.matrix_except("auto-IQ3_S")
 def test_the_kernels_multiply_by_a_lattices_weights(tmp_path, kernels, kind):
     number = gguf.GGMLQuantizationType[kind]
     blocks = np.random.default_rng(0).integers(0, 256, (32, 2, gguf.GGML_QUANT_SIZES[number][1]), np.uint8)
-    blocks[..., :2] = np.array([0.001], np.float16).view(np.uint8)
+    if kind == "IQ1_M":
+        blocks[..., -1] = blocks[..., -1] & 15 | 0x10  # These bits are the highest of its factor.
+    else:
+        blocks[..., slice(-2, None) if kind == "TQ1_0" else slice(2)] = np.array([0.001], np.float16).view(np.uint8)
     rows = blocks.reshape(32, -1)
     write(tmp_path / "one.gguf", {"general.architecture": "llama"}, {"weight": (rows, kind)})
     weight = read_tensor(read_header([tmp_path / "one.gguf"]).tensor("weight"))
@@ -130,7 +136,7 @@ def edited(tmp_path, metadata=None, **tensors):
         ({"blk__1__attn_k__weight": np.ones((8, 32), np.float32)}, r"blk\.1\.attn_k\.weight .* has shape"),
         ({"blk__2__attn_k__weight": np.ones((8, 32), np.float32)}, r"no use for.*blk\.2\.attn_k\.weight"),
         ({"blk__0__ffn_up__weight": (np.full((32, 34), 255, np.uint8), "Q8_0")}, r"ffn_up\.weight .* not finite"),
-        ({"blk__0__ffn_up__weight": (np.ones((32, 56), np.uint8), "IQ1_M")}, r"ffn_up\.weight is stored as IQ1_M"),
+        ({"blk__0__ffn_up__weight": (np.ones((32, 292), np.uint8), "Q8_K")}, r"ffn_up\.weight is stored as Q8_K"),
         ({"token_embd__weight": None}, r"token_embd\.weight is missing"),
         ({"rope_freqs__weight": np.full(4, 3, np.float32)}, r"rope_freqs\.weight"),
         ({"metadata": {"general.architecture": "mamba"}}, "'mamba' is not supported"),
@@ -184,14 +190,14 @@ def stream_from(folder, monkeypatch):
 @quick
 def test_a_file_on_the_hub_is_refused_by_its_header_before_any_part_is_downloaded(tmp_path, monkeypatch):
     metadata, tensors = read(LLAMA)
-    last = {"blk.1.ffn_up.weight": (np.ones((32, 56), np.uint8), "IQ1_M")}
+    last = {"blk.1.ffn_up.weight": (np.ones((32, 292), np.uint8), "Q8_K")}
     write(tmp_path / "m-Q4_K.gguf", metadata, tensors | last, split_max_tensors=9)
     stream_from(tmp_path, monkeypatch)
     monkeypatch.setattr(
         huggingface_hub, "list_repo_files", lambda repo, **options: [one.name for one in tmp_path.iterdir()]
     )
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **options: pytest.fail("it was downloaded"))
-    with pytest.raises(ValueError, match="stored as IQ1_M"):
+    with pytest.raises(ValueError, match="stored as Q8_K"):
         Checkpoint("some/repo:Q4_K").config()
 
 
@@ -268,6 +274,101 @@ def test_towers_in_the_models_file_are_not_read(tmp_path):
     tower = np.ones((8, 32), np.float32)
     file = edited(tmp_path, v__blk__0__attn_q__weight=tower, a__conv1d__weight=tower, mm__0__weight=tower)
     np.testing.assert_array_equal(logits_of(file), logits_of(LLAMA))
+
+
+@quick
+def test_every_type_that_the_package_decodes_stays_packed_and_a_newer_one_is_held_as_floats(monkeypatch, caplog):
+    assert {kind.name for kind in gguf.quants._type_traits} - {"BF16"} == _QUANTIZED.keys()
+    packed, decoded = quantized("llama")
+    monkeypatch.delitem(_QUANTIZED, "Q5_1")
+    np.testing.assert_allclose(logits_of(packed), logits_of(decoded), atol=3e-4)
+    assert "Q5_1, so tensors of it are held unquantised" in caplog.text
+
+
+def test_nvfp4_has_a_scale_for_each_tensor_or_expert(tmp_path):
+    metadata, tensors = read(STORED / "qwen3_moe.gguf")
+    rng, packed, decoded = np.random.default_rng(0), {}, {}
+    for name, values in tensors.items():  # The type needs rows of 64, so the experts get wider.
+        if "_exps" not in name:
+            continue
+        experts, hidden = len(values), metadata["qwen3moe.embedding_length"]
+        shape = (experts, hidden, 64) if "down" in name else (experts, 64, hidden)
+        packed[name] = decoded[name] = rng.normal(0, 0.1, shape).astype(np.float32)
+        if shape[2] == 64:
+            blocks = rng.integers(0, 256, (*shape[:2], 36), np.uint8)
+            blocks[..., :4] = blocks[..., :4] % 16 + 48
+            scales = rng.uniform(0.02, 0.1, experts).astype(np.float32)
+            stem = name.removesuffix("weight")
+            packed |= {name: (blocks, "NVFP4"), f"{stem}scale": scales, f"{stem}input_scale": scales}
+            decoded[name] = gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4) * scales[:, None, None]
+    metadata["qwen3moe.expert_feed_forward_length"] = 64
+    files = [write(tmp_path / f"{index}.gguf", metadata, tensors | own) for index, own in enumerate((packed, decoded))]
+    np.testing.assert_allclose(*map(logits_of, files), atol=3e-4)
+    assert load_model(files[0]).prequantized_tensors()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.matrix_except("qwen3_5")
+def test_ollamas_form_of_qwen3_5_means_the_same(tmp_path, family):
+    """It counts KV heads by layer, and has names of its own for the bias of the time step and for the MTP head."""
+    metadata, tensors = read(STORED / f"{family}.gguf")
+    own = metadata["general.architecture"]
+    layers = metadata[f"{own}.block_count"] - metadata.pop(f"{own}.nextn_predict_layers")
+    heads = metadata[f"{own}.attention.head_count_kv"]
+    metadata.pop(f"{own}.attention.recurrent_layers", None)
+    metadata[f"{own}.attention.head_count_kv"] = [heads * (f"blk.{i}.ssm_a" not in tensors) for i in range(layers)]
+    metadata |= {f"{own}.block_count": layers, f"{own}.ssm.v_head_reordered": True}
+    if own == "qwen35moe":
+        metadata[f"{own}.feed_forward_length"] = 0
+    names = [name.replace("ssm_dt.bias", "ssm_dt").replace(f"blk.{layers}.", "mtp.layers.0.") for name in tensors]
+    file = write(tmp_path / "sha256-0", metadata, dict(zip(names, tensors.values(), strict=True)))
+    np.testing.assert_allclose(logits_of(file), np.load(STORED / f"{family}.npz")["logits"], atol=3e-4)
+
+
+@quick
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["m-Q8_0.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "config.json"], "m-Q4_K_M.gguf"),
+        (["m-Q8_0.gguf", "m-Q4_0.gguf", "mtp-m-Q4_K_M.gguf"], "m-Q8_0.gguf"),
+        (["m-F16.gguf", "mmproj-F16.gguf"], "m-F16.gguf"),
+        (["m-Q4_K_M.gguf", "model.safetensors.index.json"], None),
+    ],
+)
+def test_a_repository_or_a_folder_alone_means_its_q4_k_m(tmp_path, monkeypatch, files, chosen):
+    for name in files:
+        shutil.copy(LLAMA, tmp_path / name)
+    monkeypatch.setattr(huggingface_hub.HfFileSystem, "open", lambda *_, **options: 1 / 0)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, **options: files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name, **options: tmp_path / name)
+    for place in (tmp_path, "some/model-GGUF"):
+        header = Checkpoint(place).gguf
+        assert (header and header.tensor("token_embd.weight").file.name) == chosen
+
+
+@quick
+def test_a_folder_with_several_types_and_no_default_asks_for_one_but_still_lends_its_tokenizer(tmp_path):
+    for name in ("m-Q4_0.gguf", "m-F16.gguf"):
+        shutil.copy(LLAMA, tmp_path / name)
+    with pytest.raises(ValueError, match=r"several GGUF files: m-F16\.gguf, m-Q4_0\.gguf; name one as .*:QUANT"):
+        Checkpoint(tmp_path).config()
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert Checkpoint(tmp_path).tokenizer().encode("ab") == byte_tokenizer().encode("ab")
+
+
+@quick
+@pytest.mark.parametrize("adds_space", [None, False])
+def test_sentencepiece_puts_a_space_first_as_transformers_does_unless_the_file_says_not_to(tmp_path, adds_space):
+    tokens = ["<unk>", "<s>", "</s>", "\u2581", "a", "\u2581a"]
+    fields = {"model": "llama", "tokens": tokens, "scores": [0.0] * 6, "token_type": [2, 3, 3, 1, 1, 1]}
+    metadata = {f"tokenizer.ggml.{name}": value for name, value in (fields | {"add_space_prefix": adds_space}).items()}
+    ours = Checkpoint(edited(tmp_path, metadata)).tokenizer()
+    vocab = {token: index for index, token in enumerate(tokens)}
+    theirs = transformers.LlamaTokenizer(vocab=vocab, merges=[("\u2581", "a")], add_prefix_space=adds_space)
+    for text in ("a", " a", "  a a"):
+        ids = ours.encode(text, add_special_tokens=False)
+        assert ids == theirs.encode(text, add_special_tokens=False)
+        assert ours.decode(ids) == theirs.decode(ids)
 
 
 def tokenizer_metadata(tokenizer, pre):

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -162,3 +163,51 @@ def test_pickled_weights_load_as_safetensors_do(shards, tmp_path):
     np.testing.assert_equal(*(jax.device_get(tensors_of(load_model(folder))) for folder in (tmp_path, tiny("qwen2"))))
     with pytest.raises(ValueError, match="only safetensors"):
         load_model(tmp_path, load_format="safetensors")
+
+
+def replaced(*pairs):
+    def rename(name):
+        for pattern, replacement in pairs:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    return rename
+
+
+@pytest.mark.parametrize(
+    ("family", "rename"),
+    [
+        ("llama", replaced(("^", "module._orig_mod."))),
+        ("llama", replaced((r"(layers\.\d\.)", r"\1_checkpoint_wrapped_module._orig_mod."))),
+        ("llama", replaced(("^", "base_model.model."), ("_proj", "_proj.base_layer"))),
+        ("qwen2", replaced((r"^model\.", ""))),
+        ("qwen2", replaced(("model.embed_tokens", "lm_head"))),
+        ("gemma4_e", replaced(("model.language_model", "language_model.model"), ("model.(?=vision|embed_vi)", ""))),
+        ("muse_glimmer", replaced(("model.language_model", "language_model.model.model"))),
+        ("gemma4_moe", replaced((r"(experts\.\w+_proj)$", r"\1.weight"))),
+        (
+            "qwen3_5_moe",
+            replaced(("language_model.", "language_model." * 3), ("model.visual", "model.language_model.visual")),
+        ),
+    ],
+    ids=["compiled", "checkpointed", "peft", "bare", "head_alone", "older", "twice", "suffix", "thrice"],
+)
+def test_other_tools_names_mean_the_same_and_are_saved_again(tmp_path, family, rename):
+    def edit(tensors):
+        renamed = {rename(name): tensors.pop(name) for name in list(tensors)}
+        assert renamed.keys() != load_file(f"{tiny(family)}/model.safetensors").keys()
+        buffers = (f"model.layers.0.self_attn.rotary_emb.{name}" for name in ("inv_freq", "cos_cached", "sin_cached"))
+        tensors.update(renamed | dict.fromkeys(buffers, np.ones(8, np.float32)))
+
+    folder = edited(tiny(family), tmp_path / "theirs", edit)
+    model, expected = (load_model(one, kernels="reference") for one in (folder, tiny(family)))
+    np.testing.assert_equal(*jax.device_get([jax.tree.leaves(model), jax.tree.leaves(expected)]))
+    model.save_pretrained(tmp_path / "ours")
+    np.testing.assert_equal(*(load_file(f"{one}/model.safetensors") for one in (folder, tmp_path / "ours")))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "qwen3_5", "qwen3_5_moe"])
+def test_transformers_may_save_its_modules_own_names(tmp_path, family):
+    reference_model(tiny(family)).save_pretrained(tmp_path, save_original_format=False)
+    models = (load_model(one, kernels="reference") for one in (tmp_path, tiny(family)))
+    np.testing.assert_equal(*jax.device_get(list(map(jax.tree.leaves, models))))

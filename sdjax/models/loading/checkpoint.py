@@ -111,6 +111,8 @@ class Checkpoint:
     @functools.cached_property
     def _gguf_parts(self) -> list[Path]:
         name = GgufName.parse(self.name)
+        if name and name.is_place_alone:
+            name = name.with_default(self._list_files())
         return self.beside(name.place, self.revision).gguf_files(name) if name else []
 
     def gguf_files(self, name: GgufName) -> list[Path]:
@@ -189,7 +191,14 @@ class Checkpoint:
         return False
 
     def has_tokenizer(self) -> bool:
-        return has_tokenizer(self.gguf) if self.gguf else bool(self._first_of(_TOKENIZER_FILES))
+        header = self._tokenizer_header
+        return has_tokenizer(header) if header else bool(self._first_of(_TOKENIZER_FILES))
+
+    @property
+    def _tokenizer_header(self) -> Header | None:
+        """The header that has its tokenizer. A place that is named alone may have files for that beside its GGUF."""
+        name = GgufName.parse(self.name)
+        return None if name and name.is_place_alone and self._first_of(_TOKENIZER_FILES) else self.gguf
 
     def has_tokenizer_file_of(self, other: "Checkpoint") -> bool:
         """Whether both have the very same tokenizer.json, which is quicker to tell than to load either."""
@@ -201,7 +210,7 @@ class Checkpoint:
         gguf = GgufName.parse(self.name)
         if self.beside(gguf.place if gguf else self.name)._folder:  # noqa: SLF001
             return None
-        file = self._gguf_parts[0] if gguf else self._file("config.json")
+        file = self._gguf_parts[0] if self._gguf_parts else self._file("config.json")
         assert file
         return next(folder.name for folder in file.parents if folder.parent.name == "snapshots")
 
@@ -218,8 +227,8 @@ class Checkpoint:
         if not self.has_tokenizer():
             raise ValueError(f"{self} has no tokenizer; name one with tokenizer=, or pass skip_tokenizer_init=True")
         try:
-            if self.gguf:
-                return read_tokenizer(self.gguf)
+            if header := self._tokenizer_header:
+                return read_tokenizer(header)
             return AutoTokenizer.from_pretrained(
                 self._folder or str(self), **self._hub_options, trust_remote_code=False, mistral_format=False
             )

@@ -17,7 +17,8 @@ from sdjax.models.layers.weights import WeightSource
 from sdjax.models.loading.checkpoint import PICKLES, Checkpoint
 from sdjax.models.loading.kernel_check import with_checked_kernels
 from sdjax.models.loading.saving import Origin
-from sdjax.models.loading.tensors import SHAPES_ONLY, open_tensors
+from sdjax.models.loading.tensor_names import with_body_prefix
+from sdjax.models.loading.tensors import SHAPES_ONLY, Tensors, open_tensors
 from sdjax.ops.backend import Backend, choose_backend
 from sdjax.ops.quant.block_weights import BITS, Blocks, Weight, each_array, form_of
 
@@ -126,7 +127,7 @@ def load_decoder(
     saves_memory: bool = False,
 ) -> Decoder:
     """Builds the config's model from the checkpoint's tensors, and checks the kernels that it uses."""
-    tensors = open_tensors(checkpoint, load_format, config.rename, () if load_format == "safetensors" else PICKLES)
+    tensors = open_decoder_tensors(checkpoint, config, load_format)
     shape = (config.vocab_size, config.hidden_size)
     head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
     if head is not None and not _are_equal(head, tensors.read("model.embed_tokens.weight", shape)):
@@ -141,6 +142,19 @@ def load_decoder(
     if rounding and not abstract and model.prequantized_tensors():
         logger.warning("%s is quantised already, so only its other matrices are rounded to %s", checkpoint, rounding)
     return model if abstract else with_checked_kernels(model)
+
+
+def open_decoder_tensors(checkpoint: Checkpoint, config: DecoderConfig, load_format: str) -> Tensors:
+    """Returns a language model's tensors. Of two that are tied, a tool may have kept either."""
+
+    def opened(aliases: dict[str, str]) -> Tensors:
+        def rename(name: str) -> str | None:
+            return aliases.get(name) or config.rename(with_body_prefix(name))
+
+        return open_tensors(checkpoint, load_format, rename, () if load_format == "safetensors" else PICKLES)
+
+    tensors, embedding = opened({}), "model.embed_tokens.weight"
+    return opened({"lm_head.weight": embedding}) if config.tied and not tensors.has(embedding, True) else tensors
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:

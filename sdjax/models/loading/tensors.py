@@ -14,6 +14,7 @@ from sdjax.models.loading.formats.samples import sampler
 from sdjax.models.loading.formats.scheme import WORDS, Module
 from sdjax.models.loading.gguf.tensors import GgufTensors
 from sdjax.models.loading.stored import FLOATS, INTEGERS, Entry, list_tensors
+from sdjax.models.loading.tensor_names import is_buffer, usual_name
 from sdjax.ops.quant.block_weights import Blocks, Weight, repeated_row
 
 LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
@@ -89,7 +90,7 @@ class _Stored:
         self._stored_names: dict[str, str] = {}
         self._labels = labels
         for stored, entry in listed:
-            if (name := rename(stored)) in self.entries:
+            if (name := rename(usual_name(stored))) in self.entries:
                 raise ValueError(f"{checkpoint} has the tensor {name} twice, once as {stored}")
             if name is not None:
                 self.entries[name] = entry
@@ -144,7 +145,7 @@ class _Stored:
         return next((one for part in _PACKED_NAMES if (one := f"{module}.{part}") in self.entries), None)
 
     def _is_idle(self, name: str) -> bool:
-        if name.endswith("inv_freq"):
+        if is_buffer(name):
             return True
         if not self.checkpoint.scheme:
             return False

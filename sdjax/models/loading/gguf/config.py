@@ -43,6 +43,8 @@ def check_header(header: Header) -> None:
         check_kind(tensor)
     if rotated := [key for key in header.metadata if "hadamard" in key]:
         raise ValueError(f"{rotated[0]} says that the weights are rotated, which is not supported")
+    if header.get("ssm.v_head_reordered") is False:
+        raise ValueError("ssm.v_head_reordered=false is not supported; the value heads must be in llama.cpp's order")
     if header.get("attention.causal") is False:
         raise ValueError("attention.causal=false is not supported, since that model is not causal")
 

@@ -14,6 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from sdjax.models.loading.gguf import ollama
+
 _NUMBERS = {0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8"}
 _TEXT, _LIST = 8, 9
 _MOST_AXES = 4
@@ -113,7 +115,7 @@ def read_header(files: Sequence[Path]) -> Header:
     metadata = parts[0][0]
     if metadata.get("split.count", 1) not in (0, len(files)):
         raise ValueError(f"{files[0]} is one of {metadata['split.count']} files; give them their published names")
-    return Header(metadata, tensors)
+    return Header(ollama.usual_metadata(metadata), tensors)
 
 
 def read_streamed_header(stream: BinaryIO, name: str, size: int) -> Header:
@@ -174,7 +176,9 @@ class _Parser:
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         if shape[-1] % block_size or 0 in shape:
             raise ValueError(f"{name} in {self._file} has shape {shape}, which {kind.name} cannot hold")
-        return TensorInfo(name, self._file, start, shape, kind.name, shape[-1] // block_size * block_bytes)
+        return TensorInfo(
+            ollama.usual_tensor_name(name), self._file, start, shape, kind.name, shape[-1] // block_size * block_bytes
+        )
 
     def _value(self, kind: int) -> Any:
         if kind == _TEXT:

@@ -1,11 +1,13 @@
-"""Which files a model's name means: a path to a GGUF file, `repo:QUANT` or `folder:QUANT`."""
+"""Which files a model's name means: a path to a GGUF file, or a repository or a folder with or without `:QUANT`."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+_DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".index.json")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # These hold a vision tower, a drafter alone, or the statistics by which the weights were rounded.
 _NOT_THE_MODEL = re.compile(r"mmproj|^(mtp|dflash|eagle3|dspark)-|^imatrix", re.IGNORECASE)
@@ -21,7 +23,7 @@ class GgufName(NamedTuple):
         """Parses a model's name. Returns None for that of any other kind of checkpoint."""
         path = Path(name).expanduser()
         if os.path.isdir(path):
-            return None
+            return cls(os.fspath(name), None, None) if any(path.glob("*.gguf")) else None
         if os.path.isfile(path):
             return cls(str(path.absolute().parent), path.name, None) if _is_gguf(path) else None
         if found := re.fullmatch(r"(.+):([\w.-]+)", os.fspath(name)):
@@ -30,7 +32,28 @@ class GgufName(NamedTuple):
         may_be_hub_id = len(path.parts) == 2 and not path.is_absolute() and not os.path.isdir(path.parent)
         if path.suffix.lower() == ".gguf" and not may_be_hub_id:
             raise ValueError(f"there is no file {name}; a GGUF file on the hub is named as repo:QUANT")
-        return None
+        is_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]*gguf[\w.-]*", os.fspath(name), re.IGNORECASE)
+        return cls(os.fspath(name), None, None) if is_repository else None
+
+    @property
+    def is_place_alone(self) -> bool:
+        return self.file is None and self.quant is None
+
+    def with_default(self, files: Sequence[str]) -> "GgufName | None":
+        """Returns the name that a place alone means: as in llama.cpp its Q4_K_M, its Q8_0, or else its only model.
+
+        Returns None if the place has other weights, or no GGUF files.
+        """
+        models = [one for one in files if one.lower().endswith(".gguf")]
+        models = [one for one in models if not _NOT_THE_MODEL.search(PurePosixPath(one).name)]
+        if not models or any(one.endswith(_OTHER_WEIGHTS) for one in files):
+            return None
+        for quant in _DEFAULT_QUANTS:
+            if any(re.search(rf"(^|[-._/]){quant}[-.][^/]*$", one, re.IGNORECASE) for one in models):
+                return self._replace(quant=quant)
+        if len(names := sorted({_PART.sub("", one) for one in models})) > 1:
+            raise ValueError(f"{self.place} has several GGUF files: {', '.join(names)}; name one as {self.place}:QUANT")
+        return self._replace(file=min(models))
 
     def choose(self, files: Iterable[str]) -> str:
         """Picks the one that ends in the quantisation's name, or else has it within, from those that the place has."""

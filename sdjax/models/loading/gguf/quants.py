@@ -4,6 +4,7 @@ A decoder gets the fields of some blocks, each as [rows, blocks, ...]. `d` and `
 """
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,9 @@ import numpy as np
 
 from sdjax.models.loading.gguf import lattices
 from sdjax.models.loading.gguf.header import TensorInfo
-from sdjax.ops.quant.block_weights import Blocks, Weight, concatenate, reshaped, unpack_plane
+from sdjax.ops.quant.block_weights import Blocks, Weight, concatenate, reshaped, unpack_plane, whole_row
+
+logger = logging.getLogger(__name__)
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 _AT_ONCE = 2**20  # This many weights are rearranged at a time, within the processor's caches.
@@ -25,6 +28,8 @@ def read_tensor(tensor: TensorInfo) -> Weight:
     rows = tensor.mapped()
     if tensor.kind in FLOATS:
         return np.require(rows.view(FLOATS[tensor.kind]).reshape(tensor.shape), requirements="A")
+    if tensor.kind not in _QUANTIZED:
+        return _decoded_by_package(rows, tensor.kind).reshape(tensor.shape)
     sizes, decode = _QUANTIZED[tensor.kind]
     layout = np.dtype([(name, np.uint8, (size,)) for name, size in sizes.items()])
     step, pieces = max(1, _AT_ONCE // tensor.shape[-1]), []
@@ -36,13 +41,36 @@ def read_tensor(tensor: TensorInfo) -> Weight:
             if not np.isfinite(fields[name]).all():
                 raise ValueError(f"{tensor.name} in {tensor.file} has scales that are not finite; download it again")
         pieces.append(decode(fields))
-    return reshaped(concatenate(pieces), *tensor.shape[:-1])
+    weight = concatenate(pieces)
+    if tensor.kind == "IQ1_M" and not np.isfinite(weight.super_scales).all():  # Its factor is no field of its own.
+        raise ValueError(f"{tensor.name} in {tensor.file} has scales that are not finite; download it again")
+    return reshaped(weight, *tensor.shape[:-1])
 
 
 def check_kind(tensor: TensorInfo) -> None:
-    if tensor.kind not in FLOATS and tensor.kind not in _QUANTIZED:
+    if tensor.kind not in FLOATS and tensor.kind not in _QUANTIZED and not _package_decodes(tensor.kind):
         kinds = ", ".join([*FLOATS, *_QUANTIZED])
         raise ValueError(f"{tensor.name} is stored as {tensor.kind}, which is not supported; the types are {kinds}")
+
+
+def _decoded_by_package(rows: np.ndarray, kind: str) -> np.ndarray:
+    """Decodes a type that only a newer `gguf` package knows. It is held as floats."""
+    import gguf
+
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[kind])
+
+
+@functools.cache
+def _package_decodes(kind: str) -> bool:
+    import gguf
+
+    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    try:
+        _decoded_by_package(np.zeros((1, block_bytes), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    logger.warning("No kernel reads GGUF's type %s, so tensors of it are held unquantised", kind)
+    return True
 
 
 def _nibbles(encoding: str, fields: _Fields, **others: Any) -> Blocks:
@@ -102,6 +130,14 @@ def _k_blocks(encoding: str, codes: np.ndarray, fields: _Fields, **others: Any) 
     return Blocks.pack(encoding, codes, super_group=256, super_scales=fields["d"], super_mins=fields.get("m"), **others)
 
 
+def _nvfp4(fields: _Fields) -> Blocks:
+    """Decodes NVFP4. Its scales have no sign, and NaN counts as 0. The tensor's own scale is another tensor."""
+    codes = unpack_plane(fields["q"], 4, run=8)
+    scales = np.where(fields["s"] & 0x7F == 0x7F, 0, fields["s"] & 0x7F)
+    whole = {"super_group": whole_row(codes.shape[1]), "super_scales": np.ones((len(codes), 1), np.float32)}
+    return Blocks.pack("fp4", codes, group=16, scales=scales, **whole)
+
+
 def _iq4_nl(fields: _Fields) -> Blocks:
     return _nibbles("iq4", fields, scales=fields["d"])
 
@@ -123,6 +159,10 @@ _QUANTIZED: dict[str, tuple[dict[str, int], Callable[[_Fields], Blocks]]] = {
     "Q5_0": ({"d": 2, "h": 4, "q": 16}, _q5),
     "Q5_1": ({"d": 2, "m": 2, "h": 4, "q": 16}, _q5),
     "Q8_0": ({"d": 2, "q": 32}, _q8),
+    "NVFP4": ({"s": 4, "q": 32}, _nvfp4),
+    "TQ1_0": ({"q": 52, "d": 2}, functools.partial(lattices.decode_ternary, "TQ1_0")),
+    "TQ2_0": ({"q": 64, "d": 2}, functools.partial(lattices.decode_ternary, "TQ2_0")),
+    "IQ1_M": ({"q": 48, "s": 8}, lattices.decode_iq1_m),
     "Q2_K": ({"s": 16, "q": 64, "d": 2, "m": 2}, _q2_k),
     "Q3_K": ({"h": 32, "q": 64, "s": 8, "s_high": 4, "d": 2}, _q3_k),
     "Q4_K": ({"d": 2, "m": 2, "s": 12, "q": 128}, _q4_k_or_q5_k),

@@ -26,6 +26,7 @@ _OUTSIDE_LAYERS = {
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
 _TOWERS = ("v.", "a.", "mm.")  # Ollama keeps those for images and sound in the model's file, with their projections.
+_NOT_FOR_WEIGHTS = (".input_scale", ".k_scale", ".v_scale")  # These are for rounding activations or the KV cache.
 _MLP = {"ffn_gate": "gate_proj", "ffn_up": "up_proj", "ffn_down": "down_proj"}
 _GEMMA_NORMS = {
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
@@ -70,7 +71,9 @@ class GgufTensors:
         """Returns the tensors by our names. One that the model has no place for keeps its own."""
         recipes = {name: one for name, one in self._recipes.items() if self._tensors.keys() >= set(one.stored)}
         used = {stored for recipe in recipes.values() for stored in recipe.stored}
-        recipes |= {name: _Recipe((name,)) for name in self._tensors if name not in used}
+        used |= set(filter(None, map(self._scale_of, used)))
+        unused = (name for name in self._tensors if name not in used and not name.endswith(_NOT_FOR_WEIGHTS))
+        recipes |= {name: _Recipe((name,)) for name in unused}
         return {name: Entry(self._shape(one), "F32", partial(self._read, one)) for name, one in recipes.items()}
 
     def first_row(self, name: str, shape: tuple[int, ...]) -> Blocks | None:
@@ -97,13 +100,28 @@ class GgufTensors:
         return tuple(shape)
 
     def _read(self, recipe: _Recipe) -> Weight:
-        pieces = [read_tensor(self._tensors[stored]) for stored in recipe.stored]
+        pieces = [self._read_scaled(stored) for stored in recipe.stored]
         weight = concatenate(in_one_form(" and ".join(recipe.stored), pieces), axis=1)
         if recipe.rows is not None:
             weight = weight[recipe.rows]
         if recipe.change:
             weight = recipe.change(weight)
         return weight if recipe.new_axis is None else decoded(weight).reshape(self._shape(recipe))
+
+    def _scale_of(self, stored: str) -> str | None:
+        """Returns the tensor that scales one of NVFP4, as a whole or expert by expert, unless that is Gemma's own."""
+        name = stored.removesuffix("weight") + "scale"
+        is_scaled = self._tensors[stored].kind == "NVFP4" and name in self._tensors
+        return name if is_scaled and not any(name in recipe.stored for recipe in self._recipes.values()) else None
+
+    def _read_scaled(self, stored: str) -> Weight:
+        weight = read_tensor(self._tensors[stored])
+        if not isinstance(weight, Blocks) or not (name := self._scale_of(stored)):
+            return weight
+        scales, experts = decoded(read_tensor(self._tensors[name])), weight.shape[:-2]
+        if scales.shape != (experts or (1,)) or not np.isfinite(scales).all():
+            raise ValueError(f"{name} in {self._tensors[name].file} must be finite, with the shape {experts or (1,)}")
+        return weight.replace(super_scales=weight.super_scales * scales.reshape(*experts, 1, 1))
 
     def _add(self, stored: str, name: str, **how: Any) -> None:
         """Adds a module's weight and its bias."""
@@ -199,8 +217,9 @@ class GgufTensors:
     def _add_experts(self, spec: ExpertsSpec, is_beside_mlp: bool) -> None:
         module = "" if is_beside_mlp else f"{spec.module}."
         self._add("ffn_gate_inp", "router.proj" if is_beside_mlp else module + spec.router)
-        self._add_one("ffn_gate_inp.scale", "router.scale")
-        self._add_one("ffn_down_exps.scale", "router.per_expert_scale")
+        if is_beside_mlp:
+            self._add_one("ffn_gate_inp.scale", "router.scale")
+            self._add_one("ffn_down_exps.scale", "router.per_expert_scale")
         self._add_one("ffn_down_exps.weight", f"{module}experts.down_proj")
         is_fused = f"{self._stored_prefix}ffn_gate_up_exps.weight" in self._tensors
         parts = ["gate_up"] if is_fused else ["gate", "up"]

@@ -47,6 +47,11 @@ def _chat_templates(header: Header) -> str | dict[str, str] | None:
     return {"default": default} | named if named and default else default
 
 
+def _prepends_space(fields: dict[str, Any]) -> bool:
+    """Returns whether a tokenizer.json is SentencePiece's, as transformers builds it whatever the file says."""
+    return (fields["pre_tokenizer"] or {}).get("prepend_scheme") in ("first", "always")
+
+
 def _backend(header: Header) -> Any:
     from tokenizers import Tokenizer, normalizers, pre_tokenizers
     from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
@@ -64,6 +69,9 @@ def _backend(header: Header) -> Any:
     fields["added_tokens"] = [token for token in fields["added_tokens"] if token["id"] < len(described["tokens"])]
     if split in _WHOLE_WORDS_FIRST:
         fields["model"]["ignore_merges"] = True
+    if header.metadata.get("tokenizer.ggml.add_space_prefix") is False and _prepends_space(fields):
+        fields["pre_tokenizer"]["prepend_scheme"] = "never"
+        fields["decoder"]["decoders"] = [step for step in fields["decoder"]["decoders"] if step["type"] != "Strip"]
     backend = Tokenizer.from_str(json.dumps(fields))
     if split in _DIGITS_APART:
         steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
