@@ -25,6 +25,7 @@ from sdjax.models.layers.shortlist import ShortlistCopy, ShortlistSpec
 from sdjax.models.layers.weights import Linear, RMSNorm, WeightSource
 from sdjax.models.loading.checkpoint import Checkpoint
 from sdjax.models.loading.saving import Origin, save
+from sdjax.models.loading.tensor_names import usual_name, with_body_prefix
 from sdjax.models.named import NamedWeights, Place
 from sdjax.models.packing import Packing
 from sdjax.ops.backend import Backend
@@ -52,8 +53,9 @@ class Decoder(NamedWeights):
         super().__init__(source)
         self.config = config
         self.origin = Origin()
+        self.saves_memory = source.saves_memory
         body = source / "model"
-        embedding = body.for_logits() if config.tied else body
+        embedding = body.for_logits() if config.tied else body.for_lookup()
         self.embed_tokens = Linear(embedding, config.hidden_size, {"embed_tokens": config.vocab_size})
         self.layers = nnx.List(make_layers(config, body))
         self.norm = RMSNorm(body, "norm", config.hidden_size, config.norm_eps, offset=config.norm_offset)
@@ -160,7 +162,7 @@ class Decoder(NamedWeights):
         return float(np.asarray(scale, self.dtype))
 
     def own_name(self, name: str) -> str | None:
-        own = self.config.rename(name)
+        own = self.config.rename(with_body_prefix(usual_name(name)))
         return "model.embed_tokens.weight" if own == "lm_head.weight" and self.config.tied else own
 
     def _prefix(self, path: tuple[object, ...]) -> str:

@@ -12,11 +12,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from sdjax.ops.attention import KVPool
 from sdjax.ops.dispatch import AXIS, COLUMNS, WHOLE, Backend
+from sdjax.ops.host_table import HostTable
 from sdjax.ops.linear import DenseMatrix, Matrix, QuantizedMatrix, quantize, starts_of
 from sdjax.ops.quant.block_forms import BlockForm
 from sdjax.ops.quant.block_matrix import BlockMatrix, join, make_concatenated
 from sdjax.ops.quant.block_tiles import Tiles
 from sdjax.ops.quant.block_weights import Blocks, repeated_row, with_zero_rows
+from sdjax.ops.quant.permuted import PermutedMatrix
 from sdjax.ops.recurrence import States
 from sdjax.platform.memory import bytes_of
 
@@ -122,6 +124,9 @@ def abstract_matrix(
             own: Matrix = BlockMatrix(
                 Tiles.abstract(BlockForm.of(run[0]), rows, run[0].inputs), dtype, backend.unsharded
             )
+            if order := run[0].order:
+                orders: Any = jax.ShapeDtypeStruct(order.array.shape, np.int32)
+                own = PermutedMatrix(own, orders, rows, order.is_slice)
         else:
             array: Any = jax.ShapeDtypeStruct((rows, run[0].shape[1]), dtype)
             own = DenseMatrix(array, backend.on_cpu)
@@ -157,8 +162,8 @@ def bytes_per_device(state: Any) -> int:
 
     The arrays may be abstract.
     """
-    values = jax.tree.leaves(state, is_leaf=lambda value: _shards(value) > 1)
-    return sum(bytes_of(value) // _shards(value) for value in values)
+    values = jax.tree.leaves(state, is_leaf=lambda value: isinstance(value, HostTable) or _shards(value) > 1)
+    return sum(bytes_of(value) // _shards(value) for value in values if not isinstance(value, HostTable))
 
 
 def weight_matrices(weights: Any, outside: Any = ()) -> list[tuple[BlockMatrix | DenseMatrix, tuple[int, int]]]:
