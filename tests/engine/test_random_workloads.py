@@ -7,6 +7,7 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import random
@@ -40,6 +41,7 @@ from tests.support.helpers import (
     with_tokenizer,
 )
 from tests.support.proposers import Bushy
+from tests.support.vision import drawn, tiny_vision
 
 REQUESTS = int(os.environ.get("SDJAX_TEST_REQUESTS", 100))
 CONTEXT = 96
@@ -51,6 +53,12 @@ ENGINES = {
     "self": lambda: (draft(tiny(), 4, max_model_len=80), {"block_size": 4}),
     "draft tree": lambda: (draft(tiny(noise=0.1), num_tree_nodes=7), {"all_buckets": False}),
 }
+# These engines' targets and draft models have vision towers, and half of their requests have images.
+SEEING = {
+    "adaptive self": functools.partial(tiny_vision, "idefics3"),
+    "hybrid self": functools.partial(tiny_vision, "qwen3_5"),
+    "windows and experts": functools.partial(tiny_vision, "gemma4_moe", bidirectional=True),
+}
 SMALL = {"all_buckets": False, "block_size": 8}
 AUTO = {"method": "auto", "num_speculative_tokens": 4, "num_tree_nodes": 7}
 ENGINES |= {
@@ -58,15 +66,15 @@ ENGINES |= {
     "recycle": lambda: ({"method": "recycle", "num_speculative_tokens": 3, "num_tree_nodes": 7}, SMALL),
     "auto draft": lambda: ({"method": "auto", "model": tiny(noise=0.1, max_position_embeddings=64)}, SMALL),
     "auto head": lambda: (AUTO | {"model": head("eagle3", "speculators", tiny()).folder}, SMALL | {"like_gpu": True}),
-    "adaptive self": lambda: ({"model": tiny()}, SMALL),
+    "adaptive self": lambda: ({"model": SEEING["adaptive self"]()}, SMALL),
 }
 # These have a target of their own.
 FAMILY_OF = {"windows and experts": "gemma4_moe", "shared windows": "gemma4_e"}
 FAMILY_OF |= {"hybrid self": "qwen3_5", "hybrid tree": "qwen3_5_moe", "hybrid head": "qwen3_5"}
 ENGINES |= {
-    "windows and experts": lambda: (draft(tiny("gemma4_moe", noise=0.05), num_tree_nodes=7), SMALL | {"block_size": 4}),
+    "windows and experts": lambda: (draft(SEEING["windows and experts"](noise=0.05), num_tree_nodes=7), SMALL | {"block_size": 4}),
     "shared windows": lambda: (draft(gemma_assistant("gemma4_e"), num_tree_nodes=7), SMALL),
-    "hybrid self": lambda: (draft(tiny("qwen3_5"), 4, disable_bonus_tokens=True), SMALL | {"block_size": 4}),
+    "hybrid self": lambda: (draft(SEEING["hybrid self"](), 4, disable_bonus_tokens=True), SMALL | {"block_size": 4}),
     "hybrid tree": lambda: (draft(tiny("qwen3_5_moe", noise=0.05), num_tree_nodes=7), SMALL),
     "hybrid head": lambda: ({"method": "mtp", "num_speculative_tokens": 2, "num_tree_nodes": 7}, SMALL),
 }
@@ -135,6 +143,17 @@ def random_request(rng, stems, loras):
     least = rng.randint(0, most) * (rng.random() < 0.2)
     params = SamplingParams(seed=rng.getrandbits(32), max_tokens=most, min_tokens=least, **values)
     return {"prompt_token_ids": prompt}, params, rng.choice([None, *loras]) if loras else None
+
+
+def with_images(request, rng, placeholder):
+    """Puts images at fixed places, so that prompts which share a stem may still differ in an image alone."""
+    given, params, lora = request
+    prompt = given["prompt_token_ids"][:20]
+    places = [place for place in (15, 3) if place < len(prompt)]
+    for place in places:
+        prompt.insert(place, placeholder)
+    images = [drawn(16, 16, seed=rng.randrange(2)) for _ in places]
+    return {"prompt_token_ids": prompt, "multi_modal_data": {"image": images}}, params, lora
 
 
 def tighten(core, built, slots, rng):
@@ -303,6 +322,7 @@ def check_random_workloads(name):
     base = with_mtp_head(family, 256)[0] if name == "hybrid head" else tiny(family)
     base = with_mxfp4_experts(base)[0] if name == "sinks and MXFP4" else base
     folder = with_tokenizer(exported(base, FORMAT_OF[name])[0] if name in FORMAT_OF else base)
+    folder = SEEING[name]() if name in SEEING else folder
     shared = MODEL_OPTIONS.get(name, {})
     loras = [LoRARequest(str(n), n, adapter(base, n)) for n in (1, 2, 3) if "enable_lora" in shared]
     llm = small_llm(
@@ -317,6 +337,9 @@ def check_random_workloads(name):
         tighten(core_of(llm), built, (CONTEXT, 160, CONTEXT, 400)[turn % 4], rng)  # the smallest pool forces preemption
         stems = [rng.choices(range(2, rng.choice([6, 256])), k=rng.randint(10, 75)) for _ in range(3)]
         requests = [random_request(rng, stems, loras) for _ in range(20)]
+        if name in SEEING:
+            placeholder = core_of(llm).runner.programs.target.config.vision.image_token_id
+            requests[::2] = [with_images(request, rng, placeholder) for request in requests[::2]]
         drive = DRIVERS[turn % 3]
         for (prompt, params, lora), chunks in zip(requests, drive(llm, requests, rng, seen), strict=True):
             (expected,) = plain.generate(prompt, params, use_tqdm=False, lora_request=lora)
@@ -344,5 +367,6 @@ def check_random_workloads(name):
     assert all(seen[drive.__name__] for drive in DRIVERS)
     assert seen["LLMEngine aborted"] and seen["AsyncLLM paused"]
     assert seen["hit the prefix cache"] or name == "plain"
+    assert name not in SEEING or all(encoder.tiles_encoded for encoder in core_of(llm).runner.encoders)
     assert stats.num_accepted_tokens or name == "plain"
     assert stats.draft_acceptance_rate == 1 or "self" not in name
