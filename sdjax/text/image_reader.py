@@ -163,7 +163,7 @@ class ImageReader:
                 image = self._cache.get(key)
             image = image or self.processor.process(picture(), settings)
         except ValueError as error:
-            raise ValueError(f"{given.name} cannot be used: {error}") from error
+            raise ValueError(f"{given.name} is refused: {error}") from error
         if _bytes_of(image) <= self._cache.maxsize:
             with self._cache_lock:
                 self._cache[key] = image

@@ -139,7 +139,7 @@ def test_the_processors_settings_come_from_the_prompt_the_call_or_the_engine():
     [
         ("a", {"image": FIRST}, "0 image placeholders but 1 images"),
         (IMAGE * 2, {"image": FIRST}, "2 image placeholders but 1 images"),
-        (IMAGE * 2, {"image": [b"junk", FIRST]}, "image 1 of 2 cannot be used: it is broken"),
+        (IMAGE * 2, {"image": [b"junk", FIRST]}, "image 1 of 2 is refused: it is broken"),
         (IMAGE, {"image": [b"junk"] * 101}, "101 images, more than the limit of 100"),
         (IMAGE, {"image": "cat.png"}, "allowed_local_media_path"),
         (IMAGE, {"video": [FIRST]}, "'video' is not supported"),
