@@ -270,6 +270,7 @@ class Vector(TensorOwner):
 
     def assign(self, name: str, value: np.ndarray | Array, dtype: np.dtype) -> None:
         old = self.values.get_value()
+        value = value.reshape(old.shape)  # A scalar is held with one axis.
         self.values.set_value(overwrite(old, 0, value, old.dtype if self.wide else dtype))
 
 
