@@ -88,7 +88,7 @@ def test_a_key_that_would_change_the_maths_is_refused(changes, message, tmp_path
 
 @quick
 def test_a_drafters_file_is_no_model():
-    with pytest.raises(ValueError, match="DSparkDraftModel.* is not supported"):
+    with pytest.raises(ValueError, match=r"DSparkDraftModel.* is not supported"):
         load_model(file_of("dspark"))
 
 
