@@ -73,7 +73,7 @@ class LLMEngine:
             core = start_replicas(options, _build_replica)
         else:
             core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
-        images = files.image_reader(options, core.info.takes_images)
+        images = files.image_reader(options, core.info)
         reader = PromptReader(
             files.tokenizer, files.config.vocab_size, core.info.max_model_len, files.chat_template, images
         )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sdjax._utils.checks import note_no_effect
 from sdjax.chat.dialect import check_parser_names, reply_end_ids
 from sdjax.config import Options
+from sdjax.core.messages import CoreInfo
 from sdjax.models import Checkpoint, DecoderConfig
 from sdjax.sampling_params import SamplingParams
 from sdjax.text.conversations import read_template
@@ -55,13 +56,13 @@ class ModelFiles(NamedTuple):
             eos_ids |= reply_end_ids(tokenizer)
         return cls(checkpoint, config, tokenizer, chat_template, eos_ids, defaults)
 
-    def image_reader(self, options: Options, takes_images: bool) -> ImageReader:
+    def image_reader(self, options: Options, core: CoreInfo) -> ImageReader:
         """Returns the reader of prompts' images, for a core that takes them or not."""
         if options.language_model_only:
             return ImageReader.blind("language_model_only is set")
         if not options.max_images:
             return ImageReader.blind("limit_mm_per_prompt allows no image")
-        if not takes_images:
+        if not core.takes_images:
             note_no_effect({"mm_processor_kwargs": options.mm_processor_kwargs}, "on a model that takes no images")
             return ImageReader.blind()
         if self.tokenizer is None:
@@ -71,7 +72,7 @@ class ModelFiles(NamedTuple):
         settings = options.mm_processor_kwargs
         load = functools.partial(ImageProcessor.load, files.name, self.tokenizer, settings, files.fields(), **hub)
         access = MediaAccess(tuple(options.allowed_media_domains or ()), options.allowed_local_media_path)
-        reader = ImageReader(load, options.max_images, access)
+        reader = ImageReader(load, options.max_images, access, max_tokens=core.max_image_tokens)
         if options.mm_processor_kwargs:  # A bad setting should fail now, and not at the first image.
             _ = reader.processor
         return reader

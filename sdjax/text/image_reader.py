@@ -65,6 +65,7 @@ class ImageReader:
         max_images: The most images in a prompt.
         access: The places from which images may be read.
         obstacle: Why the engine takes no images, if it takes none.
+        max_tokens: The most tokens of an image, if the engine has to read each in one step.
     """
 
     def __init__(
@@ -73,7 +74,9 @@ class ImageReader:
         max_images: int,
         access: MediaAccess,
         obstacle: str = "",
+        max_tokens: int | None = None,
     ) -> None:
+        self._max_tokens = max_tokens
         self.max_images = max_images
         self._load_processor = functools.cache(load_processor)
         self._access = access
@@ -162,6 +165,11 @@ class ImageReader:
             with self._cache_lock:
                 image = self._cache.get(key)
             image = image or self.processor.process(picture(), settings)
+            if self._max_tokens and image.num_tokens > self._max_tokens:
+                raise ValueError(
+                    f"this model reads its {image.num_tokens} tokens in one step, which has room for "
+                    f"{self._max_tokens}; raise max_num_batched_tokens, or give the KV cache more memory"
+                )
         except ValueError as error:
             raise ValueError(f"{given.name} is refused: {error}") from error
         if _bytes_of(image) <= self._cache.maxsize:

@@ -23,6 +23,7 @@ from sdjax.platform.gpu_specs import GPU_SPECS, aot_devices
 from tests.support.cards import needs_cuda_extra
 from tests.support.heads import LAYOUTS, head
 from tests.support.helpers import draft, tiny
+from tests.support.vision import tiny_vision
 
 pytestmark = [
     pytest.mark.apart,
@@ -126,6 +127,18 @@ def test_a_step_of_each_family_compiles_at_its_real_widths(family, card, tmp_pat
     assert "paged_attention" in text and ("multiply_members" in text) == family.endswith("moe")
     assert ("multiply_blocks" in text) == (family == "gpt_oss")
     assert step.temp_bytes <= temporary_bytes(sizing.limits, sizing.programs.target.config, sizing.programs.proposer)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("family", "card"), [("idefics3", "rtx3090"), ("qwen3_5", "rtx4090"), ("gemma4", "h100")])
+def test_a_step_with_images_compiles_for_the_target_and_a_draft_model_that_sees(family, card):
+    folder = tiny_vision(family, bidirectional=family == "gemma4")
+    estimate = Estimate.of(folder, GPU_SPECS[card], compiles=True, speculative_config=draft(folder, 1), **OPTIONS)
+    shape = estimate.sizing.buckets.largest_shape._replace(drafts=0, filtered=False, images=True, draft_images=True)
+    score, _, draft_prefill = estimate.engine.compile(shape).programs
+    for program in (score, draft_prefill):
+        assert "paged_attention" in program.as_text() and "embeddings" in program.as_text()
+        assert not any(map(waits_for_device, kernels_of(program.as_text())))
 
 
 @pytest.mark.parametrize("card", ["h100", "rtx4090", "rtx3090"])

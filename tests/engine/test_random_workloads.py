@@ -151,8 +151,8 @@ def random_request(rng, stems, loras):
 def with_images(request, rng, placeholder):
     """Puts images at fixed places, so that prompts which share a stem may still differ in an image alone."""
     given, params, lora = request
-    prompt = given["prompt_token_ids"][:20]
-    places = [place for place in (15, 3) if place < len(prompt)]
+    prompt = given["prompt_token_ids"][:12]
+    places = [place for place in (10, 3) if place < len(prompt)]
     for place in places:
         prompt.insert(place, placeholder)
     images = [drawn(16, 16, seed=rng.randrange(2)) for _ in places]

@@ -21,6 +21,7 @@ from tests.support.helpers import (
     promises_same_bits,
     small_llm,
 )
+from tests.support.vision import SMOLVLM_256M, SMOLVLM_500M, drawn, reference_greedy_with_images
 
 pytestmark = [pytest.mark.full, pytest.mark.download]
 
@@ -139,3 +140,21 @@ def test_published_weights_in_16_bits_give_transformers_greedy_text_with_auto(na
         shortfalls += (logits.max(1) - logits[np.arange(len(tokens)), tokens]).tolist()
     # Granite's keys are large, and to round them to 16 bits moves a logit by a tenth or more.
     assert len(shortfalls) > 40 and max(shortfalls) < 0.3 and np.count_nonzero(shortfalls) <= 2
+
+
+def test_smolvlm_gives_transformers_text_for_drawn_images_with_its_smaller_sibling_drafting():
+    text = "<|im_start|>User:<image>Describe this image.<end_of_utterance>\nAssistant:"
+    whole, in_crops = {"do_image_splitting": False}, {"size": {"longest_edge": 1024}}
+    cases = [(drawn(320, 240, seed=0), whole), (drawn(320, 240, seed=1), whole), (drawn(640, 240), in_crops)]
+    sizes = {"max_num_batched_tokens": 48, "max_model_len": 320}
+    texts = set()
+    with small_llm(SMOLVLM_500M, draft(SMOLVLM_256M, 3), skip_tokenizer_init=False, **sizes) as llm:
+        for image, settings in cases:
+            prompt = {"prompt": text, "multi_modal_data": {"image": image}, "mm_processor_kwargs": settings}
+            (result,) = llm.generate(prompt, greedy(20, ignore_eos=True), use_tqdm=False)
+            expected = reference_greedy_with_images(SMOLVLM_500M, text, [image], 20, **settings)
+            assert result.outputs[0].token_ids == expected
+            assert result.num_cached_tokens == 0  # The first page already has a part of the image.
+            texts.add(result.outputs[0].text)
+        assert llm.spec_stats().draft_acceptance_rate > 0.3
+    assert len(texts) > 1
