@@ -97,7 +97,7 @@ def _first_shown(found: list[_Found], asking: int | None, reader: ImageReader) -
     """Returns how many of the oldest images are left out. Raises if one that the user has just sent would be."""
     asked = [one for one in found if one.message == asking]
     if asked:
-        reader.check_count(len(asked), f"a part of the type {asked[0].kind!r}")
+        reader.check_count(len(asked), f"in a message, a part of the type {asked[0].kind!r}")
     if obstacle := reader.obstacle():
         _warn_once(f"Images in tools' results and earlier turns are left out, since {obstacle}")
         return len(found)

@@ -113,7 +113,7 @@ def plain_message(message: Any) -> _Message:
         texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part for part in content]
         others = [part.get("type") for part in content if isinstance(part, Mapping) and _TEXT_KEYS.isdisjoint(part)]
         if others:
-            raise ValueError(f"a part of the type {reprlib.repr(others[0])} is not supported")
+            raise ValueError(f"in a message, a part of the type {reprlib.repr(others[0])} is not supported")
         if all(isinstance(text, str) for text in texts):
             content = _joined(texts)
     if not isinstance(content, str):
