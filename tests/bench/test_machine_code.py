@@ -173,6 +173,12 @@ def test_attention_keeps_its_budget_and_an_fp8_cache_at_most_doubles_it(model, t
     assert narrow.spills_in_loop <= (0 if tokens == 1 else 24)
 
 
+@pytest.mark.matrix
+def test_a_tree_over_an_fp8_cache_compiles_for_a_b200():
+    """Only its largest tiles use tensor memory, which Triton pipelines in a way of its own."""
+    assert attention("b200", "8B", 16, FLOAT8).programs_per_core >= 1
+
+
 @pytest.mark.parametrize("card", ["rtx4090", "h100"])
 @pytest.mark.parametrize("tokens", [1, 16])
 @pytest.mark.matrix

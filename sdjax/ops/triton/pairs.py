@@ -182,9 +182,11 @@ def scaled_float8(bits, scale, DTYPE: tl.constexpr, CAPABILITY: tl.constexpr):
     """Returns float8 times a scale, by the card's own conversion if it has one. Without that, NaN becomes 480.
 
     It is not marked as pure. Triton would otherwise move it to where each warp loads its own copy of the bytes.
+    But for a card with tensor memory Triton cannot pipeline it unless it is pure, and then ends the process.
     """
+    IS_PURE: tl.constexpr = CAPABILITY >= 100 and CAPABILITY < 120
     ASSEMBLY: tl.constexpr = _scaling(DTYPE, CAPABILITY)
-    return tl.inline_asm_elementwise(ASSEMBLY, "=&r,=&r,r,r,r", [bits, scale.to(DTYPE)], DTYPE.value, False, 4)
+    return tl.inline_asm_elementwise(ASSEMBLY, "=&r,=&r,r,r,r", [bits, scale.to(DTYPE)], DTYPE.value, IS_PURE, 4)
 
 
 @triton.jit
