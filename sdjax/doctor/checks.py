@@ -30,6 +30,7 @@ from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.specs import DeltaNetSpec
 from sdjax.ops.backend import GPU_KERNELS, Backend, choose_backend
 from sdjax.ops.cpu import native
+from sdjax.ops.host_table import make_host_table
 from sdjax.ops.quant.block_forms import COMMON_FORMS
 from sdjax.ops.sharded import make_sharded
 from sdjax.platform import cuda, memory
@@ -101,6 +102,7 @@ def checks_for(on_gpu: bool) -> list[Check]:
         Check("speed: quantised products", partial(quantized_speed, on_gpu), is_timing=True),
     ]
     if on_gpu:
+        checks.append(Check("embedding on the host", host_embedding))
         checks.append(Check("memory", partial(largest_step, "Llama-3.1-8B", speculative_config="auto")))
         checks.append(Check("tilings", partial(tilings, _LARGE_MODEL, "int4")))
         for case in _GPU_STEPS:
@@ -154,6 +156,16 @@ def matrix_product() -> Result:
                 raise ArithmeticError(f"{rows} rows in {kind} differ from float64 by {error:.2g}")
             errors[f"{kind}, {rows} rows"] = error
     return f"within {max(errors.values()):.1g} of float64", errors
+
+
+def host_embedding() -> Result:
+    """Has the device look rows up in the host's memory, as it does when its own is short."""
+    rng = np.random.default_rng(0)
+    weight, rows = rng.normal(size=(4096, 1024)).astype(jnp.bfloat16), rng.integers(0, 4096, 256)
+    table = make_host_table(weight, weight.dtype, choose_backend().placement(), quantized=False)
+    if not np.array_equal(jax.jit(type(table).take)(table, rows), weight[rows]):
+        raise ArithmeticError("the rows differ; state a max_model_len that fits with the embedding on the device")
+    return "the device reads its rows in place", {}
 
 
 def kernel(name: str, kernels: str, layers: Sequence[LayerShape]) -> Result:

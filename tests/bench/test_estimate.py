@@ -67,12 +67,12 @@ def test_without_chunked_prefill_the_context_is_lowered_before_the_step_is_sized
 @pytest.mark.parametrize(
     ("flags", "named", "remedy"),
     [
-        (["--dtype=float32"], ["32.1 GB", "22.7 GB", 'dtype="bfloat16"'], ["--dtype=float32", "--quantization=int8"]),
+        (["--dtype=float32"], ["30 GB", "22.7 GB", 'dtype="bfloat16"'], ["--dtype=float32", "--quantization=int8"]),
         (["--dtype=float32"], ["tensor_parallel_size"], ["--dtype=float32", "-tp=2"]),
-        (["--max-model-len=131072"], ["16.1 GB", "17.2 GB", "max_model_len=3"], ["--max-model-len=30000"]),
+        (["--max-model-len=131072"], ["15 GB", "17.2 GB", "max_model_len=4"], ["--max-model-len=30000"]),
         (["--gpu-memory-utilization=0.6"], ["gpu_memory_utilization=0.6", "int8"], ["--gpu-memory-utilization=0.8"]),
         (["--kv-cache-memory-bytes=9000000000"], ["a lower kv_cache_memory"], ["--kv-cache-memory-bytes=5000000000"]),
-        (["--num-gpu-blocks-override=3100"], ["a lower num_gpu_blocks"], ["--num-gpu-blocks-override=2500"]),
+        (["--num-gpu-blocks-override=3500"], ["a lower num_gpu_blocks"], ["--num-gpu-blocks-override=2500"]),
     ],
 )
 def test_what_does_not_fit_is_told_with_its_sizes_and_options_that_do_help(capsys, flags, named, remedy):
@@ -234,7 +234,7 @@ def test_the_engine_names_jaxs_limit_when_that_binds(on_a_card, caplog):
 @quick
 def test_the_engine_refuses_a_model_that_cannot_fit_before_it_looks_for_weights(on_a_card, tmp_path):
     on_a_card(10 * 10**9)
-    with pytest.raises(ValueError, match=r'weights take 16.1 GB.*allows 10 GB.*quantization="int8"'):
+    with pytest.raises(ValueError, match=r'weights take 15 GB.*allows 10 GB.*quantization="int8"'):
         small_llm(folder_for(LLAMA, tmp_path), **DEFAULTS)
 
 

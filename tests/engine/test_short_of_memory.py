@@ -8,10 +8,12 @@ from safetensors.numpy import load_file
 from sdjax.bench.estimate import Estimate
 from sdjax.core import build
 from sdjax.core.runner.sizing import Sizing
+from sdjax.doctor import checks
 from sdjax.models import Checkpoint
 from sdjax.models.layers import weights
 from sdjax.models.loading.loader import load_decoder
 from sdjax.models.loading.tensors import SHAPES_ONLY
+from sdjax.ops import host_table
 from sdjax.ops.backend import Backend, make_mesh
 from sdjax.ops.host_table import host_bytes
 from sdjax.ops.sharded import bytes_per_device
@@ -39,10 +41,9 @@ NVFP4_WITH_FP8_MIXERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def small_pieces(request, monkeypatch):
-    if "27b" not in request.node.name:
-        monkeypatch.setattr(weights, "_PIECE_BYTES", 1)
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(weights, "_PIECE_BYTES", 1)
 
 
 @pytest.mark.parametrize("stated", [AWQ, NVFP4_WITH_FP8_MIXERS], ids=["awq", "nvfp4"])
@@ -68,7 +69,7 @@ def test_only_a_card_that_is_short_of_memory_saves_any():
     [("llama", "int8", 1), ("llama", "int4", 2), ("gemma4_e", None, 1), ("qwen2", None, 2)],
 )
 @pytest.mark.matrix_except("llama-int4-2")
-def test_the_weights_are_the_same_and_the_outline_counts_them(family, rounding, devices):
+def test_the_weights_are_the_same_and_the_outline_counts_them(family, rounding, devices, small_pieces):
     checkpoint, backend = Checkpoint(tiny(family)), Backend("gpu", "reference", make_mesh(devices))
     given = checkpoint, checkpoint.config(), jax.numpy.dtype("bfloat16"), backend
     usual = load_decoder(*given, "auto", rounding)
@@ -87,7 +88,14 @@ def test_the_weights_are_the_same_and_the_outline_counts_them(family, rounding, 
     assert jax.tree.all(jax.tree.map(np.array_equal, vocabulary_tensors(model), vocabulary_tensors(usual)))
 
 
-def test_it_speculates_sleeps_and_takes_new_weights(monkeypatch):
+def test_the_doctor_notices_rows_that_a_device_reads_wrongly(monkeypatch):
+    assert checks.host_embedding()
+    monkeypatch.setattr(host_table, "to_mapped", lambda values, sharding: jax.device_put(values[::-1], sharding))
+    with pytest.raises(ArithmeticError, match="rows differ"):
+        checks.host_embedding()
+
+
+def test_it_speculates_sleeps_and_takes_new_weights(monkeypatch, small_pieces):
     monkeypatch.setattr(build, "choose_backend", lambda kernels: Backend("gpu", "reference"))
     monkeypatch.setattr(memory, "room", lambda *_: memory.Room(10**10, "the test", 10**10))
     monkeypatch.setattr(Sizing, "is_short", lambda *_: True)

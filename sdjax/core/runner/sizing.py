@@ -43,8 +43,8 @@ _CPU_TIER = _Tier(32, 256)
 _GPU_TIERS = (_Tier(256, 2048), _Tier(128, 2048), _Tier(64, 1024), _Tier(32, 512), _Tier(16, 256))
 _HYBRID_TIERS = (_Tier(8, 256), _Tier(4, 256), _Tier(2, 256))  # Recurrent states make rows large.
 # A hybrid that is short of memory goes on to these. Their logits are those of one whole draft.
-_LEAN_TIERS = (_Tier(2, 256, decode_tokens=64), _Tier(2, 256, decode_tokens=64, saved_states=2))
-_WANTED_CONTEXT = 2**15  # With less, and no max_model_len to go by, a GPU is short of memory.
+_LEAN_TIERS = tuple(_Tier(rows, 256, decode_tokens=64, saved_states=saved) for rows, saved in ((2, 4), (2, 2), (1, 2)))
+_WANTED_CONTEXT = 32_000  # With less, and no max_model_len to go by, a GPU is short of memory.
 _STEPS_SHARE = 0.4  # A GPU gets the first tier whose steps take at most this share of what the weights leave.
 _HYBRID_STEPS_SHARE = 0.7  # Recurrent states count among the steps, though they do the work of a cache.
 # Window pages get this share of what they would if there were one for every page. Short requests then lose little
