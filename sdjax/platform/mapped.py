@@ -29,7 +29,7 @@ def to_mapped(values: np.ndarray, sharding: Sharding) -> jax.Array:
 
     It must never be donated.
     """
-    devices = list(sharding.addressable_devices)
+    devices: list[Any] = list(sharding.addressable_devices)
     if devices[0].platform == "cpu":
         return memory.to_device(memory.to_host(values), sharding)
     try:

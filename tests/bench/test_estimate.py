@@ -69,7 +69,7 @@ def test_without_chunked_prefill_the_context_is_lowered_before_the_step_is_sized
     [
         (["--dtype=float32"], ["30 GB", "22.7 GB", 'dtype="bfloat16"'], ["--dtype=float32", "--quantization=int8"]),
         (["--dtype=float32"], ["tensor_parallel_size"], ["--dtype=float32", "-tp=2"]),
-        (["--max-model-len=131072"], ["15 GB", "17.2 GB", "max_model_len=4"], ["--max-model-len=30000"]),
+        (["--max-model-len=131072"], ["15 GB", "17.2 GB", "max_model_len=5"], ["--max-model-len=30000"]),
         (["--gpu-memory-utilization=0.6"], ["gpu_memory_utilization=0.6", "int8"], ["--gpu-memory-utilization=0.8"]),
         (["--kv-cache-memory-bytes=9000000000"], ["a lower kv_cache_memory"], ["--kv-cache-memory-bytes=5000000000"]),
         (["--num-gpu-blocks-override=3500"], ["a lower num_gpu_blocks"], ["--num-gpu-blocks-override=2500"]),
