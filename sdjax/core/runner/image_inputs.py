@@ -17,14 +17,15 @@ def image_inputs(model: Decoder, stretches: Sequence[ImageStretch], rows: int, s
     """Returns the inputs for these stretches, padded to `size` tokens."""
     config = model.config
     assert config.vision
+    zeros: Any = np.zeros  # A launch takes arrays of the host too.
     inputs: Any = ImageInputs(
-        start=np.zeros(rows, np.int32),
-        count=np.zeros(rows, np.int32),
-        first=np.zeros(rows, np.int32),
-        is_image=np.zeros(size, bool),
-        embeddings=np.zeros((size, config.hidden_size), model.activation_dtype),
-        rope_positions=np.zeros((3, size), np.int32) if config.has_multimodal_rope else None,
-        ends=np.zeros(size, np.int32) if config.vision.bidirectional else None,
+        start=zeros(rows, np.int32),
+        count=zeros(rows, np.int32),
+        first=zeros(rows, np.int32),
+        is_image=zeros(size, bool),
+        embeddings=zeros((size, config.hidden_size), model.activation_dtype),
+        rope_positions=zeros((3, size), np.int32) if config.has_multimodal_rope else None,
+        ends=zeros(size, np.int32) if config.vision.bidirectional else None,
     )
     first = 0
     for row, start, end, images in stretches:

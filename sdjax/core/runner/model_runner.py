@@ -96,7 +96,7 @@ class ModelRunner:
             drafts = _send(self._launch_with(auxiliary.snapshot)["drafts"])
 
         first, *remaining = self._step_programs(shape)
-        arrays = {"table": StepInput.pack(plan, self._limits)}
+        arrays: Arrays = {"table": StepInput.pack(plan, self._limits)}
         if shape.images:
             arrays["images"] = self._image_inputs(0, plan.images, shape.tokens)
         arrays |= self._launch(first, arrays)

@@ -130,7 +130,7 @@ class Checkpoint:
 
     def mtp_sibling(self) -> "Checkpoint | None":
         """Returns the `mtp-` file that was published beside its GGUF file, if any. That file is not yet fetched."""
-        if (name := GgufName.parse(self.name)) is None:
+        if (name := GgufName.parse(self.name)) is None or not self._gguf_parts:
             return None
         place, own = self.beside(name.place, self.revision), self._gguf_parts[0]
         if folder := place._folder:  # noqa: SLF001
