@@ -114,7 +114,7 @@ def main() -> None:
         "auto": with_sdjax(args, "auto"),
         "a draft model that sees": with_sdjax(args, {"model": args.draft, "num_speculative_tokens": 3}),
         "a draft model that cannot": with_sdjax(args, {"model": _BLIND_DRAFT, "num_speculative_tokens": 3}),
-        "auto with the one that sees": with_sdjax(args, {"method": "auto", "model": args.draft}),
+        "auto with the draft model": with_sdjax(args, {"method": "auto", "model": args.draft}),
     }
     for dtype in (torch.bfloat16, torch.float32):
         contenders[f"transformers, {dtype}"] = with_transformers(args, dtype)

@@ -42,6 +42,12 @@ class VisionSpec:
     def patches_per_token(self) -> int:
         return self.merge_size**2
 
+    @property
+    def weights_per_token(self) -> int:
+        """About how many weights are multiplied for each embedding, which measures the tower's work."""
+        in_layer = self.hidden_size * (4 * self.heads * self.head_size + 2 * self.intermediate_size)
+        return self.patches_per_token * self.num_layers * in_layer
+
     def takes_tiles_of(self, other: "VisionSpec") -> bool:
         """Returns whether this tower can encode what the other's processor makes, into as many embeddings."""
         sizes = [(spec.tower, spec.patch_size, spec.merge_size, spec.max_tile_tokens) for spec in (self, other)]

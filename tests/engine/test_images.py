@@ -149,6 +149,13 @@ def test_an_image_that_no_step_can_take_whole_is_refused_by_name():
         ask(llm, family, [drawn(16, 16), drawn(40, 32)])
 
 
+@pytest.mark.parametrize(("layers", "sees"), [(2, False), (24, True)])
+def test_under_the_planner_a_cpu_runs_only_a_draft_tower_that_adds_little(layers, sees):
+    config = {"method": "auto", "model": tiny_vision()}
+    llm = small_llm(tiny_vision(num_hidden_layers=layers), config, **SMALL)
+    assert len(core_of(llm).runner.encoders) == 1 + (sees or not core_of(llm).info.on_cpu)
+
+
 def test_a_tower_is_loaded_for_the_first_image_and_each_tile_is_encoded_once():
     llm = small_llm(tiny_vision(), enable_prefix_caching=False, **SMALL)
     (encoder,) = core_of(llm).runner.encoders

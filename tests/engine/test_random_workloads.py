@@ -11,12 +11,14 @@ import functools
 import itertools
 import os
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
+from sdjax.core.runner import vision_plan
 from sdjax.core.speculation.planner import Setting
 from sdjax.lora.request import LoRARequest
 from tests.support.adapters import adapter
@@ -320,6 +322,7 @@ def test_the_bits_are_the_same_in_programs_that_xla_has_optimised():
     check_random_workloads("draft tree")
 
 
+@mock.patch.object(vision_plan, "_MAX_ADDED_WORK", 1)  # A draft model that equals the target then sees too.
 def check_random_workloads(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
     family = FAMILY_OF.get(name, "llama")

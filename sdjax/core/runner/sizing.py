@@ -16,14 +16,14 @@ from sdjax.config import Options
 from sdjax.core.limits import DrafterLimits, Limits
 from sdjax.core.runner.buckets import LEAST_FREE_TOKENS, MOST_FREE_TOKENS, Buckets
 from sdjax.core.runner.programs import Programs
+from sdjax.core.runner.vision_plan import VisionPlan
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.models.loading.loader import half_dtype
 from sdjax.models.specs import LayerSpec
-from sdjax.models.towers import TowerBytes, VisionSpec, tower_bytes
-from sdjax.models.traffic import weights_read
+from sdjax.models.traffic import weights_per_token, weights_read
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.quant.block_matrix import largest_operand
-from sdjax.ops.sharded import bytes_per_device, weight_matrices
+from sdjax.ops.sharded import bytes_per_device
 from sdjax.platform import memory
 from sdjax.platform.memory import Room
 from sdjax.spec import Proposer
@@ -130,27 +130,8 @@ def size_engine(
     """
     if room is None and not (options.kv_cache_memory_bytes or options.num_gpu_blocks_override):
         raise ValueError("cannot tell how much memory the device has; set kv_cache_memory_bytes")
-    towers = _towers_bytes(options, target, drafter, proposer)
-    return _Sizer(options, target, drafter, proposer, room and room.less(towers.weights), towers).sizing()
-
-
-def _vision(options: Options, config: DecoderConfig) -> VisionSpec | None:
-    """Returns the spec of the model's tower under these options, or None if the engine takes no images."""
-    if config.vision is None or not options.max_images:
-        return None
-    return config.vision.with_processor_kwargs(options.mm_processor_kwargs)
-
-
-def _drafter_sees(options: Options, proposer: Proposer | None) -> bool:
-    draft_model = proposer.draft_model if proposer else None
-    return bool(options.max_images and draft_model and draft_model.sees_images)
-
-
-def _towers_bytes(options: Options, target: Decoder, drafter: Any, proposer: Proposer | None) -> TowerBytes:
-    """Returns the memory to keep for the vision towers, which are loaded only when an image needs them."""
-    configs = [target.config, drafter.config] if _drafter_sees(options, proposer) else [target.config]
-    each = [tower_bytes(dataclasses.replace(one, vision=_vision(options, one)), target.dtype) for one in configs]
-    return TowerBytes(sum(one.weights for one in each), max(one.working for one in each))
+    vision = VisionPlan.of(options, target, drafter, proposer)
+    return _Sizer(options, target, drafter, proposer, room and room.less(vision.weight_bytes), vision).sizing()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +141,7 @@ class _Sizer:
     drafter: Any
     proposer: Proposer | None
     room: Room | None
-    towers: TowerBytes
+    vision: VisionPlan
 
     def sizing(self) -> Sizing:
         """Returns the sizes with the largest steps that leave room for what the user has asked for."""
@@ -183,7 +164,7 @@ class _Sizer:
         limits = self._with_pages(self._limits(tier, length), page_bytes)
         top = config.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, config.vocab_size)
         buckets = Buckets.choose(limits, top, self.target.backend.like_gpu, free_tokens(self.target))
-        weight_bytes = bytes_per_device((self.target, self.drafter)) + self.towers.weights
+        weight_bytes = bytes_per_device((self.target, self.drafter)) + self.vision.weight_bytes
         fills_room = not self._pool_is_stated and limits.num_pages < self._useful_pages(limits)
         step_bytes = self._step_bytes(limits)
         sizing = Sizing(self._programs(limits), buckets, weight_bytes, step_bytes, page_bytes, fills_room, None)
@@ -226,7 +207,7 @@ class _Sizer:
     def _limits(self, tier: _Tier, length: int) -> Limits:
         """Returns limits that have no pages yet."""
         options = self.options
-        vision = _vision(options, self.target.config)
+        vision = self.vision.spec
         whole_images = bool(vision and vision.bidirectional)
         tokens = options.max_num_batched_tokens or max(tier.tokens, options.max_num_seqs or 0)
         if vision and whole_images and not options.max_num_batched_tokens:  # An image has to fit beside the decodes.
@@ -285,7 +266,7 @@ class _Sizer:
             reads_features=bool(proposer.feature_layers),
             reads_cache=proposer.reads_cache,
             shares_prefixes=draft_model is None or draft_model.shares_prefixes,
-            sees_images=_drafter_sees(self.options, proposer),
+            sees_images=self.vision.drafter_sees,
             observes=proposer.observes,
             serves_one_scope=not all(source.keeps_scopes_apart for source in proposer.source_proposers),
             planned_depth=deepest if speculative.planned else None,
@@ -352,7 +333,7 @@ class _Sizer:
         if self.target.backend.before_ampere and self.target.dtype.name == "bfloat16":
             running += 2 * largest_matrix // self.target.backend.shards  # A product copies its matrix to float32.
         predictions = 4 * limits.rows * limits.max_model_len if limits.drafter.takes_host_drafts else 0
-        return self._state_bytes(limits) + predictions + max(tuning, running, self.towers.working) + _MARGIN
+        return self._state_bytes(limits) + predictions + max(tuning, running, self.vision.working_bytes) + _MARGIN
 
     def _problem(self, sizing: Sizing) -> str | None:
         """Returns why an engine of these sizes cannot start, or None if it can."""
@@ -425,8 +406,7 @@ def free_tokens(target: Decoder) -> int:
     arch = target.backend.arch
     if arch is None or target.backend.on_cpu:
         return MOST_FREE_TOKENS
-    weights = weights_read(target, 1, lambda parts: sum(math.prod(shape) for _, shape in weight_matrices(parts)))
-    break_even = arch.flops_per_byte * weights_read(target, 1, bytes_per_device) / (2 * weights)
+    break_even = arch.flops_per_byte * weights_read(target, 1, bytes_per_device) / (2 * weights_per_token(target))
     return min(max(2 ** math.floor(math.log2(break_even / 2)), LEAST_FREE_TOKENS), MOST_FREE_TOKENS)
 
 
