@@ -106,7 +106,7 @@ class Scheduler:
             start = sequence.prefilled
             chunk = self._next_chunk(sequence, budget)
             if start < sequence.images_end:
-                images.append(ImageStretch(sequence.row, start, sequence.prefilled, sequence.given.images))
+                images.append(sequence.stretch(start, sequence.prefilled))
             budget -= chunk.tokens
             scheduled.append(chunk)
             sequences.append(sequence)
@@ -194,8 +194,8 @@ class Scheduler:
         prompt_tokens = min(prompt_tokens, self.limits.tokens - len(decoding))
         wanted = self.policy.nodes_to_verify(decoding, prompt_tokens)
         room = self.limits.max_decode_tokens
-        if self.limits.whole_images and prefilling:  # Drafts must not keep an image waiting.
-            image_tokens = self._shortest_chunk(prefilling[0], prefilling[0].prefilled)
+        if self.limits.whole_images and (prompts := prefilling or joining):  # Drafts must not keep an image waiting.
+            image_tokens = max((len(placed.positions) for placed in prompts[0].given.images), default=0)
             room = max(len(decoding), min(room, self.limits.tokens - image_tokens))
         wanted = _shrink(wanted, room - len(decoding))
         return list(map(self._fit_draft, decoding, wanted))
@@ -323,7 +323,7 @@ def _draft_stretches(sequences: list[Sequence], drafting: list[Drafting]) -> lis
         start = sequence.draft_prefilled
         if work.token_budget and start < sequence.images_end:
             sequence.draft_prefilled = min(start + work.token_budget, sequence.prefilled)
-            stretches.append(ImageStretch(sequence.row, start, sequence.draft_prefilled, sequence.given.images))
+            stretches.append(sequence.stretch(start, sequence.draft_prefilled))
     return stretches
 
 

@@ -84,6 +84,7 @@ class ImageStretch(NamedTuple):
     start: int
     end: int
     images: abc.Sequence[PromptImage]  # These are all of the prompt's.
+    owner: bytes | int  # Stretches share embeddings only if theirs are equal.
 
 
 class SchedulerOutput(NamedTuple):

@@ -4,7 +4,7 @@ import array
 import hashlib
 
 from sdjax.core.messages import Finish, NewSequence, TokenLogprobs
-from sdjax.core.scheduler_output import Needs
+from sdjax.core.scheduler_output import ImageStretch, Needs
 from sdjax.images import PromptImage, keys_between
 from sdjax.text.stops import StopFinder
 
@@ -71,6 +71,11 @@ class Sequence:
         """The greatest length that it can have on the device and still be running."""
         length = len(self.tokens) + self.in_flight
         return length if length < self.limit else self.limit - 1
+
+    def stretch(self, start: int, end: int) -> ImageStretch:
+        """Returns this part of its prompt. It shares embeddings with those with which it shares pages."""
+        owner = self.id if self.given.salt is None else self.given.salt
+        return ImageStretch(self.row, start, end, self.given.images, owner)
 
     def image_across(self, cut: int) -> PromptImage | None:
         """Returns the image that has tokens both before this position and from it on, if there is one."""

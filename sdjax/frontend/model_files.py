@@ -68,7 +68,7 @@ class ModelFiles(NamedTuple):
         if self.tokenizer is None:
             return ImageReader.blind("images need a tokenizer, but skip_tokenizer_init=True")
         files = self.checkpoint
-        hub = {"revision": files.revision, "token": files.token, "cache_dir": files.download_dir}
+        hub = {"revision": files.commit() or files.revision, "token": files.token, "cache_dir": files.download_dir}
         settings = options.mm_processor_kwargs
         load = functools.partial(ImageProcessor.load, files.name, self.tokenizer, settings, files.fields(), **hub)
         access = MediaAccess(tuple(options.allowed_media_domains or ()), options.allowed_local_media_path)

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 2**26
+MAX_SIDE = 2**16
 
 # Pillow knows many more, and starts another program for one of them.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -52,6 +53,8 @@ def _check_pixels(width: int, height: int) -> None:
         raise ValueError("it has no pixels")
     if width * height > MAX_PIXELS:
         raise ValueError(f"it has {width} x {height} pixels, more than the limit of {MAX_PIXELS} pixels; scale it down")
+    if max(width, height) > MAX_SIDE:
+        raise ValueError(f"it has {width} x {height} pixels, but a side may have at most {MAX_SIDE}; scale it down")
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

@@ -2,9 +2,11 @@
 
 import functools
 import hashlib
+import math
 import os
 import reprlib
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,9 @@ from sdjax.images import ProcessedImage, PromptImage
 from sdjax.text.image_processing import ImageProcessor
 from sdjax.text.image_sources import MediaAccess, check_size
 from sdjax.text.truncation import Side
+
+MAX_REQUEST_PIXELS = 2**28
+MAX_REQUEST_SECONDS = 30.0
 
 _CACHE_BYTES = 2**29
 
@@ -55,6 +60,24 @@ class Piece(NamedTuple):
 
     token_ids: Sequence[int]
     image: PromptImage | None = None  # Its positions count from the start of the piece.
+
+
+class _Allowance:
+    """What the images of one served request may cost together. Small files can hold very many pixels."""
+
+    def __init__(self, is_limited: bool) -> None:
+        self._pixels = MAX_REQUEST_PIXELS if is_limited else math.inf
+        self._seconds = MAX_REQUEST_SECONDS if is_limited else math.inf
+
+    def spend_pixels(self, count: int) -> None:
+        self._pixels -= count
+        if self._pixels < 0:
+            raise ValueError(f"the request's new images have more than {MAX_REQUEST_PIXELS} pixels; scale them down")
+
+    def spend_seconds(self, seconds: float) -> None:
+        self._seconds -= seconds
+        if self._seconds < 0:
+            raise ValueError(f"the request's images took more than {MAX_REQUEST_SECONDS:g} seconds to fetch")
 
 
 class ImageReader:
@@ -108,6 +131,10 @@ class ImageReader:
             raise ValueError("the checkpoint has no image processor")
         return processor
 
+    def are_among(self, ids: Sequence[int]) -> bool:
+        """Returns whether these tokens stand for any image."""
+        return not self.obstacle() and self.processor.image_token_id in ids
+
     def check_count(self, count: int, noun: str) -> None:
         """Raises if a prompt cannot have so many images. `noun` names what holds them."""
         if obstacle := self.obstacle():
@@ -122,7 +149,9 @@ class ImageReader:
         token = self.processor.image_token_id
         if ids.count(token) <= len(attached.images):
             return ids
-        _, placed = self.processor.place(ids, [self._processed(given, attached) for given in attached.images if given])
+        allowance = _Allowance(attached.is_served)
+        images = [self._processed(given, attached, allowance) for given in attached.images if given]
+        _, placed = self.processor.place(ids, images)
         ids = list(ids)
         for one in reversed(placed):
             start = one.start - one.image.token_ids.index(token)
@@ -138,6 +167,7 @@ class ImageReader:
         """
         placeholder = self.processor.image_token_id
         self.check_placeholders(ids.count(placeholder), attached)
+        allowance = _Allowance(attached.is_served)
         step = 1 if side == "right" else -1
         images = iter(attached.images[::step])
         for token in ids[::step]:
@@ -146,7 +176,7 @@ class ImageReader:
             elif (given := next(images)) is None:
                 yield Piece(as_text)
             else:
-                expanded, (image,) = self.processor.place([token], [self._processed(given, attached)])
+                expanded, (image,) = self.processor.place([token], [self._processed(given, attached, allowance)])
                 yield Piece(expanded, image)
 
     def check_placeholders(self, count: int, attached: Attachments) -> None:
@@ -157,14 +187,19 @@ class ImageReader:
                 f"write {self.processor.placeholder} once for each image"
             )
 
-    def _processed(self, given: GivenImage, attached: Attachments) -> ProcessedImage:
+    def _processed(self, given: GivenImage, attached: Attachments, allowance: _Allowance) -> ProcessedImage:
         settings = attached.processor_kwargs
         try:
-            digest, picture = self._identified(given.source, attached.is_served)
+            started = time.monotonic()
+            digest, decode = self._identified(given.source, attached.is_served)
+            allowance.spend_seconds(time.monotonic() - started)
             key = attached.owner, digest, repr(settings)
             with self._cache_lock:
                 image = self._cache.get(key)
-            image = image or self.processor.process(picture(), settings)
+            if image is None:
+                picture = decode()
+                allowance.spend_pixels(picture.width * picture.height)
+                image = self.processor.process(picture, settings)
             if self._max_tokens and image.num_tokens > self._max_tokens:
                 raise ValueError(
                     f"this model reads its {image.num_tokens} tokens in one step, which has room for "

@@ -112,6 +112,8 @@ def _rollouts(engine: LLMEngine, outputs: Any, rng: np.random.Generator) -> tupl
             raise ValueError(f"outputs must be those of generate or chat, not {type(result).__name__}")
         lora = resolve_adapter(result.lora_request)
         prompt = tuple(result.prompt_token_ids)
+        if reader.images.are_among(prompt):
+            raise ValueError("refresh cannot learn from a prompt with an image, since an output does not keep that")
         for output in result.outputs:
             if len(output.token_ids) > 1:
                 tokens = check_prompt([*prompt, *output.token_ids], reader.vocab_size, reader.max_model_len + 1)

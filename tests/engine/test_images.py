@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from sdjax import SamplingParams
+from sdjax import SamplingParams, train
 from sdjax.core.runner.sizing import size_engine
 from sdjax.platform.memory import Room
 from tests.support.heads import head
@@ -133,7 +133,7 @@ def test_drafters_without_a_tower_draft_too(kind):
         "blind draft model": lambda: draft(text_model, 2, num_tree_nodes=15),
         "head": lambda: draft(head("eagle3", "speculators", text_model).folder, 2, num_tree_nodes=15),
     }[kind]()
-    llm = small_llm(folder, config, **SMALL)
+    llm = shared_llm(folder, config, **SMALL)
     params = SamplingParams(seed=1, max_tokens=40, allowed_token_ids=[70, 71, 72])
     assert (
         ask(llm, "idefics3", params=params).outputs
@@ -149,21 +149,31 @@ def test_an_image_that_no_step_can_take_whole_is_refused_by_name():
         ask(llm, family, [drawn(16, 16), drawn(40, 32)])
 
 
-@pytest.mark.parametrize(("layers", "sees"), [(2, False), (24, True)])
+@pytest.mark.parametrize(("layers", "sees"), [(2, False), (48, True)])
 def test_under_the_planner_a_cpu_runs_only_a_draft_tower_that_adds_little(layers, sees):
     config = {"method": "auto", "model": tiny_vision()}
     llm = small_llm(tiny_vision(num_hidden_layers=layers), config, **SMALL)
     assert len(core_of(llm).runner.encoders) == 1 + (sees or not core_of(llm).info.on_cpu)
 
 
-def test_a_tower_is_loaded_for_the_first_image_and_each_tile_is_encoded_once():
-    llm = small_llm(tiny_vision(), enable_prefix_caching=False, **SMALL)
+def test_refresh_refuses_outputs_whose_prompts_had_images():
+    config = draft(head("eagle3", "speculators", tiny(vocab_size=VOCAB_SIZE)).folder, 2, num_tree_nodes=15)
+    llm = shared_llm(tiny_vision(), config, **SMALL)
+    with pytest.raises(ValueError, match="prompt with an image"):
+        train.refresh(llm, [ask(llm, "idefics3")])
+
+
+def test_a_tower_is_loaded_for_the_first_image_and_each_tile_is_encoded_once_for_a_user():
+    llm = small_llm(tiny_vision(), **SMALL)
     (encoder,) = core_of(llm).runner.encoders
     llm.generate("no image", greedy(2), use_tqdm=False)
     assert encoder.weights is None
     ask(llm, "idefics3", params=SamplingParams(n=3, max_tokens=2))
-    ask(llm, "idefics3", question="And blue?")
+    other = {"prompt": "Now " + text_for("idefics3"), "multi_modal_data": {"image": IMAGES}}
+    llm.generate(other, greedy(2), use_tqdm=False)
     assert encoder.tiles_encoded == 5 + 3
+    llm.generate(other | {"cache_salt": "another user"}, greedy(2), use_tqdm=False)
+    assert encoder.tiles_encoded == 2 * (5 + 3)
 
 
 @pytest.mark.parametrize("level", [1, 2])

@@ -10,6 +10,7 @@ import pytest
 
 from sdjax import cli
 from sdjax.serve import Server
+from sdjax.text import image_reader
 from tests.support.fake_core import fake_cores, fake_llm
 from tests.support.pictures import PNG, data_url, digests, hosting, noise, png_header, saved, seeing_llm
 from tests.support.serving import ask, client, eventually
@@ -221,3 +222,14 @@ def test_a_batch_file_has_images(tmp_path):
         "file": 200,
         "url": 400,
     }
+
+
+def test_a_request_has_one_allowance_of_pixels_for_its_new_images(running, monkeypatch):
+    server, _ = running
+    pictures = [noise(seed) for seed in (101, 102, 103)]
+    monkeypatch.setattr(image_reader, "MAX_REQUEST_PIXELS", 2 * pictures[0].width * pictures[0].height)
+    messages = [message for picture in pictures for message in chat_messages(data_url(saved(picture, "PNG")))]
+    create = client(server).chat.completions.create
+    with pytest.raises(openai.BadRequestError, match="new images have more than"):
+        create(model="m", messages=messages, max_tokens=1)
+    assert create(model="m", messages=messages, max_tokens=1).choices  # Two of them are no longer new.

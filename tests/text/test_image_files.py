@@ -87,6 +87,7 @@ def test_a_palettes_transparent_colour_is_white():
         (PNG[: len(PNG) // 2], "broken"),
         (saved(PICTURE, "JPEG")[:-40], "broken"),
         (png_header(8193, 8192), "8193 x 8192 pixels"),
+        (png_header(2**26, 1), "a side may have at most"),
         (png_header(12000, 12000), "limit of 67108864 pixels"),
         (png_header(10**6, 10**6), "limit of 67108864 pixels"),
         (np.zeros((0, 5, 3)), "no pixels"),

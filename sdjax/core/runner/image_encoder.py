@@ -1,7 +1,7 @@
 """A model's vision tower in an engine: loaded for the first image, compiled for each shape of tile, and cached."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import cachetools
@@ -55,13 +55,16 @@ class ImageEncoder:
             self._compiler.prepare(self._program(), weights.placed_abstract, tile.arrays, shapes=_shapes(tile))
             self._prepared.add(_shapes(tile))
 
-    def embed(self, image: ProcessedImage, start: int, end: int) -> np.ndarray:
-        """Returns the image's embeddings from `start` to `end`. Only the tiles that hold those are encoded."""
+    def embed(self, image: ProcessedImage, start: int, end: int, owner: Hashable) -> np.ndarray:
+        """Returns the image's embeddings from `start` to `end`. Only the tiles that hold those are encoded.
+
+        The cache keeps owners apart, since a quick answer would tell one what another has sent.
+        """
         parts = []
         first = 0
         for index, tile in enumerate(image.tiles):
             if first < end and start < first + tile.num_tokens:
-                parts.append(self._encoded(image, index)[max(start - first, 0) : end - first])
+                parts.append(self._encoded(image, index, owner)[max(start - first, 0) : end - first])
             first += tile.num_tokens
         return np.concatenate(parts)
 
@@ -69,8 +72,8 @@ class ImageEncoder:
         """Empties the cache of embeddings."""
         self._cache.clear()
 
-    def _encoded(self, image: ProcessedImage, index: int) -> np.ndarray:
-        key = image.digest, index
+    def _encoded(self, image: ProcessedImage, index: int, owner: Hashable) -> np.ndarray:
+        key = owner, image.digest, index
         if key not in self._cache:
             tile = image.tiles[index]
             arrays = self.loaded().arrays

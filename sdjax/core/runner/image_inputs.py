@@ -1,6 +1,6 @@
 """Lays out, on the host, what a model has to know of the images in a step's stretches of prompts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from sdjax.core.scheduler_output import ImageStretch
 from sdjax.images import ProcessedImage, PromptImage
 from sdjax.models import Decoder
 
-Embed = Callable[[ProcessedImage, int, int], np.ndarray]  # It returns an image's embeddings from one index to another.
+Embed = Callable[[ProcessedImage, int, int, Hashable], np.ndarray]  # This is `ImageEncoder.embed`.
 
 
 def image_inputs(model: Decoder, stretches: Sequence[ImageStretch], rows: int, size: int, embed: Embed) -> ImageInputs:
@@ -28,7 +28,7 @@ def image_inputs(model: Decoder, stretches: Sequence[ImageStretch], rows: int, s
         ends=zeros(size, np.int32) if config.vision.bidirectional else None,
     )
     first = 0
-    for row, start, end, images in stretches:
+    for row, start, end, images, owner in stretches:
         inputs.start[row] = start
         inputs.count[row] = end - start
         inputs.first[row] = first
@@ -40,7 +40,7 @@ def image_inputs(model: Decoder, stretches: Sequence[ImageStretch], rows: int, s
                 continue
             places = first + placed.positions[low:high] - start
             inputs.is_image[places] = True
-            inputs.embeddings[places] = embed(placed.image, low, high)
+            inputs.embeddings[places] = embed(placed.image, low, high, owner)
             if inputs.ends is not None:
                 inputs.ends[places] = min(placed.end, end)  # Only a draft model's stretch can end inside an image.
         first += end - start

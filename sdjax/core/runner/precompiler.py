@@ -62,9 +62,13 @@ class Precompiler:
         fallback = self._buckets.fallback_for(prompt_tokens)
         if fallback.tokens > self._largest_fallback.tokens:
             self._largest_fallback = fallback
-        needs = dict.fromkeys(need for sequence in self._arrivals for need in self._needs(sequence, fallback))
-        missing = [need for need in needs if not self._is_runnable(need)]
+        lacks = {
+            sequence: [need for need in self._needs(sequence, fallback) if not self._is_runnable(need)]
+            for sequence in self._arrivals
+        }
+        missing = dict.fromkeys(itertools.chain(*lacks.values()))
         if missing and running:
+            self._arrivals = [sequence for sequence in self._arrivals if lacks[sequence]]
             for need in missing:
                 self._request(need, URGENT, self._urgent)
             return {sequence.id for sequence in self._arrivals}

@@ -210,8 +210,9 @@ class _Sizer:
         vision = self.vision.spec
         whole_images = bool(vision and vision.bidirectional)
         tokens = options.max_num_batched_tokens or max(tier.tokens, options.max_num_seqs or 0)
-        if vision and whole_images and not options.max_num_batched_tokens:  # An image has to fit beside the decodes.
-            tokens = max(tokens, _ALIGNMENT * pages_for(vision.max_image_tokens + tier.rows, _ALIGNMENT))
+        if vision and whole_images and not options.max_num_batched_tokens:
+            beside_decodes = vision.max_image_tokens + (options.max_num_seqs or tier.rows)
+            tokens = max(tokens, _ALIGNMENT * pages_for(beside_decodes, _ALIGNMENT))
         if not options.enable_chunked_prefill:
             tokens = max(tokens, length)
         rows = options.max_num_seqs or min(tier.rows, tokens)
