@@ -1,6 +1,5 @@
 """How much of a model's weights a step reads."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,6 @@ import jax
 
 from sdjax.models.decoder import Decoder
 from sdjax.models.layers.feed_forward import ExpertMLPs
-from sdjax.ops.sharded import weight_matrices
 
 
 def weights_read(model: Decoder, tokens: int, size_of: Callable[[Any], int]) -> int:
@@ -27,8 +25,3 @@ def parts_read(parts: Any, tokens: int, size_of: Callable[[Any], int]) -> int:
             unchosen = (1 - module.spec.chosen / module.spec.count) ** tokens
             total -= unchosen * size_of(module)
     return round(total)
-
-
-def weights_per_token(model: Decoder) -> float:
-    """Returns how many weights a token is multiplied by."""
-    return weights_read(model, 1, lambda parts: sum(math.prod(shape) for _, shape in weight_matrices(parts)))

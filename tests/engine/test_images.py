@@ -149,7 +149,7 @@ def test_an_image_that_no_step_can_take_whole_is_refused_by_name():
         ask(llm, family, [drawn(16, 16), drawn(40, 32)])
 
 
-@pytest.mark.parametrize(("layers", "sees"), [(2, False), (48, True)])
+@pytest.mark.parametrize(("layers", "sees"), [(2, False), (16, True)])
 def test_under_the_planner_a_cpu_runs_only_a_draft_tower_that_adds_little(layers, sees):
     config = {"method": "auto", "model": tiny_vision()}
     llm = small_llm(tiny_vision(num_hidden_layers=layers), config, **SMALL)

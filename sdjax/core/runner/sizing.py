@@ -20,10 +20,10 @@ from sdjax.core.runner.vision_plan import VisionPlan
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.models.loading.loader import half_dtype
 from sdjax.models.specs import LayerSpec
-from sdjax.models.traffic import weights_per_token, weights_read
+from sdjax.models.traffic import weights_read
 from sdjax.ops.attention import FLOAT8
 from sdjax.ops.quant.block_matrix import largest_operand
-from sdjax.ops.sharded import bytes_per_device
+from sdjax.ops.sharded import bytes_per_device, weight_matrices
 from sdjax.platform import memory
 from sdjax.platform.memory import Room
 from sdjax.spec import Proposer
@@ -407,7 +407,8 @@ def free_tokens(target: Decoder) -> int:
     arch = target.backend.arch
     if arch is None or target.backend.on_cpu:
         return MOST_FREE_TOKENS
-    break_even = arch.flops_per_byte * weights_read(target, 1, bytes_per_device) / (2 * weights_per_token(target))
+    weights = weights_read(target, 1, lambda parts: sum(math.prod(shape) for _, shape in weight_matrices(parts)))
+    break_even = arch.flops_per_byte * weights_read(target, 1, bytes_per_device) / (2 * weights)
     return min(max(2 ** math.floor(math.log2(break_even / 2)), LEAST_FREE_TOKENS), MOST_FREE_TOKENS)
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from sdjax.config import Options
 from sdjax.models import Decoder, DecoderConfig
 from sdjax.models.towers import VisionSpec, tower_bytes
-from sdjax.models.traffic import weights_per_token
 from sdjax.spec import Proposer
 
 # Under the planner on a CPU, a draft model sees only if its tower adds at most this share to the work on an image.
@@ -45,6 +44,8 @@ def _drafter_sees(options: Options, target: Decoder, drafter: Any, proposer: Pro
         return False
     if not (speculative.planned and target.backend.on_cpu):
         return True
-    assert target.config.vision
-    work = target.config.vision.weights_per_token + weights_per_token(target)
+    config = target.config
+    assert config.vision
+    in_layer = config.hidden_size * (3 * config.intermediate_size + 2 * config.heads * config.head_size)
+    work = config.vision.weights_per_token + config.num_layers * in_layer
     return drafter.config.vision.weights_per_token <= _MAX_ADDED_WORK * work
