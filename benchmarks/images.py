@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
+from transformers_peer import Clock
 
 from sdjax import LLM, SamplingParams
 
@@ -64,26 +65,13 @@ def with_sdjax(args: argparse.Namespace, speculative_config: Any) -> Contender:
     return answer
 
 
-class _Clock:
-    """A streamer: `generate` hands it the prompt, and then each step's tokens."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def with_transformers(args: argparse.Namespace, dtype: torch.dtype) -> Contender:
     model = transformers.AutoModelForImageTextToText.from_pretrained(args.model, dtype=dtype).eval()
     model = model.to("cuda" if torch.cuda.is_available() else "cpu")
     processor = transformers.AutoProcessor.from_pretrained(args.model)
 
     def answer(image: Image.Image, question: str) -> Answer:
-        start, clock = time.perf_counter(), _Clock()
+        start, clock = time.perf_counter(), Clock()
         inputs = processor(text=[_text(question)], images=[[image]], return_tensors="pt", **_settings(args))
         inputs = inputs.to(model.device, dtype)
         output = model.generate(**inputs, streamer=clock, max_new_tokens=args.max_tokens, do_sample=False)

@@ -11,7 +11,7 @@ from sdjax.bench import Contender, Timing
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class _Clock:
+class Clock:
     """A streamer: `generate` hands it the prompt, then each step's tokens."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ def contenders(model_name: str, draft_name: str | None, max_tokens: int) -> dict
 
 def _contender(model: Any, max_tokens: int, options: dict[str, Any]) -> Contender:
     def once(prompt: list[int]) -> Timing:
-        tokens, clock = torch.tensor([prompt], device=_DEVICE), _Clock()
+        tokens, clock = torch.tensor([prompt], device=_DEVICE), Clock()
         settings = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": max_tokens, "do_sample": False}
         output = model.generate(tokens, streamer=clock, **settings, **options)[0, len(prompt) :].tolist()
         start, first, last = clock.times[0], clock.times[1], clock.times[-1]
