@@ -14,6 +14,7 @@ from pydantic import Field, InstanceOf
 from sdjax._utils.checks import check_bool, check_int, check_switched_off, note_no_effect, taking_switched_off
 from sdjax._utils.fields import Dictionary, documented, items, must_be, validate
 from sdjax.compat import keywords as vllm
+from sdjax.host_proposer import HostProposer
 
 _MODEL_FREE = ("ngram", "suffix", "recycle")
 _WITH_WEIGHTS = ("draft_model", "medusa", "mlp_speculator", "eagle", "eagle3", "dflash", "dflash2", "dspark", "mtp")
@@ -84,7 +85,7 @@ class SpeculativeConfig:
     """With "coupled", [a seed keeps its text](speculation.md#why-the-output-is-the-same) under any drafter. "standard"
     is the classic p/q rejection sampler."""
     proposer: Any = None
-    """[A proposer of your own](proposers.md)."""
+    """A proposer of your own, [in plain Python](research.md#a-drafter-in-plain-python) or [in JAX](proposers.md)."""
     weights: Any = None
     """That proposer's arrays."""
 
@@ -121,11 +122,16 @@ class SpeculativeConfig:
         return self.method == "auto"
 
     @property
+    def host_proposer(self) -> HostProposer | None:
+        """The `proposer`, if it is in plain Python."""
+        return self.proposer if isinstance(self.proposer, HostProposer) else None
+
+    @property
     def planned(self) -> bool:
         """Whether the planner sizes the drafts."""
         if self.adaptive is not None:
             return self.adaptive
-        fixed = self.num_speculative_tokens or self.proposer or self.rejection_sample_method == "standard"
+        fixed = self.num_speculative_tokens or self.proposer is not None or self.rejection_sample_method == "standard"
         return self.is_auto or not fixed
 
     @property
@@ -141,6 +147,7 @@ class SpeculativeConfig:
     def _refuse_idle_keys(self) -> None:
         """Raises if a key was given that has no meaning beside the others."""
         is_own = self.proposer is not None
+        on_host = self.host_proposer is not None
         has_weights = self.model is not None or self.method == "mtp"
         finds_head = self.is_auto and not is_own
         has_history = self.method in ("auto", "suffix", "recycle")
@@ -148,15 +155,15 @@ class SpeculativeConfig:
         meanings = {
             "model": (not is_own and self.method not in _MODEL_FREE, "beside a 'proposer' or a model-free method"),
             "method": (not is_own or self.is_auto, "beside a proposer of your own"),
-            "num_speculative_tokens": (not is_own or self.is_auto, "beside a proposer of your own"),
-            "weights": (is_own, "without a 'proposer'"),
+            "num_speculative_tokens": (not is_own or self.is_auto or on_host, "beside a proposer of your own"),
+            "weights": (is_own and not on_host, "without a 'proposer' in JAX"),
             "prompt_lookup_min": (self.method == "ngram", "unless the method is 'ngram'"),
             "prompt_lookup_max": (self.method == "ngram", "unless the method is 'ngram'"),
             "share_between_requests": (has_history or is_own, "except for 'auto', 'suffix', 'recycle' or a 'proposer'"),
             "revision": (self.model is not None, "without a 'model'"),
             "quantization": (has_weights or finds_head, "without a 'model'"),
             "shortlist_size": (has_weights or finds_head or is_own, "without a 'model'"),
-            "num_tree_nodes": (has_weights or has_history, "without a 'model'"),
+            "num_tree_nodes": (has_weights or has_history or on_host, "without a 'model'"),
         }
         for name, (has_meaning, where) in meanings.items():
             if getattr(self, name) is not None and not has_meaning:

@@ -1,5 +1,8 @@
 """The exceptions that callers can tell apart. Any other bad input raises a plain ValueError."""
 
+import traceback
+from typing import Any
+
 
 class PromptTooLongError(ValueError):
     """The prompt has more tokens than `max_model_len`. Of a text too long to tokenize, `tokens` is a lower bound."""
@@ -30,3 +33,12 @@ class EngineAsleepError(EngineNotReadyError):
 
 class EngineDeadError(RuntimeError):
     """The engine has been shut down, or a step has failed under an `AsyncLLM`."""
+
+
+class ProposerError(RuntimeError):
+    """A `HostProposer` has raised an exception, which is then the cause of this one, or has returned no draft."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Keeps the cause's traceback as a note, since a cause does not cross from a replica's process."""
+        notes = ["".join(traceback.format_exception(self.__cause__))] if self.__cause__ else []
+        return type(self), self.args, {"__notes__": getattr(self, "__notes__", notes)}

@@ -349,6 +349,8 @@ class LLM:
             self.llm_engine.submit(requests)
             while len(outputs) < len(requests):
                 finished = self.llm_engine.collect(inbox)
+                for request, _ in finished:
+                    request.raise_if_failed()
                 outputs.update(finished)
                 choices = sum(len(output.outputs) for _, output in finished)
                 progress.update(choices, inbox.prompt_tokens, inbox.output_tokens)
@@ -371,6 +373,7 @@ class LLM:
                 if not running:
                     return
                 for request, output in self.llm_engine.collect(inbox):
+                    request.raise_if_failed()
                     yield running.pop(request), output
 
     def _stream(self, request: RequestState) -> Generator[RequestOutput, None, None]:
@@ -378,6 +381,7 @@ class LLM:
             self.llm_engine.submit([request])
             while True:
                 for _, output in self.llm_engine.collect(request.inbox):
+                    request.raise_if_failed()
                     finished = output.finished
                     yield output
                     if finished:

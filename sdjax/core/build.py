@@ -13,6 +13,7 @@ from sdjax.core.compilation.compiler import Compiler
 from sdjax.core.compilation.program_store import keep_jitted_functions, open_store
 from sdjax.core.compilation.tuning import tuned_backend
 from sdjax.core.core import EngineCore
+from sdjax.core.host_drafter import HostDrafter
 from sdjax.core.limits import Limits
 from sdjax.core.messages import CoreInfo
 from sdjax.core.runner.image_encoder import ImageEncoder
@@ -167,9 +168,20 @@ def build_core(
     runner = ModelRunner(target, drafter, sizing.programs, sizing.buckets, compiler, encoders=encoders)
     async_scheduling = backend.like_gpu if options.async_scheduling is None else options.async_scheduling
     watch = _watch_for(engine_config, drafter.abstract)
-    return EngineCore(
-        runner, SleepManager(runner, claim), _describe(runner, sizing), async_scheduling, vocabulary, grammars, watch
-    )
+    info = _describe(runner, sizing)
+    host_drafter = _host_drafter_for(engine_config, sizing.limits)
+    if host_drafter:  # Traces name the user's class, and not what stands for it on the device.
+        info = info._replace(proposers=(*info.proposers[:-1], type(host_drafter.proposer).__name__))
+    sleep_manager = SleepManager(runner, claim)
+    return EngineCore(runner, sleep_manager, info, async_scheduling, vocabulary, grammars, watch, host_drafter)
+
+
+def _host_drafter_for(engine_config: EngineConfig, limits: Limits) -> HostDrafter | None:
+    speculative = engine_config.options.speculative_config
+    if speculative is None or speculative.host_proposer is None:
+        return None
+    tree_nodes = limits.drafter.nodes if limits.drafter.branches else None
+    return HostDrafter(speculative.host_proposer, engine_config.config.vocab_size, limits.drafter.depth, tree_nodes)
 
 
 def _watch_for(engine_config: EngineConfig, weights: Any) -> AcceptanceWatch | None:

@@ -1,27 +1,32 @@
 """The core's loop: schedule a step, execute the model, sample tokens, and update the scheduler."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from sdjax.core.grammars import Constraint, Grammars
+from sdjax.core.host_drafter import HostDrafter
 from sdjax.core.host_drafts import attribute_nodes, revise
 from sdjax.core.image_arrivals import ImageArrivals
-from sdjax.core.messages import CoreInfo, CoreLoad, MemoryUse, NewSequence, SequenceUpdate
+from sdjax.core.messages import CoreInfo, CoreLoad, Finish, MemoryUse, NewSequence, SequenceUpdate
 from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.model_runner import ModelRunner
 from sdjax.core.runner.precompiler import Precompiler
 from sdjax.core.runner.sleep_manager import SleepManager
 from sdjax.core.runner.step_io import Launched
 from sdjax.core.scheduler import Scheduler
-from sdjax.core.scheduler_output import HostDraft, SchedulerOutput
+from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.policy import policy_for
 from sdjax.core.speculation.timer import StepTimer
 from sdjax.core.speculation.watch import AcceptanceWatch
+from sdjax.errors import ProposerError
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
 from sdjax.text.stops import StopFinder
+
+logger = logging.getLogger(__name__)
 
 _MASK_WAIT = 0.005  # With nothing to run but slow grammars, a step waits this many seconds for a mask.
 
@@ -38,6 +43,7 @@ class EngineCore:
         vocabulary: Vocabulary | None,
         compiler: GrammarCompiler,
         watch: AcceptanceWatch | None = None,
+        host_drafter: HostDrafter | None = None,
     ) -> None:
         self.info = info
         self.async_scheduling = async_scheduling
@@ -50,6 +56,7 @@ class EngineCore:
         self._vocabulary = vocabulary
         self._grammar_compiler = compiler
         self._grammars = Grammars(runner.programs.mask_words)
+        self._host_drafter = host_drafter
         self._host_drafts: dict[int, HostDraft] = {}  # By id, these are the next drafts that are not just a drafter's.
         self._timer = StepTimer()
         self._in_flight: Launched | None = None
@@ -93,7 +100,7 @@ class EngineCore:
         if self._image_arrivals.ids and (failed := self._await_towers()):
             return failed
         self._timer.enter(self._in_flight is not None, len(self.runner.compiler))
-        is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._revising_pays()
+        is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._drafts_on_host()
         previous, self._in_flight = self._in_flight, None
         plan = self._schedule(previous is not None) if is_async or not previous else None
 
@@ -126,6 +133,12 @@ class EngineCore:
         failed = [update for update in self._image_arrivals.release() if update.id in self.scheduler.sequences]
         self.abort([update.id for update in failed])
         return failed
+
+    def _drafts_on_host(self) -> bool:
+        """Returns whether the host has a hand in the next drafts, for which it needs each step's tokens at once."""
+        if self._host_drafter and not self.scheduler.policy.is_paused(len(self.scheduler.running)):
+            return any(sequence.speculates for sequence in self.scheduler.sequences.values())
+        return self._revising_pays()
 
     def _revising_pays(self) -> bool:
         """Returns whether steps should run one at a time, so that the host can add what grammars force to drafts.
@@ -172,23 +185,24 @@ class EngineCore:
                 if update.id in output.predicted and not update.finish:
                     self._host_drafts[update.id] = output.predicted[update.id]
         if is_latest:
-            self._inspect_drafts(launched.plan)
+            self._inspect_drafts(launched.plan, updates)
         return updates
 
-    def _inspect_drafts(self, plan: SchedulerOutput) -> None:
-        """Reads the step's new drafts, tells the policy their sizes, and lets grammars revise them.
+    def _inspect_drafts(self, plan: SchedulerOutput, updates: list[SequenceUpdate]) -> None:
+        """Reads the step's new drafts and tells the policy their sizes. A host proposer and grammars then change them.
 
         No later step may have been launched. The next plan is then exact.
         """
         policy = self.scheduler.policy
         drafter = self.scheduler.limits.drafter
-        constraints = self._revising(plan)
-        if not constraints and not (policy.needs_sizes and any(one.drafts or one.predicts for one in plan.drafting)):
+        hosted = self._hosted(updates)
+        needs_sizes = policy.needs_sizes and any(one.drafts or one.predicts for one in plan.drafting)
+        if not (hosted or needs_sizes or self._revising(plan)):
             return
         drafts = self.runner.read_drafts()
         policy.note_sizes(plan, drafts.counts)
-        changed = {}
-        for constraint in constraints:
+        changed = self._add_host_nodes(hosted, drafts)
+        for constraint in self._revising(plan):
             sequence = constraint.sequence
             draft = self._host_drafts.get(sequence.id) or drafts.of(sequence.row)
             depth = min(drafter.depth, sequence.limit - len(sequence.tokens) - 1)
@@ -200,6 +214,34 @@ class EngineCore:
                 changed[sequence.row] = revised
         if changed:
             self.runner.put_drafts(changed)
+
+    def _hosted(self, updates: list[SequenceUpdate]) -> list[SequenceUpdate]:
+        """Returns the updates of the sequences for which a host proposer drafts next."""
+        scheduler = self.scheduler
+        if not self._host_drafter or scheduler.policy.is_paused(len(scheduler.running)):
+            return []
+        longest = scheduler.limits.drafter.drafting_limit
+        unfinished = [(update, scheduler.sequences[update.id]) for update in updates if not update.finish]
+        return [update for update, one in unfinished if one.speculates and len(one.tokens) <= longest]
+
+    def _add_host_nodes(self, updates: list[SequenceUpdate], drafts: NewDrafts) -> dict[int, HostDraft]:
+        """Returns the drafts that the host proposer has added to, by row. A sequence for which it fails is ended."""
+        changed = {}
+        for update in updates:
+            assert self._host_drafter
+            sequence = self.scheduler.sequences[update.id]
+            draft = self._host_drafts.get(sequence.id) or drafts.of(sequence.row)
+            try:
+                joined = self._host_drafter.add_to(draft, sequence)
+            except ProposerError as error:
+                logger.error("A request was aborted: %s", error, exc_info=error.__cause__)
+                update.finish = Finish("abort", error=str(error), exception=error)
+                self.abort([sequence.id])
+                continue
+            if joined != draft:
+                self._host_drafts[sequence.id] = changed[sequence.row] = joined
+                self.scheduler.policy.replace(sequence.row, joined.accept_probs())
+        return changed
 
     def _revising(self, plan: SchedulerOutput) -> list[Constraint]:
         """Returns the constraints that revise their sequence's next draft."""

@@ -1,4 +1,4 @@
-"""The drafts that the host knows: those that a grammar has revised, and those that a prediction has added to. No JAX.
+"""The drafts that the host knows: those that a grammar has revised, or a prediction or host proposer added to. No JAX.
 
 A revised draft lacks the nodes that the grammar rules out. It has the tokens that the grammar forces, which are sure
 to be accepted. Like any draft, it decides nothing but the speed.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sdjax.core.grammars import Constraint
 from sdjax.core.messages import SequenceUpdate
-from sdjax.core.scheduler_output import FROM_DRAFTER, FROM_PREDICTION, HostDraft
+from sdjax.core.scheduler_output import FROM_DRAFTER, FROM_HOST, FROM_PREDICTION, HostDraft
 
 _Path = tuple[int, ...]
 
@@ -55,8 +55,12 @@ def revise(draft: HostDraft, constraint: Constraint, nodes: int, depth: int) -> 
 def attribute_nodes(update: SequenceUpdate, draft: HostDraft) -> None:
     """Says in the update of the step that verified this draft what became of the nodes that are not the drafter's."""
     if update.draft:
-        pairs = zip(update.draft.odds, draft.origins, strict=False)
-        odds = [own if origin & FROM_DRAFTER else [0.0] * len(own) for own, origin in pairs]
+        odds = []
+        for stated, origin, prob in zip(update.draft.odds, draft.origins, draft.probs, strict=False):
+            own = list(stated) if origin & FROM_DRAFTER else [0.0] * len(stated)
+            if origin & FROM_HOST:
+                own[-1] = prob  # A host proposer is the last of the sources.
+            odds.append(own)
         update.draft = update.draft._replace(odds=odds)
     verified = zip(draft.paths()[1:], draft.origins[: update.nodes], strict=False)
     predicted = [path for path, origin in verified if origin & FROM_PREDICTION]

@@ -76,6 +76,7 @@ class Finish(NamedTuple):
     stop_reason: int | str | None = None
     text: str | None = None  # After a stop string, this is the whole output, cut there.
     error: str | None = None  # If the engine itself has aborted it, this says why.
+    exception: Exception | None = None  # If the caller's own code has failed, `LLM` raises this.
 
 
 @dataclasses.dataclass(slots=True)

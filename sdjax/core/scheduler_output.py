@@ -8,9 +8,10 @@ import numpy as np
 from sdjax.core.messages import DraftRecord, NewSequence
 from sdjax.images import PromptImage
 
-# A node's origin has these bits. One that a grammar has forced, and nothing else has drafted, has neither.
+# A node's origin has these bits. One that a grammar has forced, and nothing else has drafted, has none.
 FROM_DRAFTER = 1
 FROM_PREDICTION = 2
+FROM_HOST = 4  # A `HostProposer` has drafted it.
 
 
 class NewRow(NamedTuple):

@@ -75,6 +75,12 @@ class RequestState:
             self.inbox.changed[self] = None
             self.inbox.unfinished.pop(self, None)
 
+    def raise_if_failed(self) -> None:
+        """Raises the exception of the caller's own code that has ended one of the choices, if any has."""
+        for choice in self.choices:
+            if choice.finish and choice.finish.exception:
+                raise choice.finish.exception
+
     def make_output(self) -> RequestOutput:
         """Returns an output of the request's kind. What it holds still counts as new until `note_given`."""
         only_new = self.kind is RequestOutputKind.DELTA

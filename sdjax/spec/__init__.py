@@ -10,6 +10,8 @@
 `row_format.py`, `by_hand.py`, `conformance.py` and the loading of proposers run on the host, and are not pure.
 """
 
+from sdjax.errors import ProposerError
+from sdjax.host_proposer import HostProposer
 from sdjax.spec.batch import Accepted, Batch, Step
 from sdjax.spec.by_hand import start
 from sdjax.spec.conformance import ConformanceError, check_proposer
@@ -30,10 +32,12 @@ __all__ = [
     "ConformanceError",
     "Draft",
     "DraftModel",
+    "HostProposer",
     "Merged",
     "News",
     "Ngram",
     "Proposer",
+    "ProposerError",
     "Recycle",
     "Requests",
     "Step",

@@ -19,13 +19,14 @@ from jaxtyping import Array
 from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.config import Name
+from sdjax.host_proposer import HostProposer
 from sdjax.models import Decoder, load_model
 from sdjax.outputs import SpecStats
 from sdjax.sampling_params import SamplingParams
 from sdjax.spec.batch import Accepted
 from sdjax.spec.by_hand import first_rows
 from sdjax.spec.draft import MAX_NODES, Draft
-from sdjax.spec.proposer import Proposer, check_settings
+from sdjax.spec.proposer import TRACING_HINT, Proposer, check_settings
 from sdjax.spec.requests import Requests
 from sdjax.spec.step import Assignment, accept, commit, make_batch, propose, score
 
@@ -72,6 +73,10 @@ def check_proposer(
     Raises:
         ConformanceError: It broke a rule, which the message names.
     """
+    if isinstance(proposer, HostProposer):
+        raise ValueError(
+            "a HostProposer needs no such check, since each draft is checked as it comes; use bench.replay"
+        )
     if not isinstance(proposer, Proposer):
         raise ConformanceError(f"a proposer is an instance of a subclass of sdjax.spec.Proposer, not {proposer!r}")
     target = load_model(model, dtype="float32") if isinstance(model, str | os.PathLike) else model
@@ -251,6 +256,8 @@ class _Checker:
             raise
         except Exception as error:  # the proposer's own code can raise anything
             cause = str(error).partition("\n")[0]
+            if TRACING_HINT in getattr(error, "__notes__", ()):
+                cause += f"\n{TRACING_HINT}"
             raise ConformanceError(f"{self.name}'s {name} fails under jit: {cause}") from error
 
     def _check_kept(self, name: str, before: Any, after: Any) -> None:

@@ -21,6 +21,10 @@ from sdjax.spec.requests import Requests
 
 ProposerState: TypeAlias = PyTree  # Its form is the proposer's own, and never changes.
 LAST_OUTPUT = -1  # Among `feature_layers`, this is the last layer's output before the final norm.
+TRACING_HINT = (
+    "A Proposer is traced by JAX, so Python cannot loop or branch on its arrays' values. "
+    "To draft in plain Python, subclass sdjax.spec.HostProposer instead."
+)
 _Init = TypeVar("_Init", bound=Callable[..., Any])
 
 
@@ -236,7 +240,12 @@ def draft_for(
     has_room = requests.length + proposer.scratch <= requests.capacity
     wanted &= ~requests.done & has_room & _serves(proposer, requests)
     (index,) = jnp.nonzero(wanted, size=size, fill_value=NO_ROW)
-    draft, state = proposer.propose(weights, state, requests.take(index))
+    try:
+        draft, state = proposer.propose(weights, state, requests.take(index))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        if TRACING_HINT not in getattr(error, "__notes__", ()):  # `Merged` calls this for each of its sources.
+            error.add_note(TRACING_HINT)
+        raise
     if draft.tokens.shape != (size, proposer.nodes) or (draft.parents is not None) != proposer.branches:
         raise ValueError(
             f"{type(proposer).__name__} declares nodes={proposer.nodes} and branches={proposer.branches}, but for "

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 
-from sdjax.spec import Draft, Ngram, Proposer
+from sdjax.spec import Draft, HostProposer, Ngram, Proposer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,3 +49,15 @@ class Bigram(Proposer):
             chain.append(table[chain[-1]])
         tokens = jnp.hstack(chain[1:])
         return Draft(tokens, jnp.full(tokens.shape, 0.5), count=(tokens >= 0).cumprod(1).sum(1)), table
+
+
+class Lookup(HostProposer):
+    """Drafts what followed the last token where it stood before. With `ways` above 1, a tree of so many places."""
+
+    def __init__(self, ways=1):
+        self.ways = ways
+
+    def propose(self, tokens):
+        places = [place for place in reversed(range(len(tokens) - 1)) if tokens[place] == tokens[-1]]
+        chains = [tokens[place + 1 : place + 5] for place in places[: self.ways]]
+        return chains[0] if self.ways == 1 and chains else chains

@@ -10,7 +10,7 @@ import numpy as np
 
 from sdjax.config import PREQUANTIZED, rounding_of
 from sdjax.models.config import DecoderConfig
-from sdjax.models.decoder import Decoder
+from sdjax.models.decoder import Decoder, SharedWeights
 from sdjax.models.layers.decoder_layer import make_layers
 from sdjax.models.layers.shortlist import ShortlistSpec
 from sdjax.models.layers.weights import WeightSource
@@ -128,11 +128,7 @@ def load_decoder(
 ) -> Decoder:
     """Builds the config's model from the checkpoint's tensors, and checks the kernels that it uses."""
     tensors = open_decoder_tensors(checkpoint, config, load_format)
-    shape = (config.vocab_size, config.hidden_size)
-    head = tensors.read("lm_head.weight", shape) if config.tied and tensors.has("lm_head.weight", False) else None
-    if head is not None and not _are_equal(head, tensors.read("model.embed_tokens.weight", shape)):
-        config = dataclasses.replace(config, tied=False)  # A head of its own outranks the flag, as in transformers.
-    del head
+    config = _untied_if_apart(config, tensors)
     abstract = load_format == SHAPES_ONLY
     source = WeightSource(tensors.read, dtype, backend, rounding=rounding, abstract=abstract, saves_memory=saves_memory)
     model = (config.decoder or Decoder)(config, source)
@@ -142,6 +138,33 @@ def load_decoder(
     if rounding and not abstract and model.prequantized_tensors():
         logger.warning("%s is quantised already, so only its other matrices are rounded to %s", checkpoint, rounding)
     return model if abstract else with_checked_kernels(model)
+
+
+def load_shared(
+    checkpoint: Checkpoint,
+    dtype: np.dtype,
+    backend: Backend,
+    load_format: str,
+    rounding: str | None = None,
+    shortlist: ShortlistSpec | None = None,
+) -> SharedWeights:
+    """Reads what a drafter may borrow of a model, as `load_decoder` would hold it, and none of its layers."""
+    config = checkpoint.config()
+    tensors = open_decoder_tensors(checkpoint, config, load_format)
+    source = WeightSource(tensors.read, dtype, backend, rounding=rounding)
+    model = Decoder(_untied_if_apart(config, tensors).with_layers([]), source)
+    if shortlist:
+        model.add_shortlist(source, shortlist)
+    return model.shared
+
+
+def _untied_if_apart(config: DecoderConfig, tensors: Tensors) -> DecoderConfig:
+    """Returns the config untied if the checkpoint has a head of its own. That outranks the flag, as in transformers."""
+    if not config.tied or not tensors.has("lm_head.weight", False):
+        return config
+    shape = (config.vocab_size, config.hidden_size)
+    is_same = _are_equal(tensors.read("lm_head.weight", shape), tensors.read("model.embed_tokens.weight", shape))
+    return config if is_same else dataclasses.replace(config, tied=False)
 
 
 def open_decoder_tensors(checkpoint: Checkpoint, config: DecoderConfig, load_format: str) -> Tensors:

@@ -11,6 +11,7 @@ import numpy as np
 
 from sdjax._utils.checks import note_no_effect
 from sdjax.config import Name, SpeculativeConfig
+from sdjax.host_proposer import HostProposer
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.layers.shortlist import ShortlistSpec
 from sdjax.ops.backend import Backend
@@ -20,6 +21,7 @@ from sdjax.spec.proposers import dflash, dflash2, draft_model, dspark, eagle, ea
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.features import Head
 from sdjax.spec.proposers.given import unwrapped, with_weights
+from sdjax.spec.proposers.hosted import Hosted
 from sdjax.spec.proposers.merged import Merged
 from sdjax.spec.proposers.ngram import Ngram
 from sdjax.spec.proposers.recycle import Recycle
@@ -65,13 +67,18 @@ def choose_drafter(
 
     `head_rounding` is the default for a drafter that reads the target's hidden states.
     """
-    if options.proposer is not None and not isinstance(options.proposer, Proposer):
-        raise ValueError(f"speculative_config key 'proposer' must be an sdjax.spec.Proposer, not {options.proposer!r}")
+    if not isinstance(options.proposer, Proposer | HostProposer | None):
+        raise ValueError(
+            "speculative_config key 'proposer' must be an sdjax.spec.Proposer or HostProposer, "
+            f"not {options.proposer!r}"
+        )
     limit, nodes = options.max_model_len, options.num_tree_nodes
     if options.is_auto or (options.method in ("suffix", "recycle") and not options.num_speculative_tokens):
         nodes = nodes or max(_CPU_NODES if on_cpu else MAX_NODES, options.num_speculative_tokens or 0)
     checkpoint = _find_checkpoint(options, target, target_files, load_format)
-    if options.proposer is not None:
+    if isinstance(options.proposer, HostProposer):
+        drafter = Drafter(Hosted.of(options, target))
+    elif options.proposer is not None:
         check_settings(options.proposer, target)
         if options.proposer.depth > (options.num_speculative_tokens or MAX_NODES):
             note_no_effect({"num_speculative_tokens": options.num_speculative_tokens}, "on the depth of your proposer")
@@ -83,7 +90,7 @@ def choose_drafter(
         _refuse_keys_for_weights(options)
         drafter = Drafter(_model_free(options.method if not options.is_auto else "suffix", options, target, nodes))
     if options.is_auto:
-        given = [drafter.proposer] if checkpoint or options.proposer else []
+        given = [drafter.proposer] if checkpoint or options.proposer is not None else []
         for one in given:
             _check(one, options, target)
         model_free = [_model_free(method, options, target, nodes) for method in ("suffix", "recycle")]
@@ -122,6 +129,8 @@ def load_drafter(target: Decoder, **keys: Any) -> tuple[Proposer, Any]:
     """
     note_no_effect({name: keys.get(name) for name in _ENGINE_KEYS}, "outside the engine")
     options = SpeculativeConfig.parse(keys)
+    if options.host_proposer is not None:
+        raise ValueError("a HostProposer has no part in stepping by hand; give it to LLM or to bench.replay")
     drafter = choose_drafter(options, target.config, None, "auto", target.backend.on_cpu)
     weights = drafter.load(target.dtype, target.backend)
     return drafter.proposer, drafter.proposer.bind(unwrapped(weights), *target.shared)
