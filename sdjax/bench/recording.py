@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +14,7 @@ from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from sdjax._utils.checks import check_int
 from sdjax._utils.files import replacing
 from sdjax.config import Name
 from sdjax.models import DecoderConfig
@@ -132,6 +133,12 @@ class Recording:
         """The target's architecture."""
         suppressed = tuple(self.target.suppressed_tokens)
         return dataclasses.replace(read_config(self.target.config), suppressed_tokens=suppressed)
+
+    def select(self, indices: Iterable[int]) -> "Recording":
+        """Returns a recording of these answers alone, such as those of one task."""
+        count = len(self.answers)
+        chosen = [self.answers[check_int("each index", index, -count, count - 1)] for index in indices]
+        return dataclasses.replace(self, answers=chosen)
 
     def save(self, path: Name) -> None:
         """Writes it as one safetensors file."""

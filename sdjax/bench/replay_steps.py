@@ -232,7 +232,9 @@ def _propose(
 ) -> tuple[Requests, Any]:
     step = accepted.step
     was_short_enough = step.start + step.known <= drafting_limit(proposer, requests.tokens.shape[1] - 1)
-    assignment = Assignment.everything(step, len(features))._replace(drafts=step.samples & was_short_enough)
+    speculates = requests.limit > requests.prompt_length + 1  # The engine shows a drafter no request for one token.
+    drafts = step.samples & was_short_enough & speculates
+    assignment = Assignment.everything(step, len(features))._replace(drafts=drafts)
     # A proposer that would read their values has been refused.
     logits = jnp.zeros((len(features) - requests.num_rows, requests.processors.bias.shape[1]))
     requests, state = propose(proposer, weights, state, requests, accepted, features, logits, assignment)

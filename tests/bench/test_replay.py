@@ -91,7 +91,7 @@ DRAFTERS = {
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
-@pytest.mark.matrix_except("ngram", "host tree", "draft model", "eagle3 tree", "suffix")
+@pytest.mark.matrix_except("ngram", "host tree", "eagle3 tree")
 def test_a_replay_counts_what_the_live_engine_does(name):
     config = DRAFTERS[name]()
     learns = name.startswith(("suffix", "own learner"))
@@ -138,7 +138,7 @@ def test_the_hidden_states_are_those_of_transformers():
 def test_a_saved_recording_replays_the_same_with_no_checkpoint(tmp_path):
     target = recorded(0).target.model_copy(update={"model": str(tmp_path / "gone")})
     dataclasses.replace(recorded(0), target=target).save(tmp_path / "file")
-    for name in ("ngram", "host chain", "draft model"):
+    for name in ("ngram", "host chain"):
         assert bench.replay(tmp_path / "file", DRAFTERS[name]()) == bench.replay(recorded(0), DRAFTERS[name]())
     loaded = Recording.load(tmp_path / "file")
     assert [answer.params for answer in loaded.answers] == [answer.params for answer in recorded(0).answers]

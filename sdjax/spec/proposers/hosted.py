@@ -28,7 +28,7 @@ class Hosted(Proposer):
         nodes = options.num_tree_nodes or max(_USUAL_NODES, options.num_speculative_tokens or 0)
         deepest = min([nodes, *(max(1, window - 1) for window in target.windows if window)])
         depth = options.num_speculative_tokens or deepest
-        takes_trees = options.rejection_sample_method == "coupled" or options.num_tree_nodes
+        takes_trees = options.num_tree_nodes or not options.needs_distributions
         return cls(depth, nodes if takes_trees else None, max_length=options.max_model_len)
 
     @property
