@@ -6,7 +6,7 @@ The docstring under a field is its only description. `--help` and `help(LLM)` re
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
@@ -23,6 +23,11 @@ PREQUANTIZED = (
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors"),
     *("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4", "gguf"),
 )
+_RULES = ("coupled", "standard", "block", "typical", "synthetic")
+_KEYS_OF_RULES = {
+    "typical": ("posterior_threshold", "posterior_alpha"),
+    "synthetic": ("synthetic_acceptance_rates", "synthetic_acceptance_length"),
+}
 _MAX_IMAGES = 100
 
 Name = str | os.PathLike[str]
@@ -36,6 +41,11 @@ _Count = Annotated[int, Field(ge=0, le=2**24)]
 _Devices = Annotated[int, Field(ge=1, le=1024)]
 _DraftSize = Annotated[int, Field(ge=1, le=63)]
 _NgramSize = Annotated[int, Field(ge=1, le=64)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
+_Rule = Annotated[
+    str | Callable[..., Any],
+    must_be(f"one of {', '.join(map(repr, _RULES))}, or a function", lambda value: callable(value) or value in _RULES),
+]
 
 
 @documented
@@ -55,7 +65,7 @@ class SpeculativeConfig:
     """The draft's depth, up to 63."""
     adaptive: bool | None = None
     """Whether the planner sizes the drafts. By default it does under "auto", and otherwise unless you give
-    `num_speculative_tokens`, a `proposer` or the "standard" sampler."""
+    `num_speculative_tokens`, a `proposer` or another acceptance rule."""
     quantization: str | None = None
     """What the drafter's weights are rounded to at load: "int8", "int4" or "none". The [default](drafters.md#rounding)
     depends on the method and the target."""
@@ -80,9 +90,17 @@ class SpeculativeConfig:
     """Pauses speculation while at least this many requests run. A draft model catches up when the load falls."""
     disable_bonus_tokens: bool = False
     """Drops the extra token after a fully accepted draft."""
-    rejection_sample_method: Literal["coupled", "standard"] = "coupled"
-    """With "coupled", [a seed keeps its text](speculation.md#why-the-output-is-the-same) under any drafter. "standard"
-    is the classic p/q rejection sampler."""
+    rejection_sample_method: _Rule = "coupled"
+    """The [acceptance rule](acceptance.md). With "coupled", a seed keeps its text under any drafter. "standard" and
+    "block" keep only the distribution. "typical", "synthetic" and a function of your own change that too."""
+    posterior_threshold: _Probability | None = None
+    """Under "typical", a token that the target finds likelier than this is always accepted. By default it is 0.09."""
+    posterior_alpha: Annotated[float, Field(ge=0)] | None = None
+    """Under "typical", so is one that is likelier than this times exp(-entropy). By default it is 0.3."""
+    synthetic_acceptance_rates: Annotated[list[_Probability], items(63, 1)] | None = None
+    """Under "synthetic", the chance for each depth that a draft is accepted at least that far."""
+    synthetic_acceptance_length: Annotated[float, Field(ge=1)] | None = None
+    """In place of those rates, how many tokens a step with a full draft yields on average."""
     proposer: Any = None
     """[A proposer of your own](proposers.md)."""
     weights: Any = None
@@ -111,10 +129,7 @@ class SpeculativeConfig:
         self._refuse_idle_keys()
         if self.method in _WITH_WEIGHTS and self.method != "mtp" and self.model is None:
             raise ValueError(f"speculative method {self.method!r} needs the key 'model'")
-        if self.rejection_sample_method == "standard" and (self.adaptive or self.is_auto):
-            raise ValueError(
-                "rejection_sample_method='standard' needs a chain of fixed length, so no 'auto' or 'adaptive'"
-            )
+        self._check_rule()
 
     @property
     def is_auto(self) -> bool:
@@ -125,18 +140,42 @@ class SpeculativeConfig:
         """Whether the planner sizes the drafts."""
         if self.adaptive is not None:
             return self.adaptive
-        fixed = self.num_speculative_tokens or self.proposer or self.rejection_sample_method == "standard"
+        fixed = self.num_speculative_tokens or self.proposer or self.drafts_shape_text
         return self.is_auto or not fixed
 
     @property
     def drafts_shape_text(self) -> bool:
-        """Whether a seed's text depends on the drafter's logits. No default may then trade them for speed."""
-        return self.rejection_sample_method == "standard"
+        """Whether a seed's text depends on the drafts. No default may then trade them for speed."""
+        return self.rejection_sample_method != "coupled"
+
+    @property
+    def needs_distributions(self) -> bool:
+        """Whether the acceptance rule compares the target's distribution with the drafter's."""
+        return self.rejection_sample_method in ("standard", "block")
+
+    @property
+    def changes_distribution(self) -> bool:
+        """Whether the acceptance rule may give text that is no sample of the target's."""
+        return self.drafts_shape_text and not self.needs_distributions
 
     @property
     def rounding(self) -> str | None:
         """What the drafter's weights are rounded to at load, if anything."""
         return rounding_of(self.quantization)
+
+    def _check_rule(self) -> None:
+        rule, rates = self.rejection_sample_method, self.synthetic_acceptance_rates
+        if self.drafts_shape_text and (self.adaptive or self.is_auto):  # The text would depend on the clock.
+            raise ValueError(
+                f"rejection_sample_method={rule!r} needs drafts of fixed length, so no 'auto' or 'adaptive'"
+            )
+        if rule == "synthetic" and (rates is None) == (self.synthetic_acceptance_length is None):
+            raise ValueError(
+                "rejection_sample_method='synthetic' needs exactly one of synthetic_acceptance_rates "
+                "and synthetic_acceptance_length"
+            )
+        if rates and rates != sorted(rates, reverse=True):
+            raise ValueError(f"synthetic_acceptance_rates must not rise with the depth, but they are {rates}")
 
     def _refuse_idle_keys(self) -> None:
         """Raises if a key was given that has no meaning beside the others."""
@@ -158,6 +197,9 @@ class SpeculativeConfig:
             "shortlist_size": (has_weights or finds_head or is_own, "without a 'model'"),
             "num_tree_nodes": (has_weights or has_history, "without a 'model'"),
         }
+        for rule, names in _KEYS_OF_RULES.items():
+            where = f"unless rejection_sample_method is {rule!r}"
+            meanings |= dict.fromkeys(names, (self.rejection_sample_method == rule, where))
         for name, (has_meaning, where) in meanings.items():
             if getattr(self, name) is not None and not has_meaning:
                 raise ValueError(f"speculative_config key {name!r} has no meaning {where}; remove it")

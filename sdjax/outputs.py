@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from sdjax._utils import html
@@ -9,6 +10,7 @@ from sdjax.lora.request import LoRARequest
 from sdjax.tracing import Trace
 
 _PROMPT_SHOWN = 400  # characters, in a notebook
+_COUNTS = ("num_drafts", "num_draft_tokens", "num_accepted_tokens", "num_emitted_tokens", "num_steps")
 
 
 @dataclasses.dataclass(slots=True)
@@ -172,6 +174,7 @@ class SpecStats:
         num_accepted_tokens: The draft tokens that they accepted.
         num_emitted_tokens: The tokens that they yielded, the target's own included.
         num_steps: All decode steps, with a draft or without. The step that ends a prompt is not one.
+        changes_distribution: Whether the acceptance rule was one under which the text is no sample of the target's.
 
     Example:
         llm.generate(prompts)
@@ -183,6 +186,7 @@ class SpecStats:
     num_accepted_tokens: int = 0
     num_emitted_tokens: int = 0
     num_steps: int = 0
+    changes_distribution: bool = False
 
     @property
     def draft_acceptance_rate(self) -> float:
@@ -214,13 +218,18 @@ class SpecStats:
             self.num_emitted_tokens += emitted
 
     def __add__(self, other: "SpecStats") -> "SpecStats":
-        return SpecStats(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
+        return self._combined(operator.add, other)
 
     def __sub__(self, earlier: "SpecStats") -> "SpecStats":
-        return SpecStats(*map(operator.sub, dataclasses.astuple(self), dataclasses.astuple(earlier)))
+        return self._combined(operator.sub, earlier)
+
+    def _combined(self, combine: Callable[[int, int], int], other: "SpecStats") -> "SpecStats":
+        counts: dict[str, Any] = {name: combine(getattr(self, name), getattr(other, name)) for name in _COUNTS}
+        return SpecStats(**counts, changes_distribution=self.changes_distribution or other.changes_distribution)
 
     def __repr__(self) -> str:
-        counts = [f"{name}={value}" for name, value in dataclasses.asdict(self).items()]
+        counts = [f"{name}={getattr(self, name)}" for name in _COUNTS]
         ratios = ("draft_acceptance_rate", "system_efficiency", "mean_acceptance_length", "tokens_per_step")
         shown = [f"{name}={getattr(self, name):.3f}" for name in ratios]
-        return f"SpecStats({', '.join(counts + shown)})"
+        warning = ["changes_distribution=True"] if self.changes_distribution else []
+        return f"SpecStats({', '.join(counts + shown + warning)})"

@@ -64,8 +64,8 @@ class SamplingParams:
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     """Above 1, it makes the tokens of the prompt and of the output less likely."""
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
-    """The text then depends on nothing but the seed, the choice's index and the logits, unless the rejection sampler is
-    "standard"."""
+    """The text then depends on nothing but the seed, the choice's index and the logits, under the default
+    [acceptance rule](acceptance.md)."""
     max_tokens: Annotated[int, Field(ge=1)] | None = 16
     """The most tokens in a choice. None runs to the end of the context."""
     min_tokens: Annotated[int, Field(ge=0, le=2**30)] = 0

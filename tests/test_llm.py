@@ -254,7 +254,7 @@ def test_other_bad_calls(llm):
         ({"logprobs_mode": "raw_logits"}, "logprobs_mode.*raw_logits"),
         ({"spec_tokens": 2, "speculative_config": ngram()}, "spec_tokens stands for .* 'num_speculative_tokens'"),
         ({"spec_model": "a", "speculative_model": "b"}, "speculative_model stands for .* 'model'"),
-        ({"speculative_config": ngram(rejection_sample_method="typical")}, "typical"),
+        ({"speculative_config": ngram(rejection_sample_method="fly")}, "fly"),
         ({"speculative_config": ngram(disable_by_batch_size=0)}, "disable_by_batch_size"),
         ({"speculative_config": "fast"}, "speculative_config"),
         ({"speculative_config": {"method": "magic", "num_speculative_tokens": 2}}, "magic"),

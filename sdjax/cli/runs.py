@@ -44,8 +44,8 @@ def describe_run(
         **{name: engine[name] for name in _DECIDING if engine.get(name) not in (None, getattr(Options, name))},
         **own,
     }
-    if speculative and speculative.get("rejection_sample_method") == "standard":
-        settings["speculative_config"] = speculative  # Only under this rule does the drafter decide a seed's text.
+    if speculative and speculative.get("rejection_sample_method") not in (None, "coupled"):
+        settings["speculative_config"] = speculative  # Under any other rule the drafter decides a seed's text.
     return {
         name: _shortened(value) for name, value in settings.items() if value is not False and value not in (None, {})
     }

@@ -85,8 +85,9 @@ class LLMEngine:
         self.model_config = ModelConfig(name, core.info.max_model_len)
         self.inputs = InputProcessor(options, chats, grammars, files.sampling_defaults, core.info.takes_predictions)
         self.adapters = Adapters(options, files, core.info.adaptable_modules)
+        changes_distribution = bool(options.speculative_config and options.speculative_config.changes_distribution)
         self._statistics = [
-            Statistics(core.info.draft_depth, not options.disable_log_stats, replica)
+            Statistics(core.info.draft_depth, not options.disable_log_stats, replica, changes_distribution)
             for replica in range(options.data_parallel_size)
         ]
         self._stats_at_reset = SpecStats()

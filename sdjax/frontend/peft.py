@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -11,23 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from sdjax._utils.checks import check_float, check_int
 from sdjax.core.messages import Adapter
+from sdjax.lora.peft_format import BASE_COPY, FACTOR, check_is_plain, scale_of
 from sdjax.models.loading.stored import FLOATS, Entry, list_tensors
 from sdjax.models.loading.tensor_names import usual_name
 
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(?:\.default)?\.weight")
-# Beside an adapter of lm_head, PEFT saves the base's own head and embedding.
-_BASE_COPY = re.compile(r"(?:base_model\.model\.)?(?P<module>.*(?:lm_head|embed_tokens))(?:\.base_layer)?\.weight")
 _COMPARED_AT_ONCE = 1024
 _HUB_ID = re.compile(r"\w[\w.-]*/(?P<name>[\w.-]+)(?::\w+)?")
-# With any of these, PEFT computes something else than the base's product plus a scaled B A x.
-_VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "target_parameters"),
-    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "arrow_config"),
-)
-# Other starts, such as PiSSA, rewrite the base.
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _LARGEST = float(np.finfo(np.float16).max)  # One infinite factor would spoil the requests of every adapter.
 
 
@@ -48,15 +37,15 @@ class PeftReader:
         return self._read(config, {name: Entry(array.shape, "F32", array.view) for name, array in arrays.items()})
 
     def _read(self, config: Mapping[str, Any], entries: Mapping[str, Entry]) -> Adapter:
-        _check_is_plain(config)
+        check_is_plain(config)
         stated = config.get("base_model_name_or_path")
         self._check_base(stated)
         halves: dict[str, dict[str, Entry]] = {}
         for name, entry in entries.items():
-            if copy := _BASE_COPY.fullmatch(name):
+            if copy := BASE_COPY.fullmatch(name):
                 self._check_copy(copy["module"], entry)
                 continue
-            found = _FACTOR.fullmatch(name)
+            found = FACTOR.fullmatch(name)
             if not found:
                 raise ValueError(f"its tensor {name} is no lora_A or lora_B of a linear layer")
             if entry.kind not in FLOATS or len(entry.shape) != 2:
@@ -145,38 +134,10 @@ class PeftReader:
         return [module for module in self.modules if module.endswith(tuple(f".{ending}" for ending in endings))]
 
 
-def _check_is_plain(config: Mapping[str, Any]) -> None:
-    """Refuses every variant of LoRA that is not the base's product plus a scaled B A x."""
-    if config.get("peft_type", "LORA") != "LORA":
-        raise ValueError(f"its peft_type is {config['peft_type']!r}, and only 'LORA' is supported")
-    for name in _VARIANTS:
-        if config.get(name):
-            raise ValueError(f"its {name} is not supported; merge the adapter into its base")
-    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
-        raise ValueError(
-            f"its init_lora_weights={start!r} may have changed the base; have PEFT convert it to a plain LoRA"
-        )
-
-
 def _scaled(module: str, pair: Mapping[str, Entry], config: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """Returns a module's A, and its B times the scale, in float32."""
-    rank = pair["A"].shape[0]
-    stated_rank = check_int("its r", _setting(config, module, "rank_pattern", config.get("r", rank)))
-    if stated_rank != rank:
-        raise ValueError(f"its {module} has rank {rank}, but its config says r={stated_rank}")
-    alpha = _setting(config, module, "alpha_pattern", config.get("lora_alpha", rank))
-    scale = check_float("its lora_alpha", alpha, -math.inf) / (rank**0.5 if config.get("use_rslora") else rank)
     down, up = (np.array(pair[half].load(), np.float32, order="C") for half in "AB")
-    up *= scale
+    up *= scale_of(module, len(down), config)
     if not all(np.abs(factor).max() <= _LARGEST for factor in (down, up)):
         raise ValueError(f"its {module} has values that are not finite, or beyond {_LARGEST:.0f}")
     return down, up
-
-
-def _setting(config: Mapping[str, Any], module: str, name: str, default: Any) -> Any:
-    """Returns a module's value in `rank_pattern` or `alpha_pattern`, whose keys are regexes for the end of its name."""
-    patterns = config.get(name) or {}
-    try:
-        return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
-    except (AttributeError, re.error) as error:
-        raise ValueError(f"its {name} must map regular expressions to numbers: {error}") from error

@@ -55,8 +55,8 @@ class _Histogram:
 class Statistics:
     """The counters and histograms of one replica, or of an engine that has none. Counters only grow."""
 
-    def __init__(self, depth: int, log: bool, replica: int = 0) -> None:
-        self.spec = SpecStats()
+    def __init__(self, depth: int, log: bool, replica: int = 0, changes_distribution: bool = False) -> None:
+        self.spec = SpecStats(changes_distribution=changes_distribution)
         self._replica = replica
         self._depth = depth
         self._accepted_depths: dict[int, int] = collections.defaultdict(int)  # Drafts, counted by accepted nodes.
@@ -161,6 +161,7 @@ class Statistics:
         if recent.num_drafts:
             line += f", draft acceptance rate: {recent.draft_acceptance_rate:.3f}"
             line += f", system efficiency: {recent.system_efficiency:.3f}"
+            line += ", under a rule that changes the distribution" if recent.changes_distribution else ""
         logger.info(line)
         self.restart_log()
 

@@ -10,6 +10,7 @@ from pydantic import Field, SkipValidation
 
 from sdjax._utils.fields import Dictionary, validate
 from sdjax._utils.torch_tensors import from_torch
+from sdjax.lora.adapter import Adapter
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,7 +20,8 @@ class LoRARequest:
     Args:
         lora_name: The adapter's name.
         lora_int_id: Its number, from 1.
-        lora_path: A PEFT folder, a hub id, or a mapping from PEFT's names to arrays, which are copied at once.
+        lora_path: A PEFT folder, a hub id, an adapter from `sdjax.lora.init`, or a mapping from PEFT's names to arrays.
+            Arrays are copied at once.
         base_model_name: Replaces the base model that the adapter itself names.
         load_inplace: Reads the files again, even if they look unchanged.
         peft_config: For arrays, the fields of `adapter_config.json`.
@@ -31,18 +33,24 @@ class LoRARequest:
 
     lora_name: Annotated[str, Field(min_length=1)]
     lora_int_id: Annotated[int, Field(ge=1)]
-    lora_path: SkipValidation[str | os.PathLike[str] | Mapping[str, Any]] = dataclasses.field(repr=False)
+    lora_path: SkipValidation[str | os.PathLike[str] | Adapter | Mapping[str, Any]] = dataclasses.field(repr=False)
     base_model_name: str | None = None
     load_inplace: bool = False
     peft_config: Dictionary | None = None
 
     def __post_init__(self) -> None:
         validate(self)
+        if isinstance(adapter := self.lora_path, Adapter):
+            if self.peft_config is not None:
+                raise ValueError("peft_config is only for arrays; an adapter from sdjax.lora has its own")
+            object.__setattr__(self, "lora_path", adapter.tensors())
+            object.__setattr__(self, "peft_config", adapter.peft_config)
         if isinstance(self.lora_path, Mapping):
             object.__setattr__(self, "lora_path", {name: _copy(name, one) for name, one in self.lora_path.items()})
             object.__setattr__(self, "peft_config", dict(self.peft_config or {}))
         elif not isinstance(self.lora_path, str | os.PathLike) or not self.lora_path:
-            raise ValueError(f"lora_path must be a folder, a hub id or a mapping of arrays, not {self.lora_path!r}")
+            kinds = "an adapter, a folder, a hub id or a mapping of arrays"
+            raise ValueError(f"lora_path must be {kinds}, not {self.lora_path!r}")
         elif self.peft_config is not None:
             raise ValueError("peft_config is only for arrays; a folder has its adapter_config.json")
 

@@ -10,12 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from sdjax.models.decoder import Decoder
-from sdjax.models.layers.weights import Linear
+from sdjax.models.projections import Projection, shapes_of
 from sdjax.ops.linear import Matrix
 from sdjax.ops.low_rank import LowRank
 from sdjax.ops.unembedding import with_adapters
-
-_NOT_IN_LAYERS = ("embed_tokens", "embed_tokens_per_layer", "lm_head")
 
 
 class Stack(NamedTuple):
@@ -28,19 +26,9 @@ class Stack(NamedTuple):
 Bank = tuple[Stack, ...]  # The last stack is the head's.
 
 
-class _Projection(NamedTuple):
-    names: tuple[str, ...]  # These are the Hugging Face names of its parts.
-    linear: Linear
-
-
 def adaptable_modules(model: Decoder) -> dict[str, tuple[int, int]]:
     """Returns the outputs and inputs of each, by its Hugging Face name."""
-    return {
-        name: (size, linear.inputs)
-        for group in _groups(model)
-        for names, linear in group
-        for name, (_, size) in zip(names, linear.parts, strict=True)
-    }
+    return shapes_of([projection for group in _groups(model) for projection in group])
 
 
 def empty_bank(model: Decoder, slots: int, rank: int, xp: Any = jnp) -> Bank:
@@ -91,11 +79,10 @@ def adapted_head(model: Decoder, head: Matrix, bank: Bank, slot: Int[Array, " re
     return with_adapters(head, LowRank(bank[-1].down[0], bank[-1].up[0], slot, model.backend))
 
 
-def _groups(model: Decoder) -> list[list[_Projection]]:
-    """Returns the layers' projections, grouped by shape, and then the head, which may be the embedding too."""
+def _groups(model: Decoder) -> list[list[Projection]]:
+    """Returns the layers' projections, grouped by shape, and then the head."""
+    *in_layers, head = model.projections()
     groups = collections.defaultdict(list)
-    for prefix, linear in model.owners():
-        if isinstance(linear, Linear) and linear.parts[0][0] not in _NOT_IN_LAYERS:
-            names = tuple(prefix + name for name, _ in linear.parts)
-            groups[linear.inputs, *linear.widths].append(_Projection(names, linear))
-    return [*groups.values(), [_Projection(("lm_head",), model.lm_head or model.embed_tokens)]]
+    for projection in in_layers:
+        groups[projection.linear.inputs, *projection.linear.widths].append(projection)
+    return [*groups.values(), [head]]

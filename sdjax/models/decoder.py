@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.cache.batch import ImageTokens, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
+from sdjax.lora.adapter import Adapter, Target
 from sdjax.models.config import DecoderConfig
 from sdjax.models.layers.decoder_layer import (
     LayerContext,
@@ -28,10 +29,11 @@ from sdjax.models.loading.saving import Origin, save
 from sdjax.models.loading.tensor_names import usual_name, with_body_prefix
 from sdjax.models.named import NamedWeights, Place
 from sdjax.models.packing import Packing
+from sdjax.models.projections import Projection, attach_adapter, projections_in_layers, targets_of
 from sdjax.ops.backend import Backend
 from sdjax.ops.linear import Matrix
 from sdjax.ops.norm import Residual, rms_norm
-from sdjax.ops.unembedding import Unembedding
+from sdjax.ops.unembedding import Unembedding, with_adapters
 
 _LOGITS_AT_ONCE = 256  # `logprobs` holds the logits of this many tokens.
 
@@ -64,24 +66,38 @@ class Decoder(NamedWeights):
         self.shortlist: ShortlistCopy | None = nnx.data(None)
 
     def __call__(
-        self, tokens: Int[Array, "batch length"], attention_mask: Any = None, segment_ids: Any = None
+        self,
+        tokens: Int[Array, "batch length"],
+        attention_mask: Any = None,
+        segment_ids: Any = None,
+        adapter: Adapter | None = None,
     ) -> Float[Array, "batch length vocab"]:
         """Returns the logits of whole sequences, with no cache. It has a gradient if loaded with kernels="reference".
 
         Tokens are padding where `attention_mask` is 0. A new sequence starts wherever `segment_ids` changes in a row.
+        With an `adapter` from `sdjax.lora`, the model's own weights are frozen, and only the adapter has a gradient.
         """
+        if adapter is not None:
+            return self._under(adapter)(tokens, attention_mask, segment_ids)
         packing = Packing.of(tokens, attention_mask, segment_ids, self.config.vocab_size)
         hidden = packing.as_given(self._hidden(packing))
         return self.logits(hidden.reshape(-1, hidden.shape[2])).reshape(*hidden.shape[:2], -1)
 
     def logprobs(
-        self, tokens: Any, attention_mask: Any = None, segment_ids: Any = None, temperature: float | Array = 1.0
+        self,
+        tokens: Any,
+        attention_mask: Any = None,
+        segment_ids: Any = None,
+        temperature: float | Array = 1.0,
+        adapter: Adapter | None = None,
     ) -> Float[Array, "batch length"]:
         """Returns each token's logprob after those before it. It is 0 for padding, and for a sequence's first token.
 
         Only a few tokens' logits exist at a time, in its gradient too. A temperature of 0 counts as 1, as it does in
-        the logprobs of a greedy request.
+        the logprobs of a greedy request. An `adapter` acts as it does in a call of the model.
         """
+        if adapter is not None:
+            return self._under(adapter).logprobs(tokens, attention_mask, segment_ids, temperature)
         packing = Packing.of(tokens, attention_mask, segment_ids, self.config.vocab_size)
         before = jnp.roll(self._hidden(packing), 1, axis=1).reshape(-1, self.config.hidden_size)
         count = len(before)
@@ -129,8 +145,14 @@ class Decoder(NamedWeights):
     @property
     def head(self) -> Matrix:
         """The output projection, from which sampling, logprobs and drafters all get their logits."""
-        matrix = (self.lm_head or self.embed_tokens).matrix
-        return Unembedding.of(matrix, self.config.logit_scale, self.config.logit_cap)
+        linear = self.lm_head or self.embed_tokens
+        head = Unembedding.of(linear.matrix, self.config.logit_scale, self.config.logit_cap)
+        return with_adapters(head, linear.adapters) if linear.adapters else head
+
+    @property
+    def name(self) -> str | None:
+        """The hub id or the path that `load_model` read it from."""
+        return self.origin.checkpoint and os.fspath(self.origin.checkpoint.name)
 
     @property
     def shared(self) -> SharedWeights:
@@ -148,6 +170,14 @@ class Decoder(NamedWeights):
         if self.shortlist:
             places[self.shortlist.name].append(Place(self.shortlist, self.shortlist.name))
         return places
+
+    def projections(self) -> list[Projection]:
+        """Returns the layers that LoRA can adapt. The last is the head, which may be the embedding too."""
+        return [*projections_in_layers(self), Projection(("lm_head",), self.lm_head or self.embed_tokens)]
+
+    def lora_targets(self) -> list[Target]:
+        """Returns the parts of those layers, under the names that they have in transformers' model."""
+        return targets_of(self.projections(), self.config, self.origin.checkpoint)
 
     def make_cache(self, paging: Paging) -> KVCache:
         """Returns an empty cache of these sizes."""
@@ -167,6 +197,12 @@ class Decoder(NamedWeights):
 
     def _prefix(self, path: tuple[object, ...]) -> str:
         return "" if path == ("lm_head",) else "model." + super()._prefix(path)
+
+    def _under(self, adapter: Adapter) -> "Decoder":
+        """Returns a frozen copy that shares these weights, and computes under the adapter."""
+        frozen = jax.lax.stop_gradient(self)
+        attach_adapter(frozen.projections(), adapter, self.config, self.activation_dtype, self.backend.reference)
+        return frozen
 
     def _hidden(self, packing: Packing) -> Float[Array, "batch length hidden"]:
         contexts = whole_contexts(self.config, packing.positions)

@@ -19,7 +19,7 @@ class LowRank(struct.PyTreeNode):
 
     down: Float[Array, "parts slots rank inputs"]
     up: Float[Array, "slots rank outputs"]  # It holds each adapter's scale.
-    slot: Int[Array, " tokens"]  # The base model is -1.
+    slot: Int[Array, " tokens"]  # The base model is -1. In the reference, a single slot stands for all tokens.
     backend: Backend = struct.field(pytree_node=False)
 
     def terms(self, x: Float[Array, "tokens inputs"], widths: Sequence[int]) -> list[Array]:

@@ -35,6 +35,11 @@ def fork(keys: UInt32[Array, "rows 2"], stream: int) -> UInt32[Array, "rows 2"]:
     return mix(keys + jnp.uint32(stream * _GOLDEN % 2**32))
 
 
+def fold_in(keys: UInt32[Array, "rows 2"], values: Int[Array, " rows"]) -> UInt32[Array, "rows 2"]:
+    """Returns keys whose noise is independent for each value."""
+    return mix(mix(keys) ^ mix(values.astype(jnp.uint32) + jnp.uint32(_GOLDEN))[:, None])
+
+
 def mix(x: Array) -> Array:
     """Hashes 32 bits one to one, with MurmurHash3's constants. Each input bit flips about half the output bits."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)

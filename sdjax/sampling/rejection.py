@@ -30,6 +30,11 @@ def propose(
     return map_rows(pick, live, logits, context)
 
 
+def coin(context: Context) -> Float[Array, " n"]:
+    """Returns a uniform draw for each row's position. It is independent of the target's and the drafter's noise."""
+    return noise.uniform(noise.fork(context.sampling.key, _COIN_STREAM), context.position, jnp.arange(1))[:, 0]
+
+
 def verify(
     logits: Float[Array, "n vocab"],
     context: Context,
@@ -46,10 +51,10 @@ def verify(
         p = jax.nn.softmax(processed)
         drafted &= context.sampling.temperature > 0
         p_token, q_token = (jnp.take_along_axis(x, token[:, None], 1)[:, 0] for x in (p, q))
-        coin = noise.uniform(noise.fork(context.sampling.key, _COIN_STREAM), context.position, jnp.arange(1))[:, 0]
+        uniform = coin(context)
         residual = jnp.maximum(p - q, 0)
         use_residual = drafted & (residual.sum(1) > 0)  # rounding can reject a token though p equals q
         other, prob = draw(jnp.where(use_residual[:, None], jnp.log(residual), processed), context)
-        return jnp.where(drafted & (coin * q_token < p_token), token, other), prob
+        return jnp.where(drafted & (uniform * q_token < p_token), token, other), prob
 
     return map_rows(pick, live, logits, context, drafted, token, q)

@@ -51,6 +51,16 @@ class Context(struct.PyTreeNode):
         """Returns it with noise that is independent of the target's and of any other stream's."""
         return self.replace(sampling=self.sampling.replace(key=noise.fork(self.sampling.key, stream)))
 
+    def with_noise_of(self, draft_start: Int[Array, " n"]) -> "Context":
+        """Returns it with noise that no draft which starts at another position has."""
+        return self.replace(sampling=self.sampling.replace(key=noise.fold_in(self.sampling.key, draft_start)))
+
+    def with_masks_alone(self) -> "Context":
+        """Returns it with no temperature and no filters, so that `process` gives -inf only to a masked token."""
+        zeros = jnp.zeros_like(self.sampling.top_p)
+        unfiltered = {"top_k": jnp.zeros_like(self.sampling.top_k), "top_p": zeros + 1, "min_p": zeros}
+        return self.replace(sampling=self.sampling.replace(temperature=zeros, **unfiltered))
+
 
 @jax.jit  # so that it is traced once for all the programs that use it
 def process(logits: Float[Array, "n vocab"], context: Context, processors: LogitsProcessors) -> Float[Array, "n vocab"]:
@@ -72,6 +82,12 @@ def process(logits: Float[Array, "n vocab"], context: Context, processors: Logit
         logits = only_if((sampling.top_k > 0).any(), lambda x: filters.top_k(x, sampling.top_k, rough), logits)
         logits = only_if((sampling.top_p < 1).any(), lambda x: filters.top_p(x, sampling.top_p, rough), logits)
     return logits
+
+
+def distribution(processed: Float[Array, "n vocab"], context: Context) -> Float[Array, "n vocab"]:
+    """Returns the probabilities with which `draw` picks each token. A greedy row's are 1 at its argmax."""
+    is_greedy = context.sampling.temperature[:, None] == 0
+    return jnp.where(is_greedy, jax.nn.one_hot(argmax(processed), processed.shape[1]), jax.nn.softmax(processed))
 
 
 def perturb(processed: Float[Array, "n vocab"], context: Context) -> Float[Array, "n vocab"]:

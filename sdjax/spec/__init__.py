@@ -7,6 +7,7 @@
     requests, state = propose(proposer, weights, state, requests, accepted, features, logits)
 
 `draft.py`, `requests.py` and `batch.py` have the types that it works on, and `proposer.py` the protocol of drafters.
+`rules/` has the acceptance rules other than the default.
 `row_format.py`, `by_hand.py`, `conformance.py` and the loading of proposers run on the host, and are not pure.
 """
 
@@ -22,6 +23,8 @@ from sdjax.spec.proposers.recycle import Recycle
 from sdjax.spec.proposers.registry import load_drafter
 from sdjax.spec.proposers.suffix import Suffix
 from sdjax.spec.requests import Requests
+from sdjax.spec.rules.choice import load_rule
+from sdjax.spec.rules.lenient import Guess
 from sdjax.spec.step import accept, commit, make_batch, propose, score
 
 __all__ = [
@@ -30,6 +33,7 @@ __all__ = [
     "ConformanceError",
     "Draft",
     "DraftModel",
+    "Guess",
     "Merged",
     "News",
     "Ngram",
@@ -42,6 +46,7 @@ __all__ = [
     "check_proposer",
     "commit",
     "load_drafter",
+    "load_rule",
     "make_batch",
     "propose",
     "score",

@@ -4,7 +4,6 @@ The engine gives the right text whatever is drafted, so a proposer's faults woul
 Each request is decoded alone, and again in circumstances that must not change its drafts.
 """
 
-import dataclasses
 import functools
 import itertools
 import os
@@ -88,7 +87,7 @@ def check_proposer(
         raise ValueError("give at least one prompt, as a list of token ids")
     checker = _Checker(proposer, target, weights, prompts, max_tokens)
     runs = [checker.check(prompt, temperature, random) for temperature in (0, 1) for prompt in prompts]
-    stats = SpecStats(*np.sum([dataclasses.astuple(run) for run in runs], axis=0).tolist())
+    stats = sum(runs, SpecStats())
     if not stats.num_drafts:
         raise ConformanceError(f"{checker.name} never drafted, so nothing was checked; give prompts on which it does")
     return stats

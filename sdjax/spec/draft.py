@@ -26,6 +26,8 @@ class Draft(struct.PyTreeNode):
     parents: Int[Array, "rows nodes"] | None = None  # -1 is the root. None is a chain, whose cache needs no tidying.
     # For the standard rejection sampler: what each token was drawn from, with noise independent of the target's.
     distributions: Float[Array, "rows nodes vocab"] | None = None
+    # For block verification: that noise is also independent of earlier drafts' at the same positions.
+    has_fresh_noise: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def empty(cls, rows: int, nodes: int, branches: bool) -> "Draft":

@@ -125,6 +125,11 @@ class Proposer(abc.ABC):
         return None
 
     @property
+    def has_fresh_noise(self) -> bool:
+        """Whether the tokens of those drafts are drawn with noise that no earlier draft has used."""
+        return False
+
+    @property
     def absorbs(self) -> bool:
         return type(self).absorb is not Proposer.absorb
 

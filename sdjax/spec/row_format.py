@@ -69,6 +69,7 @@ class RowFormat:
                 count=full(),
                 parents=full(nodes) if proposer and proposer.branches else None,
                 distributions=full(nodes, size, dtype=np.float32) if size else None,
+                has_fresh_noise=bool(proposer and proposer.has_fresh_noise),
             ),
             processors=None,  # type: ignore[arg-type]
             adapter=full(value=-1) if self.has_adapters else None,

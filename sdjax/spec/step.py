@@ -24,8 +24,8 @@ the same then holds there. Every token that a step yields is such a sample. A dr
 never which. A drafter adds the same noise to its own logits, which is why it often guesses right at any temperature.
 
 This is not the rule of Leviathan et al. (2023), which keeps a draft token with probability min(1, p / q). That rule
-preserves the distribution but not a seed's text. It is in `sampling/rejection.py`, and `_sample_each_node` uses it
-for drafts that bring their q, as they do under rejection_sample_method="standard".
+preserves the distribution but not a seed's text. It is an option, as are block verification and rules that give up the
+distribution. Each is a file in `rules/`, and differs from `_coupled` only in the `Verdict` that it hands to `accept`.
 
 Plain decoding is the same step with empty drafts, and without `propose`. Every function here is pure.
 """
@@ -43,11 +43,12 @@ from sdjax.cache.paged import KVCache
 from sdjax.models import Decoder
 from sdjax.ops.linear import Matrix
 from sdjax.ops.unembedding import for_rows
-from sdjax.sampling import rejection, sample
 from sdjax.spec.batch import Accepted, Batch, Step
 from sdjax.spec.draft import Tree
 from sdjax.spec.proposer import News, Proposer, ProposerState, absorb, draft_for, observe
 from sdjax.spec.requests import Requests, within_budget
+from sdjax.spec.rules.standard import Standard
+from sdjax.spec.rules.verdict import Rule, Scored, Verdict
 
 
 def make_batch(requests: Requests, size: int, counts: Int[Array, " rows"] | None = None) -> Batch:
@@ -112,8 +113,10 @@ def step_logits(
     return head.apply(hidden[step.scored(size)], step.num_logits.sum())
 
 
-def accept(logits: Float[Array, "size vocab"], step: Step, requests: Requests, bonus: bool = True) -> Accepted:
-    """Follows each draft for as long as it equals the target's samples.
+def accept(
+    logits: Float[Array, "size vocab"], step: Step, requests: Requests, bonus: bool = True, rule: Rule | None = None
+) -> Accepted:
+    """Follows each draft for as long as it equals the target's samples, or as another `rule` keeps its tokens.
 
     With bonus=False, a draft that is accepted down to a leaf yields no further token.
     """
@@ -121,17 +124,15 @@ def accept(logits: Float[Array, "size vocab"], step: Step, requests: Requests, b
     row = jnp.arange(requests.num_rows)
     node = jnp.arange(tree.parents.shape[1])[None, :]
     verified = node <= step.nodes[:, None]
-    sampled = _sample_each_node(logits, step, requests, tree)
+    verdict = _verify(Scored.of(logits, step, requests, tree), rule)
 
-    # This is the acceptance rule: a node is accepted if it and all its ancestors equal the sample at their parent.
-    sampled_at_parent = jnp.take_along_axis(sampled, tree.parents, axis=1)
-    matches = verified & (_node_tokens(requests) == sampled_at_parent)
-    is_accepted = tree.holds_from_root(matches | (node == 0))
+    # A node is accepted if it and all its ancestors are kept.
+    is_accepted = tree.holds_from_root((verified & verdict.is_kept) | (node == 0))
 
     last = jnp.argmax(jnp.where(is_accepted, tree.depths, -1), axis=1)
     path = tree.paths(row, last)
     depth = tree.depths[row, last]
-    tokens = jnp.take_along_axis(sampled, path, axis=1)
+    tokens = jnp.take_along_axis(verdict.following, path, axis=1)
     count = jnp.where(step.samples, depth + 1, 0)
     if not bonus:
         has_child = (verified & (tree.parents == last[:, None])).any(1)
@@ -140,32 +141,19 @@ def accept(logits: Float[Array, "size vocab"], step: Step, requests: Requests, b
     return Accepted(step, path, depth, tokens, count, broken)
 
 
-def _sample_each_node(logits: Array, step: Step, requests: Requests, tree: Tree) -> Int[Array, "rows tree"]:
-    """Returns the token that the target puts after each node, or -1 where its logits allow none."""
-    draft = requests.draft
-    runs = Runs.of(step.num_logits, len(logits))
-    row, node = runs.row, runs.index
-
-    # Penalties and bad words see a node's own path, as if it had been committed.
-    path = jnp.take_along_axis(_node_tokens(requests)[row], tree.paths(row, node)[:, 1:], axis=1)
-    position = requests.length[row] + tree.depths.at[row, node].get(mode="clip")
-    context = requests.context(row, position, path)
-
-    if draft.distributions is None:
-        token, prob = sample(logits, context, requests.processors, runs.total)
-    else:
-        # The draft is a chain. The "sample" is the node's child if that is kept, and else a draw from p - q.
-        has_child = node < step.nodes[row]
-        child = draft.tokens.at[row, node].get(mode="clip")
-        q = draft.distributions.at[row, node].get(mode="clip")
-        token, prob = rejection.verify(logits, context, requests.processors, runs.total, has_child, child, q)
-    places = runs.first[:, None] + jnp.arange(tree.parents.shape[1])[None, :]
-    return jnp.where(jnp.isnan(prob), -1, token).at[places].get(mode="clip")
+def _coupled(scored: Scored) -> Verdict:
+    """This is the default rule: it keeps a node that equals the target's sample at its parent."""
+    return Verdict.matching(scored, scored.samples())
 
 
-def _node_tokens(requests: Requests) -> Int[Array, "rows tree"]:
-    """Returns the draft's tokens under `Tree`'s numbers. The root's entry means nothing."""
-    return jnp.pad(requests.draft.tokens, ((0, 0), (1, 0)))
+def _verify(scored: Scored, rule: Rule | None) -> Verdict:
+    """Applies the rule. By default, a draft that was drawn with noise of its own gets the standard one."""
+    if not isinstance(rule, Rule | None):
+        raise ValueError(f"rule must come from spec.load_rule(proposer, rejection_sample_method=...), not be {rule!r}")
+    draft = scored.requests.draft
+    if rule is None and draft.distributions is not None:
+        rule = Standard()
+    return rule.verify(scored) if rule and draft.tokens.size else _coupled(scored)
 
 
 def commit(

@@ -25,6 +25,7 @@ from sdjax.spec.proposer import ProposerState
 from sdjax.spec.proposers.given import unwrapped
 from sdjax.spec.proposers.prediction import Prediction, Predictions
 from sdjax.spec.row_format import RowFormat
+from sdjax.spec.rules.verdict import Rule
 
 MASKS_PER_UPLOAD = 32
 
@@ -68,11 +69,12 @@ class Programs:
     bonus: bool = True
     processed_logprobs: bool = False
     kv_dtype: np.dtype | None = None  # By default each model's cache has the type of its weights.
+    rule: Rule | None = None  # None is the default rule.
 
     def without_drafter(self) -> "Programs":
         """Returns the programs that the same options would have without speculation."""
         limits = dataclasses.replace(self.limits, drafter=DrafterLimits())
-        return dataclasses.replace(self, drafter=None, proposer=None, limits=limits, bonus=True)
+        return dataclasses.replace(self, drafter=None, proposer=None, limits=limits, bonus=True, rule=None)
 
     @property
     def description(self) -> Any:

@@ -29,6 +29,7 @@ from sdjax.platform.memory import Room
 from sdjax.spec import Proposer
 from sdjax.spec.proposer import drafting_limit
 from sdjax.spec.row_format import table_width
+from sdjax.spec.rules.choice import choose_rule
 
 
 class _Tier(NamedTuple):
@@ -296,7 +297,8 @@ class _Sizer:
         bonus = not (speculative and speculative.disable_bonus_tokens)
         processed = self.options.logprobs_mode != "raw_logprobs"
         kv_dtype = FLOAT8 if self.options.caches_in_fp8 else None
-        return Programs(self.target, self.drafter, self.proposer, limits, bonus, processed, kv_dtype)
+        rule = choose_rule(speculative, self.proposer) if speculative and self.proposer else None
+        return Programs(self.target, self.drafter, self.proposer, limits, bonus, processed, kv_dtype, rule)
 
     def _with_pages(self, limits: Limits, page_bytes: PageBytes) -> Limits:
         """Returns the limits with as many pages and window pages as the memory allows."""

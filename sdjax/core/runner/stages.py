@@ -166,7 +166,8 @@ def _accept(step: _Step, size: int, filtered: bool) -> None:
     if filtered and step.masks is not None:
         runs = Runs.of(step.scored.num_logits, size)
         step.logits = step.masks.apply(step.logits, runs.row, runs.index)
-    step.accepted = accept(step.logits, step.scored, step.requests.with_filters(filtered), step.programs.bonus)
+    requests = step.requests.with_filters(filtered)
+    step.accepted = accept(step.logits, step.scored, requests, step.programs.bonus, step.programs.rule)
     step.cache, step.requests = commit(step.cache, step.requests, step.accepted, size)
     if step.paused_draft is not None:  # The rows and the report have room for a draft even so.
         step.requests = step.requests.replace(draft=step.paused_draft.replace(count=step.requests.draft.count))

@@ -140,7 +140,8 @@ class DrafterCheckpoint:
             "depth": depth,
             "tree_nodes": options.num_tree_nodes,
             "vocab_size": self.target.vocab_size,
-            "independent": options.rejection_sample_method == "standard",
+            "independent": options.needs_distributions,
+            "fresh_noise": options.rejection_sample_method == "block",
             "max_length": options.max_model_len or context,
         }
 

@@ -66,6 +66,7 @@ class AutoregressiveProposer(Proposer):
 
     vocab_size: int | None = None  # the target's, where the two vocabularies are padded differently
     independent: bool = False  # draws with noise of its own, for the standard rejection sampler; needs vocab_size
+    fresh_noise: bool = False  # that noise is new for each draft, as block verification needs
     tree_nodes: int | None = None  # None drafts a chain
 
     @property
@@ -91,6 +92,10 @@ class AutoregressiveProposer(Proposer):
     @property
     def distribution_size(self) -> int | None:
         return self.vocab_size if self.independent else None
+
+    @property
+    def has_fresh_noise(self) -> bool:
+        return self.fresh_noise
 
     @property
     def expanded_nodes(self) -> int:
@@ -130,6 +135,7 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, expansion:
             )
         else:
             logits = logits[:, : proposer.vocab_size]
+            context = context.with_noise_of(requests.length) if draft.has_fresh_noise else context
             token, prob, q = rejection.propose(logits, context, requests.processors, runs.total)
             draft = draft.replace(distributions=draft.distributions.at[:, depth, : q.shape[1]].set(q))
         probs = draft.probs.at[:, depth].set(jnp.nan_to_num(prob))
@@ -148,6 +154,7 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, expansion:
     empty = Draft.empty(requests.num_rows, proposer.nodes, branches=False)
     if proposer.distribution_size:
         empty = empty.replace(distributions=jnp.zeros((*empty.tokens.shape, proposer.distribution_size)))
+        empty = empty.replace(has_fresh_noise=proposer.has_fresh_noise)
     start = expansion.carry, expansion.root, add_token(empty, expansion.root, 0)
     carry, _, draft = _levels(proposer, requests, expansion, descend, chances, start)
     return draft, carry

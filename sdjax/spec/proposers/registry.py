@@ -25,6 +25,7 @@ from sdjax.spec.proposers.ngram import Ngram
 from sdjax.spec.proposers.recycle import Recycle
 from sdjax.spec.proposers.shortlist import likely_tokens
 from sdjax.spec.proposers.suffix import Suffix
+from sdjax.spec.rules.choice import check_rule
 
 logger = logging.getLogger(__name__)
 
@@ -85,10 +86,11 @@ def choose_drafter(
     if options.is_auto:
         given = [drafter.proposer] if checkpoint or options.proposer else []
         for one in given:
-            _check(one, options, target)
+            check_settings(one, target)
         model_free = [_model_free(method, options, target, nodes) for method in ("suffix", "recycle")]
         drafter = drafter._replace(proposer=Merged.of([*model_free, *given], nodes, limit))
-    _check(drafter.proposer, options, target)
+    check_settings(drafter.proposer, target)
+    check_rule(options, drafter.proposer, target.vocab_size)
     return drafter
 
 
@@ -260,9 +262,3 @@ def _dtype_beside(target: np.dtype, checkpoint: DrafterCheckpoint, proposer: Pro
     is_head = bool(proposer.feature_layers) and not proposer.reads_cache
     may_overflow = is_head and checkpoint.is_bfloat16 and backend.activation_dtype(target) == np.float16
     return np.dtype(jnp.bfloat16) if may_overflow and not backend.before_ampere else target
-
-
-def _check(proposer: Proposer, options: SpeculativeConfig, target: DecoderConfig) -> None:
-    check_settings(proposer, target)
-    if proposer.branches and options.rejection_sample_method == "standard":
-        raise ValueError("rejection_sample_method='standard' is for chains, but this drafter makes trees")
