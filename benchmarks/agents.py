@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sdjax import LLM, SamplingParams, bench
-from sdjax.bench.speed import Timing
+from sdjax.bench.timing import Timing
 
 
 def contender(llm: LLM, max_tokens: int, drafts: bool = True, predicts: bool = False) -> bench.Contender:

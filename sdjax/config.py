@@ -11,7 +11,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf
 
-from sdjax._utils.checks import check_bool, check_int, check_switched_off, note_no_effect, taking_switched_off
+from sdjax._utils.checks import (
+    check_bool,
+    check_int,
+    check_switched_off,
+    did_you_mean,
+    note_no_effect,
+    taking_switched_off,
+)
 from sdjax._utils.fields import Dictionary, documented, items, must_be, validate
 from sdjax.compat import keywords as vllm
 
@@ -48,7 +55,8 @@ class SpeculativeConfig:
     """One of "auto", "ngram", "suffix", "recycle", "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3",
     "dflash", "dflash2", "dspark" and "mtp". By default it is detected from `model`."""
     model: _Name | None = None
-    """The drafter's checkpoint: a hub id, a folder or [a GGUF file](drafters.md#gguf)."""
+    """The drafter's checkpoint: a hub id, a folder or [a GGUF file](drafters.md#gguf). With "auto" it is
+    [the one that was published for the target](speculation.md#published-drafters)."""
     revision: _Revision | None = None
     """That checkpoint's branch, tag or commit on the hub."""
     num_speculative_tokens: _DraftSize | None = None
@@ -90,12 +98,14 @@ class SpeculativeConfig:
 
     @classmethod
     def parse(cls, keys: Any) -> "SpeculativeConfig":
-        """Returns the config that a user's dict, or "auto", stands for."""
-        keys = _effective(vllm.speculative_keys({"speculative_config": keys}) or {})
+        """Returns the config that a user's dict, method or drafter stands for."""
+        keys = _effective(speculative_keys({"speculative_config": keys}) or {})
         if keys.get("model") in vllm.NGRAM_NAMES and keys.setdefault("method", "ngram") == "ngram":
             del keys["model"]
         if keys.get("method") in vllm.MTP_NAMES:
             keys["method"] = "mtp"
+        if keys.get("model") == "auto" and (keys.setdefault("method", "auto") != "auto" or "revision" in keys):
+            raise ValueError("the model 'auto' goes with the method 'auto' and no 'revision'; name the drafter instead")
         return cls(**keys)
 
     def __post_init__(self) -> None:
@@ -174,7 +184,8 @@ class Options:
     tokenizer: _Name | None = None
     """A hub id or a folder with the tokenizer; by default the model's."""
     speculative_config: InstanceOf[SpeculativeConfig] | None = None
-    """Turns on speculative decoding: "auto", or a dict of [keys](speculation.md#speculative_config) such as
+    """Turns on speculative decoding: "auto" or another method's name, a drafter's hub id or folder, which then runs
+    under "auto", or a dict of [keys](speculation.md#speculative_config) such as
     `{"method": "ngram", "num_speculative_tokens": 4}`."""
     revision: _Revision | None = None
     """The model's branch, tag or commit on the hub."""
@@ -287,7 +298,7 @@ class Options:
         length = given.get("max_model_len")
         if isinstance(length, int | str) and length in (-1, "auto"):  # Both mean "as long as fits", the default.
             del given["max_model_len"]
-        if (keys := vllm.speculative_keys(keywords)) is not None:
+        if (keys := speculative_keys(keywords)) is not None:
             given["speculative_config"] = SpeculativeConfig.parse(keys)
         structured = given.get("structured_outputs_config")
         parser = structured.get("reasoning_parser") if isinstance(structured, Mapping) else None
@@ -352,6 +363,27 @@ class Options:
     def has_replicas(self) -> bool:
         """Whether the cores run in other processes. Ray may place even a single one on another machine."""
         return self.data_parallel_size > 1 or self.data_parallel_backend == "ray"
+
+
+def speculative_keys(keywords: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the keys of `speculative_config` that keywords of `LLM` state in any form, or None for no drafter."""
+    return vllm.with_shorthands(_spelled_out(keywords.get("speculative_config")), keywords)
+
+
+def _spelled_out(given: Any) -> Mapping[str, Any] | None:
+    """Returns a `speculative_config` as a dict. A word is a method before it is a folder."""
+    if isinstance(given, Mapping | None):
+        return given
+    if isinstance(given, str) and given == "none":
+        return None
+    if isinstance(given, str) and given in (*_METHODS, *vllm.MTP_NAMES):
+        return {"method": given}
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and ("/" in given or os.path.exists(given))):
+        return {"method": "auto", "model": given}
+    raise ValueError(
+        f"speculative_config={given!r} is not supported; give a method such as 'auto', a drafter's hub id or folder, "
+        f"or a dict such as {{'method': 'ngram', 'num_speculative_tokens': 4}}{did_you_mean(str(given), _METHODS)}"
+    )
 
 
 def rounding_of(quantization: Any) -> str | None:

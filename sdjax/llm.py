@@ -52,7 +52,10 @@ class LLM:
     """
 
     def __init__(self, model: Name, tokenizer: Name | None = None, **keywords: "Unpack[hints.Keywords]") -> None:
-        self.llm_engine = LLMEngine(Options.parse({"model": model, "tokenizer": tokenizer, **keywords}))
+        self._start(LLMEngine(Options.parse({"model": model, "tokenizer": tokenizer, **keywords})))
+
+    def _start(self, engine: LLMEngine) -> None:
+        self.llm_engine = engine
         self._request_ids = map(str, itertools.count())
 
     @classmethod
@@ -61,6 +64,13 @@ class LLM:
         if not isinstance(engine_args, EngineArgs):
             raise ValueError(f"engine_args must be sdjax.EngineArgs, not {type(engine_args).__name__}")
         return cls(**vars(engine_args))
+
+    @classmethod
+    def from_engine(cls, engine: LLMEngine) -> Self:
+        """Returns an `LLM` over an engine that exists already."""
+        llm = cls.__new__(cls)
+        llm._start(engine)  # noqa: SLF001
+        return llm
 
     @property
     def model_config(self) -> ModelConfig:

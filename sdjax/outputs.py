@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from sdjax._utils import html
+from sdjax.acceptance import DepthCounts
 from sdjax.lora.request import LoRARequest
 from sdjax.tracing import Trace
 
@@ -112,6 +113,8 @@ class RequestMetrics:
         finished_time: When it ended.
         spec_token_acceptance_counts: The number of steps that verified a draft, and then for each depth how many of
             them accepted it. It is None without speculation.
+        spec_token_rejection_counts: At the same places, how many steps accepted the depth before, verified a token at
+            this one, and rejected it. The first entry is 0.
     """
 
     arrival_time: float
@@ -121,6 +124,12 @@ class RequestMetrics:
     time_in_queue: float | None = None
     finished_time: float | None = None
     spec_token_acceptance_counts: list[int] | None = None
+    spec_token_rejection_counts: list[int] | None = None
+
+    @property
+    def depth_counts(self) -> DepthCounts:
+        """Those two counts, in a form that adds up over requests and gives the rate of acceptance at each depth."""
+        return DepthCounts.of(self.spec_token_acceptance_counts, self.spec_token_rejection_counts)
 
 
 @dataclasses.dataclass

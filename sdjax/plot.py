@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sdjax.acceptance import DepthCounts
 from sdjax.outputs import RequestOutput
 from sdjax.tracing import TracedStep
 
@@ -21,10 +22,15 @@ _NODE_STYLES: dict[str, dict[str, Any]] = {
     "plain": {"facecolor": "#e8e8e8", "edgecolor": "#666666"},
 }
 _LABEL = 14  # characters
+_FEW_DRAFTS = 10
+# A comparison shows the first of these that its rows have.
+_MEASURES = {"speedup": "Speed-up over the baseline", "tokens_per_step": "Tokens a step"}
 
 
 def acceptance(results: _Results | Mapping[str, _Results]) -> Any:
-    """Returns a figure of the share of verified drafts that were accepted as far as each depth.
+    """Returns a figure of the chance that a draft is accepted as far as each depth.
+
+    Only what was verified counts: a draft that ends sooner, or that the planner cuts, lowers no later rate.
 
     Args:
         results: What `generate` returns, or a dict of such, which gives a line for each name. It needs no trace.
@@ -33,19 +39,45 @@ def acceptance(results: _Results | Mapping[str, _Results]) -> Any:
         plot.acceptance({"code": llm.generate(code_prompts), "chat": llm.chat(conversations)})
     """
     groups = results if isinstance(results, Mapping) else {"": results}
-    figure, axes = _figure("Depth in the draft", "Drafts accepted to that depth")
-    deepest = 1
+    figure, axes = _figure()
+    lines = []
     for name, group in groups.items():
-        drafts, *accepted = _acceptance_counts(group)
-        while len(accepted) > 1 and not accepted[-2]:  # one zero shows where they end
-            accepted.pop()
-        shares = [count / (drafts or 1) for count in accepted]
-        deepest = max(deepest, len(shares))
-        axes.plot(range(1, len(shares) + 1), shares, marker="o", clip_on=False, label=f"{name} ({drafts} drafts)")
-    axes.set_xticks(range(1, deepest + 1, math.ceil(deepest / 16)))
-    axes.set_ylim(0, 1)
-    axes.yaxis.set_major_formatter("{x:.0%}")
-    _legend(axes, axes.lines)
+        counts = _depth_counts(group)
+        drafts = counts.verified[0] if counts.verified else 0
+        lines += _draw_depths(axes, counts.survival, counts.verified, label=f"{name} ({drafts} drafts)".strip())
+    _label_depths(axes, "Drafts accepted to that depth")
+    _legend(axes, lines)
+    return figure
+
+
+def comparison(rows: Sequence[Mapping[str, Any]]) -> Any:
+    """Returns a figure of each contender's speed-up by task, and of its acceptance by depth.
+
+    Args:
+        rows: Those of a `bench.Report`, whose `plot` calls this. Without timings, the bars are tokens a step.
+
+    Example:
+        plot.comparison([row for row in report.rows if row["name"] != "ngram"])
+    """
+    key = next((key for key in _MEASURES if any(row.get(key) is not None for row in rows)), None)
+    if key is None:
+        raise ValueError(f"comparison takes the rows of a report, not {reprlib.repr(rows)}")
+    names = list(dict.fromkeys(row["name"] for row in rows))
+    colours = {name: f"C{index}" for index, name in enumerate(names)}
+    last_task = rows[-1]["task"]
+    with_depths = [row for row in rows if row["task"] == last_task and row.get("acceptance_by_depth")]
+
+    height = max(3.2, 1.3 + 0.2 * len(rows))
+    figure, axes = _figure(_MEASURES[key], "", (10 if with_depths else 6.4, height), 2 if with_depths else 1)
+    _draw_bars(axes, rows, key, colours)
+    for row in with_depths:
+        rates, verified = row["acceptance_by_depth"], row["verified_by_depth"]
+        _draw_depths(figure.axes[1], rates, verified, color=colours[row["name"]])
+    if with_depths:
+        _label_depths(figure.axes[1], "Accepted, of those verified at that depth")
+    legend = figure.legend(axes.containers[1::2], names, loc="outside upper center", ncols=4, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     return figure
 
 
@@ -112,17 +144,49 @@ def speedups(curves: _Curve | Mapping[str, _Curve], x_label: str) -> Any:
     return figure
 
 
-def _acceptance_counts(results: _Results) -> list[int]:
-    """Returns the sum of the results' `spec_token_acceptance_counts`."""
+def _draw_bars(axes: Any, rows: Sequence[Mapping[str, Any]], key: str, colours: Mapping[str, str]) -> None:
+    """Draws a group of bars for each task, with the spread and the value of each."""
+    tasks = list(dict.fromkeys(row["task"] for row in rows))
+    thickness = 0.8 / len(colours)
+    for index, (name, colour) in enumerate(colours.items()):
+        own = [row for row in rows if row["name"] == name]
+        places = [tasks.index(row["task"]) - 0.4 + (index + 0.5) * thickness for row in own]
+        spreads = [row.get(f"{key}_std") or 0 for row in own]
+        bars = axes.barh(places, [row.get(key) or 0 for row in own], thickness, xerr=spreads, color=colour)
+        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize="small")
+    axes.set_yticks(range(len(tasks)), tasks, parse_math=False)
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    axes.axvline(1, color="gray", linewidth=1, zorder=0)
+
+
+def _draw_depths(axes: Any, shares: Sequence[float], verified: Sequence[int], **style: Any) -> list[Any]:
+    """Draws a share for each depth, and returns the line. A share of only a few drafts gets a hollow marker."""
+    (line,) = axes.plot(range(1, len(shares) + 1), shares, marker="o", clip_on=False, **style)
+    if unsure := [depth for depth, count in enumerate(verified, 1) if count < _FEW_DRAFTS]:
+        heights = [shares[depth - 1] for depth in unsure]
+        axes.scatter(unsure, heights, s=14, color="white", linewidths=0, zorder=3, clip_on=False)
+    return [line]
+
+
+def _label_depths(axes: Any, y_label: str) -> None:
+    deepest = max([1, *(len(line.get_xdata()) for line in axes.lines)])
+    hollow = f" (hollow: under {_FEW_DRAFTS} drafts got there)" if axes.collections else ""
+    axes.set(xlabel=f"Depth in the draft{hollow}", ylabel=y_label, ylim=(0, 1))
+    axes.set_xticks(range(1, deepest + 1, math.ceil(deepest / 16)))
+    axes.yaxis.set_major_formatter("{x:.0%}")
+
+
+def _depth_counts(results: _Results) -> DepthCounts:
+    """Returns the sum of the results' counts."""
     results = [results] if isinstance(results, RequestOutput) else results
     if not isinstance(results, Sequence) or not results or not all(isinstance(one, RequestOutput) for one in results):
         raise ValueError(f"acceptance takes what generate returns, or a dict of such, not {reprlib.repr(results)}")
     # A stream's chunks each count all that came before, so only the last is taken.
     latest = [*(one for one in results[:-1] if one.finished), results[-1]]
-    counts = [result.metrics.spec_token_acceptance_counts or [] for result in latest]
-    if not all(counts):
+    if not all(result.metrics.spec_token_acceptance_counts for result in latest):
         raise ValueError("these results come from an engine with no drafter; give it a speculative_config")
-    return [sum(one[depth] for one in counts if depth < len(one)) for depth in range(max(map(len, counts)))]
+    return sum((result.metrics.depth_counts for result in latest), DepthCounts())
 
 
 def _tree_of(step: TracedStep) -> tuple[list[str], list[int | None], list[str]]:
@@ -171,14 +235,17 @@ def _legend(axes: Any, lines: Sequence[Any]) -> None:
         text.set_parse_math(False)
 
 
-def _figure(x_label: str, y_label: str, size: tuple[float, float] = (6.4, 3.8)) -> tuple[Any, Any]:
-    """Returns a new figure and its axes."""
+def _figure(
+    x_label: str = "", y_label: str = "", size: tuple[float, float] = (6.4, 3.8), panels: int = 1
+) -> tuple[Any, Any]:
+    """Returns a new figure and the axes of its first panel."""
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("plots need matplotlib; install sdjax's `plot` extra") from error
-    figure, axes = pyplot.subplots(figsize=size, layout="constrained")
+    figure, _ = pyplot.subplots(1, panels, figsize=size, layout="constrained")
     pyplot.close(figure)  # or a notebook would show it twice
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set(xlabel=x_label, ylabel=y_label)
+    return figure, figure.axes[0]

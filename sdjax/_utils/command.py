@@ -19,11 +19,15 @@ def _is_command() -> bool:
 
 
 def exit_interrupted(*_: Any) -> NoReturn:
+    exit_at_once(INTERRUPTED)
+
+
+def exit_at_once(status: int) -> NoReturn:
     """Ends the process now. An ordinary exit would wait for the program that is being compiled."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, RuntimeError):  # It may be closed, or in the middle of a write.
             stream.flush()
-    os._exit(INTERRUPTED)
+    os._exit(status)
 
 
 def exit_on_ctrl_c() -> None:

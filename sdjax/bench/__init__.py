@@ -1,19 +1,24 @@
 """Benchmarks: tokens per second on real prompts, and step costs on dummy weights."""
 
-from sdjax.bench.prompts import BenchPrompt, read_prompts
-from sdjax.bench.speed import Contender, Report, Timing, compare, measure, time_llm
+from sdjax.bench.comparison import compare, measure
+from sdjax.bench.prompts import BenchPrompt, Question, read_prompts, read_questions
+from sdjax.bench.report import Report
+from sdjax.bench.speed import time_llm
 from sdjax.bench.steps import StepCost, step_costs
 from sdjax.bench.sweeps import speedup_by_batch_size, speedup_by_draft_length
+from sdjax.bench.timing import Contender, Timing
 
 __all__ = [
     "BenchPrompt",
     "Contender",
+    "Question",
     "Report",
     "StepCost",
     "Timing",
     "compare",
     "measure",
     "read_prompts",
+    "read_questions",
     "speedup_by_batch_size",
     "speedup_by_draft_length",
     "step_costs",

@@ -17,6 +17,7 @@ from sdjax.core.runner.sizing import Sizing
 from sdjax.core.runner.stages import Shape
 from sdjax.models import Checkpoint
 from sdjax.models.loading.checkpoint import with_stated_target
+from sdjax.models.loading.published import with_published_drafter
 from sdjax.models.loading.tensors import SHAPES_ONLY, check_load_format
 from sdjax.ops.backend import AXIS, WHOLE, Backend, aot_backend
 from sdjax.ops.host_table import host_bytes
@@ -142,6 +143,7 @@ class Estimate:
 def _size(options: Options, card: GpuSpec, backend: Backend) -> Sizing:
     with tempfile.TemporaryDirectory() as scratch:
         options = with_stated_target(dataclasses.replace(options, model=folder_for(str(options.model), Path(scratch))))
+        options = with_published_drafter(options)
         speculative = options.speculative_config
         if speculative and speculative.model:
             speculative = dataclasses.replace(speculative, model=folder_for(str(speculative.model), Path(scratch)))

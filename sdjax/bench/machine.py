@@ -46,7 +46,7 @@ def measure_machine() -> Machine:
         stream.append(size / _best_time(multiply, 8, matrices, jnp.asarray(part[:1])))
         compute.append(2 * rows * part.size / _best_time(multiply, 3, matrices[:1], jnp.asarray(part[:rows])))
         del matrices
-    return Machine(_name(best), max(stream), max(compute))
+    return Machine(machine_name(), max(stream), max(compute))
 
 
 def product_seconds(
@@ -71,7 +71,9 @@ def _best_time(function: Callable[..., Any], tries: int, *args: Any) -> float:
     return min(times)
 
 
-def _name(backend: Backend) -> str:
+def machine_name() -> str:
+    """Returns the GPU's name, or the CPU's with its threads and its best kernels."""
+    backend = choose_backend()
     if not backend.on_cpu:
         return default_device().device_kind
     return f"{archspec.cpu.brand_string() or platform.machine()}, {native.thread_count()} threads, {backend.kernels}"

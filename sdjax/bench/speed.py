@@ -1,188 +1,91 @@
-"""Measures tokens per second on real prompts. Contenders take turns, so that a noisy machine is fair to all."""
+"""Times contenders on real prompts. They take turns, so that a noisy machine is fair to all."""
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from sdjax._utils.checks import check_int
-from sdjax.bench.machine import Machine, measure_machine
-from sdjax.bench.prompts import BenchPrompt, read_prompts
-from sdjax.bench.table import format_table
+from sdjax.acceptance import DepthCounts
+from sdjax.bench.prompts import BenchPrompt, Question
+from sdjax.bench.report import Place, Report
+from sdjax.bench.timing import Contender, Timing
 from sdjax.llm import LLM
 from sdjax.sampling_params import SamplingParams
+from sdjax.text.prompts import PromptReader
 
 DEFAULT_SAMPLING: dict[str, Any] = {"temperature": 0, "max_tokens": 96}
-ALL_TASKS = "all"
 
 
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    """What one contender took for one batch of prompts."""
+class Entrant(NamedTuple):
+    """A contender, with what is needed to hold a conversation with it, and to repeat one."""
 
-    prompt_tokens: int
-    first_token_seconds: float  # It lasts until the first token of any of them.
-    decode_seconds: float  # It lasts from then to the end.
-    outputs: list[list[int]]
-    steps: int | None = None  # These are the decode steps of all the requests.
-    texts: list[str] = dataclasses.field(default_factory=list)
+    run: Contender
+    reader: PromptReader | None = None  # Without one, it takes only token ids.
+    forget: Callable[[], None] = lambda: None  # It empties what a drafter has learned of the answers.
 
-
-Contender = Callable[[list[list[int]]], Timing]
-
-
-@dataclasses.dataclass(frozen=True)
-class Summary:
-    """One contender's speeds over some batches."""
-
-    tokens_per_second: float  # It counts from each request's first token on.
-    overall_tokens_per_second: float  # It includes the time of the prefill.
-    prefill_tokens_per_second: float
-    first_token_seconds: float
-    tokens_per_step: float | None
+    @classmethod
+    def of(cls, llm: LLM, params: SamplingParams) -> "Entrant":
+        engine = llm.llm_engine
+        entrant = cls(time_llm(llm, params), engine.inputs.reader)
+        remembers = params.speculate and engine.info.remembers
+        return entrant._replace(forget=llm.reset_draft_history) if remembers else entrant
 
 
-@dataclasses.dataclass
-class Report:
-    """The timings of several contenders, which prints as a table.
-
-    `timings` holds, for each contender, a timing for each entry of `tasks`. The first contender is the baseline.
-    """
-
-    tasks: list[str]
-    timings: dict[str, list[Timing]]
-    machine: Machine | None = None
-    weight_bytes: int = 0  # These are the target's and the drafter's.
-    step_bytes: int = 0  # A plain step reads this much of the weights.
-    pool_bytes: int = 0
-    peak_bytes: int = 0
-
-    def summary(self, contender: str, task: str = ALL_TASKS) -> Summary:
-        """Returns a contender's speeds over one task, or by default over all."""
-        if task not in (*self.tasks, ALL_TASKS):
-            raise ValueError(f"there is no task {task!r}; the tasks are {', '.join(dict.fromkeys(self.tasks))}")
-        chosen = [
-            one for name, one in zip(self.tasks, self.timings[contender], strict=True) if task in (name, ALL_TASKS)
-        ]
-        requests = sum(len(one.outputs) for one in chosen)
-        tokens = sum(len(output) for one in chosen for output in one.outputs)
-        first = sum(one.first_token_seconds for one in chosen)
-        decode = sum(one.decode_seconds for one in chosen)
-        steps = sum(one.steps or 0 for one in chosen)
-        return Summary(
-            (tokens - requests) / decode if decode else 0.0,
-            tokens / (first + decode),
-            sum(one.prompt_tokens for one in chosen) / first,
-            first / len(chosen),
-            (tokens - requests) / steps if steps else None,
-        )
-
-    def same_outputs(self, contender: str) -> tuple[int, int]:
-        """Returns how many of the contender's outputs equal the baseline's, and how many there are."""
-        ours = [output for one in self.timings[contender] for output in one.outputs]
-        theirs = [output for one in self.timings[self._baseline] for output in one.outputs]
-        return sum(a == b for a, b in zip(ours, theirs, strict=True)), len(ours)
-
-    def __str__(self) -> str:
-        tasks = list(dict.fromkeys(self.tasks))
-        shown = dict.fromkeys([*tasks, ALL_TASKS] if len(tasks) > 1 else [ALL_TASKS])
-        rows = [self._row(task, name) for task in shown for name in self.timings]
-        lines = [format_table(list(rows[0]), [list(row.values()) for row in rows]), ""]
-        for name in list(self.timings)[1:]:
-            same, total = self.same_outputs(name)
-            lines.append(f"{name}: {same} of {total} outputs equal those of {self._baseline}")
-        if self.machine:
-            lines.append(str(self.machine))
-            lines.append(f"Bandwidth floor: {self.machine.bytes_per_second / self.step_bytes:.1f} plain steps/s")
-        if self.peak_bytes:
-            sizes = (size / 1e9 for size in (self.peak_bytes, self.weight_bytes, self.pool_bytes))
-            lines.append("Peak memory: {:.2f} GB, with {:.2f} GB of weights and a {:.2f} GB pool".format(*sizes))
-        return "\n".join(lines)
-
-    @property
-    def _baseline(self) -> str:
-        return next(iter(self.timings))
-
-    def _row(self, task: str, contender: str) -> dict[str, str]:
-        own = self.summary(contender, task)
-        baseline = self.summary(self._baseline, task).tokens_per_second
-        alone = all(len(one.outputs) == 1 for one in self.timings[contender])  # In a batch, prefill overlaps decoding.
-        return {
-            "task": task,
-            "engine": contender,
-            "tokens/s": f"{own.tokens_per_second:.2f}",
-            "speed-up": f"{own.tokens_per_second / baseline:.2f}" if baseline else "",
-            "tokens/step": f"{own.tokens_per_step:.2f}" if own.tokens_per_step else "",
-            "first token, s": f"{own.first_token_seconds:.2f}",
-            "prefill tokens/s": f"{own.prefill_tokens_per_second:.1f}" if alone else "",
-            "overall tokens/s": f"{own.overall_tokens_per_second:.2f}",
-        }
+def checked_params(params: SamplingParams | None) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise ValueError(f"params must be sdjax.SamplingParams, not {type(params).__name__}")
+    return params or SamplingParams(**DEFAULT_SAMPLING)
 
 
-def measure(
-    llm: LLM,
-    prompts: Sequence[BenchPrompt] | None = None,
-    params: SamplingParams | None = None,
-    batch_size: int = 1,
-    use_tqdm: bool = True,
+def take_turns(
+    entrants: Mapping[str, Entrant], questions: Sequence[Question], batch_size: int, turns: int, use_tqdm: bool
 ) -> Report:
-    """Times an engine without its drafter and with it.
-
-    Args:
-        llm: The engine, which must have no requests.
-        prompts: By default they are sdjax's own.
-        params: By default they are greedy, with 96 tokens.
-        batch_size: How many prompts run together.
-        use_tqdm: Whether to show progress.
-
-    Example:
-        print(bench.measure(LLM(model, speculative_config="auto")))
-    """
-    params = params or SamplingParams(**DEFAULT_SAMPLING)
-    engine = llm.llm_engine
-    contenders = {"plain": time_llm(llm, dataclasses.replace(params, speculate=False))}
-    if engine.info.proposers:
-        contenders["speculative"] = time_llm(llm, params)
-    prompts = read_prompts() if prompts is None else prompts
-    report = compare(contenders, tokenize(llm, prompts), batch_size, use_tqdm)
-    report.weight_bytes = engine.info.weight_bytes
-    report.step_bytes = engine.info.step_bytes
-    report.pool_bytes, report.peak_bytes = engine.memory_use()
-    report.machine = measure_machine()  # It comes last, so that its arrays are not in the peak.
-    return report
-
-
-def compare(
-    contenders: Mapping[str, Contender],
-    prompts: Sequence[tuple[str, list[int]]],
-    batch_size: int = 1,
-    use_tqdm: bool = True,
-) -> Report:
-    """Runs every prompt through every contender. Each batch starts with the next contender in turn.
-
-    Args:
-        contenders: Functions from a batch of token ids to a `Timing`, by name. The first is the baseline.
-        prompts: Pairs of a task and token ids.
-        batch_size: How many prompts run together.
-        use_tqdm: Whether to show progress.
-
-    Example:
-        bench.compare({"a": time_llm(a, params), "b": time_llm(b, params)}, [("qa", token_ids)])
-    """
-    if not prompts:
-        raise ValueError("there are no prompts to time")
-    check_int("batch_size", batch_size, 1)
-    batches = [prompts[i : i + batch_size] for i in range(0, len(prompts), batch_size)]
-    names = list(contenders)
+    """Puts every question to every entrant, `turns` times over. Each batch starts with the next entrant."""
+    batches = [questions[start : start + batch_size] for start in range(0, len(questions), batch_size)]
+    places = list(itertools.starmap(Place, itertools.product(range(turns), range(len(batches)))))
+    names = list(entrants)
     report = Report([], {name: [] for name in names})
-    for turn, batch in enumerate(tqdm(batches, desc="Timing", disable=not use_tqdm)):
-        tasks = {task for task, _ in batch}
-        report.tasks.append(tasks.pop() if len(tasks) == 1 else "mixed")
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            report.timings[name].append(contenders[name]([ids for _, ids in batch]))
+    for place in tqdm(places, desc="Timing", disable=not use_tqdm):
+        batch = batches[place.batch]
+        first = (place.turn + place.batch) % len(names)
+        for name in names[first:] + names[:first]:
+            if place.turn and not place.batch:
+                entrants[name].forget()
+            report.timings[name] += _converse(entrants[name], batch)
+
+        tasks = {question.task for question in batch}
+        exchanges = max(len(question.turns) for question in batch)
+        report.tasks += [tasks.pop() if len(tasks) == 1 else "mixed"] * exchanges
+        report.places += [place] * exchanges
     return report
+
+
+def _converse(entrant: Entrant, questions: Sequence[Question]) -> list[Timing]:
+    """Returns a timing for each turn of these questions. A later turn follows the entrant's own answers."""
+    timings = []
+    answers: list[list[str]] = [[] for _ in questions]
+    for turn in range(max(len(question.turns) for question in questions)):
+        going_on = [index for index, question in enumerate(questions) if turn < len(question.turns)]
+        timing = entrant.run([prompt_ids(entrant.reader, questions[index], answers[index]) for index in going_on])
+        choices = len(timing.outputs) // len(going_on)
+        for place, index in enumerate(going_on):
+            answers[index].append(timing.texts[place * choices] if timing.texts else "")
+        timings.append(timing)
+    return timings
+
+
+def prompt_ids(reader: PromptReader | None, question: Question, answers: Sequence[str]) -> Any:
+    """Returns the token ids of a question's turn that follows these answers. What is no text is passed on as it is."""
+    asked = question.turns[: len(answers) + 1]
+    if not isinstance(asked[-1], str):
+        return asked[-1]
+    if reader is None:
+        raise ValueError("a contender that is a function takes token ids, so give prompts as pairs of a task and ids")
+    earlier = [text for exchange in zip(asked, answers, strict=False) for text in exchange]
+    return reader.read_turn(asked[-1], list(map(str, earlier))).token_ids
 
 
 def time_llm(llm: LLM, params: SamplingParams) -> Contender:
@@ -203,7 +106,7 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
         with contextlib.nullcontext() if params.speculate else engine.without_drafter():
             llm.reset_prefix_cache()
             programs = engine.load().programs
-            steps = llm.spec_stats().num_steps
+            before = llm.spec_stats()
             results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
             has_compiled = engine.finish_compiling() > programs
         if has_compiled:
@@ -212,10 +115,11 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
         first = min(result.metrics.first_token_time or arrival for result in results)
         last = max(result.metrics.last_token_time or arrival for result in results)
         outputs = [output for result in results for output in result.outputs]
-        steps = llm.spec_stats().num_steps - steps
+        stats = llm.spec_stats() - before
+        depths = sum((result.metrics.depth_counts for result in results), DepthCounts())
         ids = [output.token_ids for output in outputs]
         texts = [output.text for output in outputs]
-        return Timing(sum(map(len, prompts)), first - arrival, last - first, ids, steps, texts)
+        return Timing(sum(map(len, prompts)), first - arrival, last - first, ids, stats.num_steps, texts, stats, depths)
 
     return run
 

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sdjax._utils.checks import check_int
+from sdjax.bench.comparison import compare_contenders
 from sdjax.bench.prompts import BenchPrompt, read_prompts
-from sdjax.bench.speed import DEFAULT_SAMPLING, compare, time_llm, tokenize
-from sdjax.config import Name, SpeculativeConfig
+from sdjax.bench.speed import checked_params, time_llm, tokenize
+from sdjax.config import Name, SpeculativeConfig, speculative_keys
 from sdjax.llm import LLM
 from sdjax.sampling_params import SamplingParams
 from sdjax.spec import Proposer
@@ -32,7 +33,7 @@ def speedup_by_draft_length(
 
     Args:
         model: The target.
-        speculative_config: As for `LLM`, or a method's name.
+        speculative_config: As for `LLM`.
         lengths: Each becomes the drafter's depth.
         prompts: By default they are sdjax's own.
         params: By default they are greedy, with 96 tokens.
@@ -43,7 +44,7 @@ def speedup_by_draft_length(
         bench.speedup_by_draft_length(model, {"model": draft_model}, [2, 4])
     """
     configs = {length: _checked(speculative_config, length) for length in _sizes("lengths", lengths)}
-    texts, params = _prompts(prompts), _params(params)
+    texts, params = _prompts(prompts), checked_params(params)
     speedups = {}
     with _engine(model, None, 1, options) as plain:
         for length, config in configs.items():
@@ -65,7 +66,7 @@ def speedup_by_batch_size(
 
     Args:
         model: The target.
-        speculative_config: As for `LLM`, or a method's name.
+        speculative_config: As for `LLM`.
         sizes: Each runs as many whole batches as the prompts fill.
         prompts: By default they are sdjax's own.
         params: By default they are greedy, with 96 tokens.
@@ -76,7 +77,7 @@ def speedup_by_batch_size(
         bench.speedup_by_batch_size(model, "auto", [1, 2])
     """
     sizes = _sizes("sizes", sizes)
-    texts, params = _prompts(prompts), _params(params)
+    texts, params = _prompts(prompts), checked_params(params)
     if max(sizes) > len(texts):  # A drafter that remembers would know the answer to a repeated one.
         raise ValueError(f"a batch of {max(sizes)} needs that many prompts, but there are {len(texts)}; give more")
     config = _checked(speculative_config)
@@ -96,7 +97,7 @@ def _speedup(
     plain: LLM, speculative: LLM, prompts: list[BenchPrompt], params: SamplingParams, size: int, use_tqdm: bool
 ) -> float:
     contenders = {"plain": time_llm(plain, params), "speculative": time_llm(speculative, params)}
-    report = compare(contenders, tokenize(plain, prompts[: len(prompts) // size * size]), size, use_tqdm)
+    report = compare_contenders(contenders, tokenize(plain, prompts[: len(prompts) // size * size]), size, use_tqdm)
     without, with_it = (report.summary(name).tokens_per_second for name in contenders)
     if not without:
         raise ValueError("every answer ended with its first token, so there is no decoding to time; raise max_tokens")
@@ -105,21 +106,14 @@ def _speedup(
 
 def _checked(config: _Config, depth: int | None = None) -> dict[str, Any]:
     """Returns the config as a dict with this depth. A bad one is refused here, before any model is loaded."""
-    if not isinstance(config, str | Mapping):
+    if (keys := speculative_keys({"speculative_config": config})) is None:
         raise ValueError(f"speculative_config must be a method's name or a dict, not {config!r}")
-    keys: dict[str, Any] = {"method": config} if isinstance(config, str) else dict(config)
     if depth and isinstance(keys.get("proposer"), Proposer):
         keys["proposer"] = dataclasses.replace(keys["proposer"], depth=depth)
     if depth and (not keys.get("proposer") or keys.get("method")):
         keys["num_speculative_tokens"] = depth
     SpeculativeConfig.parse(keys)
     return keys
-
-
-def _params(params: SamplingParams | None) -> SamplingParams:
-    if not isinstance(params, SamplingParams | None):
-        raise ValueError(f"params must be sdjax.SamplingParams, not {type(params).__name__}")
-    return params or SamplingParams(**DEFAULT_SAMPLING)
 
 
 def _sizes(name: str, sizes: Iterable[int]) -> list[int]:

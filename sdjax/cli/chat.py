@@ -1,19 +1,32 @@
-"""Chat with a model in the terminal. /reset starts again, Ctrl-C cuts a reply short, and Ctrl-D ends."""
+"""Chat with a model in the terminal; /help lists the commands. It speculates unless given --speculative-config none."""
 
 import argparse
 import contextlib
 import dataclasses
-import importlib
+import re
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable
+from typing import Any
 
+from sdjax._utils import command
 from sdjax.cli import flags
-from sdjax.compat.keywords import speculative_keys
+from sdjax.config import speculative_keys
 from sdjax.llm import LLM
-from sdjax.outputs import CompletionOutput
+from sdjax.outputs import CompletionOutput, RequestMetrics, SpecStats
 from sdjax.sampling_params import SamplingParams
 
-_GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
+_GREEN, _DIM, _PLAIN = "\x1b[32m", "\x1b[2m", "\x1b[0m"
+_HELP = """\
+/reset     starts a new conversation
+/exit      ends the chat, as Ctrl-D does
+/help      shows this
+Alt-Enter  begins a new line; pasted lines are one message
+Ctrl-C     cuts a reply short, or clears the line; on an empty line it ends the chat"""
+_COMMAND = re.compile(r"/[a-z?]+")
+_REHEARSED_TOKENS = 8
+
+_Messages = list[dict[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,54 +38,112 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     values = flags.sampling_values(args, max_tokens=None, trace=args.color_drafts)
-    if args.color_drafts and not speculative_keys(vars(args)):
-        raise ValueError("--color-drafts needs a drafter; add --speculative-config auto")
+    options = {"max_num_seqs": 1} | flags.speculating_options(args)
+    if args.color_drafts and speculative_keys(options) is None:
+        raise ValueError("--color-drafts needs a drafter; remove --speculative-config none")
     opening = [{"role": "system", "content": args.system}] if args.system else []
-    with LLM(args.model, **flags.engine_options(args)) as llm:
-        params = dataclasses.replace(llm.get_default_sampling_params(), **values)
-        messages = opening
-        for line in _lines():
-            if line == "/reset":
-                messages = opening
-                continue
+
+    llm = LLM(args.model, **options)
+    params = dataclasses.replace(llm.get_default_sampling_params(), **values)
+    rehearsal = _Rehearsal(llm, opening, params)
+    if sys.stdin.isatty():
+        from sdjax.cli.line_editor import typed_messages  # No other command waits for prompt_toolkit's import.
+
+        rehearsal.start()
+        _note("/help lists the commands, and Ctrl-D ends the chat.")
+        _converse(llm, typed_messages(_COMMAND, rehearsal.is_alive), opening, params, rehearsal)
+        if command.IS_COMMAND:  # Nobody needs the programs that are still compiling.
+            command.exit_at_once(0)
+    else:
+        _converse(llm, filter(None, map(str.strip, sys.stdin)), opening, params, rehearsal)
+    llm.shutdown()  # After Ctrl-C this is left out, since it would wait for the rehearsal.
+
+
+class _Rehearsal(threading.Thread):
+    """Generates a few tokens unseen, so that programs compile and the system prompt is read while the user types."""
+
+    def __init__(self, llm: LLM, opening: _Messages, params: SamplingParams) -> None:
+        super().__init__(daemon=True)
+        self._llm = llm
+        self._messages = [*opening, {"role": "user", "content": "Hello"}]
+        # With a seed of its own, it takes none of those that the engine's seed gives to the replies.
+        self._params = dataclasses.replace(params, max_tokens=_REHEARSED_TOKENS, ignore_eos=True, seed=0)
+
+    def run(self) -> None:
+        with contextlib.suppress(Exception):  # The first reply meets the same error, and reports it.
+            self._llm.chat(self._messages, self._params, use_tqdm=False)
+
+    def finish(self) -> None:
+        if self.is_alive():
+            _note("Waiting for the programs to compile. Later runs reuse them.")
+            self.join()
+
+
+def _converse(
+    llm: LLM, lines: Iterable[str], opening: _Messages, params: SamplingParams, rehearsal: _Rehearsal
+) -> None:
+    """Obeys each command, and replies to each message."""
+    messages = opening
+    has_replied = False
+    for line in lines:
+        if line in ("/exit", "/quit"):
+            return
+        if line == "/reset":
+            messages = opening
+        elif line in ("/help", "/?"):
+            print(_HELP, flush=True)
+        elif _COMMAND.fullmatch(line):
+            _note(f"There is no command {line}; /help lists them.")
+        else:
             asked = [*messages, {"role": "user", "content": line}]
             try:
                 prompt = llm.llm_engine.inputs.chats.prompt(asked)
             except ValueError as error:
-                print(f"{error}. /reset starts again.", file=sys.stderr)
+                _note(f"{error}. /reset starts again.")
                 continue
-            reply = _reply(llm, prompt.token_ids, params, is_first=messages is opening)
+            rehearsal.finish()
+            reply = _reply(llm, prompt.token_ids, params, is_first=not has_replied)
             messages = [*asked, {"role": "assistant", "content": reply}]
-
-
-def _lines() -> Iterator[str]:
-    """Yields each line that the user enters, unless it is blank."""
-    if terminal := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # gives `input` editing and history
-    with contextlib.suppress(EOFError):
-        while True:
-            if line := input("> " * terminal).strip():
-                yield line
+            has_replied = True
 
 
 def _reply(llm: LLM, prompt: list[int], params: SamplingParams, is_first: bool) -> str:
-    """Prints a reply as it streams, and returns its text.
+    """Prints a reply as it streams, and then its speed. Returns its text.
 
     Ctrl-C keeps what has come. Before the first reply has begun there is nothing to keep, and it ends the chat.
     """
     parts = []
+    tokens = 0
+    last = None
+    before = llm.spec_stats()
     try:
         with contextlib.closing(llm.stream({"prompt_token_ids": prompt}, params)) as chunks:
-            for chunk in chunks:
-                (output,) = chunk.outputs
+            for last in chunks:
+                (output,) = last.outputs
                 parts.append(output.text)
+                tokens += len(output.token_ids)
                 print(_colored(output), end="", flush=True)
     except KeyboardInterrupt:
         if is_first and not parts:
             raise
     print(flush=True)
+    if last:
+        _note(last.outputs[0].error or _speed(tokens, last.metrics, llm.spec_stats() - before))
     return "".join(parts)
+
+
+def _speed(tokens: int, metrics: RequestMetrics, stats: SpecStats) -> str:
+    """Returns the line that follows a reply. Its rates count from the first token on."""
+    seconds = (metrics.last_token_time or 0) - (metrics.first_token_time or 0)
+    if seconds <= 0:
+        return f"[{tokens} token{'s' * (tokens != 1)}]"
+    return f"[{tokens} tokens, {(tokens - 1) / seconds:.1f} tokens/s, {stats.tokens_per_step:.2f} tokens a step]"
+
+
+def _note(text: str) -> None:
+    """Prints a line that is no part of the conversation."""
+    text = flags.harmless(text, sys.stderr)
+    print(f"{_DIM}{text}{_PLAIN}" if sys.stderr.isatty() else text, file=sys.stderr, flush=True)
 
 
 def _colored(output: CompletionOutput) -> str:

@@ -5,8 +5,9 @@ import dataclasses
 import re
 import sys
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TextIO
 
+from sdjax.compat.keywords import SHORTHANDS
 from sdjax.frontend.flags import add_engine_flags, add_group, engine_options, given
 from sdjax.sampling_params import SamplingParams
 
@@ -19,6 +20,7 @@ __all__ = [
     "harmless",
     "sampling_values",
     "show",
+    "speculating_options",
     "take_model",
 ]
 
@@ -50,6 +52,12 @@ def take_model(args: argparse.Namespace) -> str | None:
     return longer[0].pop() if longer else None
 
 
+def speculating_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the keywords of `LLM` that were given as flags, with "auto" if none of them is about speculation."""
+    default = {} if given(args, list(SHORTHANDS)) else {"speculative_config": "auto"}
+    return default | engine_options(args)
+
+
 def sampling_values(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:
     """Returns the keywords of `SamplingParams` that the flags give, over the command's defaults."""
     values = defaults | given(args, [*_SAMPLING_NAMES, "seed"])
@@ -62,8 +70,8 @@ def show(text: str) -> None:
     print(harmless(text), flush=True)
 
 
-def harmless(text: str) -> str:
+def harmless(text: str, stream: TextIO | None = None) -> str:
     """Returns the text with its control characters spelled out if it goes to a terminal, which it must not drive."""
-    if not sys.stdout.isatty():
+    if not (stream or sys.stdout).isatty():
         return text
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -1,4 +1,4 @@
-"""Complete prompts, or with --chat reply to them."""
+"""Complete prompts, or with --chat reply to them. It speculates unless given --speculative-config none."""
 
 import argparse
 import contextlib
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     values = flags.sampling_values(args, max_tokens=_MAX_TOKENS)
     records = dict(enumerate(_records(args)))
 
-    engine_options = flags.engine_options(args)
+    engine_options = flags.speculating_options(args)
 
     def judge(result: Any) -> Verdict:
         """Says what a line of an earlier run is. A prompt that it answers is taken off the list."""

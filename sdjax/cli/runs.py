@@ -8,8 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from sdjax.compat.keywords import speculative_keys
-from sdjax.config import Options
+from sdjax.config import Options, speculative_keys
 from sdjax.models import Checkpoint
 from sdjax.models.loading.fingerprints import fingerprint
 from sdjax.text.conversations import read_template

@@ -81,17 +81,21 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 others.append(word)
         joined = []
         for flag, entries in keys.items():
-            whole = self._last_value(self._option_string_actions[flag], others)
+            whole = self._pop_last_value(self._option_string_actions[flag], others)
             for path, text in entries:
                 whole = _with_key(whole, path, json_or_text(text), flag)
             joined.append(f"{flag}={json.dumps(whole)}")
         return others + joined
 
-    def _last_value(self, action: argparse.Action, words: list[str]) -> Any:
-        """Returns the JSON that the words give a flag as a whole, which is an empty object if they give none."""
-        remaining = iter(words)
-        values = [_value_of(word, remaining) for word in remaining if word.partition("=")[0] in action.option_strings]
-        return json_or_text(values[-1]) if values else {}
+    def _pop_last_value(self, action: argparse.Action, words: list[str]) -> Any:
+        """Takes the last JSON that a flag is given as a whole out of the words. With none, it is an empty object."""
+        places = [place for place, word in enumerate(words) if word.partition("=")[0] in action.option_strings]
+        if not places:
+            return {}
+        start = places[-1]
+        value = _value_of(words[start], iter(words[start + 1 :]))
+        del words[start : start + (1 if "=" in words[start] else 2)]
+        return json_or_text(value)
 
     def _with_plain_switches(self, words: list[str]) -> Iterator[str]:
         """Yields the words with `--switch True` as `--switch`, and `--switch False` as `--no-switch`."""

@@ -60,16 +60,8 @@ OFF_IN_STRUCTURED_OUTPUTS = {"disable_additional_properties": False, "disable_fa
 OFF_IN_STRUCTURED_OUTPUTS_CONFIG = {"disable_additional_properties": False, "enable_in_reasoning": False}
 
 
-def speculative_keys(keywords: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Returns the keys of `speculative_config` that keywords of `LLM` state, there or as shorthands, if any."""
-    given = keywords.get("speculative_config")
-    if isinstance(given, str) and given == "auto":
-        given = {"method": "auto"}
-    if not isinstance(given, Mapping | None):
-        raise ValueError(
-            f"speculative_config={given!r} is not supported; give 'auto', or a dict such as "
-            "{'method': 'ngram', 'num_speculative_tokens': 4}"
-        )
+def with_shorthands(given: Mapping[str, Any] | None, keywords: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the given keys of `speculative_config`, and those that keywords of `LLM` state as shorthands, if any."""
     keys = dict(given or {})
     for name, key in SHORTHANDS.items():
         if keywords.get(name) is None:

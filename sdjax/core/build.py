@@ -23,9 +23,17 @@ from sdjax.core.runner.weights import Weights
 from sdjax.core.speculation.watch import AcceptanceWatch, likely_causes
 from sdjax.models import Checkpoint, Decoder, DecoderConfig
 from sdjax.models.adapters import adaptable_modules
+from sdjax.models.layers.shortlist import ShortlistSpec
 from sdjax.models.loading.gguf.drafters import is_drafter
 from sdjax.models.loading.kernel_check import with_checked_kernels
-from sdjax.models.loading.loader import choose_dtype, half_dtype, load_decoder, rounding_for, rounding_like
+from sdjax.models.loading.loader import (
+    choose_dtype,
+    half_dtype,
+    load_decoder,
+    rounding_for,
+    rounding_like,
+    with_shortlist,
+)
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.named import NamedWeights
 from sdjax.models.towers import load_tower
@@ -43,6 +51,16 @@ from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarCompiler
 
 logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class SharedTarget:
+    """One copy of a target's weights, for engines whose options differ only in their drafters.
+
+    The first of them loads it. Whichever sleeps or shuts down frees it for all.
+    """
+
+    model: Decoder | None = None  # It has no shortlist, since that depends on the drafter.
 
 
 class EngineConfig(NamedTuple):
@@ -75,12 +93,17 @@ class EngineConfig(NamedTuple):
         """Loads the target, with the shortlist that suits the loaded `drafter`, which may be abstract."""
         load_format = load_format or self.options.load_format
         rounding = rounding_for(self.options.quantization, self.checkpoint)
-        shortlist = None
-        if self.drafter and (speculative := self.options.speculative_config):
-            shortlist = choose_shortlist(speculative, self.config, self.drafter, drafter, self.backend.shards)
         given = self.checkpoint, self.config, self.dtype, self.backend
-        target = load_decoder(*given, load_format, rounding, shortlist, self.saves_memory)
+        target = load_decoder(*given, load_format, rounding, self._shortlist(drafter), self.saves_memory)
         return self._with_checked_cache(target, load_format)
+
+    def share_target(self, shared: SharedTarget, drafter: Any) -> Decoder:
+        """Returns what `load_target` would, but with the arrays of `shared`."""
+        if shared.model is None:
+            shared.model = Weights(self.load_target, default_device(), self.backend.placement()).model()
+        rounding = rounding_for(self.options.quantization, self.checkpoint)
+        load_format = self.options.load_format
+        return with_shortlist(shared.model, self.checkpoint, load_format, rounding, self._shortlist(drafter))
 
     def fitted(self, drafter: Any, room: memory.Room, may_save: bool = True) -> tuple["EngineConfig", Sizing]:
         """Sizes an engine on a GPU by its target's shapes. Only if memory is short does the result save some.
@@ -115,6 +138,12 @@ class EngineConfig(NamedTuple):
             encoders.append(ImageEncoder(spec, load, compiler))
         return encoders
 
+    def _shortlist(self, drafter: Any) -> ShortlistSpec | None:
+        speculative = self.options.speculative_config
+        if self.drafter is None or speculative is None:
+            return None
+        return choose_shortlist(speculative, self.config, self.drafter, drafter, self.backend.shards)
+
     def _with_checked_cache(self, model: Any, load_format: str) -> Any:
         """Returns the model with its kernels checked for an fp8 cache. Loading checks only a cache of its own type."""
         if self.options.caches_in_fp8 and load_format != SHAPES_ONLY and isinstance(model, NamedWeights):
@@ -128,6 +157,7 @@ def build_core(
     config: DecoderConfig,
     vocabulary: Vocabulary | None,
     grammars: GrammarCompiler,
+    shared: SharedTarget | None = None,
 ) -> EngineCore:
     """Loads the weights, sizes the engine to the memory, and returns its core."""
     allocator.start_jax(options.gpu_memory_utilization, options.enable_sleep_mode, options.tensor_parallel_size)
@@ -146,15 +176,15 @@ def build_core(
         logger.warning('The checkpoint is in float32. On a GPU, dtype="%s" takes half the memory and is faster.', half)
 
     allocator.keep_freed_memory(*placement.device_set)
-    if speculative:  # A target that cannot fit alone is refused before its drafter is fetched.
+    if shared is None or shared.model is None:  # A target that cannot fit alone is refused before any download.
         alone = dataclasses.replace(options, speculative_config=None)
-        _fit_target(engine_config._replace(options=alone, drafter=None, proposer=None), None)
-    else:
-        engine_config = _fit_target(engine_config, None)
+        fitted = _fit_target(engine_config._replace(options=alone, drafter=None, proposer=None), None)
+        if shared or not speculative:
+            engine_config = engine_config._replace(saves_memory=fitted.saves_memory)
     if not backend.on_cpu:
         outline = engine_config.load_target(SHAPES_ONLY)
         engine_config = engine_config._replace(backend=tuned_backend(outline, options.caches_in_fp8, store))
-    target, drafter, sizing, claim = _load_and_size(engine_config)
+    target, drafter, sizing, claim = _load_and_size(engine_config, shared)
     _log_sizes(sizing, options.max_model_len or config.max_length)
     memory.warn_if_driver_is_short(placement.device_set)
     _log_drafting_limit(engine_config, sizing.limits.max_model_len)
@@ -213,7 +243,9 @@ def _describe(runner: ModelRunner, sizing: Sizing) -> CoreInfo:
     )
 
 
-def _load_and_size(engine_config: EngineConfig) -> tuple[Weights, Weights, Sizing, claims.Claim | None]:
+def _load_and_size(
+    engine_config: EngineConfig, shared: SharedTarget | None
+) -> tuple[Weights, Weights, Sizing, claims.Claim | None]:
     """Loads target and drafter, and sizes the engine. On a CPU it also claims the pool's memory.
 
     A refusal frees what was loaded, since a notebook keeps the traceback while the user tries other options.
@@ -223,9 +255,11 @@ def _load_and_size(engine_config: EngineConfig) -> tuple[Weights, Weights, Sizin
     with contextlib.ExitStack() as undo:
         drafter = Weights(engine_config.load_drafter, default_device(), placement)
         undo.callback(drafter.drop)
-        if options.speculative_config:
+        if options.speculative_config and not shared:
             engine_config = _fit_target(engine_config, drafter.abstract)
         load_target = functools.partial(engine_config.load_target, drafter=drafter.abstract)
+        if shared:
+            load_target = functools.partial(engine_config.share_target, shared, drafter.abstract)
         target = Weights(load_target, default_device(), placement)
         undo.callback(target.drop)
         held = bytes_per_device((target.abstract, drafter.abstract))

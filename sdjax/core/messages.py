@@ -95,6 +95,7 @@ class SequenceUpdate:
     accepted_predicted: int = 0  # These two count the verified nodes that came from its prediction.
     rejected_predicted: int = 0
     replica: int = 0
+    corrected: bool = False  # A rejected node ended the accepted path, and not a lack of verified ones.
 
 
 class CoreInfo(NamedTuple):

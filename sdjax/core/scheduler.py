@@ -342,6 +342,7 @@ def _append_output(
     start = len(sequence.tokens)
     kept = sequence.append(tokens)
     update = SequenceUpdate(sequence.id, kept, part.decodes, output.nodes[place], output.accepted[place], len(tokens))
+    update.corrected = bool(output.corrected and output.corrected[place])
 
     if is_broken and not sequence.finish:
         sequence.finish = Finish("abort", error=_why_no_token(sequence))

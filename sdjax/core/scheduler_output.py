@@ -122,6 +122,7 @@ class StepOutput(NamedTuple):
     records: abc.Mapping[int, DraftRecord] = {}  # Traced sequences have these, by row.
     forecast: np.ndarray | None = None  # For the planner, this describes each row's new draft.
     predicted: abc.Mapping[int, "HostDraft"] = {}  # By id, these are the new drafts that predictions have added to.
+    corrected: abc.Sequence[int] = ()  # For each scheduled sequence, a rejected node ended the accepted path.
 
 
 class HostDraft(NamedTuple):

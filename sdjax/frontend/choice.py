@@ -37,6 +37,7 @@ class Choice:
         self.last_token_time: float | None = None
         self.finished_time: float | None = None
         self.accepted_depths: dict[int, int] = collections.defaultdict(int)  # Drafts, counted by accepted nodes.
+        self.rejected_depths: collections.Counter[int] = collections.Counter()  # And by where they went wrong.
 
         self._weight_versions: list[int] = []
         self._accepted_predicted = self._rejected_predicted = 0
@@ -67,6 +68,8 @@ class Choice:
             self._tracer.record(update.draft, update.tokens, len(self.tokens), update.finish is not None)
         if update.nodes:
             self.accepted_depths[update.accepted] += 1
+        if update.corrected:
+            self.rejected_depths[update.accepted + 1] += 1
         self._weight_versions[len(self.tokens) :] = [weight_version] * len(update.tokens)
         self._accepted_predicted += update.accepted_predicted
         self._rejected_predicted += update.rejected_predicted

@@ -58,6 +58,12 @@ def given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
+def name_or_json(text: str) -> Any:
+    """Reads a value of `--speculative-config`."""
+    value = _json(text) if text == "null" or text.lstrip().startswith(("{", '"')) else text
+    return "none" if value is None else value
+
+
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -69,7 +75,9 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
         return {"nargs": "+", "action": "extend", "metavar": _SEVERAL_VALUES[field.name]}
     if field.name == "max_model_len":  # It may be "auto".
         return {"type": _length, "metavar": "INT"}
-    if field.name == "speculative_config" or {Mapping, dict, list} & set(kinds):
+    if field.name == "speculative_config":
+        return {"type": name_or_json, "metavar": "METHOD|DRAFTER|JSON"}
+    if {Mapping, dict, list} & set(kinds):
         return {"type": _json, "metavar": "JSON"}
     if bool in kinds and str not in kinds:
         return {"action": argparse.BooleanOptionalAction}
@@ -96,6 +104,6 @@ def _length(text: str) -> int | str:
 
 def _json(text: str) -> Any:
     try:
-        return text if text == "auto" else json.loads(text)
+        return json.loads(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither auto nor JSON: {error}") from error
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error

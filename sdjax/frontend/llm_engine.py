@@ -11,7 +11,7 @@ from sdjax._utils.checks import check_bool, check_float, check_switched_off
 from sdjax.chat.turns import Chats
 from sdjax.compat import keywords as vllm
 from sdjax.config import Options
-from sdjax.core.build import build_core
+from sdjax.core.build import SharedTarget, build_core
 from sdjax.core.messages import PARTS, Core, CoreLoad, MemoryUse
 from sdjax.errors import EngineDeadError, EngineNotReadyError
 from sdjax.frontend.adapters import Adapters
@@ -29,6 +29,7 @@ from sdjax.frontend.tokenization import Tokenization
 from sdjax.lora.request import LoRARequest
 from sdjax.metrics import Metric
 from sdjax.models.loading.checkpoint import with_stated_target
+from sdjax.models.loading.published import with_published_drafter
 from sdjax.outputs import RequestOutput, SpecStats
 from sdjax.replicas import start_replicas
 from sdjax.replicas.router import Router
@@ -53,6 +54,7 @@ class LLMEngine:
 
     Args:
         options: The checked options. `from_engine_args` takes vLLM's keywords instead.
+        shared_target: With this, `bench.compare` builds several engines over one copy of the target's weights.
 
     Example:
         engine = LLMEngine.from_engine_args(EngineArgs("HuggingFaceTB/SmolLM2-135M-Instruct"))
@@ -62,9 +64,9 @@ class LLMEngine:
                 print(output.outputs[0].text)
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, shared_target: SharedTarget | None = None) -> None:
         name = os.fspath(options.model)
-        options = with_stated_target(options)
+        options = with_published_drafter(with_stated_target(options))
         files = ModelFiles.read(options)
         vocabulary, grammars = _text_tools(files)
         check_not_forked()
@@ -72,7 +74,7 @@ class LLMEngine:
         if options.has_replicas:
             core = start_replicas(options, _build_replica)
         else:
-            core = build_core(options, files.checkpoint, files.config, vocabulary, grammars)
+            core = build_core(options, files.checkpoint, files.config, vocabulary, grammars, shared_target)
         images = files.image_reader(options, core.info.takes_images)
         reader = PromptReader(
             files.tokenizer, files.config.vocab_size, core.info.max_model_len, files.chat_template, images

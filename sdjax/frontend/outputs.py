@@ -117,4 +117,7 @@ class RequestState:
         if self.draft_depth:
             tallies = [choice.accepted_depths for choice in self.choices]
             metrics.spec_token_acceptance_counts = acceptance_counts(tallies, self.draft_depth)
+            metrics.spec_token_rejection_counts = [
+                sum(choice.rejected_depths[depth] for choice in self.choices) for depth in range(self.draft_depth + 1)
+            ]
         return metrics

@@ -93,11 +93,13 @@ class PromptReader:
         text = self.render(messages, template_options)
         return self.read_text(text, add_special_tokens=False, limit=limit)  # The template writes any BOS.
 
-    def read_turn(self, text: str) -> Prompt:
-        """Reads the text as a user's turn, if the model has a chat template."""
+    def read_turn(self, text: str, earlier: Sequence[str] = ()) -> Prompt:
+        """Reads the text as a user's turn, if the model has a chat template. `earlier` has questions and answers."""
+        texts = [*earlier, text]
         if not (self._chat_template or self.tokenizer.chat_template):
-            return self.read(text)
-        return self.read_chat([{"role": "user", "content": text}], {"add_generation_prompt": True})
+            return self.read("\n\n".join(texts))
+        messages = [{"role": "assistant" if index % 2 else "user", "content": one} for index, one in enumerate(texts)]
+        return self.read_chat(messages, {"add_generation_prompt": True})
 
     def render(
         self,

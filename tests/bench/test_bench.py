@@ -61,7 +61,7 @@ def test_contenders_take_turns_and_their_timings_add_up():
         use_tqdm=False,
     )
     assert order == ["a", "b", "b", "a"]
-    assert report.summary("b") == bench.speed.Summary(5.0, 22 / 8, 10.0, 2.0, 2.5)
+    assert report.summary("b") == bench.timing.Summary(5.0, 22 / 8, 10.0, 2.0, 2.5)
     assert report.summary("a", "y").prefill_tokens_per_second == 15
     assert report.same_outputs("b") == (0, 2)
     assert "| all | b | 5.00 | 2.50 | 2.50 | 2.00 | 10.0 | 2.75 |" in " ".join(str(report).split())

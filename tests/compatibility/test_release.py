@@ -73,6 +73,8 @@ def test_the_comparison_of_parameters_finds_each_kind_of_break(changed, complain
 # These were deleted on purpose. The changelog has the upgrade step of each that the manual showed.
 GONE = {"sdjax.spec.Recycle": {"shared"}, "sdjax.config.SpeculativeConfig": {"quantized"}}
 RENAMED = {("grow", "network"): "expansion"}  # The manual never showed this method.
+# The public name takes further forms, and passes a call in the released one on to this function.
+OVERLOADED = {"sdjax.bench.compare": "sdjax.bench.comparison.compare_contenders"}
 GONE_OPTIONS = [
     *("ngram_prompt_lookup_min", "ngram_prompt_lookup_max", "speculative_disable_by_batch_size"),
     *("speculative_max_model_len", "speculative_model_quantization", "speculative_disable_mqa_scorer"),
@@ -92,7 +94,7 @@ WIDENED = {
 @quick
 @pytest.mark.parametrize("path", NAMES)
 def test_a_public_name_keeps_its_members_and_parameters(path):
-    current = surface.describe(path)
+    current = surface.describe(OVERLOADED.get(path, path))
     gone = GONE.get(path, set())
     assert NAMES[path].keys() - current.keys() == gone
     for member, released in NAMES[path].items():

@@ -165,7 +165,7 @@ def test_only_one_merged_proposer_may_absorb():
         ({"method": "suffix", "model": "x"}, "no meaning"),
         ({"method": "auto", "quantization": "int8"}, "no meaning without a 'model'"),
         ({"method": "auto", "model": "x", "quantization": "fp8"}, "'fp8' is not supported"),
-        ("automatic", "give 'auto'"),
+        ("automatic", "give a method such as 'auto'"),
     ],
 )
 def test_bad_keys_are_refused(config, message):

@@ -139,7 +139,7 @@ def fake_folder(kind="bytes"):
 def fake_cores(**settings):
     """Within this block, every new engine gets a fake core."""
 
-    def build(options, checkpoint, config, vocabulary, grammars):
+    def build(options, checkpoint, config, vocabulary, grammars, shared=None):
         return FakeCore(vocabulary, **settings)
 
     return mock.patch.object(llm_engine, "build_core", build)

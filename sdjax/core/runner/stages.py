@@ -20,7 +20,7 @@ from sdjax.cache.batch import NO_ROW, Runs, put_rows
 from sdjax.core.limits import Limits
 from sdjax.core.runner.programs import Arrays, Program, Programs
 from sdjax.core.runner.rows import Rows
-from sdjax.core.runner.step_io import StepInput, pack_report, pack_step, unpack_report, unpack_step
+from sdjax.core.runner.step_io import StepInput, is_corrected, pack_report, pack_step, unpack_report, unpack_step
 from sdjax.models.adapters import adapted_head, attach
 from sdjax.spec import Draft, Requests
 from sdjax.spec.logprobs import committed_logprobs
@@ -136,6 +136,7 @@ class _Step:
     # These are the stages' results.
     scored: Any = None
     accepted: Any = None
+    corrected: Any = None
     logits: Any = None
     forecast: Array | None = None
     paused_draft: Draft | None = None  # While speculation is paused, `requests` lacks this until it is committed.
@@ -167,6 +168,7 @@ def _accept(step: _Step, size: int, filtered: bool) -> None:
         runs = Runs.of(step.scored.num_logits, size)
         step.logits = step.masks.apply(step.logits, runs.row, runs.index)
     step.accepted = accept(step.logits, step.scored, step.requests.with_filters(filtered), step.programs.bonus)
+    step.corrected = is_corrected(step.accepted, step.requests.draft)
     step.cache, step.requests = commit(step.cache, step.requests, step.accepted, size)
     if step.paused_draft is not None:  # The rows and the report have room for a draft even so.
         step.requests = step.requests.replace(draft=step.paused_draft.replace(count=step.requests.draft.count))
@@ -291,7 +293,7 @@ def _results(step: _Step, names: Iterable[str], given: Arrays) -> Arrays:
             case "scored":
                 return pack_step(step.scored)
             case "report":
-                return pack_report(step.accepted)
+                return pack_report(step.accepted, step.corrected)
             case "hidden" | "features":
                 new = getattr(step, name)
                 return given[name].at[: len(new)].set(new)

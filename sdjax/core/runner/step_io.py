@@ -15,6 +15,7 @@ from sdjax.core.messages import DraftRecord
 from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput, ScoredToken, StepOutput
 from sdjax.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from sdjax.spec import Accepted, Draft, Step
+from sdjax.spec.draft import Tree
 from sdjax.spec.logprobs import CommittedLogprobs
 
 _WHOLE = 2**16  # This stands for a probability of 1.
@@ -30,7 +31,8 @@ class _Out:
     DEPTH = 4
     BROKEN = 5
     COUNT = 6
-    TOKENS = 7
+    CORRECTED = 7
+    TOKENS = 8
 
 
 class StepInput(NamedTuple):
@@ -179,6 +181,7 @@ class Launched(NamedTuple):
             nodes=columns[_Out.NODES],
             accepted=columns[_Out.DEPTH],
             broken=columns[_Out.BROKEN],
+            corrected=columns[_Out.CORRECTED],
             scored=[scored for part in self.logprobs for scored in _read_logprobs(part)],
             records={work.row: self._record(report, work.row) for work in self.plan.scheduled if work.needs.traced},
             forecast=None if self.forecast is None else np.asarray(self.forecast),
@@ -204,8 +207,16 @@ def unpack_step(table: Array) -> Step:
     return Step(table[:, _Out.START], table[:, _Out.KNOWN], table[:, _Out.NODES], table[:, _Out.SAMPLES] > 0)
 
 
-def pack_report(accepted: Accepted) -> Array:
-    fields = [accepted.depth, accepted.broken, accepted.count, accepted.tokens, accepted.path]
+def is_corrected(accepted: Accepted, draft: Draft) -> Array:
+    """Returns for each row whether a verified node hung under the last accepted one, and so was rejected."""
+    parents = Tree.of(draft).parents[:, 1:]
+    is_verified = jnp.arange(parents.shape[1])[None, :] < accepted.step.nodes[:, None]
+    last = jnp.take_along_axis(accepted.path, accepted.depth[:, None], axis=1)
+    return (is_verified & (parents == last)).any(axis=1)
+
+
+def pack_report(accepted: Accepted, corrected: Array) -> Array:
+    fields = [accepted.depth, accepted.broken, accepted.count, corrected, accepted.tokens, accepted.path]
     return jnp.column_stack([pack_step(accepted.step), *fields])
 
 

@@ -144,6 +144,18 @@ def load_decoder(
     return model if abstract else with_checked_kernels(model)
 
 
+def with_shortlist(
+    model: Decoder, checkpoint: Checkpoint, load_format: str, rounding: str | None, shortlist: ShortlistSpec | None
+) -> Decoder:
+    """Returns a model with the arrays of one that has no shortlist, and with this one, which is read now."""
+    twin = jax.tree.map(lambda array: array, model)
+    if shortlist:
+        read = open_decoder_tensors(checkpoint, model.config, load_format).read
+        source = WeightSource(read, model.dtype, model.backend, rounding=rounding, saves_memory=model.saves_memory)
+        twin.add_shortlist(source, shortlist)
+    return twin
+
+
 def open_decoder_tensors(checkpoint: Checkpoint, config: DecoderConfig, load_format: str) -> Tensors:
     """Returns a language model's tensors. Of two that are tied, a tool may have kept either."""
 
