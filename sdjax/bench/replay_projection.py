@@ -62,13 +62,14 @@ def project(stats: SpecStats, recording: Recording, options: SpeculativeConfig, 
 
 def _step_ms(recording: Recording, options: SpeculativeConfig | None, card: GpuSpec) -> float:
     target = recording.target
+    keys = options and {name: value for name, value in vars(options).items() if value is not None}
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(target.config))
         # Only a GGUF file itself says how it is quantised.
         is_gguf = GgufName.parse(target.model) is not None
         settings = {"dtype": target.dtype, "quantization": target.quantization, "kv_cache_dtype": target.kv_cache_dtype}
         model = target.model if is_gguf else folder
-        estimate = Estimate.of(model, card, speculative_config=options, max_num_seqs=1, **settings)
+        estimate = Estimate.of(model, card, speculative_config=keys, max_num_seqs=1, **settings)
     sizing = estimate.sizing
     if sizing.problem:
         raise ValueError(f"no speed-up can be projected for an {card.name}: {sizing.problem}")

@@ -72,8 +72,7 @@ def replay(
 def _parse(speculative_config: Any) -> SpeculativeConfig:
     if speculative_config is None:
         raise ValueError("give a speculative_config; with none, every step yields one token")
-    is_parsed = isinstance(speculative_config, SpeculativeConfig)
-    options = speculative_config if is_parsed else SpeculativeConfig.parse(speculative_config)
+    options = SpeculativeConfig.parse(speculative_config)
     if options.drafts_shape_text:
         raise ValueError(
             f"rejection_sample_method={options.rejection_sample_method!r} cannot be replayed, "

@@ -69,3 +69,12 @@ def test_rollouts(tmp_path):
     saved = sum(logprobs[place - 1, tokens[place]] for place in range(-10, 0))
     assert [engine, trainer] == pytest.approx([saved, saved], abs=0.005)
     assert pictures == 1
+
+
+def test_try_an_idea(tmp_path):
+    text, html, pictures = execute("try_an_idea", tmp_path, TARGET=shallow_smol(), MAX_TOKENS=16)
+    assert re.search("num_accepted_tokens=[1-9]", text)
+    assert "Projected, not measured" in text
+    assert "Same text: True\nSame counts: True" in text
+    assert "hedge" in html
+    assert pictures == 1
