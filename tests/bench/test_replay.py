@@ -14,8 +14,9 @@ from safetensors.numpy import save_file
 from sdjax import SamplingParams, bench, spec
 from sdjax.bench.recording import Recording
 from sdjax.bench.shapes import SHAPES
+from tests.support.assistants import with_mtp_head
 from tests.support.heads import head
-from tests.support.helpers import draft, greedy, ids, ngram, reference_model, small_llm, tiny, with_tokenizer
+from tests.support.helpers import core_of, draft, greedy, ids, ngram, reference_model, small_llm, tiny, with_tokenizer
 from tests.support.proposers import Bigram, Bushy, Lookup
 
 VOCAB = 8  # Even random heads are then often right.
@@ -108,7 +109,29 @@ def test_a_replay_counts_what_the_live_engine_does(name):
                 break
 
 
-def test_stop_strings_conversations_and_drawn_seeds_are_replayed():
+def mtp_of_a_hybrid():
+    return with_mtp_head("qwen3_5_text"), {"method": "mtp", "num_speculative_tokens": 2}, {}
+
+
+def shortlist_of_a_rounded_target():
+    return folder(), head_config("eagle", "authors", shortlist_size=4), {"dtype": "bfloat16", "quantization": "int8"}
+
+
+@pytest.mark.parametrize("case", [mtp_of_a_hybrid, shortlist_of_a_rounded_target])
+@pytest.mark.matrix
+def test_a_head_borrows_what_it_would_in_the_engine(case, tmp_path):
+    target, config, options = case()
+    with small_llm(target, config, max_model_len=CONTEXT, max_num_seqs=1, **options) as llm:
+        llm.generate(*workload(2, 6), use_tqdm=False)
+        live = llm.spec_stats()
+        bench.record(llm, *workload(2, 6), tmp_path / "file", core_of(llm).runner.programs.feature_layers)
+    assert live.num_accepted_tokens
+    assert bench.replay(tmp_path / "file", config) == live
+    assert bench.replay(tmp_path / "file", config, card="l4").projected_speedup > 0
+
+
+@pytest.mark.matrix
+def test_stop_strings_and_drawn_seeds_are_replayed():
     target = with_tokenizer(tiny())
     config = draft(tiny(noise=0.1), 4)
     texts = ["Hello there", "The future of AI is"]

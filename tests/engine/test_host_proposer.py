@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import SingleDeviceSharding
 
-from sdjax import SamplingParams, StructuredOutputsParams, spec
+from sdjax import LLM, SamplingParams, StructuredOutputsParams, spec
 from sdjax.core.compilation.program_keys import engine_key
 from sdjax.core.host_drafter import HostDrafter
 from sdjax.core.messages import NewSequence
@@ -126,6 +126,19 @@ def test_under_auto_its_drafts_join_the_others():
     assert llm.llm_engine.info.proposers == ("Suffix", "Recycle", "Function")
     assert generate(llm, PROMPTS, PARAMS) == texts
     assert llm.spec_stats().tokens_per_step > 2
+
+
+@pytest.mark.matrix
+def test_replicas_get_a_copy_of_it_and_send_back_its_traceback():
+    texts, draft = knowing(PARAMS)
+    config = {"proposer": Function(lambda tokens: draft(tokens) if len(tokens) > 2 else {}["too short"])}
+    sizes = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 16}
+    with LLM(folder(), speculative_config=config, dtype="float32", data_parallel_size=2, **sizes) as llm:
+        with pytest.raises(spec.ProposerError, match="raised KeyError") as caught:
+            generate(llm, [[1]], greedy())
+        assert '{}["too short"]' in caught.value.__notes__[0]
+        assert generate(llm, PROMPTS, PARAMS) == texts
+        assert llm.spec_stats().tokens_per_step > 3
 
 
 def test_its_nodes_yield_to_the_devices_once_they_have_been_wrong():
