@@ -4,6 +4,7 @@ import dataclasses
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from sdjax.bench.estimate import Estimate
 from sdjax.bench.projection import Projection
@@ -67,7 +68,11 @@ def _step_ms(recording: Recording, options: SpeculativeConfig | None, card: GpuS
         (Path(folder) / "config.json").write_text(json.dumps(target.config))
         # Only a GGUF file itself says how it is quantised.
         is_gguf = GgufName.parse(target.model) is not None
-        settings = {"dtype": target.dtype, "quantization": target.quantization, "kv_cache_dtype": target.kv_cache_dtype}
+        settings: dict[str, Any] = {
+            "dtype": target.dtype,
+            "quantization": target.quantization,
+            "kv_cache_dtype": target.kv_cache_dtype,
+        }
         model = target.model if is_gguf else folder
         estimate = Estimate.of(model, card, speculative_config=keys, max_num_seqs=1, **settings)
     sizing = estimate.sizing

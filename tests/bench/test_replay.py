@@ -110,7 +110,7 @@ def test_a_replay_counts_what_the_live_engine_does(name):
 
 
 def mtp_of_a_hybrid():
-    return with_mtp_head("qwen3_5_text"), {"method": "mtp", "num_speculative_tokens": 2}, {}
+    return with_mtp_head("qwen3_5")[0], {"method": "mtp", "num_speculative_tokens": 2}, {}
 
 
 def shortlist_of_a_rounded_target():

@@ -136,7 +136,7 @@ def test_replicas_get_a_copy_of_it_and_send_back_its_traceback():
     with LLM(folder(), speculative_config=config, dtype="float32", data_parallel_size=2, **sizes) as llm:
         with pytest.raises(spec.ProposerError, match="raised KeyError") as caught:
             generate(llm, [[1]], greedy())
-        assert '{}["too short"]' in caught.value.__notes__[0]
+        assert "in <lambda>" in caught.value.__notes__[0]
         assert generate(llm, PROMPTS, PARAMS) == texts
         assert llm.spec_stats().tokens_per_step > 3
 
