@@ -72,7 +72,10 @@ ENGINES |= {
 FAMILY_OF = {"windows and experts": "gemma4_moe", "shared windows": "gemma4_e"}
 FAMILY_OF |= {"hybrid self": "qwen3_5", "hybrid tree": "qwen3_5_moe", "hybrid head": "qwen3_5"}
 ENGINES |= {
-    "windows and experts": lambda: (draft(SEEING["windows and experts"](noise=0.05), num_tree_nodes=7), SMALL | {"block_size": 4}),
+    "windows and experts": lambda: (
+        draft(SEEING["windows and experts"](noise=0.05), num_tree_nodes=7),
+        SMALL | {"block_size": 4},
+    ),
     "shared windows": lambda: (draft(gemma_assistant("gemma4_e"), num_tree_nodes=7), SMALL),
     "hybrid self": lambda: (draft(SEEING["hybrid self"](), 4, disable_bonus_tokens=True), SMALL | {"block_size": 4}),
     "hybrid tree": lambda: (draft(tiny("qwen3_5_moe", noise=0.05), num_tree_nodes=7), SMALL),
