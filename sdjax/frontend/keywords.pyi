@@ -19,7 +19,7 @@ class SpeculativeKeys(TypedDict, total=False):
     """The draft's depth, up to 63."""
     adaptive: bool | None
     """Whether the planner sizes the drafts. By default it does under "auto", and otherwise unless you give
-    `num_speculative_tokens`, a `proposer` or the "standard" sampler."""
+    `num_speculative_tokens`, a `proposer` or another acceptance rule."""
     quantization: str | None
     """What the drafter's weights are rounded to at load: "int8", "int4" or "none". The default depends on the method
     and the target."""
@@ -44,9 +44,17 @@ class SpeculativeKeys(TypedDict, total=False):
     """Pauses speculation while at least this many requests run. A draft model catches up when the load falls."""
     disable_bonus_tokens: bool | None
     """Drops the extra token after a fully accepted draft. The default is False."""
-    rejection_sample_method: Literal["coupled", "standard"] | None
-    """With "coupled", a seed keeps its text under any drafter. "standard" is the classic p/q rejection sampler. The
-    default is "coupled"."""
+    rejection_sample_method: str | Callable[..., Any] | None
+    """The acceptance rule. With "coupled", a seed keeps its text under any drafter. "standard" and "block" keep only
+    the distribution. "typical", "synthetic" and a function of your own change that too. The default is "coupled"."""
+    posterior_threshold: float | None
+    """Under "typical", a token that the target finds likelier than this is always accepted. By default it is 0.09."""
+    posterior_alpha: float | None
+    """Under "typical", so is one that is likelier than this times exp(-entropy). By default it is 0.3."""
+    synthetic_acceptance_rates: list[float] | None
+    """Under "synthetic", the chance for each depth that a draft is accepted at least that far."""
+    synthetic_acceptance_length: float | None
+    """In place of those rates, how many tokens a step with a full draft yields on average."""
     proposer: Any
     """A proposer of your own."""
     weights: Any

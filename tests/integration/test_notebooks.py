@@ -4,10 +4,12 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import pytest
-import scipy.special
+import torch
+import transformers
 
-from tests.support.helpers import MODEST_MACHINE, reference_logits, shallow_smol
+from tests.support.helpers import MODEST_MACHINE, shallow_smol
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
@@ -58,14 +60,17 @@ def test_training_a_drafter(tmp_path):
 
 
 def test_rollouts(tmp_path):
-    """So shallow a model earns no reward. `test_update_weights.py` has a loop that learns."""
+    """So shallow a model earns no reward. `test_lora_training.py` has a loop that learns."""
     text, _, pictures = execute("rollouts", tmp_path, MODEL=shallow_smol(), ROUNDS=3, QUESTIONS=1)
     first, *later = map(int, re.findall(r"(\d+) programs compiled", text))
     assert first > 0
     assert later == [0, 0]
     engine, trainer = map(float, re.search(r"(\S+) by the engine, (\S+) by the trainer", text).groups())
     tokens = json.loads(text.rpartition("Tokens:")[2])
-    logprobs = scipy.special.log_softmax(reference_logits(str(tmp_path / "adder"), tokens), axis=1)
+    base = transformers.AutoModelForCausalLM.from_pretrained(shallow_smol(), dtype=torch.float32)
+    with torch.no_grad():
+        logits = peft.PeftModel.from_pretrained(base, tmp_path / "adder")(input_ids=torch.tensor([tokens])).logits
+    logprobs = logits[0].log_softmax(1).numpy()
     saved = sum(logprobs[place - 1, tokens[place]] for place in range(-10, 0))
     assert [engine, trainer] == pytest.approx([saved, saved], abs=0.005)
     assert pictures == 1
