@@ -103,7 +103,7 @@ class Adapters:
         if isinstance(request.lora_path, Mapping):
             adapter = self._reader.read_arrays({**(request.peft_config or {}), **overrides}, request.lora_path)
             return _Kept(Lora(request, adapter), {})
-        config, config_file, tensor_file = self._checkpoint.beside(request.lora_path).adapter_files()
+        config, config_file, tensor_file = self._checkpoint.beside(request.path).adapter_files()
         stamps = {file: _stamp(file) for file in (config_file, tensor_file)}
         return _Kept(Lora(request, self._reader.read_file(config | overrides, tensor_file)), stamps)
 

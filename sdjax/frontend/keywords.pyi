@@ -3,7 +3,7 @@
 `python -m tests.support.reference` writes it from `config.py` and `compat/keywords.py`, so change those.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, Literal, TypedDict
 

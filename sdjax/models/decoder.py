@@ -152,7 +152,7 @@ class Decoder(NamedWeights):
     @property
     def name(self) -> str | None:
         """The hub id or the path that `load_model` read it from."""
-        return self.origin.checkpoint and os.fspath(self.origin.checkpoint.name)
+        return os.fspath(self.origin.checkpoint.name) if self.origin.checkpoint else None
 
     @property
     def shared(self) -> SharedWeights:

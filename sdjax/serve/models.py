@@ -101,4 +101,4 @@ class ServedModels:
 
 def _origin(request: LoRARequest) -> str:
     """Returns an adapter's folder or hub id. One that was given as arrays has only its name."""
-    return request.lora_name if isinstance(request.lora_path, Mapping) else os.fspath(request.lora_path)
+    return request.lora_name if isinstance(request.lora_path, Mapping) else os.fspath(request.path)

@@ -61,7 +61,8 @@ class Block(Rule):
             residual = jnp.maximum(weight[:, None] * p - jnp.where(has_child[:, None], q, 0), 0)
             mass = residual.sum(1)
             use_residual = has_child & (mass > 0)  # Rounding can end a draft though p equals q.
-            return *draw(jnp.where(use_residual[:, None], jnp.log(residual), processed), context), mass
+            token, prob = draw(jnp.where(use_residual[:, None], jnp.log(residual), processed), context)
+            return token, prob, mass
 
         # In a chain, the child of node i is draft token i.
         nodes = scored.logits, scored.context, scored.flat(draft.tokens), scored.flat(draft.distributions)
