@@ -16,7 +16,7 @@ from sdjax.lora.request import LoRARequest
 from sdjax.models import load_model
 from tests.support.adapters import adapter as pefts_adapter
 from tests.support.adapters import peft_logits
-from tests.support.helpers import FAMILIES, draft, ids, reference_logits, reference_model, small_llm, tiny
+from tests.support.helpers import draft, ids, reference_logits, reference_model, small_llm, tiny
 from tests.support.vision import tiny_vision
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -55,7 +55,9 @@ def trained(model, adapter, steps):
     return history
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "idefics3"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "gemma4_e", "gemma4_moe", "granitemoe", "muse_glimmer", "qwen3_5_moe", "gpt_oss", "idefics3"]
+)
 @pytest.mark.matrix_except("qwen2", "gemma4_e")
 def test_a_saved_adapter_has_the_same_logits_and_gradients_in_peft(family, tmp_path):
     """Qwen2's head is tied. That Gemma's is capped, and its layers lie within a multimodal model."""
