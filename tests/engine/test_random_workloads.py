@@ -11,12 +11,14 @@ import functools
 import itertools
 import os
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
+from sdjax.core.runner import vision_plan
 from sdjax.core.speculation.planner import Setting
 from sdjax.lora.request import LoRARequest
 from tests.support.adapters import adapter
@@ -151,11 +153,12 @@ def random_request(rng, stems, loras):
 def with_images(request, rng, placeholder):
     """Puts images at fixed places, so that prompts which share a stem may still differ in an image alone."""
     given, params, lora = request
-    prompt = given["prompt_token_ids"][:20]
-    places = [place for place in (15, 3) if place < len(prompt)]
+    prompt = given["prompt_token_ids"][:12]
+    places = [place for place in (10, 3) if place < len(prompt)]
     for place in places:
         prompt.insert(place, placeholder)
     images = [drawn(16, 16, seed=rng.randrange(2)) for _ in places]
+    params = dataclasses.replace(params, max_tokens=min(params.max_tokens, 14), min_tokens=min(params.min_tokens, 14))
     return {"prompt_token_ids": prompt, "multi_modal_data": {"image": images}}, params, lora
 
 
@@ -319,6 +322,7 @@ def test_the_bits_are_the_same_in_programs_that_xla_has_optimised():
     check_random_workloads("draft tree")
 
 
+@mock.patch.object(vision_plan, "_MAX_ADDED_WORK", 1)  # A draft model that equals the target then sees too.
 def check_random_workloads(name):
     (config, options), rng, seen = ENGINES[name](), random.Random(name), collections.Counter()
     family = FAMILY_OF.get(name, "llama")

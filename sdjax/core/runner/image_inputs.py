@@ -1,6 +1,6 @@
 """Lays out, on the host, what a model has to know of the images in a step's stretches of prompts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,24 +10,25 @@ from sdjax.core.scheduler_output import ImageStretch
 from sdjax.images import ProcessedImage, PromptImage
 from sdjax.models import Decoder
 
-Embed = Callable[[ProcessedImage, int, int], np.ndarray]  # It returns an image's embeddings from one index to another.
+Embed = Callable[[ProcessedImage, int, int, Hashable], np.ndarray]  # This is `ImageEncoder.embed`.
 
 
 def image_inputs(model: Decoder, stretches: Sequence[ImageStretch], rows: int, size: int, embed: Embed) -> ImageInputs:
     """Returns the inputs for these stretches, padded to `size` tokens."""
     config = model.config
     assert config.vision
+    zeros: Any = np.zeros  # A launch takes arrays of the host too.
     inputs: Any = ImageInputs(
-        start=np.zeros(rows, np.int32),
-        count=np.zeros(rows, np.int32),
-        first=np.zeros(rows, np.int32),
-        is_image=np.zeros(size, bool),
-        embeddings=np.zeros((size, config.hidden_size), model.activation_dtype),
-        rope_positions=np.zeros((3, size), np.int32) if config.has_multimodal_rope else None,
-        ends=np.zeros(size, np.int32) if config.vision.bidirectional else None,
+        start=zeros(rows, np.int32),
+        count=zeros(rows, np.int32),
+        first=zeros(rows, np.int32),
+        is_image=zeros(size, bool),
+        embeddings=zeros((size, config.hidden_size), model.activation_dtype),
+        rope_positions=zeros((3, size), np.int32) if config.has_multimodal_rope else None,
+        ends=zeros(size, np.int32) if config.vision.bidirectional else None,
     )
     first = 0
-    for row, start, end, images in stretches:
+    for row, start, end, images, owner in stretches:
         inputs.start[row] = start
         inputs.count[row] = end - start
         inputs.first[row] = first
@@ -39,7 +40,7 @@ def image_inputs(model: Decoder, stretches: Sequence[ImageStretch], rows: int, s
                 continue
             places = first + placed.positions[low:high] - start
             inputs.is_image[places] = True
-            inputs.embeddings[places] = embed(placed.image, low, high)
+            inputs.embeddings[places] = embed(placed.image, low, high, owner)
             if inputs.ends is not None:
                 inputs.ends[places] = min(placed.end, end)  # Only a draft model's stretch can end inside an image.
         first += end - start
