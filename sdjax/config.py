@@ -298,8 +298,8 @@ class Options:
         length = given.get("max_model_len")
         if isinstance(length, int | str) and length in (-1, "auto"):  # Both mean "as long as fits", the default.
             del given["max_model_len"]
-        if (keys := speculative_keys(keywords)) is not None:
-            given["speculative_config"] = SpeculativeConfig.parse(keys)
+        keys = speculative_keys(keywords)
+        given["speculative_config"] = None if keys is None else SpeculativeConfig.parse(keys)
         structured = given.get("structured_outputs_config")
         parser = structured.get("reasoning_parser") if isinstance(structured, Mapping) else None
         if parser and given.setdefault("reasoning_parser", parser) != parser:

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]CONFIG",
         help="a method, a drafter's hub id or folder, or JSON; repeat it to compare several over one copy of the model",
     )
-    flags.add_flags(parser, without=["speculative_config"])
+    flags.add_flags(parser, without=["speculative_config"], **DEFAULT_SAMPLING)
 
 
 def run(args: argparse.Namespace) -> None:

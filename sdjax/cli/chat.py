@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument("--color-drafts", action="store_true", help="show the tokens that came from a draft in green")
-    flags.add_flags(parser)
+    flags.add_flags(parser, **flags.MODELS_OWN, max_tokens="no limit", speculative_config="auto", max_num_seqs=1)
 
 
 def run(args: argparse.Namespace) -> None:

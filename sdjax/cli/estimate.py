@@ -17,7 +17,7 @@ _COUNTS = ("requests", "tokens", "launches", "kernels")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=f"a hub id, a folder, or one of the built-in shapes: {', '.join(SHAPES)}")
-    parser.add_argument("--card", required=True, type=str.lower, choices=gpu_specs.GPU_SPECS)
+    parser.add_argument("--card", required=True, type=str.lower, choices=gpu_specs.GPU_SPECS, help="the GPU to fit")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--compile", action="store_true", help="also compile steps for the card; needs the cuda extra, and minutes"

@@ -12,6 +12,7 @@ from sdjax.frontend.flags import add_engine_flags, add_group, engine_options, gi
 from sdjax.sampling_params import SamplingParams
 
 __all__ = [
+    "MODELS_OWN",
     "add_flags",
     "add_group",
     "add_model",
@@ -26,13 +27,20 @@ __all__ = [
 
 _SAMPLING_NAMES = ("temperature", "top_p", "top_k", "max_tokens", "ignore_eos")
 _SAMPLING = [field for field in dataclasses.fields(SamplingParams) if field.name in _SAMPLING_NAMES]
+# The help of a command that takes these from the generation config says so.
+MODELS_OWN: dict[str, Any] = dict.fromkeys(("temperature", "top_p", "top_k"), "the model's own")
 
 
-def add_flags(parser: argparse.ArgumentParser, sampling: bool = True, without: Collection[str] = ()) -> None:
-    """Adds the engine's flags but for those in `without`, and with `sampling` the common ones of `SamplingParams`."""
+def add_flags(
+    parser: argparse.ArgumentParser, sampling: bool = True, without: Collection[str] = (), **shown: Any
+) -> None:
+    """Adds the engine's flags but for those in `without`, and with `sampling` the common ones of `SamplingParams`.
+
+    `shown` has the command's own defaults, for the help.
+    """
     if sampling:
-        add_group(parser, "sampling", _SAMPLING)
-    add_engine_flags(parser, without)
+        add_group(parser, "sampling", _SAMPLING, shown)
+    add_engine_flags(parser, without, shown)
 
 
 def add_model(parser: argparse.ArgumentParser, meaning: str) -> None:

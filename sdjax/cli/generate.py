@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", metavar="FILE", help="JSON Lines, JSON, CSV, TSV or text; results are JSON Lines")
     parser.add_argument("--output", metavar="FILE", help="a new file for JSON Lines, in place of standard output")
     parser.add_argument("--resume", action="store_true", help=results.RESUME_HELP)
-    flags.add_flags(parser)
+    flags.add_flags(parser, **flags.MODELS_OWN, max_tokens=_MAX_TOKENS, speculative_config="auto")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.application import create_app_session
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
@@ -18,23 +17,22 @@ _REFRESH_SECONDS = 0.5
 
 def typed_messages(commands: re.Pattern[str], is_compiling: Callable[[], bool]) -> Iterator[str]:
     """Yields each message that is not blank, until Ctrl-D. Ctrl-C on an empty line raises KeyboardInterrupt."""
-    with create_app_session(output=create_output(always_prefer_tty=True)):
-        session: PromptSession[str] = PromptSession(
-            "> ",
-            multiline=True,
-            prompt_continuation="  ",
-            key_bindings=_bindings(commands),
-            rprompt=lambda: [("ansibrightblack", "compiling" if is_compiling() and not session.app.is_done else "")],
-            refresh_interval=_REFRESH_SECONDS,
-        )
-        while True:
-            try:
-                with _logging_above_prompt():
-                    message = session.prompt().strip()
-            except EOFError:
-                return
-            if message:
-                yield message
+    session: PromptSession[str] = PromptSession(
+        "> ",
+        multiline=True,
+        prompt_continuation="  ",
+        key_bindings=_bindings(commands),
+        rprompt=lambda: [("ansibrightblack", "compiling" if is_compiling() and not session.app.is_done else "")],
+        output=create_output(always_prefer_tty=True),
+    )
+    while True:
+        try:
+            with _logging_above_prompt():
+                message = session.prompt(refresh_interval=_REFRESH_SECONDS if is_compiling() else 0).strip()
+        except EOFError:
+            return
+        if message:
+            yield message
 
 
 def _bindings(commands: re.Pattern[str]) -> KeyBindings:
@@ -73,6 +71,6 @@ def _logging_above_prompt() -> Iterator[None]:
     handlers = [one for one in logging.getLogger().handlers if isinstance(one, logging.StreamHandler)]
     with StdoutProxy() as proxy, contextlib.ExitStack() as undo:
         for handler in handlers:
-            if handler.stream is sys.stderr and sys.stderr.isatty():
+            if handler.stream is sys.stderr and sys.stderr.isatty() and sys.stdout.isatty():
                 undo.callback(handler.setStream, handler.setStream(proxy))
         yield

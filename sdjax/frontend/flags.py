@@ -29,22 +29,30 @@ _SHORT_FLAGS = {
 }
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+def add_engine_flags(
+    parser: argparse.ArgumentParser, without: Collection[str] = (), shown: Mapping[str, Any] = {}
+) -> None:
     """Adds a flag for each keyword of `LLM`, but for the fields that `without` names. The help hides vLLM's own."""
-    add_group(parser, "engine (the keywords of LLM)", [field for field in _ENGINE if field.name not in without])
+    add_group(parser, "engine (the keywords of LLM)", [field for field in _ENGINE if field.name not in without], shown)
     for name in _VLLM:
         is_switch = vllm.NO_EFFECT.get(name) is bool or vllm.OFF_IN_OPTIONS.get(name) is False
         parsing: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": json_or_text}
         parser.add_argument(flag_of(name), *_SHORT_FLAGS.get(name, ()), help=argparse.SUPPRESS, **parsing)
 
 
-def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]]) -> None:
-    """Adds a flag for each field, with the "help" of its metadata. A flag that is left out gives None."""
+def add_group(
+    parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]], shown: Mapping[str, Any] = {}
+) -> None:
+    """Adds a flag for each field, with the "help" of its metadata. A flag that is left out gives None.
+
+    `shown` has the defaults that the help is to name, where a command's are not the fields' own.
+    """
     group = parser.add_argument_group(title)
     for field in fields:
         meaning = field.metadata.get("help")
-        if meaning and field.default is not None:
-            meaning += f" (default: {field.default})"
+        default = shown.get(field.name, field.default)
+        if meaning and default is not None:
+            meaning += f" (default: {default})"
         group.add_argument(flag_of(field.name), *_SHORT_FLAGS.get(field.name, ()), help=meaning, **_parsing(field))
 
 

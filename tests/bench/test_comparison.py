@@ -67,7 +67,7 @@ def test_drafters_are_compared_over_one_copy_of_the_target(engines, tmp_path):
 
 
 def test_a_head_gets_its_own_shortlist_beside_the_shared_weights(engines):
-    config = draft(head("eagle", "original", tiny()).folder) | {"shortlist_size": 64}
+    config = draft(head("eagle", "authors", tiny()).folder) | {"shortlist_size": 64}
     prompts, params = [("a", helpers.ids(9))], greedy(24, ignore_eos=True)
     shared = bench.compare(tiny(), {"head": config}, prompts, params, skip_tokenizer_init=True, **SMALL)
     assert (engines["plain"].shortlist, engines["head"].shortlist.tokens.size) == (None, 64)

@@ -43,6 +43,15 @@ def assert_adds_up(result):
             for depth in range(len(path) + any(node.verified for node in step.draft)):
                 counts[depth] += 1
     assert counts == result.metrics.spec_token_acceptance_counts
+    steps = [step for output in result.outputs for step in output.trace.steps]
+    rejected = [depth for step in steps if (depth := depth_of_rejection(step.draft))]
+    assert [rejected.count(depth) for depth in range(len(counts))] == result.metrics.spec_token_rejection_counts
+
+
+def depth_of_rejection(draft):
+    """The depth of the verified nodes under the last accepted one, if there are any."""
+    last = max((index for index, node in enumerate(draft) if node.accepted), default=-1)
+    return next((node.depth for node in draft if node.verified and node.parent == last), None)
 
 
 @pytest.mark.parametrize("like_gpu", [False, True])
