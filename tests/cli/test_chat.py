@@ -16,14 +16,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background
 from sdjax.cli import main
 from tests.support.fake_core import fake_cores
 
-def script(sequence):
-    return list(sequence.prompt[1:])  # Where that is less than max_tokens, the reply never ends.
-
-with fake_cores(script=script, seconds=0.002):
-    for most in ("17", "1000"):
+for most in ("18", "4000"):  # The second chat's reply would take minutes.
+    with fake_cores(seconds=0.05):
         print("status", main(["chat", sys.argv[1], "--max-tokens", most]), flush=True)
 """
-SPEED = r"\[(\d+) tokens, [\d.]+ tokens/s, [\d.]+ tokens a step\]"
+SPEED = r"\[\d+ tokens, [\d.]+ tokens/s, [\d.]+ tokens a step\]"
 
 
 @pytest.fixture
