@@ -2,6 +2,9 @@
 
 from sdjax.bench.comparison import compare, measure
 from sdjax.bench.prompts import BenchPrompt, Question, read_prompts, read_questions
+from sdjax.bench.recorder import record
+from sdjax.bench.recording import Recording
+from sdjax.bench.replaying import replay
 from sdjax.bench.report import Report
 from sdjax.bench.speed import time_llm
 from sdjax.bench.steps import StepCost, step_costs
@@ -12,6 +15,7 @@ __all__ = [
     "BenchPrompt",
     "Contender",
     "Question",
+    "Recording",
     "Report",
     "StepCost",
     "Timing",
@@ -19,6 +23,8 @@ __all__ = [
     "measure",
     "read_prompts",
     "read_questions",
+    "record",
+    "replay",
     "speedup_by_batch_size",
     "speedup_by_draft_length",
     "step_costs",

@@ -4,7 +4,6 @@ The engine gives the right text whatever is drafted, so a proposer's faults woul
 Each request is decoded alone, and again in circumstances that must not change its drafts.
 """
 
-import dataclasses
 import functools
 import itertools
 import os
@@ -19,13 +18,14 @@ from jaxtyping import Array
 from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.config import Name
+from sdjax.host_proposer import HostProposer
 from sdjax.models import Decoder, load_model
 from sdjax.outputs import SpecStats
 from sdjax.sampling_params import SamplingParams
 from sdjax.spec.batch import Accepted
 from sdjax.spec.by_hand import first_rows
 from sdjax.spec.draft import MAX_NODES, Draft
-from sdjax.spec.proposer import Proposer, check_settings
+from sdjax.spec.proposer import TRACING_HINT, Proposer, check_settings
 from sdjax.spec.requests import Requests
 from sdjax.spec.step import Assignment, accept, commit, make_batch, propose, score
 
@@ -72,6 +72,10 @@ def check_proposer(
     Raises:
         ConformanceError: It broke a rule, which the message names.
     """
+    if isinstance(proposer, HostProposer):
+        raise ValueError(
+            "a HostProposer needs no such check, since each draft is checked as it comes; use bench.replay"
+        )
     if not isinstance(proposer, Proposer):
         raise ConformanceError(f"a proposer is an instance of a subclass of sdjax.spec.Proposer, not {proposer!r}")
     target = load_model(model, dtype="float32") if isinstance(model, str | os.PathLike) else model
@@ -88,7 +92,7 @@ def check_proposer(
         raise ValueError("give at least one prompt, as a list of token ids")
     checker = _Checker(proposer, target, weights, prompts, max_tokens)
     runs = [checker.check(prompt, temperature, random) for temperature in (0, 1) for prompt in prompts]
-    stats = SpecStats(*np.sum([dataclasses.astuple(run) for run in runs], axis=0).tolist())
+    stats = sum(runs, SpecStats())
     if not stats.num_drafts:
         raise ConformanceError(f"{checker.name} never drafted, so nothing was checked; give prompts on which it does")
     return stats
@@ -251,6 +255,8 @@ class _Checker:
             raise
         except Exception as error:  # the proposer's own code can raise anything
             cause = str(error).partition("\n")[0]
+            if TRACING_HINT in getattr(error, "__notes__", ()):
+                cause += f"\n{TRACING_HINT}"
             raise ConformanceError(f"{self.name}'s {name} fails under jit: {cause}") from error
 
     def _check_kept(self, name: str, before: Any, after: Any) -> None:
