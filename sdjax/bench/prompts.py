@@ -24,7 +24,7 @@ class Question(NamedTuple):
     """What a user says in each turn of a conversation, and the task that it is reported under."""
 
     task: str
-    turns: Sequence[str | Sequence[int]]  # A lone turn may be token ids, which get no template.
+    turns: Sequence[str | Iterable[int]]  # A lone turn may be token ids, which get no template.
 
 
 def read_questions(path: str | os.PathLike[str] | None = None, limit: int | None = None) -> list[Question]:

@@ -14,6 +14,7 @@ from sdjax import plot
 from sdjax._utils.files import replacing
 from sdjax.acceptance import DepthCounts
 from sdjax.bench.machine import Machine
+from sdjax.bench.replay_projection import ProjectedStats
 from sdjax.bench.settings import versions
 from sdjax.bench.table import csv_table, format_table, html_table
 from sdjax.bench.timing import Summary, Timing
@@ -35,6 +36,7 @@ _COLUMNS = {
     "overall tokens/s": ("overall_tokens_per_second", ".2f"),
     "accepted": ("draft_acceptance_rate", ".0%"),
     "Spec-Bench speed-up": ("spec_bench_speedup", ".2f"),
+    "projected speed-up": ("projected_speedup", ".2f"),
 }
 _DEPTHS_SHOWN = 8
 
@@ -199,6 +201,11 @@ class Report:
         for name in list(self.timings)[1:]:
             same, total = self.same_outputs(name)
             lines.append(f"{name}: {same} of {total} outputs equal those of {self._baseline}")
+        rows = self.rows
+        for name in dict.fromkeys(row["name"] for row in rows if row.get("changes_distribution")):
+            lines.append(f"{name}: its acceptance rule changes the distribution of the text")
+        if cards := dict.fromkeys(row["projected_for"] for row in rows if "projected_for" in row):
+            lines.append(f"Projected, not measured, for: {', '.join(cards)}")
         if (turns := len({place.turn for place in self.places})) > 1:
             lines.append(f"± is the standard deviation over {turns} turns")
         if self.machine:
@@ -214,7 +221,10 @@ class Report:
 
 
 def _untimed_row(name: str, task: str, stats: SpecStats) -> Row:
-    return {"task": task, "name": name, "tokens_per_step": stats.tokens_per_step, **_counts(stats)}
+    row = {"task": task, "name": name, "tokens_per_step": stats.tokens_per_step, **_counts(stats)}
+    if isinstance(stats, ProjectedStats):
+        row |= {"projected_speedup": stats.projected_speedup, "projected_for": stats.projected_steps.card}
+    return row
 
 
 def _counts(stats: SpecStats) -> Row:

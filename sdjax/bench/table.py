@@ -33,7 +33,7 @@ def csv_table(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _flattened(row: Mapping[str, Any]) -> dict[str, Any]:
-    cells = {}
+    cells: dict[str, Any] = {}
     for name, value in row.items():
         if isinstance(value, list):
             cells |= {f"{name}_{number}": entry for number, entry in enumerate(value, 1)}

@@ -119,7 +119,7 @@ def _checked_output(given: str) -> Path:
 def _show_texts(report: bench.Report, questions: Sequence[bench.Question], batch_size: int) -> None:
     """Prints each turn of each question with every contender's first answer, in the order in which they ran."""
     texts = {name: [text for one in timings for text in one.texts] for name, timings in report.timings.items()}
-    asked = []
+    asked: list[Any] = []
     for start in range(0, len(questions), batch_size):
         for turn in itertools.zip_longest(*(question.turns for question in questions[start : start + batch_size])):
             asked += filter(None, turn)

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     values = flags.sampling_values(args, max_tokens=None, trace=args.color_drafts)
-    options = {"max_num_seqs": 1} | flags.speculating_options(args)
+    options: dict[str, Any] = {"max_num_seqs": 1} | flags.speculating_options(args)
     if args.color_drafts and speculative_keys(options) is None:
         raise ValueError("--color-drafts needs a drafter; remove --speculative-config none")
     opening = [{"role": "system", "content": args.system}] if args.system else []

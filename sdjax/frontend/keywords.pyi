@@ -12,14 +12,15 @@ class SpeculativeKeys(TypedDict, total=False):
     """One of "auto", "ngram", "suffix", "recycle", "draft_model", "medusa", "mlp_speculator", "eagle", "eagle3",
     "dflash", "dflash2", "dspark" and "mtp". By default it is detected from `model`."""
     model: str | PathLike[str] | None
-    """The drafter's checkpoint: a hub id, a folder or a GGUF file."""
+    """The drafter's checkpoint: a hub id, a folder or a GGUF file. With "auto" it is the one that was published for the
+    target."""
     revision: str | None
     """That checkpoint's branch, tag or commit on the hub."""
     num_speculative_tokens: int | None
     """The draft's depth, up to 63."""
     adaptive: bool | None
     """Whether the planner sizes the drafts. By default it does under "auto", and otherwise unless you give
-    `num_speculative_tokens`, a `proposer` or the "standard" sampler."""
+    `num_speculative_tokens`, a `proposer` or another acceptance rule."""
     quantization: str | None
     """What the drafter's weights are rounded to at load: "int8", "int4" or "none". The default depends on the method
     and the target."""
@@ -44,18 +45,26 @@ class SpeculativeKeys(TypedDict, total=False):
     """Pauses speculation while at least this many requests run. A draft model catches up when the load falls."""
     disable_bonus_tokens: bool | None
     """Drops the extra token after a fully accepted draft. The default is False."""
-    rejection_sample_method: Literal["coupled", "standard"] | None
-    """With "coupled", a seed keeps its text under any drafter. "standard" is the classic p/q rejection sampler. The
-    default is "coupled"."""
+    rejection_sample_method: str | Callable[..., Any] | None
+    """The acceptance rule. With "coupled", a seed keeps its text under any drafter. "standard" and "block" keep only
+    the distribution. "typical", "synthetic" and a function of your own change that too. The default is "coupled"."""
+    posterior_threshold: float | None
+    """Under "typical", a token that the target finds likelier than this is always accepted. By default it is 0.09."""
+    posterior_alpha: float | None
+    """Under "typical", so is one that is likelier than this times exp(-entropy). By default it is 0.3."""
+    synthetic_acceptance_rates: list[float] | None
+    """Under "synthetic", the chance for each depth that a draft is accepted at least that far."""
+    synthetic_acceptance_length: float | None
+    """In place of those rates, how many tokens a step with a full draft yields on average."""
     proposer: Any
-    """A proposer of your own."""
+    """A proposer of your own, in plain Python or in JAX."""
     weights: Any
     """That proposer's arrays."""
 
 class Keywords(TypedDict, total=False):
     speculative_config: SpeculativeKeys | Mapping[str, Any] | str | None
-    """Turns on speculative decoding: "auto", or a dict of keys such as `{"method": "ngram", "num_speculative_tokens":
-    4}`."""
+    """Turns on speculative decoding: "auto" or another method's name, a drafter's hub id or folder, which then runs
+    under "auto", or a dict of keys such as `{"method": "ngram", "num_speculative_tokens": 4}`."""
     revision: str | None
     """The model's branch, tag or commit on the hub."""
     tokenizer_revision: str | None

@@ -10,6 +10,7 @@ import pytest
 
 from sdjax import bench
 from sdjax.bench import Question, Report, Timing, comparison
+from sdjax.bench.replay_projection import ProjectedStats, ProjectedSteps
 from sdjax.cli import main
 from sdjax.core import build
 from sdjax.core.runner import sizing
@@ -131,6 +132,13 @@ def test_statistics_alone_make_a_report_in_which_names_stay_text(tmp_path):
     assert [bar.get_width() for bar in figure.axes[0].patches[:3]] == [7 / 4, 5, 12 / 5]
     figure.savefig(tmp_path / "report.png")
     assert Report.from_stats({"a": qa}).rows[0].items() >= dataclasses.asdict(qa).items()
+
+
+def test_a_report_labels_a_projection_and_a_rule_that_changes_the_text():
+    projected = ProjectedStats(SpecStats(num_steps=1), 1.75, ProjectedSteps("H100", 1.0, 2.0))
+    shown = str(Report.from_stats({"a": projected, "b": SpecStats(changes_distribution=True)}))
+    assert all(part in shown for part in ("1.75", "not measured, for: H100", "b: its acceptance rule changes"))
+    assert "a: its" not in shown
 
 
 @pytest.mark.parametrize(
