@@ -33,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument("--color-drafts", action="store_true", help="show the tokens that came from a draft in green")
-    flags.add_flags(parser)
+    flags.add_flags(parser, **flags.MODELS_OWN, max_tokens="no limit", speculative_config="auto", max_num_seqs=1)
 
 
 def run(args: argparse.Namespace) -> None:
     values = flags.sampling_values(args, max_tokens=None, trace=args.color_drafts)
-    options = {"max_num_seqs": 1} | flags.speculating_options(args)
+    options: dict[str, Any] = {"max_num_seqs": 1} | flags.speculating_options(args)
     if args.color_drafts and speculative_keys(options) is None:
         raise ValueError("--color-drafts needs a drafter; remove --speculative-config none")
     opening = [{"role": "system", "content": args.system}] if args.system else []
