@@ -81,7 +81,8 @@ class DeviceReplay:
         state = jax.jit(self._init)()
         renew = jax.jit(lambda state: self.proposer.begin_scope(state, self._init(), jnp.int32(0)))
         for first in range(0, len(answers), self.rows):
-            state = state if self.shares else renew(state)
+            if not self.shares and answers[first].choice == 0:  # A prompt's choices always share.
+                state = renew(state)
             state = self._run_together(answers[first : first + self.rows], state, stats)
         return stats
 
