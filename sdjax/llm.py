@@ -52,7 +52,10 @@ class LLM:
     """
 
     def __init__(self, model: Name, tokenizer: Name | None = None, **keywords: "Unpack[hints.Keywords]") -> None:
-        self.llm_engine = LLMEngine(Options.parse({"model": model, "tokenizer": tokenizer, **keywords}))
+        self._start(LLMEngine(Options.parse({"model": model, "tokenizer": tokenizer, **keywords})))
+
+    def _start(self, engine: LLMEngine) -> None:
+        self.llm_engine = engine
         self._request_ids = map(str, itertools.count())
 
     @classmethod
@@ -61,6 +64,13 @@ class LLM:
         if not isinstance(engine_args, EngineArgs):
             raise ValueError(f"engine_args must be sdjax.EngineArgs, not {type(engine_args).__name__}")
         return cls(**vars(engine_args))
+
+    @classmethod
+    def from_engine(cls, engine: LLMEngine) -> Self:
+        """Returns an `LLM` over an engine that exists already."""
+        llm = cls.__new__(cls)
+        llm._start(engine)  # noqa: SLF001
+        return llm
 
     @property
     def model_config(self) -> ModelConfig:
@@ -349,6 +359,8 @@ class LLM:
             self.llm_engine.submit(requests)
             while len(outputs) < len(requests):
                 finished = self.llm_engine.collect(inbox)
+                for request, _ in finished:
+                    request.raise_if_failed()
                 outputs.update(finished)
                 choices = sum(len(output.outputs) for _, output in finished)
                 progress.update(choices, inbox.prompt_tokens, inbox.output_tokens)
@@ -371,6 +383,7 @@ class LLM:
                 if not running:
                     return
                 for request, output in self.llm_engine.collect(inbox):
+                    request.raise_if_failed()
                     yield running.pop(request), output
 
     def _stream(self, request: RequestState) -> Generator[RequestOutput, None, None]:
@@ -378,6 +391,7 @@ class LLM:
             self.llm_engine.submit([request])
             while True:
                 for _, output in self.llm_engine.collect(request.inbox):
+                    request.raise_if_failed()
                     finished = output.finished
                     yield output
                     if finished:

@@ -1,4 +1,4 @@
-"""Complete prompts, or with --chat reply to them."""
+"""Complete prompts, or with --chat reply to them. It speculates unless given --speculative-config none."""
 
 import argparse
 import contextlib
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", metavar="FILE", help="JSON Lines, JSON, CSV, TSV or text; results are JSON Lines")
     parser.add_argument("--output", metavar="FILE", help="a new file for JSON Lines, in place of standard output")
     parser.add_argument("--resume", action="store_true", help=results.RESUME_HELP)
-    flags.add_flags(parser)
+    flags.add_flags(parser, **flags.MODELS_OWN, max_tokens=_MAX_TOKENS, speculative_config="auto")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     values = flags.sampling_values(args, max_tokens=_MAX_TOKENS)
     records = dict(enumerate(_records(args)))
 
-    engine_options = flags.engine_options(args)
+    engine_options = flags.speculating_options(args)
 
     def judge(result: Any) -> Verdict:
         """Says what a line of an earlier run is. A prompt that it answers is taken off the list."""

@@ -76,6 +76,7 @@ class Finish(NamedTuple):
     stop_reason: int | str | None = None
     text: str | None = None  # After a stop string, this is the whole output, cut there.
     error: str | None = None  # If the engine itself has aborted it, this says why.
+    exception: Exception | None = None  # If the caller's own code has failed, `LLM` raises this.
 
 
 @dataclasses.dataclass(slots=True)
@@ -95,6 +96,7 @@ class SequenceUpdate:
     accepted_predicted: int = 0  # These two count the verified nodes that came from its prediction.
     rejected_predicted: int = 0
     replica: int = 0
+    corrected: bool = False  # A rejected node ended the accepted path, and not a lack of verified ones.
 
 
 class CoreInfo(NamedTuple):

@@ -8,9 +8,10 @@ import numpy as np
 from sdjax.core.messages import DraftRecord, NewSequence
 from sdjax.images import PromptImage
 
-# A node's origin has these bits. One that a grammar has forced, and nothing else has drafted, has neither.
+# A node's origin has these bits. One that a grammar has forced, and nothing else has drafted, has none.
 FROM_DRAFTER = 1
 FROM_PREDICTION = 2
+FROM_HOST = 4  # A `HostProposer` has drafted it.
 
 
 class NewRow(NamedTuple):
@@ -123,6 +124,7 @@ class StepOutput(NamedTuple):
     records: abc.Mapping[int, DraftRecord] = {}  # Traced sequences have these, by row.
     forecast: np.ndarray | None = None  # For the planner, this describes each row's new draft.
     predicted: abc.Mapping[int, "HostDraft"] = {}  # By id, these are the new drafts that predictions have added to.
+    corrected: abc.Sequence[int] = ()  # For each scheduled sequence, a rejected node ended the accepted path.
 
 
 class HostDraft(NamedTuple):

@@ -29,22 +29,30 @@ _SHORT_FLAGS = {
 }
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+def add_engine_flags(
+    parser: argparse.ArgumentParser, without: Collection[str] = (), shown: Mapping[str, Any] = {}
+) -> None:
     """Adds a flag for each keyword of `LLM`, but for the fields that `without` names. The help hides vLLM's own."""
-    add_group(parser, "engine (the keywords of LLM)", [field for field in _ENGINE if field.name not in without])
+    add_group(parser, "engine (the keywords of LLM)", [field for field in _ENGINE if field.name not in without], shown)
     for name in _VLLM:
         is_switch = vllm.NO_EFFECT.get(name) is bool or vllm.OFF_IN_OPTIONS.get(name) is False
         parsing: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": json_or_text}
         parser.add_argument(flag_of(name), *_SHORT_FLAGS.get(name, ()), help=argparse.SUPPRESS, **parsing)
 
 
-def add_group(parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]]) -> None:
-    """Adds a flag for each field, with the "help" of its metadata. A flag that is left out gives None."""
+def add_group(
+    parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]], shown: Mapping[str, Any] = {}
+) -> None:
+    """Adds a flag for each field, with the "help" of its metadata. A flag that is left out gives None.
+
+    `shown` has the defaults that the help is to name, where a command's are not the fields' own.
+    """
     group = parser.add_argument_group(title)
     for field in fields:
         meaning = field.metadata.get("help")
-        if meaning and field.default is not None:
-            meaning += f" (default: {field.default})"
+        default = shown.get(field.name, field.default)
+        if meaning and default is not None:
+            meaning += f" (default: {default})"
         group.add_argument(flag_of(field.name), *_SHORT_FLAGS.get(field.name, ()), help=meaning, **_parsing(field))
 
 
@@ -58,6 +66,12 @@ def given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
+def name_or_json(text: str) -> Any:
+    """Reads a value of `--speculative-config`."""
+    value = _json(text) if text == "null" or text.lstrip().startswith(("{", '"')) else text
+    return "none" if value is None else value
+
+
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -69,7 +83,9 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
         return {"nargs": "+", "action": "extend", "metavar": _SEVERAL_VALUES[field.name]}
     if field.name == "max_model_len":  # It may be "auto".
         return {"type": _length, "metavar": "INT"}
-    if field.name == "speculative_config" or {Mapping, dict, list} & set(kinds):
+    if field.name == "speculative_config":
+        return {"type": name_or_json, "metavar": "METHOD|DRAFTER|JSON"}
+    if {Mapping, dict, list} & set(kinds):
         return {"type": _json, "metavar": "JSON"}
     if bool in kinds and str not in kinds:
         return {"action": argparse.BooleanOptionalAction}
@@ -96,6 +112,6 @@ def _length(text: str) -> int | str:
 
 def _json(text: str) -> Any:
     try:
-        return text if text == "auto" else json.loads(text)
+        return json.loads(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither auto nor JSON: {error}") from error
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error

@@ -75,6 +75,12 @@ class RequestState:
             self.inbox.changed[self] = None
             self.inbox.unfinished.pop(self, None)
 
+    def raise_if_failed(self) -> None:
+        """Raises the exception of the caller's own code that has ended one of the choices, if any has."""
+        for choice in self.choices:
+            if choice.finish and choice.finish.exception:
+                raise choice.finish.exception
+
     def make_output(self) -> RequestOutput:
         """Returns an output of the request's kind. What it holds still counts as new until `note_given`."""
         only_new = self.kind is RequestOutputKind.DELTA
@@ -117,4 +123,7 @@ class RequestState:
         if self.draft_depth:
             tallies = [choice.accepted_depths for choice in self.choices]
             metrics.spec_token_acceptance_counts = acceptance_counts(tallies, self.draft_depth)
+            metrics.spec_token_rejection_counts = [
+                sum(choice.rejected_depths[depth] for choice in self.choices) for depth in range(self.draft_depth + 1)
+            ]
         return metrics
