@@ -66,7 +66,8 @@ class AutoregressiveProposer(Proposer):
 
     vocab_size: int | None = None  # the target's, where the two vocabularies are padded differently
     independent: bool = False  # draws with noise of its own, for the standard rejection sampler; needs vocab_size
-    fresh_noise: bool = False  # that noise is new for each draft, as block verification needs
+    # That noise is new for each draft, as block verification needs.
+    fresh_noise: bool = dataclasses.field(default=False, kw_only=True)
     tree_nodes: int | None = None  # None drafts a chain
 
     @property
