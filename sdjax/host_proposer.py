@@ -37,6 +37,13 @@ class HostProposer(abc.ABC):
             begin alike share those nodes.
         """
 
+    def reset(self) -> None:  # noqa: B027 (one that learns nothing need not define it)
+        """Forgets what it has learned from earlier text.
+
+        `reset_draft_history` calls it, as do a replay and each turn of a comparison before they begin. Without it, a
+        proposer that learns would be scored on answers that it has already seen.
+        """
+
 
 def ask(proposer: HostProposer, tokens: list[int], vocab_size: int, depth: int, nodes: int | None) -> list[TokenPath]:
     """Returns the path to each node that the proposer drafts, in its own order. With no `nodes` the draft is a chain.

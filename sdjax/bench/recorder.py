@@ -16,6 +16,7 @@ from sdjax.bench.recording import SAMPLING_FIELDS, Answer, RecordedTarget, Recor
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.cache.paged import KVCache, Paging
 from sdjax.cache.pages import pages_for
+from sdjax.chat.turns import Wishes
 from sdjax.config import Name
 from sdjax.frontend.llm_engine import LLMEngine
 from sdjax.frontend.model_files import ModelFiles
@@ -25,6 +26,7 @@ from sdjax.models import Decoder
 from sdjax.ops.attention import FLOAT8
 from sdjax.sampling_params import RequestOutputKind, SamplingParams
 from sdjax.spec.proposer import LAST_OUTPUT
+from sdjax.text.image_reader import Attachments
 
 # With these the engine changes each draft on the host, by more than a recording holds.
 _REVISE_DRAFTS = ("structured_outputs", "bad_words", "thinking_token_budget", "prediction")
@@ -106,7 +108,10 @@ def _prepare(engine: LLMEngine, prompts: Any, params: Any) -> list[RequestState]
         resolved = engine.resolve(own, None)
         if isinstance(prompt, list | tuple):
             limit = resolved.params.truncate_prompt_tokens
-            prompt = engine.inputs.reader.read_chat(prompt, {"add_generation_prompt": True}, limit)
+            turn = engine.inputs.chats.turn(prompt, {"add_generation_prompt": True}, Wishes())
+            prompt = resolved.tokenization.read_rendered(
+                engine.inputs.reader, turn.text, limit, Attachments(turn.images)
+            )
         requests.append(engine.prepare("recorded", prompt, resolved, inbox, RequestOutputKind.FINAL_ONLY))
     return requests
 

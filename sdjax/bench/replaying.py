@@ -63,6 +63,7 @@ def replay(
         )
 
     if options.host_proposer is not None:
+        options.host_proposer.reset()
         stats = replay_on_host(recording, options.host_proposer, drafter.proposer, not options.disable_bonus_tokens)
     else:
         stats = _load(drafter, options, recording, files).run()
@@ -79,9 +80,10 @@ def _parse(speculative_config: Any) -> SpeculativeConfig:
             "since the text then depends on the drafter"
         )
     if options.is_auto:
+        alone = {"model": str(options.model), "num_speculative_tokens": 4} if options.model else {"method": "suffix"}
         raise ValueError(
-            '"auto" cannot be replayed: its Recycle learns from the target\'s logits, which a recording does not '
-            'hold. Replay its other drafters one by one, such as {"method": "suffix"}'
+            '"auto", under which a drafter\'s bare name also runs, cannot be replayed: its Recycle learns from the '
+            f"target's logits, which a recording does not hold. Replay its other drafters one by one, as in {alone}"
         )
     idle = {"adaptive": options.adaptive or None, "disable_by_batch_size": options.disable_by_batch_size}
     note_no_effect(idle, "in a replay")

@@ -30,7 +30,7 @@ class Entrant(NamedTuple):
     def of(cls, llm: LLM, params: SamplingParams) -> "Entrant":
         engine = llm.llm_engine
         entrant = cls(time_llm(llm, params), engine.inputs.reader)
-        remembers = params.speculate and engine.info.remembers
+        remembers = params.speculate and _remembers(llm)
         return entrant._replace(forget=llm.reset_draft_history) if remembers else entrant
 
 
@@ -97,7 +97,7 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
     answer. So it is compiled in full now, and starts with no history.
     """
     engine = llm.llm_engine
-    if params.speculate and engine.info.remembers:
+    if params.speculate and _remembers(llm):
         llm.warmup(use_tqdm=False)
         llm.reset_draft_history()
     params = dataclasses.replace(params, seed=params.seed or 0)  # Contenders then write the same text.
@@ -116,12 +116,19 @@ def time_llm(llm: LLM, params: SamplingParams) -> Contender:
         last = max(result.metrics.last_token_time or arrival for result in results)
         outputs = [output for result in results for output in result.outputs]
         stats = llm.spec_stats() - before
+        stats = dataclasses.replace(stats, changes_distribution=stats.changes_distribution and params.speculate)
         depths = sum((result.metrics.depth_counts for result in results), DepthCounts())
         ids = [output.token_ids for output in outputs]
         texts = [output.text for output in outputs]
         return Timing(sum(map(len, prompts)), first - arrival, last - first, ids, stats.num_steps, texts, stats, depths)
 
     return run
+
+
+def _remembers(llm: LLM) -> bool:
+    """Returns whether the drafter may learn from earlier requests, as any in plain Python may."""
+    speculative = llm.llm_engine.options.speculative_config
+    return llm.llm_engine.info.remembers or bool(speculative and speculative.host_proposer is not None)
 
 
 def tokenize(llm: LLM, prompts: Sequence[BenchPrompt]) -> list[tuple[str, list[int]]]:

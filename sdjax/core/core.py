@@ -294,6 +294,8 @@ class EngineCore:
 
     def reset_draft_history(self) -> None:
         self.runner.forget()
+        if self._host_drafter:
+            self._host_drafter.proposer.reset()
         self.scheduler.policy.forget_text()
 
     def sleep(self, level: int) -> None:

@@ -1,6 +1,7 @@
 """Makes, saves and loads an adapter that is trained in JAX."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from sdjax._utils.checks import check_float, check_int
 from sdjax._utils.files import replacing
 from sdjax.lora.adapter import Adapter, Factors, Target
 from sdjax.lora.peft_format import BASE_COPY, CONFIG_FILE, FACTOR, TENSOR_FILE, check_is_plain
+
+logger = logging.getLogger(__name__)
 
 jax.tree_util.register_dataclass(Adapter, data_fields=["factors"], meta_fields=["settings"])
 
@@ -125,7 +128,11 @@ def _factors_in(tensors: dict[str, np.ndarray]) -> dict[str, Factors]:
     for name, tensor in tensors.items():
         if found := FACTOR.fullmatch(name):
             halves.setdefault(found["module"], {})[found["half"]] = tensor.astype(np.float32)
-        elif not BASE_COPY.fullmatch(name):
+        elif BASE_COPY.fullmatch(name):  # PEFT saves one beside an adapter of the head, whether or not it has changed.
+            logger.warning(
+                "The adapter's copy of %s is left out, and `save` will not write it; the model's own is used", name
+            )
+        else:
             raise ValueError(f"its tensor {name} is no lora_A or lora_B of a linear layer")
     if not halves:
         raise ValueError("it adapts no layer")

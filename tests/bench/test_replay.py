@@ -18,6 +18,7 @@ from tests.support.assistants import with_mtp_head
 from tests.support.heads import head
 from tests.support.helpers import core_of, draft, greedy, ids, ngram, reference_model, small_llm, tiny, with_tokenizer
 from tests.support.proposers import Bigram, Bushy, Lookup
+from tests.support.vision import drawn, tiny_vision
 
 VOCAB = 8  # Even random heads are then often right.
 CONTEXT = 128
@@ -274,3 +275,42 @@ def test_the_projection_follows_the_cards_bandwidth_and_the_drafters_cost():
     assert "Projected, not measured" in repr(stats)
     with pytest.raises(ValueError, match="card must be one of"):
         bench.replay(recording, ngram(), card="abacus")
+
+
+class Memory(spec.HostProposer):
+    """Drafts only what has followed the very same tokens before."""
+
+    def __init__(self):
+        self.texts = []
+
+    def reset(self):
+        self.texts = []
+
+    def propose(self, tokens):
+        known = [text[len(tokens) :] for text in self.texts if text[: len(tokens)] == tokens]
+        self.texts.append(tokens)
+        return max(known, key=len, default=[])
+
+
+def test_a_proposer_that_learns_is_never_scored_on_answers_that_it_has_seen():
+    memory, params = Memory(), SamplingParams(temperature=0, max_tokens=12)
+    prompt = {"prompt_token_ids": [5, 6, 7]}
+    llm = small_llm(tiny(), {"proposer": memory})
+    recording = bench.record(llm, [prompt], params)
+    llm.generate(prompt, params, use_tqdm=False)
+    assert llm.spec_stats().num_accepted_tokens  # It knows the answer by now.
+    assert bench.replay(recording, {"proposer": memory}).num_accepted_tokens == 0
+    report = bench.compare({"memory": llm}, [("all", [5, 6, 7])], params=params, turns=2, use_tqdm=False)
+    assert {row["tokens_per_step"] for row in report.rows} == {1}
+
+
+def test_a_conversation_with_an_image_is_recorded_as_chat_sends_it():
+    llm, params = small_llm(tiny_vision()), SamplingParams(temperature=0, max_tokens=4)
+    messages = [{"role": "user", "content": [{"type": "image_pil", "image_pil": drawn()}]}]
+    (answer,) = bench.record(llm, [messages], params).answers
+    (expected,) = llm.chat(messages, params, use_tqdm=False)
+    assert answer.has_images
+    assert (answer.prompt.tolist(), answer.output.tolist()) == (
+        expected.prompt_token_ids,
+        expected.outputs[0].token_ids,
+    )
