@@ -51,7 +51,7 @@ def with_sdjax(args: argparse.Namespace, speculative_config: Any) -> Contender:
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens)
 
     def answer(image: Image.Image, question: str) -> Answer:
-        llm.llm_engine.finish_compiling()
+        programs = llm.llm_engine.finish_compiling()
         llm.reset_prefix_cache()
         llm.reset_draft_history()
         # A new salt keeps the processed image from being reused.
@@ -60,6 +60,8 @@ def with_sdjax(args: argparse.Namespace, speculative_config: Any) -> Contender:
         for chunk in llm.stream(prompt, params):
             times.append(time.perf_counter())
             tokens += chunk.outputs[0].token_ids
+        if llm.llm_engine.finish_compiling() > programs:  # Compiling has slowed this run.
+            return answer(image, question)
         return Answer(times[1] - times[0], times[-1] - times[1], tokens, len(times) - 2)
 
     return answer
