@@ -4,6 +4,7 @@ The docstring under a field is its only description. `--help` and `help(LLM)` re
 `python -m tests.support.reference`, which writes it into the manual and into `frontend/keywords.pyi`, for editors.
 """
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
@@ -384,6 +385,12 @@ class Options:
             note_no_effect({"kv_cache_memory_bytes": self.kv_cache_memory_bytes}, "beside num_gpu_blocks_override")
         if os.path.isdir(self.model):
             note_no_effect({"revision": self.revision}, "on a folder")
+
+    def without_drafter(self) -> "Options":
+        """Returns a copy with no speculation. It is not checked again, so no warning is repeated."""
+        options = copy.copy(self)
+        object.__setattr__(options, "speculative_config", None)
+        return options
 
     @property
     def caches_in_fp8(self) -> bool:

@@ -178,7 +178,7 @@ def build_core(
 
     allocator.keep_freed_memory(*placement.device_set)
     if shared is None or shared.model is None:  # A target that cannot fit alone is refused before any download.
-        alone = dataclasses.replace(options, speculative_config=None)
+        alone = options.without_drafter()
         fitted = _fit_target(engine_config._replace(options=alone, drafter=None, proposer=None), None)
         if shared or not speculative:
             engine_config = engine_config._replace(saves_memory=fitted.saves_memory)
