@@ -56,9 +56,11 @@ def students_own_logits(method, folder):
     params = {name.removeprefix("params/"): value for name, value in stored.items() if name.startswith("params/")}
     student = STUDENTS[method](Checkpoint(target()).config(), 3, Backend("cpu", "reference"))
     predict, known = jax.jit(lambda inputs: student.predict(params, inputs, thin=False)), stored["frozen/vocabulary"]
+    last = Checkpoint(target()).config().num_layers
+    layers = [-1 if layer == last else layer for layer in student.feature_layers]  # `Target` has the normed state last.
 
     def reference(text, path):
-        features = model.features(text, student.feature_layers) / stored["frozen/scales"]
+        features = model.features(text, layers) / stored["frozen/scales"]
         features, place = np.pad(features, ((1, LENGTH - len(text)), (0, 0))), np.arange(LENGTH)
         embedded = model.embedding[np.resize(text + path, LENGTH)]
         inputs = TrainingBatch(features[None], embedded[None], place[None], np.minimum(place - 1, 0)[None])
