@@ -39,6 +39,7 @@ jobs:
           path: ~/.cache/sdjax
           key: programs-${{ matrix.python }}-${{ hashFiles('sdjax/**', 'constraints.txt') }}
           restore-keys: programs-${{ matrix.python }}-
+      - run: sudo apt-get update -q && sudo apt-get install -qy g++-aarch64-linux-gnu qemu-user
       - run: .ci/run
         env:
           PYTHON: python${{ matrix.python }}

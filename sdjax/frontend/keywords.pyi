@@ -88,8 +88,8 @@ class Keywords(TypedDict, total=False):
     """A dict of values that replace those of the target's `config.json`."""
     dtype: Any
     """The type of the weights and the KV cache: "bfloat16", "float16" or "float32". A CPU computes in float32 whatever
-    it stores, except that the "avx512_bf16" kernels round the inputs of bfloat16 matrices. "auto" is the checkpoint's
-    own type, but float16 on a GPU that has no bfloat16. The default is "auto"."""
+    it stores, except that the "avx512_bf16" and "neon_bf16" kernels round the inputs of bfloat16 matrices. "auto" is
+    the checkpoint's own type, but float16 on a GPU that has no bfloat16. The default is "auto"."""
     quantization: str | None
     """With "int8" or "int4", every matrix is rounded at load. A pre-quantised checkpoint needs none, though vLLM's name
     for its method is accepted."""
@@ -100,7 +100,7 @@ class Keywords(TypedDict, total=False):
     from the config alone. The default is "auto"."""
     kernels: str | None
     """The back end: "reference" (plain XLA), "triton" (the GPU's), or a CPU build: "avx512_bf16" (chosen on AMD only),
-    "avx512", "avx2" or "portable". The default is "auto"."""
+    "avx512", "avx2", "neon_bf16", "neon_dot" or "portable". The default is "auto"."""
     seed: int | None
     """Seeds the requests that have no seed of their own. By default it is random."""
     generation_config: str | PathLike[str] | None

@@ -91,7 +91,7 @@ def test_a_wheel_runs_on_its_own_kernels_with_no_compiler(environment, tmp_path)
     environment.install(wheel)
     libraries = {path.name for path in (environment.packages / "sdjax_kernels").glob("*.so")}
     for name in native.installed():
-        assert {f"kernels_{name}.so", f"block_kernels_{name.replace('bf16', 'vnni')}.so"} <= libraries
+        assert {f"kernels_{name}.so", f"block_kernels_{name.replace('avx512_bf16', 'avx512_vnni')}.so"} <= libraries
     kernels, log = environment.generate()
     assert kernels == next(name for name in native.preferred() if name in native.installed())
     assert "CPU kernels" not in log

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from sdjax.ops.cpu import native
 from sdjax.ops.sharded import make_sharded
 from tests.support.helpers import (
+    CPU_BUILDS,
     backend_or_skip,
     copy_of,
     core_of,
@@ -27,7 +27,7 @@ def rounded(weight):
     return np.round(weight / np.maximum(scales, 1e-30)) * scales
 
 
-@pytest.mark.parametrize("kernels", ["reference", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", *CPU_BUILDS])
 @pytest.mark.parametrize(("outputs", "inputs"), [(7, 3), (1100, 1037)])
 def test_the_product_matches_float64_on_the_rounded_weights(kernels, outputs, inputs):
     rng = np.random.default_rng(0)

@@ -8,17 +8,16 @@ import pytest
 
 from sdjax.cache.batch import Runs, TokenBatch
 from sdjax.ops.attention import KVPool, paged_attention, tile_tokens
-from sdjax.ops.cpu import native
 from sdjax.ops.layout import Layout
 from sdjax.ops.triton.attention import plan_shares
 from tests.support.cards import backend_like, launches_of
-from tests.support.helpers import backend_or_skip
+from tests.support.helpers import CPU_BUILDS, backend_or_skip
 
 # For each sequence: tokens already cached, new tokens, whether those form a random tree.
 MIXED = [(0, 37, False), (150, 1, False), (70, 6, True), (33, 64, True), (48, 19, False)]
 
 
-@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", "triton", *CPU_BUILDS])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "dtype", "window", "page"),
     [
@@ -35,7 +34,7 @@ def test_attention_matches_float64(kernels, heads, kv_heads, size, dtype, window
     compare_with_float64(backend_or_skip(kernels), heads, kv_heads, size, dtype, window, page)
 
 
-@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", "triton", *CPU_BUILDS])
 @pytest.mark.quick
 def test_a_sink_counts_once_in_its_heads_softmax(kernels):
     """The GPU's kernel splits the longer sequences. One sink takes nearly all, and one takes nothing."""
@@ -147,7 +146,7 @@ def test_the_cpu_kernel_refuses_a_tile_outside_the_batch():
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("kernels", native.INSTRUCTION_SETS)
+@pytest.mark.parametrize("kernels", CPU_BUILDS)
 @pytest.mark.parametrize(("cached", "window"), [(5, 999), (61, 999), (100, 50)])
 def test_a_node_gets_the_bits_that_its_path_gets_in_consecutive_slots(kernels, cached, window):
     backend, rng = backend_or_skip(kernels), np.random.default_rng(0)

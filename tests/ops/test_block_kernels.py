@@ -21,14 +21,14 @@ from sdjax.ops.quant.block_weights import BITS, Blocks, GroupIsCut, reshaped
 from sdjax.ops.quant.rounding import round_to_blocks
 from tests.ops.test_experts import in_float64
 from tests.support.cards import backend_like, launches_of
-from tests.support.helpers import backend_or_skip, quick_among
+from tests.support.helpers import CPU_BUILDS, backend_or_skip, quick_among
 
 FORMS = COMMON_FORMS | {
     "a scale for each row": BlockForm("int8", 2**16, "float32", zero=128, zero_points="int8"),
     "groups of 48": BlockForm("int4", 48, "bfloat16", zero=8),
     "Q2_K": dataclasses.replace(COMMON_FORMS["Q4_K"], group=16),
 }
-KERNELS = quick_among(["reference", "triton", *native.INSTRUCTION_SETS], "reference", "triton", native.preferred()[0])
+KERNELS = quick_among(["reference", "triton", *CPU_BUILDS], "reference", "triton", native.preferred()[0])
 apply = jax.jit(lambda matrix, x, live: matrix.apply(x, live))
 
 
@@ -48,7 +48,7 @@ def test_the_product_matches_float64_where_no_size_is_a_whole_tile(kernels, form
     whole = np.asarray(apply(matrix, x, 20))
     assert relative_error(whole, expected) < (1e-5 if dtype == "float32" else 2e-2)
     assert relative_error(jax.jit(type(matrix).dense)(matrix), blocks.decoded()) < 1e-6
-    if kernels in native.INSTRUCTION_SETS:
+    if kernels in CPU_BUILDS:
         for live in range(1, 20):
             np.testing.assert_array_equal(np.asarray(apply(matrix, x, live))[:live], whole[:live])
 
@@ -171,7 +171,7 @@ def in_an_fp8_pool(kernels, keys, values):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", "triton", *CPU_BUILDS])
 def test_the_fp8_cache_marks_faults_in_the_key_and_holds_zeros(kernels):
     keys, values = np.ones((2, 4, 128), np.float32)
     values[0, 3], values[1, 70], keys[2, 5], keys[3], values[3] = np.nan, -np.inf, np.inf, 0, 0
@@ -182,7 +182,7 @@ def test_the_fp8_cache_marks_faults_in_the_key_and_holds_zeros(kernels):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", "triton", *CPU_BUILDS])
 def test_the_fp8_cache_rounds_to_the_nearest_at_any_scale(kernels):
     """The values are every float8 that a head uses, and the ties between neighbours. Each head has its own scale."""
     exact = np.arange(121, dtype=np.uint8).view(FLOAT8).astype(np.float32)

@@ -8,11 +8,10 @@ import pytest
 from scipy.special import expit
 
 from sdjax.ops.backend import make_mesh
-from sdjax.ops.cpu import native
 from sdjax.ops.experts import NO_EXPERT, Stacking, apply_experts
 from sdjax.ops.sharded import make_sharded
 from sdjax.ops.tokenwise import SwigluClamp
-from tests.support.helpers import backend_or_skip
+from tests.support.helpers import CPU_BUILDS, backend_or_skip
 
 pytestmark = pytest.mark.quick
 
@@ -53,7 +52,7 @@ def in_float64(gate_up, down, x, chosen, weights):
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", "int8"])
-@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", "triton", *CPU_BUILDS])
 def test_experts_match_float64_beside_padding_that_is_not_finite(kernels, kind):
     weights = tensors(jnp.dtype("float32" if kind == "int8" else kind))
     apply = made(*weights, backend_or_skip(kernels), quantized=kind == "int8")
@@ -64,7 +63,7 @@ def test_experts_match_float64_beside_padding_that_is_not_finite(kernels, kind):
     assert error < {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3, "int8": 3e-2}[kind]
 
 
-@pytest.mark.parametrize("kernels", ["reference", "triton", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", "triton", *CPU_BUILDS])
 def test_biases_and_the_clamped_swiglu_match_float64(kernels):
     (gate_up, down), (x, chosen, shares) = tensors(np.float32), inputs(9)
     first, second = (np.random.default_rng(2).normal(size=one.shape[:2]).astype(np.float32) for one in (gate_up, down))
@@ -80,7 +79,7 @@ def test_biases_and_the_clamped_swiglu_match_float64(kernels):
     np.testing.assert_allclose(apply(x, chosen, shares), np.einsum("tk,tkh->th", shares, outputs), atol=3e-5)
 
 
-@pytest.mark.parametrize("kernels", native.INSTRUCTION_SETS)
+@pytest.mark.parametrize("kernels", CPU_BUILDS)
 def test_a_token_gets_the_same_bits_in_any_batch_and_none_from_an_unchosen_expert(kernels):
     gate_up, down = tensors(jnp.bfloat16)
     gate_up[UNCHOSEN] = down[UNCHOSEN] = np.nan

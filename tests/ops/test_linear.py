@@ -3,9 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sdjax.ops.cpu import native
 from sdjax.ops.linear import make_matrix
-from tests.support.helpers import backend_or_skip
+from tests.support.helpers import CPU_BUILDS, backend_or_skip
 
 pytestmark = pytest.mark.quick
 
@@ -13,7 +12,7 @@ apply = jax.jit(lambda matrix, x, live: matrix.apply(x, live))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("kernels", ["reference", *native.INSTRUCTION_SETS])
+@pytest.mark.parametrize("kernels", ["reference", *CPU_BUILDS])
 @pytest.mark.parametrize(("outputs", "inputs"), [(7, 3), (1100, 1037)])
 def test_product_matches_float64_at_every_row_count(kernels, dtype, outputs, inputs):
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
@@ -27,7 +26,7 @@ def test_product_matches_float64_at_every_row_count(kernels, dtype, outputs, inp
     np.testing.assert_array_equal(jax.jit(type(matrix).dense)(matrix), weight)
 
 
-@pytest.mark.parametrize("kernels", native.INSTRUCTION_SETS)
+@pytest.mark.parametrize("kernels", CPU_BUILDS)
 def test_a_row_gets_the_same_bits_in_any_batch(kernels):
     rng = np.random.default_rng(0)
     matrix = make_matrix([rng.normal(size=(1100, 1037))], jnp.dtype("bfloat16"), backend_or_skip(kernels))
@@ -36,7 +35,7 @@ def test_a_row_gets_the_same_bits_in_any_batch(kernels):
     np.testing.assert_array_equal(first_rows[1:], first_rows[:-1])
 
 
-@pytest.mark.parametrize("kernels", native.INSTRUCTION_SETS)
+@pytest.mark.parametrize("kernels", CPU_BUILDS)
 def test_every_float16_value_is_widened_exactly(kernels):
     values = np.arange(2**16, dtype=np.uint16).view(np.float16)
     matrix = make_matrix([values[:, None]], values.dtype, backend_or_skip(kernels))

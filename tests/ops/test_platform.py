@@ -15,7 +15,7 @@ from jax.sharding import SingleDeviceSharding
 from sdjax._utils.cache_dir import cache_dir
 from sdjax.core.runner.weights import Weights
 from sdjax.ops.cpu import native
-from sdjax.platform import allocator, cuda, memory
+from sdjax.platform import allocator, cuda, memory, processor
 from tests.support.helpers import backend_or_skip, ids, reference_greedy, tiny
 
 CUDA = SimpleNamespace(platform_version="PJRT C API\ncuda 12090")
@@ -86,20 +86,32 @@ def test_a_library_that_does_not_load_is_named_and_passed_over(tmp_path, monkeyp
         ("AuthenticAMD", "avx512_bf16", ["avx512_bf16", "avx512", "avx2", "portable"]),
         ("GenuineIntel", "avx512_bf16", ["avx512", "avx2", "portable"]),
         ("AuthenticAMD", "avx2", ["avx2", "portable"]),
+        ("ARM", "neon_bf16", ["neon_bf16", "neon_dot", "portable"]),
+        ("ARM", "neon_dot", ["neon_dot", "portable"]),
         ("", "portable", ["portable"]),
     ],
 )
 def test_a_cpu_is_offered_only_the_builds_that_it_can_run(vendor, features, expected, monkeypatch):
-    cpu = SimpleNamespace(vendor=vendor, features=set(native.INSTRUCTION_SETS[features]))
-    monkeypatch.setattr(native, "_cpu", lambda: cpu)
+    cpu = processor.Processor(vendor, frozenset(native.INSTRUCTION_SETS[features]))
+    monkeypatch.setattr(processor, "detect", lambda: cpu)
     assert native.preferred() == expected
+
+
+@pytest.mark.parametrize(("has_bf16", "best"), [(0, "neon_dot"), (1, "neon_bf16")])
+def test_an_apple_processors_features_are_read_from_sysctl(has_bf16, best, monkeypatch):
+    features = {"FEAT_DotProd": 1, "FEAT_I8MM": has_bf16, "FEAT_BF16": has_bf16, "FEAT_EBF16": 0}
+    listed = "".join(f"hw.optional.arm.{name}: {value}\n" for name, value in features.items())
+    monkeypatch.setattr(processor, "detected_info", lambda: SimpleNamespace(vendor="Apple", features=set()))
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=listed))
+    monkeypatch.setattr(processor, "detect", processor.detect.__wrapped__)
+    assert native.preferred()[0] == best
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="the reference is Linux's own list")
 def test_the_builds_that_are_offered_follow_the_operating_systems_list_of_features():
     words = set(Path("/proc/cpuinfo").read_text().split())
     assert native.supported() == [name for name, needs in native.INSTRUCTION_SETS.items() if words.issuperset(needs)]
-    assert (native._cpu().vendor == "AuthenticAMD") == ("AuthenticAMD" in words)
+    assert (processor.detect().vendor == "AuthenticAMD") == ("AuthenticAMD" in words)
 
 
 def test_a_cache_folder_is_private_or_refused(tmp_path, monkeypatch):

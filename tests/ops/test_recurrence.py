@@ -5,13 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sdjax.ops.cpu import native
 from sdjax.ops.recurrence import DeltaInputs, States, advance, score_nodes
-from tests.support.helpers import backend_or_skip
+from tests.support.helpers import CPU_BUILDS, backend_or_skip
 
 pytestmark = pytest.mark.quick
 
-KERNELS = ["reference", "triton", *native.INSTRUCTION_SETS]
+KERNELS = ["reference", "triton", *CPU_BUILDS]
 HEADS, KEY, VALUE = 2, 24, 72
 
 advanced = jax.jit(advance)

@@ -14,13 +14,13 @@ from sdjax.ops.heads import Heads
 from sdjax.ops.low_rank import LowRank
 from sdjax.ops.norm import Residual, rms_norm
 from sdjax.ops.tokenwise import gated, softmax, weighted_sum
-from tests.support.helpers import backend_or_skip
+from tests.support.helpers import CPU_BUILDS, backend_or_skip
 
 pytestmark = pytest.mark.quick
 FLOAT32 = np.dtype(np.float32)
 
 
-@pytest.fixture(params=native.INSTRUCTION_SETS)
+@pytest.fixture(params=CPU_BUILDS)
 def backend(request):
     return backend_or_skip(request.param)
 
@@ -121,6 +121,7 @@ def test_a_narrow_pool_rounds_to_the_nearest_and_marks_faults_in_the_key(backend
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the zeros are written")
+@pytest.mark.parametrize("backend", native.supported(), indirect=True)  # An emulated build's arrays are copied.
 def test_pools_are_zeros_that_take_memory_only_as_they_are_written(backend):
     make = jax.jit(lambda: [untouched_zeros((2**26 + 3,), np.dtype(np.uint8), backend) for _ in range(4)])
     make = make.lower().compile()

@@ -22,10 +22,12 @@ from sdjax.core.runner.buckets import Buckets
 from sdjax.ops.backend import choose_backend
 from sdjax.ops.cpu import native
 from sdjax.platform.control import gpu_branches
+from tests.support import arm
 from tests.support.tokenizer_kinds import byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CPU_BUILDS = list(dict.fromkeys([*native.INSTRUCTION_SETS, *arm.PROCESSORS]))
 
 # This runs ahead of an example. Users need no torch, and a default KV pool on CPU takes a quarter of the free memory.
 MODEST_MACHINE = """
@@ -347,6 +349,8 @@ def quick_among(values, *chosen):
 
 
 def backend_or_skip(kernels):
+    if kernels in arm.PROCESSORS and kernels not in native.supported():
+        return arm.backend(kernels)
     if kernels in native.INSTRUCTION_SETS:
         if jax.default_backend() != "cpu" or kernels not in native.supported():
             pytest.skip(f"this machine cannot run the {kernels} kernels")

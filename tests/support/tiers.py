@@ -1,14 +1,20 @@
 """Sorts the collected tests into tiers, and shares them out among the workers. CONTRIBUTING.md describes the marks."""
 
 import collections
+import platform
 import re
 
 import pytest
 
 
 def mark_matrices(items):
-    """Under `matrix_except(*patterns)`, each case whose id fits no pattern gets the mark `matrix`."""
+    """Under `matrix_except(*patterns)`, each case whose id fits no pattern gets the mark `matrix`.
+
+    So does each case of the kernels for Arm, unless this is an Arm machine, since it runs under an emulator.
+    """
     for item in items:
+        if "neon_" in item.name and platform.machine() == "x86_64":
+            item.add_marker("matrix")
         if (mark := item.get_closest_marker("matrix_except")) and not any(_fits(item, one) for one in mark.args):
             item.add_marker("matrix")
 

@@ -12,9 +12,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from archspec.cpu.detect import detected_info
 
-from sdjax.platform import host_limits
+from sdjax.platform import host_limits, processor
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +23,8 @@ INSTRUCTION_SETS = {
     "avx512_bf16": (*_AVX512, "avx512_bf16", "avx512_vnni"),
     "avx512": _AVX512,
     "avx2": ("avx2", "fma", "f16c"),
+    "neon_bf16": ("asimddp", "i8mm", "bf16"),
+    "neon_dot": ("asimddp",),
     "portable": (),
 }
 _STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_e4m3fn": 4, "float8_e8m0fnu": 5}
@@ -33,9 +34,6 @@ _OPERATIONS = (
 )
 _BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
 _SOURCES = Path(__file__).with_name("csrc")
-# It gives this CPU's vendor and all its features. `archspec.cpu.host` gives the nearest named model instead, which is a
-# generic one, without BF16 and VNNI, as soon as a virtual machine hides any feature of the real one.
-_cpu = functools.cache(detected_info)
 
 NOT_INSTALLED = (
     "sdjax was installed without its CPU kernels, so it runs on XLA's own operations, several times slower. "
@@ -68,12 +66,12 @@ def kernel(
 
 def supported() -> list[str]:
     """Returns the instruction sets that this CPU can run, best first."""
-    return [name for name, needs in INSTRUCTION_SETS.items() if _cpu().features.issuperset(needs)]
+    return [name for name, needs in INSTRUCTION_SETS.items() if processor.detect().features.issuperset(needs)]
 
 
 def preferred() -> list[str]:
-    """Returns the builds to try in turn. The BF16 instructions have been measured to pay only on AMD's CPUs."""
-    is_amd = _cpu().vendor == "AuthenticAMD"
+    """Returns the builds to try in turn. AVX-512 BF16 has been measured to pay only on AMD's CPUs."""
+    is_amd = processor.detect().vendor == "AuthenticAMD"
     return [name for name in supported() if is_amd or name != "avx512_bf16"]
 
 
@@ -117,7 +115,7 @@ def load_block_kernels(instruction_set: str) -> None:
     first = load(instruction_set)
     assert first
     path = _library("block_kernels", instruction_set)
-    if instruction_set.startswith("avx512") and "avx512_vnni" in _cpu().features:
+    if instruction_set.startswith("avx512") and "avx512_vnni" in processor.detect().features:
         path = _library("block_kernels", "avx512_vnni") or path
     if path is None:
         raise RuntimeError(f"the {instruction_set} CPU kernels for quantised weights are missing; install sdjax again")

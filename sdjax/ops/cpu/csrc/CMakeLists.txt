@@ -54,3 +54,11 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
   add_kernels(kernels avx512 ${avx512})
   add_kernels(kernels avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)
 endif()
+
+# Arm's portable build already has the NEON instructions of Armv8.0.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  foreach(unit block_kernels kernels)
+    add_kernels(${unit} neon_dot -march=armv8.2-a+dotprod)
+    add_kernels(${unit} neon_bf16 -march=armv8.2-a+dotprod+i8mm+bf16)
+  endforeach()
+endif()

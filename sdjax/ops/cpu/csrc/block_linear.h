@@ -4,6 +4,7 @@
 #pragma once
 
 #include "block_weights.h"
+#include "byte_products.h"
 #include "experts.h"
 
 namespace {
@@ -36,8 +37,12 @@ struct Rounded {
 // A tile's rows share the unpacking of each code, in registers. Later tiles find the panel in the cache.
 template <Encoding E, int Step>
 struct IntegerProduct {
-  // With four lanes, more rows would not fit the registers, and each size of tile takes long to build.
+  // More rows would not fit the registers, and each size of tile takes long to build.
+#if defined(__ARM_FEATURE_DOTPROD)
+  static constexpr int kTileRows = 4;
+#else
   static constexpr int kTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 2;
+#endif
   using Packed = Rounded<Step>;
   const Format& format;
   const int64_t blocks = ceil_div(format.inputs, kBlockInputs);

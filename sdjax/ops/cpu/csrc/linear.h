@@ -76,32 +76,33 @@ void multiply(const Tile<T>& t) {
   }
 }
 
-#if defined(__AVX512BF16__)
+#if defined(HAS_BFLOAT16_PRODUCTS)
 // Twice the rate, for inputs that are rounded to bfloat16 as on a GPU.
 // Each block of inputs fills the first half of its place in x, with [pairs, rows] of two such values.
 template <int Rows>
 void multiply(const Tile<BFloat16>& t) {
-  constexpr int kPanels = tile_vectors(Rows);
+  constexpr int kVectors = tile_vectors(Rows), kPanels = kVectors * kLanes / kPanel;
   const int64_t stride = t.panel_stride;
   const int turn = std::max(0, t.pairs - kAhead);
   for (int panel = 0; panel < t.panels; panel += kPanels) {
     const BFloat16* w = t.w + panel * stride;
     const float* x = t.x;
     float* out = t.out + panel * kPanel;
-    Vec sums[Rows][kPanels];
+    Vec sums[Rows][kVectors];
     UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int p = 0; p < kPanels; p++) sums[r][p] = t.accumulate ? load<Vec>(out + r * t.out_stride + p * kPanel) : Vec{};
+      UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = t.accumulate ? load<Vec>(out + r * t.out_stride + v * kLanes) : Vec{};
     for (int pair = 0; pair < t.pairs; pair++, w += kLine, x += Rows) {
       if (pair % kBlockPairs == 0) x = t.x + 2 * Rows * pair;
       const BFloat16* ahead = w + (pair < turn ? kAhead * kLine : kPanels * stride - turn * kLine);
-      Bits weights[kPanels];
-      UNROLL for (int p = 0; p < kPanels; p++) __builtin_prefetch(ahead + p * stride, 0, 2), weights[p] = load<Bits>(w + p * stride);
+      UNROLL for (int p = 0; p < kPanels; p++) __builtin_prefetch(ahead + p * stride, 0, 2);
+      Bits weights[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Bits>(w + v * kLanes / kPanel * stride + 2 * (v * kLanes % kPanel));
       UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int p = 0; p < kPanels; p++)
-          sums[r][p] = _mm512_dpbf16_ps(sums[r][p], (__m512bh)weights[p], (__m512bh)(Bits{} + load<uint32_t>(x + r)));
+        UNROLL for (int v = 0; v < kVectors; v++)
+          sums[r][v] = add_bfloat16_products(sums[r][v], weights[v], Bits{} + load<uint32_t>(x + r));
     }
     UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int p = 0; p < kPanels; p++) store(out + r * t.out_stride + p * kPanel, sums[r][p]);
+      UNROLL for (int v = 0; v < kVectors; v++) store(out + r * t.out_stride + v * kLanes, sums[r][v]);
   }
 }
 #endif
@@ -151,12 +152,12 @@ void pack(const float* x, int64_t rows, int64_t inputs, float* to) {
   std::fill_n(to + inputs * rows, inputs % 2 * rows, 0.f);
 }
 
-#if defined(__AVX512BF16__)
+#if defined(HAS_BFLOAT16_PRODUCTS)
 template <>
 void pack<BFloat16>(const float* x, int64_t rows, int64_t inputs, float* to) {
   for (int64_t r = 0; r < rows; r++)
     for (int64_t k = 0; k < inputs; k += kLanes) {
-      const __m256bh rounded = _mm512_cvtneps_pbh(widen_up_to(x + r * inputs + k, inputs - k));
+      const Halves rounded = round_to_bfloat16(widen_up_to(x + r * inputs + k, inputs - k));
       float* block = to + k / (2 * kBlockPairs) * 2 * kBlockPairs * rows + k / 2 % kBlockPairs * rows + r;
       for (int64_t pair = 0; pair < std::min<int64_t>(kLanes / 2, ceil_div(inputs - k, 2)); pair++)
         std::memcpy(block + pair * rows, reinterpret_cast<const char*>(&rounded) + 4 * pair, 4);

@@ -15,6 +15,12 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define HAS_BFLOAT16_PRODUCTS
 #endif
 
 #define UNROLL _Pragma("GCC unroll 16")
@@ -61,6 +67,8 @@ inline Bits load_halves(const void* from) {
   return (Bits)_mm512_cvtepu16_epi32(load<__m256i>(from));
 #elif defined(__AVX2__)
   return (Bits)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return (Bits)vmovl_u16(load<uint16x4_t>(from));
 #else
   return __builtin_convertvector(load<Halves>(from), Bits);
 #endif
@@ -74,6 +82,8 @@ inline Vec widen(const Float16* from) {
   return (Vec)_mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(__AVX2__)
   return (Vec)_mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return (Vec)vcvt_f32_f16(load<float16x4_t>(from));
 #else
   // Re-bias the exponent. Subnormals go through a subtraction, since XLA flushes float32 subnormals to zero.
   const Bits half = load_halves(from), rest = (half & 0x7FFF) << 13, exponent = half & 0x7C00;
@@ -83,11 +93,17 @@ inline Vec widen(const Float16* from) {
 #endif
 }
 
+#if defined(__aarch64__)
+inline int16x4_t load_four_bytes(const void* from) { return vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load<uint32_t>(from)))); }
+#endif
+
 inline Whole load_bytes(const void* from) {
 #if defined(__AVX512F__)
   return (Whole)_mm512_cvtepi8_epi32(load<__m128i>(from));
 #elif defined(__AVX2__)
   return (Whole)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#elif defined(__aarch64__)
+  return (Whole)vmovl_s16(load_four_bytes(from));
 #else
   return __builtin_convertvector(load<LaneBytes>(from), Whole);
 #endif
@@ -104,6 +120,8 @@ inline Halves as_small_halves(const Float8* from) {
   const Halves bytes = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #elif defined(__AVX2__)
   const Halves bytes = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#elif defined(__aarch64__)
+  const Halves bytes = (Halves)load_four_bytes(from);
 #else
   const Halves bytes = __builtin_convertvector(load<LaneBytes>(from), Halves);
 #endif
@@ -129,6 +147,8 @@ inline Bits look_up(const uint8_t* table, Bits bytes) {
   return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)bytes);
 #elif defined(__AVX2__)
   return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)bytes);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8(load<uint8x16_t>(table), (uint8x16_t)bytes);
 #else
   uint8_t entries[sizeof bytes];
   std::memcpy(entries, &bytes, sizeof bytes);
@@ -143,6 +163,8 @@ inline Whole widen_pairs(const int8_t* from) {
   return (Whole)_mm512_cvtepi8_epi16(load<__m256i>(from));
 #elif defined(__AVX2__)
   return (Whole)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return (Whole)vmovl_s8(load<int8x8_t>(from));
 #else
   typedef int8_t Narrow __attribute__((vector_size(2 * kLanes)));
   return (Whole)__builtin_convertvector(load<Narrow>(from), Shorts);
@@ -159,57 +181,27 @@ inline Whole add_pair_products(Whole sum, Whole a, Whole b) {
   return sum + (Whole)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #elif defined(__SSE2__)
   return sum + (Whole)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#elif defined(__aarch64__)
+  // A tile narrows each of its vectors once, so a product takes only the two multiplications.
+  const int32x4_t first = vmlal_s16((int32x4_t)sum, vmovn_s32((int32x4_t)a), vmovn_s32((int32x4_t)b));
+  return (Whole)vmlal_s16(first, vshrn_n_s32((int32x4_t)a, 16), vshrn_n_s32((int32x4_t)b, 16));
 #else
   return sum + ((Whole)((Bits)a << 16) >> 16) * ((Whole)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
 }
 
-#if defined(__AVX512F__)
-inline Shorts byte_pair_products(Bits a, Bits b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
-#elif defined(__AVX2__)
-inline Shorts byte_pair_products(Bits a, Bits b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
-#endif
+#if defined(__AVX512BF16__)
+inline Halves round_to_bfloat16(Vec x) { return (Halves)_mm512_cvtneps_pbh(x); }
 
-// Each lane of levels(i, v) has four unsigned bytes, of at most `Largest`, for the inputs from 4 i on.
-// This adds their dot product with each row of x, over `Count` values of i.
-template <int Largest, int Count, int Rows, int Vectors, class Levels, class Row>
-ALWAYS_INLINE void dot_bytes(const Levels& levels, const Row* x, Whole (&sums)[Rows][Vectors]) {
-  auto quad = [&](int r, int i) { return Bits{} + load<uint32_t>(x[r].values + 4 * i); };
-#if defined(__AVX512VNNI__)
-  UNROLL for (int i = 0; i < Count; i++)
-    UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int v = 0; v < Vectors; v++)
-        sums[r][v] = (Whole)_mm512_dpbusd_epi32((__m512i)sums[r][v], (__m512i)levels(i, v), (__m512i)quad(r, i));
-#elif defined(__AVX2__)
-  // The products are summed in 16 bits for as long as those hold them. Whole bytes are too large, and go as two nibbles.
-  constexpr int kDigits = Largest > 63 ? 2 : 1, kLargestDigit = kDigits == 2 ? 15 : Largest;
-  constexpr int kRun = kLargestDigit <= 15 ? Count : kLargestDigit <= 31 ? 4 : 2;
-  static_assert(kRun * 2 * 127 * kLargestDigit <= 32767 && Count % kRun == 0);
-  UNROLL for (int first = 0; first < Count; first += kRun) {
-    Shorts runs[Rows][Vectors][kDigits] = {};
-    UNROLL for (int i = first; i < first + kRun; i++)
-      UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int v = 0; v < Vectors; v++)
-          UNROLL for (int d = 0; d < kDigits; d++) {
-            runs[r][v][d] += byte_pair_products(kDigits == 1 ? levels(i, v) : levels(i, v) >> 4 * d & 0x0F0F0F0F, quad(r, i));
-            asm("" : "+v"(runs[r][v][d]));  // The compiler would finish one sum before it starts the next.
-          }
-    UNROLL for (int r = 0; r < Rows; r++)
-      UNROLL for (int v = 0; v < Vectors; v++)
-        UNROLL for (int d = 0; d < kDigits; d++)
-          sums[r][v] = add_pair_products(sums[r][v], (Whole)runs[r][v][d], Whole{} + (0x00010001 << 4 * d));
-  }
-#else
-  UNROLL for (int r = 0; r < Rows; r++)
-    UNROLL for (int i = 0; i < Count; i++) {
-      const Whole even = (Whole)((Shorts)(quad(r, i) << 8) >> 8), odd = (Whole)((Shorts)quad(r, i) >> 8);
-      UNROLL for (int v = 0; v < Vectors; v++) {
-        sums[r][v] = add_pair_products(sums[r][v], (Whole)(levels(i, v) & 0x00FF00FF), even);
-        sums[r][v] = add_pair_products(sums[r][v], (Whole)(levels(i, v) >> 8 & 0x00FF00FF), odd);
-      }
-    }
-#endif
+// Adds to each lane the dot product of two pairs of bfloat16 values.
+inline Vec add_bfloat16_products(Vec sum, Bits a, Bits b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#elif defined(HAS_BFLOAT16_PRODUCTS)
+inline Halves round_to_bfloat16(Vec x) { return (Halves)vreinterpret_u16_bf16(vcvt_bf16_f32((float32x4_t)x)); }
+
+inline Vec add_bfloat16_products(Vec sum, Bits a, Bits b) {
+  return (Vec)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32((uint32x4_t)a), vreinterpretq_bf16_u32((uint32x4_t)b));
 }
+#endif
 
 // Reads at most `count` values, and fills the other lanes with zero.
 template <class T>

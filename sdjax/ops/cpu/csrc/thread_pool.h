@@ -67,6 +67,19 @@ class ThreadPool {
     if (spins % 64 == 63) return std::this_thread::yield();  // XLA's and Python's threads need these cores too
 #if defined(__SSE2__)
     _mm_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  // The calling XLA thread does so too. Otherwise a result would depend on the thread that computed it.
+  static void flush_subnormals() {
+#if defined(__SSE2__)
+    _mm_setcsr(_mm_getcsr() | 0x8040);
+#elif defined(__aarch64__)
+    uint64_t control;
+    asm volatile("mrs %0, fpcr" : "=r"(control));
+    asm volatile("msr fpcr, %0" : : "r"(control | 1 << 24));
 #endif
   }
 
@@ -95,9 +108,7 @@ class ThreadPool {
   }
 
   void serve(int id) {
-#if defined(__SSE2__)
-    _mm_setcsr(_mm_getcsr() | 0x8040);  // flush subnormals to zero, as the calling XLA thread does
-#endif
+    flush_subnormals();
     using Clock = std::chrono::steady_clock;
     for (uint64_t seen = 0;;) {
       const auto patience = Clock::now() + std::chrono::microseconds(1000);
