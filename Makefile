@@ -12,7 +12,7 @@ TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo install test test-all test-quick test-newest lint wheel lock
+.PHONY: arm demo docs install test test-all test-quick test-newest lint wheel lock
 .NOTPARALLEL:
 
 demo: install
@@ -24,7 +24,7 @@ install: .venv/installed .venv/installed-sdjax
 test: .venv/installed-test install
 	$(PYTEST) -m 'not full and not matrix'
 
-test-all: .venv/installed-test install
+test-all: .venv/installed-test install $(if $(shell command -v aarch64-linux-gnu-g++),arm)
 	$(PYTEST) -m 'not full'
 	SDJAX_TEST_XLA_DEFAULTS=1 $(PYTEST) -m full
 
@@ -34,11 +34,21 @@ test-quick: .venv/installed-test install
 test-newest: wheel
 	.ci/newest dist/sdjax-*.whl 3.12 3.13
 
+# The kernels for Arm, which the tests run under qemu. It needs cmake and aarch64-linux-gnu-g++.
+arm: .venv/installed
+	cmake --log-level=WARNING -S tests/support/arm -B build/arm -D Python_EXECUTABLE=$(abspath $(BIN)/python)
+	cmake --build build/arm -j 2
+
 lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-docs
+	rm -rf build/pages && mkdir -p build/pages
+	tar cf - *.md LICENSE docs/*.md docs/*.png benchmarks/*.md notebooks/*.ipynb | tar xf - -C build/pages
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --clean --strict
 
 wheel: | $(BIN)/uv
 	rm -f dist/sdjax-*.whl
@@ -57,6 +67,10 @@ $(BIN)/uv: | $(BIN)/python
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --compile-bytecode -r pyproject.toml $(if $(CUDA),--extra cuda)
+	touch $@
+
+.venv/installed-docs: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -r pyproject.toml --extra docs
 	touch $@
 
 .venv/installed-sdjax: pyproject.toml sdjax/__init__.py $(KERNEL_SOURCES) | $(BIN)/uv

@@ -1,6 +1,6 @@
 """Times sdjax and its peers in one run: the same token ids, taking turns on each prompt or batch.
 
-Every contender is in memory at once. docs/performance.md has the commands behind the published figures.
+Every contender is in memory at once. README.md here has the commands behind the published figures.
 """
 
 import argparse

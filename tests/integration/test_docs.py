@@ -14,6 +14,7 @@ from tests.support.helpers import MODEST_MACHINE, SMOL, shallow_smol
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+OTHERS = [ROOT / "benchmarks/README.md", *sorted(ROOT.glob("notebooks/*.ipynb"))]
 AFTER = {"drafters.md": "training.md"}  # it loads the drafter which that page trains
 
 
@@ -58,7 +59,7 @@ def test_the_models_that_are_estimated_fit_their_cards(capsys):
         assert " fits " in capsys.readouterr().out, command
 
 
-@pytest.mark.parametrize("page", [*PAGES.values(), *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES.values(), *OTHERS], ids=lambda page: page.name)
 @pytest.mark.quick
 def test_links_and_paths_lead_somewhere(page):
     text = page.read_text()
@@ -73,5 +74,8 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 @pytest.mark.quick
-def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES["README.md"].read_text() for page in ROOT.glob("docs/*.md"))
+def test_the_site_and_the_readme_list_every_page():
+    """The pages of the reference are filled in when the site is built, so only it lists them."""
+    for page in ROOT.glob("docs/*.md"):
+        assert f"- docs/{page.name}\n" in (ROOT / "mkdocs.yml").read_text()
+        assert page.name.startswith("reference-") or f"(docs/{page.name})" in PAGES["README.md"].read_text()
