@@ -127,7 +127,8 @@ LARGE = pytest.mark.skipif(not os.environ.get("SDJAX_TEST_LARGE"), reason="needs
 )
 def test_published_weights_in_16_bits_give_transformers_greedy_text_with_auto(name):
     """transformers reads each text once, in float32. Every token must be its first choice, or nearly tie with that."""
-    chats = [[{"role": "user", "content": text}] for text in ("Why is the sky blue?",) * 2 + (COUNT,)]
+    system = {"role": "system", "content": "You are a helpful assistant."}  # Granite's own would hold today's date.
+    chats = [[system, {"role": "user", "content": text}] for text in ("Why is the sky blue?",) * 2 + (COUNT,)]
     auto = {"method": "auto", "num_tree_nodes": 7, "adaptive": False}  # The planner's drafts would follow the clock.
     with LLM(name, speculative_config=auto, max_model_len=512, max_num_seqs=1, max_num_batched_tokens=16) as llm:
         results = llm.chat(chats, greedy(32), use_tqdm=False, chat_template_kwargs={"enable_thinking": False})
