@@ -35,7 +35,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            show_root_toc_entry: false
+            show_root_heading: true
             show_source: false
 
 nav:
