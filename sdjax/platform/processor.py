@@ -22,13 +22,13 @@ def detect() -> Processor:
     soon as a virtual machine hides any feature of the real one.
     """
     found = detected_info()
-    return Processor(found.vendor, frozenset(found.features) or _apple_features(found.vendor))
+    if found.vendor == "Apple" and not found.features:
+        return Processor(found.vendor, _apple_features())
+    return Processor(found.vendor, frozenset(found.features))
 
 
-def _apple_features(vendor: str) -> frozenset[str]:
+def _apple_features() -> frozenset[str]:
     """Asks macOS for the features of an Apple processor, of which archspec gives only the name."""
-    if vendor != "Apple":
-        return frozenset()
     listed = subprocess.run(["/usr/sbin/sysctl", "hw.optional"], capture_output=True, text=True, check=False)
     lines = listed.stdout.splitlines()
     return frozenset(name for key, name in _APPLE_FEATURES.items() if f"hw.optional.arm.{key}: 1" in lines)
