@@ -138,6 +138,9 @@ class Backend:
         return np.dtype(np.uint16) if self.on_cpu and dtype.itemsize == 2 else dtype
 
 
+NO_KERNELS = Backend("cpu", "reference")  # Under it every operation runs its reference, on whatever platform.
+
+
 def operation(reference: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Makes a function the reference of an operation, which a table can replace under the function's name.
 

@@ -33,9 +33,18 @@ class Matrix(abc.ABC):
         """Returns terms whose sum is `apply`, for a kernel that adds them up as it reads them."""
         return self.apply(x, live)[None]
 
+    def apply_scaled(self, x: Array, scales: Float[Array, " outputs"], live: Array | None = None) -> Array:
+        """Returns `apply`, with each output multiplied by its scale."""
+        return self.apply(x, live) * scales[None, :]
+
     def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
         """Returns `apply`, cut into the parts from which the matrix was made."""
         return self.cut(self.apply(x, live), sizes)
+
+    def apply_scaled_parts(self, x: Array, scales: Array, sizes: Sequence[int], live: Array | None) -> list[Array]:
+        """Returns `apply_scaled`, cut into those parts."""
+        parts = zip(self.apply_parts(x, sizes, live), self.cut(scales, sizes), strict=True)
+        return [y * own[None, :] for y, own in parts]
 
     def apply_chosen(self, x: Array, chosen: Int[Array, "tokens chosen"], experts: int) -> Array:
         """Multiplies each token by the experts that it has chosen. The matrix has the experts' rows end to end.
@@ -132,11 +141,10 @@ class QuantizedMatrix(struct.PyTreeNode, Matrix):
     scales: Float[Array, " outputs"]
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
-        return self.integers.apply(x, live) * self.scales[None, :]
+        return self.integers.apply_scaled(x, self.scales, live)
 
     def apply_parts(self, x: Array, sizes: Sequence[int], live: Array | None = None) -> list[Array]:
-        parts = zip(self.integers.apply_parts(x, sizes, live), self.cut(self.scales, sizes), strict=True)
-        return [y * scales[None, :] for y, scales in parts]
+        return self.integers.apply_scaled_parts(x, self.scales, sizes, live)
 
     def cut(self, outputs: Array, sizes: Sequence[int]) -> list[Array]:
         return self.integers.cut(outputs, sizes)

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from sdjax.platform.control import argmax, map_rows, only_if
+from sdjax.ops.dispatch import NO_KERNELS, Backend
+from sdjax.ops.scores import argmax, largest, sum_of_exponentials
+from sdjax.platform.control import map_rows, only_if
 from sdjax.sampling import filters, noise
 from sdjax.sampling.processors import History, LogitsProcessors, apply_processors
 
@@ -25,6 +27,7 @@ class Sampling(struct.PyTreeNode):
     filtered: bool = struct.field(pytree_node=False, default=True)  # False compiles no logits processors or filters
     suppressed: tuple[int, ...] = struct.field(pytree_node=False, default=())  # The model may never write these.
     filters_roughly: bool = struct.field(pytree_node=False, default=False)  # top-k and top-p may keep a few more.
+    backend: Backend = struct.field(pytree_node=False, default=NO_KERNELS)  # Its kernels search the logits.
 
     def take(self, rows: Int[Array, " n"]) -> "Sampling":
         return jax.tree.map(lambda values: values[rows], self)
@@ -75,7 +78,7 @@ def process(logits: Float[Array, "n vocab"], context: Context, processors: Logit
     if sampling.filtered:
         logits = only_if(sampling.has_logits_processors.any(), with_processors, logits)
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
-    logits = (logits - logits.max(1, keepdims=True)) / temperature[:, None]  # shifted first, so nothing overflows
+    logits = (logits - largest(logits, sampling.backend)) / temperature[:, None]  # shifted first, so nothing overflows
     if sampling.filtered:
         rough = sampling.filters_roughly
         logits = jnp.where(logits < jnp.log(sampling.min_p)[:, None], -jnp.inf, logits)
@@ -87,7 +90,8 @@ def process(logits: Float[Array, "n vocab"], context: Context, processors: Logit
 def distribution(processed: Float[Array, "n vocab"], context: Context) -> Float[Array, "n vocab"]:
     """Returns the probabilities with which `draw` picks each token. A greedy row's are 1 at its argmax."""
     is_greedy = context.sampling.temperature[:, None] == 0
-    return jnp.where(is_greedy, jax.nn.one_hot(argmax(processed), processed.shape[1]), jax.nn.softmax(processed))
+    best = jax.nn.one_hot(argmax(processed, context.sampling.backend), processed.shape[1])
+    return jnp.where(is_greedy, best, jax.nn.softmax(processed))
 
 
 def perturb(processed: Float[Array, "n vocab"], context: Context) -> Float[Array, "n vocab"]:
@@ -115,8 +119,10 @@ def given_noise(
 @jax.jit
 def draw(processed: Float[Array, "n vocab"], context: Context) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
     """Returns each row's token and its probability, which is NaN if the logits were not finite or all were masked."""
-    token = argmax(perturb(processed, context))
-    return token, jnp.exp(jnp.take_along_axis(processed, token[:, None], 1)[:, 0]) / jnp.exp(processed).sum(1)
+    backend = context.sampling.backend
+    token = argmax(perturb(processed, context), backend)
+    weight = jnp.exp(jnp.take_along_axis(processed, token[:, None], 1)[:, 0])
+    return token, weight / sum_of_exponentials(processed, backend)
 
 
 def sample(

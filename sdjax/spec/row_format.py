@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sdjax.cache.pages import pages_for
+from sdjax.ops.dispatch import NO_KERNELS, Backend
 from sdjax.sampling import LogitsProcessors, Sampling
 from sdjax.sampling.processors import ANY, MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from sdjax.sampling_params import SamplingParams
@@ -29,6 +30,7 @@ class RowFormat:
     has_adapters: bool = False
     suppressed: tuple[int, ...] = ()
     shifts_rope: bool = False
+    backend: Backend = NO_KERNELS
 
     @property
     def table_width(self) -> int:
@@ -60,6 +62,7 @@ class RowFormat:
                 min_p=full(dtype=np.float32),
                 has_logits_processors=full(dtype=bool),
                 suppressed=self.suppressed,
+                backend=self.backend,
             ),
             table=full(self.table_width),
             capacity=full(),

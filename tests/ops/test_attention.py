@@ -147,10 +147,11 @@ def test_the_cpu_kernel_refuses_a_tile_outside_the_batch():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("kernels", CPU_BUILDS)
-@pytest.mark.parametrize(("cached", "window"), [(5, 999), (61, 999), (100, 50)])
-def test_a_node_gets_the_bits_that_its_path_gets_in_consecutive_slots(kernels, cached, window):
+@pytest.mark.parametrize(("cached", "window", "spread"), [(5, 999, 1), (61, 999, 1), (100, 50, 1), (40, 999, 12)])
+def test_a_node_gets_the_bits_that_its_path_gets_in_consecutive_slots(kernels, cached, window, spread):
     backend, rng = backend_or_skip(kernels), np.random.default_rng(0)
     q, data = rng.normal(size=(64, 4, 24)).astype(np.float32), rng.normal(size=(176, 2, 2, 24)).astype(np.float32)
+    q *= spread  # With scores far apart, the running softmax is rescaled often and by much.
     paths = [[0]]
     for node in range(1, 64):
         paths.append([*paths[rng.integers(max(0, node - 6), node)], node])

@@ -88,7 +88,9 @@ class Programs:
         config = self.target.config
         sizes = limits.max_model_len, limits.page_size, config.vocab_size
         shifts_rope = limits.takes_images and config.has_multimodal_rope
-        return RowFormat(*sizes, self.proposer, limits.adapter_slots > 0, config.suppressed_tokens, shifts_rope)
+        has_adapters = limits.adapter_slots > 0
+        backend = self.target.backend
+        return RowFormat(*sizes, self.proposer, has_adapters, config.suppressed_tokens, shifts_rope, backend)
 
     @property
     def mask_words(self) -> int:

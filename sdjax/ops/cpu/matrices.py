@@ -30,10 +30,16 @@ class PackedMatrix(struct.PyTreeNode, Matrix):
     instruction_set: str = struct.field(pytree_node=False)
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
+        return self.apply_scaled(x, jnp.zeros(0), live)
+
+    def apply_scaled(self, x: Array, scales: Array, live: Array | None = None) -> Array:
         kernel = native.kernel("linear", self.instruction_set, (x.shape[0], self.panels.shape[0] * _PANEL))
         count = jnp.asarray(x.shape[0] if live is None else live, jnp.int32)
-        y = kernel(x.astype(jnp.float32), self.panels, count, storage=native.storage_code(self.dtype))
+        y = kernel(x.astype(jnp.float32), self.panels, scales, count, storage=native.storage_code(self.dtype))
         return y[:, : self.shape[0]]
+
+    def apply_scaled_parts(self, x: Array, scales: Array, sizes: Sequence[int], live: Array | None) -> list[Array]:
+        return self.cut(self.apply_scaled(x, scales, live), sizes)
 
     def apply_chosen(self, x: Array, chosen: Array, experts: int) -> Array:
         kernel = native.kernel("experts", self.instruction_set, (*chosen.shape, self.shape[0] // experts))
@@ -61,7 +67,7 @@ class PackedBlockMatrix(struct.PyTreeNode, Matrix):
     panels: Array  # [panels, bytes]
     shape: tuple[int, int] = struct.field(pytree_node=False)
     format: tuple[int, ...] = struct.field(pytree_node=False)  # This is the kernels' `Format`.
-    is_exact: bool = struct.field(pytree_node=False)  # Otherwise the kernels round their inputs to 8 bits.
+    is_exact: bool = struct.field(pytree_node=False)  # Otherwise the kernels round their inputs.
     instruction_set: str = struct.field(pytree_node=False)
 
     def apply(self, x: Array, live: Array | None = None) -> Array:
@@ -106,7 +112,9 @@ def make_block_matrix(parts: Sequence[Blocks], dtype: np.dtype, backend: Backend
     panels = _empty_panels(shape[0], (_panel_bytes(first),), np.dtype(np.uint8))
     for start, part in zip(starts_of(map(len, parts)), parts, strict=True):
         _pack_blocks(panels, start, part, backend.kernels)
-    return PackedBlockMatrix(memory.to_device(panels), shape, _format(first), dtype == np.float32, backend.kernels)
+    # FP8 has no integer product. It goes through bfloat16 where that is the faster.
+    is_exact = dtype == np.float32 or (first.encoding == "fp8" and not backend.kernels.endswith("bf16"))
+    return PackedBlockMatrix(memory.to_device(panels), shape, _format(first), is_exact, backend.kernels)
 
 
 def _empty_panels(outputs: int, panel_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

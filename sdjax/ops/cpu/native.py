@@ -31,6 +31,7 @@ _STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_
 _OPERATIONS = (
     *("linear", "attention", "experts", "advance", "score_nodes", "rotate_and_write", "low_rank"),
     *("norm", "add_and_norm", "gate", "clamped_swiglu", "softmax", "weighted_sum", "move_slots", "zeros"),
+    *("top_k", "sum_of_exponentials", "best_matches"),
 )
 _BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
 _SOURCES = Path(__file__).with_name("csrc")
@@ -61,7 +62,8 @@ def kernel(
     arrays = [jax.ShapeDtypeStruct(result, np.float32) if isinstance(result, tuple) else result for result in results]
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     returned: Any = types[0] if len(types) == 1 else types
-    return jax.ffi.ffi_call(f"sdjax_{operation}_{instruction_set}", returned, input_output_aliases=aliases)
+    target = f"sdjax_{operation}_{instruction_set}"
+    return jax.ffi.ffi_call(target, returned, input_output_aliases=aliases, vmap_method="sequential")
 
 
 def supported() -> list[str]:

@@ -114,6 +114,32 @@ def score_spans(states: Array, inputs: DeltaInputs, bits: Array, spans: Array, w
     return kernel("score_nodes", backend.kernels, inputs.v)(states, *inputs, spans, bits)
 
 
+def top_k(scores: Array, k: int, backend: Backend) -> tuple[Array, Array]:
+    shape = (len(scores), k)
+    search = kernel("top_k", backend.kernels, shape, jax.ShapeDtypeStruct(shape, np.int32))
+    best, indices = search(scores.astype(jnp.float32))
+    return best, indices
+
+
+def largest(scores: Array, backend: Backend) -> Array:
+    return top_k(scores, 1, backend)[0]
+
+
+def argmax(scores: Array, backend: Backend) -> Array:
+    return top_k(scores, 1, backend)[1][:, 0]
+
+
+def sum_of_exponentials(scores: Array, backend: Backend) -> Array:
+    return kernel("sum_of_exponentials", backend.kernels, (len(scores),))(scores.astype(jnp.float32))
+
+
+def best_matches(
+    store: Array, shown: Array, tokens: Array, length: Array, recent: Array, count: int, backend: Backend
+) -> Array:
+    search = kernel("best_matches", backend.kernels, jax.ShapeDtypeStruct((len(tokens), count), np.int32))
+    return search(store, shown, tokens, length, recent)
+
+
 # With these, every sum of a layer is taken in one order, so a token's result has the same bits in any batch.
 _FOR_SAME_BITS = (
     normalize,
@@ -126,18 +152,22 @@ _FOR_SAME_BITS = (
     rotate_and_write,
     rotate_queries,
 )
+_SEARCHES = (top_k, largest, argmax, sum_of_exponentials, best_matches)
 _ON_WHOLE_POOLS = (keep_paths, untouched_zeros)
 _ON_ANY_BACKEND = (make_matrix, make_block_matrix, tile_tokens, attention, advance_spans, score_spans)
-_OPERATIONS: dict[str, Any] = {one.__name__: one for one in (*_FOR_SAME_BITS, *_ON_WHOLE_POOLS, *_ON_ANY_BACKEND)}
+_OPERATIONS: dict[str, Any] = {
+    one.__name__: one for one in (*_FOR_SAME_BITS, *_SEARCHES, *_ON_WHOLE_POOLS, *_ON_ANY_BACKEND)
+}
 
 
 def _supports(operation: str, backend: Backend) -> bool:
     """Returns whether the kernel serves this backend.
 
-    XLA cannot split a kernel over a mesh, and those for the same bits take only float32 activations.
+    XLA cannot split a kernel over a mesh, and those for the same bits take only float32 activations. A CPU that mimics
+    a GPU searches as that would.
     """
     function = _OPERATIONS[operation]
-    if function in _FOR_SAME_BITS and backend.mimics_gpu:
+    if function in (*_FOR_SAME_BITS, *_SEARCHES) and backend.mimics_gpu:
         return False
     return function in _ON_ANY_BACKEND or backend.mesh is None
 

@@ -8,6 +8,7 @@ corrects a draft, what would have followed the wrong token often follows the rig
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,9 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from sdjax.cache.batch import NO_ROW, Runs, put_rows
 from sdjax.cache.paged import Paging
-from sdjax.platform.control import map_rows, top_k
+from sdjax.ops.dispatch import Backend
+from sdjax.ops.scores import sum_of_exponentials, top_k
+from sdjax.platform.control import map_rows
 from sdjax.sampling.noise import mix
 from sdjax.spec.batch import Accepted
 from sdjax.spec.draft import Draft, Tree
@@ -88,7 +91,7 @@ class Recycle(AutoregressiveProposer):
         live = runs.live & (accepted.count > 0)[runs.row]
         logits = requests.sampling.without_suppressed(logits)
         temperature = jnp.maximum(requests.sampling.temperature[runs.row], _MIN_TEMPERATURE)
-        new = map_rows(_best_of, runs.total, logits, temperature)
+        new = map_rows(functools.partial(_best_of, backend=requests.sampling.backend), runs.total, logits, temperature)
         keys, slots = _locate(_recent(requests, accepted, runs), owners[requests.scope[runs.row]])
 
         seen = jnp.where(table.keys[slots] == keys, table.seen[slots], 0)
@@ -116,13 +119,14 @@ class Recycle(AutoregressiveProposer):
         return draft.replace(count=jnp.minimum(draft.count, known)), state
 
 
-def _best_of(logits: Array, temperature: Array) -> Candidates:
+def _best_of(logits: Array, temperature: Array, backend: Backend) -> Candidates:
     """Returns each row's likeliest tokens and their probabilities."""
-    best, tokens = top_k(logits, min(_KEPT, logits.shape[1]))
-    highest = best.max(1, keepdims=True)  # `top_k` says why this is not a slice.
-    weights, total = (jnp.exp((x - highest) / temperature[:, None]) for x in (best, logits))
+    best, tokens = top_k(logits, min(_KEPT, logits.shape[1]), backend)
+    highest = best.max(1, keepdims=True)  # `control.top_k` says why this is not a slice.
+    weights = jnp.exp((best - highest) / temperature[:, None])
+    total = sum_of_exponentials((logits - highest) / temperature[:, None], backend)
     padding = ((0, 0), (0, _KEPT - best.shape[1]))
-    return Candidates(jnp.pad(tokens, padding), jnp.pad(jnp.nan_to_num(weights / total.sum(1, keepdims=True)), padding))
+    return Candidates(jnp.pad(tokens, padding), jnp.pad(jnp.nan_to_num(weights / total[:, None]), padding))
 
 
 def _recent(requests: Requests, accepted: Accepted, runs: Runs) -> Int[Array, "size recent"]:

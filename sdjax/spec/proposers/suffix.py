@@ -1,20 +1,19 @@
 """Suffix matching: find the request's last tokens in its own text and in its scope's outputs, and draft what followed.
 
-Outputs are stored as they grow, in a ring of short segments. Both searches compare every position, which vectorises.
+Outputs are stored as they grow, in a ring of short segments.
 """
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int
 
 from sdjax.cache.batch import NO_ROW
 from sdjax.cache.paged import Paging
-from sdjax.platform.control import map_rows, top_k
+from sdjax.ops.matches import best_matches
+from sdjax.platform.control import map_rows
 from sdjax.sampling.sampler import given_noise
 from sdjax.spec.batch import Accepted
 from sdjax.spec.draft import Draft
@@ -93,16 +92,7 @@ class Suffix(Proposer):
 
     def propose(self, weights: Any, state: State, requests: Requests) -> tuple[Draft, State]:
         count = len(_MATCH_WEIGHTS) if self.branches else 1
-        own = state.own.at[requests.row, 0].get(mode="clip")
-
-        def search(tokens: Array, length: Array, own: Array, scope: Array) -> tuple[Array, ...]:
-            segments = jnp.arange(len(state.store))[None, :]
-            shown = (state.scopes[None, :] == scope[:, None]) & (segments != own[:, None])
-            each = jax.vmap(functools.partial(_search, state.store, count=count, depth=self.depth))
-            return each(tokens, length, shown)
-
-        live = (~requests.done).sum()
-        tokens, matched, weight = map_rows(search, live, requests.tokens, requests.length, own, requests.scope)
+        tokens, matched, weight = _search(state, requests, count, self.depth)
         evidence = matched[:, :, None] + jnp.arange(self.depth)[None, None, :]  # each accepted token adds to the match
         odds = evidence**1.2 / 5 * jnp.where(evidence == matched[:, :, None], weight[:, :, None], 1)
         row = jnp.repeat(jnp.arange(requests.num_rows), count * self.depth)
@@ -117,25 +107,35 @@ class Suffix(Proposer):
         return trees.best(nodes, (nodes.odds * jnp.array([[_MATCH_WEIGHTS]])).sum(2), self.nodes)[0], state
 
 
-def _search(store: Array, tokens: Array, length: Array, shown: Array, count: int, depth: int) -> tuple[Array, ...]:
-    """Finds one request's best matches. Returns what follows each, how long it is, and how much it counts."""
-    behind = length - 1 - jnp.arange(_MEASURED)
-    recent = jnp.where(behind >= 0, tokens.at[behind].get(mode="clip"), -2)
-    others = jnp.where(shown[:, None], store, -1).reshape(-1)
-    text = jnp.concatenate([jnp.full(_MEASURED, -1), others, jnp.where(jnp.arange(len(tokens)) < length, tokens, -1)])
-    first = len(text) - len(tokens)  # The request's own text lies from here
-    last = first + length - 1  # to here.
+def _search(state: State, requests: Requests, count: int, depth: int) -> tuple[Array, Array, Array]:
+    """Finds each request's best matches. Returns what follows each, how long it is, and how much it counts."""
+    store = state.store
+    behind = requests.length[:, None] - 1 - jnp.arange(_MEASURED)[None, :]
+    recent = jnp.where(behind >= 0, requests.tokens_at(behind), -2)
+    own_segment = state.own.at[requests.row, :1].get(mode="clip")
+    shown = (state.scopes[None, :] == requests.scope[:, None]) & (jnp.arange(len(store))[None, :] != own_segment)
 
-    size = len(text) - _MEASURED - 1
-    matching = text[_MEASURED + 1 :] >= 0
-    matched = jnp.zeros(size, jnp.float32)
-    for back in range(_SEARCHED):
-        matching &= text[_MEASURED - back :][:size] == recent[back]
-        matched += matching
-    merit = matched + jnp.arange(size) / (size + 1)  # of equal matches, the latest
-    end = top_k(merit[None], count)[1].reshape(count, 1) + _MEASURED
-    ahead = jnp.arange(depth)[None, :]
+    def search(shown: Array, tokens: Array, length: Array, recent: Array) -> Array:
+        return best_matches(store, shown, tokens, length, recent, count, requests.sampling.backend)
+
+    live = (~requests.done).sum()
+    end = map_rows(search, live, shown, requests.tokens, requests.length, recent[:, :_SEARCHED])[:, :, None]
+    is_own = end >= store.size
+
+    def text_at(offset: Array) -> Array:
+        """Returns the tokens at these distances from each match's end, or -1 outside its text."""
+        position = end + offset - store.size
+        own = jnp.take_along_axis(requests.tokens[:, None, :], position, axis=2, mode="clip")
+        own = jnp.where(position >= 0, own, -1)
+        if not store.size:
+            return own
+        column = end % _SEGMENT + offset
+        stored = store.at[end // _SEGMENT, column].get(mode="clip")
+        return jnp.where(is_own, own, jnp.where((column >= 0) & (column < _SEGMENT), stored, -1))
+
     # A match near the end of the request's own text is a repetition, so go round again.
-    following = text.at[end + 1 + jnp.where(end >= first, ahead % jnp.maximum(last - end, 1), ahead)].get(mode="clip")
-    measured = (text[end - jnp.arange(_MEASURED)[None, :]] == recent[None, :]).cumprod(1).sum(1)
-    return following, jnp.where(end[:, 0] < last, measured, 0), jnp.where(end[:, 0] >= first, 1, _STORED_WEIGHT)
+    period = jnp.maximum(store.size + requests.length[:, None, None] - 1 - end, 1)
+    ahead = jnp.arange(depth)[None, None, :]
+    following = text_at(1 + jnp.where(is_own, ahead % period, ahead))
+    measured = (text_at(-jnp.arange(_MEASURED)[None, None, :]) == recent[:, None, :]).cumprod(2).sum(2)
+    return following, jnp.where(end[:, :, 0] >= 0, measured, 0), jnp.where(is_own[:, :, 0], 1, _STORED_WEIGHT)

@@ -49,7 +49,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
   set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
   add_kernels(block_kernels avx2 ${avx2})
   add_kernels(block_kernels avx512 ${avx512})
-  add_kernels(block_kernels avx512_vnni ${avx512} -mavx512vnni) # These kernels have no use for BF16 instructions.
+  add_kernels(block_kernels avx512_vnni ${avx512} -mavx512vnni -mavx512bf16) # Only FP8 uses the latter, if asked to.
   add_kernels(kernels avx2 ${avx2})
   add_kernels(kernels avx512 ${avx512})
   add_kernels(kernels avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)

@@ -1,6 +1,7 @@
 // Products with quantised weights. A dense layer is a mixture with one expert.
 //
-// The integer product rounds the inputs to 8 bits, with a scale for each 32 or 16. The float product is exact.
+// The integer product rounds the inputs to 8 bits, with a scale for each 32 or 16. The float product is exact, unless it
+// goes through bfloat16.
 #pragma once
 
 #include "block_weights.h"
@@ -15,23 +16,28 @@ struct Rounded {
   int8_t values[Count];
   float scale, sum;
 
-  static Rounded of(const float* x, int64_t count) {
-    Vec parts[Count / kLanes], top = {}, faults = {}, total = {};  // The faults are NaN once a value is not finite.
-    UNROLL for (int i = 0; i < Count / kLanes; i++) {
-      parts[i] = count > i * kLanes ? widen_up_to(x + i * kLanes, count - i * kLanes) : Vec{};
-      top = maximum(top, maximum(parts[i], -parts[i]));
-      faults += parts[i] - parts[i];
-    }
-    Rounded rounded;
-    rounded.scale = std::max(largest(top), 1e-30f) / 127 + ::sum(faults);
-    UNROLL for (int i = 0; i < Count / kLanes; i++) {
-      const Vec shifted = parts[i] * (1 / rounded.scale) + kRound;
-      store_low_bytes(rounded.values + i * kLanes, (Bits)shifted);
-      total += shifted - kRound;
-    }
-    rounded.sum = ::sum(total) * rounded.scale;
-    return rounded;
+  // Rounds up to kLanes runs of the `count` inputs, into places that are `stride` apart. Each lane finds one run's scale.
+  static void round_runs(const float* x, int64_t count, int64_t runs, Rounded* to, int64_t stride) {
+    auto part = [&](int run, int k) { return count > run * Count + k ? widen_up_to(x + run * Count + k, count - run * Count - k) : Vec{}; };
+    Vec sizes[kLanes] = {}, totals[kLanes] = {};
+    for (int run = 0; run < runs; run++)
+      UNROLL for (int k = 0; k < Count; k += kLanes) sizes[run] = larger_size(sizes[run], size_of(part(run, k)));
+    const Vec scales = step_for(reduce_each(sizes, larger_size), 127), inverses = 1 / scales;
+    for (int run = 0; run < runs; run++)
+      UNROLL for (int k = 0; k < Count; k += kLanes) {
+        const Vec shifted = part(run, k) * inverses[run] + kRound;
+        store_low_bytes(to[run * stride].values + k, (Bits)shifted);
+        totals[run] += shifted - kRound;
+      }
+    const Vec sums = sum_each(totals) * scales;
+    for (int run = 0; run < runs; run++) to[run * stride].scale = scales[run], to[run * stride].sum = sums[run];
   }
+};
+
+// While a tile multiplies, it fetches from here on, by this many bytes for each block of inputs.
+struct Fetch {
+  const uint8_t* from;
+  int64_t pace;
 };
 
 // A tile's rows share the unpacking of each code, in registers. Later tiles find the panel in the cache.
@@ -51,34 +57,38 @@ struct IntegerProduct {
 
   // Lays out one of a tile's rows, in [steps, rows].
   void pack_row(const float* x, int64_t row, int64_t rows, Packed* tile) const {
-    for (int64_t step = 0; step < packed_size(); step++) tile[step * rows + row] = Packed::of(x + step * Step, format.inputs - step * Step);
+    for (int64_t step = 0; step < packed_size(); step += kLanes) {
+      const int64_t runs = std::min<int64_t>(kLanes, packed_size() - step);
+      Packed::round_runs(x + step * Step, format.inputs - step * Step, runs, tile + step * rows + row, rows);
+    }
   }
 
-  // The results are [the tiles' rows, kWidth].
-  void multiply(const uint8_t* panels, const Packed* x, const Members* tiles, const Members* end, float* results) const {
-    for (int p = 0; p < kGroup; p++)
-      for (const Members* tile = tiles; tile < end; tile++)
-        multiply_tile(tile->count, panels + p * format.panel_bytes, x + tile->first * packed_size(),
+  // The results are [the tiles' rows, kWidth]. A panel is read in several places at once, so meanwhile its tiles fetch
+  // the next one between them, from its start to its end.
+  void multiply(const uint8_t* panel, const Packed* x, const Members* tiles, const Members* end, float* results) const {
+    const int64_t pace = ceil_div(format.panel_bytes, (end - tiles) * blocks);
+    for (int p = 0; p < kGroup; p++, panel += format.panel_bytes)
+      for (const Members* tile = tiles; tile < end; tile++) {
+        const Fetch fetch{panel + format.panel_bytes + (tile - tiles) * blocks * pace, pace};
+        multiply_tile(tile->count, panel, x + tile->first * packed_size(), fetch,
                       results + (tile->first - tiles->first) * kWidth + p * kPanel);
+      }
   }
 
   template <int Rows = kTileRows>
-  void multiply_tile(int64_t rows, const uint8_t* panel, const Packed* x, float* results) const {
-    if (rows == Rows) return multiply_panel<Rows>(panel, x, results);
-    if constexpr (Rows > 1) multiply_tile<Rows - 1>(rows, panel, x, results);
+  void multiply_tile(int64_t rows, const uint8_t* panel, const Packed* x, Fetch fetch, float* results) const {
+    if (rows == Rows) return multiply_panel<Rows>(panel, x, fetch, results);
+    if constexpr (Rows > 1) multiply_tile<Rows - 1>(rows, panel, x, fetch, results);
   }
 
   template <int Rows>
-  __attribute__((noinline)) void multiply_panel(const uint8_t* panel, const Packed* x, float* results) const {
+  __attribute__((noinline)) void multiply_panel(const uint8_t* panel, const Packed* x, Fetch fetch, float* results) const {
     constexpr Levels kLevels = levels_of(E);
     Codes<E> codes(format, panel);
     Factors<E> factors(format, panel, Step);
     Vec sums[Rows][kPanelVectors] = {};
-    // A panel is read in several places at once. The next one is fetched from its start to its end meanwhile.
-    const uint8_t* ahead = panel + format.panel_bytes;
-    const int64_t pace = ceil_div(format.panel_bytes, blocks);
-    for (int64_t block = 0; block < blocks; block++, codes.advance(), ahead += pace) {
-      UNROLL for (int line = 0; line <= kLevels.bits; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
+    for (int64_t block = 0; block < blocks; block++, codes.advance(), fetch.from += fetch.pace) {
+      UNROLL for (int line = 0; line <= kLevels.bits; line++) __builtin_prefetch(fetch.from + 64 * line, 0, 2);
       UNROLL for (int first = 0; first < kBlockInputs; first += Step, x += Rows) {
         factors.advance();
         Whole dots[Rows][kPanelVectors] = {};
@@ -95,32 +105,29 @@ struct IntegerProduct {
   }
 };
 
-// A few blocks at a time become floats that stay in L1, and linear.h's tiles multiply those.
-template <Encoding E>
+// A few blocks at a time become panels of T that stay in L1, and linear.h's tiles multiply those.
+template <Encoding E, class T>
 struct FloatProduct {
-  static constexpr int kTileRows = kMaxRows, kChunk = 64;
+  static constexpr int kTileRows = kMaxRows, kChunkPairs = 128 / sizeof(T);
   using Packed = float;
   const Format& format;
   const int64_t pairs = ceil_div(format.inputs, 2);
 
-  int64_t packed_size() const { return 2 * pairs; }
+  int64_t packed_size() const { return packed_words<T>(pairs); }
 
-  void pack_row(const float* x, int64_t row, int64_t rows, Packed* tile) const {
-    for (int64_t k = 0; k < 2 * pairs; k++) tile[k * rows + row] = k < format.inputs ? x[k] : 0;
-  }
+  void pack_row(const float* x, int64_t row, int64_t rows, Packed* tile) const { ::pack_row<T>(x, format.inputs, row, rows, tile); }
 
   void multiply(const uint8_t* panels, const Packed* x, const Members* tiles, const Members* end, float* results) const {
-    static_assert(kGroup == 4);
+    static_assert(kGroup == 4 && kBlockPairs % kChunkPairs == 0);
     auto of_panel = [&](int p) { return Widener<E>(format, panels + p * format.panel_bytes); };
     Widener<E> wideners[] = {of_panel(0), of_panel(1), of_panel(2), of_panel(3)};
-    alignas(64) float weights[kGroup][kChunk * kPanel];
-    for (int64_t pair = 0; pair < pairs; pair += kChunk / 2) {
-      const int count = std::min<int64_t>(kChunk / 2, pairs - pair);
+    alignas(64) T weights[kGroup][kChunkPairs * kLine];
+    for (int64_t pair = 0; pair < pairs; pair += kChunkPairs) {
+      const int count = std::min<int64_t>(kChunkPairs, pairs - pair);
       for (int p = 0; p < kGroup; p++) wideners[p].widen_next(ceil_div(2 * count, kBlockInputs), weights[p]);
       for (const Members* tile = tiles; tile < end; tile++)
-        multiply_rows<float>(tile->count, {x + 2 * (tile->first * pairs + pair * tile->count), weights[0],
-                                           results + (tile->first - tiles->first) * kWidth, kChunk * kPanel, kWidth,
-                                           count, kGroup, pair > 0});
+        multiply_rows<T>(tile->count, {x + tile->first * packed_size() + packed_offset<T>(pair, tile->count), weights[0],
+                                       results + (tile->first - tiles->first) * kWidth, kChunkPairs * kLine, kWidth, count, pair > 0});
     }
   }
 };
@@ -182,8 +189,10 @@ ffi::Error multiply_blocks(Numbers numbers, const Bytes& w, int64_t inputs, bool
     if constexpr (E != Encoding::kFp8) {
       if (!exact && format.group % kBlockInputs) return multiply_members(IntegerProduct<E, kLeastGroup>{format}, o);
       if (!exact) return multiply_members(IntegerProduct<E, kBlockInputs>{format}, o);
+    } else if constexpr (kHasNarrowInputs<BFloat16>) {
+      if (!exact) return multiply_members(FloatProduct<E, BFloat16>{format}, o);
     }
-    multiply_members(FloatProduct<E>{format}, o);
+    multiply_members(FloatProduct<E, float>{format}, o);
   });
   return ffi::Error::Success();
 }

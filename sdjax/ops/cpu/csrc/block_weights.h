@@ -160,23 +160,36 @@ class Factors {
   int64_t position_ = 0, group_ = 0, group_end_ = 0, super_group_ = 0, super_group_end_ = 0;
 };
 
+// These write two inputs of the outputs from `first` on, into one of linear.h's lines.
+inline void store_pair(float* line, int first, Vec even, Vec odd) {
+  store(line + first, even);
+  store(line + kPanel + first, odd);
+}
+
+inline void store_pair(BFloat16* line, int first, Vec even, Vec odd) {
+  constexpr uint32_t kHalf = 0x8000;  // It rounds to the nearest.
+  store(line + 2 * first, ((Bits)even + kHalf) >> 16 | (((Bits)odd + kHalf) & 0xFFFF0000));
+}
+
 // Turns a panel into floats, a few blocks at a time.
 template <Encoding E>
 class Widener {
  public:
   Widener(const Format& format, const uint8_t* panel) : codes_(format, panel), factors_(format, panel, kLeastGroup) {}
 
-  // Writes [blocks * 32 inputs, 16 outputs], which is the layout of a float32 panel.
-  void widen_next(int64_t blocks, float* __restrict to) {
+  // Writes the lines of so many blocks. In float32 those are [inputs, 16 outputs].
+  template <class T>
+  void widen_next(int64_t blocks, T* __restrict to) {
     Codes<E> codes = codes_;
     for (int64_t block = 0; block < blocks; block++, codes.advance(), to += kBlockInputs * kPanel) {
-      UNROLL for (int line = 0; line < Codes<E>::kLowBits; line++) __builtin_prefetch(codes.low + 64 * (kAhead + line), 0, 2);
+      UNROLL for (int line = 0; line < Codes<E>::kLowBits; line++) __builtin_prefetch(codes.low + kAhead + 64 * line, 0, 2);
       UNROLL for (int first = 0; first < kBlockInputs; first += kLeastGroup) {
         factors_.advance();
         UNROLL for (int v = 0; v < kPanelVectors; v++) {
           const Vec scale = factors_.scale.of[v], offset = factors_.offset.of[v];
-          UNROLL for (int input = first; input < first + kLeastGroup; input++)
-            store(to + input * kPanel + v * kLanes, codes.widened(input, v) * scale + offset);
+          UNROLL for (int input = first; input < first + kLeastGroup; input += 2)
+            store_pair(to + input * kPanel, v * kLanes, codes.widened(input, v) * scale + offset,
+                       codes.widened(input + 1, v) * scale + offset);
         }
       }
     }

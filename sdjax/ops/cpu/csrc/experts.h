@@ -7,8 +7,6 @@
 
 namespace {
 
-constexpr int64_t kWidth = kGroup * kPanel;  // A task has this many outputs.
-
 // A run of the sorted choices, which all name one expert.
 struct Members {
   int64_t expert, first, count;
@@ -38,28 +36,26 @@ struct Grouping {
 // `sharing` consecutive choices have the same row of x. Each expert has `panels`.
 template <class T>
 void experts(const float* x, int64_t sharing, int64_t inputs, const T* w, int64_t panels, const Grouping& grouping, float* out) {
-  const int64_t pairs = ceil_div(inputs, 2);
+  const int64_t pairs = ceil_div(inputs, 2), words = packed_words<T>(pairs);
   static thread_local std::vector<float> scratch;
-  if (scratch.size() < grouping.choices.size() * pairs * 2) scratch.resize(grouping.choices.size() * pairs * 2);
+  if (scratch.size() < grouping.choices.size() * words) scratch.resize(grouping.choices.size() * words);
   float* packed = scratch.data();
   pool().run(grouping.tiles.size(), [&](int64_t index) {
     const Members& tile = grouping.tiles[index];
-    static thread_local std::vector<float> rows;
-    rows.resize(kMaxRows * inputs);
     for (int64_t r = 0; r < tile.count; r++)
-      std::copy_n(x + grouping.choices[tile.first + r] / sharing * inputs, inputs, rows.data() + r * inputs);
-    pack<T>(rows.data(), tile.count, inputs, packed + tile.first * pairs * 2);
+      pack_row<T>(x + grouping.choices[tile.first + r] / sharing * inputs, inputs, r, tile.count, packed + tile.first * words);
   });
 
   // A task is one group of one expert's panels. Its later tiles find those weights in L2.
   const int64_t groups = panels / kGroup;
   pool().run((grouping.first_tiles.size() - 1) * groups, [&](int64_t task) {
     const int64_t panel = task % groups * kGroup;
-    for (int64_t index = grouping.first_tiles[task / groups]; index < grouping.first_tiles[task / groups + 1]; index++) {
-      const Members& tile = grouping.tiles[index];
+    const int64_t first = grouping.first_tiles[task / groups], tiles = grouping.first_tiles[task / groups + 1] - first;
+    for (int index = 0; index < tiles; index++) {
+      const Members& tile = grouping.tiles[first + index];
       float results[kMaxRows * kWidth];
-      multiply_rows<T>(tile.count, {packed + tile.first * pairs * 2, w + (tile.expert * panels + panel) * pairs * kLine,
-                                    results, pairs * kLine, kWidth, int(pairs), kGroup, false});
+      multiply_rows<T>(tile.count, {packed + tile.first * words, w + (tile.expert * panels + panel) * pairs * kLine, results,
+                                    pairs * kLine, kWidth, int(pairs), false, index, int(tiles), kGroup * pairs * kLine});
       for (int64_t r = 0; r < tile.count; r++)
         std::copy_n(results + r * kWidth, kWidth, out + (grouping.choices[tile.first + r] * panels + panel) * kPanel);
     }

@@ -7,9 +7,11 @@
 #include "experts.h"
 #include "linear.h"
 #include "low_rank.h"
+#include "matches.h"
 #include "paths.h"
 #include "recurrence.h"
 #include "rotary.h"
+#include "scores.h"
 #include "tokenwise.h"
 #include "zeros.h"
 
@@ -28,7 +30,7 @@ extern "C" void sdjax_transpose(const char* from, void* to, int64_t panels, int6
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_linear, Linear,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Floats>().Arg<Ints>().Ret<Floats>()
                                   .Attr<int32_t>("storage"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_attention, PagedAttention,
@@ -73,6 +75,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_rotate_and_write, RotateAndWrite,
                                   .Attr<float>("eps").Attr<float>("query_scale").Attr<bool>("value_norm"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_move_slots, MoveSlots, ffi::Ffi::Bind().Arg<Ints>().Arg<Ints>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_top_k, TopK, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Ret<Ints>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_sum_of_exponentials, SumOfExponentials, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_best_matches, BestMatches,
+                              ffi::Ffi::Bind().Arg<Ints>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                                  .Ret<Ints>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_zeros, Zeros, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 

@@ -58,9 +58,13 @@ inline V load(const void* from) {
   return v;
 }
 
-inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+template <class V>
+inline void store(void* to, V v) { std::memcpy(to, &v, sizeof v); }
+
 inline Vec select(Bits mask, Vec yes, Vec no) { return (Vec)((mask & (Bits)yes) | (~mask & (Bits)no)); }
 inline Vec maximum(Vec a, Vec b) { return select((Bits)(a > b), a, b); }
+inline Vec at_most(Vec x, float limit) { return select((Bits)(x > limit), Vec{} + limit, x); }  // NaN stays NaN.
+inline Vec within(Vec x, float limit) { return -at_most(-at_most(x, limit), limit); }
 
 inline Bits load_halves(const void* from) {
 #if defined(__AVX512F__)
@@ -220,6 +224,12 @@ inline void store_up_to(T* to, V lanes, int64_t count) {
   else std::memcpy(to, &lanes, count * sizeof(T));
 }
 
+// Sets each vector of `out` to a function of the same vector of each input. `out` may be one of those.
+template <class F, class... Inputs>
+ALWAYS_INLINE void map_vectors(int64_t size, float* out, const F& function, const Inputs*... inputs) {
+  for (int64_t i = 0; i < size; i += kLanes) store_up_to(out + i, function(widen_up_to(inputs + i, size - i)...), size - i);
+}
+
 template <uint32_t... I>
 inline Bits lane_bits(std::integer_sequence<uint32_t, I...>) { return Bits{(1u << I)...}; }
 
@@ -236,14 +246,28 @@ inline Vec pick(Vec a, Vec b, std::integer_sequence<uint32_t, I...>) {
 #endif
 }
 
-// Lane i is the sum of the lanes of v[i].
-template <int Count = kLanes>
-inline Vec sum_each(const Vec* v) {
+// Lane i combines the lanes of v[i].
+template <int Count = kLanes, class F>
+inline Vec reduce_each(const Vec* v, F combine) {
   if constexpr (Count == 1) {
     return v[0];
   } else {
-    const Vec a = sum_each<Count / 2>(v), b = sum_each<Count / 2>(v + Count / 2);
-    return pick<2, 0>(a, b, Lanes{}) + pick<2, 1>(a, b, Lanes{});
+    const Vec a = reduce_each<Count / 2>(v, combine), b = reduce_each<Count / 2>(v + Count / 2, combine);
+    return combine(pick<2, 0>(a, b, Lanes{}), pick<2, 1>(a, b, Lanes{}));
+  }
+}
+
+inline Vec sum_each(const Vec* v) { return reduce_each(v, [](Vec a, Vec b) { return a + b; }); }
+
+// Transposes a square of kLanes vectors.
+ALWAYS_INLINE void transpose(Vec (&square)[kLanes]) {
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vec dealt[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; i++) {
+      dealt[i] = pick<2, 0>(square[2 * i], square[2 * i + 1], Lanes{});
+      dealt[kLanes / 2 + i] = pick<2, 1>(square[2 * i], square[2 * i + 1], Lanes{});
+    }
+    UNROLL for (int i = 0; i < kLanes; i++) square[i] = dealt[i];
   }
 }
 
@@ -256,19 +280,38 @@ inline float reduce(Vec v, F combine) {
 inline float sum(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
 inline float largest(Vec v) { return reduce(v, [](Vec a, Vec b) { return maximum(a, b); }); }
 
+inline bool any(Bits mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#else
+  return largest(select(mask, Vec{} + 1.f, Vec{}));
+#endif
+}
+
+// Sizes are compared by their bits, so NaN is the largest.
+inline Vec size_of(Vec x) { return (Vec)((Bits)x & 0x7FFFFFFF); }
+constexpr auto larger_size = [](Vec a, Vec b) { return (Vec)((Whole)a > (Whole)b ? (Whole)a : (Whole)b); };
+
+// Returns the step that rounds values of this size to at most `levels`. It is NaN if the size is not finite.
+inline Vec step_for(Vec size, float levels) { return larger_size(size, Vec{} + 1e-30f) / levels + (size - size); }
+
 inline float dot(const float* a, const float* b, int64_t size) {
   Vec total = {};
   for (int64_t i = 0; i < size; i += kLanes) total += widen_up_to(a + i, size - i) * widen_up_to(b + i, size - i);
   return sum(total);
 }
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. NaN stays NaN.
+// e^r for |r| <= ln(2) / 2.
+inline Vec exp_near_zero(Vec r) {
+  const Vec series = Vec{} + 1.f / 5040;
+  return ((((((series * r + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f) * r + 1.f;
+}
+
+// e^x for x <= 0, as 2^n e^r. NaN stays NaN.
 inline Vec exp_negative(Vec x) {
   const Vec shifted = x * 1.44269504f + kRound, n = shifted - kRound;
   const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first exact times n
-  Vec series = Vec{} + 1.f / 5040;
-  series = ((((((series * r + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f) * r + 1.f;
-  return select((Bits)(x < -60.f), Vec{}, series * (Vec)(((Bits)shifted + 127) << 23));
+  return select((Bits)(x < -60.f), Vec{}, exp_near_zero(r) * (Vec)(((Bits)shifted + 127) << 23));
 }
 
 }  // namespace

@@ -18,12 +18,6 @@ void for_each_token(int64_t tokens, int64_t size, const F& work) {
   });
 }
 
-// Sets each vector of `out` to a function of the same vector of each input. `out` may be one of those.
-template <class F, class... Inputs>
-ALWAYS_INLINE void map_vectors(int64_t size, float* out, const F& function, const Inputs*... inputs) {
-  for (int64_t i = 0; i < size; i += kLanes) store_up_to(out + i, function(widen_up_to(inputs + i, size - i)...), size - i);
-}
-
 // The weight may be null.
 void rms_norm(const float* x, const float* weight, int64_t size, float eps, float* out) {
   const float scale = 1 / __builtin_sqrtf(dot(x, x, size) / size + eps);
@@ -76,13 +70,10 @@ ffi::Error Gate(Floats both, ffi::Result<Floats> out, bool is_gelu) {
   return map_gates(both, out, [&](Vec gate, Vec up) { return (is_gelu ? gelu(gate) : silu(gate)) * up; });
 }
 
-// NaN stays NaN.
-inline Vec at_most(Vec x, float limit) { return select((Bits)(x > limit), Vec{} + limit, x); }
-
 ffi::Error ClampedSwiglu(Floats both, ffi::Result<Floats> out, float limit, float alpha) {
   return map_gates(both, out, [&](Vec gate, Vec up) {
     gate = at_most(gate, limit);
-    up = -at_most(-at_most(up, limit), limit);
+    up = within(up, limit);
     return gate * sigmoid(alpha * gate) * (up + 1.f);
   });
 }
