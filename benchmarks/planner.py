@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from planner_replay import MAX_TOKENS, WORKLOADS, Machine, RecordedDraft, RecordedText, Replay, calibrated
+from planner_replay import CPU_DEPTH, MAX_TOKENS, WORKLOADS, Machine, RecordedDraft, RecordedText, Replay, calibrated
 from tabulate import tabulate
 
 from sdjax import LLM, SamplingParams, bench
@@ -22,7 +22,6 @@ from sdjax.core.speculation.cost_model import StepLoad
 from sdjax.core.speculation.planner import Planner, Setting
 from sdjax.core.speculation.policy import AdaptiveDrafts
 
-_DEPTH = 5
 _TIMED_BATCHES = {1: 100, 4: 30, 16: 20}  # Each batch size is timed until its replies have this many tokens.
 
 # These are projections, in milliseconds by a step's tokens: Llama-3.1-8B with a 1B draft, and a 27B with its own head.
@@ -52,12 +51,12 @@ def _timed_steps(llm: LLM, prompts: list[list[int]]) -> list[tuple[StepLoad, flo
     """Returns the work and the time of steps with random drafters and sizes."""
     own = llm.llm_engine._core.scheduler.policy.planner
     rng = np.random.default_rng(0)
-    settings = itertools.cycle(np.repeat([Setting(True, _DEPTH), Setting(True), Setting()], 6, axis=0).tolist())
+    settings = itertools.cycle(np.repeat([Setting(True, CPU_DEPTH), Setting(True), Setting()], 6, axis=0).tolist())
 
     def random_sizes(accept_probs: np.ndarray, *_: int) -> np.ndarray:
         return np.minimum((accept_probs > 0).sum(1), rng.choice([0, 1, 2, 3, 5, 7, 15]))
 
-    own.best = Setting(True, _DEPTH)
+    own.best = Setting(True, CPU_DEPTH)
     choices = {"choose_setting": lambda _: Setting(*next(settings)), "nodes_to_verify": random_sizes}
     with mock.patch.multiple(own, **choices, forget_text=mock.DEFAULT), mock.patch.object(own, "record") as recorded:
         for size, max_tokens in _TIMED_BATCHES.items():
@@ -67,7 +66,9 @@ def _timed_steps(llm: LLM, prompts: list[list[int]]) -> list[tuple[StepLoad, flo
 
 
 def _texts(llm: LLM, prompts: list[list[int]], temperature: float) -> list[RecordedText]:
-    (outputs, model_free), (_, with_draft_model) = (_drafts(llm, prompts, temperature, depth) for depth in (0, _DEPTH))
+    (outputs, model_free), (_, with_draft_model) = (
+        _drafts(llm, prompts, temperature, depth) for depth in (0, CPU_DEPTH)
+    )
     return list(map(RecordedText, map(len, prompts), map(len, outputs), model_free, with_draft_model))
 
 
@@ -86,7 +87,13 @@ def _drafts(llm: LLM, prompts: list[list[int]], temperature: float, depth: int) 
 
     llm.reset_draft_history()
     setting = Setting(True, depth)
-    choices = {"choose_setting": lambda _: setting, "best": setting, "p_min": 0.0, "forget_text": lambda: None}
+    choices = {
+        "choose_setting": lambda _: setting,
+        "best": setting,
+        "p_min": 0.0,
+        "p_cut": 0.0,
+        "forget_text": lambda: None,
+    }
     with (
         mock.patch.multiple(own.planner, **choices),
         mock.patch.multiple(own, learn=learn, nodes_to_verify=lambda decoding, _: [0] * len(decoding)),
@@ -126,7 +133,7 @@ _WITHOUT = {
     "Pausing the model-free drafters": _changed(Planner, "choose_setting", lambda one: one._replace(model_free=True)),
     "Ending a draft where it stops paying": _always("p_min", 0.2),
     "Charging a draft model for reading prompts": _always("_prompt_tokens", 0.0),
-    "Charging a paused one for its backlog": mock.patch.object(AdaptiveDrafts, "_backlog_share", lambda *_: 0),
+    "Charging it for its backlog": mock.patch.object(AdaptiveDrafts, "_backlog_share", lambda *_: 0),
     "Reviewing when the load has doubled": _always("_reviewed_requests", 2**20),
     "Crediting a draft model for ranking the others' nodes": mock.patch.object(
         forecast, "_PROB_BINS", np.arange(0, 1, 1e-4)
@@ -146,7 +153,7 @@ def replay(args: argparse.Namespace) -> None:
             continue
         for name, (*costs, has_head) in _GPUS.items():
             buckets = 16, 32, 64, 128, 256, 512, 1024, 2048
-            machines[name] = Machine.projected(*costs, texts=texts, buckets=buckets, has_head=has_head)
+            machines[name] = Machine.projected(*costs, texts=texts, buckets=buckets, has_head=has_head, nodes=63)
 
     whole = {name: _seconds(machine, args.seeds) for name, machine in machines.items()}
     plain = {name: _seconds(machine, args.seeds, ["none"]) for name, machine in machines.items()}

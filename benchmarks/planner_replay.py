@@ -20,6 +20,7 @@ from sdjax.core.speculation.cost_model import StepLoad
 from sdjax.core.speculation.policy import AdaptiveDrafts, DraftPolicy, load_of
 
 MAX_TOKENS = 100
+CPU_DEPTH = 7
 STOP = 1
 _KNOTS = np.array([1, 2, 4, 8, 16, 32, 64, 256, 4096])
 
@@ -67,6 +68,7 @@ class Machine:
     texts: dict[float, list[RecordedText]]  # These are by temperature.
     buckets: tuple[int, ...] = ()
     has_head: bool = False  # Its draft model reads the target's hidden states.
+    nodes: int = 15  # A draft has at most this many. Its forecast may describe more.
 
     @classmethod
     def fitted(cls, steps: list[tuple[StepLoad, float]], texts: dict[float, list[RecordedText]]) -> "Machine":
@@ -151,7 +153,7 @@ class Replay:
         self.machine = machine
         self.seconds = 0.0
         self.accepted = 0
-        self._nodes = len(machine.texts[0][0].model_free[1].depths)
+        self._forecast_nodes = len(machine.texts[0][0].model_free[1].depths)
         self._sizes = self._sizes_for(drafter)
         policy = DraftPolicy()
         if drafter != "none":
@@ -179,13 +181,13 @@ class Replay:
         machine = self.machine
         has_draft_model = drafter == "both"
         limits = DrafterLimits(
-            nodes=self._nodes * (drafter != "none"),
+            nodes=machine.nodes * (drafter != "none"),
             drafting_limit=2000,
             absorbs=has_draft_model,
             reads_features=has_draft_model and machine.has_head,
         )
         tokens = 2048 if machine.buckets else 256
-        depths = (0, 3, 5) if machine.buckets and not machine.has_head else (0, 5)
+        depths = (0, 3, 5) if machine.buckets and not machine.has_head else (0, 5 if machine.buckets else CPU_DEPTH)
         sizes = Limits(rows=32, tokens=tokens, num_pages=2048, page_size=16, max_model_len=2048, drafter=limits)
         return _Sizes(sizes, depths if has_draft_model else (0,), machine.buckets)
 
@@ -213,7 +215,7 @@ class Replay:
 
     def _execute(self, plan: SchedulerOutput) -> tuple[StepOutput, float]:
         """Returns a step's result, and the time that the planner sees."""
-        forecast = np.zeros((self._sizes.limits.rows, 3 * self._nodes + 2))
+        forecast = np.zeros((self._sizes.limits.rows, 3 * self._forecast_nodes + 2))
         tokens, verified, accepted = [], [], []
         for place, part in enumerate(plan.scheduled):
             row = self._rows[part.id]

@@ -16,7 +16,7 @@ from sdjax.core.runner.precompiler import Precompiler
 from sdjax.core.runner.sleep_manager import SleepManager
 from sdjax.core.runner.step_io import Launched
 from sdjax.core.scheduler import Scheduler
-from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput
+from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput, StepOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.policy import policy_for
 from sdjax.core.speculation.timer import StepTimer
@@ -60,6 +60,7 @@ class EngineCore:
         self._host_drafts: dict[int, HostDraft] = {}  # By id, these are the next drafts that are not just a drafter's.
         self._timer = StepTimer()
         self._in_flight: Launched | None = None
+        self._unlearned: tuple[Launched, StepOutput] | None = None  # Its tokens went out before its drafts were made.
         self._baseline: EngineCore | None = None
         self.other_preemptions = 0  # A core and its baseline report one count between them.
         runner.wait()
@@ -99,7 +100,10 @@ class EngineCore:
         self.runner.compiler.show_progress = show_compiling
         if self._image_arrivals.ids and (failed := self._await_towers()):
             return failed
-        self._timer.enter(self._in_flight is not None, len(self.runner.compiler))
+        self._timer.enter(bool(self._in_flight or self._unlearned), len(self.runner.compiler))
+        if self._unlearned:
+            (drafting, output), self._unlearned = self._unlearned, None
+            self._learn(drafting, output, waited=drafting.is_drafting())
         is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._drafts_on_host()
         previous, self._in_flight = self._in_flight, None
         plan = self._schedule(previous is not None) if is_async or not previous else None
@@ -171,10 +175,11 @@ class EngineCore:
         """Waits for a step, and updates the scheduler with its results. `is_latest` says that none has followed it."""
         waited = not launched.is_ready()
         output = launched.read()
-        seconds = None
-        if self.runner.buckets.depths:  # Only the planner needs a step's time.
-            seconds = self._timer.read(waited, len(self.runner.compiler))
-        updates = self.scheduler.update(output, seconds)
+        updates = self.scheduler.take_tokens(output)
+        if self._can_outrun_drafter(launched.plan, updates):
+            self._unlearned = launched, output
+        else:
+            self._learn(launched, output, waited)
         if self._grammars:
             self._grammars.remove([update.id for update in updates if update.finish])
         if self._host_drafts or output.predicted:
@@ -187,6 +192,20 @@ class EngineCore:
         if is_latest:
             self._inspect_drafts(launched.plan, updates)
         return updates
+
+    def _can_outrun_drafter(self, plan: SchedulerOutput, updates: list[SequenceUpdate]) -> bool:
+        """Returns whether the step has a first token, which can go out while the draft model still reads its prompt."""
+        if not self.runner.buckets.depths or self._grammars or self._host_drafter:
+            return False
+        return any(update.start for update in updates) and any(one.token_budget for one in plan.drafting)
+
+    def _learn(self, launched: Launched, output: StepOutput, waited: bool) -> None:
+        """Waits for a step's drafts, and tells the policy of the step. `waited` says that it was still running."""
+        output = output._replace(forecast=launched.read_forecast())
+        seconds = None
+        if self.runner.buckets.depths:  # Only the planner needs a step's time.
+            seconds = self._timer.read(waited, len(self.runner.compiler))
+        self.scheduler.learn(output, seconds)
 
     def _inspect_drafts(self, plan: SchedulerOutput, updates: list[SequenceUpdate]) -> None:
         """Reads the step's new drafts and tells the policy their sizes. A host proposer and grammars then change them.
@@ -257,7 +276,7 @@ class EngineCore:
 
     def restart(self) -> None:
         """Drops every sequence and frees the state. An interrupt can fall between donating that and getting it back."""
-        self._in_flight = None
+        self._in_flight = self._unlearned = None
         self._grammars.clear()
         self._host_drafts.clear()
         self.scheduler.clear()
@@ -285,7 +304,7 @@ class EngineCore:
 
     def reset_prefix_cache(self, recompute_running: bool) -> None:
         if recompute_running:
-            self._in_flight = None
+            self._in_flight = self._unlearned = None
             self.scheduler.preempt_all()
         self.scheduler.kv_cache.reset_prefix_cache()
         self._image_arrivals.wait()  # Sleep and changes of weights come here first, and must find the towers settled.

@@ -44,6 +44,7 @@ class Scheduler:
         self._short_of_pages = False  # The last sequence that was to be admitted found too few.
         # These are the steps that have not been read, each with its sequences. The oldest is first.
         self._in_flight: collections.deque[tuple[SchedulerOutput, list[Sequence]]] = collections.deque()
+        self._taken: tuple[SchedulerOutput, list[Sequence]] | None = None  # The policy has yet to learn of this one.
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
@@ -125,7 +126,13 @@ class Scheduler:
 
     def update(self, output: StepOutput, seconds: float | None = None) -> list[SequenceUpdate]:
         """Takes the oldest step's result, and its time if that is known. Returns what each sequence gained."""
-        plan, sequences = self._in_flight.popleft()
+        updates = self.take_tokens(output)
+        self.learn(output, seconds)
+        return updates
+
+    def take_tokens(self, output: StepOutput) -> list[SequenceUpdate]:
+        """Does the part of `update` that needs no forecast. `learn` has to follow before the next step is planned."""
+        self._taken = plan, sequences = self._in_flight.popleft()
         logprobs = logprobs_by_row(sequences, plan, output) if output.scored else None
         page_size = self.limits.page_size
         has_draft_model = self.limits.drafter.absorbs
@@ -152,9 +159,14 @@ class Scheduler:
                 draft_computed = self.policy.draft_computed(plan, place, length_on_device)
                 self.kv_cache.cache_full_pages(sequence, computed, draft_computed)
         self._retire(finished)
+        return updates
+
+    def learn(self, output: StepOutput, seconds: float | None) -> None:
+        """Tells the policy of the step whose tokens were taken last."""
+        assert self._taken
+        (plan, sequences), self._taken = self._taken, None
         next_plan = self._in_flight[0][0] if self._in_flight else None
         self.policy.learn(sequences, plan, output, seconds, next_plan)
-        return updates
 
     def _make_room(self, held: Collection[int]) -> list[Sequence] | None:
         """Gives each running sequence room for its next token, and returns those that decode in this step.

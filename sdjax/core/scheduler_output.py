@@ -67,6 +67,7 @@ class DraftLimits(NamedTuple):
 
     depth: int = 0
     p_min: float = 0.0  # It stops at a path that is less likely than this.
+    p_cut: float = 0.0  # A node that is less likely than this is seldom verified.
 
 
 class CacheUpdates(NamedTuple):

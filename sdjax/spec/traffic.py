@@ -35,5 +35,5 @@ def drafter_bytes(
     if not isinstance(source, AutoregressiveProposer):
         return DrafterBytes(0, size_of(weights))
     reads = source.reads(source.bind(weights, *target.shared), requests)
-    level = parts_read(reads.each_level, requests * source.width, size_of)
+    level = parts_read(reads.each_level, requests * source.width_for(requests), size_of)
     return DrafterBytes(level, source.depth * level + size_of(reads.once))

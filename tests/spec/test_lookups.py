@@ -130,6 +130,17 @@ def test_auto_gives_the_plain_text_and_its_int8_draft_model_is_accepted():
     assert planner.best.depth
 
 
+def test_a_forecast_also_has_the_model_free_nodes_that_the_draft_model_has_ruled_out():
+    """With only those that it agrees with, the model-free drafters would seem to do as well alone."""
+    llm = shared_llm(tiny(), {"method": "auto", "model": tiny(noise=0.02)})
+    planner = core_of(llm).scheduler.policy.planner
+    with mock.patch.object(planner, "record_drafts", wraps=planner.record_drafts) as recorded:
+        generate(timed_as_a_large_model(llm), [ids(7)], SamplingParams(seed=0, max_tokens=120))
+    forecast = [one for call in recorded.call_args_list for one in call.args[0] if one.depth][-1]
+    is_model_free = (forecast.min_depths == 0) & (forecast.accept_probs > 0)
+    assert is_model_free[:15].sum() < 15 <= is_model_free.sum()
+
+
 def test_the_clock_reaches_the_planner_and_compiling_does_not():
     """On the timer's clock a step takes a second, and compiling a program takes an hour."""
     llm, clock = small_llm(tiny(), "auto"), mock.Mock()

@@ -196,7 +196,8 @@ def _draft(step: _Step, size: int, filtered: bool, depth: int | None) -> None:
     if depth is not None:
         nobody = jnp.zeros(step.programs.limits.rows, bool)
         use_draft_model = put_rows(nobody, step.requests.row, step.asked.use_draft_model)
-        step.requests = step.requests.replace(budget=DraftBudget(use_draft_model, step.asked.p_min[0], depth))
+        budget = DraftBudget(use_draft_model, step.asked.p_min[0], step.asked.p_cut[0], depth)
+        step.requests = step.requests.replace(budget=budget)
     _propose(step, None, None, max_drafts=size)
     if depth is not None:
         step.forecast = step.programs.proposer.planner_forecast(step.proposer)

@@ -44,7 +44,8 @@ class StepInput(NamedTuple):
     output_logprobs: Array
     prompt_logprobs: Array
     use_draft_model: Array
-    p_min: Array  # It is the same in every row.
+    p_min: Array  # These two are the same in every row.
+    p_cut: Array
     scheduled: Array  # This is not by row. It lists the rows that have tokens, in order, and then NO_ROW.
     new_pages: Array  # They are padded with -1.
 
@@ -72,6 +73,7 @@ class StepInput(NamedTuple):
                 columns.use_draft_model[rows] = use_draft_model
         if plan.draft_limits.p_min:
             columns.p_min[:] = plan.draft_limits.p_min * _WHOLE
+            columns.p_cut[:] = plan.draft_limits.p_cut * _WHOLE
         for row, pages in plan.cache.new_pages:
             columns.new_pages[row, : len(pages)] = pages
         return table
@@ -80,7 +82,7 @@ class StepInput(NamedTuple):
     def unpack(table: Array) -> "StepInput":
         columns = _columns(table)
         flags = {name: getattr(columns, name) > 0 for name in _FLAGS}
-        return columns._replace(p_min=columns.p_min / _WHOLE, **flags)
+        return columns._replace(p_min=columns.p_min / _WHOLE, p_cut=columns.p_cut / _WHOLE, **flags)
 
 
 _FLAGS = ("drafts", "output_logprobs", "prompt_logprobs", "use_draft_model")
@@ -168,7 +170,7 @@ class Launched(NamedTuple):
         return self.report.is_ready()  # type: ignore[attr-defined, unused-ignore]
 
     def read(self) -> StepOutput:
-        """Waits for the step, and returns its results."""
+        """Waits for the step's tokens, and returns its results. The drafter may still be at work."""
         report = np.asarray(self.report)
         table = report.take([work.row for work in self.plan.scheduled], axis=0)
         columns = table.T[: _Out.TOKENS].tolist()
@@ -184,9 +186,15 @@ class Launched(NamedTuple):
             corrected=columns[_Out.CORRECTED],
             scored=[scored for part in self.logprobs for scored in _read_logprobs(part)],
             records={work.row: self._record(report, work.row) for work in self.plan.scheduled if work.needs.traced},
-            forecast=None if self.forecast is None else np.asarray(self.forecast),
             predicted={one: draft for part in self.predicted for one, draft in part.read().items()},
         )
+
+    def is_drafting(self) -> bool:
+        return self.forecast is not None and not self.forecast.is_ready()  # type: ignore[attr-defined, unused-ignore]
+
+    def read_forecast(self) -> np.ndarray | None:
+        """Waits for the new drafts, and returns the planner's forecast of them, if there is one."""
+        return None if self.forecast is None else np.asarray(self.forecast)
 
     def _record(self, report: np.ndarray, row: int) -> DraftRecord:
         """Returns a traced row's draft, and what the step made of it."""

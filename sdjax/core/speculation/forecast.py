@@ -9,7 +9,10 @@ _PROB_BINS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 
 class Forecast(NamedTuple):
-    """Describes one draft. The arrays have an entry for each node, the likeliest first."""
+    """Describes one draft. The arrays have an entry for each node, the likeliest first.
+
+    After the draft's own nodes come any that were proposed but not chosen.
+    """
 
     accept_probs: np.ndarray  # The node is accepted, with all its ancestors, with this probability.
     min_depths: np.ndarray  # The draft model has to go this deep to find it. It is 0 if a model-free drafter has it.

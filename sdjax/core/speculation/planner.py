@@ -5,9 +5,9 @@ probabilities of the nodes that it verifies. `CostModel` gives its time. Both de
 
 - Each step verifies the likeliest nodes of the whole batch, for as long as a node yields more than the engine writes,
   at its present rate, in the time that the node adds.
-- Every few steps, or when the load has doubled, a review replays recent drafts at today's costs and load under each
-  `Setting`, and keeps the fastest. A setting says whether the model-free drafters run, and how deep the draft model
-  goes. A head counts as a draft model.
+- Every few steps, or when the load or the draft model's backlog has doubled, a review replays recent drafts at today's
+  costs and load under each `Setting`, and keeps the fastest. A setting says whether the model-free drafters run, and
+  how deep the draft model goes. A head counts as a draft model.
 
 **The state machine.** A paused drafter leaves no drafts to be judged by, and a kind of step that never runs has no
 known cost. So each review also chooses the state until the next one:
@@ -59,7 +59,7 @@ class Traffic(NamedTuple):
     requests: int
     context: int = 0  # They have this many tokens in the cache, in all.
     can_use_draft_model: bool = True  # It can serve at least one of them.
-    backlog: float = 0  # To resume, it has to read this many tokens for each that they have yet to write.
+    backlog: float = 0  # To draft, it has to read this many tokens for each that they have yet to write.
 
 
 class Planner:
@@ -72,6 +72,7 @@ class Planner:
         max_tokens: The most tokens in a decode step.
         charged: Gives the tokens that a decode step pays for, with its padding, from its requests and its tokens.
         rows: The most requests in a step.
+        nodes: The most nodes in a draft, if forecasts describe more.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Planner:
         max_tokens: int,
         charged: Callable[[int, Any], Any] = lambda requests, tokens: tokens,
         rows: int = 1,
+        nodes: int | None = None,
     ) -> None:
         self.costs = CostModel()
         self.random: Callable[[], float] = random.Random().random
@@ -90,6 +92,7 @@ class Planner:
         self._catches_up = catches_up
         self._max_tokens = max_tokens
         self._charged = charged
+        self._nodes = nodes
         self._window = max(_RECENT_DRAFTS, rows)
         self._timed_steps = 0.0
         self._untimed_steps = 0
@@ -108,10 +111,13 @@ class Planner:
         self.best = Setting(self._has_model_free)
         self.exploring: Setting | None = None
         self.p_min = 0.2  # The draft model extends no path that is less likely than this.
+        self.p_cut = 0.0  # A node has to be this likely to pay for its verification.
+        self._usual_nodes = 0.0  # Recent steps have verified this many for each request.
         self._speedup = 1.0  # This is the best setting's, over plain decoding.
         self._speedup_when_tried = 1.0  # It was this when the draft model last ran.
         self._steps_to_review = 0
         self._reviewed_requests = 0
+        self._reviewed_backlog = 0.0
 
     def keep_drafts_of(self, scopes: Container[Hashable]) -> None:
         """Drops the drafts of all other scopes."""
@@ -123,7 +129,7 @@ class Planner:
     def choose_setting(self, traffic: Traffic) -> Setting:
         """Begins a step, and returns the drafters that run in it."""
         self._steps_to_review -= 1
-        has_doubled = traffic.requests > 2 * self._reviewed_requests
+        has_doubled = traffic.requests > 2 * self._reviewed_requests or traffic.backlog > 2 * self._reviewed_backlog + 1
         if self._timed_steps < _MIN_SAMPLES:
             self.exploring = self._while_untimed(traffic)
         elif self._steps_to_review <= 0 or has_doubled:
@@ -144,6 +150,7 @@ class Planner:
             seconds = self._target_seconds(requests, np.arange(len(accepted)), context, prompt_tokens)
             rate = self._speedup * self._plain_rate(Traffic(requests, context))
             count = int(np.argmax(accepted - rate * seconds))
+        self._usual_nodes += (count / requests - self._usual_nodes) / _REVIEW_STEPS
 
         # A draft's first nodes are the ones verified.
         sizes = np.zeros(requests, int)
@@ -188,10 +195,11 @@ class Planner:
         self._speedup = rates[self.best] / rates[Setting()]
         if has_tried:
             self._speedup_when_tried = self._speedup
-        self.p_min = self._break_even_probability(rates[self.best], traffic)
+        self.p_min, self.p_cut = self._break_even_probabilities(rates[self.best], traffic)
         self.exploring = self._choose_exploration(rates, traffic)
         self._steps_to_review = _REVIEW_STEPS
         self._reviewed_requests = traffic.requests
+        self._reviewed_backlog = traffic.backlog
 
         if self.exploring:
             self._drop_drafts_between(self.best.depth, self.exploring.depth)
@@ -225,16 +233,16 @@ class Planner:
             return Setting()
 
         best_rate = rates[self.best]
-        prices = {
-            setting: _MIN_SPEEDUP_TO_TRY * best_rate / rate - 1 for setting, rate in rates.items() if not setting.depth
-        }
+        known_prices = {setting: _MIN_SPEEDUP_TO_TRY * best_rate / rate - 1 for setting, rate in rates.items()}
+        prices = {setting: price for setting, price in known_prices.items() if not setting.depth}
         if self._depths and traffic.can_use_draft_model:
             deepest = Setting(self._has_model_free, self._depths[-1])
             if deepest != self.best and self._is_promising(best_rate, traffic):
                 return deepest
-            # At worst, its passes are wasted. A paused one is explored on a single request.
-            wasted_seconds = self._drafting_seconds(0, deepest.depth, deepest.depth)
-            prices[deepest] = _MIN_SPEEDUP_TO_TRY + wasted_seconds / self._plain_seconds(traffic) - 1
+            # At worst, its passes and its reading are wasted. A paused one is explored on a single request.
+            wasted_seconds = self._drafting_seconds(0, deepest.depth, deepest.depth + traffic.backlog)
+            highest_price = _MIN_SPEEDUP_TO_TRY + wasted_seconds / self._plain_seconds(traffic) - 1
+            prices[deepest] = min(highest_price, known_prices.get(deepest, highest_price))
         prices.pop(self.best, None)
 
         for setting, price in prices.items():
@@ -259,12 +267,17 @@ class Planner:
         hoped_for = max(self._rate(forecasts, depth, traffic) for depth in self._depths)
         return hoped_for > _MIN_SPEEDUP_TO_TRY * best_rate
 
-    def _break_even_probability(self, rate: float, traffic: Traffic) -> float:
-        """Returns how likely a path has to be to pay for a further level: a pass, and a node for each request."""
+    def _break_even_probabilities(self, rate: float, traffic: Traffic) -> tuple[float, float]:
+        """Returns how likely a path has to be to pay for a further level, and a node to pay for itself.
+
+        A level costs a pass, and a node for each request. A node costs what it adds to the steps that are usual now.
+        """
         requests = traffic.requests
-        two_nodes, three_nodes = self._target_seconds(requests, np.array([2, 3]) * requests, traffic.context)
-        level_seconds = self._drafting_seconds(0, 1, requests) + three_nodes - two_nodes
-        return float(np.clip(rate * level_seconds / requests, 0.02, 0.9))
+        around_usual = max(2, self._usual_nodes) + np.array([-1, 1])
+        fewer, more = self._target_seconds(requests, around_usual * requests, traffic.context)
+        node = rate * (more - fewer) / (2 * requests)
+        level = node + rate * self._drafting_seconds(0, 1, requests) / requests
+        return float(np.clip(level, 0.02, 0.9)), float(min(node, 0.9))
 
     def _rate(self, forecasts: Sequence[Forecast], depth: int, traffic: Traffic) -> float:
         """Returns the tokens a second if steps had these drafts, cut to this depth, and verified their best nodes."""
@@ -273,7 +286,7 @@ class Planner:
         requests = traffic.requests
         steps = max(1, len(forecasts) // requests)
         newest = [forecasts[-1 - index % len(forecasts)] for index in range(steps * requests)]
-        probs = accept_probs_at(depth, newest).reshape(steps, -1)
+        probs = -np.sort(-accept_probs_at(depth, newest))[:, : self._nodes].reshape(steps, -1)
         best_first = -np.sort(-probs)[:, : max(0, self._max_tokens - requests)]
 
         # These two are indexed by the number of nodes that a step verifies.

@@ -219,12 +219,12 @@ class AdaptiveDrafts(FixedDrafts):
         super().__init__(sizes.limits, watch)
         limits = sizes.limits
         catches_up = limits.drafter.absorbs and not limits.drafter.reads_features
-        self.planner = Planner(
-            sizes.depths[1:], has_model_free, catches_up, limits.max_decode_tokens, sizes.charged, limits.rows
-        )
+        step_sizes = limits.max_decode_tokens, sizes.charged, limits.rows, limits.drafter.nodes
+        self.planner = Planner(sizes.depths[1:], has_model_free, catches_up, *step_sizes)
         self._step_sizes = sizes
         self._setting = self.planner.best
         self._only_for: Sequence | None = None  # A paused draft model is explored on this sequence alone.
+        self._is_alone = False  # The step has one sequence, and no other is about to join it.
         self._accept_probs: list[np.ndarray | None] = [None] * limits.rows  # These are of each row's nodes.
         self._usual_probs = np.zeros(limits.drafter.nodes)  # These stand in for a row that has had no draft yet.
         self._scopes: set[Scope] = set()  # The last step's sequences had these.
@@ -232,6 +232,7 @@ class AdaptiveDrafts(FixedDrafts):
     def begin(self, running: list[Sequence], joining: list[Sequence]) -> None:
         batch = running + joining
         self._follow_scopes(batch)
+        self._is_alone = len(batch) == 1
         served = [sequence for sequence in batch if sequence.speculates and self._may_prefill(sequence)]
         traffic = Traffic(len(batch), _context(running), bool(served) and not self.paused, self._backlog_share(served))
         self._setting = self.planner.choose_setting(traffic)
@@ -240,7 +241,7 @@ class AdaptiveDrafts(FixedDrafts):
             # The planner drops a bad draft model within a few drafts, so it is explored until the watch has a verdict.
             self._setting = self._setting._replace(depth=self._step_sizes.depths[-1])
         self._only_for = self._explored_on(served)
-        self.draft_limits = DraftLimits(self._setting.depth, self.planner.p_min)
+        self.draft_limits = DraftLimits(self._setting.depth, self.planner.p_min, self.planner.p_cut)
 
     def nodes_to_verify(self, decoding: list[Sequence], prompt_tokens: int) -> list[int]:
         sizes = super().nodes_to_verify(decoding, prompt_tokens)
@@ -264,6 +265,7 @@ class AdaptiveDrafts(FixedDrafts):
     ) -> None:
         if self.watch.is_open:
             self._watch_guesses(sequences, plan, output)
+        nodes = self.limits.drafter.nodes
         forecasts = []
         for sequence, part, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
             if sequence.finish:
@@ -271,7 +273,7 @@ class AdaptiveDrafts(FixedDrafts):
             probs = forecast = None
             if drafting.drafts and output.forecast is not None:
                 forecast = Forecast.unpack(output.forecast[part.row], sequence.given.scope)
-                probs = forecast.accept_probs
+                probs = forecast.accept_probs[:nodes]
             if drafting.predicts:
                 merged = output.predicted[part.id]
                 probs = self._padded(merged.accept_probs())
@@ -286,7 +288,7 @@ class AdaptiveDrafts(FixedDrafts):
                 before = self._probs_of(part.row)
                 self._accept_probs[part.row] = before + _SMOOTHING * (probs - before) if next_plan else probs
         if forecasts:
-            mean = np.mean([forecast.accept_probs for forecast in forecasts], axis=0)
+            mean = np.mean([forecast.accept_probs[:nodes] for forecast in forecasts], axis=0)
             self._usual_probs += _SMOOTHING * (mean - self._usual_probs)
             self.planner.record_drafts(forecasts, plan.draft_limits.depth)
 
@@ -342,8 +344,8 @@ class AdaptiveDrafts(FixedDrafts):
         return min(served, key=self._backlog_of, default=None)
 
     def _backlog_share(self, served: list[Sequence]) -> float:
-        """Returns how many tokens a paused draft model has to read, for each that these sequences may still write."""
-        if self.planner.best.depth or not served:
+        """Returns how many tokens the draft model has to read, for each that these sequences may still write."""
+        if not served:
             return 0
         return sum(map(self._backlog_of, served)) / sum(sequence.limit - len(sequence.tokens) for sequence in served)
 
@@ -355,7 +357,12 @@ class AdaptiveDrafts(FixedDrafts):
         return self._setting.depth > 0 and self._only_for in (None, sequence)
 
     def _prefills(self, sequence: Sequence, wanted: bool) -> bool:
-        return self.limits.drafter.reads_features or (wanted and self._uses_draft_model(sequence))
+        """A lone prompt is read from its last chunk on, so that its first token does not wait.
+
+        In a batch, reading it later would only hold up other tokens, and keep sequences from sharing the work.
+        """
+        is_early = self._is_alone and sequence.prefill_left > 0
+        return self.limits.drafter.reads_features or (wanted and not is_early and self._uses_draft_model(sequence))
 
     def _who_drafts(self, sequence: Sequence, may_prefill: bool, is_caught_up: bool) -> tuple[bool, bool]:
         use_draft_model = is_caught_up and self._uses_draft_model(sequence)

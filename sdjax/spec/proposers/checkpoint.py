@@ -54,6 +54,8 @@ class DrafterCheckpoint:
     target: DecoderConfig
     load_format: str
     deepest: int | None = None  # bounds a depth that the options leave open
+    usual_depth: int = _USUAL_DEPTH  # serves where neither the options nor the checkpoint give one
+    level_nodes: int | None = None  # is as in `AutoregressiveProposer`
 
     @property
     def flat_fields(self) -> dict[str, Any]:
@@ -131,7 +133,7 @@ class DrafterCheckpoint:
     def proposer_settings(self, deepest: int | None = None, context: int | None = None) -> dict[str, Any]:
         """Returns the settings of an `AutoregressiveProposer`. An unstated depth or context is the checkpoint's own."""
         options = self.options
-        depth = options.num_speculative_tokens or self._suggested_depth() or deepest or _USUAL_DEPTH
+        depth = options.num_speculative_tokens or self._suggested_depth() or deepest or self.usual_depth
         if not options.num_speculative_tokens:
             depth = min(depth, deepest or depth, options.num_tree_nodes or depth, self.deepest or depth)
         if deepest and depth > deepest:
@@ -139,6 +141,7 @@ class DrafterCheckpoint:
         return {
             "depth": depth,
             "tree_nodes": options.num_tree_nodes,
+            "level_nodes": self.level_nodes,
             "vocab_size": self.target.vocab_size,
             "independent": options.needs_distributions,
             "fresh_noise": options.rejection_sample_method == "block",

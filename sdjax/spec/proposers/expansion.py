@@ -16,7 +16,8 @@ from jaxtyping import Array, Float, Int
 
 from sdjax.cache.batch import NodeRuns, Runs, TokenBatch
 from sdjax.ops.layout import MASK_BITS, pack_bits
-from sdjax.platform.control import loop_while, map_rows, short_loop, top_k
+from sdjax.ops.scores import sum_of_exponentials, top_k
+from sdjax.platform.control import loop_while, map_rows, short_loop
 from sdjax.sampling import Context, perturb, process, rejection, sample
 from sdjax.sampling.sampler import given_noise
 from sdjax.spec.draft import Draft
@@ -69,6 +70,8 @@ class AutoregressiveProposer(Proposer):
     # That noise is new for each draft, as block verification needs.
     fresh_noise: bool = dataclasses.field(default=False, kw_only=True)
     tree_nodes: int | None = None  # None drafts a chain
+    # A level expands this many nodes for all requests together, if that leaves each at least one. None sets no bound.
+    level_nodes: int | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def nodes(self) -> int:
@@ -85,6 +88,10 @@ class AutoregressiveProposer(Proposer):
             return 1
         enough = next(width for width in itertools.count(2) if width + (self.depth - 1) * width**2 >= self.nodes)
         return min(max(enough, min(-(-self.nodes // 4), _WIDEST)), MASK_BITS // max(1, self.depth - 1))
+
+    def width_for(self, requests: int) -> int:
+        """Returns the nodes of each request that a level expands, when so many draft together."""
+        return min(self.width, max(1, self.level_nodes // requests)) if self.level_nodes else self.width
 
     @property
     def logits_per_request(self) -> int:
@@ -117,7 +124,8 @@ def _level(proposer: AutoregressiveProposer, requests: Requests, depth: Any, bat
     """Marks the batch's tokens as nodes, which a recurrent layer must keep out of its state."""
     most = max(1, proposer.expanded_nodes)
     none = jnp.zeros(requests.num_rows, jnp.int32)
-    nodes = NodeRuns(none, none + (depth - 1) * proposer.width, jnp.arange(requests.num_rows) * most, bits, most)
+    earlier = (depth - 1) * proposer.width_for(requests.num_rows)
+    nodes = NodeRuns(none, none + earlier, jnp.arange(requests.num_rows) * most, bits, most)
     return Level(depth, batch.replace(state_row=requests.row, nodes=nodes))
 
 
@@ -150,7 +158,7 @@ def _grow_chain(proposer: AutoregressiveProposer, requests: Requests, expansion:
         return carry, state, add_token(draft, state, depth)
 
     def chances(depth: Array, loop: tuple[Any, Any, Draft]) -> Array:
-        return jnp.where(jnp.arange(proposer.nodes)[None, :] < depth, loop[2].probs, 1).prod(1)
+        return jnp.where(jnp.arange(proposer.nodes)[None, :] < depth, loop[2].probs, 1).prod(1, keepdims=True)
 
     empty = Draft.empty(requests.num_rows, proposer.nodes, branches=False)
     if proposer.distribution_size:
@@ -181,8 +189,9 @@ class _Frontier(NamedTuple):
 
 
 def _grow_tree(proposer: AutoregressiveProposer, requests: Requests, expansion: Expansion) -> tuple[Draft, Any]:
-    rows, width = requests.num_rows, proposer.width
-    per_level = width * width
+    rows, children = requests.num_rows, proposer.width
+    width = proposer.width_for(rows)
+    per_level = width * children
     alive = (~requests.done).astype(jnp.int32)
     runs = Runs.of(alive * width, rows * width)
 
@@ -194,16 +203,16 @@ def _grow_tree(proposer: AutoregressiveProposer, requests: Requests, expansion: 
         logits = expansion.logits(nodes.state, depth, live)
         context = requests.context(row, requests.length[row] + depth, nodes.path)
         if isinstance(logits, Candidates):
-            token, logprob = _likeliest(logits, context, width)
+            token, logprob = _likeliest(logits, context, children)
         else:
             logits = (logits if len(logits) == len(row) else logits[row])[:, : proposer.vocab_size]
-            token, logprob = _children(logits, context, requests, live, width)
+            token, logprob = _children(logits, context, requests, live, children)
         parent = jnp.broadcast_to(nodes.place[:, None], token.shape)
         new = _Seen(*(field.reshape(rows, -1) for field in (token, logprob, nodes.score[:, None] + logprob, parent)))
-        seen = jax.tree.map(lambda old, part: old.at[:, depth, : each * width].set(part), seen, new)
+        seen = jax.tree.map(lambda old, part: old.at[:, depth, : each * children].set(part), seen, new)
 
         score, best = jax.lax.top_k(new.score, width)
-        source = (jnp.arange(rows)[:, None] * each + best // width).reshape(-1)
+        source = (jnp.arange(rows)[:, None] * each + best // children).reshape(-1)
         parents = jax.tree.map(lambda field: field[source], nodes)
         path = parents.path.at[:, depth].set(jnp.take_along_axis(new.token, best, 1).reshape(-1))
         return parents._replace(score=score.reshape(-1), place=depth * per_level + best.reshape(-1), path=path), seen
@@ -225,7 +234,7 @@ def _grow_tree(proposer: AutoregressiveProposer, requests: Requests, expansion: 
     start = expansion.carry, *branch(root, _Seen(ids, scores, scores, ids), 0)
 
     def chances(depth: Array, loop: tuple[Any, _Frontier, _Seen]) -> Array:
-        return jnp.exp(loop[1].score).reshape(rows, width).sum(1)
+        return jnp.exp(loop[1].score).reshape(rows, width)
 
     carry, _, seen = _levels(proposer, requests, expansion, descend, chances, start)
     return _best(jax.tree.map(lambda field: field.reshape(rows, -1), seen), proposer.nodes), carry
@@ -236,8 +245,9 @@ def _children(logits: Array, context: Context, requests: Requests, live: Array, 
 
     def rank(logits: Array, context: Context) -> tuple[Array, Array]:
         scores = perturb(process(logits, context, requests.processors), context)
-        best, token = top_k(scores, min(count, scores.shape[1]))
-        logprob = jnp.minimum(best - best[:, :1] - jnp.log(jnp.exp(scores - best[:, :1]).sum(1, keepdims=True)), 0)
+        best, token = top_k(scores, min(count, scores.shape[1]), context.sampling.backend)
+        total = sum_of_exponentials(scores - best[:, :1], context.sampling.backend)
+        logprob = jnp.minimum(best - best[:, :1] - jnp.log(total)[:, None], 0)
         padding = ((0, 0), (0, count - token.shape[1]))
         logprob = jnp.where(jnp.isnan(logprob), -jnp.inf, logprob)
         return jnp.pad(token, padding), jnp.pad(logprob, padding, constant_values=-jnp.inf)
@@ -267,12 +277,12 @@ def _levels(
     requests: Requests,
     expansion: Expansion,
     descend: Callable[[Any, Any], Any],
-    chances: Callable[[Array, Any], Float[Array, " rows"]],
+    chances: Callable[[Array, Any], Float[Array, "rows width"]],
     loop: Any,
 ) -> Any:
     """Calls `descend` for each level below the first, for as long as the planner's budget allows.
 
-    `chances` gives each request's chance that its draft so far is accepted to the end.
+    `chances` gives the chance of each node that the next level would expand.
     """
     budget, alive = requests.budget, ~requests.done
     depth = min(proposer.depth, budget.depth) if budget else proposer.depth
@@ -284,6 +294,8 @@ def _levels(
         return (short_loop if is_short else jax.lax.fori_loop)(1, depth, descend, loop)
 
     def pays(level: Array, loop: Any) -> Array:
-        return jnp.where(alive, chances(level, loop) - budget.p_min, 0).sum() > 0
+        # Many unlikely nodes do not add up to a likely one, since none of their children would be verified.
+        chance = budget.p_cut + jnp.maximum(chances(level, loop) - budget.p_cut, 0).sum(1)
+        return jnp.where(alive, chance - budget.p_min, 0).sum() > 0
 
     return loop_while(1, depth, pays, descend, loop, is_short)

@@ -32,6 +32,8 @@ from sdjax.spec.rules.choice import check_rule
 logger = logging.getLogger(__name__)
 
 _CPU_NODES = 15  # more rarely pay there, and building a tree takes time too
+_CPU_DEPTH = 7  # A CPU stops drafting as soon as another level would not pay.
+_CPU_LEVEL_NODES = 4  # It multiplies this many by a draft model's weights in the time that it takes to read those.
 _ENGINE_KEYS = (
     "adaptive",
     "disable_bonus_tokens",
@@ -200,13 +202,16 @@ def _model_free(method: str | None, options: SpeculativeConfig, target: DecoderC
     return Ngram(depth or 8, shortest, options.prompt_lookup_max or shortest, max_length=limit)
 
 
-def _under_auto(checkpoint: DrafterCheckpoint, on_cpu: bool) -> DrafterCheckpoint:
+def _under_auto(checkpoint: DrafterCheckpoint, method: str, on_cpu: bool) -> DrafterCheckpoint:
     """Returns the checkpoint with the options that "auto" gives its draft model.
 
-    The depth and the nodes that the user gives are the merged tree's. A CPU affords the draft model only a chain.
+    The depth and the nodes that the user gives are the merged tree's. By default a head drafts a chain on a CPU.
     """
     options = checkpoint.options
     nodes = options.num_tree_nodes or (None if on_cpu else 32)
+    if on_cpu and method == "draft_model":
+        checkpoint = dataclasses.replace(checkpoint, usual_depth=_CPU_DEPTH, level_nodes=_CPU_LEVEL_NODES)
+        nodes = nodes or _CPU_NODES
     own = dataclasses.replace(options, num_speculative_tokens=None, num_tree_nodes=nodes)
     return dataclasses.replace(checkpoint, options=own, deepest=options.num_speculative_tokens)
 
@@ -252,7 +257,7 @@ def _from_checkpoint(
             stated = found
         if stated not in (None, found) and found != "draft_model":
             raise ValueError(f"its checkpoint is for the method {found!r}, not {stated!r}; leave the method out")
-        configured = _under_auto(checkpoint, on_cpu) if checkpoint.options.is_auto else checkpoint
+        configured = _under_auto(checkpoint, stated or found, on_cpu) if checkpoint.options.is_auto else checkpoint
         configured = _with_rounding(configured, stated or found, head_rounding)
         drafter = _WITH_CHECKPOINT[stated or found].prepare(configured)
 

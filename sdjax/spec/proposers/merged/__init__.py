@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
@@ -24,7 +25,7 @@ class State(struct.PyTreeNode):
     calibration: Calibration
     evidence: Evidence
     # A row holds the planner's `Forecast`, with its fields side by side, so that the host reads one array.
-    forecast: Float[Array, "rows 3*nodes+2"]
+    forecast: Float[Array, "rows 3*forecast_nodes+2"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,14 @@ class Merged(Proposer):
     @property
     def nodes(self) -> int:
         return self.tree_nodes
+
+    @property
+    def _forecast_nodes(self) -> int:
+        """How many nodes a forecast describes, of which the first are the draft's.
+
+        To tell what a draft model adds, the planner also needs the other sources' nodes that it has ruled out.
+        """
+        return max(self.nodes, sum(source.nodes for source in self.sources)) if self.absorbs else self.nodes
 
     @property
     def scratch(self) -> int:
@@ -104,7 +113,7 @@ class Merged(Proposer):
         paths = jnp.zeros((paging.rows, sum(source.nodes for source in self.sources)), jnp.uint32)
         odds = jnp.zeros((*paths.shape, len(sources)))
         evidence = Evidence(jnp.full(paging.rows, -1, jnp.int32), paths, jnp.zeros_like(paths), odds)
-        return State(sources, calibration, evidence, forecast=jnp.zeros((paging.rows, 3 * self.nodes + 2)))
+        return State(sources, calibration, evidence, forecast=jnp.zeros((paging.rows, 3 * self._forecast_nodes + 2)))
 
     def reset(self, state: State, row: Array, cached: Array) -> State:
         evidence = state.evidence.replace(start=state.evidence.start.at[row].set(-1, mode="drop"))
@@ -138,7 +147,9 @@ class Merged(Proposer):
         nodes = trees.pool(drafts)
         evidence = Evidence(requests.computed, nodes.path, nodes.parent, nodes.odds)
         odds = state.calibration.odds(evidence, _groups(requests))
-        draft, chances, place = trees.best(nodes, odds, self.nodes)
+        ranked, chances, place = trees.best(nodes, odds, self._forecast_nodes)
+        draft = jax.tree.map(lambda field: field[:, : self.nodes], ranked.replace(count=None))
+        draft = draft.replace(count=jnp.minimum(ranked.count, self.nodes))
 
         forecast = self._forecast(drafts, nodes, chances, place)
         evidence, forecast = put_rows((state.evidence, state.forecast), requests.row, (evidence, forecast))
@@ -146,7 +157,7 @@ class Merged(Proposer):
         return draft, State(states, state.calibration, evidence, forecast)
 
     def _forecast(self, drafts: Sequence[Draft], nodes: trees.Pool, chances: Array, place: Array) -> Array:
-        """Describes the chosen nodes for the planner, and what the draft model has added to them."""
+        """Describes these nodes for the planner, and what the draft model has added to them."""
         model_free_odds = jnp.zeros(nodes.path.shape)
         model_levels = jnp.zeros(len(place), jnp.int32)
         model_guess = jnp.full(len(place), -1)

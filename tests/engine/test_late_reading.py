@@ -1,0 +1,60 @@
+"""Under the planner, a first token does not wait for the draft model to read the prompt."""
+
+import contextlib
+from unittest import mock
+
+from sdjax.core.runner.step_io import Launched
+from sdjax.core.speculation.planner import Setting
+from tests.support.helpers import core_of, generate, greedy, ids, plain_llm, shared_llm, tiny
+
+
+@contextlib.contextmanager
+def always_drafting():
+    """Yields an engine whose draft model runs in every step, and the list of its plans. A step has 32 tokens."""
+    llm = shared_llm(tiny(), {"method": "auto", "model": tiny(noise=0.02)})
+    scheduler, plans = core_of(llm).scheduler, []
+
+    def schedule(*arguments):
+        plans.append(type(scheduler).schedule(scheduler, *arguments))
+        return plans[-1]
+
+    setting = Setting(True, core_of(llm).runner.buckets.depths[-1])
+    choices = {"choose_setting": lambda _: setting, "nodes_to_verify": lambda probs, *_: (probs > 0).sum(1)}
+    with (
+        mock.patch.multiple(scheduler.policy.planner, **choices, best=setting, p_min=0.0, forget_text=lambda: None),
+        mock.patch.object(scheduler, "schedule", schedule),
+    ):
+        yield llm, plans
+
+
+def test_a_lone_prompt_is_read_from_its_last_chunk_on_and_then_drafted_for():
+    with always_drafting() as (llm, plans):
+        assert generate(llm, [ids(90)], greedy(40)) == generate(plain_llm(tiny()), [ids(90)], greedy(40))
+    drafting = [plan.drafting[0] for plan in plans if plan]
+    assert [bool(one.token_budget) for one in drafting[:3]] == [False, False, True]
+    assert drafting[2].drafts and not drafting[2].use_draft_model
+    assert drafting[6].use_draft_model
+    assert llm.spec_stats().tokens_per_step > 2
+
+
+def test_the_prompts_of_a_batch_are_read_with_the_target():
+    with always_drafting() as (llm, plans):
+        generate(llm, [ids(90), ids(5, seed=1)], greedy(4))
+    assert all(plan.drafting[0].token_budget for plan in plans[:3])
+
+
+def test_the_first_token_is_returned_before_the_first_draft_is_awaited():
+    awaiting = mock.patch.object(Launched, "read_forecast", autospec=True, side_effect=Launched.read_forecast)
+    with always_drafting() as (llm, plans), awaiting as awaited:
+        engine = llm.llm_engine
+        generate(llm, [ids(5)], greedy(3))
+        awaited.reset_mock()
+        engine.add_request("0", {"prompt_token_ids": ids(9, seed=2)}, greedy(12))
+        (first,) = engine.step()
+        assert len(first.outputs[0].token_ids) == 1
+        assert not awaited.called
+        (second,) = engine.step()
+        engine.abort_request("0")
+    assert awaited.call_count == 2
+    assert plans[-1].scheduled[0].tokens > 1
+    assert len(second.outputs[0].token_ids) > 2
