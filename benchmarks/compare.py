@@ -44,15 +44,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--no-bonus", type=int, metavar="K", help="and one of this depth without bonus tokens")
     parser.add_argument("--speculative-config", type=json.loads, action="append", default=[], help="and one with this")
     parser.add_argument("--transformers", action="store_true")
-    parser.add_argument("--llama-server", metavar="PATH", help="a native build of llama.cpp's server")
     parser.add_argument(
-        "--llama", nargs=3, action="append", default=[], metavar=("NAME", "GGUF", "FLAGS"), help="a server to time"
+        "--llama",
+        nargs=4,
+        action="append",
+        default=[],
+        metavar=("NAME", "SERVER", "GGUF", "FLAGS"),
+        help="time a native build of llama.cpp's server, or of a fork's",
     )
     args = parser.parse_args()
     if (args.k or args.no_bonus) and not args.draft:
         parser.error("-k and --no-bonus need --draft")
-    if bool(args.llama) != bool(args.llama_server):
-        parser.error("--llama and --llama-server go together")
     if (args.llama or args.transformers) and (args.batch_size, args.temperature) != ([1], [0]):
         parser.error("the peers run greedily at batch size 1")
     return args
@@ -91,9 +93,9 @@ def main() -> None:
         if max(args.batch_size) > 1:  # cheaper than repeating each batch that meets a new program
             for llm in engines.values():
                 llm.warmup()
-        for name, gguf, own in args.llama:
+        for name, server, gguf, own in args.llama:
             flags = shlex.split(f"--threads {thread_count()} --ctx-size {args.max_model_len} --cache-ram 0 {own}")
-            peers[name] = stack.enter_context(llama_server(args.llama_server, gguf, flags, args.max_tokens))
+            peers[name] = stack.enter_context(llama_server(server, gguf, flags, args.max_tokens))
         for file, temperature, size in itertools.product(args.prompts, args.temperature, args.batch_size):
             prompts = tokenize(first, bench.read_prompts(file, args.limit and -(-args.limit // size) * size))
             ratios = collections.defaultdict(list)

@@ -21,7 +21,8 @@ def llama_server(program: str, gguf: str, flags: Sequence[str], max_tokens: int)
         (prompt,) = prompts
         settings = {"n_predict": max_tokens, "temperature": 0, "top_k": 1, "cache_prompt": False, "return_tokens": True}
         reply = _ask(url, "completion", {"prompt": prompt, **settings})
-        clock, tokens = reply["timings"], reply["tokens"]
+        clock = reply["timings"]
+        tokens = reply.get("tokens") or [-1] * clock["predicted_n"]  # ik_llama.cpp gives only their count.
         steps = len(tokens) - 1 - clock.get("draft_n_accepted", 0)
         return Timing(len(prompt), clock["prompt_ms"] / 1e3, clock["predicted_ms"] / 1e3, [tokens], steps)
 

@@ -101,9 +101,7 @@ class EngineCore:
         if self._image_arrivals.ids and (failed := self._await_towers()):
             return failed
         self._timer.enter(bool(self._in_flight or self._unlearned), len(self.runner.compiler))
-        if self._unlearned:
-            (drafting, output), self._unlearned = self._unlearned, None
-            self._learn(drafting, output, waited=drafting.is_drafting())
+        self._learn_late()
         is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._drafts_on_host()
         previous, self._in_flight = self._in_flight, None
         plan = self._schedule(previous is not None) if is_async or not previous else None
@@ -197,7 +195,14 @@ class EngineCore:
         """Returns whether the step has a first token, which can go out while the draft model still reads its prompt."""
         if not self.runner.buckets.depths or self._grammars or self._host_drafter:
             return False
-        return any(update.start for update in updates) and any(one.token_budget for one in plan.drafting)
+        has_first_token = any(update.start and not update.finish for update in updates)
+        return has_first_token and any(one.token_budget for one in plan.drafting)
+
+    def _learn_late(self) -> None:
+        """Learns from the step whose tokens have outrun its drafter, if there is one."""
+        if self._unlearned:
+            (launched, output), self._unlearned = self._unlearned, None
+            self._learn(launched, output, waited=launched.is_drafting())
 
     def _learn(self, launched: Launched, output: StepOutput, waited: bool) -> None:
         """Waits for a step's drafts, and tells the policy of the step. `waited` says that it was still running."""
@@ -312,6 +317,7 @@ class EngineCore:
             encoder.forget()
 
     def reset_draft_history(self) -> None:
+        self._learn_late()
         self.runner.forget()
         if self._host_drafter:
             self._host_drafter.proposer.reset()

@@ -19,7 +19,7 @@ class DraftBudget(struct.PyTreeNode):
 
     use_draft_model: Bool[Array, " all_rows"]  # whom it drafts for, by `row`
     p_min: Float[Array, ""]  # a path that is less likely than this does not pay for another level
-    p_cut: Float[Array, ""]  # a node that is less likely than this is not verified
+    p_cut: Float[Array, ""]  # a node that is less likely than this is seldom verified
     depth: int = struct.field(pytree_node=False)  # the most levels; 0 leaves only the model-free drafters
 
 

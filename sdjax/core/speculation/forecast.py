@@ -17,7 +17,7 @@ class Forecast(NamedTuple):
     accept_probs: np.ndarray  # The node is accepted, with all its ancestors, with this probability.
     min_depths: np.ndarray  # The draft model has to go this deep to find it. It is 0 if a model-free drafter has it.
     model_free_probs: np.ndarray  # The model-free drafters alone give it this probability.
-    depth: int  # The draft model went this deep.
+    depth: int  # The draft model went this deep. A tree's last level is missed if all its nodes were dropped.
     scope: Hashable = None
     guess: int = -1  # This is the draft model's likeliest first token, or -1 if it drafted none.
 

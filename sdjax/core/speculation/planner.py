@@ -5,9 +5,9 @@ probabilities of the nodes that it verifies. `CostModel` gives its time. Both de
 
 - Each step verifies the likeliest nodes of the whole batch, for as long as a node yields more than the engine writes,
   at its present rate, in the time that the node adds.
-- Every few steps, or when the load or the draft model's backlog has doubled, a review replays recent drafts at today's
-  costs and load under each `Setting`, and keeps the fastest. A setting says whether the model-free drafters run, and
-  how deep the draft model goes. A head counts as a draft model.
+- Every few steps, or when the load or a running draft model's backlog has doubled, a review replays recent drafts at
+  today's costs and load under each `Setting`, and keeps the fastest. A setting says whether the model-free drafters
+  run, and how deep the draft model goes. A head counts as a draft model.
 
 **The state machine.** A paused drafter leaves no drafts to be judged by, and a kind of step that never runs has no
 known cost. So each review also chooses the state until the next one:
@@ -129,7 +129,9 @@ class Planner:
     def choose_setting(self, traffic: Traffic) -> Setting:
         """Begins a step, and returns the drafters that run in it."""
         self._steps_to_review -= 1
-        has_doubled = traffic.requests > 2 * self._reviewed_requests or traffic.backlog > 2 * self._reviewed_backlog + 1
+        has_doubled = traffic.requests > 2 * self._reviewed_requests
+        if (self.exploring or self.best).depth:  # Reading a long prompt may not pay.
+            has_doubled |= traffic.backlog > 2 * self._reviewed_backlog + 1
         if self._timed_steps < _MIN_SAMPLES:
             self.exploring = self._while_untimed(traffic)
         elif self._steps_to_review <= 0 or has_doubled:

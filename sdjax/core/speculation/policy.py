@@ -345,7 +345,7 @@ class AdaptiveDrafts(FixedDrafts):
 
     def _backlog_share(self, served: list[Sequence]) -> float:
         """Returns how many tokens the draft model has to read, for each that these sequences may still write."""
-        if not served:
+        if not served or self.limits.drafter.reads_features:  # A head reads every token anyway.
             return 0
         return sum(map(self._backlog_of, served)) / sum(sequence.limit - len(sequence.tokens) for sequence in served)
 

@@ -49,7 +49,12 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
   set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
   add_kernels(block_kernels avx2 ${avx2})
   add_kernels(block_kernels avx512 ${avx512})
-  add_kernels(block_kernels avx512_vnni ${avx512} -mavx512vnni -mavx512bf16) # Only FP8 uses the latter, if asked to.
+  # Only FP8 uses BF16 instructions there, and only where matrices.py asks for them.
+  check_cxx_compiler_flag(-mavx512bf16 has_mavx512bf16)
+  if(has_mavx512bf16)
+    set(bf16 -mavx512bf16)
+  endif()
+  add_kernels(block_kernels avx512_vnni ${avx512} -mavx512vnni ${bf16})
   add_kernels(kernels avx2 ${avx2})
   add_kernels(kernels avx512 ${avx512})
   add_kernels(kernels avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)

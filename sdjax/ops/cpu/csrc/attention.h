@@ -5,7 +5,8 @@
 //
 // A node's ancestors lie scattered among its tree's slots, yet it has to get the very bits that plain decoding would.
 // So each sum runs through the cache in order, where a hidden slot adds zero, and it is only ever rescaled by a power of
-// two, which rounds nothing. It then makes no difference where the blocks begin.
+// two, which rounds nothing. It then makes no difference where the blocks begin, unless a key outscores all before it
+// by so much that their weights underflow, which takes a factor of 2^120.
 #pragma once
 
 #include "handlers.h"
