@@ -21,6 +21,7 @@ from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
 from sdjax.core.runner import vision_plan
 from sdjax.core.speculation.planner import Setting
 from sdjax.lora.request import LoRARequest
+from tests.gguf_files import quantized
 from tests.support.adapters import adapter
 from tests.support.assistants import gemma_assistant, with_mtp_head
 from tests.support.exports import FORMATS, exported, with_mxfp4_experts
@@ -116,6 +117,7 @@ if "SDJAX_TEST_REQUESTS" in os.environ:
     FAMILY_OF["int4 experts"], MODEL_OPTIONS["int4 experts"] = "qwen3_moe", MODEL_OPTIONS["suffix"]
     FAMILY_OF["int8 experts"], MODEL_OPTIONS["int8 experts"] = "granitemoe", MODEL_OPTIONS["recycle"]
     ENGINES |= {"int4 experts": ENGINES["qwen3_moe"], "int8 experts": ENGINES["granitemoe"]}
+    ENGINES["gguf"] = lambda: (AUTO | {"model": quantized("llama", ("Q8_0",), vocab_size=256)[0]}, SMALL)
 
 
 def random_request(rng, stems, loras):
@@ -331,6 +333,8 @@ def check_random_workloads(name):
     folder = with_tokenizer(exported(base, FORMAT_OF[name])[0] if name in FORMAT_OF else base)
     folder = SEEING[name]() if name in SEEING else folder
     shared = MODEL_OPTIONS.get(name, {})
+    if name == "gguf":
+        folder, shared = quantized("llama", vocab_size=256)[0], BFLOAT16 | {"tokenizer": folder}
     loras = [LoRARequest(str(n), n, adapter(base, n)) for n in (1, 2, 3) if "enable_lora" in shared]
     llm = small_llm(
         folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options | shared

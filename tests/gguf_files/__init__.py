@@ -37,9 +37,14 @@ def write(file, metadata, tensors, **options):
 
 
 @functools.cache
-def quantized(family, kinds=("Q8_0", "Q4_0", "Q5_1")):
+def quantized(family, kinds=("Q8_0", "Q4_0", "Q5_1"), vocab_size=None):
     """Returns a file whose matrices take these types in turn, and one with their decoded values."""
     metadata, tensors = read(STORED / f"{family}.gguf")
+    if vocab_size:
+        rng = np.random.default_rng(0)
+        metadata |= {f"{family}.vocab_size": vocab_size, f"{family}.context_length": 256}
+        for name in sorted(tensors.keys() & {"token_embd.weight", "output.weight"}):
+            tensors[name] = np.float32(rng.normal(0, tensors[name].std(), (vocab_size, tensors[name].shape[1])))
     packed, decoded = dict(tensors), dict(tensors)
     matrices = [name for name, values in tensors.items() if values.ndim > 1 and values.shape[-1] % 32 == 0]
     for index, name in enumerate(matrices):
