@@ -43,19 +43,19 @@ def on_a_known_machine(llm):
 def conversation(server, llm, prompt, key="first", **fields):
     """Returns all that can be seen of one request: each step's draft, verified nodes and tokens, and the usage."""
     core, steps = core_of(llm), []
-    update = core.scheduler.update
+    take_tokens = core.scheduler.take_tokens
 
     def noting(*result):
         plan, _ = core.scheduler._in_flight[0]
         drafts = core.runner.read_drafts()
-        updates = update(*result)
+        updates = take_tokens(*result)
         steps.extend((drafts.of(work.row), work.tokens) for work in plan.scheduled if work.logits)
         steps.extend(one.tokens for one in updates)
         return updates
 
     body = {"prompt": prompt, "max_tokens": 120, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}} | fields
-    with mock.patch.object(core.scheduler, "update", noting):
+    with mock.patch.object(core.scheduler, "take_tokens", noting):
         status, text = ask(server, "/v1/completions", body, **{"x-api-key": key})
     *chunks, last = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
     sent = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
