@@ -187,7 +187,8 @@ class Replay:
             reads_features=has_draft_model and machine.has_head,
         )
         tokens = 2048 if machine.buckets else 256
-        depths = (0, 3, 5) if machine.buckets and not machine.has_head else (0, 5 if machine.buckets else CPU_DEPTH)
+        on_gpu = (0, 5) if machine.has_head else (0, 3, 5)
+        depths = on_gpu if machine.buckets else (0, CPU_DEPTH)
         sizes = Limits(rows=32, tokens=tokens, num_pages=2048, page_size=16, max_model_len=2048, drafter=limits)
         return _Sizes(sizes, depths if has_draft_model else (0,), machine.buckets)
 

@@ -334,10 +334,8 @@ def check_random_workloads(name):
     folder = SEEING[name]() if name in SEEING else folder
     shared = MODEL_OPTIONS.get(name, {})
     if name == "gguf":
-        folder, shared = (
-            quantized("llama", vocab_size=256)[0],
-            BFLOAT16 | {"tokenizer": folder, "skip_tokenizer_init": False},
-        )
+        shared = BFLOAT16 | {"tokenizer": folder, "skip_tokenizer_init": False}
+        folder = quantized("llama", vocab_size=256)[0]
     loras = [LoRARequest(str(n), n, adapter(base, n)) for n in (1, 2, 3) if "enable_lora" in shared]
     llm = small_llm(
         folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options | shared

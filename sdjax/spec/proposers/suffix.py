@@ -112,7 +112,7 @@ def _search(state: State, requests: Requests, count: int, depth: int) -> tuple[A
     store = state.store
     behind = requests.length[:, None] - 1 - jnp.arange(_MEASURED)[None, :]
     recent = jnp.where(behind >= 0, requests.tokens_at(behind), -2)
-    own_segment = state.own.at[requests.row, :1].get(mode="clip")
+    own_segment = requests.rows_of(state.own[:, :1])
     shown = (state.scopes[None, :] == requests.scope[:, None]) & (jnp.arange(len(store))[None, :] != own_segment)
 
     def search(shown: Array, tokens: Array, length: Array, recent: Array) -> Array:

@@ -58,7 +58,7 @@ int64_t packed_offset(int64_t pair, int64_t rows) {
 // A few rows of inputs, and the group of panels that they meet.
 template <class T>
 struct Tile {
-  const float* x;  // It is as `pack` lays it out.
+  const float* x;  // It is as `pack_row` lays it out.
   const T* w;
   float* out;
   int64_t panel_stride, out_stride;
