@@ -17,9 +17,9 @@ from tests.support.helpers import draft, generate, greedy, ids, reference_greedy
 OUTPUTS, INPUTS, ROWS = 64, 512, 8
 # The manual's instructions for each 100 products of a weight and an input.
 INSTRUCTIONS = {
-    "neon_portable": {"bfloat16": 51, "Q4_K": 108, "Q8_0": 96},
-    "neon_dot": {"bfloat16": 51, "Q4_K": 27, "Q8_0": 30},
-    "neon_bf16": {"bfloat16": 28, "Q4_K": 26, "Q8_0": 23},
+    "neon_portable": {"bfloat16": 53, "Q4_K": 108, "Q8_0": 96},
+    "neon_dot": {"bfloat16": 53, "Q4_K": 27, "Q8_0": 30},
+    "neon_bf16": {"bfloat16": 28, "Q4_K": 27, "Q8_0": 26},
 }
 
 

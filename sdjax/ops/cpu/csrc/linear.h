@@ -136,19 +136,20 @@ void multiply(const Tile<BFloat16>& t) {
   for (int panel = 0; panel < kGroup; panel += kPanels) {
     const BFloat16* w = t.w + panel * stride;
     Prefetcher<kPanels, BFloat16> prefetcher(t, w);
-    const float* x = t.x;
     float* out = t.out + panel * kPanel;
     Vec sums[Rows][kVectors];
     UNROLL for (int r = 0; r < Rows; r++)
       UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = t.accumulate ? load<Vec>(out + r * t.out_stride + v * kLanes) : Vec{};
-    for (int pair = 0; pair < t.pairs; pair++, w += kLine, x++) {
-      if (pair % kBlockPairs == 0) x = t.x + packed_offset<BFloat16>(pair, Rows);
-      prefetcher.advance();
-      Bits weights[kVectors];
-      UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Bits>(w + v * kLanes / kPanel * stride + 2 * (v * kLanes % kPanel));
-      UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int v = 0; v < kVectors; v++)
-          sums[r][v] = add_bfloat16_products(sums[r][v], weights[v], Bits{} + load<uint32_t>(x + r * kRowWords));
+    for (int first = 0; first < t.pairs; first += kBlockPairs) {
+      const float* x = t.x + packed_offset<BFloat16>(first, Rows);
+      for (const float* end = x + std::min(kBlockPairs, t.pairs - first); x != end; w += kLine, x++) {
+        prefetcher.advance();
+        Bits weights[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Bits>(w + v * kLanes / kPanel * stride + 2 * (v * kLanes % kPanel));
+        UNROLL for (int r = 0; r < Rows; r++)
+          UNROLL for (int v = 0; v < kVectors; v++)
+            sums[r][v] = add_bfloat16_products(sums[r][v], weights[v], Bits{} + load<uint32_t>(x + r * kRowWords));
+      }
     }
     UNROLL for (int r = 0; r < Rows; r++)
       UNROLL for (int v = 0; v < kVectors; v++) store(out + r * t.out_stride + v * kLanes, sums[r][v]);
