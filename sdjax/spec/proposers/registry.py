@@ -210,7 +210,8 @@ def _under_auto(checkpoint: DrafterCheckpoint, method: str, on_cpu: bool) -> Dra
     options = checkpoint.options
     nodes = options.num_tree_nodes or (None if on_cpu else 32)
     if on_cpu and method == "draft_model":
-        checkpoint = dataclasses.replace(checkpoint, usual_depth=_CPU_DEPTH, level_nodes=_CPU_LEVEL_NODES)
+        level_nodes = None if nodes else _CPU_LEVEL_NODES
+        checkpoint = dataclasses.replace(checkpoint, usual_depth=_CPU_DEPTH, level_nodes=level_nodes)
         nodes = nodes or _CPU_NODES
     own = dataclasses.replace(options, num_speculative_tokens=None, num_tree_nodes=nodes)
     return dataclasses.replace(checkpoint, options=own, deepest=options.num_speculative_tokens)
