@@ -212,7 +212,9 @@ class Replay:
         if plan:
             self._results.append(self._execute(plan))
         if not (plan and self.machine.buckets and len(self._results) == 1):
-            self.scheduler.update(*self._results.popleft())
+            output, seconds = self._results.popleft()
+            self.scheduler.take_tokens(output)
+            self.scheduler.learn(output, seconds)
 
     def _execute(self, plan: SchedulerOutput) -> tuple[StepOutput, float]:
         """Returns a step's result, and the time that the planner sees."""

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """Owns the sequences and their rows. `schedule` plans a step, and `update` takes its result.
+    """Owns the sequences and their rows. `schedule` plans a step, and `take_tokens` takes its result.
 
     Sequences are served in order of arrival. When pages run out, drafts shrink. Then the latest sequence is preempted,
     and later recomputed.
@@ -124,14 +124,11 @@ class Scheduler:
         self._in_flight.append((plan, sequences))
         return plan
 
-    def update(self, output: StepOutput, seconds: float | None = None) -> list[SequenceUpdate]:
-        """Takes the oldest step's result, and its time if that is known. Returns what each sequence gained."""
-        updates = self.take_tokens(output)
-        self.learn(output, seconds)
-        return updates
-
     def take_tokens(self, output: StepOutput) -> list[SequenceUpdate]:
-        """Does the part of `update` that needs no forecast. `learn` has to follow before the next step is planned."""
+        """Takes the oldest step's tokens, and returns what each sequence gained.
+
+        It needs no forecast. `learn` has to follow before the next step is planned.
+        """
         self._taken = plan, sequences = self._in_flight.popleft()
         logprobs = logprobs_by_row(sequences, plan, output) if output.scored else None
         page_size = self.limits.page_size
@@ -162,7 +159,7 @@ class Scheduler:
         return updates
 
     def learn(self, output: StepOutput, seconds: float | None) -> None:
-        """Tells the policy of the step whose tokens were taken last."""
+        """Tells the policy of the step whose tokens were taken last, and of its time if that is known."""
         assert self._taken
         (plan, sequences), self._taken = self._taken, None
         next_plan = self._in_flight[0][0] if self._in_flight else None

@@ -42,7 +42,8 @@ class Device:
         if not async_scheduling:
             due, self.in_flight = self.in_flight, None
         if due:
-            self.scheduler.update(due)
+            self.scheduler.take_tokens(due)
+            self.scheduler.learn(due, None)
 
     def finish(self):
         while self.scheduler.sequences:

@@ -56,7 +56,8 @@ class Engine:
 
         drafts = sum(one.drafts for one in plan.drafting)
         milliseconds = 35 + 1.8 * sum(work.tokens for work in plan.scheduled) + self.drafting * drafts
-        self.scheduler.update(output, 1e-3 * milliseconds * self.rng.lognormal(0, 0.05))
+        self.scheduler.take_tokens(output)
+        self.scheduler.learn(output, 1e-3 * milliseconds * self.rng.lognormal(0, 0.05))
         self.milliseconds += milliseconds
         self.accepted += sum(accepted)
 

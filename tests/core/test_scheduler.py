@@ -32,7 +32,10 @@ def read(scheduler, plan, gains=None):
     """By default, every draft is accepted."""
     gains = [work.logits for work in plan.scheduled] if gains is None else gains
     zeros = [0] * len(gains)
-    return scheduler.update(StepOutput([[0] * gain for gain in gains], zeros, zeros, zeros))
+    output = StepOutput([[0] * gain for gain in gains], zeros, zeros, zeros)
+    updates = scheduler.take_tokens(output)
+    scheduler.learn(output, None)
+    return updates
 
 
 def step(scheduler, held=()):
