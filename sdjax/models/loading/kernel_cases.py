@@ -30,6 +30,8 @@ _PAGE, _PAGES = 16, 12
 # Between them, these take each height of tile that a kernel has.
 _PRODUCT_ROWS = (3, 13, 27, 50, 70)
 _EXPERT_TOKENS = (3, 13, 27, 70)
+# A case runs once. To choose among tilings of the reference's products would take a card far longer than it saves.
+_jit = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +133,7 @@ def _contents(pool: KVPool) -> np.ndarray:
 def _add_and_norm(inputs: Inputs) -> Any:
     size = inputs.shape.hidden_size
     x, update = jnp.asarray(inputs.activations(3, size)), jnp.asarray(inputs.wide(4, 3, size))
-    norm = jax.jit(functools.partial(Residual.total_and_norm, eps=1e-6, offset=0.5))
+    norm = _jit(functools.partial(Residual.total_and_norm, eps=1e-6, offset=0.5))
     return norm(Residual(x, update, inputs.backend), inputs.activations(size))
 
 
@@ -144,7 +146,7 @@ def _rotate_and_write(inputs: Inputs) -> Any:
     norms: Any = tuple(inputs.activations(shape.head_size) for _ in range(2 * shape.qk_norm))
     angles = jnp.asarray(np.stack([np.cos(angle), np.sin(angle)]))
     heads = Heads(parts, biases, norms, angles, 1e-6, inputs.dtype, shape.query_scale, shape.value_norm)
-    q, pool = jax.jit(KVPool.write)(inputs.pool(), slots, heads)
+    q, pool = _jit(KVPool.write)(inputs.pool(), slots, heads)
     return q, _contents(pool)
 
 
@@ -153,7 +155,7 @@ def _attention(inputs: Inputs) -> Any:
     shape, backend = inputs.shape, inputs.backend
     sinks: Any = 4 + 2 * inputs.wide(shape.heads) if shape.sinks else None  # These weigh about as much as all the keys.
 
-    @jax.jit
+    @_jit
     def attend(q: Array, pool: KVPool, counts: Array) -> Array:
         runs = Runs.of(counts, len(q))
         batch = TokenBatch.causal(runs, jnp.asarray(inputs.table), jnp.array([150, 37]), jnp.zeros(len(q), jnp.int32))
@@ -176,7 +178,7 @@ def _attention(inputs: Inputs) -> Any:
 def _keep_paths(inputs: Inputs) -> Any:
     cache = KVCache((inputs.pool(), inputs.pool()))
     root, path, depth = (np.array(values, np.int32) for values in ([14, 40], [[0, 2, 3, 5], [0, 1, 4, 0]], [3, 2]))
-    cache = jax.jit(functools.partial(KVCache.keep_paths, most=8))(cache, inputs.table, root, path, depth)
+    cache = _jit(functools.partial(KVCache.keep_paths, most=8))(cache, inputs.table, root, path, depth)
     pools: Any = cache.layers
     return list(map(_contents, pools))
 
@@ -200,7 +202,7 @@ def _through_experts(
 ) -> Any:
     """Runs tiles of every height, each with an expert that nobody chooses and a token of padding."""
     matrices = [make_concatenated([weight], dtype, backend) for weight in weights]
-    apply = jax.jit(functools.partial(apply_experts, stacking=stacking, activation=activation, backend=backend))
+    apply = _jit(functools.partial(apply_experts, stacking=stacking, activation=activation, backend=backend))
     rng, results = np.random.default_rng(1), []
     for tokens in _EXPERT_TOKENS:
         chosen = np.stack([np.full(tokens, 3), np.arange(tokens) % 2], axis=1).astype(np.int32)
@@ -214,7 +216,7 @@ def _quantized_products(shape: BlockShape, backend: Backend) -> Any:
     """Multiplies by tiles of every height."""
     rng = np.random.default_rng(0)
     matrix = make_concatenated([shape.form.random(136, shape.inputs)], shape.dtype, backend)
-    multiply, dtype = jax.jit(type(matrix).apply), backend.activation_dtype(shape.dtype)
+    multiply, dtype = _jit(type(matrix).apply), backend.activation_dtype(shape.dtype)
     results = [multiply(matrix, rng.normal(size=(rows, shape.inputs)).astype(dtype)) for rows in _PRODUCT_ROWS]
     if shape.has_experts:
         stacking = Stacking(4, 96, 128, 1)
@@ -242,7 +244,7 @@ def _convolution(inputs: Inputs) -> Any:
     old: Any = inputs.activations(slots, spec.channels), *inputs.wide(2, slots, heads)
     new: Any = 3 * inputs.wide(2, tokens, spec.channels + 2 * heads + 8), *inputs.wide(2, heads), taps
     sizes: Any = {"key_size": spec.key_size, "value_size": spec.value_size, "backend": inputs.backend}
-    convolve = jax.jit(functools.partial(convolve_batch, **sizes))
+    convolve = _jit(functools.partial(convolve_batch, **sizes))
     scored = convolve(
         Projected(*new), history, PendingInputs(RawInputs(*old), jnp.asarray(old_taps)), Neighbours(*first)
     )
@@ -264,14 +266,14 @@ def _recurrence(inputs: Inputs) -> Any:
     given = DeltaInputs(q, k, v, -g, beta)
     states = States(jnp.asarray(inputs.wide(3, group, spec.key_size, spec.value_size)), inputs.backend)
     spans = np.array([[2, 0, 3, 0], [1, 3, 0, 0], [0, 3, 37, 1]], np.int32)
-    out, states = jax.jit(advance, static_argnums=3)(states, given, spans, inputs.dtype)
+    out, states = _jit(advance, static_argnums=3)(states, given, spans, inputs.dtype)
     results = [np.asarray(out)[:40], states.data]
 
     paths = [1]
     for node in range(1, tokens - 1):
         paths.append((paths[node // 2] | 1 << node) % 2**64)
     bits = np.array([0, *paths], np.uint64).view(np.int32).reshape(tokens, 2)
-    score = jax.jit(score_nodes, static_argnames="width")
+    score = _jit(score_nodes, static_argnames="width")
     for nodes in (15, 31, 39):
         scored = score(states, given, bits, np.array([[2, 1, nodes, 0]], np.int32), width=nodes)
         results.append(np.asarray(scored)[1 : 1 + nodes])
