@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import sdjax
-from sdjax._utils.versions import NEWEST_PAIR
+from sdjax._utils.versions import NEWEST_PAIR, installed_versions
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -81,3 +81,11 @@ def test_the_lock_holds_no_address_path_or_local_build():
 
 def test_the_changelog_has_this_version():
     assert f"\n## {sdjax.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
+
+
+def test_of_two_copies_the_version_is_that_of_the_one_which_is_imported(tmp_path, monkeypatch):
+    for version in ("1.0", "2.0"):
+        (folder := tmp_path / version / f"twice-{version}.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: twice\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path / version)
+    assert installed_versions(["twice", "never-installed"]) == {"twice": "2.0"}

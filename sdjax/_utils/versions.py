@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import sys
+from collections.abc import Iterable
 
 from sdjax._utils.command import IS_COMMAND
 
@@ -10,11 +11,14 @@ from sdjax._utils.command import IS_COMMAND
 NEWEST_PAIR = ("jax==0.12.1", "flax==0.12.12") if sys.version_info >= (3, 12) else ("jax==0.10.2", "flax==0.12.8")
 
 
+def installed_versions(packages: Iterable[str]) -> dict[str, str]:
+    """Returns the version of each package that is installed. Of two copies, it is that of the one which is imported."""
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in packages}
+    return {name: distribution.version for name, distribution in found.items() if distribution}
+
+
 def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+    return installed_versions([package]).get(package, "(not installed)")
 
 
 try:

@@ -1,22 +1,23 @@
 """The versions and settings that a report was made with, as plain data."""
 
 import dataclasses
-import importlib.metadata
 import json
 import os
 import platform
 from typing import Any
 
+import sdjax
+from sdjax._utils.versions import installed_versions
 from sdjax.config import SpeculativeConfig
 from sdjax.llm import LLM
 
-_PACKAGES = ("sdjax", "jax", "jaxlib", "flax", "transformers")
+_PACKAGES = ("jax", "jaxlib", "flax", "transformers")
 _LEFT_OUT = ("hf_token", "weights")  # A report is made to be published, and is no place for arrays.
 _LONGEST = 200  # An object of the user's is described in so many characters.
 
 
 def versions() -> dict[str, str]:
-    return {name: importlib.metadata.version(name) for name in _PACKAGES} | {"python": platform.python_version()}
+    return {"sdjax": sdjax.__version__, **installed_versions(_PACKAGES), "python": platform.python_version()}
 
 
 def describe_engine(llm: LLM) -> dict[str, Any]:

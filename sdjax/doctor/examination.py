@@ -1,6 +1,5 @@
 """Runs the checks in a worker process, so that a crash or a hang of the device costs one check and not the report."""
 
-import importlib.metadata
 import multiprocessing
 import os
 import platform
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 import sdjax
+from sdjax._utils.versions import installed_versions
 from sdjax.core.compilation.compile_threads import SPARE
 from sdjax.doctor import checks
 from sdjax.doctor.checks import Check, Skipped
@@ -36,9 +36,8 @@ class Finding(NamedTuple):
 
 def versions() -> dict[str, str]:
     """Returns the versions of the system, and of the packages that matter to a bug report."""
-    installed = {one.name.lower().replace("_", "-"): one.version for one in importlib.metadata.distributions()}
     own = {"sdjax": sdjax.__version__, "python": platform.python_version(), "system": platform.platform()}
-    return own | {name: installed[name] for name in _PACKAGES if name in installed}
+    return own | installed_versions(_PACKAGES)
 
 
 def settings() -> dict[str, str]:

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 import hashlib
-import importlib.metadata
 import os
 import sys
 import types
@@ -16,6 +15,8 @@ import numpy as np
 from jax._src.lib import xla_client
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.tree_util import PyTreeDef
+
+from sdjax._utils.versions import installed_versions
 
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes", "triton")
@@ -82,8 +83,8 @@ def _global_value(holder: Any) -> Any:
 
 @functools.cache
 def _versions() -> tuple[str, ...]:
-    found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES)
-    return (sys.version, *(library.version if library else "" for library in found))
+    installed = installed_versions(_LIBRARIES)
+    return (sys.version, *(installed.get(name, "") for name in _LIBRARIES))
 
 
 @functools.cache
