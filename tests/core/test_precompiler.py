@@ -135,7 +135,7 @@ def test_under_the_planner_a_reply_starts_without_drafts_and_gains_them(drafter)
 
 @pytest.mark.quick
 def test_a_new_request_waits_for_its_programs_while_other_replies_go_on():
-    llm = cold_llm()
+    llm = cold_llm(async_scheduling=False)
     engine, last = llm.llm_engine, {}
 
     def step():

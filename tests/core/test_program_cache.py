@@ -265,7 +265,7 @@ def test_a_users_proposer_is_traced_each_time_and_compiled_when_what_it_does_has
     traced, _ = work()
     monkeypatch.setitem(globals(), "GUESS", expected[1])
     assert accepted() == 1
-    assert work() == (traced, 1)
+    assert work() == (traced, 1 if jax.default_backend() == "cpu" else 2)  # A GPU also has the fused step.
 
 
 def test_equal_code_that_reads_other_arguments_is_another_program(work):

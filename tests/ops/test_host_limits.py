@@ -126,6 +126,7 @@ def test_default_pools_never_add_up_to_more_than_there_is():
     assert default_pool() == 4 * GIB
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a pool in the host's memory is claimed")
 def test_an_engine_holds_its_claim_until_it_is_shut_down():
     with small_llm(tiny()) as llm:
         assert claims.promised() == {os.getpid(): llm.llm_engine.info.kv_cache_tokens * 2 * 2 * 2 * 16 * 4}
