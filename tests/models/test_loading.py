@@ -11,6 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 from sdjax import LLM
 from sdjax.models import Checkpoint, load_model
+from sdjax.models.loading.tensors import unstored_floats
+from sdjax.ops.quant.rounding import round_to_blocks, rounded_noise
 from tests.support.helpers import copy_of, generate, greedy, ids, reference_model, small_llm, tiny, with_tokenizer
 
 pytestmark = pytest.mark.quick
@@ -135,6 +137,21 @@ def test_dummy_weights_need_only_a_config(tmp_path):
     with pytest.raises(ValueError, match=r"neither model\.safetensors nor"):
         small_llm(tmp_path)
     assert len(generate(small_llm(tmp_path, load_format="dummy"), [ids(9)], greedy(5))[0]) == 5
+
+
+def test_a_large_dummy_matrix_takes_no_memory_and_has_rows_that_differ():
+    weight = unstored_floats("dummy").read("mlp.experts.down_proj", (4, 4096, 1024))
+    start, end = np.lib.array_utils.byte_bounds(weight)
+    assert end - start < weight.nbytes / 10
+    assert len({row.tobytes() for expert in weight for row in expert}) == 4 * 4096
+    assert weight[-1].astype(np.float32).std() == pytest.approx(0.02, rel=0.02)
+
+
+def test_rounded_dummy_weights_have_the_form_and_the_spread_of_real_ones():
+    weight = unstored_floats("dummy").read("mlp.experts.down_proj", (2, 1200, 2048))
+    repeated, whole = rounded_noise(weight, "int4"), round_to_blocks(weight, "int4")
+    assert (repeated.form, repeated.shape) == (whole.form, whole.shape)
+    assert repeated[1].decoded().std() == pytest.approx(whole[1].decoded().std(), rel=0.02)
 
 
 def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(tmp_path):

@@ -18,7 +18,7 @@ from sdjax.ops.low_rank import LowRank
 from sdjax.ops.norm import Residual, rms_norm, with_offset
 from sdjax.ops.quant.block_matrix import ConcatenatedMatrix
 from sdjax.ops.quant.block_weights import Blocks, GroupIsCut, Weight, decoded
-from sdjax.ops.quant.rounding import abstract_rounded, round_to_blocks
+from sdjax.ops.quant.rounding import abstract_rounded, round_to_blocks, rounded_noise
 from sdjax.ops.sharded import abstract_matrix, make_sharded
 from sdjax.platform import memory
 
@@ -36,6 +36,7 @@ class WeightSource:
     prefix: str = ""
     rounding: str | None = None  # Matrices of floats are rounded to this: "int8", or an encoding of `Blocks`.
     abstract: bool = False  # Each weight is only a shape and a type.
+    is_random: bool = False  # The weights are only noise, so a matrix may repeat its rows.
     # An embedding then stays in the host's memory. A head is held in pieces, since XLA needs room for a copy of the
     # largest matrix while it compiles.
     saves_memory: bool = False
@@ -101,7 +102,9 @@ class WeightSource:
     def _rounded(self, weight: Weight) -> Weight:
         if isinstance(weight, Blocks) or not (encoding := self.block_encoding):
             return weight
-        return abstract_rounded(weight.shape, encoding) if self.abstract else round_to_blocks(weight, encoding)
+        if self.abstract:
+            return abstract_rounded(weight.shape, encoding)
+        return (rounded_noise if self.is_random else round_to_blocks)(weight, encoding)
 
     def vector(self, parts: Sequence[np.ndarray]) -> Any:
         """Joins small tensors into one array on the device, in the activations' type."""

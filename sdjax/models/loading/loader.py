@@ -130,7 +130,15 @@ def load_decoder(
     tensors = open_decoder_tensors(checkpoint, config, load_format)
     config = _untied_if_apart(config, tensors)
     abstract = load_format == SHAPES_ONLY
-    source = WeightSource(tensors.read, dtype, backend, rounding=rounding, abstract=abstract, saves_memory=saves_memory)
+    source = WeightSource(
+        tensors.read,
+        dtype,
+        backend,
+        rounding=rounding,
+        abstract=abstract,
+        is_random=load_format == "dummy",
+        saves_memory=saves_memory,
+    )
     model = (config.decoder or Decoder)(config, source)
     if shortlist:
         model.add_shortlist(source, shortlist)

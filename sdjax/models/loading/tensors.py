@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import zlib
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Protocol
@@ -210,7 +211,7 @@ class _Module(Module):
 
 
 class _Random:
-    """Random tensors, which repeat one array of noise: as good for timing as fresh noise, and as quick as a copy."""
+    """Random tensors, which are views of one array of noise: as good for timing as fresh noise, and far quicker."""
 
     def __init__(self, sample: Callable[[str, tuple[int, ...]], Blocks | None]) -> None:
         """Draws the noise. `sample` gives a few rows of each weight that the checkpoint has quantised."""
@@ -222,7 +223,7 @@ class _Random:
             return np.ones(shape, self._noise.dtype)
         if rows := self._sample(name, shape):
             return rows[np.resize(np.arange(len(rows)), shape[:-1])]
-        return np.resize(np.roll(self._noise, zlib.crc32(name.encode())), shape)
+        return _rows_from(np.roll(self._noise, zlib.crc32(name.encode())), shape)
 
     def read_ids(self, name: str, size: int) -> np.ndarray:
         return np.zeros(size, np.int64) if name == "d2t" else np.arange(size)
@@ -235,6 +236,14 @@ class _Random:
 
     def check_all_read(self) -> None:
         pass
+
+
+def _rows_from(noise: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns a view of the noise with this shape. Its rows overlap if the noise is too short for them all."""
+    count, width = math.prod(shape[:-1]), math.prod(shape[-1:])
+    enough = np.resize(noise, max(len(noise), width + count))
+    stride = min(width, (len(enough) - width) // count)
+    return np.lib.stride_tricks.sliding_window_view(enough, width)[::stride][:count].reshape(shape)
 
 
 class _Shapes(_Random):

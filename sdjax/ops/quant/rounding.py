@@ -22,7 +22,7 @@ _REFITS = 3
 def round_to_blocks(weight: np.ndarray | Array, encoding: str) -> Blocks:
     """Rounds a weight of [..., outputs, inputs] to this encoding. The result is on the host."""
     rows = weight.reshape(-1, weight.shape[-1])
-    step = max(1, _AT_ONCE // rows.shape[1])
+    step = _rows_at_once(rows)
     pieces = []
     in_flight: collections.deque[Blocks] = collections.deque()
     for start in range(0, len(rows), step):
@@ -33,10 +33,21 @@ def round_to_blocks(weight: np.ndarray | Array, encoding: str) -> Blocks:
     return reshaped(concatenate(pieces), *weight.shape[:-1])
 
 
+def rounded_noise(weight: np.ndarray, encoding: str) -> Blocks:
+    """Rounds the first rows of a random weight and repeats them, which takes little more time than a copy."""
+    rows = weight.reshape(-1, weight.shape[-1])
+    first = round_to_blocks(rows[: _rows_at_once(rows)], encoding)
+    return first[np.resize(np.arange(len(first)), weight.shape[:-1])]
+
+
 def abstract_rounded(shape: tuple[int, ...], encoding: str) -> Blocks:
     """Returns what `round_to_blocks` would, with arrays that take no memory."""
     row = jax.eval_shape(functools.partial(_round, encoding=encoding), jax.ShapeDtypeStruct((1, shape[-1]), np.float32))
     return each_array(lambda array: np.broadcast_to(np.zeros((), array.dtype), (*shape[:-1], array.shape[1])), row)
+
+
+def _rows_at_once(rows: np.ndarray | Array) -> int:
+    return max(1, _AT_ONCE // rows.shape[1])
 
 
 @functools.partial(jax.jit, static_argnames="encoding")
