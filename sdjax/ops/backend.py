@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from sdjax.ops import convolution, experts, matches, scores  # noqa: F401 (With the tables, they fill `OPERATIONS`.)
+from sdjax.ops import convolution, cut_off, experts, matches, scores  # noqa: F401 (They fill `OPERATIONS` too.)
 from sdjax.ops.cpu import native
 from sdjax.ops.cpu.table import CPU_TABLES
 from sdjax.ops.dispatch import AXIS, OPERATIONS, TABLES, WHOLE, Backend, KernelTable

@@ -74,7 +74,10 @@ class Matrix(abc.ABC):
 
     @abc.abstractmethod
     def take(self, rows: Int[Array, " n"]) -> Float[Array, "n inputs"]:
-        """Returns some rows of the matrix, as an embedding lookup does."""
+        """Returns some rows of the matrix, as an embedding lookup does.
+
+        An index that is out of range is padding, and gets any row or zeros.
+        """
 
     @abc.abstractmethod
     def dense(self) -> Float[Array, "outputs inputs"]:

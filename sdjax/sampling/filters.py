@@ -1,95 +1,24 @@
-"""top-k and top-p, by searching for the cut-off: several times cheaper than sorting the vocabulary."""
+"""top-k and top-p."""
 
-import functools
-from collections.abc import Callable
-
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
-from sdjax.platform.control import by_platform
-
-_BIN_BITS = 16
-_BIN_WIDTH = 2**-12  # A rough cut may also keep tokens that are up to 0.03% less likely than the last that it should.
-_INFINITY = 0x7F800000  # These are its bits.
+from sdjax.ops.cut_off import cut_off
+from sdjax.ops.dispatch import NO_KERNELS, Backend
 
 
 def top_k(
-    logits: Float[Array, "rows vocab"], k: Int[Array, " rows"], rough: bool = False
+    logits: Float[Array, "rows vocab"], k: Int[Array, " rows"], rough: bool = False, backend: Backend = NO_KERNELS
 ) -> Float[Array, "rows vocab"]:
     """Keeps the k best and their ties; k = 0 keeps all. Each row's largest logit must be 0."""
-    cut = _cut_off(logits, jnp.float32(1), k.astype(jnp.float32), rough)
+    cut = cut_off(logits, jnp.float32(1), k.astype(jnp.float32), rough, backend)
     return jnp.where((logits < cut) & (k > 0)[:, None], -jnp.inf, logits)
 
 
 def top_p(
-    logits: Float[Array, "rows vocab"], p: Float[Array, " rows"], rough: bool = False
+    logits: Float[Array, "rows vocab"], p: Float[Array, " rows"], rough: bool = False, backend: Backend = NO_KERNELS
 ) -> Float[Array, "rows vocab"]:
     """Keeps the fewest best that hold a share p of the probability. Each row's largest logit must be 0."""
     weights = jnp.exp(logits)
-    cut = _cut_off(logits, weights, p * weights.sum(1), rough)
+    cut = cut_off(logits, weights, p * weights.sum(1), rough, backend)
     return jnp.where((logits < cut) & (p < 1)[:, None], -jnp.inf, logits)
-
-
-def _cut_off(logits: Array, weights: Array, enough: Array, rough: bool) -> Float[Array, "rows 1"]:
-    """Returns the highest value such that the logits at or above it weigh `enough`.
-
-    If it may be `rough`, a GPU returns one that is a little lower, and takes four passes in place of sixteen.
-    """
-    distance, weights = jnp.abs(logits), jnp.broadcast_to(weights, logits.shape)
-    on_cpu = functools.partial(_exact_distance, _search_by_bits)
-    on_gpu = _rough_distance if rough else functools.partial(_exact_distance, _search_by_digits)
-    return -by_platform(distance, weights, enough, cpu=on_cpu, gpu=on_gpu)[:, None]
-
-
-def _exact_distance(search: Callable[..., Array], distance: Array, weights: Array, enough: Array) -> Array:
-    """Non-negative floats order as their bits do, so the search fixes the bits of the distance, highest first."""
-    found = search(jax.lax.bitcast_convert_type(distance, jnp.uint32), weights, enough)
-    return jax.lax.bitcast_convert_type(jnp.minimum(found, _INFINITY), jnp.float32)
-
-
-def _rough_distance(distance: Array, weights: Array, enough: Array) -> Array:
-    """Sorts the distances into bins, of which the last has all that are far. Returns the end of the right bin."""
-    last_bin = 2**_BIN_BITS - 1
-    bins = jnp.minimum(distance / _BIN_WIDTH, last_bin).astype(jnp.uint32)
-    found = _search_by_digits(bins, weights, enough, bits=_BIN_BITS, digit_bits=4)
-    return jnp.where(found < last_bin, (found + 1) * _BIN_WIDTH, jnp.inf)
-
-
-def _search_by_bits(distance: Array, weights: Array, enough: Array) -> UInt32[Array, " rows"]:
-    """Returns the largest distance such that those below it weigh less than `enough`. Each pass finds one bit."""
-
-    def narrow(found: Array, bit: Array) -> tuple[Array, None]:
-        short = jnp.where(distance < (found | bit)[:, None], weights, 0).sum(1) < enough
-        return jnp.where(short, found | bit, found), None
-
-    bits = 1 << jnp.arange(30, -1, -1, jnp.uint32)
-    return jax.lax.scan(narrow, jnp.zeros(len(distance), jnp.uint32), bits)[0]
-
-
-def _search_by_digits(
-    distance: Array, weights: Array, enough: Array, bits: int = 32, digit_bits: int = 2
-) -> UInt32[Array, " rows"]:
-    """Does the same for a GPU, where a pass costs its reading and a loop would cut the step's CUDA graph.
-
-    Each pass tries all the values of a digit at once, so there are few enough to unroll. With 4 bits to a digit in
-    place of 2, XLA takes three times as long to compile a pass.
-    """
-
-    def narrow(_: Array, search: tuple[Array, Array]) -> tuple[Array, Array]:
-        # Behind the barrier all passes look alike, so XLA compiles their kernels only once.
-        found, unit = jax.lax.optimization_barrier(search)
-        bounds = [found + digit * unit for digit in range(1, 2**digit_bits)]
-        short = [(below < enough).astype(jnp.uint32) for below in _weights_below(distance, weights, bounds)]
-        return found + sum(short) * unit, unit >> digit_bits
-
-    zeros = jnp.zeros(len(distance), jnp.uint32)
-    highest_unit = zeros + 2 ** (bits - digit_bits)
-    return jax.lax.fori_loop(0, bits // digit_bits, narrow, (zeros, highest_unit), unroll=True)[0]
-
-
-def _weights_below(distance: Array, weights: Array, bounds: list[Array]) -> list[Array]:
-    """Returns each row's weight below each bound. It is one reduction with several sums, so it reads a row once."""
-    terms = [jnp.where(distance < bound[:, None], weights, 0) for bound in bounds]
-    zeros = [jnp.zeros((), weights.dtype)] * len(terms)
-    return jax.lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), (1,))

@@ -80,10 +80,10 @@ def process(logits: Float[Array, "n vocab"], context: Context, processors: Logit
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
     logits = (logits - largest(logits, sampling.backend)) / temperature[:, None]  # shifted first, so nothing overflows
     if sampling.filtered:
-        rough = sampling.filters_roughly
+        search = sampling.filters_roughly, sampling.backend
         logits = jnp.where(logits < jnp.log(sampling.min_p)[:, None], -jnp.inf, logits)
-        logits = only_if((sampling.top_k > 0).any(), lambda x: filters.top_k(x, sampling.top_k, rough), logits)
-        logits = only_if((sampling.top_p < 1).any(), lambda x: filters.top_p(x, sampling.top_p, rough), logits)
+        logits = only_if((sampling.top_k > 0).any(), lambda x: filters.top_k(x, sampling.top_k, *search), logits)
+        logits = only_if((sampling.top_p < 1).any(), lambda x: filters.top_p(x, sampling.top_p, *search), logits)
     return logits
 
 

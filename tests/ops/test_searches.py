@@ -1,8 +1,10 @@
 """Searches of a vocabulary's scores and of earlier text, against NumPy and plain loops."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from sdjax.ops.cut_off import cut_off
 from sdjax.ops.matches import best_matches
 from sdjax.ops.scores import argmax, largest, sum_of_exponentials, top_k
 from tests.support.helpers import CPU_BUILDS, backend_or_skip
@@ -39,6 +41,23 @@ def test_nan_is_not_lost_and_leaves_the_tokens_in_range(backend):
     assert np.isnan(largest(scores, backend))[:, 0].tolist() == [True, True, True, False]
     assert np.isnan(sum_of_exponentials(scores, backend)).tolist() == [True, True, True, False]
     assert set(argmax(scores, backend).tolist()) <= set(range(301))
+
+
+@pytest.mark.parametrize("size", [5, 3001])
+def test_a_cut_off_is_where_the_sorted_logits_first_weigh_enough(backend, size):
+    rng = np.random.default_rng(0)
+    logits = np.float32(rng.normal(size=(48, size)) * rng.choice([0.01, 3, 40], (48, 1)))
+    logits[::3] = logits[::3].round()  # These have ties, also at the edges of the kernel's bands.
+    logits[::4, 3::2] = -np.inf
+    logits -= logits.max(1, keepdims=True)
+    weights = np.float32(rng.integers(1, 9, logits.shape))  # Their sums are exact in any order.
+    enough = np.float32(np.ceil(weights.sum(1) * rng.choice([1e-4, 0.01, 0.3, 0.9, 1, 1.1], 48)))
+
+    order = np.argsort(-logits, axis=1)
+    too_light = (np.take_along_axis(weights, order, 1).cumsum(1) < enough[:, None]).sum(1, keepdims=True)
+    falling = np.column_stack([np.take_along_axis(logits, order, 1), np.full(48, -np.inf)])
+    got = cut_off(jnp.asarray(logits), jnp.asarray(weights), jnp.asarray(enough), False, backend)
+    np.testing.assert_array_equal(got, np.take_along_axis(falling, too_light, 1))
 
 
 @pytest.mark.parametrize("segments", [0, 5])

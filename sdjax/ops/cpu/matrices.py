@@ -81,8 +81,7 @@ class PackedBlockMatrix(struct.PyTreeNode, Matrix):
         return self._call("experts", shape, x.astype(jnp.float32), self.panels, chosen, exact=self.is_exact)
 
     def take(self, rows: Array) -> Array:
-        rows = jnp.clip(rows, 0, self.shape[0] - 1).astype(jnp.int32)
-        return self._call("rows", (len(rows), self.shape[1]), self.panels, rows)
+        return self._call("rows", (len(rows), self.shape[1]), self.panels, rows.astype(jnp.int32))
 
     def dense(self) -> Array:
         return self.take(jnp.arange(self.shape[0]))

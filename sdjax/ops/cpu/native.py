@@ -31,7 +31,7 @@ _STORAGE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "int8": 3, "float8_
 _OPERATIONS = (
     *("linear", "attention", "experts", "advance", "score_nodes", "rotate_and_write", "low_rank"),
     *("norm", "add_and_norm", "gate", "clamped_swiglu", "softmax", "weighted_sum", "move_slots", "zeros"),
-    *("top_k", "sum_of_exponentials", "best_matches"),
+    *("top_k", "sum_of_exponentials", "cut_off", "best_matches"),
 )
 _BLOCK_OPERATIONS = ("block_linear", "block_experts", "block_rows")
 _SOURCES = Path(__file__).with_name("csrc")

@@ -133,6 +133,11 @@ def sum_of_exponentials(scores: Array, backend: Backend) -> Array:
     return kernel("sum_of_exponentials", backend.kernels, (len(scores),))(scores.astype(jnp.float32))
 
 
+def cut_off(logits: Array, weights: Array, enough: Array, rough: bool, backend: Backend) -> Array:
+    arguments = logits, jnp.broadcast_to(weights, logits.shape), enough
+    return kernel("cut_off", backend.kernels, (len(logits), 1))(*(one.astype(jnp.float32) for one in arguments))
+
+
 def best_matches(
     store: Array, shown: Array, tokens: Array, length: Array, recent: Array, count: int, backend: Backend
 ) -> Array:
@@ -152,7 +157,7 @@ _FOR_SAME_BITS = (
     rotate_and_write,
     rotate_queries,
 )
-_SEARCHES = (top_k, largest, argmax, sum_of_exponentials, best_matches)
+_SEARCHES = (top_k, largest, argmax, sum_of_exponentials, cut_off, best_matches)
 _ON_WHOLE_POOLS = (keep_paths, untouched_zeros)
 _ON_ANY_BACKEND = (make_matrix, make_block_matrix, tile_tokens, attention, advance_spans, score_spans)
 _OPERATIONS: dict[str, Any] = {

@@ -43,7 +43,7 @@ endfunction()
 add_kernels(block_kernels portable)
 add_kernels(kernels portable)
 
-# native.py reads a CPU's features from Linux.
+# processor.py reads a CPU's features from Linux.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)

@@ -1,6 +1,6 @@
 // Paged attention.
 //
-// The arguments are attention.py's Layout. A task is one tile and one KV head: it widens a block of keys
+// The arguments are layout.py's Layout. A task is one tile and one KV head: it widens a block of keys
 // and values once, and updates the running softmax of every query row from it.
 //
 // A node's ancestors lie scattered among its tree's slots, yet it has to get the very bits that plain decoding would.
@@ -73,7 +73,9 @@ inline float weigh(float* scores, int count, uint64_t seen, Softmax& row) {
   for (int p = 0; p < count; p += kLanes) best = maximum(best, load<Vec>(scores + p));
   const float top = maximum(Vec{} + row.top, nearest_whole(Vec{} + largest(best)))[0];
   for (int p = 0; p < count; p += kLanes) store(scores + p, select(lane_mask(seen >> p), weight_of(load<Vec>(scores + p), top), Vec{}));
-  return whole_power(Vec{} + (std::exchange(row.top, top) - top))[0];
+  const float fall = row.top - top;
+  row.top = top;
+  return whole_power(Vec{} + fall)[0];
 }
 
 // Folds the block into `rows` query rows, from `first` on.
@@ -160,7 +162,11 @@ class CacheReader {
     for (int p = 0; p < kBlock && start < end_; p++) {
       const int64_t page = std::clamp<int64_t>(table_[column], 0, a_.pages - 1);
       entries_[kBlock + p] = pool_ + ((page * a_.page_size + offset) * a_.kv_heads + head_) * 2 * a_.size;
-      if (start + p + 1 < end_ && ++offset == a_.page_size) column++, offset = 0;
+      if (start + p + 1 < end_) offset++;
+      if (offset == a_.page_size) {
+        column++;
+        offset = 0;
+      }
     }
   }
 

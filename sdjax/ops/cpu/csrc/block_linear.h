@@ -212,16 +212,17 @@ ffi::Error BlockExperts(Floats x, Bytes w, Ints chosen, ffi::Result<Floats> out,
   return multiply_blocks(format, w, x.dimensions()[2], exact, operands);
 }
 
-// An embedding lookup.
+// An embedding lookup. A row that is out of range is padding, and gets zeros at no cost.
 ffi::Error BlockRows(Bytes w, Ints rows, ffi::Result<Floats> out, Numbers numbers) {
   const int64_t inputs = out->dimensions()[1];
   if (!fits(numbers, w, inputs)) return ffi::Error::InvalidArgument("rows: the result does not fit the quantised weight");
   const Format format = load<Format>(numbers.begin());
   with_encoding(format.encoding, [&](auto constant) {
     pool().run(rows.element_count(), [&](int64_t index) {
-      const int64_t row = std::clamp<int64_t>(rows.typed_data()[index], 0, w.dimensions()[0] * kPanel - 1);
-      Widener<decltype(constant)::value> widener(format, w.typed_data() + row / kPanel * format.panel_bytes);
+      const int64_t row = rows.typed_data()[index];
       float block[kBlockInputs * kPanel], *to = out->typed_data() + index * inputs;
+      if (row < 0 || row >= w.dimensions()[0] * kPanel) return std::fill(to, to + inputs, 0.f);
+      Widener<decltype(constant)::value> widener(format, w.typed_data() + row / kPanel * format.panel_bytes);
       for (int64_t k = 0; k < inputs; k++) {
         if (k % kBlockInputs == 0) widener.widen_next(1, block);
         to[k] = block[k % kBlockInputs * kPanel + row % kPanel];

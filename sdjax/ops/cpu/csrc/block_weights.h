@@ -19,7 +19,7 @@ struct Section {
   explicit operator bool() const { return start >= 0; }
 };
 
-// block_matrix.py passes this as an array.
+// matrices.py passes this as an array.
 struct Format {
   Encoding encoding;
   int64_t inputs, group, super_group, zero, panel_bytes;

@@ -54,8 +54,16 @@ void experts(const float* x, int64_t sharing, int64_t inputs, const T* w, int64_
     for (int index = 0; index < tiles; index++) {
       const Members& tile = grouping.tiles[first + index];
       float results[kMaxRows * kWidth];
-      multiply_rows<T>(tile.count, {packed + tile.first * words, w + (tile.expert * panels + panel) * pairs * kLine, results,
-                                    pairs * kLine, kWidth, int(pairs), false, index, int(tiles), kGroup * pairs * kLine});
+      multiply_rows<T>(tile.count, {.x = packed + tile.first * words,
+                                    .w = w + (tile.expert * panels + panel) * pairs * kLine,
+                                    .out = results,
+                                    .panel_stride = pairs * kLine,
+                                    .out_stride = kWidth,
+                                    .pairs = int(pairs),
+                                    .accumulate = false,
+                                    .index = index,
+                                    .tiles = int(tiles),
+                                    .to_next_block = kGroup * pairs * kLine});
       for (int64_t r = 0; r < tile.count; r++)
         std::copy_n(results + r * kWidth, kWidth, out + (grouping.choices[tile.first + r] * panels + panel) * kPanel);
     }

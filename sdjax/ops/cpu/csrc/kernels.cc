@@ -4,6 +4,7 @@
 // A row's result never depends on the other rows or on the thread count: each sum is taken in one fixed order.
 
 #include "attention.h"
+#include "cut_off.h"
 #include "experts.h"
 #include "linear.h"
 #include "low_rank.h"
@@ -79,6 +80,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_move_slots, MoveSlots, ffi::Ffi::Bind().Arg<
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_top_k, TopK, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Ret<Ints>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_sum_of_exponentials, SumOfExponentials, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_cut_off, CutOff, ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sdjax_best_matches, BestMatches,
                               ffi::Ffi::Bind().Arg<Ints>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Ints>().Arg<Ints>().Arg<Ints>()

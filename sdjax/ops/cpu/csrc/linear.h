@@ -247,9 +247,16 @@ void linear(const float* x, int64_t rows, int64_t inputs, const T* w, int64_t pa
       const int64_t to_next_block = (pair + block < pairs ? block : kGroup * pairs - pair) * kLine;
       for (int tile = 0; tile < tiles; tile++) {
         const int64_t first = first_row(tile), count = first_row(tile + 1) - first;
-        multiply_rows<T>(count, {packed + first * words + packed_offset<T>(pair, count), w + (panel * pairs + pair) * kLine,
-                                 out + (first * panels + panel) * kPanel, pairs * kLine, panels * kPanel,
-                                 int(std::min(block, pairs - pair)), pair > 0, tile, int(tiles), to_next_block});
+        multiply_rows<T>(count, {.x = packed + first * words + packed_offset<T>(pair, count),
+                                 .w = w + (panel * pairs + pair) * kLine,
+                                 .out = out + (first * panels + panel) * kPanel,
+                                 .panel_stride = pairs * kLine,
+                                 .out_stride = panels * kPanel,
+                                 .pairs = int(std::min(block, pairs - pair)),
+                                 .accumulate = pair > 0,
+                                 .index = tile,
+                                 .tiles = int(tiles),
+                                 .to_next_block = to_next_block});
       }
     }
     const int64_t count = std::min(kWidth, scaled - group * kWidth);
