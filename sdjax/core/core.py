@@ -1,32 +1,28 @@
 """The core's loop: schedule a step, execute the model, sample tokens, and update the scheduler."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from sdjax.core.draft_editor import DraftEditor
 from sdjax.core.grammars import Constraint, Grammars
 from sdjax.core.host_drafter import HostDrafter
-from sdjax.core.host_drafts import attribute_nodes, revise
 from sdjax.core.image_arrivals import ImageArrivals
-from sdjax.core.messages import CoreInfo, CoreLoad, Finish, MemoryUse, NewSequence, SequenceUpdate
+from sdjax.core.messages import CoreInfo, CoreLoad, MemoryUse, NewSequence, SequenceUpdate
 from sdjax.core.runner.dummy_runs import DummyRun
 from sdjax.core.runner.model_runner import ModelRunner
 from sdjax.core.runner.precompiler import Precompiler
 from sdjax.core.runner.sleep_manager import SleepManager
 from sdjax.core.runner.step_io import Launched
 from sdjax.core.scheduler import Scheduler
-from sdjax.core.scheduler_output import HostDraft, NewDrafts, SchedulerOutput, StepOutput
+from sdjax.core.scheduler_output import SchedulerOutput, StepOutput
 from sdjax.core.sequence import Sequence
 from sdjax.core.speculation.policy import policy_for
 from sdjax.core.speculation.timer import StepTimer
 from sdjax.core.speculation.watch import AcceptanceWatch
-from sdjax.errors import ProposerError
 from sdjax.text.detokenizer import Vocabulary
 from sdjax.text.grammar_compiler import GrammarCompiler, GrammarSource
 from sdjax.text.stops import StopFinder
-
-logger = logging.getLogger(__name__)
 
 _MASK_WAIT = 0.005  # With nothing to run but slow grammars, a step waits this many seconds for a mask.
 
@@ -57,7 +53,7 @@ class EngineCore:
         self._grammar_compiler = compiler
         self._grammars = Grammars(runner.programs.mask_words)
         self._host_drafter = host_drafter
-        self._host_drafts: dict[int, HostDraft] = {}  # By id, these are the next drafts that are not just a drafter's.
+        self._editor = DraftEditor(self.scheduler, runner, self._grammars, host_drafter)
         self._timer = StepTimer()
         self._in_flight: Launched | None = None
         self._unlearned: tuple[Launched, StepOutput] | None = None  # Its tokens went out before its drafts were made.
@@ -88,8 +84,7 @@ class EngineCore:
     def abort(self, ids: Collection[int]) -> None:
         self.scheduler.abort(ids)
         self._grammars.remove(ids)
-        for one in ids:
-            self._host_drafts.pop(one, None)
+        self._editor.remove(ids)
 
     def step(self, show_compiling: bool = False) -> list[SequenceUpdate]:
         """Schedules and launches one step, and returns the updates of the step that it has read.
@@ -102,7 +97,7 @@ class EngineCore:
             return failed
         self._timer.enter(bool(self._in_flight or self._unlearned), len(self.runner.compiler))
         self._learn_late()
-        is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._drafts_on_host()
+        is_async = self.async_scheduling and not self._timer.wants_lone_step and not self._editor.needs_tokens_at_once()
         previous, self._in_flight = self._in_flight, None
         plan = self._schedule(previous is not None) if is_async or not previous else None
 
@@ -136,23 +131,6 @@ class EngineCore:
         self.abort([update.id for update in failed])
         return failed
 
-    def _drafts_on_host(self) -> bool:
-        """Returns whether the host has a hand in the next drafts, for which it needs each step's tokens at once."""
-        if self._host_drafter and not self.scheduler.policy.is_paused(len(self.scheduler.running)):
-            return any(sequence.speculates for sequence in self.scheduler.sequences.values())
-        return self._revising_pays()
-
-    def _revising_pays(self) -> bool:
-        """Returns whether steps should run one at a time, so that the host can add what grammars force to drafts.
-
-        That costs every sequence a little, and is worth it when at least half of them have a grammar.
-        """
-        if not self._grammars or not self.scheduler.limits.drafter.takes_host_drafts:
-            return False
-        running = self.scheduler.running
-        guided = sum(sequence.given.grammar is not None and sequence.speculates for sequence in running)
-        return 2 * guided >= max(1, len(running))
-
     def _schedule(self, step_in_flight: bool) -> SchedulerOutput | None:
         """Returns the next step's plan, leaving out the sequences that wait for a mask or a program."""
         held: set[int] = set()
@@ -174,21 +152,15 @@ class EngineCore:
         waited = not launched.is_ready()
         output = launched.read()
         updates = self.scheduler.take_tokens(output)
+        self._editor.attribute(updates)
         if self._can_outrun_drafter(launched.plan, updates):
             self._unlearned = launched, output
         else:
             self._learn(launched, output, waited)
         if self._grammars:
             self._grammars.remove([update.id for update in updates if update.finish])
-        if self._host_drafts or output.predicted:
-            for update in updates:
-                verified = self._host_drafts.pop(update.id, None)
-                if verified and update.decoded:  # A preempted sequence has lost its draft.
-                    attribute_nodes(update, verified)
-                if update.id in output.predicted and not update.finish:
-                    self._host_drafts[update.id] = output.predicted[update.id]
         if is_latest:
-            self._inspect_drafts(launched.plan, updates)
+            self._editor.edit(launched.plan, updates)
         return updates
 
     def _can_outrun_drafter(self, plan: SchedulerOutput, updates: list[SequenceUpdate]) -> bool:
@@ -206,75 +178,12 @@ class EngineCore:
 
     def _learn(self, launched: Launched, output: StepOutput, waited: bool) -> None:
         """Waits for a step's drafts, and tells the policy of the step. `waited` says that it was still running."""
-        output = output._replace(forecast=launched.read_forecast())
+        output = output._replace(forecast=launched.read_forecast(), predicted=launched.read_predicted())
+        self._editor.note_predicted(output.predicted)
         seconds = None
         if self.runner.buckets.depths:  # Only the planner needs a step's time.
             seconds = self._timer.read(waited, len(self.runner.compiler))
         self.scheduler.learn(output, seconds)
-
-    def _inspect_drafts(self, plan: SchedulerOutput, updates: list[SequenceUpdate]) -> None:
-        """Reads the step's new drafts and tells the policy their sizes. A host proposer and grammars then change them.
-
-        No later step may have been launched. The next plan is then exact.
-        """
-        policy = self.scheduler.policy
-        drafter = self.scheduler.limits.drafter
-        hosted = self._hosted(updates)
-        needs_sizes = policy.needs_sizes and any(one.drafts or one.predicts for one in plan.drafting)
-        if not (hosted or needs_sizes or self._revising(plan)):
-            return
-        drafts = self.runner.read_drafts()
-        policy.note_sizes(plan, drafts.counts)
-        changed = self._add_host_nodes(hosted, drafts)
-        for constraint in self._revising(plan):
-            sequence = constraint.sequence
-            draft = self._host_drafts.get(sequence.id) or drafts.of(sequence.row)
-            depth = min(drafter.depth, sequence.limit - len(sequence.tokens) - 1)
-            with constraint.charged(masks=1):
-                revised = revise(draft, constraint, drafter.nodes, depth)
-            self._host_drafts[sequence.id] = revised
-            policy.replace(sequence.row, revised.accept_probs())
-            if revised != draft:
-                changed[sequence.row] = revised
-        if changed:
-            self.runner.put_drafts(changed)
-
-    def _hosted(self, updates: list[SequenceUpdate]) -> list[SequenceUpdate]:
-        """Returns the updates of the sequences for which a host proposer drafts next."""
-        scheduler = self.scheduler
-        if not self._host_drafter or scheduler.policy.is_paused(len(scheduler.running)):
-            return []
-        longest = scheduler.limits.drafter.drafting_limit
-        unfinished = [(update, scheduler.sequences[update.id]) for update in updates if not update.finish]
-        return [update for update, one in unfinished if one.speculates and len(one.tokens) <= longest]
-
-    def _add_host_nodes(self, updates: list[SequenceUpdate], drafts: NewDrafts) -> dict[int, HostDraft]:
-        """Returns the drafts that the host proposer has added to, by row. A sequence for which it fails is ended."""
-        changed = {}
-        for update in updates:
-            assert self._host_drafter
-            sequence = self.scheduler.sequences[update.id]
-            draft = self._host_drafts.get(sequence.id) or drafts.of(sequence.row)
-            try:
-                joined = self._host_drafter.add_to(draft, sequence)
-            except ProposerError as error:
-                logger.error("A request was aborted: %s", error, exc_info=error.__cause__)
-                update.finish = Finish("abort", error=str(error), exception=error)
-                self.abort([sequence.id])
-                continue
-            if joined != draft:
-                self._host_drafts[sequence.id] = changed[sequence.row] = joined
-                self.scheduler.policy.replace(sequence.row, joined.accept_probs())
-        return changed
-
-    def _revising(self, plan: SchedulerOutput) -> list[Constraint]:
-        """Returns the constraints that revise their sequence's next draft."""
-        if not self._grammars or not self.scheduler.limits.drafter.takes_host_drafts:
-            return []
-        if self.scheduler.policy.is_paused(len(self.scheduler.running)):
-            return []
-        constraints = [self._grammars.of(work.id) for work in plan.scheduled if work.logits]
-        return [one for one in constraints if one and one.sequence.speculates and not one.is_slow]
 
     def take_lost(self) -> list[int]:
         return []
@@ -283,7 +192,7 @@ class EngineCore:
         """Drops every sequence and frees the state. An interrupt can fall between donating that and getting it back."""
         self._in_flight = self._unlearned = None
         self._grammars.clear()
-        self._host_drafts.clear()
+        self._editor.clear()
         self.scheduler.clear()
         self.precompiler.clear()
         self.runner.free()

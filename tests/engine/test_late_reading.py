@@ -3,6 +3,8 @@
 import contextlib
 from unittest import mock
 
+import pytest
+
 from sdjax.core.runner.step_io import Launched
 from sdjax.core.speculation.planner import Setting
 from tests.support.helpers import core_of, generate, greedy, ids, plain_llm, shared_llm, tiny
@@ -43,8 +45,31 @@ def test_the_prompts_of_a_batch_are_read_with_the_target():
     assert all(plan.drafting[0].token_budget for plan in plans[:3])
 
 
-def test_the_first_token_is_returned_before_the_first_draft_is_awaited():
-    awaiting = mock.patch.object(Launched, "read_forecast", autospec=True, side_effect=Launched.read_forecast)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_paused_draft_models_backlog_is_what_the_device_has_yet_to_read(is_async):
+    with always_drafting() as (llm, plans), mock.patch.object(core_of(llm), "async_scheduling", is_async):
+        core, engine = core_of(llm), llm.llm_engine
+        engine.add_request("0", {"prompt_token_ids": ids(6, seed=3) * 4}, greedy(200))
+        for _ in range(3):
+            engine.step()
+        with mock.patch.object(core.scheduler.policy.planner, "choose_setting", lambda _: Setting(True, 0)):
+            for _ in range(10):
+                engine.step()
+            core.async_scheduling = False
+            engine.step()
+        (sequence,) = core.scheduler.running
+        unread = len(sequence.tokens) - core.runner.state.proposer.sources[-1].absorbed[sequence.row]
+        verified = sum(plan.scheduled[0].tokens for plan in plans[3:])
+        assert core.scheduler.policy.backlogs[sequence.row] == unread < verified / 2
+        for _ in range(4):
+            engine.step()
+        engine.abort_request("0")
+    assert plans[-1].drafting[0].use_draft_model
+
+
+@pytest.mark.parametrize("reader", ["read_forecast", "read_predicted"])
+def test_the_first_token_is_returned_before_the_first_draft_is_awaited(reader):
+    awaiting = mock.patch.object(Launched, reader, autospec=True, side_effect=getattr(Launched, reader))
     with always_drafting() as (llm, plans), awaiting as awaited:
         engine = llm.llm_engine
         generate(llm, [ids(5)], greedy(3))

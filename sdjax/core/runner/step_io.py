@@ -186,7 +186,6 @@ class Launched(NamedTuple):
             corrected=columns[_Out.CORRECTED],
             scored=[scored for part in self.logprobs for scored in _read_logprobs(part)],
             records={work.row: self._record(report, work.row) for work in self.plan.scheduled if work.needs.traced},
-            predicted={one: draft for part in self.predicted for one, draft in part.read().items()},
         )
 
     def is_drafting(self) -> bool:
@@ -195,6 +194,10 @@ class Launched(NamedTuple):
     def read_forecast(self) -> np.ndarray | None:
         """Waits for the new drafts, and returns the planner's forecast of them, if there is one."""
         return None if self.forecast is None else np.asarray(self.forecast)
+
+    def read_predicted(self) -> dict[int, HostDraft]:
+        """Waits for the new drafts, and returns by id those that a prediction has added to."""
+        return {one: draft for part in self.predicted for one, draft in part.read().items()}
 
     def _record(self, report: np.ndarray, row: int) -> DraftRecord:
         """Returns a traced row's draft, and what the step made of it."""

@@ -265,6 +265,7 @@ class AdaptiveDrafts(FixedDrafts):
     ) -> None:
         if self.watch.is_open:
             self._watch_guesses(sequences, plan, output)
+        self._take_back_rejected(sequences, plan, output, next_plan)
         nodes = self.limits.drafter.nodes
         forecasts = []
         for sequence, part, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
@@ -311,6 +312,18 @@ class AdaptiveDrafts(FixedDrafts):
     def forget_text(self) -> None:
         self.planner.forget_text()
         self._usual_probs = np.zeros_like(self._usual_probs)
+
+    def _take_back_rejected(
+        self, sequences: list[Sequence], plan: SchedulerOutput, output: StepOutput, next_plan: SchedulerOutput | None
+    ) -> None:
+        """A step that the draft model sat out added all its nodes to the backlogs, but only the accepted ones stay.
+
+        If the next step already reads for a row, it was planned with that backlog, which then stands.
+        """
+        reading = _rows_read(plan) | (_rows_read(next_plan) if next_plan else set())
+        for sequence, part, tokens in zip(sequences, plan.scheduled, output.tokens, strict=True):
+            if part.decodes and not sequence.finish and part.row not in reading and self.limits.drafter.absorbs:
+                self.backlogs[part.row] -= part.tokens - len(tokens)
 
     def _watch_guesses(self, sequences: list[Sequence], plan: SchedulerOutput, output: StepOutput) -> None:
         """Tells the watch of the draft model's own guesses, which the merged drafts may not even hold."""
@@ -374,7 +387,10 @@ class AdaptiveDrafts(FixedDrafts):
 
 
 def load_of(plan: SchedulerOutput, charged_tokens: int, context: int, levels: int) -> StepLoad:
-    """Returns the work of a step in which the draft model went this many levels deep."""
+    """Returns the work of a step in which the draft model went this many levels deep.
+
+    A draft counts as a chain. What a tree takes beyond that is in the measured time of a pass.
+    """
     prefilled = 0
     for place, drafting in enumerate(plan.drafting):
         part = plan.scheduled[place]
@@ -390,6 +406,11 @@ def load_of(plan: SchedulerOutput, charged_tokens: int, context: int, levels: in
         passes=later_levels + (1 if prefilled else 0),
         drafter_tokens=prefilled + later_levels * sum(drafting.use_draft_model for drafting in plan.drafting),
     )
+
+
+def _rows_read(plan: SchedulerOutput) -> set[int]:
+    """Returns the rows of which the draft model reads tokens in a step."""
+    return {part.row for part, drafting in zip(plan.scheduled, plan.drafting, strict=True) if drafting.token_budget}
 
 
 def _context(sequences: list[Sequence]) -> int:
