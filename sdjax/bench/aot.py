@@ -83,12 +83,6 @@ def kernels_of(text: str) -> list[str]:
     return run(entry)
 
 
-def waits_for_device(kernel: str) -> bool:
-    """Returns whether this is a loop or a branch that depends on data. The host stops at one until the GPU is there."""
-    found = _OPERATION.search(kernel)
-    return found is not None and found[1] in ("while", "conditional")
-
-
 def _abstract_weights(abstract: Any, placement: Sharding) -> AbstractWeights:
     return AbstractWeights(abstract, tuple(jax.tree.leaves(placed(abstract, placement))))
 

@@ -4,9 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
 from sdjax.ops.tokenwise import Activation
 
 CHANNELS = 3
@@ -52,15 +49,6 @@ class VisionSpec:
         """Returns whether this tower can encode what the other's processor makes, into as many embeddings."""
         sizes = [(spec.tower, spec.patch_size, spec.merge_size, spec.max_tile_tokens) for spec in (self, other)]
         return sizes[0] == sizes[1]
-
-    def abstract_tile(self, tokens: int | None = None) -> dict[str, jax.ShapeDtypeStruct]:
-        """Returns the arrays of a tile that has room for this many tokens. By default it is the largest."""
-        patches = (tokens or self.max_tile_tokens) * self.patches_per_token
-        return {
-            "pixels": jax.ShapeDtypeStruct((patches, CHANNELS, self.patch_size**2), np.uint8),
-            "positions": jax.ShapeDtypeStruct((patches, 2), np.int32),
-            "levels": jax.ShapeDtypeStruct((CHANNELS, LEVELS), np.float32),
-        }
 
     def check_fits(self, vocab_size: int, hidden_size: int) -> None:
         """Raises a ValueError unless the tower can feed a text model of these sizes."""

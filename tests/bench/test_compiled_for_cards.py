@@ -2,12 +2,13 @@
 
 import functools
 import json
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from sdjax.bench.aot import CompiledStep, kernels_of, waits_for_device
+from sdjax.bench.aot import CompiledStep, kernels_of
 from sdjax.bench.estimate import Estimate
 from sdjax.bench.shapes import SHAPES
 from sdjax.cli import main
@@ -34,6 +35,11 @@ PAGES = 2**15
 SMALL = {"head_dim": 64, "tie_word_embeddings": False}
 OPTIONS = {"dtype": "bfloat16", "max_num_seqs": 64, "max_num_batched_tokens": 256, "num_gpu_blocks_override": PAGES}
 POOL_BYTES = PAGES * 16 * 2 * 2 * 64 * 2  # of one layer
+
+
+def waits_for_device(kernel):
+    """Returns whether this is a loop or a branch that depends on data. The host stops at one until the GPU is there."""
+    return re.search(r" = .*? (while|conditional)\(", kernel) is not None
 
 
 def speculation(name):

@@ -16,6 +16,7 @@ from sdjax.models import Checkpoint, load_model
 from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.models.towers import load_tower, tower_bytes
 from sdjax.models.towers.attention import BLOCK, attend
+from sdjax.models.vision_spec import CHANNELS, LEVELS
 from sdjax.ops.backend import Backend, aot_backend, choose_backend
 from sdjax.ops.sharded import placed
 from sdjax.platform.control import gpu_branches
@@ -34,6 +35,16 @@ from tests.support.vision import (
 
 FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
 encode = jax.jit(lambda tower, arrays: tower(**arrays))
+
+
+def tile_shapes(spec, tokens=None):
+    """Returns the arrays of a tile that has room for this many tokens. By default it is the largest."""
+    patches = (tokens or spec.max_tile_tokens) * spec.patches_per_token
+    return {
+        "pixels": jax.ShapeDtypeStruct((patches, CHANNELS, spec.patch_size**2), np.uint8),
+        "positions": jax.ShapeDtypeStruct((patches, 2), np.int32),
+        "levels": jax.ShapeDtypeStruct((CHANNELS, LEVELS), np.float32),
+    }
 
 
 @functools.cache
@@ -134,7 +145,7 @@ def test_the_config_alone_gives_a_towers_shapes_and_bytes(family, tmp_path):
     assert tower_bytes(bare.config(), BFLOAT16).weights == 2 * values
     tile = processor_of(folder).process(drawn(16, 16)).tiles[0]
     room = len(tile.arrays["pixels"]) // bare.config().vision.patches_per_token
-    abstract_tile = bare.config().vision.abstract_tile(room)
+    abstract_tile = tile_shapes(bare.config().vision, room)
     assert abstract_tile == {name: jax.ShapeDtypeStruct(one.shape, one.dtype) for name, one in tile.arrays.items()}
     for load_format in (SHAPES_ONLY, "dummy"):
         tower = load_tower(bare, FLOAT32, choose_backend(), load_format)
@@ -196,7 +207,7 @@ def test_the_largest_tile_compiles_and_stays_within_its_budget(card, family, tmp
     if card != "cpu":
         backend, device = aot_backend("auto", GPU_SPECS[card].arch, compiles=True), aot_devices(GPU_SPECS[card])[0]
     tower = load_tower(checkpoint, dtype, backend, "dummy" if card == "cpu" else SHAPES_ONLY)
-    arguments = tower, checkpoint.config().vision.abstract_tile()
+    arguments = tower, tile_shapes(checkpoint.config().vision)
     if card != "cpu":
         arguments = placed(arguments, jax.sharding.SingleDeviceSharding(device))
     program = encode.lower(*arguments).compile()

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from sdjax.models.loading.tensors import SHAPES_ONLY
 from sdjax.ops.backend import Backend
 from sdjax.ops.host_table import abstract_host_table, make_host_table
 from sdjax.ops.linear import Matrix, overwrite
@@ -35,12 +36,16 @@ class WeightSource:
     backend: Backend
     prefix: str = ""
     rounding: str | None = None  # Matrices of floats are rounded to this: "int8", or an encoding of `Blocks`.
-    abstract: bool = False  # Each weight is only a shape and a type.
-    is_random: bool = False  # The weights are only noise, so a matrix may repeat its rows.
+    load_format: str = "auto"
     # An embedding then stays in the host's memory. A head is held in pieces, since XLA needs room for a copy of the
     # largest matrix while it compiles.
     saves_memory: bool = False
     use: Literal["layer", "lookup", "logits"] = "layer"
+
+    @property
+    def abstract(self) -> bool:
+        """Whether each weight is only a shape and a type."""
+        return self.load_format == SHAPES_ONLY
 
     def __truediv__(self, name: str) -> "WeightSource":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
@@ -104,7 +109,7 @@ class WeightSource:
             return weight
         if self.abstract:
             return abstract_rounded(weight.shape, encoding)
-        return (rounded_noise if self.is_random else round_to_blocks)(weight, encoding)
+        return (rounded_noise if self.load_format == "dummy" else round_to_blocks)(weight, encoding)
 
     def vector(self, parts: Sequence[np.ndarray]) -> Any:
         """Joins small tensors into one array on the device, in the activations' type."""

@@ -109,7 +109,7 @@ def rounding_like(checkpoint: Checkpoint, config: DecoderConfig, quantization: A
         return weight
 
     middle = config.num_layers // 2  # The first and the last layers are often kept wider.
-    source = WeightSource(read, np.dtype(np.float32), backend.unsharded, "model.", abstract=True)
+    source = WeightSource(read, np.dtype(np.float32), backend.unsharded, "model.", load_format=SHAPES_ONLY)
     make_layers(config.with_layers(config.layers[: middle + 1]), source, first=middle)
     if not bits:
         return rounding
@@ -129,23 +129,16 @@ def load_decoder(
     """Builds the config's model from the checkpoint's tensors, and checks the kernels that it uses."""
     tensors = open_decoder_tensors(checkpoint, config, load_format)
     config = _untied_if_apart(config, tensors)
-    abstract = load_format == SHAPES_ONLY
     source = WeightSource(
-        tensors.read,
-        dtype,
-        backend,
-        rounding=rounding,
-        abstract=abstract,
-        is_random=load_format == "dummy",
-        saves_memory=saves_memory,
+        tensors.read, dtype, backend, rounding=rounding, load_format=load_format, saves_memory=saves_memory
     )
     model = (config.decoder or Decoder)(config, source)
     if shortlist:
         model.add_shortlist(source, shortlist)
     tensors.check_all_read()
-    if rounding and not abstract and model.prequantized_tensors():
+    if rounding and not source.abstract and model.prequantized_tensors():
         logger.warning("%s is quantised already, so only its other matrices are rounded to %s", checkpoint, rounding)
-    return model if abstract else with_checked_kernels(model)
+    return model if source.abstract else with_checked_kernels(model)
 
 
 def with_shortlist(
@@ -155,7 +148,14 @@ def with_shortlist(
     twin = jax.tree.map(lambda array: array, model)
     if shortlist:
         read = open_decoder_tensors(checkpoint, model.config, load_format).read
-        source = WeightSource(read, model.dtype, model.backend, rounding=rounding, saves_memory=model.saves_memory)
+        source = WeightSource(
+            read,
+            model.dtype,
+            model.backend,
+            rounding=rounding,
+            load_format=load_format,
+            saves_memory=model.saves_memory,
+        )
         twin.add_shortlist(source, shortlist)
     return twin
 
@@ -171,7 +171,7 @@ def load_shared(
     """Reads what a drafter may borrow of a model, as `load_decoder` would hold it, and none of its layers."""
     config = checkpoint.config()
     tensors = open_decoder_tensors(checkpoint, config, load_format)
-    source = WeightSource(tensors.read, dtype, backend, rounding=rounding)
+    source = WeightSource(tensors.read, dtype, backend, rounding=rounding, load_format=load_format)
     model = Decoder(_untied_if_apart(config, tensors).with_layers([]), source)
     if shortlist:
         model.add_shortlist(source, shortlist)

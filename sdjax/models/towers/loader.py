@@ -54,7 +54,8 @@ def tower_bytes(config: DecoderConfig, dtype: np.dtype) -> TowerBytes:
 
 
 def _abstract_tower(spec: VisionSpec, dtype: np.dtype, backend: Backend) -> Tower:
-    source = WeightSource(unstored_floats(SHAPES_ONLY).read, np.dtype(dtype), backend.unsharded, abstract=True)
+    read = unstored_floats(SHAPES_ONLY).read
+    source = WeightSource(read, np.dtype(dtype), backend.unsharded, load_format=SHAPES_ONLY)
     return spec.tower(spec, source)
 
 

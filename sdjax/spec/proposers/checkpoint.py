@@ -13,7 +13,7 @@ from sdjax.models.families import complete, read_config
 from sdjax.models.layers.weights import WeightSource
 from sdjax.models.loading.checkpoint import PICKLES
 from sdjax.models.loading.kernel_check import with_checked_kernels
-from sdjax.models.loading.tensors import SHAPES_ONLY, Tensors, open_tensors
+from sdjax.models.loading.tensors import Tensors, open_tensors
 from sdjax.models.named import NamedWeights
 from sdjax.models.rope import Rope
 from sdjax.ops.backend import Backend
@@ -161,11 +161,11 @@ class DrafterCheckpoint:
 
         def load(dtype: np.dtype, backend: Backend) -> NamedWeights:
             tensors = self.tensors(rename, other_files)
-            abstract = self.load_format == SHAPES_ONLY
-            source = WeightSource(tensors.read, dtype, backend, rounding=self.options.rounding, abstract=abstract)
+            rounding = self.options.rounding
+            source = WeightSource(tensors.read, dtype, backend, rounding=rounding, load_format=self.load_format)
             model = build(tensors, source)
             tensors.check_all_read()
-            return model if abstract else with_checked_kernels(model)
+            return model if source.abstract else with_checked_kernels(model)
 
         return load
 

@@ -56,10 +56,6 @@ class Number(_Shape):
     high: tuple[float, bool] = (math.inf, False)
     step: Fraction | None = None  # They are its multiples, so 1 makes them integers.
 
-    @property
-    def is_bounded(self) -> bool:
-        return self.low[0] != -math.inf or self.high[0] != math.inf
-
     def has(self, value: float) -> bool:
         is_within = self.low <= (value, False) and (value, True) <= self.high
         return is_within and not (self.step and exact(value) % self.step)
