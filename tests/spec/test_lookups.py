@@ -74,6 +74,15 @@ def test_earlier_outputs_help_later_requests_unless_sharing_is_off(method, share
     assert tokens_per_step() == pytest.approx(first, rel=0.02)
 
 
+def test_a_requests_own_output_is_found_once_though_the_store_has_it_too():
+    llm = small_llm(tiny(), {"proposer": spec.Suffix(4, tree_nodes=12, store_tokens=8 * 192)}, max_model_len=512)
+    alone = small_llm(tiny(), {"proposer": spec.Suffix(4, tree_nodes=12, store_tokens=0)}, max_model_len=512)
+    params = SamplingParams(seed=0, max_tokens=450, allowed_token_ids=list(range(3, 9)), ignore_eos=True)
+    assert generate(llm, [ids(9)], params) == generate(alone, [ids(9)], params)
+    assert llm.spec_stats().num_accepted_tokens == alone.spec_stats().num_accepted_tokens > 50
+    assert llm.spec_stats().num_draft_tokens == alone.spec_stats().num_draft_tokens
+
+
 def test_the_suffix_store_is_bounded_and_forgets_the_oldest():
     llm, kept = small_llm(tiny(), {"proposer": spec.Suffix(4, store_tokens=3 * 192)}), []
     for seed in (0, 1, 2, 3, 2, 0):

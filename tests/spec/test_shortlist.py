@@ -53,6 +53,11 @@ def test_only_a_large_vocabulary_gets_a_shortlist_unasked_and_that_has_its_speci
         assert np.isin(np.arange(first, vocab_size), likely_tokens(vocab_size, None).ids).all()
 
 
+def test_a_size_for_a_drafter_that_gets_no_shortlist_is_not_dropped_silently(caplog):
+    small_llm(tiny(), draft(tiny(), shortlist_size=SIZE))
+    assert caplog.text.count("no effect on a drafter with its own projection: shortlist_size") == 1
+
+
 @pytest.mark.parametrize(
     ("method", "nodes", "options"),
     [

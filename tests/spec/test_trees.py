@@ -7,9 +7,22 @@ import numpy as np
 import pytest
 
 from sdjax import SamplingParams
-from sdjax.spec import Draft, Proposer
+from sdjax.models import load_model
+from sdjax.spec import Draft, DraftModel, Proposer
 from sdjax.spec.draft import Tree
-from tests.support.helpers import assert_idle, generate, greedy, ids, reference_greedy, run, small_llm, tiny
+from tests.support.drafts import run_checking_drafts
+from tests.support.helpers import (
+    assert_idle,
+    core_of,
+    generate,
+    greedy,
+    ids,
+    reference_greedy,
+    reference_logits,
+    run,
+    small_llm,
+    tiny,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +79,23 @@ def test_a_hidden_branch_is_accepted_to_its_full_depth(family, width, steps, opt
     assert [result.outputs[0].token_ids for result in results] == [tokens[:length] for tokens in expected]
     assert [result.metrics.spec_token_acceptance_counts for result in results] == [[steps] * 5] * 3
     assert_idle(llm)
+
+
+def test_a_draft_model_that_expands_one_node_a_level_keeps_its_right_guesses_and_drafts_the_same():
+    drafter = tiny(noise=0.05)
+    llm = small_llm(tiny(), {"proposer": DraftModel(3, tree_nodes=6, level_nodes=4), "weights": load_model(drafter)})
+
+    def reference(text, path):
+        return reference_logits(drafter, text + path)[-1]
+
+    run_checking_drafts(llm, reference, [ids(9), ids(5, seed=1)], greedy(16), expanded=1)
+    assert llm.spec_stats().tokens_per_step > 2
+    engine = llm.llm_engine
+    engine.add_request("0", {"prompt_token_ids": ids(9)}, greedy(16))
+    engine.step()
+    (sequence,) = core_of(llm).scheduler.running
+    guessed = core_of(llm).runner.state.proposer.guessed[sequence.row].tolist()
+    assert guessed == [*reference_greedy(drafter, sequence.tokens, 2), -1]
 
 
 def test_trees_under_sampling_with_no_bonus_token_and_a_short_budget():

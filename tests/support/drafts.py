@@ -13,8 +13,11 @@ from tests.support.helpers import core_of, run
 GUMBEL = jax.jit(noise.gumbel)
 
 
-def expected_draft(reference, text, depth, width, nodes, key=None):
-    """Each path of the draft with its log-probability, by a plain beam search. `key` samples at temperature 1."""
+def expected_draft(reference, text, depth, width, nodes, key=None, expanded=None):
+    """Each path of the draft with its log-probability, by a plain beam search. `key` samples at temperature 1.
+
+    Each node has `width` children. Of a level, as many are `expanded`, unless that is stated.
+    """
     seen, frontier = {}, {(): 0.0}
     for length in range(len(text), len(text) + depth):
         level, gumbel = {}, 0 if key is None else np.asarray(GUMBEL(key[None], np.array([length]), np.arange(256)))[0]
@@ -25,7 +28,7 @@ def expected_draft(reference, text, depth, width, nodes, key=None):
             level |= {
                 (*path, token): score + logprobs[token] for token in np.argsort(-logits - gumbel)[:width].tolist()
             }
-        seen, frontier = seen | level, dict(sorted(level.items(), key=lambda item: -item[1])[:width])
+        seen, frontier = seen | level, dict(sorted(level.items(), key=lambda item: -item[1])[: expanded or width])
     return {path: score for path, score in sorted(seen.items(), key=lambda item: -item[1])[:nodes] if score > -np.inf}
 
 
@@ -37,7 +40,7 @@ def paths_of(drafts, row):
     return dict(paths[1:])
 
 
-def run_checking_drafts(llm, reference, prompts, params):
+def run_checking_drafts(llm, reference, prompts, params, expanded=None):
     core, checked = core_of(llm), set()
     core.async_scheduling, step, proposer = False, core.step, core.runner.programs.proposer
 
@@ -48,7 +51,7 @@ def run_checking_drafts(llm, reference, prompts, params):
             if core.scheduler.policy.sizes[sequence.row]:
                 key = None if sequence.given.params.is_greedy else rows.sampling.key[sequence.row]
                 shape = proposer.depth, proposer.width, proposer.nodes
-                expected = expected_draft(reference, sequence.tokens, *shape, key)
+                expected = expected_draft(reference, sequence.tokens, *shape, key, expanded)
                 assert paths_of(rows.draft, sequence.row) == pytest.approx(expected, abs=2e-3)
                 checked.add(sequence)
         return updates

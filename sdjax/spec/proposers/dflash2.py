@@ -18,7 +18,7 @@ from sdjax.models.layers.decoder_layer import DecoderLayer, LayerContext
 from sdjax.models.layers.weights import Linear, Vector, WeightSource
 from sdjax.models.specs import LayerSpec
 from sdjax.ops.norm import Residual
-from sdjax.platform.control import top_k
+from sdjax.ops.scores import top_k
 from sdjax.spec.proposers import dflash
 from sdjax.spec.proposers.checkpoint import Drafter, DrafterCheckpoint
 from sdjax.spec.proposers.expansion import Expansion
@@ -104,7 +104,7 @@ class DFlash2(dflash.DFlash):
         """Returns how the selector scores each depth's candidates after a parent. A node's state is its token."""
         selector = own.candidate_selector
         rows, depths, vocab_size = logits.shape
-        best, tokens = top_k(logits.reshape(rows * depths, -1), selector.candidates)
+        best, tokens = top_k(logits.reshape(rows * depths, -1), selector.candidates, requests.sampling.backend)
         projected = selector.hidden_projection.matrix.apply(hidden[:, self.first_slot :].reshape(rows * depths, -1))
         fits = projected[:, None] * selector.successors()[tokens]
 

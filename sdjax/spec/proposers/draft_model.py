@@ -22,7 +22,7 @@ from sdjax.spec.requests import Requests
 class State(struct.PyTreeNode):
     cache: KVCache
     absorbed: Int[Array, " rows"]  # how many of the request's tokens the cache holds
-    guessed: Int[Array, "rows depth"]  # the tokens of a chain that it holds after those, then -1
+    guessed: Int[Array, "rows depth"]  # the tokens of a guessed path that it holds after those, then -1
     hidden: Float[Array, "rows hidden"]  # the final hidden state of the last absorbed token
 
 
@@ -87,17 +87,23 @@ class DraftModel(AutoregressiveProposer):
         def logits(hidden: Array, depth: Array, live: Array) -> Array:
             return weights.logits(hidden, live)
 
-        def advance(cache: KVCache, parent: Array, level: Level) -> tuple[KVCache, Array]:
+        # With one node to a level, what it expands lies in the cache as it would after being accepted.
+        keeps_guesses = self.width_for(requests.num_rows) == 1 and not self.is_recurrent
+
+        def advance(carry: tuple[KVCache, Array], parent: Array, level: Level) -> tuple[tuple[KVCache, Array], Array]:
+            cache, guessed = carry
             hidden, _, cache = weights.extend(cache, self._after_images(level.batch, requests))
-            return cache, hidden
+            if keeps_guesses:
+                guessed = guessed.at[:, level.depth - 1].set(level.batch.tokens)
+            return (cache, guessed), hidden
 
         absorbed, root = requests.rows_of((state.absorbed, state.hidden))
-        expansion = Expansion(root, logits, advance, state.cache)
-        draft, cache = self.grow(requests, expansion, ready=absorbed == requests.length)
-        if not self.branches and not self.is_recurrent:
+        no_guesses = jnp.full((requests.num_rows, self.depth), -1, jnp.int32)
+        expansion = Expansion(root, logits, advance, (state.cache, no_guesses))
+        draft, (cache, guessed) = self.grow(requests, expansion, ready=absorbed == requests.length)
+        if keeps_guesses:
             row = jnp.where(draft.count > 0, requests.row, NO_ROW)
-            fed_back = jnp.where(jnp.arange(self.depth)[None, :] < draft.count[:, None] - 1, draft.tokens, -1)
-            state = state.replace(guessed=state.guessed.at[row].set(fed_back, mode="drop"))
+            state = state.replace(guessed=state.guessed.at[row].set(guessed, mode="drop"))
         return draft, state.replace(cache=cache)
 
     def _after_images(self, batch: TokenBatch, requests: Requests) -> TokenBatch:

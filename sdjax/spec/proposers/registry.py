@@ -108,6 +108,7 @@ def choose_shortlist(
 ) -> ShortlistSpec | None:
     """Returns the shortlist that the target is to keep for a drafter with these weights, if any."""
     if not isinstance(weights, Head) or not weights.borrows_projection:
+        note_no_effect({"shortlist_size": options.shortlist_size or None}, "on a drafter with its own projection")
         return None
     size = options.shortlist_size
     # Over several devices, each step would send the rows of the requests' own tokens to all of them.

@@ -32,6 +32,7 @@ _STORED_WEIGHT = 0.6  # how much a match in another text counts
 class State(struct.PyTreeNode):
     store: Int[Array, "segments tokens"]  # -1 where there is none
     scopes: Int[Array, " segments"]  # whose each is, or -1
+    writers: Int[Array, " segments"]  # the row of the request that wrote each, until another takes that row; then -1
     segments: Int[Array, ""]  # how many have been begun
     own: Int[Array, "rows 2"]  # each request's segment, or -1, and the position at which that starts
 
@@ -58,11 +59,12 @@ class Suffix(Proposer):
 
     def init(self, weights: Any, paging: Paging) -> State:
         store = jnp.full((self.store_tokens // _SEGMENT, _SEGMENT), -1, jnp.int32)
-        scopes = jnp.full(len(store), -1, jnp.int32)
-        return State(store, scopes, segments=jnp.int32(0), own=jnp.full((paging.rows, 2), -1, jnp.int32))
+        scopes, writers = jnp.full((2, len(store)), -1, jnp.int32)
+        return State(store, scopes, writers, segments=jnp.int32(0), own=jnp.full((paging.rows, 2), -1, jnp.int32))
 
     def reset(self, state: State, row: Array, cached: Array) -> State:
-        return state.replace(own=state.own.at[row].set(-1, mode="drop"))
+        writers = jnp.where(state.writers == row, -1, state.writers)
+        return state.replace(writers=writers, own=state.own.at[row].set(-1, mode="drop"))
 
     def begin_scope(self, state: State, initial: State, scope: Array) -> State:
         return state.replace(scopes=jnp.where(state.scopes == scope, -1, state.scopes))
@@ -86,6 +88,7 @@ class Suffix(Proposer):
         return State(
             state.store.at[written].set(text, mode="drop"),
             state.scopes.at[written].set(requests.scope, mode="drop"),
+            state.writers.at[written].set(requests.row, mode="drop"),
             (state.segments + begins.sum()) % len(state.store),
             state.own.at[requests.row].set(jnp.column_stack([segment, start]), mode="drop"),
         )
@@ -94,12 +97,12 @@ class Suffix(Proposer):
         count = len(_MATCH_WEIGHTS) if self.branches else 1
         tokens, matched, weight = _search(state, requests, count, self.depth)
         evidence = matched[:, :, None] + jnp.arange(self.depth)[None, None, :]  # each accepted token adds to the match
-        odds = evidence**1.2 / 5 * jnp.where(evidence == matched[:, :, None], weight[:, :, None], 1)
+        odds = _odds_after(evidence) * jnp.where(evidence == matched[:, :, None], weight[:, :, None], 1)
         row = jnp.repeat(jnp.arange(requests.num_rows), count * self.depth)
         position = requests.length[row] + jnp.arange(len(row)) % self.depth
         claims = tokens.reshape(-1, 1), (odds / (1 + odds)).reshape(-1, 1)
         probs = given_noise(*claims, requests.sampling.take(row), position).reshape(tokens.shape)
-        lengths = jnp.minimum((tokens >= 0).cumprod(2).sum(2), jnp.where(matched > 0, 2 + 2 * matched, 0))
+        lengths = jnp.minimum((tokens >= 0).cumprod(2).sum(2), _longest_draft(matched))
         chains = [Draft(jnp.maximum(tokens[:, i], 0), probs[:, i], lengths[:, i]) for i in range(count)]
         if not self.branches:
             return chains[0], state
@@ -107,13 +110,23 @@ class Suffix(Proposer):
         return trees.best(nodes, (nodes.odds * jnp.array([[_MATCH_WEIGHTS]])).sum(2), self.nodes)[0], state
 
 
+def _odds_after(matched: Array) -> Array:
+    """Returns the odds that a match of so many tokens goes on for one more. They are even at about four."""
+    return matched**1.2 / 5
+
+
+def _longest_draft(matched: Array) -> Array:
+    """Returns how far a match of so many tokens is followed."""
+    return jnp.where(matched > 0, 2 + 2 * matched, 0)
+
+
 def _search(state: State, requests: Requests, count: int, depth: int) -> tuple[Array, Array, Array]:
     """Finds each request's best matches. Returns what follows each, how long it is, and how much it counts."""
     store = state.store
     behind = requests.length[:, None] - 1 - jnp.arange(_MEASURED)[None, :]
     recent = jnp.where(behind >= 0, requests.tokens_at(behind), -2)
-    own_segment = requests.rows_of(state.own[:, :1])
-    shown = (state.scopes[None, :] == requests.scope[:, None]) & (jnp.arange(len(store))[None, :] != own_segment)
+    is_own_text = state.writers[None, :] == requests.row[:, None]  # That is searched apart, and must not count twice.
+    shown = (state.scopes[None, :] == requests.scope[:, None]) & ~is_own_text
 
     def search(shown: Array, tokens: Array, length: Array, recent: Array) -> Array:
         return best_matches(store, shown, tokens, length, recent, count, requests.sampling.backend)
