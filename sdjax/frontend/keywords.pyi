@@ -88,8 +88,9 @@ class Keywords(TypedDict, total=False):
     """A dict of values that replace those of the target's `config.json`."""
     dtype: Any
     """The type of the weights and the KV cache: "bfloat16", "float16" or "float32". A CPU computes in float32 whatever
-    it stores, except that the "avx512_bf16" and "neon_bf16" kernels round the inputs of bfloat16 matrices. "auto" is
-    the checkpoint's own type, but float16 on a GPU that has no bfloat16. The default is "auto"."""
+    it stores, but its kernels round the inputs of quantised matrices, and "avx512_bf16" and "neon_bf16" those of
+    bfloat16 ones. "auto" is the checkpoint's own type, but float16 on a GPU that has no bfloat16. The default is
+    "auto"."""
     quantization: str | None
     """With "int8" or "int4", every matrix is rounded at load. A pre-quantised checkpoint needs none, though vLLM's name
     for its method is accepted."""

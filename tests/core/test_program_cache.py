@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -113,14 +114,14 @@ def test_another_source_file_gives_a_new_program_and_edits_after_the_import_are_
 @pytest.mark.parametrize("library", program_keys._LIBRARIES)
 def test_another_version_gives_a_new_program(library, work):
     run_scaled()
-    find = program_keys.importlib.metadata.distributions
+    find = importlib.metadata.distributions
 
     def upgraded(name):
         return [mock.Mock(version="99")] if name == library else find(name=name)
 
     with (
         mock.patch.object(program_keys, "_versions", program_keys._versions.__wrapped__),
-        mock.patch.object(program_keys.importlib.metadata, "distributions", upgraded),
+        mock.patch.object(importlib.metadata, "distributions", upgraded),
     ):
         run_scaled()
     assert work() == (2, 2)
