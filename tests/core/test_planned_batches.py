@@ -99,3 +99,12 @@ def test_what_the_model_free_drafters_cost_is_learned_within_the_first_batch():
         next(engine.speedups(1))
         learned.append(engine.scheduler.policy.planner._drafting_seconds(ROWS, 0, 0))
     assert np.median(learned) == pytest.approx(ROWS * 0.9e-3, rel=0.3)
+
+
+def test_a_prompts_reading_has_to_pay_off_within_a_short_reply_until_the_reply_has_grown():
+    policy = Engine([0.8]).scheduler.policy
+    roomy, nearly_over = sequence(0, 800), sequence(1, 4)
+    at_first = policy._backlog_share([roomy])
+    assert policy._backlog_share([nearly_over]) > at_first == policy._backlog_share([sequence(2, 100)]) > 128 / 24
+    roomy.tokens += [0] * 200
+    assert policy._backlog_share([roomy]) < at_first / 3

@@ -215,6 +215,18 @@ def test_a_draft_model_gets_no_credit_for_what_a_prediction_supplies():
     assert accept_probs_at(5, [drafted]).sum() == pytest.approx(accept_probs_at(0, [drafted]).sum(), abs=0.02)
 
 
+def test_a_paused_draft_model_is_explored_less_often_the_more_it_would_have_to_read():
+    def explorations(tokens):
+        planner = planner_for(CPU.depths)
+        simulate(CPU, 1, 0.1, 100, planner)
+        prompt = StepLoad(200, 1, drafts=1, passes=1, drafter_tokens=200)
+        planner.record(prompt, CPU.seconds(prompt), 0, 1)
+        traffic = Traffic(1, backlog=100, least_backlog=tokens)
+        return sum(planner.choose_setting(traffic).depth > 0 for _ in range(6000))
+
+    assert explorations(10) > 3 * explorations(4000)
+
+
 def test_a_draft_model_is_paused_as_soon_as_a_batch_arrives_and_resumes_only_if_its_backlog_is_worth_reading():
     planner = planner_for(CPU.depths)
     simulate(CPU, 1, 0.8, 100, planner)

@@ -59,7 +59,8 @@ class Traffic(NamedTuple):
     requests: int
     context: int = 0  # They have this many tokens in the cache, in all.
     can_use_draft_model: bool = True  # It can serve at least one of them.
-    backlog: float = 0  # To draft, it has to read this many tokens for each that they have yet to write.
+    backlog: float = 0  # To draft, it has to read this many tokens for each that they are counted on to write.
+    least_backlog: int = 0  # It has to read this many tokens in all to draft for one of them.
 
 
 class Planner:
@@ -241,10 +242,11 @@ class Planner:
             deepest = Setting(self._has_model_free, self._depths[-1])
             if deepest != self.best and self._is_promising(best_rate, traffic):
                 return deepest
-            # At worst, its passes and its reading are wasted. A paused one is explored on a single request.
-            wasted_seconds = self._drafting_seconds(0, deepest.depth, deepest.depth + traffic.backlog)
-            highest_price = _MIN_SPEEDUP_TO_TRY + wasted_seconds / self._plain_seconds(traffic) - 1
-            prices[deepest] = min(highest_price, known_prices.get(deepest, highest_price))
+            # At worst, its passes are wasted. A paused one is explored on a single request, which it first reads whole.
+            passes = self._drafting_seconds(0, deepest.depth, deepest.depth) / self._plain_seconds(traffic)
+            reading = self._drafting_seconds(0, 0, traffic.least_backlog / _REVIEW_STEPS) / self._plain_seconds(traffic)
+            highest_price = _MIN_SPEEDUP_TO_TRY + passes - 1
+            prices[deepest] = min(highest_price, known_prices.get(deepest, highest_price)) + reading
         prices.pop(self.best, None)
 
         for setting, price in prices.items():
@@ -305,7 +307,9 @@ class Planner:
         if not depth or not self._catches_up:
             return rate
         # For each token that it helps with, the draft model also has to read its share of the prompts or backlogs.
-        to_read = max(self._prompt_tokens / self._new_tokens, traffic.backlog)
+        # A batch has new prompts read as they come. For a lone request, the next prompt is a decision of its own.
+        coming = self._prompt_tokens / self._new_tokens if requests > 1 else 0
+        to_read = max(coming, traffic.backlog)
         prefill_seconds = self._drafting_seconds(0, 0, 1) * to_read
         return 1 / (1 / rate + prefill_seconds)
 

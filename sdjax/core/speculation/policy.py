@@ -25,6 +25,7 @@ from sdjax.core.speculation.planner import Planner, Traffic
 from sdjax.core.speculation.watch import NO_GUESS, AcceptanceWatch
 
 _SMOOTHING = 0.25  # A sequence's last draft counts this much in the estimate for one that has not been read.
+_SHORT_REPLY = 24  # A reply that has just begun is expected to have this many tokens.
 
 
 class StepSizes(Protocol):
@@ -234,7 +235,8 @@ class AdaptiveDrafts(FixedDrafts):
         self._follow_scopes(batch)
         self._is_alone = len(batch) == 1
         served = [sequence for sequence in batch if sequence.speculates and self._may_prefill(sequence)]
-        traffic = Traffic(len(batch), _context(running), bool(served) and not self.paused, self._backlog_share(served))
+        backlog = self._backlog_share(served), min(map(self._backlog_of, served), default=0)
+        traffic = Traffic(len(batch), _context(running), bool(served) and not self.paused, *backlog)
         self._setting = self.planner.choose_setting(traffic)
         is_paused = not self._setting.depth and self.planner.exploring is None
         if is_paused and traffic.can_use_draft_model and self.watch.claim_step():
@@ -357,10 +359,10 @@ class AdaptiveDrafts(FixedDrafts):
         return min(served, key=self._backlog_of, default=None)
 
     def _backlog_share(self, served: list[Sequence]) -> float:
-        """Returns how many tokens the draft model has to read, for each that these sequences may still write."""
+        """Returns how many tokens the draft model has to read, for each that these are counted on to write."""
         if not served or self.limits.drafter.reads_features:  # A head reads every token anyway.
             return 0
-        return sum(map(self._backlog_of, served)) / sum(sequence.limit - len(sequence.tokens) for sequence in served)
+        return sum(map(self._backlog_of, served)) / sum(map(_tokens_to_count_on, served))
 
     def _backlog_of(self, sequence: Sequence) -> int:
         """Returns how many tokens the draft model has to read before it can draft for a sequence."""
@@ -406,6 +408,16 @@ def load_of(plan: SchedulerOutput, charged_tokens: int, context: int, levels: in
         passes=later_levels + (1 if prefilled else 0),
         drafter_tokens=prefilled + later_levels * sum(drafting.use_draft_model for drafting in plan.drafting),
     )
+
+
+def _tokens_to_count_on(sequence: Sequence) -> float:
+    """Returns the tokens over which reading a sequence has to pay off: half of those that are expected.
+
+    A reply may end at any time, and a long one is likelier to go on. The half is a margin, since the drafts that
+    promise a gain are often of other text.
+    """
+    written = len(sequence.tokens) - sequence.prompt_length
+    return min(_SHORT_REPLY + written, sequence.limit - len(sequence.tokens)) / 2
 
 
 def _rows_read(plan: SchedulerOutput) -> set[int]:
