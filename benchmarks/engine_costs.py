@@ -1,4 +1,4 @@
-"""What the engine costs beside the model's arithmetic. docs/performance.md has the figures."""
+"""What the engine costs beside the model's arithmetic."""
 
 import argparse
 import gc
