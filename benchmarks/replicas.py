@@ -22,6 +22,8 @@ ROWS = 256  # A fake core runs this many sequences, as an H100 does.
 class FakeCore:
     """Its steps take no time. Each gives every running sequence `stride` more of its prompt's tokens."""
 
+    target_is_updated = False
+
     def __init__(self, stride: int) -> None:
         self.info = CoreInfo(max_model_len=2048, max_num_seqs=ROWS, kv_cache_tokens=2**19)
         self._stride = stride
