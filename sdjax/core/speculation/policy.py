@@ -267,7 +267,8 @@ class AdaptiveDrafts(FixedDrafts):
     ) -> None:
         if self.watch.is_open:
             self._watch_guesses(sequences, plan, output)
-        self._take_back_rejected(sequences, plan, output, next_plan)
+        if self.limits.drafter.absorbs:
+            self._take_back_rejected(sequences, plan, output, next_plan)
         nodes = self.limits.drafter.nodes
         forecasts = []
         for sequence, part, drafting in zip(sequences, plan.scheduled, plan.drafting, strict=True):
@@ -324,7 +325,7 @@ class AdaptiveDrafts(FixedDrafts):
         """
         reading = _rows_read(plan) | (_rows_read(next_plan) if next_plan else set())
         for sequence, part, tokens in zip(sequences, plan.scheduled, output.tokens, strict=True):
-            if part.decodes and not sequence.finish and part.row not in reading and self.limits.drafter.absorbs:
+            if part.decodes and not sequence.finish and part.row not in reading:
                 self.backlogs[part.row] -= part.tokens - len(tokens)
 
     def _watch_guesses(self, sequences: list[Sequence], plan: SchedulerOutput, output: StepOutput) -> None:
