@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -108,3 +109,15 @@ def test_a_prompts_reading_has_to_pay_off_within_a_short_reply_until_the_reply_h
     assert policy._backlog_share([nearly_over]) > at_first == policy._backlog_share([sequence(2, 100)]) > 128 / 24
     roomy.tokens += [0] * 200
     assert policy._backlog_share([roomy]) < at_first / 3
+
+
+@pytest.mark.parametrize(("is_head", "unread"), [(False, 128), (True, 0)])
+def test_exploring_is_charged_for_an_unread_prompt_unless_the_drafter_is_a_head_that_reads_it_anyway(is_head, unread):
+    drafter = DrafterLimits(nodes=NODES, drafting_limit=1000, planned_depth=4, absorbs=True, reads_features=is_head)
+    limits = Limits(rows=ROWS, tokens=256, num_pages=999, page_size=16, max_model_len=1024, drafter=drafter)
+    policy = AdaptiveDrafts(Buckets.choose(limits, 20, False), True)
+    with mock.patch.object(policy.planner, "choose_setting", wraps=policy.planner.choose_setting) as choose_setting:
+        policy.begin([], [sequence(0, 100)])
+    (traffic,) = choose_setting.call_args.args
+    assert traffic.can_use_draft_model
+    assert (traffic.least_backlog, traffic.backlog) == (unread, unread / 12)

@@ -361,12 +361,14 @@ class AdaptiveDrafts(FixedDrafts):
 
     def _backlog_share(self, served: list[Sequence]) -> float:
         """Returns how many tokens the draft model has to read, for each that these are counted on to write."""
-        if not served or self.limits.drafter.reads_features:  # A head reads every token anyway.
+        if not served:
             return 0
         return sum(map(self._backlog_of, served)) / sum(map(_tokens_to_count_on, served))
 
     def _backlog_of(self, sequence: Sequence) -> int:
-        """Returns how many tokens the draft model has to read before it can draft for a sequence."""
+        """Returns how many tokens the draft model has to read only in order to draft for a sequence."""
+        if self.limits.drafter.reads_features:  # A head reads every token anyway.
+            return 0
         return len(sequence.tokens) if sequence.row < 0 else self.backlogs[sequence.row] + sequence.prefill_left
 
     def _uses_draft_model(self, sequence: Sequence) -> bool:
