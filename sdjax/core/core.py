@@ -157,10 +157,10 @@ class EngineCore:
             self._unlearned = launched, output
         else:
             self._learn(launched, output, waited)
-        if self._grammars:
-            self._grammars.remove([update.id for update in updates if update.finish])
         if is_latest:
             self._editor.edit(launched.plan, updates)
+        # The scheduler has already retired these, unless a host proposer's failure has just ended them.
+        self.abort([update.id for update in updates if update.finish])
         return updates
 
     def _can_outrun_drafter(self, plan: SchedulerOutput, updates: list[SequenceUpdate]) -> bool:

@@ -49,7 +49,8 @@ class DraftEditor:
     def edit(self, plan: SchedulerOutput, updates: list[SequenceUpdate]) -> None:
         """Reads the step's new drafts and tells the policy their sizes. A host proposer and grammars then change them.
 
-        No later step may have been launched. The next plan is then exact.
+        No later step may have been launched. The next plan is then exact. If the host proposer fails for a sequence,
+        its update is marked as finished, and the caller has to abort it.
         """
         policy = self._scheduler.policy
         drafter = self._scheduler.limits.drafter
@@ -101,7 +102,7 @@ class DraftEditor:
         return [update for update, one in unfinished if one.speculates and len(one.tokens) <= longest]
 
     def _add_host_nodes(self, updates: list[SequenceUpdate], drafts: NewDrafts) -> dict[int, HostDraft]:
-        """Returns the drafts that the host proposer has added to, by row. A sequence for which it fails is ended."""
+        """Returns the drafts that the host proposer has added to, by row."""
         changed = {}
         for update in updates:
             assert self._host_drafter
@@ -112,9 +113,6 @@ class DraftEditor:
             except ProposerError as error:
                 logger.error("A request was aborted: %s", error, exc_info=error.__cause__)
                 update.finish = Finish("abort", error=str(error), exception=error)
-                self._scheduler.abort([sequence.id])
-                self._grammars.remove([sequence.id])
-                self.remove([sequence.id])
                 continue
             if joined != draft:
                 self._drafts[sequence.id] = changed[sequence.row] = joined
@@ -128,4 +126,5 @@ class DraftEditor:
         if self._scheduler.policy.is_paused(len(self._scheduler.running)):
             return []
         constraints = [self._grammars.of(work.id) for work in plan.scheduled if work.logits]
-        return [one for one in constraints if one and one.sequence.speculates and not one.is_slow]
+        unfinished = [one for one in constraints if one and not one.sequence.finish]
+        return [one for one in unfinished if one.sequence.speculates and not one.is_slow]
