@@ -37,6 +37,8 @@ from sdjax.core.compilation import compiler, executables
 from sdjax.core.runner.precompiler import Precompiler
 
 compiler._PATIENCE = float("inf")  # Whether the warning about compiling came would depend on the machine.
+# All other quick tests also run in a checkout that is not installed.
+_READ_METADATA = {"test_the_extras_and_the_version_exist"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,6 +57,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if item.name in _READ_METADATA and not any(importlib.metadata.distributions(name="sdjax")):
+        pytest.skip("needs sdjax to be installed")
 
 
 @pytest.fixture(autouse=True, scope="session")
