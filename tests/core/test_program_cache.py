@@ -220,7 +220,7 @@ def test_every_config_size_and_option_that_shapes_a_program_is_in_the_key_and_we
         {"model": tiny("granite"), "hf_overrides": {"logits_scaling": 2.0}},
         {"dtype": "bfloat16"},
         {"dtype": "float16"},
-        {"kernels": "reference"},
+        *[{"kernels": "reference"}] * (choose_backend().kernels != "reference"),
         {"quantization": "int8"},
         {"kv_cache_dtype": "fp8"},
         {"max_num_seqs": 3},

@@ -21,6 +21,7 @@ from sdjax import AsyncLLM, RequestOutputKind, SamplingParams
 from sdjax.core.runner import vision_plan
 from sdjax.core.speculation.planner import Setting
 from sdjax.lora.request import LoRARequest
+from sdjax.ops.backend import choose_backend
 from tests.gguf_files import quantized
 from tests.support.adapters import adapter
 from tests.support.assistants import gemma_assistant, with_mtp_head
@@ -336,6 +337,8 @@ def check_random_workloads(name):
     if name == "gguf":
         shared = BFLOAT16 | {"tokenizer": folder, "skip_tokenizer_init": False}
         folder = quantized("llama", vocab_size=256)[0]
+    if not choose_backend().has_kernel("normalize"):  # Only the CPU kernels keep 16-bit runs of a request together.
+        shared = shared | {"dtype": "float32"}
     loras = [LoRARequest(str(n), n, adapter(base, n)) for n in (1, 2, 3) if "enable_lora" in shared]
     llm = small_llm(
         folder, config, max_model_len=CONTEXT, num_gpu_blocks_override=100, **{"all_buckets": True} | options | shared
