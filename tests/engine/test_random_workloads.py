@@ -41,6 +41,7 @@ from tests.support.helpers import (
     promises_same_bits,
     quick_among,
     small_llm,
+    sums_in_one_order,
     tiny,
     with_tokenizer,
 )
@@ -337,7 +338,7 @@ def check_random_workloads(name):
     if name == "gguf":
         shared = BFLOAT16 | {"tokenizer": folder, "skip_tokenizer_init": False}
         folder = quantized("llama", vocab_size=256)[0]
-    if not choose_backend().has_kernel("normalize"):  # Only the CPU kernels keep 16-bit runs of a request together.
+    if not sums_in_one_order(choose_backend()):  # In 16 bits, rounding would then exceed the tolerance for logprobs.
         shared = shared | {"dtype": "float32"}
     loras = [LoRARequest(str(n), n, adapter(base, n)) for n in (1, 2, 3) if "enable_lora" in shared]
     llm = small_llm(

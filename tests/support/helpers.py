@@ -315,9 +315,14 @@ def generate(llm, prompts, params):
     return [result.outputs[0].token_ids for result in run(llm, prompts, params)]
 
 
+def sums_in_one_order(backend):
+    """Whether the order of a token's sums is the same in any batch. Only the CPU kernels see to that."""
+    return backend.has_kernel("normalize")
+
+
 def promises_same_bits(llm):
     target = core_of(llm).runner.programs.target
-    return target.backend.has_kernel("normalize") and not target.config.is_recurrent
+    return sums_in_one_order(target.backend) and not target.config.is_recurrent
 
 
 def core_of(llm):
